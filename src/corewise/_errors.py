@@ -1,0 +1,15 @@
+"""The exceptions that corewise raises, and how their messages spell sizes."""
+
+
+class CorewiseError(Exception):
+    """A fault of the caller, a file or the machine. The message names the cause and what to do."""
+
+    __module__ = "corewise"
+
+
+def format_bytes(count: float) -> str:
+    """A size in decimal units: `957 MB`, `6.8 GB`."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.{1 if count < 100 * size else 0}f} {unit}"
+    return f"{count:.0f} B"
