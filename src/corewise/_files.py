@@ -1,11 +1,12 @@
 """Text and JSON from files that other people wrote: any usual encoding, bounded size, errors by name."""
 
 import codecs
+import io
 import json
 import os
 import stat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from corewise._errors import CorewiseError, format_bytes
 
@@ -49,7 +50,12 @@ def _detect_encoding(data: bytes) -> tuple[bytes, str]:
     return b"", "UTF-8"
 
 
-def open_regular(path: Path) -> BinaryIO:
+def is_file(path: Path) -> bool:
+    """As `Path.is_file`, but a name that is too long or out of reach gives False instead of an exception."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def open_regular(path: Path) -> io.FileIO:
     """An unbuffered binary file. Pipes and devices are refused, since reading one may never end."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError("it is not a regular file")
@@ -71,9 +77,11 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
     return decode_text(data, str(path))
 
 
-def read_json(path: str | os.PathLike[str], limit_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+def read_json(
+    path: str | os.PathLike[str], limit_bytes: int = MAX_JSON_BYTES, *, unique_keys: bool = False
+) -> dict[str, Any]:
     """The JSON object in a file."""
-    return parse_json(read_text(path, limit_bytes), str(path))
+    return parse_json(read_text(path, limit_bytes), str(path), unique_keys=unique_keys)
 
 
 def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, Any]:

@@ -1,0 +1,20 @@
+"""Published models, from the hub or a folder, as named arrays and one normalised config."""
+
+from corewise._checkpoints.checkpoint import Checkpoint, open_checkpoint
+from corewise._checkpoints.config import Config
+from corewise._checkpoints.generation import GenerationConfig
+from corewise._checkpoints.rope import Rope
+from corewise._checkpoints.safetensors import Header, TensorInfo, read_header
+from corewise._checkpoints.tensors import Tensors
+
+__all__ = [
+    "Checkpoint",
+    "Config",
+    "GenerationConfig",
+    "Header",
+    "Rope",
+    "TensorInfo",
+    "Tensors",
+    "open_checkpoint",
+    "read_header",
+]

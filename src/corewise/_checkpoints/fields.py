@@ -1,0 +1,65 @@
+"""Typed, range-checked reading of a JSON object that someone else wrote."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from corewise._errors import CorewiseError
+
+
+def quote(value: object) -> str:
+    """A value from a file as JSON spells it: one short line, with no control characters."""
+    text = json.dumps(value)
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The members of one object. Null means absent, and a member with no default is required."""
+
+    members: Mapping[str, Any]
+    source: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.members.get(key) is not None
+
+    def get(self, key: str, default: object = None) -> Any:
+        return self.members[key] if key in self else default
+
+    def integer(self, key: str, default: int | None = None, *, low: int = 1, high: int) -> int:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not low <= value <= high or value != int(value):
+            raise self.invalid(key, f"a whole number from {low:,} to {high:,}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None, *, low: float, high: float) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not low <= value <= high:  # NaN fails any comparison
+            raise self.invalid(key, f"a number from {low:g} to {high:g}")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        if not isinstance(value := self.get(key, default), bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def text(self, key: str, default: str | None = None) -> str:
+        if not isinstance(value := self.get(key, default), str):
+            raise self.invalid(key, "a string")
+        return value
+
+    def table(self, key: str) -> dict[str, Any]:
+        if not isinstance(value := self.get(key, {}), dict):
+            raise self.invalid(key, "an object")
+        return value
+
+    def invalid(self, key: str, wanted: str) -> CorewiseError:
+        found = quote(self.members[key]) if key in self else "missing"
+        return CorewiseError(f"{self.source}: {key} is {found}, but must be {wanted}.")
+
+    def unsupported(self, key: str, feature: str) -> CorewiseError:
+        return CorewiseError(
+            f"{self.source}: {key} is {quote(self.get(key))}, and corewise does not support {feature}. "
+            "Choose another model."
+        )

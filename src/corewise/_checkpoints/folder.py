@@ -1,0 +1,37 @@
+"""A model in a local folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from corewise._checkpoints.tensors import Stamp, stat_weights
+from corewise._errors import CorewiseError
+
+
+class Folder:
+    """The counterpart of `hub.Snapshot` for files that are all in place already."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.folder = path.absolute()
+            self._names = {entry.name for entry in path.iterdir()}
+        except FileNotFoundError:
+            raise CorewiseError(
+                f"There is no folder {path}. Name a model's folder, or a hub id in the form owner/name."
+            ) from None
+        except NotADirectoryError:
+            raise CorewiseError(f"{path} is not a folder. Name the folder that holds config.json.") from None
+        except OSError as error:
+            raise CorewiseError(f"Cannot open the folder {path}: {error.strerror}.") from None
+
+    def has(self, name: str) -> bool:
+        """A broken link counts, so that reading it fails and it is not taken for an unpublished file."""
+        return name in self._names
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """There is nothing to download."""
+
+    def identify(self, names: Sequence[str]) -> str:
+        """Text that changes whenever these files can have changed."""
+        statuses = [stat_weights(self.folder / name) for name in names]
+        # A copy can restore the modification time of the file that it overwrites, but not the change time.
+        return repr([(Stamp.of(status), status.st_ctime_ns) for status in statuses])
