@@ -49,9 +49,8 @@ def write_sentencepiece_tokenizer(folder: Path, *, legacy_layout: bool = True, *
     Older files mark spaces with a normalizer, newer ones with the Metaspace pre-tokenizer.
     """
     specials = ["<unk>", "<s>", "</s>"]
-    merges = [
-        merge.split("+") for merge in "▁+H l+l e+ll ▁H+ell ▁Hell+o ▁+w o+r l+d ▁w+or ▁wor+ld".split(" ")
-    ]  # noqa: SIM905
+    pairs = "▁+H l+l e+ll ▁H+ell ▁Hell+o ▁+w o+r l+d ▁w+or ▁wor+ld"
+    merges = [pair.split("+") for pair in pairs.split()]
     tokens = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁Hdelorwé", *map("".join, merges)]
     spec = _bpe(tokens, merges, specials)
     spec["model"] |= {"byte_fallback": True, "fuse_unk": True, "unk_token": "<unk>"}

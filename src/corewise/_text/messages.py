@@ -1,0 +1,96 @@
+"""Checks chat messages and tools, and copies them into the plain JSON values that templates expect.
+
+A template may call the methods of whatever it is given, so none of the caller's objects gets through.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from corewise._errors import CorewiseError
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+
+def clean_messages(messages: object) -> list[dict[str, Any]]:
+    """Each message with a known role, its content as one string, and no null fields."""
+    if not isinstance(messages, list | tuple):
+        raise CorewiseError(f"messages must be a list like [{_EXAMPLE}], not {type(messages).__name__}.")
+    if not messages:
+        raise CorewiseError(f"messages is empty. Give at least one, like {_EXAMPLE}.")
+    return [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def clean_tools(tools: object) -> list[dict[str, Any]] | None:
+    """The tools' descriptions, or None if there are none."""
+    if tools is None:
+        return None
+    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise CorewiseError('tools must be a list of objects like {"type": "function", "function": {...}}.')
+    return _plain(tools, "tools") or None
+
+
+def _clean_message(message: object, where: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise CorewiseError(f"{where} must be an object like {_EXAMPLE}, not {type(message).__name__}.")
+    fields = {key: value for key, value in message.items() if value is not None}
+    content = fields.pop("content", None)
+    cleaned: dict[str, Any] = _plain(fields, where)
+    if (role := cleaned.get("role")) not in ROLES:
+        raise CorewiseError(f"{where} has the role {role!r:.40}. Use one of: {', '.join(ROLES)}.")
+    if (calls := cleaned.pop("tool_calls", [])) != []:
+        if role != "assistant":
+            raise CorewiseError(f"{where} has tool_calls, which only the assistant can make.")
+        cleaned["tool_calls"] = _decode_calls(calls, f"{where}.tool_calls")
+        content = "" if content is None else content
+    return cleaned | {"content": _text(content, f"{where}.content")}
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return str.__str__(content)  # a subclass would bring its own methods
+    if not isinstance(content, list | tuple):
+        found = "missing" if content is None else type(content).__name__
+        raise CorewiseError(f"{where} must be a string or a list of text parts, but is {found}.")
+    texts = []
+    for index, part in enumerate(content):
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise CorewiseError(
+                    f'{where}[{index}] is not a text part. Give {{"type": "text", "text": "..."}}.'
+                )
+    return str.__str__("".join(texts))
+
+
+def _decode_calls(calls: object, where: str) -> list[dict[str, Any]]:
+    """OpenAI clients send arguments as JSON text, which a template would quote a second time."""
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        raise CorewiseError(f"{where} must be a list of objects.")
+    for index, call in enumerate(calls):
+        match call.get("function", call):
+            case {"name": str(), "arguments": str(arguments)} as function:
+                try:
+                    function["arguments"] = json.loads(arguments or "{}")
+                except (ValueError, RecursionError) as error:
+                    raise CorewiseError(f"The arguments of {where}[{index}] are not JSON: {error}.") from None
+            case {"name": str()}:
+                pass
+            case _:
+                raise CorewiseError(f"{where}[{index}] must name the function that it calls.")
+    return calls
+
+
+def _plain(value: object, where: str) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=_as_dict))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CorewiseError(f"{where} must hold only JSON values: {error}.") from None
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"found {type(value).__name__}")
+    return dict(value)

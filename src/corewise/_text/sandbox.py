@@ -1,0 +1,230 @@
+"""Runs a stranger's Jinja in the dialect of transformers, with no way out and within a `Budget`."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from corewise._errors import CorewiseError
+from corewise._text.budget import Budget
+
+# Jinja hands its hooks nothing that belongs to one rendering. While a template compiles this is unset,
+# so that filters fail, and Jinja leaves them for run time instead of folding them unmetered.
+_budget: ContextVar[Budget] = ContextVar("budget")
+
+# These have no use in a prompt, and no cheap bound on their work.
+_REMOVED_FILTERS = {"pprint", "striptags", "urlize", "wordwrap"}
+_REMOVED_METHODS = {
+    "encode",
+    "expandtabs",
+    "format_map",
+    "rindex",
+    "rpartition",
+    "striptags",
+    "to_bytes",
+    "translate",
+}
+
+
+class SandboxedTemplate:
+    def __init__(self, source: str, name: str) -> None:
+        self._name = name
+        environment = _Environment()
+        try:
+            tree = environment.parse(source)
+            self.words = _words(tree)
+            _Meter().visit(tree).set_environment(environment)
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            raise CorewiseError(f"{name} has an error on line {error.lineno}: {error.message}") from None
+        except Exception as error:
+            raise CorewiseError(f"{name} cannot be compiled: {error!s:.300}. Use another template.") from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        previous = _budget.set(Budget(variables))
+        try:
+            return self._template.render(variables)
+        except _RefusalError as error:
+            raise CorewiseError(f"{self._name} refused these messages: {error!s:.300}") from None
+        except Exception as error:
+            raise CorewiseError(
+                f"{self._name} failed: {error!s:.300}. Check the messages, or use another template."
+            ) from None
+        finally:
+            _budget.reset(previous)
+
+
+def _words(tree: nodes.Template) -> frozenset[str]:
+    """The variables, attributes and strings that a template mentions."""
+    variables = (node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
+    attributes = (node.attr for node in tree.find_all(nodes.Getattr))
+    strings = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+    return frozenset([*variables, *attributes, *strings])
+
+
+class _Meter(NodeTransformer):
+    """Rewrites a template to pay for the work that passes none of the environment's hooks."""
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        match self.generic_visit(node):
+            case nodes.For(body=body, test=test) as loop:
+                body.insert(0, nodes.ExprStmt(_charged(nodes.Const(None))))
+                loop.test = test and _charged(test)
+            case nodes.Output(nodes=pieces) | nodes.Concat(nodes=pieces):
+                pieces[:] = map(_charged, pieces)
+        match node:
+            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load") | nodes.Concat() | nodes.Compare():
+                return _charged(node)
+            case nodes.Getitem(arg=nodes.Slice()):
+                return _charged(node, "_charge_slice")
+        return node
+
+
+def _charged(node: nodes.Node, charge: str = "_charge") -> nodes.Filter:
+    return nodes.Filter(node, charge, [], [], None, None, lineno=node.lineno)
+
+
+def _charge_slice(value: Any) -> Any:
+    """A slice is no larger than its source, so the messages in one need not be measured again."""
+    _budget.get().charge(value if isinstance(value, str) else " " * len(value))
+    return value
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "-", "*", "**", "%"})
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _GenerationTag]
+        )
+        filters = {name: self.filters[name] for name in self.filters.keys() - _REMOVED_FILTERS}
+        self.filters = {name: _metered(name, function) for name, function in filters.items()}
+        self.filters |= {"tojson": _tojson, "_charge": _charge, "_charge_slice": _charge_slice}
+        self.tests = {name: _metered(name, function) for name, function in self.tests.items()}
+        self.globals |= {"namespace": _Namespace, "raise_exception": _refuse, "strftime_now": _strftime_now}
+        del self.globals["lipsum"]
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        return _join(pieces)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        removed = attr in _REMOVED_METHODS and callable(value)
+        return not removed and super().is_safe_attribute(obj, attr, value)
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        # Jinja returns this wrapper without asking whether the attribute is safe.
+        wrapper = super().wrap_str_format(value)
+        return None if wrapper and value.__name__ in _REMOVED_METHODS else wrapper
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator != "+":  # by far the most common, and it can only double
+            _budget.get().approve(operator, left, right)
+        return _charge(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)
+        if isinstance(text := getattr(method, "__self__", None), str):
+            args = tuple(map(_sized, args))
+            operands = (*args, text) if method.__name__ == "join" else (text, *args)
+            named = (value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars"))
+            _budget.get().approve(method.__name__, *operands, *named)
+        return _charge(super().call(context, function, *args, **kwargs))
+
+
+def _metered(name: str, function: Any) -> Callable[..., Any]:
+    hidden = int(hasattr(function, "jinja_pass_arg"))  # Jinja passes some filters its own state first
+
+    @functools.wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        budget = _budget.get()
+        if name == "join":
+            args = tuple(map(_sized, args))
+        operands = args[hidden:]
+        if kwargs or name in ("indent", "join"):
+            operands = _in_order(function, args[hidden:], kwargs)
+        budget.approve(name, *operands)
+        return budget.charge(function(*args, **kwargs))
+
+    return metered
+
+
+def _in_order(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """A filter's operands by position, defaults included, however the template passed them."""
+    signature = inspect.signature(function)
+    state = [None] * hasattr(inspect.unwrap(function), "jinja_pass_arg")
+    bound = signature.bind(*state, *args, **kwargs)
+    bound.apply_defaults()
+    return (*bound.args[len(state) :], *bound.kwargs.values())
+
+
+def _sized(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def _charge(value: Any) -> Any:
+    return _budget.get().charge(value)
+
+
+def _join(pieces: Iterable[str]) -> str:
+    budget, kept, size = _budget.get(), [], 0
+    for piece in pieces:
+        size += len(piece)
+        budget.require(size)
+        kept.append(piece)
+    return str(budget.charge("".join(kept)))
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    _budget.get().approve("indent", "", indent)
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    return _join(encoder.iterencode(value))
+
+
+def _strftime_now(format: str) -> str:
+    _budget.get().approve("%", format)
+    return datetime.now().strftime(format)
+
+
+class _RefusalError(TemplateError):
+    """The template's own objection to the messages."""
+
+
+def _refuse(message: object) -> NoReturn:
+    raise _RefusalError(str(message))
+
+
+class _Namespace(Namespace):
+    """Prints without its contents, which can grow after it has been paid for."""
+
+    def __repr__(self) -> str:
+        return "<Namespace>"
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Scope:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)

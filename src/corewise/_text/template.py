@@ -1,0 +1,168 @@
+"""Chat templates: the model's own, a file's, or a built-in one for models that have none."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from corewise._errors import CorewiseError
+from corewise._files import read_text
+from corewise._text.config import named_tokens, read_config
+from corewise._text.messages import clean_messages, clean_tools
+from corewise._text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from corewise._text.sandbox import SandboxedTemplate
+
+MAX_TEMPLATE_BYTES = 200_000  # the longest in use are about a tenth of this
+
+_INSTRUCTION = """\
+{% if messages[0].role != "system" %}
+Each instruction below is followed by a response that carries it out.
+
+{% endif %}
+{% for message in messages %}
+    {% if message.role == "user" %}
+### Instruction:
+    {% elif message.role == "assistant" %}
+### Response:
+    {% elif message.role != "system" %}
+        {{ raise_exception("it has no place for a message from a " + message.role) }}
+    {% endif %}
+{{ message.content | trim }}
+
+{% endfor %}
+### Response:
+
+"""
+
+# One running text: the model continues the last words, and each later request opens a paragraph.
+_STORY = """\
+{% for message in messages %}
+    {% if message.role == "tool" %}
+        {{ raise_exception("it has no place for a message from a tool") }}
+    {% elif message.role == "user" and loop.previtem and loop.previtem.role != "system" %}
+        {{- "\n\n" -}}
+    {% endif %}
+    {{- message.content + ("\n\n" if message.role == "system" else "") -}}
+{% endfor %}
+"""
+
+_BUILT_IN = {"instruction": (_INSTRUCTION, ("\n### Instruction", "\n### Response")), "story": (_STORY, ())}
+
+
+class ChatTemplate:
+    """Renders messages as the prompt for the assistant's next turn, as transformers does."""
+
+    def __init__(
+        self, sources: Mapping[str, str], tokens: Mapping[str, str], name: str, stop: tuple[str, ...] = ()
+    ) -> None:
+        """`sources` has Jinja under `default` and maybe `tool_use`; `tokens` has `bos_token` and the like."""
+        self.name = name
+        self.stop = stop  # where a base model would go on to write the next turn itself
+        self._sources = sources
+        self._tokens = tokens
+        self._compiled: dict[str, SandboxedTemplate] = {}
+
+    @classmethod
+    def load(cls, folder: Path, override: str | os.PathLike[str] | None = None) -> Self | None:
+        """The template that `override` names, else the model's own, else None."""
+        config = read_config(folder)
+        tokens = named_tokens(config)
+        if override is None:
+            sources = _sources_in_files(folder) or _sources_in_config(config, folder)
+            return cls(sources, tokens, "The model's chat template") if sources else None
+        if isinstance(override, str) and override in _BUILT_IN:
+            source, stop = _BUILT_IN[override]
+            return cls({"default": source}, tokens, f"The {override} template", stop)
+        if not isinstance(override, str | os.PathLike) or not os.path.isfile(override):  # noqa: PTH113
+            raise CorewiseError(
+                f"There is no template {str(override)!r:.200}. "
+                f"Use {', '.join(_BUILT_IN)} or the path of a Jinja file."
+            )
+        template = cls(
+            {"default": read_text(override, MAX_TEMPLATE_BYTES)}, tokens, f"The template {override}"
+        )
+        template._compile("default")  # a slip in the user's own file should not wait for the model to load
+        return template
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], *, tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> str:
+        """The prompt. Tools and kinds of message that the template would leave out are errors."""
+        chat, tools = clean_messages(messages), clean_tools(tools)
+        template = self._compile("tool_use" if tools and "tool_use" in self._sources else "default")
+        if tools and "tools" not in template.words:
+            raise CorewiseError(
+                f"{self.name} does not support tools. Leave them out or use another template."
+            )
+        if "tool_calls" not in template.words and any("tool_calls" in message for message in chat):
+            raise CorewiseError(
+                f"{self.name} cannot show tool_calls. Leave them out or use another template."
+            )
+        if "developer" not in template.words:  # OpenAI's newer name for the system role
+            chat = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat]
+
+        variables = {**self._tokens, "tools": tools, "documents": None, "add_generation_prompt": True}
+        prompt = template.render(variables | {"messages": chat})
+        # Some templates skip the roles that they do not know. Others only reword a message, so one that
+        # seems to be missing is changed, to see whether the prompt changes with it.
+        for role, index in {message["role"]: index for index, message in enumerate(chat)}.items():
+            if role != "assistant" and chat[index]["content"].strip() not in prompt:
+                changed = [*chat[:index], chat[index] | {"content": "\ufffc"}, *chat[index + 1 :]]
+                if template.render(variables | {"messages": changed}) == prompt:
+                    raise CorewiseError(
+                        f"{self.name} would leave out messages[{index}], whose role is {role}. "
+                        "Move its text into another message or use another template."
+                    )
+        return prompt
+
+    def encode(
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """The prompt's ids, with one BOS if the template writes it, the tokenizer adds it, or both."""
+        ids = tokenizer.encode(self.render(messages, tools=tools), add_special_tokens=False, limit=limit)
+        bos = tokenizer.bos_token_id
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+    def _compile(self, variant: str) -> "SandboxedTemplate":
+        from corewise._text.sandbox import SandboxedTemplate  # raw prompts never pay for importing Jinja
+
+        if variant not in self._compiled:
+            source = self._sources.get(variant)
+            if source is None:
+                raise CorewiseError(
+                    f"{self.name} has no variant named {variant}. Pass a template of your own."
+                )
+            if len(source) > MAX_TEMPLATE_BYTES:
+                raise CorewiseError(f"{self.name} is over {MAX_TEMPLATE_BYTES:,} characters. Pass another.")
+            self._compiled[variant] = SandboxedTemplate(source, self.name)
+        return self._compiled[variant]
+
+
+def _sources_in_files(folder: Path) -> dict[str, str]:
+    paths = {
+        "default": folder / "chat_template.jinja",
+        "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    return {variant: read_text(path, MAX_TEMPLATE_BYTES) for variant, path in paths.items() if path.exists()}
+
+
+def _sources_in_config(config: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    stored = config.get("chat_template") or []
+    sources = {}
+    for entry in stored if isinstance(stored, list) else [{"name": "default", "template": stored}]:
+        match entry:
+            case {"name": str(variant), "template": str(source)}:
+                sources[variant] = source
+            case _:
+                raise CorewiseError(
+                    f"chat_template in {folder / 'tokenizer_config.json'} must be a string or a list of "
+                    "named templates. Correct it or pass a template of your own."
+                )
+    return sources

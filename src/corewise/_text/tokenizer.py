@@ -1,0 +1,117 @@
+"""Text to token ids and back."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from corewise._errors import CorewiseError
+from corewise._files import read_text
+from corewise._text.backend import open_backend
+from corewise._text.config import named_tokens, read_config
+from corewise._text.spelling import Spelling
+
+MAX_TOKENIZER_BYTES = 128_000_000  # a vocabulary of 262,000 tokens takes 33 MB
+
+
+class Tokenizer:
+    """A model's tokenizer. Whatever walks the whole vocabulary is lazy, to keep start-up short."""
+
+    def __init__(self, definition: str, config: Mapping[str, Any], name: str = "the tokenizer") -> None:
+        """Takes the text of a tokenizer.json and the contents of a tokenizer_config.json."""
+        try:
+            backend = open_backend(definition, config)
+            self._spelling = Spelling.of(backend.decoder)
+            plain, wrapped = (
+                backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True)
+            )
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # some damage makes the library panic, which is not an Exception
+            raise CorewiseError(
+                f"Cannot load {name}: {error}. If it or its config is damaged, fetch them again."
+            ) from None
+        self._encoder = backend.encoder
+        self._added = frozenset(backend.added_tokens)
+        self._bytes: dict[int, bytes] = {}
+
+        ids = {role: self._encoder.token_to_id(text) for role, text in named_tokens(config).items()}
+        named = {role: token_id for role, token_id in ids.items() if token_id is not None}
+        flagged = (token_id for token_id, token in backend.added_tokens.items() if token.special)
+        self.special_token_ids: frozenset[int] = frozenset([*flagged, *named.values()])
+        self.eos_token_ids: frozenset[int] = frozenset([named["eos_token"]] if "eos_token" in named else [])
+        # Many configs name a BOS that their model never sees. What counts is whether encoding adds one.
+        self.bos_token_id: int | None = wrapped[0] if wrapped[:1] != plain[:1] else None
+        self.drops_leading_space = self._spelling.drops_leading_space
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise CorewiseError(
+                f"{folder} has no tokenizer.json. Copy it from the original model, or write one with "
+                "transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+            )
+        return cls(read_text(path, MAX_TOKENIZER_BYTES), read_config(folder), str(path))
+
+    def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
+        """The ids of `text`, in which the names of special tokens stand for those tokens.
+
+        A text whose length alone shows that it needs more than `limit` tokens is refused untokenized.
+        Any other is encoded whole, and the caller has its exact count to check.
+        """
+        if limit is not None and len(text) > limit and (fewest := len(text) // self._longest_token) > limit:
+            raise CorewiseError(
+                f"The prompt has at least {fewest:,} tokens ({len(text):,} characters), "
+                f"and the context holds {limit:,}. Shorten it."
+            )
+        check_unicode(text, "The prompt")
+        ids: list[int] = self._encoder.encode(text, add_special_tokens=add_special_tokens).ids
+        if add_special_tokens and ids[:2] == [self.bos_token_id] * 2:
+            del ids[0]
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without special tokens, and with U+FFFD for bytes that are not UTF-8."""
+        data = b"".join(self.token_bytes(token) for token in ids if token not in self.special_token_ids)
+        text = data.decode(errors="replace")
+        return text.removeprefix(" ") if self.drops_leading_space else text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's bytes: its name if it is special, and none for the ids that pad a model's vocabulary."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            token = self._encoder.id_to_token(token_id) if 0 <= token_id < 2**32 else None
+            data = self._bytes[token_id] = self._spelling.to_bytes(token or "", added=token_id in self._added)
+        return data
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return int(max(self._encoder.get_vocab().values(), default=-1)) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers exactly when every id has the same bytes in both."""
+        digest = hashlib.sha256()
+        for token_id in sorted(self._encoder.get_vocab().values()):
+            data = self.token_bytes(token_id)
+            digest.update(token_id.to_bytes(4) + len(data).to_bytes(4) + data)
+        return digest.hexdigest()
+
+    @cached_property
+    def _longest_token(self) -> int:
+        """No token covers more characters of text than its spelling has."""
+        return max(map(len, self._encoder.get_vocab()), default=1)
+
+
+def check_unicode(text: str, subject: str) -> None:
+    """Refuses lone surrogates, which Python makes of undecodable arguments and JSON of stray escapes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise CorewiseError(
+            f"{subject} is not valid Unicode: character {error.start:,} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}. Pass it as UTF-8 text."
+        ) from None
