@@ -1,0 +1,90 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corewise import CorewiseError
+from corewise._text import TextStream
+
+
+def byte_tokens(data):
+    return [3 + byte for byte in data]
+
+
+def run(stream, tokens):
+    return [*map(stream.push, tokens), stream.flush()]
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ("a€".encode(), ["a", "", "", "€", ""]),
+        (b"a\xffb", ["a", "\ufffd", "b", ""]),
+        (b"\xe2\x82a", ["", "", "\ufffda", ""]),
+        (b"a\xf0\x9f", ["a", "", "", "\ufffd"]),
+    ],
+)
+def test_split_and_invalid_characters(byte_level, sentencepiece, data, expected):
+    for tokenizer in (byte_level, sentencepiece):
+        assert run(TextStream(tokenizer), byte_tokens(data)) == expected
+
+
+def test_a_token_that_ends_one_character_and_starts_the_next(byte_level):
+    tokens = byte_level.encode("日本", add_special_tokens=False)
+    assert run(TextStream(byte_level), tokens) == ["", "日", "", "本", ""]
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected", "stopped"),
+    [
+        (["lo wo"], ["Hel", "", "", ""], True),
+        (["or"], ["Hell", "o w", "", ""], True),
+        (["ld", "wor"], ["Hello", " ", "", ""], True),
+        (["Hello"], ["", "", "", ""], True),
+        (["lo there"], ["Hel", "lo world", "!", ""], False),
+        (["world!?"], ["Hello", " ", "", "world!"], False),
+        ("wo", ["Hello", " ", "", ""], True),
+    ],
+)
+def test_stop_strings(byte_level, stop, expected, stopped):
+    stream = TextStream(byte_level, stop)
+    assert run(stream, byte_level.encode("Hello world!", add_special_tokens=False)) == expected
+    assert stream.stopped == stopped
+
+
+@pytest.mark.parametrize("stop", [[""], [7], ["a", None]])
+def test_bad_stops(byte_level, stop):
+    with pytest.raises(CorewiseError, match="at least one character"):
+        TextStream(byte_level, stop)
+
+
+def test_special_and_padding_tokens_give_no_text(byte_level):
+    assert run(TextStream(byte_level), [3 + 0xC3, 1, 400, 3 + 0xBC]) == ["", "", "", "ü", ""]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"), [("", "world Hello"), ("Hello</s>", "world Hello"), ("Hello", " world Hello")]
+)
+def test_the_leading_space_depends_on_the_prompt(sentencepiece, prompt, expected):
+    stream = TextStream(sentencepiece, [], sentencepiece.encode(prompt, add_special_tokens=True))
+    assert "".join(run(stream, sentencepiece.encode("world Hello", add_special_tokens=True))) == expected
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(tokens=st.lists(st.integers(0, 330)))
+def test_pieces_join_into_the_whole_text(byte_level, sentencepiece, tokens):
+    for tokenizer in (byte_level, sentencepiece):
+        assert "".join(run(TextStream(tokenizer, ["never"]), tokens)) == tokenizer.decode(tokens)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(text=st.text("abé", max_size=20), stop=st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
+def test_stops_match_a_search_of_each_prefix(byte_level, text, stop):
+    prefixes = (text[:end] for end in range(len(text) + 1))
+    seen = next((prefix for prefix in prefixes if any(string in prefix for string in stop)), text)
+    expected = seen[: min((seen.index(string) for string in stop if string in seen), default=None)]
+    assert "".join(run(TextStream(byte_level, stop), byte_tokens(text.encode()))) == expected
+
+
+def test_no_more_is_held_than_a_stop_string_needs(byte_level):
+    pieces = run(TextStream(byte_level, ["aaab"]), byte_tokens(b"a" * 5000))
+    assert pieces == [""] * 3 + ["a"] * 4997 + ["aaa"]
