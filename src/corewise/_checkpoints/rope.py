@@ -70,7 +70,8 @@ class Yarn:
         first, last = max(first, 0), min(last, 2 * pairs - 1)
         ramp = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)
         kept = 1 - np.clip(ramp, 0, 1)
-        return 1 / (self.factor * periods) * (1 - kept) + 1 / periods * kept
+        blend: Floats = 1 / (self.factor * periods) * (1 - kept) + 1 / periods * kept
+        return blend
 
 
 @dataclass(frozen=True)
