@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from corewise._text import Tokenizer
@@ -8,13 +6,13 @@ from support.tokenizer import write_sentencepiece_tokenizer, write_tokenizer
 
 @pytest.fixture(scope="session")
 def byte_level(tmp_path_factory: pytest.TempPathFactory) -> Tokenizer:
-    folder: Path = tmp_path_factory.mktemp("byte_level")
+    folder = tmp_path_factory.mktemp("byte_level")
     write_tokenizer(folder)
     return Tokenizer.load(folder)
 
 
 @pytest.fixture(scope="session")
 def sentencepiece(tmp_path_factory: pytest.TempPathFactory) -> Tokenizer:
-    folder: Path = tmp_path_factory.mktemp("sentencepiece")
+    folder = tmp_path_factory.mktemp("sentencepiece")
     write_sentencepiece_tokenizer(folder)
     return Tokenizer.load(folder)

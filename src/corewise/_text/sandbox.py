@@ -97,7 +97,7 @@ def _charged(node: nodes.Node, charge: str = "_charge") -> nodes.Filter:
 
 def _charge_slice(value: Any) -> Any:
     """A slice is no larger than its source, so the messages in one need not be measured again."""
-    _budget.get().charge(value if isinstance(value, str) else " " * len(value))
+    _budget.get().charge(value if isinstance(value, str) else range(len(value)))
     return value
 
 
