@@ -1,0 +1,104 @@
+"""What libm and compiler-rt would supply, written in the kernel language. All of it works on `f32`."""
+
+import math
+from collections.abc import Sequence
+
+from corewise._jit.tracing import target
+from corewise._jit.types import Type, bf16, f16, f32, i32, u16, u32
+from corewise._jit.values import Value, clamp, fma, instruction, intrinsic, minimum, select
+
+_ROUNDER = 1.5 * 2**23
+"""Adding this leaves a float's nearest integer in the low bits of the sum."""
+_ROUNDER_BITS = 0x4B400000
+_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_LARGEST = {f32: 3.4028234e38, bf16: 3.3895313e38, f16: 65504.0}
+
+
+def nearest(x: Value) -> Value:
+    """The nearest `i32`, ties to even, for |x| < 2²². Other inputs give some integer, never a trap."""
+    return (x + _ROUNDER).view(i32) - _ROUNDER_BITS
+
+
+def rounded(x: Value) -> Value:
+    """`nearest`, as a float."""
+    return (x + _ROUNDER) - _ROUNDER
+
+
+def sqrt(x: Value) -> Value:
+    return intrinsic(x.type, f"llvm.sqrt.{x.type.suffix}", x)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule; the constant term comes first."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Value) -> Value:
+    """Relative error under 3e-7. Exactly 0 at or below -88, and e⁸⁸ from 88 up."""
+    x = clamp(x, -88.0, 88.0)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + 127)  # its low bits are the biased exponent
+    exponent = shifted - (_ROUNDER + 127)
+    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
+    series = _polynomial(rest, [1 / math.factorial(power) for power in range(7)])
+    return series * (shifted.view(i32) << 23).view(f32)
+
+
+def log1p(x: Value) -> Value:
+    """log(1 + x) for x in [-0.3, 0.5], through the series of 2 atanh(x / (2 + x))."""
+    ratio = x / (x + 2.0)
+    return ratio * _polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm of a positive, normal float."""
+    exponent = (x.view(i32) - 0x3F3504F3) >> 23  # that of x over √½, so the rest is within √½ and √2
+    rest = (x.view(i32) - (exponent << 23)).view(f32)
+    return fma(exponent.to(f32), math.log(2), log1p(rest - 1.0))
+
+
+def widen(x: Value) -> Value:
+    """An `f32`, `bf16` or `f16` as an `f32`, exactly."""
+    if x.type.scalar == f32:
+        return x
+    bits = x.view(u16).to(u32)
+    if x.type.scalar == bf16:
+        return (bits << 16).view(f32)
+    result = f32[x.type.lanes]
+    if "f16c" in target().features:
+        half = instruction(x.type, f"bitcast {x} to {_llvm_half(x)}")
+        return instruction(result, f"fpext {_llvm_half(x)} {half.ref} to {result}")
+    moved = (bits & 0x7FFF) << 13
+    normal = (moved + (112 << 23)).view(f32)
+    subnormal = (moved + (113 << 23)).view(f32) - 2.0**-14
+    magnitude = select(moved < (1 << 23), subnormal, normal).view(u32)
+    magnitude = select(moved >= (31 << 23), moved | 0x7F800000, magnitude)
+    return (magnitude | ((bits & 0x8000) << 16)).view(f32)
+
+
+def narrow(x: Value, scalar: Type) -> Value:
+    """The nearest *finite* `f32`, `bf16` or `f16`, ties to even. A NaN becomes the lowest one."""
+    x = clamp(x, -_LARGEST[scalar], _LARGEST[scalar])
+    if scalar == f32:
+        return x
+    bits = x.view(u32)
+    if scalar == bf16:
+        return _shift_rounding(bits, 16).to(u16).view(bf16)
+    result = f16[x.type.lanes]
+    if "f16c" in target().features:
+        half = instruction(result, f"fptrunc {x} to {_llvm_half(x)}")
+        return instruction(result, f"bitcast {_llvm_half(x)} {half.ref} to {result}")
+    normal = _shift_rounding(abs(x).view(u32) - (112 << 23), 13)
+    subnormal = nearest(minimum(abs(x), 1.0 / 2**14) * 2.0**24).view(u32)
+    return (select(abs(x) < 2.0**-14, subnormal, normal) | ((bits >> 16) & 0x8000)).to(u16).view(f16)
+
+
+def _shift_rounding(bits: Value, places: int) -> Value:
+    return (bits + ((1 << (places - 1)) - 1) + ((bits >> places) & 1)) >> places
+
+
+def _llvm_half(like: Value) -> str:
+    return str(f32[like.type.lanes]).replace("float", "half")
