@@ -1,0 +1,73 @@
+"""Large blocks of memory, and typed arrays cut from them."""
+
+import math
+import mmap
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._errors import CorewiseError, format_bytes
+from corewise._jit import LINE, Type
+
+_HUGE_PAGE = 2 << 20
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+class Spec(NamedTuple):
+    """An array that has no memory yet."""
+
+    type: Type
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.size * math.prod(self.shape)
+
+    def allocate(self) -> NDArray[Any]:
+        return reserve(self.nbytes).view(self.type.dtype).reshape(self.shape)
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Aligned zeros that take no RAM until touched; in huge pages if large, which read faster."""
+    slack = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else 0
+    try:
+        if sys.platform == "win32":
+            region = mmap.mmap(-1, max(size + slack, 1))
+        else:
+            region = mmap.mmap(-1, max(size + slack, 1), flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise CorewiseError(
+            f"The system refused {format_bytes(size)} of memory ({error}). "
+            "Use a smaller model, max_context or kv_memory."
+        ) from error
+    if slack and sys.platform == "linux":
+        with suppress(OSError):  # a kernel built without huge pages
+            region.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(region, np.uint8)
+    start = -block.ctypes.data % slack if slack else 0
+    return block[start : start + size]
+
+
+def packed_size(specs: Mapping[str, Spec]) -> int:
+    return sum(round_up(spec.nbytes, LINE) for spec in specs.values())
+
+
+def carve(block: NDArray[np.uint8], specs: Mapping[str, Spec]) -> dict[str, NDArray[Any]]:
+    """Lays arrays along the last axis of `block`, each from a cache line. Earlier axes are kept."""
+    arrays, offset = {}, 0
+    for name, spec in specs.items():
+        piece = block[..., offset : offset + spec.nbytes].view(spec.type.dtype)
+        arrays[name] = piece.reshape(*block.shape[:-1], *spec.shape)
+        offset += round_up(spec.nbytes, LINE)
+    return arrays
+
+
+def allocate(specs: Mapping[str, Spec]) -> dict[str, NDArray[Any]]:
+    return carve(reserve(packed_size(specs)), specs)

@@ -1,0 +1,165 @@
+"""A persistent team of threads that runs a list of kernels in one native call."""
+
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+
+from corewise import _jit as jit
+from corewise._errors import CorewiseError
+from corewise._runtime.crew import ROW_WORDS, STOP, Own, Shared, serve
+from corewise._runtime.memory import Spec, reserve
+from corewise._runtime.topology import Topology
+
+_SPINS = 1 << 14
+"""A few hundred microseconds: longer than Python takes between two steps, shorter than anyone notices."""
+
+_CROWDED_SPINS = 1 << 4
+"""With more threads than CPUs, spinning only keeps the awaited thread from running."""
+
+
+class Program:
+    """Kernels to run in order. The thread team needs only their addresses."""
+
+    def __init__(self, calls: Iterable[jit.Call]) -> None:
+        self.calls = list(calls)
+        assert self.calls, "the barrier after the last kernel is what makes it safe to set the next program"
+        self.table = np.array([(call.code.address, call.words.ctypes.data) for call in self.calls], np.uint64)
+        self.scratch_bytes = max(call.code.scratch_bytes for call in self.calls)
+
+
+class Team:
+    """Whichever thread calls `run` leads, as member 0. The workers stay in native code until `close`."""
+
+    def __init__(self, isa: jit.Isa, topology: Topology, threads: int | None = None) -> None:
+        self.isa = isa
+        self.size = threads or topology.threads
+        # Pinning is safe only with one thread on every core that we may use. With fewer, two processes
+        # would pick the same cores and leave the rest idle.
+        self.pinned = topology.can_pin and 1 < self.size == topology.threads == len(topology.cores)
+        self._cores = topology.cores
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._scratch: list[np.ndarray[Any, Any]] = []
+
+        self._shared = Spec(jit.u64, (len(Shared), ROW_WORDS)).allocate()
+        self._members = Spec(jit.u64, (self.size, 2 * ROW_WORDS)).allocate()
+        cpus = min(sum(map(len, topology.cores)), topology.quota or self.size)
+        self._shared[Shared.SPINS] = _SPINS if self.size <= cpus else _CROWDED_SPINS
+        self._shared[Shared.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value
+        self._shared[Shared.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value
+        self._members[:, Own.INDEX] = range(self.size)
+        self._members[:, Own.TEAM_SIZE] = self.size
+        self._serve = jit.bind(serve, isa, self._shared.view(np.int64))
+
+        workers = _Workers(self._serve, self._shared, self._members, self._lock)
+        self._finalizer = weakref.finalize(self, workers.stop)  # also runs when the interpreter exits
+        workers.start(self._cores if self.pinned else None)
+
+    def pin_leader(self) -> None:
+        """Moves the calling thread to the core that the workers leave free. Never for a user's thread."""
+        if self.pinned:
+            _pin(self._cores[0])
+
+    def run(self, program: Program) -> None:
+        """A signal that arrives meanwhile takes effect on return, so a program never stops halfway."""
+        with self._lock:
+            assert self._finalizer.alive, "the team is closed"
+            assert os.getpid() == self._pid, "threads do not survive a fork"
+            if not self._scratch or len(self._scratch[0]) < program.scratch_bytes:
+                scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
+                self._members[:, Own.SCRATCH] = [block.ctypes.data for block in scratch]
+                self._scratch = scratch
+            self._shared[Shared.PROGRAM, 0] = program.table.ctypes.data
+            self._shared[Shared.PROGRAM_LENGTH, 0] = len(program.table)
+            self._serve(context=self._members.ctypes.data)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Workers:
+    """The threads and their locks, kept apart from `Team` so that a forgotten team can be collected."""
+
+    def __init__(
+        self,
+        serve: jit.Call,
+        shared: np.ndarray[Any, Any],
+        members: np.ndarray[Any, Any],
+        lock: threading.Lock,
+    ) -> None:
+        self._serve, self._shared, self._members, self._lock = serve, shared, members, lock
+        self._pid = os.getpid()
+        self._threads: list[threading.Thread] = []
+        self._decided = threading.Event()
+        self._complete = False
+        for member in members:
+            member[Own.LOCK] = _lock_api("allocate")()
+            _lock_api("acquire")(int(member[Own.LOCK]), 1)
+
+    def start(self, cores: tuple[tuple[int, ...], ...] | None) -> None:
+        try:
+            for index in range(1, len(self._members)):
+                arguments = (index, cores[index] if cores else None)
+                thread = threading.Thread(
+                    target=self._work, args=arguments, name=f"corewise-{index}", daemon=True
+                )
+                thread.start()
+                self._threads.append(thread)
+            self._complete = True
+        except RuntimeError as error:
+            raise CorewiseError(
+                f"The system refused to start {len(self._members)} threads ({error}). Ask for fewer threads."
+            ) from error
+        finally:
+            self._decided.set()
+
+    def _work(self, index: int, cpus: tuple[int, ...] | None) -> None:
+        self._decided.wait()
+        if self._complete:  # a barrier that some member never reaches could not be left
+            if cpus:
+                _pin(cpus)
+            self._serve(context=self._members[index].ctypes.data)
+
+    def stop(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._complete:
+                self._shared.view(np.int64)[Shared.PROGRAM_LENGTH, 0] = STOP
+                self._serve(context=self._members.ctypes.data)
+            for thread in self._threads:
+                thread.join()
+            for lock in self._members[:, Own.LOCK].tolist():
+                _lock_api("release")(lock)
+                _lock_api("free")(lock)
+
+
+def _pin(cpus: tuple[int, ...]) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # the mask has changed since it was read; floating is still correct
+            os.sched_setaffinity(0, cpus)
+
+
+@cache
+def _lock_api(verb: str) -> Any:
+    """`PyThread_<verb>_lock`, from CPython's stable ABI."""
+    prototypes = {
+        "allocate": ctypes.PYFUNCTYPE(ctypes.c_void_p),
+        "acquire": ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
+    }
+    prototype = prototypes.get(verb, ctypes.PYFUNCTYPE(None, ctypes.c_void_p))
+    return prototype((f"PyThread_{verb}_lock", ctypes.pythonapi))
