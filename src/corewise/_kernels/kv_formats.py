@@ -1,0 +1,194 @@
+"""How one head's keys and values lie in a page, and how attention multiplies by them.
+
+Both of attention's products are a tile of rows, broadcast 32 bits at a time, against vectors of the page:
+
+    keys    [step of the head's dimension, vector of 16 tokens]
+    values  [step of the page's tokens,    vector of 16 dimensions]
+
+A step is what 32 bits hold: one float, or four bytes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+from typing import NamedTuple, TypeAlias
+
+from corewise._jit import (
+    LANES,
+    LINE,
+    Array,
+    Index,
+    Type,
+    Value,
+    bf16,
+    concat,
+    constant,
+    dot4,
+    f16,
+    f32,
+    fma,
+    i8,
+    i32,
+    lane,
+    lanes,
+    largest,
+    maximum,
+    narrow,
+    nearest,
+    total,
+    u8,
+    u32,
+    widen,
+)
+from corewise._kernels.rows import hadamard, rotation_block, to_bytes
+from corewise._quant import CENTRE, TINY
+from corewise._runtime import Spec
+
+PAGE_TOKENS = 64
+PAGE_VECTORS = PAGE_TOKENS // LANES
+
+Page: TypeAlias = dict[str, Array]
+
+
+class Row(NamedTuple):
+    """A query, or a page's probabilities, encoded as the broadcast side of a product."""
+
+    words: Sequence[Value]
+    scale: Value
+    """Multiplies the finished sums."""
+    start: Value
+    """What the sums begin from."""
+
+
+class KVFormat(ABC):
+    name: str
+    word: Type
+    """The type of a row's words, and of the sums."""
+    step: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def layout(self, dim: int) -> dict[str, Spec]:
+        """One head's part of a page. `dim` is a multiple of `LANES`."""
+
+    @abstractmethod
+    def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
+        """Stores only finite numbers, as `store_value` does: a stale slot times zero must be zero."""
+
+    @abstractmethod
+    def store_value(self, page: Page, slot: Value, value: Sequence[Value]) -> None: ...
+
+    @abstractmethod
+    def encode_query(self, query: Sequence[Value]) -> Row: ...
+
+    @abstractmethod
+    def encode_weights(self, page: Page, weights: Sequence[Value]) -> Row: ...
+
+    @abstractmethod
+    def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
+        """`sums` plus the product of a vector of keys or values and a broadcast word."""
+
+    @abstractmethod
+    def scores(self, page: Page, vector: Index, sums: Value) -> Value:
+        """Finished sums with a vector of keys, as `f32`."""
+
+
+class FloatKV(KVFormat):
+    word, step = f32, 1
+
+    def __init__(self, name: str, type: Type) -> None:
+        self.name, self._type = name, type
+
+    def layout(self, dim: int) -> dict[str, Spec]:
+        return {
+            "keys": Spec(self._type, (dim, PAGE_VECTORS, LANES)),
+            "values": Spec(self._type, (PAGE_TOKENS, dim // LANES, LANES)),
+        }
+
+    def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
+        for index, vector in enumerate(key):
+            stored = narrow(vector, self._type)
+            for i in range(LANES):
+                page["keys"][index * LANES + i, slot // LANES, slot % LANES] = lane(stored, i)
+
+    def store_value(self, page: Page, slot: Value, value: Sequence[Value]) -> None:
+        for index, vector in enumerate(value):
+            page["values"][slot, index, :] = narrow(vector, self._type)
+
+    def encode_query(self, query: Sequence[Value]) -> Row:
+        return Row(query, constant(f32, 1.0), constant(f32, 0.0))
+
+    def encode_weights(self, page: Page, weights: Sequence[Value]) -> Row:
+        return self.encode_query(weights)
+
+    def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
+        return fma(widen(vector), word, sums)
+
+    def scores(self, page: Page, vector: Index, sums: Value) -> Value:
+        return sums
+
+
+class Int8KV(KVFormat):
+    """Bytes with one scale per token and head, multiplied as integers and never dequantized.
+
+    Queries and keys are rotated alike, which keeps their products and spreads their outliers.
+    Probabilities take in their values' scales and are rounded to bytes a page at a time; with one scale for
+    a whole long row, most of them would round to zero.
+    """
+
+    name, word, step = "int8", i32, 4
+
+    def layout(self, dim: int) -> dict[str, Spec]:
+        return {
+            "key_scales": Spec(f32, (PAGE_TOKENS,)),
+            "keys": Spec(u8, (dim // 4, PAGE_VECTORS, LINE)),
+            "value_scales": Spec(f32, (PAGE_TOKENS,)),
+            "values": Spec(i8, (PAGE_TOKENS // 4, dim // LANES, LINE)),
+        }
+
+    def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
+        codes, scale = to_bytes(hadamard(key))
+        page["key_scales"][slot] = narrow(scale, f32)
+        for index, vector in enumerate(codes):
+            words = (vector ^ CENTRE).view(i32)
+            for i in range(4):
+                page["keys"].view(i32)[4 * index + i, slot // LANES, slot % LANES] = lane(words, i)
+
+    def store_value(self, page: Page, slot: Value, value: Sequence[Value]) -> None:
+        codes, scale = to_bytes(value)
+        page["value_scales"][slot] = narrow(scale, f32)
+        words, shift = page["values"].view(u32), (slot % 4 * 8).to(u32)
+        others = ~(constant(u32, 0xFF) << shift)
+        for index, vector in enumerate(codes):
+            words[slot // 4, index, :] = (words[slot // 4, index, :] & others) | (
+                vector.view(u8).to(u32) << shift
+            )
+
+    def encode_query(self, query: Sequence[Value]) -> Row:
+        codes, scale = to_bytes(hadamard(query))
+        start = total(reduce(add, (vector.to(i32) for vector in codes))) * -CENTRE
+        return Row([vector.view(i32) for vector in codes], scale / rotation_block(LANES * len(query)), start)
+
+    def encode_weights(self, page: Page, weights: Sequence[Value]) -> Row:
+        scaled = [w * page["value_scales"][lanes(i * LANES)] for i, w in enumerate(weights)]
+        top = maximum(largest(reduce(maximum, scaled)), TINY)
+        inverse = 255.0 / top
+        codes = concat([nearest(w * inverse).to(u8) for w in scaled])
+        return Row([codes.view(i32)], top * (1 / 255), constant(i32, 0))
+
+    def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
+        if vector.type.scalar == u8:  # keys are the unsigned side of their product, values the signed one
+            return dot4(sums, vector, word.view(i8))
+        return dot4(sums, word.view(u8), vector)
+
+    def scores(self, page: Page, vector: Index, sums: Value) -> Value:
+        return sums.to(f32) * page["key_scales"][lanes(vector * LANES)]
+
+
+KV_FORMATS: dict[str, KVFormat] = {
+    format.name: format
+    for format in (Int8KV(), FloatKV("fp16", f16), FloatKV("bf16", bf16), FloatKV("fp32", f32))
+}

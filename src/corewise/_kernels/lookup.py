@@ -1,0 +1,43 @@
+"""Kernels that fetch rows: an embedding's, and those of the tokens that need logits."""
+
+from corewise._jit import LANES, Array, f32, lanes, loop, scratch
+from corewise._kernels.inputs import WIDTH_MULTIPLE
+from corewise._kernels.rows import rotate
+from corewise._quant import PANEL, Stored, TableFormat
+from corewise._runtime import Member, kernel, round_up
+
+
+@kernel
+def embed(
+    team: Member,
+    out: Array,
+    ids: Array,
+    count: Array,
+    table: Stored,
+    channels: Array | None,
+    *,
+    format: TableFormat,
+    width: int,
+) -> None:
+    """`out[token] = table[ids[token]]`, undoing the rotation and channel scaling of a quantized table.
+
+    `channels` are those that `prepare` would apply to an input of the table.
+    """
+    row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
+    for token in team.split(count[0]):
+        id = ids[token]
+        for column in loop(row.width):
+            row[column] = format.element(table, id // PANEL, id % PANEL, column)
+        if channels is not None:
+            rotate(row)
+        for start in loop(row.width, step=LANES):
+            value = row[lanes(start)]
+            out[token, lanes(start)] = value if channels is None else value * channels[lanes(start)]
+
+
+@kernel
+def take(team: Member, out: Array, x: Array, rows: Array, count: Array) -> None:
+    """`out[i] = x[rows[i]]`"""
+    for index in team.split(count[0]):
+        for start in loop(x.width, step=LANES):
+            out[index, lanes(start)] = x[rows[index], lanes(start)]

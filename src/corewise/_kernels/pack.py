@@ -1,0 +1,36 @@
+"""Conversion's kernels: from a checkpoint's rows to a format's panels."""
+
+from corewise._jit import LANES, Array, f32, fma, lanes, loop, scratch, transpose, widen
+from corewise._kernels.rows import rotate
+from corewise._quant import PANEL, Stored, WeightFormat
+from corewise._runtime import Member, kernel
+
+
+@kernel
+def pack(team: Member, out: Stored, matrix: Array, channels: Array | None, *, format: WeightFormat) -> None:
+    """Packs a padded matrix. With `channels`, each row is first multiplied by those and rotated."""
+    width = matrix.width
+    rows = scratch(f32, PANEL, width + LANES)  # the odd stride spreads a column over the cache's sets
+    columns = scratch(f32, width, PANEL)
+    for panel in team.split(matrix.length // PANEL):
+        for index in loop(PANEL):
+            row = rows.at(index).first(width)
+            for start in loop(width, step=LANES):
+                value = widen(matrix[panel * PANEL + index, lanes(start)])
+                row[lanes(start)] = value if channels is None else value * channels[lanes(start)]
+            if channels is not None:
+                rotate(row)
+        for start in loop(width, step=LANES):
+            for offset, column in enumerate(transpose([rows[i, lanes(start)] for i in range(PANEL)])):
+                columns[start + offset, :] = column
+        format.pack(out, panel, columns)
+
+
+@kernel
+def column_energy(team: Member, out: Array, matrix: Array) -> None:
+    """`out[part]` gains the column sums of squares of an equal part of the rows."""
+    for part in team.split(out.length):
+        for row in loop((part + 1) * matrix.length // out.length, start=part * matrix.length // out.length):
+            for start in loop(matrix.width, step=LANES):
+                value = widen(matrix[row, lanes(start)])
+                out[part, lanes(start)] = fma(value, value, out[part, lanes(start)])

@@ -1,0 +1,91 @@
+"""Steps on rows of floats that several kernels share: ragged ends, rotation, and rounding to bytes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+from corewise._jit import (
+    LANES,
+    Array,
+    Index,
+    Value,
+    constant,
+    f32,
+    fma,
+    i8,
+    lanes,
+    largest,
+    loop,
+    maximum,
+    nearest,
+    resize,
+    shuffle,
+    widen,
+)
+from corewise._quant import TINY
+
+MAX_ROTATION = 256
+
+
+def spans(width: int) -> Iterator[tuple[Index, int]]:
+    """The start and count of each vector of a row: a run-time loop, then the ragged end if there is one."""
+    whole = width - width % LANES
+    for start in loop(whole, step=LANES):
+        yield start, LANES
+    if whole < width:
+        yield whole, width - whole
+
+
+def vector_spans(width: int) -> list[tuple[int, int]]:
+    """`spans`, unrolled, for a row that is to stay in registers."""
+    return [(start, min(LANES, width - start)) for start in range(0, width, LANES)]
+
+
+def load_padded(row: Array, start: Index, count: int) -> Value:
+    """`count` elements as a whole `f32` vector, with zeros after them."""
+    return widen(resize(row[lanes(start, count)], LANES))
+
+
+def store_first(row: Array, start: Index, count: int, vector: Value) -> None:
+    row[lanes(start, count)] = resize(vector, count)
+
+
+def rotation_block(width: int) -> int:
+    """The largest power of two that divides the width, up to `MAX_ROTATION`."""
+    return math.gcd(width, MAX_ROTATION)
+
+
+def hadamard(vectors: Sequence[Value]) -> list[Value]:
+    """The Walsh-Hadamard transform of each block of the row that the vectors hold.
+
+    It is not normalised: it lengthens a row by √block, and applied twice multiplies it by `block`.
+    """
+    result = list(vectors)
+    for bit in (1, 2, 4, 8):
+        signs = constant(f32[LANES], [-1.0 if index & bit else 1.0 for index in range(LANES)])
+        result = [fma(x, signs, shuffle(x, (index ^ bit for index in range(LANES)))) for x in result]
+    for level in range((rotation_block(LANES * len(result)) // LANES).bit_length() - 1):
+        bit = 1 << level
+        result = [result[i ^ bit] - x if i & bit else x + result[i ^ bit] for i, x in enumerate(result)]
+    return result
+
+
+def rotate(row: Array) -> None:
+    """`hadamard`, in place."""
+    block = rotation_block(row.width)
+    for start in loop(row.width, step=block):
+        places = [lanes(start + offset) for offset in range(0, block, LANES)]
+        for place, vector in zip(places, hadamard([row[place] for place in places]), strict=True):
+            row[place] = vector
+
+
+def peak(vectors: Sequence[Value]) -> Value:
+    """The largest magnitude, and never zero."""
+    return maximum(largest(reduce(maximum, map(abs, vectors))), TINY)
+
+
+def to_bytes(vectors: Sequence[Value]) -> tuple[list[Value], Value]:
+    """Vectors of `i8` within ±127, and the scale that restores them."""
+    scale = peak(vectors) * (1 / 127)
+    inverse = 1.0 / scale
+    return [nearest(x * inverse).to(i8) for x in vectors], scale

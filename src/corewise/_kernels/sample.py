@@ -1,0 +1,187 @@
+"""Draws the next token from each row of logits, with no sort and no generator state.
+
+The draw is a race. Every token gets an exponential waiting time, hashed from the row's key and the token's
+id, and the least time over probability wins, which is exactly a draw from those probabilities. Two models
+that race under one key tend to pick the same token, and that is all that speculation needs.
+"""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from corewise._jit import (
+    LANES,
+    Array,
+    Value,
+    constant,
+    exp,
+    f32,
+    i32,
+    i64,
+    lane_bits,
+    lanes,
+    largest,
+    log,
+    log1p,
+    loop,
+    lowest_bit,
+    maximum,
+    minimum,
+    repeat_while,
+    scratch,
+    select,
+    smallest,
+    total,
+    u32,
+    u64,
+    var,
+    when,
+    zeros,
+)
+from corewise._runtime import Member, kernel, round_up
+
+A = TypeVar("A")
+
+NO_TOKEN = -1
+"""The draw from a row that holds a NaN or an infinity, or in which every token is ruled out."""
+
+_REACH = 26.0
+"""Waiting times span a factor of e²⁶, so a token that is less likely than that can never win."""
+
+_NEVER = float("-inf")
+_STRIPES = 8
+
+
+class Draws(NamedTuple, Generic[A]):
+    """How to draw each token. The first axis of each array is the draw, unless it says otherwise."""
+
+    rows: A
+    """`i64`: the row of logits."""
+    shaping: A
+    """`f32[3]`: temperature (0 for greedy), top_p, min_p."""
+    top_k: A
+    """`i64`, at least 1."""
+    keys: A
+    """`u64`"""
+    edit_spans: A
+    """`i64[2]`: the draw's stretch of the edits."""
+    edit_ids: A
+    """`i32[edit]`"""
+    edits: A
+    """`f32[edit, 2]`: the repetition penalty of a token, and what is then added to its logit."""
+    masked: A
+    """`i64`: whether `masks` applies."""
+    masks: A
+    """`u16[vector]`: a bit for each token that is allowed."""
+
+
+@kernel
+def sample(
+    team: Member, out: Array, logits: Array, count: Array, draws: Draws[Array], *, vocab_size: int
+) -> None:
+    """Edits, mask, temperature, top-k, top-p and min-p, in that order. Ties at a cut stay in."""
+    row = scratch(f32, round_up(vocab_size, _STRIPES * LANES))
+    field = _Field(row.width)
+    for index in team.split(count[0]):
+        sound = _edit(row, logits.at(draws.rows[index]), draws, index, vocab_size)
+        stripes = _stripe_peaks(row)
+        best = largest(stripes)
+        temperature, top_p, min_p = (draws.shaping[index, i] for i in range(3))
+        out[index] = NO_TOKEN
+        with when(sound & (best > _NEVER)):
+            top_k = select(temperature > 0.0, draws.top_k[index], 1)
+            # Each stripe holds a token at least as good as the least of their peaks.
+            floor = select(top_k <= stripes.type.lanes, smallest(stripes), _NEVER)
+            field.enter(row, maximum(floor, best - _REACH * temperature), best, temperature)
+            with when(top_k < field.size):
+                field.keep_best(top_k.to(f32), lambda odds: odds * 0.0 + 1.0)
+            with when(top_p < 1.0):
+                field.keep_best(top_p * field.weight(lambda odds: odds), lambda odds: odds)
+            field.least_odds.set(maximum(min_p, field.least_odds))
+            out[index] = select(temperature > 0.0, field.race(draws.keys[index]), field.ids[0].to(i64))
+
+
+def _edit(row: Array, logits: Array, draws: Draws[Array], index: Value, vocab_size: int) -> Value:
+    """Copies the logits, which log-probabilities still need, and changes them. True if all were finite."""
+    poison = var(zeros(f32))
+    for start in loop(vocab_size, step=LANES):
+        row[lanes(start)] = values = logits[lanes(start)]
+        poison.set(poison + values * 0.0)
+    for id in loop(row.width, start=vocab_size):
+        row[id] = _NEVER
+    for edit in loop(draws.edit_spans[index, 1], start=draws.edit_spans[index, 0]):
+        id, penalty = draws.edit_ids[edit].to(i64), draws.edits[edit, 0]
+        row[id] = select(row[id] > 0.0, row[id] / penalty, row[id] * penalty) + draws.edits[edit, 1]
+    with when(draws.masked[index] > 0):
+        bits = constant(i32[LANES], [1 << bit for bit in range(LANES)])
+        for start in loop(vocab_size, step=LANES):
+            allowed = (bits & draws.masks[index, start // LANES].to(i32)) > 0
+            row[lanes(start)] = select(allowed, row[lanes(start)], _NEVER)
+    return total(poison).equals(0.0)
+
+
+def _stripe_peaks(row: Array) -> Value:
+    """The largest logit among the ids of each remainder modulo the width of a few vectors."""
+    peaks = var(zeros(f32, _STRIPES * LANES) + _NEVER)
+    for start in loop(row.width, step=peaks.type.lanes):
+        peaks.set(maximum(row[lanes(start, peaks.type.lanes)], peaks))
+    return peaks.get()
+
+
+class _Field:
+    """The tokens that are in the race, in order of id, each with its odds against the best one."""
+
+    def __init__(self, capacity: int) -> None:
+        self.ids, self.odds = scratch(i32, capacity + LANES), scratch(f32, capacity + LANES)
+        self.size, self.least_odds = var(0), var(0.0)
+
+    def enter(self, row: Array, floor: Value, best: Value, temperature: Value) -> None:
+        self.size.set(0)
+        self.least_odds.set(1e-30)
+        for start in loop(row.width, step=LANES):
+            bits = var(lane_bits(row[lanes(start)] >= floor))
+            for _ in repeat_while(lambda: bits > 0):  # noqa: B023 (the loop is traced once)
+                id = start + lowest_bit(bits).to(i64)
+                self.ids[self.size], self.odds[self.size] = id.to(i32), row[id]
+                self.size.set(self.size + 1)
+                bits.set(bits & (bits - 1))
+        self.odds[lanes(self.size)] = _NEVER
+        for start in loop(self.size, step=LANES):
+            self.odds[lanes(start)] = exp((self.odds[lanes(start)] - best) / maximum(temperature, 1e-30))
+
+    def weight(self, weigh: Callable[[Value], Value], least_odds: Value | None = None) -> Value:
+        """The total weight of the tokens that have at least these odds, or of all that are left."""
+        least = self.least_odds.get() if least_odds is None else least_odds
+        sums = var(zeros(f32))
+        for start in loop(self.size, step=LANES):
+            odds = self.odds[lanes(start)]
+            sums.set(sums + select(odds >= least, weigh(odds), 0.0))
+        return total(sums)
+
+    def keep_best(self, wanted: Value, weigh: Callable[[Value], Value]) -> None:
+        """Raises `least_odds` as far as leaves the wanted weight. Positive floats order as their bits do."""
+        low, high = var(self.least_odds.view(i32)), var(constant(f32, 1.0).view(i32))
+        for _ in repeat_while(lambda: low < high):
+            middle = (low + high + 1) >> 1
+            enough = self.weight(weigh, middle.view(f32)) >= wanted
+            low.set(select(enough, middle, low))
+            high.set(select(enough, high, middle - 1))
+        self.least_odds.set(low.view(f32))
+
+    def race(self, key: Value) -> Value:
+        speeds, winners = var(zeros(f32)), var(zeros(i32))
+        for start in loop(self.size, step=LANES):
+            ids, odds = self.ids[lanes(start)], self.odds[lanes(start)]
+            speed = select(odds >= self.least_odds, odds / _waiting_time(key, ids), 0.0)
+            winners.set(select(speed > speeds, ids, winners))
+            speeds.set(maximum(speed, speeds))
+        return smallest(select(speeds.equals(largest(speeds)), winners, 0x7FFFFFFF)).to(i64)
+
+
+def _waiting_time(key: Value, ids: Value) -> Value:
+    """An exponential variate for each id: the id's output of a SplitMix64 stream, as -log(1 - uniform)."""
+    state = ids.view(u32).to(u64) * 0x9E3779B97F4A7C15 + key
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> shift)) * multiplier
+    uniform = minimum(((state >> 33).to(i32).to(f32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # The shortest times are those that let unlikely tokens win, and 1 - uniform would round them away.
+    return -select(uniform < 0.25, log1p(-uniform), log(1.0 - uniform))

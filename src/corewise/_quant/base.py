@@ -1,0 +1,88 @@
+"""What a weight format supplies to the one matmul skeleton.
+
+Every format stores a matrix in *panels* of sixteen rows, one row to a lane, so that a product needs no
+horizontal sums. Along the inputs a panel is cut into *groups*, the unit that is unpacked at once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._jit import LANES, Array, Index, Type, Value, Var
+from corewise._runtime import Spec
+
+PANEL = LANES
+
+Stored: TypeAlias = dict[str, Array]
+"""A matrix's arrays, inside a kernel. The first axis of each is the panel."""
+
+Sums: TypeAlias = Sequence[Sequence[Var]]
+"""Running sums, by token and then panel."""
+
+Inputs: TypeAlias = Callable[[int, int], Value]
+"""`inputs(token, step)`: the 32 bits of input that meet a group's `step`-th vector, in every lane."""
+
+
+class WeightFormat(ABC):
+    name: ClassVar[str]
+
+    group: ClassVar[int]
+    """Inputs in a group."""
+
+    input_type: ClassVar[Type]
+    """`f32`, or `i8` for a format whose inputs are scaled, rotated and quantized, as its weights were."""
+
+    sum_type: ClassVar[Type]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.input_type.is_integer
+
+    @property
+    def steps(self) -> int:
+        """Vectors of weights in a group."""
+        return self.group * self.input_type.size // 4
+
+    @abstractmethod
+    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+        """The arrays of a matrix. `codes` comes first, and holds the bulk."""
+
+    @abstractmethod
+    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+        """Stores a panel, given as `f32[width, PANEL]`."""
+
+    @abstractmethod
+    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+        """A group's vectors, in the order `multiply` takes them. Lazy, so that few are live at once."""
+
+    @abstractmethod
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+        """Adds one group's products to `sums`. `totals(token, 0)` is the sum of the group's inputs."""
+
+    @abstractmethod
+    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+        """A panel's finished sums as `f32`. `total()` is the sum of all the token's inputs."""
+
+    @abstractmethod
+    def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        """The matrix that the arrays mean, `[panels * PANEL, width]`."""
+
+
+class TableFormat(WeightFormat):
+    """A format whose rows can also be read back singly, as an embedding's are."""
+
+    @abstractmethod
+    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+        """One weight, as `f32`."""
+
+
+def rows_of(panels: NDArray[Any]) -> NDArray[np.float32]:
+    """`[panel, vector, each row's inputs side by side]` as `[row, input]`."""
+    by_lane = panels.reshape(*panels.shape[:2], PANEL, -1)
+    return by_lane.transpose(0, 2, 1, 3).reshape(len(panels) * PANEL, -1).astype(np.float32)

@@ -1,0 +1,75 @@
+"""`fp32` and `bf16` weights. Each output is one chain of multiply-adds, in the order of its inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._jit import Array, Index, Value, bf16, f32, fma, loop, narrow, u16, u32, widen
+from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, rows_of
+from corewise._runtime import Spec
+
+
+class _Float(TableFormat):
+    group = 4
+    input_type = sum_type = f32
+
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+        for step, weights in enumerate(zip(*panels, strict=True)):
+            for token, row in enumerate(sums):
+                x = inputs(token, step)
+                for running, w in zip(row, weights, strict=True):
+                    running.set(fma(w, x, running))
+
+    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+        return sums
+
+
+class Fp32(_Float):
+    """A vector holds one input of each row."""
+
+    name = "fp32"
+
+    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+        return {"codes": Spec(f32, (panels, width, PANEL))}
+
+    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+        for column in loop(columns.length):
+            stored["codes"][panel, column, :] = columns[column, :]
+
+    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+        for step in range(self.steps):
+            yield stored["codes"][panel, group * self.steps + step, :]
+
+    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+        return stored["codes"][panel, column, lane]
+
+    def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        return rows_of(arrays["codes"])
+
+
+class Bf16(_Float):
+    """A vector holds two inputs of each row, the pairing that BF16 dot products and AMX read."""
+
+    name = "bf16"
+
+    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+        return {"codes": Spec(bf16, (panels, width // 2, 2 * PANEL))}
+
+    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+        for pair in loop(columns.length // 2):
+            even, odd = (narrow(columns[2 * pair + half, :], bf16).view(u16).to(u32) for half in range(2))
+            stored["codes"][panel, pair, :] = (even | (odd << 16)).view(bf16)
+
+    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+        for pair in range(self.steps // 2):
+            both = stored["codes"][panel, group * (self.steps // 2) + pair, :].view(u32)
+            yield (both << 16).view(f32)
+            yield (both & 0xFFFF0000).view(f32)
+
+    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+        return widen(stored["codes"][panel, column // 2, 2 * lane + column % 2])
+
+    def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        return rows_of((arrays["codes"].view(np.uint16).astype(np.uint32) << 16).view(np.float32))

@@ -1,0 +1,24 @@
+"""The choices for `weights`."""
+
+from typing import NamedTuple
+
+from corewise._quant.base import TableFormat, WeightFormat
+from corewise._quant.floats import Bf16, Fp32
+from corewise._quant.int4 import Int4
+from corewise._quant.int8 import Int8
+
+FP32, BF16, INT8, INT4 = Fp32(), Bf16(), Int8(), Int4()
+
+
+class Recipe(NamedTuple):
+    layers: WeightFormat
+    vocabulary: TableFormat
+    """For the embedding and the output head, where four bits cost more accuracy than they save bytes."""
+
+
+WEIGHTS = {
+    "int4": Recipe(INT4, INT8),
+    "int8": Recipe(INT8, INT8),
+    "bf16": Recipe(BF16, BF16),
+    "fp32": Recipe(FP32, FP32),
+}

@@ -1,0 +1,113 @@
+"""`int8` weights: a byte each and one scale per row, `weight = (byte - 128) * scale`.
+
+A vector holds four inputs of each row. Sums are exact 32-bit integers, so no order of work changes them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._jit import (
+    LINE,
+    Array,
+    Index,
+    Value,
+    dot4,
+    dot4_signed,
+    f32,
+    i8,
+    i32,
+    loop,
+    maximum,
+    nearest,
+    target,
+    u8,
+    var,
+    zeros,
+)
+from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, WeightFormat, rows_of
+from corewise._runtime import Spec
+
+CENTRE = 128
+"""The byte that means zero. Weights are the unsigned operand, since only the other can be broadcast."""
+
+TINY = 1e-30
+"""Stands in for the largest magnitude among zeros, so that scales can be divided by."""
+
+
+class ByteFormat(WeightFormat):
+    """A format whose every weight is exactly a byte about `CENTRE`, times its row's scale."""
+
+    input_type, sum_type = i8, i32
+
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+        multiply_bytes(dot4, sums, panels, inputs)
+
+    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+        return (sums - total() * CENTRE).to(f32) * stored["scales"][panel, :]
+
+    @staticmethod
+    def scaled_rows(panels: NDArray[Any], scales: NDArray[np.float32]) -> NDArray[np.float32]:
+        return (rows_of(panels) - CENTRE) * scales.reshape(-1, 1)
+
+
+def multiply_bytes(
+    dot: Callable[[Value, Value, Value], Value], sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs
+) -> None:
+    for step, weights in enumerate(zip(*panels, strict=True)):
+        for token, row in enumerate(sums):
+            x = inputs(token, step).view(i8)
+            for running, w in zip(row, weights, strict=True):
+                running.set(dot(running, w, x))
+
+
+def row_peaks(columns: Array) -> Value:
+    peaks = var(zeros(f32) + TINY)
+    for column in loop(columns.length):
+        peaks.set(maximum(abs(columns[column, :]), peaks))
+    return peaks.get()
+
+
+def interleave(four: Sequence[Value]) -> Value:
+    """Four `i32` vectors of byte values as one `u8` vector, with each lane's four side by side."""
+    return reduce(or_, (value << (8 * place) for place, value in enumerate(four))).view(u8)
+
+
+class Int8(ByteFormat, TableFormat):
+    name = "int8"
+    group = 16
+
+    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+        return {"codes": Spec(u8, (panels, width // 4, LINE)), "scales": Spec(f32, (panels, PANEL))}
+
+    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+        scales = row_peaks(columns) / 127.0
+        stored["scales"][panel, :] = scales
+        inverse = 1.0 / scales
+        for step in loop(columns.length // 4):
+            four = [nearest(columns[4 * step + place, :] * inverse) + CENTRE for place in range(4)]
+            stored["codes"][panel, step, :] = interleave(four)
+
+    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+        for step in range(self.steps):
+            codes = stored["codes"][panel, group * self.steps + step, :]
+            yield (codes ^ CENTRE).view(i8) if target().prefers_dot2 else codes
+
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+        multiply_bytes(dot4_signed if target().prefers_dot2 else dot4, sums, panels, inputs)
+
+    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+        if target().prefers_dot2:  # the weights were centred as they were unpacked
+            return sums.to(f32) * stored["scales"][panel, :]
+        return super().finish(stored, panel, sums, total)
+
+    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+        code = stored["codes"][panel, column // 4, 4 * lane + column % 4]
+        return (code.to(i32) - CENTRE).to(f32) * stored["scales"][panel, lane]
+
+    def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        return self.scaled_rows(arrays["codes"], arrays["scales"])
