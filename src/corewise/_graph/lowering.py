@@ -1,0 +1,146 @@
+"""Turns a graph's steps into kernel calls over buffers that are allocated once."""
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from corewise import _kernels as kernels
+from corewise._graph.batch import Batch, BatchArrays, Capacity
+from corewise._graph.fusion import Attend, Graph, Lookup, Project, Step
+from corewise._graph.kv_cache import KVCache
+from corewise._graph.ops import Tensor
+from corewise._graph.rope import RopeTable
+from corewise._graph.weights import Weights
+from corewise._jit import LANES, Call, Isa, f32
+from corewise._quant import TableFormat, WeightFormat
+from corewise._runtime import Spec, allocate, round_up
+
+_LONG_CONTEXT_PAGES = 128
+"""Attention is compiled for contexts up to this times a power of two, so most lengths share one kernel."""
+
+
+class Lowered:
+    """The calls of one step. After `fill` and a run of `calls`, `logits` has the rows asked for."""
+
+    def __init__(self, graph: Graph, weights: Weights, kv: KVCache, capacity: Capacity, isa: Isa) -> None:
+        self._weights, self._kv, self._capacity, self._isa = weights, kv, capacity, isa
+        block_tokens = min(kernels.block_tokens(layer.heads) for layer in graph.attentions)
+        self._batch = BatchArrays(
+            capacity, vocab_size=graph.vocab_size, pages=kv.pages, block_tokens=block_tokens
+        )
+        self._ropes = {
+            key: RopeTable(*key, capacity.context)
+            for key in {(layer.output.rope, layer.heads.head_dim) for layer in graph.attentions}
+        }
+        self._prepared = cache(self._allocate_prepared)
+        self._live: dict[Tensor, NDArray[Any]] = {}
+        self._spare: defaultdict[int, list[NDArray[Any]]] = defaultdict(list)
+        self._count = self._batch.token_count
+        self.calls: list[Call] = []
+
+        last_use = {source: step for step in graph.steps for source in step.inputs}
+        for step in graph.steps:
+            self._lower(step)
+            for source in step.inputs:
+                if last_use[source] is step:
+                    self._release(source)
+            if step is graph.attentions[-1]:
+                self._keep_only_logit_rows()
+        self.logits = self._live[graph.logits]
+
+    def fill(self, batch: Batch) -> None:
+        self._batch.fill(batch)
+        reach = max(span.position + len(span.tokens) for span in batch)
+        for table in self._ropes.values():
+            table.cover(reach)
+
+    def _lower(self, step: Step) -> None:
+        out = self._live[step.output] = self._buffer(step_width(step))
+        match step:
+            case Lookup():
+                self._lookup(step, out)
+            case Project():
+                self._project(step, out)
+            case Attend():
+                self._attend(step, out)
+
+    def _lookup(self, step: Lookup, out: NDArray[Any]) -> None:
+        format, table, channels, _ = self._weights.matrix(step.matrix)
+        assert isinstance(format, TableFormat)
+        arguments = out, self._batch.tokens, self._count, table, channels
+        self._call(kernels.embed, *arguments, format=format, width=step.matrix.width)
+
+    def _project(self, step: Project, out: NDArray[Any]) -> None:
+        format, arrays, channels, bias = self._weights.matrix(step.matrix)
+        width = step.matrix.width
+        x = self._prepared(format, width)
+        gain, eps = (self._weights.gain(step.norm.gain), step.norm.eps) if step.norm else (None, 0.0)
+        residual = self._live[step.residual] if step.residual else None
+        self._call(kernels.prepare, x, self._live[step.x], self._count, gain, channels, width=width, eps=eps)
+        self._call(
+            kernels.matmul,
+            out,
+            x,
+            self._count,
+            arrays,
+            bias,
+            residual,
+            format=format,
+            width=width,
+            gate=step.gate,
+        )
+
+    def _attend(self, step: Attend, out: NDArray[Any]) -> None:
+        batch, pages, qkv = self._batch, self._kv.layer(step), self._live[step.qkv]
+        angles = self._ropes[step.output.rope, step.heads.head_dim].angles
+        shape = {"heads": step.heads, "format": self._kv.format}
+        max_pages = (
+            _LONG_CONTEXT_PAGES << ((self._capacity.context_pages - 1) // _LONG_CONTEXT_PAGES).bit_length()
+        )
+        self._call(kernels.store_kv, pages, qkv, self._count, batch.placement, angles, **shape)
+        arguments = out, qkv, pages, batch.placement, batch.blocks, batch.block_count, angles
+        self._call(kernels.attend, *arguments, **shape, scale=step.output.scale, max_pages=max_pages)
+
+    def _keep_only_logit_rows(self) -> None:
+        """Past the last attention no token affects another, so the rest are dropped there."""
+        self._count = self._batch.logit_count
+        for tensor, whole in list(self._live.items()):
+            kept = self._buffer(whole.shape[1])
+            self._call(kernels.take, kept, whole, self._batch.logit_rows, self._count)
+            self._release(tensor)
+            self._live[tensor] = kept
+
+    def _call(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        self.calls.append(kernel.bind(self._isa, *arguments, **constants))
+
+    def _buffer(self, width: int) -> NDArray[Any]:
+        if self._spare[width]:
+            return self._spare[width].pop()
+        # The extra line keeps the rows of a column out of each other's cache sets.
+        return Spec(f32, (self._capacity.tokens, width + LANES)).allocate()[:, :width]
+
+    def _release(self, tensor: Tensor) -> None:
+        buffer = self._live.pop(tensor)
+        self._spare[buffer.shape[1]].append(buffer)
+
+    def _allocate_prepared(self, format: WeightFormat, width: int) -> kernels.Prepared[NDArray[Any]]:
+        return kernels.Prepared(**allocate(kernels.prepared_layout(format, self._capacity.tokens, width)))
+
+
+def step_width(step: Step) -> int:
+    """Columns that a step's kernel writes, padding included."""
+    match step:
+        case Lookup():
+            return round_up(step.matrix.width, kernels.BLOCK_ROWS)
+        case Project():
+            return step.matrix.padded_shape[0] // (2 if step.gate else 1)
+        case Attend():
+            return round_up(step.heads.num_heads * step.heads.head_dim, kernels.BLOCK_ROWS)
+
+
+def buffer_bytes(graph: Graph, tokens: int) -> int:
+    """An upper bound on the activations of a full step, but for logits, of which few rows are touched."""
+    widths = {step_width(step) for step in graph.steps[:-1]}
+    return 4 * tokens * (3 * min(widths) + 2 * sum(widths))
