@@ -1,0 +1,86 @@
+"""Runs the unquantized model on a short, varied text, to learn how large each matrix's inputs are."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise import _kernels as kernels
+from corewise._convert.matrices import padded
+from corewise._errors import CorewiseError
+from corewise._graph import Graph, Matrix, Reference, ops
+from corewise._jit import f32
+from corewise._quant import FP32, PANEL
+from corewise._runtime import Program, Spec, Team, allocate, round_up
+from corewise._text import ChatTemplate, Tokenizer
+
+_MAX_PASSAGE_TOKENS = 256
+
+
+def calibration_sequences(tokenizer: Tokenizer, template: ChatTemplate | None, limit: int) -> list[list[int]]:
+    """Each passage is a sequence of its own, because first tokens have activations that no others do."""
+    passages = files(__package__).joinpath("calibration.txt").read_text("utf-8").split("\n%%\n")
+    return [_encode(passage, tokenizer, template)[: min(limit, _MAX_PASSAGE_TOKENS)] for passage in passages]
+
+
+def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
+    if passage.startswith("[{"):
+        messages = json.loads(passage)
+        if template:
+            with suppress(CorewiseError):  # some templates refuse a system message; plain text will do
+                return template.encode(tokenizer, messages)
+        passage = "\n\n".join(message["content"] for message in messages)
+    return tokenizer.encode(passage, add_special_tokens=True)
+
+
+def input_energies(
+    graph: Graph,
+    read: Callable[[str], NDArray[Any]],
+    sequences: Sequence[Sequence[int]],
+    team: Team,
+    advance: Callable[[float], None],
+) -> dict[Matrix, NDArray[np.float64]]:
+    """Σx² over the tokens, for each input channel of each matrix. Advances by the weights it has used."""
+    from threadpoolctl import threadpool_limits
+
+    wanted = {matrix.input: matrix for matrix in graph.matrices if matrix.input}
+    energies = {}
+    # Idle BLAS threads spin, and would take the team's cores.
+    with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
+        for node, value in _TeamReference(read, sequences, team).walk(*wanted):
+            if node in wanted:
+                energies[wanted[node]] = np.einsum("tc,tc->c", value, value).astype(np.float64)
+            if isinstance(node, ops.Linear):
+                advance(math.prod(node.weight.shape))
+    return energies
+
+
+class _TeamReference(Reference):
+    """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
+
+    def __init__(
+        self, read: Callable[[str], NDArray[Any]], sequences: Sequence[Sequence[int]], team: Team
+    ) -> None:
+        super().__init__(read, sequences)
+        self._team = team
+
+    def multiply(self, x: NDArray[np.float32], matrix: NDArray[Any]) -> NDArray[np.float32]:
+        (outputs, width), isa = matrix.shape, self._team.isa
+        shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
+        packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))
+        prepared = kernels.Prepared(**allocate(kernels.prepared_layout(FP32, len(x), width)))
+        out, count = Spec(f32, (len(x), shape[0])).allocate(), np.array([len(x)], np.int64)
+        calls = [
+            kernels.pack.bind(isa, packed, padded(matrix, shape), None, format=FP32),
+            kernels.prepare.bind(
+                isa, prepared, np.ascontiguousarray(x), count, None, None, width=width, eps=0.0
+            ),
+            kernels.matmul.bind(isa, out, prepared, count, packed, None, None, format=FP32, width=width),
+        ]
+        self._team.run(Program(calls))
+        return out[:, :outputs]
