@@ -1,6 +1,26 @@
-"""Language models on CPUs, with kernels compiled for the machine they run on."""
+"""Language models on CPUs, with kernels compiled for the machine they run on.
+
+The names here are the whole public interface. Modules that begin with an underscore may change at any time.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from corewise._errors import CorewiseError
 
+if TYPE_CHECKING:
+    from corewise._api import LLM, AsyncStream, Logprob, Output, Piece, Stats, Stream
+
 __version__ = "0.1.0"
-__all__ = ["CorewiseError"]
+__all__ = ["LLM", "AsyncStream", "CorewiseError", "Logprob", "Output", "Piece", "Stats", "Stream"]
+
+
+def __getattr__(name: str) -> Any:
+    """Loads NumPy and LLVM on first use, so that `corewise --help` need not."""
+    if name in __all__:
+        return getattr(import_module("corewise._api"), name)
+    raise AttributeError(f"module 'corewise' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -36,8 +36,7 @@ def start(tokenizer, ends=ENDS, **constraint):
 
 
 def allowed(matcher):
-    mask = np.full(11, -1, np.int32)
-    matcher.fill_mask(mask)
+    mask = matcher.mask()
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
 
 

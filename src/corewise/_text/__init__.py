@@ -3,6 +3,6 @@
 from corewise._text.grammar import Grammar, Matcher
 from corewise._text.stream import TextStream
 from corewise._text.template import ChatTemplate
-from corewise._text.tokenizer import Tokenizer
+from corewise._text.tokenizer import Tokenizer, check_unicode
 
-__all__ = ["ChatTemplate", "Grammar", "Matcher", "TextStream", "Tokenizer"]
+__all__ = ["ChatTemplate", "Grammar", "Matcher", "TextStream", "Tokenizer", "check_unicode"]

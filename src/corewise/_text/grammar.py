@@ -53,7 +53,7 @@ class Grammar:
         if problem := start.get_error() or "; ".join(start.get_grammar_warnings()):
             raise CorewiseError(f"Cannot compile {kind}: {_one_line(problem)}. Correct or simplify it.")
         grammar = cls(start, trie, tokenizer)
-        grammar.matcher().fill_mask(np.empty(trie.end_mask.size, np.int32))  # some faults show only now
+        grammar.matcher().mask()  # some faults show only now
         return grammar
 
     def matcher(self) -> "Matcher":
@@ -78,14 +78,10 @@ class Matcher:
     @property
     def finished(self) -> bool:
         """Whether nothing but an end token can follow."""
-        return self._parser.is_accepting() and np.array_equal(self._allowed(), self._trie.end_mask)
-
-    def fill_mask(self, out: NDArray[np.int32]) -> None:
-        """Sets bit `t % 32` of `out[t // 32]` if token `t` may come next, and clears it if not."""
-        out[:] = self._allowed()
+        return self._parser.is_accepting() and np.array_equal(self.mask(), self._trie.end_mask)
 
     def accepts(self, token: int) -> bool:
-        return 0 <= token < self._trie.size and bool(self._allowed()[token // 32] >> token % 32 & 1)
+        return 0 <= token < self._trie.size and bool(self.mask()[token // 32] >> token % 32 & 1)
 
     def try_advance(self, token: int) -> bool:
         """Moves past `token` if it is allowed, and otherwise changes nothing."""
@@ -118,7 +114,8 @@ class Matcher:
         self._mask = None
         self._check()
 
-    def _allowed(self) -> NDArray[np.int32]:
+    def mask(self) -> NDArray[np.int32]:
+        """Bit `t % 32` of word `t // 32` is set if token `t` may come next. Not to be changed."""
         end_mask = self._trie.end_mask
         if self._end_tokens:
             return end_mask

@@ -1,0 +1,91 @@
+"""From a model's name to a running engine. All that can be refused is refused before any weight is read."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from corewise._api.settings import Settings
+from corewise._checkpoints import Checkpoint, open_checkpoint
+from corewise._convert import conversion_bytes, load_weights
+from corewise._engine import Engine, Needs, Runner, plan_memory
+from corewise._errors import CorewiseError
+from corewise._graph import Capacity, Graph, KVCache, Weights, buffer_bytes
+from corewise._jit import choose_isa
+from corewise._kernels import KV_FORMATS
+from corewise._models import FAMILIES, record
+from corewise._quant import WEIGHTS
+from corewise._runtime import Team, detect_topology
+from corewise._text import Tokenizer
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model of which only the small files have been read."""
+
+    checkpoint: Checkpoint
+    graph: Graph
+
+    @classmethod
+    def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> Self:
+        checkpoint = open_checkpoint(name, revision, families=FAMILIES)
+        return cls(checkpoint, record(checkpoint.config))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.checkpoint.folder)
+
+    def needs(self, settings: Settings) -> Needs:
+        buffers = buffer_bytes(self.graph, settings.limits.max_tokens)
+        return Needs(
+            weights=Weights.size(self.graph, WEIGHTS[settings.weights]),
+            buffers=max(buffers, conversion_bytes(self.graph)),
+            page=KVCache.page_bytes(self.graph, KV_FORMATS[settings.kv]),
+        )
+
+
+class Assembled(NamedTuple):
+    engine: Engine
+    weight_bytes: int
+
+
+def assemble(target: Model, draft: Model | None, settings: Settings) -> Assembled:
+    name, model_context = target.checkpoint.name, target.checkpoint.config.max_positions
+    if settings.max_context and settings.max_context > model_context:
+        raise CorewiseError(
+            f"max_context is {settings.max_context:,}, but {name} holds {model_context:,} tokens. Lower it."
+        )
+    if draft and draft.tokenizer.fingerprint != target.tokenizer.fingerprint:
+        raise CorewiseError(
+            f"{draft.checkpoint.name} cannot draft for {name}, because their tokenizers differ. "
+            "Choose a smaller model of the same series."
+        )
+    models = [target, draft] if draft and settings.speculate != "off" else [target]
+    isa, topology, limits = choose_isa(), detect_topology(), settings.limits
+    needs = Needs(*map(sum, zip(*(model.needs(settings) for model in models), strict=True)))
+    budget = plan_memory(
+        name,
+        needs,
+        topology.memory_bytes,
+        model_context=model_context,
+        max_context=settings.max_context,
+        kv_memory=settings.kv_memory,
+        max_sequences=limits.max_sequences,
+    )
+
+    team = Team(isa, topology, settings.threads)
+    try:
+        runners = []
+        for model in models:
+            weights = load_weights(model.checkpoint, model.graph, settings.weights, model.tokenizer, team)
+            kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages)
+            context = min(budget.context, model.checkpoint.config.max_positions)
+            capacity = Capacity(limits.max_tokens, limits.max_sequences, context)
+            runners.append(Runner(model.graph, weights, kv, capacity, team))
+        engine = Engine(
+            *runners, limits=limits, window_s=settings.batch_window_s, speculate=settings.speculate
+        )
+    except BaseException:
+        team.close()
+        raise
+    return Assembled(engine, needs.weights)

@@ -1,0 +1,230 @@
+"""The `LLM` class."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any, Self, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._api.assembly import Model, assemble
+from corewise._api.options import Keywords
+from corewise._api.prompts import Encoded, Encoder, Messages, Prompt, Tools, is_batch, is_chat
+from corewise._api.settings import check_settings
+from corewise._api.streams import AsyncStream, Stream, Submit
+from corewise._api.submission import Submitter
+from corewise._engine import Output
+from corewise._errors import CorewiseError
+
+_Path = str | os.PathLike[str]
+
+
+class LLM:
+    """A loaded model. Any number of threads and tasks may call it at once; their requests share its steps.
+
+    docs/python.md describes every keyword.
+    """
+
+    def __init__(
+        self,
+        model: _Path,
+        *,
+        weights: str = "auto",
+        kv: str = "int8",
+        threads: int | None = None,
+        max_context: int | None = None,
+        revision: str | None = None,
+        template: _Path | None = None,
+        draft: _Path | None = None,
+        speculate: str | int = "auto",
+        prefix_cache: bool = True,
+        max_batch_tokens: int = 512,
+        max_batch_sequences: int | None = None,
+        batching: str = "continuous",
+        batch_window_ms: float = 0,
+        kv_memory: int | str | None = None,
+    ) -> None:
+        settings = check_settings(
+            weights=weights,
+            kv=kv,
+            threads=threads,
+            max_context=max_context,
+            kv_memory=kv_memory,
+            speculate=speculate,
+            prefix_cache=prefix_cache,
+            max_batch_tokens=max_batch_tokens,
+            max_batch_sequences=max_batch_sequences,
+            batching=batching,
+            batch_window_ms=batch_window_ms,
+        )
+        target = Model.open(model, revision)
+        self._encoder = Encoder(target, template)
+        engine, self._weight_bytes = assemble(target, None if draft is None else Model.open(draft), settings)
+        self._finalizer = weakref.finalize(self, engine.close)  # also runs when the interpreter exits
+        self._submitter: Submitter | None = Submitter(target, engine, prefix_cache=settings.prefix_cache)
+        self._context, self._vocab_size = engine.runner.capacity.context, target.graph.vocab_size
+
+    @property
+    def weight_bytes(self) -> int:
+        """All weights as they are held in memory, a draft model's included."""
+        return self._weight_bytes
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return self._context
+
+    @overload
+    def generate(self, prompt: Prompt, *, n: None = None, **keywords: Unpack[Keywords]) -> Output: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Prompt, *, n: int, **keywords: Unpack[Keywords]) -> list[Output]: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: None = None, **keywords: Unpack[Keywords]
+    ) -> list[Output]: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, n: int, **keywords: Unpack[Keywords]
+    ) -> list[list[Output]]: ...
+    def generate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[Keywords]) -> Any:
+        """Continues text or token ids, as they are. A list of prompts runs as one batch.
+
+        With `n`, each prompt's output is a list of that many samples.
+        """
+        return _shaped(Stream(self._prepare(prompt, self._as_prompt, n, keywords))._outputs(), prompt, n)
+
+    @overload
+    def chat(
+        self, messages: Messages, tools: Tools = None, *, n: None = None, **keywords: Unpack[Keywords]
+    ) -> Output: ...
+    @overload
+    def chat(
+        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
+    ) -> Any: ...
+    def chat(
+        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
+    ) -> Any:
+        """Answers messages, through the chat template. A list of chats runs as one batch."""
+        return _shaped(
+            Stream(self._prepare(messages, self._as_chat(tools), n, keywords))._outputs(), messages, n
+        )
+
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        tools: Tools = None,
+        *,
+        n: int | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> Stream:
+        """Continues a prompt or answers messages, piece by piece. The last has `finish_reason` and `stats`."""
+        return Stream(self._prepare_stream(prompt, tools, n, keywords))
+
+    async def agenerate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[Keywords]) -> Any:
+        """`generate`, for asyncio. Cancelling the task stops the work."""
+        return _shaped(
+            await _run_async(lambda: self._prepare(prompt, self._as_prompt, n, keywords)), prompt, n
+        )
+
+    async def achat(
+        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
+    ) -> Any:
+        """`chat`, for asyncio."""
+        outputs = await _run_async(lambda: self._prepare(messages, self._as_chat(tools), n, keywords))
+        return _shaped(outputs, messages, n)
+
+    def astream(
+        self,
+        prompt: Prompt | Messages,
+        tools: Tools = None,
+        *,
+        n: int | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> AsyncStream:
+        """`stream`, for `async for`."""
+        return AsyncStream(self._prepare_stream(prompt, tools, n, keywords))
+
+    def logits(self, token_ids: Prompt) -> NDArray[np.float32]:
+        """`[len(token_ids), vocabulary]`, through the same kernels and KV cache as generation."""
+        prompt = self._encoder.prompt(token_ids, self._context, room=0)
+        result = np.empty((len(prompt.tokens), self._vocab_size), np.float32)
+        keywords = {"max_tokens": 0}
+        submit = self._open().prepare(
+            self, [prompt], keywords, started=perf_counter(), on_logits=result.__setitem__, scores_prompt=True
+        )
+        (output,) = Stream(submit)._outputs()
+        if output.finish_reason == "cancelled":
+            raise CorewiseError(_CLOSED)
+        return result
+
+    def close(self) -> None:
+        """Cancels unfinished requests, ends the threads and frees the memory."""
+        self._finalizer()
+        self._submitter = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> Submitter:
+        if (submitter := self._submitter) is None:
+            raise CorewiseError(_CLOSED)
+        return submitter
+
+    def _as_prompt(self, prompt: Any) -> Encoded:
+        return self._encoder.prompt(prompt, self._context)
+
+    def _as_chat(self, tools: Tools) -> Callable[[Any], Encoded]:
+        return lambda messages: self._encoder.chat(messages, tools, self._context)
+
+    def _prepare(
+        self,
+        given: Any,
+        encode: Callable[[Any], Encoded],
+        n: int | None,
+        keywords: Mapping[str, Any],
+        *,
+        streams: bool = False,
+    ) -> Submit:
+        started, submitter = perf_counter(), self._open()
+        prompts = _encode_each(given, encode) if is_batch(given) else [encode(given)]
+        return submitter.prepare(self, prompts, keywords, started=started, n=n, streams=streams)
+
+    def _prepare_stream(self, given: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any]) -> Submit:
+        if is_batch(given):
+            raise CorewiseError(
+                "A stream takes one prompt or chat. Open one for each; they will share steps."
+            )
+        if tools and not is_chat(given):
+            raise CorewiseError("Tools go into the chat template, so they need messages, not a raw prompt.")
+        encode = self._as_chat(tools) if is_chat(given) else self._as_prompt
+        return self._prepare(given, encode, n, keywords, streams=True)
+
+
+_CLOSED = "This LLM is closed. Create another."
+
+
+def _encode_each(batch: Sequence[Any], encode: Callable[[Any], Encoded]) -> list[Encoded]:
+    prompts = []
+    for index, item in enumerate(batch):
+        try:
+            prompts.append(encode(item))
+        except CorewiseError as error:
+            raise type(error)(f"Item {index} of the batch: {error}") from None
+    return prompts
+
+
+def _shaped(outputs: list[Output], given: Any, n: int | None) -> Any:
+    by_prompt = outputs if n is None else [outputs[start : start + n] for start in range(0, len(outputs), n)]
+    return by_prompt if is_batch(given) else by_prompt[0]
+
+
+async def _run_async(prepare: Callable[[], Submit]) -> list[Output]:
+    """Tokenizing a long prompt or compiling a grammar would hold up the event loop, so a thread does it."""
+    import asyncio
+
+    return await AsyncStream(await asyncio.to_thread(prepare))._outputs()

@@ -1,0 +1,81 @@
+"""The keywords of `LLM`, checked."""
+
+import re
+from dataclasses import dataclass
+
+from corewise import _checks as check
+from corewise._engine import MAX_DEPTH, POLICIES, Limits
+from corewise._errors import CorewiseError
+from corewise._kernels import KV_FORMATS
+from corewise._quant import WEIGHTS
+
+MAX_THREADS = 1024
+MAX_BATCH_TOKENS = 16_384
+_DEFAULT_SEQUENCES = 64
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)\s*(?:([KMGT])(I?))?B?")
+
+
+@dataclass(frozen=True)
+class Settings:
+    weights: str
+    kv: str
+    threads: int | None
+    max_context: int | None
+    kv_memory: int | None
+    speculate: str | int
+    prefix_cache: bool
+    limits: Limits
+    batch_window_s: float
+
+
+def check_settings(
+    *,
+    weights: object,
+    kv: object,
+    threads: object,
+    max_context: object,
+    kv_memory: object,
+    speculate: object,
+    prefix_cache: object,
+    max_batch_tokens: object,
+    max_batch_sequences: object,
+    batching: object,
+    batch_window_ms: object,
+) -> Settings:
+    weights = check.choice("weights", weights, ["auto", *WEIGHTS])
+    tokens = check.integer("max_batch_tokens", max_batch_tokens, 1, MAX_BATCH_TOKENS)
+    sequences = min(_DEFAULT_SEQUENCES, tokens)
+    if max_batch_sequences is not None:
+        # Every running sequence has a token in every step, so there cannot be more of them than tokens.
+        sequences = min(check.integer("max_batch_sequences", max_batch_sequences, 1), tokens)
+    return Settings(
+        weights="int4" if weights == "auto" else weights,
+        kv=check.choice("kv", kv, KV_FORMATS),
+        threads=None if threads is None else check.integer("threads", threads, 1, MAX_THREADS),
+        max_context=None if max_context is None else check.integer("max_context", max_context, 2),
+        kv_memory=None if kv_memory is None else _size("kv_memory", kv_memory),
+        speculate=_speculate(speculate),
+        prefix_cache=check.flag("prefix_cache", prefix_cache),
+        limits=Limits(tokens, sequences, static=check.choice("batching", batching, POLICIES) == "static"),
+        batch_window_s=check.number("batch_window_ms", batch_window_ms, 0, 60_000) / 1000,
+    )
+
+
+def _speculate(value: object) -> str | int:
+    if isinstance(value, str) and value in ("auto", "off"):
+        return value
+    try:
+        return check.integer("speculate", value, 0, MAX_DEPTH) or "off"
+    except CorewiseError:
+        raise check.refusal("speculate", value, f"auto, off or a depth from 1 to {MAX_DEPTH}") from None
+
+
+def _size(name: str, value: object) -> int:
+    """Bytes, or text such as `512MB` or `4 GiB`."""
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value.strip().upper())):
+            raise check.refusal(name, value, "a number of bytes, or a size such as 512MB or 4GiB")
+        number, prefix, binary = match.groups()
+        value = int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " "))
+    return check.integer(name, value, 1, 1 << 60)

@@ -1,0 +1,86 @@
+"""Turns a call's prompts and keywords into requests for the engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from corewise import _checks as check
+from corewise._api.assembly import Model
+from corewise._api.options import MAX_SAMPLES, check_options
+from corewise._api.prompts import Encoded
+from corewise._api.streams import Deliver, Submit
+from corewise._engine import Engine, Job, LogitsHook, Request, Scope
+from corewise._text import Grammar, TextStream
+
+
+class Submitter:
+    def __init__(self, model: Model, engine: Engine, *, prefix_cache: bool) -> None:
+        self.engine = engine
+        self._tokenizer, self._vocab_size = model.tokenizer, model.graph.vocab_size
+        self._defaults = model.checkpoint.generation.sampling
+        self._end_tokens = model.checkpoint.generation.eos_token_ids | model.tokenizer.eos_token_ids
+        self._scope = Scope() if prefix_cache else None
+
+    def prepare(
+        self,
+        owner: object,
+        prompts: Sequence[Encoded],
+        keywords: Mapping[str, Any],
+        *,
+        started: float,
+        n: int | None = None,
+        streams: bool = False,
+        on_logits: LogitsHook | None = None,
+        scores_prompt: bool = False,
+    ) -> Submit:
+        """Checks everything, so that a batch with one bad prompt starts none of its requests.
+
+        The `owner` is kept alive for as long as the requests can be cancelled.
+        """
+        options = check_options(keywords, self._defaults, self._vocab_size)
+        samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
+        grammar = None
+        if options.constraint:
+            grammar = Grammar.compile(
+                self._tokenizer,
+                vocab_size=self._vocab_size,
+                eos_token_ids=self._end_tokens,
+                **options.constraint,
+            )
+
+        def job(prompt: Encoded) -> Job:
+            room = self.engine.runner.capacity.context - len(prompt.tokens)
+            return Job(
+                prompt=prompt.tokens,
+                sampling=options.sampling,
+                seed=options.choose_seed(),
+                max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
+                end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
+                scope=self._scope or Scope(retains=False),  # even then, a prompt's samples share its pages
+                started=started,
+                grammar=grammar,
+                logprobs=options.logprobs,
+                prompt_logprobs=options.prompt_logprobs,
+                streams=streams,
+                on_logits=on_logits,
+                scores_prompt=scores_prompt or options.prompt_logprobs is not None,
+            )
+
+        def submit(deliver: Deliver) -> tuple[int, Callable[[], None]]:
+            requests: list[Request] = []
+            for prompt in prompts:
+                shared = job(prompt)
+                for index in range(samples):
+                    text = TextStream(
+                        self._tokenizer, options.stop + prompt.stop, () if prompt.is_chat else prompt.tokens
+                    )
+                    request = Request(shared, index, text, partial(deliver, len(requests)))
+                    request.leader = requests[-index] if index else None
+                    requests.append(request)
+            self.engine.submit(requests)
+            return len(requests), partial(self._cancel, requests, owner)
+
+        return submit
+
+    def _cancel(self, requests: list[Request], owner: object) -> None:
+        self.engine.cancel(requests)

@@ -1,0 +1,77 @@
+"""What callers get back."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """A time or rate that the output is too short to have is None."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    generated_tokens: int
+    ttft_s: float | None
+    """From the call to the first token."""
+    tpot_s: float | None
+    """The mean time per token after the first."""
+    tokens_per_s: float | None
+    """`1 / tpot_s`"""
+    acceptance_rate: float | None
+    """The share of drafted tokens that were kept, or None if none were drafted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """A token's natural log-probability under the model, before any penalty, bias or temperature."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens at this position, best first."""
+
+    @classmethod
+    def _of(cls, logits: NDArray[np.float32], token_id: int, top: int) -> Self:
+        peak = logits.max()
+        normaliser = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+        best = np.argpartition(logits, -top)[-top:].tolist() if top else []
+        best.sort(key=lambda token: (-logits[token], token))
+        return cls(
+            token_id=token_id,
+            logprob=float(logits[token_id]) - normaliser,
+            top={token: float(logits[token]) - normaliser for token in best},
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    text: str
+    token_ids: list[int]
+    """Every token that was generated, with the end token or those of a stop string."""
+    finish_reason: FinishReason
+    stats: Stats
+    logprobs: list[Logprob] | None = None
+    """One per token of `token_ids`, if asked for."""
+    prompt_logprobs: list[Logprob | None] | None = None
+    """One per token of the prompt, if asked for. The first is None: nothing predicts it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """Part of a streamed output. Joined, a sample's pieces are its `Output`."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    index: int = 0
+    """Which of `n` samples this belongs to."""
+    logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+    """This and the rest are set on a sample's last piece only."""
+    stats: Stats | None = None
+    prompt_logprobs: list[Logprob | None] | None = None

@@ -1,0 +1,48 @@
+"""A model that is ready to take steps."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._engine.pages import PagePool
+from corewise._engine.sampling import Draw, Sampler
+from corewise._graph import Batch, Capacity, Graph, KVCache, Lowered, Weights
+from corewise._runtime import Program, Team
+
+_ATTENTION_SLOWNESS = 2.5
+"""How much longer attention takes than a matmul over as many multiplications."""
+
+
+class Runner:
+    def __init__(self, graph: Graph, weights: Weights, kv: KVCache, capacity: Capacity, team: Team) -> None:
+        self.capacity, self.vocab_size, self.team = capacity, graph.vocab_size, team
+        self.pool = PagePool(kv.pages)
+        self.native_s = 0.0
+        """Time spent in kernels."""
+        self._kv = kv
+        self._model = Lowered(graph, weights, kv, capacity, team.isa)
+        self._sampler = Sampler(self._model.logits, graph.vocab_size, team.isa)
+        self._program = Program([*self._model.calls, self._sampler.call])
+
+        matmuls = sum(np.prod(matrix.padded_shape) for matrix in graph.matrices if not matrix.is_vocabulary)
+        per_key = sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in graph.attentions)
+        self.doubling_position = float(matmuls / per_key / _ATTENTION_SLOWNESS)
+        """Where a prompt token's attention takes as long as its matmuls."""
+
+    def step(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
+        """One native call. Returns a token for each draw."""
+        for source, destination in self.pool.take_copies():
+            self._kv.copy(source, destination)
+        self._model.fill(batch)
+        self._sampler.fill(draws)
+        start = perf_counter()
+        self.team.run(self._program)
+        self.native_s += perf_counter() - start
+        return self._sampler.tokens()
+
+    @property
+    def logits(self) -> NDArray[np.float32]:
+        """The rows that the last step asked for come first. The next step overwrites them."""
+        return self._model.logits[:, : self.vocab_size]

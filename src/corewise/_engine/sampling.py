@@ -1,0 +1,160 @@
+"""How a request's tokens are chosen: its checked settings, and the arrays that the sampling kernel reads."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise import _kernels as kernels
+from corewise._jit import Isa, f32, i32, i64, u16, u64
+from corewise._runtime import Spec, allocate
+
+_MASK_64 = (1 << 64) - 1
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.7
+    top_p: float = 0.9
+    top_k: int = 50
+    """0 keeps every token."""
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    """Applies to tokens of the prompt and of the output. The next two count the output only."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+class Edits(NamedTuple):
+    """Logits to change: each is first divided by its penalty (multiplied, if negative), then shifted."""
+
+    ids: NDArray[np.int64]
+    penalties: NDArray[Any]
+    shifts: NDArray[Any]
+
+
+class Chooser:
+    """All that one sample's draws depend on besides the logits."""
+
+    def __init__(self, sampling: Sampling, seed: int, sample: int, prompt: Sequence[int]) -> None:
+        self.sampling = sampling
+        self._key = int.from_bytes(hashlib.blake2b(f"{seed:x}/{sample}".encode(), digest_size=8).digest())
+        self._penalises = (
+            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        )
+        self._slots: dict[int, int] = {}
+        self._table = np.zeros((16, 4))  # a row per token with an edit: id, whether seen, times drawn, bias
+        for token, bias in sampling.logit_bias.items():
+            self._row(token)[3] = bias
+        for token in set(prompt) if sampling.repetition_penalty != 1 else ():
+            self._row(token)[1] = 1
+
+    def key(self, position: int) -> int:
+        """The noise for the token at a position. Nothing else enters it: no batch, no order of work."""
+        mixed = (self._key + position * 0xD1342543DE82EF95) & _MASK_64
+        for _ in range(2):
+            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK_64
+        return mixed ^ mixed >> 32
+
+    def record(self, token: int) -> None:
+        if self._penalises:
+            self._row(token)[1:3] += 1
+
+    def edits(self, drafts: Sequence[int]) -> Edits | None:
+        """For the draw that would follow if `drafts` were recorded."""
+        extra = Counter(drafts) if self._penalises else {}
+        for token in extra:
+            self._row(token)  # a row of zeros changes nothing
+        if not self._slots:
+            return None
+        ids, seen, drawn, bias = self._table[: len(self._slots)].T.copy()
+        for token, count in extra.items():
+            seen[self._slots[token]] = 1
+            drawn[self._slots[token]] += count
+        shifts = bias - self.sampling.presence_penalty * (drawn > 0) - self.sampling.frequency_penalty * drawn
+        return Edits(ids.astype(np.int64), np.where(seen, self.sampling.repetition_penalty, 1.0), shifts)
+
+    def _row(self, token: int) -> NDArray[Any]:
+        slot = self._slots.setdefault(token, len(self._slots))
+        if slot == len(self._table):
+            self._table = np.concatenate([self._table, np.zeros_like(self._table)])
+        row: NDArray[Any] = self._table[slot]
+        row[0] = token
+        return row
+
+
+class Draw(NamedTuple):
+    row: int
+    """Of the step's logits."""
+    chooser: Chooser
+    position: int
+    """Of the token to be drawn."""
+    drafts: Sequence[int] = ()
+    """Tokens before it that the chooser has not recorded."""
+    mask: NDArray[np.int32] | None = None
+    """A bit for each token that a grammar allows."""
+
+
+class Sampler:
+    """The last kernel of a step."""
+
+    def __init__(self, logits: NDArray[Any], vocab_size: int, isa: Isa) -> None:
+        rows = len(logits)
+        specs = {
+            "rows": Spec(i64, (rows,)),
+            "shaping": Spec(f32, (rows, 3)),
+            "top_k": Spec(i64, (rows,)),
+            "keys": Spec(u64, (rows,)),
+            "edit_spans": Spec(i64, (rows, 2)),
+            "masked": Spec(i64, (rows,)),
+            "masks": Spec(u16, (rows, 2 * math.ceil(vocab_size / 32))),
+        }
+        edits = {"edit_ids": Spec(i32, (rows * vocab_size,)), "edits": Spec(f32, (rows * vocab_size, 2))}
+        self._draws = kernels.Draws(**allocate(specs), **allocate(edits))
+        self._vocab_size = vocab_size
+        self._count, self._tokens = np.zeros(1, np.int64), np.zeros(rows, np.int64)
+        self.call = kernels.sample.bind(
+            isa, self._tokens, logits, self._count, self._draws, vocab_size=vocab_size
+        )
+
+    def fill(self, draws: Sequence[Draw]) -> None:
+        arrays, edit_count = self._draws, 0
+        for index, (row, chooser, position, drafts, mask) in enumerate(draws):
+            sampling = chooser.sampling
+            if not 0 <= row < len(arrays.rows):
+                raise AssertionError(f"there is no row {row} of logits")
+            arrays.rows[index] = row
+            arrays.shaping[index] = sampling.temperature, sampling.top_p, sampling.min_p
+            arrays.top_k[index] = min(sampling.top_k or self._vocab_size, self._vocab_size)
+            arrays.keys[index] = chooser.key(position)
+            first_edit = edit_count
+            if (edits := chooser.edits(drafts)) is not None:
+                edit_count = self._append_edits(edits, edit_count)
+            arrays.edit_spans[index] = first_edit, edit_count
+            arrays.masked[index] = mask is not None
+            if mask is not None:
+                arrays.masks[index] = mask.view(np.uint16)
+        self._count[0] = len(draws)
+
+    def tokens(self) -> list[int]:
+        """After the step: a token for each draw, or `NO_TOKEN`."""
+        tokens: list[int] = self._tokens[: self._count[0]].tolist()
+        return tokens
+
+    def _append_edits(self, edits: Edits, start: int) -> int:
+        known = (edits.ids >= 0) & (
+            edits.ids < self._vocab_size
+        )  # a draft model's vocabulary may be padded less
+        end = start + np.count_nonzero(known)
+        self._draws.edit_ids[start:end] = edits.ids[known]
+        self._draws.edits[start:end, 0], self._draws.edits[start:end, 1] = (
+            edits.penalties[known],
+            edits.shifts[known],
+        )
+        return int(end)

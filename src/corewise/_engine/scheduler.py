@@ -1,0 +1,119 @@
+"""Decides which tokens make up the next step. It sees only lengths and page numbers."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from corewise._engine.pages import PagePool, Track
+
+POLICIES = ("continuous", "static")
+
+
+@dataclass(eq=False)
+class Sequence(Track):
+    """`computed <= first_logit < len(tokens)` between steps."""
+
+    first_logit: int = 0
+    """The first position whose logits are still wanted. Nothing from there on can come from the cache."""
+    leader: "Sequence | None" = None
+    """Another sample of the same prompt, whose pages this one waits to share."""
+    cached_tokens: int | None = None
+    """What the cache supplied when the sequence was first admitted."""
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Limits(NamedTuple):
+    max_tokens: int
+    max_sequences: int
+    static: bool = False
+    """Admit a batch only when the one before has wholly finished."""
+
+
+class Allowance(NamedTuple):
+    """A cap on a step's prompt tokens. A token at `doubling_position` counts twice, for its attention."""
+
+    tokens: float
+    doubling_position: float
+
+    def weight(self, position: int) -> float:
+        return 1 + position / self.doubling_position
+
+
+class Scheduler(Generic[S]):
+    """First come, first served, except that sequences which are decoding go into every step.
+
+    When pages run out the youngest sequence gives up its own, and recomputes them later. The oldest is never
+    preempted and the pool holds a whole context, so every sequence finishes.
+    """
+
+    def __init__(self, pool: PagePool, limits: Limits) -> None:
+        assert limits.max_sequences <= limits.max_tokens
+        self.pool, self.limits = pool, limits
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []
+        self.preemptions = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.running and not self.waiting
+
+    def add(self, sequence: S) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: S) -> None:
+        (self.running if sequence.pages else self.waiting).remove(sequence)
+        self.pool.release(sequence)
+
+    def schedule(self, allowance: Allowance | None = None) -> list[tuple[S, int]]:
+        """Sequences, each with the number of its pending tokens to compute."""
+        self._make_room()
+        if self.limits.static and not self.running:
+            while self._admit():
+                pass
+        step = [(sequence, 1) for sequence in self.running if sequence.pending == 1]
+        prefilling = deque(sequence for sequence in self.running if sequence.pending > 1)
+        room = self.limits.max_tokens - len(step)
+        budget = allowance.tokens if allowance else room
+        # Admitting as late as possible lets a prompt reuse what those before it have computed.
+        while room > 0 and budget > 0 and (prefilling or (not self.limits.static and self._admit())):
+            sequence = prefilling.popleft() if prefilling else self.running[-1]
+            weight = allowance.weight(sequence.computed) if allowance else 1
+            count = min(sequence.pending, room, max(1, int(budget / weight)))
+            step.append((sequence, count))
+            room -= count
+            budget = budget - count * weight if count == sequence.pending else 0
+        return step
+
+    def advance(self, sequence: S, count: int) -> None:
+        """Records that `count` more tokens have been computed."""
+        sequence.computed += count
+        sequence.first_logit = max(sequence.first_logit, sequence.computed)
+
+    def _make_room(self) -> None:
+        for sequence in self.running:  # shortened from its end, which a list's iterator allows
+            while sequence.pages and not self.pool.grow(sequence, len(sequence.tokens)):
+                youngest = self.running.pop()
+                self.pool.release(youngest)
+                self.waiting.appendleft(youngest)
+                self.preemptions += 1
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) == self.limits.max_sequences:
+            return False
+        sequence = self.waiting[0]
+        leader = sequence.leader
+        if leader and leader.pages and leader.computed < sequence.first_logit and not self.limits.static:
+            return False
+        # A page is left for each running sequence to grow into, or the newcomer would soon be preempted.
+        if not self.pool.attach(sequence, sequence.first_logit, spare=len(self.running)):
+            return False
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self.running.append(self.waiting.popleft())
+        return True

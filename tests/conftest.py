@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+from corewise import LLM
+from support.models import write_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """Tests never touch the user's cache, and share one of their own so that each kernel compiles once."""
+    folder = os.environ.get("COREWISE_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COREWISE_CACHE", str(folder))
+        patch.delenv("COREWISE_ISA", raising=False)
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def llm(tiny_model, cache_folder):
+    """Shared, so not to be closed. Its prefix cache holds whatever earlier tests left."""
+    with LLM(tiny_model) as loaded:
+        yield loaded
