@@ -1,0 +1,77 @@
+"""An answer as text on stdout with its figures on stderr, or as a JSON record."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from corewise._api import LLM, Output, Piece, Stats
+from corewise._api.prompts import Messages
+from corewise._cli import terminal
+
+
+def stream_answer(
+    llm: LLM, request: str | Messages, keywords: Mapping[str, Any], shown: list[str] | None = None
+) -> None:
+    """`shown` collects the text as it appears, so that the caller has it after an interruption too."""
+    shown = [] if shown is None else shown
+    try:
+        with llm.stream(request, **keywords) as stream:
+            for piece in stream:
+                if piece.text:
+                    shown.append(piece.text)
+                    terminal.write(piece.text)
+    finally:
+        if shown and not shown[-1].endswith("\n"):
+            _end_line()
+    _report(piece, llm.max_context)
+
+
+def print_whole(llm: LLM, request: str | Messages, keywords: Mapping[str, Any], *, as_json: bool) -> None:
+    """For results that cannot stream: a JSON object, or several samples that are drawn side by side."""
+    result = llm.generate(request, **keywords) if isinstance(request, str) else llm.chat(request, **keywords)
+    if as_json:
+        terminal.write(terminal.json_line(as_record(result)))
+    for index, output in enumerate(result if isinstance(result, list) else [result]):
+        if not as_json:
+            terminal.write("\n" * (index > 0) + output.text + "\n")
+        _report(output, llm.max_context)
+
+
+def as_record(result: Output | list[Output]) -> dict[str, Any]:
+    """The fields of `Output`, less the log-probabilities that nobody asked for."""
+    if isinstance(result, list):
+        return {"outputs": [as_record(output) for output in result]}
+    return {name: value for name, value in asdict(result).items() if value is not None}
+
+
+def _end_line() -> None:
+    """For the eye only. A pipe or a file gets the model's text and not a byte more."""
+    if terminal.is_terminal(sys.stdout):
+        terminal.write("\n")
+    elif terminal.is_terminal(sys.stderr):
+        terminal.note()
+
+
+def _report(end: Output | Piece, context: int) -> None:
+    assert end.stats
+    if end.finish_reason == "length":
+        is_full = end.stats.prompt_tokens + end.stats.generated_tokens >= context
+        cause = f"the context of {context:,} tokens is full" if is_full else "it reached --max-tokens"
+        terminal.note(f"[The answer was cut short: {cause}.]")
+    terminal.note(f"[{_figures(end.stats)}]")
+
+
+def _figures(stats: Stats) -> str:
+    cached = f" ({stats.cached_tokens:,} cached)" if stats.cached_tokens else ""
+    parts = [
+        terminal.counted(stats.prompt_tokens, "prompt token") + cached,
+        f"{stats.generated_tokens:,} new",
+    ]
+    if stats.ttft_s is not None:
+        parts.append(f"first in {stats.ttft_s:.2f} s")
+    if stats.tokens_per_s is not None:
+        parts.append(f"{stats.tokens_per_s:,.1f} tokens/s")
+    if stats.acceptance_rate is not None:
+        parts.append(f"{stats.acceptance_rate:.0%} of drafts kept")
+    return ", ".join(parts)

@@ -1,0 +1,105 @@
+"""What a line of a batch asks for, and the result that it gets."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from corewise import _checks as check
+from corewise._api import LLM, Output
+from corewise._api.options import CONSTRAINTS, Keywords
+from corewise._api.prompts import is_batch, is_chat
+from corewise._cli.answer import as_record
+from corewise._cli.json_lines import Line
+from corewise._cli.prompts import as_request, opening
+from corewise._errors import CorewiseError
+
+MAX_ID_CHARACTERS = 1000
+
+_KEYS = ("prompt", "messages", "id", "raw", "n", *Keywords.__annotations__)
+
+
+class Defaults(NamedTuple):
+    """What the flags say. A line may say otherwise."""
+
+    keywords: Mapping[str, Any]
+    system: str | None
+    raw: bool
+
+
+async def answer_line(llm: LLM, line: Line, defaults: Defaults) -> dict[str, Any]:
+    """The line's `id`, with its output or its `error`."""
+    echo = {}
+    try:
+        fields = _fields(line.parse())
+        if "id" in fields:
+            echo["id"] = _checked_id(fields.pop("id"))
+        return echo | as_record(await _generate(llm, fields, defaults))
+    except CorewiseError as error:
+        llm._open().engine.submit([])  # raises if the engine has failed, which must not be recorded as final
+        return echo | {"error": str(error)}
+
+
+def _fields(value: object) -> dict[str, Any]:
+    """A table with gaps is exported with null in them, and with the rest of such a column as floats."""
+    if isinstance(value, str):
+        return {"prompt": value}
+    if not isinstance(value, dict):
+        raise check.refusal("A line", value, 'an object like {"prompt": "Hello"}, or a string')
+    return {
+        key: int(member) if key != "id" and _is_whole_float(member) else member
+        for key, member in value.items()
+        if member is not None
+    }
+
+
+def _is_whole_float(value: object) -> bool:
+    """Beyond 53 bits, a float may not be the number that was written."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+
+
+def _checked_id(value: object) -> object:
+    with suppress(ValueError, RecursionError):
+        if len(json.dumps(value, ensure_ascii=False, allow_nan=False)) <= MAX_ID_CHARACTERS:
+            return value
+    raise check.refusal("id", value, f"strict JSON of at most {MAX_ID_CHARACTERS:,} characters")
+
+
+async def _generate(llm: LLM, fields: dict[str, Any], defaults: Defaults) -> Output | list[Output]:
+    for key in fields:
+        if key not in _KEYS:
+            likely = difflib.get_close_matches(key[:100].lower(), _KEYS, n=1)
+            advice = f"Did you mean {likely[0]}?" if likely else f"The keys are {', '.join(_KEYS)}."
+            raise CorewiseError(f"There is no key {key!r:.100}. {advice}")
+    request = _request(
+        fields.pop("prompt", None), fields.pop("messages", None), fields.pop("raw", None), defaults
+    )
+    displaced = CONSTRAINTS if fields.keys() & CONSTRAINTS else ()  # a request has only one constraint
+    keywords = {name: value for name, value in defaults.keywords.items() if name not in displaced} | fields
+    result: Output | list[Output] = await (llm.achat if is_chat(request) else llm.agenerate)(
+        request, **keywords
+    )
+    return result
+
+
+def _request(prompt: Any, messages: Any, raw: object, defaults: Defaults) -> Any:
+    """Text to continue, token ids, or messages."""
+    if (prompt is None) == (messages is None):
+        raise CorewiseError("A line needs either prompt or messages, and not both.")
+    if raw is not None and not isinstance(raw, bool):
+        raise check.refusal("raw", raw, "true or false")
+    if isinstance(prompt, str):
+        return as_request(prompt, system=defaults.system, raw=defaults.raw if raw is None else raw)
+    if prompt is not None:
+        if not isinstance(prompt, list) or is_batch(prompt) or is_chat(prompt):
+            raise check.refusal("prompt", prompt, "a string or a list of token ids")
+        if raw is False:
+            raise CorewiseError("Token ids cannot go through the chat template. Leave out raw.")
+        return prompt
+    if not is_chat(messages):
+        raise check.refusal("messages", messages, 'a list like [{"role": "user", "content": "Hello"}]')
+    if raw:
+        raise CorewiseError("Messages need the chat template. Leave out raw.")
+    has_system = messages[0].get("role") in ("system", "developer")
+    return messages if has_system else [*opening(defaults.system), *messages]

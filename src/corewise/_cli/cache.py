@@ -1,0 +1,133 @@
+"""`corewise cache list` and `corewise cache prune`."""
+
+import os
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from corewise import _checks as check
+from corewise._cache import cache_folder
+from corewise._cli import terminal
+from corewise._cli.cache_files import Entry, find_entries
+from corewise._cli.flags import JsonFlag
+from corewise._errors import CorewiseError, format_bytes
+
+_DAY_S = 86_400
+_ABANDONED_S = 600
+"""A partial file is written in one go, so one that has not grown for this long has lost its process."""
+
+commands = typer.Typer(help="Show or delete converted weights and compiled kernels.")
+
+
+@commands.command("list")
+def list_entries(as_json: JsonFlag = False) -> None:
+    """Show the converted weights and compiled kernels on disk."""
+    entries = find_entries()
+    _show(entries, as_json=as_json)
+    if not as_json:
+        terminal.write(f"{_size(entries)} in {cache_folder()}\n")
+
+
+@commands.command("prune")
+def prune(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="Only this model's weights, as `cache list` names it."),
+    ] = None,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", help="Only what has not been used for this long.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would go, and keep it.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Delete all converted weights and compiled kernels, or some of them.
+
+    With no arguments, everything that `cache list` shows is deleted, except a partial file written to in the
+    last 10 minutes. What is needed again is rebuilt at the next load. Downloaded models, and files that
+    corewise did not write, are never touched.
+    """
+    idle_s = 0 if older_than is None else check.number("--older-than", older_than, 0, 1e5) * _DAY_S
+    entries = find_entries()
+    if model is not None and not (entries := [entry for entry in entries if _is_of(entry, model)]):
+        raise CorewiseError(f"The cache has no weights of {model}. `corewise cache list` shows what it has.")
+    chosen = [entry for entry in entries if _is_idle(entry, idle_s)]
+    if not dry_run:
+        _delete(chosen)
+    _show(chosen, as_json=as_json, dry_run=dry_run)
+    if not as_json:
+        terminal.write(f"{'Would free' if dry_run else 'Freed'} {_size(chosen)} in {cache_folder()}\n")
+
+
+def _is_of(entry: Entry, model: str) -> bool:
+    """By the name that it was loaded under, or another path to the same folder."""
+    return entry.model is not None and os.path.realpath(entry.model) == os.path.realpath(model)
+
+
+def _is_idle(entry: Entry, idle_s: float) -> bool:
+    needed_s = max(idle_s, _ABANDONED_S) if entry.kind == "partial" else idle_s
+    return not needed_s or time.time() - entry.last_used >= needed_s
+
+
+def _delete(entries: Sequence[Entry]) -> None:
+    """A running model is not harmed: it holds its weights and kernels in memory."""
+    failures = []
+    for entry in entries:
+        try:
+            entry.path.unlink(missing_ok=True)
+        except OSError as error:
+            failures.append(f"{entry.path}: {error.strerror}")
+    if failures:
+        raise CorewiseError(
+            f"Cannot delete {len(failures):,} of {len(entries):,} files, such as {failures[0]}."
+        )
+
+
+def _show(entries: Sequence[Entry], *, as_json: bool, **extra: object) -> None:
+    """Weights one by one; kernels and partial files, which nobody tells apart, as a sum each."""
+    weights, kernels, partials = (
+        [entry for entry in entries if entry.kind == kind] for kind in ("weights", "kernel", "partial")
+    )
+    if as_json:
+        report = {
+            "folder": str(cache_folder()),
+            "weights": [_record(entry) for entry in weights],
+            "kernels": {"files": len(kernels), "bytes": _bytes(kernels)},
+            "partial": {"files": len(partials), "bytes": _bytes(partials)},
+            "bytes": _bytes(entries),
+        }
+        terminal.write(terminal.json_line(report | extra))
+    elif entries:
+        groups = [(entry.model or "(damaged)", entry.format or "", [entry]) for entry in weights]
+        for noun, group in (("compiled kernel", kernels), ("partial file", partials)):
+            if group:
+                groups.append((f"({terminal.counted(len(group), noun)})", "", group))
+        rows = [
+            (name, format, _size(group), f"{_time(group[0]):%Y-%m-%d %H:%M}")
+            for name, format, group in groups
+        ]
+        terminal.write_table([("MODEL", "FORMAT", "SIZE", "LAST USED"), *rows])
+
+
+def _record(entry: Entry) -> dict[str, Any]:
+    return {
+        "model": entry.model,
+        "format": entry.format,
+        "bytes": entry.size_bytes,
+        "last_used": _time(entry).isoformat(timespec="seconds"),
+        "path": str(entry.path),
+    }
+
+
+def _bytes(entries: Sequence[Entry]) -> int:
+    return sum(entry.size_bytes for entry in entries)
+
+
+def _size(entries: Sequence[Entry]) -> str:
+    return format_bytes(_bytes(entries))
+
+
+def _time(entry: Entry) -> datetime:
+    return datetime.fromtimestamp(entry.last_used).astimezone()

@@ -1,0 +1,131 @@
+"""`corewise doctor`: what this machine offers, what was chosen and why, and whether the kernels are right."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from corewise import __version__
+from corewise._cache import cache_folder, kernels_folder, weights_folder
+from corewise._cli import terminal
+from corewise._cli.flags import JsonFlag
+from corewise._errors import format_bytes
+
+if TYPE_CHECKING:
+    from corewise._runtime import Team, Topology
+
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Describe this machine, say what corewise chooses on it, and test the kernels.
+
+    The exit status is 1 if the self-test fails.
+    """
+    from corewise._api.selftest import self_test
+
+    facts = _examine()
+    if not as_json:  # first, since wrong machine code can end the process
+        terminal.write_table(_describe(facts))
+    terminal.note("Compiling and testing the kernels...")
+    checks = self_test()
+    passed = all(check.passed for check in checks)
+    if as_json:
+        terminal.write(terminal.json_line(facts | {"self_test": list(map(asdict, checks)), "passed": passed}))
+    else:
+        terminal.write("\n")
+        terminal.write_table([("ok" if c.passed else "FAILED", c.name, c.detail) for c in checks])
+    if not passed:
+        terminal.note("The self-test failed. Try COREWISE_ISA=generic, and report both results as a bug.")
+        raise typer.Exit(1)
+
+
+def _examine() -> dict[str, Any]:
+    from corewise._jit import LLVM_VERSION, choose_isa, host_isas
+    from corewise._runtime import Team, detect_topology
+
+    isa, topology = choose_isa(), detect_topology()
+    is_forced = bool(os.environ.get("COREWISE_ISA", "").strip())
+    with Team(isa, topology) as team:
+        return {
+            "version": __version__,
+            "python": platform.python_version(),
+            "system": platform.platform(),
+            "llvm": LLVM_VERSION,
+            "cpu": topology.cpu_name,
+            "physical_cores": len(topology.cores),
+            "logical_cpus": sum(map(len, topology.cores)),
+            "cpu_quota": topology.quota,
+            "l1_bytes": topology.l1_bytes,
+            "l2_bytes": topology.l2_bytes,
+            "available_memory_bytes": topology.memory_bytes,
+            "huge_pages": _huge_pages(),
+            "isas": [offered.name for offered in host_isas()],
+            "isa": isa.name,
+            "isa_reason": "set by COREWISE_ISA" if is_forced else "the fastest on offer",
+            "threads": team.size,
+            "threads_reason": topology.threads_reason,
+            "pinned": team.pinned,
+            "pinned_reason": _pinned_reason(team, topology),
+            "cache_folder": str(cache_folder()),
+            "cache_writable": all(map(_is_writable, (kernels_folder(), weights_folder()))),
+        }
+
+
+def _describe(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    huge_pages = {None: "not offered", "never": "never (decoding is faster with madvise)"}
+    unwritable = "not writable, so every start compiles and converts again; set COREWISE_CACHE"
+    return [
+        ("Software", "corewise {version}, Python {python}, LLVM {llvm}, {system}".format_map(facts)),
+        ("CPU", facts["cpu"]),
+        ("Cores", "{physical_cores} physical, {logical_cpus} logical".format_map(facts)),
+        ("CPU quota", f"{facts['cpu_quota']:g} CPUs" if facts["cpu_quota"] else "none"),
+        (
+            "Caches",
+            f"{facts['l1_bytes'] >> 10} KiB of L1 data and {facts['l2_bytes'] >> 10} KiB of L2 a core",
+        ),
+        ("Memory", f"{format_bytes(facts['available_memory_bytes'])} available"),
+        ("Huge pages", huge_pages.get(facts["huge_pages"], facts["huge_pages"])),
+        ("Instruction sets", ", ".join(facts["isas"])),
+        ("Chosen set", "{isa} ({isa_reason})".format_map(facts)),
+        ("Threads", "{threads} ({threads_reason})".format_map(facts)),
+        ("Pinned", f"{'yes' if facts['pinned'] else 'no'} ({facts['pinned_reason']})"),
+        (
+            "Cache folder",
+            f"{facts['cache_folder']} ({'writable' if facts['cache_writable'] else unwritable})",
+        ),
+    ]
+
+
+def _pinned_reason(team: "Team", topology: "Topology") -> str:
+    if team.pinned:
+        return "there is a thread for every core"
+    if not topology.can_pin:
+        return "this system does not allow it"
+    return "there is only one thread" if team.size == 1 else "other processes could choose the same cores"
+
+
+def _huge_pages() -> str | None:
+    """Linux lists the modes of transparent huge pages with the present one in brackets."""
+    with suppress(OSError):
+        if mode := re.search(r"\[(\w+)\]", _HUGE_PAGES.read_text()):
+            return mode[1]
+    return None
+
+
+def _is_writable(folder: Path) -> bool:
+    """By trying, since permission bits say nothing of a read-only mount or a full disk."""
+    import tempfile
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"corewise")
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,65 @@
+"""The arguments of `LLM`, for every command that loads a model."""
+
+import inspect
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from corewise._cli.flags import option
+from corewise._errors import CorewiseError
+
+if TYPE_CHECKING:
+    from corewise._api import LLM
+    from corewise._api.settings import Settings
+
+_model, _engine = partial(option, "Model"), partial(option, "Engine")
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """A flag that was not given is None, so that the defaults live in `LLM` alone."""
+
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+    weights: Annotated[str | None, _model("FORMAT", "auto (the default), int4, int8, bf16 or fp32.")] = None
+    kv: Annotated[str | None, _model("FORMAT", "int8 (the default), fp16, bf16 or fp32.")] = None
+    max_context: Annotated[int | None, _model("N", "The most tokens of a prompt with its answer.")] = None
+    revision: Annotated[str | None, _model("REF", "A branch, tag or commit on the hub.")] = None
+    template: Annotated[str | None, _model("NAME|FILE", "instruction, story or a Jinja file.")] = None
+    threads: Annotated[int | None, _engine("N", "By default, one per physical core.")] = None
+    draft: Annotated[str | None, _engine("MODEL", "A smaller model that proposes tokens.")] = None
+    speculate: Annotated[str | None, _engine("auto|off|N", "How many tokens to propose a step.")] = None
+    prefix_cache: Annotated[
+        bool | None,
+        _model(None, "Reuse earlier prompts' KV; on by default.", "--prefix-cache/--no-prefix-cache"),
+    ] = None
+    max_batch_tokens: Annotated[int | None, _engine("N", "The most tokens in one step.")] = None
+    max_batch_sequences: Annotated[int | None, _engine("N", "The most sequences in one step.")] = None
+    batching: Annotated[str | None, _engine("POLICY", "continuous (the default) or static.")] = None
+    batch_window_ms: Annotated[float | None, _engine("MS", "How long to wait for a batch to fill.")] = None
+    kv_memory: Annotated[str | None, _engine("SIZE", "Memory for the KV cache, such as 4GiB.")] = None
+
+    def check(self) -> "Settings":
+        """What `LLM` would make of these flags. No file is opened."""
+        from corewise._api import LLM
+        from corewise._api.settings import check_settings
+
+        call = inspect.signature(LLM).bind(**self._arguments())
+        call.apply_defaults()
+        checked = inspect.signature(check_settings).parameters
+        settings = check_settings(**{name: call.arguments[name] for name in checked})
+        if self.draft is not None and settings.speculate == "off":
+            raise CorewiseError("--draft does nothing with --speculate off. Leave out one of them.")
+        return settings
+
+    def load(self) -> "LLM":
+        from corewise._api import LLM
+
+        return LLM(**self._arguments())
+
+    def _arguments(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.speculate and self.speculate.isdecimal() and len(self.speculate) < 10:
+            given["speculate"] = int(self.speculate)
+        return given

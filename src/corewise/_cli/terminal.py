@@ -1,0 +1,98 @@
+"""The standard streams: results go to stdout, everything else to stderr, and no text drives a terminal."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+import typer
+
+from corewise._errors import CorewiseError
+
+PIPE_CLOSED = 141
+"""What a shell reports for a program that SIGPIPE ended."""
+
+# Terminals obey C1 codes as they do escapes, and a carriage return lets text overwrite what came before.
+_VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+_VISIBLE[ord("\r")] = ""
+
+_FRAGILE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+"""Legal unescaped, but they drive terminals, end a line for some readers, or have no UTF-8."""
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    """A stream is None if the process was started with it closed."""
+    return stream is not None and stream.isatty()
+
+
+def write(text: str) -> None:
+    """To stdout, at once: exact UTF-8 in any locale, or on a terminal with control codes spelled out."""
+    if sys.stdout is None:
+        raise CorewiseError("Stdout is closed, so the result has nowhere to go.")
+    if sys.stdout.isatty():
+        data = text.translate(_VISIBLE).encode(sys.stdout.encoding, "replace")
+    else:
+        data = text.encode(errors="backslashreplace")
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        _discard(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            raise typer.Exit(PIPE_CLOSED) from None
+        raise CorewiseError(f"Cannot write to stdout: {error.strerror}.") from None
+
+
+def write_table(rows: Sequence[Sequence[str]]) -> None:
+    """In plain columns that are never wrapped or cut, so that they can be searched and pasted."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    write("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
+
+
+def json_line(value: object) -> str:
+    """Strict JSON on one line. It has no infinity and no NaN, so they become null."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return json_line(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    return _FRAGILE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+
+
+def note(text: str = "", *, end: str = "\n") -> None:
+    """One line on stderr, even if a name in it has line breaks. A note that cannot be shown stops nothing."""
+    if sys.stderr is None:
+        return
+    try:
+        print(text.replace("\n", " ").translate(_VISIBLE), end=end, file=sys.stderr, flush=True)
+    except OSError:
+        _discard(sys.stderr)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    logger, handler = logging.getLogger("corewise"), _Notes(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in f"{record.levelname.lower()}: {self.format(record)}".splitlines():
+            note(line)
+
+
+def _discard(stream: TextIO) -> None:
+    """Python flushes the standard streams as it exits, and would report the same failure again."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
