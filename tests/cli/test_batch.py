@@ -1,0 +1,267 @@
+import asyncio
+import codecs
+import json
+import sys
+
+import pytest
+
+from corewise._cli import json_lines
+from corewise._cli.batch_results import Stamp, open_results
+from corewise._cli.json_lines import Line, read_lines
+from corewise._cli.window import WINDOW, in_order
+from corewise._engine import Runner
+from corewise._errors import CorewiseError
+
+GREEDY = {"temperature": 0, "max_tokens": 6}
+THREE = '"One"\n\n{"prompt": "Twö 😀", "id": 2}\n"Three"\n'
+
+
+@pytest.fixture
+def source(tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text(THREE, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def target(tmp_path):
+    return tmp_path / "results.jsonl"
+
+
+@pytest.fixture
+def batch(run, source, target):
+    return lambda *flags: run(
+        "--input", source, "--output", target, "--temperature=0", "--max-tokens=6", *flags
+    )
+
+
+def rows(path):
+    """Without the figures, which differ from run to run."""
+    parsed = [json.loads(line, parse_constant=pytest.fail) for line in path.read_text("utf-8").splitlines()]
+    return [{key: value for key, value in row.items() if key != "stats"} for row in parsed]
+
+
+def write(path, *values):
+    path.write_text("".join(json.dumps(value) + "\n" for value in values))
+
+
+def chat(*contents):
+    roles = ["system", "user"][-len(contents) :]
+    return [{"role": role, "content": content} for role, content in zip(roles, contents, strict=True)]
+
+
+def test_each_kind_of_line_gets_what_the_api_gives(batch, source, target, llm):
+    write(
+        source,
+        {"prompt": "Slow", "max_tokens": 60.0, "ignore_eos": True, "id": {"set": "a", "n": 1}},
+        "Hello",
+        {"prompt": "Hello", "raw": True, "messages": None, "max_tokens": None},
+        {"prompt": [5, 6, 7], "id": 0},
+        {"messages": chat("Hi")},
+        {"messages": chat("Mine", "Hi")},
+        {"prompt": "Hi", "n": 2, "temperature": 1, "seed": 3},
+    )
+    summary = batch("--system", "Ours", "--json").json
+    *single, samples = found = rows(target)
+    assert [row["token_ids"] for row in single] == [
+        llm.chat(chat("Ours", "Slow"), temperature=0, max_tokens=60, ignore_eos=True).token_ids,
+        llm.chat(chat("Ours", "Hello"), **GREEDY).token_ids,
+        llm.generate("Hello", **GREEDY).token_ids,
+        llm.generate([5, 6, 7], **GREEDY).token_ids,
+        llm.chat(chat("Ours", "Hi"), **GREEDY).token_ids,
+        llm.chat(chat("Mine", "Hi"), **GREEDY).token_ids,
+    ]
+    expected = llm.chat(chat("Ours", "Hi"), n=2, temperature=1, seed=3, max_tokens=6)
+    assert [output["text"] for output in samples["outputs"]] == [output.text for output in expected]
+    assert [row["line"] for row in found] == [1, 2, 3, 4, 5, 6, 7]
+    assert [row["id"] for row in found if "id" in row] == [{"set": "a", "n": 1}, 0]
+    tokens = sum(len(output["token_ids"]) for output in [*single, *samples["outputs"]])
+    assert (summary["rows"], summary["errors"], summary["generated_tokens"]) == (7, 0, tokens)
+
+
+def test_a_line_displaces_the_constraint_of_the_flags(batch, source, target):
+    write(source, "Hi", {"prompt": "Hi", "regex": "b"})
+    batch("--choice", "a")
+    assert [row["text"] for row in rows(target)] == ["a", "b"]
+
+
+def test_a_bad_line_spoils_only_itself(batch, source, target, monkeypatch):
+    monkeypatch.setattr(json_lines, "MAX_LINE_CHARACTERS", 5000)
+    bad = {
+        b'{"prompt": "a"': "not valid JSON",
+        b'"caf\xe9"': "column 5",
+        b'"' + b"x" * 20_000 + b'"': "limit of 5,000",
+        b"[" * 4000: "not valid JSON",
+        b"[1, 2]": "an object",
+        b'{"promt": "a"}': "Did you mean prompt?",
+        b'{"prompt": "a", "prompt": "b"}': "twice",
+        b'{"prompt": ""}': "empty",
+        b'{"prompt": "\\ud800"}': "surrogate",
+        b'{"prompt": ["a", "b"]}': "token ids",
+        b'{"prompt": [320]}': "0 to 319",
+        b'{"prompt": [5], "raw": false}': "template",
+        b'{"prompt": "a", "raw": "yes"}': "true or false",
+        b'{"prompt": "a", "messages": []}': "not both",
+        b'{"messages": "a"}': "a list like",
+        b'{"messages": [{"role": "cook", "content": "a"}]}': "cook",
+        b'{"prompt": "a", "id": 1e999}': "strict JSON",
+        b'{"prompt": "' + b"x" * 600 + b'"}': "context holds 512",
+        b'{"prompt": "a", "temperature": NaN, "id": "last"}': "temperature",
+    }
+    source.write_bytes(b"\n".join([b'"Good"', *bad, b'"Good"']))
+    status, _, err = batch()
+    first, *errors, last = rows(target)
+    for number, (row, cause) in enumerate(zip(errors, bad.values(), strict=True), 2):
+        assert row["line"] == number
+        assert cause in row["error"]
+    assert (status, errors[-1]["id"], first["token_ids"]) == (0, "last", last["token_ids"])
+    assert f"{len(bad)} errors" in err
+    assert "first error is on line 2:" in err
+
+
+def test_a_batch_with_no_good_line_fails(batch, source):
+    source.write_text("id,prompt\n1,Hello\n")
+    assert batch().status == 1
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF8 + THREE.encode(),
+        THREE.replace("\n", "\r\n").encode(),
+        THREE.replace("\n", "\r").encode(),
+        THREE.replace("\n\n", "\n \t\n\ufeff").rstrip().encode(),
+        *(THREE.replace("\n", "\r\n").encode(name) for name in ("utf-16", "utf-16-be", "utf-32")),
+    ],
+)
+def test_any_usual_encoding_reads_as_clean(source, data):
+    source.write_bytes(data)
+    assert list(read_lines(source)) == [(1, '"One"'), (3, '{"prompt": "Twö 😀", "id": 2}'), (4, '"Three"')]
+
+
+def test_damaged_utf16_spoils_only_its_line(source):
+    source.write_bytes('"a\ud800"\n"b"\n"c'.encode("utf-16", "surrogatepass")[:-1])
+    first, second, third = read_lines(source)
+    assert second.parse() == "b"
+    for line in (first, third):
+        with pytest.raises(CorewiseError, match="not text"):
+            line.parse()
+
+
+def test_an_input_that_changes_under_the_reader_is_an_error(source):
+    lines = read_lines(source)
+    next(lines)
+    source.write_text('"Other"\n')
+    with pytest.raises(CorewiseError, match="changed while"):
+        next(lines)
+
+
+def test_a_kill_at_any_byte_keeps_exactly_the_whole_rows(target):
+    stamp, lines = Stamp("a" * 10, "b" * 10), [Line(1, ""), Line(30, "")]
+    with open_results(target, stamp) as results:
+        results.append(1, {"error": "é"})
+        results.append(30, {"error": "long " * 20})
+    whole = target.read_bytes()
+    for size in range(len(whole) + 1):
+        target.write_bytes(whole[:size])
+        with open_results(target, stamp) as results:
+            results.resume(iter(lines))
+        assert target.read_bytes() == whole[: whole.rfind(b"\n", 0, size) + 1]
+        assert results.tally.rows == whole[:size].count(b"\n")
+
+
+def test_resuming_redoes_only_what_is_missing(batch, source, target, forbid_loading):
+    batch()
+    expected, (first, second, _) = rows(target), target.read_bytes().splitlines(keepends=True)
+    target.write_bytes(first + second[:-1])
+    source.write_text(THREE, encoding="utf-16", newline="\r\n")
+    assert batch("--threads", 1, "--speculate", "off", "--json").json["resumed_rows"] == 1
+    assert rows(target) == expected
+    finished = target.read_bytes()
+    assert finished.startswith(first)
+    forbid_loading()
+    assert batch("--json").json["resumed_rows"] == 3
+    assert target.read_bytes() == finished
+
+
+def test_resuming_anything_else_is_refused(batch, source, target, forbid_loading):
+    batch()
+    forbid_loading()
+    first, second, third = target.read_bytes().splitlines(keepends=True)
+
+    def refusal(content, *flags):
+        target.write_bytes(content)
+        message = batch(*flags).refusal
+        assert target.read_bytes() == content
+        return message
+
+    for flags in (["--seed", 1], ["--raw"], ["--system", ""], ["--kv", "fp16"], ["--template", "story"]):
+        assert "other flags" in refusal(first + second[:70], *flags)
+    for content in (first + third, first + second[:70] + b"\n", first + second + third + b"x"):
+        assert "damaged" in refusal(content)
+    for content in (b"My notes", b"\n", b'{"line": 1}\n', THREE.encode()):
+        assert "not the results" in refusal(content)
+    source.write_text(THREE.replace("Three", "Four"), encoding="utf-8")
+    assert "input has changed" in refusal(first)
+
+
+def test_files_that_cannot_serve(run, batch, source, target, tmp_path, forbid_loading):
+    forbid_loading()
+    (tmp_path / "alias").hardlink_to(source)
+    assert "same file" in run("--input", source, "--output", tmp_path / "alias").refusal
+    assert "not a regular file" in run("--input", source, "--output", tmp_path).refusal
+    assert "Cannot write" in run("--input", source, "--output", tmp_path / "no" / "out").refusal
+    assert "Cannot read" in run("--input", tmp_path / "missing", "--output", target).refusal
+    with open_results(target, Stamp("a", "b")):
+        assert "Another run" in batch().refusal
+    source.write_text("\n \n")
+    assert "is empty" in batch().refusal
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
+def test_a_disk_that_fills_is_an_error_and_the_run_resumes(target):
+    import resource
+
+    stamp, limits = Stamp("a", "b"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with open_results(target, stamp) as results:
+        results.append(1, {"error": "x"})
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            with pytest.raises(CorewiseError, match=r"Cannot write .* finished rows are kept"):
+                results.append(2, {"error": "x" * 100})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with open_results(target, stamp) as results:
+        results.resume(iter([Line(1, ""), Line(2, "")]))
+    assert [row["line"] for row in rows(target)] == [1]
+
+
+def test_a_failed_engine_is_not_recorded_as_bad_lines(batch, target, monkeypatch):
+    monkeypatch.setattr(Runner, "step", lambda *_: 1 / 0)
+    status, _, err = batch()
+    assert (status, target.read_bytes()) == (2, b"")
+    assert err.splitlines()[-1].startswith("error: The engine has failed")
+
+
+def test_the_window_stays_full_behind_a_slow_item_and_is_bounded():
+    in_flight, taken, running, peaks = 3, [], set(), []
+
+    def items():
+        for item in range(100):
+            taken.append(item)
+            yield item
+
+    async def work(item):
+        running.add(item)
+        peaks.append(len(running))
+        for _ in range(1000 if item == 0 else 1):
+            await asyncio.sleep(0)
+        running.remove(item)
+        return len(taken)
+
+    async def collect():
+        return [pair async for pair in in_order(items(), work, in_flight)]
+
+    results = asyncio.run(collect())
+    assert [item for item, _ in results] == list(range(100))
+    assert (max(peaks), results[0][1]) == (in_flight, WINDOW * in_flight)

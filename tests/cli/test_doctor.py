@@ -1,0 +1,53 @@
+import os
+import tempfile
+
+import numpy as np
+
+from corewise import LLM
+from corewise._graph import reference
+from corewise._jit import choose_isa
+from corewise._runtime import detect_topology
+
+
+def verdicts(out):
+    return [line.split()[0] for line in out.split("\n\n")[1].splitlines()]
+
+
+def test_a_healthy_machine_passes_and_nothing_is_left_behind(corewise, tmp_path, monkeypatch):
+    cache, scratch = tmp_path / "cache", tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("COREWISE_CACHE", str(cache))
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    report = corewise("doctor", "--json").json
+    assert [check["passed"] for check in report["self_test"]] == [True] * 4
+    assert (report["isa"], report["threads"]) == (choose_isa().name, detect_topology().threads)
+    assert (report["cache_folder"], report["cache_writable"]) == (str(cache), True)
+    assert [*cache.glob("weights/*"), *scratch.iterdir()] == []
+    assert os.environ["COREWISE_CACHE"] == str(cache)
+
+
+def test_wrong_arithmetic_fails(corewise, monkeypatch):
+    monkeypatch.setitem(reference.ACTIVATIONS, "silu", np.tanh)
+    status, out, _ = corewise("doctor")
+    assert (status, verdicts(out)) == (1, ["FAILED", "ok", "FAILED", "ok"])
+
+
+def test_one_bit_that_depends_on_threads_fails(corewise, monkeypatch, tmp_path):
+    real = LLM.logits
+
+    def logits(self, tokens):
+        result = real(self, tokens)
+        result.view(np.uint32)[0, 0] ^= self._open().engine.runner.team.size == 1
+        return result
+
+    monkeypatch.setattr(LLM, "logits", logits)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("COREWISE_CACHE", str(tmp_path / "file"))
+    status, out, _ = corewise("doctor")
+    assert (status, verdicts(out)) == (1, ["ok", "FAILED", "ok", "FAILED"])
+    assert "not writable" in out
+
+
+def test_an_unknown_instruction_set_is_a_mistake(corewise, monkeypatch):
+    monkeypatch.setenv("COREWISE_ISA", "mmx")
+    assert "'mmx'" in corewise("doctor").refusal
