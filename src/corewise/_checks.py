@@ -3,6 +3,7 @@
 import numbers
 import reprlib
 from collections.abc import Collection
+from contextlib import suppress
 
 from corewise._errors import CorewiseError
 
@@ -25,10 +26,11 @@ def integer(name: str, value: object, low: int, high: int | None = None) -> int:
 
 
 def number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) <= 1e300:  # type: ignore[operator]
-        real = float(value)
-        if (low < real if above_low else low <= real) and real <= high:
-            return real
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            real = float(value)
+            if (low < real if above_low else low <= real) and real <= high:
+                return real
     bounds = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
     raise refusal(name, value, f"a number {bounds}")
 

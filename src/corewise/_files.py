@@ -25,7 +25,7 @@ _MARKS = (
 
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, UTF-16 or UTF-32 as text, without its byte-order mark and with every line ending in LF."""
-    mark, encoding = _detect_encoding(data)
+    mark, encoding = detect_encoding(data)
     try:
         text = data[len(mark) :].decode(encoding)
     except UnicodeDecodeError as error:
@@ -37,7 +37,7 @@ def decode_text(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _detect_encoding(data: bytes) -> tuple[bytes, str]:
+def detect_encoding(data: bytes) -> tuple[bytes, str]:
     """The byte-order mark, if there is one, and the encoding."""
     for mark, encoding in _MARKS:
         if data.startswith(mark):
@@ -90,7 +90,7 @@ def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, 
         raise CorewiseError(f"{name} is empty. Fetch it again.")
     too_deep = CorewiseError(f"{name} nests more than {MAX_JSON_DEPTH} levels deep. Fetch it again.")
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats if unique_keys else None)
+        value = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -102,7 +102,7 @@ def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, 
     return value
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:

@@ -119,7 +119,6 @@ def test_stdin_reads_as_the_argument_does(run, llm, stdin):
         (["Hi", "--raw", "--system", "x"], "--system"),
         (["Hi", "--raw", "--template", "story"], "--template"),
         (["Hi", "--template", "stroy"], "no template 'stroy'"),
-        (["Hi", "--draft", "other", "--speculate", "off"], "--draft"),
         (["Hi", "--speculate", "fast"], "auto, off or a depth"),
         (["Hi", "--weights", "int3"], "int3"),
         (["Hi", "--threads", 0], "threads"),

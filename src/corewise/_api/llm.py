@@ -119,7 +119,7 @@ class LLM:
         n: int | None = None,
         **keywords: Unpack[Keywords],
     ) -> Stream:
-        """Continues a prompt or answers messages, piece by piece. The last has `finish_reason` and `stats`."""
+        """Continues a prompt or answers messages, in pieces. The last has `finish_reason` and `stats`."""
         return Stream(self._prepare_stream(prompt, tools, n, keywords))
 
     async def agenerate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[Keywords]) -> Any:
@@ -214,7 +214,7 @@ def _encode_each(batch: Sequence[Any], encode: Callable[[Any], Encoded]) -> list
         try:
             prompts.append(encode(item))
         except CorewiseError as error:
-            raise type(error)(f"Item {index} of the batch: {error}") from None
+            raise CorewiseError(f"Item {index} of the batch: {error}") from None
     return prompts
 
 

@@ -17,10 +17,6 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 
 
-class PromptTooLong(CorewiseError):
-    """Its own class, so that a chat can answer it by dropping turns."""
-
-
 class Encoded(NamedTuple):
     tokens: list[int]
     is_chat: bool = False
@@ -71,7 +67,7 @@ class Encoder:
         if len(tokens) == 0:
             raise CorewiseError("The prompt is empty. Give the model some text or token ids.")
         if len(tokens) + room > context:
-            raise PromptTooLong(
+            raise CorewiseError(
                 f"The prompt has {len(tokens):,} tokens, and the context holds {context:,}"
                 f"{' with the answer' * room}. Shorten it, or raise max_context if you have lowered it."
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
-from corewise._files import _detect_encoding, _without_repeats, open_regular
+from corewise._files import detect_encoding, open_regular, without_repeats
 
 MAX_LINE_CHARACTERS = 4_000_000
 
@@ -31,7 +31,7 @@ class Line(NamedTuple):
                 f"The line has bytes that are not text at column {place + 1}. Save it as UTF-8."
             )
         try:
-            return json.loads(self.text, object_pairs_hook=_without_repeats)
+            return json.loads(self.text, object_pairs_hook=without_repeats)
         except json.JSONDecodeError as error:
             reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         except RecursionError:
@@ -45,7 +45,7 @@ def read_lines(path: Path) -> Iterator[Line]:
     """The lines that are not blank, in any usual encoding and with any line ending."""
     try:
         with io.BufferedReader(open_regular(path)) as file:
-            _, encoding = _detect_encoding(file.peek())
+            _, encoding = detect_encoding(file.peek())
             with io.TextIOWrapper(file, encoding, "corewise.mark") as text:
                 yield from _lines(text, path)
     except OSError as error:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from corewise._cli.flags import option
-from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
     from corewise._api import LLM
@@ -48,10 +47,7 @@ class ModelFlags:
         call = inspect.signature(LLM).bind(**self._arguments())
         call.apply_defaults()
         checked = inspect.signature(check_settings).parameters
-        settings = check_settings(**{name: call.arguments[name] for name in checked})
-        if self.draft is not None and settings.speculate == "off":
-            raise CorewiseError("--draft does nothing with --speculate off. Leave out one of them.")
-        return settings
+        return check_settings(**{name: call.arguments[name] for name in checked})
 
     def load(self) -> "LLM":
         from corewise._api import LLM

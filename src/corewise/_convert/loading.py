@@ -56,7 +56,9 @@ def load_weights(
             checkpoint, tensors, graph, weights, tokenizer, team, f"Converting {checkpoint.name} to {name}"
         )
         try:
-            store.save(path, weights.block, model=checkpoint.name, weights=name, key=key, threads=team.size)
+            store.save(
+                path, weights.block, model=_label(checkpoint), weights=name, key=key, threads=team.size
+            )
         except OSError as error:
             _log.warning(
                 f"Cannot keep the converted weights in {path.parent} ({error.strerror}), so every load will "
@@ -68,6 +70,12 @@ def load_weights(
 def conversion_bytes(graph: Graph) -> int:
     """The most that conversion needs beside its result: two copies of a matrix, in the widest type."""
     return 2 * 4 * max(math.prod(matrix.padded_shape) for matrix in graph.matrices)
+
+
+def _label(checkpoint: Checkpoint) -> str:
+    """A name that means the same from any working directory."""
+    is_folder = checkpoint.folder.resolve() == Path(checkpoint.name).expanduser().resolve()
+    return str(checkpoint.folder.resolve()) if is_folder else checkpoint.name
 
 
 def _cache_path(checkpoint: Checkpoint, name: str) -> Path:
@@ -126,15 +134,18 @@ def _convert(
     sizes = {matrix: math.prod(matrix.padded_shape) for matrix in graph.matrices}
     layer_weights = sum(size for matrix, size in sizes.items() if not matrix.is_vocabulary)
     with progress(title, sum(sizes.values()) + calibrates * _CALIBRATION_COST * layer_weights) as advance:
+        for gain in graph.gains:
+            out.gain(gain)[:] = read_vector(tensors.read, gain.name)
         energies = {}
         if calibrates:
             sequences = _sequences(checkpoint, tokenizer)
             energies = input_energies(
                 graph, tensors.read, sequences, team, lambda done: advance(_CALIBRATION_COST * done)
             )
-        for gain in graph.gains:
-            out.gain(gain)[:] = read_vector(tensors.read, gain.name)
-        for matrix, size in sizes.items():
+        # In order of use, so that a damaged matrix is named before those whose inputs it has spoilt.
+        for matrix, size in sorted(
+            sizes.items(), key=lambda item: item[0].input.serial if item[0].input else 0
+        ):
             convert_matrix(matrix, out.matrix(matrix), tensors.read, energies.get(matrix), team)
             advance(size)
 

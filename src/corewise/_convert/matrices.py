@@ -16,8 +16,11 @@ from corewise._runtime import Program, Team
 _ENERGY_PARTS = 64
 """A fixed count, so that the sums do not depend on the number of threads."""
 
-_ENERGY_FLOOR = 1e-3
+_INPUT_FLOOR = 1e-3
 """Of the median. A channel that calibration left silent may still speak."""
+
+_WEIGHT_FLOOR = 1e-6
+"""Weights are known exactly, so this only keeps a column of zeros from being divided by."""
 
 
 def convert_matrix(
@@ -95,13 +98,13 @@ def _signed_factors(
     factors = np.ones(padded_width)
     if input_energy is not None:
         check_finite(input_energy, "its output on the calibration text")
-        balance = (_floored(input_energy) / _floored(weight_energy)) ** 0.25
+        balance = (_floored(input_energy, _INPUT_FLOOR) / _floored(weight_energy, _WEIGHT_FLOOR)) ** 0.25
         factors[: len(balance)] = balance / np.median(balance)
     # Fixed signs that look random keep a structured row from collapsing into one of the transform's outputs.
     flips = np.frombuffer(hashlib.shake_128(b"corewise").digest(padded_width), np.uint8) & 1
     return np.where(flips, -factors, factors).astype(np.float32)
 
 
-def _floored(energy: NDArray[np.float64]) -> NDArray[np.float64]:
+def _floored(energy: NDArray[np.float64], share: float) -> NDArray[np.float64]:
     typical = np.median(energy) or energy.mean() or 1.0
-    return np.maximum(energy, _ENERGY_FLOOR * typical)
+    return np.maximum(energy, share * typical)

@@ -56,9 +56,9 @@ def plan_memory(
         )
     most_pages = max(1, int(kv_memory or spare * _CONTEXT_SHARE) // needs.page)
     context = max_context or min(model_context, most_pages * PAGE_TOKENS)
-    if context < (max_context or model_context) and not kv_memory:
+    if context < (max_context or model_context):
         _log.warning(
-            f"There is memory for a context of {context:,} tokens, not {name}'s full {model_context:,}."
+            f"The KV cache has room for a context of {context:,} tokens, not {name}'s full {model_context:,}."
         )
     if kv_memory:
         return Budget(context, most_pages)

@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 from corewise._engine.scheduler import Allowance
 
-_TOKENS_PER_READ = 12
+_TOKENS_PER_READ = 8
 """Until it is measured: about this many tokens' arithmetic takes as long as one read of the weights."""
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
@@ -31,7 +31,7 @@ class DecodeCost:
         return self._level is not None
 
     def seconds(self, tokens: int) -> float:
-        guess = 1 + (tokens - 1) / _TOKENS_PER_READ
+        guess = math.hypot(1, tokens / _TOKENS_PER_READ)  # flat while memory sets the pace, then linear
         return (self._level or 1.0) * guess * self._shape[bisect_left(_SIZES, tokens)]
 
     def observe(self, tokens: int, seconds: float) -> None:

@@ -1,5 +1,6 @@
 """Decides which tokens make up the next step. It sees only lengths and page numbers."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -58,6 +59,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
+        self._seats = math.inf  # how many more may be admitted to the present batch
 
     @property
     def is_idle(self) -> bool:
@@ -74,14 +76,13 @@ class Scheduler(Generic[S]):
         """Sequences, each with the number of its pending tokens to compute."""
         self._make_room()
         if self.limits.static and not self.running:
-            while self._admit():
-                pass
+            self._seats = min(len(self.waiting), self.limits.max_sequences)
         step = [(sequence, 1) for sequence in self.running if sequence.pending == 1]
         prefilling = deque(sequence for sequence in self.running if sequence.pending > 1)
         room = self.limits.max_tokens - len(step)
         budget = allowance.tokens if allowance else room
         # Admitting as late as possible lets a prompt reuse what those before it have computed.
-        while room > 0 and budget > 0 and (prefilling or (not self.limits.static and self._admit())):
+        while room > 0 and budget > 0 and (prefilling or self._admit()):
             sequence = prefilling.popleft() if prefilling else self.running[-1]
             weight = allowance.weight(sequence.computed) if allowance else 1
             count = min(sequence.pending, room, max(1, int(budget / weight)))
@@ -104,11 +105,11 @@ class Scheduler(Generic[S]):
                 self.preemptions += 1
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) == self.limits.max_sequences:
+        if not self.waiting or not self._seats or len(self.running) == self.limits.max_sequences:
             return False
         sequence = self.waiting[0]
         leader = sequence.leader
-        if leader and leader.pages and leader.computed < sequence.first_logit and not self.limits.static:
+        if leader and leader.pages and leader.computed < sequence.first_logit:
             return False
         # A page is left for each running sequence to grow into, or the newcomer would soon be preempted.
         if not self.pool.attach(sequence, sequence.first_logit, spare=len(self.running)):
@@ -116,4 +117,5 @@ class Scheduler(Generic[S]):
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self.running.append(self.waiting.popleft())
+        self._seats -= 1
         return True

@@ -43,7 +43,7 @@ class Reference:
     def _evaluate(self, node: ops.Tensor, *inputs: Floats) -> Floats:
         match node, inputs:
             case ops.Embed(), ():
-                return self._read(node.table.name)[self._tokens].astype(np.float32)
+                return np.asarray(self._read(node.table.name)[self._tokens], np.float32)
             case ops.RmsNorm(), (x,):
                 rms: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + node.eps)
                 return x / rms * self._vector(node.gain)

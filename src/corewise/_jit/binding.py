@@ -37,8 +37,8 @@ class _Layout(NamedTuple):
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> "_Layout":
-        assert array.shape[-1] == 1 or array.strides[-1] == array.itemsize, "the last axis must be dense"
-        return cls(Type.of(array.dtype), array.shape[1:], array.strides)
+        assert array.shape[-1] <= 1 or array.strides[-1] == array.itemsize, "the last axis must be dense"
+        return cls(Type.of(array.dtype), array.shape[1:], (*array.strides[:-1], array.itemsize))
 
 
 @dataclass(frozen=True, eq=False)

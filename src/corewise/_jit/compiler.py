@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class Code:
     """Keeps the machine code mapped."""
 
 
+_serials = count()
 _lock = threading.Lock()
 _loaded: dict[str, Code] = {}
 
@@ -44,7 +46,7 @@ def load(name: str, description: str, trace: Callable[[], Trace]) -> Code:
             if image is None:
                 image = _compile(trace(), key)
                 _write(path, image)
-            _loaded[key] = _link(key, image)
+            _loaded[key] = _link(image)
         return _loaded[key]
 
 
@@ -115,7 +117,9 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler()
 
 
-def _link(key: str, image: bytes) -> Code:
+def _link(image: bytes) -> Code:
     builder = llvm.JITLibraryBuilder().add_object_img(image)
-    library = builder.export_symbol(ENTRY).export_symbol(SCRATCH_BYTES).link(_linker(), key)
+    library = (
+        builder.export_symbol(ENTRY).export_symbol(SCRATCH_BYTES).link(_linker(), f"kernel{next(_serials)}")
+    )
     return Code(library[ENTRY], ctypes.c_int64.from_address(library[SCRATCH_BYTES]).value, library)

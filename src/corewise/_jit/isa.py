@@ -32,6 +32,10 @@ class Isa:
         return str(llvm.get_process_triple()).startswith("x86_64")
 
     @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features
+
+    @property
     def has_dot4(self) -> bool:
         return not self.features.isdisjoint({"avxvnni", "avx512vnni"})
 

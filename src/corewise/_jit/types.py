@@ -1,6 +1,6 @@
 """The types of the kernel language: scalars, and vectors of any length."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +22,7 @@ class Type:
 
     def __getitem__(self, lanes: int) -> "Type":
         """`f32[16]` is a vector of sixteen `f32`."""
-        return replace(self, lanes=lanes)
+        return Type(self.kind, self.bits, lanes)
 
     def __str__(self) -> str:
         """The type as LLVM spells it."""

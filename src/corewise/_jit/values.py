@@ -190,6 +190,6 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c`, rounded once where the instruction set can and twice, always, where it cannot."""
     a, b, c = unify(a, b, c)
-    if "fma" not in target().features:
+    if not target().has_fma:
         return a * b + c
     return intrinsic(a.type, f"llvm.fma.{a.type.suffix}", a, b, c)

@@ -45,6 +45,8 @@ def resize(vector: Value, count: int) -> Value:
 
 
 def split(vector: Value, parts: int) -> list[Value]:
+    if parts == 1:
+        return [vector]
     size = vector.type.lanes // parts
     return [shuffle(vector, range(part * size, (part + 1) * size)) for part in range(parts)]
 

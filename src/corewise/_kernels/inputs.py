@@ -21,7 +21,7 @@ from corewise._jit import (
     var,
     zeros,
 )
-from corewise._kernels.rows import load_padded, peak, rotate, spans
+from corewise._kernels.rows import byte_scale, load_padded, magnitude_bits, rotate, spans
 from corewise._quant import WeightFormat
 from corewise._runtime import Member, Spec, kernel, round_up
 
@@ -104,10 +104,10 @@ def _inverse_rms(row: Array, width: int, eps: float) -> Value:
 
 
 def _quantize(out: Prepared[Array], token: Value, row: Array) -> None:
-    peaks = var(zeros(f32, WIDTH_MULTIPLE))
+    peaks = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
-        peaks.set(maximum(abs(row[lanes(start, WIDTH_MULTIPLE)]), peaks))
-    scale = peak([peaks.get()]) * (1 / 127)
+        peaks.set(maximum(magnitude_bits(row[lanes(start, WIDTH_MULTIPLE)]), peaks))
+    scale = byte_scale(peaks.get())
     inverse = 1.0 / scale
     sums = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
@@ -117,7 +117,5 @@ def _quantize(out: Prepared[Array], token: Value, row: Array) -> None:
         sums.set(sums + codes)
         if target().prefers_dot2:
             out.group_totals[slab, token, place // WIDTH_MULTIPLE] = total(codes)
-    # A row that holds a NaN or an infinity must say so, though no byte can.
-    first = row[0]
-    out.scales[token] = scale + (first - first)
+    out.scales[token] = scale
     out.totals[token] = total(sums)

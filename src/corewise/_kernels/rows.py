@@ -13,6 +13,7 @@ from corewise._jit import (
     f32,
     fma,
     i8,
+    i32,
     lanes,
     largest,
     loop,
@@ -79,13 +80,18 @@ def rotate(row: Array) -> None:
             row[place] = vector
 
 
-def peak(vectors: Sequence[Value]) -> Value:
-    """The largest magnitude, and never zero."""
-    return maximum(largest(reduce(maximum, map(abs, vectors))), TINY)
+def magnitude_bits(x: Value) -> Value:
+    """Magnitudes order as their bits do, with a NaN above all, so a broken row gets a scale that shows it."""
+    return abs(x).view(i32)
+
+
+def byte_scale(peaks: Value) -> Value:
+    """The scale that takes the largest of these `magnitude_bits` to 127. Never zero."""
+    return maximum(largest(peaks), constant(f32, TINY).view(i32)).view(f32) * (1 / 127)
 
 
 def to_bytes(vectors: Sequence[Value]) -> tuple[list[Value], Value]:
     """Vectors of `i8` within ±127, and the scale that restores them."""
-    scale = peak(vectors) * (1 / 127)
+    scale = byte_scale(reduce(maximum, map(magnitude_bits, vectors)))
     inverse = 1.0 / scale
     return [nearest(x * inverse).to(i8) for x in vectors], scale

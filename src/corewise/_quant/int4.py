@@ -43,7 +43,7 @@ from corewise._jit import (
     zeros,
 )
 from corewise._quant.base import PANEL, Inputs, Stored, Sums
-from corewise._quant.int8 import CENTRE, TINY, ByteFormat, interleave, row_peaks
+from corewise._quant.int8 import CENTRE, ByteFormat, interleave, row_peaks
 from corewise._runtime import Spec
 
 _GROUP = 32
@@ -70,9 +70,9 @@ class Int4(ByteFormat):
 
     def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
         scales = row_peaks(columns) / 127.0
+        stored["scales"][panel, :] = scales
         inverse = 1.0 / scales
         ideal = scratch(f32, _GROUP, PANEL)  # the bytes that a group would like to be
-        ideal_energy, shared_energy = var(zeros(f32)), var(zeros(f32))
         for group in loop(columns.length // _GROUP):
             for i in loop(_GROUP):
                 ideal[i, :] = fma(columns[group * _GROUP + i, :], inverse, CENTRE)
@@ -80,17 +80,11 @@ class Int4(ByteFormat):
             stored["grids"][panel, group, :] = ((step - 1) | (shift << 4)).to(u8)
             spacing, offset = step.to(f32), _offset(step, shift).to(f32)
             for vector in loop(4):
-                wanted = [ideal[8 * vector + i, :] for i in range(8)]
-                codes = [clamp(rounded((w - offset) / spacing), 0.0, 15.0) for w in wanted]
-                nibbles = [nearest(code) for code in codes]
+                wanted = [(ideal[8 * vector + i, :] - offset) / spacing for i in range(8)]
+                nibbles = [nearest(clamp(code, 0.0, 15.0)) for code in wanted]
                 stored["codes"][panel, group, vector, :] = interleave(nibbles[:4]) | (
                     interleave(nibbles[4:]) << 4
                 )
-                for w, code in zip(wanted, codes, strict=True):
-                    ideal_energy.set(fma(w - CENTRE, w - CENTRE, ideal_energy))
-                    shared_energy.set(fma(w - CENTRE, fma(code, spacing, offset - CENTRE), shared_energy))
-        # Clipping shrinks a row a little. Undoing that leaves an error that is orthogonal to the row.
-        stored["scales"][panel, :] = scales * ideal_energy / maximum(shared_energy, TINY)
 
     def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
         grids = stored["grids"][panel, group, :].to(i32)

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+
+.PHONY: run test lint test-reference benchmark
+
+run: .venv/.with-
+	$(BIN)/corewise run $(MODEL)
+
+test: .venv/.with-test
+	$(BIN)/pytest
+
+lint: .venv/.with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-reference: .venv/.with-test .venv/.with-reference
+	$(BIN)/pytest -m reference
+
+benchmark: .venv/.with-reference .venv/.with-benchmarks
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installs the project with the extra that the file's name ends in.
+.venv/.with-: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

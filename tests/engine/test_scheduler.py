@@ -1,0 +1,163 @@
+"""The scheduler and the page pool, against a simulated cache that remembers what was written where."""
+
+import random
+
+import pytest
+
+from corewise._engine.pages import PagePool, Scope
+from corewise._engine.scheduler import Allowance, Limits, Scheduler, Sequence
+from corewise._kernels import PAGE_TOKENS
+
+
+class Simulation:
+    """A slot holds a hash of its sequence's scope and tokens so far, as real keys depend on all of them."""
+
+    def __init__(self, pages, limits):
+        self.pool = PagePool(pages)
+        self.scheduler = Scheduler(self.pool, limits)
+        self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.lengths, self.finished, self.computed = {}, [], 0
+
+    def add(self, tokens, new_tokens, scope, leader=None):
+        sequence = Sequence(list(tokens), scope, first_logit=len(tokens) - 1, leader=leader)
+        self.lengths[sequence] = len(tokens) + new_tokens
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self, allowance=None, refused_drafts=0):
+        step = self.scheduler.schedule(allowance)
+        assert step
+        assert sum(count for _, count in step) <= self.scheduler.limits.max_tokens
+        assert len(self.scheduler.running) <= self.scheduler.limits.max_sequences
+        for source, destination in self.pool.take_copies():
+            self.memory[destination] = list(self.memory[source])
+        for sequence, count in step:
+            drafts = refused_drafts if count == sequence.pending else 0
+            drafts *= self.pool.grow(sequence, sequence.computed + count + drafts)
+            self._compute(sequence, sequence.tokens[: sequence.computed + count] + [-1] * drafts)
+        for sequence, count in step:
+            self._commit(sequence, count)
+        return step
+
+    def run(self):
+        while not self.scheduler.is_idle:
+            self.step()
+
+    def _compute(self, sequence, tokens):
+        state = id(sequence.scope)
+        for position, token in enumerate(tokens):
+            state, page = hash((state, token)), self.memory[sequence.pages[position // PAGE_TOKENS]]
+            if position < sequence.computed:
+                assert page[position % PAGE_TOKENS] == state, (
+                    "a sequence would read keys that are not its own"
+                )
+            else:
+                page[position % PAGE_TOKENS] = state
+                self.computed += 1
+
+    def _commit(self, sequence, count):
+        self.scheduler.advance(sequence, count)
+        if not sequence.pending:
+            sequence.tokens.append(sum(sequence.tokens[-3:]) % 3)
+        if len(sequence.tokens) == self.lengths[sequence]:
+            self.scheduler.remove(sequence)
+            self.finished.append(sequence)
+        else:
+            self.pool.publish(sequence, partial=count > 1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(seed):
+    dice = random.Random(seed)
+    pages, tokens = dice.randint(5, 9), dice.choice([8, 50, 512])
+    world = Simulation(pages, Limits(tokens, dice.randint(2, 8), static=seed % 5 == 0))
+    stems, scopes = [[dice.randrange(3) for _ in range(200)] for _ in range(2)], [Scope(), Scope()]
+    arrivals, cancelled = 25, []
+    for _ in range(20_000):
+        if arrivals and (world.scheduler.is_idle or dice.random() < 0.1):
+            arrivals -= 1
+            prompt = dice.choice(stems)[: dice.choice([1, 63, 64, 65, 128, 190])] + [7] * dice.randrange(3)
+            scope = dice.choice([*scopes, Scope(retains=False)])
+            leader = world.add(prompt, dice.randint(1, 120), scope)
+            for _ in range(dice.choice([0, 0, 2])):
+                world.add(prompt, dice.randint(1, 120), scope, leader)
+        if not world.scheduler.is_idle and dice.random() < 0.01:
+            cancelled.append(dice.choice([*world.scheduler.running, *world.scheduler.waiting]))
+            world.scheduler.remove(cancelled[-1])
+        if not world.scheduler.is_idle:
+            world.step(dice.choice([None, Allowance(20, 100)]), refused_drafts=dice.choice([0, 0, 5]))
+        elif not arrivals:
+            break
+    assert set(world.finished) == set(world.lengths) - set(cancelled)
+    assert world.pool.available == pages
+    assert not any(world.pool._holders)
+    assert sorted([*world.pool._free, *world.pool._idle]) == list(range(pages))
+    assert world.pool._entries.keys() == world.pool._idle.keys()
+
+
+def test_the_youngest_is_preempted_and_still_finishes():
+    world = Simulation(4, Limits(512, 4))
+    old, young = (world.add([tag] * 10, 200, Scope()) for tag in (1, 2))
+    world.run()
+    assert world.finished == [old, young]
+    assert world.scheduler.preemptions == 1
+
+
+def test_prefixes_match_to_the_token_and_only_within_a_scope():
+    world, scope, text = Simulation(32, Limits(512, 4)), Scope(), list(range(200))
+    cached = []
+    for prompt, where in [
+        (text, scope),
+        (text, scope),
+        ([*text[:130], 5, 5], scope),
+        (text[1:], scope),
+        (text, Scope()),
+    ]:
+        sequence = world.add(prompt, 1, where)
+        world.run()
+        cached.append(sequence.cached_tokens)
+    assert cached == [0, 199, 130, 0, 0]
+
+
+@pytest.mark.parametrize(("tag", "left"), [(1, 128), (2, 64)])
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end(tag, left):
+    world, scope = Simulation(6, Limits(512, 1)), Scope()
+
+    def cached(tag, length=128):
+        sequence = world.add([tag] * length + [0], 1, scope)
+        world.run()
+        return sequence.cached_tokens
+
+    assert [cached(1), cached(2), cached(1)] == [0, 0, 128]
+    cached(3, 64)
+    assert cached(tag) == left
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_samples_share_their_prompt_even_with_no_cache(static):
+    world, scope = Simulation(16, Limits(512, 8, static)), Scope(retains=False)
+    leader = world.add(range(600), 5, scope)
+    followers = [world.add(range(600), 5, scope, leader) for _ in range(3)]
+    world.run()
+    assert [follower.cached_tokens for follower in followers] == [599] * 3
+    assert world.computed == 600 + 3 + 4 * 4
+    assert len(world.pool._free) == 16
+
+
+def test_decoding_goes_on_beside_a_long_prompt_whose_chunks_shrink_with_depth():
+    world = Simulation(80, Limits(512, 4))
+    stream = world.add([1], 500, Scope())
+    world.step()
+    long = world.add(range(4000), 1, Scope())
+    steps = [dict(world.step(Allowance(100, 2000))) for _ in range(60)]
+    assert all(step[stream] == 1 for step in steps)
+    assert (steps[0][long], steps[-1][long]) == (100, 38)
+
+
+def test_a_static_batch_admits_nobody_until_it_has_finished():
+    world = Simulation(16, Limits(512, 4, static=True))
+    first = [world.add([tag], tag, Scope()) for tag in (2, 4)]
+    world.step()
+    late = world.add([9], 1, Scope())
+    world.run()
+    assert world.finished == [*first, late]

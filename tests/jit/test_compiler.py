@@ -1,0 +1,116 @@
+"""The choice of instruction set, and the cache of compiled kernels."""
+
+import platform
+
+import numpy as np
+import pytest
+
+from corewise import CorewiseError
+from corewise import _jit as jit
+from corewise._jit import ISAS, compiler
+from corewise._jit import isa as isa_module
+
+
+def fill(out, *, number):
+    for index in jit.loop(out.length):
+        out[index] = number
+
+
+def filled(number):
+    out = np.zeros(3, np.int64)
+    jit.bind(fill, ISAS["generic"], out, number=number)()
+    return out.tolist()
+
+
+@pytest.fixture
+def restart(tmp_path, monkeypatch):
+    """Forgets what is loaded, as a new process would have. Its `compiled` lists what had to be compiled."""
+    monkeypatch.setenv("COREWISE_CACHE", str(tmp_path / "cache"))
+    compile_image = compiler._compile
+
+    def forget():
+        monkeypatch.setattr(compiler, "_loaded", {})
+        forget.compiled = []
+
+    monkeypatch.setattr(
+        compiler, "_compile", lambda *given: forget.compiled.append(1) or compile_image(*given)
+    )
+    forget()
+    return forget
+
+
+def test_a_second_process_compiles_nothing(restart):
+    assert (filled(1), filled(2), filled(1)) == ([1] * 3, [2] * 3, [1] * 3)
+    assert len(restart.compiled) == 2
+    restart()
+    assert (filled(1), filled(2)) == ([1] * 3, [2] * 3)
+    assert not restart.compiled
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "empty", "swap"])
+def test_a_damaged_object_is_compiled_again(restart, tmp_path, damage):
+    filled(1)
+    (path,) = (tmp_path / "cache/kernels").iterdir()
+    filled(2)
+    (other,) = set((tmp_path / "cache/kernels").iterdir()) - {path}
+    good = path.read_bytes()
+    flipped = good[:70] + bytes([good[70] ^ 1]) + good[71:]
+    path.write_bytes({"flip": flipped, "cut": good[:100], "empty": b"", "swap": other.read_bytes()}[damage])
+    restart()
+    assert filled(1) == [1] * 3
+    assert path.read_bytes() == good
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(restart, tmp_path):
+    (tmp_path / "cache").write_text("a file, where the folder should be")
+    assert filled(5) == [5] * 3
+
+
+def dotting(sums, u, s):
+    sums[0, :] = jit.dot4(sums[0, :], u[0, :], s[0, :])
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="x86 only")
+@pytest.mark.parametrize(
+    ("name", "wanted", "banned"),
+    [
+        ("generic", "xmm", ["ymm", "zmm", "vp"]),
+        ("avx2", "vpmaddwd\t%ymm", ["zmm", "vpdpbusd"]),
+        ("avxvnni", "{vex}\tvpdpbusd", ["zmm"]),
+        ("avx512", "vpmaddwd\t%zmm", ["vpdpbusd"]),
+        ("avx512vnni", "vpdpbusd", ["ymm"]),
+    ],
+)
+def test_each_set_uses_its_own_instructions_and_no_later_ones(name, wanted, banned):
+    arrays = np.zeros((1, 16), np.int32), np.zeros((1, 64), np.uint8), np.zeros((1, 64), np.int8)
+    text = jit.assembly(jit.trace(dotting, ISAS[name], *arrays))
+    assert wanted in text
+    assert not [word for word in banned if word in text]
+
+
+AVX2 = {"avx", "avx2", "fma", "f16c"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+
+
+@pytest.mark.parametrize(
+    ("features", "chosen"),
+    [
+        (set(), "generic"),
+        (AVX2 - {"fma"}, "generic"),
+        (AVX2, "avx2"),
+        (AVX2 | {"avxvnni"}, "avxvnni"),
+        (AVX512, "avx512"),
+        (AVX512 | {"avx512vnni", "avxvnni"}, "avx512vnni"),
+    ],
+)
+def test_the_fastest_usable_set_is_chosen(monkeypatch, features, chosen):
+    monkeypatch.setattr(isa_module, "host_features", lambda: frozenset(features))
+    assert jit.choose_isa().name == chosen
+
+
+@pytest.mark.parametrize(("name", "message"), [("avx512", "lacks avx512bw"), ("mmx", "no kernels")])
+def test_a_set_that_cannot_run_here_is_refused(monkeypatch, name, message):
+    monkeypatch.setattr(isa_module, "host_features", lambda: frozenset(AVX2))
+    monkeypatch.setenv("COREWISE_ISA", name)
+    with pytest.raises(CorewiseError, match=f"{message}.*generic, avx2"):
+        jit.choose_isa()

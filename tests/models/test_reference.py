@@ -1,0 +1,58 @@
+"""Live comparisons with transformers."""
+
+import numpy as np
+import pytest
+
+from corewise import LLM
+from corewise._api.assembly import Model
+from corewise._convert.calibration import calibration_sequences
+from support.models import kl_divergence, write_model
+from support.stored_logits import MODELS, PATH, POSITIONS, TOKENS, transformers_logits
+
+pytestmark = pytest.mark.reference
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_stored_logits_are_transformers_own(tmp_path, name):
+    live = transformers_logits(write_model(tmp_path, **MODELS[name]), TOKENS)
+    assert abs(live[POSITIONS] - np.load(PATH)[name]).max() < 1e-4
+
+
+@pytest.fixture(scope="module")
+def exact():
+    with LLM(SMOL, weights="fp32", kv="fp32") as llm:
+        yield llm
+
+
+def test_smollm_in_fp32_over_2000_tokens(exact):
+    passages = calibration_sequences(Model.open(SMOL).tokenizer, None, 256)
+    tokens = [token for passage in [*passages, *reversed(passages), *passages] for token in passage][:2000]
+    assert len(tokens) == 2000
+    assert kl_divergence(transformers_logits(SMOL, tokens), exact.logits(tokens)) < 1e-8
+
+
+def test_smollm_gives_the_same_greedy_text(exact):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(SMOL),
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
+    )
+    inputs = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    for penalty in (1.0, 1.3):
+        ids = model.generate(**inputs, max_new_tokens=64, do_sample=False, repetition_penalty=penalty)
+        theirs = ids[0, inputs["input_ids"].shape[1] :].tolist()
+        ours = exact.chat(QUESTION, max_tokens=64, temperature=0, repetition_penalty=penalty)
+        assert ours.token_ids == theirs
+        assert ours.text == tokenizer.decode(theirs, skip_special_tokens=True)
+
+
+def test_smollm_at_the_defaults_stays_close_on_its_own_answer(exact):
+    prompt = exact._encoder.chat(QUESTION, None, 100).tokens
+    tokens = prompt + exact.generate(prompt, max_tokens=200, temperature=0, ignore_eos=True).token_ids
+    with LLM(SMOL) as llm:
+        assert kl_divergence(exact.logits(tokens)[len(prompt) :], llm.logits(tokens)[len(prompt) :]) < 0.07

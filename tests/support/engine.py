@@ -1,0 +1,52 @@
+"""Looking inside a running engine."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+from corewise._api.prompts import Encoded
+from corewise._api.streams import Stream
+
+
+def engine_of(llm):
+    return llm._submitter.engine
+
+
+def start_watched(llm, prompt, **keywords):
+    """Starts a request. Returns a function that waits for its output and the logits behind each token."""
+    rows = {}
+
+    def keep(position, logits):
+        assert position not in rows
+        rows[position] = logits.copy()
+
+    stream = Stream(llm._submitter.prepare(llm, [Encoded(prompt)], keywords, started=0, on_logits=keep))
+    return lambda: (stream._outputs()[0], [rows[position] for position in sorted(rows)])
+
+
+@contextmanager
+def held(llm):
+    """Keeps the engine from finishing a step, so that what is submitted meanwhile finds it busy."""
+    with engine_of(llm).runner.team._lock:
+        yield
+
+
+@contextmanager
+def recorded_steps(llm, monkeypatch):
+    """A list that gains each step's batch."""
+    batches, runner = [], engine_of(llm).runner
+    step = runner.step
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "step", lambda batch, draws: batches.append(batch) or step(batch, draws))
+        yield batches
+
+
+def corewise_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("corewise-")}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)

@@ -1,0 +1,51 @@
+"""Running one kernel at a time, between guard bytes."""
+
+import numpy as np
+
+from corewise._runtime import Program
+
+_GUARD_BYTES = 256
+_GUARD = 0xA5
+
+
+class Guarded:
+    """Hands out arrays with a pattern on either side, and checks that kernels have left it alone."""
+
+    def __init__(self):
+        self._blocks = []
+
+    def zeros(self, shape, dtype=np.float32):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        block = np.full(size + 2 * _GUARD_BYTES, _GUARD, np.uint8)
+        block[_GUARD_BYTES:-_GUARD_BYTES] = 0
+        self._blocks.append(block)
+        return block[_GUARD_BYTES:-_GUARD_BYTES].view(dtype).reshape(shape)
+
+    def copy(self, array):
+        result = self.zeros(array.shape, array.dtype)
+        result[...] = array
+        return result
+
+    def allocate(self, specs):
+        return {name: self.zeros(spec.shape, spec.type.dtype) for name, spec in specs.items()}
+
+    def check(self):
+        for block in self._blocks:
+            assert (block[:_GUARD_BYTES] == _GUARD).all(), "a kernel wrote before an array"
+            assert (block[-_GUARD_BYTES:] == _GUARD).all(), "a kernel wrote past an array"
+
+
+def launch(team, kernel, *arguments, **constants):
+    team.run(Program([kernel.bind(team.isa, *arguments, **constants)]))
+
+
+def counted(count):
+    return np.array([count], np.int64)
+
+
+def hadamard_matrix(width):
+    """Block-diagonal and not normalised, as the kernels rotate."""
+    block = np.ones((1, 1))
+    while len(block) < 256 and width % (2 * len(block)) == 0:
+        block = np.block([[block, block], [block, -block]])
+    return np.kron(np.eye(width // len(block)), block)
