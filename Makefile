@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test lint test-reference benchmark
+.PHONY: run test lint test-arm test-reference benchmark
 
 run: .venv/.with-
 	$(BIN)/corewise run $(MODEL)
@@ -15,6 +15,9 @@ lint: .venv/.with-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-arm: .venv/.with-test
+	$(BIN)/pytest -m arm
 
 test-reference: .venv/.with-test .venv/.with-reference
 	$(BIN)/pytest -m reference

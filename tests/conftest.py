@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 
 from corewise import LLM
-from corewise._jit import ISAS, host_isas
-from corewise._runtime import Team, detect_topology
-from support.kernels import Guarded
+from corewise._jit import ISAS
+from corewise._runtime import Team, detect_topology, host_isas
+from support.kernels import TARGETS, Guarded, runnable
 from support.models import write_model
+from support.qemu import QemuTeam
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,15 +33,22 @@ def llm(tiny_model, cache_folder):
         yield loaded
 
 
-@pytest.fixture(scope="session", params=ISAS)
+@pytest.fixture(scope="session", params=[isa.name for isa in host_isas()])
+def host_isa(request):
+    return runnable(request.param)
+
+
+@pytest.fixture(scope="session", params=TARGETS)
 def isa(request):
-    if ISAS[request.param] not in host_isas():
-        pytest.skip(f"this CPU lacks {request.param}")
-    return ISAS[request.param]
+    """Every instruction set: this CPU's, AMX in emulation, and with `-m arm`, Arm's under QEMU."""
+    return runnable(request.param)
 
 
 @pytest.fixture
 def team(isa):
+    if isa.triple != ISAS["generic"].triple:
+        yield QemuTeam(isa)
+        return
     with Team(isa, detect_topology(), threads=3) as started:
         yield started
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._api import LLM, AsyncStream, Logprob, Output, Piece, Stats, Stream
+    from corewise._api import LLM, AsyncStream, Logprob, Output, Piece, Profile, Stats, Stream
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "AsyncStream", "CorewiseError", "Logprob", "Output", "Piece", "Stats", "Stream"]
+__all__ = ["LLM", "AsyncStream", "CorewiseError", "Logprob", "Output", "Piece", "Profile", "Stats", "Stream"]
 
 
 def __getattr__(name: str) -> Any:

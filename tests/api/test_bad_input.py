@@ -179,6 +179,8 @@ def test_a_model_too_large_is_refused_with_the_sizes_before_its_weights_are_read
         CorewiseError, match=r"needs [\d.]+ GB of memory \(1.5 GB of weights.*1.0 GB is available"
     ):
         LLM(tmp_path, weights="fp32")
+    with pytest.raises(CorewiseError, match="1,000,000 inputs, and int4 sums hold 131,072"):
+        LLM(tmp_path)
 
 
 @pytest.mark.parametrize(

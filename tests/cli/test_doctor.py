@@ -5,8 +5,7 @@ import numpy as np
 
 from corewise import LLM
 from corewise._graph import reference
-from corewise._jit import choose_isa
-from corewise._runtime import detect_topology
+from corewise._runtime import choose_isa, detect_topology
 
 
 def verdicts(out):

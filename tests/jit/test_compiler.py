@@ -1,14 +1,12 @@
-"""The choice of instruction set, and the cache of compiled kernels."""
+"""The cache of compiled kernels, and the instructions that each set is compiled to."""
 
 import platform
 
 import numpy as np
 import pytest
 
-from corewise import CorewiseError
 from corewise import _jit as jit
 from corewise._jit import ISAS, compiler
-from corewise._jit import isa as isa_module
 
 
 def fill(out, *, number):
@@ -86,31 +84,3 @@ def test_each_set_uses_its_own_instructions_and_no_later_ones(name, wanted, bann
     text = jit.assembly(jit.trace(dotting, ISAS[name], *arrays))
     assert wanted in text
     assert not [word for word in banned if word in text]
-
-
-AVX2 = {"avx", "avx2", "fma", "f16c"}
-AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-
-
-@pytest.mark.parametrize(
-    ("features", "chosen"),
-    [
-        (set(), "generic"),
-        (AVX2 - {"fma"}, "generic"),
-        (AVX2, "avx2"),
-        (AVX2 | {"avxvnni"}, "avxvnni"),
-        (AVX512, "avx512"),
-        (AVX512 | {"avx512vnni", "avxvnni"}, "avx512vnni"),
-    ],
-)
-def test_the_fastest_usable_set_is_chosen(monkeypatch, features, chosen):
-    monkeypatch.setattr(isa_module, "host_features", lambda: frozenset(features))
-    assert jit.choose_isa().name == chosen
-
-
-@pytest.mark.parametrize(("name", "message"), [("avx512", "lacks avx512bw"), ("mmx", "no kernels")])
-def test_a_set_that_cannot_run_here_is_refused(monkeypatch, name, message):
-    monkeypatch.setattr(isa_module, "host_features", lambda: frozenset(AVX2))
-    monkeypatch.setenv("COREWISE_ISA", name)
-    with pytest.raises(CorewiseError, match=f"{message}.*generic, avx2"):
-        jit.choose_isa()

@@ -6,6 +6,7 @@ import pytest
 
 from corewise import _jit as jit
 from corewise._jit import bf16, f16, f32, i32, loop
+from support.qemu import run_once
 
 OPERATIONS = {
     "arithmetic": lambda a, b: (a + b) * a - b / (abs(a) + 1.0) + (2.0 - -a),
@@ -28,6 +29,9 @@ OPERATIONS = {
     "dot2_words": jit.dot2_words,
     "dot4": jit.dot4,
     "dot4_signed": jit.dot4_signed,
+    "dot8": jit.dot8,
+    "dot2_bf16": jit.dot2_bf16,
+    "to_bf16": jit.to_bf16,
     "total": jit.total,
     "largest": jit.largest,
     "smallest": jit.smallest,
@@ -44,7 +48,7 @@ def rowwise(out, operands, *, operation):
 
 def apply(isa, operation, *operands, dtype=None, width=16):
     out = np.zeros((len(operands[0]), width), dtype or operands[0].dtype)
-    jit.bind(rowwise, isa, out, operands, operation=operation)()
+    run_once(isa, jit.bind(rowwise, isa, out, operands, operation=operation))
     return out
 
 
@@ -143,6 +147,28 @@ def test_dot4_is_exact_where_pairs_would_saturate(isa, random):
     assert np.array_equal(apply(isa, "dot4_signed", sums, a, b), sums + products(a, b, 4))
 
 
+def test_dot8(isa, random):
+    u, s = with_extremes(random, [0, 255], np.uint8), with_extremes(random, [-128, 127], np.int8)
+    sums = random.integers(-(10**6), 10**6, (len(u), 16), np.int32)
+    wanted = np.einsum("nik,njk->nij", u.reshape(-1, 2, 8).astype(int), s.reshape(-1, 2, 8)).reshape(-1, 16)
+    assert np.array_equal(apply(isa, "dot8", sums, u, s), sums + wanted)
+
+
+def test_dot2_bf16_adds_the_odd_product_first(isa, random):
+    sums, (a, b) = (
+        random.standard_normal((99, 16), np.float32),
+        random.standard_normal((2, 99, 32)).astype(ml_dtypes.bfloat16),
+    )
+    exact = a.astype(np.float32) * b.astype(np.float32)
+    assert np.array_equal(apply(isa, "dot2_bf16", sums, a, b), sums + exact[:, 1::2] + exact[:, ::2])
+
+
+def test_to_bf16_lets_a_broken_number_through(isa):
+    x = rows([np.inf, -np.inf, np.nan, 1.00390625, 1.01171875])
+    rounded = apply(isa, "to_bf16", x, dtype=ml_dtypes.bfloat16)[0, :5].astype(np.float32)
+    assert np.array_equal(rounded, [np.inf, -np.inf, np.nan, 1, 1.015625], equal_nan=True)
+
+
 def test_dot2(isa, random):
     u, s = with_extremes(random, [0, 128], np.uint8), with_extremes(random, [-128, 127], np.int8)
     assert np.array_equal(apply(isa, "dot2", u, s, dtype=np.int16, width=32), products(u, s, 2))
@@ -187,5 +213,5 @@ def transposing(out, square):
 def test_transpose(isa):
     square = np.arange(256, dtype=np.float32).reshape(16, 16)
     out = np.zeros_like(square)
-    jit.bind(transposing, isa, out, square)()
+    run_once(isa, jit.bind(transposing, isa, out, square))
     assert np.array_equal(out, square.T)

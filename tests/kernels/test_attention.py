@@ -11,6 +11,7 @@ from corewise._graph import Capacity, Span, ops
 from corewise._graph.batch import BatchArrays
 from corewise._graph.reference import _attention
 from corewise._graph.rope import rope_angles
+from corewise._jit import ISAS
 from corewise._kernels import KV_FORMATS, Heads
 from corewise._runtime import Spec
 from support.kernels import counted, launch
@@ -35,6 +36,7 @@ class Layer:
         self.cache = guarded.allocate(
             {n: Spec(s.type, (PAGES, heads.num_kv_heads, *s.shape)) for n, s in layout}
         )
+        self.meeting = kernels.Meeting(**guarded.allocate(kernels.meeting_layout(team.size)))
         self.angles = rope_angles(ROPE, heads.head_dim, range(CONTEXT))
         self.width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         stale = np.full((512, self.width), 1e30, np.float32)
@@ -53,19 +55,17 @@ class Layer:
         batch.fill([Span([0] * len(rows), position, list(pages), 0) for rows, position, pages in chunks])
         qkv = np.concatenate([rows for rows, _, _ in chunks])
         out = self.guarded.zeros((len(qkv), self.heads.num_heads * self.heads.head_dim))
-        shape = {"heads": self.heads, "format": self.format}
-        launch(
-            self.team,
-            kernels.store_kv,
-            self.cache,
+        arguments = (
+            out,
             qkv,
             counted(len(qkv)),
+            self.cache,
             batch.placement,
             self.angles,
-            **shape,
+            batch.blocks,
+            self.meeting,
         )
-        arguments = out, qkv, self.cache, batch.placement, batch.blocks, batch.block_count, self.angles
-        launch(self.team, kernels.attend, *arguments, **shape, scale=0.2, max_pages=16)
+        launch(self.team, kernels.attend, *arguments, heads=self.heads, format=self.format, scale=0.2)
         return out
 
     def expected(self, qkv):
@@ -78,6 +78,8 @@ class Layer:
 
 @pytest.mark.parametrize(("name", "heads"), CASES, ids=str)
 def test_attention_matches_numpy_and_no_chunking_or_neighbour_changes_a_bit(team, guarded, name, heads):
+    if heads.num_heads > 6 and team.isa.is_arm and not ISAS["generic"].is_arm:
+        pytest.skip("too slow under QEMU")
     layer, random = Layer(team, guarded, name, heads), np.random.default_rng(2)
     qkv, other = random.standard_normal((2, CONTEXT, layer.width), np.float32)
     whole = layer.step([(qkv, 0, [9, 2, 14, 0, 5, 11, 7, 1, 12, 3, 8])])
@@ -86,7 +88,7 @@ def test_attention_matches_numpy_and_no_chunking_or_neighbour_changes_a_bit(team
     assert abs(whole - wanted).max() <= 8 * ERRORS[name]
 
     layer = Layer(team, guarded, name, heads)
-    cuts = [0, 1, 2, 5, 63, 64, 65, 130, 131, 511, 512, 513, 520, 699, 700]
+    cuts = [0, 1, 2, 5, 63, 64, 65, 130, 131, 511, 513, 514, 520, 699, 700]
     for step, (start, stop) in enumerate(pairwise(cuts)):
         neighbour = other[step : step + 1], step, [15]
         chunk = layer.step([neighbour, (qkv[start:stop], start, range(11))])[1:]

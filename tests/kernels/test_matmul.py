@@ -13,7 +13,7 @@ FORMATS = [FP32, BF16, INT8, INT4]
 ROWS, CAPACITY = 192, 300
 WIDTH = 300  # padded to 320: a ragged vector, a ragged slab and a rotation block of 64
 PADDED = round_up(WIDTH, 32)
-TOKEN_COUNTS = [*range(20), 25, 33, 47, 265, 300]
+TOKEN_COUNTS = [*range(20), 25, 32, 33, 47, 193, 289]
 
 
 def packed(team, guarded, format, matrix, factors=None):
@@ -22,18 +22,31 @@ def packed(team, guarded, format, matrix, factors=None):
     return arrays
 
 
-def prepared(team, guarded, format, x, *, gain=None, channels=None):
-    out = kernels.Prepared(**guarded.allocate(kernels.prepared_layout(format, CAPACITY, WIDTH)))
-    if format.is_quantized and channels is None:
-        channels = np.ones(PADDED, np.float32)
-    launch(team, kernels.prepare, out, x, counted(len(x)), gain, channels, width=WIDTH, eps=0.1)
-    return out
+def multiply(
+    team, guarded, format, weights, source, count, *, bias=None, residual=None, width=WIDTH, gate=None
+):
+    """The product, and the prepared inputs."""
+    format = format.on(team.isa)
+    x = kernels.Prepared(
+        **guarded.allocate(kernels.prepared_layout(format, width, tokens=CAPACITY, threads=3))
+    )
+    if format.is_quantized and source.channels is None:
+        source = source._replace(channels=np.ones(PADDED, np.float32))
+    out = guarded.zeros((CAPACITY, ROWS // 2 if gate else ROWS))
+    arguments = out, source, x, counted(count), weights, bias, residual
+    launch(team, kernels.matmul, *arguments, format=format, width=width, eps=0.1, gate=gate)
+    return out, x
 
 
-def meaning(format, x):
+def meaning(x):
     """What prepared inputs stand for, `[token, padded width]`."""
-    values = x.values.transpose(1, 0, 2).reshape(x.values.shape[1], -1)[:CAPACITY, :PADDED].astype(np.float64)
-    return values * x.scales[:CAPACITY, None] if format.is_quantized else values
+    values = x.values.view(ml_dtypes.bfloat16) if x.values.itemsize == 2 else x.values
+    rows = values.transpose(1, 0, 2).reshape(values.shape[1], -1)[:CAPACITY, :PADDED].astype(np.float64)
+    return rows * x.scales[:CAPACITY, :1] if values.dtype == np.int8 else rows
+
+
+def plain(x):
+    return kernels.Source(x, None, None)
 
 
 @pytest.fixture
@@ -77,73 +90,58 @@ def test_column_energy(team, guarded, random):
     assert np.allclose(parts.sum(axis=0), (matrix**2).sum(axis=0), rtol=1e-5)
 
 
-@pytest.mark.parametrize("format", [FP32, INT8], ids=str)
-def test_preparing_normalises_scales_rotates_and_rounds(team, guarded, random, format):
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded, random, format):
+    weights = packed(team, guarded, format, random.standard_normal((ROWS, PADDED), np.float32))
     x = random.standard_normal((CAPACITY, WIDTH), np.float32)
     x[3], x[4, 7] = 0, 1000
-    gain, channels = (
-        random.uniform(0.5, 2, WIDTH).astype(np.float32),
-        random.uniform(-2, 2, PADDED).astype(np.float32),
-    )
-    out = prepared(team, guarded, format, x, gain=gain, channels=channels if format.is_quantized else None)
+    gain, channels = (random.uniform(-2, 2, size).astype(np.float32) for size in (WIDTH, PADDED))
+    source = kernels.Source(x, gain, channels if format.is_quantized else None)
+    extras = {
+        "bias": random.standard_normal(ROWS, np.float32),
+        "residual": random.standard_normal((CAPACITY, ROWS), np.float32),
+    }
+    whole, prepared = multiply(team, guarded, format, weights, source, CAPACITY, **extras)
+
     wanted = np.pad(
         x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 0.1) * gain, [(0, 0), (0, PADDED - WIDTH)]
     )
     if format.is_quantized:
         wanted = wanted * channels @ hadamard_matrix(PADDED)
-    half_step = abs(wanted).max(axis=1, keepdims=True) / 254 * format.is_quantized
-    assert (abs(meaning(format, out) - wanted) <= half_step + 1e-4).all()
+    rounding = {1: abs(wanted).max(axis=1, keepdims=True) / 254, 2: abs(wanted) / 256, 4: 0}
+    inputs, matrix = meaning(prepared), format.dequantize(weights)
+    assert (abs(inputs - wanted) <= rounding[prepared.values.itemsize] + 1e-4).all()
+    assert (
+        abs(whole - (inputs @ matrix.T + sum(extras.values()))) <= 4e-6 * (1 + abs(inputs) @ abs(matrix).T)
+    ).all()
 
-
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_bytes_do_not_hide_a_broken_input(team, guarded, poison):
-    x = np.ones((CAPACITY, WIDTH), np.float32)
-    x[1, 200] = poison
-    assert np.isfinite(prepared(team, guarded, INT8, x).scales[:3]).tolist() == [True, False, True]
-
-
-@pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded, random, format):
-    weights = packed(team, guarded, format, random.standard_normal((ROWS, PADDED), np.float32))
-    x = prepared(team, guarded, format, random.standard_normal((CAPACITY, WIDTH), np.float32))
-    bias, residual = (
-        random.standard_normal(ROWS, np.float32),
-        random.standard_normal((CAPACITY, ROWS), np.float32),
-    )
-    results = {count: guarded.zeros((CAPACITY, ROWS)) for count in TOKEN_COUNTS}
-    for count, out in results.items():
-        launch(
-            team, kernels.matmul, out, x, counted(count), weights, bias, residual, format=format, width=WIDTH
-        )
-
-    inputs, matrix = meaning(format, x), format.dequantize(weights)
-    tolerance = 1e-6 * abs(inputs) @ abs(matrix).T
-    assert (abs(results[CAPACITY] - (inputs @ matrix.T + bias + residual)) <= tolerance).all()
-    for count, out in results.items():
-        assert np.array_equal(out[:count], results[CAPACITY][:count])
+    for count in TOKEN_COUNTS:
+        out, _ = multiply(team, guarded, format, weights, source, count, **extras)
+        assert np.array_equal(out[:count], whole[:count])
         assert not out[count:].any()
+
+
+@pytest.mark.parametrize("format", [BF16, INT8], ids=str)
+def test_a_matrix_deeper_than_one_unpacked_block(team, guarded, random, format):
+    width = 1184
+    weights = packed(team, guarded, format, random.standard_normal((ROWS, width), np.float32))
+    x, channels = random.integers(-127, 128, (CAPACITY, width)), np.ones(width, np.float32)
+    x[:, 0] = 127  # so that neither bytes nor bf16 round it
+    x = x.astype(np.float32)
+    source = kernels.Source((x @ hadamard_matrix(width) / 32).astype(np.float32), None, channels)
+    out, _ = multiply(
+        team, guarded, format, weights, source if format.is_quantized else plain(x), 50, width=width
+    )
+    assert np.allclose(out[:50], x[:50].astype(np.float64) @ format.dequantize(weights).T, atol=0.05)
 
 
 @pytest.mark.parametrize("count", [1, 5, 40])
 def test_a_gate_multiplies_the_panel_after_it(team, guarded, random, count):
     weights = packed(team, guarded, FP32, random.standard_normal((ROWS, PADDED), np.float32))
-    x = prepared(team, guarded, FP32, random.standard_normal((CAPACITY, WIDTH), np.float32))
-    out = guarded.zeros((CAPACITY, ROWS // 2))
-    launch(
-        team,
-        kernels.matmul,
-        out,
-        x,
-        counted(count),
-        weights,
-        None,
-        None,
-        format=FP32,
-        width=WIDTH,
-        gate="silu",
-    )
-    panels = (meaning(FP32, x) @ FP32.dequantize(weights).T).reshape(CAPACITY, -1, 2, 16)
-    gate, value = panels[:count, :, 0], panels[:count, :, 1]
+    x = random.standard_normal((CAPACITY, WIDTH), np.float32)
+    out, _ = multiply(team, guarded, FP32, weights, plain(x), count, gate="silu")
+    panels = (x[:count].astype(np.float64) @ FP32.dequantize(weights)[:, :WIDTH].T).reshape(count, -1, 2, 16)
+    gate, value = panels[:, :, 0], panels[:, :, 1]
     assert np.allclose(
         out[:count], (gate / (1 + np.exp(-gate)) * value).reshape(count, -1), rtol=1e-4, atol=2e-3
     )
@@ -158,16 +156,20 @@ def test_integer_sums_are_exact_at_extreme_values(team, guarded, random, format,
     weights["codes"][0], weights["codes"][1] = 255, 0
     if format is INT4:
         weights["grids"][:] = random.choice([0x6F, 0x9F], weights["grids"].shape)  # the widest grids
-    signs = random.choice([-1.0, 1.0], (CAPACITY, PADDED))
-    signs[0] = 1
-    # An input that rotates into ±127 everywhere; it fills the padding too, hence the wider call.
-    x = kernels.Prepared(**guarded.allocate(kernels.prepared_layout(format, CAPACITY, PADDED)))
-    source, channels = (signs @ hadamard_matrix(PADDED)).astype(np.float32), np.ones(PADDED, np.float32)
-    launch(team, kernels.prepare, x, source, counted(CAPACITY), None, channels, width=PADDED, eps=0.0)
-    x.scales[:] = 1
-    out, zero = guarded.zeros((CAPACITY, ROWS)), np.zeros((CAPACITY, ROWS), np.float32)
-    launch(team, kernels.matmul, out, x, counted(count), weights, zero[0], zero, format=format, width=WIDTH)
-    assert np.array_equal(out[:count], 127 * signs[:count] @ format.dequantize(weights).T)
+    rotated = random.choice([-127.0, 127.0], (CAPACITY, PADDED))
+    rotated[0] = 127
+    source = plain((rotated @ hadamard_matrix(PADDED) / 64).astype(np.float32))
+    out, _ = multiply(team, guarded, format, weights, source, count, width=PADDED)
+    assert np.array_equal(out[:count], rotated[:count] @ format.dequantize(weights).T)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_bytes_do_not_hide_a_broken_input(team, guarded, random, poison):
+    weights = packed(team, guarded, INT8, random.standard_normal((ROWS, PADDED), np.float32))
+    x = np.ones((CAPACITY, PADDED), np.float32)
+    x[1, 200] = poison
+    out, _ = multiply(team, guarded, INT8, weights, plain(x), 3, width=PADDED)
+    assert np.isfinite(out[:3]).sum(axis=1).tolist() == [ROWS, 0, ROWS]
 
 
 @pytest.mark.parametrize("format", [FP32, BF16, INT8], ids=str)

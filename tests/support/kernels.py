@@ -1,8 +1,32 @@
 """Running one kernel at a time, between guard bytes."""
 
-import numpy as np
+from dataclasses import replace
 
-from corewise._runtime import Program
+import numpy as np
+import pytest
+
+from corewise._jit import ISAS
+from corewise._runtime import Program, host_isas
+
+_ARM = "aarch64-unknown-linux-gnu"
+_FOREIGN = {
+    "arm-generic": replace(ISAS["generic"], triple=_ARM),
+    "arm-dotprod": replace(ISAS["neon"], triple=_ARM),
+    "arm-i8mm": replace(ISAS["neon"], triple=_ARM).with_extras(frozenset(["i8mm", "lse"])),
+}
+TARGETS = [
+    *(isa.name for isa in host_isas()),
+    "amx-emulated",
+    *(pytest.param(name, marks=pytest.mark.arm) for name in _FOREIGN),
+]
+
+
+def runnable(name):
+    here = {isa.name: isa for isa in host_isas()}
+    if name == "amx-emulated":
+        return replace(here.get("avx512vnni", here["generic"]), name="amx", emulates_tiles=True)
+    return (here | _FOREIGN)[name]
+
 
 _GUARD_BYTES = 256
 _GUARD = 0xA5

@@ -2,6 +2,6 @@
 
 from corewise._api.llm import LLM
 from corewise._api.streams import AsyncStream, Stream
-from corewise._engine import Logprob, Output, Piece, Stats
+from corewise._engine import Logprob, Output, Piece, Profile, Stats
 
-__all__ = ["LLM", "AsyncStream", "Logprob", "Output", "Piece", "Stats", "Stream"]
+__all__ = ["LLM", "AsyncStream", "Logprob", "Output", "Piece", "Profile", "Stats", "Stream"]

@@ -11,8 +11,7 @@ from corewise._convert import conversion_bytes, load_weights
 from corewise._engine import Engine, Needs, Runner, plan_memory
 from corewise._errors import CorewiseError
 from corewise._graph import Capacity, Graph, KVCache, Weights, buffer_bytes
-from corewise._jit import choose_isa
-from corewise._kernels import KV_FORMATS
+from corewise._kernels import KV_FORMATS, trusted_isa
 from corewise._models import FAMILIES, record
 from corewise._quant import WEIGHTS
 from corewise._runtime import Team, detect_topology
@@ -61,7 +60,7 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
             "Choose a smaller model of the same series."
         )
     models = [target, draft] if draft and settings.speculate != "off" else [target]
-    isa, topology, limits = choose_isa(), detect_topology(), settings.limits
+    isa, topology, limits = trusted_isa(), detect_topology(), settings.limits
     needs = Needs(*map(sum, zip(*(model.needs(settings) for model in models), strict=True)))
     budget = plan_memory(
         name,

@@ -2,7 +2,9 @@
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any, Self, Unpack, overload
 
@@ -15,7 +17,7 @@ from corewise._api.prompts import Encoded, Encoder, Messages, Prompt, Tools, is_
 from corewise._api.settings import check_settings
 from corewise._api.streams import AsyncStream, Stream, Submit
 from corewise._api.submission import Submitter
-from corewise._engine import Output
+from corewise._engine import Output, Profile
 from corewise._errors import CorewiseError
 
 _Path = str | os.PathLike[str]
@@ -158,6 +160,23 @@ class LLM:
         if output.finish_reason == "cancelled":
             raise CorewiseError(_CLOSED)
         return result
+
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Times every kernel of the steps taken meanwhile. The machine is measured before and after."""
+        engine, profile = self._open().engine, Profile()
+
+        def switch(to: Profile | None) -> None:
+            profile._ceilings.append(engine.runner.measure_ceilings())
+            engine.profile = to
+
+        if engine.profile:
+            raise CorewiseError("This LLM is being profiled already. End that first.")
+        engine.between_steps(partial(switch, profile))
+        try:
+            yield profile
+        finally:
+            engine.between_steps(partial(switch, None))
 
     def close(self) -> None:
         """Cancels unfinished requests, ends the threads and frees the memory."""

@@ -27,15 +27,14 @@ def stream_answer(
     _report(piece, llm.max_context)
 
 
-def print_whole(llm: LLM, request: str | Messages, keywords: Mapping[str, Any], *, as_json: bool) -> None:
-    """For results that cannot stream: a JSON object, or several samples that are drawn side by side."""
-    result = llm.generate(request, **keywords) if isinstance(request, str) else llm.chat(request, **keywords)
-    if as_json:
-        terminal.write(terminal.json_line(as_record(result)))
+def print_whole(result: Output | list[Output], context: int, json_extras: Mapping[str, Any] | None) -> None:
+    """For results that cannot stream: several samples that were drawn side by side, or a JSON object."""
+    if json_extras is not None:
+        terminal.write(terminal.json_line({**as_record(result), **json_extras}))
     for index, output in enumerate(result if isinstance(result, list) else [result]):
-        if not as_json:
+        if json_extras is None:
             terminal.write("\n" * (index > 0) + output.text + "\n")
-        _report(output, llm.max_context)
+        _report(output, context)
 
 
 def as_record(result: Output | list[Output]) -> dict[str, Any]:

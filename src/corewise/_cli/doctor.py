@@ -46,11 +46,12 @@ def doctor(as_json: JsonFlag = False) -> None:
 
 
 def _examine() -> dict[str, Any]:
-    from corewise._jit import LLVM_VERSION, choose_isa, host_isas
-    from corewise._runtime import Team, detect_topology
+    from corewise._jit import LLVM_VERSION
+    from corewise._kernels import trusted_isa
+    from corewise._runtime import Team, choose_isa, detect_topology, host_isas
 
-    isa, topology = choose_isa(), detect_topology()
-    is_forced = bool(os.environ.get("COREWISE_ISA", "").strip())
+    isa, topology = trusted_isa(), detect_topology()
+    reason = "set by COREWISE_ISA" if os.environ.get("COREWISE_ISA", "").strip() else "the fastest on offer"
     with Team(isa, topology) as team:
         return {
             "version": __version__,
@@ -67,7 +68,8 @@ def _examine() -> dict[str, Any]:
             "huge_pages": _huge_pages(),
             "isas": [offered.name for offered in host_isas()],
             "isa": isa.name,
-            "isa_reason": "set by COREWISE_ISA" if is_forced else "the fastest on offer",
+            "isa_features": list(isa.features),
+            "isa_reason": reason if isa == choose_isa() else "AMX failed its self-test",
             "threads": team.size,
             "threads_reason": topology.threads_reason,
             "pinned": team.pinned,

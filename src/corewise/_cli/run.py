@@ -1,6 +1,8 @@
 """`corewise run`: which of its three ways of working the arguments ask for, and whether they agree."""
 
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +30,7 @@ def run(
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, with no template.")] = False,
     as_json: JsonFlag = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where the time went, by kernel.")] = False,
     source: Annotated[Path | None, _batch("Prompts, as JSON Lines.", "--input")] = None,
     target: Annotated[Path | None, _batch("Their results. Run again to resume.", "--output")] = None,
     sampling: SamplingFlags,
@@ -48,6 +51,10 @@ def run(
     if source or target:
         if not source or not target:
             raise CorewiseError("--input and --output go together. Give both, or redirect stdin and stdout.")
+        if profile:
+            raise CorewiseError(
+                "--profile is for one PROMPT. Leave it out, or use llm.profile() from Python."
+            )
         if prompt is not None:
             raise CorewiseError("Give a PROMPT or --input, not both.")
         from corewise._cli.batch import run_batch
@@ -57,12 +64,14 @@ def run(
     elif raw and flags.template is not None:
         raise CorewiseError("--raw skips the template that --template names. Leave out one of them.")
     elif prompt is None and terminal.is_terminal(sys.stdin):
-        _refuse_in_chat(raw=raw, json=as_json, **{name: name in keywords for name in ("n", *_SCORES)})
+        _refuse_in_chat(
+            raw=raw, json=as_json, profile=profile, **{name: name in keywords for name in ("n", *_SCORES)}
+        )
         from corewise._cli.chat import run_chat
 
         run_chat(flags, keywords, system)
     else:
-        _run_once(flags, keywords, prompt, system=system, raw=raw, as_json=as_json)
+        _run_once(flags, keywords, prompt, system=system, raw=raw, as_json=as_json, profile=profile)
 
 
 def _refuse_in_chat(**given: bool) -> None:
@@ -80,6 +89,7 @@ def _run_once(
     system: str | None,
     raw: bool,
     as_json: bool,
+    profile: bool,
 ) -> None:
     from corewise._cli.answer import print_whole, stream_answer
     from corewise._cli.rehearsal import rehearse
@@ -93,7 +103,15 @@ def _run_once(
             terminal.note(
                 "warning: Stdin is not read when there is a PROMPT. Put all the text in one of them."
             )
-        if as_json or "n" in keywords:
-            print_whole(llm, request, keywords, as_json=as_json)
-        else:
-            stream_answer(llm, request, keywords)
+        whole = None
+        with llm.profile() if profile else nullcontext() as report:
+            if as_json or "n" in keywords:
+                answer: Callable[..., Any] = llm.generate if isinstance(request, str) else llm.chat
+                whole = answer(request, **keywords)
+            else:
+                stream_answer(llm, request, keywords)
+        if whole is not None:
+            extra = {"profile": report.as_dict()} if report else {}
+            print_whole(whole, llm.max_context, extra if as_json else None)
+        for line in str(report).splitlines() if report else ():
+            terminal.note(line)

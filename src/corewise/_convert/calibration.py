@@ -73,14 +73,16 @@ class _TeamReference(Reference):
         (outputs, width), isa = matrix.shape, self._team.isa
         shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
         packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))
-        prepared = kernels.Prepared(**allocate(kernels.prepared_layout(FP32, len(x), width)))
-        out, count = Spec(f32, (len(x), shape[0])).allocate(), np.array([len(x)], np.int64)
+        prepared = kernels.Prepared(
+            **allocate(kernels.prepared_layout(FP32, width, tokens=len(x), threads=self._team.size))
+        )
+        source, count = kernels.Source(np.ascontiguousarray(x), None, None), np.array([len(x)], np.int64)
+        out = Spec(f32, (len(x), shape[0])).allocate()
         calls = [
             kernels.pack.bind(isa, packed, padded(matrix, shape), None, format=FP32),
-            kernels.prepare.bind(
-                isa, prepared, np.ascontiguousarray(x), count, None, None, width=width, eps=0.0
+            kernels.matmul.bind(
+                isa, out, source, prepared, count, packed, None, None, format=FP32, width=width
             ),
-            kernels.matmul.bind(isa, out, prepared, count, packed, None, None, format=FP32, width=width),
         ]
         self._team.run(Program(calls))
         return out[:, :outputs]

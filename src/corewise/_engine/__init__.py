@@ -3,6 +3,7 @@
 from corewise._engine.budget import Needs, plan_memory
 from corewise._engine.engine import Engine
 from corewise._engine.pages import Scope
+from corewise._engine.profile import Profile
 from corewise._engine.request import Job, LogitsHook, Request
 from corewise._engine.results import Logprob, Output, Piece, Stats
 from corewise._engine.runner import Runner
@@ -12,5 +13,5 @@ from corewise._engine.speculation import MAX_DEPTH
 
 __all__ = [
     "MAX_DEPTH", "POLICIES", "Engine", "Job", "Limits", "LogitsHook", "Logprob", "Needs", "Output", "Piece",
-    "Request", "Runner", "Sampling", "Scope", "Stats", "plan_memory",
+    "Profile", "Request", "Runner", "Sampling", "Scope", "Stats", "plan_memory",
 ]  # fmt: skip

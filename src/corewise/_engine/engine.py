@@ -3,13 +3,15 @@
 import logging
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from time import monotonic, perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from corewise._engine.costs import DecodeCost, Pacer
 from corewise._engine.drafter import Drafter
+from corewise._engine.profile import Profile
 from corewise._engine.request import Request
 from corewise._engine.runner import Runner
 from corewise._engine.sampling import Draw
@@ -17,6 +19,8 @@ from corewise._engine.scheduler import Limits, Scheduler
 from corewise._engine.speculation import Speculator
 from corewise._errors import CorewiseError
 from corewise._graph import Span
+
+T = TypeVar("T")
 
 _log = logging.getLogger("corewise")
 
@@ -51,7 +55,8 @@ class Engine:
         window_s: float,
         speculate: str | int,
     ) -> None:
-        self.runner = runner
+        self.runner, self._draft = runner, draft
+        self.profile: Profile | None = None
         self.scheduler: Scheduler[Request] = Scheduler(runner.pool, limits)
         self._window_s = window_s
         self._cost = DecodeCost()
@@ -66,19 +71,15 @@ class Engine:
         self._changed = threading.Condition()
         self._arrived: list[Request] = []
         self._cancelled: list[Request] = []
+        self._errands: list[tuple[Callable[[], Any], Future[Any]]] = []
         self._refusal: str | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="corewise-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Iterable[Request]) -> None:
-        if os.getpid() != self._pid:
-            raise CorewiseError("An LLM's threads do not survive a fork. Create it in the child process.")
-        with self._changed:
-            if self._refusal:
-                raise CorewiseError(self._refusal)
+        with self._open():
             self._arrived += requests
-            self._changed.notify()
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Those that have not finished by the end of the present step end as `cancelled`."""
@@ -86,6 +87,13 @@ class Engine:
             with self._changed:
                 self._cancelled += (request for request in requests if not request.closed)
                 self._changed.notify()
+
+    def between_steps(self, function: Callable[[], T]) -> T:
+        """Calls a function on the engine's thread, once the present step is over."""
+        result: Future[T] = Future()
+        with self._open():
+            self._errands.append((function, result))
+        return result.result()
 
     def close(self) -> None:
         """Cancels what is unfinished and ends the threads."""
@@ -96,6 +104,16 @@ class Engine:
             self._changed.notify()
         if threading.current_thread() is not self._thread:  # the collector may finalize an LLM on any thread
             self._thread.join()
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise CorewiseError("An LLM's threads do not survive a fork. Create it in the child process.")
+        with self._changed:
+            if self._refusal:
+                raise CorewiseError(self._refusal)
+            yield
+            self._changed.notify()
 
     def _run(self) -> None:
         self.runner.team.pin_leader()
@@ -110,6 +128,8 @@ class Engine:
         with self._changed:
             self._refusal = failure or self._refusal
             unfinished = [*self.scheduler.running, *self.scheduler.waiting, *self._arrived]
+        for _, result in self._errands:
+            result.set_exception(CorewiseError(self._refusal))
         for request in unfinished:
             if failure:
                 request.fail(CorewiseError(failure))
@@ -122,8 +142,8 @@ class Engine:
         """Waits until there is something to do. False once the engine is closed."""
         with self._changed:
             if self.scheduler.is_idle:
-                self._changed.wait_for(lambda: self._arrived or self._refusal)
-                deadline = monotonic() + self._window_s
+                self._changed.wait_for(lambda: self._arrived or self._errands or self._refusal)
+                deadline = monotonic() + self._window_s * bool(self._arrived)
                 while not self._batch_is_full() and not self._refusal and monotonic() < deadline:
                     self._changed.wait(deadline - monotonic())
             if self._refusal:
@@ -137,28 +157,40 @@ class Engine:
                 request.finish_reason = "cancelled"
                 self._retire(request)
                 request.report()
+        while self._errands:
+            function, result = self._errands[0]
+            result.set_result(function())
+            del self._errands[0]
         return True
 
     def _batch_is_full(self) -> bool:
         return len(self._arrived) >= self.scheduler.limits.max_sequences
 
     def _step(self) -> None:
+        began, draft_began, profile = perf_counter(), self._draft_s(), self.profile
         streams = sum(request.job.streams and request.pending == 1 for request in self.scheduler.running)
         scheduled = self.scheduler.schedule(self._pacer.allowance(streams) if streams else None)
         if not (entries := self._entries(scheduled)):
             return
-        spans = [entry.span for entry in entries]
+        spans, draws = [entry.span for entry in entries], [draw for entry in entries for draw in entry.draws]
         start = perf_counter()
-        drawn = iter(self.runner.step(spans, [draw for entry in entries for draw in entry.draws]))
-        seconds = perf_counter() - start
-        if any(entry.length > 1 for entry in entries):
-            self._pacer.observe([(span.position, len(span.tokens)) for span in spans], seconds)
+        drawn = iter(self.runner.step(spans, draws, timed=profile is not None))
+        if prefills := any(entry.length > 1 for entry in entries):
+            self._pacer.observe([(span.position, len(span.tokens)) for span in spans], perf_counter() - start)
         else:
-            self._cost.observe(sum(len(span.tokens) for span in spans), seconds)
+            self._cost.observe(sum(len(span.tokens) for span in spans), perf_counter() - start)
         for entry in entries:
             tokens = [next(drawn) for _ in entry.draws]
             with self._alone_at_fault(entry.request):
                 self._commit(entry, tokens)
+        if profile and self.runner.times:
+            spent = {"step_s": perf_counter() - began, "draft_s": self._draft_s() - draft_began}
+            profile._record(
+                "prefill" if prefills else "decode", spans, self.runner.work, self.runner.times, **spent
+            )
+
+    def _draft_s(self) -> float:
+        return self._draft.native_s if self._draft else 0.0
 
     def _entries(self, scheduled: list[tuple[Request, int]]) -> list[_Entry]:
         proposals = self._propose(scheduled)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from corewise._engine.pages import PagePool
 from corewise._engine.sampling import Draw, Sampler
-from corewise._graph import Batch, Capacity, Graph, KVCache, Lowered, Weights
+from corewise._graph import Batch, Capacity, Graph, KVCache, Lowered, Weights, Work
+from corewise._kernels import Ceilings, measure_ceilings
 from corewise._runtime import Program, Team
 
 _ATTENTION_SLOWNESS = 2.5
@@ -21,26 +22,36 @@ class Runner:
         self.pool = PagePool(kv.pages)
         self.native_s = 0.0
         """Time spent in kernels."""
-        self._kv = kv
-        self._model = Lowered(graph, weights, kv, capacity, team.isa)
+        self.times: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None
+        """Of the last step's kernels, if it was timed."""
+        self._kv, self._weights = kv, weights
+        self._model = Lowered(graph, weights, kv, capacity, team)
         self._sampler = Sampler(self._model.logits, graph.vocab_size, team.isa)
         self._program = Program([*self._model.calls, self._sampler.call])
+        self.work = [*self._model.work, Work("sampling")]
 
         matmuls = sum(np.prod(matrix.padded_shape) for matrix in graph.matrices if not matrix.is_vocabulary)
         per_key = sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in graph.attentions)
         self.doubling_position = float(matmuls / per_key / _ATTENTION_SLOWNESS)
         """Where a prompt token's attention takes as long as its matmuls."""
 
-    def step(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
+    def step(self, batch: Batch, draws: Sequence[Draw], *, timed: bool = False) -> list[int]:
         """One native call. Returns a token for each draw."""
         for source, destination in self.pool.take_copies():
             self._kv.copy(source, destination)
         self._model.fill(batch)
         self._sampler.fill(draws)
         start = perf_counter()
-        self.team.run(self._program)
+        if timed:
+            self.times = self.team.run_timed(self._program)
+        else:
+            self.team.run(self._program)
         self.native_s += perf_counter() - start
         return self._sampler.tokens()
+
+    def measure_ceilings(self) -> Ceilings:
+        """On the weights themselves, so that a model which fits in a cache is held against that cache."""
+        return measure_ceilings(self.team, self._weights.block)
 
     @property
     def logits(self) -> NDArray[np.float32]:

@@ -3,11 +3,11 @@
 from corewise._graph.batch import Batch, Capacity, Span
 from corewise._graph.fusion import Graph, Matrix
 from corewise._graph.kv_cache import KVCache
-from corewise._graph.lowering import Lowered, buffer_bytes
+from corewise._graph.lowering import Lowered, Work, buffer_bytes
 from corewise._graph.reference import Reference
 from corewise._graph.weights import Packed, Weights
 
 __all__ = [
     "Batch", "Capacity", "Graph", "KVCache", "Lowered", "Matrix", "Packed", "Reference", "Span", "Weights",
-    "buffer_bytes",
+    "Work", "buffer_bytes",
 ]  # fmt: skip

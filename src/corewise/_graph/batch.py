@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from corewise._kernels import PAGE_TOKENS, Placement
+from corewise._kernels import PAGE_TOKENS, Blocks, Placement
 
 
 class Span(NamedTuple):
@@ -43,9 +43,9 @@ class BatchArrays:
         self.tokens, self.logit_rows, positions, table_starts = np.zeros((4, capacity.tokens), np.int64)
         block_table = np.zeros(capacity.sequences * capacity.context_pages, np.int64)
         self.placement = Placement(positions, table_starts, block_table)
-        self.blocks = np.zeros((capacity.tokens, 2), np.int64)
-        self._counts = np.zeros((3, 1), np.int64)
-        self.token_count, self.logit_count, self.block_count = self._counts
+        self._counts = np.zeros(5, np.int64)
+        self.token_count, self.logit_count, block_count, extremes = np.split(self._counts, [1, 2, 3])
+        self.blocks = Blocks(np.zeros((capacity.tokens, 2), np.int64), block_count, extremes)
 
     def fill(self, batch: Batch) -> None:
         """Kernels trust every number here, so each is checked, even under `python -O`."""
@@ -75,7 +75,8 @@ class BatchArrays:
 
         lists: list[list[Any]] = [tokens, positions, table_starts, table, logit_rows, blocks]
         for array, values in zip(
-            (self.tokens, *self.placement, self.logit_rows, self.blocks), lists, strict=True
+            (self.tokens, *self.placement, self.logit_rows, self.blocks.spans), lists, strict=True
         ):
             array[: len(values)] = values  # NumPy refuses more than the array holds
-        self._counts[:, 0] = len(tokens), len(logit_rows), len(blocks)
+        longest = max(len(span.tokens) for span in batch)
+        self._counts[:] = len(tokens), len(logit_rows), len(blocks), longest, max(positions)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -13,19 +13,29 @@ from corewise._graph.kv_cache import KVCache
 from corewise._graph.ops import Tensor
 from corewise._graph.rope import RopeTable
 from corewise._graph.weights import Weights
-from corewise._jit import LANES, Call, Isa, f32
+from corewise._jit import LANES, Call, f32
 from corewise._quant import TableFormat, WeightFormat
-from corewise._runtime import Spec, allocate, round_up
+from corewise._runtime import Spec, Team, allocate, round_up
 
-_LONG_CONTEXT_PAGES = 128
-"""Attention is compiled for contexts up to this times a power of two, so most lengths share one kernel."""
+
+class Work(NamedTuple):
+    """What a call does, for the profiler."""
+
+    name: str
+    weight_bytes: int = 0
+    """Read once in any step in which the call has a token."""
+    operations: int = 0
+    """For each token. Attention's are for each token and key."""
+    key_bytes: int = 0
+    """Read for each key of each sequence."""
+    logit_rows_only: bool = False
 
 
 class Lowered:
     """The calls of one step. After `fill` and a run of `calls`, `logits` has the rows asked for."""
 
-    def __init__(self, graph: Graph, weights: Weights, kv: KVCache, capacity: Capacity, isa: Isa) -> None:
-        self._weights, self._kv, self._capacity, self._isa = weights, kv, capacity, isa
+    def __init__(self, graph: Graph, weights: Weights, kv: KVCache, capacity: Capacity, team: Team) -> None:
+        self._weights, self._kv, self._capacity, self._team = weights, kv, capacity, team
         block_tokens = min(kernels.block_tokens(layer.heads) for layer in graph.attentions)
         self._batch = BatchArrays(
             capacity, vocab_size=graph.vocab_size, pages=kv.pages, block_tokens=block_tokens
@@ -38,7 +48,9 @@ class Lowered:
         self._live: dict[Tensor, NDArray[Any]] = {}
         self._spare: defaultdict[int, list[NDArray[Any]]] = defaultdict(list)
         self._count = self._batch.token_count
+        self._meeting = kernels.Meeting(**allocate(kernels.meeting_layout(team.size)))
         self.calls: list[Call] = []
+        self.work: list[Work] = []
 
         last_use = {source: step for step in graph.steps for source in step.inputs}
         for step in graph.steps:
@@ -70,50 +82,51 @@ class Lowered:
         format, table, channels, _ = self._weights.matrix(step.matrix)
         assert isinstance(format, TableFormat)
         arguments = out, self._batch.tokens, self._count, table, channels
-        self._call(kernels.embed, *arguments, format=format, width=step.matrix.width)
+        self._call(Work("embedding"), kernels.embed, *arguments, format=format, width=step.matrix.width)
 
     def _project(self, step: Project, out: NDArray[Any]) -> None:
-        format, arrays, channels, bias = self._weights.matrix(step.matrix)
-        width = step.matrix.width
-        x = self._prepared(format, width)
+        stored_as, arrays, channels, bias = self._weights.matrix(step.matrix)
+        format, width = stored_as.on(self._team.isa), step.matrix.width
         gain, eps = (self._weights.gain(step.norm.gain), step.norm.eps) if step.norm else (None, 0.0)
+        source = kernels.Source(self._live[step.x], gain, channels)
         residual = self._live[step.residual] if step.residual else None
-        self._call(kernels.prepare, x, self._live[step.x], self._count, gain, channels, width=width, eps=eps)
-        self._call(
-            kernels.matmul,
-            out,
-            x,
-            self._count,
-            arrays,
-            bias,
-            residual,
-            format=format,
-            width=width,
-            gate=step.gate,
-        )
+        rows = sum(part.shape[0] for part in step.matrix.parts)
+        size = sum(array.nbytes for array in arrays.values())
+        work = Work(f"matmul {rows}×{width} {stored_as.name}", size, operations=2 * rows * width)
+        arguments = out, source, self._prepared(format, width), self._count, arrays, bias, residual
+        self._call(work, kernels.matmul, *arguments, format=format, width=width, eps=eps, gate=step.gate)
 
     def _attend(self, step: Attend, out: NDArray[Any]) -> None:
-        batch, pages, qkv = self._batch, self._kv.layer(step), self._live[step.qkv]
-        angles = self._ropes[step.output.rope, step.heads.head_dim].angles
-        shape = {"heads": step.heads, "format": self._kv.format}
-        max_pages = (
-            _LONG_CONTEXT_PAGES << ((self._capacity.context_pages - 1) // _LONG_CONTEXT_PAGES).bit_length()
+        batch, pages, heads = self._batch, self._kv.layer(step), step.heads
+        angles = self._ropes[step.output.rope, heads.head_dim].angles
+        key_bytes = sum(array[0].nbytes for array in pages.values()) // kernels.PAGE_TOKENS
+        work = Work("attention", operations=4 * heads.num_heads * heads.head_dim, key_bytes=key_bytes)
+        arguments = (
+            out,
+            self._live[step.qkv],
+            self._count,
+            pages,
+            batch.placement,
+            angles,
+            batch.blocks,
+            self._meeting,
         )
-        self._call(kernels.store_kv, pages, qkv, self._count, batch.placement, angles, **shape)
-        arguments = out, qkv, pages, batch.placement, batch.blocks, batch.block_count, angles
-        self._call(kernels.attend, *arguments, **shape, scale=step.output.scale, max_pages=max_pages)
+        self._call(
+            work, kernels.attend, *arguments, heads=heads, format=self._kv.format, scale=step.output.scale
+        )
 
     def _keep_only_logit_rows(self) -> None:
         """Past the last attention no token affects another, so the rest are dropped there."""
         self._count = self._batch.logit_count
         for tensor, whole in list(self._live.items()):
             kept = self._buffer(whole.shape[1])
-            self._call(kernels.take, kept, whole, self._batch.logit_rows, self._count)
+            self._call(Work("logit rows"), kernels.take, kept, whole, self._batch.logit_rows, self._count)
             self._release(tensor)
             self._live[tensor] = kept
 
-    def _call(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
-        self.calls.append(kernel.bind(self._isa, *arguments, **constants))
+    def _call(self, work: Work, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        self.calls.append(kernel.bind(self._team.isa, *arguments, **constants))
+        self.work.append(work._replace(logit_rows_only=self._count is self._batch.logit_count))
 
     def _buffer(self, width: int) -> NDArray[Any]:
         if self._spare[width]:
@@ -126,7 +139,8 @@ class Lowered:
         self._spare[buffer.shape[1]].append(buffer)
 
     def _allocate_prepared(self, format: WeightFormat, width: int) -> kernels.Prepared[NDArray[Any]]:
-        return kernels.Prepared(**allocate(kernels.prepared_layout(format, self._capacity.tokens, width)))
+        layout = kernels.prepared_layout(format, width, tokens=self._capacity.tokens, threads=self._team.size)
+        return kernels.Prepared(**allocate(layout))
 
 
 def step_width(step: Step) -> int:

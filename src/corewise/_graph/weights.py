@@ -4,11 +4,15 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from corewise._errors import CorewiseError
 from corewise._graph.fusion import Graph, Matrix
 from corewise._graph.ops import Weight
 from corewise._jit import f32
 from corewise._quant import PANEL, Recipe, WeightFormat
 from corewise._runtime import Spec, carve, packed_size, reserve
+
+_MAX_INTEGER_WIDTH = 1 << 17
+"""So many products of 128 and 127 still fit 32 bits."""
 
 
 class Packed(NamedTuple):
@@ -49,6 +53,10 @@ def _matrix_layout(matrix: Matrix, recipe: Recipe) -> dict[str, Spec]:
     format, (rows, width) = _format(matrix, recipe), matrix.padded_shape
     specs = format.layout(rows // PANEL, width)
     if format.is_quantized:
+        if width > _MAX_INTEGER_WIDTH:
+            raise CorewiseError(
+                f"{matrix.name} has {width:,} inputs, and {format.name} sums hold {_MAX_INTEGER_WIDTH:,}. Use bf16 weights."
+            )
         specs["channels"] = Spec(f32, (width,))
     if any(matrix.biases):
         specs["bias"] = Spec(f32, (rows,))

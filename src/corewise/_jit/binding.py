@@ -78,7 +78,7 @@ def bind(function: Callable[..., None], isa: Isa, /, *arguments: Any, **constant
         file_digest(source.__code__.co_filename),
         source.__code__.co_firstlineno,
     )
-    description = repr((origin, isa.name, layouts, sorted(constants.items())))
+    description = repr((origin, isa, layouts, sorted(constants.items())))
     code = compiler.load(source.__name__, description, lambda: trace(function, isa, *arguments, **constants))
     words = np.array([(array.ctypes.data, len(array)) for array in arrays], np.uint64)
     return Call(source.__name__, code, words, arrays)

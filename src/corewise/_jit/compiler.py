@@ -1,13 +1,12 @@
 """From IR to machine code that can be called, by way of the disk cache."""
 
-import ctypes
 import hashlib
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from corewise._cache import kernels_folder, write_atomically
-from corewise._jit.isa import Isa
-from corewise._jit.tracing import ENTRY, SCRATCH_BYTES, Trace
+from corewise._jit.isa import HOST_TRIPLE, Isa
+from corewise._jit.tracing import ENTRY, Trace
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 _DIGEST_BYTES = 32
@@ -24,10 +23,21 @@ _DIGEST_BYTES = 32
 
 @dataclass(frozen=True)
 class Code:
-    address: int
+    """An object file, and the scratch memory that a thread needs to run it."""
+
+    image: bytes
     scratch_bytes: int
-    library: Any
-    """Keeps the machine code mapped."""
+
+    @property
+    def address(self) -> int:
+        return int(self._library[ENTRY])
+
+    @cached_property
+    def _library(self) -> Any:
+        """Keeps the machine code mapped. A symbol that the object leaves undefined is an error here."""
+        with _lock:
+            builder = llvm.JITLibraryBuilder().add_object_img(self.image).export_symbol(ENTRY)
+            return builder.link(_linker(), f"kernel{next(_serials)}")
 
 
 _serials = count()
@@ -37,16 +47,16 @@ _loaded: dict[str, Code] = {}
 
 def load(name: str, description: str, trace: Callable[[], Trace]) -> Code:
     """The code for a function. `description` must hold all that its trace depends on."""
-    toolchain = (LLVM_VERSION, llvm.get_process_triple(), llvm.get_host_cpu_name())
+    toolchain = (LLVM_VERSION, llvm.get_host_cpu_name())
     key = f"{name}-{hashlib.sha256(f'{toolchain}{description}'.encode()).hexdigest()[:32]}"
     with _lock:
         if key not in _loaded:
             path = kernels_folder() / f"{key}.o"
-            image = _read(path)
-            if image is None:
-                image = _compile(trace(), key)
-                _write(path, image)
-            _loaded[key] = _link(image)
+            code = _read(path)
+            if code is None:
+                code = _compile(trace(), key)
+                _write(path, code)
+            _loaded[key] = code
         return _loaded[key]
 
 
@@ -55,43 +65,52 @@ def assembly(trace: Trace) -> str:
     return str(machine.emit_assembly(_optimized(trace, machine)))
 
 
-def _checksum(path: Path, image: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + image).digest()
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def _read(path: Path) -> bytes | None:
+def _read(path: Path) -> Code | None:
+    """A cached kernel is its object file, its scratch size in eight bytes, and a checksum."""
     try:
-        content = path.read_bytes()
+        stored = path.read_bytes()
     except OSError:
         return None
-    image, checksum = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
-    return image if checksum == _checksum(path, image) else None
+    content, checksum = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    if checksum != _checksum(path, content):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # `corewise cache` goes by the last use
+    return Code(content[:-8], int.from_bytes(content[-8:]))
 
 
-def _write(path: Path, image: bytes) -> None:
+def _write(path: Path, code: Code) -> None:
+    content = code.image + code.scratch_bytes.to_bytes(8)
     with suppress(OSError), write_atomically(path) as file:  # without a cache, the next start compiles again
-        file.write(image + _checksum(path, image))
+        file.write(content + _checksum(path, content))
 
 
 @cache
-def _initialize() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def _initialize(triple: str) -> None:
+    if triple == HOST_TRIPLE:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
 
 
 def _machine(isa: Isa) -> Any:
     """The baseline CPU plus the set's features, so that naming a set rules out every later instruction."""
-    _initialize()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        features=",".join(f"+{feature}" for feature in sorted(isa.features)),
-        opt=3,
-        reloc="pic",
-        codemodel="small",
-    )
+    _initialize(isa.triple)
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    target = llvm.Target.from_triple(isa.triple)
+    return target.create_target_machine(features=features, opt=3, reloc="pic", codemodel="small")
 
 
 def _optimized(trace: Trace, machine: Any) -> Any:
-    module = llvm.parse_assembly(trace.module(tune_cpu=llvm.get_host_cpu_name()))
+    tune_cpu = llvm.get_host_cpu_name() if trace.isa.triple == HOST_TRIPLE else "generic"
+    module = llvm.parse_assembly(trace.module(tune_cpu))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
@@ -103,23 +122,16 @@ def _optimized(trace: Trace, machine: Any) -> Any:
     return module
 
 
-def _compile(trace: Trace, key: str) -> bytes:
+def _compile(trace: Trace, key: str) -> Code:
     machine = _machine(trace.isa)
     if folder := os.environ.get("COREWISE_DUMP"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, f"{key}.ll").write_text(str(_optimized(trace, machine)))
         Path(folder, f"{key}.s").write_text(assembly(trace))
-    return bytes(machine.emit_object(_optimized(trace, machine)))
+    return Code(bytes(machine.emit_object(_optimized(trace, machine))), trace.scratch_bytes)
 
 
 @cache
 def _linker() -> Any:
-    _initialize()
+    _initialize(HOST_TRIPLE)
     return llvm.create_lljit_compiler()
-
-
-def _link(image: bytes) -> Code:
-    builder = llvm.JITLibraryBuilder().add_object_img(image)
-    library = (
-        builder.export_symbol(ENTRY).export_symbol(SCRATCH_BYTES).link(_linker(), f"kernel{next(_serials)}")
-    )
-    return Code(library[ENTRY], ctypes.c_int64.from_address(library[SCRATCH_BYTES]).value, library)

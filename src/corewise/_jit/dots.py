@@ -1,28 +1,29 @@
-"""Integer dot products: the primitives that an instruction set supplies.
+"""Dot products: the primitives that an instruction set supplies.
 
 Each has a plain form, which is its meaning and runs on any CPU, and uses an instruction where there is one.
 """
 
-from collections.abc import Callable
-
 import llvmlite.binding as llvm
 
-from corewise._jit.tracing import target
-from corewise._jit.types import Type, i8, i16, i32, u8, u16
-from corewise._jit.values import Value, intrinsic, select
+from corewise._jit.tracing import current, target
+from corewise._jit.types import LANES, Type, f32, i8, i16, i32, u8, u16, u32
+from corewise._jit.values import Value, fma, instruction, intrinsic, select
 from corewise._jit.vectors import concat, shuffle, split, zeros
 
 
-def _per_register(build: Callable[..., Value], *operands: Value) -> Value:
-    """Applies `build` to each register's worth of 512-bit operands."""
-    parts = 512 // target().register_bits
-    return concat([build(*pieces) for pieces in zip(*(split(x, parts) for x in operands), strict=True)])
+def _per_register(name: str, scalar: Type, *operands: Value) -> Value:
+    """Applies an intrinsic to each register's worth of 512-bit operands."""
+    bits = target().register_bits
+    pieces = zip(*(split(operand, 512 // bits) for operand in operands), strict=True)
+    return concat([intrinsic(scalar[bits // scalar.bits], name, *piece) for piece in pieces])
 
 
 def _x86(avx2: str, avx512: str, scalar: Type, *operands: Value) -> Value:
-    bits = target().register_bits
-    name = f"llvm.x86.{avx2 if bits == 256 else avx512}"
-    return _per_register(lambda *pieces: intrinsic(scalar[bits // scalar.bits], name, *pieces), *operands)
+    return _per_register(f"llvm.x86.{avx2 if target().register_bits == 256 else avx512}", scalar, *operands)
+
+
+def _neon(name: str, sums: Value, a: Value, b: Value) -> Value:
+    return _per_register(f"llvm.aarch64.neon.{name}.v4i32.v16i8", i32, sums, a, b)
 
 
 def _add_neighbours(products: Value) -> Value:
@@ -46,10 +47,17 @@ def dot2_words(a: Value, b: Value) -> Value:
 
 def dot4(sums: Value, unsigned: Value, signed: Value) -> Value:
     """`sums[j] + Σ u[4j+k] * s[4j+k]` over k < 4, of `u8[64]` and `i8[64]`. Exact for all bytes."""
-    if target().has_dot4:
+    if target().has_vnni:
         if llvm.llvm_version_info < (22,):  # until then the intrinsic took its bytes as i32 lanes
             unsigned, signed = unsigned.view(i32), signed.view(i32)
         return _x86("avx512.vpdpbusd.256", "avx512.vpdpbusd.512", i32, sums, unsigned, signed)
+    if "i8mm" in target().features:
+        return _neon("usdot", sums, unsigned, signed)
+    if (
+        "dotprod" in target().features
+    ):  # as a signed byte, a top bit is worth -128, so its product is taken away
+        top = _neon("sdot", zeros(i32), unsigned & 0x80, signed)
+        return _neon("sdot", sums, unsigned & 0x7F, signed) - top
     # Two products of full-range bytes overflow `dot2`, so even and odd bytes are widened first.
     u, s = unsigned.view(u16), signed.view(i16)
     even = dot2_words((u & 0xFF).view(i16), (s << 8) >> 8)
@@ -58,9 +66,38 @@ def dot4(sums: Value, unsigned: Value, signed: Value) -> Value:
 
 
 def dot4_signed(sums: Value, a: Value, b: Value) -> Value:
-    """`dot4` of two `i8[64]`, with `b` within ±127. Moving `a`'s signs to `b` keeps `dot2` in range."""
-    if target().register_bits == 256:
-        flipped = _per_register(lambda x, signs: intrinsic(x.type, "llvm.x86.avx2.psign.b", x, signs), b, a)
-    else:
-        flipped = select(a < 0, -b, b)
-    return sums + dot2_words(dot2(abs(a).view(u8), flipped.view(i8)), zeros(i16, 32) + 1)
+    """`dot4` of two `i8[64]`, with `b` within ±127."""
+    if "dotprod" in target().features:
+        return _neon("sdot", sums, a, b)
+    # Moving a's signs to b keeps `dot2` in range.
+    has_sign = target().register_bits == 256
+    flipped = _per_register("llvm.x86.avx2.psign.b", i8, b, a) if has_sign else select(a < 0, -b, b)
+    return sums + dot2_words(dot2(abs(a).view(u8), flipped), zeros(i16, 32) + 1)
+
+
+def dot8(sums: Value, unsigned: Value, signed: Value) -> Value:
+    """In each 16 bytes, two rows of eight `u8` by two of eight `i8`: `sums[2i+j]` gains `u[i] · s[j]`."""
+    if target().has_dot8:
+        return _neon("usmmla", sums, unsigned, signed)
+    for half in range(2):
+        u = shuffle(unsigned.view(i32), (lane // 4 * 4 + (lane & 2) + half for lane in range(LANES)))
+        s = shuffle(signed.view(i32), (lane // 4 * 4 + 2 * (lane & 1) + half for lane in range(LANES)))
+        sums = dot4(sums, u.view(u8), s.view(i8))
+    return sums
+
+
+def dot2_bf16(sums: Value, a: Value, b: Value) -> Value:
+    """`sums[j] + a[2j+1] * b[2j+1] + a[2j] * b[2j]` of two `bf16[32]`, added in that order."""
+    if "avx512bf16" in target().features:
+        halves, name = "<32 x bfloat>", "llvm.x86.avx512bf16.dpbf16ps.512"
+        x, y = (instruction(a.type, f"bitcast {operand} to {halves}").ref for operand in (a, b))
+        current().declare(f"{sums.type} @{name}({sums.type}, {halves}, {halves})")
+        return instruction(sums.type, f"call {sums.type} @{name}({sums}, {halves} {x}, {halves} {y})")
+    (a_even, a_odd), (b_even, b_odd) = split_bf16(a), split_bf16(b)
+    return fma(a_even, b_even, fma(a_odd, b_odd, sums))
+
+
+def split_bf16(pairs: Value) -> tuple[Value, Value]:
+    """The even and the odd lanes of a `bf16[32]`, as `f32`."""
+    bits = pairs.view(u32)
+    return (bits << 16).view(f32), (bits & 0xFFFF0000).view(f32)

@@ -68,7 +68,7 @@ def widen(x: Value) -> Value:
     if x.type.scalar == bf16:
         return (bits << 16).view(f32)
     result = f32[x.type.lanes]
-    if "f16c" in target().features:
+    if target().converts_halves:
         half = instruction(x.type, f"bitcast {x} to {_llvm_half(x)}")
         return instruction(result, f"fpext {_llvm_half(x)} {half.ref} to {result}")
     moved = (bits & 0x7FFF) << 13
@@ -86,14 +86,19 @@ def narrow(x: Value, scalar: Type) -> Value:
         return x
     bits = x.view(u32)
     if scalar == bf16:
-        return _shift_rounding(bits, 16).to(u16).view(bf16)
+        return to_bf16(x)
     result = f16[x.type.lanes]
-    if "f16c" in target().features:
+    if target().converts_halves:
         half = instruction(result, f"fptrunc {x} to {_llvm_half(x)}")
         return instruction(result, f"bitcast {_llvm_half(x)} {half.ref} to {result}")
     normal = _shift_rounding(abs(x).view(u32) - (112 << 23), 13)
     subnormal = nearest(minimum(abs(x), 1.0 / 2**14) * 2.0**24).view(u32)
     return (select(abs(x) < 2.0**-14, subnormal, normal) | ((bits >> 16) & 0x8000)).to(u16).view(f16)
+
+
+def to_bf16(x: Value) -> Value:
+    """The nearest `bf16`, ties to even. Unlike `narrow`, it lets infinities and NaNs through."""
+    return _shift_rounding(x.view(u32), 16).to(u16).view(bf16)
 
 
 def _shift_rounding(bits: Value, places: int) -> Value:

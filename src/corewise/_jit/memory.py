@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from corewise._jit.tracing import TraceError, current, target
-from corewise._jit.types import LANES, Type, i32, i64, pointer
+from corewise._jit.tracing import TraceError, current
+from corewise._jit.types import LANES, Type, i64, pointer
 from corewise._jit.values import Operand, Value, coerce, instruction
 
 Index: TypeAlias = Value | int
@@ -70,6 +70,10 @@ class Array:
         """The rest of the first axis."""
         return replace(self, base=self.address(start), length=self.length - start)
 
+    def as_rows(self, width: int) -> "Array":
+        """A flat array, cut into rows."""
+        return dense(self.base, self.type, self.length // width, width)
+
     def view(self, type: Type) -> "Array":
         """The same bytes, with the last axis cut into elements of another type."""
         width = self.width * self.type.size // type.size
@@ -115,40 +119,3 @@ def scratch(type: Type, *shape: int) -> Array:
     """Line-aligned memory of this thread's own, holding rubbish until it is written."""
     name = current().reserve_scratch(type.size * math.prod(shape))
     return dense(Value(pointer, name, everywhere=True), type, *shape)
-
-
-def prefetch(address: Value, offset: Index = 0) -> None:
-    """Asks for the cache line `offset` bytes past `address`. Never faults."""
-    line = instruction(pointer, f"getelementptr i8, {address}, {coerce(offset, i64)}")
-    current().declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-    current().emit(f"call void @llvm.prefetch.p0({line}, i32 0, i32 3, i32 1)")
-
-
-def atomic_load(address: Value) -> Value:
-    """Like the other atomics, works on an `i64` and is sequentially consistent."""
-    return instruction(i64, f"load atomic i64, {address} seq_cst, align 8")
-
-
-def atomic_add(address: Value, amount: Index) -> Value:
-    """Returns the earlier content."""
-    return instruction(i64, f"atomicrmw add {address}, {coerce(amount, i64)} seq_cst, align 8")
-
-
-def atomic_swap(address: Value, value: Index) -> Value:
-    return instruction(i64, f"atomicrmw xchg {address}, {coerce(value, i64)} seq_cst, align 8")
-
-
-def spin_hint() -> None:
-    """Tells the core that this is a waiting loop, so that a sibling thread gets its resources."""
-    if target().is_x86:
-        current().declare("void @llvm.x86.sse2.pause()")
-        current().emit("call void @llvm.x86.sse2.pause()")
-
-
-def call(function: Value, *arguments: Value, returns_int: bool = False) -> Value | None:
-    """Calls a C function pointer that returns nothing, or an `int`."""
-    listed = ", ".join(map(str, arguments))
-    if returns_int:
-        return instruction(i32, f"call i32 {function.ref}({listed})")
-    current().emit(f"call void {function.ref}({listed})")
-    return None

@@ -9,7 +9,6 @@ from corewise._jit.isa import Isa
 from corewise._jit.types import LINE, Type
 
 ENTRY = "corewise_entry"
-SCRATCH_BYTES = "corewise_scratch_bytes"
 
 _current: ContextVar["Trace"] = ContextVar("trace")
 
@@ -29,7 +28,7 @@ class Trace:
         self._declarations: dict[str, None] = {}
         self._slots: list[str] = []
         self._body: list[str] = []
-        self._scratch_bytes = 0
+        self.scratch_bytes = 0
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -48,8 +47,8 @@ class Trace:
 
     def reserve_scratch(self, size: int) -> str:
         name = self.name("%scratch")
-        self._slots.append(f"{name} = getelementptr i8, ptr %scratch, i64 {self._scratch_bytes}")
-        self._scratch_bytes += -(-size // LINE) * LINE
+        self._slots.append(f"{name} = getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}")
+        self.scratch_bytes += -(-size // LINE) * LINE
         return name
 
     @contextmanager
@@ -77,7 +76,6 @@ class Trace:
         )
         return "\n".join(
             [
-                f"@{SCRATCH_BYTES} = constant i64 {self._scratch_bytes}",
                 *self._declarations,
                 f"define void @{ENTRY}(ptr %arguments, ptr %scratch, ptr %context) {attributes} {{",
                 *self._slots,

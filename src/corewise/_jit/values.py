@@ -123,6 +123,12 @@ def intrinsic(result: Type, name: str, *arguments: Value) -> Value:
     return instruction(result, f"call {result} @{name}({', '.join(map(str, arguments))})")
 
 
+def effect(name: str, *arguments: Value) -> None:
+    """Calls an intrinsic that returns nothing."""
+    current().declare(f"void @{name}({', '.join(str(a.type) for a in arguments)})")
+    current().emit(f"call void @{name}({', '.join(map(str, arguments))})")
+
+
 def _literal(type: Type, number: float) -> str:
     if type.kind == "float":  # LLVM spells a float as the double that equals it
         return "0x" + struct.pack(">d", np.float32(number)).hex()

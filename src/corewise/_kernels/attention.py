@@ -1,49 +1,53 @@
-"""SlimAttention over the paged cache.
+"""Attention over the paged cache, with RoPE and the cache's writes fused in.
 
-Only the query axis is split. A task is a block of one sequence's tokens and one KV head, with a row for
-each query head that shares it, so keys and values are read once per group. The rows' scores against all
-their keys go into the thread's scratch, and each row gets a plain softmax: no running maximum, no rescaling.
+A task is a block of one sequence's tokens and one KV head, with a row for each query head that shares it,
+so keys and values are read once per group. Keys are taken a *segment* at a time. Within one this is
+SlimAttention: all the scores go into scratch and get a plain softmax. Segments are then folded together, as
+in an online softmax. With a single segment for the whole context it is SlimAttention as published.
 
-Pages begin at fixed positions and are summed in order, and a masked key adds exactly zero, so a row's
-result does not depend on the block that it is computed in.
+Segments begin at fixed positions and are folded in order, and a masked key adds exactly zero. So a row's
+bits depend neither on its block nor on whether its segments were shared among threads.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 from corewise._jit import (
     LANES,
-    LINE,
     Array,
-    Index,
     Value,
-    Var,
-    buckets,
+    atomic_add,
     exp,
     f32,
     fma,
-    i32,
-    iota,
+    i64,
     lanes,
-    largest,
     loop,
     maximum,
     minimum,
-    prefetch,
     scratch,
     select,
-    splat,
     target,
     total,
     var,
+    when,
 )
-from corewise._kernels.heads import Heads, Placement, page_of
-from corewise._kernels.kv_formats import PAGE_TOKENS, PAGE_VECTORS, KVFormat, Page, Row
+from corewise._kernels.heads import Heads, Layer, Placement
+from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
 from corewise._kernels.rows import store_first, vector_spans
-from corewise._runtime import Member, kernel, round_up
+from corewise._kernels.segment import PEAK, TOTALS, Block, Segments, clear_rows
+from corewise._runtime import Member, Spec, kernel, round_up
+
+A = TypeVar("A")
+
+SEGMENT_PAGES = 4
 
 _BLOCK_ROWS = 24
-"""Query rows that share one pass over the keys. Their scores for 4,096 keys take 400 kB, within L2."""
+"""Query rows that share one pass over the keys."""
+
+_TASKS_PER_THREAD = 4
+"""With fewer tasks than this, each is cut into parts along its keys."""
+
+_SHARED_FLOATS = 1 << 22
 
 
 def block_tokens(heads: Heads) -> int:
@@ -51,164 +55,125 @@ def block_tokens(heads: Heads) -> int:
     return max(1, _BLOCK_ROWS // heads.group)
 
 
+class Blocks(NamedTuple, Generic[A]):
+    """A step's blocks. All are `i64`."""
+
+    spans: A
+    """`[block, (first token, token count)]`"""
+    size: A
+    """How many blocks there are."""
+    extremes: A
+    """The most tokens that any sequence has in the step, and the greatest position."""
+
+
+class Meeting(NamedTuple, Generic[A]):
+    """Where the threads that share a task leave its segments. Its size is fixed, whatever the context."""
+
+    results: A
+    arrivals: A
+
+
+def meeting_layout(threads: int) -> dict[str, Spec]:
+    return {"results": Spec(f32, (_SHARED_FLOATS,)), "arrivals": Spec(i64, (_TASKS_PER_THREAD * threads, 8))}
+
+
 @kernel
 def attend(
     team: Member,
     out: Array,
     qkv: Array,
+    count: Array,
     cache: Page,
     placement: Placement[Array],
-    blocks: Array,
-    block_count: Array,
     angles: Array,
+    blocks: Blocks[Array],
+    meeting: Meeting[Array],
     *,
     heads: Heads,
     format: KVFormat,
     scale: float,
-    max_pages: int,
+    segment_pages: int = SEGMENT_PAGES,
 ) -> None:
-    """Causal attention for each of `blocks`, `[first token, token count]`, whose keys are in the cache."""
-    for task in team.split(heads.num_kv_heads * block_count[0]):
-        kv_head, index = task // block_count[0], task % block_count[0]
-        block = _Block(
-            heads, format, cache, placement, kv_head, blocks[index, 0], blocks[index, 1], max_pages
-        )
-        block.load_queries(qkv, angles, scale)
-        for page in loop(block.pages):
-            block.score(page)
-        block.find_peaks()
-        for page in loop(block.pages):
-            block.gather(page)
-        block.write(out)
+    """Stores the keys and values of `count[0]` tokens, and gives each token its causal attention."""
+    layer = Layer(heads, format, qkv, cache, placement, angles)
+    # Where each sequence is one block, only a token's own task reads what it stores, and needs no barrier.
+    longest_span, segment_keys = blocks.extremes[0], segment_pages * PAGE_TOKENS
+    with when(longest_span > block_tokens(heads)):
+        for kv_head in team.split(
+            heads.num_kv_heads
+        ):  # neighbouring tokens share words, so heads are the tasks
+            for token in loop(count[0]):
+                layer.store(token, kv_head)
+        team.barrier()
 
+    capacity = round_up(block_tokens(heads) * heads.group, target().tile[0])
+    segments = Segments(layer, capacity, segment_pages)
+    running = scratch(f32, capacity, segments.result.width)
+    tasks, most_segments = heads.num_kv_heads * blocks.size[0], blocks.extremes[1] // segment_keys + 1
+    result_floats = minimum(longest_span, block_tokens(heads)) * heads.group * running.width
+    wanted_parts = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // tasks, most_segments)
+    may_share = (team.size > 1) & (tasks * most_segments * result_floats <= meeting.results.length)
+    parts = select(may_share, wanted_parts, 1)
 
-class _Rows:
-    """Encoded rows in scratch, as the broadcast side of a product."""
+    def block_of(job: Value) -> Block:
+        task, part = job // parts, job % parts
+        first, tokens = (blocks.spans[task % blocks.size[0], i] for i in range(2))
+        return Block.of(layer, task // blocks.size[0], first, tokens, part, parts, segment_pages)
 
-    def __init__(self, format: KVFormat, capacity: int, length: int) -> None:
-        self.words = scratch(format.word, capacity, length // format.step)
-        self.scales = scratch(f32, capacity)
-        self.starts = scratch(format.word, capacity)
+    for job in team.split(tasks * parts):
+        block, following = block_of(job), block_of(minimum(job + 1, tasks * parts - 1))
+        task = job // parts
 
-    def store(self, index: Value, row: Row) -> None:
-        for place, words in enumerate(row.words):
-            self.words[index, lanes(place * words.type.lanes, words.type.lanes)] = words
-        self.scales[index], self.starts[index] = row.scale, row.start
-
-
-@dataclass
-class _Block:
-    heads: Heads
-    format: KVFormat
-    cache: Page
-    placement: Placement[Array]
-    kv_head: Value
-    first_token: Value
-    tokens: Value
-    max_pages: int
-
-    def __post_init__(self) -> None:
-        dim = self.heads.padded_dim
-        capacity = round_up(block_tokens(self.heads) * self.heads.group, target().tile[0])
-        self.rows = self.tokens * self.heads.group
-        self.first_position = self.placement.positions[self.first_token]
-        self.pages = (self.first_position + self.tokens - 1) // PAGE_TOKENS + 1
-        self.queries, self.weights = (
-            _Rows(self.format, capacity, dim),
-            _Rows(self.format, capacity, PAGE_TOKENS),
-        )
-        self.peaks, self.totals = scratch(f32, capacity, LANES), scratch(f32, capacity, LANES)
-        self.outputs = scratch(f32, capacity, dim // LANES, LANES)
-        self.scores = scratch(f32, self.max_pages, capacity, PAGE_VECTORS, LANES)
-
-    def load_queries(self, qkv: Array, angles: Array, scale: float) -> None:
-        for row, token, head in self._each_row():
-            query = self.heads.vectors(qkv, token, head, angles.at(self.placement.positions[token]))
-            encoded = self.format.encode_query(query)
-            self.queries.store(row, encoded._replace(scale=encoded.scale * scale))
-            self.peaks[row, :], self.totals[row, :] = float("-inf"), 0.0
-            for vector in range(len(query)):
-                self.outputs[row, vector, :] = 0.0
-
-    def score(self, index: Value) -> None:
-        page = self._page(index)
-        self._prefetch(index + 1, "key")
-
-        def finish(row: Value, vector: Index, sums: Value) -> None:
-            last = (self.first_position + row // self.heads.group - index * PAGE_TOKENS - vector * LANES).to(
-                i32
-            )
-            scores = self.format.scores(page, vector, sums) * self.queries.scales[row]
-            self.scores[index, row, vector, :] = scores = select(iota() <= last, scores, float("-inf"))
-            self.peaks[row, :] = maximum(scores, self.peaks[row, :])
-
-        self._multiply(self.queries, page["keys"], finish)
-
-    def find_peaks(self) -> None:
-        self._prefetch(0, "value")
-        for row in loop(self.rows):
-            self.peaks[row, :] = largest(self.peaks[row, :])
-
-    def gather(self, index: Value) -> None:
-        page = self._page(index)
-        self._prefetch(index + 1, "value")
-        for row in loop(self.rows):
-            peak = self.peaks[row, :]
-            weights = [exp(self.scores[index, row, vector, :] - peak) for vector in range(PAGE_VECTORS)]
-            self.totals[row, :] = sum(weights, self.totals[row, :])
-            self.weights.store(row, self.format.encode_weights(page, weights))
-
-        def finish(row: Value, vector: Index, sums: Value) -> None:
-            self.outputs[row, vector, :] = fma(
-                sums.to(f32), self.weights.scales[row], self.outputs[row, vector, :]
+        def shared(segment: Value, task: Value = task) -> Array:
+            return meeting.results.after((task * most_segments + segment) * result_floats).as_rows(
+                running.width
             )
 
-        self._multiply(self.weights, page["values"], finish)
+        with when(longest_span <= block_tokens(heads)):
+            for token in loop(block.first_token + block.tokens, start=block.first_token):
+                segment = placement.positions[token] // segment_keys
+                with when((segment >= block.first_segment) & (segment < block.end_segment)):
+                    layer.store(token, block.kv_head)
+        segments.load_queries(block, scale)
+        clear_rows(running, block.rows)
+        for segment in loop(block.end_segment, start=block.first_segment):
+            result = segments.attend(block, segment, following)
+            with when(parts.equals(1)):
+                _fold(running, result, block.rows)
+            with when(parts > 1):
+                _copy(shared(segment), result, block.rows)
 
-    def write(self, out: Array) -> None:
-        for row, token, head in self._each_row():
-            inverse = 1.0 / total(self.totals[row, :])
-            for start, count in vector_spans(self.heads.head_dim):
-                result = self.outputs[row, start // LANES, :] * inverse
-                store_first(out.at(token), head * self.heads.head_dim + start, count, result)
+        is_last = var(parts.equals(1))
+        with when(parts > 1):
+            is_last.set(atomic_add(meeting.arrivals.address(task), 1).equals(parts - 1))
+            with when(is_last.get()):
+                meeting.arrivals[task, 0] = 0
+                for segment in loop((block.pages + segment_pages - 1) // segment_pages):
+                    _fold(running, shared(segment), block.rows)
+        with when(is_last.get()):
+            _write(out, running, block, heads)
 
-    def _each_row(self) -> Iterator[tuple[Value, Value, Value]]:
-        group = self.heads.group
-        for row in loop(self.rows):
-            yield row, self.first_token + row // group, self.kv_head * group + row % group
 
-    def _page(self, index: Value) -> Page:
-        return page_of(self.cache, self.placement, self.first_token, index, self.kv_head)
+def _copy(out: Array, result: Array, rows: Value) -> None:
+    for row in loop(rows):
+        for start in range(0, result.width, LANES):
+            out[row, lanes(start)] = result[row, lanes(start)]
 
-    def _prefetch(self, index: Index, side: str) -> None:
-        """Pages lie far apart, so the hardware cannot guess the next one."""
-        for name, array in self._page(minimum(index, self.pages - 1)).items():
-            if name.startswith(side):
-                for offset in loop(array.length * array.strides[0], step=4 * LINE):
-                    for line in range(4):
-                        prefetch(array.base, offset + line * LINE)
 
-    def _multiply(self, rows: _Rows, matrix: Array, finish: Callable[[Value, Index, Value], None]) -> None:
-        """Every row times `matrix[step, vector]`, in tiles. Rows past the last are computed and ignored."""
-        tallest, widest = target().tile
-        vectors = matrix.item_shape[0]
-        across = max(count for count in range(1, widest + 1) if vectors % count == 0)
-        for first in loop(self.rows, step=tallest):
-            for height in buckets(minimum(self.rows - first, tallest), sorted({1, tallest // 2, tallest})):
-                for column in loop(vectors, step=across):
-                    tile = self._tile(rows, matrix, first, height, column, across)
-                    for row, line in enumerate(tile):
-                        for vector, sums in enumerate(line):
-                            finish(first + row, column + vector, sums.get())
+def _fold(running: Array, result: Array, rows: Value) -> None:
+    for row in loop(rows):
+        old_peak, new_peak = running[row, lanes(PEAK)], result[row, lanes(PEAK)]
+        running[row, lanes(PEAK)] = peak = maximum(new_peak, old_peak)
+        old_share, new_share = exp(old_peak - peak), exp(new_peak - peak)
+        for start in range(TOTALS, result.width, LANES):
+            running[row, lanes(start)] = fma(
+                running[row, lanes(start)], old_share, result[row, lanes(start)] * new_share
+            )
 
-    def _tile(
-        self, rows: _Rows, matrix: Array, first: Value, height: int, column: Value, across: int
-    ) -> list[list[Var]]:
-        tile = [[var(splat(rows.starts[first + row])) for _ in range(across)] for row in range(height)]
-        for step in loop(matrix.length):
-            vectors = [matrix[step, column + i, :] for i in range(across)]
-            for row, line in enumerate(tile):
-                word = splat(rows.words[first + row, step])
-                for sums, vector in zip(line, vectors, strict=True):
-                    sums.set(self.format.multiply(sums, vector, word))
-        return tile
+
+def _write(out: Array, running: Array, block: Block, heads: Heads) -> None:
+    for row, token, head in block.each_row(heads):
+        inverse = 1.0 / total(running[row, lanes(TOTALS)])
+        for start, count in vector_spans(heads.head_dim):
+            mixed = running[row, lanes(TOTALS + LANES + start)] * inverse
+            store_first(out.at(token), head * heads.head_dim + start, count, mixed)

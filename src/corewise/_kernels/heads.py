@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from corewise._jit import LANES, Array, Index, Value, f32, loop, scratch, when
+from corewise._jit import LANES, Array, Value, f32, scratch
 from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
-from corewise._kernels.rows import load_padded, spans, store_first, vector_spans
-from corewise._runtime import Member, kernel, round_up
+from corewise._kernels.rows import load_padded, store_first, vector_spans
+from corewise._runtime import round_up
 
 A = TypeVar("A")
 
@@ -28,19 +28,6 @@ class Heads:
     def padded_dim(self) -> int:
         return round_up(self.head_dim, LANES)
 
-    def vectors(self, qkv: Array, token: Value, head: Index, angles: Array | None) -> list[Value]:
-        """A head's vectors, turned by RoPE if there are `angles`: `[cosines or sines, head_dim / 2]`."""
-        source, half = qkv.at(token).after(head * self.head_dim), self.head_dim // 2
-        if angles is not None:
-            turned = scratch(f32, self.padded_dim)
-            for start, count in spans(half):
-                a, b = load_padded(source, start, count), load_padded(source, half + start, count)
-                cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
-                store_first(turned, start, count, a * cos - b * sin)
-                store_first(turned, half + start, count, b * cos + a * sin)
-            source = turned
-        return [load_padded(source, start, count) for start, count in vector_spans(self.head_dim)]
-
 
 class Placement(NamedTuple, Generic[A]):
     """Where a step's tokens stand in their sequences. All are `i64`."""
@@ -52,38 +39,45 @@ class Placement(NamedTuple, Generic[A]):
     block_table: A
 
 
-def page_of(cache: Page, placement: Placement[Array], token: Value, index: Value, head: Value) -> Page:
-    """A head's part of the `index`-th page of a token's sequence. `cache` is `[page, head, ...]`."""
-    page = placement.block_table[placement.table_starts[token] + index]
-    return {name: array.at(page, head) for name, array in cache.items()}
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One layer's queries, keys and values, inside a kernel."""
 
+    heads: Heads
+    format: KVFormat
+    qkv: Array
+    cache: Page
+    """The format's arrays, each `[page, head, ...]`."""
+    placement: Placement[Array]
+    angles: Array
+    """`[position, cosines or sines, head_dim / 2]`"""
 
-@kernel
-def store_kv(
-    team: Member,
-    cache: Page,
-    qkv: Array,
-    count: Array,
-    placement: Placement[Array],
-    angles: Array,
-    *,
-    heads: Heads,
-    format: KVFormat,
-) -> None:
-    """Writes each token's keys, turned by `angles[position]`, and its values into its page."""
-    # Neighbouring tokens share words of a page, so one thread writes all of a head's keys, or values.
-    for task in team.split(2 * heads.num_kv_heads):
-        head = task // 2
-        for token in loop(count[0]):
-            position = placement.positions[token]
-            page, slot = (
-                page_of(cache, placement, token, position // PAGE_TOKENS, head),
-                position % PAGE_TOKENS,
-            )
-            with when((task % 2).equals(0)):
-                format.store_key(
-                    page, slot, heads.vectors(qkv, token, heads.num_heads + head, angles.at(position))
-                )
-            with when((task % 2).equals(1)):
-                value_head = heads.num_heads + heads.num_kv_heads + head
-                format.store_value(page, slot, heads.vectors(qkv, token, value_head, None))
+    def page(self, token: Value, index: Value, kv_head: Value) -> Page:
+        """A head's part of the `index`-th page of a token's sequence."""
+        page = self.placement.block_table[self.placement.table_starts[token] + index]
+        return {name: array.at(page, kv_head) for name, array in self.cache.items()}
+
+    def turned(self, token: Value, head: Value) -> list[Value]:
+        """A query's or key's vectors, after RoPE."""
+        source, half = self._head(token, head), self.heads.head_dim // 2
+        angles, turned = self.angles.at(self.placement.positions[token]), scratch(f32, self.heads.padded_dim)
+        for start, count in vector_spans(half):
+            a, b = load_padded(source, start, count), load_padded(source, half + start, count)
+            cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
+            store_first(turned, start, count, a * cos - b * sin)
+            store_first(turned, half + start, count, b * cos + a * sin)
+        return self._vectors(turned)
+
+    def store(self, token: Value, kv_head: Value) -> None:
+        position, key_head = self.placement.positions[token], self.heads.num_heads + kv_head
+        page, slot = self.page(token, position // PAGE_TOKENS, kv_head), position % PAGE_TOKENS
+        self.format.store_key(page, slot, self.turned(token, key_head))
+        self.format.store_value(
+            page, slot, self._vectors(self._head(token, key_head + self.heads.num_kv_heads))
+        )
+
+    def _head(self, token: Value, head: Value) -> Array:
+        return self.qkv.at(token).after(head * self.heads.head_dim)
+
+    def _vectors(self, row: Array) -> list[Value]:
+        return [load_padded(row, start, count) for start, count in vector_spans(self.heads.head_dim)]

@@ -6,6 +6,7 @@ from corewise._jit import (
     LANES,
     Array,
     Value,
+    bf16,
     f32,
     fma,
     i8,
@@ -15,15 +16,18 @@ from corewise._jit import (
     maximum,
     nearest,
     scratch,
+    select,
     sqrt,
     target,
+    to_bf16,
     total,
     var,
+    when,
     zeros,
 )
 from corewise._kernels.rows import byte_scale, load_padded, magnitude_bits, rotate, spans
 from corewise._quant import WeightFormat
-from corewise._runtime import Member, Spec, kernel, round_up
+from corewise._runtime import Member, Spec, round_up
 
 A = TypeVar("A")
 
@@ -33,66 +37,82 @@ WIDTH_MULTIPLE = 32
 SLAB_BYTES = 256
 """Inputs are stored a slab at a time for all tokens, the order in which the matmul streams through them."""
 
-SPARE_TOKENS = 16
-"""The matmul rounds its token count up to a whole tile, and so reads, and ignores, some rows too many."""
+_SPARE_ROWS = 33
+"""The matmul reads, and ignores, up to a tile of rows too many. An odd count spreads slabs over L1's sets."""
+
+
+class Source(NamedTuple, Generic[A]):
+    x: A
+    """`f32[token, width]`"""
+    gain: A | None
+    """If there is one, rows are RMS-normalised and multiplied by it."""
+    channels: A | None
+    """For a quantized format. Rows are multiplied by these, rotated, and rounded to bytes with one scale."""
 
 
 class Prepared(NamedTuple, Generic[A]):
+    """Each row's entry in each array has cache lines of its own."""
+
     values: A
-    """`[slab, token, SLAB_BYTES]` of the format's input type."""
+    """`[slab, row, SLAB_BYTES]` of the format's input type."""
     scales: A
-    """`f32[token]`. This and the rest are for quantized inputs only."""
+    """`f32[row, 0]`. This and the rest are for quantized inputs only."""
     totals: A
-    """`i32[token]`: the sum of a token's bytes."""
+    """`i32[row, 0]`: the sum of a row's bytes."""
     group_totals: A
-    """`i32[slab, token, 8]`: the sum of each 32 bytes, on instruction sets that need it."""
+    """`i32[slab, row, group]`: the sum of each 32 bytes, on instruction sets that need it."""
 
 
-def prepared_layout(format: WeightFormat, tokens: int, width: int) -> dict[str, Spec]:
+def prepared_layout(format: WeightFormat, width: int, *, tokens: int, threads: int) -> dict[str, Spec]:
     slab = SLAB_BYTES // format.input_type.size
-    slabs, rows = -(-width // slab), tokens + SPARE_TOKENS
+    slabs = -(-width // slab)
+    rows = round_up(max(tokens, threads), 512) + _SPARE_ROWS  # rounded, so that most sizes share a kernel
     return {
         "values": Spec(format.input_type, (slabs, rows, slab)),
-        "scales": Spec(f32, (rows,)),
-        "totals": Spec(i32, (rows,)),
-        "group_totals": Spec(i32, (slabs, rows, SLAB_BYTES // WIDTH_MULTIPLE)),
+        "scales": Spec(f32, (rows, LANES)),
+        "totals": Spec(i32, (rows, LANES)),
+        "group_totals": Spec(i32, (slabs, rows, LANES)),
     }
 
 
-@kernel
 def prepare(
-    team: Member,
-    out: Prepared[Array],
-    x: Array,
-    count: Array,
-    gain: Array | None,
-    channels: Array | None,
-    *,
-    width: int,
-    eps: float,
-) -> None:
-    """`out[token] = x[token, :width]`, RMS-normalised if there is a `gain`.
+    team: Member, out: Prepared[Array], source: Source[Array], tokens: Value, width: int, eps: float
+) -> Value:
+    """Returns the row of `out` that holds the first token.
 
-    With `channels`, it is then multiplied by those, rotated, and rounded to bytes with one scale.
+    A lone token is prepared by every thread, each in a row of its own. That takes no longer than watching
+    one thread do it, and saves the barrier.
     """
+    with when(tokens.equals(1)):
+        _prepare_row(out, team.index, source, source.x.at(0), width, eps)
+    with when(tokens > 1):
+        for token in team.split(tokens):
+            _prepare_row(out, token, source, source.x.at(token), width, eps)
+        team.barrier()
+    return select(tokens > 1, 0, team.index)
+
+
+def _prepare_row(
+    out: Prepared[Array], place: Value, source: Source[Array], x: Array, width: int, eps: float
+) -> None:
     row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
-    for token in team.split(count[0]):
-        source = x.at(token)
-        norm = None if gain is None else _inverse_rms(source, width, eps)
-        row[lanes(row.width - LANES)] = 0.0
-        for start, size in spans(width):
-            value = load_padded(source, start, size)
-            if gain is not None and norm is not None:
-                value = value * norm * load_padded(gain, start, size)
-            row[lanes(start)] = value if channels is None else value * channels[lanes(start)]
-        if channels is None:
-            for start in loop(row.width, step=LANES):
-                out.values[start // out.values.width, token, lanes(start % out.values.width)] = row[
-                    lanes(start)
-                ]
-        else:
-            rotate(row)
-            _quantize(out, token, row)
+    norm = None if source.gain is None else _inverse_rms(x, width, eps)
+    row[lanes(row.width - LANES)] = 0.0
+    for start, size in spans(width):
+        value = load_padded(x, start, size)
+        if source.gain is not None and norm is not None:
+            value = value * norm * load_padded(source.gain, start, size)
+        row[lanes(start)] = value if source.channels is None else value * source.channels[lanes(start)]
+    if source.channels is not None:
+        rotate(row)
+        _quantize(out, place, row)
+        return
+    slab = out.values.width
+    for start in loop(row.width, step=LANES):
+        value = row[lanes(start)]
+        out.values[start // slab, place, lanes(start % slab)] = (
+            to_bf16(value) if out.values.type == bf16 else value
+        )
 
 
 def _inverse_rms(row: Array, width: int, eps: float) -> Value:
@@ -103,7 +123,7 @@ def _inverse_rms(row: Array, width: int, eps: float) -> Value:
     return 1.0 / sqrt(total(squares) / width + eps)
 
 
-def _quantize(out: Prepared[Array], token: Value, row: Array) -> None:
+def _quantize(out: Prepared[Array], place: Value, row: Array) -> None:
     peaks = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
         peaks.set(maximum(magnitude_bits(row[lanes(start, WIDTH_MULTIPLE)]), peaks))
@@ -111,11 +131,10 @@ def _quantize(out: Prepared[Array], token: Value, row: Array) -> None:
     inverse = 1.0 / scale
     sums = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
-        slab, place = start // SLAB_BYTES, start % SLAB_BYTES
+        slab, column = start // SLAB_BYTES, start % SLAB_BYTES
         codes = nearest(row[lanes(start, WIDTH_MULTIPLE)] * inverse)
-        out.values[slab, token, lanes(place, WIDTH_MULTIPLE)] = codes.to(i8)
+        out.values[slab, place, lanes(column, WIDTH_MULTIPLE)] = codes.to(i8)
         sums.set(sums + codes)
         if target().prefers_dot2:
-            out.group_totals[slab, token, place // WIDTH_MULTIPLE] = total(codes)
-    out.scales[token] = scale
-    out.totals[token] = total(sums)
+            out.group_totals[slab, place, column // WIDTH_MULTIPLE] = total(codes)
+    out.scales[place, 0], out.totals[place, 0] = scale, total(sums)

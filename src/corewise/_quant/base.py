@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._jit import LANES, Array, Index, Type, Value, Var
+from corewise._jit import LANES, Array, Index, Isa, Type, Value, Var
 from corewise._runtime import Spec
 
 PANEL = LANES
@@ -33,12 +33,16 @@ class WeightFormat(ABC):
     """Inputs in a group."""
 
     input_type: ClassVar[Type]
-    """`f32`, or `i8` for a format whose inputs are scaled, rotated and quantized, as its weights were."""
+    """A float type, or `i8` where inputs are scaled, rotated and quantized, as the weights were."""
 
     sum_type: ClassVar[Type]
 
     def __repr__(self) -> str:
         return self.name
+
+    def on(self, isa: Isa) -> "WeightFormat":
+        """The format that multiplies these same arrays fastest on an instruction set."""
+        return self
 
     @property
     def is_quantized(self) -> bool:
@@ -80,6 +84,17 @@ class TableFormat(WeightFormat):
     @abstractmethod
     def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
         """One weight, as `f32`."""
+
+
+def accumulate(
+    dot: Callable[[Value, Value, Value], Value], sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs
+) -> None:
+    """`sum = dot(sum, weights, input)` for each step, token and panel, loading each operand once."""
+    for step, weights in enumerate(zip(*panels, strict=True)):
+        for token, row in enumerate(sums):
+            x = inputs(token, step)
+            for running, w in zip(row, weights, strict=True):
+                running.set(dot(running, w, x))
 
 
 def rows_of(panels: NDArray[Any]) -> NDArray[np.float32]:

@@ -6,21 +6,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._jit import Array, Index, Value, bf16, f32, fma, loop, narrow, u16, u32, widen
-from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, rows_of
+from corewise._jit import (
+    Array,
+    Index,
+    Isa,
+    Value,
+    bf16,
+    dot2_bf16,
+    f32,
+    fma,
+    loop,
+    narrow,
+    split_bf16,
+    u16,
+    u32,
+    widen,
+)
+from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, WeightFormat, accumulate, rows_of
 from corewise._runtime import Spec
 
 
 class _Float(TableFormat):
     group = 4
-    input_type = sum_type = f32
+    input_type, sum_type = f32, f32
 
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
-        for step, weights in enumerate(zip(*panels, strict=True)):
-            for token, row in enumerate(sums):
-                x = inputs(token, step)
-                for running, w in zip(row, weights, strict=True):
-                    running.set(fma(w, x, running))
+        accumulate(lambda running, w, x: fma(w, x, running), sums, panels, inputs)
 
     def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
         return sums
@@ -54,6 +65,9 @@ class Bf16(_Float):
 
     name = "bf16"
 
+    def on(self, isa: Isa) -> WeightFormat:
+        return Bf16Pairs() if isa.has_bf16_dot else self
+
     def layout(self, panels: int, width: int) -> dict[str, Spec]:
         return {"codes": Spec(bf16, (panels, width // 2, 2 * PANEL))}
 
@@ -64,12 +78,25 @@ class Bf16(_Float):
 
     def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
         for pair in range(self.steps // 2):
-            both = stored["codes"][panel, group * (self.steps // 2) + pair, :].view(u32)
-            yield (both << 16).view(f32)
-            yield (both & 0xFFFF0000).view(f32)
+            yield from split_bf16(stored["codes"][panel, group * (self.steps // 2) + pair, :])
 
     def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
         return widen(stored["codes"][panel, column // 2, 2 * lane + column % 2])
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
         return rows_of((arrays["codes"].view(np.uint16).astype(np.uint32) << 16).view(np.float32))
+
+
+class Bf16Pairs(Bf16):
+    """The same weights, with inputs rounded to `bf16` too, so that one instruction multiplies a pair."""
+
+    name = "bf16 pairs"
+    group = 16
+    input_type = bf16
+
+    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+        for step in range(self.steps):
+            yield stored["codes"][panel, group * self.steps + step, :]
+
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+        accumulate(lambda running, w, x: dot2_bf16(running, w, x.view(bf16)), sums, panels, inputs)

@@ -86,19 +86,22 @@ class Int4(ByteFormat):
                     interleave(nibbles[4:]) << 4
                 )
 
+    def is_signed(self) -> bool:
+        return target().prefers_signed and not target().prefers_dot2
+
     def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
         grids = stored["grids"][panel, group, :].to(i32)
         step = (grids & 15) + 1
-        steps, offset = _repeat_low(step, u16), _offset(step, grids >> 4)
+        steps, offset = _repeat_low(step, u16), _offset(step, grids >> 4) - CENTRE * self.is_signed()
         for vector in range(4):
             both = stored["codes"][panel, group, vector, :].view(u16)
             for codes in (both & 0x0F0F, (both >> 4) & 0x0F0F):
-                # No product passes 255, so one 16-bit multiply serves two bytes.
-                yield (
-                    codes.view(u8)
-                    if target().prefers_dot2
-                    else (codes * steps).view(u8) + _repeat_low(offset, u8)
-                )
+                if target().prefers_dot2:
+                    yield codes.view(u8)
+                else:  # no product passes 255, so one 16-bit multiply serves two bytes
+                    yield ((codes * steps).view(u8) + _repeat_low(offset, u8)).view(
+                        i8 if self.is_signed() else u8
+                    )
         if target().prefers_dot2:
             yield steps.view(u8)
             yield offset.view(u8)

@@ -29,7 +29,7 @@ from corewise._jit import (
     var,
     zeros,
 )
-from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, WeightFormat, rows_of
+from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, WeightFormat, accumulate, rows_of
 from corewise._runtime import Spec
 
 CENTRE = 128
@@ -44,25 +44,21 @@ class ByteFormat(WeightFormat):
 
     input_type, sum_type = i8, i32
 
+    def is_signed(self) -> bool:
+        """Whether, in the kernel being traced, `unpack` takes the centre off and yields `i8`."""
+        return target().prefers_signed
+
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
-        multiply_bytes(dot4, sums, panels, inputs)
+        dot = dot4_signed if self.is_signed() else dot4
+        accumulate(lambda running, w, x: dot(running, w, x.view(i8)), sums, panels, inputs)
 
     def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
-        return (sums - total() * CENTRE).to(f32) * stored["scales"][panel, :]
+        centred = sums if self.is_signed() else sums - total() * CENTRE
+        return centred.to(f32) * stored["scales"][panel, :]
 
     @staticmethod
     def scaled_rows(panels: NDArray[Any], scales: NDArray[np.float32]) -> NDArray[np.float32]:
         return (rows_of(panels) - CENTRE) * scales.reshape(-1, 1)
-
-
-def multiply_bytes(
-    dot: Callable[[Value, Value, Value], Value], sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs
-) -> None:
-    for step, weights in enumerate(zip(*panels, strict=True)):
-        for token, row in enumerate(sums):
-            x = inputs(token, step).view(i8)
-            for running, w in zip(row, weights, strict=True):
-                running.set(dot(running, w, x))
 
 
 def row_peaks(columns: Array) -> Value:
@@ -95,15 +91,7 @@ class Int8(ByteFormat, TableFormat):
     def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
         for step in range(self.steps):
             codes = stored["codes"][panel, group * self.steps + step, :]
-            yield (codes ^ CENTRE).view(i8) if target().prefers_dot2 else codes
-
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
-        multiply_bytes(dot4_signed if target().prefers_dot2 else dot4, sums, panels, inputs)
-
-    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
-        if target().prefers_dot2:  # the weights were centred as they were unpacked
-            return sums.to(f32) * stored["scales"][panel, :]
-        return super().finish(stored, panel, sums, total)
+            yield (codes ^ CENTRE).view(i8) if self.is_signed() else codes
 
     def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
         code = stored["codes"][panel, column // 4, 4 * lane + column % 4]

@@ -7,15 +7,19 @@ import threading
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
+from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corewise import _jit as jit
 from corewise._errors import CorewiseError
-from corewise._runtime.crew import ROW_WORDS, STOP, Own, Shared, serve
-from corewise._runtime.memory import Spec, reserve
+from corewise._runtime.member import serve
+from corewise._runtime.memory import reserve
+from corewise._runtime.state import STOP, Own, Shared, new_state
 from corewise._runtime.topology import Topology
 
 _SPINS = 1 << 14
@@ -31,15 +35,18 @@ class Program:
     def __init__(self, calls: Iterable[jit.Call]) -> None:
         self.calls = list(calls)
         assert self.calls, "the barrier after the last kernel is what makes it safe to set the next program"
-        self.table = np.array([(call.code.address, call.words.ctypes.data) for call in self.calls], np.uint64)
         self.scratch_bytes = max(call.code.scratch_bytes for call in self.calls)
+
+    @cached_property
+    def table(self) -> NDArray[np.uint64]:
+        return np.array([(call.code.address, call.words.ctypes.data) for call in self.calls], np.uint64)
 
 
 class Team:
     """Whichever thread calls `run` leads, as member 0. The workers stay in native code until `close`."""
 
     def __init__(self, isa: jit.Isa, topology: Topology, threads: int | None = None) -> None:
-        self.isa = isa
+        self.isa = replace(isa, l1_bytes=topology.l1_bytes, l2_bytes=topology.l2_bytes)
         self.size = threads or topology.threads
         # Pinning is safe only with one thread on every core that we may use. With fewer, two processes
         # would pick the same cores and leave the rest idle.
@@ -49,15 +56,12 @@ class Team:
         self._pid = os.getpid()
         self._scratch: list[np.ndarray[Any, Any]] = []
 
-        self._shared = Spec(jit.u64, (len(Shared), ROW_WORDS)).allocate()
-        self._members = Spec(jit.u64, (self.size, 2 * ROW_WORDS)).allocate()
+        self._shared, self._members = new_state(self.size)
         cpus = min(sum(map(len, topology.cores)), topology.quota or self.size)
         self._shared[Shared.SPINS] = _SPINS if self.size <= cpus else _CROWDED_SPINS
-        self._shared[Shared.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value
-        self._shared[Shared.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value
-        self._members[:, Own.INDEX] = range(self.size)
-        self._members[:, Own.TEAM_SIZE] = self.size
-        self._serve = jit.bind(serve, isa, self._shared.view(np.int64))
+        self._shared[Shared.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
+        self._shared[Shared.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
+        self._serve = jit.bind(serve, isa)
 
         workers = _Workers(self._serve, self._shared, self._members, self._lock)
         self._finalizer = weakref.finalize(self, workers.stop)  # also runs when the interpreter exits
@@ -77,9 +81,22 @@ class Team:
                 scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
                 self._members[:, Own.SCRATCH] = [block.ctypes.data for block in scratch]
                 self._scratch = scratch
-            self._shared[Shared.PROGRAM, 0] = program.table.ctypes.data
-            self._shared[Shared.PROGRAM_LENGTH, 0] = len(program.table)
+            self._shared[Shared.PROGRAM] = program.table.ctypes.data
+            self._shared[Shared.PROGRAM_LENGTH] = len(program.table)
             self._serve(context=self._members.ctypes.data)
+
+    def run_timed(self, program: Program) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Each kernel's seconds, and of those the mean that a thread spent at barriers."""
+        clocks = np.zeros((self.size, len(program.calls) + 8, 2), np.int64)  # the spare rows keep lines apart
+        self._members[:, Own.CLOCKS] = [rows.ctypes.data for rows in clocks]
+        try:
+            start = perf_counter()
+            self.run(program)
+            seconds = perf_counter() - start
+        finally:
+            self._members[:, Own.CLOCKS] = 0
+        ticks, waits = clocks[0, :-8, 0], clocks[:, :-8, 1].mean(axis=0)
+        return ticks * (seconds / ticks.sum()), np.minimum(waits, ticks) * (seconds / ticks.sum())
 
     def close(self) -> None:
         self._finalizer()
@@ -139,7 +156,7 @@ class _Workers:
             return
         with self._lock:
             if self._complete:
-                self._shared.view(np.int64)[Shared.PROGRAM_LENGTH, 0] = STOP
+                self._shared[Shared.PROGRAM_LENGTH] = STOP
                 self._serve(context=self._members.ctypes.data)
             for thread in self._threads:
                 thread.join()

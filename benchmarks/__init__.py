@@ -1,0 +1,1 @@
+"""Measurements. Speed is only ever a ratio of short runs that alternate, since machines drift."""

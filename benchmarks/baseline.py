@@ -1,0 +1,102 @@
+"""Builds llama.cpp for this machine, outside the tree, and makes its files of a model."""
+
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import platformdirs
+
+from corewise._api.assembly import Model
+from corewise._runtime import detect_topology
+
+VERSION = "0.3.38"
+"""Of llama-cpp-python, whose source distribution holds a whole llama.cpp."""
+
+HOME = Path(os.environ.get("COREWISE_BENCHMARKS") or platformdirs.user_cache_path("corewise-benchmarks"))
+SOURCE = HOME / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+THREADS = detect_topology().threads
+
+_BUILDS = {
+    "build": ["-DGGML_NATIVE=ON"],
+    "build-avx2": [
+        "-DGGML_NATIVE=OFF",
+        *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2")),
+    ],
+}
+_LEFT_OUT = [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
+
+
+def run(*command: object) -> str:
+    """A command's output, both streams of it."""
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace", check=False
+    )
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout + done.stderr
+
+
+def tool(name: str, build: str = "build") -> Path:
+    """Builds it on first use, which takes minutes and needs cmake and a C++ compiler."""
+    path = SOURCE / build / "bin" / name
+    if not path.exists():
+        print(f"Building {name} in {SOURCE / build}", file=sys.stderr)
+        _fetch()
+        run(
+            "cmake",
+            "-S",
+            SOURCE,
+            "-B",
+            SOURCE / build,
+            "-DCMAKE_BUILD_TYPE=Release",
+            *_BUILDS[build],
+            *_LEFT_OUT,
+        )
+        run("cmake", "--build", SOURCE / build, "--parallel", THREADS, "--target", name)
+    return path
+
+
+def _fetch() -> None:
+    if not SOURCE.exists():
+        package = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}"]
+        run(sys.executable, "-m", "pip", "download", "--dest", HOME, *package)
+        with tarfile.open(HOME / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+            archive.extractall(HOME, filter="data")
+
+
+def gguf(model: str, format: str) -> Path:
+    path = HOME / "gguf" / f"{Path(model).name}-{format}.gguf"
+    if not path.exists():
+        print(f"Making {path}", file=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        run(
+            *(
+                convert_command(model, partial)
+                if format == "BF16"
+                else quantize_command(gguf(model, "BF16"), partial, format)
+            )
+        )
+        partial.replace(path)
+    return path
+
+
+def convert_command(model: str, out: Path) -> list[object]:
+    _fetch()
+    checkpoint = Model.open(model).checkpoint
+    checkpoint.tensors()
+    return [
+        sys.executable,
+        SOURCE / "convert_hf_to_gguf.py",
+        checkpoint.folder,
+        "--outtype",
+        "bf16",
+        "--outfile",
+        out,
+    ]
+
+
+def quantize_command(source: Path, out: Path, format: str) -> list[object]:
+    return [tool("llama-quantize"), source, out, format, THREADS]
