@@ -79,8 +79,7 @@ def test_a_cancelled_task_stops_its_work(llm, monkeypatch):
     async def main():
         with held(llm):
             task = asyncio.create_task(llm.agenerate("a", **ENDLESS))
-            while not steps:
-                await asyncio.sleep(0.001)
+            await asyncio.to_thread(wait_until, lambda: steps)
             task.cancel()
             await asyncio.wait([task])
 
@@ -119,7 +118,7 @@ def test_a_stream_keeps_its_model_alive_and_no_longer(tiny_model):
 
 def test_a_failed_engine_says_so_and_hangs_nobody(tiny_model, monkeypatch):
     with LLM(tiny_model) as llm:
-        monkeypatch.setattr(engine_of(llm).runner, "step", lambda *_: 1 / 0)
+        monkeypatch.setattr(engine_of(llm).runner, "step", lambda *_, **__: 1 / 0)
         for _ in range(2):
             with pytest.raises(CorewiseError, match=r"engine has failed.*ZeroDivisionError"):
                 llm.generate(["a", "b"])

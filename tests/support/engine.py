@@ -37,7 +37,7 @@ def recorded_steps(llm, monkeypatch):
     batches, runner = [], engine_of(llm).runner
     step = runner.step
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "step", lambda batch, draws: batches.append(batch) or step(batch, draws))
+        patch.setattr(runner, "step", lambda batch, *rest, **named: batches.append(batch) or step(batch, *rest, **named))
         yield batches
 
 

@@ -55,7 +55,8 @@ def _matrix_layout(matrix: Matrix, recipe: Recipe) -> dict[str, Spec]:
     if format.is_quantized:
         if width > _MAX_INTEGER_WIDTH:
             raise CorewiseError(
-                f"{matrix.name} has {width:,} inputs, and {format.name} sums hold {_MAX_INTEGER_WIDTH:,}. Use bf16 weights."
+                f"{matrix.name} has {width:,} inputs, and {format.name} sums hold {_MAX_INTEGER_WIDTH:,}. "
+                "Use bf16 weights."
             )
         specs["channels"] = Spec(f32, (width,))
     if any(matrix.biases):
