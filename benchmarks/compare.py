@@ -118,7 +118,7 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
         tool("llama-batched-bench")
     ours = Corewise(case.model, case.weights, case.work)
     peers: dict[str, dict[str, Contender]] = {
-        peer: {**best_settings(list(llama_settings(bench, case.model, case.formats, case.work)), ours, case)}
+        peer: {**best_settings(llama_settings(bench, case.model, case.formats, case.work), ours, case)}
         for peer, bench in benches.items()
     }
     for peer, make in (("openvino", OpenVino), ("transformers", Transformers)):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -64,37 +63,42 @@ class Llama:
     format: str
     flash: bool = True
     kv: str = "f16"
-    repack: bool = False
+    switches: tuple[str, ...] = ()
+    """Flags that only some forks have."""
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.format}, flash attention {'on' if self.flash else 'off'}, {self.kv} KV"
-            + ", repacked" * self.repack
+        return " ".join(
+            [self.format, f"-fa {self.flash:d}", f"-ctk {self.kv} -ctv {self.kv}", *self.switches]
         )
 
     def measure(self, work: Work) -> Rates:
         common = ["-m", gguf(self.model, self.format), "-t", THREADS, "-ctk", self.kv, "-ctv", self.kv]
         if work.sequences == 1 and (work.prompt == 1 or not work.new):
             sizes = ["-p", 0 if work.new else work.prompt, "-n", work.new, "-r", 1, "-o", "json"]
-            text = run(self.bench, *common, *sizes, "-fa", int(self.flash), *["-rtr", 1] * self.repack)
+            switches = [word for switch in self.switches for word in (switch, 1)]
+            text = run(self.bench, *common, *sizes, "-fa", int(self.flash), *switches)
             rate = json.loads(re.search(r'"avg_ts": ([\d.]+)', text).group(1))
             return {"decode" if work.new else "prefill": rate}
         sizes = ["-npp", work.prompt, "-ntg", work.new, "-npl", work.sequences]
         context = ["-c", work.sequences * (work.prompt + work.new + 255) // 256 * 256]
-        flags = ["-fa", "on" if self.flash else "off", *["-rtr"] * self.repack]
+        flags = ["-fa", "on" if self.flash else "off", *self.switches]
         text = run(self.bench.with_name("llama-batched-bench"), *common, *sizes, *context, *flags)
         row = re.search(rf"^\|\s+{work.prompt} \|.*$", text, re.MULTILINE).group().split("|")
         return {"prefill": float(row[6]), "decode": float(row[8])}
 
 
-def llama_settings(bench: Path, model: str, formats: list[str], work: Work) -> Iterator[Llama]:
+def llama_settings(bench: Path, model: str, formats: list[str], work: Work) -> list[Llama]:
     """All that might be a build's best. The KV type matters only where there is a context to read."""
-    repacks = [False, True] if "--run-time-repack" in _help(bench) else [False]
-    attentions = [(True, "f16"), (False, "f16"), *[(True, "q8_0")] * (work.prompt > 1000)]
-    for format in formats:
-        for flash, kv in attentions:
-            yield from (Llama(bench, model, format, flash, kv, repack) for repack in repacks)
+    offered = [
+        switch for switch in ("-rtr", "-thp") if f"{switch}, " in _help(bench)
+    ]  # repacking, huge pages
+    usual = tuple(offered[:1])
+    variants = [(True, "f16", usual), (False, "f16", usual), *[(True, "q8_0", usual)] * (work.prompt > 1000)]
+    variants += [(True, "f16", ()), (True, "f16", tuple(offered))] if offered else []
+    return [
+        Llama(bench, model, format, *variant) for format in formats for variant in dict.fromkeys(variants)
+    ]
 
 
 @cache

@@ -111,6 +111,8 @@ def streamed_product(
     format, heights = operands.format, _heights()
     ahead = _PREFETCH_BYTES * operands.groups // operands.weights["codes"].strides[0]
     for column in loop(panels):
+        if "scales" in operands.weights:
+            prefetch(operands.weights["scales"].address(first_panel + column + panels))
         for first in loop(tokens, step=heights[-1]):
             for height in buckets(minimum(tokens - first, heights[-1]), heights):
                 running = [var(zeros(format.sum_type)) for _ in range(height)]

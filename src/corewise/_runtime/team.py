@@ -22,8 +22,8 @@ from corewise._runtime.memory import reserve
 from corewise._runtime.state import STOP, Own, Shared, new_state
 from corewise._runtime.topology import Topology
 
-_SPINS = 1 << 14
-"""A few hundred microseconds: longer than Python takes between two steps, shorter than anyone notices."""
+_SPINS = 1 << 15
+"""About a millisecond: longer than Python takes between two steps, shorter than anyone notices."""
 
 _CROWDED_SPINS = 1 << 4
 """With more threads than CPUs, spinning only keeps the awaited thread from running."""
