@@ -7,15 +7,24 @@ which are not among the runs that are reported.
 import argparse
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 from benchmarks import report
 from benchmarks.baseline import tool
-from benchmarks.contenders import Contender, Corewise, Llama, OpenVino, Transformers, Work, llama_settings
+from benchmarks.contenders import (
+    Contender,
+    Corewise,
+    Llama,
+    OpenVino,
+    Transformers,
+    Work,
+    flag_settings,
+    weight_settings,
+)
 from benchmarks.random_model import LLAMA_8B, ensure_llama_8b
 from benchmarks.report import SMOL, spread
 
@@ -64,13 +73,10 @@ class Race:
 
 
 def best_settings(candidates: list[Llama], ours: Corewise, case: Case) -> dict[str, Llama]:
-    """For each rate: first the best format under the usual flags, then the best flags for that format."""
+    """For each rate: first the best weights under the usual flags, then the best flags for those."""
     work = case.work
-    race = Race(
-        ours,
-        Work(min(work.prompt, 1024 if work.sequences == 1 else 16), min(work.new, 16), work.sequences),
-        case.rates,
-    )
+    prompt = 16 if work.sequences > 1 else 1024 if work.new else 128  # trials are kept short
+    race = Race(ours, Work(min(work.prompt, prompt), min(work.new, 16), work.sequences), case.rates)
     tried: dict[Llama, list[dict[str, tuple[float, float]]]] = {}
 
     def best(among: list[Llama], rate: str) -> Llama:
@@ -85,28 +91,31 @@ def best_settings(candidates: list[Llama], ours: Corewise, case: Case) -> dict[s
             among = sorted(among, key=standing)[:2] if len(among) > 1 else among
         return among[0]
 
-    usual = [each for each in candidates if each == replace(candidates[0], format=each.format)]
-    formats = {rate: best(usual, rate).format for rate in case.rates}
-    return {
-        rate: best([each for each in candidates if each.format == formats[rate]], rate) for rate in case.rates
-    }
+    return {rate: best(flag_settings(best(candidates, rate), work), rate) for rate in case.rates}
 
 
-def share_of_limits(ours: Corewise, work: Work) -> dict[str, float]:
-    """End to end: prefill against the int8 peak, and decode against read bandwidth."""
-    with ours.llm.profile() as profile:
-        ours.measure(work)
-    found = profile.as_dict()
-    pairs = {"prefill": ("gop_per_s", "int8_gop_per_s"), "decode": ("gb_per_s", "read_gb_per_s")}
-    return {
-        rate: found[rate][used] / found["limits"][limit]
-        for rate, (used, limit) in pairs.items()
-        if rate in found
-    }
+def prefill_shares(ours: Corewise, work: Work) -> Iterator[float]:
+    """Whole steps against the int8 peak, which is measured just before and after them."""
+    for _ in range(5):
+        with ours.llm.profile() as profile:
+            ours.measure(work)
+        found = profile.as_dict()
+        yield found["prefill"]["gop_per_s"] / found["limits"]["int8_gop_per_s"]
+
+
+def decode_shares(ours: Corewise, work: Work) -> Iterator[float]:
+    """Whole steps against read bandwidth. That can change twice a second, so each window is a few steps."""
+    with ours.llm.stream(work.prompts()[0], ignore_eos=True) as stream:
+        next(stream)
+        for _ in range(21):
+            with ours.llm.profile() as profile:
+                time.sleep(0.15)
+            found = profile.as_dict()
+            yield found["decode"]["gb_per_s"] / found["limits"]["read_gb_per_s"]
 
 
 def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    case = CASES[name]
+    case = CASES[name]._replace(formats=options.formats or CASES[name].formats)
     if case.model == str(LLAMA_8B):
         ensure_llama_8b()
     os.environ["COREWISE_ISA"] = case.isa
@@ -118,7 +127,7 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
         tool("llama-batched-bench")
     ours = Corewise(case.model, case.weights, case.work)
     peers: dict[str, dict[str, Contender]] = {
-        peer: {**best_settings(llama_settings(bench, case.model, case.formats, case.work), ours, case)}
+        peer: {**best_settings(weight_settings(bench, case.model, case.formats), ours, case)}
         for peer, bench in benches.items()
     }
     for peer, make in (("openvino", OpenVino), ("transformers", Transformers)):
@@ -135,13 +144,15 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
             runs = {contender: race.run(contender) for contender in dict.fromkeys(choices.values())}
             for rate, contender in choices.items():
                 results[rate][peer]["runs"].append(runs[contender][rate])
-    shares = [share_of_limits(ours, case.work) for _ in range(options.rounds)]
+    if case.work.sequences == 1:
+        shares, limit = (
+            (decode_shares, "read bandwidth") if case.work.new else (prefill_shares, "the int8 peak")
+        )
+        print(f"{name}: {spread([100 * share for share in shares(ours, case.work)], 0)} % of {limit}")
     ours.llm.close()
 
     for rate, by_peer in results.items():
-        print(
-            f"{name}, {rate}: {spread([100 * share[rate] for share in shares], 0)} % of this machine's limit"
-        )
+        print(f"{name}, {rate}:")
         for peer, found in by_peer.items():
             us, them = (median(side) for side in zip(*found["runs"], strict=True))
             ratios = spread([a / b for a, b in found["runs"]])
@@ -160,6 +171,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["prefill", "decode"], help=f"any of: {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer", type=named_path, action="append", default=[], metavar="NAME=LLAMA_BENCH")
+    parser.add_argument("--formats", nargs="+", help="the GGUF types to try, in place of each case's own")
     parser.add_argument("--openvino", action="store_true", help="add OpenVINO GenAI")
     parser.add_argument("--transformers", action="store_true", help="add transformers on torch")
     options = parser.parse_args()

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -88,17 +88,20 @@ class Llama:
         return {"prefill": float(row[6]), "decode": float(row[8])}
 
 
-def llama_settings(bench: Path, model: str, formats: list[str], work: Work) -> list[Llama]:
-    """All that might be a build's best. The KV type matters only where there is a context to read."""
-    offered = [
-        switch for switch in ("-rtr", "-thp") if f"{switch}, " in _help(bench)
-    ]  # repacking, huge pages
-    usual = tuple(offered[:1])
-    variants = [(True, "f16", usual), (False, "f16", usual), *[(True, "q8_0", usual)] * (work.prompt > 1000)]
-    variants += [(True, "f16", ()), (True, "f16", tuple(offered))] if offered else []
-    return [
-        Llama(bench, model, format, *variant) for format in formats for variant in dict.fromkeys(variants)
-    ]
+def weight_settings(bench: Path, model: str, formats: list[str]) -> list[Llama]:
+    """Each format, and again with repacking where a fork offers it: that helps some and hurts others."""
+    repacks = [(), ("-rtr",)] if "-rtr, " in _help(bench) else [()]
+    return [Llama(bench, model, format, switches=switches) for format in formats for switches in repacks]
+
+
+def flag_settings(base: Llama, work: Work) -> list[Llama]:
+    """The KV type matters only where there is a long context to read."""
+    variants = [base, replace(base, flash=False)]
+    if work.prompt > 1000:
+        variants.append(replace(base, kv="q8_0"))
+    if "-thp, " in _help(base.bench):  # huge pages
+        variants.append(replace(base, switches=(*base.switches, "-thp")))
+    return variants
 
 
 @cache
@@ -120,12 +123,14 @@ class OpenVino:
 
     def measure(self, work: Work) -> Rates:
         import openvino
+        import openvino_genai
 
         if work not in self._warmed:  # it compiles for each new shape
             self._warmed.add(work)
             for _ in range(2):
                 self.measure(work._replace(prompt=min(work.prompt, 512)))
-        ids = openvino.Tensor(np.array(work.prompts()))
+        tokens = np.array(work.prompts())
+        ids = openvino_genai.TokenizedInputs(openvino.Tensor(tokens), openvino.Tensor(np.ones_like(tokens)))
         metrics = self._pipeline.generate(ids, max_new_tokens=work.new + 1, ignore_eos=True).perf_metrics
         steps_ms = metrics.raw_metrics.m_new_token_times[-work.new - 1 :]
         decode_s = (steps_ms[-1] - steps_ms[0]) / 1e3

@@ -170,7 +170,7 @@ def test_a_long_prompt_is_cut_small_only_beside_a_stream(tiny_model, monkeypatch
             wait_until(lambda: len(steps) == 2)
             long = llm.stream(random_tokens(400, 1), max_tokens=1)
         assert list(long)[-1].finish_reason == list(stream)[-1].finish_reason == "length"
-    assert max(len(span.tokens) for batch in steps[1:] for span in batch) <= 60
+    assert max(len(span.tokens) for batch in steps[1:] for span in batch) <= 32
 
 
 def test_a_batching_window_gathers_requests_until_the_batch_is_full(tiny_model, monkeypatch):

@@ -92,15 +92,14 @@ def test_a_cancelled_task_stops_its_work(llm, monkeypatch):
 def test_closing_cancels_ends_the_threads_and_frees_the_memory(tiny_model):
     before = corewise_threads()
     llm = LLM(tiny_model, threads=3, batch_window_ms=60_000)
-    memory = weakref.ref(engine_of(llm).runner)
+    memory = weakref.ref(engine_of(llm).runner._weights)
     stream = llm.stream("a", **ENDLESS)
     llm.close()
     llm.close()
     assert [piece.finish_reason for piece in stream] == ["cancelled"]
     assert corewise_threads() == before
     del stream
-    gc.collect()
-    assert memory() is None
+    assert memory() is None  # at once, with no help from the collector
     for call in (llm.generate, llm.stream, llm.logits):
         with pytest.raises(CorewiseError, match="closed"):
             call([5])

@@ -52,7 +52,7 @@ def test_nothing_after_a_stop_inside_an_accepted_run_counts(twin, llm):
 
 def test_drafts_stop_at_the_end_of_the_context_and_give_their_pages_back(twin):
     assert len(twin.generate(random_tokens(500), ignore_eos=True).token_ids) == 12
-    pool = engine_of(twin)._speculator._drafter.runner.pool
+    pool = engine_of(twin).stepper._speculator._drafter.runner.pool
     assert pool.available == pool.size
 
 
@@ -160,9 +160,9 @@ def test_the_cost_of_a_size_survives_a_change_in_the_machine_s_speed():
     assert (cost.seconds(1), cost.seconds(8)) == pytest.approx((0.03, 0.24), rel=0.05)
 
 
-def test_a_prompt_chunk_is_sized_to_five_decode_steps():
+def test_a_prompt_chunk_is_sized_to_four_decode_steps():
     cost = DecodeCost()
     pacer = Pacer(cost, doubling_position=1e9)
     cost.observe(1, 0.02)
     pacer.observe([(0, 500)], 0.5)
-    assert pacer.allowance(1).tokens == pytest.approx(100)
+    assert pacer.allowance(1).tokens == pytest.approx(80)

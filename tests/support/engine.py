@@ -37,7 +37,9 @@ def recorded_steps(llm, monkeypatch):
     batches, runner = [], engine_of(llm).runner
     step = runner.step
     with monkeypatch.context() as patch:
-        patch.setattr(runner, "step", lambda batch, *rest, **named: batches.append(batch) or step(batch, *rest, **named))
+        patch.setattr(
+            runner, "step", lambda batch, *rest, **named: batches.append(batch) or step(batch, *rest, **named)
+        )
         yield batches
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from corewise._api.settings import Settings
 from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._convert import conversion_bytes, load_weights
-from corewise._engine import Engine, Needs, Runner, plan_memory
+from corewise._engine import Engine, Needs, Runner, Stepper, plan_memory
 from corewise._errors import CorewiseError
 from corewise._graph import Capacity, Graph, KVCache, Weights, buffer_bytes
 from corewise._kernels import KV_FORMATS, trusted_isa
@@ -81,9 +81,8 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
             context = min(budget.context, model.checkpoint.config.max_positions)
             capacity = Capacity(limits.max_tokens, limits.max_sequences, context)
             runners.append(Runner(model.graph, weights, kv, capacity, team))
-        engine = Engine(
-            *runners, limits=limits, window_s=settings.batch_window_s, speculate=settings.speculate
-        )
+        stepper = Stepper(*runners, limits=limits, speculate=settings.speculate)
+        engine = Engine(stepper, settings.batch_window_s)
     except BaseException:
         team.close()
         raise

@@ -168,9 +168,9 @@ class LLM:
 
         def switch(to: Profile | None) -> None:
             profile._ceilings.append(engine.runner.measure_ceilings())
-            engine.profile = to
+            engine.stepper.profile = to
 
-        if engine.profile:
+        if engine.stepper.profile:
             raise CorewiseError("This LLM is being profiled already. End that first.")
         engine.between_steps(partial(switch, profile))
         try:

@@ -41,7 +41,7 @@ def find_entries() -> list[Entry]:
         if path.suffix == PARTIAL_SUFFIX:
             entries.append(Entry("partial", path, status.st_size, status.st_mtime))
         else:  # loading weights sets their modification time, but a kernel is only read
-            entries.append(Entry("kernel", path, status.st_size, max(status.st_atime, status.st_mtime)))
+            entries.append(Entry("kernel", path, status.st_size, status.st_mtime))
     return sorted(entries, key=lambda entry: (-entry.last_used, entry.path))
 
 

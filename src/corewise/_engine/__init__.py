@@ -10,8 +10,9 @@ from corewise._engine.runner import Runner
 from corewise._engine.sampling import Sampling
 from corewise._engine.scheduler import POLICIES, Limits
 from corewise._engine.speculation import MAX_DEPTH
+from corewise._engine.stepper import Stepper
 
 __all__ = [
     "MAX_DEPTH", "POLICIES", "Engine", "Job", "Limits", "LogitsHook", "Logprob", "Needs", "Output", "Piece",
-    "Profile", "Request", "Runner", "Sampling", "Scope", "Stats", "plan_memory",
+    "Profile", "Request", "Runner", "Sampling", "Scope", "Stats", "Stepper", "plan_memory",
 ]  # fmt: skip

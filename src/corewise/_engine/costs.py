@@ -10,7 +10,7 @@ _TOKENS_PER_READ = 8
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
-_GAP_STEPS = 5
+_GAP_STEPS = 4
 """How many decode steps a running stream may be kept waiting by a chunk of somebody's prompt."""
 
 

@@ -1,7 +1,6 @@
 """Turns a graph's steps into kernel calls over buffers that are allocated once."""
 
 from collections import defaultdict
-from functools import cache
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from corewise._graph.kv_cache import KVCache
 from corewise._graph.ops import Tensor
 from corewise._graph.rope import RopeTable
 from corewise._graph.weights import Weights
-from corewise._jit import LANES, Call, f32
+from corewise._jit import LANES, Call, Type, f32
 from corewise._quant import TableFormat, WeightFormat
 from corewise._runtime import Spec, Team, allocate, round_up
 
@@ -44,7 +43,7 @@ class Lowered:
             key: RopeTable(*key, capacity.context)
             for key in {(layer.output.rope, layer.heads.head_dim) for layer in graph.attentions}
         }
-        self._prepared = cache(self._allocate_prepared)
+        self._inputs: dict[tuple[Type, int], kernels.Prepared[NDArray[Any]]] = {}
         self._live: dict[Tensor, NDArray[Any]] = {}
         self._spare: defaultdict[int, list[NDArray[Any]]] = defaultdict(list)
         self._count = self._batch.token_count
@@ -138,9 +137,14 @@ class Lowered:
         buffer = self._live.pop(tensor)
         self._spare[buffer.shape[1]].append(buffer)
 
-    def _allocate_prepared(self, format: WeightFormat, width: int) -> kernels.Prepared[NDArray[Any]]:
-        layout = kernels.prepared_layout(format, width, tokens=self._capacity.tokens, threads=self._team.size)
-        return kernels.Prepared(**allocate(layout))
+    def _prepared(self, format: WeightFormat, width: int) -> kernels.Prepared[NDArray[Any]]:
+        """Shared only between equal widths, so that the padding stays zero."""
+        if (key := (format.input_type, width)) not in self._inputs:
+            layout = kernels.prepared_layout(
+                format, width, tokens=self._capacity.tokens, threads=self._team.size
+            )
+            self._inputs[key] = kernels.Prepared(**allocate(layout))
+        return self._inputs[key]
 
 
 def step_width(step: Step) -> int:

@@ -48,6 +48,7 @@ from corewise._jit.vectors import (
     largest,
     lowest_bit,
     resize,
+    riffle,
     shuffle,
     smallest,
     splat,
@@ -64,7 +65,7 @@ __all__ = [
     "dot2_words", "dot4", "dot4_signed", "dot8", "exp", "f16", "f32", "fma", "i8", "i16", "i32", "i64",
     "iota", "lane", "lane_bits", "lanes", "largest", "log", "log1p", "loop", "lowest_bit", "maximum",
     "minimum", "narrow", "nearest", "pointer", "prefetch", "repeat_while", "reported_features", "resize",
-    "rounded", "scratch", "select", "shuffle", "smallest", "spin_hint", "splat", "split", "split_bf16",
-    "sqrt", "target", "ticks", "tiles", "to_bf16", "total", "trace", "transpose", "u8", "u16", "u32", "u64",
-    "var", "when", "widen", "zeros",
+    "riffle", "rounded", "scratch", "select", "shuffle", "smallest", "spin_hint", "splat", "split",
+    "split_bf16", "sqrt", "target", "ticks", "tiles", "to_bf16", "total", "trace", "transpose", "u8", "u16",
+    "u32", "u64", "var", "when", "widen", "zeros",
 ]  # fmt: skip

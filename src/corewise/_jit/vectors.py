@@ -59,15 +59,17 @@ def concat(parts: Sequence[Value]) -> Value:
     return shuffle(low, range(2 * low.type.lanes), high)
 
 
+def riffle(a: Value, b: Value) -> list[Value]:
+    """Lanes of `a` and `b` in turn: a vector from their first halves, and one from their second."""
+    size = a.type.lanes
+    return [shuffle(a, (first + i // 2 + size * (i % 2) for i in range(size)), b) for first in (0, size // 2)]
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square of vectors. Each round of riffles rotates the bits of (row, lane) by one."""
-    size, half = len(rows), len(rows) // 2
-    riffles = [[start + index // 2 + size * (index % 2) for index in range(size)] for start in (0, half)]
-    result = list(rows)
-    for _ in range(size.bit_length() - 1):
-        result = [
-            shuffle(result[row], riffle, result[row + half]) for row in range(half) for riffle in riffles
-        ]
+    result, half = list(rows), len(rows) // 2
+    for _ in range(len(rows).bit_length() - 1):
+        result = [vector for row in range(half) for vector in riffle(result[row], result[row + half])]
     return result
 
 

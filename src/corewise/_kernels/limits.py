@@ -37,12 +37,12 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(team: Team, memory: NDArray[np.uint8]) -> Ceilings:
-    """The best of a few tries. `memory` should be in use and much larger than the caches."""
+    """The median of a few tries. `memory` should be in use and much larger than the caches."""
     size = min(_TASK_BYTES, len(memory) // LINE * LINE)
     tasks = memory[: len(memory) // size * size].view(np.int32).reshape(-1, size // 4)
     sink, operations = np.zeros((team.size, TILE_ROWS * LANES), np.int32), np.zeros((team.size, 8), np.int64)
     calls = [_read.bind(team.isa, sink, tasks), _multiply.bind(team.isa, sink, operations)]
-    seconds: NDArray[Any] = np.min([team.run_timed(Program(calls))[0] for _ in range(3)], axis=0)
+    seconds: NDArray[Any] = np.median([team.run_timed(Program(calls))[0] for _ in range(3)], axis=0)
     return Ceilings(tasks.nbytes / seconds[0], operations.sum() / seconds[1])
 
 

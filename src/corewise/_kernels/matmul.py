@@ -1,8 +1,13 @@
 """The one matmul, with all that is fused into it: the norm before, and the bias, gate or residual after."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from corewise._jit import LANES, Array, Value, exp, lanes, loop, scratch, select, target, when
+from corewise._kernels.blocked import BLOCK_PANELS, blocked_product
 from corewise._kernels.inputs import WIDTH_MULTIPLE, Prepared, Source, prepare
-from corewise._kernels.products import BLOCK_PANELS, Operands, blocked_product, few_tokens, streamed_product
+from corewise._kernels.operands import Operands
+from corewise._kernels.streamed import few_tokens, streamed_product
 from corewise._quant import PANEL, Stored, WeightFormat
 from corewise._runtime import Member, kernel, round_up
 
@@ -53,6 +58,7 @@ def matmul(
     first_row = prepare(team, x, source, tokens, width, eps)
     operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
     blocked, few = blocked_product(operands), tokens <= few_tokens(format)
+    epilogue = _Epilogue(out, bias, residual, gate)
     sums = scratch(format.sum_type, _chunk_tokens(), BLOCK_PANELS, LANES)
     panels = select(few, _FEW_PANELS, BLOCK_PANELS)
     blocks = weights["codes"].length // panels
@@ -68,19 +74,29 @@ def matmul(
                     streamed_product(operands, sums, first_panel, _FEW_PANELS, first_row, size)
             with when(~few):
                 blocked.run(sums, first_panel, first_row + first, size)
+            for token, pair in _pairs(size, panels):
+                places = [(sums[token, pair + i, :], first_panel + pair + i) for i in range(2)]
+                a, b = (operands.finish(each, first_row + first + token, panel) for each, panel in places)
+                epilogue.write(first + token, first_panel + pair, a, b)
 
-            for token in loop(first + size, start=first):
-                for pair in loop(panels, step=2):
-                    panel = first_panel + pair
-                    a, b = (
-                        operands.finish(sums[token - first, pair + i, :], first_row + token, panel + i)
-                        for i in range(2)
-                    )
-                    if bias is not None:
-                        a, b = a + bias[lanes(panel * PANEL)], b + bias[lanes((panel + 1) * PANEL)]
-                    results = (
-                        [(panel // 2, ACTIVATIONS[gate](a) * b)] if gate else [(panel, a), (panel + 1, b)]
-                    )
-                    for index, result in results:
-                        place = token, lanes(index * PANEL)
-                        out[place] = result if residual is None else result + residual[place]
+
+def _pairs(tokens: Value, panels: Value) -> Iterator[tuple[Value, Value]]:
+    for token in loop(tokens):
+        for pair in loop(panels, step=2):
+            yield token, pair
+
+
+class _Epilogue(NamedTuple):
+    out: Array
+    bias: Array | None
+    residual: Array | None
+    gate: str | None
+
+    def write(self, token: Value, panel: Value, a: Value, b: Value) -> None:
+        """`a` and `b` are a token's products with a panel and the one after it."""
+        if self.bias is not None:
+            a, b = a + self.bias[lanes(panel * PANEL)], b + self.bias[lanes((panel + 1) * PANEL)]
+        results = [(panel // 2, ACTIVATIONS[self.gate](a) * b)] if self.gate else [(panel, a), (panel + 1, b)]
+        for index, result in results:
+            place = token, lanes(index * PANEL)
+            self.out[place] = result if self.residual is None else result + self.residual[place]
