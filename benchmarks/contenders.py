@@ -126,9 +126,10 @@ class OpenVino:
         import openvino_genai
 
         if work not in self._warmed:  # it compiles for each new shape
-            self._warmed.add(work)
+            short = Work(min(work.prompt, 512 // work.sequences), min(work.new, 4), work.sequences)
+            self._warmed |= {work, short}
             for _ in range(2):
-                self.measure(work._replace(prompt=min(work.prompt, 512)))
+                self.measure(short)
         tokens = np.array(work.prompts())
         ids = openvino_genai.TokenizedInputs(openvino.Tensor(tokens), openvino.Tensor(np.ones_like(tokens)))
         metrics = self._pipeline.generate(ids, max_new_tokens=work.new + 1, ignore_eos=True).perf_metrics

@@ -50,6 +50,17 @@ def test_nothing_after_a_stop_inside_an_accepted_run_counts(twin, llm):
         assert speculated.token_ids.index(2) == speculated.stats.generated_tokens - 1
 
 
+def test_a_draft_model_catches_up_one_chunk_per_step(tiny_model, monkeypatch):
+    with LLM(tiny_model, draft=tiny_model, speculate=1, max_batch_tokens=100) as llm:
+        draft, chunks = engine_of(llm).stepper._draft, []
+        step = draft.step
+        monkeypatch.setattr(draft, "step", lambda batch, draws: chunks.append(batch[0]) or step(batch, draws))
+        output = llm.generate(random_tokens(350), max_tokens=7, ignore_eos=True)
+    # The last chunk holds the four tokens that the target has drawn meanwhile.
+    assert [len(chunk.tokens) for chunk in chunks] == [100, 100, 100, 54]
+    assert output.stats.acceptance_rate == 1
+
+
 def test_drafts_stop_at_the_end_of_the_context_and_give_their_pages_back(twin):
     assert len(twin.generate(random_tokens(500), ignore_eos=True).token_ids) == 12
     pool = engine_of(twin).stepper._speculator._drafter.runner.pool

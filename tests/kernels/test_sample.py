@@ -12,9 +12,9 @@ ROWS = 500
 
 
 def draw(team, logits, draws):
-    rows = np.zeros((ROWS, 1024), np.float32)
+    rows = np.zeros((1, 1024), np.float32)
     rows[0, :VOCAB] = logits
-    sampler = Sampler(rows, VOCAB, team.isa)
+    sampler = Sampler(rows, VOCAB, ROWS, team.isa)
     tokens = []
     for start in range(0, len(draws), ROWS):
         sampler.fill(draws[start : start + ROWS])

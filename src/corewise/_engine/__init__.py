@@ -7,9 +7,8 @@ from corewise._engine.profile import Profile
 from corewise._engine.request import Job, LogitsHook, Request
 from corewise._engine.results import Logprob, Output, Piece, Stats
 from corewise._engine.runner import Runner
-from corewise._engine.sampling import Sampling
+from corewise._engine.sampling import MAX_DEPTH, Sampling
 from corewise._engine.scheduler import POLICIES, Limits
-from corewise._engine.speculation import MAX_DEPTH
 from corewise._engine.stepper import Stepper
 
 __all__ = [

@@ -26,12 +26,16 @@ class Drafter:
         return len(request.tokens) - (self._tracks[request].computed if request in self._tracks else 0)
 
     def draft(self, depths: Mapping[Request, int]) -> dict[Request, list[int]]:
-        """Up to so many tokens for each request: fewer, if the draft model has no room for them."""
+        """Up to so many tokens for each request: fewer, if the draft model has no room for them.
+
+        A long backlog is worked off one step per call, with no drafts meanwhile, so that it stalls no stream.
+        """
         self._drafts = {request: [] for request, depth in depths.items() if self._reserve(request, depth)}
         active = list(self._drafts)
         while active:
-            finished = self._step(active)
-            active = [r for r in active if r not in finished and len(self._drafts[r]) < depths[r]]
+            active = [
+                request for request in self._step(active) if len(self._drafts[request]) < depths[request]
+            ]
         return dict(self._drafts)
 
     def settle(self, request: Request) -> None:
@@ -58,8 +62,8 @@ class Drafter:
         self._tracks[request] = track
         return pool.grow(track, length)
 
-    def _step(self, requests: list[Request]) -> set[Request]:
-        """One step of the draft model. Returns the requests that can be drafted no further."""
+    def _step(self, requests: list[Request]) -> list[Request]:
+        """One step of the draft model. Returns the requests that can be drafted further."""
         room = self.runner.capacity.tokens
         spans: list[Span] = []
         draws: dict[Request, Draw] = {}
@@ -78,10 +82,11 @@ class Drafter:
         drawn = self.runner.step(spans, list(draws.values()))
         if (count := self.runner.capacity.tokens - room) <= 2 * len(spans):
             self.cost.observe(count, perf_counter() - start)
-        finished = set()
-        for request, token in zip(draws, drawn, strict=True):
-            if 0 <= token < self._vocab_size:
-                self._drafts[request].append(token)
-            if not 0 <= token < self._vocab_size or token in request.job.end_tokens:
-                finished.add(request)
-        return finished
+        valid = {
+            request: token
+            for request, token in zip(draws, drawn, strict=True)
+            if 0 <= token < self._vocab_size
+        }
+        for request, token in valid.items():
+            self._drafts[request].append(token)
+        return [request for request, token in valid.items() if token not in request.job.end_tokens]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._engine.pages import PagePool
-from corewise._engine.sampling import Draw, Sampler
+from corewise._engine.sampling import MAX_DEPTH, Draw, Sampler
 from corewise._graph import Batch, Capacity, Graph, KVCache, Lowered, Weights, Work
 from corewise._kernels import Ceilings, measure_ceilings
 from corewise._runtime import Program, Team
@@ -26,7 +26,8 @@ class Runner:
         """Of the last step's kernels, if it was timed."""
         self._kv, self._weights = kv, weights
         self._model = Lowered(graph, weights, kv, capacity, team)
-        self._sampler = Sampler(self._model.logits, graph.vocab_size, team.isa)
+        draws = min(capacity.tokens, capacity.sequences * (1 + MAX_DEPTH))
+        self._sampler = Sampler(self._model.logits, graph.vocab_size, draws, team.isa)
         self._program = Program([*self._model.calls, self._sampler.call])
         self.work = [*self._model.work, Work("sampling")]
 

@@ -14,6 +14,9 @@ from corewise import _kernels as kernels
 from corewise._jit import Isa, f32, i32, i64, u16, u64
 from corewise._runtime import Spec, allocate
 
+MAX_DEPTH = 15
+"""The most drafts that a sequence may have in a step."""
+
 _MASK_64 = (1 << 64) - 1
 
 
@@ -104,8 +107,9 @@ class Draw(NamedTuple):
 class Sampler:
     """The last kernel of a step."""
 
-    def __init__(self, logits: NDArray[Any], vocab_size: int, isa: Isa) -> None:
-        rows = len(logits)
+    def __init__(self, logits: NDArray[Any], vocab_size: int, rows: int, isa: Isa) -> None:
+        """`rows` is the most draws that a step may have."""
+        self._logit_rows = len(logits)
         specs = {
             "rows": Spec(i64, (rows,)),
             "shaping": Spec(f32, (rows, 3)),
@@ -127,7 +131,7 @@ class Sampler:
         arrays, edit_count = self._draws, 0
         for index, (row, chooser, position, drafts, mask) in enumerate(draws):
             sampling = chooser.sampling
-            if not 0 <= row < len(arrays.rows):
+            if not 0 <= row < self._logit_rows:
                 raise AssertionError(f"there is no row {row} of logits")
             arrays.rows[index] = row
             arrays.shaping[index] = sampling.temperature, sampling.top_p, sampling.min_p

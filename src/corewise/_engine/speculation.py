@@ -15,8 +15,7 @@ from corewise._engine.costs import DecodeCost
 from corewise._engine.drafter import Drafter
 from corewise._engine.ngrams import MATCH_LENGTHS, Guess, NgramIndex
 from corewise._engine.request import Request
-
-MAX_DEPTH = 15
+from corewise._engine.sampling import MAX_DEPTH
 
 _NGRAM_PRIORS = (0.1, 0.25, 0.4, 0.5, 0.65, 0.75, 0.85, 0.92)
 """The chance that a guess is right, for each of `MATCH_LENGTHS`, until it has been measured."""
