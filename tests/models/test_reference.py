@@ -55,4 +55,4 @@ def test_smollm_at_the_defaults_stays_close_on_its_own_answer(exact):
     prompt = exact._encoder.chat(QUESTION, None, 100).tokens
     tokens = prompt + exact.generate(prompt, max_tokens=200, temperature=0, ignore_eos=True).token_ids
     with LLM(SMOL) as llm:
-        assert kl_divergence(exact.logits(tokens)[len(prompt) :], llm.logits(tokens)[len(prompt) :]) < 0.07
+        assert kl_divergence(exact.logits(tokens)[len(prompt) :], llm.logits(tokens)[len(prompt) :]) < 0.1

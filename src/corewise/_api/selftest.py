@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers.pre_tokenizers import ByteLevel
 
 from corewise._api.llm import LLM
 from corewise._checkpoints import Config
@@ -20,6 +19,7 @@ from corewise._errors import CorewiseError
 from corewise._graph import Graph, Reference
 from corewise._models import FAMILIES, record
 from corewise._runtime import detect_topology
+from corewise._text.spelling import BYTE_LEVEL_ALPHABET
 
 _Floats = NDArray[np.float32]
 
@@ -102,7 +102,7 @@ def _random_tensors(graph: Graph, random: np.random.Generator) -> dict[str, _Flo
 
 def _write_model(folder: Path, tensors: Mapping[str, _Floats]) -> None:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    vocabulary = {letter: index for index, letter in enumerate(sorted(ByteLevel.alphabet()))}
+    vocabulary = {letter: index for index, letter in enumerate(BYTE_LEVEL_ALPHABET)}
     tokenizer = {
         "version": "1.0",
         "added_tokens": [],

@@ -11,6 +11,7 @@ from typing import Any, Self
 # Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+BYTE_LEVEL_ALPHABET = [chr(code) for code in (*range(256), *_TO_LATIN_1) if code not in _UNPRINTABLE]
 _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
