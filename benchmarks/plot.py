@@ -22,10 +22,13 @@ def speed(axes: plt.Axes) -> None:
     rows = [report.load(f"compare-{case}")[rate] for case, rate in _ROWS.values()]
     peers = [peer for peer in rows[0] if peer != "transformers"]
     for place, peer in enumerate(peers):
-        ratios = [[ours / theirs for ours, theirs in row[peer]["runs"]] for row in rows]
-        middles = [median(each) for each in ratios]
-        ranges = [[abs(end(each) - median(each)) for each in ratios] for end in (min, max)]
-        axes.barh([row + place / 4 for row in range(len(rows))], middles, 0.23, xerr=ranges, label=peer)
+        ratios = {
+            index + place / 4: [ours / theirs for ours, theirs in row[peer]["runs"]]
+            for index, row in enumerate(rows)
+            if peer in row
+        }
+        ranges = [[abs(end(each) - median(each)) for each in ratios.values()] for end in (min, max)]
+        axes.barh(list(ratios), list(map(median, ratios.values())), 0.23, xerr=ranges, label=peer)
     axes.set_yticks([row + (len(peers) - 1) / 8 for row in range(len(rows))], _ROWS)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
