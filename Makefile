@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 
-.PHONY: run test lint test-arm test-reference benchmark
+.PHONY: run test lint test-arm test-server test-reference benchmark
 
 run: .venv/.with-
 	$(BIN)/corewise run $(MODEL)
@@ -18,6 +18,9 @@ lint: .venv/.with-lint
 
 test-arm: .venv/.with-test
 	$(BIN)/pytest -m arm
+
+test-server: .venv/.with-test .venv/.with-server-test
+	$(BIN)/pytest -m outside
 
 test-reference: .venv/.with-test .venv/.with-reference
 	$(BIN)/pytest -m reference
