@@ -3,6 +3,7 @@
 from corewise._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from corewise._checkpoints.config import Config
 from corewise._checkpoints.generation import GenerationConfig
+from corewise._checkpoints.quantized import Factor, Quantized, Scheme, Storage
 from corewise._checkpoints.rope import Rope
 from corewise._checkpoints.safetensors import Header, TensorInfo, read_header
 from corewise._checkpoints.tensors import Tensors
@@ -10,9 +11,13 @@ from corewise._checkpoints.tensors import Tensors
 __all__ = [
     "Checkpoint",
     "Config",
+    "Factor",
     "GenerationConfig",
     "Header",
+    "Quantized",
     "Rope",
+    "Scheme",
+    "Storage",
     "TensorInfo",
     "Tensors",
     "open_checkpoint",

@@ -69,7 +69,8 @@ class _TeamReference(Reference):
         super().__init__(read, sequences)
         self._team = team
 
-    def multiply(self, x: NDArray[np.float32], matrix: NDArray[Any]) -> NDArray[np.float32]:
+    def multiply(self, x: NDArray[np.float32], weight: Any) -> NDArray[np.float32]:
+        matrix = weight.read(self._read)
         (outputs, width), isa = matrix.shape, self._team.isa
         shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
         packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))

@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 from corewise._errors import CorewiseError
 from corewise._graph import ops
-from corewise._graph.ops import Tensor, Weight
+from corewise._graph.ops import Tensor
+from corewise._graph.views import Weight
 from corewise._kernels import ACTIVATIONS, BLOCK_ROWS, WIDTH_MULTIPLE, Heads
 from corewise._quant import PANEL
 from corewise._runtime import round_up
@@ -58,7 +59,7 @@ class Project:
 
     output: Tensor
     x: Tensor
-    norm: ops.RmsNorm | None
+    norm: ops.Norm | None
     matrix: Matrix
     gate: str | None = None
     residual: Tensor | None = None
@@ -121,7 +122,7 @@ class Graph:
 
     @cached_property
     def gains(self) -> list[Weight]:
-        return [step.norm.gain for step in self.steps if isinstance(step, Project) and step.norm]
+        return [step.norm.by.gain for step in self.steps if isinstance(step, Project) and step.norm]
 
     @cached_property
     def attentions(self) -> list[Attend]:
@@ -155,6 +156,6 @@ def _project(output: Tensor, *linears: ops.Linear, gate: str | None = None) -> P
     (source,) = {linear.x for linear in linears}
     weights, biases = zip(*((linear.weight, linear.bias) for linear in linears), strict=True)
     matrix = Matrix(weights, biases, source, gated=gate is not None)
-    if isinstance(source, ops.RmsNorm):
+    if isinstance(source, ops.Norm):
         return Project(output, source.x, source, matrix, gate)
     return Project(output, source, None, matrix, gate)

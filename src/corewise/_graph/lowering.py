@@ -86,7 +86,7 @@ class Lowered:
     def _project(self, step: Project, out: NDArray[Any]) -> None:
         stored_as, arrays, channels, bias = self._weights.matrix(step.matrix)
         format, width = stored_as.on(self._team.isa), step.matrix.width
-        gain, eps = (self._weights.gain(step.norm.gain), step.norm.eps) if step.norm else (None, 0.0)
+        gain, eps = (self._weights.gain(step.norm.by.gain), step.norm.by.eps) if step.norm else (None, 0.0)
         source = kernels.Source(self._live[step.x], gain, channels)
         residual = self._live[step.residual] if step.residual else None
         rows = sum(part.shape[0] for part in step.matrix.parts)

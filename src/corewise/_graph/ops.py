@@ -3,22 +3,22 @@
 Every tensor is `[tokens, width]`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from itertools import count
+from typing import NamedTuple, TypeVar, dataclass_transform
 
 from corewise._checkpoints import Rope
+from corewise._graph.views import Weight
+
+T = TypeVar("T")
 
 _serials = count()
 
 
-@dataclass(frozen=True)
-class Weight:
-    """A tensor of the checkpoint. A matrix is `[outputs, inputs]`."""
-
-    name: str
-    shape: tuple[int, ...]
-    copies: tuple[str, ...] = ()
-    """Other names under which a checkpoint may repeat it."""
+@dataclass_transform(frozen_default=True, eq_default=False)
+def _node(cls: type[T]) -> type[T]:
+    return dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,67 +29,157 @@ class Tensor:
     def __add__(self, other: "Tensor") -> "Tensor":
         return Add(self, other)
 
-    def __mul__(self, other: "Tensor") -> "Tensor":
-        return Multiply(self, other)
+    def __mul__(self, other: "Tensor | float") -> "Tensor":
+        return Multiply(self, other) if isinstance(other, Tensor) else Scale(self, other)
 
     @property
     def inputs(self) -> list["Tensor"]:
-        return [value for each in fields(self) if isinstance(value := getattr(self, each.name), Tensor)]
+        return list(_each(Tensor, tuple(getattr(self, each.name) for each in fields(self))))
 
     @property
     def weights(self) -> list[Weight]:
-        return [value for each in fields(self) if isinstance(value := getattr(self, each.name), Weight)]
+        return list(_each(Weight, tuple(getattr(self, each.name) for each in fields(self))))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+def _each(kind: type[T], members: tuple[object, ...]) -> Iterator[T]:
+    for member in members:
+        if isinstance(member, kind):
+            yield member
+        elif isinstance(member, tuple):
+            yield from _each(kind, member)
+
+
+class Affine(NamedTuple):
+    weight: Weight
+    bias: Weight | None = None
+
+
+class Normalizer(NamedTuple):
+    """RMSNorm, or LayerNorm if it `centres`."""
+
+    gain: Weight
+    eps: float
+    centres: bool = False
+    bias: Weight | None = None
+
+
+@_node
 class Embed(Tensor):
     """The table's row for each of the step's tokens."""
 
     table: Weight
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class RmsNorm(Tensor):
+@_node
+class EmbedPositions(Tensor):
+    """The table's row for each token's position."""
+
+    table: Weight
+
+
+@_node
+class Norm(Tensor):
     x: Tensor
-    gain: Weight
-    eps: float
+    by: Normalizer
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@_node
 class Linear(Tensor):
     x: Tensor
     weight: Weight
     bias: Weight | None = None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@_node
 class Activate(Tensor):
+    """`function` is one of `reference.ACTIVATIONS`."""
+
     x: Tensor
     function: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@_node
+class SoftCap(Tensor):
+    """`cap * tanh(x / cap)`"""
+
+    x: Tensor
+    cap: float
+
+
+@_node
+class Clamp(Tensor):
+    """To within `±limit`."""
+
+    x: Tensor
+    limit: float
+
+
+@_node
+class Scale(Tensor):
+    x: Tensor
+    factor: float
+
+
+@_node
 class Add(Tensor):
     a: Tensor
     b: Tensor
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@_node
 class Multiply(Tensor):
     a: Tensor
     b: Tensor
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@_node
 class Attention(Tensor):
-    """Causal attention, with RoPE on queries and keys. Query heads share key heads in equal groups."""
+    """Causal attention. Query heads share key heads in equal groups."""
 
     queries: Tensor
     keys: Tensor
     values: Tensor
     head_dim: int
     scale: float
-    rope: Rope
+    rope: Rope | None
+    rotary_dim: int | None = None
+    """RoPE turns only so many of a head's channels: channel `i` with `i + rotary_dim / 2`."""
+    window: int | None = None
+    """The most keys that a query sees, its own included."""
+    slopes: tuple[float, ...] | None = None
+    """ALiBi: what each head takes off a scaled score for every position between query and key."""
+    soft_cap: float | None = None
+    """On scaled scores."""
+    sinks: Weight | None = None
+    """For each head, the score of one more key, whose value is zero."""
+    query_norm: Normalizer | None = None
+    """An RMSNorm of each head, before RoPE."""
+    key_norm: Normalizer | None = None
+
+
+class Expert(NamedTuple):
+    gate: Affine
+    up: Affine
+    down: Affine
+
+
+@_node
+class Mixture(Tensor):
+    """Each token goes through the gated MLPs of the `chosen` experts with its greatest `scores`.
+
+    Their outputs are weighted by a softmax of the scores: over the chosen if it `renormalizes`, else over all.
+    """
+
+    x: Tensor
+    scores: Tensor
+    experts: tuple[Expert, ...]
+    chosen: int
+    renormalizes: bool
+    function: str
+    limit: float | None = None
+    """The gate is held below this before its activation, and the value within ± this."""
+    value_addend: float = 0.0
+    """Added to the value after that."""
 
 
 def nodes_of(*outputs: Tensor) -> list[Tensor]:

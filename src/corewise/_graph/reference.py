@@ -8,18 +8,39 @@ from numpy.typing import NDArray
 
 from corewise._graph import ops
 from corewise._graph.rope import rope_angles
+from corewise._graph.views import Read, Weight
+from corewise._kernels.activations import ERFC_POLYNOMIAL, ERFC_RATE
 
 Floats: TypeAlias = NDArray[np.float32]
 
-ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {"silu": lambda x: x * (0.5 + 0.5 * np.tanh(0.5 * x))}
+
+def _sigmoid(x: Floats) -> Floats:
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def _gelu(x: Floats) -> Floats:
+    z = np.abs(x) * 0.5**0.5
+    t = 1 / (1 + ERFC_RATE * z)
+    tail = 0.5 * t * np.polyval(np.array(ERFC_POLYNOMIAL, np.float32), t) * np.exp(-z * z)
+    return x * np.where(x < 0, tail, 1 - tail).astype(np.float32)
+
+
+ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
+    "silu": lambda x: x * _sigmoid(x),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: x * _sigmoid((8 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)),
+    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
+}
 
 
 class Reference:
     """Runs whole sequences with no cache. Each weight is read when it is needed and dropped again."""
 
-    def __init__(self, read: Callable[[str], NDArray[Any]], sequences: Sequence[Sequence[int]]) -> None:
+    def __init__(self, read: Read, sequences: Sequence[Sequence[int]]) -> None:
         self._read = read
         self._tokens = np.concatenate([np.asarray(sequence) for sequence in sequences])
+        self._positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
         self._starts = np.cumsum([len(sequence) for sequence in sequences])[:-1]
 
     def run(self, output: ops.Tensor) -> Floats:
@@ -36,48 +57,97 @@ class Reference:
             yield node, values[node]
             values = {source: value for source, value in values.items() if last_use.get(source) is not node}
 
-    def multiply(self, x: Floats, matrix: NDArray[Any]) -> Floats:
-        product: Floats = x @ matrix.astype(np.float32).T
+    def multiply(self, x: Floats, weight: Weight) -> Floats:
+        product: Floats = x @ self._floats(weight).T
         return product
 
     def _evaluate(self, node: ops.Tensor, *inputs: Floats) -> Floats:
         match node, inputs:
             case ops.Embed(), ():
-                return np.asarray(self._read(node.table.name)[self._tokens], np.float32)
-            case ops.RmsNorm(), (x,):
-                rms: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + node.eps)
-                return x / rms * self._vector(node.gain)
+                return node.table.read(self._read)[self._tokens].astype(np.float32)
+            case ops.EmbedPositions(), ():
+                return node.table.read(self._read)[self._positions].astype(np.float32)
+            case ops.Norm(), (x,):
+                return self._normalize(x, node.by)
             case ops.Linear(), (x,):
-                product = self.multiply(x, self._read(node.weight.name))
-                return product + self._vector(node.bias) if node.bias else product
+                return self._affine(x, node.weight, node.bias)
             case ops.Activate(), (x,):
                 return ACTIVATIONS[node.function](x)
+            case ops.SoftCap(), (x,):
+                return node.cap * np.tanh(x / node.cap)
+            case ops.Clamp(), (x,):
+                return np.clip(x, -node.limit, node.limit)
+            case ops.Scale(), (x,):
+                return x * np.float32(node.factor)
             case ops.Add(), (a, b):
                 return a + b
             case ops.Multiply(), (a, b):
                 return a * b
             case ops.Attention(), _:
                 sequences = zip(*(np.split(x, self._starts) for x in inputs), strict=True)
-                return np.concatenate([_attention(node, *sequence) for sequence in sequences])
+                return np.concatenate([self._attend(node, *sequence) for sequence in sequences])
+            case ops.Mixture(), (x, scores):
+                return self._mix(node, x, scores)
         raise AssertionError(f"{type(node).__name__} has no reference")
 
-    def _vector(self, weight: ops.Weight) -> Floats:
-        return self._read(weight.name).astype(np.float32)
+    def _floats(self, weight: Weight) -> Floats:
+        return weight.read(self._read).astype(np.float32)
+
+    def _affine(self, x: Floats, weight: Weight, bias: Weight | None) -> Floats:
+        product = self.multiply(x, weight)
+        return product + self._floats(bias) if bias else product
+
+    def _normalize(self, x: Floats, by: ops.Normalizer | None) -> Floats:
+        if by is None:
+            return x
+        if by.centres:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + by.eps) * self._floats(by.gain)
+        return x + self._floats(by.bias) if by.bias else x
+
+    def _attend(self, node: ops.Attention, queries: Floats, keys: Floats, values: Floats) -> Floats:
+        tokens, kv_heads = len(queries), keys.shape[1] // node.head_dim
+
+        def by_head(x: Floats) -> Floats:  # [kv head, head of its group, token, dimension]
+            return x.reshape(tokens, kv_heads, -1, node.head_dim).transpose(1, 2, 0, 3)
+
+        def per_head(numbers: Any) -> Floats:
+            return np.asarray(numbers, np.float32).reshape(kv_heads, -1, 1, 1)
+
+        queries = _turn(self._normalize(by_head(queries), node.query_norm), node)
+        keys = _turn(self._normalize(by_head(keys), node.key_norm), node)
+        scores = queries @ keys.swapaxes(-1, -2) * np.float32(node.scale)
+        if node.soft_cap:
+            scores = node.soft_cap * np.tanh(scores / node.soft_cap)
+        distances = np.subtract.outer(*[np.arange(tokens, dtype=np.float32)] * 2)
+        if node.slopes:
+            scores -= per_head(node.slopes) * distances
+        scores = np.where((distances >= 0) & (distances < (node.window or tokens)), scores, -np.inf)
+        sinks = per_head(self._floats(node.sinks)) if node.sinks else np.float32(-np.inf)
+        peaks = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+        weights = np.exp(scores - peaks)
+        mixed: Floats = (
+            weights @ by_head(values) / (weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peaks))
+        )
+        return mixed.transpose(2, 0, 1, 3).reshape(tokens, -1)
+
+    def _mix(self, node: ops.Mixture, x: Floats, scores: Floats) -> Floats:
+        is_chosen = np.argsort(np.argsort(-scores, axis=1, kind="stable"), axis=1) < node.chosen
+        shares = np.exp(scores - scores.max(axis=1, keepdims=True))
+        shares /= (shares * is_chosen if node.renormalizes else shares).sum(axis=1, keepdims=True)
+        limit, mixed = node.limit or np.inf, np.zeros_like(x)
+        for index, expert in enumerate(node.experts):
+            if len(rows := np.flatnonzero(is_chosen[:, index])):
+                gate = ACTIVATIONS[node.function](np.minimum(self._affine(x[rows], *expert.gate), limit))
+                value = np.clip(self._affine(x[rows], *expert.up), -limit, limit) + node.value_addend
+                mixed[rows] += shares[rows, index, None] * self._affine(gate * value, *expert.down)
+        return mixed
 
 
-def _attention(node: ops.Attention, queries: Floats, keys: Floats, values: Floats) -> Floats:
-    tokens, kv_heads = len(queries), keys.shape[1] // node.head_dim
-    cos, sin = rope_angles(node.rope, node.head_dim, range(tokens)).transpose(1, 0, 2)
-
-    def by_head(x: Floats) -> Floats:  # [kv head, head of its group, token, dimension]
-        return x.reshape(tokens, kv_heads, -1, node.head_dim).transpose(1, 2, 0, 3)
-
-    def turned(x: Floats) -> Floats:
-        a, b = np.split(by_head(x), 2, axis=-1)
-        return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
-
-    scores = turned(queries) @ turned(keys).swapaxes(-1, -2) * np.float32(node.scale)
-    scores = np.where(np.tri(tokens, dtype=bool), scores, -np.inf)
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed: Floats = weights @ by_head(values) / weights.sum(axis=-1, keepdims=True)
-    return mixed.transpose(2, 0, 1, 3).reshape(tokens, -1)
+def _turn(x: Floats, node: ops.Attention) -> Floats:
+    if node.rope is None:
+        return x
+    dim = node.rotary_dim or node.head_dim
+    cos, sin = rope_angles(node.rope, dim, range(x.shape[-2])).transpose(1, 0, 2)
+    a, b, rest = np.split(x, [dim // 2, dim], axis=-1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)

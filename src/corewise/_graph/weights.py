@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
 from corewise._graph.fusion import Graph, Matrix
-from corewise._graph.ops import Weight
+from corewise._graph.views import Weight
 from corewise._jit import f32
 from corewise._quant import PANEL, Recipe, WeightFormat
 from corewise._runtime import Spec, carve, packed_size, reserve

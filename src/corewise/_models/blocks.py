@@ -1,7 +1,8 @@
 """The blocks that families are built from. A `path` is where the checkpoint keeps a block's weights."""
 
 from corewise._checkpoints import Config
-from corewise._graph.ops import Activate, Attention, Linear, RmsNorm, Tensor, Weight
+from corewise._graph.ops import Activate, Attention, Linear, Norm, Normalizer, Tensor
+from corewise._graph.views import Weight
 
 
 def linear(x: Tensor, path: str, inputs: int, outputs: int, *, bias: bool) -> Tensor:
@@ -10,7 +11,7 @@ def linear(x: Tensor, path: str, inputs: int, outputs: int, *, bias: bool) -> Te
 
 
 def rms_norm(x: Tensor, path: str, config: Config) -> Tensor:
-    return RmsNorm(x, Weight(f"{path}.weight", (config.hidden_size,)), config.norm_eps)
+    return Norm(x, Normalizer(Weight(f"{path}.weight", (config.hidden_size,)), config.norm_eps))
 
 
 def attention(x: Tensor, path: str, config: Config) -> Tensor:
