@@ -54,7 +54,7 @@ def main() -> None:
         rope_angles(Rope(), 128, range(LENGTHS[-1])),
         kernels.Meeting(**allocate(kernels.meeting_layout(team.size))),
     )
-    arguments = out, qkv, batch.token_count, cache, batch.placement, angles, batch.blocks, meeting
+    arguments = out, qkv, batch.token_count, cache, batch.placements[0], angles, batch.blocks, meeting
     program = Program(
         kernels.attend.bind(
             team.isa, *arguments, heads=_HEADS, format=_FORMAT, scale=0.1, segment_pages=pages

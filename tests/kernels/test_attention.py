@@ -60,7 +60,7 @@ class Layer:
             qkv,
             counted(len(qkv)),
             self.cache,
-            batch.placement,
+            batch.placements[0],
             self.angles,
             batch.blocks,
             self.meeting,

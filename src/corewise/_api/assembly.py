@@ -7,13 +7,12 @@ from typing import NamedTuple, Self
 
 from corewise._api.settings import Settings
 from corewise._checkpoints import Checkpoint, open_checkpoint
-from corewise._convert import conversion_bytes, load_weights
+from corewise._convert import conversion_bytes, load_weights, weights_bytes
 from corewise._engine import Engine, Needs, Runner, Stepper, plan_memory
 from corewise._errors import CorewiseError
-from corewise._graph import Capacity, Graph, KVCache, Weights, buffer_bytes
+from corewise._graph import Capacity, Graph, KVCache, buffer_bytes
 from corewise._kernels import KV_FORMATS, trusted_isa
 from corewise._models import FAMILIES, record
-from corewise._quant import WEIGHTS
 from corewise._runtime import Team, detect_topology
 from corewise._text import Tokenizer
 
@@ -32,12 +31,12 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.checkpoint.folder)
+        return Tokenizer.load(self.checkpoint.text)
 
     def needs(self, settings: Settings) -> Needs:
         buffers = buffer_bytes(self.graph, settings.limits.max_tokens)
         return Needs(
-            weights=Weights.size(self.graph, WEIGHTS[settings.weights]),
+            weights=weights_bytes(self.checkpoint, self.graph, settings.weights),
             buffers=max(buffers, conversion_bytes(self.graph)),
             page=KVCache.page_bytes(self.graph, KV_FORMATS[settings.kv]),
         )

@@ -41,7 +41,7 @@ class Encoder:
     def __init__(self, model: Model, template: str | os.PathLike[str] | None) -> None:
         self._name, self._vocab_size = model.checkpoint.name, model.graph.vocab_size
         self._tokenizer = model.tokenizer
-        self._template = ChatTemplate.load(model.checkpoint.folder, template)
+        self._template = ChatTemplate.load(model.checkpoint.text, template)
 
     def prompt(self, prompt: Any, context: int, *, room: int = 1) -> Encoded:
         """`room` is how many tokens must fit in the context after it."""

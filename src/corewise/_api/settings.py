@@ -50,7 +50,7 @@ def check_settings(
         # Every running sequence has a token in every step, so there cannot be more of them than tokens.
         sequences = min(check.integer("max_batch_sequences", max_batch_sequences, 1), tokens)
     return Settings(
-        weights="int4" if weights == "auto" else weights,
+        weights=weights,
         kv=check.choice("kv", kv, KV_FORMATS),
         threads=None if threads is None else check.integer("threads", threads, 1, MAX_THREADS),
         max_context=None if max_context is None else check.integer("max_context", max_context, 2),

@@ -33,6 +33,10 @@ class Checkpoint:
     def __init__(self, name: str, source: Source, families: Collection[str]) -> None:
         self.name = name
         self.folder = source.folder
+        self.text = source.folder
+        """Where the tokenizer and the chat template are."""
+        self.keeps_formats = False
+        """Whether `auto` runs the tensors as they are stored: those of a GGUF or of a quantized model."""
         self._source = source
         self._tensors: Tensors | None = None
 

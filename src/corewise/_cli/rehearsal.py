@@ -19,7 +19,7 @@ def rehearse(flags: ModelFlags, keywords: Mapping[str, Any], prompt: str | Messa
     model = Model.open(flags.model, flags.revision)
     vocab_size, checkpoint = model.graph.vocab_size, model.checkpoint
     options = check_options({name: value for name, value in keywords.items() if name != "n"}, {}, vocab_size)
-    template = ChatTemplate.load(checkpoint.folder, flags.template)
+    template = ChatTemplate.load(checkpoint.text, flags.template)
     context = flags.max_context or checkpoint.config.max_positions
 
     if isinstance(prompt, str):

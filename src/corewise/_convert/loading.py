@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-
 from corewise._cache import PARTIAL_SUFFIX, source_digest, weights_folder
 from corewise._checkpoints import Checkpoint, Tensors
 from corewise._convert import store
 from corewise._convert.calibration import calibration_sequences, input_energies
+from corewise._convert.inventory import checked_tensors
 from corewise._convert.matrices import convert_matrix, read_vector
 from corewise._errors import CorewiseError
 from corewise._graph import Graph, Weights
@@ -41,13 +40,14 @@ _RECIPE_SOURCES = (
 def load_weights(
     checkpoint: Checkpoint, graph: Graph, name: str, tokenizer: Tokenizer, team: Team
 ) -> Weights:
-    """`name` is one of `WEIGHTS`."""
+    """`name` is `auto` or one of `WEIGHTS`."""
+    name = "int4" if name == "auto" else name
     weights = Weights(graph, WEIGHTS[name])
     path = _cache_path(checkpoint, name)
     key = f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
     if store.load(path, weights.block, key=key, threads=team.size):
         return weights
-    tensors = _checked_tensors(checkpoint, graph)
+    tensors = checked_tensors(checkpoint, graph)
     with _exclusive(path):
         if store.load(path, weights.block, key=key, threads=team.size):  # another process has just made it
             return weights
@@ -65,6 +65,10 @@ def load_weights(
                 "convert them again. Set COREWISE_CACHE to a writable folder with room."
             )
     return weights
+
+
+def weights_bytes(checkpoint: Checkpoint, graph: Graph, name: str) -> int:
+    return Weights.size(graph, WEIGHTS["int4" if name == "auto" else name])
 
 
 def conversion_bytes(graph: Graph) -> int:
@@ -103,24 +107,6 @@ def _exclusive(path: Path) -> Iterator[None]:
         yield
 
 
-def _checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
-    tensors = checkpoint.tensors()
-    copies = {copy: weight.name for weight in graph.weights for copy in weight.copies if copy in tensors}
-    tensors.check(
-        {weight.name: weight.shape for weight in graph.weights},
-        ignorable=lambda name: (
-            name in copies or name.endswith("rotary_emb.inv_freq")
-        ),  # that follows from the config
-    )
-    for copy, original in copies.items():
-        if not np.array_equal(tensors.read(copy), tensors.read(original)):
-            raise CorewiseError(
-                f"{checkpoint.name} is inconsistent: its config ties {copy} to {original}, but they differ. "
-                "Set tie_word_embeddings to false in its config.json."
-            )
-    return tensors
-
-
 def _convert(
     checkpoint: Checkpoint,
     tensors: Tensors,
@@ -154,7 +140,7 @@ def _sequences(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[list[int]]:
     """With the model's own template, whichever the user chose, since the cached result serves them all."""
     template = None
     with suppress(CorewiseError):
-        template = ChatTemplate.load(checkpoint.folder)
+        template = ChatTemplate.load(checkpoint.text)
     sequences = calibration_sequences(tokenizer, template, checkpoint.config.max_positions)
     if (largest := max(map(max, sequences))) >= checkpoint.config.vocab_size:
         raise CorewiseError(

@@ -33,7 +33,15 @@ class Capacity(NamedTuple):
 
 
 class BatchArrays:
-    def __init__(self, capacity: Capacity, *, vocab_size: int, pages: int, block_tokens: int) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        *,
+        vocab_size: int,
+        pages: int,
+        block_tokens: int,
+        windows: Sequence[int | None] = (None,),
+    ) -> None:
         self._capacity, self._vocab_size, self._pages, self._block_tokens = (
             capacity,
             vocab_size,
@@ -43,6 +51,7 @@ class BatchArrays:
         self.tokens, self.logit_rows, positions, table_starts = np.zeros((4, capacity.tokens), np.int64)
         block_table = np.zeros(capacity.sequences * capacity.context_pages, np.int64)
         self.placement = Placement(positions, table_starts, block_table)
+        self.placements = [self.placement for _ in windows]
         self._counts = np.zeros(5, np.int64)
         self.token_count, self.logit_count, block_count, extremes = np.split(self._counts, [1, 2, 3])
         self.blocks = Blocks(np.zeros((capacity.tokens, 2), np.int64), block_count, extremes)

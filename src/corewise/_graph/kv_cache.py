@@ -18,6 +18,8 @@ class KVCache:
 
     def __init__(self, graph: Graph, format: KVFormat, pages: int) -> None:
         self.format, self.pages = format, pages
+        self.windows: list[int | None] = [None]
+        """Of each group of layers."""
         slots, specs = _page_layout(graph, format)
         self._memory = reserve(pages * self.page_bytes(graph, format)).reshape(pages, slots, -1)
         self._layers = {}
@@ -33,6 +35,9 @@ class KVCache:
     def layer(self, layer: Attend) -> dict[str, NDArray[Any]]:
         """The format's arrays, each `[page, head, ...]`."""
         return self._layers[layer]
+
+    def group(self, layer: Attend) -> int:
+        return 0
 
     def copy(self, source: int, destination: int) -> None:
         self._memory[destination] = self._memory[source]

@@ -37,7 +37,11 @@ class Lowered:
         self._weights, self._kv, self._capacity, self._team = weights, kv, capacity, team
         block_tokens = min(kernels.block_tokens(layer.heads) for layer in graph.attentions)
         self._batch = BatchArrays(
-            capacity, vocab_size=graph.vocab_size, pages=kv.pages, block_tokens=block_tokens
+            capacity,
+            vocab_size=graph.vocab_size,
+            pages=kv.pages,
+            block_tokens=block_tokens,
+            windows=kv.windows,
         )
         self._ropes = {
             key: RopeTable(*key, capacity.context)
@@ -105,7 +109,7 @@ class Lowered:
             self._live[step.qkv],
             self._count,
             pages,
-            batch.placement,
+            batch.placements[self._kv.group(step)],
             angles,
             batch.blocks,
             self._meeting,

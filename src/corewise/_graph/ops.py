@@ -167,7 +167,7 @@ class Expert(NamedTuple):
 class Mixture(Tensor):
     """Each token goes through the gated MLPs of the `chosen` experts with its greatest `scores`.
 
-    Their outputs are weighted by a softmax of the scores: over the chosen if it `renormalizes`, else over all.
+    Their outputs are weighted by a softmax of the scores: of the chosen if it `renormalizes`, else of all.
     """
 
     x: Tensor
