@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from corewise import CorewiseError
-from corewise._checkpoints import Tensors, read_header
+from corewise._checkpoints import read_header
+from corewise._checkpoints.shards import Shards
 
 
 def entry(dtype="F32", shape=(2,), offsets=(0, 8)):
@@ -32,7 +33,7 @@ def test_reads_what_the_reference_library_writes(path, dtype):
     values = np.random.default_rng(0).uniform(0, 100, (5, 3, 2)).astype(dtype)
     arrays = {"cube": values, "scalar": np.array(7, dtype), "empty": values[:0]}
     save_file(arrays, path, metadata={"format": "pt"})
-    header, tensors = read_header(path), Tensors("model", [path])
+    header, tensors = read_header(path), Shards("model", [path])
     assert header.metadata == {"format": "pt"}
     assert dict(tensors) == header.tensors
     for name, array in arrays.items():
@@ -43,7 +44,7 @@ def test_reads_what_the_reference_library_writes(path, dtype):
 
 @pytest.mark.parametrize("rows", [slice(1, 3), slice(2, 99), slice(-1, None), slice(3, 1), slice(None)])
 def test_rows(model, rows):
-    read = Tensors("model", [model / "model.safetensors"]).read("matrix", rows)
+    read = Shards("model", [model / "model.safetensors"]).read("matrix", rows)
     np.testing.assert_array_equal(read, np.arange(12, dtype=np.float32).reshape(4, 3)[rows], strict=True)
     assert read.flags.c_contiguous
     assert read.flags.writeable
@@ -121,7 +122,7 @@ def test_fuzzed_files_are_refused_or_read_within_bounds(model, path):
     for data in mutants((model / "model.safetensors").read_bytes(), random.Random(0)):
         path.write_bytes(data)
         try:
-            tensors = Tensors("model", [path])
+            tensors = Shards("model", [path])
         except CorewiseError:
             outcomes.add("refused")
             continue
@@ -134,7 +135,7 @@ def test_fuzzed_files_are_refused_or_read_within_bounds(model, path):
 @pytest.mark.parametrize("change", ["cut", "replaced", "removed"])
 def test_a_file_that_changes_after_opening_is_an_error(path, change):
     save_file({"a": np.zeros(64, np.float32)}, path)
-    tensors = Tensors("model", [path])
+    tensors = Shards("model", [path])
     if change == "cut":
         os.truncate(path, 100)
     elif change == "replaced":
@@ -157,7 +158,7 @@ def test_a_file_that_changes_after_opening_is_an_error(path, change):
 )
 def test_check(path, expected, message):
     save_file({"a": np.zeros((2, 3), np.float16), "codes": np.zeros(4, np.int8)}, path)
-    tensors = Tensors("model", [path])
+    tensors = Shards("model", [path])
     tensors.check({"a": (2, 3)}, ignorable=lambda name: name == "codes")
     with pytest.raises(CorewiseError, match=message):
         tensors.check(expected, ignorable=lambda name: name == "codes")
