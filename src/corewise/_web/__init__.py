@@ -1,0 +1,22 @@
+"""What stands between the network and an ASGI application. It knows nothing of models.
+
+    access = Access(host, keys=keys, hosts=allowed_hosts, origins=allowed_origins)  # checks its arguments
+    if warning := access.warning():
+        log.warning(warning)
+    site = Site(app, importlib.resources.files(__package__) / "static")  # the page, in front of the routes
+    guarded = Guard(site, access, open_paths={"/health", *site.paths}, limits=BodyLimits(max_bytes=2**24))
+    uvicorn.run(guarded, host=host)
+
+The application gets only requests that passed, each with its whole body as one message, after which
+`receive` waits for the client to hang up. `scope["state"]["key_index"]`, which Starlette calls
+`request.state.key_index`, is the place in `keys` of the caller's key, or None where none was needed.
+Refusals have OpenAI's error shape, and `error_body` gives the application's own errors the same one.
+"""
+
+from corewise._web.access import Access
+from corewise._web.asgi import App, error_body
+from corewise._web.body import BodyLimits, json_depth
+from corewise._web.guard import Guard
+from corewise._web.site import Site
+
+__all__ = ["Access", "App", "BodyLimits", "Guard", "Site", "error_body", "json_depth"]

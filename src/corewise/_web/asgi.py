@@ -1,0 +1,46 @@
+"""ASGI's types, and whole responses in its terms."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from typing import Any
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+
+class Refusal(Exception):
+    """A request that goes no further, and what its client is told."""
+
+    def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None):
+        super().__init__(message)
+        self.status, self.code, self.headers = status, code, headers or {}
+
+    async def answer(self, send: Send) -> None:
+        body = json.dumps(error_body(self.status, str(self), code=self.code)).encode()
+        await respond(send, self.status, {"content-type": "application/json", **self.headers}, body)
+
+
+def error_body(
+    status: int, message: str, *, code: str | None = None, param: str | None = None
+) -> dict[str, dict[str, str | None]]:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def header(scope: Scope, name: str) -> str:
+    """Empty if absent. Repeats are joined as HTTP prescribes, so no check sees only one of them."""
+    wanted = name.encode()
+    return b", ".join(value for key, value in scope["headers"] if key == wanted).decode("latin-1")
+
+
+def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+
+
+async def respond(send: Send, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:
+    fields = encode_headers({"content-length": str(len(body)), **headers})
+    await send({"type": "http.response.start", "status": status, "headers": fields})
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,78 @@
+"""The checks in order: host, origin, key, body. Raw ASGI, so that streams and disconnects pass untouched."""
+
+from collections.abc import Iterable
+
+from corewise._web.access import Access
+from corewise._web.asgi import App, Message, Receive, Refusal, Scope, Send, encode_headers, header, respond
+from corewise._web.body import BodyLimits, read_body
+
+
+class Guard:
+    """Only a GET or HEAD of exactly one of `open_paths` needs no key.
+
+    The path is the one that routers match on, never one rebuilt from a URL, which the Host header can bend.
+    """
+
+    def __init__(
+        self, app: App, access: Access, *, open_paths: Iterable[str] = (), limits: BodyLimits | None = None
+    ):
+        self._app, self._access = app, access
+        self._open_paths = frozenset(open_paths)
+        self._limits = limits or BodyLimits()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+        elif scope["type"] == "http":
+            await self._handle(scope, receive, self._with_headers(send, header(scope, "origin")))
+        else:
+            await send({"type": "websocket.close"})
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        host, origin = header(scope, "host"), header(scope, "origin")
+        try:
+            self._access.check_host(host)
+            self._access.check_origin(origin, host)
+            if origin and scope["method"] == "OPTIONS":  # browsers send no key with a preflight
+                await respond(send, 200, _preflight_headers(scope))
+                return
+            is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
+            key_index = None if is_open else self._access.key_index(header(scope, "authorization"))
+            body = await read_body(scope, receive, self._limits)
+        except Refusal as refusal:
+            await refusal.answer(send)
+            return
+        if body is not None:
+            state = {**scope.get("state", {}), "key_index": key_index}
+            await self._app({**scope, "state": state}, _replaying(body, receive), send)
+
+    def _with_headers(self, send: Send, origin: str) -> Send:
+        """Refusals get them too, or a listed page could not read why it was refused."""
+        headers = {"x-content-type-options": "nosniff", "vary": "Origin"}
+        if self._access.shares_with(origin):
+            headers |= {"access-control-allow-origin": origin, "access-control-expose-headers": "*"}
+
+        async def sending(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), *encode_headers(headers)]}
+            await send(message)
+
+        return sending
+
+
+def _preflight_headers(scope: Scope) -> dict[str, str]:
+    """Any header may be sent: OpenAI's clients add a dozen of their own, and `*` omits Authorization."""
+    return {
+        "access-control-allow-methods": "GET, HEAD, POST",
+        "access-control-allow-headers": header(scope, "access-control-request-headers"),
+        "access-control-max-age": "600",
+    }
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def receiving() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receiving
