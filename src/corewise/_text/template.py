@@ -10,6 +10,7 @@ from corewise._files import read_text
 from corewise._text.config import named_tokens, read_config
 from corewise._text.messages import clean_messages, clean_tools
 from corewise._text.tokenizer import Tokenizer
+from corewise._text.vocabularies import Source, faults_of, gguf
 
 if TYPE_CHECKING:
     from corewise._text.sandbox import SandboxedTemplate
@@ -65,16 +66,15 @@ class ChatTemplate:
         self._compiled: dict[str, SandboxedTemplate] = {}
 
     @classmethod
-    def load(cls, folder: Path, override: str | os.PathLike[str] | None = None) -> Self | None:
+    def load(cls, source: Source, override: str | os.PathLike[str] | None = None) -> Self | None:
         """The template that `override` names, else the model's own, else None."""
-        config = read_config(folder)
-        tokens = named_tokens(config)
+        tokens = _tokens_of(source)
         if override is None:
-            sources = _sources_in_files(folder) or _sources_in_config(config, folder)
+            sources = _sources_of(source)
             return cls(sources, tokens, "The model's chat template") if sources else None
         if isinstance(override, str) and override in _BUILT_IN:
-            source, stop = _BUILT_IN[override]
-            return cls({"default": source}, tokens, f"The {override} template", stop)
+            jinja, stop = _BUILT_IN[override]
+            return cls({"default": jinja}, tokens, f"The {override} template", stop)
         if not isinstance(override, str | os.PathLike) or not os.path.isfile(override):  # noqa: PTH113
             raise CorewiseError(
                 f"There is no template {str(override)!r:.200}. "
@@ -143,6 +143,20 @@ class ChatTemplate:
                 raise CorewiseError(f"{self.name} is over {MAX_TEMPLATE_BYTES:,} characters. Pass another.")
             self._compiled[variant] = SandboxedTemplate(source, self.name)
         return self._compiled[variant]
+
+
+def _tokens_of(model: Source) -> dict[str, str]:
+    if isinstance(model, Mapping):
+        with faults_of(gguf.NAME):
+            return gguf.named_tokens(model)
+    return named_tokens(read_config(model))
+
+
+def _sources_of(model: Source) -> dict[str, str]:
+    if isinstance(model, Mapping):
+        with faults_of(gguf.NAME):
+            return gguf.chat_templates(model)
+    return _sources_in_files(model) or _sources_in_config(read_config(model), model)
 
 
 def _sources_in_files(folder: Path) -> dict[str, str]:

@@ -1,27 +1,24 @@
 """Text to token ids and back."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from corewise._errors import CorewiseError
-from corewise._files import read_text
 from corewise._text.backend import open_backend
-from corewise._text.config import named_tokens, read_config
+from corewise._text.config import named_tokens
 from corewise._text.spelling import Spelling
-
-MAX_TOKENIZER_BYTES = 128_000_000  # a vocabulary of 262,000 tokens takes 33 MB
+from corewise._text.vocabularies import Definition, Source, define
 
 
 class Tokenizer:
     """A model's tokenizer. Whatever walks the whole vocabulary is lazy, to keep start-up short."""
 
-    def __init__(self, definition: str, config: Mapping[str, Any], name: str = "the tokenizer") -> None:
-        """Takes the text of a tokenizer.json and the contents of a tokenizer_config.json."""
+    def __init__(self, definition: Definition) -> None:
+        name, config = definition.name, definition.config
         try:
-            backend = open_backend(definition, config)
+            backend = open_backend(definition.text, config)
             self._spelling = Spelling.of(backend.decoder)
             plain, wrapped = (
                 backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True)
@@ -39,21 +36,17 @@ class Tokenizer:
         ids = {role: self._encoder.token_to_id(text) for role, text in named_tokens(config).items()}
         named = {role: token_id for role, token_id in ids.items() if token_id is not None}
         flagged = (token_id for token_id, token in backend.added_tokens.items() if token.special)
-        self.special_token_ids: frozenset[int] = frozenset([*flagged, *named.values()])
-        self.eos_token_ids: frozenset[int] = frozenset([named["eos_token"]] if "eos_token" in named else [])
+        ends = [named.get("eos_token"), *map(self._encoder.token_to_id, definition.ends)]
+        self.eos_token_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
+        self.special_token_ids: frozenset[int] = self.eos_token_ids.union(flagged, named.values())
         # Many configs name a BOS that their model never sees. What counts is whether encoding adds one.
         self.bos_token_id: int | None = wrapped[0] if wrapped[:1] != plain[:1] else None
         self.drops_leading_space = self._spelling.drops_leading_space
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise CorewiseError(
-                f"{folder} has no tokenizer.json. Copy it from the original model, or write one with "
-                "transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-            )
-        return cls(read_text(path, MAX_TOKENIZER_BYTES), read_config(folder), str(path))
+    def load(cls, source: Source) -> Self:
+        """From a model's folder or a GGUF's metadata."""
+        return cls(define(source))
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
         """The ids of `text`, in which the names of special tokens stand for those tokens.

@@ -1,0 +1,67 @@
+"""Byte-level BPE, as in GPT-2: patterns cut the text into words, and merges join each word's bytes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from corewise._text.vocabularies.vocabulary import Json
+
+
+class Words(NamedTuple):
+    patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
+    whole: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
+
+
+_CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_THREE_DIGITS = "[0-9][0-9][0-9]"
+
+
+def _gpt4(number: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(ending: str, number: str) -> str:
+    """Cuts camelCase. llama.cpp knows the case of ASCII letters only, and takes the others for either."""
+    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+_FAMILIES = {
+    "default": Words((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
+    "gpt-2 phi-2 mpt olmo": Words((_GPT2,)),
+    "smollm starcoder refact command-r": Words((r"\p{N}", _GPT2)),
+    "falcon": Words((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
+    "bloom": Words((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
+    "llama-bpe llama3 llama-v3 falcon3 glm4": Words((_gpt4(r"\p{N}{1,3}"),), whole=True),
+    "chatglm-bpe smaug-bpe dbrx": Words((_gpt4(r"\p{N}{1,3}"),)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez": Words((_gpt4(r"\p{N}"),)),
+    "gpt-4o llama4": Words((_by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
+    "tekken pixtral": Words((_by_case("", r"\p{N}"),), whole=True),
+    "deepseek-coder": Words((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+", r"\p{N}")),
+}
+WORDS = {name: words for names, words in _FAMILIES.items() for name in names.split()}
+"""By the name that GGUF files give in `tokenizer.ggml.pre`."""
+
+
+def pipeline(ids: Mapping[str, int], merges: Sequence[str | tuple[str, str]], words: Words) -> Json:
+    """Each merge is a pair, or two tokens with a space between them."""
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        for pattern in words.patterns
+    ]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": words.whole},
+        "decoder": to_bytes,
+    }
+
+
+def check_merges(merges: Sequence[str], ids: Mapping[str, int]) -> None:
+    """The library reports a part that is no token, but panics at some results that are none."""
+    for merge in merges:
+        if merge.replace(" ", "", 1) not in ids:
+            raise ValueError(f"the merge {merge!r:.80} does not make a token")

@@ -1,0 +1,171 @@
+"""The tokenizer and the chat templates in a GGUF's metadata, read to give the ids that llama.cpp gives."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._text.vocabularies import byte_level, pieces
+from corewise._text.vocabularies.vocabulary import MAX_TOKENS, Definition, Json, Kind, Vocabulary
+
+Metadata = Mapping[str, Any]
+
+NAME = "the GGUF's tokenizer"
+
+_PREFIX = "tokenizer.ggml."
+_ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
+_SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
+_NO_ID = (-1, 2**32 - 1)
+_BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken", "pixtral")
+
+# A GGUF has one `eos_token_id` where a generation_config.json has a list, so the others go by name.
+_ENDS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>"),
+    *("<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
+}
+
+
+def define(metadata: Metadata) -> Definition:
+    model = _text(metadata, "model")
+    if model not in ("gpt2", "llama"):
+        raise ValueError(f"{_PREFIX}model is {model!r:.80}, and only gpt2 and llama are supported")
+    named, vocabulary = named_tokens(metadata), _vocabulary(metadata)
+    ends = _mark_ends(vocabulary, named)
+    adds_bos = model == "llama" or _text(metadata, "pre") in _BOS_BY_DEFAULT
+    vocabulary.prefix = _wrapper(metadata, named, "bos", default=adds_bos)
+    vocabulary.suffix = _wrapper(metadata, named, "eos", default=False)
+    _strip_as_phi3(metadata, vocabulary)
+    pipeline = _byte_level(metadata, vocabulary) if model == "gpt2" else _sentencepiece(metadata, vocabulary)
+    config = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
+    return Definition(NAME, vocabulary.to_json(pipeline), config, ends)
+
+
+def named_tokens(metadata: Metadata) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and their like."""
+    tokens = _list(metadata, "tokens", MAX_TOKENS)
+    defaults = _SENTENCEPIECE_IDS if _text(metadata, "model") == "llama" else {}
+    named = {}
+    for role, word in _ROLES.items():
+        key = f"{_PREFIX}{word}_token_id"
+        token_id = metadata.get(key, defaults.get(role, -1))
+        if not isinstance(token_id, numbers.Integral) or isinstance(token_id, bool):
+            raise ValueError(f"{key} is not a whole number")
+        if (index := int(token_id)) not in _NO_ID:
+            if not (0 <= index < len(tokens) and isinstance(tokens[index], str)):
+                raise ValueError(f"{key} names none of its {len(tokens):,} tokens")
+            named[f"{role}_token"] = tokens[index]
+    return named
+
+
+def chat_templates(metadata: Metadata) -> dict[str, str]:
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    sources = {variant: metadata[key] for variant, key in keys.items() if key in metadata}
+    if not all(isinstance(source, str) for source in sources.values()):
+        raise ValueError("tokenizer.chat_template is not a string")
+    return {variant: source for variant, source in sources.items() if source}
+
+
+def _vocabulary(metadata: Metadata) -> Vocabulary:
+    tokens = _strings(metadata, "tokens", MAX_TOKENS)
+    kinds = _numbers(metadata, "token_type", len(tokens), default=Kind.NORMAL)
+    if kinds.dtype.kind == "f" or not np.isin(kinds, [0, *Kind]).all():
+        raise ValueError(f"{_PREFIX}token_type holds a number that is no type of token")
+    vocabulary = Vocabulary(list(tokens), np.where(kinds == 0, Kind.UNUSED, kinds).tolist())
+    for index in np.flatnonzero(kinds != Kind.NORMAL).tolist():
+        if tokens[index] == f"[PAD{index}]":  # older converters gave their padding other types
+            vocabulary.kinds[index] = Kind.UNUSED
+    return vocabulary
+
+
+def _mark_ends(vocabulary: Vocabulary, named: Mapping[str, str]) -> set[str]:
+    """The tokens that end an answer. Many files give them the wrong type, which is put right here."""
+    found = {token: index for index, token in enumerate(vocabulary.tokens) if token in _ENDS}
+    for index in found.values():
+        vocabulary.kinds[index] = Kind.CONTROL
+    ends = {*found, *(named[role] for role in ("eot_token", "eom_token") if role in named)}
+    if {"<|return|>", "<|call|>"} <= ends:  # gpt-oss answers in several messages, and this closes each
+        ends.discard("<|end|>")
+    if "</s>" in vocabulary.tokens:  # in Qwen and Gemma it is an HTML tag, which is matched whole and shown
+        index = vocabulary.tokens.index("</s>")
+        if vocabulary.kinds[index] == Kind.CONTROL:
+            ends.add("</s>")
+        else:
+            vocabulary.kinds[index] = Kind.USER_DEFINED
+    return ends
+
+
+def _wrapper(metadata: Metadata, named: Mapping[str, str], role: str, *, default: bool) -> list[str]:
+    if not _flag(metadata, f"add_{role}_token", default=default):
+        return []
+    if not named.get(f"{role}_token"):
+        raise ValueError(f"it adds a token to every text, and has no {_PREFIX}{role}_token_id to say which")
+    return [named[f"{role}_token"]]
+
+
+def _strip_as_phi3(metadata: Metadata, vocabulary: Vocabulary) -> None:
+    """Phi-3's added tokens swallow the whitespace after them, which a GGUF shows only by the model's name."""
+    name = metadata.get("general.name")
+    if isinstance(name, str) and ("phi-3" in name.lower() or "phi3" in name.lower()):
+        stripping = set(vocabulary.tokens) - {"<unk>", "<s>", "<|endoftext|>"}
+        vocabulary.flags = dict.fromkeys(stripping, {"rstrip": True})
+
+
+def _byte_level(metadata: Metadata, vocabulary: Vocabulary) -> Json:
+    name = _text(metadata, "pre") or "default"
+    if name not in byte_level.WORDS:
+        known = ", ".join(sorted(byte_level.WORDS))
+        raise ValueError(f"{_PREFIX}pre is {name!r:.80}, and only these are supported: {known}")
+    ids, merges = vocabulary.ids(), _strings(metadata, "merges", 4 * MAX_TOKENS)
+    byte_level.check_merges(merges, ids)
+    return byte_level.pipeline(ids, merges, byte_level.WORDS[name])
+
+
+def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> Json:
+    scores = _numbers(metadata, "scores", len(vocabulary.tokens), default=0)
+    if np.isnan(scores).any():
+        raise ValueError(f"{_PREFIX}scores holds NaN")
+    model = pieces.bpe(vocabulary, dict(zip(vocabulary.tokens, scores.tolist(), strict=True)))
+    adds_space = _flag(metadata, "add_space_prefix", default=True)
+    return pieces.spacing("always" if adds_space else "never") | {"model": model}
+
+
+def _text(metadata: Metadata, key: str) -> str:
+    value = metadata.get(_PREFIX + key, "")
+    if not isinstance(value, str):
+        raise ValueError(f"{_PREFIX}{key} is not a string")
+    return value
+
+
+def _flag(metadata: Metadata, key: str, *, default: bool) -> bool:
+    value = metadata.get(_PREFIX + key, default)
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{_PREFIX}{key} is not true or false")
+    return bool(value)
+
+
+def _list(metadata: Metadata, key: str, limit: int) -> list[Any]:
+    value = metadata.get(_PREFIX + key)
+    if not isinstance(value, list):
+        raise ValueError(f"{_PREFIX}{key} is {'missing' if value is None else 'not a list of strings'}")
+    if len(value) > limit:
+        raise ValueError(f"{_PREFIX}{key} has {len(value):,} entries, over the limit of {limit:,}")
+    return value
+
+
+def _strings(metadata: Metadata, key: str, limit: int) -> list[str]:
+    strings = _list(metadata, key, limit)
+    try:
+        "".join(strings).encode()
+    except (TypeError, UnicodeEncodeError):
+        raise ValueError(f"{_PREFIX}{key} holds something other than UTF-8 text") from None
+    return strings
+
+
+def _numbers(metadata: Metadata, key: str, count: int, *, default: int) -> NDArray[Any]:
+    """One for each token."""
+    value = metadata.get(_PREFIX + key, np.full(count, int(default)))
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iuf" or value.shape != (count,):
+        raise ValueError(f"{_PREFIX}{key} is not a list of {count:,} numbers, one for each token")
+    return value

@@ -1,0 +1,47 @@
+"""Tokenizers in SentencePiece's style: scored pieces of text, `▁` for a space, and bytes for the rest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from corewise._text.vocabularies.vocabulary import Json, Kind, Vocabulary, merges_by_score
+
+SPACE = "▁"
+
+Prefix = Literal["always", "first", "never"]
+"""Which stretches of text get a space before them: all between added tokens, the opening one, or none."""
+
+
+def spacing(prefix: Prefix, normalizers: Sequence[Json] = (), splits: Sequence[Json] = ()) -> Json:
+    """The steps round the model. `normalizers` see spaces, and `splits` see their marks."""
+    decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if prefix != "never":
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    if prefix == "first":
+        splits = [
+            {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": prefix, "split": False},
+            *splits,
+        ]
+    else:  # unlike Metaspace, and like SentencePiece, this also adds a space to a text that starts with one
+        prepend = [{"type": "Prepend", "prepend": SPACE}] if prefix == "always" else []
+        normalizers = [*normalizers, *prepend, replace(" ", SPACE)]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers} if normalizers else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits} if splits else None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def replace(pattern: str, content: str, syntax: Literal["String", "Regex"] = "String") -> Json:
+    return {"type": "Replace", "pattern": {syntax: pattern}, "content": content}
+
+
+def bpe(vocabulary: Vocabulary, scores: Mapping[str, float]) -> Json:
+    """A model that merges the pieces in `scores`."""
+    ids, kinds = vocabulary.ids(), vocabulary.kinds
+    has_bytes = all(f"<0x{byte:02X}>" in ids for byte in range(256))
+    unknown = vocabulary.tokens[kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in kinds else None
+    if not has_bytes and unknown not in ids:
+        raise ValueError("it has neither a token for every byte nor one for unknown text")
+    merges = merges_by_score({piece: score for piece, score in scores.items() if piece in ids})
+    fallback = {"byte_fallback": has_bytes, "unk_token": unknown or None, "fuse_unk": True}
+    return {"type": "BPE", "vocab": ids, "merges": merges} | fallback

@@ -1,0 +1,118 @@
+"""What the readers of every format make: tokens with kinds, and from them the text of a tokenizer.json."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+MAX_TOKENS = 2_000_000  # the largest vocabularies in use have 262,000
+MAX_TOKEN_CHARACTERS = 2048  # finding a token's merges takes the square of its length
+
+Json = dict[str, Any]
+
+
+class Kind(IntEnum):
+    """Numbered as in SentencePiece and GGUF."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3  # matched whole in a prompt, and never shown
+    USER_DEFINED = 4  # matched whole, and shown
+    UNUSED = 5  # pads the vocabulary, and has no text
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A tokenizer in the terms of the `tokenizers` library, and what those cannot say."""
+
+    name: str  # of the file, for errors
+    text: str  # of a tokenizer.json
+    config: Mapping[str, Any]  # as in a tokenizer_config.json
+    ends: Collection[str] = ()  # tokens that end an answer, besides the config's `eos_token`
+    aliases: Mapping[str, str] = field(default_factory=dict)  # text to replace before encoding
+
+
+@dataclass
+class Vocabulary:
+    """Token `i` has `tokens[i]` and `kinds[i]`. Faults are `ValueError`s, to which the file's name is added."""
+
+    tokens: list[str]
+    kinds: list[int]
+    prefix: Sequence[str] = ()  # the tokens that encoding puts before a text
+    suffix: Sequence[str] = ()  # and after it
+    flags: dict[str, dict[str, bool]] = field(default_factory=dict)  # `rstrip` and its like, by token
+
+    def put(self, token_id: int, token: str, kind: Kind) -> None:
+        if not 0 <= token_id < MAX_TOKENS:
+            raise ValueError(f"the id of {token!r:.80} is not between 0 and {MAX_TOKENS:,}")
+        missing = token_id + 1 - len(self.tokens)
+        self.tokens += [""] * missing
+        self.kinds += [Kind.UNUSED] * missing
+        self.tokens[token_id], self.kinds[token_id] = token, kind
+
+    def ids(self) -> dict[str, int]:
+        """Unused tokens are left out, so a padded vocabulary equals the same one unpadded."""
+        unused = Kind.UNUSED.value
+        used = [index for index, kind in enumerate(self.kinds) if kind != unused and self.tokens[index]]
+        ids = {self.tokens[index]: index for index in used}
+        if not ids:
+            raise ValueError("it has no tokens")
+        if len(ids) < len(used):
+            [(token, _)] = Counter(self.tokens[index] for index in used).most_common(1)
+            raise ValueError(f"the token {token!r:.80} has more than one id")
+        if len(longest := max(ids, key=len)) > MAX_TOKEN_CHARACTERS:
+            raise ValueError(f"token {ids[longest]} has more than {MAX_TOKEN_CHARACTERS:,} characters")
+        return ids
+
+    def to_json(self, pipeline: Json) -> str:
+        """`pipeline` has the model, the decoder and whatever comes before the model."""
+        whole = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+        added = [
+            self._added(index)
+            for index, kind in enumerate(self.kinds)
+            if kind in whole and self.tokens[index]
+        ]
+        spec = {"version": "1.0", "added_tokens": added, "post_processor": self._wrapping()} | pipeline
+        return json.dumps(spec, check_circular=False)
+
+    def _added(self, token_id: int) -> Json:
+        token, special = self.tokens[token_id], self.kinds[token_id] != Kind.USER_DEFINED
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        return {"id": token_id, "content": token, "special": special} | flags | self.flags.get(token, {})
+
+    def _wrapping(self) -> Json | None:
+        wrappers = [*self.prefix, *self.suffix]
+        if not wrappers:
+            return None
+        if missing := [token for token in wrappers if token not in self.tokens]:
+            raise ValueError(f"it lacks the token {missing[0]!r:.80}, which every prompt needs")
+        single = [{"SpecialToken": {"id": token, "type_id": 0}} for token in wrappers]
+        single.insert(len(self.prefix), {"Sequence": {"id": "A", "type_id": 0}})
+        return {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {
+                token: {"id": token, "ids": [self.tokens.index(token)], "tokens": [token]}
+                for token in wrappers
+            },
+        }
+
+
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """The merges of a BPE that has no list of them, and joins whichever neighbours make the best token.
+
+    Between equal scores such a BPE takes the leftmost pair. Tokens tie where they are runs of one character,
+    and there the leftmost pair is the one with the longest left side.
+    """
+    ranked = [
+        (-score, -cut, token[:cut], token[cut:])
+        for token, score in scores.items()
+        for cut in range(1, len(token))
+        if token[:cut] in scores and token[cut:] in scores
+    ]
+    ranked.sort()
+    return [(left, right) for _, _, left, right in ranked]
