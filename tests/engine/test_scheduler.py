@@ -4,79 +4,27 @@ import random
 
 import pytest
 
-from corewise._engine.pages import PagePool, Scope
-from corewise._engine.scheduler import Allowance, Limits, Scheduler, Sequence
-from corewise._kernels import PAGE_TOKENS
+from corewise._engine.pages import Paging, Scope
+from corewise._engine.scheduler import Allowance, Limits
+from support.simulation import Simulation
+
+WINDOWS = [(None,), (100, None), (64,), (1,), (30, 30, 30, None), (129, 65, None)]
 
 
-class Simulation:
-    """A slot holds a hash of its sequence's scope and tokens so far, as real keys depend on all of them."""
-
-    def __init__(self, pages, limits):
-        self.pool = PagePool(pages)
-        self.scheduler = Scheduler(self.pool, limits)
-        self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
-        self.lengths, self.finished, self.computed = {}, [], 0
-
-    def add(self, tokens, new_tokens, scope, leader=None):
-        sequence = Sequence(list(tokens), scope, first_logit=len(tokens) - 1, leader=leader)
-        self.lengths[sequence] = len(tokens) + new_tokens
-        self.scheduler.add(sequence)
-        return sequence
-
-    def step(self, allowance=None, refused_drafts=0):
-        step = self.scheduler.schedule(allowance)
-        assert step
-        assert sum(count for _, count in step) <= self.scheduler.limits.max_tokens
-        assert len(self.scheduler.running) <= self.scheduler.limits.max_sequences
-        for source, destination in self.pool.take_copies():
-            self.memory[destination] = list(self.memory[source])
-        for sequence, count in step:
-            drafts = refused_drafts if count == sequence.pending else 0
-            drafts *= self.pool.grow(sequence, sequence.computed + count + drafts)
-            self._compute(sequence, sequence.tokens[: sequence.computed + count] + [-1] * drafts)
-        for sequence, count in step:
-            self._commit(sequence, count)
-        return step
-
-    def run(self):
-        while not self.scheduler.is_idle:
-            self.step()
-
-    def _compute(self, sequence, tokens):
-        state = id(sequence.scope)
-        for position, token in enumerate(tokens):
-            state, page = hash((state, token)), self.memory[sequence.pages[position // PAGE_TOKENS]]
-            if position < sequence.computed:
-                assert page[position % PAGE_TOKENS] == state, (
-                    "a sequence would read keys that are not its own"
-                )
-            else:
-                page[position % PAGE_TOKENS] = state
-                self.computed += 1
-
-    def _commit(self, sequence, count):
-        self.scheduler.advance(sequence, count)
-        if not sequence.pending:
-            sequence.tokens.append(sum(sequence.tokens[-3:]) % 3)
-        if len(sequence.tokens) == self.lengths[sequence]:
-            self.scheduler.remove(sequence)
-            self.finished.append(sequence)
-        else:
-            self.pool.publish(sequence, partial=count > 1)
-
-
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(seed):
     dice = random.Random(seed)
-    pages, tokens = dice.randint(5, 9), dice.choice([8, 50, 512])
-    world = Simulation(pages, Limits(tokens, dice.randint(2, 8), static=seed % 5 == 0))
-    stems, scopes = [[dice.randrange(3) for _ in range(200)] for _ in range(2)], [Scope(), Scope()]
-    arrivals, cancelled = 25, []
+    windows, tokens = WINDOWS[seed % len(WINDOWS)], dice.choice([8, 50, 512])
+    pages = Paging(windows, tokens).footprint(512) + dice.choice([0, 1, 4, 12])
+    world = Simulation(pages, Limits(tokens, dice.randint(2, 8), static=seed % 5 == 0), windows)
+    stems, scopes = [[dice.randrange(3) for _ in range(390)] for _ in range(2)], [Scope(), Scope()]
+    arrivals, cancelled = 12, []
     for _ in range(20_000):
         if arrivals and (world.scheduler.is_idle or dice.random() < 0.1):
             arrivals -= 1
-            prompt = dice.choice(stems)[: dice.choice([1, 63, 64, 65, 128, 190])] + [7] * dice.randrange(3)
+            earlier = [sequence.tokens[:385] for sequence in world.finished]
+            length = dice.choice([1, 63, 64, 65, 128, 190, 257, 320, 385])
+            prompt = dice.choice(stems + earlier)[:length] + [7] * dice.randrange(3)
             scope = dice.choice([*scopes, Scope(retains=False)])
             leader = world.add(prompt, dice.randint(1, 120), scope)
             for _ in range(dice.choice([0, 0, 2])):
@@ -89,10 +37,7 @@ def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(se
         elif not arrivals:
             break
     assert set(world.finished) == set(world.lengths) - set(cancelled)
-    assert world.pool.available == pages
-    assert not any(world.pool._holders)
-    assert sorted([*world.pool._free, *world.pool._idle]) == list(range(pages))
-    assert world.pool._entries.keys() == world.pool._idle.keys()
+    world.assert_nothing_leaked()
 
 
 def test_the_youngest_is_preempted_and_still_finishes():

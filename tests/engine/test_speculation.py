@@ -173,7 +173,7 @@ def test_the_cost_of_a_size_survives_a_change_in_the_machine_s_speed():
 
 def test_a_prompt_chunk_is_sized_to_four_decode_steps():
     cost = DecodeCost()
-    pacer = Pacer(cost, doubling_position=1e9)
+    pacer = Pacer(cost, doubling_keys=1e9, windows=[None])
     cost.observe(1, 0.02)
     pacer.observe([(0, 500)], 0.5)
     assert pacer.allowance(1).tokens == pytest.approx(80)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from corewise._api.settings import Settings
 from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._convert import conversion_bytes, load_weights, weights_bytes
-from corewise._engine import Engine, Needs, Runner, Stepper, plan_memory
+from corewise._engine import Engine, Needs, Paging, Runner, Stepper, plan_memory
 from corewise._errors import CorewiseError
 from corewise._graph import Capacity, Graph, KVCache, buffer_bytes
 from corewise._kernels import KV_FORMATS, trusted_isa
@@ -39,6 +39,7 @@ class Model:
             weights=weights_bytes(self.checkpoint, self.graph, settings.weights),
             buffers=max(buffers, conversion_bytes(self.graph)),
             page=KVCache.page_bytes(self.graph, KV_FORMATS[settings.kv]),
+            paging=Paging(KVCache.group_windows(self.graph), settings.limits.max_tokens),
         )
 
 
@@ -60,11 +61,12 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
         )
     models = [target, draft] if draft and settings.speculate != "off" else [target]
     isa, topology, limits = trusted_isa(), detect_topology(), settings.limits
-    needs = Needs(*map(sum, zip(*(model.needs(settings) for model in models), strict=True)))
+    needs = [model.needs(settings) for model in models]
     budget = plan_memory(
         name,
-        needs,
+        needs[0],
         topology.memory_bytes,
+        draft=needs[1] if needs[1:] else None,
         model_context=model_context,
         max_context=settings.max_context,
         kv_memory=settings.kv_memory,
@@ -74,9 +76,9 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
     team = Team(isa, topology, settings.threads)
     try:
         runners = []
-        for model in models:
+        for model, its_needs in zip(models, needs, strict=True):
             weights = load_weights(model.checkpoint, model.graph, settings.weights, model.tokenizer, team)
-            kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages)
+            kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages_of(its_needs, needs[0]))
             context = min(budget.context, model.checkpoint.config.max_positions)
             capacity = Capacity(limits.max_tokens, limits.max_sequences, context)
             runners.append(Runner(model.graph, weights, kv, capacity, team))
@@ -85,4 +87,4 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
     except BaseException:
         team.close()
         raise
-    return Assembled(engine, needs.weights)
+    return Assembled(engine, sum(each.weights for each in needs))

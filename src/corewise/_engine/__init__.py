@@ -2,7 +2,7 @@
 
 from corewise._engine.budget import Needs, plan_memory
 from corewise._engine.engine import Engine
-from corewise._engine.pages import Scope
+from corewise._engine.pages import Paging, Scope
 from corewise._engine.profile import Profile
 from corewise._engine.request import Job, LogitsHook, Request
 from corewise._engine.results import Logprob, Output, Piece, Stats
@@ -12,6 +12,6 @@ from corewise._engine.scheduler import POLICIES, Limits
 from corewise._engine.stepper import Stepper
 
 __all__ = [
-    "MAX_DEPTH", "POLICIES", "Engine", "Job", "Limits", "LogitsHook", "Logprob", "Needs", "Output", "Piece",
-    "Profile", "Request", "Runner", "Sampling", "Scope", "Stats", "Stepper", "plan_memory",
+    "MAX_DEPTH", "POLICIES", "Engine", "Job", "Limits", "LogitsHook", "Logprob", "Needs", "Output", "Paging",
+    "Piece", "Profile", "Request", "Runner", "Sampling", "Scope", "Stats", "Stepper", "plan_memory",
 ]  # fmt: skip

@@ -1,9 +1,10 @@
 """Divides the memory at hand between weights, buffers and the KV cache, before any of it is taken."""
 
 import logging
+from bisect import bisect_right
 from typing import NamedTuple
 
-from corewise._engine.pages import pages_for
+from corewise._engine.pages import Paging
 from corewise._errors import CorewiseError, format_bytes
 from corewise._kernels import PAGE_TOKENS
 
@@ -17,35 +18,48 @@ _CONTEXT_SHARE = 0.8
 
 
 class Needs(NamedTuple):
-    """In bytes."""
+    """A model's. Sizes are in bytes."""
 
     weights: int
     buffers: int
     page: int
+    paging: Paging = Paging()
 
 
 class Budget(NamedTuple):
     context: int
     pages: int
+    """The target's."""
+
+    def pages_of(self, model: Needs, target: Needs) -> int:
+        """A draft model gets pages for as many whole contexts as its target."""
+        return self.pages * model.paging.footprint(self.context) // target.paging.footprint(self.context)
 
 
 def plan_memory(
     name: str,
-    needs: Needs,
+    target: Needs,
     available: int,
     *,
+    draft: Needs | None = None,
     model_context: int,
     max_context: int | None,
     kv_memory: int | None,
     max_sequences: int,
 ) -> Budget:
     """What the caller has fixed is honoured or refused. Only defaults shrink to fit."""
-    spare = available - needs.weights - needs.buffers - _INTERPRETER_BYTES
-    least_kv = pages_for(max_context or 1) * needs.page
+    models = [target, draft] if draft else [target]
+
+    def context_bytes(tokens: int) -> int:
+        return sum(model.page * model.paging.footprint(tokens) for model in models)
+
+    weights = sum(model.weights for model in models)
+    spare = available - weights - sum(model.buffers for model in models) - _INTERPRETER_BYTES
+    least_kv = context_bytes(max_context or 1)
     if (kv_bytes := kv_memory or least_kv) > spare:
         raise CorewiseError(
             f"{name} needs {format_bytes(available - spare + kv_bytes)} of memory "
-            f"({format_bytes(needs.weights)} of weights, {format_bytes(kv_bytes)} of KV cache, "
+            f"({format_bytes(weights)} of weights, {format_bytes(kv_bytes)} of KV cache, "
             f"the rest to work in), but {format_bytes(available)} is available. "
             "Use a smaller model, smaller weights, or a smaller max_context or kv_memory."
         )
@@ -54,13 +68,13 @@ def plan_memory(
             f"kv_memory is {format_bytes(kv_bytes)}, but a context of {max_context or PAGE_TOKENS:,} "
             f"tokens needs {format_bytes(least_kv)}. Raise kv_memory or lower max_context."
         )
-    most_pages = max(1, int(kv_memory or spare * _CONTEXT_SHARE) // needs.page)
-    context = max_context or min(model_context, most_pages * PAGE_TOKENS)
+    lengths = range(PAGE_TOKENS, model_context + PAGE_TOKENS, PAGE_TOKENS)
+    rows = bisect_right(lengths, kv_memory or spare * _CONTEXT_SHARE, key=context_bytes)
+    context = max_context or min(model_context, max(1, rows) * PAGE_TOKENS)
     if context < (max_context or model_context):
         _log.warning(
             f"The KV cache has room for a context of {context:,} tokens, not {name}'s full {model_context:,}."
         )
-    if kv_memory:
-        return Budget(context, most_pages)
-    pages = min(int(spare * _CACHE_SHARE) // needs.page, max_sequences * pages_for(context))
-    return Budget(context, max(pages, pages_for(context)))
+    whole = context_bytes(context)
+    kv_bytes = kv_memory or max(whole, min(int(spare * _CACHE_SHARE), max_sequences * whole))
+    return Budget(context, kv_bytes * target.paging.footprint(context) // whole)

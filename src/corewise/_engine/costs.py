@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 
 from corewise._engine.scheduler import Allowance
 
@@ -49,9 +50,9 @@ class DecodeCost:
 class Pacer:
     """Sizes prompt chunks so that streams keep flowing beside them."""
 
-    def __init__(self, decode: DecodeCost, doubling_position: float) -> None:
+    def __init__(self, decode: DecodeCost, doubling_keys: float, windows: Sequence[int | None]) -> None:
         self._decode = decode
-        self._unpaced = Allowance(math.inf, doubling_position)
+        self._unpaced = Allowance(math.inf, doubling_keys, tuple(windows))
         self._token_s: float | None = None
 
     def allowance(self, decoding: int) -> Allowance:

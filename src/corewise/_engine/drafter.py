@@ -53,14 +53,14 @@ class Drafter:
             self._drafts.pop(request, None)
 
     def _reserve(self, request: Request, depth: int) -> bool:
-        pool, length = self.runner.pool, len(request.tokens) + depth
+        length = len(request.tokens) + depth
         track = self._tracks.get(request) or Track(request.tokens, request.scope)
         if length > self.runner.capacity.context or max(track.tokens[track.computed :]) >= self._vocab_size:
             return False
-        if not track.pages and not pool.attach(track, len(track.tokens) - 1):
+        if not track.pages and not self.runner.pool.attach(track, len(track.tokens) - 1):
             return False
         self._tracks[request] = track
-        return pool.grow(track, length)
+        return True
 
     def _step(self, requests: list[Request]) -> list[Request]:
         """One step of the draft model. Returns the requests that can be drafted further."""
@@ -71,13 +71,15 @@ class Drafter:
             track, drafts = self._tracks[request], self._drafts[request]
             pending = drafts[-1:] or track.tokens[track.computed :]
             tokens = pending[:room]
-            if not tokens:
-                break
+            if not tokens or not self.runner.pool.grow(track, track.computed + len(tokens)):
+                continue
             if complete := len(tokens) == len(pending):
                 draws[request] = Draw(len(draws), request.chooser, track.computed + len(tokens), drafts)
             spans.append(Span(tokens, track.computed, track.pages, int(complete)))
             track.computed += len(tokens)
             room -= len(tokens)
+        if not spans:
+            return []
         start = perf_counter()
         drawn = self.runner.step(spans, list(draws.values()))
         if (count := self.runner.capacity.tokens - room) <= 2 * len(spans):

@@ -1,19 +1,44 @@
-"""Who holds which KV page, and which tokens each page is known to hold. Plain integers throughout.
+"""Who holds which KV page. Plain integers throughout.
 
-Pages form a tree by content: a page hangs under the one that holds the tokens before it. A full page is
-shared by reference. The start of any other is reused by copying, so prefixes match to the token. Since a
-token's keys and values depend only on the tokens before it, equal tokens mean equal bits.
+A sequence's block table has a row for every `PAGE_TOKENS` tokens, and in it a page for each group of layers.
+A group with a window lets go of its pages in the rows that the window has passed. Full rows are shared by
+reference. The start of any other is reused by copying, so prefixes match to the token.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Hashable
+import sys
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
+from corewise._engine.prefixes import NO_PAGE, Node, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
 
-Tokens = tuple[int, ...]
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Paging(NamedTuple):
+    """What decides how many pages a sequence holds."""
+
+    windows: Sequence[int | None] = (None,)
+    """Of each group of layers. None is full attention."""
+    step_tokens: int = sys.maxsize
+    """The most that a sequence computes in a step."""
+
+    @property
+    def rows_behind(self) -> list[int]:
+        """For each group, how many rows before a token's own it may read."""
+        return [pages_for(window or sys.maxsize) for window in self.windows]
+
+    @property
+    def most_rows(self) -> list[int]:
+        """For each group, the most pages that a sequence of any length holds at once."""
+        return [behind + 1 + pages_for(self.step_tokens) for behind in self.rows_behind]
+
+    def footprint(self, tokens: int) -> int:
+        """The most pages that a sequence holds on its way to this length."""
+        return sum(min(pages_for(tokens), most) for most in self.most_rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,132 +56,166 @@ class Track:
     tokens: list[int]
     scope: Scope
     computed: int = 0
-    """How many tokens have their keys and values in `pages`. Lowering it rolls the sequence back."""
+    """How many tokens have had their keys and values stored. Lowering it rolls the sequence back, which may
+    go as far as the last `publish`."""
     pages: list[int] = field(default_factory=list)
-    published: int = 0
-    """How many of `pages` are full and in the tree."""
+    """The block table, row after row. What a window has passed is `NO_PAGE`."""
+    path: list[Node] = field(default_factory=list)
+    """The nodes of the rows that are full and in the tree."""
+    window_row: int = 0
+    """The row from which windows reach back."""
 
-    def parent_of(self, index: int) -> Hashable:
-        return self.pages[index - 1] if index else self.scope
+    @property
+    def tip(self) -> Hashable:
+        return self.path[-1] if self.path else self.scope
 
-    def page_tokens(self, index: int, limit: int) -> Tokens:
-        return tuple(self.tokens[index * PAGE_TOKENS : min((index + 1) * PAGE_TOKENS, limit)])
-
-
-class _Entry(NamedTuple):
-    tokens: Tokens
-    page: int
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    def row_tokens(self, row: int, limit: int) -> Tokens:
+        return tuple(self.tokens[row * PAGE_TOKENS : min((row + 1) * PAGE_TOKENS, limit)])
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    """Equal pages, of which any may serve any group."""
+
+    def __init__(self, size: int, paging: Paging) -> None:
+        self.size, self.groups = size, len(paging.windows)
+        self._step_tokens, self._behind, self._most = paging.step_tokens, paging.rows_behind, paging.most_rows
         self._free = list(reversed(range(size)))  # a stack, so that memory is touched only as it is needed
         self._idle: dict[int, None] = {}  # in the tree but unheld, least recently used first
         self._holders = [0] * size
-        self._children: dict[Hashable, list[_Entry]] = {}  # sorted, so the best match is a neighbour
-        self._entries: dict[int, tuple[Hashable, _Entry]] = {}
+        self._tree = PrefixTree()
         self._copies: list[tuple[int, int]] = []
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def attach(self, track: Track, reusable: int, *, spare: int = 0) -> bool:
-        """Gives an empty track pages for all its tokens, of which up to `reusable` may come computed.
+    def attach(self, track: Track, reusable: int, *, spare_rows: int = 0) -> bool:
+        """Gives an empty track pages for its first step. Up to `reusable` of its tokens may come computed.
 
-        Does nothing unless `spare` pages would still be available.
+        Does nothing unless there is room to compute all its tokens, and `spare_rows` besides.
         """
         assert not track.pages
-        shared: list[int] = []
-        while True:
-            parent = shared[-1] if shared else track.scope
-            source, length = self._best_match(parent, track.page_tokens(len(shared), reusable))
-            if length < PAGE_TOKENS:
-                break
-            shared.append(source)
-        needed = pages_for(len(track.tokens)) - len(shared) + sum(page in self._idle for page in shared)
-        if needed + spare > self.available:
+        path = self._cached_path(track, reusable)
+        shared = [
+            page if len(path) - row <= behind else NO_PAGE
+            for row, node in enumerate(path)
+            for page, behind in zip(node.pages, self._behind, strict=True)
+        ]
+        if self._needed(shared, len(track.tokens)) + spare_rows * self.groups > self.available:
             return False
-        track.pages = [self._hold(page) for page in shared]
-        track.published, track.computed = len(shared), len(shared) * PAGE_TOKENS + length
+        track.pages = [page if page == NO_PAGE else self._hold(page) for page in shared]
+        track.path, track.window_row = path, len(path)
+        source, length = self._tree.best_match(track.tip, track.row_tokens(len(path), reusable))
+        if source:
+            track.pages += self._copy_of(list(source.pages))
+        track.computed = len(path) * PAGE_TOKENS + length
         self.grow(track, len(track.tokens))
-        if length:
-            self._copies.append((source, track.pages[len(shared)]))
         return True
 
     def grow(self, track: Track, tokens: int) -> bool:
-        """Makes room for this many tokens, if it can."""
-        missing = pages_for(tokens) - len(track.pages)
+        """Makes room for this many tokens, or for as many as the next step can reach, if it can."""
+        if tokens * self.groups <= len(track.pages) * PAGE_TOKENS:
+            return True
+        missing = pages_for(min(tokens, track.computed + self._step_tokens)) * self.groups - len(track.pages)
         if missing > self.available:
             return False
-        track.pages += [self._hold(self._vacant_page()) for _ in range(missing)]
+        track.pages += self._take(missing)
         return True
 
     def publish(self, track: Track, *, partial: bool = False) -> None:
-        """Offers the track's full pages to others, and with `partial` its last one too."""
-        while track.published < track.computed // PAGE_TOKENS:
-            self._enter(track, track.published)
-            track.published += 1
+        """Offers the track's full rows to others, with `partial` its last one too, and moves its windows."""
+        while len(track.path) < track.computed // PAGE_TOKENS:
+            track.path.append(self._enter(track))
         if partial and track.computed % PAGE_TOKENS:
-            self._enter(track, track.published)
+            self._enter(track)
+        # The last computed token's window stays, as another sample of the prompt computes that token again.
+        while track.window_row < (track.computed - 1) // PAGE_TOKENS:
+            self._slide(track)
 
     def release(self, track: Track) -> None:
         self.publish(track, partial=True)
         for page in reversed(track.pages):  # children go idle before their parents, and so are evicted first
-            self._drop(page, retain=track.scope.retains)
-        track.pages, track.computed, track.published = [], 0, 0
+            if page != NO_PAGE:
+                self._drop(page, retain=track.scope.retains)
+        track.pages, track.path, track.computed, track.window_row = [], [], 0, 0
 
     def take_copies(self) -> list[tuple[int, int]]:
         """Pages to copy, as (source, destination), in this order and before the next step."""
         copies, self._copies = self._copies, []
         return copies
 
-    def _best_match(self, parent: Hashable, tokens: Tokens) -> tuple[int, int]:
-        """The child that starts with the most of these tokens, and how many that is."""
-        children = self._children.get(parent, [])
-        place = bisect_left(children, (tokens,))
-        neighbours = children[max(place - 1, 0) : place + 1]
-        matches = [(entry.page, _common_length(entry.tokens, tokens)) for entry in neighbours]
-        return max(matches, key=lambda match: match[1], default=(-1, 0))
+    def _cached_path(self, track: Track, reusable: int) -> list[Node]:
+        """The most full rows after which every group still has the pages that it would read."""
+        path: list[Node] = []
+        usable = blocked = 0
+        for row in range(reusable // PAGE_TOKENS):
+            if not (
+                node := self._tree.child(path[-1] if path else track.scope, track.row_tokens(row, reusable))
+            ):
+                break
+            path.append(node)
+            for page, behind in zip(node.pages, self._behind, strict=True):
+                if page == NO_PAGE:
+                    blocked = max(blocked, row + behind)
+            if len(path) > blocked:
+                usable = len(path)
+        return path[:usable]
 
-    def _enter(self, track: Track, index: int) -> None:
-        page, parent, tokens = (
-            track.pages[index],
-            track.parent_of(index),
-            track.page_tokens(index, track.computed),
+    def _needed(self, shared: list[int], tokens: int) -> int:
+        """The most available pages that a track would take, on its way from these to so many tokens."""
+        rows = pages_for(tokens) - len(shared) // self.groups
+        return sum(
+            min(rows + sum(page in self._idle for page in shared[group :: self.groups]), most)
+            for group, most in enumerate(self._most)
         )
-        self._forget(page)
-        twin, length = self._best_match(parent, tokens)
-        if length == PAGE_TOKENS:  # computed twice at once; keeping one keeps the tree a tree
-            track.pages[index] = self._hold(twin)
-            self._drop(page, retain=False)
-        elif length < len(tokens):
-            if length and length == len(self._entries[twin][1].tokens):
-                self._forget(twin)  # this page holds all that it does, and more
-            self._entries[page] = parent, _Entry(tokens, page)
-            insort(self._children.setdefault(parent, []), self._entries[page][1])
 
-    def _forget(self, page: int) -> None:
-        if page in self._entries:
-            assert page not in self._children, "only leaves leave the tree"
-            parent, entry = self._entries.pop(page)
-            siblings = self._children[parent]
-            del siblings[bisect_left(siblings, entry)]
-            if not siblings:
-                del self._children[parent]
-        if page in self._idle:
-            del self._idle[page]
-            self._free.append(page)
+    def _copy_of(self, sources: list[int]) -> list[int]:
+        """A source that is evicted to make room stays with its group, where no other copy overwrites it."""
+        taken = self._take(len(sources))
+        others = (page for page in taken if page not in sources)
+        row = [source if source in taken else next(others) for source in sources]
+        self._copies += (copy for copy in zip(sources, row, strict=True) if copy[0] != copy[1])
+        return row
 
-    def _vacant_page(self) -> int:
-        if not self._free:
-            self._forget(next(iter(self._idle)))
-        return self._free.pop()
+    def _enter(self, track: Track) -> Node:
+        """Puts the row after the track's path into the tree. Returns the node that has its tokens."""
+        start, tokens = len(track.path) * self.groups, track.row_tokens(len(track.path), track.computed)
+        self._forget(track.pages[start])  # it may have been entered with fewer tokens
+        if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(track.tip, tokens)):
+            self._merge(track, twin)
+            return twin
+        near, length = self._tree.best_match(track.tip, tokens)
+        if near and length == len(tokens):
+            return near
+        if near and length == len(near.tokens):
+            self._forget(near.pages[0])  # this row holds all that it does, and more
+        return self._tree.add(track.tip, tokens, track.pages[start : start + self.groups])
+
+    def _merge(self, track: Track, twin: Node) -> None:
+        """The row was computed twice. Keeping one page of each pair keeps the tree a tree."""
+        for group, page in enumerate(twin.pages):
+            place = len(track.path) * self.groups + group
+            if page == NO_PAGE:
+                self._tree.restore(twin, group, track.pages[place])
+            else:
+                self._drop(track.pages[place], retain=False)
+                track.pages[place] = self._hold(page)
+
+    def _slide(self, track: Track) -> None:
+        for group, behind in enumerate(self._behind):
+            if track.window_row >= behind:
+                place = (track.window_row - behind) * self.groups + group
+                self._drop(track.pages[place], retain=track.scope.retains)
+                track.pages[place] = NO_PAGE
+        track.window_row += 1
+
+    def _take(self, count: int) -> list[int]:
+        pages = []
+        for _ in range(count):
+            if not self._free:
+                self._forget(next(iter(self._idle)))
+            pages.append(self._hold(self._free.pop()))
+        return pages
 
     def _hold(self, page: int) -> int:
         self._idle.pop(page, None)
@@ -167,9 +226,11 @@ class PagePool:
         self._holders[page] -= 1
         if not self._holders[page]:
             self._idle[page] = None
-            if not (retain and page in self._entries):
+            if not (retain and page in self._tree):
                 self._forget(page)
 
-
-def _common_length(a: Tokens, b: Tokens) -> int:
-    return len(a) if a == b else sum(takewhile(bool, map(int.__eq__, a, b)))
+    def _forget(self, page: int) -> None:
+        for each in [page, *self._tree.remove(page)] if page in self._tree else [page]:
+            if each in self._idle:
+                del self._idle[each]
+                self._free.append(each)

@@ -1,8 +1,9 @@
 """Where the time of steps goes, beside what this machine could do."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -42,23 +43,23 @@ class Profile:
         self,
         phase_name: str,
         batch: Batch,
-        work: Sequence[Work],
+        work: Iterable[tuple[Work, int | None]],
         times: tuple[NDArray[Any], NDArray[Any]],
         *,
         step_s: float,
         draft_s: float,
     ) -> None:
         tokens, logit_rows = sum(len(span.tokens) for span in batch), sum(span.logit_rows for span in batch)
-        keys = sum(span.position + len(span.tokens) for span in batch)
-        pairs = sum(len(span.tokens) * (span.position + (len(span.tokens) + 1) / 2) for span in batch)
+        attended = cache(partial(_attended, batch))
         phase = self._phases[phase_name]
         phase.steps += 1
         phase.tokens += tokens
         phase.seconds += step_s
         phase.draft_s += draft_s
         phase.barrier_s += float(times[1].sum())
-        for each, seconds in zip(work, times[0].tolist(), strict=True):
+        for (each, window), seconds in zip(work, times[0].tolist(), strict=True):
             rows, usage = logit_rows if each.logit_rows_only else tokens, phase.kernels[each.name]
+            keys, pairs = attended(window)
             usage.seconds += seconds
             usage.bytes += each.weight_bytes * bool(rows) + each.key_bytes * keys
             usage.operations += each.operations * (pairs if each.key_bytes else rows)
@@ -90,6 +91,22 @@ class Profile:
                 "in the draft model {draft_share:.1%}.".format_map(phase)
             )
         return "\n".join(lines)
+
+
+def _attended(batch: Batch, window: int | None) -> tuple[int, int]:
+    """The keys that a layer reads, and its pairs of a query and a key."""
+    keys = pairs = 0
+    for span in batch:
+        end = span.position + len(span.tokens)
+        most = window or end
+        keys += end - max(0, span.position + 1 - most)
+        pairs += _pairs_before(end, most) - _pairs_before(span.position, most)
+    return keys, pairs
+
+
+def _pairs_before(position: int, window: int) -> int:
+    filling = min(position, window)
+    return filling * (filling + 1) // 2 + (position - filling) * window
 
 
 def _rates(usage: _Usage) -> dict[str, float]:

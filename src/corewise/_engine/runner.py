@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine.pages import PagePool
+from corewise._engine.pages import PagePool, Paging
 from corewise._engine.sampling import MAX_DEPTH, Draw, Sampler
 from corewise._graph import Batch, Capacity, Graph, KVCache, Lowered, Weights, Work
 from corewise._kernels import Ceilings, measure_ceilings
@@ -19,7 +19,8 @@ _ATTENTION_SLOWNESS = 2.5
 class Runner:
     def __init__(self, graph: Graph, weights: Weights, kv: KVCache, capacity: Capacity, team: Team) -> None:
         self.capacity, self.vocab_size, self.team = capacity, graph.vocab_size, team
-        self.pool = PagePool(kv.pages)
+        self.paging = Paging(kv.windows, capacity.tokens)
+        self.pool = PagePool(kv.pages, self.paging)
         self.native_s = 0.0
         """Time spent in kernels."""
         self.times: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None
@@ -30,11 +31,14 @@ class Runner:
         self._sampler = Sampler(self._model.logits, graph.vocab_size, draws, team.isa)
         self._program = Program([*self._model.calls, self._sampler.call])
         self.work = [*self._model.work, Work("sampling")]
+        windows = (layer.output.window for layer in graph.attentions)
+        self.work_windows = [next(windows) if each.key_bytes else None for each in self.work]
+        """For each of `work`, the window of its attention."""
 
         matmuls = sum(np.prod(matrix.padded_shape) for matrix in graph.matrices if not matrix.is_vocabulary)
         per_key = sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in graph.attentions)
-        self.doubling_position = float(matmuls / per_key / _ATTENTION_SLOWNESS)
-        """Where a prompt token's attention takes as long as its matmuls."""
+        self.doubling_keys = float(matmuls / per_key / _ATTENTION_SLOWNESS)
+        """How many keys in each layer make a prompt token's attention take as long as its matmuls."""
 
     def step(self, batch: Batch, draws: Sequence[Draw], *, timed: bool = False) -> list[int]:
         """One native call. Returns a token for each draw."""

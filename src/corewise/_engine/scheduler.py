@@ -37,13 +37,16 @@ class Limits(NamedTuple):
 
 
 class Allowance(NamedTuple):
-    """A cap on a step's prompt tokens. A token at `doubling_position` counts twice, for its attention."""
+    """A cap on a step's prompt tokens. One that sees `doubling_keys` keys in each layer counts twice."""
 
     tokens: float
-    doubling_position: float
+    doubling_keys: float
+    windows: tuple[int | None, ...] = (None,)
+    """Of each group of layers."""
 
     def weight(self, position: int) -> float:
-        return 1 + position / self.doubling_position
+        keys = sum(min(position, window or position) for window in self.windows) / len(self.windows)
+        return 1 + keys / self.doubling_keys
 
 
 class Scheduler(Generic[S]):
@@ -81,7 +84,8 @@ class Scheduler(Generic[S]):
         prefilling = deque(sequence for sequence in self.running if sequence.pending > 1)
         room = self.limits.max_tokens - len(step)
         budget = allowance.tokens if allowance else room
-        # Admitting as late as possible lets a prompt reuse what those before it have computed.
+        # Admitting as late as possible lets a prompt reuse what those before it have computed. By then they
+        # have also taken all the pages that their prompts need.
         while room > 0 and budget > 0 and (prefilling or self._admit()):
             sequence = prefilling.popleft() if prefilling else self.running[-1]
             weight = allowance.weight(sequence.computed) if allowance else 1
@@ -111,8 +115,8 @@ class Scheduler(Generic[S]):
         leader = sequence.leader
         if leader and leader.pages and leader.computed < sequence.first_logit:
             return False
-        # A page is left for each running sequence to grow into, or the newcomer would soon be preempted.
-        if not self.pool.attach(sequence, sequence.first_logit, spare=len(self.running)):
+        # A row is left for each running sequence to grow into, or the newcomer would soon be preempted.
+        if not self.pool.attach(sequence, sequence.first_logit, spare_rows=len(self.running)):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed

@@ -43,7 +43,7 @@ class Stepper:
         self.scheduler: Scheduler[Request] = Scheduler(runner.pool, limits)
         self.profile: Profile | None = None
         self._cost = DecodeCost()
-        self._pacer = Pacer(self._cost, runner.doubling_position)
+        self._pacer = Pacer(self._cost, runner.doubling_keys, runner.paging.windows)
         self._speculator = None
         if speculate != "off":
             drafter = Drafter(draft, runner.vocab_size) if draft else None
@@ -76,9 +76,8 @@ class Stepper:
                 self._commit(entry, tokens)
         if profile and self.runner.times:
             spent = {"step_s": perf_counter() - began, "draft_s": self._draft_s() - draft_began}
-            profile._record(
-                "prefill" if prefills else "decode", spans, self.runner.work, self.runner.times, **spent
-            )
+            work = zip(self.runner.work, self.runner.work_windows, strict=True)
+            profile._record("prefill" if prefills else "decode", spans, work, self.runner.times, **spent)
 
     def _draft_s(self) -> float:
         return self._draft.native_s if self._draft else 0.0

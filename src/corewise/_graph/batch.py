@@ -15,6 +15,8 @@ class Span(NamedTuple):
     position: int
     """That of the first token. Keys and values before it are already in the pages."""
     pages: Sequence[int]
+    """A row for every `PAGE_TOKENS` positions, of one page for each group of layers, row after row. A group's
+    entries are not read in rows that lie wholly before the first token's window."""
     logit_rows: int
     """How many of the last tokens need logits."""
 
@@ -42,16 +44,15 @@ class BatchArrays:
         block_tokens: int,
         windows: Sequence[int | None] = (None,),
     ) -> None:
-        self._capacity, self._vocab_size, self._pages, self._block_tokens = (
-            capacity,
-            vocab_size,
-            pages,
-            block_tokens,
-        )
-        self.tokens, self.logit_rows, positions, table_starts = np.zeros((4, capacity.tokens), np.int64)
-        block_table = np.zeros(capacity.sequences * capacity.context_pages, np.int64)
-        self.placement = Placement(positions, table_starts, block_table)
-        self.placements = [self.placement for _ in windows]
+        self._capacity, self._vocab_size, self._pages = capacity, vocab_size, pages
+        self._block_tokens, self._windows = block_tokens, windows
+        self.tokens, self.logit_rows, self._positions = np.zeros((3, capacity.tokens), np.int64)
+        self._block_table = np.zeros(len(windows) * capacity.sequences * capacity.context_pages, np.int64)
+        self.placements = [
+            Placement(self._positions, table_starts, self._block_table)
+            for table_starts in np.zeros((len(windows), capacity.tokens), np.int64)
+        ]
+        """One for each group of layers."""
         self._counts = np.zeros(5, np.int64)
         self.token_count, self.logit_count, block_count, extremes = np.split(self._counts, [1, 2, 3])
         self.blocks = Blocks(np.zeros((capacity.tokens, 2), np.int64), block_count, extremes)
@@ -60,32 +61,45 @@ class BatchArrays:
         """Kernels trust every number here, so each is checked, even under `python -O`."""
         tokens: list[int] = []
         positions: list[int] = []
-        table_starts: list[int] = []
-        table: list[int] = []
         logit_rows: list[int] = []
         blocks: list[tuple[int, int]] = []
         for span in batch:
             first, count = len(tokens), len(span.tokens)
             end = span.position + count
-            pages = -(-end // PAGE_TOKENS)
-            if not (0 <= span.position < end <= self._capacity.context and pages <= len(span.pages)):
+            room = len(span.pages) // len(self._windows) * PAGE_TOKENS
+            if not (0 <= span.position < end <= self._capacity.context and end <= room):
                 raise AssertionError(
                     f"positions {span.position} to {end} are outside the context or the pages"
                 )
             tokens += span.tokens
             positions += range(span.position, end)
-            table_starts += [len(table)] * count
-            table += span.pages[:pages]
             logit_rows += range(first, len(tokens))[count - span.logit_rows :]
             step = self._block_tokens
             blocks += ((start, min(step, len(tokens) - start)) for start in range(first, len(tokens), step))
-        if min(tokens) < 0 or max(tokens) >= self._vocab_size or min(table) < 0 or max(table) >= self._pages:
-            raise AssertionError("a token or page is out of range")
+        if min(tokens) < 0 or max(tokens) >= self._vocab_size:
+            raise AssertionError("a token is out of range")
 
-        lists: list[list[Any]] = [tokens, positions, table_starts, table, logit_rows, blocks]
+        lists: list[list[Any]] = [tokens, positions, logit_rows, blocks]
         for array, values in zip(
-            (self.tokens, *self.placement, self.logit_rows, self.blocks.spans), lists, strict=True
+            (self.tokens, self._positions, self.logit_rows, self.blocks.spans), lists, strict=True
         ):
             array[: len(values)] = values  # NumPy refuses more than the array holds
+        self._fill_tables(batch)
         longest = max(len(span.tokens) for span in batch)
         self._counts[:] = len(tokens), len(logit_rows), len(blocks), longest, max(positions)
+
+    def _fill_tables(self, batch: Batch) -> None:
+        """Rows before a span's window are left out, so a table may start before the array does."""
+        table: list[int] = []
+        groups = len(self._windows)
+        for group, window in enumerate(self._windows):
+            starts: list[int] = []
+            for tokens, position, pages, _ in batch:
+                first = max(0, position - window + 1) // PAGE_TOKENS if window else 0
+                last = (position + len(tokens) - 1) // PAGE_TOKENS
+                starts += [len(table) - first] * len(tokens)
+                table += pages[first * groups + group : (last + 1) * groups : groups]
+            self.placements[group].table_starts[: len(starts)] = starts
+        if min(table) < 0 or max(table) >= self._pages:
+            raise AssertionError("a page is out of range")
+        self._block_table[: len(table)] = table

@@ -1,49 +1,80 @@
 """The memory of the KV cache. Who holds which page is the engine's business."""
 
+from collections import defaultdict
 from typing import Any
 
 from numpy.typing import NDArray
 
 from corewise._graph.fusion import Attend, Graph
 from corewise._kernels import KVFormat
-from corewise._runtime import Spec, carve, packed_size, reserve
+from corewise._runtime import Spec, carve, packed_size, reserve, round_up
+
+_MOST_PADDING = 0.1
 
 
 class KVCache:
-    """Pages for a group of layers that share block tables.
+    """Equal pages, each of which can hold some tokens for any one group of layers.
 
-    A page is contiguous across its layers and heads, so resident memory follows the pages in use and a
-    page is copied in one piece.
+    A group's layers have one window and share block tables. A page is contiguous across its layers and
+    heads, so resident memory follows the pages in use and a page is copied in one piece.
     """
 
     def __init__(self, graph: Graph, format: KVFormat, pages: int) -> None:
         self.format, self.pages = format, pages
-        self.windows: list[int | None] = [None]
-        """Of each group of layers."""
+        self.windows = self.group_windows(graph)
         slots, specs = _page_layout(graph, format)
         self._memory = reserve(pages * self.page_bytes(graph, format)).reshape(pages, slots, -1)
-        self._layers = {}
-        for index, layer in enumerate(graph.attentions):
-            heads = layer.heads.num_kv_heads
-            self._layers[layer] = carve(self._memory[:, index * heads : (index + 1) * heads], specs)
+        self._layers, self._groups = {}, {}
+        for group, layers in enumerate(_layer_groups(graph)):
+            for index, layer in enumerate(layers):
+                heads = layer.heads.num_kv_heads
+                self._layers[layer] = carve(self._memory[:, index * heads : (index + 1) * heads], specs)
+                self._groups[layer] = group
 
     @staticmethod
     def page_bytes(graph: Graph, format: KVFormat) -> int:
         slots, specs = _page_layout(graph, format)
         return slots * packed_size(specs)
 
+    @staticmethod
+    def group_windows(graph: Graph) -> list[int | None]:
+        return [layers[0].output.window for layers in _layer_groups(graph)]
+
     def layer(self, layer: Attend) -> dict[str, NDArray[Any]]:
         """The format's arrays, each `[page, head, ...]`."""
         return self._layers[layer]
 
     def group(self, layer: Attend) -> int:
-        return 0
+        return self._groups[layer]
 
     def copy(self, source: int, destination: int) -> None:
         self._memory[destination] = self._memory[source]
 
 
+def group_size(counts: list[int]) -> int:
+    """How many layers a page holds, given how many have each window.
+
+    Every group costs each step some Python, and one that is short of layers wastes part of its pages.
+    """
+    return max(
+        size
+        for size in range(1, max(counts) + 1)
+        if all(round_up(count, size) - count < _MOST_PADDING * count for count in counts)
+    )
+
+
+def _layer_groups(graph: Graph) -> list[list[Attend]]:
+    kinds: defaultdict[int | None, list[Attend]] = defaultdict(list)
+    for layer in graph.attentions:
+        kinds[layer.output.window].append(layer)
+    size = group_size([len(layers) for layers in kinds.values()])
+    return [
+        layers[start : start + size] for layers in kinds.values() for start in range(0, len(layers), size)
+    ]
+
+
 def _page_layout(graph: Graph, format: KVFormat) -> tuple[int, dict[str, Spec]]:
     (heads,) = {layer.heads for layer in graph.attentions}
+    layers = max(map(len, _layer_groups(graph)))
     # With an even number of slots, one head's pages would all fall into the same few sets of the L2 cache.
-    return len(graph.attentions) * heads.num_kv_heads | 1, format.layout(heads.padded_dim)
+    return layers * heads.num_kv_heads | 1, format.layout(heads.padded_dim)

@@ -1,0 +1,87 @@
+"""Which tokens each page is known to hold, as a tree by content.
+
+A node is a page's worth of tokens, or fewer at a leaf, and hangs under the node of the tokens before it.
+Since a token's keys and values depend only on the tokens before it, equal paths mean equal bits.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import takewhile
+from operator import attrgetter
+
+Tokens = tuple[int, ...]
+
+NO_PAGE = -1
+
+_BY_TOKENS = attrgetter("tokens")
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: Hashable
+    """A node, or anything else as a root."""
+    tokens: Tokens
+    pages: list[int]
+    """One for each group of layers, or `NO_PAGE` once that is evicted."""
+
+    @property
+    def is_whole(self) -> bool:
+        return NO_PAGE not in self.pages
+
+
+class PrefixTree:
+    """Every leaf is whole. Other nodes may lack pages, since a window needs none from far behind it."""
+
+    def __init__(self) -> None:
+        self._children: dict[Hashable, list[Node]] = {}  # sorted, so the best match is a neighbour
+        self._nodes: dict[int, Node] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._nodes
+
+    def child(self, parent: Hashable, tokens: Tokens) -> Node | None:
+        children, place = self._place(parent, tokens)
+        return children[place] if place < len(children) and children[place].tokens == tokens else None
+
+    def best_match(self, parent: Hashable, tokens: Tokens) -> tuple[Node | None, int]:
+        """The whole child that starts with the most of these tokens, and how many that is."""
+        children, place = self._place(parent, tokens)
+        best, most = None, 0
+        for side in (range(place - 1, -1, -1), range(place, len(children))):
+            nearest = next((children[index] for index in side if children[index].is_whole), None)
+            if nearest and (length := _common_length(nearest.tokens, tokens)) > most:
+                best, most = nearest, length
+        return best, most
+
+    def add(self, parent: Hashable, tokens: Tokens, pages: list[int]) -> Node:
+        node = Node(parent, tokens, pages)
+        insort(self._children.setdefault(parent, []), node, key=_BY_TOKENS)
+        self._nodes |= dict.fromkeys(pages, node)
+        return node
+
+    def restore(self, node: Node, group: int, page: int) -> None:
+        node.pages[group], self._nodes[page] = page, node
+
+    def remove(self, page: int) -> list[int]:
+        """Takes a page out. Returns the others that go with it, because no match could use them any more."""
+        node: Hashable = self._nodes.pop(page)
+        assert isinstance(node, Node)
+        node.pages[node.pages.index(page)] = NO_PAGE
+        useless: list[int] = []
+        while isinstance(node, Node) and not node.is_whole and node not in self._children:
+            siblings, place = self._place(node.parent, node.tokens)
+            del siblings[place]
+            if not siblings:
+                del self._children[node.parent]
+            useless += (other for other in node.pages if self._nodes.pop(other, None))
+            node = node.parent
+        return useless
+
+    def _place(self, parent: Hashable, tokens: Tokens) -> tuple[list[Node], int]:
+        children = self._children.get(parent, [])
+        return children, bisect_left(children, tokens, key=_BY_TOKENS)
+
+
+def _common_length(a: Tokens, b: Tokens) -> int:
+    return len(a) if a == b else sum(takewhile(bool, map(int.__eq__, a, b)))
