@@ -19,7 +19,7 @@ def test_opens_a_folder(request, layout):
     folder = request.getfixturevalue(layout)
     (folder / "generation_config.json").write_text('{"eos_token_id": [5], "top_p": 0.5}')
     checkpoint = load(folder)
-    assert (checkpoint.name, checkpoint.folder, checkpoint.config.family) == (str(folder), folder, "llama")
+    assert (checkpoint.name, checkpoint.location, checkpoint.config.family) == (str(folder), folder, "llama")
     assert checkpoint.generation.eos_token_ids == {2, 5}
     assert checkpoint.generation.sampling == {"top_p": 0.5}
     assert checkpoint.tensors() is checkpoint.tensors()
@@ -63,7 +63,7 @@ def test_fingerprint_sees_an_overwrite_that_keeps_size_and_date(sharded):
         pytest.param("x" * 5000, "Cannot open the folder", id="too long"),
         ("model/model.safetensors", "is not a folder"),
         ("model/config.json", "is not a folder"),
-        ("model.Q4_0.gguf", "GGUF files are not supported yet"),
+        ("model.Q4_0.gguf", "There is no file model.Q4_0.gguf"),
         (".", "has no config.json"),
         *((name, "must be a folder, or a hub id") for name in ("", "a\0b", None, 7)),
     ],

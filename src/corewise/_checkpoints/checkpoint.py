@@ -3,113 +3,185 @@
 import hashlib
 import json
 import os
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from corewise._checkpoints import gguf
 from corewise._checkpoints.config import Config
 from corewise._checkpoints.fields import Fields
 from corewise._checkpoints.folder import Folder
 from corewise._checkpoints.generation import GenerationConfig
 from corewise._checkpoints.hub import Snapshot, is_repo_id
-from corewise._checkpoints.tensors import Tensors, read_index
+from corewise._checkpoints.tensors import Tensors
+from corewise._checkpoints.weight_files import WeightFiles
 from corewise._errors import CorewiseError
 from corewise._files import is_file, read_json
 
 _CONFIG = "config.json"
 _GENERATION = "generation_config.json"
-_TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_TOKENIZER = "tokenizer.json"
+_OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+_TEXT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 Source = Folder | Snapshot
 
 
-class Checkpoint:
-    """A supported model whose small files are in `folder`.
+class Checkpoint(ABC):
+    """A supported model."""
 
-    `fingerprint` changes whenever the config or the weights can have changed, and costs no read of them.
-    """
+    config: Config
+    generation: GenerationConfig
+    location: Path
+    """The model's folder, or its first GGUF file."""
+    text: Path | Mapping[str, Any]
+    """Where the tokenizer and the chat template are: in a folder, or in a GGUF's metadata."""
+    keeps_formats: bool
+    """Whether `auto` runs the tensors as they are stored: those of a GGUF or of a quantized model."""
+    fingerprint: str
+    """Changes whenever the config or the weights can have changed, and costs no read of them."""
 
-    def __init__(self, name: str, source: Source, families: Collection[str]) -> None:
+    def __init__(self, name: str, source: Source) -> None:
         self.name = name
         self.folder = source.folder
-        self.text = source.folder
-        """Where the tokenizer and the chat template are."""
-        self.keeps_formats = False
-        """Whether `auto` runs the tensors as they are stored: those of a GGUF or of a quantized model."""
         self._source = source
+
+    @abstractmethod
+    def tensors(self) -> Tensors:
+        """The weights, downloaded if need be, with their headers checked."""
+
+    @contextmanager
+    def _offering_to_discard(self) -> Iterator[None]:
+        """The hub's client never fetches a file again that it already has, however damaged."""
+        try:
+            yield
+        except CorewiseError as error:
+            if isinstance(self._source, Folder):
+                raise
+            raise CorewiseError(
+                f"{error} `hf cache rm model/{self._source.repo_id}` discards this copy."
+            ) from None
+
+
+class _TransformersCheckpoint(Checkpoint):
+    def __init__(self, name: str, source: Source, families: Collection[str]) -> None:
+        super().__init__(name, source)
+        self.location = self.text = source.folder
         self._tensors: Tensors | None = None
 
         if not source.has(_CONFIG):
             raise CorewiseError(
-                f"{name} has no {_CONFIG}. Name a model in the transformers format, with safetensors "
-                "weights; GGUF files and adapters are not supported yet."
+                f"{name} has no {_CONFIG}. Name a model in the transformers format, or a GGUF file; "
+                "adapters are not supported."
             )
         config = self._read_fields(_CONFIG)
         self.config = Config.parse(config, families)
-        self._index = self._find_weights()
-        self._shards = sorted(set(self._index.values())) if self._index else [_WEIGHTS]
+        self._files = WeightFiles(name, source, config)
+        self.keeps_formats = self._files.is_quantized
         generation = self._read_fields(_GENERATION) if source.has(_GENERATION) else Fields({}, name)
         self.generation = GenerationConfig.parse(generation, config, self.config.vocab_size)
-        source.fetch([file for file in _TEXT_FILES if source.has(file)])
-        identity = json.dumps([config.members, source.identify(self._shards)], sort_keys=True)
-        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+        tokenizer = (_TOKENIZER,) if source.has(_TOKENIZER) else _OLDER_TOKENIZER
+        source.fetch([file for file in (*tokenizer, *_TEXT_FILES) if source.has(file)])
+        self.fingerprint = _digest(config.members, self._files.identify())
 
     def tensors(self) -> Tensors:
-        """The weights, downloaded if need be, with their headers checked."""
         if self._tensors is None:
-            self._source.fetch(self._shards)
-            try:
-                self._tensors = Tensors(self.name, [self.folder / file for file in self._shards], self._index)
-            except CorewiseError as error:
-                if isinstance(self._source, Folder):
-                    raise
-                raise CorewiseError(f"{error} `hf cache rm model/{self.name}` discards this copy.") from None
+            self._source.fetch(self._files.names)
+            with self._offering_to_discard():
+                self._tensors = self._files.open()
         return self._tensors
 
     def _read_fields(self, file: str) -> Fields:
         self._source.fetch([file])
         return Fields(read_json(self.folder / file), f"{self.name.rstrip('/')}/{file}")
 
-    def _find_weights(self) -> dict[str, str] | None:
-        """The shard index, or None for a single file, which wins if there are both, as in transformers."""
-        if self._source.has(_WEIGHTS):
-            return None
-        if self._source.has(_INDEX):
-            self._source.fetch([_INDEX])
-            return read_index(self.folder / _INDEX)
-        if self._source.has("pytorch_model.bin") or self._source.has("pytorch_model.bin.index.json"):
-            raise CorewiseError(
-                f"{self.name} has its weights only as pytorch_model.bin, which is not supported yet. "
-                "Use a safetensors copy; transformers' `save_pretrained` writes one."
-            )
-        raise CorewiseError(f"{self.name} has neither {_WEIGHTS} nor {_INDEX}. Fetch its weights.")
+
+class _GgufCheckpoint(Checkpoint):
+    """Its config is inside it, so it is downloaded at once."""
+
+    def __init__(self, name: str, source: Source, file: str, families: Collection[str]) -> None:
+        super().__init__(name, source)
+        parts = gguf.parts_of(file)
+        source.fetch(parts)
+        self.fingerprint = _digest(parts, source.identify(parts))
+        with self._offering_to_discard():
+            self._model = model = gguf.Gguf(name, [source.folder / part for part in parts])
+        self.location, self.text, self.keeps_formats = source.folder / parts[0], model.metadata, True
+        self.config = Config.parse(model.config, families)
+        self.generation = GenerationConfig.parse(model.generation, model.config, self.config.vocab_size)
+
+    def tensors(self) -> Tensors:
+        return self._model.tensors
 
 
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, *, families: Collection[str]
 ) -> Checkpoint:
-    """Opens a folder or a hub id, and refuses it unless its `model_type` is one of `families`.
+    """Opens a folder, a hub id or a GGUF, and refuses it unless its `model_type` is one of `families`.
 
-    A folder wins over a hub id of the same name, and a path object is never a hub id.
+    `PLACE:CHOICE` picks one of the GGUFs in a folder or on the hub. What is on disk wins over a hub id of the
+    same name, and a path object is never a hub id.
     """
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or "\0" in name:
-        raise CorewiseError(f"The model must be a folder, or a hub id in the form owner/name, not {name!r}.")
-    # Unlike pathlib's, these two functions do not raise on an unknown user or an over-long name.
-    path = Path(os.path.expanduser(name))  # noqa: PTH111
-    is_folder = os.path.isdir(path)  # noqa: PTH112
+        raise CorewiseError(
+            f"The model must be a folder, or a hub id in the form owner/name, or a GGUF file, not {name!r}."
+        )
+    source, file = _locate(name, revision, may_be_hub_id=isinstance(model, str))
+    if revision is not None and isinstance(source, Folder):
+        raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
+    if file:
+        return _GgufCheckpoint(name, source, file, families)
+    try:
+        return _TransformersCheckpoint(name, source, families)
+    except CorewiseError:
+        if not (models := _only_ggufs(source)):
+            raise
+    raise CorewiseError(f"{name} has its weights only as GGUF files. {gguf.offer(name, models)}")
 
-    if not is_folder and path.suffix.lower() == ".gguf":
-        raise CorewiseError(
-            f"{name}: GGUF files are not supported yet. Use the model's safetensors original."
-        )
-    is_path = is_folder or is_file(path) or not isinstance(model, str) or path.suffix == ".safetensors"
-    if not is_path and is_repo_id(name):
-        return Checkpoint(name, Snapshot(name, revision), families)
-    folder = Folder(path)
-    if revision is not None:
-        raise CorewiseError(
-            f"{name} is a folder, and only hub models have revisions. Leave out the revision."
-        )
-    return Checkpoint(name, folder, families)
+
+def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[Source, str | None]:
+    """Where a model is, and its file there if it is a GGUF."""
+    path = _expanded(name)
+    if _is_folder(path):
+        return Folder(path), None
+    place, _, choice = name.rpartition(":")
+    if place and not is_file(path):
+        if _is_folder(_expanded(place)):
+            folder = Folder(_expanded(place))
+            return folder, gguf.choose(place, folder.files(), choice)
+        if may_be_hub_id and "/" in place and is_repo_id(place):
+            snapshot = Snapshot(place, revision)
+            fetched = gguf.matching(snapshot.fetched_files(), choice)  # which needs no network
+            return snapshot, fetched[0] if len(fetched) == 1 else gguf.choose(place, snapshot.files(), choice)
+    if gguf.is_gguf(path):
+        if not is_file(path):
+            raise CorewiseError(f"There is no file {path}. Name a GGUF by its path, or as owner/name:FILE.")
+        return Folder(path.parent), path.name
+    if may_be_hub_id and not is_file(path) and path.suffix != ".safetensors" and is_repo_id(name):
+        return Snapshot(name, revision), None
+    return Folder(path), None
+
+
+def _only_ggufs(source: Source) -> list[str]:
+    """The GGUF models of a place that has no other weights. Many such repositories keep a config.json."""
+    with suppress(CorewiseError):
+        files = source.files()
+        if not any(file.endswith((".safetensors", ".bin")) for file in files):
+            return gguf.models_among(files)
+    return []
+
+
+# Unlike pathlib's, these two do not raise on an unknown user or an over-long name.
+def _expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def _digest(*identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()

@@ -19,13 +19,18 @@ class Folder:
                 f"There is no folder {path}. Name a model's folder, or a hub id in the form owner/name."
             ) from None
         except NotADirectoryError:
-            raise CorewiseError(f"{path} is not a folder. Name the folder that holds config.json.") from None
+            raise CorewiseError(
+                f"{path} is not a folder. Name the folder that holds config.json, or a GGUF file."
+            ) from None
         except OSError as error:
             raise CorewiseError(f"Cannot open the folder {path}: {error.strerror}.") from None
 
     def has(self, name: str) -> bool:
         """A broken link counts, so that reading it fails and it is not taken for an unpublished file."""
         return name in self._names
+
+    def files(self) -> list[str]:
+        return sorted(self._names)
 
     def fetch(self, names: Sequence[str]) -> None:
         """There is nothing to download."""

@@ -24,6 +24,7 @@ from corewise._files import is_file, read_json, read_text
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO_ID = re.compile(rf"(?!.*(?:--|\.\.))(?:{_WORD}/)?{_WORD}", re.ASCII)
 _REVISION = re.compile(r"(?!.*\.\.)[^\s/\\:\0]+(?:/[^\s/\\:\0]+)*")  # becomes a path under refs/
+_PATH = re.compile(r"\w[^/\\:\0]*(?:/\w[^/\\:\0]*)*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -40,7 +41,7 @@ class Snapshot:
         revision = "main" if revision is None else revision
         if not isinstance(revision, str) or not _REVISION.fullmatch(revision):
             raise CorewiseError(f"The revision {revision!r} is not the name of a branch, tag or commit.")
-        self._repo_id = repo_id
+        self.repo_id = repo_id
         self._cache = Path(constants.HF_HUB_CACHE).expanduser()
         self._root = self._cache / f"models--{repo_id.replace('/', '--')}"
         self._sizes: dict[str, int] | None = None  # of every published file, once the hub has been asked
@@ -55,10 +56,17 @@ class Snapshot:
             return True
         if is_file(marker):
             return False
-        if name in (self._sizes or self._cached_tree() or self._ask_sizes()):
+        if name in self._listing():
             return True
         _record(marker, "")
         return False
+
+    def files(self) -> list[str]:
+        """Every file of the commit, but for any whose path would lead out of the snapshot."""
+        return [name for name in self._listing() if _PATH.fullmatch(name)]
+
+    def fetched_files(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if is_file(path)]
 
     def fetch(self, names: Sequence[str]) -> None:
         """Downloads whichever of these files the folder lacks."""
@@ -69,15 +77,18 @@ class Snapshot:
         # Asking first also fails at once with no network, where a download would retry for half a minute.
         sizes = self._ask_sizes()
         if absent := [name for name in wanted if name not in sizes]:
-            raise CorewiseError(f"{self._repo_id} is published without {absent[0]}. Choose another model.")
+            raise CorewiseError(f"{self.repo_id} is published without {absent[0]}. Choose another model.")
         with self._explaining_failures(self.commit):
             self._require_space(sum(sizes[name] for name in wanted))
             for name in wanted:
-                hf_hub_download(self._repo_id, name, revision=self.commit, cache_dir=self._cache)
+                hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=self._cache)
 
     def identify(self, names: Sequence[str]) -> str:
         """Text that changes whenever these files can have changed."""
-        return f"{self._repo_id}@{self.commit}"
+        return f"{self.repo_id}@{self.commit}"
+
+    def _listing(self) -> Collection[str]:
+        return self._sizes or self._cached_tree() or self._ask_sizes()
 
     def _cached_commit(self, revision: str) -> str | None:
         if not _COMMIT.fullmatch(revision):
@@ -110,7 +121,7 @@ class Snapshot:
 
         with self._explaining_failures(revision):
             info = HfApi().model_info(
-                self._repo_id, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
+                self.repo_id, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
             )
             if not info.sha or not _COMMIT.fullmatch(info.sha) or info.siblings is None:
                 raise ValueError("the reply names no commit or no files")
@@ -120,7 +131,7 @@ class Snapshot:
         self._root.mkdir(parents=True, exist_ok=True)
         if needed_bytes > (free_bytes := shutil.disk_usage(self._root).free):
             raise CorewiseError(
-                f"Downloading {self._repo_id} needs {format_bytes(needed_bytes)}, but the disk of "
+                f"Downloading {self.repo_id} needs {format_bytes(needed_bytes)}, but the disk of "
                 f"{self._cache} has {format_bytes(free_bytes)} free. Make room, or set HF_HOME elsewhere."
             )
 
@@ -136,7 +147,7 @@ class Snapshot:
     def _explain(self, error: Exception, revision: str) -> str:
         from huggingface_hub import constants, errors
 
-        name, hub = self._repo_id, constants.ENDPOINT
+        name, hub = self.repo_id, constants.ENDPOINT
         if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
             error = error.__cause__
         status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None

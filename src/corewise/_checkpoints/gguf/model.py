@@ -1,0 +1,64 @@
+"""A GGUF as the things that a model's folder holds."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.gguf.architectures import ARCHITECTURES
+from corewise._checkpoints.gguf.header import read_header
+from corewise._checkpoints.gguf.settings import Settings, plain
+from corewise._checkpoints.gguf.tensors import GgufTensors
+from corewise._errors import CorewiseError
+
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+# The converter keeps only one of a model's end tokens, so the others go by their text, as in llama.cpp.
+_END_TOKENS = {
+    "llama": {"<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"},
+    "phi3": {"<|endoftext|>", "<|end|>", "<|im_end|>"},
+    "gpt-oss": {"<|endoftext|>", "<|return|>", "<|call|>"},
+    **{name: {"<|endoftext|>", "<|im_end|>"} for name in ("qwen2", "qwen3", "qwen3moe")},
+    **{name: {"<eos>", "<end_of_turn>"} for name in ("gemma", "gemma2", "gemma3")},
+    **{name: {"<|endoftext|>", "<|user|>", "<|observation|>"} for name in ("glm4", "chatglm")},
+}
+
+
+class Gguf:
+    """`config` and `generation` stand for config.json and generation_config.json."""
+
+    def __init__(self, name: str, paths: Sequence[Path]) -> None:
+        header = read_header(paths)
+        self.metadata: Mapping[str, Any] = header.metadata
+        general = Fields({key: plain(value) for key, value in header.metadata.items()}, name)
+        architecture = _architecture(general)
+        settings = Settings.of(header, f"{architecture}.", name)
+        original = ARCHITECTURES[architecture](settings)
+        self.tensors = GgufTensors(settings, original)
+        settings.refuse_unread()
+        self.config = Fields(original.config, name)
+        generation = {theirs: general.get(f"general.sampling.{ours}") for theirs, ours in _SAMPLING.items()}
+        self.generation = Fields(generation | {"eos_token_id": self._end_tokens(general, architecture)}, name)
+
+    def _end_tokens(self, general: Fields, architecture: str) -> list[Any]:
+        named = [general.get(f"tokenizer.ggml.{kind}_token_id", -1) for kind in ("eos", "eot", "eom")]
+        tokens, ends = self.metadata.get("tokenizer.ggml.tokens"), _END_TOKENS.get(architecture, ())
+        if not isinstance(tokens, list):
+            return named
+        return named + [index for index, token in enumerate(tokens) if token in ends]
+
+
+def _architecture(general: Fields) -> str:
+    if general.text("general.type", "model") != "model":
+        raise general.unsupported("general.type", "files that are not whole models")
+    if (architecture := general.text("general.architecture")) not in ARCHITECTURES:
+        raise CorewiseError(
+            f"{general.source}: the GGUF architecture {quote(architecture)} is not supported. "
+            f"Choose a model of one of these: {', '.join(sorted(ARCHITECTURES))}."
+        )
+    return architecture

@@ -1,0 +1,174 @@
+"""An architecture's metadata, in the spelling of config.json where all families share one."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from corewise._checkpoints import config as limits
+from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.gguf.header import FLOAT_BYTES, Header, Stored
+from corewise._checkpoints.rope import MAX_POSITIONS
+from corewise._errors import CorewiseError
+
+_NOTES = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
+_NEUTRAL = {
+    **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_feed_forward_length"), (0,)),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
+    **dict.fromkeys(("pooling_type", "nextn_predict_layers", "attention.sliding_window"), (0,)),
+    **dict.fromkeys(("attention.causal", "expert_gating_func", "rope.scaling.attn_factor"), (1,)),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+}
+"""Values that ask for nothing special."""
+
+
+@dataclass(frozen=True)
+class Settings(Fields):
+    """The keys under `<architecture>.`. It notes which have been read, so that the others can be refused."""
+
+    tensors: dict[str, Stored]
+    """Those that are really settings are removed as they are read."""
+    _read: set[str] = field(default_factory=lambda: set(_NOTES))
+
+    @classmethod
+    def of(cls, header: Header, prefix: str, source: str) -> Self:
+        members = {
+            key.removeprefix(prefix): plain(value)
+            for key, value in header.metadata.items()
+            if key.startswith((prefix, "prism."))  # the latter says that the weights have been rotated
+        }
+        return cls(members, source, dict(header.tensors))
+
+    def get(self, key: str, default: object = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def require(self, key: str, value: object) -> None:
+        """For a setting that may be stated, but has only one supported value."""
+        if self.get(key, value) != value:
+            raise self.unsupported(key, f"any value but {quote(value)} for this architecture")
+
+    def refuse_unread(self) -> None:
+        for key, value in self.members.items():
+            if key not in self._read and value not in _NEUTRAL.get(key, ()):
+                raise CorewiseError(
+                    f"{self.source} sets {quote(key)} to {quote(value)}, which is not supported for its "
+                    "architecture. Choose another model."
+                )
+
+    @property
+    def layers(self) -> int:
+        return self.integer("block_count", high=limits.MAX_LAYERS)
+
+    @property
+    def hidden(self) -> int:
+        return self.integer("embedding_length", high=limits.MAX_HIDDEN_SIZE)
+
+    @property
+    def inner(self) -> int:
+        return self.integer("feed_forward_length", high=limits.MAX_INTERMEDIATE_SIZE)
+
+    @property
+    def expert_inner(self) -> int:
+        return self.integer("expert_feed_forward_length", high=limits.MAX_INTERMEDIATE_SIZE)
+
+    @property
+    def heads(self) -> int:
+        return self.integer("attention.head_count", high=limits.MAX_HEADS)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.integer("attention.head_count_kv", self.heads, high=limits.MAX_HEADS)
+
+    @property
+    def head_dim(self) -> int:
+        dim = self.integer("attention.key_length", self.hidden // self.heads, high=limits.MAX_HEAD_DIM)
+        self.require("attention.value_length", dim)
+        return dim
+
+    @property
+    def context(self) -> int:
+        return self.integer("context_length", high=MAX_POSITIONS)
+
+    @property
+    def experts(self) -> int:
+        return self.integer("expert_count", 0, low=0, high=2**17 // self.layers)
+
+    def epsilon(self, key: str = "attention.layer_norm_epsilon") -> float:
+        return self.number(key, low=0, high=1)
+
+    def vocabulary(self) -> dict[str, Any]:
+        if "token_embd.weight" not in self.tensors:
+            raise CorewiseError(f"{self.source} has no token_embd.weight, so it is not a whole model.")
+        return {
+            "vocab_size": self.tensors["token_embd.weight"].shape[0],
+            "tie_word_embeddings": "output.weight" not in self.tensors,
+        }
+
+    def sizes(self) -> dict[str, Any]:
+        return {
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.inner,
+            "num_attention_heads": self.heads,
+            "max_position_embeddings": self.context,
+        }
+
+    def windows(self, period: int, default: int | None) -> dict[str, Any]:
+        """The last of every `period` layers sees the whole context, unless the file marks each layer."""
+        key = "attention.sliding_window_pattern"
+        if not isinstance(slides := self.get(key), list):
+            period = self.integer(key, period, low=0, high=limits.MAX_LAYERS)
+            slides = [not period or (index + 1) % period for index in range(self.layers)]
+        window = self.integer("attention.sliding_window", default, low=0, high=MAX_POSITIONS)
+        kinds = ["sliding_attention" if window and slide else "full_attention" for slide in slides]
+        return {"sliding_window": window or self.context, "layer_types": kinds}
+
+    def rope(self, *, may_be_partial: bool = False) -> dict[str, Any]:
+        rope = {"rope_theta": self.get("rope.freq_base", 10_000.0), "rope_scaling": self._rope_scaling()}
+        if not may_be_partial:
+            self.require("rope.dimension_count", self.head_dim)
+            return rope
+        rotary_dim = self.integer("rope.dimension_count", self.head_dim, high=self.head_dim)
+        share = rotary_dim / self.head_dim
+        if int(share * self.head_dim) < rotary_dim:  # which is how the width is found again
+            share = float(np.nextafter(share, 1))
+        return rope | {"partial_rotary_factor": share}
+
+    def _rope_scaling(self) -> dict[str, Any] | None:
+        kind = self.text("rope.scaling.type", "linear")
+        factor = self.number("rope.scaling.factor", self.get("rope.scale_linear", 1), low=0, high=1e6) or 1
+        trained = {"original_max_position_embeddings": self.get("rope.scaling.original_context_length")}
+        if kind == "yarn":
+            options = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate"}
+            options["attention_factor"] = "attn_factor"
+            given = {theirs: self.get(f"rope.scaling.yarn_{ours}") for theirs, ours in options.items()}
+            return {"rope_type": kind, "factor": factor} | trained | given
+        if kind not in ("none", "linear", "longrope"):
+            raise self.invalid("rope.scaling.type", "none, linear, yarn or longrope")
+        if kind == "linear" and factor != 1:
+            return {"rope_type": kind, "factor": factor}
+        if kind == "longrope" or "rope_factors_long.weight" in self.tensors:
+            factors = {f"{span}_factor": self._factors(f"rope_factors_{span}") for span in ("long", "short")}
+            magnitude = self.get("rope.scaling.attn_factor", 1.0)
+            return {"rope_type": "longrope", "attention_factor": magnitude} | trained | factors
+        if "rope_freqs.weight" in self.tensors:
+            return {"rope_type": "factors", "factors": self._factors("rope_freqs")}
+        return None
+
+    def _factors(self, name: str) -> Any:
+        match self.tensors.pop(f"{name}.weight", None):
+            case Stored(shape=(count,)) as stored if (
+                stored.kind in FLOAT_BYTES and count < limits.MAX_HEAD_DIM
+            ):
+                return stored.read(range(count)).tolist()
+        raise CorewiseError(
+            f"{self.source} needs {name}.weight, with a float for each pair of RoPE channels."
+        )
+
+
+def plain(value: Any) -> Any:
+    """As JSON would hold it. No valid setting has more entries than a model can have layers."""
+    if isinstance(value, np.ndarray):
+        return value[: limits.MAX_LAYERS + 1].tolist()
+    return value[: limits.MAX_LAYERS + 1] if isinstance(value, list) else value

@@ -1,0 +1,142 @@
+"""A GGUF's tensors under the names, shapes and row order that they had before llama.cpp converted them."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._checkpoints.fields import quote
+from corewise._checkpoints.gguf.blocks import BLOCKS
+from corewise._checkpoints.gguf.header import Stored
+from corewise._checkpoints.gguf.settings import Settings
+from corewise._checkpoints.quantized import Quantized, Storage
+from corewise._checkpoints.tensors import Tensors, consecutive
+from corewise._errors import CorewiseError
+
+Order = NDArray[np.integer[Any]]
+"""For each row of the original, the row of the file that holds it."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """The checkpoint that a GGUF was converted from. Tensors go by their stems, such as `attn_q`."""
+
+    config: dict[str, Any]
+    names: Mapping[str, str]
+    """`.weight` or `.bias` is added unless the key has it. One `{}` is the layer, a second the expert."""
+    orders: Mapping[str, Order] = field(default_factory=dict)
+    transposed: Collection[str] = ()
+    gain_addend: float = 0.0
+    """What conversion added to the weights of every norm."""
+
+
+@dataclass(frozen=True)
+class View:
+    """The rows of `parts`, one after another, then put in `order`. In a stack, rows are the second axis."""
+
+    parts: tuple[Stored, ...]
+    is_stack: bool
+    order: Order | None
+    is_transposed: bool
+    addend: float
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        shape = list(self.parts[0].shape)
+        shape[self.is_stack] *= len(self.parts)
+        return tuple(shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored_shape
+        return (*shape[:-2], *shape[:-3:-1]) if self.is_transposed else shape
+
+    @property
+    def kind(self) -> str:
+        return "F32" if self.addend else self.parts[0].kind
+
+    def read(self, rows: range) -> NDArray[Any] | Quantized:
+        is_across = self.is_transposed and not self.is_stack
+        data = self._gather(range(self.stored_shape[0]) if is_across else rows)
+        if block := BLOCKS.get(self.kind):
+            assert not is_across or len(rows) == self.shape[0], "blocks cannot be cut along their inputs"
+            return replace(block.decode(data), is_transposed=self.is_transposed)
+        if self.is_transposed:
+            data = np.ascontiguousarray(
+                data.T[rows.start : rows.stop] if is_across else data.swapaxes(-1, -2)
+            )
+        return data.astype(np.float32) - np.float32(self.addend) if self.addend else data
+
+    def _gather(self, rows: range) -> NDArray[Any]:
+        """Rows move while they are still packed, and only the stretch that holds them is read."""
+        if self.order is None or not rows:
+            return self.parts[0].read(rows)
+        if self.is_stack:
+            return np.concatenate([part.read(rows) for part in self.parts], axis=1).take(self.order, axis=1)
+        wanted = self.order[rows.start : rows.stop]
+        first, stop = int(wanted.min()), int(wanted.max()) + 1
+        return self.parts[0].read(range(first, stop)).take(wanted - first, axis=0)
+
+
+class GgufTensors(Tensors):
+    def __init__(self, settings: Settings, original: Original) -> None:
+        self._views: dict[str, View] = {}
+        super().__init__(settings.source, self._views)
+        self._experts = settings.experts
+        stored = dict(settings.tensors)
+        for key, target in original.names.items():
+            stem = key.partition(".")[0]
+            for layer, suffix, name in _candidates(key, target, settings.layers):
+                if tensor := stored.pop(name, None):
+                    view = View(
+                        (tensor,),
+                        is_stack=stem.endswith("_exps"),
+                        order=original.orders.get(stem),
+                        is_transposed=stem in original.transposed and name.endswith(".weight"),
+                        addend=original.gain_addend if stem.endswith("norm") else 0.0,
+                    )
+                    self._add(target.replace("{}", str(layer), 1) + suffix, view)
+        if stored:
+            raise CorewiseError(
+                f"{self.model} has the tensor {quote(next(iter(stored)))}, which is not supported for its "
+                "architecture and settings. Choose another model."
+            )
+        for name, view in self._views.items():
+            if view.order is not None and len(view.order) != view.stored_shape[view.is_stack]:
+                raise self.inconsistent(f"its metadata implies {len(view.order):,} rows for {quote(name)}")
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+        view = self._views[name]
+        return view.read(consecutive(rows, view.shape[0]))
+
+    def storage(self, name: str) -> Storage:
+        kind = self._views[name].kind
+        return Storage(BLOCKS[kind].scheme if kind in BLOCKS else cast(Literal["F32", "F16", "BF16"], kind))
+
+    def _add(self, name: str, view: View) -> None:
+        (tensor,) = view.parts
+        if tensor.kind in BLOCKS and (view.addend or len(tensor.shape) - view.is_stack < 2):
+            raise self.inconsistent(f"{quote(name)} is stored as {tensor.kind}, which only matrices can be")
+        if view.is_stack and (len(tensor.shape) < 2 or tensor.shape[0] != self._experts):
+            raise self.inconsistent(f"{quote(name)} is no stack of its {self._experts:,} experts")
+        if "{}" in name:
+            for expert in range(self._experts):
+                self._views[name.format(expert)] = replace(view, parts=(tensor.at(expert),), is_stack=False)
+        elif other := self._views.get(name):
+            if (other.parts[0].shape, other.parts[0].kind) != (tensor.shape, tensor.kind):
+                raise CorewiseError(
+                    f"{self.model} stores the halves of {quote(name)} in different types or shapes, which is "
+                    "not supported. Choose another quantization."
+                )
+            self._views[name] = replace(view, parts=(*other.parts, tensor))
+        else:
+            self._views[name] = view
+
+
+def _candidates(key: str, target: str, layers: int) -> Iterator[tuple[int, str, str]]:
+    """Each tensor that a row of the table may stand for: its layer, the suffix to add, and its name."""
+    for layer in range(layers if "{}" in target else 1):
+        for suffix in ("",) if "." in key else (".weight", ".bias"):
+            yield layer, suffix, f"blk.{layer}.{key}{suffix}" if "{}" in target else key + suffix
