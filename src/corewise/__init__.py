@@ -6,13 +6,16 @@ The names here are the whole public interface. Modules that begin with an unders
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from corewise._errors import CorewiseError
+from corewise._errors import CorewiseError, EngineError
 
 if TYPE_CHECKING:
     from corewise._api import LLM, AsyncStream, Logprob, Output, Piece, Profile, Stats, Stream
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "AsyncStream", "CorewiseError", "Logprob", "Output", "Piece", "Profile", "Stats", "Stream"]
+__all__ = [
+    "LLM", "AsyncStream", "CorewiseError", "EngineError", "Logprob", "Output", "Piece", "Profile", "Stats",
+    "Stream",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

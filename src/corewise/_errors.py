@@ -7,6 +7,20 @@ class CorewiseError(Exception):
     __module__ = "corewise"
 
 
+class EngineError(CorewiseError):
+    """The engine has failed or was closed. The request was not at fault, and no other can succeed."""
+
+    __module__ = "corewise"
+
+
+class ContextError(CorewiseError):
+    """A prompt does not fit in the context."""
+
+
+class WeightsError(CorewiseError):
+    """The model computed what no sound weights would."""
+
+
 def format_bytes(count: float) -> str:
     """A size in decimal units: `957 MB`, `6.8 GB`."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

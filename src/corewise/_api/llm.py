@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from corewise._api.assembly import Model, assemble
 from corewise._api.options import Keywords
-from corewise._api.prompts import Encoded, Encoder, Messages, Prompt, Tools, is_batch, is_chat
+from corewise._api.prompts import Encoded, Encoder, Messages, Prompt, Tools, encode_each, is_batch, is_chat
 from corewise._api.settings import check_settings
 from corewise._api.streams import AsyncStream, Stream, Submit
 from corewise._api.submission import Submitter
 from corewise._engine import Output, Profile
-from corewise._errors import CorewiseError
+from corewise._errors import CorewiseError, EngineError
 
 _Path = str | os.PathLike[str]
 
@@ -126,16 +126,15 @@ class LLM:
 
     async def agenerate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[Keywords]) -> Any:
         """`generate`, for asyncio. Cancelling the task stops the work."""
-        return _shaped(
-            await _run_async(lambda: self._prepare(prompt, self._as_prompt, n, keywords)), prompt, n
-        )
+        outputs = await AsyncStream(lambda: self._prepare(prompt, self._as_prompt, n, keywords))._outputs()
+        return _shaped(outputs, prompt, n)
 
     async def achat(
         self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
     ) -> Any:
         """`chat`, for asyncio."""
-        outputs = await _run_async(lambda: self._prepare(messages, self._as_chat(tools), n, keywords))
-        return _shaped(outputs, messages, n)
+        stream = AsyncStream(lambda: self._prepare(messages, self._as_chat(tools), n, keywords))
+        return _shaped(await stream._outputs(), messages, n)
 
     def astream(
         self,
@@ -145,8 +144,8 @@ class LLM:
         n: int | None = None,
         **keywords: Unpack[Keywords],
     ) -> AsyncStream:
-        """`stream`, for `async for`."""
-        return AsyncStream(self._prepare_stream(prompt, tools, n, keywords))
+        """`stream`, for `async for`. A thread checks the request, so the first read raises a mistake."""
+        return AsyncStream(lambda: self._prepare_stream(prompt, tools, n, keywords))
 
     def logits(self, token_ids: Prompt) -> NDArray[np.float32]:
         """`[len(token_ids), vocabulary]`, through the same kernels and KV cache as generation."""
@@ -158,7 +157,7 @@ class LLM:
         )
         (output,) = Stream(submit)._outputs()
         if output.finish_reason == "cancelled":
-            raise CorewiseError(_CLOSED)
+            raise EngineError(_CLOSED)
         return result
 
     @contextmanager
@@ -191,7 +190,7 @@ class LLM:
 
     def _open(self) -> Submitter:
         if (submitter := self._submitter) is None:
-            raise CorewiseError(_CLOSED)
+            raise EngineError(_CLOSED)
         return submitter
 
     def _as_prompt(self, prompt: Any) -> Encoded:
@@ -210,7 +209,7 @@ class LLM:
         streams: bool = False,
     ) -> Submit:
         started, submitter = perf_counter(), self._open()
-        prompts = _encode_each(given, encode) if is_batch(given) else [encode(given)]
+        prompts = encode_each(given, encode)
         return submitter.prepare(self, prompts, keywords, started=started, n=n, streams=streams)
 
     def _prepare_stream(self, given: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any]) -> Submit:
@@ -227,23 +226,6 @@ class LLM:
 _CLOSED = "This LLM is closed. Create another."
 
 
-def _encode_each(batch: Sequence[Any], encode: Callable[[Any], Encoded]) -> list[Encoded]:
-    prompts = []
-    for index, item in enumerate(batch):
-        try:
-            prompts.append(encode(item))
-        except CorewiseError as error:
-            raise CorewiseError(f"Item {index} of the batch: {error}") from None
-    return prompts
-
-
 def _shaped(outputs: list[Output], given: Any, n: int | None) -> Any:
     by_prompt = outputs if n is None else [outputs[start : start + n] for start in range(0, len(outputs), n)]
     return by_prompt if is_batch(given) else by_prompt[0]
-
-
-async def _run_async(prepare: Callable[[], Submit]) -> list[Output]:
-    """Tokenizing a long prompt or compiling a grammar would hold up the event loop, so a thread does it."""
-    import asyncio
-
-    return await AsyncStream(await asyncio.to_thread(prepare))._outputs()

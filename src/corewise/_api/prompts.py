@@ -1,7 +1,7 @@
 """Text, token ids or messages, as the checked token ids of a prompt."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from corewise import _checks as check
 from corewise._api.assembly import Model
-from corewise._errors import CorewiseError
+from corewise._errors import ContextError, CorewiseError
 from corewise._text import ChatTemplate
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
@@ -35,6 +35,19 @@ def is_batch(value: Any) -> bool:
 
 def is_chat(value: Any) -> bool:
     return is_list(value) and len(value) > 0 and isinstance(value[0], Mapping)
+
+
+def encode_each(given: Any, encode: Callable[[Any], Encoded]) -> list[Encoded]:
+    """One prompt or chat, or a batch of them."""
+    if not is_batch(given):
+        return [encode(given)]
+    prompts = []
+    for index, item in enumerate(given):
+        try:
+            prompts.append(encode(item))
+        except CorewiseError as error:
+            raise type(error)(f"Item {index} of the batch: {error}") from None
+    return prompts
 
 
 class Encoder:
@@ -67,7 +80,7 @@ class Encoder:
         if len(tokens) == 0:
             raise CorewiseError("The prompt is empty. Give the model some text or token ids.")
         if len(tokens) + room > context:
-            raise CorewiseError(
+            raise ContextError(
                 f"The prompt has {len(tokens):,} tokens, and the context holds {context:,}"
                 f"{' with the answer' * room}. Shorten it, or raise max_context if you have lowered it."
             )

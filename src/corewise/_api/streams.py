@@ -1,8 +1,10 @@
 """The caller's end of submitted requests: pieces arrive from the engine, and cancelling goes back."""
 
 import queue
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
 from typing import Self, TypeAlias
 
 from corewise._engine import Output, Piece
@@ -10,16 +12,16 @@ from corewise._engine import Output, Piece
 Deliver: TypeAlias = Callable[[int, Piece | Exception], None]
 """Takes a request's place among those submitted together, and its news."""
 
-Submit: TypeAlias = Callable[[Deliver], tuple[int, Callable[[], None]]]
-"""Starts the requests. Returns how many there are, and a function that cancels them."""
+Started: TypeAlias = tuple[int, Callable[[], None]]
+"""How many requests there are, and a function that cancels them."""
+
+Submit: TypeAlias = Callable[[Deliver], Started]
 
 
 class _Receiver:
     _open = 0
     """Requests whose last piece has not been taken."""
-
-    def _start(self, submit: Submit, deliver: Deliver) -> None:
-        self._open, self._cancel = submit(deliver)
+    _cancel: Callable[[], None]
 
     def cancel(self) -> None:
         """Stops the work, from any thread. Unfinished samples end with a `cancelled` piece."""
@@ -40,6 +42,14 @@ class _Receiver:
         self._open -= news.finish_reason is not None
         return news
 
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:  # Ctrl-C and a cancelled task included
+            self.close()
+            raise
+
 
 class Stream(_Receiver):
     """An iterator of pieces. Closing it, dropping it or leaving its `with` block stops the work."""
@@ -47,7 +57,7 @@ class Stream(_Receiver):
     def __init__(self, submit: Submit) -> None:
         self._news: queue.SimpleQueue[tuple[int, Piece | Exception]] = queue.SimpleQueue()
         put = self._news.put  # the engine must not hold the stream, or it could never be dropped
-        self._start(submit, lambda place, news: put((place, news)))
+        self._open, self._cancel = submit(lambda place, news: put((place, news)))
 
     def __iter__(self) -> Self:
         return self
@@ -64,12 +74,9 @@ class Stream(_Receiver):
         self.close()
 
     def _receive(self) -> tuple[int, Piece]:
-        try:
+        with self._closing_on_error():
             place, news = self._news.get()
             return place, self._take(news)
-        except BaseException:  # Ctrl-C included
-            self.close()
-            raise
 
     def _outputs(self) -> list[Output]:
         return _in_order([self._receive() for _ in range(self._open)])
@@ -78,27 +85,32 @@ class Stream(_Receiver):
 class AsyncStream(_Receiver):
     """`Stream`, for `async for`. Cancelling the task that awaits it stops the work too."""
 
-    def __init__(self, submit: Submit) -> None:
+    def __init__(self, prepare: Callable[[], Submit]) -> None:
+        """Tokenizing or compiling a grammar would hold up the event loop, so a thread calls `prepare`."""
         import asyncio
 
+        from corewise._api.relay import Relay
+
         self._news: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
-        loop, put = asyncio.get_running_loop(), self._news.put_nowait
-
-        def deliver(place: int, news: Piece | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed, and nobody is listening
-                loop.call_soon_threadsafe(put, (place, news))
-
-        self._start(submit, deliver)
+        loop = asyncio.get_running_loop()
+        deliver = partial(Relay.to(loop).post, self._news.put_nowait)
+        started: Future[Started] = Future()
+        started.set_running_or_notify_cancel()  # a thread cannot be stopped, so `_cancel` waits for it
+        self._starting: Future[Started] | None = started
+        self._open, self._cancel = 1, partial(started.add_done_callback, _cancel_started)
+        loop.run_in_executor(None, _start, started, prepare, deliver)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Piece:
+        await self._started()
         if not self._open:
             raise StopAsyncIteration
         return (await self._receive())[1]
 
     async def __aenter__(self) -> Self:
+        await self._started()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -107,16 +119,43 @@ class AsyncStream(_Receiver):
     async def aclose(self) -> None:
         self.close()
 
+    async def _started(self) -> None:
+        """Waits until the requests are submitted, and raises what was wrong with them."""
+        if self._starting and self._open:
+            import asyncio
+
+            with self._closing_on_error():
+                count, _ = await asyncio.wrap_future(self._starting)
+            if self._starting and self._open:
+                self._starting, self._open = None, count
+
     async def _receive(self) -> tuple[int, Piece]:
-        try:
+        with self._closing_on_error():
             place, news = await self._news.get()
             return place, self._take(news)
-        except BaseException:
-            self.close()
-            raise
+
+    async def _receive_all(self) -> list[tuple[int, Piece]]:
+        """At least one piece, and any others that have arrived. Empty once the last has been taken."""
+        pieces = [await self._receive()] if self._open else []
+        while self._open and not self._news.empty():
+            pieces.append(await self._receive())
+        return pieces
 
     async def _outputs(self) -> list[Output]:
+        await self._started()
         return _in_order([await self._receive() for _ in range(self._open)])
+
+
+def _start(started: Future[Started], prepare: Callable[[], Submit], deliver: Deliver) -> None:
+    try:
+        started.set_result(prepare()(deliver))
+    except BaseException as error:
+        started.set_exception(error)
+
+
+def _cancel_started(started: Future[Started]) -> None:
+    if not started.exception():
+        started.result()[1]()
 
 
 def _in_order(last_pieces: Sequence[tuple[int, Piece]]) -> list[Output]:

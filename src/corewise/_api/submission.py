@@ -1,6 +1,6 @@
 """Turns a call's prompts and keywords into requests for the engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,18 +8,17 @@ from corewise import _checks as check
 from corewise._api.assembly import Model
 from corewise._api.options import MAX_SAMPLES, check_options
 from corewise._api.prompts import Encoded
-from corewise._api.streams import Deliver, Submit
+from corewise._api.streams import Deliver, Started, Submit
 from corewise._engine import Engine, Job, LogitsHook, Request, Scope
 from corewise._text import Grammar, TextStream
 
 
 class Submitter:
     def __init__(self, model: Model, engine: Engine, *, prefix_cache: bool) -> None:
-        self.engine = engine
-        self._tokenizer, self._vocab_size = model.tokenizer, model.graph.vocab_size
+        self.engine, self.tokenizer, self.vocab_size = engine, model.tokenizer, model.graph.vocab_size
         self._defaults = model.checkpoint.generation.sampling
         self._end_tokens = model.checkpoint.generation.eos_token_ids | model.tokenizer.eos_token_ids
-        self._scope = Scope() if prefix_cache else None
+        self._scopes: dict[Hashable, Scope] | None = {} if prefix_cache else None
 
     def prepare(
         self,
@@ -30,20 +29,23 @@ class Submitter:
         started: float,
         n: int | None = None,
         streams: bool = False,
+        tenant: Hashable = None,
         on_logits: LogitsHook | None = None,
         scores_prompt: bool = False,
     ) -> Submit:
         """Checks everything, so that a batch with one bad prompt starts none of its requests.
 
-        The `owner` is kept alive for as long as the requests can be cancelled.
+        The `owner` is kept alive for as long as the requests can be cancelled. Cached prefixes are
+        shared only within a `tenant`, since a hit tells what somebody has sent before.
         """
-        options = check_options(keywords, self._defaults, self._vocab_size)
+        options = check_options(keywords, self._defaults, self.vocab_size)
         samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
+        scope = None if self._scopes is None else self._scopes.setdefault(tenant, Scope())
         grammar = None
         if options.constraint:
             grammar = Grammar.compile(
-                self._tokenizer,
-                vocab_size=self._vocab_size,
+                self.tokenizer,
+                vocab_size=self.vocab_size,
                 eos_token_ids=self._end_tokens,
                 **options.constraint,
             )
@@ -56,7 +58,7 @@ class Submitter:
                 seed=options.choose_seed(),
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
                 end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
-                scope=self._scope or Scope(retains=False),  # even then, a prompt's samples share its pages
+                scope=scope or Scope(retains=False),  # even then, a prompt's samples share its pages
                 started=started,
                 grammar=grammar,
                 logprobs=options.logprobs,
@@ -66,13 +68,13 @@ class Submitter:
                 scores_prompt=scores_prompt or options.prompt_logprobs is not None,
             )
 
-        def submit(deliver: Deliver) -> tuple[int, Callable[[], None]]:
+        def submit(deliver: Deliver) -> Started:
             requests: list[Request] = []
             for prompt in prompts:
                 shared = job(prompt)
                 for index in range(samples):
                     text = TextStream(
-                        self._tokenizer, options.stop + prompt.stop, () if prompt.is_chat else prompt.tokens
+                        self.tokenizer, options.stop + prompt.stop, () if prompt.is_chat else prompt.tokens
                     )
                     request = Request(shared, index, text, partial(deliver, len(requests)))
                     request.leader = requests[-index] if index else None

@@ -13,7 +13,7 @@ from corewise._api.prompts import is_batch, is_chat
 from corewise._cli.answer import as_record
 from corewise._cli.json_lines import Line
 from corewise._cli.prompts import as_request, opening
-from corewise._errors import CorewiseError
+from corewise._errors import CorewiseError, EngineError
 
 MAX_ID_CHARACTERS = 1000
 
@@ -36,8 +36,9 @@ async def answer_line(llm: LLM, line: Line, defaults: Defaults) -> dict[str, Any
         if "id" in fields:
             echo["id"] = _checked_id(fields.pop("id"))
         return echo | as_record(await _generate(llm, fields, defaults))
+    except EngineError:  # not this line's fault, so it must not be recorded as final
+        raise
     except CorewiseError as error:
-        llm._open().engine.submit([])  # raises if the engine has failed, which must not be recorded as final
         return echo | {"error": str(error)}
 
 

@@ -1,17 +1,18 @@
 """Requests and their way to completion: pages, prefix cache, scheduling, sampling and speculation."""
 
 from corewise._engine.budget import Needs, plan_memory
-from corewise._engine.engine import Engine
+from corewise._engine.engine import Engine, Load
 from corewise._engine.pages import Paging, Scope
 from corewise._engine.profile import Profile
 from corewise._engine.request import Job, LogitsHook, Request
-from corewise._engine.results import Logprob, Output, Piece, Stats
+from corewise._engine.results import Logprob, Output, Piece, Stats, joined
 from corewise._engine.runner import Runner
 from corewise._engine.sampling import MAX_DEPTH, Sampling
 from corewise._engine.scheduler import POLICIES, Limits
 from corewise._engine.stepper import Stepper
 
 __all__ = [
-    "MAX_DEPTH", "POLICIES", "Engine", "Job", "Limits", "LogitsHook", "Logprob", "Needs", "Output", "Paging",
-    "Piece", "Profile", "Request", "Runner", "Sampling", "Scope", "Stats", "Stepper", "plan_memory",
+    "MAX_DEPTH", "POLICIES", "Engine", "Job", "Limits", "Load", "LogitsHook", "Logprob", "Needs", "Output",
+    "Paging", "Piece", "Profile", "Request", "Runner", "Sampling", "Scope", "Stats", "Stepper", "joined",
+    "plan_memory",
 ]  # fmt: skip

@@ -3,19 +3,29 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from time import monotonic
-from typing import Any, TypeVar
+from itertools import islice
+from time import monotonic, perf_counter
+from typing import Any, NamedTuple, TypeVar
 
 from corewise._engine.request import Request
 from corewise._engine.stepper import Stepper
-from corewise._errors import CorewiseError
+from corewise._errors import EngineError
 
 T = TypeVar("T")
 
 _log = logging.getLogger("corewise")
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    kv_share: float
+    """Of the pages, those that running sequences hold. Cached prefixes give way, so they do not count."""
+    preemptions: int
 
 
 class Engine:
@@ -27,15 +37,30 @@ class Engine:
         self._changed = threading.Condition()
         self._arrived: list[Request] = []
         self._cancelled: list[Request] = []
+        self._requests: weakref.WeakSet[Request] = weakref.WeakSet()  # a crash may leave one in no list
         self._errands: list[tuple[Callable[[], Any], Future[Any]]] = []
         self._refusal: str | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="corewise-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def check(self) -> None:
+        """Raises what a request would, if the engine has failed or is closed."""
+        if os.getpid() != self._pid:
+            raise EngineError("An LLM's threads do not survive a fork. Create it in the child process.")
+        if self._refusal:
+            raise EngineError(self._refusal)
+
+    def load(self) -> Load:
+        """Read without waiting for the step, so the figures may be from different moments of it."""
+        scheduler, pool = self.scheduler, self.runner.pool
+        waiting = len(scheduler.waiting) + len(self._arrived)
+        return Load(len(scheduler.running), waiting, 1 - pool.available / pool.size, scheduler.preemptions)
+
+    def submit(self, requests: Collection[Request]) -> None:
         with self._open():
             self._arrived += requests
+            self._requests.update(requests)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Those that have not finished by the end of the present step end as `cancelled`."""
@@ -63,11 +88,9 @@ class Engine:
 
     @contextmanager
     def _open(self) -> Iterator[None]:
-        if os.getpid() != self._pid:
-            raise CorewiseError("An LLM's threads do not survive a fork. Create it in the child process.")
+        self.check()  # after a fork, the lock may be held for ever
         with self._changed:
-            if self._refusal:
-                raise CorewiseError(self._refusal)
+            self.check()
             yield
             self._changed.notify()
 
@@ -77,18 +100,19 @@ class Engine:
         try:
             while self._take_mail():
                 if not self.scheduler.is_idle:
+                    self._time_the_queue()
                     self.stepper.step()
         except BaseException as error:
             _log.exception("The engine has failed.")
             failure = f"The engine has failed ({type(error).__name__}: {error}). Create another LLM."
         with self._changed:
             self._refusal = failure or self._refusal
-            unfinished = [*self.scheduler.running, *self.scheduler.waiting, *self._arrived]
+            unfinished = [request for request in self._requests if not request.closed]
         for _, result in self._errands:
-            result.set_exception(CorewiseError(self._refusal))
+            result.set_exception(EngineError(self._refusal))
         for request in unfinished:
             if failure:
-                request.fail(CorewiseError(failure))
+                request.fail(EngineError(failure))
             else:
                 request.finish_reason = "cancelled"
                 request.report()
@@ -115,6 +139,13 @@ class Engine:
             result.set_result(function())
             del self._errands[0]
         return True
+
+    def _time_the_queue(self) -> None:
+        """Marks all that this step could admit. A request's last mark is from the step that did."""
+        now = perf_counter()
+        for request in islice(self.scheduler.waiting, self.scheduler.limits.max_sequences):
+            if request.cached_tokens is None:
+                request.admitted_at = now
 
     def _batch_is_full(self) -> bool:
         return len(self._arrived) >= self.scheduler.limits.max_sequences

@@ -12,7 +12,7 @@ from corewise._engine.pages import Scope
 from corewise._engine.results import FinishReason, Logprob, Piece, Stats
 from corewise._engine.sampling import Chooser, Draw, Sampling
 from corewise._engine.scheduler import Sequence
-from corewise._errors import CorewiseError
+from corewise._errors import CorewiseError, WeightsError
 from corewise._kernels import NO_TOKEN
 from corewise._text import Grammar, TextStream
 
@@ -54,6 +54,7 @@ class Request(Sequence):
         self.finish_reason: FinishReason | None = None
         self.closed = False
         """Whether the caller has had its last piece, or an error."""
+        self.admitted_at = self._submitted_at = perf_counter()
         self._text, self._deliver = text, deliver
         self._matcher = job.grammar.matcher() if job.grammar else None
         self._first_token_at = self._last_token_at = 0.0
@@ -83,7 +84,7 @@ class Request(Sequence):
     def observe_prompt(self, position: int, logits: NDArray[np.float32]) -> None:
         """Takes the logits of a position whose next token, if there is one, is already known."""
         if not np.isfinite(logits).all():
-            raise CorewiseError(_NOT_FINITE)
+            raise WeightsError(_NOT_FINITE)
         if self.job.on_logits:
             self.job.on_logits(position, logits)
         if self.job.prompt_logprobs is not None and position + 1 < len(self.tokens):
@@ -106,24 +107,25 @@ class Request(Sequence):
 
     def report(self) -> None:
         """Hands the caller whatever is new."""
-        if self.finish_reason:
+        if is_last := self.finish_reason is not None:
             self._new_text.append(self._text.flush())
-            self.closed = True
         elif not self.job.streams or self._delivered == len(self.tokens):
             return
+        with_prompt = self.job.prompt_logprobs is not None and (
+            is_last or self._delivered == len(self.job.prompt)
+        )
         piece = Piece(
             text="".join(self._new_text),
             token_ids=self.tokens[self._delivered :],
             index=self.index,
             logprobs=None if self.job.logprobs is None else self._new_logprobs,
             finish_reason="stop" if self._text.stopped else self.finish_reason,
-            stats=self._stats() if self.closed else None,
-            prompt_logprobs=self._prompt_logprobs
-            if self.closed and self.job.prompt_logprobs is not None
-            else None,
+            stats=self._stats() if is_last else None,
+            prompt_logprobs=self._prompt_logprobs if with_prompt else None,
         )
         self._delivered, self._new_text, self._new_logprobs = len(self.tokens), [], []
         self._deliver(piece)
+        self.closed = is_last
 
     def fail(self, error: Exception) -> None:
         self.closed = True
@@ -134,7 +136,7 @@ class Request(Sequence):
 
     def _append(self, token: int, logits: NDArray[np.float32]) -> None:
         if token == NO_TOKEN:
-            raise CorewiseError(_ALL_RULED_OUT if np.isfinite(logits).all() else _NOT_FINITE)
+            raise CorewiseError(_ALL_RULED_OUT) if np.isfinite(logits).all() else WeightsError(_NOT_FINITE)
         if self.job.on_logits:
             self.job.on_logits(len(self.tokens) - 1, logits)
         if self.job.logprobs is not None:
@@ -159,6 +161,8 @@ class Request(Sequence):
             prompt_tokens=len(self.job.prompt),
             cached_tokens=self.cached_tokens or 0,
             generated_tokens=self.generated,
+            drafted_tokens=self._drafted,
+            queue_s=None if self.cached_tokens is None else self.admitted_at - self._submitted_at,
             ttft_s=self._first_token_at - self.job.started if self.generated else None,
             tpot_s=tpot_s,
             tokens_per_s=1 / tpot_s if tpot_s else None,

@@ -1,6 +1,7 @@
 """What callers get back."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
@@ -17,6 +18,9 @@ class Stats:
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
     generated_tokens: int
+    drafted_tokens: int
+    queue_s: float | None
+    """From reaching the engine to the start of the prompt's first step."""
     ttft_s: float | None
     """From the call to the first token."""
     tpot_s: float | None
@@ -72,6 +76,23 @@ class Piece:
     """Which of `n` samples this belongs to."""
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
-    """This and the rest are set on a sample's last piece only."""
+    """This and `stats` are set on a sample's last piece only."""
     stats: Stats | None = None
     prompt_logprobs: list[Logprob | None] | None = None
+    """Set on a sample's first piece and on its last."""
+
+
+def joined(pieces: Sequence[Piece]) -> Piece:
+    """Successive pieces of one sample, as one."""
+    first, last = pieces[0], pieces[-1]
+    if first is last:
+        return first
+    return replace(
+        last,
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        logprobs=None
+        if first.logprobs is None
+        else [each for piece in pieces for each in piece.logprobs or ()],
+        prompt_logprobs=first.prompt_logprobs or last.prompt_logprobs,
+    )
