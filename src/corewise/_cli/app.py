@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from corewise import __version__
-from corewise._cli import cache, doctor, run, terminal
+from corewise._cli import cache, doctor, run, serve, terminal
 from corewise._errors import CorewiseError
 
 REFUSED = 2
@@ -20,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run.run)
+app.command("serve")(serve.serve)
 app.command("doctor")(doctor.doctor)
 app.add_typer(cache.commands, name="cache")
 

@@ -1,0 +1,101 @@
+"""The routes, and the layers in front of them."""
+
+import asyncio
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from corewise import __version__
+from corewise._errors import CorewiseError
+from corewise._server import tokens
+from corewise._server.chat import ChatRequest, ChatWriter
+from corewise._server.completions import CompletionRequest, CompletionWriter
+from corewise._server.encoding import dumps_yielding
+from corewise._server.errors import as_failure
+from corewise._server.journal import Journal
+from corewise._server.reply import Reply
+from corewise._server.service import Service
+from corewise._web import Access, App, BodyLimits, Guard, Site
+
+MAX_BODY_BYTES = 8 * 2**20
+
+
+def create_app(service: Service, access: Access, *, log: Callable[[str], None]) -> App:
+    api = _api(service)
+    site = Site(api, resources.files("corewise._server") / "static")
+    guard = Guard(site, access, open_paths={"/health", *site.paths}, limits=BodyLimits(MAX_BODY_BYTES))
+    return Journal(guard, {"/", *api.openapi()["paths"]}, service.metrics, log)
+
+
+def _api(service: Service) -> FastAPI:
+    api = FastAPI(
+        title="corewise",
+        version=__version__,
+        docs_url=None,  # these two pages would load scripts from a CDN
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"description": "The request was refused."}},
+        exception_handlers=dict.fromkeys((CorewiseError, RequestValidationError, HTTPException), _refuse),
+    )
+    model = {
+        "id": service.name,
+        "object": "model",
+        "created": service.created,
+        "owned_by": "corewise",
+        "max_model_len": service.context,
+    }
+
+    @api.post("/v1/chat/completions")
+    async def chat(request: ChatRequest) -> Response:
+        service.check_model(request.model)
+        return Reply(ChatWriter(service, request))
+
+    @api.post("/v1/completions")
+    async def complete(request: CompletionRequest) -> Response:
+        service.check_model(request.model)
+        return Reply(CompletionWriter(service, request))
+
+    @api.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @api.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        service.check_model(name)
+        return model
+
+    @api.post("/tokenize")
+    async def tokenize(request: tokens.TokenizeRequest) -> Response:
+        service.check_model(request.model)
+        return await _in_thread(lambda: tokens.tokenize(service, request))
+
+    @api.post("/detokenize")
+    async def detokenize(request: tokens.DetokenizeRequest) -> Response:
+        service.check_model(request.model)
+        return await _in_thread(lambda: tokens.detokenize(service, request))
+
+    @api.head("/health", include_in_schema=False)
+    @api.get("/health")
+    async def health() -> dict[str, str]:
+        service.engine.check()
+        return {"status": "ok"}
+
+    @api.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _in_thread(answer: Callable[[], object]) -> Response:
+        with service.admitting(1):
+            body = await asyncio.to_thread(lambda: dumps_yielding(answer()))
+        return Response(body, media_type="application/json")
+
+    return api
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return as_failure(error).response()

@@ -1,0 +1,80 @@
+"""What chats and completions share: an envelope around a list of choices, and `usage`."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from pydantic import Field
+
+from corewise._api import Piece
+from corewise._server.encoding import DONE, dumps, event
+from corewise._server.fields import MAX_SAMPLES, Generation, ResponseFormat, Whole
+from corewise._server.reply import Writer
+from corewise._server.service import Service
+
+
+class ChoicesRequest(Generation):
+    n: Annotated[Whole, Field(ge=1, le=MAX_SAMPLES)] = 1
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"json_schema": self.response_format.output_schema()}
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    generated: int
+
+    @classmethod
+    def of(cls, ends: Sequence[Piece]) -> Self:
+        """A prompt counts once, however many samples share it."""
+        prompts = [end.stats for end in ends if end.stats and not end.index]
+        return cls(
+            sum(stats.prompt_tokens for stats in prompts),
+            sum(stats.cached_tokens for stats in prompts),
+            sum(end.stats.generated_tokens for end in ends if end.stats),
+        )
+
+
+class ChoicesWriter(Writer):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, service: Service, request: ChoicesRequest, prompts: int = 1) -> None:
+        super().__init__(service, samples=prompts * request.n, streams=request.stream)
+        self._includes_usage = request.stream_options.include_usage
+        self._envelope = {"id": self.id, "created": int(time.time()), "model": service.name}
+        constant = (
+            self._envelope | {"object": self.chunk_object} | ({"usage": None} if self._includes_usage else {})
+        )
+        self._chunk_start = f'data: {dumps(constant)[:-1]},"choices":['
+
+    @abstractmethod
+    def choice(self, place: int, output: Piece) -> dict[str, Any]: ...
+
+    def chunk(self, choice: str) -> str:
+        """An event around a choice's JSON. All the rest was serialised once, since this runs per token."""
+        return f"{self._chunk_start}{choice}]}}\n\n"
+
+    def whole(self, outputs: list[Piece]) -> dict[str, Any]:
+        choices = [self.choice(place, output) for place, output in enumerate(outputs)]
+        return self._envelope | {"object": self.whole_object, "choices": choices, "usage": _usage(outputs)}
+
+    def closing(self, ends: list[Piece]) -> str:
+        if not self._includes_usage:
+            return DONE
+        return (
+            event(self._envelope | {"object": self.chunk_object, "choices": [], "usage": _usage(ends)}) + DONE
+        )
+
+
+def _usage(ends: Sequence[Piece]) -> dict[str, Any]:
+    usage = Usage.of(ends)
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.generated,
+        "total_tokens": usage.prompt + usage.generated,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+    }

@@ -1,0 +1,94 @@
+"""`/v1/completions`."""
+
+from typing import Any, Literal
+
+from pydantic import SkipValidation
+
+from corewise._api import Piece
+from corewise._api.prompts import is_batch
+from corewise._server.choices import ChoicesRequest, ChoicesWriter
+from corewise._server.encoding import dumps
+from corewise._server.errors import Failure
+from corewise._server.fields import MAX_SAMPLES, TopLogprobs, Whole
+from corewise._server.logprobs import Ruler, completion_logprobs
+from corewise._server.service import Order, Service
+from corewise._server.tokens import spell
+
+
+class CompletionRequest(ChoicesRequest):
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    max_tokens: Whole = 16
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: Whole | None = None
+    suffix: Literal[""] = ""
+
+    def keywords(self) -> dict[str, Any]:
+        if self.best_of not in (None, 1, self.n):
+            raise Failure("best_of is not supported. Ask for n samples with logprobs.", param="best_of")
+        scores = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+        return super().keywords() | {"max_tokens": self.max_tokens, **scores}
+
+
+class CompletionWriter(ChoicesWriter):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, service: Service, request: CompletionRequest) -> None:
+        self._given: list[Any] = list(request.prompt) if is_batch(request.prompt) else [request.prompt]
+        super().__init__(service, request, len(self._given))
+        if self.samples > MAX_SAMPLES:
+            message = (
+                f"The prompts ask for {self.samples:,} samples, and the limit is {MAX_SAMPLES}. Split them."
+            )
+            raise Failure(message, param="prompt")
+        self._request, self._keywords = request, request.keywords()
+        self._prompts: list[list[int]] = []
+        self._rulers: dict[int, Ruler] = {}  # of the samples that have begun
+
+    def order(self) -> Order:
+        prompts = self.service.encode_prompts(self._request.prompt)
+        self._prompts = [prompt.tokens for prompt in prompts]
+        return Order(prompts, self._keywords, self._request.n)
+
+    def events(self, place: int, piece: Piece) -> str:
+        if piece.finish_reason or piece.logprobs or place not in self._rulers:
+            return self.chunk(dumps(self.choice(place, piece)))
+        text = piece.text
+        return text and self.chunk(
+            f'{{"index":{place},"text":{dumps(text)},"logprobs":null,"finish_reason":null}}'
+        )
+
+    def choice(self, place: int, output: Piece) -> dict[str, Any]:
+        """With `echo`, a sample's first piece begins with its prompt."""
+        tokenizer, request = self.service.tokenizer, self._request
+        given, prompt = self._given[place // request.n], self._prompts[place // request.n]
+        echoes = request.echo and place not in self._rulers
+        echo = (given if isinstance(given, str) else spell(tokenizer, prompt)) if echoes else ""
+        if place not in self._rulers:
+            drops_space = tokenizer.drops_leading_space and prompt[-1] in tokenizer.special_token_ids
+            self._rulers[place] = Ruler(tokenizer, len(echo), drops_space=drops_space)
+        logprobs = None
+        if output.logprobs is not None:
+            tokens, offsets = (
+                output.token_ids,
+                self._rulers[place].offsets(output.token_ids, shows_special=False),
+            )
+            if echoes:
+                tokens, offsets = prompt + tokens, self._prompt_offsets(prompt, echo) + offsets
+            scores = [*(output.prompt_logprobs or () if echoes else ()), *output.logprobs]
+            logprobs = completion_logprobs(tokenizer, tokens, scores, offsets)
+        return {
+            "index": place,
+            "text": echo + output.text,
+            "logprobs": logprobs,
+            "finish_reason": output.finish_reason,
+        }
+
+    def _prompt_offsets(self, prompt: list[int], text: str) -> list[int]:
+        tokenizer = self.service.tokenizer
+        first = tokenizer.token_bytes(prompt[0]).decode(errors="replace")
+        added = int(prompt[0] == tokenizer.bos_token_id and not text.startswith(first))
+        ruler = Ruler(tokenizer, 0, drops_space=tokenizer.drops_leading_space)
+        return [0] * added + [
+            min(offset, len(text)) for offset in ruler.offsets(prompt[added:], shows_special=True)
+        ]

@@ -1,0 +1,60 @@
+"""`/tokenize` and `/detokenize`."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import Field, SkipValidation
+
+from corewise import _checks as check
+from corewise._server.chat import Message
+from corewise._server.errors import Failure
+from corewise._server.fields import Fields, Object
+from corewise._server.service import Service
+from corewise._text import Tokenizer
+
+MAX_TOKENS = 1_000_000
+MAX_CHARACTERS = 4_000_000
+
+
+class TokenizeRequest(Fields):
+    model: str | None = None
+    prompt: Annotated[str, Field(max_length=MAX_CHARACTERS)] | None = None
+    add_special_tokens: bool | None = None
+    messages: SkipValidation[list[Message] | None] = None
+    tools: SkipValidation[list[Object] | None] = None
+
+
+class DetokenizeRequest(Fields):
+    model: str | None = None
+    tokens: Annotated[
+        list[Any], Field(max_length=MAX_TOKENS, json_schema_extra={"items": {"type": "integer"}})
+    ]
+
+
+def tokenize(service: Service, request: TokenizeRequest) -> dict[str, Any]:
+    """Clients count tokens to learn what to cut, so text beyond the context is counted too."""
+    if (request.prompt is None) == (request.messages is None):
+        raise Failure("Give either prompt or messages, and not both.", param="prompt")
+    if request.prompt is None:
+        if request.add_special_tokens is not None:
+            raise Failure("The template decides the special tokens of messages.", param="add_special_tokens")
+        tokens = service.encode_chat(request.messages, request.tools, context=MAX_TOKENS).tokens
+    elif request.tools:
+        raise Failure("Tools go into the chat template, so they need messages.", param="tools")
+    else:
+        tokens = service.tokenizer.encode(
+            request.prompt, add_special_tokens=request.add_special_tokens is not False
+        )
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": service.context}
+
+
+def detokenize(service: Service, request: DetokenizeRequest) -> dict[str, Any]:
+    high = service.vocab_size - 1
+    tokens = [check.integer(f"tokens[{place}]", token, 0, high) for place, token in enumerate(request.tokens)]
+    return {"prompt": spell(service.tokenizer, tokens)}
+
+
+def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    """The text of tokens, with the names of special ones."""
+    text = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+    return text.removeprefix(" ") if tokenizer.drops_leading_space else text

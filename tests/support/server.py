@@ -1,0 +1,78 @@
+"""A server on a thread of this process, behind a real loopback socket."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from corewise import _server
+from corewise._server.listening import http_server
+from corewise._web import Access
+
+MODEL = "tiny"
+
+
+class Served:
+    def __init__(self, url, log, key):
+        self.url, self.log = url, log
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=60, trust_env=False)
+        self.openai = openai.OpenAI(
+            base_url=f"{url}/v1", api_key=key or "none", max_retries=0, http_client=self.http
+        )
+
+    def post(self, path, **body):
+        """Unlike httpx's own encoder, this one lets NaN and lone surrogates through."""
+        return self.http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
+
+    def send(self, path, **body):
+        """Sends a request and returns its socket, unread."""
+        url, data = httpx.URL(self.url), json.dumps(body)
+        connection = socket.create_connection((url.host, url.port), timeout=60)
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+        connection.sendall(f"{head}content-length: {len(data)}\r\n\r\n{data}".encode())
+        return connection
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == f"corewise_{name}" and labels.items() <= s.labels.items()
+        )
+
+
+@contextmanager
+def serving(llm, *, keys=(), max_queue=256):
+    log = []
+    app = _server.create_app(
+        _server.Service(llm, MODEL, max_queue=max_queue), Access(keys=keys), log=log.append
+    )
+    with _server.bind("127.0.0.1", 0) as listener:
+        served, server = Served(_server.listen(listener), log, keys[0] if keys else None), http_server(app)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield served
+        finally:
+            served.http.close()
+            server.should_exit = True
+            thread.join(60)
+            assert not thread.is_alive(), "a request never ended"
+
+
+def events(response):
+    """The JSON of a stream's events, and last `[DONE]` if it has that."""
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    data = [line.removeprefix("data: ") for line in response.text.split("\n") if line.startswith("data: ")]
+    return [each if each == "[DONE]" else json.loads(each) for each in data]
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
