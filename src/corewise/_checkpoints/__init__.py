@@ -1,11 +1,12 @@
 """Published models, from the hub or a folder, as named arrays and one normalised config."""
 
+from corewise._checkpoints.arrays import TensorInfo
 from corewise._checkpoints.checkpoint import Checkpoint, open_checkpoint
 from corewise._checkpoints.config import Config
 from corewise._checkpoints.generation import GenerationConfig
 from corewise._checkpoints.quantized import Factor, Quantized, Scheme, Storage
 from corewise._checkpoints.rope import Rope
-from corewise._checkpoints.safetensors import Header, TensorInfo, read_header
+from corewise._checkpoints.safetensors import Header, read_header
 from corewise._checkpoints.tensors import Tensors
 
 __all__ = [

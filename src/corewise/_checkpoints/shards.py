@@ -1,21 +1,24 @@
-"""Plain arrays by name, from one file or from shards."""
+"""Plain arrays by name, from safetensors or PyTorch files: one, or shards."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from corewise._checkpoints.arrays import TensorInfo, extent
 from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.pytorch import read_state_dict
 from corewise._checkpoints.quantized import Storage
-from corewise._checkpoints.safetensors import TensorInfo, read_header
+from corewise._checkpoints.safetensors import read_header
 from corewise._checkpoints.tensors import StampedFile, Tensors, consecutive
 from corewise._errors import CorewiseError
 from corewise._files import read_json
 
 _FLOATS = {"F32": Storage("F32"), "F16": Storage("F16"), "BF16": Storage("BF16")}
-_SHARD_NAME = re.compile(r"\w[\w.+ -]{0,200}\.safetensors")  # no separator or drive: it stays in the folder
+FILE_NAME = re.compile(r"\w[\w.+ -]{0,200}")  # no separator or drive: it stays in the folder
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -23,10 +26,11 @@ def read_index(path: Path) -> dict[str, str]:
     index = Fields(read_json(path, unique_keys=True), str(path))
     if not (shards := index.table("weight_map")):
         raise index.invalid("weight_map", "a table from tensor names to files")
+    suffix = Path(path.name.removesuffix(".index.json")).suffix
     for shard in shards.values():
-        if not isinstance(shard, str) or not _SHARD_NAME.fullmatch(shard):
+        if not isinstance(shard, str) or not FILE_NAME.fullmatch(shard) or not shard.endswith(suffix):
             raise CorewiseError(
-                f"{path} names the shard {quote(shard)}, but shards must be .safetensors files beside it."
+                f"{path} names the shard {quote(shard)}, but shards must be {suffix} files beside it."
             )
     return shards
 
@@ -37,7 +41,7 @@ class Shards(Tensors):
         self._files: dict[str, StampedFile] = {}
         super().__init__(model, self._infos)
         for file in [StampedFile(path) for path in paths]:
-            for name, info in read_header(file.path).tensors.items():
+            for name, info in _list_tensors(file.path).items():
                 if other := self._files.get(name):
                     raise self.inconsistent(f"{quote(name)} is in {other.path.name} and {file.path.name}")
                 self._infos[name], self._files[name] = info, file
@@ -58,10 +62,40 @@ class Shards(Tensors):
         return _FLOATS[code]
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        info, file = self[name], self._files[name]
+        if not info.shape:
+            return file.read(info.offset, (), info.dtype)
+        span = consecutive(rows, info.shape[0])
+        shape = (len(span), *info.shape[1:])
+        if info.strides is None:
+            return file.read(
+                info.offset + span.start * info.nbytes // (info.shape[0] or 1), shape, info.dtype
+            )
+        strides = [stride * info.dtype.itemsize for stride in info.strides]
+        items = file.read(info.offset + span.start * strides[0], [extent(shape, info.strides)], info.dtype)
+        bits = items.view(f"u{items.itemsize}")  # `as_strided` knows only NumPy's own types
+        return as_strided(bits, shape, strides).copy().view(info.dtype)
+
+    def require(self, name: str, codes: Sequence[str], shape: Sequence[int | None]) -> tuple[int, ...]:
+        """The shape of a tensor that must be of such a type and shape. None stands for any length but 0."""
+        if name not in self:
+            raise self.inconsistent(f"it lacks the tensor {quote(name)}")
         info = self[name]
-        shape, offset = info.shape, info.offset
-        if shape:
-            span = consecutive(rows, shape[0])
-            offset += span.start * info.nbytes // max(shape[0], 1)
-            shape = (len(span), *shape[1:])
-        return self._files[name].read(offset, shape, info.dtype)
+        fits = len(info.shape) == len(shape) and all(
+            length and wanted in (None, length) for length, wanted in zip(info.shape, shape, strict=True)
+        )
+        if info.code not in codes or not fits:
+            lengths = ", ".join(str(length or "any") for length in shape)
+            raise self.inconsistent(
+                f"{quote(name)} is {info.code} {list(info.shape)}, not {' or '.join(codes)} [{lengths}]"
+            )
+        return info.shape
+
+    def not_finite(self, name: str) -> CorewiseError:
+        return CorewiseError(
+            f"{self.model} is damaged: {quote(name)} holds NaN or infinite values. Fetch it again."
+        )
+
+
+def _list_tensors(path: Path) -> dict[str, TensorInfo]:
+    return read_state_dict(path) if path.suffix == ".bin" else read_header(path).tensors

@@ -1,23 +1,27 @@
 """Finds the weights of a model in the transformers format, and how they are quantized, before any download.
 
-    files = WeightFiles(name, source, config)  # fetches small files only; refuses what cannot run
-    files.is_quantized                         # whether `auto` should keep the stored formats
-    files.identify()                           # for the fingerprint, beside the config
-    source.fetch(files.names)
-    tensors = files.open()
+files = WeightFiles(name, source, config)  # fetches small files only; refuses what cannot run
+files.is_quantized                         # whether `auto` should keep the stored formats
+files.identify()                           # for the fingerprint, beside the config
+source.fetch(files.names)
+tensors = files.open()
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from corewise._checkpoints.fields import Fields
-from corewise._checkpoints.shards import Shards, read_index
+from corewise._checkpoints.packed import PackedTensors
+from corewise._checkpoints.quantization import Quantization, declared_quantization, parse_quantization
+from corewise._checkpoints.shards import FILE_NAME, Shards, read_index
 from corewise._checkpoints.tensors import Tensors
 from corewise._errors import CorewiseError
+from corewise._files import is_file, read_json
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+_INDEX = ".index.json"
+_SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and AutoAWQ's
 
 
 class Source(Protocol):
@@ -32,27 +36,58 @@ class WeightFiles:
     def __init__(self, model: str, source: Source, config: Fields) -> None:
         """`config` is the whole of config.json."""
         self._model, self._source = model, source
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if config.get(key):
-                raise config.unsupported(key, "this quantization")
-        self.is_quantized = False
-        self._index = self._find()
-        self.names = sorted(set(self._index.values())) if self._index else [_WEIGHTS]
+        self._has_conv1d = config.get("model_type") == "gpt2"
+        self._quantization = declared_quantization(config)
+        entry = self._first_of(_USUAL_NAMES)
+        if entry is None or self._quantization is None:
+            # A model that another client has cached must open with no request, so only the cache is asked.
+            settings = self._read_settings(is_cached=entry is not None and is_file(source.folder / entry))
+            if settings is not None:
+                self._quantization = self._quantization or parse_quantization(settings)
+            if self._quantization:
+                entry = entry or self._first_of(_autogptq_names(self._quantization, settings))
+        if entry is None:
+            raise CorewiseError(f"{model} has neither {' nor '.join(_USUAL_NAMES)}. Fetch its weights.")
+        self._index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
+        self.names = sorted(set(self._index.values())) if self._index else [entry]
+        self.is_quantized = self._quantization is not None
 
     def identify(self) -> str:
-        """Text that changes whenever the weights can have changed."""
-        return self._source.identify(self.names)
+        """Text that changes whenever the weights can have changed, or what they mean."""
+        return f"{self._source.identify(self.names)} {self._quantization}"
 
     def open(self) -> Tensors:
         """Reads and checks the headers, once `names` have been fetched."""
-        return Shards(self._model, [self._source.folder / name for name in self.names], self._index)
+        shards = Shards(self._model, [self._source.folder / name for name in self.names], self._index)
+        if self._quantization:
+            return PackedTensors(shards, self._quantization, has_conv1d=self._has_conv1d)
+        if any(name.endswith(".qweight") for name in shards):
+            raise CorewiseError(
+                f"{self._model} has quantized weights, but neither a quantization_config in its config.json "
+                f"nor a {' or '.join(_SETTINGS_FILES)} that says how. Fetch all of its files."
+            )
+        return shards
 
-    def _find(self) -> dict[str, str] | None:
-        if self._source.has(_WEIGHTS):
-            return None
-        if self._source.has(_INDEX):
-            self._source.fetch([_INDEX])
-            return read_index(self._source.folder / _INDEX)
-        if self._source.has("pytorch_model.bin"):
-            raise CorewiseError(f"{self._model} has its weights only as pytorch_model.bin.")
-        raise CorewiseError(f"{self._model} has neither {_WEIGHTS} nor {_INDEX}. Fetch its weights.")
+    def _first_of(self, names: Iterable[str]) -> str | None:
+        """A single file wins over an index of shards, as in transformers."""
+        candidates = (name + suffix for name in names for suffix in ("", _INDEX))
+        return next(filter(self._source.has, candidates), None)
+
+    def _read_settings(self, *, is_cached: bool) -> Fields | None:
+        for name in _SETTINGS_FILES:
+            if is_file(self._source.folder / name) if is_cached else self._source.has(name):
+                return Fields(read_json(self._fetched(name)), f"{self._model.rstrip('/')}/{name}")
+        return None
+
+    def _fetched(self, name: str) -> Path:
+        self._source.fetch([name])
+        return self._source.folder / name
+
+
+def _autogptq_names(quantization: Quantization, settings: Fields | None) -> Iterator[str]:
+    stems = [f"gptq_model-{quantization.bits}bit{end}" for end in (f"-{quantization.group_size}g", "")]
+    if settings is not None and (stem := settings.text("model_file_base_name", "")):
+        if not FILE_NAME.fullmatch(stem):
+            raise settings.invalid("model_file_base_name", "the name of a file beside it")
+        stems.insert(0, stem)
+    return (stem + suffix for suffix in (".safetensors", ".bin") for stem in stems)

@@ -1,0 +1,108 @@
+"""Tiny GPTQ and AWQ checkpoints, each with a float32 twin of exactly equal weights.
+
+The packers work a code at a time on Python's integers, and share nothing with corewise's readers.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from support.models import write_model
+
+AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+def pack_rows(codes, bits):
+    """Each row as one long little-endian number, cut into 32-bit words."""
+    numbers = [sum(code << bits * place for place, code in enumerate(row)) for row in codes.tolist()]
+    data = b"".join(number.to_bytes(codes.shape[1] * bits // 8, "little") for number in numbers)
+    return np.frombuffer(data, "<i4").reshape(len(codes), -1)
+
+
+def quantize(weight, groups, bits, symmetric):
+    """Rounds `[outputs, inputs]` to nearest: codes, then zero points and scales as `[outputs, groups]`."""
+    top = 2**bits - 1
+    members = [weight[:, groups == group] for group in range(groups.max() + 1)]
+    low = np.stack([np.minimum(member.min(axis=1), 0) for member in members], axis=1)
+    high = np.stack([np.maximum(member.max(axis=1), 0) for member in members], axis=1)
+    if symmetric:
+        high = np.maximum(high, -low)
+        low = -high
+    scales = np.maximum((high - low) / top, 1e-4).astype(np.float16)
+    zeros = np.full(scales.shape, (top + 1) // 2) if symmetric else np.rint(-low / scales).astype(int)
+    zeros = zeros.clip(1, top)  # the first GPTQ format has no sure way to say 0
+    codes = (np.rint(weight / scales[:, groups]).astype(int) + zeros[:, groups]).clip(0, top)
+    return codes, zeros, scales
+
+
+def pack_module(method, bits, codes, zeros, scales, groups):
+    """A module's tensors, by the last part of their names."""
+    if method == "awq":
+        outputs = np.arange(len(codes)).reshape(-1, 8)[:, AWQ_ORDER].ravel()
+        parts = {"qweight": pack_rows(codes[outputs].T, 4), "qzeros": pack_rows(zeros[outputs].T, 4)}
+    else:
+        parts = {
+            "qweight": pack_rows(codes, bits).T,
+            "qzeros": pack_rows(zeros.T - (method == "gptq"), bits),
+            "g_idx": groups.astype(np.int32),
+        }
+    return {part: np.ascontiguousarray(array) for part, array in (parts | {"scales": scales.T}).items()}
+
+
+def quantization_config(method, bits, group_size, symmetric, act_order):
+    config = {"bits": bits, "group_size": group_size}
+    if method == "awq":
+        return config | {"quant_method": "awq", "version": "gemm", "zero_point": True}
+    return config | {
+        "quant_method": "gptq",
+        "checkpoint_format": method,
+        "sym": symmetric,
+        "desc_act": act_order,
+    }
+
+
+def write_quantized(
+    folder,
+    method="gptq",
+    *,
+    bits=4,
+    group_size=32,
+    symmetric=False,
+    act_order=False,
+    blank_biases=False,
+    chooses=lambda module: module.endswith("_proj"),
+    **changes,
+):
+    """Returns two folders under `folder`: the quantized model, and its twin.
+
+    `method` is gptq, gptq_v2 or awq. `chooses` picks the modules to quantize. `changes` go to `write_model`.
+    """
+    assert method != "awq" or (bits == 4 and not act_order)
+    folders = [write_model(Path(folder) / name, **changes) for name in ("quantized", "twin")]
+    packed, twin = (load_file(folder / "model.safetensors") for folder in folders)
+    for name in [name for name in twin if name.endswith(".weight") and chooses(name[: -len(".weight")])]:
+        module, weight = name.removesuffix(".weight"), packed.pop(name).astype(np.float64)
+        groups = np.arange(weight.shape[1]) // (weight.shape[1] if group_size == -1 else group_size)
+        if act_order:
+            groups = np.random.RandomState(_input_seed(module)).permutation(groups)
+        codes, zeros, scales = quantize(weight, groups, bits, symmetric)
+        twin[name] = np.ascontiguousarray((codes - zeros[:, groups]) * scales[:, groups], np.float32)
+        parts = pack_module(method, bits, codes, zeros, scales, groups)
+        packed |= {f"{module}.{part}": array for part, array in parts.items()}
+        if blank_biases:
+            packed.setdefault(f"{module}.bias", np.zeros(len(weight), np.float16))
+    for folder, tensors in zip(folders, (packed, twin), strict=True):
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((folders[0] / "config.json").read_text())
+    config["quantization_config"] = quantization_config(method, bits, group_size, symmetric, act_order)
+    (folders[0] / "config.json").write_text(json.dumps(config))
+    return tuple(folders)
+
+
+def _input_seed(module):
+    """Act-order sorts by the inputs' sizes, so modules that share their inputs share their order."""
+    for other, first in (("k_proj", "q_proj"), ("v_proj", "q_proj"), ("up_proj", "gate_proj")):
+        module = module.replace(other, first)
+    return list(module.encode())
