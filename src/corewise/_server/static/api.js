@@ -1,0 +1,52 @@
+// The server's routes. Every URL is relative, so the page also works under a proxy's prefix.
+
+export class ApiError extends Error {
+  constructor(message, status = null) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export async function modelName(key, signal) {
+  const response = await request("v1/models", key, { signal });
+  return (await response.json()).data[0].id;
+}
+
+/** Yields a chat completion's chunks. A stream that ends early is an error, not a short answer. */
+export async function* streamChat(fields, key, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
+  const response = await request("v1/chat/completions", key, { method: "POST", body, signal });
+  for await (const line of lines(response.body)) {
+    if (!line.startsWith("data:")) continue;
+    const data = line.slice("data:".length).trim();
+    if (data === "[DONE]") return;
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new ApiError(chunk.error.message);
+    yield chunk;
+  }
+  throw new ApiError("The connection was lost before the answer ended.");
+}
+
+async function request(url, key, options) {
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(url, { ...options, headers }).catch(() => {
+    throw new ApiError("The server cannot be reached. Check that it is running, and send again.");
+  });
+  if (response.ok) return response;
+  const refusal = await response.json().catch(() => null); // a proxy's errors are not JSON
+  const fallback = `The server answered ${response.status} ${response.statusText}`.trim() + ".";
+  throw new ApiError(refusal?.error?.message ?? fallback, response.status);
+}
+
+/** Whole lines, until the stream ends or breaks. */
+async function* lines(stream) {
+  const reader = stream.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  while (true) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const whole = (unfinished + value).split("\n");
+    unfinished = whole.pop();
+    yield* whole;
+  }
+}
