@@ -17,6 +17,7 @@ from huggingface_hub import constants
 
 from corewise import CorewiseError
 from corewise._checkpoints import open_checkpoint
+from support.gguf_files import write_gguf
 
 NAME = "owner/tiny"
 SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"}
@@ -31,7 +32,8 @@ class Hub(ThreadingHTTPServer):
 
     def publish(self, folder, ref="main"):
         commit = f"{len(self.commits) + 1:040x}"
-        self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.commits[commit] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
         self.refs[ref] = commit
         return commit
 
@@ -121,6 +123,18 @@ def test_shards(hub, sharded):
     hub.requests.clear()
     load().tensors()
     assert hub.requests == []
+
+
+def test_older_tokenizer_files_come_only_in_place_of_tokenizer_json(hub, model):
+    older = {"tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"}
+    for name in older:
+        (model / name).write_text(name)
+    hub.publish(model)
+    load()
+    assert not older & set(hub.downloads)
+    (model / "tokenizer.json").unlink()
+    load(revision=hub.publish(model))
+    assert older <= set(hub.downloads)
 
 
 def test_an_unsupported_model_costs_only_its_config(hub):
@@ -267,3 +281,58 @@ def test_a_failed_download_can_be_tried_again(hub, monkeypatch, error, message):
         with pytest.raises(CorewiseError, match=message):
             checkpoint.tensors()
     assert len(checkpoint.tensors()) == 2
+
+
+@pytest.fixture
+def ggufs(hub, tmp_path):
+    folder = tmp_path / "ggufs"
+    (folder / "Q8_0").mkdir(parents=True)
+    write_gguf(folder / "tiny-Q4_0.gguf", "Q4_0")
+    write_gguf(folder / "Q8_0/tiny-Q8_0.gguf", "Q8_0", tensors_per_part=12)
+    hub.publish(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("choice", "files"),
+    [
+        ("tiny-Q4_0.gguf", ["tiny-Q4_0.gguf"]),
+        ("q8_0", ["Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_only_the_chosen_gguf_is_fetched_and_only_once(hub, ggufs, choice, files):
+    first = load(f"{NAME}:{choice}")
+    assert hub.downloads == files
+    assert first.location == first.folder / files[0]
+    assert first.tensors().read("model.norm.weight").shape == (256,)
+    hub.requests.clear()
+    assert load(f"{NAME}:{choice}").fingerprint == first.fingerprint
+    assert hub.requests == []
+
+
+def test_ggufs_differ_by_file_and_by_revision(hub, ggufs):
+    write_gguf(ggufs / "tiny-Q4_0.gguf", "Q4_0", num_hidden_layers=1)
+    hub.publish(ggufs, "v2")
+    models = [load(f"{NAME}:Q4_0"), load(f"{NAME}:Q8_0"), load(f"{NAME}:Q4_0", "v2")]
+    assert [model.config.num_layers for model in models] == [2, 2, 1]
+    assert len({model.fingerprint for model in models}) == 3
+
+
+@pytest.mark.parametrize("name", [NAME, f"{NAME}:Q5_K_M", f"{NAME}:../../tiny.gguf"])
+def test_with_no_valid_choice_the_ggufs_are_listed(hub, ggufs, name):
+    with pytest.raises(
+        CorewiseError, match=r'FILE: "Q8_0/tiny-Q8_0-00001-of-00002.gguf", "tiny-Q4_0.gguf"\.$'
+    ):
+        load(name)
+    assert hub.downloads == []
+
+
+def test_a_choice_in_a_repository_without_ggufs(hub):
+    with pytest.raises(CorewiseError, match="has no GGUF files"):
+        load(f"{NAME}:Q4_0")
+
+
+def test_a_damaged_gguf_says_how_to_discard_it(hub, ggufs):
+    os.truncate(load(f"{NAME}:Q4_0").location, 20_000)
+    with pytest.raises(CorewiseError, match=r"truncated.*`hf cache rm model/owner/tiny`"):
+        load(f"{NAME}:Q4_0")

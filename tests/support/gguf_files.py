@@ -44,7 +44,18 @@ def random_quantized(kind, shape, rng, std=0.05):
     return BLOCKS[kind].decode(random_blocks(kind, shape, rng, std))
 
 
-def write_gguf(path, kind="F32", *, kinds=None, twin=None, seed=0, metadata=None, edit=None, **changes):
+def write_gguf(
+    path,
+    kind="F32",
+    *,
+    kinds=None,
+    twin=None,
+    seed=0,
+    metadata=None,
+    edit=None,
+    tensors_per_part=0,
+    **changes,
+):
     """A tiny Llama with a tokenizer and a template, whose matrices are all of the type `kind`.
 
     `kinds` gives other types by stem, such as `{"attn_v": "Q6_K"}`. The folder `twin` gets the same values as
@@ -71,7 +82,8 @@ def write_gguf(path, kind="F32", *, kinds=None, twin=None, seed=0, metadata=None
         write_model(twin, edit=lambda stored: stored.update(meant), **changes)
     if edit:
         edit(tensors)
-    return write_file(path, "llama", settings_of(config) | _text_metadata() | (metadata or {}), tensors)
+    metadata = settings_of(config) | _text_metadata() | (metadata or {})
+    return write_file(path, "llama", metadata, tensors, tensors_per_part=tensors_per_part)
 
 
 def in_pairs(rows, heads):
