@@ -127,7 +127,7 @@ def test_messages_reach_the_template_in_one_form():
         (["Hello"], r"messages\[0\] must be an object"),
         ([{"content": "a"}], "has the role None"),
         ([*HELLO, {"role": "usr", "content": "a"}], r"messages\[1\] has the role 'usr'"),
-        ([{"role": "assistant", "content": None}], "content must be .* but is missing"),
+        ([{"role": "user", "content": None}], "content must be .* but is missing"),
         ([{"role": "user", "content": 3}], "but is int"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\] is not a text part"),
         ([{"role": "user", "content": "a", "name": object()}], "only JSON values"),

@@ -1,5 +1,6 @@
 """Constrained output: which tokens may come next under a JSON Schema, a regex or a list of choices."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARACTERS = 100_000
 
 # Room for indented JSON, but not for a small model that pads for ever.
-_JSON_WHITESPACE = r" |\n[ \t]{0,20}"
+JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 
 
 class Grammar:
@@ -40,14 +41,31 @@ class Grammar:
         choice: Sequence[str] | None = None,
     ) -> Self:
         """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
+        source = constraint_source(json_schema=json_schema, regex=regex, choice=choice)
+        kind = "choice" if choice is not None else "regex" if regex is not None else "json_schema"
+        return cls._build(tokenizer, source, kind, vocab_size, eos_token_ids)
+
+    @classmethod
+    def compose(
+        cls,
+        tokenizer: Tokenizer,
+        rules: str,
+        parts: Mapping[str, str],
+        *,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+    ) -> Self:
+        """`rules` are Lark, in which `@name` stands for one of `parts`, each from `constraint_source`."""
+        named = [json.loads(source)["grammars"][0] | {"name": name} for name, source in parts.items()]
+        source = json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
+        return cls._build(tokenizer, source, "the grammar of the reply", vocab_size, eos_token_ids)
+
+    @classmethod
+    def _build(
+        cls, tokenizer: Tokenizer, source: str, kind: str, vocab_size: int, eos_token_ids: Collection[int]
+    ) -> Self:
         from llguidance import LLMatcher, LLParserLimits
 
-        given = {"json_schema": json_schema, "regex": regex, "choice": choice}
-        given = {kind: value for kind, value in given.items() if value is not None}
-        if len(given) != 1:
-            raise CorewiseError("Give exactly one of json_schema, regex and choice.")
-        [(kind, value)] = given.items()
-        source = _source(kind, value)
         trie = token_trie(tokenizer, vocab_size, frozenset(eos_token_ids))
         start = LLMatcher(trie.native, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if problem := start.get_error() or "; ".join(start.get_grammar_warnings()):
@@ -139,15 +157,19 @@ class Matcher:
             )
 
 
-def _source(kind: str, value: object) -> str:
-    """A constraint in llguidance's own notation."""
+def constraint_source(**constraint: object) -> str:
+    """A `json_schema`, `regex` or `choice` in llguidance's own notation."""
     from llguidance import LLMatcher
 
+    given = [(kind, value) for kind, value in constraint.items() if value is not None]
+    if len(given) != 1:
+        raise CorewiseError("Give exactly one of json_schema, regex and choice.")
+    [(kind, value)] = given
     if kind == "json_schema":
         schema = enforceable_schema(_bounded(kind, schema_text(value)))
         try:
             return LLMatcher.grammar_from_json_schema(
-                schema, overrides={"whitespace_pattern": _JSON_WHITESPACE}
+                schema, overrides={"whitespace_pattern": JSON_WHITESPACE}
             )
         except ValueError as error:
             raise CorewiseError(f"Cannot compile json_schema: {_one_line(str(error))}. Correct it.") from None

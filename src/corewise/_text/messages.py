@@ -43,7 +43,8 @@ def _clean_message(message: object, where: str) -> dict[str, Any]:
         if role != "assistant":
             raise CorewiseError(f"{where} has tool_calls, which only the assistant can make.")
         cleaned["tool_calls"] = _decode_calls(calls, f"{where}.tool_calls")
-        content = "" if content is None else content
+    if content is None and role == "assistant":  # it only made calls, or only reasoned
+        content = ""
     return cleaned | {"content": _text(content, f"{where}.content")}
 
 

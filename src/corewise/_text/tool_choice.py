@@ -1,0 +1,112 @@
+"""Checks `tools` and `tool_choice`, in the shapes of OpenAI's chat and responses APIs."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from corewise import _checks as check
+from corewise._errors import CorewiseError
+from corewise._text.messages import clean_tools
+from corewise._text.tokenizer import check_unicode
+
+MAX_TOOLS = 128
+MAX_TOOLS_CHARACTERS = 250_000
+MAX_NAME_CHARACTERS = 128
+
+_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_CHARACTERS}}}")
+_CHOICES = 'none, auto, required or {"type": "function", "function": {"name": "..."}}'
+# With any of these, a schema may want members that its `properties` do not list.
+_OPEN_ENDED = {
+    "additionalProperties",
+    "patternProperties",
+    "minProperties",
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    function: dict[str, Any]
+    """The caller's description, which the model is shown."""
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """What the arguments must fit. A function takes no others than those that it lists."""
+        schema: dict[str, Any] = (self.function.get("parameters") or {"properties": {}}) | {"type": "object"}
+        listed, required = schema.get("properties"), schema.get("required", [])
+        if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _OPEN_ENDED:
+            return schema
+        complete = all(isinstance(name, str) and name in listed for name in required)
+        return schema | {"additionalProperties": False} if complete else schema
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    shown: Sequence[Tool] = ()
+    allowed: Sequence[Tool] = ()
+    required: bool = False
+    parallel: bool = True
+
+
+def check_tools(tools: object, tool_choice: object = None, parallel_tool_calls: object = None) -> ToolChoice:
+    """With the choice `none` the model is shown no tools, since it would try to call them in plain text."""
+    checked = _tools(tools)
+    parallel = parallel_tool_calls is None or check.flag("parallel_tool_calls", parallel_tool_calls)
+    match tool_choice:
+        case "none":
+            return ToolChoice()
+        case None | "auto":
+            return ToolChoice(checked, checked, parallel=parallel)
+        case "required":
+            if not checked:
+                raise CorewiseError("tool_choice is required, but there are no tools. Give at least one.")
+            return ToolChoice(checked, checked, required=True, parallel=parallel)
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            named = [tool for tool in checked if tool.name == name]
+            if not named:
+                raise CorewiseError(f"tool_choice names {name!r:.140}, which is not in tools. Add it there.")
+            return ToolChoice(checked, named, required=True, parallel=False)
+    raise check.refusal("tool_choice", tool_choice, _CHOICES)
+
+
+def _tools(tools: object) -> list[Tool]:
+    if isinstance(tools, list | tuple) and len(tools) > MAX_TOOLS:
+        raise CorewiseError(f"There are {len(tools):,} tools, over the limit of {MAX_TOOLS}. Give fewer.")
+    cleaned = clean_tools(tools) or []
+    text = json.dumps(cleaned, ensure_ascii=False)
+    if len(text) > MAX_TOOLS_CHARACTERS:
+        raise CorewiseError(
+            f"tools has {len(text):,} characters, over the limit of {MAX_TOOLS_CHARACTERS:,}. Shorten it."
+        )
+    check_unicode(text, "tools")
+    checked = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(cleaned)]
+    for name, count in Counter(tool.name for tool in checked).items():
+        if count > 1:
+            raise CorewiseError(f"{count} tools are named {name}. Give each a name of its own.")
+    return checked
+
+
+def _tool(tool: Mapping[str, Any], where: str) -> Tool:
+    if tool.get("type", "function") != "function":
+        raise check.refusal(f"{where}.type", tool["type"], "function")
+    given = tool.get("function", tool)
+    if not isinstance(given, dict):
+        raise check.refusal(f"{where}.function", given, "an object")
+    function = {key: value for key, value in given.items() if value is not None and key != "type"}
+    name, parameters = function.get("name"), function.get("parameters", {})
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        wanted = f"1 to {MAX_NAME_CHARACTERS} letters, digits and marks from _-.:/"
+        raise check.refusal(f"The name of {where}", name, wanted)
+    if not isinstance(function.get("description", ""), str):
+        raise check.refusal(f"The description of {where}", function["description"], "a string")
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise check.refusal(f"The parameters of {where}", parameters, "a JSON Schema of type object")
+    check.flag(f"strict in {where}", function.get("strict", True))
+    return Tool(name, function)

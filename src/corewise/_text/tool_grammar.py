@@ -1,0 +1,75 @@
+"""The grammar of a whole reply: reasoning, then an answer or calls whose arguments fit their schemas.
+
+It is Lark, in llguidance's dialect. A `lazy` rule ends at its first match and wins over any other that is
+under way, which is how a marker takes over from free text.
+"""
+
+import json
+import re
+
+from corewise._text.grammar import JSON_WHITESPACE
+from corewise._text.tool_formats import SPACES, CallFormat, Outline, bare_heads
+
+_ANY = "(?s:.*)"
+
+
+def reply_rules(outline: Outline, *, exact_gap: bool = False) -> str:
+    """Refers to `@arguments_N` for the Nth tool of the outline, and to `@answer` if that is constrained.
+
+    `exact_gap` is for answers that may begin with a newline, which must not pass for the gap after reasoning.
+    """
+    free = not (outline.required or outline.constrained)
+    rules = {"body": "@answer" if outline.constrained else _regex(_ANY)}
+    if outline.names:
+        rules |= _call_rules(outline, free)
+        rules["body"] = "calls" if outline.required else f"calls | {rules['body']}"
+    rules["start"] = "body"
+    if outline.think:
+        rules["think_open[lazy]"] = _regex(SPACES * free + re.escape(outline.think.open))
+        rules["think_rest[lazy]"] = _regex(_ANY + re.escape(outline.think.close))
+        gap = "" if free else _regex(r"\n\n" if exact_gap else r"\n{0,2}")
+        think = f"think_rest {gap}" if outline.thinking else f"(think_open think_rest {gap})?"
+        rules["start"] = f"{think} body"
+    return "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+
+
+def _call_rules(outline: Outline, free: bool) -> dict[str, str]:
+    form = outline.format
+    arguments = [f'" "? @arguments_{index}' for index in range(len(outline.names))]
+    namings = [form.naming([name]) for name in outline.names]
+    rules = {
+        "trigger[lazy]": _regex(_ANY * free + re.escape(form.trigger)),
+        "call": " | ".join(
+            f"{_regex(naming)} {rest}" for naming, rest in zip(namings, arguments, strict=True)
+        ),
+    }
+    first = f"trigger {_regex(form.before_name)} call"
+    if form.bare and outline.constrained:
+        # The lexer never goes back, so a head must be cut into the same tokens as a JSON answer like it.
+        gap = f" {_regex(JSON_WHITESPACE)}? "
+        rules["last_key[lazy]"] = _literal(bare_heads("")[0][-1])
+        for name, rest in zip(outline.names, arguments, strict=True):
+            for *tokens, _ in bare_heads(name):
+                first += f" | {gap.join([*map(_literal, tokens), 'last_key', _literal(':')])} {rest}"
+    elif form.bare:
+        for index, naming in enumerate(namings):
+            rules[f"bare_{index}[lazy]"] = _regex(SPACES * free + form.before_name + naming)
+            first += f" | bare_{index} {arguments[index]}"
+    link = _link(form) if outline.parallel else None
+    more = "" if link is None else f"({_regex(link)} call)*"
+    return rules | {"calls": f"({first}) {more} {_regex(form.tail)}"}
+
+
+def _link(form: CallFormat) -> str | None:
+    """What leads from one call's arguments to the next call's name."""
+    if form.separator is None:
+        return form.link
+    return form.tail + form.separator + re.escape(form.trigger) + form.before_name
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _regex(pattern: str) -> str:
+    return "/" + pattern.replace("/", r"\/") + "/" if pattern else ""

@@ -1,0 +1,157 @@
+"""A chat turn with tool calls and reasoning: its prompt, its grammar, and the reading of its reply.
+
+    dialect = Dialect(template, tokenizer, vocab_size=vocab_size, eos_token_ids=end_tokens)   # one a model
+
+    turn = dialect.turn(messages, tools, tool_choice="auto", constraint={"json_schema": schema})
+    job = Job(prompt=turn.prompt, grammar=turn.grammar, ...)
+
+    text, parser = turn.text_stream(stop), turn.parser()                                      # one a sample
+    deltas = parser.push(piece.text)                  # for each piece of `text`
+    deltas += parser.flush()                          # after the last
+    finish_reason = parser.finish_reason(piece.finish_reason)
+
+A server sends each `Delta` on, or joins them all with `Reply.of(deltas)`. Every chat goes this way, with
+tools or without, since any may start with reasoning. Faults of the request are raised by `turn`.
+"""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from corewise._errors import CorewiseError
+from corewise._text.grammar import Grammar, constraint_source
+from corewise._text.messages import clean_messages
+from corewise._text.stream import TextStream
+from corewise._text.template import ChatTemplate
+from corewise._text.tokenizer import Tokenizer
+from corewise._text.tool_choice import Tool, ToolChoice, check_tools
+from corewise._text.tool_formats import THINK_TAGS, Outline, ThinkTags
+from corewise._text.tool_grammar import reply_rules
+from corewise._text.tool_parser import ReplyParser
+from corewise._text.tool_prompt import ToolPrompter
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request's prompt and grammar, which its samples share."""
+
+    prompt: list[int]
+    grammar: Grammar | None
+    outline: Outline
+    tokenizer: Tokenizer
+    """The model's, but with the reply's markers as text even where they are special tokens."""
+    stop: tuple[str, ...]
+    """Stop strings that the template implies."""
+
+    def text_stream(self, stop: Sequence[str] = ()) -> TextStream:
+        return TextStream(self.tokenizer, (*stop, *self.stop))
+
+    def parser(self) -> ReplyParser:
+        return ReplyParser(self.outline)
+
+
+class Dialect:
+    """How one model reasons and calls tools. It finds out when first asked, and threads may share it."""
+
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, *, vocab_size: int, eos_token_ids: Collection[int]
+    ) -> None:
+        self._template, self._tokenizer = template, tokenizer
+        self._vocabulary: dict[str, Any] = {"vocab_size": vocab_size, "eos_token_ids": eos_token_ids}
+        self._prompter = ToolPrompter(template)
+        self._views: dict[frozenset[int], Tokenizer] = {frozenset(): tokenizer}
+
+    def turn(
+        self,
+        messages: object,
+        tools: object = None,
+        *,
+        tool_choice: object = None,
+        parallel_tool_calls: object = None,
+        constraint: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> Turn:
+        """`constraint` has `json_schema`, `regex` or `choice`, and binds only the answer.
+
+        `limit` is as for `Tokenizer.encode`: the caller still has the prompt's length to check.
+        """
+        choice = check_tools(tools, tool_choice, parallel_tool_calls)
+        chat, shown = self._prompter.arrange(clean_messages(messages), choice.shown)
+        prompt = self._template.encode(self._tokenizer, chat, tools=shown, limit=limit)
+        outline = self._outline(prompt, choice, constrained=bool(constraint))
+        tokenizer = self._showing(
+            [*(outline.think or ()), *(outline.format.markers if outline.names else ())]
+        )
+        grammar = None
+        if choice.allowed or constraint:
+            parts = {
+                f"arguments_{n}": self._arguments(tool, tokenizer) for n, tool in enumerate(choice.allowed)
+            }
+            if constraint:
+                parts["answer"] = self._checked(constraint, tokenizer)
+            rules = reply_rules(
+                outline, exact_gap=outline.constrained and "json_schema" not in (constraint or ())
+            )
+            grammar = Grammar.compose(tokenizer, rules, parts, **self._vocabulary)
+        return Turn(prompt, grammar, outline, tokenizer, self._template.stop)
+
+    def _outline(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> Outline:
+        think = self._think_tags
+        ending = b"".join(map(self._tokenizer.token_bytes, prompt[-32:])).decode(errors="replace").rstrip()
+        return Outline(
+            think=None if think and ending.endswith(think.close) else think,
+            thinking=think is not None and ending.endswith(think.open),
+            format=self._prompter.format if choice.allowed else Outline.format,
+            names=tuple(tool.name for tool in choice.allowed),
+            required=choice.required,
+            parallel=choice.parallel,
+            constrained=constrained and not choice.required,
+        )
+
+    @cached_property
+    def _think_tags(self) -> ThinkTags | None:
+        """A model reasons if it has a token for the tag, or its template writes or removes the tags."""
+        user = {"role": "user", "content": "Hi"}
+        for tags in THINK_TAGS:
+            if self._token(tags.close) is not None or tags.open in self._prompter.probe([user]):
+                return tags
+            answer = {"role": "assistant", "content": f"{tags.open}Hmm.{tags.close}Hello."}
+            prompt = self._prompter.probe([user, answer, user])
+            if "Hello." in prompt and "Hmm." not in prompt:
+                return tags
+        return None
+
+    def _token(self, text: str) -> int | None:
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return next((id for id in ids if self._tokenizer.token_bytes(id) == text.encode()), None)
+
+    def _showing(self, markers: Sequence[str]) -> Tokenizer:
+        """Streams hide special tokens and grammars forbid them, so both get a view in which these are not.
+
+        Views are kept, because each has an index of the vocabulary built for it.
+        """
+        special = self._tokenizer.special_token_ids
+        shown = special & set(map(self._token, markers))
+        if shown not in self._views:
+            view = copy.copy(self._tokenizer)
+            view.special_token_ids = special - shown
+            self._views.setdefault(shown, view)
+        return self._views[shown]
+
+    def _arguments(self, tool: Tool, tokenizer: Tokenizer) -> str:
+        try:
+            return self._checked({"json_schema": tool.schema}, tokenizer)
+        except CorewiseError as error:
+            if tool.function.get("strict") is False:
+                return constraint_source(json_schema={"type": "object"})
+            raise CorewiseError(
+                f"In the parameters of the tool {tool.name}: {error} "
+                "Or set the tool's strict to false, to take any JSON object as its arguments."
+            ) from None
+
+    def _checked(self, constraint: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+        """Compiles a part alone. Within the whole, a fault would have no name, or show only once reached."""
+        Grammar.compile(tokenizer, **self._vocabulary, **constraint)
+        return constraint_source(**constraint)

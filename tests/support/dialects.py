@@ -1,0 +1,56 @@
+"""Tiny models' templates and tokenizers, one for each way of writing tool calls."""
+
+import json
+from pathlib import Path
+
+from corewise._text import ChatTemplate, Dialect, Tokenizer
+from support.tokenizer import CHATML, write_sentencepiece_tokenizer, write_tokenizer
+
+VOCAB_SIZE = 330
+ENDS = {0, 2}
+
+
+def _template(calls: str, ending: str = "") -> str:
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
+        "{{ ' #' + m.tool_call_id if m.role == 'tool' }}"
+        "{% for c in m.tool_calls %}{% set f = c.function %}" + calls + "{% endfor %};{% endfor %}"
+        "assistant: " + ending
+    )
+
+
+_HERMES = "<tool_call>\n{{ f | tojson }}\n</tool_call>"
+_NINE = "{{ raise_exception('ids have nine characters') if c.id | length != 9 }}"
+_LISTED = (
+    "{{ '[TOOL_CALLS] [' if loop.first else ', ' }}{{ dict(f, id=c.id) | tojson }}{{ ']' if loop.last }}"
+)
+_LLAMA = "{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"
+
+# The template, and the tokens that are added to the vocabulary as special ones.
+MODELS = {
+    "plain": (CHATML, []),
+    "hermes": (_template(_HERMES), ["<tool_call>", "</tool_call>"]),
+    "thinker": (_template(_HERMES), ["<think>", "</think>"]),
+    "opened": (_template(_HERMES, "<think>\n\n"), []),
+    "closed": (_template(_HERMES, "<think>\n\n</think>\n\n"), ["<think>", "</think>"]),
+    "llama": (_template(_LLAMA), ["<|python_tag|>"]),
+    "mistral_list": (_template(_NINE + _LISTED), ["[TOOL_CALLS]"]),
+    "mistral_args": (
+        _template(_NINE + "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+        ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"],
+    ),
+}
+
+
+def write_dialect(folder: Path, model: str, template: str | None = None) -> tuple[Dialect, Tokenizer]:
+    source, markers = MODELS[model]
+    write = write_sentencepiece_tokenizer if model == "mistral_list" else write_tokenizer
+    write(folder, chat_template=template or source)
+    spec = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    first = len(spec["model"]["vocab"])
+    spec["added_tokens"] += [
+        spec["added_tokens"][0] | {"id": first + index, "content": text} for index, text in enumerate(markers)
+    ]
+    (folder / "tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
+    tokenizer = Tokenizer.load(folder)
+    return Dialect(ChatTemplate.load(folder), tokenizer, vocab_size=VOCAB_SIZE, eos_token_ids=ENDS), tokenizer

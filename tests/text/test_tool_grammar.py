@@ -1,0 +1,237 @@
+"""Replies pass through the mask, the text stream and the parser together, as they do in the engine."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+
+from corewise import CorewiseError
+from corewise._text import Reply
+from support.dialects import ENDS, MODELS, write_dialect
+
+HELLO = [{"role": "user", "content": "Hello"}]
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 14}, "days": {"$ref": "#/$defs/days"}},
+    "required": ["city"],
+    "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 7}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "get.météo", "parameters": WEATHER}},
+    {"type": "function", "function": {"name": "get"}},
+]
+ANSWER = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 14}},
+    "required": ["name"],
+    "additionalProperties": False,
+}
+OSLO = '{"city": "Oslo"}'
+HERMES_CALLS = (
+    f'<tool_call>\n{{"name": "get.météo", "arguments": {OSLO}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>'
+)
+BOTH = [("get.météo", OSLO), ("get", "{}")]
+
+
+@pytest.fixture(scope="module")
+def dialects(tmp_path_factory):
+    return {model: write_dialect(tmp_path_factory.mktemp(model), model)[0] for model in MODELS}
+
+
+def allowed(matcher):
+    return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
+
+
+def read(turn, tokens):
+    text, parser = turn.text_stream(), turn.parser()
+    deltas = [delta for token in tokens for delta in parser.push(text.push(token))]
+    return Reply.of(deltas + parser.push(text.flush()) + parser.flush()), parser.finish_reason("stop")
+
+
+def longest(turn, options, data):
+    """The token among `options` that covers the most of the start of `data`."""
+    spell = turn.tokenizer.token_bytes
+    fitting = [token for token in options if token not in ENDS and data.startswith(spell(token))]
+    return max(fitting, key=lambda token: len(spell(token)), default=None)
+
+
+def say(turn, text):
+    """The reply of a model that is set on `text`, or None if the grammar will not have it."""
+    matcher, data, tokens = turn.grammar.matcher(), text.encode(), []
+    while data:
+        if (token := longest(turn, allowed(matcher), data)) is None:
+            return None
+        matcher.advance(token)
+        tokens.append(token)
+        data = data[len(turn.tokenizer.token_bytes(token)) :]
+    if not set(allowed(matcher)) >= ENDS:
+        return None
+    reply, _ = read(turn, tokens)
+    return reply.reasoning, reply.content, [(call.name, call.arguments) for call in reply.calls]
+
+
+def walk(turn, rng):
+    """Random tokens, among which the model now and then tries to write a marker or the head of a call."""
+    wishes = [
+        *turn.outline.format.markers,
+        *(turn.outline.think or ()),
+        '{"name": "get", "parameters":',
+        '{"name": "a"}',
+        "\n",
+    ]
+    matcher, tokens, wish = turn.grammar.matcher(), [], b""
+    while True:
+        options = allowed(matcher)
+        if not wish and rng.random() < 0.4:
+            wish = rng.choice(wishes).encode()
+        if wish and (token := longest(turn, options, wish)) is not None:
+            wish = wish[len(turn.tokenizer.token_bytes(token)) :]
+        elif set(options) >= ENDS and rng.random() < 0.2:
+            return read(turn, tokens)
+        else:
+            wish, token = b"", rng.choice(options)
+        if token in ENDS:
+            return read(turn, tokens)
+        matcher.advance(token)
+        tokens.append(token)
+
+
+def assert_fits(call):
+    arguments = json.loads(call.arguments)
+    assert re.fullmatch("[A-Za-z0-9]{9}", call.id)
+    if call.name == "get":
+        assert arguments == {}
+    else:
+        assert call.name == "get.météo"
+        assert arguments.keys() <= {"city", "days"}
+        assert len(arguments["city"]) <= 14
+        assert arguments.get("days", 1) in range(1, 8)
+
+
+@pytest.mark.parametrize("model", ["hermes", "opened", "llama", "mistral_list", "mistral_args"])
+@pytest.mark.parametrize("choice", ["auto", "required", "one", "named", "with_schema"])
+def test_random_replies_fit(dialects, model, choice):
+    keywords = {
+        "auto": {},
+        "required": {"tool_choice": "required"},
+        "one": {"tool_choice": "required", "parallel_tool_calls": False},
+        "named": {"tool_choice": {"type": "function", "function": {"name": "get.météo"}}},
+        "with_schema": {"constraint": {"json_schema": ANSWER}},
+    }[choice]
+    turn, rng = dialects[model].turn(HELLO, TOOLS, **keywords), random.Random(0)
+    replies = [walk(turn, rng) for _ in range(40)]
+    for reply, finish_reason in replies:
+        for call in reply.calls:
+            assert_fits(call)
+        assert finish_reason == ("tool_calls" if reply.calls else "stop")
+        if choice == "with_schema" and not reply.calls:
+            assert list(json.loads(reply.content)) == ["name"]
+        elif choice != "auto":
+            assert (reply.content, bool(reply.calls)) == ("", True)
+    most = max(len(reply.calls) for reply, _ in replies)
+    assert most == 1 if choice in ("one", "named") or model == "llama" else most >= 1
+    assert any(not reply.calls for reply, _ in replies) == (choice in ("auto", "with_schema"))
+    if choice == "named":
+        assert {reply.calls[0].name for reply, _ in replies} == {"get.météo"}
+
+
+@pytest.mark.parametrize(
+    ("model", "text", "expected"),
+    [
+        ("plain", HERMES_CALLS, ("", "", BOTH)),
+        ("hermes", "Let me see.\n" + HERMES_CALLS, ("", "Let me see.", BOTH)),
+        ("hermes", " a <tool_cal <think> ", ("", " a <tool_cal <think> ", [])),
+        ("hermes", "", ("", "", [])),
+        ("hermes", "<tool_call>", None),
+        ("hermes", HERMES_CALLS.replace("city", "town"), None),
+        ("hermes", HERMES_CALLS.replace('"get"', '"put"'), None),
+        ("thinker", "<think>\nA <tool_call>?\n</think>\n\n" + HERMES_CALLS, ("A <tool_call>?", "", BOTH)),
+        ("thinker", "Hi", ("", "Hi", [])),
+        ("opened", "Hmm.\n</think>\n\nHi", ("Hmm.", "Hi", [])),
+        ("closed", "<think>Hi", ("", "<think>Hi", [])),
+        ("llama", f'{{"name": "get.météo", "parameters": {OSLO}}}', ("", "", BOTH[:1])),
+        ("llama", '<|python_tag|>{"type": "function", "name": "get", "parameters": {}}', ("", "", BOTH[1:])),
+        ("llama", '{\n    "name": "get",\n    "parameters": {}\n}', ("", "", BOTH[1:])),
+        ("llama", '{"name": "Bob", "age": 3}', ("", '{"name": "Bob", "age": 3}', [])),
+        ("llama", '\n\n\n{"name": "get", "parameters": {"a": 1}}', None),
+        (
+            "mistral_list",
+            f'[TOOL_CALLS] [{{"name": "get.météo", "arguments": {OSLO}, "id": "abcdefgh1"}}, '
+            '{"name": "get", "arguments": {}}]',
+            ("", "", BOTH),
+        ),
+        (
+            "mistral_args",
+            f"[THINK]Hmm[/THINK]So[TOOL_CALLS]get.météo[ARGS]{OSLO}[TOOL_CALLS]get[CALL_ID]abcdefgh1[ARGS]{{}}",
+            ("Hmm", "So", BOTH),
+        ),
+    ],
+)
+def test_what_a_model_may_write_unforced(dialects, model, text, expected):
+    assert say(dialects[model].turn(HELLO, TOOLS), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "constraint", "text", "expected"),
+    [
+        ("thinker", {"json_schema": ANSWER}, '<think>{</think>\n\n{"name": "a"}', ("{", '{"name": "a"}', [])),
+        ("thinker", {"json_schema": ANSWER}, '{"name": "<think>"}', ("", '{"name": "<think>"}', [])),
+        ("thinker", {"json_schema": ANSWER}, "<think>a</think>b", None),
+        ("opened", {"json_schema": ANSWER}, 'a</think>{"name": "a"}', ("a", '{"name": "a"}', [])),
+        ("opened", {"json_schema": ANSWER}, '{"name": "a"}', None),
+        ("opened", {"choice": ["\n/a", " b"]}, "a</think>\n\n\n/a", ("a", "\n/a", [])),
+        ("thinker", {"regex": " ?[0-9]+ "}, " 12 ", ("", " 12 ", [])),
+        ("closed", {"json_schema": ANSWER}, '<think></think>{"name": "a"}', None),
+        ("plain", {"json_schema": ANSWER}, '<think></think>{"name": "a"}', None),
+    ],
+)
+def test_reasoning_may_come_before_a_constrained_answer(dialects, model, constraint, text, expected):
+    assert say(dialects[model].turn(HELLO, constraint=constraint), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "text"), [("hermes", '{"name": "<tool_call>"}'), ("llama", '{"name": "get"}')]
+)
+def test_a_constrained_answer_may_look_like_a_call(dialects, model, text):
+    assert say(dialects[model].turn(HELLO, TOOLS, constraint={"json_schema": ANSWER}), text) == ("", text, [])
+
+
+@pytest.mark.parametrize("head", ['{"name": "get", ', '{\n "type" : "function",\n "name":"get", '])
+def test_a_bare_call_may_take_the_place_of_a_constrained_answer(dialects, head):
+    turn = dialects["llama"].turn(HELLO, TOOLS, constraint={"json_schema": {"type": "object"}})
+    assert say(turn, head + '"parameters": {}}') == ("", "", BOTH[1:])
+    assert say(turn, head + '"parameters": {"a": 1}}') is None
+    assert say(turn, head + '"parameter": {"a": 1}}') == ("", head + '"parameter": {"a": 1}}', [])
+
+
+def test_a_forced_marker_is_the_special_token(dialects):
+    turn = dialects["hermes"].turn(HELLO, TOOLS, tool_choice="required")
+    assert list(map(turn.tokenizer.token_bytes, allowed(turn.grammar.matcher()))) == [b"<tool_call>"]
+
+
+@pytest.mark.parametrize("rule", [{"uniqueItems": True}, {"type": "string", "format": "colour"}])
+def test_a_schema_that_cannot_be_enforced_needs_strict_false(dialects, rule):
+    tool = {"name": "get", "parameters": {"properties": {"a": rule}}}
+    with pytest.raises(CorewiseError, match=r"the tool get: .*(uniqueItems|colour).* strict to false"):
+        dialects["mistral_args"].turn(HELLO, [tool])
+    turn = dialects["mistral_args"].turn(HELLO, [tool | {"strict": False}])
+    assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": 1}') == ("", "", [("get", '{"b": 1}')])
+    assert say(turn, "[TOOL_CALLS]get[ARGS][]") is None
+
+
+@pytest.mark.parametrize(
+    ("parameters", "takes_more"),
+    [
+        ({}, False),
+        ({"type": "object"}, True),
+        ({"properties": {"a": {}}}, False),
+        ({"properties": {"a": {}}, "required": ["b"]}, True),
+        ({"properties": {"a": {}}, "additionalProperties": True}, True),
+    ],
+)
+def test_unlisted_arguments(dialects, parameters, takes_more):
+    turn = dialects["mistral_args"].turn(HELLO, [{"name": "get", "parameters": parameters}])
+    assert (say(turn, '[TOOL_CALLS]get[ARGS]{"b": 1}') is not None) == takes_more
