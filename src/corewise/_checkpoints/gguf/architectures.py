@@ -10,6 +10,10 @@ from corewise._checkpoints.gguf.settings import Settings
 from corewise._checkpoints.gguf.tensors import Order, Original
 
 
+def _original(file: Settings, family: str, names: Mapping[str, str], **config: Any) -> Original:
+    return Original({"model_type": family} | file.shared() | config, {"output": "lm_head", **names})
+
+
 def _under(prefix: str, **names: str) -> dict[str, str]:
     return {stem: f"{prefix}.{name}" for stem, name in names.items()}
 
@@ -21,33 +25,32 @@ _LLAMA = {
     **_under(f"{_LAYER}.self_attn", attn_q="q_proj", attn_k="k_proj", attn_v="v_proj", attn_output="o_proj"),
     **_under(f"{_LAYER}.self_attn", attn_q_norm="q_norm", attn_k_norm="k_norm"),
     **_under(f"{_LAYER}.mlp", ffn_gate="gate_proj", ffn_up="up_proj", ffn_down="down_proj"),
-    "output": "lm_head",
 }
 _FUSED_GATE = _LLAMA | _under(_LAYER, ffn_up="mlp.gate_up_proj")
 
 
 def _like_llama(
-    file: Settings, family: str, names: Mapping[str, str] = _LLAMA, *, partial: bool = False, **more: Any
+    file: Settings, family: str, names: Mapping[str, str] = _LLAMA, *, partial: bool = False, **config: Any
 ) -> Original:
-    config = {
-        "model_type": family,
-        "num_key_value_heads": file.kv_heads,
-        "head_dim": file.head_dim,
-        "rms_norm_eps": file.epsilon("attention.layer_norm_rms_epsilon"),
-        "attention_bias": "blk.0.attn_q.bias" in file.tensors,
+    rope, bias = file.rope(may_be_partial=partial), "blk.0.attn_q.bias" in file.tensors
+    return _original(file, family, names, attention_bias=bias, **rope, **config)
+
+
+def _megatron(layer: str, attention: str = "self_attention") -> dict[str, str]:
+    return {
+        **_under(layer, attn_norm="input_layernorm", ffn_norm="post_attention_layernorm"),
+        **_under(f"{layer}.{attention}", attn_qkv="query_key_value", attn_output="dense"),
+        **_under(f"{layer}.mlp", ffn_up="dense_h_to_4h", ffn_down="dense_4h_to_h"),
     }
-    return Original(
-        config | file.vocabulary() | file.sizes() | file.rope(may_be_partial=partial) | more, names
-    )
 
 
-def _experts(file: Settings, count: str = "num_local_experts") -> dict[str, Any]:
-    return {count: file.experts, "num_experts_per_tok": file.get("expert_used_count", 0)}
+def _experts(file: Settings) -> dict[str, Any]:
+    return {"num_local_experts": file.experts, "num_experts_per_tok": file.get("expert_used_count", 0)}
 
 
 def _halves(heads: int, dim: int) -> Order:
     """llama.cpp's Llama turns neighbouring channels together, where transformers' pairs a head's halves."""
-    return np.arange(heads * (dim // 2) * 2).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
+    return np.arange(heads * (dim // 2) * 2).reshape(heads, dim // 2, 2).swapaxes(1, 2).ravel()
 
 
 def _by_head(file: Settings) -> dict[str, Order]:
@@ -63,10 +66,9 @@ def llama(file: Settings) -> Original:
     """Mistral too, whose window the converter drops, and Mixtral."""
     if file.experts:
         moe = f"{_LAYER}.block_sparse_moe"
-        names = _under(f"{moe}.experts.{{}}", ffn_gate_exps="w1", ffn_down_exps="w2", ffn_up_exps="w3")
-        original = _like_llama(
-            file, "mixtral", _LLAMA | names | {"ffn_gate_inp": f"{moe}.gate"}, **_experts(file)
-        )
+        names = _LLAMA | _under(moe, ffn_gate_inp="gate")
+        names |= _under(f"{moe}.experts.{{}}", ffn_gate_exps="w1", ffn_down_exps="w2", ffn_up_exps="w3")
+        original = _like_llama(file, "mixtral", names, **_experts(file))
     else:
         original = _like_llama(file, "llama", mlp_bias="blk.0.ffn_up.bias" in file.tensors)
     orders = {"attn_q": _halves(file.heads, file.head_dim), "attn_k": _halves(file.kv_heads, file.head_dim)}
@@ -74,52 +76,50 @@ def llama(file: Settings) -> Original:
 
 
 def qwen3moe(file: Settings) -> Original:
-    names = _LLAMA | {"ffn_gate_inp": f"{_LAYER}.mlp.gate"}
+    names = _LLAMA | _under(_LAYER, ffn_gate_inp="mlp.gate")
     names |= {f"ffn_{part}_exps": f"{_LAYER}.mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")}
-    file.require("expert_weights_norm", True)
-    experts = _experts(file, "num_experts") | {"moe_intermediate_size": file.expert_inner}
-    return _like_llama(file, "qwen3_moe", names, norm_topk_prob=True, **experts)
+    file.expect("expert_weights_norm", True)
+    experts = _experts(file) | {"moe_intermediate_size": file.expert_inner, "norm_topk_prob": True}
+    return _like_llama(file, "qwen3_moe", names, **experts)
 
 
-def gemma(file: Settings, family: str = "gemma", names: Mapping[str, str] = _LLAMA, **more: Any) -> Original:
-    activation = dict.fromkeys(("hidden_act", "hidden_activation"), "gelu_pytorch_tanh")
-    return replace(_like_llama(file, family, names, **activation, **more), gain_addend=1.0)
+def gemma(
+    file: Settings, family: str = "gemma", names: Mapping[str, str] = _LLAMA, **config: Any
+) -> Original:
+    return replace(_like_llama(file, family, names, **config), gain_addend=1.0)
 
 
-def _later_gemma(file: Settings, family: str, layers_of_27b: int, **more: Any) -> Original:
+def _later_gemma(file: Settings, family: str, layers_of_27b: int, **config: Any) -> Original:
     """Files omit the scale of the scores. As in llama.cpp, the one model that differs goes by its depth."""
-    names = _LLAMA | _under(
-        _LAYER,
-        post_attention_norm="post_attention_layernorm",
-        ffn_norm="pre_feedforward_layernorm",
-        post_ffw_norm="post_feedforward_layernorm",
-    )
+    names = _LLAMA | _under(_LAYER, post_attention_norm="post_attention_layernorm")
+    names |= _under(_LAYER, ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
     scalar = file.hidden // file.heads if file.layers == layers_of_27b else file.head_dim
-    return gemma(file, family, names, query_pre_attn_scalar=scalar, **more)
+    return gemma(file, family, names, query_pre_attn_scalar=scalar, **config)
 
 
 def gemma2(file: Settings) -> Original:
-    file.require("rope.freq_base_swa", file.get("rope.freq_base", 10_000.0))
-    caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-    caps = {key: file.get(key, default) for key, default in caps.items()}
+    file.expect("rope.freq_base_swa", file.get("rope.freq_base", 10_000.0))
+    caps = {
+        key: file.get(key) for key in ("attn_logit_softcapping", "final_logit_softcapping") if key in file
+    }
     return _later_gemma(file, "gemma2", 46, **caps, **file.windows(2, 4096))
 
 
 def gemma3(file: Settings) -> Original:
-    more = {
+    config = file.windows(6, 0) | {
         "rope_local_base_freq": file.get("rope.freq_base_swa", 10_000.0),
         "final_logit_softcapping": file.get("final_logit_softcapping") or None,
     }
-    return _later_gemma(file, "gemma3_text", 62, **more, **file.windows(6, 0))
+    return _later_gemma(file, "gemma3_text", 62, **config)
 
 
 def phi3(file: Settings) -> Original:
-    more = {
-        "sliding_window": file.get("attention.sliding_window") or None,
+    config = {
+        "sliding_window": file.get("attention.sliding_window"),
         "original_max_position_embeddings": file.get("rope.scaling.original_context_length", file.context),
     }
     names = _FUSED_GATE | _under(_LAYER, attn_qkv="self_attn.qkv_proj")
-    return _like_llama(file, "phi3", names, partial=True, **more)
+    return _like_llama(file, "phi3", names, partial=True, **config)
 
 
 def gpt_oss(file: Settings) -> Original:
@@ -130,14 +130,14 @@ def gpt_oss(file: Settings) -> Original:
     for part, target in (("gate", "gate_up_proj"), ("up", "gate_up_proj"), ("down", "down_proj")):
         names[f"ffn_{part}_exps.weight"] = f"{_LAYER}.mlp.experts.{target}"
         names[f"ffn_{part}_exps.bias"] = f"{_LAYER}.mlp.experts.{target}_bias"
-    file.require("rope.freq_base_swa", file.get("rope.freq_base", 10_000.0))
-    more = _experts(file) | file.windows(2, None) | {"intermediate_size": file.expert_inner}
-    config = _like_llama(file, "gpt_oss", **more).config
-    if (scaling := config["rope_scaling"]) and scaling.get("truncate", False) is None:
+    file.expect("rope.freq_base_swa", file.get("rope.freq_base", 10_000.0))
+    config = _experts(file) | file.windows(2, None) | {"intermediate_size": file.expert_inner}
+    original = _like_llama(file, "gpt_oss", names, **config)
+    if (scaling := original.config["rope_scaling"]).get("truncate", False) is None:
         scaling["truncate"] = False  # as published; earlier converters did not write it down
     in_turn = np.arange(2 * file.expert_inner).reshape(2, -1).T.ravel()
     orders = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), in_turn)
-    return Original(config, names, orders, transposed=(*orders, "ffn_down_exps"))
+    return replace(original, orders=orders, transposed=(*orders, "ffn_down_exps"))
 
 
 def glm4(file: Settings) -> Original:
@@ -149,36 +149,22 @@ def chatglm(file: Settings) -> Original:
     """Converted either from transformers' own GLM, or from the remote-code model with its fused QKV."""
     if "blk.0.attn_qkv.weight" not in file.tensors:
         return _like_llama(file, "glm", _FUSED_GATE, partial=True)
-    layer = "transformer.encoder.layers.{}"
-    names = {
-        **_under("transformer", token_embd="embedding.word_embeddings", output="output_layer"),
-        **_under("transformer", output_norm="encoder.final_layernorm"),
-        **_under(layer, attn_norm="input_layernorm", ffn_norm="post_attention_layernorm"),
-        **_under(f"{layer}.self_attention", attn_qkv="query_key_value", attn_output="dense"),
-        **_under(f"{layer}.mlp", ffn_up="dense_h_to_4h", ffn_down="dense_4h_to_h"),
-    }
-    file.require("rope.dimension_count", file.head_dim // 2)
-    config = file.vocabulary() | {
-        "model_type": "chatglm",
-        "padded_vocab_size": file.vocabulary()["vocab_size"],
-        "num_layers": file.layers,
-        "hidden_size": file.hidden,
-        "ffn_hidden_size": file.inner,
-        "num_attention_heads": file.heads,
-        "multi_query_attention": True,
-        "multi_query_group_num": file.kv_heads,
-        "kv_channels": file.head_dim,
-        "seq_length": file.context,
-        "layernorm_epsilon": file.epsilon("attention.layer_norm_rms_epsilon"),
-        "rope_ratio": file.number("rope.freq_base", 10_000.0, low=2, high=1e15) / 10_000,
-        "add_qkv_bias": "blk.0.attn_qkv.bias" in file.tensors,
-    }
-    return Original(config, names)
+    names = _under("transformer", token_embd="embedding.word_embeddings", output="output_layer")
+    names |= _under("transformer", output_norm="encoder.final_layernorm")
+    names |= _megatron("transformer.encoder.layers.{}")
+    file.expect("rope.dimension_count", file.head_dim // 2)
+    config = {"multi_query_attention": True, "multi_query_group_num": file.kv_heads}
+    config["add_qkv_bias"] = "blk.0.attn_qkv.bias" in file.tensors
+    return _like_llama(file, "chatglm", names, partial=True, **config)
 
 
-def _like_gpt(file: Settings, family: str, names: Mapping[str, str], **more: Any) -> Original:
-    config = {"model_type": family, "layer_norm_epsilon": file.epsilon()} | file.vocabulary() | more
-    return Original(config, {**names, "output": "lm_head"})
+def baichuan(file: Settings) -> Original:
+    """As in llama.cpp, the 13B and its ALiBi go by its depth."""
+    stems, file_rows = ("attn_q", "attn_k", "attn_v"), np.arange(3 * file.heads * file.head_dim)
+    order = np.hstack([_halves(2 * file.heads, file.head_dim), np.split(file_rows, 3)[2]])
+    names = _LLAMA | dict.fromkeys(stems, f"{_LAYER}.self_attn.W_pack")
+    original = _like_llama(file, "baichuan", names, alibi=file.layers == 40)
+    return replace(original, orders=dict.fromkeys(stems, order))
 
 
 def gpt2(file: Settings) -> Original:
@@ -187,101 +173,50 @@ def gpt2(file: Settings) -> Original:
         **_under("transformer.h.{}", attn_norm="ln_1", attn_qkv="attn.c_attn", attn_output="attn.c_proj"),
         **_under("transformer.h.{}", ffn_norm="ln_2", ffn_up="mlp.c_fc", ffn_down="mlp.c_proj"),
     }
-    sizes = {"n_layer": file.layers, "n_embd": file.hidden, "n_inner": file.inner, "n_head": file.heads}
-    original = _like_gpt(file, "gpt2", names, n_positions=file.context, **sizes)
-    return replace(original, transposed=("attn_qkv", "attn_output", "ffn_up", "ffn_down"))
-
-
-def _megatron(layer: str, attention: str) -> dict[str, str]:
-    return {
-        **_under(layer, attn_norm="input_layernorm", ffn_norm="post_attention_layernorm"),
-        **_under(f"{layer}.{attention}", attn_qkv="query_key_value", attn_output="dense"),
-        **_under(f"{layer}.mlp", ffn_up="dense_h_to_4h", ffn_down="dense_4h_to_h"),
-    }
+    return replace(
+        _original(file, "gpt2", names), transposed=("attn_qkv", "attn_output", "ffn_up", "ffn_down")
+    )
 
 
 def gptneox(file: Settings) -> Original:
-    names = _under("gpt_neox", token_embd="embed_in", output_norm="final_layer_norm") | {
-        "output": "embed_out"
-    }
-    rope = file.rope(may_be_partial=True)
-    config = {
-        "model_type": "gpt_neox",
-        "layer_norm_eps": file.epsilon(),
-        "use_parallel_residual": file.get("use_parallel_residual"),
-        "rotary_pct": rope["partial_rotary_factor"],
-        "rotary_emb_base": rope["rope_theta"],
-    }
-    config |= file.vocabulary() | file.sizes() | rope
-    return Original(config, names | _megatron("gpt_neox.layers.{}", "attention"), _by_head(file))
+    names = _under("gpt_neox", token_embd="embed_in", output_norm="final_layer_norm")
+    names |= _megatron("gpt_neox.layers.{}", "attention") | {"output": "embed_out"}
+    config = file.rope(may_be_partial=True) | {"use_parallel_residual": file.get("use_parallel_residual")}
+    return replace(_original(file, "gpt_neox", names, **config), orders=_by_head(file))
 
 
 def falcon(file: Settings) -> Original:
     """Falcon-7B's layout is the later one with one norm and one KV head."""
     names = _under("transformer", token_embd="word_embeddings", output_norm="ln_f")
-    names |= _megatron("transformer.h.{}", "self_attention")
+    names |= _megatron("transformer.h.{}")
     if has_two_norms := "blk.0.attn_norm_2.weight" in file.tensors:
         names |= _under("transformer.h.{}", attn_norm="ln_mlp", attn_norm_2="ln_attn")
-    more = {
-        "new_decoder_architecture": True,
-        "num_ln_in_parallel_attn": 1 + has_two_norms,
-        "num_kv_heads": file.kv_heads,
-        "ffn_hidden_size": file.inner,
-    }
-    return replace(
-        _like_gpt(file, "falcon", names, **file.sizes(), **file.rope(), **more), orders=_by_head(file)
-    )
+    config = {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1 + has_two_norms}
+    return replace(_original(file, "falcon", names, **file.rope(), **config), orders=_by_head(file))
 
 
 def bloom(file: Settings) -> Original:
     names = _under("transformer", token_embd="word_embeddings", token_embd_norm="word_embeddings_layernorm")
-    names |= {"output_norm": "transformer.ln_f"} | _megatron("transformer.h.{}", "self_attention")
-    file.require("feed_forward_length", 4 * file.hidden)
-    sizes = {"n_layer": file.layers, "hidden_size": file.hidden, "n_head": file.heads}
-    return replace(_like_gpt(file, "bloom", names, seq_length=file.context, **sizes), orders=_by_head(file))
+    names |= _under("transformer", output_norm="ln_f") | _megatron("transformer.h.{}")
+    return replace(_original(file, "bloom", names), orders=_by_head(file))
 
 
 def mpt(file: Settings) -> Original:
+    layer, bias = "transformer.blocks.{}", file.get("attention.max_alibi_bias", 0)
     names = {
         **_under("transformer", token_embd="wte", output_norm="norm_f"),
-        **_under(
-            "transformer.blocks.{}", attn_norm="norm_1", attn_qkv="attn.Wqkv", attn_output="attn.out_proj"
-        ),
-        **_under("transformer.blocks.{}", ffn_norm="norm_2", ffn_up="ffn.up_proj", ffn_down="ffn.down_proj"),
+        **_under(layer, attn_norm="norm_1", attn_qkv="attn.Wqkv", attn_output="attn.out_proj"),
+        **_under(layer, ffn_norm="norm_2", ffn_up="ffn.up_proj", ffn_down="ffn.down_proj"),
     }
-    file.require("feed_forward_length", 4 * file.hidden)
-    file.require("attention.head_count_kv", file.heads)
-    bias = file.get("attention.max_alibi_bias", 0)
-    attention = {
-        "alibi": bool(bias),
-        "alibi_bias_max": bias,
-        "clip_qkv": file.get("attention.clamp_kqv") or None,
-    }
-    sizes = {
-        "n_layers": file.layers,
-        "d_model": file.hidden,
-        "n_heads": file.heads,
-        "max_seq_len": file.context,
-    }
-    return _like_gpt(file, "mpt", names, attn_config=attention, **sizes)
+    attention = {"alibi": bool(bias), "alibi_bias_max": bias, "clip_qkv": file.get("attention.clamp_kqv")}
+    return _original(file, "mpt", names, attn_config=attention)
 
 
 ARCHITECTURES: dict[str, Callable[[Settings], Original]] = {
-    "llama": llama,
     "qwen2": lambda file: _like_llama(file, "qwen2"),
     "qwen3": lambda file: _like_llama(file, "qwen3"),
-    "qwen3moe": qwen3moe,
-    "gemma": gemma,
-    "gemma2": gemma2,
-    "gemma3": gemma3,
-    "phi3": phi3,
     "gpt-oss": gpt_oss,
-    "glm4": glm4,
-    "chatglm": chatglm,
-    "gpt2": gpt2,
-    "gptneox": gptneox,
-    "falcon": falcon,
-    "bloom": bloom,
-    "mpt": mpt,
+    **{read.__name__: read for read in (llama, qwen3moe, gemma, gemma2, gemma3, phi3, glm4, chatglm)},
+    **{read.__name__: read for read in (baichuan, gpt2, gptneox, falcon, bloom, mpt)},
 }
 """By `general.architecture`."""

@@ -1,15 +1,19 @@
-"""An architecture's metadata, in the spelling of config.json where all families share one."""
+"""An architecture's metadata, under transformers' standard names."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from corewise._checkpoints import config as limits
 from corewise._checkpoints.fields import Fields, quote
 from corewise._checkpoints.gguf.header import FLOAT_BYTES, Header, Stored
 from corewise._checkpoints.rope import MAX_POSITIONS
 from corewise._errors import CorewiseError
+
+# These bound the work done here. Each family has limits of its own.
+_MAX_COUNT = 2**10
+_MAX_WIDTH = 2**20
+_MAX_EXPERTS = 2**17  # in all layers together
 
 _NOTES = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
 _NEUTRAL = {
@@ -43,7 +47,7 @@ class Settings(Fields):
         self._read.add(key)
         return super().get(key, default)
 
-    def require(self, key: str, value: object) -> None:
+    def expect(self, key: str, value: object) -> None:
         """For a setting that may be stated, but has only one supported value."""
         if self.get(key, value) != value:
             raise self.unsupported(key, f"any value but {quote(value)} for this architecture")
@@ -58,32 +62,28 @@ class Settings(Fields):
 
     @property
     def layers(self) -> int:
-        return self.integer("block_count", high=limits.MAX_LAYERS)
+        return self.integer("block_count", high=_MAX_COUNT)
 
     @property
     def hidden(self) -> int:
-        return self.integer("embedding_length", high=limits.MAX_HIDDEN_SIZE)
-
-    @property
-    def inner(self) -> int:
-        return self.integer("feed_forward_length", high=limits.MAX_INTERMEDIATE_SIZE)
+        return self.integer("embedding_length", high=_MAX_WIDTH)
 
     @property
     def expert_inner(self) -> int:
-        return self.integer("expert_feed_forward_length", high=limits.MAX_INTERMEDIATE_SIZE)
+        return self.integer("expert_feed_forward_length", high=_MAX_WIDTH)
 
     @property
     def heads(self) -> int:
-        return self.integer("attention.head_count", high=limits.MAX_HEADS)
+        return self.integer("attention.head_count", high=_MAX_COUNT)
 
     @property
     def kv_heads(self) -> int:
-        return self.integer("attention.head_count_kv", self.heads, high=limits.MAX_HEADS)
+        return self.integer("attention.head_count_kv", self.heads, high=_MAX_COUNT)
 
     @property
     def head_dim(self) -> int:
-        dim = self.integer("attention.key_length", self.hidden // self.heads, high=limits.MAX_HEAD_DIM)
-        self.require("attention.value_length", dim)
+        dim = self.integer("attention.key_length", self.hidden // self.heads, high=_MAX_COUNT)
+        self.expect("attention.value_length", dim)
         return dim
 
     @property
@@ -92,33 +92,31 @@ class Settings(Fields):
 
     @property
     def experts(self) -> int:
-        return self.integer("expert_count", 0, low=0, high=2**17 // self.layers)
+        return self.integer("expert_count", 0, low=0, high=_MAX_EXPERTS // self.layers)
 
-    def epsilon(self, key: str = "attention.layer_norm_epsilon") -> float:
-        return self.number(key, low=0, high=1)
-
-    def vocabulary(self) -> dict[str, Any]:
+    def shared(self) -> dict[str, Any]:
+        """What every architecture has."""
         if "token_embd.weight" not in self.tensors:
             raise CorewiseError(f"{self.source} has no token_embd.weight, so it is not a whole model.")
+        epsilon = self.get("attention.layer_norm_epsilon")
         return {
             "vocab_size": self.tensors["token_embd.weight"].shape[0],
             "tie_word_embeddings": "output.weight" not in self.tensors,
-        }
-
-    def sizes(self) -> dict[str, Any]:
-        return {
+            "max_position_embeddings": self.context,
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
-            "intermediate_size": self.inner,
+            "intermediate_size": self.integer("feed_forward_length", high=_MAX_WIDTH),
             "num_attention_heads": self.heads,
-            "max_position_embeddings": self.context,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon", epsilon, low=0, high=1),
         }
 
     def windows(self, period: int, default: int | None) -> dict[str, Any]:
         """The last of every `period` layers sees the whole context, unless the file marks each layer."""
         key = "attention.sliding_window_pattern"
         if not isinstance(slides := self.get(key), list):
-            period = self.integer(key, period, low=0, high=limits.MAX_LAYERS)
+            period = self.integer(key, period, low=0, high=_MAX_COUNT)
             slides = [not period or (index + 1) % period for index in range(self.layers)]
         window = self.integer("attention.sliding_window", default, low=0, high=MAX_POSITIONS)
         kinds = ["sliding_attention" if window and slide else "full_attention" for slide in slides]
@@ -127,7 +125,7 @@ class Settings(Fields):
     def rope(self, *, may_be_partial: bool = False) -> dict[str, Any]:
         rope = {"rope_theta": self.get("rope.freq_base", 10_000.0), "rope_scaling": self._rope_scaling()}
         if not may_be_partial:
-            self.require("rope.dimension_count", self.head_dim)
+            self.expect("rope.dimension_count", self.head_dim)
             return rope
         rotary_dim = self.integer("rope.dimension_count", self.head_dim, high=self.head_dim)
         share = rotary_dim / self.head_dim
@@ -135,7 +133,7 @@ class Settings(Fields):
             share = float(np.nextafter(share, 1))
         return rope | {"partial_rotary_factor": share}
 
-    def _rope_scaling(self) -> dict[str, Any] | None:
+    def _rope_scaling(self) -> dict[str, Any]:
         kind = self.text("rope.scaling.type", "linear")
         factor = self.number("rope.scaling.factor", self.get("rope.scale_linear", 1), low=0, high=1e6) or 1
         trained = {"original_max_position_embeddings": self.get("rope.scaling.original_context_length")}
@@ -154,13 +152,11 @@ class Settings(Fields):
             return {"rope_type": "longrope", "attention_factor": magnitude} | trained | factors
         if "rope_freqs.weight" in self.tensors:
             return {"rope_type": "factors", "factors": self._factors("rope_freqs")}
-        return None
+        return {"rope_type": "default"}
 
     def _factors(self, name: str) -> Any:
         match self.tensors.pop(f"{name}.weight", None):
-            case Stored(shape=(count,)) as stored if (
-                stored.kind in FLOAT_BYTES and count < limits.MAX_HEAD_DIM
-            ):
+            case Stored(shape=(count,)) as stored if stored.kind in FLOAT_BYTES and count < _MAX_COUNT:
                 return stored.read(range(count)).tolist()
         raise CorewiseError(
             f"{self.source} needs {name}.weight, with a float for each pair of RoPE channels."
@@ -170,5 +166,5 @@ class Settings(Fields):
 def plain(value: Any) -> Any:
     """As JSON would hold it. No valid setting has more entries than a model can have layers."""
     if isinstance(value, np.ndarray):
-        return value[: limits.MAX_LAYERS + 1].tolist()
-    return value[: limits.MAX_LAYERS + 1] if isinstance(value, list) else value
+        return value[: _MAX_COUNT + 1].tolist()
+    return value[: _MAX_COUNT + 1] if isinstance(value, list) else value

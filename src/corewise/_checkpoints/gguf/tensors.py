@@ -70,12 +70,16 @@ class View:
         return data.astype(np.float32) - np.float32(self.addend) if self.addend else data
 
     def _gather(self, rows: range) -> NDArray[Any]:
-        """Rows move while they are still packed, and only the stretch that holds them is read."""
+        """Rows move while they are still packed."""
         if self.order is None or not rows:
             return self.parts[0].read(rows)
         if self.is_stack:
             return np.concatenate([part.read(rows) for part in self.parts], axis=1).take(self.order, axis=1)
         wanted = self.order[rows.start : rows.stop]
+        if len(self.parts) > 1:
+            return np.concatenate([part.read(range(part.shape[0])) for part in self.parts]).take(
+                wanted, axis=0
+            )
         first, stop = int(wanted.min()), int(wanted.max()) + 1
         return self.parts[0].read(range(first, stop)).take(wanted - first, axis=0)
 
@@ -127,7 +131,7 @@ class GgufTensors(Tensors):
         elif other := self._views.get(name):
             if (other.parts[0].shape, other.parts[0].kind) != (tensor.shape, tensor.kind):
                 raise CorewiseError(
-                    f"{self.model} stores the halves of {quote(name)} in different types or shapes, which is "
+                    f"{self.model} stores the parts of {quote(name)} in different types or shapes, which is "
                     "not supported. Choose another quantization."
                 )
             self._views[name] = replace(view, parts=(*other.parts, tensor))
