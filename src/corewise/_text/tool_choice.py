@@ -39,7 +39,7 @@ class Tool:
     @property
     def schema(self) -> dict[str, Any]:
         """What the arguments must fit. A function takes no others than those that it lists."""
-        schema: dict[str, Any] = (self.function.get("parameters") or {"properties": {}}) | {"type": "object"}
+        schema: dict[str, Any] = self.function["parameters"] | {"type": "object"}
         listed, required = schema.get("properties"), schema.get("required", [])
         if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _OPEN_ENDED:
             return schema
@@ -100,7 +100,9 @@ def _tool(tool: Mapping[str, Any], where: str) -> Tool:
     if not isinstance(given, dict):
         raise check.refusal(f"{where}.function", given, "an object")
     function = {key: value for key, value in given.items() if value is not None and key != "type"}
-    name, parameters = function.get("name"), function.get("parameters", {})
+    if function.get("parameters", {}) == {}:  # some templates cannot do without them
+        function["parameters"] = {"type": "object", "properties": {}}
+    name, parameters = function.get("name"), function["parameters"]
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         wanted = f"1 to {MAX_NAME_CHARACTERS} letters, digits and marks from _-.:/"
         raise check.refusal(f"The name of {where}", name, wanted)

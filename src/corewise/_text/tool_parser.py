@@ -110,7 +110,7 @@ class ReplyParser:
 
     def _start(self, character: str) -> None:
         """Where the reply begins, and again after its reasoning."""
-        if character in WHITESPACE and not self._held:
+        if character in WHITESPACE and not (self._held or self._outline.constrained):
             self._spaces.append(character)
             return
         self._held += character

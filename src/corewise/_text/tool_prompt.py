@@ -60,7 +60,7 @@ class ToolPrompter:
         form = self._format_with_tools if tools else self._format_without_tools
         if form is None:
             chat = _with_instructions(_calls_as_text(chat), described)
-            return chat if self._takes_system else _without_system(chat, place=0), None
+            return (chat if self._takes_system else _without_system(chat, place=0)), None
         chat = _with_whole_calls(chat, short_ids=form.short_ids)
         if chat[-1]["role"] == "tool" and not self._keeps_system_after_result:
             chat = _without_system(chat, place=-1)

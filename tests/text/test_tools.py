@@ -1,0 +1,167 @@
+"""The prompt of a turn, and the checks on its tools."""
+
+import copy
+import json
+import re
+
+import pytest
+
+from corewise import CorewiseError
+from corewise._text import TextStream
+from corewise._text.tool_formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
+from support.dialects import MODELS, write_dialect
+from support.tokenizer import CHATML
+
+SYSTEM = {"role": "system", "content": "Be kind."}
+USER = {"role": "user", "content": "Hello"}
+FUNCTION = {"name": "now", "description": "Time & <date>", "parameters": {"properties": {"at": {}}}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+CALL = {"id": "call_" + "x" * 24, "function": {"arguments": '{"at": "東京"}', "name": "now"}}
+REPLAY = [
+    USER,
+    {"role": "assistant", "content": None, "tool_calls": [CALL, {"name": "now"}]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "Noon"},
+    {"role": "tool", "content": "Dawn"},
+]
+AS_TEXT = (
+    "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    '<tool_call>\n{"name": "now", "arguments": {"at": "東京"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call><|im_end|>\n<|im_start|>user\n'
+    "<tool_response>\nNoon\n</tool_response>\n<tool_response>\nDawn\n</tool_response><|im_end|>\n"
+    "<|im_start|>assistant\n"
+)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return write_dialect(tmp_path_factory.mktemp("plain"), "plain")[0]
+
+
+def prompt(dialect, *request, **keywords):
+    turn = dialect.turn(*request, **keywords)
+    return b"".join(map(turn.tokenizer.token_bytes, turn.prompt)).decode()
+
+
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [("hermes", HERMES), ("llama", LLAMA_3), ("mistral_list", MISTRAL_LIST), ("mistral_args", MISTRAL_ARGS)],
+)
+def test_a_template_that_knows_tools_is_left_to_show_them(tmp_path, model, form):
+    dialect, _ = write_dialect(tmp_path, model)
+    before = copy.deepcopy((REPLAY, TOOLS))
+    assert dialect.turn([USER], TOOLS).outline.format == form
+    for tools in (TOOLS, None):
+        text = prompt(dialect, REPLAY, tools)
+        assert (json.dumps(TOOLS) in text) == bool(tools)
+        assert "<tools>" not in text
+        assert "<tool_response>" not in text
+        assert re.search(r'now[^{]*\{"at": "東京"\}', text)
+    assert before == (REPLAY, TOOLS)
+
+
+def test_foreign_and_missing_ids_become_nine_characters_that_still_pair_up(tmp_path):
+    text = prompt(write_dialect(tmp_path, "mistral_list")[0], REPLAY, TOOLS)
+    ids = re.findall('"id": "([a-z0-9]{9})"', text)
+    assert len(set(ids)) == 2
+    assert re.findall("#(.*?);", text) == ids
+
+
+@pytest.mark.parametrize(
+    "template",
+    [CHATML, CHATML + "{% for m in messages if tools and m.tool_calls %}<function=?>{% endfor %}"],
+    ids=["no tools", "an unknown format"],
+)
+def test_any_other_template_gets_tools_as_text(tmp_path, template):
+    dialect, _ = write_dialect(tmp_path, "plain", template)
+    system, rest = prompt(dialect, [SYSTEM, *REPLAY], TOOLS).split("<|im_end|>\n", 1)
+    assert system.startswith("<|im_start|>system\nBe kind.\n\n")
+    assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in system
+    assert rest == prompt(dialect, REPLAY) == AS_TEXT
+    assert prompt(dialect, [USER], TOOLS).startswith("<|im_start|>system\nYou can call")
+
+
+def test_tools_go_to_the_user_where_there_is_no_system_role(tmp_path):
+    refusing = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
+    text = prompt(write_dialect(tmp_path, "plain", refusing)[0], [SYSTEM, USER], TOOLS)
+    assert re.match(r"<\|im_start\|>user\nBe kind.\n\n.*<tools>.*\n\nHello<\|im_end", text, re.DOTALL)
+
+
+def test_a_system_message_that_a_result_would_displace_joins_the_last_question(tmp_path):
+    skipping = MODELS["mistral_list"][0].replace(
+        "m in messages", "m in messages if m.role != 'system' or messages[-1].role == 'user'"
+    )
+    dialect, _ = write_dialect(tmp_path, "mistral_list", skipping)
+    assert "system: Be kind.;user: Hello;" in prompt(dialect, [SYSTEM, USER], TOOLS)
+    text = prompt(dialect, [SYSTEM, USER, {"role": "assistant"}, *REPLAY], TOOLS)
+    assert "user: Hello;assistant: ;user: Be kind.\n\nHello;" in text
+
+
+def test_a_chat_without_tools_is_untouched(plain):
+    for turn in (plain.turn([USER]), plain.turn([USER], []), plain.turn([USER], TOOLS, tool_choice="none")):
+        assert turn.tokenizer.decode(turn.prompt) == "user\nHello\nassistant\n"
+        assert (turn.grammar, turn.outline.names, turn.outline.think) == (None, (), None)
+
+
+def test_the_shapes_of_both_apis_mean_the_same(plain):
+    nested = plain.turn([USER], TOOLS, tool_choice={"type": "function", "function": {"name": "now"}})
+    flat_tool = {"type": "function", **FUNCTION, "strict": None}
+    flat = plain.turn([USER], [flat_tool], tool_choice={"type": "function", "name": "now"})
+    assert (flat.prompt, flat.outline) == (nested.prompt, nested.outline)
+
+
+def test_only_the_markers_in_use_are_shown(tmp_path):
+    dialect, tokenizer = write_dialect(tmp_path, "mistral_args")
+    tokens = tokenizer.encode("[THINK]a[TOOL_CALLS]<|im_start|>", add_special_tokens=False)
+    streams = [TextStream(tokenizer), *(dialect.turn([USER], tools).text_stream() for tools in (None, TOOLS))]
+    assert ["".join(map(s.push, tokens)) for s in streams] == ["a", "[THINK]a", "[THINK]a[TOOL_CALLS]"]
+    assert dialect.turn([USER], TOOLS).tokenizer is dialect.turn(REPLAY, TOOLS).tokenizer
+
+
+def test_a_template_that_drops_old_reasoning_belongs_to_a_thinking_model(tmp_path):
+    dropping = CHATML.replace("message.content", "message.content.split('</think>')[-1]")
+    outline = write_dialect(tmp_path, "plain", dropping)[0].turn([USER]).outline
+    assert (outline.think, outline.thinking) == (("<think>", "</think>"), False)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"tools": TOOLS[0]}, "tools must be a list"),
+        ({"tools": TOOLS * 2}, "2 tools are named now"),
+        ({"tools": TOOLS * 129}, "129 tools, over the limit of 128"),
+        ({"tools": [FUNCTION | {"description": "a" * 250_000}]}, "over the limit of 250,000"),
+        ({"tools": [FUNCTION | {"description": "\ud800"}]}, "lone surrogate"),
+        ({"tools": [FUNCTION | {"description": 1}]}, r"description of tools\[0\] must be a string"),
+        ({"tools": [{"type": "web_search"}]}, r"tools\[0\].type must be function"),
+        ({"tools": [{"function": "now"}]}, "function must be an object"),
+        ({"tools": [{}]}, r"name of tools\[0\]"),
+        ({"tools": [{"name": 'a"b'}]}, "1 to 128 letters"),
+        ({"tools": [{"name": "a" * 129}]}, "1 to 128 letters"),
+        ({"tools": [FUNCTION | {"parameters": []}]}, "of type object"),
+        ({"tools": [FUNCTION | {"parameters": {"type": "string"}}]}, "of type object"),
+        ({"tools": [FUNCTION | {"parameters": {"properties": 1}}]}, "parameters of the tool now"),
+        ({"tools": [FUNCTION | {"parameters": {"properties": {}, "required": [[]]}}]}, "the tool now"),
+        ({"tools": [FUNCTION | {"strict": "yes"}]}, "strict in tools"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": TOOLS, "tool_choice": "now"}, "tool_choice must be none, auto"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "then"}}, "'then', which is not in"),
+        ({"tools": TOOLS, "parallel_tool_calls": 0}, "parallel_tool_calls must be"),
+        ({"constraint": {"regex": "(a"}}, "Cannot compile regex"),
+    ],
+)
+def test_bad_requests(plain, keywords, message):
+    with pytest.raises(CorewiseError, match=message):
+        plain.turn([USER], **keywords)
+
+
+@pytest.mark.parametrize("model", ["hermes", "llama"])
+@pytest.mark.parametrize("constraint", [None, {"json_schema": {"type": "object"}}])
+def test_the_most_tools_compile(tmp_path, model, constraint):
+    tools = [FUNCTION | {"name": f"a/b:c-{index}"} for index in range(128)]
+    turn = write_dialect(tmp_path, model)[0].turn([USER], tools, constraint=constraint)
+    call = '{"name": "a/b:c-127", "parameters": {"at": 1}}'
+    if model == "hermes":
+        call = f"<tool_call>{call.replace('parameters', 'arguments')}</tool_call>"
+    matcher = turn.grammar.matcher()
+    assert all(map(matcher.try_advance, turn.tokenizer.encode(call, add_special_tokens=False)))
+    assert matcher.accepts(2)
