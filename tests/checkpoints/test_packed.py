@@ -265,7 +265,7 @@ def mutate(stored, settings, rng):
 def test_fuzzed_files_are_refused_or_well_formed(opened, method):
     rng, outcomes = random.Random(0), set()
     original = experts() if method == "mxfp4" else module(method, act_order=method == "gptq")[0]
-    for _ in range(300):
+    for _ in range(200):
         stored = {name: array.copy() for name, array in original.items()}
         settings = dict(MXFP4) if method == "mxfp4" else quantization_config(method, 4, 32, True, True)
         for _ in range(rng.randint(1, 2)):

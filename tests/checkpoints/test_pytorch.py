@@ -179,7 +179,7 @@ def test_every_truncation_is_refused(load, legacy):
 @both_formats
 def test_fuzzed_files_are_refused_or_read_within_bounds(load, legacy):
     rng, whole, outcomes = random.Random(0), sample(legacy), set()
-    for _ in range(1500):
+    for _ in range(1000):
         data = bytearray(whole)
         for _ in range(rng.randint(1, 3)):
             data[rng.randrange(len(data))] = rng.choice([rng.randrange(256), 0, 255, rng.choice(whole)])

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _BLOCK_BYTES = 1 << 18
-_TILE = 128
+_TILE = 64
 
 
 def unpack(packed: NDArray[Any], bits: int, order: NDArray[np.int32] | None = None) -> NDArray[np.uint8]:
@@ -30,8 +30,12 @@ def blocks(matrix: NDArray[Any]) -> Iterator[slice]:
 def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
     """As `matrix.T.copy()`, which would miss the cache at every item."""
     result = np.empty(matrix.shape[::-1], matrix.dtype)
+    # With rows of a power of two, a whole column falls in one cache set. Padded rows spread it out.
+    padded = np.empty((_TILE, matrix.shape[1] + 16), matrix.dtype)[:, :-16]
     for row in range(0, len(matrix), _TILE):
-        result[:, row : row + _TILE] = matrix[row : row + _TILE].T
+        tile = padded[: len(matrix) - row]
+        tile[:] = matrix[row : row + _TILE]
+        result[:, row : row + _TILE] = tile.T
     return result
 
 

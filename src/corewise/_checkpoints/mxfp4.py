@@ -5,14 +5,11 @@
 """
 
 from corewise._checkpoints.bitstreams import unpack
-from corewise._checkpoints.quantized import Factor, Quantized, Scheme, Storage
+from corewise._checkpoints.gguf.blocks import SCHEMES
+from corewise._checkpoints.quantized import Quantized, Storage
 from corewise._checkpoints.shards import Shards
 
-# Twice the values, which makes them integers. An exponent factor, at 2^(byte - 128), is half the scale.
-_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12)
-_SCHEME = Scheme(
-    "MXFP4", 4, (Factor("scales", "exponent", 32),), codebook=(*_LEVELS, *(-level for level in _LEVELS))
-)
+_SCHEME = SCHEMES["MXFP4"]  # GGUF packs them otherwise, but its codes and scales mean the same
 _MAX_EXPONENT = 252  # with any more, the largest code overflows a float; 255 means NaN
 
 
@@ -34,4 +31,4 @@ class Mxfp4Stack:
             raise self._shards.not_finite(self.parts[1])
         _, inputs, outputs = self.shape
         codes = unpack(blocks.reshape(-1, inputs // 2), 4).reshape(-1, outputs, inputs)
-        return Quantized(_SCHEME, codes, {"scales": scales}, is_transposed=True)
+        return Quantized(_SCHEME, codes, dict.fromkeys(_SCHEME.arrays, scales), is_transposed=True)

@@ -25,11 +25,6 @@ class Shaped(Protocol):
 class Tensors(Mapping[str, Shaped]):
     """Headers are read at once, values on request. No file stays open, and any thread may read."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # until checkpoint.py calls `WeightFiles`
-        from corewise._checkpoints.shards import Shards
-
-        return super().__new__(Shards if cls is Tensors else cls)
-
     def __init__(self, model: str, entries: Mapping[str, Shaped]) -> None:
         self.model = model
         """What errors call the checkpoint."""
@@ -130,9 +125,3 @@ def stat_weights(path: Path) -> os.stat_result:
 
 def _some(names: Sequence[str]) -> str:
     return f"the tensor {quote(names[0])}" + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
-
-
-def read_index(path: Path) -> dict[str, str]:  # until checkpoint.py calls `WeightFiles`
-    from corewise._checkpoints import shards
-
-    return shards.read_index(path)

@@ -1,10 +1,7 @@
 """Finds the weights of a model in the transformers format, and how they are quantized, before any download.
 
-files = WeightFiles(name, source, config)  # fetches small files only; refuses what cannot run
-files.is_quantized                         # whether `auto` should keep the stored formats
-files.identify()                           # for the fingerprint, beside the config
-source.fetch(files.names)
-tensors = files.open()
+Making a `WeightFiles` fetches only small files, and refuses what cannot run. The caller fetches its `names`
+when the weights are needed, and then calls `open`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,6 +48,7 @@ class WeightFiles:
         self._index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
         self.names = sorted(set(self._index.values())) if self._index else [entry]
         self.is_quantized = self._quantization is not None
+        """Whether `auto` should run the tensors as they are stored."""
 
     def identify(self) -> str:
         """Text that changes whenever the weights can have changed, or what they mean."""
