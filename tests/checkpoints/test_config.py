@@ -1,96 +1,59 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._checkpoints import Config, GenerationConfig, Rope
+from corewise._checkpoints import Config, GenerationConfig
 from corewise._checkpoints.fields import Fields
+from corewise._models import FAMILIES
 
-# Each field of Config: its name in config.json, transformers' default, and some other value.
-FIELDS = {
-    "vocab_size": ("vocab_size", 32_000, 49_152),
-    "hidden_size": ("hidden_size", 4096, 576),
-    "intermediate_size": ("intermediate_size", 11_008, 1536),
-    "num_layers": ("num_hidden_layers", 32, 30),
-    "num_heads": ("num_attention_heads", 32, 9),
-    "num_kv_heads": ("num_key_value_heads", 32, 3),
-    "head_dim": ("head_dim", 128, 80),
-    "max_positions": ("max_position_embeddings", 2048, 8192),
-    "norm_eps": ("rms_norm_eps", 1e-6, 1e-5),
-    "activation": ("hidden_act", "silu", "gelu"),
-    "attention_bias": ("attention_bias", False, True),
-    "mlp_bias": ("mlp_bias", False, True),
-    "tied_embeddings": ("tie_word_embeddings", False, True),
-}
+TRAINED = "original_max_position_embeddings"
 
 
 def parse(**members):
-    return Config.parse(Fields({"model_type": "llama"} | members, "config.json"), {"mistral", "llama"})
+    return Config.parse(Fields({"model_type": "llama"} | members, "config.json"), FAMILIES)
 
 
 def parse_generation(generation, config=None):
     return GenerationConfig.parse(Fields(generation, "generation"), Fields(config or {}, "config"), 100)
 
 
-def test_defaults():
-    defaults = {field: default for field, (_, default, _) in FIELDS.items()}
-    assert parse() == Config(family="llama", rope=Rope(10_000.0), **defaults)
-
-
-def test_every_field_is_read():
-    config = parse(rope_theta=100_000, **{key: value for key, _, value in FIELDS.values()})
-    values = {field: value for field, (_, _, value) in FIELDS.items()}
-    assert config == Config(family="llama", rope=Rope(100_000.0), **values)
-
-
-def test_null_head_counts_are_derived():
-    config = parse(hidden_size=576, num_attention_heads=9, num_key_value_heads=None, head_dim=None)
-    assert (config.num_kv_heads, config.head_dim) == (9, 64)
-
-
-@pytest.mark.parametrize("key", [key for key, default, _ in FIELDS.values() if type(default) in (int, float)])
-@pytest.mark.parametrize("value", [True, "8", [8], 0, -8, 8.5, 10**30, float("nan"), float("inf")])
-def test_numbers_are_checked(key, value):
-    with pytest.raises(CorewiseError, match=rf"config\.json: {key} is .*, but must be"):
-        parse(**{key: value})
+@pytest.mark.parametrize(
+    ("members", "vocab_size", "max_positions"),
+    [
+        ({}, 32_000, 2048),
+        ({"vocab_size": 49_152, "max_position_embeddings": 8192}, 49_152, 8192),
+        ({"model_type": "gpt2"}, 50_257, 1024),
+        ({"model_type": "gpt2", "n_positions": 77}, 50_257, 77),
+        ({"model_type": "chatglm", "vocab_size": 5, "padded_vocab_size": 8, "seq_length": 77}, 8, 77),
+        ({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, 262_208, 131_072),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 32_000, 4096),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, TRAINED: 2048}}, 32_000, 8192),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, TRAINED: 256}}, 32_000, 2048),
+        ({"rope_scaling": {"type": "linear", "factor": 4.0}}, 32_000, 2048),
+        ({"quantization_config": {"quant_method": "gptq"}}, 32_000, 2048),
+    ],
+)
+def test_limits(members, vocab_size, max_positions):
+    config = parse(**members)
+    assert (config.vocab_size, config.max_positions) == (vocab_size, max_positions)
 
 
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"model_type": "gpt2"}, '"gpt2" is not supported.*: llama, mistral'),
+        ({"model_type": "mamba"}, '"mamba" is not supported.*: baichuan, bloom, .*, qwen3_moe'),
         ({"model_type": None}, "model_type is missing"),
         ({"model_type": ["llama"]}, "must be a string"),
-        ({"mlp_bias": "false"}, "must be true or false"),
-        ({"num_key_value_heads": 5}, "divisor of the 32"),
-        ({"hidden_size": 100}, "32 heads do not divide 100"),
-        ({"hidden_size": 96}, "head_dim is 3, but must be even"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"model_type": "gpt2", "n_positions": 0}, "n_positions is 0"),
+        ({"model_type": "gemma3", "text_config": {"vocab_size": 0}}, "text_config: vocab_size is 0"),
+        ({"compression_config": {"format": "pack-quantized"}}, "already quantized"),
+        ({"model_type": "chatglm", "quantization_bit": 4}, "already quantized"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "do not generate text"),
         ({"transformers_weights": "other.safetensors"}, "another file name"),
-        ({"is_causal": False}, "bidirectional"),
-        ({"rope_interleaved": True}, "interleaved"),
-        ({"sliding_window": 512}, "sliding_window is 512"),
-        ({"attention_chunk_size": 512}, "attention_chunk_size is 512"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "other than full attention"),
-        ({"per_layer_config": {"0": {"head_dim": 8}}}, "layers that differ"),
     ],
 )
 def test_refusals(members, message):
     with pytest.raises(CorewiseError, match=message):
         parse(**members)
-
-
-@pytest.mark.parametrize(
-    "members",
-    [
-        {"sliding_window": 2048},
-        {"sliding_window": 512, "use_sliding_window": False},
-        {"layer_types": ["full_attention"] * 32},
-        {"quantization_config": None, "rope_scaling": None, "rope_interleaved": False},
-        {"pretraining_tp": 4, "attention_dropout": 0.1, "dtype": "bfloat16"},
-    ],
-)
-def test_settings_that_change_nothing_are_accepted(members):
-    assert parse(**members) == parse()
 
 
 def test_end_tokens_are_the_union_of_both_files_within_the_vocabulary():
@@ -121,10 +84,3 @@ def test_sampling(members, sampling):
 def test_bad_generation_values(key, value):
     with pytest.raises(CorewiseError, match=f"generation: {key} is"):
         parse_generation({key: value})
-
-
-@pytest.mark.reference
-def test_transformers_writes_the_defaults_that_we_assume():
-    from transformers import LlamaConfig
-
-    assert parse(**LlamaConfig().to_dict()) == parse()

@@ -4,6 +4,7 @@ import pytest
 from corewise import CorewiseError
 from corewise._checkpoints import Rope
 from corewise._checkpoints.fields import Fields
+from corewise._graph.rope import RopeTable
 
 MAX_POSITIONS = 131_072
 TRAINED = "original_max_position_embeddings"
@@ -17,6 +18,7 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "factor": 4.0, TRAINED: 32_768}
 TUNED_YARN = YARN | {"factor": 40.0, TRAINED: 4096, "truncate": False, "beta_fast": 16, "beta_slow": 2}
 TUNED_YARN |= {"mscale": 1.0, "mscale_all_dim": 0.707}
+LONGROPE = {"rope_type": "longrope", "short_factor": [2.0] * 8, "long_factor": [8.0] * 8, TRAINED: 4096}
 
 # From transformers, for a theta of 500,000 and heads of 16: inv_freq, then the attention factor.
 STORED = [
@@ -49,7 +51,7 @@ STORED = [
 
 
 def parse(**members):
-    return Rope.parse(Fields(members, "config.json"), MAX_POSITIONS)
+    return Rope.parse(Fields({"max_position_embeddings": MAX_POSITIONS} | members, "config.json"), 16)
 
 
 @pytest.mark.parametrize(("scaling", "frequencies", "magnitude"), STORED)
@@ -82,10 +84,38 @@ def test_yarn_implied_and_explicit_values():
     assert parse(rope_scaling=YARN, **{TRAINED: 4096}).scaling.trained_positions == 4096
 
 
+def test_explicit_factors_divide_the_frequencies():
+    rope = parse(rope_scaling={"rope_type": "factors", "factors": [1, 1, 2, 2, 4, 4, 8, 8]})
+    np.testing.assert_array_equal(rope.frequencies(16), Rope().frequencies(16) / [1, 1, 2, 2, 4, 4, 8, 8])
+    assert rope.magnitude == 1
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su", "yarn"])
+def test_longrope_takes_its_long_factors_past_the_trained_context(kind):
+    rope = parse(rope_scaling=LONGROPE | {"rope_type": kind})
+    np.testing.assert_array_equal(rope.frequencies(16, 4096), Rope().frequencies(16) / 2)
+    np.testing.assert_array_equal(rope.frequencies(16, 4097), Rope().frequencies(16) / 8)
+    assert rope.magnitude == pytest.approx((1 + 5 / 12) ** 0.5)
+
+
+def test_dynamic_scaling_begins_past_the_trained_context():
+    rope = parse(rope_scaling={"type": "dynamic", "factor": 2})
+    np.testing.assert_array_equal(rope.frequencies(16, MAX_POSITIONS), Rope().frequencies(16))
+    assert Rope().frequencies(16)[-1] / rope.frequencies(16, 2 * MAX_POSITIONS)[-1] == pytest.approx(3)
+
+
+def test_a_table_has_one_scaling_however_little_of_it_is_filled():
+    rope = parse(rope_scaling=LONGROPE)
+    for max_context, factor in ((4096, 2), (4097, 8)):
+        table = RopeTable(rope, 16, max_context)
+        table.cover(2)
+        assert table.angles[1, 1, 0] == pytest.approx(np.sin(1 / factor) * rope.magnitude)
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, '"dynamic" .*default, linear, llama3, yarn'),
+        ({"rope_scaling": {"type": "mrope"}}, '"mrope" .*default, linear, dynamic, llama3, yarn, longrope'),
         ({"rope_scaling": {"factor": 2}}, "rope_type is missing"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": "linear"}, "must be an object"),
@@ -93,7 +123,9 @@ def test_yarn_implied_and_explicit_values():
         ({"rope_scaling": YARN | {"beta_slow": 64}}, "at least beta_slow"),
         ({"rope_scaling": YARN, "rope_parameters": {"rope_type": "default"}}, 'disagree on "rope_type"'),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, '"full_attention" is not supported'),
-        ({"partial_rotary_factor": 0.5}, "only part of a head"),
+        ({"rope_scaling": LONGROPE | {"long_factor": [1.0] * 7}}, "long_factor is .*a list of 8 numbers"),
+        ({"rope_scaling": {"rope_type": "factors", "factors": [0] * 8}}, "a list of 8 numbers from 0.001"),
+        ({"rope_scaling": {"factors": [1] * 8}}, "rope_type is missing"),
         ({"rope_theta": 1}, "rope_theta is 1"),
         ({"rope_theta": float("nan")}, "rope_theta is NaN"),
     ],

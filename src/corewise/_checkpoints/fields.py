@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from corewise._errors import CorewiseError
@@ -20,6 +20,8 @@ class Fields:
 
     members: Mapping[str, Any]
     source: str
+    spellings: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """What the file calls the members that have been renamed, for messages."""
 
     def __contains__(self, key: str) -> bool:
         return self.members.get(key) is not None
@@ -39,6 +41,13 @@ class Fields:
             raise self.invalid(key, f"a number from {low:g} to {high:g}")
         return float(value)
 
+    def numbers(self, key: str, count: int, *, low: float, high: float) -> tuple[float, ...]:
+        values = self.get(key)
+        is_list = isinstance(values, list) and len(values) == count
+        if not is_list or not all(type(value) in (int, float) and low <= value <= high for value in values):
+            raise self.invalid(key, f"a list of {count} numbers from {low:g} to {high:g}")
+        return tuple(map(float, values))
+
     def flag(self, key: str, default: bool) -> bool:
         if not isinstance(value := self.get(key, default), bool):
             raise self.invalid(key, "true or false")
@@ -54,12 +63,22 @@ class Fields:
             raise self.invalid(key, "an object")
         return value
 
+    def section(self, key: str) -> "Fields":
+        return Fields(self.table(key), f"{self.source}, {key}")
+
+    def require(self, key: str, value: object, otherwise: str) -> None:
+        """Refuses any other value, as asking for the feature `otherwise`."""
+        if self.get(key, value) != value:
+            raise self.unsupported(key, otherwise)
+
     def invalid(self, key: str, wanted: str) -> CorewiseError:
-        found = quote(self.members[key]) if key in self else "missing"
-        return CorewiseError(f"{self.source}: {key} is {found}, but must be {wanted}.")
+        return CorewiseError(f"{self._statement(key)}, but must be {wanted}.")
 
     def unsupported(self, key: str, feature: str) -> CorewiseError:
         return CorewiseError(
-            f"{self.source}: {key} is {quote(self.get(key))}, and corewise does not support {feature}. "
-            "Choose another model."
+            f"{self._statement(key)}, and corewise does not support {feature}. Choose another model."
         )
+
+    def _statement(self, key: str) -> str:
+        found = quote(self.members[key]) if key in self else "missing"
+        return f"{self.source}: {self.spellings.get(key, key)} is {found}"

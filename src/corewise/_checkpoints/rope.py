@@ -25,7 +25,7 @@ class Linear:
 
     factor: float
 
-    def frequencies(self, periods: Floats, theta: float) -> Floats:
+    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
         return 1 / periods / self.factor
 
 
@@ -41,7 +41,7 @@ class Llama3:
     low_turns: float
     high_turns: float
 
-    def frequencies(self, periods: Floats, theta: float) -> Floats:
+    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
         plain = 1 / periods
         wavelengths = 1 / plain * math.tau
         turns = 1 / wavelengths * self.trained_positions
@@ -59,7 +59,7 @@ class Yarn:
     high_turns: float
     truncate: bool
 
-    def frequencies(self, periods: Floats, theta: float) -> Floats:
+    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
         pairs = len(periods)
         first, last = (
             pairs * math.log(self.trained_positions / (turns * math.tau)) / math.log(theta)
@@ -75,68 +75,103 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class Dynamic:
+    """Raises theta as far as a context longer than the trained one needs."""
+
+    factor: float
+    trained_positions: int
+
+    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
+        dim, stretch = 2 * len(periods), max(context / self.trained_positions, 1)
+        growth = (self.factor * stretch - (self.factor - 1)) ** (dim / max(dim - 2, 1))
+        return 1 / _periods(theta * growth, dim)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """Each pair is slowed by a factor of its own. LongRoPE has others for a context past the trained one."""
+
+    short: tuple[float, ...]
+    long: tuple[float, ...]
+    trained_positions: int
+
+    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
+        factors = self.long if context > self.trained_positions else self.short
+        return 1 / (np.array(factors, np.float32) * periods)
+
+
+@dataclass(frozen=True)
 class Rope:
     """At position p, pair i turns by `p * frequencies[i]`, with cos and sin multiplied by `magnitude`."""
 
     theta: float = 10_000.0
-    scaling: Linear | Llama3 | Yarn | None = None
+    scaling: Linear | Llama3 | Yarn | Dynamic | Factors | None = None
     magnitude: float = 1.0
 
-    def frequencies(self, head_dim: int) -> NDArray[np.float32]:
-        """Radians per position, float32 [head_dim // 2]."""
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-        # A float64 power, rounded once, has the same bits on every CPU; vectorised float32 ones differ.
-        periods = np.power(np.float32(self.theta), exponents, dtype=np.float64).astype(np.float32)
-        frequencies = self.scaling.frequencies(periods, self.theta) if self.scaling else 1 / periods
+    def frequencies(self, dim: int, context: int = 0) -> NDArray[np.float32]:
+        """Radians per position, float32 [dim // 2], for sequences of up to `context` tokens."""
+        periods = _periods(self.theta, dim)
+        frequencies = self.scaling.frequencies(periods, self.theta, context) if self.scaling else 1 / periods
         return frequencies.astype(np.float32)
 
     @classmethod
-    def parse(cls, config: Fields, max_positions: int) -> Self:
-        """From config.json, in the spelling of transformers 5 or of earlier versions."""
+    def parse(cls, config: Fields, dim: int) -> Self:
+        """For `dim` turning channels, from config.json in the spelling of any version of transformers."""
         rope = _gather_parameters(config)
-        theta = rope.number("rope_theta", 10_000.0, low=2, high=1e15)
-        kind = rope.text("rope_type", "default")
-        if kind not in _TYPES:
-            raise CorewiseError(
-                f"{config.source}: the RoPE type {quote(kind)} is not supported. "
-                f"Choose a model with one of: {', '.join(_TYPES)}."
-            )
-        if unknown := sorted(key for key in rope.members if key not in _PARAMETERS):
-            raise CorewiseError(
-                f"{config.source}: the RoPE parameter {quote(unknown[0])} is not supported. "
-                "Choose another model."
-            )
-        if rope.get("partial_rotary_factor", 1) != 1:
-            raise rope.unsupported("partial_rotary_factor", "rotating only part of a head")
-        if "factor" in rope and "rope_type" not in rope:
-            raise rope.invalid("rope_type", "given along with a factor")
-        if kind == "default":
-            return cls(theta)
-
-        trained = rope.integer("original_max_position_embeddings", max_positions, high=MAX_POSITIONS)
-        factor = _ratio(rope, "factor", max_positions / trained if kind == "yarn" else None)
-        if kind == "linear":
-            return cls(theta, Linear(factor))
-        if kind == "llama3":
-            low, high = _ratio(rope, "low_freq_factor"), _ratio(rope, "high_freq_factor")
-            if high <= low:
-                raise rope.invalid("high_freq_factor", "above low_freq_factor")
-            return cls(theta, Llama3(factor, trained, low, high))
-        low, high = _ratio(rope, "beta_slow", 1.0), _ratio(rope, "beta_fast", 32.0)
-        if high < low:
-            raise rope.invalid("beta_fast", "at least beta_slow")
-        scaling = Yarn(factor, trained, low, high, rope.flag("truncate", True))
-        return cls(theta, scaling, _ratio(rope, "attention_factor", _yarn_magnitude(rope, factor)))
+        theta, kind = rope.number("rope_theta", 10_000.0, low=2, high=1e15), _kind(rope)
+        stated = config.integer("max_position_embeddings", high=MAX_POSITIONS)
+        trained = rope.integer("original_max_position_embeddings", stated, low=2, high=MAX_POSITIONS)
+        match kind:
+            case "linear":
+                return cls(theta, Linear(_ratio(rope, "factor")))
+            case "dynamic":
+                return cls(theta, Dynamic(_ratio(rope, "factor"), stated))
+            case "llama3":
+                return cls(theta, _llama3(rope, trained))
+            case "yarn":
+                yarn = _yarn(rope, _ratio(rope, "factor", stated / trained), trained)
+                return cls(theta, yarn, _ratio(rope, "attention_factor", _yarn_magnitude(rope, yarn.factor)))
+            case "longrope":
+                short, long = (_ratios(rope, f"{reach}_factor", dim // 2) for reach in ("short", "long"))
+                gain = math.sqrt(1 + math.log(max(_ratio(rope, "factor", stated / trained), 1), trained))
+                return cls(theta, Factors(short, long, trained), _ratio(rope, "attention_factor", gain))
+            case "factors":
+                factors = _ratios(rope, "factors", dim // 2)
+                return cls(theta, Factors(factors, factors, trained), _ratio(rope, "attention_factor", 1.0))
+        return cls(theta)
 
 
-_TYPES = ("default", "linear", "llama3", "yarn")
+def rotary_dim(config: Fields, head_dim: int) -> int:
+    """How many of a head's channels turn."""
+    return int(head_dim * _gather_parameters(config).number("partial_rotary_factor", 1.0, low=0, high=1))
+
+
+def extended_context(config: Fields, stated: int) -> int:
+    """Dynamic scaling and YaRN reach `factor` times the trained context, which configs often leave unsaid."""
+    rope = _gather_parameters(config)
+    if rope.get("rope_type") not in ("dynamic", "yarn") or "factor" not in rope:
+        return stated
+    trained = rope.integer("original_max_position_embeddings", stated, high=MAX_POSITIONS)
+    reach = _ratio(rope, "factor") * (trained if rope.get("rope_type") == "yarn" else stated)
+    return min(max(stated, int(reach)), MAX_POSITIONS)
+
+
+_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "factors")
 _SHARED_WITH_CONFIG = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _PARAMETERS = {
     *_SHARED_WITH_CONFIG,
-    *("rope_type", "factor", "low_freq_factor", "high_freq_factor"),
+    *("rope_type", "factor", "low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "factors"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "finetuned",  # a note in the first YaRN checkpoints, with no effect on a fixed factor
 }
+
+
+def _periods(theta: float, dim: int) -> Floats:
+    """Positions per radian, before any scaling."""
+    exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
+    # A float64 power, rounded once, has the same bits on every CPU; vectorised float32 ones differ.
+    periods: Floats = np.power(np.float32(min(theta, 1e30)), exponents, dtype=np.float64).astype(np.float32)
+    return periods
 
 
 def _gather_parameters(config: Fields) -> Fields:
@@ -155,11 +190,47 @@ def _gather_parameters(config: Fields) -> Fields:
     outer = {key: config.get(key) for key in _SHARED_WITH_CONFIG if key in config}
     if "original_max_position_embeddings" in outer:  # the one key whose outer value wins in transformers
         gathered.pop("original_max_position_embeddings", None)
-    return Fields(outer | gathered, config.source)
+    return Fields(outer | gathered, config.source, spellings=config.spellings)
+
+
+def _kind(rope: Fields) -> str:
+    kind = rope.text("rope_type", "default")
+    if kind in ("su", "yarn") and "long_factor" in rope:  # LongRoPE's earlier names
+        kind = "longrope"
+    if kind not in _TYPES:
+        raise CorewiseError(
+            f"{rope.source}: the RoPE type {quote(kind)} is not supported. "
+            f"Choose a model with one of: {', '.join(_TYPES)}."
+        )
+    if unknown := sorted(key for key in rope.members if key not in _PARAMETERS):
+        raise CorewiseError(
+            f"{rope.source}: the RoPE parameter {quote(unknown[0])} is not supported. Choose another model."
+        )
+    if "rope_type" not in rope and any(key in rope for key in ("factor", "factors", "long_factor")):
+        raise rope.invalid("rope_type", "given along with a factor")
+    return kind
+
+
+def _llama3(rope: Fields, trained: int) -> Llama3:
+    low, high = _ratio(rope, "low_freq_factor"), _ratio(rope, "high_freq_factor")
+    if high <= low:
+        raise rope.invalid("high_freq_factor", "above low_freq_factor")
+    return Llama3(_ratio(rope, "factor"), trained, low, high)
+
+
+def _yarn(rope: Fields, factor: float, trained: int) -> Yarn:
+    low, high = _ratio(rope, "beta_slow", 1.0), _ratio(rope, "beta_fast", 32.0)
+    if high < low:
+        raise rope.invalid("beta_fast", "at least beta_slow")
+    return Yarn(factor, trained, low, high, rope.flag("truncate", True))
 
 
 def _ratio(rope: Fields, key: str, default: float | None = None) -> float:
     return rope.number(key, default, low=1e-3, high=1e6)
+
+
+def _ratios(rope: Fields, key: str, count: int) -> tuple[float, ...]:
+    return rope.numbers(key, count, low=1e-3, high=1e6)
 
 
 def _yarn_magnitude(rope: Fields, factor: float) -> float:

@@ -1,25 +1,57 @@
 """Matches the tensors that a model asks for with those that its checkpoint has."""
 
-import numpy as np
+from collections.abc import Mapping
+from typing import Any
 
-from corewise._checkpoints import Checkpoint, Tensors
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._checkpoints import Checkpoint, Quantized, Storage, Tensors
 from corewise._errors import CorewiseError
 from corewise._graph import Graph
+from corewise._models import FAMILIES
+
+_BLOCK_ROWS = 4096
+
+
+class Inventory(Tensors):
+    """A checkpoint's tensors, under the names that the graph's weights use."""
+
+    def __init__(self, stored: Tensors, stored_names: Mapping[str, str]) -> None:
+        super().__init__(stored.model, {name: stored[own] for name, own in stored_names.items()})
+        self._stored, self._stored_names = stored, stored_names
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+        return self._stored.read(self._stored_names[name], rows)
+
+    def storage(self, name: str) -> Storage:
+        return self._stored.storage(self._stored_names[name])
 
 
 def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
-    tensors = checkpoint.tensors()
-    copies = {copy: weight.name for weight in graph.weights for copy in weight.copies if copy in tensors}
-    tensors.check(
-        {weight.name: weight.stored_shape for weight in graph.weights},
-        ignorable=lambda name: (
-            name in copies or name.endswith("rotary_emb.inv_freq")
-        ),  # that follows from the config
-    )
+    tensors, family = checkpoint.tensors(), FAMILIES[checkpoint.config.family]
+    stored_names, shapes, copies = {}, {}, {}
+    for weight in graph.weights:
+        found = (family.find(name, tensors) for name in (weight.name, *weight.copies))
+        original, *repeats = [name for name in found if name] or [weight.name]
+        stored_names[weight.name], shapes[original] = original, weight.stored_shape
+        copies |= dict.fromkeys(repeats, original)
+    tensors.check(shapes, ignorable=lambda name: name in copies or family.ignores(name))
     for copy, original in copies.items():
-        if not np.array_equal(tensors.read(copy), tensors.read(original)):
+        if not _are_equal(tensors, copy, original):
             raise CorewiseError(
                 f"{checkpoint.name} is inconsistent: its config ties {copy} to {original}, but they differ. "
                 "Set tie_word_embeddings to false in its config.json."
             )
-    return tensors
+    return Inventory(tensors, stored_names)
+
+
+def _are_equal(tensors: Tensors, *names: str) -> bool:
+    """A block of rows at a time, as a vocabulary can be the largest matrix by far."""
+    if len({tensors[name].shape for name in names}) > 1:
+        return False
+    blocks = (slice(row, row + _BLOCK_ROWS) for row in range(0, tensors[names[0]].shape[0], _BLOCK_ROWS))
+    return all(
+        np.array_equal(*(tensors.read(name, rows).astype(np.float32) for name in names), equal_nan=True)
+        for rows in blocks
+    )

@@ -2,11 +2,54 @@
 
 from corewise._checkpoints import Config
 from corewise._graph import Graph
-from corewise._models import llama
+from corewise._models import (
+    baichuan,
+    bloom,
+    chatglm,
+    falcon,
+    gemma,
+    gemma3,
+    glm,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    gptj,
+    llama,
+    mistral,
+    mpt,
+    opt,
+    phi3,
+    qwen2,
+    qwen3,
+)
 
-FAMILIES = {"llama": llama.forward}
+FAMILIES = {
+    "baichuan": baichuan.BAICHUAN,
+    "bloom": bloom.BLOOM,
+    "chatglm": chatglm.CHATGLM,
+    "falcon": falcon.FALCON,
+    "gemma": gemma.GEMMA,
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3_TEXT,
+    "glm": glm.GLM,
+    "glm4": glm.GLM4,
+    "gpt2": gpt2.GPT2,
+    "gpt_neox": gpt_neox.GPT_NEOX,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "gptj": gptj.GPTJ,
+    "llama": llama.LLAMA,
+    "mistral": mistral.MISTRAL,
+    "mixtral": mistral.MIXTRAL,
+    "mpt": mpt.MPT,
+    "opt": opt.OPT,
+    "phi3": phi3.PHI3,
+    "qwen2": qwen2.QWEN2,
+    "qwen3": qwen3.QWEN3,
+    "qwen3_moe": qwen3.QWEN3_MOE,
+}
 """By the `model_type` of config.json."""
 
 
 def record(config: Config) -> Graph:
-    return Graph(FAMILIES[config.family](config))
+    return Graph(FAMILIES[config.family].forward(config))

@@ -1,15 +1,45 @@
 """Llama 1 to 3, and the models that share its architecture, such as SmolLM and TinyLlama."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from corewise._checkpoints import Config
 from corewise._graph.ops import Embed, Linear, Tensor
-from corewise._models.blocks import attention, gated_mlp, rms_norm, vocabulary
+from corewise._models import blocks
+from corewise._models.blocks import Decoder, Layer, rms_norm
+from corewise._models.family import Family, sizes
+
+Block: TypeAlias = Callable[[Tensor, Layer], Tensor]
+
+
+def attention(x: Tensor, layer: Layer) -> Tensor:
+    model, bias = layer.model, layer.model.config.flag("attention_bias", False)
+    qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=bias)
+    out = blocks.output(f"{layer}.self_attn.o_proj", model, bias=bias)
+    return blocks.attention(x, qkv, out, layer, blocks.rotary(model))
+
+
+def mlp(x: Tensor, layer: Layer) -> Tensor:
+    model, bias = layer.model, layer.model.config.flag("mlp_bias", False)
+    return blocks.gated_mlp(x, blocks.separate_gate(f"{layer}.mlp", model, bias=bias), model)
+
+
+def stack(model: Decoder, attention: Block = attention, mlp: Block = mlp, unit_head: bool = False) -> Tensor:
+    """The skeleton, which many families fill with blocks of their own."""
+    embedding, head = blocks.vocabulary("model.embed_tokens", "lm_head", model)
+    x: Tensor = Embed(embedding)  # [tokens, hidden]
+    for layer in model.layers("model.layers"):
+        x = x + attention(rms_norm(x, f"{layer}.input_layernorm", model), layer)
+        x = x + mlp(rms_norm(x, f"{layer}.post_attention_layernorm", model), layer)
+    return Linear(rms_norm(x, "model.norm", model), head.unit_rows() if unit_head else head)
 
 
 def forward(config: Config) -> Tensor:
-    embedding, head = vocabulary("model.embed_tokens", "lm_head", config)
-    x: Tensor = Embed(embedding)  # [tokens, hidden]
-    for index in range(config.num_layers):
-        layer = f"model.layers.{index}"
-        x = x + attention(rms_norm(x, f"{layer}.input_layernorm", config), f"{layer}.self_attn", config)
-        x = x + gated_mlp(rms_norm(x, f"{layer}.post_attention_layernorm", config), f"{layer}.mlp", config)
-    return Linear(rms_norm(x, "model.norm", config), head)  # [tokens, vocabulary]
+    return stack(Decoder.read(config))
+
+
+LLAMA = Family(
+    forward,
+    sizes(vocab=32_000, context=2048, hidden=4096, layers=32, heads=32)
+    | {"intermediate_size": 11_008, "rms_norm_eps": 1e-6},
+)

@@ -1,0 +1,133 @@
+"""The sizes and settings that every family has, read from its config and checked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from corewise._checkpoints import Config
+from corewise._checkpoints.rope import MAX_POSITIONS
+from corewise._errors import CorewiseError
+
+# Several times any published model, yet small enough that recording an absurd one takes no time.
+MAX_HIDDEN_SIZE = 2**17
+MAX_INTERMEDIATE_SIZE = 2**20
+MAX_LAYERS = 2**10
+MAX_HEADS = 2**10
+MAX_HEAD_DIM = 2**10
+MAX_CHANNELS = 2**24
+"""The inner widths of attention and the MLP, summed over the layers."""
+
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"),
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    config: Config
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    activation: str
+    windows: tuple[int | None, ...]
+    """For each layer, the most keys that a query sees, unless it sees them all."""
+
+    @classmethod
+    def read(cls, config: Config, *, slides: Callable[[int], bool] | None = None) -> Self:
+        """A family with sliding windows says which layers have one when `layer_types` does not."""
+        _refuse_other_attention(config)
+        hidden_size = config.integer("hidden_size", high=MAX_HIDDEN_SIZE)
+        inner_size = config.integer("intermediate_size", 4 * hidden_size, high=MAX_INTERMEDIATE_SIZE)
+        num_heads = config.integer("num_attention_heads", high=MAX_HEADS)
+        num_kv_heads = config.integer("num_key_value_heads", num_heads, high=MAX_HEADS)
+        if num_heads % num_kv_heads:
+            raise config.invalid("num_key_value_heads", f"a divisor of the {num_heads} attention heads")
+        if "head_dim" not in config and hidden_size % num_heads:
+            raise config.invalid("head_dim", f"given, as {num_heads} heads do not divide {hidden_size}")
+        head_dim = config.integer("head_dim", hidden_size // num_heads, high=MAX_HEAD_DIM)
+        most_layers = min(MAX_LAYERS, MAX_CHANNELS // (inner_size + num_heads * head_dim))
+        return cls(
+            config,
+            hidden_size,
+            inner_size,
+            num_heads,
+            num_kv_heads,
+            head_dim,
+            norm_eps=config.number("rms_norm_eps", 1e-5, low=1e-30, high=1),
+            activation=_activation(config),
+            windows=_windows(config, config.integer("num_hidden_layers", high=most_layers), slides),
+        )
+
+    def layers(self, path: str) -> list["Layer"]:
+        return [Layer(self, index, f"{path}.{index}") for index in range(len(self.windows))]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """In a format string it is its `path`, where the checkpoint keeps its weights."""
+
+    model: Decoder
+    index: int
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def window(self) -> int | None:
+        return self.model.windows[self.index]
+
+
+def sliding_layers(config: Config, layers: int, slides: Callable[[int], bool]) -> list[bool]:
+    if "layer_types" not in config:
+        return [slides(index) for index in range(layers)]
+    kinds = config.get("layer_types")
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise config.invalid("layer_types", f"a list with an entry for each of the {layers} layers")
+    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        raise config.unsupported("layer_types", "layers other than full or sliding attention")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _windows(config: Config, layers: int, slides: Callable[[int], bool] | None) -> tuple[int | None, ...]:
+    window, sliding = _span(config, "sliding_window"), sliding_layers(config, layers, slides or _no_layer)
+    if slides is None and (window or any(sliding)):
+        raise config.unsupported("sliding_window" if window else "layer_types", "windows in this family")
+    return tuple(window if has_window else None for has_window in sliding)
+
+
+def _no_layer(index: int) -> bool:
+    return False
+
+
+def _span(config: Config, key: str) -> int | None:
+    """A limit on how far attention reaches, unless it is switched off or the context is within it."""
+    span = config.integer(key, 0, low=0, high=MAX_POSITIONS)
+    return span if 0 < span < config.max_positions and config.flag(f"use_{key}", True) else None
+
+
+def _activation(config: Config) -> str:
+    if (name := config.text("hidden_act", "silu")) not in _ACTIVATIONS:
+        raise CorewiseError(
+            f"{config.source}: the activation {name!r:.80} is not supported. "
+            f"Choose a model with one of: {', '.join(_ACTIVATIONS)}."
+        )
+    return _ACTIVATIONS[name]
+
+
+def _refuse_other_attention(config: Config) -> None:
+    """Settings that leave no trace in the tensors, so that ignoring one would give wrong logits silently."""
+    config.require("is_causal", True, "bidirectional attention")
+    config.require("use_bidirectional_attention", False, "bidirectional attention")
+    config.require("rope_interleaved", False, "interleaved RoPE in this family")
+    config.require("per_layer_config", {}, "layers that differ from each other")
+    config.require("dual_chunk_attention_config", {}, "dual chunk attention")
+    if _span(config, "attention_chunk_size"):
+        raise config.unsupported("attention_chunk_size", "attention in chunks")

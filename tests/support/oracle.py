@@ -1,0 +1,87 @@
+"""transformers' logits for the tiny models. Run this module, with torch, to store them again.
+
+ChatGLM and Baichuan have only remote code, so they go through the equal model that transformers has.
+"""
+
+import tempfile
+
+import numpy as np
+
+from support.families import STORED_PATH, VARIANTS, sample, write_checkpoint
+from support.layouts import CONTEXT, GATED_INNER, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, random_tensors
+from support.stored_logits import TOKENS
+
+_GLM_NAMES = {
+    "transformer.embedding.word_embeddings": "model.embed_tokens",
+    "transformer.encoder.final_layernorm": "model.norm",
+    "transformer.encoder": "model",
+    "transformer.output_layer": "lm_head",
+    "self_attention.dense": "self_attn.o_proj",
+    "dense_h_to_4h": "gate_up_proj",
+    "dense_4h_to_h": "down_proj",
+}
+
+
+def oracle_logits(name):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    config, tensors, inputs = VARIANTS[name], random_tensors(VARIANTS[name]), {}
+    if config["model_type"] == "chatglm":
+        config, tensors = _as_glm(config, tensors)
+    elif config["model_type"] == "baichuan":
+        inputs = {} if "max_position_embeddings" in config else _alibi_inputs()
+        config, tensors = _as_llama(config, tensors)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            write_checkpoint(folder, config, tensors),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
+        )
+        assert not [key for key in report["missing_keys"] if "vision" not in key and "projector" not in key]
+        return model(torch.tensor([TOKENS]), **inputs).logits[0].numpy()
+
+
+def _split_qkv(tensors, fused, split):
+    for name in [name for name in tensors if fused in name]:
+        for part, rows in zip("qkv", split(tensors.pop(name)), strict=True):
+            tensors[name.replace(fused, f"self_attn.{part}_proj")] = np.ascontiguousarray(rows)
+
+
+def _as_glm(config, tensors):
+    def stacked(rows):
+        return np.split(rows, [HIDDEN, HIDDEN + KV_HEADS * HEAD_DIM])
+
+    def by_head(rows):
+        return rows.reshape(HEADS, 3, HEAD_DIM, -1).swapaxes(0, 1).reshape(3, HIDDEN, *rows.shape[1:])
+
+    is_grouped = config["multi_query_attention"]
+    _split_qkv(tensors, "self_attention.query_key_value", stacked if is_grouped else by_head)
+    for old, new in _GLM_NAMES.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    equal = VARIANTS["glm"] | {"rope_theta": 1e4 * config.get("rope_ratio", 1)}
+    return equal | {"num_key_value_heads": KV_HEADS if is_grouped else HEADS}, tensors
+
+
+def _as_llama(config, tensors):
+    _split_qkv(tensors, "self_attn.W_pack", lambda rows: np.split(rows, 3))
+    if config["vocab_size"] == 125_696:
+        tensors["lm_head.weight"] /= np.linalg.norm(tensors["lm_head.weight"], axis=1, keepdims=True)
+    equal = {"model_type": "llama", "max_position_embeddings": CONTEXT, "intermediate_size": GATED_INNER}
+    return config | equal, tensors
+
+
+def _alibi_inputs():
+    """At position 0 RoPE turns nothing, and the mask can carry BLOOM's biases."""
+    import torch
+    from transformers.models.bloom.modeling_bloom import build_alibi_tensor
+
+    count = len(TOKENS)
+    biases = build_alibi_tensor(torch.ones(1, count), HEADS, torch.float32)
+    mask = biases + torch.full((count, count), -torch.inf).triu(1)
+    return {"attention_mask": mask[None], "position_ids": torch.zeros(1, count, dtype=torch.long)}
+
+
+if __name__ == "__main__":
+    np.savez(STORED_PATH, **{name: sample(oracle_logits(name)) for name in VARIANTS})
