@@ -54,10 +54,24 @@ def main() -> None:
         rope_angles(Rope(), 128, range(LENGTHS[-1])),
         kernels.Meeting(**allocate(kernels.meeting_layout(team.size))),
     )
-    arguments = out, qkv, batch.token_count, cache, batch.placements[0], angles, batch.blocks, meeting
+    arguments = (
+        out,
+        qkv,
+        batch.token_count,
+        cache,
+        batch.placements[0],
+        kernels.Traits(angles),
+        batch.blocks,
+        meeting,
+    )
     program = Program(
         kernels.attend.bind(
-            team.isa, *arguments, heads=_HEADS, format=_FORMAT, scale=0.1, segment_pages=pages
+            team.isa,
+            *arguments,
+            heads=_HEADS,
+            format=_FORMAT,
+            scoring=kernels.Scoring(0.1),
+            segment_pages=pages,
         )
         for pages in _SEGMENT_PAGES.values()
     )

@@ -24,8 +24,8 @@ def model(tmp_path):
 
 @pytest.fixture
 def conversions(monkeypatch):
-    done, convert = [], loading._convert
-    monkeypatch.setattr(loading, "_convert", lambda *given: done.append(1) or convert(*given))
+    done, convert = [], loading.convert
+    monkeypatch.setattr(loading, "convert", lambda *given: done.append(1) or convert(*given))
     return done
 
 

@@ -1,6 +1,8 @@
 """RoPE, the paged cache and attention, against NumPy."""
 
+from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +11,11 @@ from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
 from corewise._graph import Capacity, Span, ops
 from corewise._graph.batch import BatchArrays
-from corewise._graph.reference import _attention
-from corewise._graph.rope import rope_angles
+from corewise._graph.reference import Reference
+from corewise._graph.rope import RopeTable
+from corewise._graph.steps import Attend
+from corewise._graph.traits import scoring_of, traits_of
+from corewise._graph.views import Weight
 from corewise._jit import ISAS
 from corewise._kernels import KV_FORMATS, Heads
 from corewise._runtime import Spec
@@ -19,25 +24,45 @@ from support.kernels import counted, launch
 CONTEXT, PAGES = 700, 16
 ROPE = Rope(theta=500.0)
 ERRORS = {"fp32": 2e-6, "fp16": 1e-3, "bf16": 8e-3, "int8": 2.5e-2}
+_HEADS = Heads(6, 2, 24)  # a ragged head, in groups of three
+_GAIN, _SINKS, _BIAS = Weight("gain", (24,)), Weight("sinks", (6,)), Weight("bias", (48,))
+_NORM = ops.Normalizer(_GAIN, 0.1)
+TRAITS = {
+    "plain": {},
+    "window": {"window": 300, "soft_cap": 2.0, "rotary_dim": 10, "sinks": _SINKS},
+    "narrow": {"window": 5, "query_norm": _NORM, "key_norm": _NORM},
+    "alibi": {"rope": None, "slopes": (0.5, 0.1, 0.03, 0.01, 0.003, 0.001)},
+}
 CASES = [
-    *((name, Heads(6, 2, 24)) for name in KV_FORMATS),  # a ragged head, in groups of three
-    ("int8", Heads(2, 2, 64)),
-    ("int8", Heads(32, 1, 128)),  # a group larger than a block
-    ("fp32", Heads(2, 1, 100)),
+    *((name, _HEADS, "plain") for name in KV_FORMATS),
+    ("int8", Heads(2, 2, 64), "plain"),
+    ("int8", Heads(32, 1, 128), "plain"),  # a group larger than a block
+    ("fp32", Heads(2, 1, 100), "plain"),
+    *(("fp32", _HEADS, traits) for traits in ("window", "narrow", "alibi")),
+    ("int8", _HEADS, "window"),
 ]
 
 
 class Layer:
     """One layer's cache, which starts out full of an earlier sequence's large keys and values."""
 
-    def __init__(self, team, guarded, name, heads):
+    def __init__(self, team, guarded, name, heads, traits, key_bias=None):
         self.team, self.guarded, self.heads, self.format = team, guarded, heads, KV_FORMATS[name]
         layout = self.format.layout(heads.padded_dim).items()
         self.cache = guarded.allocate(
             {n: Spec(s.type, (PAGES, heads.num_kv_heads, *s.shape)) for n, s in layout}
         )
         self.meeting = kernels.Meeting(**guarded.allocate(kernels.meeting_layout(team.size)))
-        self.angles = rope_angles(ROPE, heads.head_dim, range(CONTEXT))
+        self.node = node = replace(
+            ops.Attention(None, None, None, heads.head_dim, 0.2, ROPE), **TRAITS[traits]
+        )
+        self.vectors = {"gain": np.linspace(0.5, 1.5, 24, dtype="f4"), "sinks": np.arange(6, dtype="f4")}
+        rope = node.rope and RopeTable(node.rope, node.rotary_dim or node.head_dim, CONTEXT)
+        if rope:
+            rope.cover(CONTEXT)
+        step = Attend(node, None, heads, None if key_bias is None else _BIAS)
+        weights = SimpleNamespace(vector=lambda weight: self.vectors.get(weight.name, key_bias))
+        self.scoring, self.traits = scoring_of(step), traits_of(step, weights, rope, self.format)
         self.width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         stale = np.full((512, self.width), 1e30, np.float32)
         stale[::3] = np.nan
@@ -51,6 +76,7 @@ class Layer:
             vocab_size=1,
             pages=PAGES,
             block_tokens=kernels.block_tokens(self.heads),
+            windows=[self.node.window],
         )
         batch.fill([Span([0] * len(rows), position, list(pages), 0) for rows, position, pages in chunks])
         qkv = np.concatenate([rows for rows, _, _ in chunks])
@@ -61,35 +87,55 @@ class Layer:
             counted(len(qkv)),
             self.cache,
             batch.placements[0],
-            self.angles,
+            self.traits,
             batch.blocks,
             self.meeting,
         )
-        launch(self.team, kernels.attend, *arguments, heads=self.heads, format=self.format, scale=0.2)
+        launch(
+            self.team, kernels.attend, *arguments, heads=self.heads, format=self.format, scoring=self.scoring
+        )
         return out
 
     def expected(self, qkv):
         queries, keys = (
             count * self.heads.head_dim for count in (self.heads.num_heads, self.heads.num_kv_heads)
         )
-        node = ops.Attention(None, None, None, self.heads.head_dim, 0.2, ROPE)
-        return _attention(node, *np.split(qkv, [queries, queries + keys], axis=1))
+        return Reference(self.vectors.get, [[0]])._attend(
+            self.node, *np.split(qkv, [queries, queries + keys], axis=1)
+        )
 
 
-@pytest.mark.parametrize(("name", "heads"), CASES, ids=str)
-def test_attention_matches_numpy_and_no_chunking_or_neighbour_changes_a_bit(team, guarded, name, heads):
+@pytest.mark.parametrize(("name", "heads", "traits"), CASES, ids=str)
+def test_attention_matches_numpy_and_no_chunking_or_neighbour_changes_a_bit(
+    team, guarded, name, heads, traits
+):
     if heads.num_heads > 6 and team.isa.is_arm and not ISAS["generic"].is_arm:
         pytest.skip("too slow under QEMU")
-    layer, random = Layer(team, guarded, name, heads), np.random.default_rng(2)
+    layer, random = Layer(team, guarded, name, heads, traits), np.random.default_rng(2)
     qkv, other = random.standard_normal((2, CONTEXT, layer.width), np.float32)
     whole = layer.step([(qkv, 0, [9, 2, 14, 0, 5, 11, 7, 1, 12, 3, 8])])
     wanted = layer.expected(qkv)
     assert np.linalg.norm(whole - wanted) <= ERRORS[name] * np.linalg.norm(wanted)
     assert abs(whole - wanted).max() <= 8 * ERRORS[name]
 
-    layer = Layer(team, guarded, name, heads)
+    layer = Layer(team, guarded, name, heads, traits)
     cuts = [0, 1, 2, 5, 63, 64, 65, 130, 131, 511, 513, 514, 520, 699, 700]
     for step, (start, stop) in enumerate(pairwise(cuts)):
         neighbour = other[step : step + 1], step, [15]
         chunk = layer.step([neighbour, (qkv[start:stop], start, range(11))])[1:]
         assert np.array_equal(chunk, whole[start:stop])
+
+
+@pytest.mark.parametrize("traits", ["plain", "window"])
+def test_bytes_stay_accurate_under_a_key_bias_of_norm_900(team, guarded, traits):
+    random = np.random.default_rng(8)
+    bias = random.standard_normal(48, np.float32) * np.float32(900 / 24**0.5)
+    qkv = random.standard_normal((200, 240), np.float32)
+    qkv[:, 144:192] += bias
+
+    def error(key_bias):
+        layer = Layer(team, guarded, "int8", _HEADS, traits, key_bias)
+        out = np.vstack([layer.step([(qkv[a:b], a, range(4))]) for a, b in [(0, 199), (199, 200)]])
+        return np.linalg.norm(out - layer.expected(qkv)) / np.linalg.norm(layer.expected(qkv))
+
+    assert error(bias) < ERRORS["int8"] < error(None)

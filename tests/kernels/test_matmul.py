@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from corewise import _kernels as kernels
-from corewise._quant import BF16, FP32, INT4, INT8
+from corewise._kernels import Effect, Ending, Norming
+from corewise._quant import BF16, FP16, FP32, INT4, INT8
 from corewise._runtime import round_up
 from support.kernels import counted, hadamard_matrix, launch
 
-FORMATS = [FP32, BF16, INT8, INT4]
+FORMATS = [FP32, FP16, BF16, INT8, INT4]
 ROWS, CAPACITY = 192, 300
 WIDTH = 300  # padded to 320: a ragged vector, a ragged slab and a rotation block of 64
 PADDED = round_up(WIDTH, 32)
@@ -30,11 +31,19 @@ def multiply(
     x = kernels.Prepared(
         **guarded.allocate(kernels.prepared_layout(format, width, tokens=CAPACITY, threads=3))
     )
-    if format.is_quantized and source.channels is None:
+    if format.is_rotated and source.channels is None:
         source = source._replace(channels=np.ones(PADDED, np.float32))
     out = guarded.zeros((CAPACITY, ROWS // 2 if gate else ROWS))
     arguments = out, source, x, counted(count), weights, bias, residual
-    launch(team, kernels.matmul, *arguments, format=format, width=width, eps=0.1, gate=gate)
+    launch(
+        team,
+        kernels.matmul,
+        *arguments,
+        format=format,
+        width=width,
+        norming=Norming(0.1),
+        ending=Ending(gate=gate),
+    )
     return out, x
 
 
@@ -46,7 +55,7 @@ def meaning(x):
 
 
 def plain(x):
-    return kernels.Source(x, None, None)
+    return kernels.Source(x)
 
 
 @pytest.fixture
@@ -96,7 +105,7 @@ def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded
     x = random.standard_normal((CAPACITY, WIDTH), np.float32)
     x[3], x[4, 7] = 0, 1000
     gain, channels = (random.uniform(-2, 2, size).astype(np.float32) for size in (WIDTH, PADDED))
-    source = kernels.Source(x, gain, channels if format.is_quantized else None)
+    source = kernels.Source(x, gain, channels=channels if format.is_rotated else None)
     extras = {
         "bias": random.standard_normal(ROWS, np.float32),
         "residual": random.standard_normal((CAPACITY, ROWS), np.float32),
@@ -106,7 +115,7 @@ def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded
     wanted = np.pad(
         x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 0.1) * gain, [(0, 0), (0, PADDED - WIDTH)]
     )
-    if format.is_quantized:
+    if format.is_rotated:
         wanted = wanted * channels @ hadamard_matrix(PADDED)
     rounding = {1: abs(wanted).max(axis=1, keepdims=True) / 254, 2: abs(wanted) / 256, 4: 0}
     inputs, matrix = meaning(prepared), format.dequantize(weights)
@@ -128,9 +137,9 @@ def test_a_matrix_deeper_than_one_unpacked_block(team, guarded, random, format):
     x, channels = random.integers(-127, 128, (CAPACITY, width)), np.ones(width, np.float32)
     x[:, 0] = 127  # so that neither bytes nor bf16 round it
     x = x.astype(np.float32)
-    source = kernels.Source((x @ hadamard_matrix(width) / 32).astype(np.float32), None, channels)
+    source = kernels.Source((x @ hadamard_matrix(width) / 32).astype(np.float32), channels=channels)
     out, _ = multiply(
-        team, guarded, format, weights, source if format.is_quantized else plain(x), 50, width=width
+        team, guarded, format, weights, source if format.is_rotated else plain(x), 50, width=width
     )
     assert np.allclose(out[:50], x[:50].astype(np.float64) @ format.dequantize(weights).T, atol=0.05)
 
@@ -139,7 +148,7 @@ def test_a_matrix_deeper_than_one_unpacked_block(team, guarded, random, format):
 def test_a_gate_multiplies_the_panel_after_it(team, guarded, random, count):
     weights = packed(team, guarded, FP32, random.standard_normal((ROWS, PADDED), np.float32))
     x = random.standard_normal((CAPACITY, WIDTH), np.float32)
-    out, _ = multiply(team, guarded, FP32, weights, plain(x), count, gate="silu")
+    out, _ = multiply(team, guarded, FP32, weights, plain(x), count, gate=(Effect("silu"),))
     panels = (x[:count].astype(np.float64) @ FP32.dequantize(weights)[:, :WIDTH].T).reshape(count, -1, 2, 16)
     gate, value = panels[:, :, 0], panels[:, :, 1]
     assert np.allclose(
@@ -175,7 +184,7 @@ def test_bytes_do_not_hide_a_broken_input(team, guarded, random, poison):
 @pytest.mark.parametrize("format", [FP32, BF16, INT8], ids=str)
 def test_an_embedding_is_read_back_from_its_packed_form(team, guarded, random, format):
     table = random.standard_normal((ROWS, PADDED), np.float32)
-    factors = random.uniform(0.5, 2, PADDED).astype(np.float32) if format.is_quantized else None
+    factors = random.uniform(0.5, 2, PADDED).astype(np.float32) if format.is_rotated else None
     channels = None if factors is None else 1 / (64 * factors)
     ids, out = np.array([0, 17, 191, 17, 100]), guarded.zeros((5, PADDED))
     arrays = packed(team, guarded, format, table, factors)

@@ -24,7 +24,8 @@ TARGETS = [
 def runnable(name):
     here = {isa.name: isa for isa in host_isas()}
     if name == "amx-emulated":
-        return replace(here.get("avx512vnni", here["generic"]), name="amx", emulates_tiles=True)
+        wide = replace(here["generic"], registers=128)  # so that AVX-512's tile shapes run on any CPU
+        return replace(here.get("avx512vnni", wide), name="amx", emulates_tiles=True)
     return (here | _FOREIGN)[name]
 
 

@@ -2,24 +2,30 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.resources import files
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._convert.matrices import padded
+from corewise._convert.matrices import float_rows, padded
 from corewise._errors import CorewiseError
-from corewise._graph import Graph, Matrix, Reference, ops
+from corewise._graph import Graph, Reference, ops
+from corewise._graph.views import Read, Weight
 from corewise._jit import f32
 from corewise._quant import FP32, PANEL
 from corewise._runtime import Program, Spec, Team, allocate, round_up
 from corewise._text import ChatTemplate, Tokenizer
 
 _MAX_PASSAGE_TOKENS = 256
+_POOLED_TOKENS = 8
+
+Energies: TypeAlias = dict[Weight, NDArray[np.float64]]
+"""Σx² over the tokens, for each input channel of each weight that is multiplied."""
 
 
 def calibration_sequences(tokenizer: Tokenizer, template: ChatTemplate | None, limit: int) -> list[list[int]]:
@@ -39,45 +45,56 @@ def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -
 
 
 def input_energies(
-    graph: Graph,
-    read: Callable[[str], NDArray[Any]],
-    sequences: Sequence[Sequence[int]],
-    team: Team,
-    advance: Callable[[float], None],
-) -> dict[Matrix, NDArray[np.float64]]:
-    """Σx² over the tokens, for each input channel of each matrix. Advances by the weights it has used."""
+    graph: Graph, read: Read, sequences: Sequence[Sequence[int]], team: Team, advance: Callable[[float], None]
+) -> Energies:
+    """Advances by the weights that it has used."""
     from threadpoolctl import threadpool_limits
 
-    wanted = {matrix.input: matrix for matrix in graph.matrices if matrix.input}
-    energies = {}
+    reference, head = _TeamReference(read, sequences, team), graph.logits
+    while not isinstance(head, ops.Linear):
+        (head,) = head.inputs
     # Idle BLAS threads spin, and would take the team's cores.
     with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
-        for node, value in _TeamReference(read, sequences, team).walk(*wanted):
-            if node in wanted:
-                energies[wanted[node]] = np.einsum("tc,tc->c", value, value).astype(np.float64)
-            if isinstance(node, ops.Linear):
-                advance(math.prod(node.weight.shape))
-    return energies
+        for node, value in reference.walk(head.x):
+            if isinstance(node, ops.Linear | ops.Mixture):
+                advance(sum(math.prod(weight.shape) for weight in node.weights))
+            if node is head.x:
+                reference.note(value, head.weight)
+    for stack in graph.stacks:
+        if len(stack) > 1:
+            reference.pool([matrix.parts[0].weight for matrix in stack])
+    return reference.energies
 
 
 class _TeamReference(Reference):
     """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
 
-    def __init__(
-        self, read: Callable[[str], NDArray[Any]], sequences: Sequence[Sequence[int]], team: Team
-    ) -> None:
+    def __init__(self, read: Read, sequences: Sequence[Sequence[int]], team: Team) -> None:
         super().__init__(read, sequences)
         self._team = team
+        self._tokens_seen: Counter[Weight] = Counter()
+        self.energies: Energies = {}
 
-    def multiply(self, x: NDArray[np.float32], weight: Any) -> NDArray[np.float32]:
-        matrix = weight.read(self._read)
+    def note(self, x: NDArray[np.float32], weight: Weight) -> None:
+        self.energies[weight] = np.einsum("tc,tc->c", x, x).astype(np.float64)
+        self._tokens_seen[weight] = len(x)
+
+    def pool(self, experts: Sequence[Weight]) -> None:
+        """An expert sees few tokens or none, so each is also credited with a few of its layer's average."""
+        total = sum(self.energies.get(expert, 0) for expert in experts)
+        credit = np.asarray(total) * _POOLED_TOKENS / sum(self._tokens_seen[expert] for expert in experts)
+        self.energies |= {expert: self.energies.get(expert, 0) + credit for expert in experts}
+
+    def multiply(self, x: NDArray[np.float32], weight: Weight) -> NDArray[np.float32]:
+        self.note(x, weight)
+        matrix = float_rows(weight.read(self._read))
         (outputs, width), isa = matrix.shape, self._team.isa
         shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
         packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))
         prepared = kernels.Prepared(
             **allocate(kernels.prepared_layout(FP32, width, tokens=len(x), threads=self._team.size))
         )
-        source, count = kernels.Source(np.ascontiguousarray(x), None, None), np.array([len(x)], np.int64)
+        source, count = kernels.Source(np.ascontiguousarray(x)), np.array([len(x)], np.int64)
         out = Spec(f32, (len(x), shape[0])).allocate()
         calls = [
             kernels.pack.bind(isa, packed, padded(matrix, shape), None, format=FP32),

@@ -1,17 +1,21 @@
 """From a checkpoint's tensors to one packed matrix."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
+from corewise._checkpoints import Quantized
 from corewise._errors import CorewiseError
 from corewise._graph import Matrix, Packed
-from corewise._quant import PANEL
-from corewise._runtime import Program, Team
+from corewise._graph.views import Read, Values, Weight
+from corewise._jit import LINE
+from corewise._quant import PANEL, Grouped
+from corewise._runtime import Program, Team, round_up
 
 _ENERGY_PARTS = 64
 """A fixed count, so that the sums do not depend on the number of threads."""
@@ -23,33 +27,83 @@ _WEIGHT_FLOOR = 1e-6
 """Weights are known exactly, so this only keeps a column of zeros from being divided by."""
 
 
-def convert_matrix(
-    matrix: Matrix,
-    out: Packed,
-    read: Callable[[str], NDArray[Any]],
-    input_energy: NDArray[np.float64] | None,
-    team: Team,
+def read_rows(out: Packed, read: Read) -> Values:
+    """All of one matrix's parts, as its format packs them. Any thread may call this."""
+    (matrix,) = out.stack
+    parts = [part.weight.read(read) for part in matrix.parts]
+    if not isinstance(out.format, Grouped):
+        return _arranged(matrix, [float_rows(part) for part in parts], matrix.padded_shape)
+    rows, width = matrix.padded_shape
+    kept = [part for part in parts if isinstance(part, Quantized) and not part.is_transposed]
+    if len(kept) < len(parts):
+        raise CorewiseError(
+            f"{_names(matrix)} is quantized across its outputs, not its inputs. Use the unquantized model."
+        )
+    factors = {
+        name: _arranged(matrix, [part.factors[name] for part in kept], (rows, array.shape[1]))
+        for name, array in kept[0].factors.items()
+    }
+    codes = _arranged(matrix, [part.codes for part in kept], (rows, round_up(width, LINE)))
+    return replace(kept[0], codes=codes, factors=factors)
+
+
+def pack_matrix(
+    out: Packed, rows: Values, read: Read, input_energy: NDArray[np.float64] | None, team: Team
 ) -> None:
-    rows = _arranged(matrix, [read(part.name) for part in matrix.parts], matrix.padded_shape)
+    (matrix,) = out.stack
+    if isinstance(rows, Quantized):
+        _pack_codes(out, rows, team)
+    else:
+        _pack_floats(out, rows, input_energy, team)
+    if out.bias is not None:
+        biases = [
+            read_vector(read, bias) if bias else np.zeros(weight.shape[0], np.float32)
+            for weight, bias in matrix.parts
+        ]
+        out.bias[:] = _arranged(matrix, [bias[:, None] for bias in biases], (len(out.bias), 1))[:, 0]
+
+
+def _pack_floats(
+    out: Packed, rows: NDArray[Any], input_energy: NDArray[np.float64] | None, team: Team
+) -> None:
+    (matrix,) = out.stack
     weight_energy = _column_energy(rows, team)[: matrix.width]
-    check_finite(weight_energy, " or ".join(part.name for part in matrix.parts))
+    check_finite(weight_energy, _names(matrix))
     factors = None
     if out.channels is not None:
         factors = _signed_factors(input_energy, weight_energy, rows.shape[1])
         # Rotating both sides multiplies their product by the block's size, which this takes out again.
         out.channels[:] = 1 / (factors * kernels.rotation_block(rows.shape[1]))
     team.run(Program([kernels.pack.bind(team.isa, out.arrays, rows, factors, format=out.format)]))
-    if out.bias is not None:
-        biases = [
-            read_vector(read, bias.name) if bias else np.zeros(part.shape[0], np.float32)
-            for part, bias in zip(matrix.parts, matrix.biases, strict=True)
-        ]
-        out.bias[:] = _arranged(matrix, [bias[:, None] for bias in biases], (len(out.bias), 1))[:, 0]
 
 
-def read_vector(read: Callable[[str], NDArray[Any]], name: str) -> NDArray[np.float32]:
-    vector = read(name).astype(np.float32)
-    check_finite(vector, name)
+def _pack_codes(out: Packed, rows: Quantized, team: Team) -> None:
+    assert isinstance(out.format, Grouped)
+    assert rows.scheme == out.format.scheme
+    for array in rows.factors.values():
+        check_finite(array, _names(out.stack[0]))
+    out.format.pack_factors(out.arrays, rows.factors)
+    words = rows.codes.view(np.float32)  # only moved, four codes at a time
+    team.run(Program([kernels.pack.bind(team.isa, out.arrays, words, None, format=out.format)]))
+    if out.order is not None:
+        inputs = np.arange(out.order.size)
+        out.order[:] = np.frombuffer(rows.order, np.int32) if rows.order else inputs
+        if not np.array_equal(np.sort(out.order[0]), inputs):
+            raise AssertionError("kernels index by the order, so it must be a permutation")
+
+
+def _names(matrix: Matrix) -> str:
+    return " or ".join(dict.fromkeys(part.weight.name for part in matrix.parts))
+
+
+def float_rows(values: Values) -> NDArray[Any]:
+    """In the stored type, if that is one of floats."""
+    return np.ascontiguousarray(values.astype(np.float32) if isinstance(values, Quantized) else values)
+
+
+def read_vector(read: Read, weight: Weight) -> NDArray[np.float32]:
+    vector = weight.read(read).astype(np.float32)
+    check_finite(vector, weight.name)
     return vector
 
 
@@ -62,7 +116,7 @@ def check_finite(values: NDArray[Any], name: str) -> None:
 
 def padded(matrix: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
     if matrix.shape == shape:
-        return matrix
+        return np.ascontiguousarray(matrix)
     result = np.zeros(shape, matrix.dtype)
     result[: matrix.shape[0], : matrix.shape[1]] = matrix
     return result

@@ -1,88 +1,16 @@
 """Groups a recorded model's operations into the few steps that kernels carry out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import TypeAlias
 
 from corewise._errors import CorewiseError
 from corewise._graph import ops
-from corewise._graph.ops import Tensor
+from corewise._graph.ops import Affine, Tensor
+from corewise._graph.steps import Adjust, Attend, Lookup, Matrix, Mix, Project, Stack, Step
 from corewise._graph.views import Weight
-from corewise._kernels import ACTIVATIONS, BLOCK_ROWS, WIDTH_MULTIPLE, Heads
-from corewise._quant import PANEL
-from corewise._runtime import round_up
+from corewise._kernels import ACTIVATIONS, Effect, Effects, Ending, Heads
 
-
-@dataclass(frozen=True)
-class Matrix:
-    """Weights that share an input, and so are stored, scaled and multiplied as one."""
-
-    parts: tuple[Weight, ...]
-    biases: tuple[Weight | None, ...]
-    input: Tensor | None
-    """What calibration measures. A table that is only looked up has none."""
-    gated: bool = False
-    """The two parts alternate panel by panel, where otherwise parts follow one another."""
-    is_vocabulary: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.parts[0].name
-
-    @property
-    def width(self) -> int:
-        return self.parts[0].shape[1]
-
-    @property
-    def outputs(self) -> int:
-        return self.parts[0].shape[0] if self.gated else sum(part.shape[0] for part in self.parts)
-
-    @property
-    def padded_shape(self) -> tuple[int, int]:
-        rows = 2 * round_up(self.outputs, PANEL) if self.gated else self.outputs
-        return round_up(rows, BLOCK_ROWS), round_up(self.width, WIDTH_MULTIPLE)
-
-
-@dataclass(frozen=True)
-class Lookup:
-    output: Tensor
-    matrix: Matrix
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return []
-
-
-@dataclass(frozen=True)
-class Project:
-    """`output = matrix @ norm(x)`, gated if the matrix is, plus `residual`."""
-
-    output: Tensor
-    x: Tensor
-    norm: ops.Norm | None
-    matrix: Matrix
-    gate: str | None = None
-    residual: Tensor | None = None
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.x, self.residual] if self.residual else [self.x]
-
-
-@dataclass(frozen=True)
-class Attend:
-    """`qkv` stands for the joint product of the queries, keys and values."""
-
-    output: ops.Attention
-    qkv: Tensor
-    heads: Heads
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.qkv]
-
-
-Step: TypeAlias = Lookup | Project | Attend
+__all__ = ["Attend", "Graph"]
 
 
 class Graph:
@@ -99,12 +27,12 @@ class Graph:
                 pending += [source for step in steps for source in step.inputs]
         *body, head = sorted(made.values(), key=lambda step: step.output.serial)
         assert isinstance(head, Project)
-        self.head = replace(head, matrix=replace(head.matrix, is_vocabulary=True))
+        self.head = replace(head, matrix=replace(head.matrix, role="vocabulary"))
         self.steps = [self._tied(step) for step in [*body, self.head]]
 
     def _tied(self, step: Step) -> Step:
         """A tied embedding is read back from the head, not stored twice."""
-        if isinstance(step, Lookup) and step.matrix.parts == self.head.matrix.parts:
+        if isinstance(step, Lookup) and step.output.table == self.head.matrix.parts[0].weight:
             return replace(step, matrix=self.head.matrix)
         return step
 
@@ -117,12 +45,21 @@ class Graph:
         return list(dict.fromkeys(weight for node in ops.nodes_of(self.logits) for weight in node.weights))
 
     @cached_property
-    def matrices(self) -> list[Matrix]:
-        return list(dict.fromkeys(step.matrix for step in self.steps if not isinstance(step, Attend)))
+    def stacks(self) -> list[Stack]:
+        """In order of their last use, so a tied embedding comes as the head."""
+        backwards = dict.fromkeys(stack for step in reversed(self.steps) for stack in reversed(step.stacks))
+        return list(reversed(backwards))
 
     @cached_property
-    def gains(self) -> list[Weight]:
-        return [step.norm.by.gain for step in self.steps if isinstance(step, Project) and step.norm]
+    def matrices(self) -> list[Matrix]:
+        return [matrix for stack in self.stacks for matrix in stack]
+
+    @cached_property
+    def vectors(self) -> list[Weight]:
+        """The weights that kernels read as plain floats."""
+        nodes = [node for node in ops.nodes_of(self.logits) if isinstance(node, ops.Norm | ops.Attention)]
+        key_biases = [layer.key_bias for layer in self.attentions if layer.key_bias]
+        return list(dict.fromkeys([*(weight for node in nodes for weight in node.weights), *key_biases]))
 
     @cached_property
     def attentions(self) -> list[Attend]:
@@ -132,30 +69,95 @@ class Graph:
 def _steps_for(node: Tensor) -> list[Step]:
     match node:
         case ops.Embed(table=table):
-            return [Lookup(node, Matrix((table,), (None,), None, is_vocabulary=True))]
+            return [Lookup(node, Matrix((Affine(table),), "vocabulary"))]
+        case ops.EmbedPositions(table=table):
+            return [Lookup(node, Matrix((Affine(table),), "exact"))]
+        case ops.Attention():
+            return _attend(node)
+        case ops.Add(a=a, b=b):
+            # The later term takes the sum in. The earlier is the residual stream, which others read too.
+            residual, term = sorted((a, b), key=lambda each: each.serial)
+            *before, last = _term(term)
+            assert isinstance(last, Adjust | Project | Mix)
+            return [*before, replace(last, output=node, residual=residual)]
+    return _term(node)
+
+
+def _term(node: Tensor) -> list[Step]:
+    """Steps of which the last gives the node, and could add a residual to it."""
+    source, effects = _peel(node)
+    match source:
         case ops.Linear():
-            return [_project(node, node)]
-        case ops.Add(a=residual, b=ops.Linear() as linear):
-            return [replace(_project(node, linear), residual=residual)]
-        case ops.Multiply(a=ops.Activate(x=ops.Linear() as gate, function=function), b=ops.Linear() as value):
-            if function not in ACTIVATIONS:
-                raise CorewiseError(
-                    f"The activation {function!r:.80} is not supported. Choose a model with one of: "
-                    f"{', '.join(ACTIVATIONS)}."
-                )
-            return [_project(node, gate, value, gate=function)]
-        case ops.Attention(queries=ops.Linear() as q, keys=ops.Linear() as k, values=ops.Linear() as v):
-            heads = Heads(
-                q.weight.shape[0] // node.head_dim, k.weight.shape[0] // node.head_dim, node.head_dim
-            )
-            return [_project(q, q, k, v), Attend(node, q, heads)]
-    raise AssertionError(f"no kernel computes this use of {type(node).__name__}")
+            return [_project(node, [source], Ending(effects))]
+        case ops.Multiply(a=a, b=b) if not effects:
+            (gate, gate_effects), (value, value_effects) = _peel(a), _peel(b)
+            return [_project(node, [gate, value], Ending(value_effects, gate_effects))]
+        case ops.Mixture() if not effects:
+            return _mix(source)
+    return [Adjust(node, *_unnormed(source), effects)]
 
 
-def _project(output: Tensor, *linears: ops.Linear, gate: str | None = None) -> Project:
+def _peel(node: Tensor) -> tuple[Tensor, Effects]:
+    """The node below any that work on each number alone, and what those do."""
+    match node:
+        case ops.Activate():
+            effects: Effects = (_activation(node.function),)
+        case ops.Scale():
+            effects = (Effect("times", node.factor),)
+        case ops.SoftCap():
+            effects = (Effect("soft_cap", node.cap),)
+        case ops.Clamp():
+            effects = _clamp(node.limit)
+        case _:
+            return node, ()
+    source, earlier = _peel(node.x)
+    return source, earlier + effects
+
+
+def _activation(function: str) -> Effect:
+    if function not in ACTIVATIONS:
+        raise CorewiseError(
+            f"The activation {function!r:.80} is not supported. Choose a model with one of: "
+            f"{', '.join(ACTIVATIONS)}."
+        )
+    return Effect(function)
+
+
+def _clamp(limit: float | None) -> Effects:
+    return (Effect("at_most", limit), Effect("at_least", -limit)) if limit else ()
+
+
+def _unnormed(node: Tensor) -> tuple[Tensor, ops.Normalizer | None]:
+    return (node.x, node.by) if isinstance(node, ops.Norm) else (node, None)
+
+
+def _project(output: Tensor, nodes: list[Tensor], ending: Ending) -> Project:
+    linears = [node for node in nodes if isinstance(node, ops.Linear)]
+    assert len(linears) == len(nodes), f"no kernel computes this use of {type(output).__name__}"
     (source,) = {linear.x for linear in linears}
-    weights, biases = zip(*((linear.weight, linear.bias) for linear in linears), strict=True)
-    matrix = Matrix(weights, biases, source, gated=gate is not None)
-    if isinstance(source, ops.Norm):
-        return Project(output, source.x, source, matrix, gate)
-    return Project(output, source, None, matrix, gate)
+    parts = tuple(Affine(linear.weight, linear.bias) for linear in linears)
+    return Project(output, *_unnormed(source), Matrix(parts, gated=ending.gate is not None), ending)
+
+
+def _attend(node: ops.Attention) -> list[Step]:
+    linears, chains = zip(*map(_peel, (node.queries, node.keys, node.values)), strict=True)
+    (effects,) = set(chains)
+    product = _project(node.queries, list(linears), Ending(effects))
+    heads = Heads(node.queries.width // node.head_dim, node.keys.width // node.head_dim, node.head_dim)
+    return [
+        product,
+        Attend(node, product.output, heads, None if node.key_norm else product.matrix.parts[1].bias),
+    ]
+
+
+def _mix(node: ops.Mixture) -> list[Step]:
+    (router,) = _term(node.scores)
+    assert isinstance(router, Project)
+    value = _clamp(node.limit) + ((Effect("plus", node.value_addend),) if node.value_addend else ())
+    ending = Ending(value, gate=(*_clamp(node.limit)[:1], _activation(node.function)))
+    ups = tuple(Matrix((expert.gate, expert.up), gated=True) for expert in node.experts)
+    downs = tuple(Matrix((expert.down,)) for expert in node.experts)
+    return [
+        replace(router, matrix=replace(router.matrix, role="exact")),
+        Mix(node, *_unnormed(node.x), node, ups, ending, downs),
+    ]

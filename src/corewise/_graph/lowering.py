@@ -1,20 +1,27 @@
 """Turns a graph's steps into kernel calls over buffers that are allocated once."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
+from corewise._checkpoints import Rope
+from corewise._graph import ops
 from corewise._graph.batch import Batch, BatchArrays, Capacity
-from corewise._graph.fusion import Attend, Graph, Lookup, Project, Step
+from corewise._graph.buffers import Buffers, product_width, step_width
+from corewise._graph.fusion import Graph
 from corewise._graph.kv_cache import KVCache
-from corewise._graph.ops import Tensor
 from corewise._graph.rope import RopeTable
-from corewise._graph.weights import Weights
-from corewise._jit import LANES, Call, Type, f32
-from corewise._quant import TableFormat, WeightFormat
-from corewise._runtime import Spec, Team, allocate, round_up
+from corewise._graph.steps import Adjust, Attend, Lookup, Mix, Project, Stack, Step
+from corewise._graph.traits import scoring_of, traits_of
+from corewise._graph.weights import Packed, Weights
+from corewise._jit import Call
+from corewise._kernels import Ending, Norming, Source
+from corewise._quant import TableFormat
+from corewise._runtime import Team, allocate
+
+_Array = NDArray[Any]
 
 
 class Work(NamedTuple):
@@ -22,7 +29,7 @@ class Work(NamedTuple):
 
     name: str
     weight_bytes: int = 0
-    """Read once in any step in which the call has a token."""
+    """Read once in any step in which the call has a token. Of experts, those that one token chooses."""
     operations: int = 0
     """For each token. Attention's are for each token and key."""
     key_bytes: int = 0
@@ -43,13 +50,10 @@ class Lowered:
             block_tokens=block_tokens,
             windows=kv.windows,
         )
-        self._ropes = {
-            key: RopeTable(*key, capacity.context)
-            for key in {(layer.output.rope, layer.heads.head_dim) for layer in graph.attentions}
-        }
-        self._inputs: dict[tuple[Type, int], kernels.Prepared[NDArray[Any]]] = {}
-        self._live: dict[Tensor, NDArray[Any]] = {}
-        self._spare: defaultdict[int, list[NDArray[Any]]] = defaultdict(list)
+        self._ropes: dict[tuple[Rope, int], RopeTable] = {}
+        self._routings: dict[int, kernels.Routing[_Array]] = {}
+        self._buffers = Buffers(team.size)
+        self._live: dict[ops.Tensor, _Array] = {}
         self._count = self._batch.token_count
         self._meeting = kernels.Meeting(**allocate(kernels.meeting_layout(team.size)))
         self.calls: list[Call] = []
@@ -58,9 +62,9 @@ class Lowered:
         last_use = {source: step for step in graph.steps for source in step.inputs}
         for step in graph.steps:
             self._lower(step)
-            for source in step.inputs:
+            for source in dict.fromkeys(step.inputs):
                 if last_use[source] is step:
-                    self._release(source)
+                    self._buffers.give_back(self._live.pop(source))
             if step is graph.attentions[-1]:
                 self._keep_only_logit_rows()
         self.logits = self._live[graph.logits]
@@ -72,97 +76,134 @@ class Lowered:
             table.cover(reach)
 
     def _lower(self, step: Step) -> None:
-        out = self._live[step.output] = self._buffer(step_width(step))
+        out = self._live[step.output] = self._buffers.take(self._capacity.tokens, step_width(step))
         match step:
             case Lookup():
                 self._lookup(step, out)
+            case Adjust():
+                self._adjust(step, out)
             case Project():
-                self._project(step, out)
+                self._multiply((step.matrix,), out, *self._source(step), step.ending, self._residual(step))
+            case Mix():
+                self._mix(step, out)
             case Attend():
                 self._attend(step, out)
 
-    def _lookup(self, step: Lookup, out: NDArray[Any]) -> None:
-        format, table, channels, _ = self._weights.matrix(step.matrix)
+    def _source(self, step: Adjust | Project | Mix) -> tuple[Source[_Array], Norming]:
+        if step.norm is None:
+            return Source(self._live[step.x]), Norming()
+        gain, eps, centres, bias = step.norm
+        shift = self._weights.vector(bias) if bias else None
+        return Source(self._live[step.x], self._weights.vector(gain), shift), Norming(eps, centres)
+
+    def _residual(self, step: Adjust | Project | Mix) -> _Array | None:
+        return self._live[step.residual] if step.residual else None
+
+    def _lookup(self, step: Lookup, out: _Array) -> None:
+        ((_, format, table, channels, order, _),) = self._weights.pieces((step.matrix,))
         assert isinstance(format, TableFormat)
-        arguments = out, self._batch.tokens, self._count, table, channels
+        assert order is None
+        ids = self._batch.tokens
+        if isinstance(step.output, ops.EmbedPositions):
+            assert self._capacity.context <= step.matrix.rows, "a position would fall outside its table"
+            ids = self._batch.placements[0].positions
+        arguments = out, ids, self._count, table, None if channels is None else channels[0]
         self._call(Work("embedding"), kernels.embed, *arguments, format=format, width=step.matrix.width)
 
-    def _project(self, step: Project, out: NDArray[Any]) -> None:
-        stored_as, arrays, channels, bias = self._weights.matrix(step.matrix)
-        format, width = stored_as.on(self._team.isa), step.matrix.width
-        gain, eps = (self._weights.gain(step.norm.by.gain), step.norm.by.eps) if step.norm else (None, 0.0)
-        source = kernels.Source(self._live[step.x], gain, channels)
-        residual = self._live[step.residual] if step.residual else None
-        rows = sum(part.shape[0] for part in step.matrix.parts)
-        size = sum(array.nbytes for array in arrays.values())
-        work = Work(f"matmul {rows}×{width} {stored_as.name}", size, operations=2 * rows * width)
-        arguments = out, source, self._prepared(format, width), self._count, arrays, bias, residual
-        self._call(work, kernels.matmul, *arguments, format=format, width=width, eps=eps, gate=step.gate)
+    def _adjust(self, step: Adjust, out: _Array) -> None:
+        source, norming = self._source(step)
+        arguments = out, source.x, self._count, source.gain, source.shift, self._residual(step)
+        constants = {"width": step.output.width, "norming": norming, "effects": step.effects}
+        self._call(Work("norm" if step.norm else "add"), kernels.adjust, *arguments, **constants)
 
-    def _attend(self, step: Attend, out: NDArray[Any]) -> None:
-        batch, pages, heads = self._batch, self._kv.layer(step), step.heads
-        angles = self._ropes[step.output.rope, heads.head_dim].angles
+    def _multiply(
+        self,
+        stack: Stack,
+        out: _Array,
+        source: Source[_Array],
+        norming: Norming,
+        ending: Ending,
+        residual: _Array | None = None,
+        routing: kernels.Routing[_Array] | None = None,
+    ) -> None:
+        width, chosen = stack[0].width, routing.rows.shape[1] if routing else 1
+        for piece, target, its_ending, operand in _shares(self._weights.pieces(stack), out, ending, residual):
+            format, rows = piece.format.on(self._team.isa), piece.stack[0].rows
+            size = sum(array.nbytes for array in piece.arrays.values()) * chosen // len(stack)
+            name = f"{'experts' if routing else 'matmul'} {rows}×{width} {piece.format.name}"
+            constants = {"format": format, "width": width, "norming": norming, "ending": its_ending}
+            if routing:
+                kernel, own = kernels.expert_matmul, [piece.channels, piece.order]
+                constants |= {"experts": len(stack), "from_tokens": stack[0].gated}
+            else:
+                kernel = kernels.matmul
+                own = [None if array is None else array[0] for array in (piece.channels, piece.order)]
+            x = Source(*source[:3], *own), self._buffers.prepared(format, len(out), width)
+            arguments = target, *x, routing or self._count, piece.arrays, piece.bias, operand
+            self._call(Work(name, size, 2 * chosen * rows * width), kernel, *arguments, **constants)
+
+    def _mix(self, step: Mix, out: _Array) -> None:
+        mixture, tokens = step.mixture, self._capacity.tokens
+        if mixture.chosen not in self._routings:
+            layout = kernels.routing_layout(tokens, mixture.chosen)
+            self._routings[mixture.chosen] = kernels.Routing(**allocate(layout))
+        routing, rows = self._routings[mixture.chosen], tokens * mixture.chosen
+        assert 0 < mixture.chosen <= len(step.ups) == mixture.scores.width
+        constants = {"experts": len(step.ups), "renormalizes": mixture.renormalizes}
+        self._call(
+            Work("routing"), kernels.route, routing, self._live[mixture.scores], self._count, **constants
+        )
+        with (
+            self._buffers.borrowed(rows, product_width(step.ups[0])) as inner,
+            self._buffers.borrowed(rows, product_width(step.downs[0])) as results,
+        ):
+            self._multiply(step.ups, inner, *self._source(step), step.ending, routing=routing)
+            self._multiply(step.downs, results, Source(inner), Norming(), Ending(), routing=routing)
+            self._call(
+                Work("blending"), kernels.blend, out, results, routing, self._count, self._residual(step)
+            )
+
+    def _attend(self, step: Attend, out: _Array) -> None:
+        batch, pages, heads, format = self._batch, self._kv.layer(step), step.heads, self._kv.format
+        traits = traits_of(step, self._weights, self._rope(step.output), format)
         key_bytes = sum(array[0].nbytes for array in pages.values()) // kernels.PAGE_TOKENS
         work = Work("attention", operations=4 * heads.num_heads * heads.head_dim, key_bytes=key_bytes)
-        arguments = (
-            out,
-            self._live[step.qkv],
-            self._count,
-            pages,
-            batch.placements[self._kv.group(step)],
-            angles,
-            batch.blocks,
-            self._meeting,
-        )
-        self._call(
-            work, kernels.attend, *arguments, heads=heads, format=self._kv.format, scale=step.output.scale
-        )
+        cache = pages, batch.placements[self._kv.group(step)]
+        arguments = out, self._live[step.qkv], self._count, *cache, traits, batch.blocks, self._meeting
+        self._call(work, kernels.attend, *arguments, heads=heads, format=format, scoring=scoring_of(step))
+
+    def _rope(self, node: ops.Attention) -> RopeTable | None:
+        if node.rope is None:
+            return None
+        if (key := (node.rope, node.rotary_dim or node.head_dim)) not in self._ropes:
+            self._ropes[key] = RopeTable(*key, self._capacity.context)
+        return self._ropes[key]
 
     def _keep_only_logit_rows(self) -> None:
         """Past the last attention no token affects another, so the rest are dropped there."""
         self._count = self._batch.logit_count
         for tensor, whole in list(self._live.items()):
-            kept = self._buffer(whole.shape[1])
+            kept = self._live[tensor] = self._buffers.take(*whole.shape)
             self._call(Work("logit rows"), kernels.take, kept, whole, self._batch.logit_rows, self._count)
-            self._release(tensor)
-            self._live[tensor] = kept
+            self._buffers.give_back(whole)
 
     def _call(self, work: Work, kernel: Any, *arguments: Any, **constants: Any) -> None:
         self.calls.append(kernel.bind(self._team.isa, *arguments, **constants))
         self.work.append(work._replace(logit_rows_only=self._count is self._batch.logit_count))
 
-    def _buffer(self, width: int) -> NDArray[Any]:
-        if self._spare[width]:
-            return self._spare[width].pop()
-        # The extra line keeps the rows of a column out of each other's cache sets.
-        return Spec(f32, (self._capacity.tokens, width + LANES)).allocate()[:, :width]
 
-    def _release(self, tensor: Tensor) -> None:
-        buffer = self._live.pop(tensor)
-        self._spare[buffer.shape[1]].append(buffer)
-
-    def _prepared(self, format: WeightFormat, width: int) -> kernels.Prepared[NDArray[Any]]:
-        """Shared only between equal widths, so that the padding stays zero."""
-        if (key := (format.input_type, width)) not in self._inputs:
-            layout = kernels.prepared_layout(
-                format, width, tokens=self._capacity.tokens, threads=self._team.size
-            )
-            self._inputs[key] = kernels.Prepared(**allocate(layout))
-        return self._inputs[key]
-
-
-def step_width(step: Step) -> int:
-    """Columns that a step's kernel writes, padding included."""
-    match step:
-        case Lookup():
-            return round_up(step.matrix.width, kernels.BLOCK_ROWS)
-        case Project():
-            return step.matrix.padded_shape[0] // (2 if step.gate else 1)
-        case Attend():
-            return round_up(step.heads.num_heads * step.heads.head_dim, kernels.BLOCK_ROWS)
-
-
-def buffer_bytes(graph: Graph, tokens: int) -> int:
-    """An upper bound on the activations of a full step, but for logits, of which few rows are touched."""
-    widths = {step_width(step) for step in graph.steps[:-1]}
-    return 4 * tokens * (3 * min(widths) + 2 * sum(widths))
+def _shares(
+    pieces: list[Packed], out: _Array, ending: Ending, residual: _Array | None
+) -> Iterator[tuple[Packed, _Array, Ending, _Array | None]]:
+    """Each piece of a product with where it goes, how it ends, and what it is combined with."""
+    if len(pieces) == 1:
+        yield pieces[0], out, ending, residual
+        return
+    assert residual is None
+    if ending.gate is not None:
+        yield pieces[0], out, Ending(ending.gate), None
+        yield pieces[1], out, Ending(ending.effects, multiplies=True), out
+        return
+    for piece in pieces:  # in order, so that each overwrites the padding of the one before
+        yield piece, out, ending, None
+        out = out[:, piece.stack[0].outputs :]

@@ -37,6 +37,13 @@ class Tensor:
         return list(_each(Tensor, tuple(getattr(self, each.name) for each in fields(self))))
 
     @property
+    def width(self) -> int:
+        node = self
+        while not isinstance(node, Embed | EmbedPositions | Linear):
+            node = node.inputs[0]
+        return node.weight.shape[0] if isinstance(node, Linear) else node.table.shape[1]
+
+    @property
     def weights(self) -> list[Weight]:
         return list(_each(Weight, tuple(getattr(self, each.name) for each in fields(self))))
 

@@ -15,14 +15,14 @@ Floats: TypeAlias = NDArray[np.float32]
 
 
 def _sigmoid(x: Floats) -> Floats:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
+    return np.asarray(0.5 + 0.5 * np.tanh(0.5 * x))
 
 
 def _gelu(x: Floats) -> Floats:
     z = np.abs(x) * 0.5**0.5
     t = 1 / (1 + ERFC_RATE * z)
     tail = 0.5 * t * np.polyval(np.array(ERFC_POLYNOMIAL, np.float32), t) * np.exp(-z * z)
-    return x * np.where(x < 0, tail, 1 - tail).astype(np.float32)
+    return np.asarray(x * np.where(x < 0, tail, 1 - tail), np.float32)
 
 
 ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
@@ -74,7 +74,7 @@ class Reference:
             case ops.Activate(), (x,):
                 return ACTIVATIONS[node.function](x)
             case ops.SoftCap(), (x,):
-                return node.cap * np.tanh(x / node.cap)
+                return np.asarray(node.cap * np.tanh(x / node.cap))
             case ops.Clamp(), (x,):
                 return np.clip(x, -node.limit, node.limit)
             case ops.Scale(), (x,):
@@ -103,7 +103,7 @@ class Reference:
         if by.centres:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + by.eps) * self._floats(by.gain)
-        return x + self._floats(by.bias) if by.bias else x
+        return np.asarray(x + self._floats(by.bias) if by.bias else x)
 
     def _attend(self, node: ops.Attention, queries: Floats, keys: Floats, values: Floats) -> Floats:
         tokens, kv_heads = len(queries), keys.shape[1] // node.head_dim

@@ -1,13 +1,15 @@
-"""Dot products: the primitives that an instruction set supplies.
+"""Dot products and table look-ups: the primitives that an instruction set supplies.
 
 Each has a plain form, which is its meaning and runs on any CPU, and uses an instruction where there is one.
 """
 
+from collections.abc import Sequence
+
 import llvmlite.binding as llvm
 
 from corewise._jit.tracing import current, target
-from corewise._jit.types import LANES, Type, f32, i8, i16, i32, u8, u16, u32
-from corewise._jit.values import Value, fma, instruction, intrinsic, select
+from corewise._jit.types import LANES, LINE, Type, f32, i8, i16, i32, u8, u16, u32
+from corewise._jit.values import Value, constant, fma, instruction, intrinsic, select
 from corewise._jit.vectors import concat, shuffle, split, zeros
 
 
@@ -95,6 +97,21 @@ def dot2_bf16(sums: Value, a: Value, b: Value) -> Value:
         return instruction(sums.type, f"call {sums.type} @{name}({sums}, {halves} {x}, {halves} {y})")
     (a_even, a_odd), (b_even, b_odd) = split_bf16(a), split_bf16(b)
     return fma(a_even, b_even, fma(a_odd, b_odd, sums))
+
+
+def look_up(table: Sequence[int], indices: Value) -> Value:
+    """`u8[64]`: the entry of a table of sixteen bytes for each of `u8[64]` indices, all below 16."""
+    repeated = constant(u8[LINE], [*table] * 4)
+    if "avx2" in target().features:
+        return _x86("avx2.pshuf.b", "avx512.pshuf.b.512", u8, repeated, indices)
+    if target().is_arm:
+        pieces = zip(split(repeated, 4), split(indices, 4), strict=True)
+        return concat([intrinsic(u8[16], "llvm.aarch64.neon.tbl1.v16i8", *piece) for piece in pieces])
+    entries = [constant(u8[LINE], entry) for entry in table]
+    for bit in (1, 2, 4, 8):
+        is_odd = (indices & bit) > 0
+        entries = [select(is_odd, odd, even) for even, odd in zip(entries[::2], entries[1::2], strict=True)]
+    return entries[0]
 
 
 def split_bf16(pairs: Value) -> tuple[Value, Value]:

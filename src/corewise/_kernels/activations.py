@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple, TypeAlias
 
-from corewise._jit import Value, exp, fma, maximum, select
+from corewise._jit import Value, exp, fma, select
 
 ERFC_RATE = 0.3275911
 ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
@@ -23,18 +24,52 @@ def _gelu(x: Value) -> Value:
     return x * select(x < 0.0, tail, 1.0 - tail)
 
 
-def tanh(x: Value) -> Value:
+def _at_least(x: Value, bound: float) -> Value:
+    """Unlike `maximum`, this lets a NaN through, so that a broken model shows."""
+    return select(x < bound, bound, x)
+
+
+def _tanh(x: Value) -> Value:
     """Near zero the quotient would cancel, so there it is the series."""
     square, decay = x * x, exp(-2.0 * abs(x))
     series = x * fma(square, fma(square, fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
     quotient = (1.0 - decay) / (1.0 + decay)
-    return select(square < 0.04, series, select(x < 0.0, -quotient, quotient))
+    return select(square >= 0.04, select(x < 0.0, -quotient, quotient), series)
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "silu": lambda x: _gated_by(x, x),
-    "relu": lambda x: maximum(x, 0.0),
+    "relu": lambda x: _at_least(x, 0.0),
     "gelu": _gelu,
     "gelu_tanh": lambda x: _gated_by(x, math.sqrt(8 / math.pi) * fma(0.044715 * x * x, x, x)),
     "quick_gelu": lambda x: _gated_by(x, 1.702 * x),
 }
+
+
+def soft_cap(x: Value, cap: float) -> Value:
+    return _tanh(x * (1 / cap)) * cap
+
+
+_WITH_NUMBER: dict[str, Callable[[Value, float], Value]] = {
+    "times": lambda x, factor: x * factor,
+    "plus": lambda x, addend: x + addend,
+    "at_least": _at_least,
+    "at_most": lambda x, bound: select(x > bound, bound, x),
+    "soft_cap": soft_cap,
+}
+
+
+class Effect(NamedTuple):
+    """One of `ACTIVATIONS`, or a function that takes a number."""
+
+    name: str
+    number: float | None = None
+
+
+Effects: TypeAlias = tuple[Effect, ...]
+
+
+def apply(effects: Effects, x: Value) -> Value:
+    for name, number in effects:
+        x = ACTIVATIONS[name](x) if number is None else _WITH_NUMBER[name](x, number)
+    return x

@@ -31,7 +31,7 @@ from corewise._jit import (
     var,
     when,
 )
-from corewise._kernels.heads import Heads, Layer, Placement
+from corewise._kernels.heads import Heads, Layer, Placement, Scoring, Traits
 from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
 from corewise._kernels.rows import store_first, vector_spans
 from corewise._kernels.segment import PEAK, TOTALS, Block, Segments, clear_rows
@@ -85,23 +85,22 @@ def attend(
     count: Array,
     cache: Page,
     placement: Placement[Array],
-    angles: Array,
+    traits: Traits[Array],
     blocks: Blocks[Array],
     meeting: Meeting[Array],
     *,
     heads: Heads,
     format: KVFormat,
-    scale: float,
+    scoring: Scoring,
     segment_pages: int = SEGMENT_PAGES,
 ) -> None:
     """Stores the keys and values of `count[0]` tokens, and gives each token its causal attention."""
-    layer = Layer(heads, format, qkv, cache, placement, angles)
+    layer = Layer(heads, format, scoring, qkv, cache, placement, traits)
     # Where each sequence is one block, only a token's own task reads what it stores, and needs no barrier.
     longest_span, segment_keys = blocks.extremes[0], segment_pages * PAGE_TOKENS
     with when(longest_span > block_tokens(heads)):
-        for kv_head in team.split(
-            heads.num_kv_heads
-        ):  # neighbouring tokens share words, so heads are the tasks
+        # Neighbouring tokens share words, so heads are the tasks.
+        for kv_head in team.split(heads.num_kv_heads):
             for token in loop(count[0]):
                 layer.store(token, kv_head)
         team.barrier()
@@ -110,6 +109,8 @@ def attend(
     segments = Segments(layer, capacity, segment_pages)
     running = scratch(f32, capacity, segments.result.width)
     tasks, most_segments = heads.num_kv_heads * blocks.size[0], blocks.extremes[1] // segment_keys + 1
+    if scoring.window:
+        most_segments = minimum(most_segments, (scoring.window + block_tokens(heads)) // segment_keys + 2)
     result_floats = minimum(longest_span, block_tokens(heads)) * heads.group * running.width
     wanted_parts = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // tasks, most_segments)
     may_share = (team.size > 1) & (tasks * most_segments * result_floats <= meeting.results.length)
@@ -122,19 +123,17 @@ def attend(
 
     for job in team.split(tasks * parts):
         block, following = block_of(job), block_of(minimum(job + 1, tasks * parts - 1))
-        task = job // parts
+        task, lowest = job // parts, block.first_page // segment_pages
 
-        def shared(segment: Value, task: Value = task) -> Array:
-            return meeting.results.after((task * most_segments + segment) * result_floats).as_rows(
-                running.width
-            )
+        def shared(segment: Value, start: Value = task * most_segments - lowest) -> Array:
+            return meeting.results.after((start + segment) * result_floats).as_rows(running.width)
 
         with when(longest_span <= block_tokens(heads)):
             for token in loop(block.first_token + block.tokens, start=block.first_token):
                 segment = placement.positions[token] // segment_keys
                 with when((segment >= block.first_segment) & (segment < block.end_segment)):
                     layer.store(token, block.kv_head)
-        segments.load_queries(block, scale)
+        segments.load_queries(block)
         clear_rows(running, block.rows)
         for segment in loop(block.end_segment, start=block.first_segment):
             result = segments.attend(block, segment, following)
@@ -148,10 +147,10 @@ def attend(
             is_last.set(atomic_add(meeting.arrivals.address(task), 1).equals(parts - 1))
             with when(is_last.get()):
                 meeting.arrivals[task, 0] = 0
-                for segment in loop((block.pages + segment_pages - 1) // segment_pages):
+                for segment in loop((block.pages + segment_pages - 1) // segment_pages, start=lowest):
                     _fold(running, shared(segment), block.rows)
         with when(is_last.get()):
-            _write(out, running, block, heads)
+            _write(out, running, block, heads, traits.sinks)
 
 
 def _copy(out: Array, result: Array, rows: Value) -> None:
@@ -171,9 +170,10 @@ def _fold(running: Array, result: Array, rows: Value) -> None:
             )
 
 
-def _write(out: Array, running: Array, block: Block, heads: Heads) -> None:
+def _write(out: Array, running: Array, block: Block, heads: Heads, sinks: Array | None) -> None:
     for row, token, head in block.each_row(heads):
-        inverse = 1.0 / total(running[row, lanes(TOTALS)])
+        weight = total(running[row, lanes(TOTALS)])
+        inverse = 1.0 / (weight if sinks is None else weight + exp(sinks[head] - running[row, PEAK]))
         for start, count in vector_spans(heads.head_dim):
             mixed = running[row, lanes(TOTALS + LANES + start)] * inverse
             store_first(out.at(token), head * heads.head_dim + start, count, mixed)

@@ -177,5 +177,5 @@ class _Tiled(_Blocked):
 def blocked_product(operands: Operands) -> _Blocked:
     if uses_tiles(operands.format):
         return _Tiled(operands)
-    kind = _Paired if target().has_dot8 and operands.format.is_quantized else _Blocked
-    return kind(operands, *target().tile)
+    kind = _Paired if target().has_dot8 and operands.format.is_rotated else _Blocked
+    return kind(operands, *operands.format.tile())

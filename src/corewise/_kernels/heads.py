@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from corewise._jit import LANES, Array, Value, f32, scratch
+from corewise._jit import LANES, Array, Value, f32, lanes, scratch
 from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
+from corewise._kernels.norms import Norming, normalized
 from corewise._kernels.rows import load_padded, store_first, vector_spans
 from corewise._runtime import round_up
 
@@ -39,42 +40,86 @@ class Placement(NamedTuple, Generic[A]):
     block_table: A
 
 
+class Scoring(NamedTuple):
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    norm_eps: float = 0.0
+
+
+class Traits(NamedTuple, Generic[A]):
+    """What only some layers have. All are `f32`."""
+
+    angles: A | None = None
+    """RoPE's: `[position, cosines or sines, rotary_dim / 2]`"""
+    query_gain: A | None = None
+    key_gain: A | None = None
+    slopes: A | None = None
+    sinks: A | None = None
+    key_bias: A | None = None
+    """`[kv head, head_dim]`: too large for bytes, so it is taken off the keys and scored apart, in floats."""
+    bias_pages: A | None = None
+    """For each KV head, the `fp32` keys of a first page that holds nothing but that bias."""
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     """One layer's queries, keys and values, inside a kernel."""
 
     heads: Heads
     format: KVFormat
+    scoring: Scoring
     qkv: Array
     cache: Page
     """The format's arrays, each `[page, head, ...]`."""
     placement: Placement[Array]
-    angles: Array
-    """`[position, cosines or sines, head_dim / 2]`"""
+    traits: Traits[Array]
 
     def page(self, token: Value, index: Value, kv_head: Value) -> Page:
         """A head's part of the `index`-th page of a token's sequence."""
         page = self.placement.block_table[self.placement.table_starts[token] + index]
         return {name: array.at(page, kv_head) for name, array in self.cache.items()}
 
-    def turned(self, token: Value, head: Value) -> list[Value]:
-        """A query's or key's vectors, after RoPE."""
-        source, half = self._head(token, head), self.heads.head_dim // 2
-        angles, turned = self.angles.at(self.placement.positions[token]), scratch(f32, self.heads.padded_dim)
-        for start, count in vector_spans(half):
-            a, b = load_padded(source, start, count), load_padded(source, half + start, count)
-            cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
-            store_first(turned, start, count, a * cos - b * sin)
-            store_first(turned, half + start, count, b * cos + a * sin)
-        return self._vectors(turned)
+    def query(self, token: Value, head: Value) -> list[Value]:
+        query = self._normalized(self._head(token, head), self.traits.query_gain)
+        return self.turned(query, self.placement.positions[token])
 
     def store(self, token: Value, kv_head: Value) -> None:
         position, key_head = self.placement.positions[token], self.heads.num_heads + kv_head
+        key = self._normalized(self._head(token, key_head), self.traits.key_gain)
+        if self.traits.key_bias is not None:
+            biased, key = key, scratch(f32, self.heads.padded_dim)
+            for start, count in vector_spans(self.heads.head_dim):
+                bias = load_padded(self.traits.key_bias.at(kv_head), start, count)
+                key[lanes(start)] = load_padded(biased, start, count) - bias
         page, slot = self.page(token, position // PAGE_TOKENS, kv_head), position % PAGE_TOKENS
-        self.format.store_key(page, slot, self.turned(token, key_head))
-        self.format.store_value(
-            page, slot, self._vectors(self._head(token, key_head + self.heads.num_kv_heads))
-        )
+        self.format.store_key(page, slot, self.turned(key, position))
+        value = self._head(token, key_head + self.heads.num_kv_heads)
+        self.format.store_value(page, slot, self._vectors(value))
+
+    def turned(self, source: Array, position: Value, *, backwards: bool = False) -> list[Value]:
+        """A query's or key's vectors, after RoPE."""
+        if self.traits.angles is None:
+            return self._vectors(source)
+        angles, turned = self.traits.angles.at(position), scratch(f32, self.heads.padded_dim)
+        half = angles.width
+        for start, count in vector_spans(half):
+            a, b = load_padded(source, start, count), load_padded(source, half + start, count)
+            cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
+            sin = -sin if backwards else sin
+            store_first(turned, start, count, a * cos - b * sin)
+            store_first(turned, half + start, count, b * cos + a * sin)
+        for start, count in vector_spans(self.heads.head_dim - 2 * half):
+            turned[lanes(2 * half + start, count)] = source[lanes(2 * half + start, count)]
+        return self._vectors(turned)
+
+    def _normalized(self, head: Array, gain: Array | None) -> Array:
+        if gain is None:
+            return head
+        result = scratch(f32, self.heads.padded_dim)
+        for start, value in normalized(head, self.heads.head_dim, gain, None, Norming(self.scoring.norm_eps)):
+            result[lanes(start)] = value
+        return result
 
     def _head(self, token: Value, head: Value) -> Array:
         return self.qkv.at(token).after(head * self.heads.head_dim)

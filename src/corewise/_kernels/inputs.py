@@ -1,23 +1,25 @@
 """Prepares a matmul's input: norm, channel scaling, rotation and quantization in one pass over each row."""
 
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from corewise._jit import (
     LANES,
     Array,
+    Index,
     Value,
     bf16,
     f32,
-    fma,
     i8,
     i32,
+    i64,
     lanes,
     loop,
     maximum,
     nearest,
     scratch,
     select,
-    sqrt,
+    split,
     target,
     to_bf16,
     total,
@@ -25,8 +27,9 @@ from corewise._jit import (
     when,
     zeros,
 )
-from corewise._kernels.rows import byte_scale, load_padded, magnitude_bits, rotate, spans
-from corewise._quant import WeightFormat
+from corewise._kernels.norms import Norming, normalized
+from corewise._kernels.rows import byte_scale, magnitude_bits, rotate
+from corewise._quant import Grouped, WeightFormat
 from corewise._runtime import Member, Spec, round_up
 
 A = TypeVar("A")
@@ -44,10 +47,14 @@ _SPARE_ROWS = 33
 class Source(NamedTuple, Generic[A]):
     x: A
     """`f32[token, width]`"""
-    gain: A | None
-    """If there is one, rows are RMS-normalised and multiplied by it."""
-    channels: A | None
-    """For a quantized format. Rows are multiplied by these, rotated, and rounded to bytes with one scale."""
+    gain: A | None = None
+    """If there is one, rows are normalised and multiplied by it."""
+    shift: A | None = None
+    """Added after the gain."""
+    channels: A | None = None
+    """For a rotated format. Rows are multiplied by these, rotated, and rounded to bytes with one scale."""
+    order: A | None = None
+    """`i32[width]`: the input that each column of the weights meets, if they are not in order."""
 
 
 class Prepared(NamedTuple, Generic[A]):
@@ -56,11 +63,15 @@ class Prepared(NamedTuple, Generic[A]):
     values: A
     """`[slab, row, SLAB_BYTES]` of the format's input type."""
     scales: A
-    """`f32[row, 0]`. This and the rest are for quantized inputs only."""
+    """`f32[row, 0]`. This and the next are for rotated formats."""
     totals: A
     """`i32[row, 0]`: the sum of a row's bytes."""
     group_totals: A
-    """`i32[slab, row, group]`: the sum of each 32 bytes, on instruction sets that need it."""
+    """`i32[slab, row, part]`: the sum of a part's bytes. For a grouped format, times minus its `excess`."""
+    group_scales: A
+    """`f32[slab, row, group]`. This and the next are for grouped formats."""
+    group_sums: A
+    """`f32[slab, row, part]`: the sum of a part's bytes, times their scale."""
 
 
 def prepared_layout(format: WeightFormat, width: int, *, tokens: int, threads: int) -> dict[str, Spec]:
@@ -72,55 +83,74 @@ def prepared_layout(format: WeightFormat, width: int, *, tokens: int, threads: i
         "scales": Spec(f32, (rows, LANES)),
         "totals": Spec(i32, (rows, LANES)),
         "group_totals": Spec(i32, (slabs, rows, LANES)),
+        "group_scales": Spec(f32, (slabs, rows, LANES)),
+        "group_sums": Spec(f32, (slabs, rows, LANES)),
     }
 
 
 def prepare(
-    team: Member, out: Prepared[Array], source: Source[Array], tokens: Value, width: int, eps: float
+    team: Member,
+    out: Prepared[Array],
+    source_of: Callable[[Index], Source[Array]],
+    rows: Value,
+    format: WeightFormat,
+    width: int,
+    norming: Norming,
 ) -> Value:
-    """Returns the row of `out` that holds the first token.
+    """`source_of(row)` has that one row as its `x`. Returns the row of `out` that holds the first.
 
-    A lone token is prepared by every thread, each in a row of its own. That takes no longer than watching
+    A lone row is prepared by every thread, each in a row of its own. That takes no longer than watching
     one thread do it, and saves the barrier.
     """
-    with when(tokens.equals(1)):
-        _prepare_row(out, team.index, source, source.x.at(0), width, eps)
-    with when(tokens > 1):
-        for token in team.split(tokens):
-            _prepare_row(out, token, source, source.x.at(token), width, eps)
+    with when(rows.equals(1)):
+        _store(out, team.index, _floats(source_of(0), width, norming), format)
+    with when(rows > 1):
+        for row in team.split(rows):
+            _store(out, row, _floats(source_of(row), width, norming), format)
         team.barrier()
-    return select(tokens > 1, 0, team.index)
+    return select(rows > 1, 0, team.index)
 
 
-def _prepare_row(
-    out: Prepared[Array], place: Value, source: Source[Array], x: Array, width: int, eps: float
-) -> None:
+def _floats(source: Source[Array], width: int, norming: Norming) -> Array:
     row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
-    norm = None if source.gain is None else _inverse_rms(x, width, eps)
     row[lanes(row.width - LANES)] = 0.0
-    for start, size in spans(width):
-        value = load_padded(x, start, size)
-        if source.gain is not None and norm is not None:
-            value = value * norm * load_padded(source.gain, start, size)
+    for start, value in normalized(source.x, width, source.gain, source.shift, norming):
         row[lanes(start)] = value if source.channels is None else value * source.channels[lanes(start)]
     if source.channels is not None:
         rotate(row)
-        _quantize(out, place, row)
-        return
+    if source.order is None:
+        return row
+    ordered = scratch(f32, row.width)
+    for column in loop(row.width):
+        ordered[column] = row[source.order[column].to(i64)]
+    return ordered
+
+
+def _store(out: Prepared[Array], place: Value, row: Array, format: WeightFormat) -> None:
+    if isinstance(format, Grouped):
+        return _quantize_groups(out, place, row, format)
+    if format.is_rotated:
+        return _quantize(out, place, row)
     slab = out.values.width
     for start in loop(row.width, step=LANES):
         value = row[lanes(start)]
         out.values[start // slab, place, lanes(start % slab)] = (
             to_bf16(value) if out.values.type == bf16 else value
         )
+    return None
 
 
-def _inverse_rms(row: Array, width: int, eps: float) -> Value:
-    squares = var(zeros(f32))
-    for start, size in spans(width):
-        value = load_padded(row, start, size)
-        squares.set(fma(value, value, squares))
-    return 1.0 / sqrt(total(squares) / width + eps)
+def _quantize_groups(out: Prepared[Array], place: Value, row: Array, format: Grouped) -> None:
+    for start in loop(row.width, step=format.group):
+        slab, column, values = start // SLAB_BYTES, start % SLAB_BYTES, row[lanes(start, format.group)]
+        out.group_scales[slab, place, column // format.group] = scale = byte_scale(magnitude_bits(values))
+        codes = nearest(values * (1.0 / scale))
+        out.values[slab, place, lanes(column, format.group)] = codes.to(i8)
+        for part, each in enumerate(map(total, split(codes, format.group // format.part))):
+            if format.excess():
+                out.group_totals[slab, place, column // format.part + part] = each * -format.excess()
+            if format.scheme.offset:
+                out.group_sums[slab, place, column // format.part + part] = each.to(f32) * scale
 
 
 def _quantize(out: Prepared[Array], place: Value, row: Array) -> None:

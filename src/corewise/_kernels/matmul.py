@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from corewise._jit import LANES, Array, Value, exp, lanes, loop, scratch, select, target, when
+from corewise._jit import LANES, Array, Index, Value, lanes, loop, scratch, select, target, when
+from corewise._kernels.activations import Effects, apply
 from corewise._kernels.blocked import BLOCK_PANELS, blocked_product
 from corewise._kernels.inputs import WIDTH_MULTIPLE, Prepared, Source, prepare
+from corewise._kernels.norms import Norming
 from corewise._kernels.operands import Operands
 from corewise._kernels.streamed import few_tokens, streamed_product
 from corewise._quant import PANEL, Stored, WeightFormat
@@ -18,14 +20,17 @@ _FEW_PANELS = 2
 """Panels in a task when tokens are few: a gate and its value, and small enough to share out evenly."""
 
 
-def silu(x: Value) -> Value:
-    return x / (1.0 + exp(-x))
+class Ending(NamedTuple):
+    """What becomes of a product once its bias is added."""
+
+    effects: Effects = ()
+    gate: Effects | None = None
+    """With this, panels alternate between gates and values: the result is `gate(a) * effects(b)`."""
+    multiplies: bool = False
+    """Whether the result is multiplied by the residual, where otherwise that is added."""
 
 
-ACTIVATIONS = {"silu": silu}
-
-
-def _chunk_tokens() -> int:
+def chunk_tokens() -> int:
     """Tokens that pass over weights once they are unpacked: enough to repay that, few enough to stay in L2.
 
     A multiple of every tile's height.
@@ -46,57 +51,87 @@ def matmul(
     *,
     format: WeightFormat,
     width: int,
-    eps: float = 0.0,
-    gate: str | None = None,
+    norming: Norming = Norming(),
+    ending: Ending = Ending(),
 ) -> None:
-    """`out[token] = weights @ source[token] + bias + residual[token]`, for the first `count[0]` tokens.
+    """`out[token] = ending(weights @ source[token] + bias) + residual[token]`, for `count[0]` tokens.
 
-    `x` is room to prepare the source in. With a `gate`, panels alternate between gates and values, and
-    `out` is `activation(gate) * value`.
+    `x` is room to prepare the source in.
     """
     tokens = count[0]
-    first_row = prepare(team, x, source, tokens, width, eps)
-    operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
-    blocked, few = blocked_product(operands), tokens <= few_tokens(format)
-    epilogue = _Epilogue(out, bias, residual, gate)
-    sums = scratch(format.sum_type, _chunk_tokens(), BLOCK_PANELS, LANES)
+    first_row = prepare(
+        team, x, lambda row: source._replace(x=source.x.at(row)), tokens, format, width, norming
+    )
+    product = Product(format, weights, x, first_row, width, Epilogue(out, bias, residual, ending))
+    few = tokens <= few_tokens(format)
     panels = select(few, _FEW_PANELS, BLOCK_PANELS)
     blocks = weights["codes"].length // panels
-    chunks = (tokens + _chunk_tokens() - 1) // _chunk_tokens()
+    chunks = (tokens + chunk_tokens() - 1) // chunk_tokens()
 
-    with blocked.session(~few):
+    with product.blocked.session(~few):
         for task in team.split(chunks * blocks):
-            chunk, first_panel = task // blocks, task % blocks * panels
+            chunk, panel = task // blocks, task % blocks * panels
             first = chunk * tokens // chunks
-            size = (chunk + 1) * tokens // chunks - first
-            if few_tokens(format):
-                with when(few):
-                    streamed_product(operands, sums, first_panel, _FEW_PANELS, first_row, size)
-            with when(~few):
-                blocked.run(sums, first_panel, first_row + first, size)
-            for token, pair in _pairs(size, panels):
-                places = [(sums[token, pair + i, :], first_panel + pair + i) for i in range(2)]
-                a, b = (operands.finish(each, first_row + first + token, panel) for each, panel in places)
-                epilogue.write(first + token, first_panel + pair, a, b)
+            product.run(0, panel, panels, first, (chunk + 1) * tokens // chunks - first)
 
 
-def _pairs(tokens: Value, panels: Value) -> Iterator[tuple[Value, Value]]:
-    for token in loop(tokens):
-        for pair in loop(panels, step=2):
-            yield token, pair
-
-
-class _Epilogue(NamedTuple):
+class Epilogue(NamedTuple):
     out: Array
     bias: Array | None
     residual: Array | None
-    gate: str | None
+    ending: Ending
 
-    def write(self, token: Value, panel: Value, a: Value, b: Value) -> None:
+    def write(self, token: Value, origin: Index, panel: Value, a: Value, b: Value) -> None:
         """`a` and `b` are a token's products with a panel and the one after it."""
+        effects, gate, multiplies = self.ending
         if self.bias is not None:
-            a, b = a + self.bias[lanes(panel * PANEL)], b + self.bias[lanes((panel + 1) * PANEL)]
-        results = [(panel // 2, ACTIVATIONS[self.gate](a) * b)] if self.gate else [(panel, a), (panel + 1, b)]
+            a, b = (x + self.bias[lanes((origin + panel + i) * PANEL)] for i, x in enumerate((a, b)))
+        if gate is None:
+            results = [(panel, apply(effects, a)), (panel + 1, apply(effects, b))]
+        else:
+            results = [(panel // 2, apply(gate, a) * apply(effects, b))]
         for index, result in results:
             place = token, lanes(index * PANEL)
-            self.out[place] = result if self.residual is None else result + self.residual[place]
+            if self.residual is not None:
+                result = result * self.residual[place] if multiplies else result + self.residual[place]
+            self.out[place] = result
+
+
+class Product:
+    """A thread's tasks, each a few panels against a chunk of the prepared rows."""
+
+    def __init__(
+        self,
+        format: WeightFormat,
+        weights: Stored,
+        x: Prepared[Array],
+        first_row: Value,
+        width: int,
+        epilogue: Epilogue,
+    ) -> None:
+        self._operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
+        self._first_row, self._epilogue = first_row, epilogue
+        self._sums = scratch(format.sum_type, chunk_tokens(), BLOCK_PANELS, LANES)
+        self.blocked = blocked_product(self._operands)
+
+    def run(self, origin: Index, panel: Value, panels: Index, first: Value, tokens: Value) -> None:
+        """Panels count from `origin`, where a matrix begins in its stack. Many tokens take a whole block."""
+        operands, sums, row = self._operands, self._sums, self._first_row + first
+        few = tokens <= few_tokens(operands.format)
+        if few_tokens(operands.format):
+            with when(few):
+                streamed_product(operands, sums, origin + panel, panels, row, tokens)
+        with when(~few):
+            self.blocked.run(sums, origin + panel, row, tokens)
+        for token, pair in _pairs(tokens, panels):
+            a, b = (
+                operands.finish(sums[token, pair + i, :], row + token, origin + panel + pair + i)
+                for i in range(2)
+            )
+            self._epilogue.write(first + token, origin, panel + pair, a, b)
+
+
+def _pairs(tokens: Value, panels: Index) -> Iterator[tuple[Value, Value]]:
+    for token in loop(tokens):
+        for pair in loop(panels, step=2):
+            yield token, pair

@@ -42,9 +42,10 @@ def vector_spans(width: int) -> list[tuple[int, int]]:
     return [(start, min(LANES, width - start)) for start in range(0, width, LANES)]
 
 
-def load_padded(row: Array, start: Index, count: int) -> Value:
+def load_padded(row: Array, start: Index, count: int, *, less: Value | None = None) -> Value:
     """`count` elements as a whole `f32` vector, with zeros after them."""
-    return widen(resize(row[lanes(start, count)], LANES))
+    elements = row[lanes(start, count)]
+    return widen(resize(elements if less is None else elements - less, LANES))
 
 
 def store_first(row: Array, start: Index, count: int, vector: Value) -> None:

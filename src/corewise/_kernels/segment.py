@@ -14,10 +14,13 @@ from corewise._jit import (
     Index,
     Value,
     buckets,
+    clamp,
+    constant,
     exp,
     f32,
     fma,
     i32,
+    i64,
     iota,
     lanes,
     largest,
@@ -31,11 +34,13 @@ from corewise._jit import (
     target,
     var,
 )
+from corewise._kernels.activations import soft_cap
 from corewise._kernels.heads import Heads, Layer
-from corewise._kernels.kv_formats import PAGE_TOKENS, PAGE_VECTORS, KVFormat, Page, Row
+from corewise._kernels.kv_formats import KV_FORMATS, PAGE_TOKENS, PAGE_VECTORS, KVFormat, Page, Row
 
 PEAK, TOTALS, _MIXED = 0, LANES, 2 * LANES
 _NEVER = float("-inf")
+_FLOATS = KV_FORMATS["fp32"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +52,8 @@ class Block:
     tokens: Value
     rows: Value
     position: Value
+    first_page: Value
+    """The first that any of the tokens sees. The block table may have no entry before it."""
     pages: Value
     first_segment: Value
     end_segment: Value
@@ -64,9 +71,12 @@ class Block:
     ) -> "Block":
         position = layer.placement.positions[first]
         pages = (position + tokens - 1) // PAGE_TOKENS + 1
-        segments = (pages + segment_pages - 1) // segment_pages
-        share = part * segments // parts, (part + 1) * segments // parts
-        return cls(kv_head, first, tokens, tokens * layer.heads.group, position, pages, *share)
+        window = layer.scoring.window
+        first_page = maximum(position - window + 1, 0) // PAGE_TOKENS if window else constant(i64, 0)
+        lowest = first_page // segment_pages
+        segments = (pages + segment_pages - 1) // segment_pages - lowest
+        share = lowest + part * segments // parts, lowest + (part + 1) * segments // parts
+        return cls(kv_head, first, tokens, tokens * layer.heads.group, position, first_page, pages, *share)
 
     def each_row(self, heads: Heads) -> Iterator[tuple[Value, Value, Value]]:
         """Each row, with its token and its query head."""
@@ -85,6 +95,7 @@ class _Rows:
     """Encoded rows in scratch, as the broadcast side of a product."""
 
     def __init__(self, format: KVFormat, capacity: int, length: int) -> None:
+        self.format = format
         self.words = scratch(format.word, capacity, length // format.step)
         self.scales = scratch(f32, capacity)
         self.starts = scratch(format.word, capacity)
@@ -100,22 +111,28 @@ class Segments:
 
     def __init__(self, layer: Layer, capacity: int, segment_pages: int) -> None:
         self._layer, self._format, self._segment_pages = layer, layer.format, segment_pages
+        self._capacity = capacity
         self._queries = _Rows(layer.format, capacity, layer.heads.padded_dim)
+        has_bias = layer.traits.key_bias is not None
+        self._float_queries = _Rows(_FLOATS, capacity, layer.heads.padded_dim) if has_bias else None
         self._weights = _Rows(layer.format, capacity, PAGE_TOKENS)
         self.result = scratch(f32, capacity, _MIXED + layer.heads.padded_dim)
         self._scores = scratch(f32, segment_pages, capacity, PAGE_VECTORS, LANES)
 
-    def load_queries(self, block: Block, scale: float) -> None:
+    def load_queries(self, block: Block) -> None:
         for row, token, head in block.each_row(self._layer.heads):
-            encoded = self._format.encode_query(self._layer.turned(token, head))
-            self._queries.store(row, encoded._replace(scale=encoded.scale * scale))
+            query = self._layer.query(token, head)
+            encoded = self._format.encode_query(query)
+            self._queries.store(row, encoded._replace(scale=encoded.scale * self._layer.scoring.scale))
+            if self._float_queries:
+                self._float_queries.store(row, _FLOATS.encode_query(query))
 
     def attend(self, block: Block, segment: Value, following: Block) -> Array:
         """Pages lie far apart, so each product fetches a later one's operand: a page's values while its keys
         are scored, and the next segment's keys, be they the `following` block's, while values are mixed.
         """
-        first = segment * self._segment_pages
-        count = minimum(block.pages - first, self._segment_pages)
+        first = maximum(segment * self._segment_pages, block.first_page)
+        count = minimum(block.pages, (segment + 1) * self._segment_pages) - first
         clear_rows(self.result, block.rows)
         for index in loop(count):
             self._score(block, first + index, self._scores.at(index))
@@ -124,30 +141,49 @@ class Segments:
 
         goes_on = segment + 1 < block.end_segment
         next_first = select(goes_on, segment + 1, following.first_segment) * self._segment_pages
-        token, head, pages = (
+        token, head, lowest, pages = (
             select(goes_on, getattr(block, name), getattr(following, name))
-            for name in ("first_token", "kv_head", "pages")
+            for name in ("first_token", "kv_head", "first_page", "pages")
         )
         for index in loop(count):
-            ahead = self._layer.page(token, minimum(next_first + index, pages - 1), head)
+            ahead = self._layer.page(token, clamp(next_first + index, lowest, pages - 1), head)
             self._mix(block, first + index, self._scores.at(index), ahead)
         return self.result
 
     def _score(self, block: Block, index: Value, scores: Array) -> None:
-        page = self._layer.page(block.first_token, index, block.kv_head)
+        layer, group = self._layer, self._layer.heads.group
+        page = layer.page(block.first_token, index, block.kv_head)
+        self._score_bias(block, index, scores)
 
         def finish(row: Value, first: Value, sums: list[Value]) -> None:
-            last_key = (
-                block.position + row // self._layer.heads.group - index * PAGE_TOKENS - first * LANES
-            ).to(i32)
+            own_key = (block.position + row // group - index * PAGE_TOKENS - first * LANES).to(i32)
             peak = self.result[row, lanes(PEAK)]
             for i, vector in enumerate(sums):
                 scaled = self._format.scores(page, first + i, vector) * self._queries.scales[row]
-                scores[row, first + i, :] = masked = select(iota() + i * LANES <= last_key, scaled, _NEVER)
+                if self._float_queries:
+                    scaled = fma(scores[row, first + i, :], layer.scoring.scale, scaled)
+                head = block.kv_head * group + row % group
+                scores[row, first + i, :] = masked = _shaped(layer, scaled, head, iota() + i * LANES, own_key)
                 peak = maximum(masked, peak)
             self.result[row, lanes(PEAK)] = peak
 
         self._multiply(self._queries, block.rows, page["keys"], finish, _side(page, "value"))
+
+    def _score_bias(self, block: Block, index: Value, scores: Array) -> None:
+        """Turning a query back by where a page begins makes that page the first, whose bias is at hand."""
+        layer, queries = self._layer, self._float_queries
+        if queries is None or layer.traits.bias_pages is None:
+            return
+        turned = _Rows(_FLOATS, self._capacity, layer.heads.padded_dim)
+        for row in loop(block.rows):
+            query = layer.turned(queries.words.at(row), index * PAGE_TOKENS, backwards=True)
+            turned.store(row, _FLOATS.encode_query(query))
+
+        def finish(row: Value, first: Value, sums: list[Value]) -> None:
+            for i, vector in enumerate(sums):
+                scores[row, first + i, :] = vector
+
+        self._multiply(turned, block.rows, layer.traits.bias_pages.at(block.kv_head), finish, [])
 
     def _mix(self, block: Block, index: Value, scores: Array, ahead: Page) -> None:
         page = self._layer.page(block.first_token, index, block.kv_head)
@@ -175,10 +211,9 @@ class Segments:
     ) -> None:
         """Every row times `matrix[step, vector]`, in tiles. Rows past the last are computed and ignored."""
         tallest, widest = target().tile
-        vectors = matrix.item_shape[0]
+        vectors, (step_bytes, vector_bytes, _) = matrix.item_shape[0], matrix.strides
         across = max(size for size in range(1, widest + 1) if vectors % size == 0)
-        *scales, bulk = ahead
-        for array in scales:
+        for array in ahead[:-1]:
             _fetch(array, 0, array.width * array.type.size)
         for first in loop(count, step=tallest):
             for height in buckets(minimum(count - first, tallest), sorted({1, tallest // 2, tallest})):
@@ -187,18 +222,26 @@ class Segments:
                         [var(splat(rows.starts[first + row])) for _ in range(across)] for row in range(height)
                     ]
                     for step in loop(matrix.length):
-                        _fetch(
-                            bulk,
-                            step * matrix.strides[0] + column * matrix.strides[1],
-                            across * matrix.strides[1],
-                        )
+                        for bulk in ahead[-1:]:
+                            _fetch(bulk, step * step_bytes + column * vector_bytes, across * vector_bytes)
                         operands = [matrix[step, column + i, :] for i in range(across)]
                         for row, line in enumerate(tile):
                             word = splat(rows.words[first + row, step])
                             for sums, operand in zip(line, operands, strict=True):
-                                sums.set(self._format.multiply(sums, operand, word))
+                                sums.set(rows.format.multiply(sums, operand, word))
                     for row, line in enumerate(tile):
                         finish(first + row, column, [sums.get() for sums in line])
+
+
+def _shaped(layer: Layer, scores: Value, head: Value, keys: Value, own_key: Value) -> Value:
+    """Scaled scores after the cap, ALiBi and the mask. `own_key` is the query's place among the `keys`."""
+    _, window, cap, _ = layer.scoring
+    if cap:
+        scores = soft_cap(scores, cap)
+    if layer.traits.slopes is not None:
+        scores = fma((keys - own_key).to(f32), layer.traits.slopes[head], scores)
+    is_seen = (keys <= own_key) & (keys > own_key - window) if window else keys <= own_key
+    return select(is_seen, scores, _NEVER)
 
 
 def _side(page: Page, side: str) -> list[Array]:

@@ -2,6 +2,7 @@
 
 from corewise._jit import (
     Array,
+    Index,
     Value,
     buckets,
     loop,
@@ -28,11 +29,11 @@ def few_tokens(format: WeightFormat) -> int:
     if not uses_tiles(format):
         return 2 * _heights()[-1]
     # Tiles round floats in an order of their own, so for equal bits they must take every token count.
-    return _heights()[-1] if format.is_quantized else 0
+    return _heights()[-1] if format.is_rotated else 0
 
 
 def streamed_product(
-    operands: Operands, sums: Array, first_panel: Value, panels: int, first_row: Value, tokens: Value
+    operands: Operands, sums: Array, first_panel: Value, panels: Index, first_row: Value, tokens: Value
 ) -> None:
     """One panel at a time: a single stream reads faster than several."""
     format, heights = operands.format, _heights()
@@ -44,7 +45,7 @@ def streamed_product(
             for height in buckets(minimum(tokens - first, heights[-1]), heights):
                 running = [var(zeros(format.sum_type)) for _ in range(height)]
                 # So few sums would wait on each other. Integers, whose order is free, restart each group.
-                restarts = format.is_quantized and 4 * height <= heights[-1]
+                restarts = format.is_rotated and 4 * height <= heights[-1]
                 for group in loop(operands.groups):
                     operands.prefetch(first_panel + column, group + ahead)
                     tile = [[var(zeros(format.sum_type)) if restarts else each] for each in running]

@@ -44,7 +44,7 @@ def _product(isa: Isa, format: WeightFormat) -> NDArray[Any]:
     matrix, x = np.split(
         np.random.default_rng(0).standard_normal((_ROWS + _TOKENS, _WIDTH), np.float32), [_ROWS]
     )
-    source = Source(x, None, np.ones(_WIDTH, np.float32) if format.is_quantized else None)
+    source = Source(x, channels=np.ones(_WIDTH, np.float32) if format.is_rotated else None)
     weights, out = allocate(format.layout(_ROWS // PANEL, _WIDTH)), np.zeros((_TOKENS, _ROWS), np.float32)
     prepared = Prepared(**allocate(prepared_layout(format, _WIDTH, tokens=_TOKENS, threads=2)))
     arguments = out, source, prepared, np.array([_TOKENS], np.int64), weights, None, None

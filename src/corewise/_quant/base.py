@@ -6,12 +6,12 @@ horizontal sums. Along the inputs a panel is cut into *groups*, the unit that is
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._jit import LANES, Array, Index, Isa, Type, Value, Var
+from corewise._jit import LANES, Array, Index, Isa, Type, Value, Var, target
 from corewise._runtime import Spec
 
 PANEL = LANES
@@ -22,20 +22,30 @@ Stored: TypeAlias = dict[str, Array]
 Sums: TypeAlias = Sequence[Sequence[Var]]
 """Running sums, by token and then panel."""
 
-Inputs: TypeAlias = Callable[[int, int], Value]
-"""`inputs(token, step)`: the 32 bits of input that meet a group's `step`-th vector, in every lane."""
+
+class Inputs(Protocol):
+    """The inputs that meet one group of weights. Each comes in every lane of a vector."""
+
+    def word(self, token: int, step: int) -> Value:
+        """The 32 bits that meet the group's `step`-th vector."""
+
+    def note(self, kind: Literal["totals", "scales", "sums"], token: int, part: int = 0) -> Value:
+        """What was worked out about a part of the group when it was quantized. See `Prepared`."""
 
 
 class WeightFormat(ABC):
-    name: ClassVar[str]
+    name: str
 
     group: ClassVar[int]
     """Inputs in a group."""
 
     input_type: ClassVar[Type]
-    """A float type, or `i8` where inputs are scaled, rotated and quantized, as the weights were."""
+    """A float type, or `i8` where inputs are quantized."""
 
     sum_type: ClassVar[Type]
+
+    is_rotated: ClassVar[bool] = False
+    """Whether inputs are scaled and rotated, as the weights were, and then have one scale for each token."""
 
     def __repr__(self) -> str:
         return self.name
@@ -44,9 +54,9 @@ class WeightFormat(ABC):
         """The format that multiplies these same arrays fastest on an instruction set."""
         return self
 
-    @property
-    def is_quantized(self) -> bool:
-        return self.input_type.is_integer
+    def tile(self) -> tuple[int, int]:
+        """Tokens and panels of the largest block of sums that the registers hold."""
+        return target().tile
 
     @property
     def steps(self) -> int:
@@ -66,8 +76,8 @@ class WeightFormat(ABC):
         """A group's vectors, in the order `multiply` takes them. Lazy, so that few are live at once."""
 
     @abstractmethod
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
-        """Adds one group's products to `sums`. `totals(token, 0)` is the sum of the group's inputs."""
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
+        """Adds one group's products to `sums`."""
 
     @abstractmethod
     def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
@@ -92,7 +102,7 @@ def accumulate(
     """`sum = dot(sum, weights, input)` for each step, token and panel, loading each operand once."""
     for step, weights in enumerate(zip(*panels, strict=True)):
         for token, row in enumerate(sums):
-            x = inputs(token, step)
+            x = inputs.word(token, step)
             for running, w in zip(row, weights, strict=True):
                 running.set(dot(running, w, x))
 

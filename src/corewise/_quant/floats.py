@@ -1,4 +1,4 @@
-"""`fp32` and `bf16` weights. Each output is one chain of multiply-adds, in the order of its inputs."""
+"""Weights in floats. Each output is one chain of multiply-adds, in the order of its inputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from corewise._jit import (
     Value,
     bf16,
     dot2_bf16,
+    f16,
     f32,
     fma,
     loop,
@@ -30,7 +31,7 @@ class _Float(TableFormat):
     group = 4
     input_type, sum_type = f32, f32
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
         accumulate(lambda running, w, x: fma(w, x, running), sums, panels, inputs)
 
     def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
@@ -41,23 +42,29 @@ class Fp32(_Float):
     """A vector holds one input of each row."""
 
     name = "fp32"
+    _stored_as = f32
 
     def layout(self, panels: int, width: int) -> dict[str, Spec]:
-        return {"codes": Spec(f32, (panels, width, PANEL))}
+        return {"codes": Spec(self._stored_as, (panels, width, PANEL))}
 
     def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
         for column in loop(columns.length):
-            stored["codes"][panel, column, :] = columns[column, :]
+            stored["codes"][panel, column, :] = narrow(columns[column, :], self._stored_as)
 
     def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
         for step in range(self.steps):
-            yield stored["codes"][panel, group * self.steps + step, :]
+            yield widen(stored["codes"][panel, group * self.steps + step, :])
 
     def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
-        return stored["codes"][panel, column, lane]
+        return widen(stored["codes"][panel, column, lane])
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
         return rows_of(arrays["codes"])
+
+
+class Fp16(Fp32):
+    name = "fp16"
+    _stored_as = f16
 
 
 class Bf16(_Float):
@@ -98,5 +105,5 @@ class Bf16Pairs(Bf16):
         for step in range(self.steps):
             yield stored["codes"][panel, group * self.steps + step, :]
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
         accumulate(lambda running, w, x: dot2_bf16(running, w, x.view(bf16)), sums, panels, inputs)

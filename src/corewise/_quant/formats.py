@@ -1,13 +1,16 @@
 """The choices for `weights`."""
 
+from functools import cache
 from typing import NamedTuple
 
+from corewise._checkpoints import Scheme
 from corewise._quant.base import TableFormat, WeightFormat
-from corewise._quant.floats import Bf16, Fp32
+from corewise._quant.floats import Bf16, Fp16, Fp32
+from corewise._quant.grouped import Grouped
 from corewise._quant.int4 import Int4
 from corewise._quant.int8 import Int8
 
-FP32, BF16, INT8, INT4 = Fp32(), Bf16(), Int8(), Int4()
+FP32, FP16, BF16, INT8, INT4 = Fp32(), Fp16(), Bf16(), Int8(), Int4()
 
 
 class Recipe(NamedTuple):
@@ -22,3 +25,9 @@ WEIGHTS = {
     "bf16": Recipe(BF16, BF16),
     "fp32": Recipe(FP32, FP32),
 }
+
+
+@cache
+def kept_format(scheme: Scheme | str) -> TableFormat:
+    """The format that holds a tensor's values exactly, at about its size in the file."""
+    return Grouped(scheme) if isinstance(scheme, Scheme) else {"F32": FP32, "F16": FP16, "BF16": BF16}[scheme]

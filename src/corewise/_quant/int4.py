@@ -106,20 +106,20 @@ class Int4(ByteFormat):
             yield steps.view(u8)
             yield offset.view(u8)
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
         if not target().prefers_dot2:
-            return super().multiply(sums, panels, inputs, totals)
+            return super().multiply(sums, panels, inputs)
         # The same integer, as step * Σ(code * x) + offset * Σx: sixteen products of a code fit 16 bits.
         partial = [[zeros(i16, 2 * PANEL) for _ in panels] for _ in sums]
         for step in range(self.steps):
             codes = [next(panel) for panel in panels]
             for token, row in enumerate(partial):
-                x = inputs(token, step).view(i8)
+                x = inputs.word(token, step).view(i8)
                 row[:] = [running + dot2(code, x) for running, code in zip(row, codes, strict=True)]
         for column, panel in enumerate(panels):
             steps, offset = (vector.view(i16) for vector in panel)
             for token, (wide, short) in enumerate(zip(sums, partial, strict=True)):
-                shifted = dot2_words(offset, totals(token, 0).view(i16))
+                shifted = dot2_words(offset, inputs.note("totals", token).view(i16))
                 wide[column].set(wide[column] + dot2_words(short[column], steps) + shifted)
         return None
 

@@ -43,12 +43,13 @@ class ByteFormat(WeightFormat):
     """A format whose every weight is exactly a byte about `CENTRE`, times its row's scale."""
 
     input_type, sum_type = i8, i32
+    is_rotated = True
 
     def is_signed(self) -> bool:
         """Whether, in the kernel being traced, `unpack` takes the centre off and yields `i8`."""
         return target().prefers_signed
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs, totals: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
         dot = dot4_signed if self.is_signed() else dot4
         accumulate(lambda running, w, x: dot(running, w, x.view(i8)), sums, panels, inputs)
 

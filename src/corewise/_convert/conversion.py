@@ -1,0 +1,90 @@
+"""Fills a model's weights from its tensors, a matrix at a time."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from corewise._checkpoints import Checkpoint
+from corewise._convert.calibration import Energies, calibration_sequences, input_energies
+from corewise._convert.matrices import pack_matrix, read_rows, read_vector
+from corewise._errors import CorewiseError
+from corewise._graph import Graph, Packed, Weights
+from corewise._graph.views import Read
+from corewise._progress import progress
+from corewise._quant import Grouped
+from corewise._runtime import Team
+from corewise._text import ChatTemplate, Tokenizer
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_CALIBRATION_COST = 3
+"""About how much longer a weight takes to calibrate than to pack, which keeps the progress bar even."""
+
+_MAX_READERS = 4
+
+
+def convert(
+    checkpoint: Checkpoint,
+    read: Read,
+    graph: Graph,
+    out: Weights,
+    tokenizer: Tokenizer,
+    team: Team,
+    title: str,
+) -> None:
+    # In order of use, so that a damaged matrix is named before those whose inputs it has spoilt.
+    pieces = [piece for stack in graph.stacks for piece in out.pieces(stack)]
+    matrices = [piece.at(index) for piece in pieces for index in range(len(piece.stack))]
+    calibrated = sum(
+        _size(each) for each in matrices if each.format.is_rotated and each.stack[0].role == "layer"
+    )
+    with progress(title, sum(map(_size, matrices)) + _CALIBRATION_COST * calibrated) as advance:
+        for vector in graph.vectors:
+            out.vector(vector)[:] = read_vector(read, vector)
+        energies: Energies = {}
+        if calibrated:
+            sequences = _sequences(checkpoint, tokenizer)
+            energies = input_energies(graph, read, sequences, team, lambda n: advance(_CALIBRATION_COST * n))
+        # Floats are only copied, but codes are taken apart in NumPy, which is worth a few threads.
+        readers = min(team.size, _MAX_READERS) * any(isinstance(each.format, Grouped) for each in pieces)
+        for each, rows in _ahead(lambda each: read_rows(each, read), matrices, readers):
+            pack_matrix(each, rows, read, energies.get(each.stack[0].parts[0].weight), team)
+            advance(_size(each))
+            del rows
+
+
+def _size(packed: Packed) -> int:
+    return math.prod(packed.stack[0].padded_shape)
+
+
+def _ahead(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[tuple[T, U]]:
+    """Each item with its result, of which so many are under way while the caller has one."""
+    if not threads:
+        yield from ((item, work(item)) for item in items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[tuple[T, Future[U]]] = deque()
+        for item in items:
+            pending.append((item, pool.submit(work, item)))
+            if len(pending) > threads:
+                yield pending[0][0], pending.popleft()[1].result()
+        while pending:
+            yield pending[0][0], pending.popleft()[1].result()
+
+
+def _sequences(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[list[int]]:
+    """With the model's own template, whichever the user chose, since the cached result serves them all."""
+    template = None
+    with suppress(CorewiseError):
+        template = ChatTemplate.load(checkpoint.text)
+    sequences = calibration_sequences(tokenizer, template, checkpoint.config.max_positions)
+    if (largest := max(map(max, sequences))) >= checkpoint.config.vocab_size:
+        raise CorewiseError(
+            f"{checkpoint.name} is inconsistent: its tokenizer gives the id {largest:,}, but the model has "
+            f"only {checkpoint.config.vocab_size:,} tokens. Check that all of its files come from one model."
+        )
+    return sequences

@@ -1,0 +1,66 @@
+"""The memory that a step's activations pass through. It is allocated once, and reused as tensors die."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numpy.typing import NDArray
+
+from corewise._graph.fusion import Graph
+from corewise._graph.steps import Matrix, Mix, Project, Step
+from corewise._jit import LANES, Type, f32
+from corewise._kernels import BLOCK_ROWS, Prepared, prepared_layout
+from corewise._quant import WeightFormat
+from corewise._runtime import Spec, allocate, round_up
+
+
+class Buffers:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._spare: defaultdict[tuple[int, ...], list[NDArray[Any]]] = defaultdict(list)
+        self._inputs: dict[tuple[Type, int, int], Prepared[NDArray[Any]]] = {}
+
+    def take(self, rows: int, width: int) -> NDArray[Any]:
+        if self._spare[rows, width]:
+            return self._spare[rows, width].pop()
+        # The extra line keeps the rows of a column out of each other's cache sets.
+        return Spec(f32, (rows, width + LANES)).allocate()[:, :width]
+
+    def give_back(self, buffer: NDArray[Any]) -> None:
+        self._spare[buffer.shape].append(buffer)
+
+    @contextmanager
+    def borrowed(self, rows: int, width: int) -> Iterator[NDArray[Any]]:
+        buffer = self.take(rows, width)
+        yield buffer
+        self.give_back(buffer)
+
+    def prepared(self, format: WeightFormat, rows: int, width: int) -> Prepared[NDArray[Any]]:
+        """Shared only between equal widths, so that the padding stays zero."""
+        if (key := (format.input_type, rows, width)) not in self._inputs:
+            layout = prepared_layout(format, width, tokens=rows, threads=self._threads)
+            self._inputs[key] = Prepared(**allocate(layout))
+        return self._inputs[key]
+
+
+def product_width(matrix: Matrix) -> int:
+    """Columns that a matmul may write. A part that is multiplied on its own brings its own padding."""
+    return round_up(matrix.outputs, BLOCK_ROWS) + BLOCK_ROWS * (len(matrix.parts) > 1 and not matrix.gated)
+
+
+def step_width(step: Step) -> int:
+    return (
+        product_width(step.matrix) if isinstance(step, Project) else round_up(step.output.width, BLOCK_ROWS)
+    )
+
+
+def buffer_bytes(graph: Graph, tokens: int) -> int:
+    """An upper bound on the activations of a full step, but for logits, of which few rows are touched."""
+    widths = {step_width(step) for step in graph.steps[:-1]}
+    for_experts = {
+        step.mixture.chosen * (product_width(step.ups[0]) + product_width(step.downs[0]))
+        for step in graph.steps
+        if isinstance(step, Mix)
+    }
+    return 4 * tokens * (3 * round_up(graph.head.matrix.width, BLOCK_ROWS) + 2 * sum(widths | for_experts))

@@ -1,0 +1,146 @@
+"""The few kinds of step that kernels carry out. Each gives one tensor from its `inputs`."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self, TypeAlias
+
+from corewise._graph import ops
+from corewise._graph.ops import Affine, Tensor
+from corewise._graph.views import Weight
+from corewise._kernels import BLOCK_ROWS, WIDTH_MULTIPLE, Effects, Ending, Heads
+from corewise._quant import PANEL
+from corewise._runtime import round_up
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights that share an input, and so are stored, scaled and multiplied as one."""
+
+    parts: tuple[Affine, ...]
+    role: Literal["layer", "vocabulary", "exact"] = "layer"
+    """Routers and position tables are `exact`: they are small, and rounding them costs much."""
+    gated: bool = False
+    """The two parts alternate panel by panel, where otherwise parts follow one another."""
+
+    @property
+    def is_vocabulary(self) -> bool:
+        return self.role == "vocabulary"
+
+    @property
+    def width(self) -> int:
+        return self.parts[0].weight.shape[1]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.weight.shape[0] for part in self.parts)
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // 2 if self.gated else self.rows
+
+    @property
+    def padded_shape(self) -> tuple[int, int]:
+        rows = 2 * round_up(self.outputs, PANEL) if self.gated else self.outputs
+        return round_up(rows, BLOCK_ROWS), round_up(self.width, WIDTH_MULTIPLE)
+
+    def only(self, parts: slice) -> Self:
+        return replace(self, parts=self.parts[parts], gated=self.gated and len(self.parts[parts]) == 2)
+
+
+Stack: TypeAlias = tuple[Matrix, ...]
+"""Matrices of one shape, stored one after another: a layer's experts, or a matrix on its own."""
+
+
+@dataclass(frozen=True)
+class Lookup:
+    output: ops.Embed | ops.EmbedPositions
+    matrix: Matrix
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return []
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [(self.matrix,)]
+
+
+@dataclass(frozen=True)
+class Adjust:
+    """`output = effects(norm(x)) + residual`, where there is no matmul to fuse that into."""
+
+    output: Tensor
+    x: Tensor
+    norm: ops.Normalizer | None
+    effects: Effects = ()
+    residual: Tensor | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.x, self.residual] if self.residual else [self.x]
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return []
+
+
+@dataclass(frozen=True)
+class Project:
+    """`output = ending(matrix @ norm(x)) + residual`"""
+
+    output: Tensor
+    x: Tensor
+    norm: ops.Normalizer | None
+    matrix: Matrix
+    ending: Ending
+    residual: Tensor | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.x, self.residual] if self.residual else [self.x]
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [(self.matrix,)]
+
+
+@dataclass(frozen=True)
+class Mix:
+    """`output = mixture(norm(x)) + residual`"""
+
+    output: Tensor
+    x: Tensor
+    norm: ops.Normalizer | None
+    mixture: ops.Mixture
+    ups: Stack
+    ending: Ending
+    downs: Stack
+    residual: Tensor | None = None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.x, self.mixture.scores, *filter(None, [self.residual])]
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [self.ups, self.downs]
+
+
+@dataclass(frozen=True)
+class Attend:
+    """`qkv` stands for the joint product of the queries, keys and values."""
+
+    output: ops.Attention
+    qkv: Tensor
+    heads: Heads
+    key_bias: Weight | None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.qkv]
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return []
+
+
+Step: TypeAlias = Lookup | Adjust | Project | Mix | Attend

@@ -1,0 +1,50 @@
+"""What sets one attention layer apart from another, as the kernel takes it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._graph.rope import RopeTable
+from corewise._graph.steps import Attend
+from corewise._graph.weights import Weights
+from corewise._jit import LANES
+from corewise._kernels import KV_FORMATS, PAGE_TOKENS, Heads, KVFormat, Scoring, Traits
+
+_OUTSIZED_BIAS = 4.0
+"""The root mean square of a key bias beyond which it takes most of a byte's range from the key."""
+
+
+def scoring_of(step: Attend) -> Scoring:
+    node = step.output
+    (eps,) = {norm.eps for norm in (node.query_norm, node.key_norm) if norm} or {0.0}
+    return Scoring(node.scale, node.window, node.soft_cap, eps)
+
+
+def traits_of(step: Attend, weights: Weights, rope: RopeTable | None, kv: KVFormat) -> Traits[NDArray[Any]]:
+    node = step.output
+    traits = Traits(
+        angles=rope.angles if rope else None,
+        query_gain=weights.vector(node.query_norm.gain) if node.query_norm else None,
+        key_gain=weights.vector(node.key_norm.gain) if node.key_norm else None,
+        slopes=np.array(node.slopes, np.float32) if node.slopes else None,
+        sinks=weights.vector(node.sinks) if node.sinks else None,
+    )
+    if step.key_bias and kv in (KV_FORMATS["int8"], KV_FORMATS["bf16"]):  # both have eight bits for a key
+        bias = weights.vector(step.key_bias).reshape(step.heads.num_kv_heads, -1)
+        if np.square(bias, dtype=np.float64).mean(axis=1).max() > _OUTSIZED_BIAS**2:
+            return traits._replace(key_bias=bias, bias_pages=bias_pages(bias, step.heads, rope))
+    return traits
+
+
+def bias_pages(bias: NDArray[Any], heads: Heads, rope: RopeTable | None) -> NDArray[np.float32]:
+    """`[kv head, dimension, vector of tokens, lane]`. RoPE's magnitude is left to the query's turn."""
+    keys = np.zeros((heads.num_kv_heads, heads.padded_dim, PAGE_TOKENS), np.float32)
+    keys[:, : heads.head_dim] = bias[..., None]
+    if rope:
+        rope.cover(1)
+        cos, sin = rope.angles[:PAGE_TOKENS].transpose(1, 2, 0) / rope.angles[0, 0, 0]
+        half, tokens = cos.shape
+        a, b = bias[:, :half, None], bias[:, half : 2 * half, None]
+        keys[:, : 2 * half, :tokens] = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
+    return keys.reshape(*keys.shape[:2], -1, LANES)

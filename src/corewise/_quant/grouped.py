@@ -1,0 +1,222 @@
+"""Weights that were quantized elsewhere, at their own values: codes, and a float scale for every few.
+
+A vector holds four inputs of each row, a byte to each. Codes are stored in *planes* of 1, 2, 4 or 8 bits,
+so that a group takes as many cache lines as a code has bits: five bits are a plane of four and a plane of
+one. Each of the scheme's factors stays as the file had it, with a row to a lane.
+
+Inputs get a scale for every 32, since nothing has spread their outliers. A *part* of a group, which is all
+of it or half, is summed exactly in integers, and the parts are then added in floats, always in order.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import mul, or_
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._checkpoints import Factor, Quantized, Scheme
+from corewise._jit import (
+    LINE,
+    Array,
+    Index,
+    Type,
+    Value,
+    dot2,
+    dot2_words,
+    dot4,
+    dot4_signed,
+    f32,
+    fma,
+    i8,
+    i16,
+    i32,
+    look_up,
+    loop,
+    resize,
+    select,
+    splat,
+    target,
+    u8,
+    u16,
+    widen,
+    zeros,
+)
+from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, rows_of
+from corewise._runtime import Spec
+
+_PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+
+
+class Grouped(TableFormat):
+    group = 32
+    input_type, sum_type = i8, f32
+
+    def __init__(self, scheme: Scheme) -> None:
+        self.scheme, self.name = scheme, scheme.name
+        self.part = min(self.group, *(factor.span for factor in scheme.arrays.values()))
+        """Inputs that are summed in integers."""
+        self._zero = -min(scheme.codebook) if scheme.codebook else scheme.zero
+        self._top = max(scheme.codebook) + self._zero if scheme.codebook else (1 << scheme.bits) - 1
+        """A weight unpacks to a byte from 0 to this, which is its level plus `_zero`."""
+
+    def __repr__(self) -> str:
+        return repr(self.scheme)
+
+    def tile(self) -> tuple[int, int]:
+        tokens, panels = target().tile
+        return tokens, max(1, panels // 2)  # each float sum has an integer one beside it
+
+    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+        factors = {
+            f"factor {name}": Spec(Type.of(factor.dtype), (panels, -(-width // factor.span), PANEL))
+            for name, factor in self.scheme.arrays.items()
+        }
+        return {"codes": Spec(u8, (panels, width // self.group, self.scheme.bits, LINE)), **factors}
+
+    def _fields(self, step: int) -> Iterator[tuple[int, int, int]]:
+        """For each plane of a step's codes: its line, how far left of their place its bits lie, and those."""
+        low = 0
+        for bits in _PLANES[self.scheme.bits]:
+            line, position = divmod(step * bits, 8)
+            yield low + line, position - low, ((1 << bits) - 1) << low
+            low += bits
+
+    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+        """Here each of the `columns` holds the codes of four inputs. `pack_factors` stores the rest."""
+        for group in loop(stored["codes"].item_shape[0]):
+            lines = [zeros(u16, LINE // 2)] * self.scheme.bits
+            for step in range(self.steps):
+                codes = columns[group * self.steps + step, :].view(u16)
+                for line, shift, mask in self._fields(step):
+                    lines[line] |= _shifted(codes & (mask * 0x0101), -shift)
+            for line, bits in enumerate(lines):
+                stored["codes"][panel, group, line, :] = bits.view(u8)
+
+    def pack_factors(self, arrays: dict[str, NDArray[Any]], factors: Mapping[str, NDArray[Any]]) -> None:
+        for name, by_row in factors.items():
+            arrays[f"factor {name}"][:] = by_row.reshape(-1, PANEL, by_row.shape[1]).swapaxes(1, 2)
+
+    def _centre(self) -> int:
+        """What `unpack` takes off its bytes, where they must fit `i8` and otherwise would not."""
+        return 128 if target().prefers_signed and self._top > 127 else 0
+
+    def excess(self) -> int:
+        """How far above its level a weight is unpacked, in the kernel being traced."""
+        return self._zero - self._centre()
+
+    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+        lines = stored["codes"].at(panel, group)
+        for step in range(self.steps):
+            fields = (
+                _shifted(lines[line, :].view(u16), shift) & (mask * 0x0101)
+                for line, shift, mask in self._fields(step)
+            )
+            codes = reduce(or_, fields).view(u8)
+            if codebook := self.scheme.codebook:
+                yield look_up([level + self.excess() for level in codebook], codes)
+            else:
+                yield codes - self._centre()
+            if 4 * (step + 1) % self.part == 0:
+                for factors in filter(None, (self.scheme.scale, self.scheme.offset)):
+                    yield _product(factors, stored, panel, group * self.group + 4 * step, slice(None)).view(
+                        u8
+                    )
+
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
+        for part in range(self.group // self.part):
+            exact = self._integer_sums(len(sums), panels, inputs, part)
+            for column, panel in enumerate(panels):
+                scales = next(panel).view(f32)
+                offsets = next(panel).view(f32) if self.scheme.offset else None
+                for token, row in enumerate(sums):
+                    both = scales * inputs.note("scales", token)
+                    result = fma(exact[token][column].to(f32), both, row[column])
+                    if offsets is not None:
+                        result = fma(offsets, inputs.note("sums", token, part), result)
+                    row[column].set(result)
+
+    def _integer_sums(
+        self, tokens: int, panels: Sequence[Iterator[Value]], inputs: Inputs, part: int
+    ) -> list[list[Value]]:
+        """Σ level × input over one part, by token and panel."""
+        steps = range(part * self.part // 4, (part + 1) * self.part // 4)
+        starts = [inputs.note("totals", t, part) if self.excess() else zeros(i32) for t in range(tokens)]
+        sums = [[start] * len(panels) for start in starts]
+
+        def run(dot: Callable[[Value, Value, Value], Value], into: list[list[Value]], steps: range) -> None:
+            for step in steps:
+                weights = [next(panel) for panel in panels]
+                for token, row in enumerate(into):
+                    x = inputs.word(token, step).view(i8)
+                    row[:] = [dot(running, w, x) for running, w in zip(row, weights, strict=True)]
+
+        if target().prefers_dot2 and not self._centre():
+            length = 32767 // (2 * 127 * self._top)  # so many pairs of products fit 16 bits
+            for first in range(0, len(steps), length):
+                short = [[zeros(i16, 2 * PANEL)] * len(panels) for _ in sums]
+                run(lambda running, w, x: running + dot2(w, x), short, steps[first : first + length])
+                for wide, row in zip(sums, short, strict=True):
+                    wide[:] = [
+                        a + dot2_words(b, zeros(i16, 2 * PANEL) + 1) for a, b in zip(wide, row, strict=True)
+                    ]
+        elif target().prefers_signed:
+            run(lambda running, w, x: dot4_signed(running, w.view(i8), x), sums, steps)
+        else:
+            run(dot4, sums, steps)
+        return sums
+
+    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+        return sums
+
+    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+        lines, step = stored["codes"].at(panel, column // self.group), column // 4 % self.steps
+        code, low = zeros(i32, 1), 0
+        for bits in _PLANES[self.scheme.bits]:
+            byte = lines[low + step * bits // 8, 4 * lane + column % 4].to(i32)
+            code |= ((byte >> (step * bits % 8).to(i32)) & ((1 << bits) - 1)) << low
+            low += bits
+        if codebook := self.scheme.codebook:
+            level = resize(look_up(codebook, splat(code.to(u8), LINE)), 1).view(i8).to(i32)
+        else:
+            level = code - self.scheme.zero
+        value = level.to(f32) * _product(self.scheme.scale, stored, panel, column, lane)
+        return (
+            value + _product(self.scheme.offset, stored, panel, column, lane) if self.scheme.offset else value
+        )
+
+    def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        lines = arrays["codes"].astype(np.int32)
+        steps = [
+            sum((lines[:, :, line] << 8 >> (8 + shift)) & mask for line, shift, mask in self._fields(step))
+            for step in range(self.steps)
+        ]
+        codes = rows_of(np.stack(steps, axis=2).reshape(len(lines), -1, LINE)).astype(np.uint8)
+        factors = {
+            name: arrays[f"factor {name}"].swapaxes(1, 2).reshape(len(codes), -1)
+            for name in self.scheme.arrays
+        }
+        return Quantized(self.scheme, codes, factors).astype(np.float32)
+
+
+def _shifted(bits: Value, right: int) -> Value:
+    return bits >> right if right >= 0 else bits << -right
+
+
+def _product(
+    factors: Sequence[Factor], stored: Stored, panel: Index, column: Index, rows: Value | slice
+) -> Value:
+    held = (stored[f"factor {factor.array}"][panel, column // factor.span, rows] for factor in factors)
+    return reduce(mul, map(_meaning, factors, held))
+
+
+def _meaning(factor: Factor, held: Value) -> Value:
+    if not held.type.is_integer:
+        return widen(held)
+    number = held.to(i32)
+    if factor.kind == "exponent":  # the least two are subnormal
+        return select(number < 2, (number + 1) << 21, (number - 1) << 23).view(f32)
+    if factor.kind.endswith("nibble"):
+        number = number & 15 if factor.kind == "low nibble" else number >> 4
+    return number.to(f32)
