@@ -76,8 +76,7 @@ def say(turn, text):
 def walk(turn, rng):
     """Random tokens, among which the model now and then tries to write a marker or the head of a call."""
     wishes = [
-        *turn.outline.format.markers,
-        *(turn.outline.think or ()),
+        *turn.outline.markers,
         '{"name": "get", "parameters":',
         '{"name": "a"}',
         "\n",
@@ -144,6 +143,7 @@ def test_random_replies_fit(dialects, model, choice):
         ("plain", HERMES_CALLS, ("", "", BOTH)),
         ("hermes", "Let me see.\n" + HERMES_CALLS, ("", "Let me see.", BOTH)),
         ("hermes", " a <tool_cal <think> ", ("", " a <tool_cal <think> ", [])),
+        ("hermes", HERMES_CALLS + "\n", ("", "", BOTH)),
         ("hermes", "", ("", "", [])),
         ("hermes", "<tool_call>", None),
         ("hermes", HERMES_CALLS.replace("city", "town"), None),
@@ -184,6 +184,8 @@ def test_what_a_model_may_write_unforced(dialects, model, text, expected):
         ("opened", {"json_schema": ANSWER}, '{"name": "a"}', None),
         ("opened", {"choice": ["\n/a", " b"]}, "a</think>\n\n\n/a", ("a", "\n/a", [])),
         ("thinker", {"regex": " ?[0-9]+ "}, " 12 ", ("", " 12 ", [])),
+        ("thinker", {"choice": ["", "a"]}, "<think>a</think>\n\n", ("a", "", [])),
+        ("plain", {"json_schema": ANSWER}, '{"name": "a"}', ("", '{"name": "a"}', [])),
         ("closed", {"json_schema": ANSWER}, '<think></think>{"name": "a"}', None),
         ("plain", {"json_schema": ANSWER}, '<think></think>{"name": "a"}', None),
     ],

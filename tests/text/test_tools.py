@@ -109,6 +109,11 @@ def test_the_shapes_of_both_apis_mean_the_same(plain):
     assert (flat.prompt, flat.outline) == (nested.prompt, nested.outline)
 
 
+def test_a_tool_needs_only_a_name(plain):
+    whole = {"name": "now", "description": "", "parameters": {"type": "object", "properties": {}}}
+    assert json.dumps(whole) in prompt(plain, [USER], [{"name": "now"}])
+
+
 def test_only_the_markers_in_use_are_shown(tmp_path):
     dialect, tokenizer = write_dialect(tmp_path, "mistral_args")
     tokens = tokenizer.encode("[THINK]a[TOOL_CALLS]<|im_start|>", add_special_tokens=False)

@@ -100,13 +100,14 @@ def _tool(tool: Mapping[str, Any], where: str) -> Tool:
     if not isinstance(given, dict):
         raise check.refusal(f"{where}.function", given, "an object")
     function = {key: value for key, value in given.items() if value is not None and key != "type"}
-    if function.get("parameters", {}) == {}:  # some templates cannot do without them
+    function.setdefault("description", "")  # some templates cannot do without this or the parameters
+    if function.get("parameters", {}) == {}:
         function["parameters"] = {"type": "object", "properties": {}}
     name, parameters = function.get("name"), function["parameters"]
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         wanted = f"1 to {MAX_NAME_CHARACTERS} letters, digits and marks from _-.:/"
         raise check.refusal(f"The name of {where}", name, wanted)
-    if not isinstance(function.get("description", ""), str):
+    if not isinstance(function["description"], str):
         raise check.refusal(f"The description of {where}", function["description"], "a string")
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise check.refusal(f"The parameters of {where}", parameters, "a JSON Schema of type object")

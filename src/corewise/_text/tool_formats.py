@@ -113,3 +113,7 @@ class Outline:
     parallel: bool = True
     constrained: bool = False
     """Whether an answer must fit a schema or the like. Only a free one can lead up to calls."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*(self.think or ()), *(self.format.markers if self.names else ()))

@@ -57,7 +57,8 @@ def _call_rules(outline: Outline, free: bool) -> dict[str, str]:
             first += f" | bare_{index} {arguments[index]}"
     link = _link(form) if outline.parallel else None
     more = "" if link is None else f"({_regex(link)} call)*"
-    return rules | {"calls": f"({first}) {more} {_regex(form.tail)}"}
+    # A model that writes a separator may mean to end there, and must not be driven into another call.
+    return rules | {"calls": f"({first}) {more} {_regex(form.tail + (form.separator or ''))}"}
 
 
 def _link(form: CallFormat) -> str | None:

@@ -27,7 +27,7 @@ from corewise._text.stream import TextStream
 from corewise._text.template import ChatTemplate
 from corewise._text.tokenizer import Tokenizer
 from corewise._text.tool_choice import Tool, ToolChoice, check_tools
-from corewise._text.tool_formats import THINK_TAGS, Outline, ThinkTags
+from corewise._text.tool_formats import HERMES, THINK_TAGS, Outline, ThinkTags
 from corewise._text.tool_grammar import reply_rules
 from corewise._text.tool_parser import ReplyParser
 from corewise._text.tool_prompt import ToolPrompter
@@ -81,21 +81,24 @@ class Dialect:
         chat, shown = self._prompter.arrange(clean_messages(messages), choice.shown)
         prompt = self._template.encode(self._tokenizer, chat, tools=shown, limit=limit)
         outline = self._outline(prompt, choice, constrained=bool(constraint))
-        tokenizer = self._showing(
-            [*(outline.think or ()), *(outline.format.markers if outline.names else ())]
-        )
-        grammar = None
-        if choice.allowed or constraint:
-            parts = {
-                f"arguments_{n}": self._arguments(tool, tokenizer) for n, tool in enumerate(choice.allowed)
-            }
-            if constraint:
-                parts["answer"] = self._checked(constraint, tokenizer)
-            rules = reply_rules(
-                outline, exact_gap=outline.constrained and "json_schema" not in (constraint or ())
-            )
-            grammar = Grammar.compose(tokenizer, rules, parts, **self._vocabulary)
+        tokenizer = self._showing(outline.markers)
+        grammar = self._grammar(outline, choice.allowed, constraint or {}, tokenizer)
         return Turn(prompt, grammar, outline, tokenizer, self._template.stop)
+
+    def _grammar(
+        self, outline: Outline, tools: Sequence[Tool], constraint: Mapping[str, Any], tokenizer: Tokenizer
+    ) -> Grammar | None:
+        """Each part is first compiled alone: in the whole, a fault has no name or shows only once reached."""
+        answer = Grammar.compile(tokenizer, **self._vocabulary, **constraint) if constraint else None
+        if not tools and not (answer and outline.think):
+            return answer
+        parts = {f"arguments_{index}": self._arguments(tool, tokenizer) for index, tool in enumerate(tools)}
+        if answer:
+            parts["answer"] = constraint_source(**constraint)
+        exact_gap = outline.constrained and "json_schema" not in constraint
+        return Grammar.compose(
+            tokenizer, reply_rules(outline, exact_gap=exact_gap), parts, **self._vocabulary
+        )
 
     def _outline(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> Outline:
         think = self._think_tags
@@ -103,7 +106,7 @@ class Dialect:
         return Outline(
             think=None if think and ending.endswith(think.close) else think,
             thinking=think is not None and ending.endswith(think.open),
-            format=self._prompter.format if choice.allowed else Outline.format,
+            format=self._prompter.format if choice.allowed else HERMES,
             names=tuple(tool.name for tool in choice.allowed),
             required=choice.required,
             parallel=choice.parallel,
@@ -142,7 +145,7 @@ class Dialect:
 
     def _arguments(self, tool: Tool, tokenizer: Tokenizer) -> str:
         try:
-            return self._checked({"json_schema": tool.schema}, tokenizer)
+            Grammar.compile(tokenizer, **self._vocabulary, json_schema=tool.schema)
         except CorewiseError as error:
             if tool.function.get("strict") is False:
                 return constraint_source(json_schema={"type": "object"})
@@ -150,8 +153,4 @@ class Dialect:
                 f"In the parameters of the tool {tool.name}: {error} "
                 "Or set the tool's strict to false, to take any JSON object as its arguments."
             ) from None
-
-    def _checked(self, constraint: Mapping[str, Any], tokenizer: Tokenizer) -> str:
-        """Compiles a part alone. Within the whole, a fault would have no name, or show only once reached."""
-        Grammar.compile(tokenizer, **self._vocabulary, **constraint)
-        return constraint_source(**constraint)
+        return constraint_source(json_schema=tool.schema)
