@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 VOCAB_SIZE = 320
 CHATML = (
     "{% for message in messages %}"
@@ -76,6 +78,25 @@ def write_sentencepiece_tokenizer(folder: Path, *, legacy_layout: bool = True, *
     ]
     spec["decoder"] = {"type": "Sequence", "decoders": decoders}
     _write(folder, spec, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | config)
+
+
+def as_gguf_metadata(folder: Path, *, padding: int = 0) -> dict[str, Any]:
+    """Either of the above as llama.cpp's converter stores it, with `padding` unused tokens at the end."""
+    spec, config = (
+        json.loads((folder / f"{name}.json").read_text("utf-8")) for name in ("tokenizer", "tokenizer_config")
+    )
+    model, count = spec["model"], len(spec["model"]["vocab"])
+    tokens = [*model["vocab"], *(f"[PAD{count + index}]" for index in range(padding))]
+    kinds = np.array([3] * 3 + [1] * (count - 3) + [5] * padding, np.int32)
+    fields = {"tokens": tokens, "token_type": kinds}
+    fields |= {f"{role}_token_id": tokens.index(config[f"{role}_token"]) for role in ("bos", "eos")}
+    if model.get("byte_fallback"):
+        kinds[0], kinds[3:259] = 2, 6
+        fields |= {"model": "llama", "scores": -np.arange(len(tokens), dtype=np.float32)}
+    else:
+        fields |= {"model": "gpt2", "pre": "gpt-2", "merges": list(map(" ".join, model["merges"]))}
+    template = {"tokenizer.chat_template": config["chat_template"]} if config.get("chat_template") else {}
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | template
 
 
 def _spell(data: bytes) -> str:

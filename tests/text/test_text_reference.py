@@ -1,5 +1,6 @@
 """Tokens, text and prompts against transformers."""
 
+import shutil
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from support.tokenizer import write_sentencepiece_tokenizer
 pytestmark = pytest.mark.reference
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CALIBRATION = (files("corewise") / "_convert" / "calibration.txt").read_text(encoding="utf-8")
 MESSAGES = [
     {"role": "system", "content": " Be brief. "},
     {"role": "user", "content": "Wie spät ist es in 東京?"},
@@ -55,14 +57,33 @@ def theirs(model):
 @pytest.mark.parametrize("model", [SMOLLM, "openai-community/gpt2"])
 def test_real_tokenizers(model):
     ours, reference = Tokenizer.load(download(model)), theirs(model)
-    calibration = (files("corewise") / "_convert" / "calibration.txt").read_text(encoding="utf-8")
     assert ours.size == len(reference)
-    for text in [*calibration.split("\n%%\n"), "", " a\r\n\t🙂‍↔️ <|endoftext|>  b "]:
+    for text in [*CALIBRATION.split("\n%%\n"), "", " a\r\n\t🙂‍↔️ <|endoftext|>  b "]:
         ids = ours.encode(text, add_special_tokens=True)
         assert ids == reference.encode(text)
         stream = TextStream(ours)
         streamed = "".join(map(stream.push, ids)) + stream.flush()
         assert streamed == ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
+
+
+def test_gpt2_from_its_vocab_and_merges(tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(hf_hub_download("openai-community/gpt2", name), tmp_path)
+    ours, reference = Tokenizer.load(tmp_path), Tokenizer.load(download("openai-community/gpt2"))
+    assert (ours.fingerprint, ours.eos_token_ids) == (reference.fingerprint, {50256})
+    text = CALIBRATION + "<|endoftext|>"
+    assert ours.encode(text, add_special_tokens=True) == reference.encode(text, add_special_tokens=True)
+
+
+def test_a_real_sentencepiece_model(tmp_path):
+    from huggingface_hub import hf_hub_download
+    from sentencepiece import SentencePieceProcessor
+
+    path = shutil.copy(hf_hub_download("google-t5/t5-small", "spiece.model"), tmp_path / "tokenizer.model")
+    expected = SentencePieceProcessor(str(path)).encode(CALIBRATION)
+    assert Tokenizer.load(tmp_path).encode(CALIBRATION, add_special_tokens=True) == expected
 
 
 def test_the_stored_pre_tokenizer_is_kept():

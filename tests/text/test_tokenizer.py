@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -119,6 +120,22 @@ def test_a_hopeless_text_is_refused_untokenized(byte_level):
     assert len(byte_level.encode("<|endoftext|>" * 50, add_special_tokens=False, limit=50)) == 50
     with pytest.raises(CorewiseError, match=r"at least 1,000,000 tokens .* holds 2,048"):
         byte_level.encode("x" * 13_000_000, add_special_tokens=False, limit=2048)
+
+
+def test_other_threads_run_while_a_long_text_is_encoded(byte_level):
+    """With no switch forced on it, the encoding thread lets this one run only if it frees the GIL itself."""
+    ids, text = [], "Hello world\n" * 30_000
+    worker = threading.Thread(target=lambda: ids.extend(byte_level.encode(text, add_special_tokens=False)))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        worker.start()
+        unfinished = not ids
+    finally:
+        sys.setswitchinterval(interval)
+    worker.join()
+    assert unfinished
+    assert ids == byte_level.encode("Hello world\n", add_special_tokens=False) * 30_000
 
 
 def test_lone_surrogates_are_an_error(byte_level):

@@ -12,7 +12,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class Backend:
-    encoder: Any  # has encode, id_to_token, token_to_id and get_vocab in every version
+    encoder: Any  # has encode, encode_batch, id_to_token, token_to_id and get_vocab in every version
     added_tokens: dict[int, Any]  # of tokenizers.AddedToken
     decoder: dict[str, Any]  # as JSON
 

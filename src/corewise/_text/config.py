@@ -9,9 +9,9 @@ from corewise._files import read_json
 
 def read_config(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, or nothing where a model has none."""
-    config = _read_optional(folder / "tokenizer_config.json")
+    config = read_optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # older models name their special tokens in a file of their own
-        config |= _read_optional(folder / "special_tokens_map.json")
+        config |= read_optional(folder / "special_tokens_map.json")
     return config
 
 
@@ -25,5 +25,5 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _read_optional(path: Path) -> dict[str, Any]:
+def read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() or path.is_symlink() else {}

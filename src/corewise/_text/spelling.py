@@ -12,7 +12,13 @@ from typing import Any, Self
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 BYTE_LEVEL_ALPHABET = [chr(code) for code in (*range(256), *_TO_LATIN_1) if code not in _UNPRINTABLE]
+_FROM_LATIN_1 = {byte: code for code, byte in _TO_LATIN_1.items()}
 _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+def spell_bytes(data: bytes) -> str:
+    """As byte-level BPE writes them."""
+    return data.decode("latin-1").translate(_FROM_LATIN_1)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from corewise._files import read_text
 from corewise._text.config import named_tokens, read_config
 from corewise._text.messages import clean_messages, clean_tools
 from corewise._text.tokenizer import Tokenizer
-from corewise._text.vocabularies import Source, faults_of, gguf
+from corewise._text.vocabularies import Source, gguf, implied_template
 
 if TYPE_CHECKING:
     from corewise._text.sandbox import SandboxedTemplate
@@ -68,10 +68,10 @@ class ChatTemplate:
     @classmethod
     def load(cls, source: Source, override: str | os.PathLike[str] | None = None) -> Self | None:
         """The template that `override` names, else the model's own, else None."""
-        tokens = _tokens_of(source)
         if override is None:
-            sources = _sources_of(source)
+            sources, tokens = _own_template(source)
             return cls(sources, tokens, "The model's chat template") if sources else None
+        tokens = _tokens_of(source)
         if isinstance(override, str) and override in _BUILT_IN:
             jinja, stop = _BUILT_IN[override]
             return cls({"default": jinja}, tokens, f"The {override} template", stop)
@@ -127,8 +127,7 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt's ids, with one BOS if the template writes it, the tokenizer adds it, or both."""
         ids = tokenizer.encode(self.render(messages, tools=tools), add_special_tokens=False, limit=limit)
-        bos = tokenizer.bos_token_id
-        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+        return ids if ids[:1] == tokenizer.prefix_ids[:1] else tokenizer.prefix_ids + ids
 
     def _compile(self, variant: str) -> "SandboxedTemplate":
         from corewise._text.sandbox import SandboxedTemplate  # raw prompts never pay for importing Jinja
@@ -145,18 +144,19 @@ class ChatTemplate:
         return self._compiled[variant]
 
 
-def _tokens_of(model: Source) -> dict[str, str]:
-    if isinstance(model, Mapping):
-        with faults_of(gguf.NAME):
-            return gguf.named_tokens(model)
-    return named_tokens(read_config(model))
+def _tokens_of(source: Source) -> dict[str, str]:
+    return gguf.named_tokens(source) if isinstance(source, Mapping) else named_tokens(read_config(source))
 
 
-def _sources_of(model: Source) -> dict[str, str]:
-    if isinstance(model, Mapping):
-        with faults_of(gguf.NAME):
-            return gguf.chat_templates(model)
-    return _sources_in_files(model) or _sources_in_config(read_config(model), model)
+def _own_template(source: Source) -> tuple[dict[str, str], dict[str, str]]:
+    """A model's Jinja by variant, and the tokens that it may name."""
+    if isinstance(source, Mapping):
+        return gguf.chat_templates(source), gguf.named_tokens(source)
+    config = read_config(source)
+    if sources := _sources_in_files(source) or _sources_in_config(config, source):
+        return sources, named_tokens(config)
+    jinja, tokens = implied_template(source, config)
+    return {"default": jinja} if jinja else {}, tokens
 
 
 def _sources_in_files(folder: Path) -> dict[str, str]:

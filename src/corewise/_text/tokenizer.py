@@ -1,8 +1,10 @@
 """Text to token ids and back."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from itertools import takewhile
 from typing import Self
 
 from corewise._errors import CorewiseError
@@ -11,36 +13,35 @@ from corewise._text.config import named_tokens
 from corewise._text.spelling import Spelling
 from corewise._text.vocabularies import Definition, Source, define
 
+# Before 1.0, the library frees the GIL only for a batch. Text this long would hold it for a millisecond.
+_LONG_TEXT_CHARACTERS = 2000
+
 
 class Tokenizer:
     """A model's tokenizer. Whatever walks the whole vocabulary is lazy, to keep start-up short."""
 
     def __init__(self, definition: Definition) -> None:
-        name, config = definition.name, definition.config
-        try:
+        self._name, config = definition.name, definition.config
+        with _faults("load", self._name):
             backend = open_backend(definition.text, config)
             self._spelling = Spelling.of(backend.decoder)
             plain, wrapped = (
                 backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True)
             )
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # some damage makes the library panic, which is not an Exception
-            raise CorewiseError(
-                f"Cannot load {name}: {error}. If it or its config is damaged, fetch them again."
-            ) from None
+            ids = {role: backend.encoder.token_to_id(text) for role, text in named_tokens(config).items()}
         self._encoder = backend.encoder
+        self._aliases = definition.aliases
         self._added = frozenset(backend.added_tokens)
         self._bytes: dict[int, bytes] = {}
 
-        ids = {role: self._encoder.token_to_id(text) for role, text in named_tokens(config).items()}
         named = {role: token_id for role, token_id in ids.items() if token_id is not None}
         flagged = (token_id for token_id, token in backend.added_tokens.items() if token.special)
         ends = [named.get("eos_token"), *map(self._encoder.token_to_id, definition.ends)]
         self.eos_token_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
         self.special_token_ids: frozenset[int] = self.eos_token_ids.union(flagged, named.values())
         # Many configs name a BOS that their model never sees. What counts is whether encoding adds one.
-        self.bos_token_id: int | None = wrapped[0] if wrapped[:1] != plain[:1] else None
+        self.prefix_ids: list[int] = list(takewhile(lambda token: token not in plain, wrapped))
+        self.bos_token_id: int | None = self.prefix_ids[0] if self.prefix_ids else None
         self.drops_leading_space = self._spelling.drops_leading_space
 
     @classmethod
@@ -60,10 +61,16 @@ class Tokenizer:
                 f"and the context holds {limit:,}. Shorten it."
             )
         check_unicode(text, "The prompt")
-        ids: list[int] = self._encoder.encode(text, add_special_tokens=add_special_tokens).ids
-        if add_special_tokens and ids[:2] == [self.bos_token_id] * 2:
-            del ids[0]
-        return ids
+        for written, meant in self._aliases.items():
+            text = text.replace(written, meant)
+        with _faults("encode the prompt with", self._name):
+            if len(text) < _LONG_TEXT_CHARACTERS:
+                encoding = self._encoder.encode(text, add_special_tokens=add_special_tokens)
+            else:
+                [encoding] = self._encoder.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        count = len(self.prefix_ids)
+        return ids[count:] if add_special_tokens and ids[: 2 * count] == 2 * self.prefix_ids else ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens, and with U+FFFD for bytes that are not UTF-8."""
@@ -97,6 +104,18 @@ class Tokenizer:
     def _longest_token(self) -> int:
         """No token covers more characters of text than its spelling has."""
         return max(map(len, self._encoder.get_vocab()), default=1)
+
+
+@contextmanager
+def _faults(action: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # some damage makes the library panic, which is not an Exception
+        raise CorewiseError(
+            f"Cannot {action} {name}: {error}. If it or its config is damaged, fetch them again."
+        ) from None
 
 
 def check_unicode(text: str, subject: str) -> None:

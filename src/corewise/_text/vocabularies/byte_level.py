@@ -3,18 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from corewise._text.vocabularies.vocabulary import Json
+from corewise._text.vocabularies.vocabulary import Json, split
 
 
 class Words(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
+    spaced: bool = False  # a text that starts with no space gets one, and GPT-2's pattern comes after that
 
 
 _CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_ASIAN = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}&&[^\s]]+"
 _THREE_DIGITS = "[0-9][0-9][0-9]"
 
 
@@ -40,21 +42,20 @@ _FAMILIES = {
     "qwen2 deepseek-r1-qwen stablelm2 megrez": Words((_gpt4(r"\p{N}"),)),
     "gpt-4o llama4": Words((_by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
     "tekken pixtral": Words((_by_case("", r"\p{N}"),), whole=True),
-    "deepseek-coder": Words((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+", r"\p{N}")),
+    "deepseek-coder": Words((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
 }
 WORDS = {name: words for names, words in _FAMILIES.items() for name in names.split()}
 """By the name that GGUF files give in `tokenizer.ggml.pre`."""
 
+SPACED_GPT2 = Words((), spaced=True)
+
 
 def pipeline(ids: Mapping[str, int], merges: Sequence[str | tuple[str, str]], words: Words) -> Json:
     """Each merge is a pair, or two tokens with a space between them."""
-    splits = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in words.patterns
-    ]
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    spaced = words.spaced
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": False, "use_regex": spaced}
     return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*map(split, words.patterns), to_bytes]},
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": words.whole},
         "decoder": to_bytes,
     }

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._text.vocabularies import byte_level, pieces
-from corewise._text.vocabularies.vocabulary import MAX_TOKENS, Definition, Json, Kind, Vocabulary
+from corewise._text.vocabularies import byte_level, chatglm, pieces
+from corewise._text.vocabularies.vocabulary import MAX_TOKENS, Definition, Json, Kind, Vocabulary, faults_of
 
 Metadata = Mapping[str, Any]
 
-NAME = "the GGUF's tokenizer"
-
+_NAME = "the GGUF's tokenizer"
 _PREFIX = "tokenizer.ggml."
 _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
@@ -27,6 +26,7 @@ _ENDS = {
 }
 
 
+@faults_of(_NAME)
 def define(metadata: Metadata) -> Definition:
     model = _text(metadata, "model")
     if model not in ("gpt2", "llama"):
@@ -37,11 +37,15 @@ def define(metadata: Metadata) -> Definition:
     vocabulary.prefix = _wrapper(metadata, named, "bos", default=adds_bos)
     vocabulary.suffix = _wrapper(metadata, named, "eos", default=False)
     _strip_as_phi3(metadata, vocabulary)
+    if is_chatglm3 := _text(metadata, "pre") == "chatglm-spm":
+        chatglm.mark_specials(vocabulary)
     pipeline = _byte_level(metadata, vocabulary) if model == "gpt2" else _sentencepiece(metadata, vocabulary)
     config = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
-    return Definition(NAME, vocabulary.to_json(pipeline), config, ends)
+    definition = Definition(_NAME, vocabulary.to_json(pipeline), config, ends)
+    return chatglm.finish(definition) if is_chatglm3 else definition
 
 
+@faults_of(_NAME)
 def named_tokens(metadata: Metadata) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and their like."""
     tokens = _list(metadata, "tokens", MAX_TOKENS)
@@ -59,6 +63,7 @@ def named_tokens(metadata: Metadata) -> dict[str, str]:
     return named
 
 
+@faults_of(_NAME)
 def chat_templates(metadata: Metadata) -> dict[str, str]:
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     sources = {variant: metadata[key] for variant, key in keys.items() if key in metadata}
@@ -108,8 +113,8 @@ def _strip_as_phi3(metadata: Metadata, vocabulary: Vocabulary) -> None:
     """Phi-3's added tokens swallow the whitespace after them, which a GGUF shows only by the model's name."""
     name = metadata.get("general.name")
     if isinstance(name, str) and ("phi-3" in name.lower() or "phi3" in name.lower()):
-        stripping = set(vocabulary.tokens) - {"<unk>", "<s>", "<|endoftext|>"}
-        vocabulary.flags = dict.fromkeys(stripping, {"rstrip": True})
+        kept = ("<unk>", "<s>", "<|endoftext|>")
+        vocabulary.flags = {token: {"rstrip": token not in kept} for token in vocabulary.tokens}
 
 
 def _byte_level(metadata: Metadata, vocabulary: Vocabulary) -> Json:

@@ -35,13 +35,16 @@ def replace(pattern: str, content: str, syntax: Literal["String", "Regex"] = "St
     return {"type": "Replace", "pattern": {syntax: pattern}, "content": content}
 
 
+def has_bytes(ids: Mapping[str, int]) -> bool:
+    return all(f"<0x{byte:02X}>" in ids for byte in range(256))
+
+
 def bpe(vocabulary: Vocabulary, scores: Mapping[str, float]) -> Json:
     """A model that merges the pieces in `scores`."""
     ids, kinds = vocabulary.ids(), vocabulary.kinds
-    has_bytes = all(f"<0x{byte:02X}>" in ids for byte in range(256))
     unknown = vocabulary.tokens[kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in kinds else None
-    if not has_bytes and unknown not in ids:
+    if not has_bytes(ids) and unknown not in ids:
         raise ValueError("it has neither a token for every byte nor one for unknown text")
     merges = merges_by_score({piece: score for piece, score in scores.items() if piece in ids})
-    fallback = {"byte_fallback": has_bytes, "unk_token": unknown or None, "fuse_unk": True}
+    fallback = {"byte_fallback": has_bytes(ids), "unk_token": unknown or None, "fuse_unk": True}
     return {"type": "BPE", "vocab": ids, "merges": merges} | fallback

@@ -2,13 +2,17 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-MAX_TOKENS = 2_000_000  # the largest vocabularies in use have 262,000
-MAX_TOKEN_CHARACTERS = 2048  # finding a token's merges takes the square of its length
+from corewise._errors import CorewiseError
+
+MAX_TOKENS = 1_000_000  # the largest vocabularies in use have 262,000
+MAX_TOKEN_CHARACTERS = 4096
+MAX_MERGE_WORK = 100_000_000  # the sum of the squares of the tokens' lengths
 
 Json = dict[str, Any]
 
@@ -37,7 +41,7 @@ class Definition:
 
 @dataclass
 class Vocabulary:
-    """Token `i` has `tokens[i]` and `kinds[i]`. Faults are `ValueError`s, to which the file's name is added."""
+    """Token `i` has `tokens[i]` and `kinds[i]`."""
 
     tokens: list[str]
     kinds: list[int]
@@ -45,12 +49,18 @@ class Vocabulary:
     suffix: Sequence[str] = ()  # and after it
     flags: dict[str, dict[str, bool]] = field(default_factory=dict)  # `rstrip` and its like, by token
 
+    def add(self, token_id: int, token: str) -> None:
+        """An ordinary token, at an id that must be free."""
+        if 0 <= token_id < len(self.tokens) and self.tokens[token_id]:
+            raise ValueError(f"two tokens have the id {token_id}")
+        self.put(token_id, token, Kind.NORMAL)
+
     def put(self, token_id: int, token: str, kind: Kind) -> None:
         if not 0 <= token_id < MAX_TOKENS:
             raise ValueError(f"the id of {token!r:.80} is not between 0 and {MAX_TOKENS:,}")
-        missing = token_id + 1 - len(self.tokens)
-        self.tokens += [""] * missing
-        self.kinds += [Kind.UNUSED] * missing
+        while len(self.tokens) <= token_id:
+            self.tokens.append("")
+            self.kinds.append(Kind.UNUSED)
         self.tokens[token_id], self.kinds[token_id] = token, kind
 
     def ids(self) -> dict[str, int]:
@@ -102,12 +112,30 @@ class Vocabulary:
         }
 
 
+@contextmanager
+def faults_of(name: str) -> Iterator[None]:
+    """The readers say what is wrong in a `ValueError`. This says where, and what to do."""
+    try:
+        yield
+    except ValueError as error:
+        raise CorewiseError(
+            f"Cannot load {name}: {error}. Fetch it again, or use another copy of the model."
+        ) from None
+
+
+def split(pattern: str) -> Json:
+    """A pre-tokenizer that cuts the text before and after each match."""
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """The merges of a BPE that has no list of them, and joins whichever neighbours make the best token.
 
     Between equal scores such a BPE takes the leftmost pair. Tokens tie where they are runs of one character,
     and there the leftmost pair is the one with the longest left side.
     """
+    if sum(len(token) ** 2 for token in scores) > MAX_MERGE_WORK:
+        raise ValueError("its tokens are too long for their merges to be found")
     ranked = [
         (-score, -cut, token[:cut], token[cut:])
         for token, score in scores.items()

@@ -1,0 +1,143 @@
+"""The tokenizer in a model's folder, in whichever format it has."""
+
+import base64
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from corewise._errors import CorewiseError
+from corewise._files import open_regular, read_json, read_text
+from corewise._text.config import named_tokens, read_config
+from corewise._text.spelling import spell_bytes
+from corewise._text.vocabularies import added, baichuan, byte_level, chatglm, pieces
+from corewise._text.vocabularies.sentencepiece import SentencePiece
+from corewise._text.vocabularies.vocabulary import (
+    Definition,
+    Json,
+    Vocabulary,
+    faults_of,
+    merges_by_score,
+)
+
+MAX_TOKENIZER_BYTES = 128_000_000  # a tokenizer.json of 262,000 tokens takes 33 MB
+MAX_VOCABULARY_BYTES = 16_000_000  # and in the other formats, 5 MB
+
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_WORDS_BY_CLASS = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
+
+
+def define(folder: Path) -> Definition:
+    config = read_config(folder)
+    readers = {
+        "tokenizer.json": _from_json,
+        "tokenizer.model": _from_tiktoken
+        if _class(config) == chatglm.TIKTOKEN_CLASS
+        else _from_sentencepiece,
+        "vocab.json": _from_merges,
+    }
+    for name, read in readers.items():
+        if os.path.lexists(path := folder / name):
+            with faults_of(str(path)):
+                return read(path, config)
+    raise CorewiseError(
+        f"{folder} has no tokenizer.json, tokenizer.model or vocab.json. Copy one from the original model."
+    )
+
+
+def implied_template(folder: Path, config: Mapping[str, Any]) -> tuple[str | None, dict[str, str]]:
+    """The Jinja of a chat format that a model keeps in its code, and the tokens that it names."""
+    if not (ids := baichuan.role_ids(folder, config)):
+        return chatglm.chat_template(folder, config), {}
+    path = folder / "tokenizer.model"
+    with faults_of(str(path)):
+        return baichuan.TEMPLATE, baichuan.mark_roles(SentencePiece(_read_bytes(path)).vocabulary, ids)
+
+
+def _from_json(path: Path, config: Json) -> Definition:
+    return Definition(str(path), read_text(path, MAX_TOKENIZER_BYTES), config)
+
+
+def _from_sentencepiece(path: Path, config: Json) -> Definition:
+    model = SentencePiece(_read_bytes(path))
+    vocabulary, config = model.vocabulary, config | model.named_tokens() | named_tokens(config)
+    is_chatglm = _class(config) == chatglm.SENTENCEPIECE_CLASS
+    if is_chatglm:
+        chatglm.append_specials(vocabulary)
+    added.add_tokens(vocabulary, path.parent, config)
+    added.wrap(vocabulary, config, bos_by_default=True)
+    baichuan.mark_roles(vocabulary, baichuan.role_ids(path.parent, config))
+    if is_chatglm:
+        chatglm.mark_specials(vocabulary)
+    definition = _definition(path, vocabulary, model.pipeline(_space_prefix(model, config)), config)
+    return chatglm.finish(definition) if is_chatglm else definition
+
+
+def _space_prefix(model: SentencePiece, config: Json) -> pieces.Prefix:
+    """Llama's settings mean what they do beside a tokenizer.json."""
+    if not model.adds_space or config.get("add_prefix_space") is False:
+        return "never"
+    return "first" if _class(config) == "LlamaTokenizer" and not config.get("legacy") else "always"
+
+
+def _from_tiktoken(path: Path, config: Json) -> Definition:
+    """Each line has a token's bytes in Base64, and its id, which is also its rank among the merges."""
+    vocabulary = Vocabulary([], [], prefix=chatglm.PREFIX)
+    for number, line in enumerate(read_text(path, MAX_VOCABULARY_BYTES).split("\n"), start=1):
+        if line.strip():
+            try:
+                data, rank = line.split()
+                token, token_id = spell_bytes(base64.b64decode(data, validate=True)), int(rank)
+            except ValueError:
+                raise ValueError(f"line {number:,} is not a token in Base64 and its id") from None
+            vocabulary.add(token_id, token)
+    merges = merges_by_score({token: -rank for token, rank in vocabulary.ids().items()})
+    added.add_tokens(vocabulary, path.parent, config)
+    pipeline = byte_level.pipeline(vocabulary.ids(), merges, byte_level.WORDS["glm4"])
+    return chatglm.finish(_definition(path, vocabulary, pipeline, config))
+
+
+def _from_merges(path: Path, config: Json) -> Definition:
+    """A vocab.json and the merges.txt beside it. Only the config's class says how words are cut."""
+    name = _class(config) or "GPT2Tokenizer"
+    if name not in _WORDS_BY_CLASS:
+        raise ValueError(f"its class is {name!r:.80}, and only {', '.join(_WORDS_BY_CLASS)} are supported")
+    vocabulary, config = Vocabulary([], []), _GPT2_TOKENS | config
+    for token, token_id in read_json(path, MAX_VOCABULARY_BYTES).items():
+        if type(token_id) is not int:
+            raise ValueError(f"it has no id for {token!r:.80}")
+        vocabulary.add(token_id, token)
+    added.add_tokens(vocabulary, path.parent, config)
+    added.wrap(vocabulary, config, bos_by_default=False)
+
+    lines = read_text(path.with_name("merges.txt"), MAX_VOCABULARY_BYTES).split("\n")
+    merges = [merge for line in lines if (merge := line.strip()) and not line.startswith("#version")]
+    if not merges:
+        raise ValueError("the merges.txt beside it has no merges")
+    ids = vocabulary.ids()
+    byte_level.check_merges(merges, ids)
+    words = byte_level.WORDS[_WORDS_BY_CLASS[name]]
+    if config.get("add_prefix_space"):
+        words = byte_level.SPACED_GPT2
+    normalizer = None if name == "GPT2Tokenizer" else {"type": "NFC"}
+    pipeline = byte_level.pipeline(ids, merges, words) | {"normalizer": normalizer}
+    return _definition(path, vocabulary, pipeline, config)
+
+
+def _definition(path: Path, vocabulary: Vocabulary, pipeline: Json, config: Json) -> Definition:
+    """The rest of the config has been applied, and must not be applied again."""
+    return Definition(str(path), vocabulary.to_json(pipeline), named_tokens(config))
+
+
+def _class(config: Mapping[str, Any]) -> str:
+    return str(config.get("tokenizer_class") or "").removesuffix("Fast")
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with open_regular(path) as file:
+            if os.fstat(file.fileno()).st_size > MAX_VOCABULARY_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_VOCABULARY_BYTES:,} bytes")
+            return file.readall()
+    except OSError as error:
+        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None

@@ -1,0 +1,101 @@
+"""SentencePiece's tokenizer.model. The field numbers are those of its sentencepiece_model.proto."""
+
+import base64
+import math
+import re
+import struct
+from collections.abc import Mapping
+
+from corewise._text.vocabularies import pieces
+from corewise._text.vocabularies.protobuf import fields, get
+from corewise._text.vocabularies.vocabulary import Json, Kind, Vocabulary, split
+
+_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
+_TEXT, _SCORE, _KIND = 1, 2, 3
+_ALGORITHM, _SPACE_IS_SUFFIX, _BOS_PIECE, _EOS_PIECE = 3, 24, 46, 47
+_CHARACTER_MAP, _DUMMY_PREFIX, _TRIMS_SPACES, _MARKS_SPACES = 2, 3, 4, 5
+_UNIGRAM, _BPE = 1, 2
+
+
+class SentencePiece:
+    """A parsed model. Add to its `vocabulary`, and then take its `pipeline`."""
+
+    def __init__(self, data: bytes) -> None:
+        self.vocabulary = Vocabulary([], [])
+        self._scores: dict[str, float] = {}  # of the pieces that ordinary text is cut into
+        self._whole: list[str] = []  # user-defined pieces, which are never cut
+        self._trainer: dict[int, int | bytes] = {}
+        self._normalizer: dict[int, int | bytes] = {}
+        for number, value in fields(data):
+            if number == _PIECE and isinstance(value, bytes):
+                self._add_piece(dict(fields(value)))
+            elif number in (_TRAINER, _NORMALIZER) and isinstance(value, bytes):
+                (self._trainer if number == _TRAINER else self._normalizer).update(fields(value))
+        # The pieces come first, so a file that is cut short can still parse.
+        if not (self._scores and self._trainer and self._normalizer):
+            raise ValueError("it is not a whole SentencePiece model")
+        self._algorithm = get(self._trainer, _ALGORITHM, _UNIGRAM)
+        if self._algorithm not in (_UNIGRAM, _BPE):
+            raise ValueError("it is a word or character model, and only BPE and unigram are supported")
+        if get(self._trainer, _SPACE_IS_SUFFIX, 0) or not get(self._normalizer, _MARKS_SPACES, 1):
+            raise ValueError(f"only models that put {pieces.SPACE} before each word are supported")
+        self.adds_space = bool(get(self._normalizer, _DUMMY_PREFIX, 1))
+
+    def named_tokens(self) -> dict[str, str]:
+        names = {
+            "bos_token": get(self._trainer, _BOS_PIECE, b"<s>").decode(),
+            "eos_token": get(self._trainer, _EOS_PIECE, b"</s>").decode(),
+        }
+        return {role: token for role, token in names.items() if token in self.vocabulary.tokens}
+
+    def pipeline(self, prefix: pieces.Prefix) -> Json:
+        """User-defined pieces are not made added tokens, because the text after those would get a space."""
+        if self._algorithm == _UNIGRAM:
+            return pieces.spacing(prefix, self._normalizers()) | {"model": self._unigram()}
+        model = pieces.bpe(self.vocabulary, self._scores) | {"ignore_merges": bool(self._whole)}
+        return pieces.spacing(prefix, self._normalizers(), self._splits()) | {"model": model}
+
+    def _add_piece(self, piece: Mapping[int, int | bytes]) -> None:
+        text, kind = get(piece, _TEXT, b"").decode(), Kind(get(piece, _KIND, 1))
+        packed = get(piece, _SCORE, bytes(4))
+        score = struct.unpack("<f", packed)[0] if len(packed) == 4 else math.nan
+        if not (text and math.isfinite(score)):
+            raise ValueError(f"piece {len(self.vocabulary.tokens)} lacks its text or a finite score")
+        if kind == Kind.NORMAL:
+            self._scores[text] = score
+        elif kind == Kind.USER_DEFINED:
+            self._whole.append(text)
+            kind = Kind.NORMAL
+        self.vocabulary.put(len(self.vocabulary.tokens), text, kind)
+
+    def _normalizers(self) -> list[Json]:
+        steps: list[Json] = []
+        if table := get(self._normalizer, _CHARACTER_MAP, b""):
+            if not 0 < int.from_bytes(table[:4], "little") <= len(table) - 4:
+                raise ValueError("its normalizer's table is cut short")
+            steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()})
+        if get(self._normalizer, _TRIMS_SPACES, 1):
+            steps += [pieces.replace(" {2,}", " ", "Regex"), pieces.replace(r"\A | \z", "", "Regex")]
+        return steps
+
+    def _splits(self) -> list[Json]:
+        if not self._whole:
+            return []
+        longest_first = sorted(self._whole, key=len, reverse=True)
+        literals = (re.sub(r"\W", lambda match: f"\\x{{{ord(match[0]):x}}}", text) for text in longest_first)
+        return [split("|".join(literals))]
+
+    def _unigram(self) -> Json:
+        """The library may cut text into any piece that it has, so the others get a score that never wins."""
+        vocabulary = self.vocabulary
+        if Kind.UNKNOWN not in vocabulary.kinds:
+            raise ValueError("it has no piece for unknown text")
+        ids, lowest = vocabulary.ids(), min(-1.0, *self._scores.values())
+        scores = self._scores | {text: 0.1 * (len(text.encode()) - 1) for text in self._whole}
+        names = (token or f"[PAD{index}]" for index, token in enumerate(vocabulary.tokens))
+        return {
+            "type": "Unigram",
+            "vocab": [(name, scores.get(name, lowest * (len(name) + 1))) for name in names],
+            "unk_id": vocabulary.kinds.index(Kind.UNKNOWN),
+            "byte_fallback": pieces.has_bytes(ids),
+        }
