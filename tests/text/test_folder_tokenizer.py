@@ -146,6 +146,8 @@ def test_baichuan(tmp_path, adds_space):
     write_json(tmp_path, "generation_config", user_token_id=SIZE, assistant_token_id=assistant)
     with pytest.raises(CorewiseError, match=r"user_token_id in generation_config\.json"):
         ChatTemplate.load(tmp_path)
+    (tmp_path / "tokenizer.json").touch()
+    assert ChatTemplate.load(tmp_path) is None
 
 
 def write_tiktoken(folder):

@@ -50,8 +50,8 @@ WORDS = {name: words for names, words in _FAMILIES.items() for name in names.spl
 SPACED_GPT2 = Words((), spaced=True)
 
 
-def pipeline(ids: Mapping[str, int], merges: Sequence[str | tuple[str, str]], words: Words) -> Json:
-    """Each merge is a pair, or two tokens with a space between them."""
+def pipeline(ids: Mapping[str, int], merges: Sequence[str], words: Words) -> Json:
+    """Each merge is two tokens with a space between them."""
     spaced = words.spaced
     to_bytes = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": False, "use_regex": spaced}
     return {

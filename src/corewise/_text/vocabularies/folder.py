@@ -47,6 +47,8 @@ def define(folder: Path) -> Definition:
 
 def implied_template(folder: Path, config: Mapping[str, Any]) -> tuple[str | None, dict[str, str]]:
     """The Jinja of a chat format that a model keeps in its code, and the tokens that it names."""
+    if os.path.lexists(folder / "tokenizer.json"):  # which would not know the tokens that these rely on
+        return None, {}
     if not (ids := baichuan.role_ids(folder, config)):
         return chatglm.chat_template(folder, config), {}
     path = folder / "tokenizer.model"

@@ -40,7 +40,7 @@ def define(metadata: Metadata) -> Definition:
     if is_chatglm3 := _text(metadata, "pre") == "chatglm-spm":
         chatglm.mark_specials(vocabulary)
     pipeline = _byte_level(metadata, vocabulary) if model == "gpt2" else _sentencepiece(metadata, vocabulary)
-    config = {role: named[role] for role in ("bos_token", "eos_token") if role in named}
+    config = {role: token for role, token in named.items() if role in ("bos_token", "eos_token")}
     definition = Definition(_NAME, vocabulary.to_json(pipeline), config, ends)
     return chatglm.finish(definition) if is_chatglm3 else definition
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
+
 from corewise._errors import CorewiseError
 
 MAX_TOKENS = 1_000_000  # the largest vocabularies in use have 262,000
@@ -128,7 +130,7 @@ def split(pattern: str) -> Json:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
-def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+def merges_by_score(scores: Mapping[str, float]) -> list[str]:
     """The merges of a BPE that has no list of them, and joins whichever neighbours make the best token.
 
     Between equal scores such a BPE takes the leftmost pair. Tokens tie where they are runs of one character,
@@ -136,11 +138,12 @@ def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """
     if sum(len(token) ** 2 for token in scores) > MAX_MERGE_WORK:
         raise ValueError("its tokens are too long for their merges to be found")
-    ranked = [
-        (-score, -cut, token[:cut], token[cut:])
-        for token, score in scores.items()
-        for cut in range(1, len(token))
-        if token[:cut] in scores and token[cut:] in scores
-    ]
-    ranked.sort()
-    return [(left, right) for _, _, left, right in ranked]
+    parts = {token for token in scores if " " not in token}  # by now the text's spaces have another spelling
+    merges, merge_scores, cuts = [], [], []
+    for token, score in scores.items():
+        for cut in range(1, len(token)):
+            if (left := token[:cut]) in parts and (right := token[cut:]) in parts:
+                merges.append(f"{left} {right}")
+                merge_scores.append(score)
+                cuts.append(cut)
+    return [merges[index] for index in np.lexsort((np.negative(cuts), np.negative(merge_scores))).tolist()]
