@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from corewise._errors import CorewiseError, EngineError
 
 if TYPE_CHECKING:
-    from corewise._api import LLM, AsyncStream, Logprob, Output, Piece, Profile, Stats, Stream
+    from corewise._api import LLM, AsyncStream, Logprob, Output, Piece, Profile, Stats, Stream, ToolCall
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM", "AsyncStream", "CorewiseError", "EngineError", "Logprob", "Output", "Piece", "Profile", "Stats",
-    "Stream",
+    "Stream", "ToolCall",
 ]  # fmt: skip
 
 

@@ -1,7 +1,9 @@
 import codecs
 import functools
 import inspect
+import json
 import logging
+from contextlib import nullcontext
 from dataclasses import fields
 
 import pytest
@@ -12,6 +14,7 @@ from corewise._cli import prompts, terminal
 from corewise._cli.model_flags import ModelFlags
 from corewise._cli.sampling_flags import SamplingFlags
 from support.models import write_model
+from support.replies import THOUGHT, TOOLS, saying, thinker
 
 GREEDY = ("--temperature", 0, "--max-tokens", 12)
 
@@ -26,7 +29,7 @@ def greedy(call, prompt, **keywords):
 
 def test_every_keyword_of_the_api_is_a_flag():
     assert {field.name for field in fields(ModelFlags)} == set(inspect.signature(LLM).parameters)
-    assert {field.name for field in fields(SamplingFlags)} == {"n", *Keywords.__annotations__}
+    assert {field.name for field in fields(SamplingFlags)} == {"n", "tools", *Keywords.__annotations__}
 
 
 def test_version_and_help(corewise):
@@ -175,3 +178,26 @@ def test_a_profile_goes_to_stderr_or_into_the_json(run, llm):
     assert "matmul 192×64 int4" in err
     assert "Lost at barriers" in err
     assert run("Hello", "--profile", "--json", *GREEDY).json["profile"]["prefill"]["steps"] == 1
+
+
+def test_tools(corewise, tmp_path):
+    model = write_model(tmp_path, max_position_embeddings=2048)
+    flags = ("--tools", json.dumps(TOOLS), "--tool-choice", "wait")
+    record = corewise("run", model, "Hi", "--json", *flags).json
+    (call,) = record["tool_calls"]
+    assert (record["finish_reason"], call["name"], json.loads(call["arguments"])) == (
+        "tool_calls",
+        "wait",
+        {},
+    )
+    assert "Add --json" in corewise("run", model, "Hi", *flags).refusal
+    assert "needs messages" in corewise("run", model, "Hi", "--json", "--raw", *flags).refusal
+    assert "not in tools" in corewise("run", model, "Hi", "--json", *flags[:3], "rest").refusal
+
+
+def test_reasoning_goes_to_stderr(corewise, tmp_path, monkeypatch):
+    with thinker(tmp_path) as llm, saying(llm, f"{THOUGHT}\n\nRed."):
+        monkeypatch.setattr(ModelFlags, "load", lambda _: nullcontext(llm))
+        _, out, err = corewise("run", tmp_path, "Hi")
+        assert (out, err.splitlines()[0]) == ("Red.", "A wall.")
+        assert corewise("run", tmp_path, "Hi", "--json").json["reasoning"] == "A wall."

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from corewise._api.assembly import Model, assemble
 from corewise._api.options import Keywords
-from corewise._api.prompts import Encoded, Encoder, Messages, Prompt, Tools, encode_each, is_batch, is_chat
+from corewise._api.prompts import Encoder, Messages, Prompt, Tools, is_batch, is_chat
 from corewise._api.settings import check_settings
 from corewise._api.streams import AsyncStream, Stream, Submit
 from corewise._api.submission import Submitter
@@ -95,7 +95,7 @@ class LLM:
 
         With `n`, each prompt's output is a list of that many samples.
         """
-        return _shaped(Stream(self._prepare(prompt, self._as_prompt, n, keywords))._outputs(), prompt, n)
+        return _shaped(Stream(self._prepare(prompt, n, keywords))._outputs(), prompt, n)
 
     @overload
     def chat(
@@ -109,9 +109,7 @@ class LLM:
         self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
     ) -> Any:
         """Answers messages, through the chat template. A list of chats runs as one batch."""
-        return _shaped(
-            Stream(self._prepare(messages, self._as_chat(tools), n, keywords))._outputs(), messages, n
-        )
+        return _shaped(Stream(self._prepare_chat(messages, tools, n, keywords))._outputs(), messages, n)
 
     def stream(
         self,
@@ -126,14 +124,14 @@ class LLM:
 
     async def agenerate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[Keywords]) -> Any:
         """`generate`, for asyncio. Cancelling the task stops the work."""
-        outputs = await AsyncStream(lambda: self._prepare(prompt, self._as_prompt, n, keywords))._outputs()
+        outputs = await AsyncStream(lambda: self._prepare(prompt, n, keywords))._outputs()
         return _shaped(outputs, prompt, n)
 
     async def achat(
         self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
     ) -> Any:
         """`chat`, for asyncio."""
-        stream = AsyncStream(lambda: self._prepare(messages, self._as_chat(tools), n, keywords))
+        stream = AsyncStream(lambda: self._prepare_chat(messages, tools, n, keywords))
         return _shaped(await stream._outputs(), messages, n)
 
     def astream(
@@ -193,34 +191,28 @@ class LLM:
             raise EngineError(_CLOSED)
         return submitter
 
-    def _as_prompt(self, prompt: Any) -> Encoded:
-        return self._encoder.prompt(prompt, self._context)
-
-    def _as_chat(self, tools: Tools) -> Callable[[Any], Encoded]:
-        return lambda messages: self._encoder.chat(messages, tools, self._context)
-
     def _prepare(
-        self,
-        given: Any,
-        encode: Callable[[Any], Encoded],
-        n: int | None,
-        keywords: Mapping[str, Any],
-        *,
-        streams: bool = False,
+        self, prompts: Any, n: int | None, keywords: Mapping[str, Any], *, streams: bool = False
     ) -> Submit:
         started, submitter = perf_counter(), self._open()
-        prompts = encode_each(given, encode)
-        return submitter.prepare(self, prompts, keywords, started=started, n=n, streams=streams)
+        encoded = self._encoder.prompts(prompts, keywords, self._context)
+        return submitter.prepare(self, encoded, keywords, started=started, n=n, streams=streams)
+
+    def _prepare_chat(
+        self, chats: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any], *, streams: bool = False
+    ) -> Submit:
+        started, submitter = perf_counter(), self._open()
+        encoded = self._encoder.chats(chats, tools, keywords, self._context)
+        return submitter.prepare(self, encoded, keywords, started=started, n=n, streams=streams)
 
     def _prepare_stream(self, given: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any]) -> Submit:
         if is_batch(given):
             raise CorewiseError(
                 "A stream takes one prompt or chat. Open one for each; they will share steps."
             )
-        if tools and not is_chat(given):
-            raise CorewiseError("Tools go into the chat template, so they need messages, not a raw prompt.")
-        encode = self._as_chat(tools) if is_chat(given) else self._as_prompt
-        return self._prepare(given, encode, n, keywords, streams=True)
+        if is_chat(given):
+            return self._prepare_chat(given, tools, n, keywords, streams=True)
+        return self._prepare(given, n, {**keywords, "tools": tools} if tools else keywords, streams=True)
 
 
 _CLOSED = "This LLM is closed. Create another."

@@ -3,7 +3,7 @@
 import difflib
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict
@@ -18,6 +18,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_TOP_LOGPROBS = 100
 CONSTRAINTS = ("json_schema", "regex", "choice")
+TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
 
 
 class Keywords(TypedDict, total=False):
@@ -40,12 +41,13 @@ class Keywords(TypedDict, total=False):
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
     choice: Sequence[str] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 @dataclass(frozen=True)
 class Options:
     sampling: Sampling
-    constraint: dict[str, Any]
     max_tokens: int | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
@@ -58,7 +60,7 @@ class Options:
 
 
 def check_options(keywords: Mapping[str, Any], defaults: Mapping[str, float], vocab_size: int) -> Options:
-    """`defaults` are the model's own sampling values."""
+    """`defaults` are the model's own sampling values. Constraints and tools are checked as they compile."""
     for name in keywords.keys() - Keywords.__annotations__.keys():
         likely = difflib.get_close_matches(name, Keywords.__annotations__, n=1)
         advice = (
@@ -84,11 +86,14 @@ def check_options(keywords: Mapping[str, Any], defaults: Mapping[str, float], vo
         "logprobs": top_logprobs,
         "prompt_logprobs": top_logprobs,
     }
-    given = {name: value for name, value in keywords.items() if value is not None}
-    constraint = {name: given.pop(name) for name in CONSTRAINTS if name in given}
+    given = picked(keywords, checks)
     values = {name: checks[name](name, value) for name, value in {**defaults, **given}.items()}
     sampling = Sampling(**{name: values.pop(name) for name in Sampling.__annotations__ if name in values})
-    return Options(sampling, constraint, **values)
+    return Options(sampling, **values)
+
+
+def picked(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name in names and value is not None}
 
 
 def _top_logprobs(name: str, value: object, high: int) -> int | None:

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from corewise import _checks as check
 from corewise._api.assembly import Model
+from corewise._api.options import CONSTRAINTS, TOOL_OPTIONS, picked
 from corewise._errors import ContextError, CorewiseError
-from corewise._text import ChatTemplate
+from corewise._text import ChatTemplate, Dialect, Grammar, Turn
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -19,9 +20,9 @@ Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 
 class Encoded(NamedTuple):
     tokens: list[int]
-    is_chat: bool = False
-    stop: tuple[str, ...] = ()
-    """Stop strings that the template implies."""
+    grammar: Grammar | None = None
+    turn: Turn | None = None
+    """How to read the answer, if this is a chat."""
 
 
 def is_list(value: object) -> bool:
@@ -37,24 +38,36 @@ def is_chat(value: Any) -> bool:
     return is_list(value) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
-def encode_each(given: Any, encode: Callable[[Any], Encoded]) -> list[Encoded]:
-    """One prompt or chat, or a batch of them."""
-    if not is_batch(given):
-        return [encode(given)]
-    prompts = []
-    for index, item in enumerate(given):
-        try:
-            prompts.append(encode(item))
-        except CorewiseError as error:
-            raise type(error)(f"Item {index} of the batch: {error}") from None
-    return prompts
+def end_tokens(model: Model) -> frozenset[int]:
+    return model.checkpoint.generation.eos_token_ids | model.tokenizer.eos_token_ids
 
 
 class Encoder:
     def __init__(self, model: Model, template: str | os.PathLike[str] | None) -> None:
         self._name, self._vocab_size = model.checkpoint.name, model.graph.vocab_size
         self._tokenizer = model.tokenizer
-        self._template = ChatTemplate.load(model.checkpoint.text, template)
+        self._vocabulary: dict[str, Any] = {
+            "vocab_size": self._vocab_size,
+            "eos_token_ids": end_tokens(model),
+        }
+        loaded = ChatTemplate.load(model.checkpoint.text, template)
+        self._dialect = Dialect(loaded, self._tokenizer, **self._vocabulary) if loaded else None
+
+    def prompts(self, given: Any, keywords: Mapping[str, Any], context: int) -> list[Encoded]:
+        """One prompt or a batch, with the grammar that `keywords` ask for."""
+        for name in picked(keywords, ("tools", *TOOL_OPTIONS)):
+            raise CorewiseError(
+                f"{name} goes with the chat template, so it needs messages, not a raw prompt."
+            )
+        prompts, grammar = _each(given, lambda prompt: self.prompt(prompt, context)), self.grammar(keywords)
+        return [prompt._replace(grammar=grammar) for prompt in prompts]
+
+    def chats(self, given: Any, tools: Tools, keywords: Mapping[str, Any], context: int) -> list[Encoded]:
+        return _each(given, lambda messages: self.chat(messages, tools, context, keywords))
+
+    def grammar(self, keywords: Mapping[str, Any]) -> Grammar | None:
+        constraint = picked(keywords, CONSTRAINTS)
+        return Grammar.compile(self._tokenizer, **self._vocabulary, **constraint) if constraint else None
 
     def prompt(self, prompt: Any, context: int, *, room: int = 1) -> Encoded:
         """`room` is how many tokens must fit in the context after it."""
@@ -67,14 +80,22 @@ class Encoder:
             raise check.refusal("A prompt", prompt, "text or a list of token ids")
         return Encoded(self._checked(prompt, context, room))
 
-    def chat(self, messages: Any, tools: Tools, context: int) -> Encoded:
-        if self._template is None:
+    def chat(
+        self, messages: Any, tools: Tools, context: int, keywords: Mapping[str, Any] | None = None
+    ) -> Encoded:
+        if self._dialect is None:
             raise CorewiseError(
                 f"{self._name} has no chat template. Set template to instruction, story or a Jinja file, "
                 "or give it a raw prompt to continue."
             )
-        tokens = self._template.encode(self._tokenizer, messages, tools=tools, limit=context)
-        return Encoded(self._checked(tokens, context, room=1), is_chat=True, stop=self._template.stop)
+        if is_list(messages) and len(messages) > context:
+            raise ContextError(
+                f"The chat has {len(messages):,} messages, and the context holds {context:,} tokens. "
+                "Shorten it."
+            )
+        constraint, choice = picked(keywords or {}, CONSTRAINTS), picked(keywords or {}, TOOL_OPTIONS)
+        turn = self._dialect.turn(messages, tools, constraint=constraint, limit=context, **choice)
+        return Encoded(self._checked(turn.prompt, context, room=1), turn.grammar, turn)
 
     def _checked(self, tokens: Any, context: int, room: int) -> list[int]:
         if len(tokens) == 0:
@@ -91,3 +112,15 @@ class Encoder:
         return [
             check.integer(f"Token id {place:,} of the prompt", id, 0, high) for place, id in enumerate(ids)
         ]
+
+
+def _each(given: Any, encode: Callable[[Any], Encoded]) -> list[Encoded]:
+    if not is_batch(given):
+        return [encode(given)]
+    prompts = []
+    for index, item in enumerate(given):
+        try:
+            prompts.append(encode(item))
+        except CorewiseError as error:
+            raise type(error)(f"Item {index} of the batch: {error}") from None
+    return prompts

@@ -168,6 +168,8 @@ def as_output(piece: Piece) -> Output:
     assert piece.stats
     return Output(
         text=piece.text,
+        reasoning=piece.reasoning,
+        tool_calls=piece.tool_calls,
         token_ids=piece.token_ids,
         finish_reason=piece.finish_reason,
         stats=piece.stats,

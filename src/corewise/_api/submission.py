@@ -7,17 +7,18 @@ from typing import Any
 from corewise import _checks as check
 from corewise._api.assembly import Model
 from corewise._api.options import MAX_SAMPLES, check_options
-from corewise._api.prompts import Encoded
+from corewise._api.prompts import Encoded, end_tokens
+from corewise._api.replies import reading
 from corewise._api.streams import Deliver, Started, Submit
 from corewise._engine import Engine, Job, LogitsHook, Request, Scope
-from corewise._text import Grammar, TextStream
+from corewise._text import TextStream
 
 
 class Submitter:
     def __init__(self, model: Model, engine: Engine, *, prefix_cache: bool) -> None:
         self.engine, self.tokenizer, self.vocab_size = engine, model.tokenizer, model.graph.vocab_size
         self._defaults = model.checkpoint.generation.sampling
-        self._end_tokens = model.checkpoint.generation.eos_token_ids | model.tokenizer.eos_token_ids
+        self._end_tokens = end_tokens(model)
         self._scopes: dict[Hashable, Scope] | None = {} if prefix_cache else None
 
     def prepare(
@@ -41,14 +42,6 @@ class Submitter:
         options = check_options(keywords, self._defaults, self.vocab_size)
         samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
         scope = None if self._scopes is None else self._scopes.setdefault(tenant, Scope())
-        grammar = None
-        if options.constraint:
-            grammar = Grammar.compile(
-                self.tokenizer,
-                vocab_size=self.vocab_size,
-                eos_token_ids=self._end_tokens,
-                **options.constraint,
-            )
 
         def job(prompt: Encoded) -> Job:
             room = self.engine.runner.capacity.context - len(prompt.tokens)
@@ -60,7 +53,7 @@ class Submitter:
                 end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
                 scope=scope or Scope(retains=False),  # even then, a prompt's samples share its pages
                 started=started,
-                grammar=grammar,
+                grammar=prompt.grammar,
                 logprobs=options.logprobs,
                 prompt_logprobs=options.prompt_logprobs,
                 streams=streams,
@@ -73,16 +66,19 @@ class Submitter:
             for prompt in prompts:
                 shared = job(prompt)
                 for index in range(samples):
-                    text = TextStream(
-                        self.tokenizer, options.stop + prompt.stop, () if prompt.is_chat else prompt.tokens
-                    )
-                    request = Request(shared, index, text, partial(deliver, len(requests)))
+                    receiver = reading(prompt.turn, partial(deliver, len(requests)))
+                    request = Request(shared, index, self._text_stream(prompt, options.stop), receiver)
                     request.leader = requests[-index] if index else None
                     requests.append(request)
             self.engine.submit(requests)
             return len(requests), partial(self._cancel, requests, owner)
 
         return submit
+
+    def _text_stream(self, prompt: Encoded, stop: Sequence[str]) -> TextStream:
+        return (
+            prompt.turn.text_stream(stop) if prompt.turn else TextStream(self.tokenizer, stop, prompt.tokens)
+        )
 
     def _cancel(self, requests: list[Request], owner: object) -> None:
         self.engine.cancel(requests)

@@ -1,4 +1,4 @@
-"""An answer as text on stdout with its figures on stderr, or as a JSON record."""
+"""An answer as text on stdout with its reasoning and figures on stderr, or as a JSON record."""
 
 import sys
 from collections.abc import Mapping
@@ -14,10 +14,15 @@ def stream_answer(
     llm: LLM, request: str | Messages, keywords: Mapping[str, Any], shown: list[str] | None = None
 ) -> None:
     """`shown` collects the text as it appears, so that the caller has it after an interruption too."""
-    shown = [] if shown is None else shown
+    shown, is_reasoning = [] if shown is None else shown, False
     try:
         with llm.stream(request, **keywords) as stream:
             for piece in stream:
+                terminal.aside(piece.reasoning)
+                is_reasoning |= bool(piece.reasoning)
+                if is_reasoning and (piece.text or piece.finish_reason):
+                    terminal.note()
+                    is_reasoning = False
                 if piece.text:
                     shown.append(piece.text)
                     terminal.write(piece.text)
@@ -33,15 +38,17 @@ def print_whole(result: Output | list[Output], context: int, json_extras: Mappin
         terminal.write(terminal.json_line({**as_record(result), **json_extras}))
     for index, output in enumerate(result if isinstance(result, list) else [result]):
         if json_extras is None:
+            terminal.aside(output.reasoning and f"{output.reasoning}\n")
             terminal.write("\n" * (index > 0) + output.text + "\n")
         _report(output, context)
 
 
 def as_record(result: Output | list[Output]) -> dict[str, Any]:
-    """The fields of `Output`, less the log-probabilities that nobody asked for."""
+    """The fields of `Output`, less the reasoning, calls and log-probabilities that it does not have."""
     if isinstance(result, list):
         return {"outputs": [as_record(output) for output in result]}
-    return {name: value for name, value in asdict(result).items() if value is not None}
+    absent = {name for name in ("reasoning", "tool_calls") if not getattr(result, name)}
+    return {name: value for name, value in asdict(result).items() if value is not None and name not in absent}
 
 
 def _end_line() -> None:

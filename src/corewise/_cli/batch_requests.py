@@ -17,7 +17,7 @@ from corewise._errors import CorewiseError, EngineError
 
 MAX_ID_CHARACTERS = 1000
 
-_KEYS = ("prompt", "messages", "id", "raw", "n", *Keywords.__annotations__)
+_KEYS = ("prompt", "messages", "id", "raw", "n", "tools", *Keywords.__annotations__)
 
 
 class Defaults(NamedTuple):

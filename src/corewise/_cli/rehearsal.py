@@ -4,34 +4,35 @@ from collections.abc import Mapping
 from typing import Any
 
 from corewise._api.assembly import Model
-from corewise._api.options import check_options
+from corewise._api.options import CONSTRAINTS, TOOL_OPTIONS, Keywords, check_options, picked
 from corewise._api.prompts import Encoder, Messages
 from corewise._cli.model_flags import ModelFlags
-from corewise._text import ChatTemplate, Grammar
+from corewise._cli.prompts import message
+from corewise._text import ChatTemplate
 
 
 def rehearse(flags: ModelFlags, keywords: Mapping[str, Any], prompt: str | Messages | None) -> Model:
     """Raises what the loaded model would raise.
 
     `LLM` reads the tokenizer again, which can take a tenth of a second. So it is read here only for a request
-    that is in doubt, or to compile a constraint.
+    that is in doubt, or to compile a constraint or tools.
     """
     model = Model.open(flags.model, flags.revision)
-    vocab_size, checkpoint = model.graph.vocab_size, model.checkpoint
-    options = check_options({name: value for name, value in keywords.items() if name != "n"}, {}, vocab_size)
+    checkpoint, tools = model.checkpoint, keywords.get("tools")
+    check_options(picked(keywords, Keywords.__annotations__), {}, model.graph.vocab_size)
     template = ChatTemplate.load(checkpoint.text, flags.template)
     context = flags.max_context or checkpoint.config.max_positions
+    about_tools = picked(keywords, ("tools", *TOOL_OPTIONS))
 
     if isinstance(prompt, str):
-        if not _surely_fits(prompt, context):
-            Encoder(model, flags.template).prompt(prompt, context)
+        if about_tools or not _surely_fits(prompt, context):
+            Encoder(model, flags.template).prompts(prompt, keywords, context)
+    elif about_tools:
+        Encoder(model, flags.template).chat(prompt or [message("user", "Hi")], tools, context, keywords)
     elif prompt and not (template and _surely_fits(template.render(prompt), context)):
         Encoder(model, flags.template).chat(prompt, None, context)
-    if options.constraint:
-        end_tokens = checkpoint.generation.eos_token_ids | model.tokenizer.eos_token_ids
-        Grammar.compile(
-            model.tokenizer, vocab_size=vocab_size, eos_token_ids=end_tokens, **options.constraint
-        )
+    if picked(keywords, CONSTRAINTS):
+        Encoder(model, flags.template).grammar(keywords)
     return model
 
 

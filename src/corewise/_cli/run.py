@@ -65,7 +65,10 @@ def run(
         raise CorewiseError("--raw skips the template that --template names. Leave out one of them.")
     elif prompt is None and terminal.is_terminal(sys.stdin):
         _refuse_in_chat(
-            raw=raw, json=as_json, profile=profile, **{name: name in keywords for name in ("n", *_SCORES)}
+            raw=raw,
+            json=as_json,
+            profile=profile,
+            **{name: name in keywords for name in ("n", "tools", *_SCORES)},
         )
         from corewise._cli.chat import run_chat
 
@@ -96,6 +99,8 @@ def _run_once(
 
     if keywords.keys() & _SCORES and not as_json:
         raise CorewiseError("Log-probabilities appear only in JSON. Add --json.")
+    if "tools" in keywords and not as_json:
+        raise CorewiseError("Tool calls appear only in JSON. Add --json.")
     request = prompts.as_request(prompts.read_stdin() if prompt is None else prompt, system=system, raw=raw)
     rehearse(flags, keywords, request)
     with flags.load() as llm:

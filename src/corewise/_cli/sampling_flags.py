@@ -12,7 +12,7 @@ from corewise._files import read_text
 
 MAX_SCHEMA_BYTES = 1_000_000
 
-_draw, _output = partial(option, "Sampling"), partial(option, "Output")
+_draw, _output, _tools = partial(option, "Sampling"), partial(option, "Output"), partial(option, "Tools")
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,16 @@ class SamplingFlags:
     n: Annotated[int | None, _output("N", "Draw this many answers.", "--n", "-n")] = None
     logprobs: Annotated[int | None, _output("N", "Score each token, with N alternatives.")] = None
     prompt_logprobs: Annotated[int | None, _output("N", "The same for the prompt's tokens.")] = None
+    tools: Annotated[str | None, _tools("FILE|JSON", "A list of functions that the model may call.")] = None
+    tool_choice: Annotated[str | None, _tools("CHOICE", "auto, none, required or a function's name.")] = None
+    parallel_tool_calls: Annotated[
+        bool | None,
+        _tools(None, "Allow several calls; on by default.", "--parallel-tool-calls/--no-parallel-tool-calls"),
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         """Those that were given, checked as far as they can be without a model."""
-        from corewise._api.options import CONSTRAINTS, MAX_SAMPLES, check_options
+        from corewise._api.options import CONSTRAINTS, MAX_SAMPLES, Keywords, check_options, picked
         from corewise._checkpoints.config import MAX_VOCAB_SIZE
 
         given = {name: value for name, value in asdict(self).items() if value not in (None, [])}
@@ -50,10 +56,25 @@ class SamplingFlags:
             given["logit_bias"] = dict(pair for text in self.logit_bias for pair in _biases(text))
         if self.json_schema is not None and not self.json_schema.lstrip().startswith("{"):
             given["json_schema"] = read_text(self.json_schema, MAX_SCHEMA_BYTES)
+        if self.tools is not None:
+            given["tools"] = _tool_list(self.tools)
+        if self.tool_choice not in (None, "auto", "none", "required"):
+            given["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
         if self.n is not None:
             check.integer("n", self.n, 1, MAX_SAMPLES)
-        check_options({name: value for name, value in given.items() if name != "n"}, {}, MAX_VOCAB_SIZE)
+        check_options(picked(given, Keywords.__annotations__), {}, MAX_VOCAB_SIZE)
         return given
+
+
+def _tool_list(given: str) -> Any:
+    try:
+        return json.loads(
+            given if given.lstrip().startswith(("[", "{")) else read_text(given, MAX_SCHEMA_BYTES)
+        )
+    except (ValueError, RecursionError) as error:
+        raise CorewiseError(
+            f"--tools is not JSON: {error}. Give a list of functions, or a file of one."
+        ) from None
 
 
 def _biases(text: str) -> list[tuple[str, Any]]:

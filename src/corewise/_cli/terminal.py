@@ -63,11 +63,16 @@ def json_line(value: object) -> str:
 
 
 def note(text: str = "", *, end: str = "\n") -> None:
-    """One line on stderr, even if a name in it has line breaks. A note that cannot be shown stops nothing."""
+    """One line on stderr, even if a name in it has line breaks."""
+    aside(text.replace("\n", " "), end=end)
+
+
+def aside(text: str, *, end: str = "") -> None:
+    """To stderr, at once. What cannot be shown there stops nothing."""
     if sys.stderr is None:
         return
     try:
-        print(text.replace("\n", " ").translate(_VISIBLE), end=end, file=sys.stderr, flush=True)
+        print(text.translate(_VISIBLE) + end, end="", file=sys.stderr, flush=True)
     except OSError:
         _discard(sys.stderr)
 

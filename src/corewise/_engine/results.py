@@ -1,7 +1,8 @@
 """What callers get back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
@@ -18,6 +19,8 @@ class Stats:
     cached_tokens: int
     """Prompt tokens that came from the prefix cache."""
     generated_tokens: int
+    reasoning_tokens: int = 0
+    """Generated tokens that were spent on reasoning, its tags included."""
     drafted_tokens: int
     queue_s: float | None
     """From reaching the engine to the start of the prompt's first step."""
@@ -54,8 +57,21 @@ class Logprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    index: int
+    """Its place among the calls of one answer."""
+    id: str
+    name: str
+    arguments: str
+    """JSON text, unfinished if the output was cut short. In a `Piece`, the next part of that text."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Output:
     text: str
+    reasoning: str = ""
+    """What a chat model wrote between its think tags. Neither this nor the calls are in `text`."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]
     """Every token that was generated, with the end token or those of a stop string."""
     finish_reason: FinishReason
@@ -71,6 +87,8 @@ class Piece:
     """Part of a streamed output. Joined, a sample's pieces are its `Output`."""
 
     text: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     index: int = 0
     """Which of `n` samples this belongs to."""
@@ -90,9 +108,16 @@ def joined(pieces: Sequence[Piece]) -> Piece:
     return replace(
         last,
         text="".join(piece.text for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=joined_calls(call for piece in pieces for call in piece.tool_calls),
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=None
         if first.logprobs is None
         else [each for piece in pieces for each in piece.logprobs or ()],
         prompt_logprobs=first.prompt_logprobs or last.prompt_logprobs,
     )
+
+
+def joined_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
+    runs = (list(run) for _, run in groupby(parts, lambda part: part.index))
+    return [replace(run[0], arguments="".join(part.arguments for part in run)) for run in runs]
