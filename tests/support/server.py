@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from corewise import _server
@@ -14,6 +15,7 @@ from corewise._server.listening import http_server
 from corewise._web import Access
 
 MODEL = "tiny"
+OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated")  # the official client says so of completions
 
 
 class Served:

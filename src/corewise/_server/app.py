@@ -19,6 +19,7 @@ from corewise._server.encoding import dumps_yielding
 from corewise._server.errors import as_failure
 from corewise._server.journal import Journal
 from corewise._server.reply import Reply
+from corewise._server.responses import ResponseRequest, ResponseWriter
 from corewise._server.service import Service
 from corewise._web import Access, App, BodyLimits, Guard, Site
 
@@ -59,6 +60,11 @@ def _api(service: Service) -> FastAPI:
     async def complete(request: CompletionRequest) -> Response:
         service.check_model(request.model)
         return Reply(CompletionWriter(service, request))
+
+    @api.post("/v1/responses")
+    async def respond(request: ResponseRequest) -> Response:
+        service.check_model(request.model)
+        return Reply(ResponseWriter(service, request))
 
     @api.get("/v1/models")
     async def list_models() -> dict[str, Any]:

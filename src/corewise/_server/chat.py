@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, SkipValidation
 
-from corewise._api import Piece
+from corewise._api import Piece, ToolCall
 from corewise._server.choices import ChoicesRequest, ChoicesWriter
 from corewise._server.encoding import dumps
 from corewise._server.errors import Failure
@@ -27,7 +27,16 @@ class Message(Fields):
     content: str | list[TextPart] | None = None
 
 
-class ChatRequest(ChoicesRequest):
+class ToolFields(Fields):
+    tools: SkipValidation[list[Object] | None] = None
+    tool_choice: SkipValidation[Literal["none", "auto", "required"] | Object | None] = None
+    parallel_tool_calls: bool | None = None
+
+    def tool_keywords(self) -> dict[str, Any]:
+        return {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+
+
+class ChatRequest(ChoicesRequest, ToolFields):
     messages: SkipValidation[list[Message]]
     max_completion_tokens: Annotated[Whole, Field(ge=0)] | None = None
     max_tokens: Whole | None = None
@@ -43,7 +52,8 @@ class ChatRequest(ChoicesRequest):
         if self.top_logprobs and not self.logprobs:
             raise Failure("top_logprobs needs logprobs to be true.", param="top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
-        return super().keywords() | {"max_tokens": next(iter(limits), None), "logprobs": logprobs}
+        own = {"max_tokens": next(iter(limits), None), "logprobs": logprobs}
+        return super().keywords() | self.tool_keywords() | own
 
 
 class ChatWriter(ChoicesWriter):
@@ -52,30 +62,51 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, service: Service, request: ChatRequest) -> None:
         super().__init__(service, request)
         self._request, self._keywords = request, request.keywords()
+        self._named_calls: set[str] = set()
 
     def order(self) -> Order:
-        request = self._request
-        return Order([self.service.encode_chat(request.messages, None)], self._keywords, request.n)
+        request, keywords = self._request, self._keywords
+        return Order(
+            [self.service.encode_chat(request.messages, request.tools, keywords)], keywords, request.n
+        )
 
-    def choice(self, place: int, output: Piece) -> dict[str, Any]:
-        message = {"role": "assistant", "content": output.text, "refusal": None}
+    def choice(self, place: int, output: Piece) -> Object:
+        content = output.text or (None if output.tool_calls else "")
+        message: Object = {"role": "assistant", "content": content, "refusal": None}
+        if output.reasoning:
+            message["reasoning_content"] = output.reasoning
+        if output.tool_calls:
+            message["tool_calls"] = [_call(call) for call in output.tool_calls]
         return {"index": place, "message": message} | self._ending(output)
 
     def opening(self) -> str:
-        delta = '{"role":"assistant","content":""}'
-        return "".join(self._delta(place, delta) for place in range(self.samples))
+        delta = dumps({"role": "assistant", "content": None if self._request.tools else ""})
+        return "".join(self._plain_chunk(place, delta) for place in range(self.samples))
 
     def events(self, place: int, piece: Piece) -> str:
-        if not (piece.finish_reason or piece.logprobs):
-            return piece.text and self._delta(place, f'{{"content":{dumps(piece.text)}}}')
-        delta = {"content": piece.text} if piece.text else {}
+        if not (piece.finish_reason or piece.logprobs or piece.reasoning or piece.tool_calls):
+            return piece.text and self._plain_chunk(place, f'{{"content":{dumps(piece.text)}}}')
+        calls = [self._call_delta(call) for call in piece.tool_calls]
+        parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
+        delta = {name: part for name, part in parts.items() if part}
         return self.chunk(dumps({"index": place, "delta": delta} | self._ending(piece)))
 
-    def _delta(self, place: int, delta: str) -> str:
+    def _plain_chunk(self, place: int, delta: str) -> str:
         return self.chunk(f'{{"index":{place},"delta":{delta},"logprobs":null,"finish_reason":null}}')
+
+    def _call_delta(self, call: ToolCall) -> Object:
+        """Clients join all the strings of a call, so its id and name are sent only once."""
+        if call.id in self._named_calls:
+            return {"index": call.index, "function": {"arguments": call.arguments}}
+        self._named_calls.add(call.id)
+        return {"index": call.index} | _call(call)
 
     def _ending(self, piece: Piece) -> dict[str, Any]:
         logprobs = None
         if piece.logprobs is not None:
             logprobs = {"content": chat_logprobs(self.service.tokenizer, piece.logprobs), "refusal": None}
         return {"logprobs": logprobs, "finish_reason": piece.finish_reason}
+
+
+def _call(call: ToolCall) -> Object:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

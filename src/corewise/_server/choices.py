@@ -3,13 +3,14 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from corewise._api import Piece
 from corewise._server.encoding import DONE, dumps, event
 from corewise._server.fields import MAX_SAMPLES, Generation, ResponseFormat, Whole
+from corewise._server.journal import Usage
 from corewise._server.reply import Writer
 from corewise._server.service import Service
 
@@ -20,22 +21,6 @@ class ChoicesRequest(Generation):
 
     def keywords(self) -> dict[str, Any]:
         return super().keywords() | {"json_schema": self.response_format.output_schema()}
-
-
-class Usage(NamedTuple):
-    prompt: int
-    cached: int
-    generated: int
-
-    @classmethod
-    def of(cls, ends: Sequence[Piece]) -> Self:
-        """A prompt counts once, however many samples share it."""
-        prompts = [end.stats for end in ends if end.stats and not end.index]
-        return cls(
-            sum(stats.prompt_tokens for stats in prompts),
-            sum(stats.cached_tokens for stats in prompts),
-            sum(end.stats.generated_tokens for end in ends if end.stats),
-        )
 
 
 class ChoicesWriter(Writer):
@@ -77,4 +62,5 @@ def _usage(ends: Sequence[Piece]) -> dict[str, Any]:
         "completion_tokens": usage.generated,
         "total_tokens": usage.prompt + usage.generated,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }

@@ -46,7 +46,7 @@ class CompletionWriter(ChoicesWriter):
         self._rulers: dict[int, Ruler] = {}  # of the samples that have begun
 
     def order(self) -> Order:
-        prompts = self.service.encode_prompts(self._request.prompt)
+        prompts = self.service.encode_prompts(self._request.prompt, self._keywords)
         self._prompts = [prompt.tokens for prompt in prompts]
         return Order(prompts, self._keywords, self._request.n)
 

@@ -91,7 +91,7 @@ class JsonSchema(Fields):
 
     name: str | None = None
     description: str | None = None
-    schema_: Object | None = Field(None, alias="schema")
+    schema_: Object | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 

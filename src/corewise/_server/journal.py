@@ -1,8 +1,9 @@
 """One line and one count for each request. No text of a prompt, an answer, a key or an error gets in."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,6 +15,27 @@ HUNG_UP = 499
 """As in nginx's logs."""
 
 _POLLED = ("/health", "/metrics")
+
+
+class Usage(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    cached: int
+    generated: int
+    reasoning: int
+
+    @classmethod
+    def of(cls, ends: Sequence[Piece]) -> Self:
+        """A prompt counts once, however many samples share it."""
+        samples = [end.stats for end in ends if end.stats]
+        prompts = [end.stats for end in ends if end.stats and not end.index]
+        return cls(
+            sum(stats.prompt_tokens for stats in prompts),
+            sum(stats.cached_tokens for stats in prompts),
+            sum(stats.generated_tokens for stats in samples),
+            sum(stats.reasoning_tokens for stats in samples),
+        )
 
 
 @dataclass
@@ -59,14 +81,14 @@ def _line(scope: Scope, entry: Entry) -> str:
         "seconds": f"{time.perf_counter() - entry.started:.3f}",
         "id": entry.id,
     }
-    if stats := [end.stats for end in entry.ends if end.stats]:
-        prompts = [end.stats for end in entry.ends if end.stats and not end.index]
-        ttft_s = min((each.ttft_s for each in stats if each.ttft_s is not None), default=None)
+    if entry.ends:
+        usage = Usage.of(entry.ends)
+        ttfts_s = [end.stats.ttft_s for end in entry.ends if end.stats and end.stats.ttft_s is not None]
         fields |= {
-            "prompt_tokens": sum(each.prompt_tokens for each in prompts),
-            "cached_tokens": sum(each.cached_tokens for each in prompts),
-            "generated_tokens": sum(each.generated_tokens for each in stats),
-            "ttft_s": ttft_s and f"{ttft_s:.3f}",
+            "prompt_tokens": usage.prompt,
+            "cached_tokens": usage.cached,
+            "generated_tokens": usage.generated,
+            "ttft_s": f"{min(ttfts_s):.3f}" if ttfts_s else None,
             "finish": ",".join(sorted({str(end.finish_reason) for end in entry.ends})),
         }
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())

@@ -6,11 +6,14 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from corewise._api import LLM
-from corewise._api.prompts import Encoded, encode_each
+from corewise._api.prompts import Encoded
 from corewise._api.streams import Submit
 from corewise._errors import CorewiseError
 from corewise._server.errors import Failure
 from corewise._server.metrics import Metrics
+
+MAX_LOGPROBS = 4_000_000
+"""In one answer. Each is a few Python objects until it has been sent."""
 
 
 class Order(NamedTuple):
@@ -24,7 +27,7 @@ class Order(NamedTuple):
 class Service:
     def __init__(self, llm: LLM, name: str, *, max_queue: int) -> None:
         self.name, self.context, self.created = name, llm.max_context, int(time.time())
-        self._llm, self._submitter = llm, llm._open()
+        self._llm, self._submitter, self.encoder = llm, llm._open(), llm._encoder
         self.engine, self.tokenizer = self._submitter.engine, self._submitter.tokenizer
         self.vocab_size = self._submitter.vocab_size
         self.metrics = Metrics(self.engine.load)
@@ -50,20 +53,40 @@ class Service:
         finally:
             self._samples -= samples
 
-    def encode_prompts(self, given: Any) -> list[Encoded]:
-        return encode_each(given, self._llm._as_prompt)
+    def encode_prompts(self, given: Any, keywords: Mapping[str, Any]) -> list[Encoded]:
+        return self.encoder.prompts(given, keywords, self.context)
 
-    def encode_chat(self, messages: Any, tools: Any, *, context: int | None = None) -> Encoded:
-        return self._llm._encoder.chat(messages, tools, context or self.context)
+    def encode_chat(self, messages: Any, tools: Any, keywords: Mapping[str, Any]) -> Encoded:
+        return self.encoder.chat(messages, tools, self.context, keywords)
 
     def prepare(self, order: Order, *, streams: bool, tenant: Hashable, started: float) -> Submit:
-        return self._submitter.prepare(
+        submit = self._submitter.prepare(
             self, order.prompts, order.keywords, started=started, n=order.n, streams=streams, tenant=tenant
         )
+        if (count := self._most_logprobs(order)) > MAX_LOGPROBS:
+            raise Failure(
+                f"The answer could hold {count:,} log-probabilities, and the limit is {MAX_LOGPROBS:,}. "
+                "Ask for fewer samples, tokens or alternatives.",
+                param="logprobs",
+            )
+        return submit
+
+    def _most_logprobs(self, order: Order) -> int:
+        top, limit = order.keywords.get("logprobs"), order.keywords.get("max_tokens")
+        if top is None:
+            return 0
+        lengths = [len(prompt.tokens) for prompt in order.prompts]
+        tokens = sum(
+            min(self.context - length, self.context if limit is None else limit) for length in lengths
+        )
+        if order.keywords.get("prompt_logprobs") is not None:
+            tokens += sum(lengths)
+        return int(order.n * tokens * (1 + top))
 
     def _warm_up(self) -> None:
-        """Indexing the vocabulary for grammars holds the GIL for a second, so no request may be first."""
+        """Indexing the vocabulary for a kind of grammar holds the GIL too long for a request to do it."""
+        chat, tools, constraint = [{"role": "user", "content": "Hi"}], [{"name": "f"}], {"regex": "a"}
         with suppress(CorewiseError):  # whoever needs what failed will be told
-            self.prepare(Order([], {"regex": "a"}), streams=False, tenant=None, started=0)
-        with suppress(CorewiseError):
-            self.encode_chat([{"role": "user", "content": "Hello"}], None)
+            self.encoder.grammar(constraint)
+            self.encode_chat(chat, None, constraint)
+            self.encode_chat(chat, tools, {})

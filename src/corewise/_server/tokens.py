@@ -38,7 +38,7 @@ def tokenize(service: Service, request: TokenizeRequest) -> dict[str, Any]:
     if request.prompt is None:
         if request.add_special_tokens is not None:
             raise Failure("The template decides the special tokens of messages.", param="add_special_tokens")
-        tokens = service.encode_chat(request.messages, request.tools, context=MAX_TOKENS).tokens
+        tokens = service.encoder.chat(request.messages, request.tools, MAX_TOKENS).tokens
     elif request.tools:
         raise Failure("Tools go into the chat template, so they need messages.", param="tools")
     else:

@@ -1,0 +1,172 @@
+"""`/v1/responses`, without state: each request brings its whole conversation."""
+
+import time
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation
+
+from corewise import _checks as check
+from corewise._api import Piece
+from corewise._server.chat import ToolFields
+from corewise._server.encoding import dumps
+from corewise._server.errors import Failure
+from corewise._server.fields import Fields, FormatType, Generation, JsonSchema, Object, Whole, output_schema
+from corewise._server.journal import Usage
+from corewise._server.reply import Writer
+from corewise._server.response_items import Items
+from corewise._server.service import Order, Service
+
+
+class TextFormat(JsonSchema):
+    type: FormatType
+
+
+class Text(Fields):
+    format: TextFormat = TextFormat(type="text")
+
+
+class ResponseRequest(Generation, ToolFields):
+    input: SkipValidation[str | list[Object]]
+    instructions: str | None = None
+    max_output_tokens: Annotated[Whole, Field(ge=0)] | None = None
+    text: Text = Text()
+    truncation: Literal["disabled"] = "disabled"
+    background: Literal[False] = False
+    top_logprobs: Literal[0] = 0
+    # Clients without state ask for this to hand reasoning back. Here it comes unencrypted, and goes back so.
+    include: Annotated[list[Literal["reasoning.encrypted_content"]], Field(max_length=1)] | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        schema = output_schema(self.text.format.type, self.text.format.schema_, "text.format.schema")
+        limits = {"max_tokens": self.max_output_tokens, "json_schema": schema}
+        return super().keywords() | self.tool_keywords() | limits
+
+
+class ResponseWriter(Writer):
+    id_prefix = "resp_"
+
+    def __init__(self, service: Service, request: ResponseRequest) -> None:
+        super().__init__(service, samples=1, streams=request.stream)
+        self._request, self._keywords = request, request.keywords()
+        self._items = Items()
+        self._constant = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": service.name,
+            "store": False,
+            "metadata": request.metadata or {},
+            "tools": request.tools or [],
+            "tool_choice": request.tool_choice or "auto",
+            "parallel_tool_calls": request.parallel_tool_calls is not False,
+            "text": request.text.model_dump(by_alias=True, exclude_none=True),
+            **request.model_dump(include={"instructions", "max_output_tokens", "temperature", "top_p"}),
+        }
+
+    def order(self) -> Order:
+        request = self._request
+        try:
+            dumps(self._constant)
+        except ValueError:
+            raise Failure("The request holds NaN or an infinity, which JSON does not have.") from None
+        system = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        prompt = self.service.encode_chat(system + _messages(request.input), request.tools, self._keywords)
+        return Order([prompt], self._keywords)
+
+    def whole(self, outputs: list[Piece]) -> Object:
+        self._items.add(outputs[0])
+        return self._finished(outputs[0])
+
+    def opening(self) -> str:
+        response = self._response("in_progress")
+        return "".join(self._items.event(kind, response=response) for kind in ("created", "in_progress"))
+
+    def events(self, place: int, piece: Piece) -> str:
+        return self._items.add(piece)
+
+    def closing(self, ends: list[Piece]) -> str:
+        response = self._finished(ends[0])
+        return self._items.event(response["status"], response=response)
+
+    def failing(self, failure: Failure) -> str:
+        """The official clients raise at an event that has `error`, and others wait for `response.failed`."""
+        error = {
+            "code": "server_error" if failure.status >= 500 else "invalid_prompt",
+            "message": str(failure),
+        }
+        return self._items.event("failed", response=self._response("failed", error=error), **failure.body)
+
+    def _finished(self, end: Piece) -> Object:
+        counts = Usage.of([end])
+        usage = {
+            "input_tokens": counts.prompt,
+            "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
+            "output_tokens": counts.generated,
+            "output_tokens_details": {"reasoning_tokens": counts.reasoning},
+            "total_tokens": counts.prompt + counts.generated,
+        }
+        if end.finish_reason == "length":
+            return self._response(
+                "incomplete", usage=usage, incomplete_details={"reason": "max_output_tokens"}
+            )
+        return self._response("completed", usage=usage)
+
+    def _response(self, status: str, **fields: Any) -> Object:
+        unset = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return self._constant | unset | {"status": status, "output": self._items.finished, **fields}
+
+
+def _messages(given: object) -> list[Object]:
+    """A turn of the assistant is several items here (reasoning, text, calls), and one message in a chat."""
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if not isinstance(given, list) or not given:
+        raise check.refusal("input", given, "text, or a list of messages, function calls and their outputs")
+    messages: list[Object] = []
+
+    def turn(*unused: str) -> Object:
+        """The assistant's last message, or a new one if that has any of these fields already."""
+        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, unused)):
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for index, item in enumerate(given):
+        where = f"input[{index}]"
+        match item:
+            case {
+                "type": "function_call",
+                "call_id": str(id),
+                "name": str(name),
+                "arguments": str(arguments),
+            }:
+                call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                turn().setdefault("tool_calls", []).append(call)
+            case {"type": "function_call_output", "call_id": str(id), "output": output}:
+                messages.append(
+                    {"role": "tool", "tool_call_id": id, "content": _text(output, f"{where}.output")}
+                )
+            case {"type": "reasoning"}:
+                reasoning = _text(item.get("content") or "", f"{where}.content")
+                turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = reasoning
+            case {"role": "assistant", "content": content}:
+                turn("content", "tool_calls")["content"] = _text(content, f"{where}.content")
+            case {"role": "user" | "system" | "developer" as role, "content": content}:
+                messages.append({"role": role, "content": _text(content, f"{where}.content")})
+            case _:
+                raise check.refusal(where, item, "a message, reasoning, a function_call or its output")
+    return messages
+
+
+def _text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise check.refusal(where, content, "text or a list of text parts")
+    texts = []
+    for index, part in enumerate(content):
+        match part:
+            case {"type": "input_text" | "output_text" | "reasoning_text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise check.refusal(f"{where}[{index}]", part, 'a text part like {"type": "input_text", ...}')
+    return "".join(texts)
