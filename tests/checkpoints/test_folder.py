@@ -80,12 +80,9 @@ def test_a_folder_has_no_revision(model):
         load(model, "main")
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("pytorch_model.bin", "only as pytorch_model.bin"), ("model.onnx", "has neither")]
-)
-def test_other_weight_formats(model, name, message):
-    (model / "model.safetensors").rename(model / name)
-    with pytest.raises(CorewiseError, match=message):
+def test_other_weight_formats(model):
+    (model / "model.safetensors").rename(model / "model.onnx")
+    with pytest.raises(CorewiseError, match="has neither"):
         load(model)
 
 

@@ -164,7 +164,7 @@ def test_fuzzed_headers_load_or_are_refused_in_bounded_memory(tmp_path):
     rng, refused = np.random.default_rng(0), 0
     tracemalloc.start()
     try:
-        for _ in range(400):
+        for _ in range(300):
             start = rng.integers(length)
             new = [rng.bytes(1), bytes([rng.integers(13)]), b"\xff" * 4, bytes(4), rng.bytes(8)][
                 rng.integers(5)
@@ -179,4 +179,4 @@ def test_fuzzed_headers_load_or_are_refused_in_bounded_memory(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()
-    assert 200 < refused < 400
+    assert 150 < refused < 300

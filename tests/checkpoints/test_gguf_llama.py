@@ -34,13 +34,13 @@ def test_mixed_types_biases_an_untied_head_and_wide_heads(tmp_path):
     np.testing.assert_allclose(logits(path), logits(tmp_path / "twin"), atol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [slice(0, 1), slice(30, 101), slice(200, None), slice(5, 5)])
 @pytest.mark.parametrize("name", ["q_proj", "v_proj"])
-def test_a_run_of_rows(tmp_path, name, rows):
+def test_a_run_of_rows(tmp_path, name):
     tensors = Model.open(write_gguf(tmp_path / "a.gguf", "Q5_0")).checkpoint.tensors()
     name = f"model.layers.1.self_attn.{name}.weight"
     whole = tensors.read(name).astype(np.float32)
-    np.testing.assert_array_equal(tensors.read(name, rows).astype(np.float32), whole[rows])
+    for rows in (slice(0, 1), slice(30, 101), slice(200, None), slice(5, 5)):
+        np.testing.assert_array_equal(tensors.read(name, rows).astype(np.float32), whole[rows])
 
 
 def test_what_a_checkpoint_offers(tmp_path):
@@ -80,6 +80,6 @@ def test_what_a_checkpoint_offers(tmp_path):
     ],
 )
 def test_metadata_that_cannot_be_honoured_is_refused(tmp_path, metadata, message):
-    path = write_gguf(tmp_path / "a.gguf", "Q4_0", metadata=metadata)
+    path = write_gguf(tmp_path / "a.gguf", "Q4_0", metadata=metadata, intermediate_size=32)
     with pytest.raises(CorewiseError, match=message):
         logits(path)

@@ -314,7 +314,7 @@ def test_ggufs_differ_by_file_and_by_revision(hub, ggufs):
     write_gguf(ggufs / "tiny-Q4_0.gguf", "Q4_0", num_hidden_layers=1)
     hub.publish(ggufs, "v2")
     models = [load(f"{NAME}:Q4_0"), load(f"{NAME}:Q8_0"), load(f"{NAME}:Q4_0", "v2")]
-    assert [model.config.num_layers for model in models] == [2, 2, 1]
+    assert [model.config.get("num_hidden_layers") for model in models] == [2, 2, 1]
     assert len({model.fingerprint for model in models}) == 3
 
 

@@ -79,7 +79,10 @@ def qwen3moe(file: Settings) -> Original:
     names = _LLAMA | _under(_LAYER, ffn_gate_inp="mlp.gate")
     names |= {f"ffn_{part}_exps": f"{_LAYER}.mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")}
     file.expect("expert_weights_norm", True)
-    experts = _experts(file) | {"moe_intermediate_size": file.expert_inner, "norm_topk_prob": True}
+    experts: dict[str, Any] = _experts(file) | {
+        "moe_intermediate_size": file.expert_inner,
+        "norm_topk_prob": True,
+    }
     return _like_llama(file, "qwen3_moe", names, **experts)
 
 
@@ -131,7 +134,7 @@ def gpt_oss(file: Settings) -> Original:
         names[f"ffn_{part}_exps.weight"] = f"{_LAYER}.mlp.experts.{target}"
         names[f"ffn_{part}_exps.bias"] = f"{_LAYER}.mlp.experts.{target}_bias"
     file.expect("rope.freq_base_swa", file.get("rope.freq_base", 10_000.0))
-    config = _experts(file) | file.windows(2, None) | {"intermediate_size": file.expert_inner}
+    config: dict[str, Any] = _experts(file) | file.windows(2, None) | {"intermediate_size": file.expert_inner}
     original = _like_llama(file, "gpt_oss", names, **config)
     if (scaling := original.config["rope_scaling"]).get("truncate", False) is None:
         scaling["truncate"] = False  # as published; earlier converters did not write it down

@@ -101,7 +101,7 @@ def _q4_k(block: Fields) -> Unpacked:
     """Of eight 6-bit scales and minima, four of each have a byte. The others fill the bits left over."""
     first_scales, first_mins, rest = block["scales"].view(np.uint32).reshape(-1, 3).T
 
-    def six_bits(first: NDArray[np.uint32], nibbles: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    def six_bits(first: NDArray[Any], nibbles: NDArray[Any]) -> NDArray[Any]:
         return np.stack([first & 0x3F3F3F3F, nibbles & 0x0F0F0F0F | first >> 2 & 0x30303030], -1).ravel()
 
     return {
