@@ -12,7 +12,7 @@ _REFUSED = 9999
 
 
 class Simulation:
-    """A slot holds its group and a hash of its scope and all tokens so far, as real keys depend on those."""
+    """A page holds a group and slots, each a hash of the scope and all tokens so far, like real keys."""
 
     def __init__(self, pages, limits, windows=(None,)):
         self.windows, self.paging = windows, Paging(windows, limits.max_tokens)
@@ -81,7 +81,8 @@ class Simulation:
         for span, state, token in zip(spans, states, firsts, strict=False):
             for group, window in enumerate(self.windows):
                 for page, slots, positions in self._pieces(group, token, span.position, len(state)):
-                    self.memory[page] = group, self.memory[page][1]
+                    if self.memory[page][0] != group:
+                        self.memory[page] = group, [None] * PAGE_TOKENS
                     self.memory[page][1][slots] = state[positions]
                 oldest = max(0, span.position - window + 1) if window else 0
                 reads += [(group, state, *piece) for piece in self._pieces(group, token, oldest, len(state))]

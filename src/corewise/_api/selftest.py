@@ -22,6 +22,7 @@ from corewise._runtime import detect_topology
 from corewise._text.spelling import BYTE_LEVEL_ALPHABET
 
 _Floats = NDArray[np.float32]
+_ALL = slice(None)
 
 _CONFIG = {
     "model_type": "llama",
@@ -54,7 +55,7 @@ def self_test() -> list[Check]:
     random = np.random.default_rng(0)
     tensors = _random_tensors(graph, random)
     prompts = [random.integers(graph.vocab_size, size=length).tolist() for length in _PROMPT_LENGTHS]
-    expected = Reference(tensors.__getitem__, prompts).run(graph.logits)
+    expected = Reference(lambda name, rows=_ALL: tensors[name][rows], prompts).run(graph.logits)
     try:
         with _scratch_folder() as folder:
             _write_model(folder, tensors)
