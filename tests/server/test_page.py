@@ -13,12 +13,13 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import uvicorn
 
+from corewise._server import Service, create_app
 from corewise._web import Access, Guard, Site, error_body
 from corewise._web.asgi import respond
 
 pytestmark = pytest.mark.outside
 
-STATIC = importlib.resources.files("corewise") / "_server" / "static"
+STATIC = importlib.resources.files("corewise._server") / "static"
 OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -284,3 +285,38 @@ def test_on_a_phone_nothing_overflows_and_the_newest_text_is_in_view(visit, scri
     expect(button(page, "Copy")).to_be_in_viewport(ratio=1)
     expect(button(page, "Send")).to_be_in_viewport(ratio=1)
     assert page.locator("#scroller").evaluate("box => box.scrollWidth") == 320
+
+
+def test_a_chat_with_our_server_shows_what_the_model_says(visit, llm, expect):
+    page = visit(create_app(Service(llm, "tiny", max_queue=4), Access(), log=print))
+    settings = {
+        "Temperature": "0",
+        "Max tokens": "12",
+        "Top-k": "3",
+        "Min-p": "0.1",
+        "Repetition penalty": "1",
+    }
+    for name, value in settings.items():
+        page.get_by_role("spinbutton", name=name).fill(value)
+    messages = []
+    for question in ("Hello", "Again"):
+        messages.append({"role": "user", "content": question})
+        expected = llm.chat(messages, temperature=0, max_tokens=12)
+        ask(page, question)
+        expect(page.locator(".turn").last.locator(".question")).to_have_text(question)
+        expect(page.locator(".count").last).to_have_text(f"{len(expected.token_ids)} generated")
+        expect(page.locator(".answer").last).to_have_js_property("textContent", expected.text)
+        messages.append({"role": "assistant", "content": expected.text})
+    expect(page.locator(".cached").last).to_have_text(re.compile(r"\d+ of \d+ prompt tokens cached"))
+
+
+def test_behind_a_proxy_that_hides_the_host_the_page_says_so(visit, llm, expect):
+    app = create_app(Service(llm, "tiny", max_queue=4), Access(), log=print)
+
+    async def hiding_host(scope, receive, send):
+        headers = [(name, b"localhost" if name == b"host" else value) for name, value in scope["headers"]]
+        await app({**scope, "headers": headers}, receive, send)
+
+    page = visit(hiding_host)
+    ask(page, "Hi")
+    expect(page.get_by_role("alert")).to_contain_text("pass on the Host header")

@@ -252,5 +252,7 @@ def test_a_site_serves_its_own_files_and_nothing_else(tmp_path):
     assert script.headers["content-type"].startswith("text/javascript")
     assert call(app, "/", "GET", if_none_match=page.headers["etag"]).status == 304
     assert call(app, "/", "GET", if_none_match=script.headers["etag"]).status == 200
+    statuses = [call(app, path, "GET", origin=LISTED).status for path in ("/app.js", "/", "/other.js")]
+    assert statuses == [200, 403, 403]
     for path in ("/notes.txt", f"/../{tmp_path.name}/app.js"):
         assert "state" in call(app, path, "GET", authorization="Bearer k").json

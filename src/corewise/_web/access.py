@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import ipaddress
 import re
-import reprlib
 import socket
 from collections.abc import Iterable
 
@@ -56,7 +55,7 @@ class Access:
     def check_host(self, host: str) -> None:
         name = _host_name(host)
         if name is None or not (self._is_listed(name) or self._is_private(name)):
-            message = f"The host {reprlib.repr(host)} is not allowed. The server's --allow-host adds one."
+            message = f"The host {_shown(host)} is not allowed. The server's --allow-host adds one."
             raise Refusal(403, "host_not_allowed", message)
 
     def check_origin(self, origin: str, host: str) -> None:
@@ -64,7 +63,8 @@ class Access:
         own = _canonical_origin(f"{origin.partition('://')[0]}://{host}")
         if origin and not self.shares_with(origin) and _canonical_origin(origin) != own:
             message = (
-                f"Pages from {reprlib.repr(origin)} are not allowed. The server's --allow-origin adds one."
+                f"Pages from {_shown(origin)} are not allowed. The server's --allow-origin adds one. "
+                "If this is the server's own page, have its proxy pass on the Host header."
             )
             raise Refusal(403, "origin_not_allowed", message)
 
@@ -118,6 +118,10 @@ def _host_name(authority: str) -> str | None:
 def _canonical_origin(origin: str) -> str:
     scheme = origin.lower().partition("://")[0]
     return origin.lower().removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+
+
+def _shown(value: str) -> str:
+    return repr(value[:200])
 
 
 def _digest(key: str) -> bytes:

@@ -30,13 +30,15 @@ class Guard:
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         host, origin = header(scope, "host"), header(scope, "origin")
+        is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
         try:
             self._access.check_host(host)
-            self._access.check_origin(origin, host)
+            # Modules are fetched with an Origin. Behind a proxy that hides Host, a page needs them to say so.
+            if not (is_open and scope["path"].endswith(".js")):
+                self._access.check_origin(origin, host)
             if origin and scope["method"] == "OPTIONS":  # browsers send no key with a preflight
                 await respond(send, 200, _preflight_headers(scope))
                 return
-            is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in self._open_paths
             key_index = None if is_open else self._access.key_index(header(scope, "authorization"))
             body = await read_body(scope, receive, self._limits)
         except Refusal as refusal:

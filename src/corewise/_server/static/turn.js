@@ -84,7 +84,8 @@ export class Turn {
   }
 
   async #copy(button) {
-    button.textContent = await navigator.clipboard.writeText(this.answer).then(() => "Copied", () => "Not copied");
+    const copied = navigator.clipboard.writeText(this.answer);
+    button.textContent = await copied.then(() => "Copied", () => "Not copied");
     setTimeout(() => (button.textContent = "Copy"), 1500);
   }
 
