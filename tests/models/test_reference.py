@@ -6,7 +6,9 @@ import pytest
 from corewise import LLM
 from corewise._api.assembly import Model
 from corewise._convert.calibration import calibration_sequences
+from support.families import VARIANTS, sample, stored
 from support.models import kl_divergence, write_model
+from support.oracle import oracle_logits
 from support.stored_logits import MODELS, PATH, POSITIONS, TOKENS, transformers_logits
 
 pytestmark = pytest.mark.reference
@@ -19,6 +21,31 @@ QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 def test_the_stored_logits_are_transformers_own(tmp_path, name):
     live = transformers_logits(write_model(tmp_path, **MODELS[name]), TOKENS)
     assert abs(live[POSITIONS] - np.load(PATH)[name]).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_family_at_every_position(variant, name):
+    live = oracle_logits(name)
+    assert abs(sample(live) - stored(name)).max() < 1e-4
+    for tokens_per_step in (len(TOKENS), 1):
+        settings = {"max_context": len(TOKENS), "max_batch_tokens": tokens_per_step}
+        with LLM(variant(name), weights="fp32", kv="fp32", **settings) as llm:
+            assert kl_divergence(live, llm.logits(TOKENS)) < 1e-6
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_gpt2_gives_the_same_greedy_text(model):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    prompt, tokenizer = "The sky is blue because", AutoTokenizer.from_pretrained(model)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    theirs = loaded.generate(**inputs, max_new_tokens=64, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    with LLM(model, weights="fp32", kv="fp32") as llm:
+        ours = llm.generate(prompt, max_tokens=64, temperature=0)
+    assert ours.token_ids == theirs.tolist()
+    assert ours.text == tokenizer.decode(theirs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 @pytest.fixture(scope="module")

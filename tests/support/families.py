@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from corewise._api.assembly import Model
+from corewise._convert.inventory import checked_tensors
+from corewise._graph import Reference
 from support import layouts
 from support.layouts import CONTEXT, EXPERT_INNER, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS
-from support.stored_logits import POSITIONS
+from support.stored_logits import POSITIONS, TOKENS
 from support.tokenizer import CHATML, VOCAB_SIZE, write_tokenizer
 
 STORED_PATH = Path(__file__).with_name("family_logits.npz")
@@ -128,6 +131,12 @@ def write_checkpoint(folder, config, tensors):
     write_tokenizer(folder, chat_template=CHATML)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def reference_logits(folder):
+    """Of `TOKENS`, by corewise's operations in NumPy."""
+    model = Model.open(folder)
+    return Reference(checked_tensors(model.checkpoint, model.graph).read, [TOKENS]).run(model.graph.logits)
 
 
 def sample(logits):

@@ -8,7 +8,8 @@ from corewise._models.family import Family, sizes
 
 
 def forward(config: Config) -> Tensor:
-    model, keeps_normed = Decoder.read(config), config.flag("apply_residual_connection_post_layernorm", False)
+    model = Decoder.read(config, activation="gelu_tanh")
+    keeps_normed = config.flag("apply_residual_connection_post_layernorm", False)
     embedding, head = blocks.vocabulary("transformer.word_embeddings", "lm_head", model)
     x = layer_norm(Embed(embedding), "transformer.word_embeddings_layernorm", model)
     for layer in model.layers("transformer.h"):
@@ -24,8 +25,7 @@ def forward(config: Config) -> Tensor:
 
 BLOOM = Family(
     forward,
-    sizes(vocab=250_880, context=2048, hidden=64, layers=2, heads=8)
-    | {"hidden_act": "gelu_new", "tie_word_embeddings": True},
+    sizes(vocab=250_880, context=2048, hidden=64, layers=2, heads=8) | {"tie_word_embeddings": True},
     {
         "max_position_embeddings": "seq_length",
         "hidden_size": "n_embed",

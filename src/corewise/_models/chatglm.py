@@ -14,7 +14,7 @@ def forward(config: Config) -> Tensor:
     config.require("rmsnorm", True, "LayerNorm in this family")
     config.require("post_layer_norm", True, "leaving out the final norm")
     config.require("apply_residual_connection_post_layernorm", False, "normed residuals in this family")
-    model, bias = Decoder.read(config), config.flag("add_bias_linear", False)
+    model, bias = Decoder.read(config, activation="silu"), config.flag("add_bias_linear", False)
     qkv_bias = bias or config.flag("add_qkv_bias", False)
     split = blocks.stacked_qkv if config.flag("multi_query_attention", False) else blocks.grouped_qkv
     positions = blocks.partly_rotary(model, model.head_dim // 2, interleaved=True)

@@ -30,12 +30,13 @@ def mixture(x: Tensor, layer: Layer) -> Tensor:
     experts = (Expert._make(Affine(weight.at(i), bias.at(i)) for weight, bias in parts) for i in range(count))
     scores = blocks.linear(x, blocks.affine(f"{layer}.mlp.router", hidden, count, bias=True))
     limit = layer.model.config.number("swiglu_limit", 7.0, low=1e-3, high=1e9)
-    return Mixture(x, scores, tuple(experts), chosen, True, "quick_gelu", limit, value_addend=1.0)
+    return Mixture(x, scores, tuple(experts), chosen, True, layer.model.activation, limit, value_addend=1.0)
 
 
 def forward(config: Config) -> Tensor:
     config.require("swiglu_alpha", 1.702, "another slope in the experts' activation")
-    return llama.stack(Decoder.read(config, slides=lambda index: index % 2 == 0), attention, mixture)
+    model = Decoder.read(config, slides=lambda index: index % 2 == 0, activation="quick_gelu")
+    return llama.stack(model, attention, mixture)
 
 
 def _with_default_yarn(config: Fields) -> Fields:

@@ -24,7 +24,9 @@ def mlp(x: Tensor, layer: Layer) -> Tensor:
     return blocks.gated_mlp(x, blocks.separate_gate(f"{layer}.mlp", model, bias=bias), model)
 
 
-def stack(model: Decoder, attention: Block = attention, mlp: Block = mlp, unit_head: bool = False) -> Tensor:
+def stack(
+    model: Decoder, attention: Block = attention, mlp: Block = mlp, *, unit_head: bool = False
+) -> Tensor:
     """The skeleton, which many families fill with blocks of their own."""
     embedding, head = blocks.vocabulary("model.embed_tokens", "lm_head", model)
     x: Tensor = Embed(embedding)  # [tokens, hidden]

@@ -20,9 +20,10 @@ def attention(x: Tensor, layer: Layer) -> Tensor:
 
 def forward(config: Config) -> Tensor:
     _refuse_variants(config)
-    model = Decoder.read(config)
-    ratio = config.number("expansion_ratio", 4, low=1, high=8)
-    model = replace(model, intermediate_size=int(ratio * model.hidden_size))
+    model = Decoder.read(config, activation="gelu")
+    if "expansion_ratio" in config:
+        ratio = config.number("expansion_ratio", low=1, high=8)
+        model = replace(model, intermediate_size=int(ratio * model.hidden_size))
     embedding, head = blocks.vocabulary("transformer.wte", "lm_head", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("transformer.blocks"):
@@ -53,8 +54,7 @@ _PLAIN: dict[str, dict[str, object]] = {
 
 MPT = Family(
     forward,
-    sizes(vocab=50_368, context=2048, hidden=2048, layers=24, heads=16)
-    | {"hidden_act": "gelu", "tie_word_embeddings": True},
+    sizes(vocab=50_368, context=2048, hidden=2048, layers=24, heads=16) | {"tie_word_embeddings": True},
     {
         "max_position_embeddings": "max_seq_len",
         "hidden_size": "d_model",

@@ -40,8 +40,13 @@ class Decoder:
     """For each layer, the most keys that a query sees, unless it sees them all."""
 
     @classmethod
-    def read(cls, config: Config, *, slides: Callable[[int], bool] | None = None) -> Self:
-        """A family with sliding windows says which layers have one when `layer_types` does not."""
+    def read(
+        cls, config: Config, *, slides: Callable[[int], bool] | None = None, activation: str | None = None
+    ) -> Self:
+        """A family with sliding windows says which layers have one when `layer_types` does not.
+
+        One whose code has a fixed `activation` names it, since its configs may state another to no effect.
+        """
         _refuse_other_attention(config)
         hidden_size = config.integer("hidden_size", high=MAX_HIDDEN_SIZE)
         inner_size = config.integer("intermediate_size", 4 * hidden_size, high=MAX_INTERMEDIATE_SIZE)
@@ -61,7 +66,7 @@ class Decoder:
             num_kv_heads,
             head_dim,
             norm_eps=config.number("rms_norm_eps", 1e-5, low=1e-30, high=1),
-            activation=_activation(config),
+            activation=activation or _activation(config),
             windows=_windows(config, config.integer("num_hidden_layers", high=most_layers), slides),
         )
 
@@ -110,7 +115,8 @@ def _no_layer(index: int) -> bool:
 def _span(config: Config, key: str) -> int | None:
     """A limit on how far attention reaches, unless it is switched off or the context is within it."""
     span = config.integer(key, 0, low=0, high=MAX_POSITIONS)
-    return span if 0 < span < config.max_positions and config.flag(f"use_{key}", True) else None
+    is_on = config.flag(f"use_{key}", f"use_{key}" not in config.members)
+    return span if is_on and 0 < span < config.max_positions else None
 
 
 def _activation(config: Config) -> str:
