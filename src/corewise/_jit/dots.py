@@ -40,6 +40,18 @@ def dot2(unsigned: Value, signed: Value) -> Value:
     return _add_neighbours(unsigned.to(i16) * signed.to(i16))
 
 
+def in_order(sums: Value) -> Value:
+    """The same vector, worked out by now. It emits nothing.
+
+    Integer additions may be regrouped, and LLVM puts them all off until their products no longer fit the
+    registers. A dot product that is one instruction needs no such help.
+    """
+    if not target().prefers_dot2:
+        return sums
+    pieces = split(sums, 512 // target().register_bits)
+    return concat([instruction(p.type, f'call {p.type} asm sideeffect "", "=v,0"({p})') for p in pieces])
+
+
 def dot2_words(a: Value, b: Value) -> Value:
     """`i32[16]`: `a[2j] * b[2j] + a[2j+1] * b[2j+1]` of two `i16[32]`."""
     if "avx2" in target().features:
@@ -64,7 +76,7 @@ def dot4(sums: Value, unsigned: Value, signed: Value) -> Value:
     u, s = unsigned.view(u16), signed.view(i16)
     even = dot2_words((u & 0xFF).view(i16), (s << 8) >> 8)
     odd = dot2_words((u >> 8).view(i16), s >> 8)
-    return sums + even + odd
+    return in_order(sums + even + odd)
 
 
 def dot4_signed(sums: Value, a: Value, b: Value) -> Value:
@@ -74,7 +86,7 @@ def dot4_signed(sums: Value, a: Value, b: Value) -> Value:
     # Moving a's signs to b keeps `dot2` in range.
     has_sign = target().register_bits == 256
     flipped = _per_register("llvm.x86.avx2.psign.b", i8, b, a) if has_sign else select(a < 0, -b, b)
-    return sums + dot2_words(dot2(abs(a).view(u8), flipped), zeros(i16, 32) + 1)
+    return in_order(sums + dot2_words(dot2(abs(a).view(u8), flipped), zeros(i16, 32) + 1))
 
 
 def dot8(sums: Value, unsigned: Value, signed: Value) -> Value:

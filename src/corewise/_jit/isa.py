@@ -39,7 +39,7 @@ class Isa:
     def tile(self) -> tuple[int, int]:
         """Rows and vectors of the largest block of sums that leaves registers for its operands."""
         if self.prefers_dot2:  # its products pass through registers of their own
-            return (4, 4) if self.vectors >= 32 else (3, 1)
+            return (4, 4) if self.vectors >= 32 else (4, 1)
         return (6, 4) if self.vectors >= 32 else (6, 1) if self.vectors >= 8 else (2, 1)
 
     @property

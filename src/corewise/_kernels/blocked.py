@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 from typing import NamedTuple
 
 from corewise._jit import (
@@ -46,7 +45,8 @@ class _Block(NamedTuple):
     next_start: Value
 
     def group(self, panel: int, group: Value) -> Iterator[Value]:
-        return (self.vectors[panel, group * self.group_vectors + i, :] for i in range(self.group_vectors))
+        vectors = self.vectors.at(panel).after(group * self.group_vectors)
+        return (vectors[i, :] for i in range(self.group_vectors))
 
 
 class _Blocked:
@@ -62,16 +62,22 @@ class _Blocked:
         yield
 
     def run(self, sums: Array, first_panel: Value, first_row: Value, tokens: Value) -> None:
-        for token in loop((tokens + self.height - 1) // self.height * self.height):
+        passes, whole = (tokens + self.height - 1) // self.height, self.across * self.depth
+        share = (whole + passes - 1) // passes
+        for token in loop(passes * self.height):
             for panel in range(BLOCK_PANELS):
                 sums[token, panel, :] = 0
         for column in loop(BLOCK_PANELS, step=self.across):
             for start in loop(self.operands.groups, step=self.depth):
                 block = self._unpack(first_panel + column, start)
-                for token in loop(tokens, step=self.height):
-                    # The first tiles each fetch a panel of the next block, so that memory works meanwhile.
-                    ahead = block.next_panel + minimum(token // self.height, self.across - 1)
-                    self._pass(sums.after(token), column, block._replace(next_panel=ahead), first_row + token)
+                for index in loop(passes):
+                    # Each pass fetches its share of the next block, so that memory works meanwhile.
+                    for ahead in loop(minimum((index + 1) * share, whole), start=index * share):
+                        panel, group = ahead // self.depth, ahead % self.depth
+                        self.operands.prefetch(block.next_panel + panel, block.next_start + group)
+                    self._pass(
+                        sums.after(index * self.height), column, block, first_row + index * self.height
+                    )
 
     def _arrange(self, vectors: list[Value]) -> list[Value]:
         return vectors
@@ -92,10 +98,8 @@ class _Blocked:
 
     def _pass(self, sums: Array, column: Value, block: _Block, row: Value) -> None:
         tile = [[var(sums[token, column + i, :]) for i in range(self.across)] for token in range(self.height)]
-        for group in loop(block.groups):
-            self.operands.prefetch(block.next_panel, block.next_start + group)
-            panels = [block.group(panel, group) for panel in range(self.across)]
-            self.operands.multiply(tile, panels, row, block.start + group)
+        for group, inputs in self.operands.each_group(row, block.start, block.groups):
+            self.format.multiply(tile, [block.group(panel, group) for panel in range(self.across)], inputs)
         for token, line in enumerate(tile):
             for i, running in enumerate(line):
                 sums[token, column + i, :] = running
@@ -112,7 +116,6 @@ class _Paired(_Blocked):
         pairs, operands = range(0, self.height, 2), self.operands
         tile = [[var(half) for half in _riffle(sums[t, column, :], sums[t + 1, column, :])] for t in pairs]
         for group in loop(block.groups):
-            operands.prefetch(block.next_panel, block.next_start + group)
             words = operands.words.at((block.start + group) // operands.slab_groups)
             first_step = group % operands.slab_groups * self.format.steps
             for index, weights in enumerate(block.group(0, group)):
@@ -159,9 +162,6 @@ class _Tiled(_Blocked):
         for tile, place in enumerate(places):
             unit.load(tile, place, sums.strides[0])
         for step in loop(block.groups * steps, step=TILE_ROWS):
-            # There may be only this one pass, so it fetches for two panels.
-            for panel, group in product(range(2), range(TILE_ROWS // steps)):
-                self.operands.prefetch(block.next_panel + panel, block.next_start + step // steps + group)
             slab, first = (block.start * steps + step) // SLAB_STEPS, step % SLAB_STEPS
             for i in range(2):
                 unit.load(self._INPUTS + i, words.address(slab, row + i * TILE_ROWS, first), SLAB_BYTES)

@@ -5,28 +5,27 @@ same bits in `sums[token, panel]`.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from corewise._jit import (
     LINE,
     Array,
     Value,
-    Var,
     bf16,
     f32,
     i32,
+    loop,
+    minimum,
     prefetch,
     splat,
     target,
 )
 from corewise._kernels.inputs import SLAB_BYTES, Prepared
-from corewise._quant import Grouped, Stored, WeightFormat
+from corewise._quant import Grouped, Inputs, Stored, WeightFormat
 
 SLAB_STEPS = SLAB_BYTES // 4
-
-Tile = Sequence[Sequence[Var]]
 
 
 @dataclass
@@ -45,9 +44,18 @@ class Operands:
         """The inputs as `[slab, row, step]`."""
         return self.x.values.view(f32 if self.format.input_type == f32 else i32)
 
-    def multiply(self, tile: Tile, panels: Sequence[Iterator[Value]], first_row: Value, group: Value) -> None:
-        inputs = _GroupInputs(self, first_row, group // self.slab_groups, group % self.slab_groups)
-        self.format.multiply(tile, panels, inputs)
+    def each_group(
+        self, row: Value, start: Value | int, count: Value | int
+    ) -> Iterator[tuple[Value, Inputs]]:
+        """Counts groups from `start`, where a slab begins, each with its inputs from `row` on."""
+        for first in loop(count, step=self.slab_groups):
+            slab = (start + first) // self.slab_groups
+            arrays = {kind: getattr(self.x, f"group_{kind}") for kind in ("totals", "scales", "sums")}
+            rows = {
+                kind: array.at(slab).after(row) for kind, array in {**arrays, "words": self.words}.items()
+            }
+            for group in loop(minimum(count - first, self.slab_groups)):
+                yield first + group, _GroupInputs(self.format, rows, group)
 
     def prefetch(self, panel: Value, group: Value) -> None:
         """Groups may be counted on past a panel's end, into the next."""
@@ -64,20 +72,22 @@ class Operands:
 
 
 class _GroupInputs(NamedTuple):
-    operands: Operands
-    first_row: Value
-    slab: Value
+    format: WeightFormat
+    rows: dict[str, Array]
     group: Value
 
     def word(self, token: int, step: int) -> Value:
-        first = self.group * self.operands.format.steps
-        return splat(self.operands.words[self.slab, self.first_row + token, first + step])
+        return self._load("words", self.format.steps, token, step)
 
     def note(self, kind: str, token: int, part: int = 0) -> Value:
-        format = self.operands.format
+        format = self.format
         parts = format.group // format.part if isinstance(format, Grouped) and kind != "scales" else 1
-        notes: Array = getattr(self.operands.x, f"group_{kind}")
-        return splat(notes[self.slab, self.first_row + token, self.group * parts + part])
+        return self._load(kind, parts, token, part)
+
+    def _load(self, kind: str, per_group: int, token: int, index: int) -> Value:
+        """From one address for the whole group and a constant offset, which spares the scalar registers."""
+        rows = self.rows[kind]
+        return splat(replace(rows, base=rows.address(0, self.group * per_group))[token, index])
 
 
 def uses_tiles(format: WeightFormat) -> bool:

@@ -46,11 +46,11 @@ def streamed_product(
                 running = [var(zeros(format.sum_type)) for _ in range(height)]
                 # So few sums would wait on each other. Integers, whose order is free, restart each group.
                 restarts = format.is_rotated and 4 * height <= heights[-1]
-                for group in loop(operands.groups):
+                for group, inputs in operands.each_group(first_row + first, 0, operands.groups):
                     operands.prefetch(first_panel + column, group + ahead)
                     tile = [[var(zeros(format.sum_type)) if restarts else each] for each in running]
                     vectors = format.unpack(operands.weights, first_panel + column, group)
-                    operands.multiply(tile, [vectors], first_row + first, group)
+                    format.multiply(tile, [vectors], inputs)
                     for each, (part,) in zip(running, tile, strict=True) if restarts else ():
                         each.set(each + part)
                 for token, each in enumerate(running):

@@ -11,7 +11,7 @@ of it or half, is summed exactly in integers, and the parts are then added in fl
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import mul, or_
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,7 @@ from corewise._jit import (
     i8,
     i16,
     i32,
+    in_order,
     look_up,
     loop,
     resize,
@@ -45,6 +46,8 @@ from corewise._jit import (
 )
 from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, rows_of
 from corewise._runtime import Spec
+
+Dot: TypeAlias = Callable[[Value, Value, Value], Value]
 
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
@@ -135,37 +138,42 @@ class Grouped(TableFormat):
                     result = fma(exact[token][column].to(f32), both, row[column])
                     if offsets is not None:
                         result = fma(offsets, inputs.note("sums", token, part), result)
-                    row[column].set(result)
+                    row[column].set(in_order(result))
 
     def _integer_sums(
         self, tokens: int, panels: Sequence[Iterator[Value]], inputs: Inputs, part: int
     ) -> list[list[Value]]:
         """Σ level × input over one part, by token and panel."""
         steps = range(part * self.part // 4, (part + 1) * self.part // 4)
-        starts = [inputs.note("totals", t, part) if self.excess() else zeros(i32) for t in range(tokens)]
-        sums = [[start] * len(panels) for start in starts]
 
-        def run(dot: Callable[[Value, Value, Value], Value], into: list[list[Value]], steps: range) -> None:
+        def run(dot: Dot, first: Callable[[int], Value], steps: range) -> list[list[Value]]:
+            sums = [[first(token)] * len(panels) for token in range(tokens)]
             for step in steps:
                 weights = [next(panel) for panel in panels]
-                for token, row in enumerate(into):
+                for token, row in enumerate(sums):
                     x = inputs.word(token, step).view(i8)
                     row[:] = [dot(running, w, x) for running, w in zip(row, weights, strict=True)]
+            return sums
 
-        if target().prefers_dot2 and not self._centre():
-            length = 32767 // (2 * 127 * self._top)  # so many pairs of products fit 16 bits
-            for first in range(0, len(steps), length):
-                short = [[zeros(i16, 2 * PANEL)] * len(panels) for _ in sums]
-                run(lambda running, w, x: running + dot2(w, x), short, steps[first : first + length])
-                for wide, row in zip(sums, short, strict=True):
-                    wide[:] = [
-                        a + dot2_words(b, zeros(i16, 2 * PANEL) + 1) for a, b in zip(wide, row, strict=True)
-                    ]
-        elif target().prefers_signed:
-            run(lambda running, w, x: dot4_signed(running, w.view(i8), x), sums, steps)
-        else:
-            run(dot4, sums, steps)
-        return sums
+        def start(token: int) -> Value:
+            return inputs.note("totals", token, part) if self.excess() else zeros(i32)
+
+        if self._centre() or not target().prefers_dot2:
+            signed = target().prefers_signed
+            return run(
+                (lambda sums, w, x: dot4_signed(sums, w.view(i8), x)) if signed else dot4, start, steps
+            )
+        length, nothing = 32767 // (2 * 127 * self._top), zeros(i16, 2 * PANEL)  # so many pairs fit 16 bits
+        wide = [[zeros(i32)] * len(panels)] * tokens
+        for first in range(0, len(steps), length):
+            short = run(
+                lambda sums, w, x: in_order(sums + dot2(w, x)), lambda _: nothing, steps[first:][:length]
+            )
+            wide = [
+                [in_order(a + dot2_words(b, nothing + 1)) for a, b in zip(*rows, strict=True)]
+                for rows in zip(wide, short, strict=True)
+            ]
+        return [[each + start(token) for each in row] for token, row in enumerate(wide)]
 
     def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
         return sums

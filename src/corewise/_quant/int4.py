@@ -28,6 +28,7 @@ from corewise._jit import (
     i8,
     i16,
     i32,
+    in_order,
     loop,
     maximum,
     minimum,
@@ -115,12 +116,12 @@ class Int4(ByteFormat):
             codes = [next(panel) for panel in panels]
             for token, row in enumerate(partial):
                 x = inputs.word(token, step).view(i8)
-                row[:] = [running + dot2(code, x) for running, code in zip(row, codes, strict=True)]
+                row[:] = [in_order(running + dot2(code, x)) for running, code in zip(row, codes, strict=True)]
         for column, panel in enumerate(panels):
             steps, offset = (vector.view(i16) for vector in panel)
             for token, (wide, short) in enumerate(zip(sums, partial, strict=True)):
                 shifted = dot2_words(offset, inputs.note("totals", token).view(i16))
-                wide[column].set(wide[column] + dot2_words(short[column], steps) + shifted)
+                wide[column].set(in_order(wide[column] + dot2_words(short[column], steps) + shifted))
         return None
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
