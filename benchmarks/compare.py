@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
-from benchmarks import report
-from benchmarks.baseline import tool
+from benchmarks import random_model, report
+from benchmarks.baseline import gguf, tool
 from benchmarks.contenders import (
     Contender,
     Corewise,
@@ -25,8 +25,9 @@ from benchmarks.contenders import (
     flag_settings,
     weight_settings,
 )
-from benchmarks.random_model import LLAMA_8B, ensure_llama_8b
+from benchmarks.random_model import LLAMA_8B, QWEN_MIXTURE
 from benchmarks.report import SMOL, spread
+from corewise._runtime import host_isas
 
 FOUR_BIT = ["Q4_0", "IQ4_XS", "IQ4_NL", "Q4_K_M"]
 _PREFILL, _DECODE = Work(512, 0), Work(1, 32)
@@ -39,6 +40,8 @@ class Case(NamedTuple):
     weights: str = "int4"
     formats: list[str] = FOUR_BIT
     isa: str = ""
+    same_file: bool = False
+    """Whether corewise runs the peers' one GGUF, and not weights of its own."""
 
 
 CASES = {
@@ -52,8 +55,15 @@ CASES = {
     "int8-decode": Case(_DECODE, ("decode",), weights="int8", formats=["Q8_0"]),
     "avx2-prefill": Case(_PREFILL, ("prefill",), isa="avx2"),
     "avx2-decode": Case(_DECODE, ("decode",), isa="avx2"),
-    "8b-prefill": Case(_PREFILL, ("prefill",), str(LLAMA_8B), formats=["Q4_0", "IQ4_XS"]),
-    "8b-decode": Case(Work(1, 16), ("decode",), str(LLAMA_8B), formats=["Q4_0", "IQ4_XS"]),
+    "8b-prefill": Case(_PREFILL, ("prefill",), LLAMA_8B),
+    "8b-decode": Case(Work(1, 16), ("decode",), LLAMA_8B),
+    "mixture-prefill": Case(_PREFILL, ("prefill",), QWEN_MIXTURE),
+    "mixture-decode": Case(Work(1, 64), ("decode",), QWEN_MIXTURE),
+    **{
+        f"{format.lower()}-{rate}": Case(work, (rate,), weights="auto", formats=[format], same_file=True)
+        for format in ("Q4_0", "Q4_K_M")
+        for rate, work in (("prefill", _PREFILL), ("decode", _DECODE))
+    },
 }
 
 
@@ -116,16 +126,16 @@ def decode_shares(ours: Corewise, work: Work) -> Iterator[float]:
 
 def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
     case = CASES[name]._replace(formats=options.formats or CASES[name].formats)
-    if case.model == str(LLAMA_8B):
-        ensure_llama_8b()
+    if case.model in random_model.CONFIGS:
+        random_model.ensure(case.model)
     os.environ["COREWISE_ISA"] = case.isa
-    benches = {
-        "llama.cpp": tool("llama-bench", f"build-{case.isa}" if case.isa else "build"),
-        **dict(options.peer),
-    }
+    build = f"build-{case.isa}" if case.isa not in ("", host_isas()[-1].name) else "build"
+    benches = {"llama.cpp": tool("llama-bench", build), **dict(options.peer)}
     if case.work.sequences > 1 or (case.work.prompt > 1 and case.work.new):
         tool("llama-batched-bench")
-    ours = Corewise(case.model, case.weights, case.work)
+    ours = Corewise(
+        str(gguf(case.model, case.formats[0])) if case.same_file else case.model, case.weights, case.work
+    )
     peers: dict[str, dict[str, Contender]] = {
         peer: {**best_settings(weight_settings(bench, case.model, case.formats), ours, case)}
         for peer, bench in benches.items()

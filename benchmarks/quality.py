@@ -31,15 +31,17 @@ def log_probabilities(
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)), llm.weight_bytes
 
 
-def ours(model: str, text: Path, settings: list[str]) -> dict[str, tuple[float, int]]:
+def ours(model: str, text: Path, settings: list[str], formats: list[str]) -> dict[str, tuple[float, int]]:
     tokens = Model.open(model).tokenizer.encode(text.read_text("utf-8")[:100_000], add_special_tokens=False)
     if len(tokens) < _CHUNKS * _LENGTH:
         raise SystemExit(f"{text} has {len(tokens)} tokens, and {_CHUNKS * _LENGTH} are needed.")
     exact, _ = log_probabilities(model, tokens, "fp32", "fp32")
+    runs = {setting: (model, *setting.split("/")) for setting in settings}
+    runs |= {f"our {format}": (str(gguf(model, format)), "auto", "int8") for format in formats}
     results = {}
-    for setting in settings:
-        found, size = log_probabilities(model, tokens, *setting.split("/"))
-        results[setting] = float((np.exp(exact) * (exact - found)).sum(axis=1).mean()), size
+    for name, (source, weights, kv) in runs.items():
+        found, size = log_probabilities(source, tokens, weights, kv)
+        results[name] = float((np.exp(exact) * (exact - found)).sum(axis=1).mean()), size
     return results
 
 
@@ -67,8 +69,12 @@ def main() -> None:
         "--ours", nargs="*", default=["int4/int8", "int8/int8", "fp32/int8"], metavar="WEIGHTS/KV"
     )
     parser.add_argument("--llama", nargs="*", default=[], metavar="FORMAT")
+    parser.add_argument(
+        "--gguf", nargs="*", default=[], metavar="FORMAT", help="run llama.cpp's files ourselves"
+    )
     options = parser.parse_args()
-    results = ours(options.model, options.text, options.ours)
+    wanted = options.ours, options.gguf
+    results = ours(options.model, options.text, *wanted) if any(wanted) else {}
     results |= llama(options.model, options.text, options.llama) if options.llama else {}
     for name, (kl, size) in results.items():
         print(f"{name:<12} KL {kl:.5f} in {size / 1e6:,.0f} MB")

@@ -1,10 +1,16 @@
-"""A checkpoint with Llama-3-8B's shapes and random weights, for timing a size that needs no download."""
+"""Checkpoints with the shapes of large models and random weights, for timing them with no download."""
 
 import json
+import math
 import shutil
+import zlib
+from itertools import groupby
+from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 from benchmarks.baseline import HOME
@@ -14,42 +20,67 @@ from corewise._checkpoints import Config
 from corewise._checkpoints.fields import Fields
 from corewise._models import FAMILIES, record
 
-LLAMA_8B = HOME / "Llama-3-8B-random"
+LLAMA_8B, QWEN_MIXTURE = str(HOME / "Llama-3-8B-random"), str(HOME / "Qwen3-30B-A3B-8-layers-random")
 
-_CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
+_SHARED = {
     "num_attention_heads": 32,
-    "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5,
     "rope_theta": 500_000.0,
     "tie_word_embeddings": False,
 }
+CONFIGS = {
+    LLAMA_8B: {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 128_256,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "num_key_value_heads": 8,
+    },
+    QWEN_MIXTURE: {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "vocab_size": 49_152,  # a third of its own, or the head would outweigh a sixth of the layers
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+    },
+}
+_SHARD_WEIGHTS = 500_000_000
 
 
-def ensure_llama_8b() -> None:
-    """Takes 16 GB of disk. The tokenizer is SmolLM2's; the ids past its end are padding."""
-    index = LLAMA_8B / "model.safetensors.index.json"
-    if index.exists():
+def ensure(model: str) -> None:
+    """Takes two bytes of disk a weight. The tokenizer is SmolLM2's; any ids past its end are padding."""
+    folder, config = Path(model), _SHARED | CONFIGS[model]
+    if (index := folder / "model.safetensors.index.json").exists():
         return
-    LLAMA_8B.mkdir(parents=True, exist_ok=True)
-    (LLAMA_8B / "config.json").write_text(json.dumps(_CONFIG))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(Model.open(SMOL["135M"]).checkpoint.folder / name, LLAMA_8B)
+        shutil.copy(Model.open(SMOL["135M"]).checkpoint.folder / name, folder)
     noise = (0.02 * np.random.default_rng(0).standard_normal(10_000_019)).astype(ml_dtypes.bfloat16)
-    weights = record(Config.parse(Fields(_CONFIG, "the config"), FAMILIES)).weights
-    files = {}
-    for number, weight in enumerate(weights, start=1):
-        files[weight.name] = f"model-{number:05}-of-{len(weights):05}.safetensors"
-        values = (
-            np.resize(np.roll(noise, 977 * number), weight.shape)
-            if len(weight.shape) > 1
-            else np.ones(weight.shape, noise.dtype)
-        )
-        save_file({weight.name: values}, LLAMA_8B / files[weight.name])
+
+    def draw(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        """Tokens stay distinct through the layers, or they would all choose the same experts."""
+        if len(shape) == 1:
+            return np.ones(shape, noise.dtype)
+        values = np.resize(np.roll(noise, zlib.crc32(name.encode())), shape)
+        return values * noise.dtype.type(256) if "embed_tokens" in name else values
+
+    weights = record(Config.parse(Fields(config, "the config"), FAMILIES)).weights
+    shards = np.cumsum([math.prod(weight.shape) for weight in weights]) // _SHARD_WEIGHTS
+    files = {
+        w.name: f"model-{n + 1:05}-of-{shards[-1] + 1:05}.safetensors"
+        for w, n in zip(weights, shards, strict=True)
+    }
+    for file, held in groupby(weights, lambda weight: files[weight.name]):
+        save_file({weight.name: draw(weight.name, weight.shape) for weight in held}, folder / file)
     index.write_text(json.dumps({"metadata": {}, "weight_map": files}))

@@ -84,3 +84,21 @@ def test_each_set_uses_its_own_instructions_and_no_later_ones(name, wanted, bann
     text = jit.assembly(jit.trace(dotting, ISAS[name], *arrays))
     assert wanted in text
     assert not [word for word in banned if word in text]
+
+
+def test_forbidden_executable_memory_is_a_clear_error():
+    script = """
+import ctypes, sys
+from corewise import CorewiseError
+from corewise._runtime import Team, choose_isa, detect_topology
+if sys.platform != "linux" or ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):  # PR_SET_MDWE, since Linux 6.3
+    sys.exit(77)
+try:
+    Team(choose_isa(), detect_topology(), 1)
+except CorewiseError as error:
+    print(error)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    if done.returncode == 77:
+        pytest.skip("this system cannot forbid it")
+    assert "needs executable memory" in done.stdout, done.stderr

@@ -72,13 +72,13 @@ def conversion_bytes(graph: Graph) -> int:
 
 def _label(checkpoint: Checkpoint) -> str:
     """A name that means the same from any working directory."""
-    is_folder = checkpoint.folder.resolve() == Path(checkpoint.name).expanduser().resolve()
-    return str(checkpoint.folder.resolve()) if is_folder else checkpoint.name
+    is_path = checkpoint.location.resolve() == Path(checkpoint.name).expanduser().resolve()
+    return str(checkpoint.location.resolve()) if is_path else checkpoint.name
 
 
 def _cache_path(checkpoint: Checkpoint, name: str) -> Path:
-    """One file per folder and format, so that a changed model or recipe replaces what it outdates."""
-    place = hashlib.sha256(bytes(checkpoint.folder.resolve())).hexdigest()[:16]
+    """One file per model and format, so that a changed model or recipe replaces what it outdates."""
+    place = hashlib.sha256(bytes(checkpoint.location.resolve())).hexdigest()[:16]
     return weights_folder() / f"{place}-{name}{store.SUFFIX}"
 
 
