@@ -120,7 +120,9 @@ def test_equal_scores_merge_from_the_left(llama):
 def test_phi3_swallows_whitespace_after_its_added_tokens(llama):
     metadata = extended(llama, {"<|user|>": CONTROL})
     assert pieces(metadata, "<|user|>\nHello") == "<|user|>| |\n|H|ell|o"
-    assert pieces(metadata | {"general.name": "Phi3"}, "<|user|>\nHello") == "<|user|>| Hello"
+    phi3, kept = metadata | {"general.name": "Phi3"}, "<|user|>\x1c<s> <b> "
+    assert pieces(phi3, "<|user|>\nHello") == "<|user|>| Hello"
+    assert pieces(phi3, kept) == pieces(metadata, kept)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Tokenizer:
             )
             ids = {role: backend.encoder.token_to_id(text) for role, text in named_tokens(config).items()}
         self._encoder = backend.encoder
-        self._aliases = definition.aliases
+        self._rewrite = definition.rewrite
         self._added = frozenset(backend.added_tokens)
         self._bytes: dict[int, bytes] = {}
 
@@ -61,8 +61,8 @@ class Tokenizer:
                 f"and the context holds {limit:,}. Shorten it."
             )
         check_unicode(text, "The prompt")
-        for written, meant in self._aliases.items():
-            text = text.replace(written, meant)
+        if self._rewrite:
+            text = self._rewrite(text)
         with _faults("encode the prompt with", self._name):
             if len(text) < _LONG_TEXT_CHARACTERS:
                 encoding = self._encoder.encode(text, add_special_tokens=add_special_tokens)

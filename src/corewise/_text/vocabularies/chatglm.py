@@ -43,7 +43,7 @@ def mark_specials(vocabulary: Vocabulary) -> None:
 def finish(definition: Definition) -> Definition:
     """An answer ends where the model opens the next turn."""
     ends = {*definition.ends, "<|user|>", "<|observation|>"}
-    return replace(definition, ends=ends, aliases={"[gMASK]sop": "".join(PREFIX)})
+    return replace(definition, ends=ends, rewrite=lambda text: text.replace("[gMASK]sop", "".join(PREFIX)))
 
 
 def chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:

@@ -1,7 +1,8 @@
 """The tokenizer and the chat templates in a GGUF's metadata, read to give the ids that llama.cpp gives."""
 
 import numbers
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,13 @@ def define(metadata: Metadata) -> Definition:
     adds_bos = model == "llama" or _text(metadata, "pre") in _BOS_BY_DEFAULT
     vocabulary.prefix = _wrapper(metadata, named, "bos", default=adds_bos)
     vocabulary.suffix = _wrapper(metadata, named, "eos", default=False)
-    _strip_as_phi3(metadata, vocabulary)
     if is_chatglm3 := _text(metadata, "pre") == "chatglm-spm":
         chatglm.mark_specials(vocabulary)
     pipeline = _byte_level(metadata, vocabulary) if model == "gpt2" else _sentencepiece(metadata, vocabulary)
     config = {role: token for role, token in named.items() if role in ("bos_token", "eos_token")}
-    definition = Definition(_NAME, vocabulary.to_json(pipeline), config, ends)
+    definition = Definition(
+        _NAME, vocabulary.to_json(pipeline), config, ends, _phi3_rewrite(metadata, vocabulary)
+    )
     return chatglm.finish(definition) if is_chatglm3 else definition
 
 
@@ -109,12 +111,17 @@ def _wrapper(metadata: Metadata, named: Mapping[str, str], role: str, *, default
     return [named[f"{role}_token"]]
 
 
-def _strip_as_phi3(metadata: Metadata, vocabulary: Vocabulary) -> None:
-    """Phi-3's added tokens swallow the whitespace after them, which a GGUF shows only by the model's name."""
+def _phi3_rewrite(metadata: Metadata, vocabulary: Vocabulary) -> Callable[[str], str] | None:
+    """Phi-3's added tokens swallow the whitespace after them, which a GGUF shows only by the model's name.
+
+    The library's `rstrip` would do, but llama.cpp swallows only ASCII.
+    """
     name = metadata.get("general.name")
-    if isinstance(name, str) and ("phi-3" in name.lower() or "phi3" in name.lower()):
-        kept = ("<unk>", "<s>", "<|endoftext|>")
-        vocabulary.flags = {token: {"rstrip": token not in kept} for token in vocabulary.tokens}
+    if not (isinstance(name, str) and re.search("phi-?3", name.lower())):
+        return None
+    tags = {vocabulary.tokens[index] for index in vocabulary.added_ids()} - {"<unk>", "<s>", "<|endoftext|>"}
+    spaced_tag = re.compile(r"(<[^<>]*>)\s+", re.ASCII)
+    return lambda text: spaced_tag.sub(lambda match: match[1] if match[1] in tags else match[0], text)
 
 
 def _byte_level(metadata: Metadata, vocabulary: Vocabulary) -> Json:

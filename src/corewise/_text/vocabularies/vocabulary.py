@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -38,7 +38,7 @@ class Definition:
     text: str  # of a tokenizer.json
     config: Mapping[str, Any]  # as in a tokenizer_config.json
     ends: Collection[str] = ()  # tokens that end an answer, besides the config's `eos_token`
-    aliases: Mapping[str, str] = field(default_factory=dict)  # text to replace before encoding
+    rewrite: Callable[[str], str] | None = None  # applied to a text before it is encoded
 
 
 @dataclass
@@ -79,14 +79,14 @@ class Vocabulary:
             raise ValueError(f"token {ids[longest]} has more than {MAX_TOKEN_CHARACTERS:,} characters")
         return ids
 
+    def added_ids(self) -> list[int]:
+        """Of the tokens that are matched whole, before the rest of a text is cut up."""
+        whole = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+        return [index for index, kind in enumerate(self.kinds) if kind in whole and self.tokens[index]]
+
     def to_json(self, pipeline: Json) -> str:
         """`pipeline` has the model, the decoder and whatever comes before the model."""
-        whole = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
-        added = [
-            self._added(index)
-            for index, kind in enumerate(self.kinds)
-            if kind in whole and self.tokens[index]
-        ]
+        added = [self._added(token_id) for token_id in self.added_ids()]
         spec = {"version": "1.0", "added_tokens": added, "post_processor": self._wrapping()} | pipeline
         return json.dumps(spec, check_circular=False)
 
