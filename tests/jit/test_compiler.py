@@ -1,6 +1,8 @@
 """The cache of compiled kernels, and the instructions that each set is compiled to."""
 
 import platform
+import subprocess
+import sys
 
 import numpy as np
 import pytest

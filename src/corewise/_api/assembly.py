@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from corewise._api.settings import Settings
 from corewise._checkpoints import Checkpoint, open_checkpoint
-from corewise._convert import conversion_bytes, load_weights, weights_bytes
+from corewise._convert import Loader
 from corewise._engine import Engine, Needs, Paging, Runner, Stepper, plan_memory
 from corewise._errors import CorewiseError
 from corewise._graph import Capacity, Graph, KVCache, buffer_bytes
@@ -33,11 +33,11 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.checkpoint.text)
 
-    def needs(self, settings: Settings) -> Needs:
+    def needs(self, loader: Loader, settings: Settings) -> Needs:
         buffers = buffer_bytes(self.graph, settings.limits.max_tokens)
         return Needs(
-            weights=weights_bytes(self.checkpoint, self.graph, settings.weights),
-            buffers=max(buffers, conversion_bytes(self.graph)),
+            weights=loader.weight_bytes,
+            buffers=max(buffers, loader.working_bytes),
             page=KVCache.page_bytes(self.graph, KV_FORMATS[settings.kv]),
             paging=Paging(KVCache.group_windows(self.graph), settings.limits.max_tokens),
         )
@@ -61,7 +61,8 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
         )
     models = [target, draft] if draft and settings.speculate != "off" else [target]
     isa, topology, limits = trusted_isa(), detect_topology(), settings.limits
-    needs = [model.needs(settings) for model in models]
+    loaders = [Loader(model.checkpoint, model.graph, settings.weights) for model in models]
+    needs = [model.needs(loader, settings) for model, loader in zip(models, loaders, strict=True)]
     budget = plan_memory(
         name,
         needs[0],
@@ -76,8 +77,8 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
     team = Team(isa, topology, settings.threads)
     try:
         runners = []
-        for model, its_needs in zip(models, needs, strict=True):
-            weights = load_weights(model.checkpoint, model.graph, settings.weights, model.tokenizer, team)
+        for model, loader, its_needs in zip(models, loaders, needs, strict=True):
+            weights = loader.load(model.tokenizer, team)
             kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages_of(its_needs, needs[0]))
             context = min(budget.context, model.checkpoint.config.max_positions)
             capacity = Capacity(limits.max_tokens, limits.max_sequences, context)

@@ -1,7 +1,6 @@
 """What `weights` means for a checkpoint: one of our recipes, or the formats that its files have."""
 
-from corewise._checkpoints import Checkpoint, Scheme
-from corewise._convert.inventory import checked_tensors
+from corewise._checkpoints import Scheme, Tensors
 from corewise._errors import CorewiseError
 from corewise._graph import Form, Forms, Graph, Matrix
 from corewise._graph.views import Weight
@@ -10,16 +9,15 @@ from corewise._quant import FP32, WEIGHTS, kept_format
 KEPT = "auto"
 
 
-def choose_forms(checkpoint: Checkpoint, graph: Graph, name: str) -> tuple[str, Forms]:
-    """`name` is `auto` or one of `WEIGHTS`. It comes back as `KEPT` only if nothing is to be converted."""
-    if not checkpoint.keeps_formats:
+def choose_forms(name: str, graph: Graph, tensors: Tensors | None) -> tuple[str, Forms]:
+    """`tensors` are given if `auto` is to keep their formats, and the name then comes back as `KEPT`."""
+    if tensors is None:
         return _recipe("int4" if name == "auto" else name)
-    tensors = checked_tensors(checkpoint, graph)
     if name != "auto":
         schemes = [tensors.storage(weight.name).scheme for weight in graph.weights]
         if names := sorted({scheme.name for scheme in schemes if isinstance(scheme, Scheme)}):
             raise CorewiseError(
-                f"{checkpoint.name} is already quantized ({', '.join(names)}), so it cannot run as {name}. "
+                f"{tensors.model} is already quantized ({', '.join(names)}), so it cannot run as {name}. "
                 "Leave weights at auto, or use the unquantized model."
             )
         return _recipe(name)

@@ -6,10 +6,11 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from corewise._cache import PARTIAL_SUFFIX, source_digest, weights_folder
-from corewise._checkpoints import Checkpoint
+from corewise._checkpoints import Checkpoint, Tensors
 from corewise._convert import store
 from corewise._convert.conversion import convert
 from corewise._convert.forms import KEPT, choose_forms
@@ -23,51 +24,65 @@ _log = logging.getLogger("corewise")
 _RECIPE_SOURCES = (
     "_convert/*.*",
     "_quant/*.py",
-    "_models/*.py",
+    "_models/**/*.py",
+    "_checkpoints/**/*.py",
     *(f"_graph/{name}.py" for name in ("fusion", "steps", "views", "weights")),
     *(f"_kernels/{name}.py" for name in ("pack", "rows")),
 )
 
 
-def load_weights(
-    checkpoint: Checkpoint, graph: Graph, name: str, tokenizer: Tokenizer, team: Team
-) -> Weights:
-    """`name` is `auto` or one of `WEIGHTS`."""
-    name, forms = choose_forms(checkpoint, graph, name)
-    weights = Weights(graph, forms)
-    if name == KEPT:  # this only moves bits about, which is not worth a second copy on disk
-        read = checked_tensors(checkpoint, graph).read
-        convert(checkpoint, read, graph, weights, tokenizer, team, f"Loading {checkpoint.name}")
-        return weights
-    path = _cache_path(checkpoint, name)
-    key = f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
-    if store.load(path, weights.block, key=key, threads=team.size):
-        return weights
-    read = checked_tensors(checkpoint, graph).read
-    with _exclusive(path):
-        if store.load(path, weights.block, key=key, threads=team.size):  # another process has just made it
+class Loader:
+    """One model's weights, as `auto` or one of `WEIGHTS`. Until `load`, no value of theirs is read."""
+
+    def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str) -> None:
+        self._checkpoint, self._graph = checkpoint, graph
+        self._name, self._forms = choose_forms(
+            name, graph, self._tensors if checkpoint.keeps_formats else None
+        )
+        self.weight_bytes = Weights.size(graph, self._forms)
+
+    @property
+    def working_bytes(self) -> int:
+        """About the most that loading needs beside its result: two copies of a matrix in floats or codes."""
+        largest = max(math.prod(matrix.padded_shape) for matrix in self._graph.matrices)
+        return largest * (4 if self._name == KEPT else 8)
+
+    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
+        checkpoint, name = self._checkpoint, self._name
+        if name == KEPT:  # this only moves bits about, which is not worth a second copy on disk
+            return self._convert(tokenizer, team, f"Loading {checkpoint.name}")
+        path = _cache_path(checkpoint, name)
+        key = f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
+        if weights := self._cached(path, key, team):
             return weights
-        weights = Weights(graph, forms)
-        convert(checkpoint, read, graph, weights, tokenizer, team, f"Converting {checkpoint.name} to {name}")
-        try:
-            store.save(
-                path, weights.block, model=_label(checkpoint), weights=name, key=key, threads=team.size
-            )
-        except OSError as error:
-            _log.warning(
-                f"Cannot keep the converted weights in {path.parent} ({error.strerror}), so every load will "
-                "convert them again. Set COREWISE_CACHE to a writable folder with room."
-            )
-    return weights
+        _ = self._tensors  # a faulty checkpoint is refused before any wait for the lock
+        with _exclusive(path):
+            if weights := self._cached(path, key, team):  # another process has just made it
+                return weights
+            weights = self._convert(tokenizer, team, f"Converting {checkpoint.name} to {name}")
+            try:
+                store.save(
+                    path, weights.block, model=_label(checkpoint), weights=name, key=key, threads=team.size
+                )
+            except OSError as error:
+                _log.warning(
+                    f"Cannot keep the converted weights in {path.parent} ({error.strerror}), so every load "
+                    "will convert them again. Set COREWISE_CACHE to a writable folder with room."
+                )
+        return weights
 
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return checked_tensors(self._checkpoint, self._graph)
 
-def weights_bytes(checkpoint: Checkpoint, graph: Graph, name: str) -> int:
-    return Weights.size(graph, choose_forms(checkpoint, graph, name)[1])
+    def _cached(self, path: Path, key: str, team: Team) -> Weights | None:
+        weights = Weights(self._graph, self._forms)
+        return weights if store.load(path, weights.block, key=key, threads=team.size) else None
 
-
-def conversion_bytes(graph: Graph) -> int:
-    """The most that conversion needs beside its result: two copies of a matrix, in the widest type."""
-    return 2 * 4 * max(math.prod(matrix.padded_shape) for matrix in graph.matrices)
+    def _convert(self, tokenizer: Tokenizer, team: Team, title: str) -> Weights:
+        weights = Weights(self._graph, self._forms)
+        convert(self._checkpoint, self._tensors.read, self._graph, weights, tokenizer, team, title)
+        return weights
 
 
 def _label(checkpoint: Checkpoint) -> str:

@@ -10,8 +10,6 @@ from corewise._graph.steps import Adjust, Attend, Lookup, Matrix, Mix, Project, 
 from corewise._graph.views import Weight
 from corewise._kernels import ACTIVATIONS, Effect, Effects, Ending, Heads
 
-__all__ = ["Attend", "Graph"]
-
 
 class Graph:
     """A model: the node of its logits, and the steps that compute it."""

@@ -5,7 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from corewise._graph.fusion import Attend, Graph
+from corewise._graph.fusion import Graph
+from corewise._graph.steps import Attend
 from corewise._kernels import KVFormat
 from corewise._runtime import Spec, carve, packed_size, reserve, round_up
 

@@ -32,5 +32,7 @@ class RopeTable:
     def cover(self, positions: int) -> None:
         while self._filled < positions:
             block = range(self._filled, min(self._filled + _BLOCK, len(self.angles)))
-            self.angles[block.start : block.stop] = rope_angles(self._rope, self._dim, block, len(self.angles))
+            self.angles[block.start : block.stop] = rope_angles(
+                self._rope, self._dim, block, len(self.angles)
+            )
             self._filled += _BLOCK

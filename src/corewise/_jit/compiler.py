@@ -14,6 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from corewise._cache import kernels_folder, write_atomically
+from corewise._errors import CorewiseError
 from corewise._jit.isa import HOST_TRIPLE, Isa
 from corewise._jit.tracing import ENTRY, Trace
 
@@ -37,7 +38,13 @@ class Code:
         """Keeps the machine code mapped. A symbol that the object leaves undefined is an error here."""
         with _lock:
             builder = llvm.JITLibraryBuilder().add_object_img(self.image).export_symbol(ENTRY)
-            return builder.link(_linker(), f"kernel{next(_serials)}")
+            try:
+                return builder.link(_linker(), f"kernel{next(_serials)}")
+            except RuntimeError as error:
+                raise CorewiseError(
+                    f"A compiled kernel could not be loaded ({' '.join(str(error).split())}). corewise needs "
+                    "executable memory, which systemd's MemoryDenyWriteExecute and SELinux can forbid."
+                ) from error
 
 
 _serials = count()

@@ -62,6 +62,7 @@ class Team:
         self._shared[Shared.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
         self._shared[Shared.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
         self._serve = jit.bind(serve, isa)
+        _ = self._serve.code.address  # if it cannot be loaded, the caller is to learn that, not a worker
 
         workers = _Workers(self._serve, self._shared, self._members, self._lock)
         self._finalizer = weakref.finalize(self, workers.stop)  # also runs when the interpreter exits
