@@ -5,12 +5,13 @@ import gc
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from corewise import LLM, CorewiseError
+from corewise import LLM, CorewiseError, EngineError
 from support.engine import corewise_threads, engine_of, held, recorded_steps, wait_until
 
 ENDLESS = {"ignore_eos": True, "temperature": 2}
@@ -47,6 +48,31 @@ def test_asyncio(llm):
         output.text for output in llm.generate(["a", "b"], seed=1, **SHORT)
     ]
     assert answer.text == text == llm.chat(chat, seed=1, **SHORT).text
+
+
+def test_an_async_stream_is_prepared_off_the_loop_and_can_be_cancelled_meanwhile(llm, monkeypatch):
+    may_go_on, prompts = threading.Event(), llm._encoder.prompts
+    monkeypatch.setattr(llm._encoder, "prompts", lambda *given: may_go_on.wait(60) and prompts(*given))
+
+    async def main():
+        with held(llm):
+            cancelled, bad = llm.astream("a", n=2, **ENDLESS), llm.astream("")
+            cancelled.cancel()
+            may_go_on.set()
+            with pytest.raises(CorewiseError, match="empty"):
+                await anext(bad)
+            await cancelled.__aenter__()
+        return [piece.finish_reason async for piece in cancelled if piece.finish_reason]
+
+    assert asyncio.run(main()) == ["cancelled"] * 2
+    assert settled(llm)
+
+
+def test_queue_time_is_the_wait_for_a_place(tiny_model):
+    with LLM(tiny_model, max_batch_sequences=1) as llm:
+        first, second = (output.stats for output in llm.generate(["a", "b"], **SHORT))
+    assert 0 < first.queue_s < first.ttft_s
+    assert 29 * first.tpot_s < second.queue_s < second.ttft_s
 
 
 def test_a_cancelled_stream_ends_with_what_it_had(llm):
@@ -119,7 +145,7 @@ def test_a_failed_engine_says_so_and_hangs_nobody(tiny_model, monkeypatch):
     with LLM(tiny_model) as llm:
         monkeypatch.setattr(engine_of(llm).runner, "step", lambda *_, **__: 1 / 0)
         for _ in range(2):
-            with pytest.raises(CorewiseError, match=r"engine has failed.*ZeroDivisionError"):
+            with pytest.raises(EngineError, match=r"engine has failed.*ZeroDivisionError"):
                 llm.generate(["a", "b"])
 
 

@@ -89,16 +89,15 @@ class AsyncStream(_Receiver):
         """Tokenizing or compiling a grammar would hold up the event loop, so a thread calls `prepare`."""
         import asyncio
 
-        from corewise._api.relay import Relay
+        from corewise._api.relay import relayed
 
         self._news: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-        deliver = partial(Relay.to(loop).post, self._news.put_nowait)
+        deliver = relayed(self._news.put_nowait)
         started: Future[Started] = Future()
         started.set_running_or_notify_cancel()  # a thread cannot be stopped, so `_cancel` waits for it
         self._starting: Future[Started] | None = started
         self._open, self._cancel = 1, partial(started.add_done_callback, _cancel_started)
-        loop.run_in_executor(None, _start, started, prepare, deliver)
+        asyncio.get_running_loop().run_in_executor(None, _start, started, prepare, deliver)
 
     def __aiter__(self) -> Self:
         return self
