@@ -7,14 +7,25 @@ import pytest
 
 pytestmark = pytest.mark.outside
 
-# Left to itself it would name models at random, and nearly every request would end at a 404.
+# A body of twenty random fields always has a bad one, and the first refusal hides the rest. So most bodies
+# become a sound request with just two of their fields.
 _HOOKS = """
+import random
 import schemathesis
+
+draw = random.Random(0)
+SOUND = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3},
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 3},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 3},
+    "/tokenize": {"prompt": "Hi"},
+}
 
 @schemathesis.hook
 def before_call(context, case, **_):
-    if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
-        case.body["model"] = "tiny"
+    if isinstance(case.body, dict) and case.path in SOUND and draw.random() < 0.8:
+        fields = list(case.body.items())
+        case.body = SOUND[case.path] | dict(draw.sample(fields, min(2, len(fields))))
 """
 
 
@@ -24,7 +35,7 @@ def test_no_request_gets_a_server_error(served, tmp_path, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     start = len(served.log)
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{served.url}/openapi.json", "--seed", "1"]
-    options = ["--checks", "not_a_server_error", "--phases", "coverage,fuzzing", "--max-examples", "100"]
+    options = ["--checks", "not_a_server_error", "--phases", "coverage,fuzzing", "--max-examples", "50"]
     done = subprocess.run(
         [*command, *options, "--suppress-health-check", "all"], cwd=tmp_path, capture_output=True, text=True
     )

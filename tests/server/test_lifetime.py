@@ -1,5 +1,6 @@
 """Hang-ups, a full queue, a dead engine, signals, and what the log and the metrics say of them."""
 
+import asyncio
 import os
 import re
 import signal
@@ -16,6 +17,7 @@ import pytest
 
 from corewise import LLM
 from corewise._api.prompts import Encoder
+from corewise._server import reply
 from support.engine import engine_of, held, wait_until
 from support.models import random_tokens
 from support.server import MODEL, OLD_ROUTE, Served, events, refusal, serving
@@ -66,12 +68,26 @@ def test_others_are_served_while_a_prompt_is_tokenized_and_its_hang_up_is_seen(s
 
 
 def test_a_silent_stream_gets_comments(served, llm, monkeypatch):
-    monkeypatch.setattr("corewise._server.reply.KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(reply, "KEEP_ALIVE_S", 0.01)
     with held(llm):
         connection = served.send(PATH, prompt="Hello", stream=True)
         assert b"data:" not in read_until(connection, b": keep-alive\n\n")
     with connection:
         read_until(connection, b"data: [DONE]")
+
+
+def test_a_client_that_lags_gets_what_it_missed_in_one_event(served, llm, monkeypatch):
+    write = reply._write
+
+    async def stalled(send, text):
+        await asyncio.to_thread(wait_until, lambda: engine_of(llm).load()[:2] == (0, 0))
+        await write(send, text)
+
+    monkeypatch.setattr(reply, "_write", stalled)
+    *chunks, _ = events(served.post(PATH, stream=True, seed=1, **LONG | {"max_tokens": 60}))
+    expected = llm.generate("Hello", seed=1, max_tokens=60, ignore_eos=True, temperature=2)
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected.text
+    assert len(chunks) < 10
 
 
 def test_a_full_server_says_429_and_recovers(tiny_model):
@@ -199,3 +215,17 @@ def test_sigterm_finishes_running_requests(tiny_model):
         assert events(streamed.result())[-2]["choices"][0]["finish_reason"] == "length"
         assert process.wait(60) == 0
         assert len(process.stderr.readlines()) == 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+def test_a_second_ctrl_c_does_not_wait(tiny_model):
+    with server_process(tiny_model) as (process, served), ThreadPoolExecutor(1) as pool:
+        abandoned = pool.submit(served.post, PATH, stream=True, **LONG)
+        wait_until(lambda: served.metric("waiting_samples") == 1)
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: not is_listening(served))
+        process.send_signal(signal.SIGINT)
+        assert isinstance(abandoned.exception(60), httpx.TransportError)
+        process.stdin.close()
+        assert process.wait(60) == 130
+        assert "Traceback" not in process.stderr.read()

@@ -1,6 +1,5 @@
 """`corewise serve`: all that can be refused is refused before the model loads."""
 
-import logging
 import os
 from functools import partial
 from typing import Annotated
@@ -45,12 +44,12 @@ def serve(
         raise check.refusal("--served-model-name", name, "a name")
     check_unicode(name, "The model's name")
     access = Access(host, keys=api_key or _keys(), hosts=allow_host or (), origins=allow_origin or ())
+    if warning := access.warning():
+        terminal.note(f"warning: {warning}")
 
     with server.bind(host, port) as listener, flags.load() as llm:
         app = server.create_app(server.Service(llm, name, max_queue=max_queue), access, log=terminal.note)
         url = server.listen(listener)
-        if warning := access.warning():
-            logging.getLogger("corewise").warning(warning)
         server.run(app, listener, on_ready=partial(terminal.note, f"Serving {name} at {url}"))
 
 

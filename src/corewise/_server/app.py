@@ -17,6 +17,7 @@ from corewise._server.chat import ChatRequest, ChatWriter
 from corewise._server.completions import CompletionRequest, CompletionWriter
 from corewise._server.encoding import dumps_yielding
 from corewise._server.errors import as_failure
+from corewise._server.fields import Fields
 from corewise._server.journal import Journal
 from corewise._server.reply import Reply
 from corewise._server.responses import ResponseRequest, ResponseWriter
@@ -78,12 +79,12 @@ def _api(service: Service) -> FastAPI:
     @api.post("/tokenize")
     async def tokenize(request: tokens.TokenizeRequest) -> Response:
         service.check_model(request.model)
-        return await _in_thread(lambda: tokens.tokenize(service, request))
+        return await _in_thread(service, tokens.tokenize, request)
 
     @api.post("/detokenize")
     async def detokenize(request: tokens.DetokenizeRequest) -> Response:
         service.check_model(request.model)
-        return await _in_thread(lambda: tokens.detokenize(service, request))
+        return await _in_thread(service, tokens.detokenize, request)
 
     @api.head("/health", include_in_schema=False)
     @api.get("/health")
@@ -95,12 +96,16 @@ def _api(service: Service) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _in_thread(answer: Callable[[], object]) -> Response:
-        with service.admitting(1):
-            body = await asyncio.to_thread(lambda: dumps_yielding(answer()))
-        return Response(body, media_type="application/json")
-
     return api
+
+
+async def _in_thread(service: Service, answer: Callable[[Service, Any], object], request: Fields) -> Response:
+    try:
+        with service.admitting(1):
+            body = await asyncio.to_thread(lambda: dumps_yielding(answer(service, request)))
+    except Exception as error:
+        return as_failure(error).response()
+    return Response(body, media_type="application/json")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -1,5 +1,6 @@
 """The socket, and uvicorn on it."""
 
+import gc
 import logging
 import signal
 import socket
@@ -63,7 +64,9 @@ def http_server(app: App) -> uvicorn.Server:
 def run(app: App, listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serves until SIGTERM or Ctrl-C, and then until running requests finish or Ctrl-C comes again."""
     server = http_server(app)
+    server.config.load()
     sys.setswitchinterval(_SWITCH_S)
+    gc.freeze()  # or each full collection would hold the GIL while it walks every module
     logging.getLogger("uvicorn.error").addFilter(lambda _: not server.force_exit)
     # Once it has stopped, uvicorn raises the signal again. This handler takes it, so that the status is 0.
     for number in (signal.SIGINT, signal.SIGTERM):

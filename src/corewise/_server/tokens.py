@@ -13,7 +13,7 @@ from corewise._server.service import Service
 from corewise._text import Tokenizer
 
 MAX_TOKENS = 1_000_000
-MAX_CHARACTERS = 4_000_000
+MAX_CHARACTERS = 1_000_000
 
 
 class TokenizeRequest(Fields):
