@@ -7,12 +7,12 @@ from corewise import LLM
 from corewise._models import FAMILIES
 from support.engine import held, start_watched
 from support.families import VARIANTS, WINDOW, reference_logits, sample, stored, write_variant
-from support.models import kl_divergence
+from support.models import kl_divergence, median_divergence
 from support.stored_logits import TOKENS
 
 BOUND = 1e-6
 EXACT = {"weights": "fp32", "kv": "fp32", "max_context": len(TOKENS)}
-EVERY_OPERATION = ("gemma2", "qwen3_moe", "gpt_oss", "gptj", "opt-350m", "mpt-clipped")
+EVERY_OPERATION = ("gemma2", "gpt_oss", "opt-350m", "mpt-clipped")
 
 
 def test_every_family_has_a_tiny_model():
@@ -74,17 +74,9 @@ def test_the_stored_logits_would_expose_a_small_mistake(tmp_path, name, mistake)
     assert kl_divergence(stored(name), sample(wrong)) > 10 * BOUND
 
 
-@pytest.mark.parametrize(
-    ("name", "weights", "kv", "bound"),
-    [
-        ("gpt_oss", "bf16", "fp16", 2e-3),
-        ("gptj", "bf16", "bf16", 2e-3),
-        ("mpt-clipped", "int8", "int8", 0.02),
-    ],
-)
-def test_smaller_formats_stay_close(variant, name, weights, kv, bound):
-    with LLM(variant(name), weights=weights, kv=kv, max_context=len(TOKENS)) as llm:
-        assert 0 < median_divergence(reference_logits(variant(name)), llm.logits(TOKENS)) < bound
+def test_a_mixture_in_bf16_stays_close(variant):
+    with LLM(variant("gpt_oss"), weights="bf16", kv="fp16", max_context=len(TOKENS)) as llm:
+        assert 0 < median_divergence(reference_logits(variant("gpt_oss")), llm.logits(TOKENS)) < 2e-3
 
 
 @pytest.mark.parametrize("name", EVERY_OPERATION)
@@ -106,8 +98,3 @@ def test_int4_stays_close_and_batching_and_speculation_change_no_bit(variant, na
     for (output, rows), (wanted, wanted_rows) in zip(together, alone, strict=True):
         assert output.token_ids == wanted.token_ids
         assert np.array_equal(rows, wanted_rows)
-
-
-def median_divergence(reference, logits):
-    """Not the mean: where two experts' scores are close, any rounding can send a token to the other."""
-    return np.median([kl_divergence(*rows) for rows in zip(reference, logits, strict=True)])

@@ -7,7 +7,7 @@ from corewise import LLM
 from corewise._api.assembly import Model
 from corewise._convert.calibration import calibration_sequences
 from support.families import VARIANTS, sample, stored
-from support.models import kl_divergence, write_model
+from support.models import kl_divergence, median_divergence, write_model
 from support.oracle import oracle_logits
 from support.stored_logits import MODELS, PATH, POSITIONS, TOKENS, transformers_logits
 
@@ -31,6 +31,13 @@ def test_every_family_at_every_position(variant, name):
         settings = {"max_context": len(TOKENS), "max_batch_tokens": tokens_per_step}
         with LLM(variant(name), weights="fp32", kv="fp32", **settings) as llm:
             assert kl_divergence(live, llm.logits(TOKENS)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe", "gptj", "bloom-normed"])
+@pytest.mark.parametrize(("weights", "kv", "bound"), [("int8", "bf16", 0.02), ("int4", "int8", 0.25)])
+def test_smaller_formats_stay_close(variant, name, weights, kv, bound):
+    with LLM(variant(name), weights=weights, kv=kv, max_context=len(TOKENS)) as llm:
+        assert 0 < median_divergence(oracle_logits(name), llm.logits(TOKENS)) < bound
 
 
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "distilbert/distilgpt2"])

@@ -103,3 +103,8 @@ def kl_divergence(reference, logits):
     """The mean over rows."""
     p, q = log_softmax(reference), log_softmax(logits)
     return float((np.exp(p) * (p - q)).sum(axis=-1).mean())
+
+
+def median_divergence(reference, logits):
+    """Not the mean: where two experts' scores are close, any rounding can send a token to the other."""
+    return np.median([kl_divergence(*rows) for rows in zip(reference, logits, strict=True)])

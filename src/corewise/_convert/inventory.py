@@ -30,7 +30,8 @@ class Inventory(Tensors):
 
 def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
     tensors, family = checkpoint.tensors(), FAMILIES[checkpoint.config.family]
-    stored_names, shapes, copies = {}, {}, {}
+    stored_names, shapes = {}, {}
+    copies: dict[str, str] = {}
     for weight in graph.weights:
         found = (family.find(name, tensors) for name in (weight.name, *weight.copies))
         original, *repeats = [name for name in found if name] or [weight.name]
@@ -46,12 +47,14 @@ def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
     return Inventory(tensors, stored_names)
 
 
-def _are_equal(tensors: Tensors, *names: str) -> bool:
+def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
     """A block of rows at a time, as a vocabulary can be the largest matrix by far."""
-    if len({tensors[name].shape for name in names}) > 1:
-        return False
-    blocks = (slice(row, row + _BLOCK_ROWS) for row in range(0, tensors[names[0]].shape[0], _BLOCK_ROWS))
-    return all(
-        np.array_equal(*(tensors.read(name, rows).astype(np.float32) for name in names), equal_nan=True)
-        for rows in blocks
+
+    def block(name: str, start: int) -> NDArray[np.float32]:
+        return tensors.read(name, slice(start, start + _BLOCK_ROWS)).astype(np.float32)
+
+    shape = tensors[first].shape
+    return shape == tensors[second].shape and all(
+        np.array_equal(block(first, start), block(second, start), equal_nan=True)
+        for start in range(0, shape[0], _BLOCK_ROWS)
     )
