@@ -71,13 +71,16 @@ class _Blocked:
             for start in loop(self.operands.groups, step=self.depth):
                 block = self._unpack(first_panel + column, start)
                 for index in loop(passes):
-                    # Each pass fetches its share of the next block, so that memory works meanwhile.
-                    for ahead in loop(minimum((index + 1) * share, whole), start=index * share):
-                        panel, group = ahead // self.depth, ahead % self.depth
-                        self.operands.prefetch(block.next_panel + panel, block.next_start + group)
-                    self._pass(
-                        sums.after(index * self.height), column, block, first_row + index * self.height
-                    )
+                    self._fetch(block, index * share, minimum((index + 1) * share, whole))
+                    first = index * self.height
+                    self._pass(sums.after(first), column, block, first_row + first)
+
+    def _fetch(self, block: _Block, start: Value, stop: Value) -> None:
+        """Each pass asks for its share of the next block's groups, so that memory works meanwhile."""
+        for ahead in loop(stop, start=start):
+            self.operands.prefetch(
+                block.next_panel + ahead // self.depth, block.next_start + ahead % self.depth
+            )
 
     def _arrange(self, vectors: list[Value]) -> list[Value]:
         return vectors
