@@ -51,6 +51,12 @@ def test_stop_strings(byte_level, stop, expected, stopped):
     assert stream.stopped == stopped
 
 
+def test_a_stop_may_name_a_special_token(byte_level):
+    stream = TextStream(byte_level, ["<|im_start|>", "lo there"])
+    tokens = byte_level.encode("<|endoftext|>Hello<|im_start|> world", add_special_tokens=False)
+    assert (run(stream, tokens), stream.stopped) == (["", "Hel", "lo", "", ""], True)
+
+
 @pytest.mark.parametrize("stop", [[""], [7], ["a", None]])
 def test_bad_stops(byte_level, stop):
     with pytest.raises(CorewiseError, match="at least one character"):

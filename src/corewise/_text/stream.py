@@ -30,7 +30,7 @@ class TextStream:
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. After a stop string there is no more."""
         if self.stopped or token_id in self._tokenizer.special_token_ids:
-            return ""
+            return self._push_hidden(token_id)
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
         if text and self._drop_space:
             text, self._drop_space = text.removeprefix(" "), False
@@ -43,6 +43,13 @@ class TextStream:
         text = self._release(self._utf8.decode(b"", final=True))
         held, self._held = self._held, ""
         return text + held
+
+    def _push_hidden(self, token_id: int) -> str:
+        """A special token has no text, but a stop string may name it, as those of code editors do."""
+        if self._tokenizer.token_bytes(token_id).decode(errors="replace") not in self._stop:
+            return ""
+        text, self.stopped = self.flush(), True
+        return text
 
     def _release(self, text: str) -> str:
         text = self._held + text
