@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Self
 
-from corewise._errors import CorewiseError
+from corewise._errors import ContextError, CorewiseError
 from corewise._text.backend import open_backend
 from corewise._text.config import named_tokens
 from corewise._text.spelling import Spelling
@@ -56,7 +56,7 @@ class Tokenizer:
         Any other is encoded whole, and the caller has its exact count to check.
         """
         if limit is not None and len(text) > limit and (fewest := len(text) // self._longest_token) > limit:
-            raise CorewiseError(
+            raise ContextError(
                 f"The prompt has at least {fewest:,} tokens ({len(text):,} characters), "
                 f"and the context holds {limit:,}. Shorten it."
             )
