@@ -195,6 +195,19 @@ def test_tools(corewise, tmp_path):
     assert "not in tools" in corewise("run", model, "Hi", "--json", *flags[:3], "rest").refusal
 
 
+def test_the_templates_variables(run, llm, tmp_path):
+    template = tmp_path / "mine.jinja"
+    template.write_text("{{ messages[0].content }} {{ reasoning_effort }} {{ tone }}")
+    flags = ("--reasoning-effort", "low", "--chat-template-kwargs", '{"tone": "dry"}')
+    assert (
+        run("Hello", "--template", template, *flags, *GREEDY).out
+        == greedy(llm.generate, "Hello low dry").text
+    )
+    assert "cannot turn reasoning on" in run("Hello", *flags).refusal
+    assert "needs messages" in run("Hello", "--raw", *flags).refusal
+    assert "--chat-template-kwargs is not JSON" in run("Hello", flags[2], "{tone}").refusal
+
+
 def test_reasoning_goes_to_stderr(corewise, tmp_path, monkeypatch):
     with thinker(tmp_path) as llm, saying(llm, f"{THOUGHT}\n\nRed."):
         monkeypatch.setattr(ModelFlags, "load", lambda _: nullcontext(llm))

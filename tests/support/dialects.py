@@ -25,6 +25,12 @@ _LISTED = (
     "{{ '[TOOL_CALLS] [' if loop.first else ', ' }}{{ dict(f, id=c.id) | tojson }}{{ ']' if loop.last }}"
 )
 _LLAMA = "{{ {'name': f.name, 'parameters': f.arguments} | tojson }}"
+_SWITCH = "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false }}"
+_HARMONY = (
+    "Effort: {{ reasoning_effort | default('medium') }}\n{% for m in messages %}<|start|>{{ m.role }}"
+    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endfor %}"
+    "<|start|>assistant"
+)
 
 # The template, and the tokens that are added to the vocabulary as special ones.
 MODELS = {
@@ -33,6 +39,8 @@ MODELS = {
     "thinker": (_template(_HERMES), ["<think>", "</think>"]),
     "opened": (_template(_HERMES, "<think>\n\n"), []),
     "closed": (_template(_HERMES, "<think>\n\n</think>\n\n"), ["<think>", "</think>"]),
+    "switched": (_template(_HERMES, _SWITCH), ["<think>", "</think>"]),
+    "harmony": (_HARMONY, ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]),
     "llama": (_template(_LLAMA), ["<|python_tag|>"]),
     "mistral_list": (_template(_NINE + _LISTED), ["[TOOL_CALLS]"]),
     "mistral_args": (

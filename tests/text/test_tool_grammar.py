@@ -34,6 +34,8 @@ HERMES_CALLS = (
     '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>'
 )
 BOTH = [("get.météo", OSLO), ("get", "{}")]
+ANALYSIS = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +112,7 @@ def assert_fits(call):
         assert arguments.get("days", 1) in range(1, 8)
 
 
-@pytest.mark.parametrize("model", ["hermes", "opened", "llama", "mistral_list", "mistral_args"])
+@pytest.mark.parametrize("model", ["hermes", "opened", "harmony", "llama", "mistral_list", "mistral_args"])
 @pytest.mark.parametrize("choice", ["auto", "required", "one", "named", "with_schema"])
 def test_random_replies_fit(dialects, model, choice):
     keywords = {
@@ -152,6 +154,9 @@ def test_random_replies_fit(dialects, model, choice):
         ("thinker", "Hi", ("", "Hi", [])),
         ("opened", "Hmm.\n</think>\n\nHi", ("Hmm.", "Hi", [])),
         ("closed", "<think>Hi", ("", "<think>Hi", [])),
+        ("harmony", ANALYSIS + FINAL + HERMES_CALLS, ("Hmm.", "", BOTH)),
+        ("harmony", FINAL + "Hi", ("", "Hi", [])),
+        ("harmony", ANALYSIS + "<|channel|>commentary", None),
         ("llama", f'{{"name": "get.météo", "parameters": {OSLO}}}', ("", "", BOTH[:1])),
         ("llama", '<|python_tag|>{"type": "function", "name": "get", "parameters": {}}', ("", "", BOTH[1:])),
         ("llama", '{\n    "name": "get",\n    "parameters": {}\n}', ("", "", BOTH[1:])),
@@ -185,6 +190,14 @@ def test_what_a_model_may_write_unforced(dialects, model, text, expected):
         ("opened", {"choice": ["\n/a", " b"]}, "a</think>\n\n\n/a", ("a", "\n/a", [])),
         ("thinker", {"regex": " ?[0-9]+ "}, " 12 ", ("", " 12 ", [])),
         ("thinker", {"choice": ["", "a"]}, "<think>a</think>\n\n", ("a", "", [])),
+        (
+            "harmony",
+            {"json_schema": ANSWER},
+            ANALYSIS + FINAL + '{"name": "a"}',
+            ("Hmm.", '{"name": "a"}', []),
+        ),
+        ("harmony", {"choice": ["\n a"]}, FINAL + "\n a", ("", "\n a", [])),
+        ("harmony", {"json_schema": ANSWER}, '{"name": "a"}', None),
         ("plain", {"json_schema": ANSWER}, '{"name": "a"}', ("", '{"name": "a"}', [])),
         ("closed", {"json_schema": ANSWER}, '<think></think>{"name": "a"}', None),
         ("plain", {"json_schema": ANSWER}, '<think></think>{"name": "a"}', None),
@@ -209,9 +222,34 @@ def test_a_bare_call_may_take_the_place_of_a_constrained_answer(dialects, head):
     assert say(turn, head + '"parameter": {"a": 1}}') == ("", head + '"parameter": {"a": 1}}', [])
 
 
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        (ANALYSIS + FINAL + " Hi\n", "Hmm.", " Hi\n"),
+        (ANALYSIS + "<|channel|>final <|constrain|>JSON<|message|>{}", "Hmm.", "{}"),
+        (ANALYSIS + "<|channel|>fin", "Hmm.", ""),
+        (FINAL + "Hi", "", "Hi"),
+        ("<b>No header", "", "<b>No header"),
+    ],
+)
+def test_channels_come_apart_with_no_grammar(dialects, text, reasoning, content):
+    turn = dialects["harmony"].turn(HELLO)
+    reply, _ = read(turn, turn.tokenizer.encode(text, add_special_tokens=False))
+    assert (turn.grammar, reply.reasoning, reply.content) == (None, reasoning, content)
+
+
 def test_a_forced_marker_is_the_special_token(dialects):
     turn = dialects["hermes"].turn(HELLO, TOOLS, tool_choice="required")
     assert list(map(turn.tokenizer.token_bytes, allowed(turn.grammar.matcher()))) == [b"<tool_call>"]
+
+
+def test_a_generated_schema_with_rules_that_rule_nothing_out(dialects):
+    safe = {"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1, "nullable": False}
+    counts = {"type": "array", "items": safe, "uniqueItems": False}
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": counts}
+    turn = dialects["mistral_args"].turn(HELLO, [{"name": "get", "parameters": record}])
+    assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": [1, 1]}') == ("", "", [("get", '{"b": [1, 1]}')])
+    assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": [null]}') is None
 
 
 @pytest.mark.parametrize("rule", [{"uniqueItems": True}, {"type": "string", "format": "colour"}])

@@ -18,7 +18,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
 MAX_TOP_LOGPROBS = 100
 CONSTRAINTS = ("json_schema", "regex", "choice")
-TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
+CHAT_OPTIONS = ("tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs")
 
 
 class Keywords(TypedDict, total=False):
@@ -43,6 +43,8 @@ class Keywords(TypedDict, total=False):
     choice: Sequence[str] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,11 @@ def check_options(keywords: Mapping[str, Any], defaults: Mapping[str, float], vo
 
 def picked(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if name in names and value is not None}
+
+
+def int_if_whole(value: object) -> object:
+    """JSON does not tell 16 from 16.0. Beyond 53 bits, a float may not be the number that was written."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _top_logprobs(name: str, value: object, high: int) -> int | None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from corewise import _checks as check
 from corewise._api.assembly import Model
-from corewise._api.options import CONSTRAINTS, TOOL_OPTIONS, picked
+from corewise._api.options import CHAT_OPTIONS, CONSTRAINTS, picked
 from corewise._errors import ContextError, CorewiseError
 from corewise._text import ChatTemplate, Dialect, Grammar, Turn
 
@@ -55,7 +55,7 @@ class Encoder:
 
     def prompts(self, given: Any, keywords: Mapping[str, Any], context: int) -> list[Encoded]:
         """One prompt or a batch, with the grammar that `keywords` ask for."""
-        for name in picked(keywords, ("tools", *TOOL_OPTIONS)):
+        for name in picked(keywords, ("tools", *CHAT_OPTIONS)):
             raise CorewiseError(
                 f"{name} goes with the chat template, so it needs messages, not a raw prompt."
             )
@@ -93,8 +93,8 @@ class Encoder:
                 f"The chat has {len(messages):,} messages, and the context holds {context:,} tokens. "
                 "Shorten it."
             )
-        constraint, choice = picked(keywords or {}, CONSTRAINTS), picked(keywords or {}, TOOL_OPTIONS)
-        turn = self._dialect.turn(messages, tools, constraint=constraint, limit=context, **choice)
+        constraint, options = picked(keywords or {}, CONSTRAINTS), picked(keywords or {}, CHAT_OPTIONS)
+        turn = self._dialect.turn(messages, tools, constraint=constraint, limit=context, **options)
         return Encoded(self._checked(turn.prompt, context, room=1), turn.grammar, turn)
 
     def _checked(self, tokens: Any, context: int, room: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from corewise import _checks as check
 from corewise._api import LLM, Output
-from corewise._api.options import CONSTRAINTS, Keywords
+from corewise._api.options import CONSTRAINTS, Keywords, int_if_whole
 from corewise._api.prompts import is_batch, is_chat
 from corewise._cli.answer import as_record
 from corewise._cli.json_lines import Line
@@ -49,15 +49,10 @@ def _fields(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise check.refusal("A line", value, 'an object like {"prompt": "Hello"}, or a string')
     return {
-        key: int(member) if key != "id" and _is_whole_float(member) else member
+        key: member if key == "id" else int_if_whole(member)
         for key, member in value.items()
         if member is not None
     }
-
-
-def _is_whole_float(value: object) -> bool:
-    """Beyond 53 bits, a float may not be the number that was written."""
-    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
 def _checked_id(value: object) -> object:

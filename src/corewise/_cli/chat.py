@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from corewise._api import LLM
+from corewise._api.options import CHAT_OPTIONS, picked
 from corewise._cli import terminal
 from corewise._cli.answer import stream_answer
 from corewise._cli.conversation import Conversation, Turn
@@ -47,7 +48,7 @@ def run_chat(flags: ModelFlags, keywords: Mapping[str, Any], system: str | None)
 
 class Chat:
     def __init__(self, llm: LLM, keywords: Mapping[str, Any], system: str | None) -> None:
-        self._llm, self._keywords = llm, keywords
+        self._llm, self._keywords, self._options = llm, keywords, picked(keywords, CHAT_OPTIONS)
         self.conversation = Conversation(system, llm.max_context, keywords.get("max_tokens"))
 
     def take(self, text: str) -> None:
@@ -95,11 +96,11 @@ class Chat:
         conversation.record(Turn(question, "".join(shown)), dropped)
 
     def _check_fits(self, messages: object) -> None:
-        self._llm._encoder.chat(messages, None, self._llm.max_context)
+        self._llm._encoder.chat(messages, None, self._llm.max_context, self._options)
 
     def _count_tokens(self, messages: object) -> int:
         """With no limit, which is safe because the history and the question have each been held to one."""
-        return len(self._llm._encoder.chat(messages, None, sys.maxsize).tokens)
+        return len(self._llm._encoder.chat(messages, None, sys.maxsize, self._options).tokens)
 
 
 def _enable_line_editing() -> None:

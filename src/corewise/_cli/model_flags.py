@@ -20,7 +20,9 @@ _model, _engine = partial(option, "Model"), partial(option, "Engine")
 class ModelFlags:
     """A flag that was not given is None, so that the defaults live in `LLM` alone."""
 
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a GGUF file.", show_default=False)
+    ]
     weights: Annotated[str | None, _model("FORMAT", "auto (the default), int4, int8, bf16 or fp32.")] = None
     kv: Annotated[str | None, _model("FORMAT", "int8 (the default), fp16, bf16 or fp32.")] = None
     max_context: Annotated[int | None, _model("N", "The most tokens of a prompt with its answer.")] = None

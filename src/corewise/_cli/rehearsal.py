@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corewise._api.assembly import Model
-from corewise._api.options import CONSTRAINTS, TOOL_OPTIONS, Keywords, check_options, picked
+from corewise._api.options import CHAT_OPTIONS, CONSTRAINTS, Keywords, check_options, picked
 from corewise._api.prompts import Encoder, Messages
 from corewise._cli.model_flags import ModelFlags
 from corewise._cli.prompts import message
@@ -15,19 +15,19 @@ def rehearse(flags: ModelFlags, keywords: Mapping[str, Any], prompt: str | Messa
     """Raises what the loaded model would raise.
 
     `LLM` reads the tokenizer again, which can take a tenth of a second. So it is read here only for a request
-    that is in doubt, or to compile a constraint or tools.
+    that is in doubt, or to check a constraint, tools or the template's variables.
     """
     model = Model.open(flags.model, flags.revision)
     checkpoint, tools = model.checkpoint, keywords.get("tools")
     check_options(picked(keywords, Keywords.__annotations__), {}, model.graph.vocab_size)
     template = ChatTemplate.load(checkpoint.text, flags.template)
     context = flags.max_context or checkpoint.config.max_positions
-    about_tools = picked(keywords, ("tools", *TOOL_OPTIONS))
+    about_chat = picked(keywords, ("tools", *CHAT_OPTIONS))
 
     if isinstance(prompt, str):
-        if about_tools or not _surely_fits(prompt, context):
+        if about_chat or not _surely_fits(prompt, context):
             Encoder(model, flags.template).prompts(prompt, keywords, context)
-    elif about_tools:
+    elif about_chat:
         Encoder(model, flags.template).chat(prompt or [message("user", "Hi")], tools, context, keywords)
     elif prompt and not (template and _surely_fits(template.render(prompt), context)):
         Encoder(model, flags.template).chat(prompt, None, context)

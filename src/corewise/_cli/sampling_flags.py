@@ -12,7 +12,8 @@ from corewise._files import read_text
 
 MAX_SCHEMA_BYTES = 1_000_000
 
-_draw, _output, _tools = partial(option, "Sampling"), partial(option, "Output"), partial(option, "Tools")
+_draw, _output = partial(option, "Sampling"), partial(option, "Output")
+_tools = partial(option, "Tools and reasoning")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class SamplingFlags:
         bool | None,
         _tools(None, "Allow several calls; on by default.", "--parallel-tool-calls/--no-parallel-tool-calls"),
     ] = None
+    reasoning_effort: Annotated[str | None, _tools("LEVEL", "none, low, medium or high.")] = None
+    chat_template_kwargs: Annotated[str | None, _tools("FILE|JSON", "Variables for the template.")] = None
 
     def keywords(self) -> dict[str, Any]:
         """Those that were given, checked as far as they can be without a model."""
@@ -57,7 +60,9 @@ class SamplingFlags:
         if self.json_schema is not None and not self.json_schema.lstrip().startswith("{"):
             given["json_schema"] = read_text(self.json_schema, MAX_SCHEMA_BYTES)
         if self.tools is not None:
-            given["tools"] = _tool_list(self.tools)
+            given["tools"] = _json("--tools", self.tools, "a list of functions")
+        if (variables := self.chat_template_kwargs) is not None:
+            given["chat_template_kwargs"] = _json("--chat-template-kwargs", variables, "an object")
         if self.tool_choice not in (None, "auto", "none", "required"):
             given["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
         if self.n is not None:
@@ -66,15 +71,13 @@ class SamplingFlags:
         return given
 
 
-def _tool_list(given: str) -> Any:
+def _json(flag: str, given: str, wanted: str) -> Any:
     try:
         return json.loads(
             given if given.lstrip().startswith(("[", "{")) else read_text(given, MAX_SCHEMA_BYTES)
         )
     except (ValueError, RecursionError) as error:
-        raise CorewiseError(
-            f"--tools is not JSON: {error}. Give a list of functions, or a file of one."
-        ) from None
+        raise CorewiseError(f"{flag} is not JSON: {error}. Give {wanted}, or a file of one.") from None
 
 
 def _biases(text: str) -> list[tuple[str, Any]]:

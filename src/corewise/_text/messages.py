@@ -28,7 +28,7 @@ def clean_tools(tools: object) -> list[dict[str, Any]] | None:
         return None
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
         raise CorewiseError('tools must be a list of objects like {"type": "function", "function": {...}}.')
-    return _plain(tools, "tools") or None
+    return as_json_values(tools, "tools") or None
 
 
 def _clean_message(message: object, where: str) -> dict[str, Any]:
@@ -36,16 +36,27 @@ def _clean_message(message: object, where: str) -> dict[str, Any]:
         raise CorewiseError(f"{where} must be an object like {_EXAMPLE}, not {type(message).__name__}.")
     fields = {key: value for key, value in message.items() if value is not None}
     content = fields.pop("content", None)
-    cleaned: dict[str, Any] = _plain(fields, where)
+    cleaned = _with_tool_fields(as_json_values(fields, where))
+    if "audio" in cleaned:
+        raise CorewiseError(f"{where} has audio, and only text is supported. Give its transcript as content.")
     if (role := cleaned.get("role")) not in ROLES:
         raise CorewiseError(f"{where} has the role {role!r:.40}. Use one of: {', '.join(ROLES)}.")
     if (calls := cleaned.pop("tool_calls", [])) != []:
         if role != "assistant":
             raise CorewiseError(f"{where} has tool_calls, which only the assistant can make.")
         cleaned["tool_calls"] = _decode_calls(calls, f"{where}.tool_calls")
-    if content is None and role == "assistant":  # it only made calls, or only reasoned
-        content = ""
+    if content is None and role == "assistant":  # it only made calls, reasoned or refused
+        content = cleaned.pop("refusal", "")
     return cleaned | {"content": _text(content, f"{where}.content")}
+
+
+def _with_tool_fields(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates know nothing of the functions that OpenAI had before tools, and would skip them."""
+    if message.get("role") == "function":
+        message["role"] = "tool"
+    if (call := message.pop("function_call", None)) and not message.get("tool_calls"):
+        message["tool_calls"] = [{"type": "function", "function": call}]
+    return message
 
 
 def _text(content: object, where: str) -> str:
@@ -57,7 +68,7 @@ def _text(content: object, where: str) -> str:
     texts = []
     for index, part in enumerate(content):
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
                 raise CorewiseError(
@@ -84,7 +95,7 @@ def _decode_calls(calls: object, where: str) -> list[dict[str, Any]]:
     return calls
 
 
-def _plain(value: object, where: str) -> Any:
+def as_json_values(value: object, where: str) -> Any:
     try:
         return json.loads(json.dumps(value, default=_as_dict))
     except (TypeError, ValueError, RecursionError) as error:

@@ -43,6 +43,7 @@ class SandboxedTemplate:
         environment = _Environment()
         try:
             tree = environment.parse(source)
+            self.variables = _variables(tree) - environment.globals.keys()
             self.words = _words(tree)
             _Meter().visit(tree).set_environment(environment)
             self._template = environment.from_string(tree)
@@ -65,12 +66,15 @@ class SandboxedTemplate:
             _budget.reset(previous)
 
 
+def _variables(tree: nodes.Template) -> set[str]:
+    return {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+
+
 def _words(tree: nodes.Template) -> frozenset[str]:
     """The variables, attributes and strings that a template mentions."""
-    variables = (node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
     attributes = (node.attr for node in tree.find_all(nodes.Getattr))
     strings = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
-    return frozenset([*variables, *attributes, *strings])
+    return frozenset([*_variables(tree), *attributes, *strings])
 
 
 class _Meter(NodeTransformer):

@@ -23,6 +23,8 @@ _NOTES = {
     *("readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
 }
 _DROPPED_NOTES = {"deprecated", "discriminator", "example"}  # pydantic and OpenAPI write these
+_EMPTY_RULES = [("propertyNames", {"type": "string"}), ("uniqueItems", False), ("nullable", False)]
+"""Generators write these, and they rule nothing out."""
 
 
 def schema_text(schema: object) -> str:
@@ -80,8 +82,8 @@ def _check(schema: object, where: str, depth: int) -> None:
         elif keyword in _NAMED_SCHEMAS:
             for name, member in value.items() if isinstance(value, dict) else ():
                 _check(member, f"{where}/{keyword}/{name}", depth - 1)
-        elif keyword in _DROPPED_NOTES or keyword.startswith("x-"):  # x-guidance could loosen the rules
-            del schema[keyword]
+        elif keyword in _DROPPED_NOTES or keyword.startswith("x-") or (keyword, value) in _EMPTY_RULES:
+            del schema[keyword]  # x-guidance could loosen the rules
         elif keyword not in _RULES and keyword not in _NOTES:
             raise CorewiseError(
                 f"json_schema uses {keyword!r:.60} at {where:.200}, which cannot be enforced. Remove it."

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -86,10 +87,25 @@ class ChatTemplate:
         template._compile("default")  # a slip in the user's own file should not wait for the model to load
         return template
 
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names that the template reads and a caller may set."""
+        read = (
+            self._compile(variant).variables for variant in self._sources.keys() & {"default", "tool_use"}
+        )
+        return frozenset().union(*read) - {"messages", "tools", "add_generation_prompt", *self._tokens}
+
     def render(
-        self, messages: Sequence[Mapping[str, Any]], *, tools: Sequence[Mapping[str, Any]] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt. Tools and kinds of message that the template would leave out are errors."""
+        """The prompt. Tools and kinds of message that the template would leave out are errors.
+
+        `variables` are from `template_variables`.
+        """
         chat, tools = clean_messages(messages), clean_tools(tools)
         template = self._compile("tool_use" if tools and "tool_use" in self._sources else "default")
         if tools and "tools" not in template.words:
@@ -103,14 +119,15 @@ class ChatTemplate:
         if "developer" not in template.words:  # OpenAI's newer name for the system role
             chat = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat]
 
-        variables = {**self._tokens, "tools": tools, "documents": None, "add_generation_prompt": True}
-        prompt = template.render(variables | {"messages": chat})
+        given = {"documents": None, **(variables or {}), **self._tokens}
+        given |= {"tools": tools, "add_generation_prompt": True}
+        prompt = template.render(given | {"messages": chat})
         # Some templates skip the roles that they do not know. Others only reword a message, so one that
         # seems to be missing is changed, to see whether the prompt changes with it.
         for role, index in {message["role"]: index for index, message in enumerate(chat)}.items():
             if role != "assistant" and chat[index]["content"].strip() not in prompt:
                 changed = [*chat[:index], chat[index] | {"content": "\ufffc"}, *chat[index + 1 :]]
-                if template.render(variables | {"messages": changed}) == prompt:
+                if template.render(given | {"messages": changed}) == prompt:
                     raise CorewiseError(
                         f"{self.name} would leave out messages[{index}], whose role is {role}. "
                         "Move its text into another message or use another template."
@@ -123,10 +140,12 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> list[int]:
         """The prompt's ids, with one BOS if the template writes it, the tokenizer adds it, or both."""
-        ids = tokenizer.encode(self.render(messages, tools=tools), add_special_tokens=False, limit=limit)
+        prompt = self.render(messages, tools=tools, variables=variables)
+        ids = tokenizer.encode(prompt, add_special_tokens=False, limit=limit)
         return ids if ids[:1] == tokenizer.prefix_ids[:1] else tokenizer.prefix_ids + ids
 
     def _compile(self, variant: str) -> "SandboxedTemplate":

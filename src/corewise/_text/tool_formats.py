@@ -97,6 +97,13 @@ class ThinkTags(NamedTuple):
 
 THINK_TAGS = (ThinkTags("<think>", "</think>"), ThinkTags("[THINK]", "[/THINK]"))
 
+# gpt-oss replies in messages, each after a header that names its channel. The prompt ends with the first
+# HARMONY_START. Reasoning is a message in the channel `analysis`, and the answer one in `final`.
+HARMONY = ThinkTags("<|channel|>analysis<|message|>", "<|end|>")
+HARMONY_START, HARMONY_FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
+HARMONY_BODY = "<|message|>"
+_HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Outline:
@@ -116,4 +123,5 @@ class Outline:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (*(self.think or ()), *(self.format.markers if self.names else ()))
+        think = _HARMONY_MARKERS if self.think == HARMONY else self.think or ()
+        return (*think, *(self.format.markers if self.names else ()))

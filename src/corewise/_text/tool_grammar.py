@@ -8,7 +8,15 @@ import json
 import re
 
 from corewise._text.grammar import JSON_WHITESPACE
-from corewise._text.tool_formats import SPACES, CallFormat, Outline, bare_heads
+from corewise._text.tool_formats import (
+    HARMONY,
+    HARMONY_FINAL,
+    HARMONY_START,
+    SPACES,
+    CallFormat,
+    Outline,
+    bare_heads,
+)
 
 _ANY = "(?s:.*)"
 
@@ -28,8 +36,11 @@ def reply_rules(outline: Outline, *, exact_gap: bool = False) -> str:
         rules["think_open[lazy]"] = _regex(SPACES * free + re.escape(outline.think.open))
         rules["think_rest[lazy]"] = _regex(_ANY + re.escape(outline.think.close))
         gap = "" if free else _regex(r"\n\n" if exact_gap else r"\n{0,2}")
+        header = ""
+        if outline.think == HARMONY:
+            gap, header = _literal(HARMONY_START), _literal(HARMONY_FINAL)
         think = f"think_rest {gap}" if outline.thinking else f"(think_open think_rest {gap})?"
-        rules["start"] = f"{think} body"
+        rules["start"] = f"{think} {header} body"
     return "".join(f"{name}: {rule}\n" for name, rule in rules.items())
 
 

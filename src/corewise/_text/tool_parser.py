@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, TypeAlias, TypeVar
 
-from corewise._text.tool_formats import SPACES, WHITESPACE, Outline, bare_heads
+from corewise._text.tool_formats import HARMONY, HARMONY_BODY, SPACES, WHITESPACE, Outline, bare_heads
 
 _MAX_SYNTAX_CHARACTERS = 1000  # more than any format puts between two calls' arguments
 
@@ -75,7 +75,8 @@ class ReplyParser:
         self._bare = ["".join(head) for name in outline.names for head in bare_heads(name)]
         self._trigger = self._format.trigger if outline.names else ""
         self._open, self._close = outline.think or ("", "")
-        self._state: Callable[[str], None] = self._reasoning if outline.thinking else self._start
+        first = self._header if outline.think == HARMONY else self._start
+        self._state: Callable[[str], None] = self._reasoning if outline.thinking else first
         self._out: list[Delta] = []
         self._spaces: list[str] = []
         self._held = ""
@@ -126,7 +127,17 @@ class ReplyParser:
     def _reasoning(self, character: str) -> None:
         if self._scan(character, "reasoning", self._close):
             self._open = ""
-            self._enter(self._gap)
+            self._enter(self._header if self._outline.think == HARMONY else self._gap)
+
+    def _header(self, character: str) -> None:
+        """Before each of gpt-oss's messages. It may say more than the channel, such as a content type."""
+        self._held += character
+        if self._held.endswith(HARMONY.open):
+            self._enter(self._reasoning)
+        elif self._held.endswith(HARMONY_BODY):
+            self._state, self._held, self._trims = self._start, "", False
+        elif not "<|".startswith(self._held[:2]) or len(self._held) > _MAX_SYNTAX_CHARACTERS:
+            self._read_again(self._start)
 
     def _gap(self, character: str) -> None:
         """The blank line between the reasoning and the answer."""

@@ -27,10 +27,11 @@ from corewise._text.stream import TextStream
 from corewise._text.template import ChatTemplate
 from corewise._text.tokenizer import Tokenizer
 from corewise._text.tool_choice import Tool, ToolChoice, check_tools
-from corewise._text.tool_formats import HERMES, THINK_TAGS, Outline, ThinkTags
+from corewise._text.tool_formats import HARMONY, HARMONY_FINAL, HERMES, THINK_TAGS, Outline, ThinkTags
 from corewise._text.tool_grammar import reply_rules
 from corewise._text.tool_parser import ReplyParser
 from corewise._text.tool_prompt import ToolPrompter
+from corewise._text.variables import template_variables
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Dialect:
         *,
         tool_choice: object = None,
         parallel_tool_calls: object = None,
+        reasoning_effort: object = None,
+        chat_template_kwargs: object = None,
         constraint: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> Turn:
@@ -79,7 +82,12 @@ class Dialect:
         """
         choice = check_tools(tools, tool_choice, parallel_tool_calls)
         chat, shown = self._prompter.arrange(clean_messages(messages), choice.shown)
-        prompt = self._template.encode(self._tokenizer, chat, tools=shown, limit=limit)
+        variables = None
+        if reasoning_effort is not None or chat_template_kwargs is not None:
+            variables = template_variables(
+                self._template, self._think_tags, reasoning_effort, chat_template_kwargs
+            )
+        prompt = self._template.encode(self._tokenizer, chat, tools=shown, variables=variables, limit=limit)
         outline = self._outline(prompt, choice, constrained=bool(constraint))
         tokenizer = self._showing(outline.markers)
         grammar = self._grammar(outline, choice.allowed, constraint or {}, tokenizer)
@@ -122,6 +130,8 @@ class Dialect:
                 return tags
             answer = {"role": "assistant", "content": f"{tags.open}Hmm.{tags.close}Hello."}
             prompt = self._prompter.probe([user, answer, user])
+            if HARMONY_FINAL in prompt:
+                return HARMONY
             if "Hello." in prompt and "Hmm." not in prompt:
                 return tags
         return None
