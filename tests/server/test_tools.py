@@ -80,6 +80,23 @@ def test_streamed_calls_add_up_to_the_plain_ones(client, llm, is_cut):
         assert {len(call.id) for call in choice.message.tool_calls} == {9}
 
 
+def test_the_older_functions(served, client, llm):
+    request = {"model": MODEL, "messages": CHAT, "functions": FUNCTIONS, "function_call": {"name": "paint"}}
+    with saying(llm, '<tool_call>\n{"name": "paint", "arguments": {"colour": "red"}}\n</tool_call>'):
+        plain = client.chat.completions.create(**request)
+        with client.chat.completions.stream(**request) as stream:
+            streamed = stream.get_final_completion()
+    for choice in (plain.choices[0], streamed.choices[0]):
+        call = choice.message.function_call
+        assert ((call.name, call.arguments), choice.finish_reason) == (CALLS[0], "function_call")
+        assert not choice.message.tool_calls
+
+    older = [plain.choices[0].message.to_dict(), {"role": "function", "name": "paint", "content": "Done"}]
+    newer = [{"role": "assistant", "tool_calls": [call.to_dict()]}, {"role": "tool", "content": "Done"}]
+    first, second = (served.post("/tokenize", messages=CHAT + each).json() for each in (older, newer))
+    assert first["tokens"] == second["tokens"]
+
+
 class Switch(pydantic.BaseModel):
     on: bool
 
@@ -192,7 +209,9 @@ def test_the_clients_helpers_parse_a_response(client, llm):
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
-        ({"reasoning": {"effort": "low"}}, "reasoning is not supported"),
+        ({"reasoning": {"effort": "none"}}, "cannot turn reasoning off"),
+        ({"reasoning": {"effort": "low"}, "reasoning_effort": "high"}, "differ"),
+        ({"reasoning": {"summary": "concise"}}, "reasoning.summary"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tools": [{"type": "function", "name": "f", "weight": float("nan")}]}, "NaN"),
         ({"input": []}, "input must be"),

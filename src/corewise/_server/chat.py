@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, SkipValidation
 
 from corewise._api import Piece, ToolCall
+from corewise._api.options import CHAT_OPTIONS
 from corewise._server.choices import ChoicesRequest, ChoicesWriter
 from corewise._server.encoding import dumps
 from corewise._server.errors import Failure
@@ -23,27 +24,40 @@ class Message(Fields):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[TextPart] | None = None
 
 
-class ToolFields(Fields):
+class TurnFields(Fields):
+    """What shapes the prompt of a chat or a response, apart from its messages."""
+
     tools: SkipValidation[list[Object] | None] = None
     tool_choice: SkipValidation[Literal["none", "auto", "required"] | Object | None] = None
     parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: SkipValidation[Object | None] = None
 
-    def tool_keywords(self) -> dict[str, Any]:
-        return {"tool_choice": self.tool_choice, "parallel_tool_calls": self.parallel_tool_calls}
+    def turn_keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in CHAT_OPTIONS}
 
 
-class ChatRequest(ChoicesRequest, ToolFields):
+class NamedFunction(Fields):
+    name: str
+
+
+class ChatRequest(ChoicesRequest, TurnFields):
     messages: SkipValidation[list[Message]]
     max_completion_tokens: Annotated[Whole, Field(ge=0)] | None = None
     max_tokens: Whole | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
+    verbosity: Literal["medium"] = "medium"
     prediction: Object | None = None  # a hint for speed
+
+    # What OpenAI had before tools: one call a turn, under other names.
+    functions: SkipValidation[list[Object] | None] = None
+    function_call: SkipValidation[Literal["none", "auto"] | NamedFunction | None] = None
 
     def keywords(self) -> dict[str, Any]:
         limits = {self.max_completion_tokens, self.max_tokens} - {None}
@@ -53,7 +67,17 @@ class ChatRequest(ChoicesRequest, ToolFields):
             raise Failure("top_logprobs needs logprobs to be true.", param="top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
         own = {"max_tokens": next(iter(limits), None), "logprobs": logprobs}
-        return super().keywords() | self.tool_keywords() | own
+        return super().keywords() | self.turn_keywords() | self._function_keywords() | own
+
+    def _function_keywords(self) -> dict[str, Any]:
+        choice: object = self.function_call
+        if not self.functions and choice in (None, "none", "auto"):
+            return {}
+        if self.tools or self.tool_choice:
+            raise Failure("Give tools and tool_choice, or their older forms, not both.", param="functions")
+        if isinstance(choice, dict):
+            choice = {"type": "function", "function": choice}
+        return {"tool_choice": choice, "parallel_tool_calls": False}
 
 
 class ChatWriter(ChoicesWriter):
@@ -62,34 +86,42 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, service: Service, request: ChatRequest) -> None:
         super().__init__(service, request)
         self._request, self._keywords = request, request.keywords()
+        self._tools = request.functions or request.tools
         self._named_calls: set[str] = set()
+        self._has_begun = False
 
     def order(self) -> Order:
         request, keywords = self._request, self._keywords
-        return Order(
-            [self.service.encode_chat(request.messages, request.tools, keywords)], keywords, request.n
-        )
+        return Order([self.service.encode_chat(request.messages, self._tools, keywords)], keywords, request.n)
 
     def choice(self, place: int, output: Piece) -> Object:
         content = output.text or (None if output.tool_calls else "")
         message: Object = {"role": "assistant", "content": content, "refusal": None}
         if output.reasoning:
             message["reasoning_content"] = output.reasoning
-        if output.tool_calls:
-            message["tool_calls"] = [_call(call) for call in output.tool_calls]
+        message |= self._calls([_call(call) for call in output.tool_calls])
         return {"index": place, "message": message} | self._ending(output)
 
-    def opening(self) -> str:
-        delta = dumps({"role": "assistant", "content": None if self._request.tools else ""})
-        return "".join(self._plain_chunk(place, delta) for place in range(self.samples))
-
     def events(self, place: int, piece: Piece) -> str:
+        if not self._has_begun:
+            self._has_begun = True
+            return self._roles() + self.events(place, piece)
         if not (piece.finish_reason or piece.logprobs or piece.reasoning or piece.tool_calls):
             return piece.text and self._plain_chunk(place, f'{{"content":{dumps(piece.text)}}}')
-        calls = [self._call_delta(call) for call in piece.tool_calls]
-        parts = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
-        delta = {name: part for name, part in parts.items() if part}
+        parts = {"reasoning_content": piece.reasoning, "content": piece.text}
+        delta: Object = {name: part for name, part in parts.items() if part}
+        delta |= self._calls([self._call_delta(call) for call in piece.tool_calls])
         return self.chunk(dumps({"index": place, "delta": delta} | self._ending(piece)))
+
+    def _roles(self) -> str:
+        """These wait for the first token, since benchmarks take the first chunk's time for that token's."""
+        delta = dumps({"role": "assistant", "content": None if self._tools else ""})
+        return "".join(self._plain_chunk(place, delta) for place in range(self.samples))
+
+    def _calls(self, calls: list[Object]) -> Object:
+        if not calls:
+            return {}
+        return {"function_call": calls[0]["function"]} if self._request.functions else {"tool_calls": calls}
 
     def _plain_chunk(self, place: int, delta: str) -> str:
         return self.chunk(f'{{"index":{place},"delta":{delta},"logprobs":null,"finish_reason":null}}')
@@ -105,7 +137,11 @@ class ChatWriter(ChoicesWriter):
         logprobs = None
         if piece.logprobs is not None:
             logprobs = {"content": chat_logprobs(self.service.tokenizer, piece.logprobs), "refusal": None}
-        return {"logprobs": logprobs, "finish_reason": piece.finish_reason}
+        is_function = piece.finish_reason == "tool_calls" and self._request.functions
+        return {
+            "logprobs": logprobs,
+            "finish_reason": "function_call" if is_function else piece.finish_reason,
+        }
 
 
 def _call(call: ToolCall) -> Object:

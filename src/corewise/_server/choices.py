@@ -3,12 +3,13 @@
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from corewise._api import Piece
 from corewise._server.encoding import DONE, dumps, event
+from corewise._server.errors import Failure
 from corewise._server.fields import MAX_SAMPLES, Generation, ResponseFormat, Whole
 from corewise._server.journal import Usage
 from corewise._server.reply import Writer
@@ -18,8 +19,12 @@ from corewise._server.service import Service
 class ChoicesRequest(Generation):
     n: Annotated[Whole, Field(ge=1, le=MAX_SAMPLES)] = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
+    best_of: Whole | None = None
+    use_beam_search: Literal[False] = False
 
     def keywords(self) -> dict[str, Any]:
+        if self.best_of not in (None, 1, self.n):
+            raise Failure("best_of is not supported. Ask for n samples with logprobs.", param="best_of")
         return super().keywords() | {"json_schema": self.response_format.output_schema()}
 
 

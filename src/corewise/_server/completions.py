@@ -20,12 +20,9 @@ class CompletionRequest(ChoicesRequest):
     max_tokens: Whole = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
-    best_of: Whole | None = None
     suffix: Literal[""] = ""
 
     def keywords(self) -> dict[str, Any]:
-        if self.best_of not in (None, 1, self.n):
-            raise Failure("best_of is not supported. Ask for n samples with logprobs.", param="best_of")
         scores = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
         return super().keywords() | {"max_tokens": self.max_tokens, **scores}
 

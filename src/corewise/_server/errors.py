@@ -41,8 +41,9 @@ def as_failure(error: Exception) -> Failure:
             return Failure("The engine has stopped. Restart the server.", status=503, code="engine_stopped")
         case WeightsError():
             return Failure(str(error), status=500, code="model_error")
-        case ContextError():
-            return Failure(str(error), code="context_length_exceeded")
+        case ContextError():  # LiteLLM knows this fault by the words of the first sentence, not by its code
+            message = f"The input is longer than the model's context length. {error}"
+            return Failure(message, code="context_length_exceeded")
         case CorewiseError():
             return Failure(str(error))
         case RequestValidationError():

@@ -7,20 +7,15 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
 
+from corewise._api.options import int_if_whole
 from corewise._server.errors import Failure
 
 MAX_SAMPLES = 128
 """Of one request: `n` for each of its prompts."""
 MAX_TOP_LOGPROBS = 20
 
-
-def _whole(value: object) -> object:
-    """JSON does not tell 16 from 16.0. Beyond 53 bits, a float may not be the number that was written."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-Whole: TypeAlias = Annotated[int, BeforeValidator(_whole)]
-TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(_whole)]
+Whole: TypeAlias = Annotated[int, BeforeValidator(int_if_whole)]
+TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(int_if_whole)]
 Object: TypeAlias = dict[str, Any]
 
 
@@ -58,6 +53,8 @@ class Sampling(Fields):
 
     def keywords(self) -> dict[str, Any]:
         keywords = {name: getattr(self, name) for name in Sampling.model_fields}
+        if self.stop == "":  # a form's empty box
+            keywords["stop"] = None
         if self.top_k == -1:  # how other servers spell "no limit"
             keywords["top_k"] = 0
         if self.top_p == 0:  # OpenAI keeps the likeliest token

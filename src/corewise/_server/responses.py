@@ -7,7 +7,7 @@ from pydantic import Field, SkipValidation
 
 from corewise import _checks as check
 from corewise._api import Piece
-from corewise._server.chat import ToolFields
+from corewise._server.chat import TurnFields
 from corewise._server.encoding import dumps
 from corewise._server.errors import Failure
 from corewise._server.fields import Fields, FormatType, Generation, JsonSchema, Object, Whole, output_schema
@@ -23,13 +23,23 @@ class TextFormat(JsonSchema):
 
 class Text(Fields):
     format: TextFormat = TextFormat(type="text")
+    verbosity: Literal["medium"] = "medium"
 
 
-class ResponseRequest(Generation, ToolFields):
+class Reasoning(Fields):
+    """The reasoning comes whole, so where the choice of a summary is ours there is none."""
+
+    effort: str | None = None
+    summary: Literal["auto"] | None = None
+
+
+class ResponseRequest(Generation, TurnFields):
     input: SkipValidation[str | list[Object]]
     instructions: str | None = None
     max_output_tokens: Annotated[Whole, Field(ge=0)] | None = None
     text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    max_tool_calls: Whole | None = None  # it counts only built-in tools
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
@@ -38,8 +48,12 @@ class ResponseRequest(Generation, ToolFields):
 
     def keywords(self) -> dict[str, Any]:
         schema = output_schema(self.text.format.type, self.text.format.schema_, "text.format.schema")
-        limits = {"max_tokens": self.max_output_tokens, "json_schema": schema}
-        return super().keywords() | self.tool_keywords() | limits
+        own: Object = {"max_tokens": self.max_output_tokens, "json_schema": schema}
+        if (effort := self.reasoning.effort) is not None:
+            if self.reasoning_effort not in (None, effort):
+                raise Failure("reasoning.effort and reasoning_effort differ. Give one.", param="reasoning")
+            own["reasoning_effort"] = effort
+        return super().keywords() | self.turn_keywords() | own
 
 
 class ResponseWriter(Writer):
@@ -69,9 +83,8 @@ class ResponseWriter(Writer):
             dumps(self._constant)
         except ValueError:
             raise Failure("The request holds NaN or an infinity, which JSON does not have.") from None
-        system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-        prompt = self.service.encode_chat(system + _messages(request.input), request.tools, self._keywords)
-        return Order([prompt], self._keywords)
+        messages = _instructed(_messages(request.input), request.instructions)
+        return Order([self.service.encode_chat(messages, request.tools, self._keywords)], self._keywords)
 
     def whole(self, outputs: list[Piece]) -> Object:
         self._items.add(outputs[0])
@@ -114,6 +127,16 @@ class ResponseWriter(Writer):
     def _response(self, status: str, **fields: Any) -> Object:
         unset = dict.fromkeys(("error", "incomplete_details", "usage"))
         return self._constant | unset | {"status": status, "output": self._items.finished, **fields}
+
+
+def _instructed(messages: list[Object], instructions: str | None) -> list[Object]:
+    """Many templates have a place for only one system message."""
+    if not instructions:
+        return messages
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": instructions}, *messages]
 
 
 def _messages(given: object) -> list[Object]:
@@ -166,6 +189,8 @@ def _text(content: object, where: str) -> str:
     for index, part in enumerate(content):
         match part:
             case {"type": "input_text" | "output_text" | "reasoning_text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
                 raise check.refusal(f"{where}[{index}]", part, 'a text part like {"type": "input_text", ...}')

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import Field, SkipValidation
 
 from corewise import _checks as check
-from corewise._server.chat import Message
+from corewise._server.chat import Message, TurnFields
 from corewise._server.errors import Failure
-from corewise._server.fields import Fields, Object
+from corewise._server.fields import Fields
 from corewise._server.service import Service
 from corewise._text import Tokenizer
 
@@ -16,12 +16,11 @@ MAX_TOKENS = 1_000_000
 MAX_CHARACTERS = 1_000_000
 
 
-class TokenizeRequest(Fields):
+class TokenizeRequest(TurnFields):
     model: str | None = None
     prompt: Annotated[str, Field(max_length=MAX_CHARACTERS)] | None = None
     add_special_tokens: bool | None = None
     messages: SkipValidation[list[Message] | None] = None
-    tools: SkipValidation[list[Object] | None] = None
 
 
 class DetokenizeRequest(Fields):
@@ -38,9 +37,11 @@ def tokenize(service: Service, request: TokenizeRequest) -> dict[str, Any]:
     if request.prompt is None:
         if request.add_special_tokens is not None:
             raise Failure("The template decides the special tokens of messages.", param="add_special_tokens")
-        tokens = service.encoder.chat(request.messages, request.tools, MAX_TOKENS).tokens
-    elif request.tools:
-        raise Failure("Tools go into the chat template, so they need messages.", param="tools")
+        tokens = service.encoder.chat(
+            request.messages, request.tools, MAX_TOKENS, request.turn_keywords()
+        ).tokens
+    elif name := next((name for name in TurnFields.model_fields if getattr(request, name)), None):
+        raise Failure(f"{name} goes with the chat template, so it needs messages.", param=name)
     else:
         tokens = service.tokenizer.encode(
             request.prompt, add_special_tokens=request.add_special_tokens is not False
