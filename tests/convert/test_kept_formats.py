@@ -1,13 +1,18 @@
 """GGUF, GPTQ and AWQ models through `LLM`, against float twins that hold exactly their values."""
 
+from operator import methodcaller
+
 import gguf
 import numpy as np
 import pytest
+from checkpoints.test_gguf_architectures import write_case
 
 from corewise import LLM, CorewiseError
-from support.gguf_files import write_gguf
+from support.gguf_files import _text_metadata, random_blocks, write_gguf
+from support.layouts import HIDDEN
 from support.models import random_tokens
 from support.quantized_models import write_quantized
+from support.tokenizer import VOCAB_SIZE
 
 TOKENS = random_tokens(70)
 
@@ -65,3 +70,16 @@ def test_a_scale_that_is_not_a_number_is_refused_by_name(tmp_path):
 
     with pytest.raises(CorewiseError, match=r"damaged: model.layers.1.mlp.down_proj.weight holds NaN"):
         LLM(write_gguf(tmp_path / "model.gguf", "Q4_0", edit=spoil))
+
+
+def test_a_head_of_unit_rows_keeps_its_codes(tmp_path, monkeypatch):
+    monkeypatch.setattr("corewise._models.baichuan._SECOND_VOCABULARY", VOCAB_SIZE)
+    head = random_blocks("Q4_1", (VOCAB_SIZE, HIDDEN), np.random.default_rng(0))
+
+    def write(name, stored):
+        edit = methodcaller("update", {"output.weight": stored})
+        return write_case(tmp_path / name, "baichuan", edit=edit, **_text_metadata())
+
+    twin = write("twin.gguf", gguf.dequantize(head, gguf.GGMLQuantizationType.Q4_1))
+    size = check_against_twin(write("model.gguf", (head, "Q4_1")), twin, 0.01)
+    assert size < sum(tensor.n_bytes for tensor in gguf.GGUFReader(twin).tensors) - 3 * VOCAB_SIZE * HIDDEN

@@ -3,6 +3,7 @@
 from corewise._checkpoints import Scheme, Tensors
 from corewise._errors import CorewiseError
 from corewise._graph import Form, Forms, Graph, Matrix
+from corewise._graph.steps import Lookup
 from corewise._graph.views import Weight
 from corewise._quant import FP32, WEIGHTS, kept_format
 
@@ -22,9 +23,11 @@ def choose_forms(name: str, graph: Graph, tensors: Tensors | None) -> tuple[str,
             )
         return _recipe(name)
 
+    tables = {step.output.table for step in graph.steps if isinstance(step, Lookup)}
+
     def kept(matrix: Matrix, weight: Weight) -> Form:
-        scheme, order = tensors.storage(weight.name)
-        if matrix.role == "exact" or weight.changes_values or (order and matrix.is_vocabulary):
+        scheme, order = weight.storage(tensors.storage(weight.name))
+        if matrix.role == "exact" or (order and weight in tables):  # a lookup cannot undo an order
             return Form(FP32)
         return Form(kept_format(scheme), order)
 

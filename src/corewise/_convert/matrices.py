@@ -12,7 +12,7 @@ from corewise import _kernels as kernels
 from corewise._checkpoints import Quantized
 from corewise._errors import CorewiseError
 from corewise._graph import Matrix, Packed
-from corewise._graph.views import Read, Values, Weight
+from corewise._graph.views import Read, Values, Weight, read_together
 from corewise._jit import LINE
 from corewise._quant import PANEL, Grouped
 from corewise._runtime import Program, Team, round_up
@@ -30,7 +30,7 @@ _WEIGHT_FLOOR = 1e-6
 def read_rows(out: Packed, read: Read) -> Values:
     """All of one matrix's parts, as its format packs them. Any thread may call this."""
     (matrix,) = out.stack
-    parts = [part.weight.read(read) for part in matrix.parts]
+    parts = read_together([part.weight for part in matrix.parts], read)
     if not isinstance(out.format, Grouped):
         return _arranged(matrix, [float_rows(part) for part in parts], matrix.padded_shape)
     rows, width = matrix.padded_shape

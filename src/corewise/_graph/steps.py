@@ -22,10 +22,6 @@ class Matrix:
     """The two parts alternate panel by panel, where otherwise parts follow one another."""
 
     @property
-    def is_vocabulary(self) -> bool:
-        return self.role == "vocabulary"
-
-    @property
     def width(self) -> int:
         return self.parts[0].weight.shape[1]
 

@@ -1,15 +1,18 @@
 """A model's weights, each a tensor of the checkpoint or a view of one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints import Quantized
+from corewise._checkpoints import Factor, Quantized, Scheme, Storage
 
 Values: TypeAlias = NDArray[Any] | Quantized
+
+_BLOCK_ROWS = 256
+_ROW_SCALES = "row scales"
 
 
 class Read(Protocol):
@@ -57,21 +60,50 @@ class Weight:
         shape = self.stored_shape[self.index is not None :][:: -1 if self.is_transposed else 1]
         return shape if self.selection is None else (len(self.selection) // 4, *shape[1:])
 
-    @property
-    def changes_values(self) -> bool:
-        return bool(self.addend) or self.has_unit_rows
+    def storage(self, stored: Storage) -> Storage:
+        """How `read` gives the view of a tensor that is `stored` so."""
+        if not self.addend and not self.has_unit_rows:
+            return stored
+        if self.addend or not isinstance(stored.scheme, Scheme):
+            return Storage("F32")
+        return stored._replace(scheme=_with_row_scales(stored.scheme, self.shape[1]))
 
     def read(self, read: Read) -> Values:
-        values = (
-            read(self.name) if self.index is None else read(self.name, slice(self.index, self.index + 1))[0]
-        )
+        return read_together([self], read)[0]
+
+    def view_of(self, values: Values) -> Values:
+        """`values` are the whole tensor, or its matrix at `index`."""
         if self.is_transposed:
             values = values.swapaxes(-1, -2)
         if self.selection is not None:
             values = values[np.frombuffer(self.selection, np.int32)]
-        if not self.changes_values:
-            return values
-        floats = values.astype(np.float32) + np.float32(self.addend)
-        if self.has_unit_rows:
-            floats /= np.maximum(np.linalg.norm(floats, axis=-1, keepdims=True), 1e-12)
-        return floats
+        if self.addend:
+            values = values.astype(np.float32) + np.float32(self.addend)
+        return _unit_rows(values) if self.has_unit_rows else values
+
+
+def read_together(weights: Sequence[Weight], read: Read) -> list[Values]:
+    """Views of one tensor, such as a fused gate and up, share one read of it."""
+    stored = {
+        (name, index): read(name) if index is None else read(name, slice(index, index + 1))[0]
+        for name, index in dict.fromkeys((weight.name, weight.index) for weight in weights)
+    }
+    return [weight.view_of(stored[weight.name, weight.index]) for weight in weights]
+
+
+def _unit_rows(values: Values) -> Values:
+    """Codes stay as they are and gain a factor, since a head in floats would be many times their size."""
+    rows, width = values.shape
+    blocks = (values[start : start + _BLOCK_ROWS].astype(np.float32) for start in range(0, rows, _BLOCK_ROWS))
+    lengths = np.concatenate([np.linalg.norm(block, axis=1, keepdims=True) for block in blocks]).clip(1e-12)
+    if isinstance(values, Quantized):
+        factors = {**values.factors, _ROW_SCALES: 1 / lengths}
+        return replace(values, scheme=_with_row_scales(values.scheme, width), factors=factors)
+    floats = values.astype(np.float32)
+    floats /= lengths
+    return floats
+
+
+def _with_row_scales(scheme: Scheme, width: int) -> Scheme:
+    factor = Factor(_ROW_SCALES, "f32", width)
+    return replace(scheme, scale=(*scheme.scale, factor), offset=scheme.offset and (*scheme.offset, factor))
