@@ -162,3 +162,11 @@ def test_harmless_extras_are_accepted(tmp_path, llm):
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8)
 
     assert np.array_equal(logits(write_model(tmp_path, edit=add_extras)), llm.logits(TOKENS))
+
+
+def test_a_tokenizer_that_drops_whole_passages_still_converts(model):
+    digits = {"type": "BPE", "vocab": {digit: int(digit) for digit in "0123456789"}, "merges": []}
+    spec = json.loads((model / "tokenizer.json").read_text("utf-8")) | {"model": digits, "added_tokens": []}
+    (model / "tokenizer.json").write_text(json.dumps(spec))
+    (model / "tokenizer_config.json").write_text("{}")
+    assert np.isfinite(logits(model)).all()

@@ -31,7 +31,9 @@ Energies: TypeAlias = dict[Weight, NDArray[np.float64]]
 def calibration_sequences(tokenizer: Tokenizer, template: ChatTemplate | None, limit: int) -> list[list[int]]:
     """Each passage is a sequence of its own, because first tokens have activations that no others do."""
     passages = files(__package__).joinpath("calibration.txt").read_text("utf-8").split("\n%%\n")
-    return [_encode(passage, tokenizer, template)[: min(limit, _MAX_PASSAGE_TOKENS)] for passage in passages]
+    encoded = (_encode(passage, tokenizer, template) for passage in passages)
+    # A tokenizer with no byte fallback drops what it cannot spell, which may be a whole passage.
+    return [ids[: min(limit, _MAX_PASSAGE_TOKENS)] for ids in encoded if ids]
 
 
 def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:

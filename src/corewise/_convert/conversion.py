@@ -7,14 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
+import numpy as np
+
 from corewise._checkpoints import Checkpoint
 from corewise._convert.calibration import Energies, calibration_sequences, input_energies
 from corewise._convert.matrices import pack_matrix, read_rows, read_vector
 from corewise._errors import CorewiseError
-from corewise._graph import Graph, Packed, Weights
+from corewise._graph import Forms, Graph, Packed, Weights
 from corewise._graph.views import Read
 from corewise._progress import progress
-from corewise._quant import Grouped
+from corewise._quant import FP32, Grouped, WeightFormat
 from corewise._runtime import Team
 from corewise._text import ChatTemplate, Tokenizer
 
@@ -46,8 +48,7 @@ def convert(
         for vector in graph.vectors:
             out.vector(vector)[:] = read_vector(read, vector)
         energies: Energies = {}
-        if calibrated:
-            sequences = _sequences(checkpoint, tokenizer)
+        if calibrated and (sequences := _sequences(checkpoint, tokenizer)):
             energies = input_energies(graph, read, sequences, team, lambda n: advance(_CALIBRATION_COST * n))
         # Floats are only copied, but codes are taken apart in NumPy, which is worth a few threads.
         readers = min(team.size, _MAX_READERS) * any(isinstance(each.format, Grouped) for each in pieces)
@@ -55,6 +56,23 @@ def convert(
             pack_matrix(each, rows, read, energies.get(each.stack[0].parts[0].weight), team)
             advance(_size(each))
             del rows
+
+
+def working_bytes(graph: Graph, forms: Forms, *, keeps_formats: bool) -> int:
+    """About the most that `convert` needs beside its result: a few copies of each matrix under way."""
+
+    def per_weight(format: WeightFormat) -> int:
+        if isinstance(format, Grouped):
+            return 3  # as the file has it, as a byte a code, and rearranged
+        return 4 if keeps_formats and format is not FP32 else 8
+
+    formats = [[forms(matrix, part.weight).format for part in matrix.parts] for matrix in graph.matrices]
+    sizes = [
+        math.prod(matrix.padded_shape) * max(map(per_weight, each))
+        for matrix, each in zip(graph.matrices, formats, strict=True)
+    ]
+    readers = _MAX_READERS * any(isinstance(format, Grouped) for each in formats for format in each)
+    return int(np.convolve(sizes, [1] * (readers + 1)).max())
 
 
 def _size(packed: Packed) -> int:
@@ -82,7 +100,7 @@ def _sequences(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[list[int]]:
     with suppress(CorewiseError):
         template = ChatTemplate.load(checkpoint.text)
     sequences = calibration_sequences(tokenizer, template, checkpoint.config.max_positions)
-    if (largest := max(map(max, sequences))) >= checkpoint.config.vocab_size:
+    if (largest := max(map(max, sequences), default=0)) >= checkpoint.config.vocab_size:
         raise CorewiseError(
             f"{checkpoint.name} is inconsistent: its tokenizer gives the id {largest:,}, but the model has "
             f"only {checkpoint.config.vocab_size:,} tokens. Check that all of its files come from one model."

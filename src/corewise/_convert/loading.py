@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -12,7 +11,7 @@ from pathlib import Path
 from corewise._cache import PARTIAL_SUFFIX, source_digest, weights_folder
 from corewise._checkpoints import Checkpoint, Tensors
 from corewise._convert import store
-from corewise._convert.conversion import convert
+from corewise._convert.conversion import convert, working_bytes
 from corewise._convert.forms import KEPT, choose_forms
 from corewise._convert.inventory import checked_tensors
 from corewise._graph import Graph, Weights
@@ -26,7 +25,7 @@ _RECIPE_SOURCES = (
     "_quant/*.py",
     "_models/**/*.py",
     "_checkpoints/**/*.py",
-    *(f"_graph/{name}.py" for name in ("fusion", "steps", "views", "weights")),
+    *(f"_graph/{name}.py" for name in ("fusion", "ops", "reference", "steps", "views", "weights")),
     *(f"_kernels/{name}.py" for name in ("pack", "rows")),
 )
 
@@ -43,9 +42,7 @@ class Loader:
 
     @property
     def working_bytes(self) -> int:
-        """About the most that loading needs beside its result: two copies of a matrix in floats or codes."""
-        largest = max(math.prod(matrix.padded_shape) for matrix in self._graph.matrices)
-        return largest * (4 if self._name == KEPT else 8)
+        return working_bytes(self._graph, self._forms, keeps_formats=self._name == KEPT)
 
     def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
         checkpoint, name = self._checkpoint, self._name
