@@ -33,6 +33,7 @@ class Profile:
     """Filled by the steps taken inside `with llm.profile()`. Print it, or take `as_dict()`.
 
     A step counts as prefill if it holds any prompt tokens. A kernel's time includes the barrier after it.
+    Bytes of experts are those that one token chooses, so in a step of several tokens their rate is a floor.
     """
 
     def __init__(self) -> None:

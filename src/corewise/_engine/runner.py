@@ -35,9 +35,9 @@ class Runner:
         self.work_windows = [next(windows) if each.key_bytes else None for each in self.work]
         """For each of `work`, the window of its attention."""
 
-        matmuls = sum(np.prod(matrix.padded_shape) for matrix in graph.matrices if not matrix.is_vocabulary)
-        per_key = sum(2 * layer.heads.num_heads * layer.heads.head_dim for layer in graph.attentions)
-        self.doubling_keys = float(matmuls / per_key / _ATTENTION_SLOWNESS)
+        matmuls = sum(each.operations for each in self.work if not (each.key_bytes or each.logit_rows_only))
+        per_key = sum(each.operations for each in self.work if each.key_bytes)
+        self.doubling_keys = matmuls / per_key / _ATTENTION_SLOWNESS
         """How many keys in each layer make a prompt token's attention take as long as its matmuls."""
 
     def step(self, batch: Batch, draws: Sequence[Draw], *, timed: bool = False) -> list[int]:
