@@ -85,7 +85,7 @@ class Race:
 def best_settings(candidates: list[Llama], ours: Corewise, case: Case) -> dict[str, Llama]:
     """For each rate: first the best weights under the usual flags, then the best flags for those."""
     work = case.work
-    prompt = 16 if work.sequences > 1 else 1024 if work.new else 128  # trials are kept short
+    prompt = 16 if work.sequences > 1 else 1024 if work.new else 64  # trials are kept short
     race = Race(ours, Work(min(work.prompt, prompt), min(work.new, 16), work.sequences), case.rates)
     tried: dict[Llama, list[dict[str, tuple[float, float]]]] = {}
 
@@ -130,7 +130,8 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
         random_model.ensure(case.model)
     os.environ["COREWISE_ISA"] = case.isa
     build = f"build-{case.isa}" if case.isa not in ("", host_isas()[-1].name) else "build"
-    benches = {"llama.cpp": tool("llama-bench", build), **dict(options.peer)}
+    benches = {} if options.without_llama else {"llama.cpp": tool("llama-bench", build)}
+    benches |= dict(options.peer)
     if case.work.sequences > 1 or (case.work.prompt > 1 and case.work.new):
         tool("llama-batched-bench")
     ours = Corewise(
@@ -154,7 +155,7 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
             runs = {contender: race.run(contender) for contender in dict.fromkeys(choices.values())}
             for rate, contender in choices.items():
                 results[rate][peer]["runs"].append(runs[contender][rate])
-    if case.work.sequences == 1:
+    if case.work.sequences == 1 and not options.without_limits:
         shares, limit = (
             (decode_shares, "read bandwidth") if case.work.new else (prefill_shares, "the int8 peak")
         )
@@ -182,6 +183,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer", type=named_path, action="append", default=[], metavar="NAME=LLAMA_BENCH")
     parser.add_argument("--formats", nargs="+", help="the GGUF types to try, in place of each case's own")
+    parser.add_argument("--without-llama", action="store_true", help="race only the other peers")
+    parser.add_argument("--without-limits", action="store_true", help="skip the shares of bandwidth and peak")
     parser.add_argument("--openvino", action="store_true", help="add OpenVINO GenAI")
     parser.add_argument("--transformers", action="store_true", help="add transformers on torch")
     options = parser.parse_args()

@@ -5,10 +5,10 @@ from operator import methodcaller
 import gguf
 import numpy as np
 import pytest
-from checkpoints.test_gguf_architectures import write_case
 
 from corewise import LLM, CorewiseError
-from support.gguf_files import _text_metadata, random_blocks, write_gguf
+from support.gguf_cases import write_case
+from support.gguf_files import random_blocks, text_metadata, write_gguf
 from support.layouts import HIDDEN
 from support.models import random_tokens
 from support.quantized_models import write_quantized
@@ -78,7 +78,7 @@ def test_a_head_of_unit_rows_keeps_its_codes(tmp_path, monkeypatch):
 
     def write(name, stored):
         edit = methodcaller("update", {"output.weight": stored})
-        return write_case(tmp_path / name, "baichuan", edit=edit, **_text_metadata())
+        return write_case(tmp_path / name, "baichuan", edit=edit, **text_metadata())
 
     twin = write("twin.gguf", gguf.dequantize(head, gguf.GGMLQuantizationType.Q4_1))
     size = check_against_twin(write("model.gguf", (head, "Q4_1")), twin, 0.01)

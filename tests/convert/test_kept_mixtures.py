@@ -5,7 +5,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from checkpoints.test_gguf_architectures import quantize, write_case
 
 from corewise import LLM
 from corewise._api.assembly import Model
@@ -15,7 +14,8 @@ from corewise._kernels import trusted_isa
 from corewise._runtime import Team, detect_topology
 from support.engine import engine_of
 from support.families import VARIANTS, reference_logits, write_variant
-from support.gguf_files import _text_metadata, random_blocks, write_gguf
+from support.gguf_cases import quantize, write_case
+from support.gguf_files import random_blocks, text_metadata, write_gguf
 from support.layouts import EXPERT_INNER, EXPERTS, GATED_INNER, LAYERS, random_tensors
 from support.quantized_models import write_quantized
 from support.stored_logits import TOKENS
@@ -53,7 +53,7 @@ def gpt_oss_gguf(tmp_path):
         quantize(tensors, "MXFP4", "_exps")
         quantize(tensors, "Q8_0", r"attn_(q|k|v|output)\.|^output\.|token_embd")
 
-    return write_case(tmp_path / "model.gguf", "gpt-oss", edit=pack, **_text_metadata())
+    return write_case(tmp_path / "model.gguf", "gpt-oss", edit=pack, **text_metadata())
 
 
 def test_mxfp4_in_a_gguf(gpt_oss_gguf):

@@ -106,3 +106,10 @@ def test_a_static_batch_admits_nobody_until_it_has_finished():
     late = world.add([9], 1, Scope())
     world.run()
     assert world.finished == [*first, late]
+
+
+def test_a_large_step_scores_only_so_many_prompt_rows():
+    world = Simulation(64, Limits(4096, 4))
+    world.add([1] * 1500, 1, Scope())
+    world.add([2] * 1500, 1, Scope()).first_logit = 0
+    assert [count for _, count in world.scheduler.schedule()] == [1500, 511]

@@ -82,7 +82,7 @@ def write_gguf(
         write_model(twin, edit=lambda stored: stored.update(meant), **changes)
     if edit:
         edit(tensors)
-    metadata = settings_of(config) | _text_metadata() | (metadata or {})
+    metadata = settings_of(config) | text_metadata() | (metadata or {})
     return write_file(path, "llama", metadata, tensors, tensors_per_part=tensors_per_part)
 
 
@@ -129,7 +129,7 @@ def write_file(path, architecture, metadata, tensors, *, alignment=None, tensors
     return writer.format_shard_names(Path(path))[0]
 
 
-def _text_metadata():
+def text_metadata():
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(Path(folder))
         model = json.loads(Path(folder, "tokenizer.json").read_text("utf-8"))["model"]

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from importlib.resources import files
 from typing import TypeAlias
 
@@ -23,6 +24,8 @@ from corewise._text import ChatTemplate, Tokenizer
 
 _MAX_PASSAGE_TOKENS = 256
 _POOLED_TOKENS = 8
+_TODAY = datetime(2025, 1, 15)
+"""For templates that write the date, or each day's conversion would give other bits."""
 
 Energies: TypeAlias = dict[Weight, NDArray[np.float64]]
 """Σx² over the tokens, for each input channel of each weight that is multiplied."""
@@ -41,7 +44,7 @@ def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -
         messages = json.loads(passage)
         if template:
             with suppress(CorewiseError):  # some templates refuse a system message; plain text will do
-                return template.encode(tokenizer, messages)
+                return template.encode(tokenizer, messages, variables={"strftime_now": _TODAY.strftime})
         passage = "\n\n".join(message["content"] for message in messages)
     return tokenizer.encode(passage, add_special_tokens=True)
 

@@ -9,6 +9,9 @@ from corewise._engine.pages import PagePool, Track
 
 POLICIES = ("continuous", "static")
 
+MAX_PROMPT_LOGIT_ROWS = 512
+"""In a step, beyond one for each prompt. A row is as wide as the vocabulary, so many would take GBs."""
+
 
 @dataclass(eq=False)
 class Sequence(Track):
@@ -83,13 +86,15 @@ class Scheduler(Generic[S]):
         step = [(sequence, 1) for sequence in self.running if sequence.pending == 1]
         prefilling = deque(sequence for sequence in self.running if sequence.pending > 1)
         room = self.limits.max_tokens - len(step)
-        budget = allowance.tokens if allowance else room
+        budget, logit_rows = allowance.tokens if allowance else room, MAX_PROMPT_LOGIT_ROWS
         # Admitting as late as possible lets a prompt reuse what those before it have computed. By then they
         # have also taken all the pages that their prompts need.
         while room > 0 and budget > 0 and (prefilling or self._admit()):
             sequence = prefilling.popleft() if prefilling else self.running[-1]
             weight = allowance.weight(sequence.computed) if allowance else 1
-            count = min(sequence.pending, room, max(1, int(budget / weight)))
+            unscored = sequence.first_logit - sequence.computed
+            count = min(sequence.pending, room, max(1, int(budget / weight)), unscored + max(1, logit_rows))
+            logit_rows -= max(0, count - unscored)
             step.append((sequence, count))
             room -= count
             budget = budget - count * weight if count == sequence.pending else 0
