@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import NamedTuple
 
 from corewise._jit import (
@@ -159,12 +160,17 @@ class _Tiled(_Blocked):
                 block.vectors[panel, step, :] = 0
         return block
 
+    def _fetch(self, block: _Block, start: Value, stop: Value) -> None:
+        """There may be only one pass, and a whole block at once would stall it. So it fetches as it goes."""
+
     def _pass(self, sums: Array, column: Value, block: _Block, row: Value) -> None:
         unit, words, steps = self._tiles, self.operands.words, self.format.steps
         places = [sums.address(half * TILE_ROWS, column + panel) for half in range(2) for panel in range(2)]
         for tile, place in enumerate(places):
             unit.load(tile, place, sums.strides[0])
         for step in loop(block.groups * steps, step=TILE_ROWS):
+            for panel, group in product(range(2), range(TILE_ROWS // steps)):
+                self.operands.prefetch(block.next_panel + panel, block.next_start + step // steps + group)
             slab, first = (block.start * steps + step) // SLAB_STEPS, step % SLAB_STEPS
             for i in range(2):
                 unit.load(self._INPUTS + i, words.address(slab, row + i * TILE_ROWS, first), SLAB_BYTES)
