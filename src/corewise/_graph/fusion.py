@@ -6,7 +6,7 @@ from functools import cached_property
 from corewise._errors import CorewiseError
 from corewise._graph import ops
 from corewise._graph.ops import Affine, Tensor
-from corewise._graph.steps import Adjust, Attend, Lookup, Matrix, Mix, Project, Stack, Step
+from corewise._graph.steps import Adjust, Attend, Lookup, Matrix, Mix, Project, Stack, Step, Term
 from corewise._graph.views import Weight
 from corewise._kernels import ACTIVATIONS, Effect, Effects, Ending, Heads
 
@@ -76,7 +76,7 @@ def _steps_for(node: Tensor) -> list[Step]:
             # The later term takes the sum in. The earlier is the residual stream, which others read too.
             residual, term = sorted((a, b), key=lambda each: each.serial)
             *before, last = _term(term)
-            assert isinstance(last, Adjust | Project | Mix)
+            assert isinstance(last, Term)
             return [*before, replace(last, output=node, residual=residual)]
     return _term(node)
 

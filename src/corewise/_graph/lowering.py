@@ -13,7 +13,7 @@ from corewise._graph.buffers import Buffers, product_width, step_width
 from corewise._graph.fusion import Graph
 from corewise._graph.kv_cache import KVCache
 from corewise._graph.rope import RopeTable
-from corewise._graph.steps import Adjust, Attend, Lookup, Mix, Project, Stack, Step
+from corewise._graph.steps import Adjust, Attend, Lookup, Mix, Project, Stack, Step, Term
 from corewise._graph.traits import scoring_of, traits_of
 from corewise._graph.weights import Packed, Weights
 from corewise._jit import Call
@@ -89,14 +89,14 @@ class Lowered:
             case Attend():
                 self._attend(step, out)
 
-    def _source(self, step: Adjust | Project | Mix) -> tuple[Source[_Array], Norming]:
+    def _source(self, step: Term) -> tuple[Source[_Array], Norming]:
         if step.norm is None:
             return Source(self._live[step.x]), Norming()
         gain, eps, centres, bias = step.norm
         shift = self._weights.vector(bias) if bias else None
         return Source(self._live[step.x], self._weights.vector(gain), shift), Norming(eps, centres)
 
-    def _residual(self, step: Adjust | Project | Mix) -> _Array | None:
+    def _residual(self, step: Term) -> _Array | None:
         return self._live[step.residual] if step.residual else None
 
     def _lookup(self, step: Lookup, out: _Array) -> None:

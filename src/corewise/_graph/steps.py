@@ -1,6 +1,6 @@
 """The few kinds of step that kernels carry out. Each gives one tensor from its `inputs`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self, TypeAlias
 
 from corewise._graph import ops
@@ -61,14 +61,13 @@ class Lookup:
 
 
 @dataclass(frozen=True)
-class Adjust:
-    """`output = effects(norm(x)) + residual`, where there is no matmul to fuse that into."""
+class Term:
+    """`output = f(norm(x)) + residual`"""
 
     output: Tensor
     x: Tensor
     norm: ops.Normalizer | None
-    effects: Effects = ()
-    residual: Tensor | None = None
+    residual: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -80,19 +79,16 @@ class Adjust:
 
 
 @dataclass(frozen=True)
-class Project:
-    """`output = ending(matrix @ norm(x)) + residual`"""
+class Adjust(Term):
+    """A norm, effects or a sum, where there is no matmul to fuse them into."""
 
-    output: Tensor
-    x: Tensor
-    norm: ops.Normalizer | None
+    effects: Effects
+
+
+@dataclass(frozen=True)
+class Project(Term):
     matrix: Matrix
     ending: Ending
-    residual: Tensor | None = None
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.x, self.residual] if self.residual else [self.x]
 
     @property
     def stacks(self) -> list[Stack]:
@@ -100,21 +96,15 @@ class Project:
 
 
 @dataclass(frozen=True)
-class Mix:
-    """`output = mixture(norm(x)) + residual`"""
-
-    output: Tensor
-    x: Tensor
-    norm: ops.Normalizer | None
+class Mix(Term):
     mixture: ops.Mixture
     ups: Stack
     ending: Ending
     downs: Stack
-    residual: Tensor | None = None
 
     @property
     def inputs(self) -> list[Tensor]:
-        return [self.x, self.mixture.scores, *filter(None, [self.residual])]
+        return [*super().inputs, self.mixture.scores]
 
     @property
     def stacks(self) -> list[Stack]:
