@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,12 @@ def cache_folder(tmp_path_factory):
         patch.setenv("COREWISE_CACHE", str(folder))
         patch.delenv("COREWISE_ISA", raising=False)
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A shell's background jobs ignore Ctrl-C, and the processes that tests start would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
