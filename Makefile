@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
+# Most of the tests' time goes to compiling kernels, which takes one core.
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: run test lint test-arm test-server test-reference benchmark
 
@@ -8,7 +10,7 @@ run: .venv/.with-
 	$(BIN)/corewise run $(MODEL)
 
 test: .venv/.with-test
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 lint: .venv/.with-lint
 	$(BIN)/ruff check
@@ -17,7 +19,7 @@ lint: .venv/.with-lint
 	$(BIN)/lint-imports
 
 test-arm: .venv/.with-test
-	$(BIN)/pytest -m arm
+	$(BIN)/pytest $(PARALLEL) -m arm
 
 test-server: .venv/.with-test .venv/.with-server-test
 	$(BIN)/pytest -m outside

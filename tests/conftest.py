@@ -1,5 +1,6 @@
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,13 @@ from support.qemu import QemuTeam
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
     """Tests never touch the user's cache, and share one of their own so that each kernel compiles once."""
-    folder = Path(os.environ.get("COREWISE_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
+    folder, kernels = tmp_path_factory.mktemp("cache"), os.environ.get("COREWISE_TEST_CACHE")
+    if not kernels and "PYTEST_XDIST_WORKER" in os.environ:
+        kernels = tmp_path_factory.getbasetemp().parent / "kernels"
+    if kernels:  # only they are shared between processes, since tests count the files of weights
+        Path(kernels).mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # Windows may not allow links
+            (folder / "kernels").symlink_to(Path(kernels).resolve(), target_is_directory=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COREWISE_CACHE", str(folder))
         patch.delenv("COREWISE_ISA", raising=False)
