@@ -67,3 +67,12 @@ def test_a_few_ticks_span_any_values(base, values):
     scale, _ = Plot("", Axis("", base), Axis(""), [Series("", [(value, 0) for value in values])]).scales
     assert 2 <= len(scale.ticks) <= 8
     assert all(-1e-9 <= scale.share(value) <= 1 + 1e-9 for value in values)
+
+
+@pytest.mark.parametrize(
+    ("top", "labels"),
+    [(60_000, ["0", "10,000", "60,000"]), (3e6, ["0", "500k", "3M"])],
+)
+def test_long_ticks_are_shortened_to_keep_clear_of_the_title(top, labels):
+    _, scale = Plot("", Axis(""), Axis(""), [Series("", [(1, top)])]).scales
+    assert [*scale.labels[:2], scale.labels[-1]] == labels

@@ -8,6 +8,8 @@ from itertools import count
 from typing import Literal, NamedTuple
 
 _MOST_TICKS = 7
+_LEAST_SHORTENED = 100_000
+"""Written out, a tick as large would reach the title of its axis."""
 
 
 class Axis(NamedTuple):
@@ -36,6 +38,8 @@ class Scale(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
+        if self.ticks[-1] >= _LEAST_SHORTENED:
+            return list(map(_shortened, self.ticks))
         return [f"{tick:,.0f}" if tick >= 1000 else f"{tick:g}" for tick in self.ticks]
 
 
@@ -60,6 +64,13 @@ class Plot:
     def scales(self) -> tuple[Scale, Scale]:
         xs, ys = zip(*(point for each in self.drawn for point in each.points), strict=True)
         return _scale(self.x, xs), _scale(self.y, ys)
+
+
+def _shortened(tick: float) -> str:
+    for prefix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if tick >= size:
+            return f"{tick / size:.3g}{prefix}"
+    return f"{tick:g}"
 
 
 def _fits(value: float, axis: Axis) -> bool:
