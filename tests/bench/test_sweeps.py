@@ -14,15 +14,16 @@ from corewise._bench.cases import WARM_UP, Effort, Lengths, Workload, parse_leng
 from corewise._bench.counters import Events, ratios
 from corewise._bench.job import _tune
 from corewise._bench.journal import Journal
-from corewise._bench.processes import death
+from corewise._bench.local import all_settings
 from corewise._bench.quick import quick_table
 from corewise._bench.results import ColdStart, Counters, Sample, Timing
 from corewise._bench.subjects import Subject
 from corewise._bench.sweep import Sweep
-from corewise._bench.targets import Child, serve_arguments
+from corewise._bench.targets import Child, serve_arguments, served_threads
 from corewise._cli.bench import WorkFlags
 from corewise._cli.bench_settings import SettingFlags
 from corewise._runtime import Topology
+from corewise._runtime.processes import death
 
 
 class Simulated(Subject, Child):
@@ -115,6 +116,21 @@ def test_the_tuned_line_names_no_model_that_is_only_a_shape(is_random, name):
     machine.record |= {"revision": None, "random_weights": is_random}
     job = WorkFlags(tune=True, concurrency=["2"]).job(SettingFlags(instances=["1"], threads=["1"]))
     assert _tune(job, sweep_of(machine)).startswith(f"corewise serve {name} --threads 1")
+
+
+@pytest.mark.parametrize(
+    ("asked", "threads"),
+    [
+        ({}, 8),
+        ({"instances": 4}, 2),
+        ({"ranks": 2, "cores": "0-3"}, 2),
+        ({"instances": 2, "threads": 3}, 3),
+        ({"nodes": "a,b"}, None),
+    ],
+)
+def test_a_server_has_the_threads_that_it_takes_by_default(asked, threads):
+    machine = Topology("", tuple((cpu,) for cpu in range(8)), None, 1, 1, 1 << 30, True)
+    assert served_threads(all_settings({"instances": 1, **asked}), machine) == threads
 
 
 def test_a_search_ends_when_more_clients_gain_nothing():

@@ -12,9 +12,10 @@ from corewise._bench.outcome import Outcome
 from corewise._bench.outputs import Outputs
 from corewise._bench.quick import quick_table
 from corewise._bench.results import Result
-from corewise._bench.subjects import Server, Subject, describe_machine
+from corewise._bench.subjects import Server, Subject
 from corewise._bench.sweep import Sweep
 from corewise._bench.targets import serve_arguments
+from corewise._runtime.facts import describe_machine
 
 _USUAL_CLIENTS = (1, 4, 16)
 

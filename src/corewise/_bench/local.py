@@ -38,7 +38,9 @@ class Local:
             "max_batch_sequences": self._engine.scheduler.limits.max_sequences,
             "weight_bytes": self.llm.weight_bytes,
         }
-        if team := getattr(self._engine.runner, "team", None):  # ranks have theirs elsewhere
+        if driver := getattr(self._engine.runner, "driver", None):
+            chosen |= {"ranks": len(driver.seats), "threads": min(seat.threads for seat in driver.seats)}
+        elif team := getattr(self._engine.runner, "team", None):
             chosen["threads"] = team.size
         return all_settings({**self._arguments, **chosen})
 

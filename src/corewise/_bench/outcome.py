@@ -12,6 +12,7 @@ from corewise._bench.results import Result
 from corewise._bench.search import Goal
 from corewise._bench.tables import lookup, tables
 from corewise._reports import Figure, Report, as_csv
+from corewise._runtime.facts import summarize_machine
 from corewise._stats import format_number, format_seconds
 
 
@@ -48,10 +49,9 @@ class Outcome:
 
     def report(self) -> Report:
         model, machine = self.results[-1].model, self.results[-1].machine
-        cores = "{cpu}, {physical_cores} cores, {isa}, {memory_gb} GB".format_map(machine)
         return Report(
             title=model["name"] + " (random weights)" * bool(model.get("random_weights")),
-            subtitle=f"At {model['url']}" if "url" in model else cores,
+            subtitle=f"At {model['url']}" if "url" in model else summarize_machine(machine),
             tables=list(tables(self.results, self.goal)),
             findings=list(self._findings()) if self.judges else [],
             command=self.serve,

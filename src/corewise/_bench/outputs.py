@@ -2,16 +2,14 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from corewise._bench.outcome import Outcome
-from corewise._cache import sweeps_folder, write_atomically
+from corewise._cache import sweeps_folder
 from corewise._errors import CorewiseError
-
-_WRITERS = {".json": Outcome.as_json, ".csv": Outcome.as_csv, ".html": Outcome.as_html}
+from corewise._reports import check_output, write_output
 
 
 class Outputs:
@@ -19,7 +17,7 @@ class Outputs:
         """With no JSON file among `paths`, an unfinished run is kept in the cache under its `command`."""
         self._paths = list(dict.fromkeys(paths))
         for path in self._paths:
-            _check(path)
+            check_output(path)
         journals = [path for path in self._paths if path.suffix.lower() == ".json"]
         if len(journals) > 1:
             raise CorewiseError("--output names two JSON files. Keep one.")
@@ -47,21 +45,5 @@ class Outputs:
                 self.journal.unlink()
 
 
-def _check(path: Path) -> None:
-    if path.suffix.lower() not in _WRITERS:
-        raise CorewiseError(f"--output must end in one of {', '.join(_WRITERS)}, and {path} does not.")
-    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (pathlib's raises on an over-long name)
-        raise CorewiseError(f"{path} is not a file. Choose another --output.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise CorewiseError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
-
-
 def _write(path: Path, outcome: Outcome) -> None:
-    text = _WRITERS[path.suffix.lower()](outcome)
-    try:
-        with write_atomically(path.resolve()) as file:
-            file.write(text.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise CorewiseError(f"Cannot write {path}: {error.strerror}. Make room, and add --resume.") from None
+    write_output(path, outcome, remedy="Make room, and add --resume.")

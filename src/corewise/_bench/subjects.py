@@ -1,14 +1,10 @@
-"""What is being measured, and the machine that it is measured on."""
+"""What is being measured, and how it is started."""
 
-import platform
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import psutil
-
-from corewise import __version__
 from corewise._api.assembly import Model
 from corewise._bench.cases import DEFAULTS, Setup, Workload
 from corewise._bench.local import all_settings
@@ -19,7 +15,6 @@ from corewise._engine import Paging
 from corewise._errors import CorewiseError
 from corewise._graph import KVCache
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS
-from corewise._runtime import choose_isa, detect_topology
 
 
 class Subject(ABC):
@@ -89,21 +84,3 @@ class OwnModel(Subject):
             * Paging(KVCache.group_windows(graph), settings["max_batch_tokens"]).footprint(tokens)
             for graph in (model.graph for model in models)
         )
-
-
-def describe_machine() -> dict[str, Any]:
-    """Only what stays the same from one run to the next, and nothing that names the host."""
-    topology = detect_topology()
-    return {
-        "cpu": topology.cpu_name,
-        "isa": choose_isa().name,
-        "physical_cores": len(topology.cores),
-        "logical_cpus": sum(map(len, topology.cores)),
-        "cpu_quota": topology.quota,
-        "sockets": len(topology.sockets) or 1,
-        "numa_nodes": len(topology.nodes) or 1,
-        "memory_gb": round(psutil.virtual_memory().total / 1e9),
-        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "python": platform.python_version(),
-        "corewise": __version__,
-    }

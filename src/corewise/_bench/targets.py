@@ -21,10 +21,11 @@ from corewise._bench.cases import WARM_UP, Lengths
 from corewise._bench.counters import Events, ratios
 from corewise._bench.endpoint import Endpoint
 from corewise._bench.local import all_settings
-from corewise._bench.processes import death, peak_rss_bytes, python_process
 from corewise._bench.results import ColdStart, Result, Sample, Timing
 from corewise._cache import kernels_folder, weights_folder
 from corewise._errors import CorewiseError
+from corewise._runtime import Topology, detect_topology, place, split
+from corewise._runtime.processes import death, peak_rss_bytes, python_process
 
 
 class Target(ABC):
@@ -119,6 +120,7 @@ class Served(Child):
         options = {"stdin": DEVNULL, "stdout": DEVNULL, "env": os.environ | {"COREWISE_API_KEY": key}}
         self.process = stack.enter_context(python_process(command, stderr=PIPE, **options))
         self._endpoint, self.settings = Endpoint(self._await_address(), key), all_settings(arguments)
+        self.settings["threads"] = served_threads(self.settings, detect_topology())
 
     def _await_address(self) -> str:
         log = self.process.stderr
@@ -152,6 +154,17 @@ class Served(Child):
     async def _request(self, lengths: Lengths, sent: float) -> Sample:
         prompt = self._random.choices(self._ids, k=lengths.prompt_tokens)
         return await self._endpoint.ask(prompt, lengths.output_tokens, sent)
+
+
+def served_threads(settings: Mapping[str, Any], machine: Topology) -> int | None:
+    """The fewest that any instance or rank of `corewise serve` takes. None if other hosts decide."""
+    if settings["threads"] or settings["nodes"]:
+        threads: int | None = settings["threads"]
+        return threads
+    within = {name: settings[name] for name in ("cores", "numa")}
+    if (count := (settings["ranks"] or 1) * settings["instances"]) == 1:
+        return place(machine, **within).topology.threads
+    return min(each.threads for each in split(machine, count, **within))
 
 
 def serve_arguments(arguments: Mapping[str, Any]) -> list[str]:
