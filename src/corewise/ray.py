@@ -14,8 +14,8 @@ from corewise._api import LLM
 from corewise._api.arguments import settings_of
 from corewise._errors import CorewiseError
 from corewise._server.replica import Replica
-from corewise._server.service import served_name
 from corewise._web import Access, environment_keys
+from corewise._web.routes import served_name
 
 if TYPE_CHECKING:
     from ray.serve import Application

@@ -17,9 +17,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from corewise._instances import create_front, forwarding
 from corewise._instances.link import Instance, instance_app, listen_privately
 from corewise._server import Service
-from corewise._server.errors import Failure
-from corewise._server.journal import ROUTES
+from corewise._server.errors import failure_events
+from corewise._server.metrics import ROUTES
 from corewise._web import Access
+from corewise._web.errors import Failure
+from corewise._web.metrics import POLLED
 from support.engine import engine_of, held, wait_until
 from support.server import MODEL, OLD_ROUTE, events, refusal, running, serving_app
 
@@ -137,7 +139,7 @@ def test_odd_requests_get_the_instances_own_refusals(served):
 
 
 def test_every_route_is_counted_by_name(served):
-    assert set(served.http.get("/openapi.json").json()["paths"]) - set(ROUTES) == {"/v1/models/{name}"}
+    assert set(served.http.get("/openapi.json").json()["paths"]) - {*ROUTES, *POLLED} == {"/v1/models/{name}"}
 
 
 def test_keys_are_checked_at_the_front_and_keep_caches_apart(served):
@@ -227,7 +229,7 @@ def spare(real):
         (whole(STOPPED), False),
         (whole(Failure("Full.", status=429)), False),
         (cut_stream(": keep-alive\n\n", 'data: {"choi'), True),
-        (cut_stream(STOPPED.events()), True),
+        (cut_stream(failure_events(STOPPED)), True),
     ],
     ids=["nothing", "half a body", "dead engine", "full", "half an event", "dead engine in a stream"],
 )

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from corewise import _server
-from corewise._web import Access
+from corewise._web import Access, listening
 
 MODEL = "tiny"
 OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated")  # the official client says so of completions
@@ -60,15 +60,15 @@ def serving(llm, *, keys=(), max_queue=256):
 
 @contextmanager
 def serving_app(app, log, keys=()):
-    with _server.bind("127.0.0.1", 0) as listener:
-        served = Served(_server.listen(listener), log, keys[0] if keys else None)
+    with listening.bind("127.0.0.1", 0) as listener:
+        served = Served(listening.listen(listener), log, keys[0] if keys else None)
         with running(app, listener), closing(served.http):
             yield served
 
 
 @contextmanager
 def running(app, listener):
-    server = _server.Server(app)
+    server = listening.Server(app)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

@@ -16,7 +16,8 @@ from corewise._errors import CorewiseError
 from corewise._instances.link import instance_app, listen_privately
 from corewise._instances.orders import Order
 from corewise._runtime import detect_topology, place
-from corewise._server import Server, Service, run
+from corewise._server import Service
+from corewise._web.listening import Server, run
 
 
 class Reporter(logging.Handler):

@@ -4,9 +4,10 @@ import json
 from typing import Any
 
 from corewise._server.encoding import DONE
-from corewise._server.errors import ENGINE_STOPPED, Failure
+from corewise._server.errors import failure_events
 from corewise._server.response_items import numbered_event
 from corewise._server.responses import failed_fields
+from corewise._web.errors import ENGINE_STOPPED, Failure
 
 _END = b"\n\n"
 _OPENING = (b"event: response.created\n", b"event: response.in_progress\n")
@@ -48,7 +49,7 @@ class Transcript:
 
     def failing(self, failure: Failure) -> bytes:
         if not self._opening:
-            return failure.events().encode()
+            return failure_events(failure).encode()
         output = [_data(event)["item"] for event in self._finished_items]
         fields = failed_fields(_data(self._opening[0])["response"] | {"output": output}, failure)
         held = b"" if self.has_begun else self._begin()

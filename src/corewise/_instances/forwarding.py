@@ -11,10 +11,9 @@ import httpx2
 from corewise._instances.events import EngineStopped, Transcript, is_engine_stopped
 from corewise._instances.link import Instance
 from corewise._instances.routing import Prefix, Router
-from corewise._server.encoding import dumps
-from corewise._server.errors import Failure
-from corewise._server.journal import Entry
-from corewise._web.asgi import Scope, Send, respond
+from corewise._web.asgi import Scope, Send, dumps, respond
+from corewise._web.errors import Failure
+from corewise._web.journal import Entry
 
 WAIT_S = 60.0
 """The longest that a request waits for an instance to be restarted."""

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from prometheus_client import CONTENT_TYPE_LATEST, Counter, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import JSONResponse, Response
 
 from corewise._instances.forwarding import Exchange, Fleet, no_instance
@@ -10,23 +10,24 @@ from corewise._instances.link import Instance
 from corewise._instances.merging import merged
 from corewise._instances.routing import Router, prefix_of
 from corewise._server.app import guarded
-from corewise._server.journal import HUNG_UP, Journal, Log
-from corewise._server.metrics import ProcessMetrics
+from corewise._server.metrics import ROUTES
 from corewise._web import Access, App
-from corewise._web.asgi import Receive, Scope, Send, hang_up
+from corewise._web.asgi import Receive, Scope, Send, while_connected
+from corewise._web.journal import HUNG_UP, Journal, Log
+from corewise._web.metrics import ProcessMetrics
 
 
 def create_front(fleet: Fleet, access: Access, *, log: Log, by_prefix: bool = True) -> App:
     """Without `by_prefix`, as for instances that cache none, requests go by load alone."""
     front = _Front(fleet, by_prefix)
-    return Journal(guarded(front, access), front.metrics.requests, log)
+    return Journal(guarded(front, access), front.metrics, log)
 
 
 class _Front:
     def __init__(self, fleet: Fleet, by_prefix: bool) -> None:
-        self.metrics = ProcessMetrics()
+        self.metrics = ProcessMetrics(ROUTES)
         meaning = "Requests that an instance lost before it had begun to answer."
-        self._retries = Counter("corewise_retries", meaning, registry=self.metrics.registry)
+        self._retries = self.metrics.counter("retries", meaning)
         self._fleet, self._by_prefix = fleet, by_prefix
         self._router: Router[Instance] = Router()
 
@@ -64,11 +65,6 @@ class _Front:
         body = (await receive())["body"]
         prefix = prefix_of(body, scope["state"]["key_index"]) if self._by_prefix else []
         exchange = Exchange(self._fleet, self._router, scope, body, send)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(exchange.run(prefix)), group.create_task(hang_up(receive))]
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if not tasks[0].done():
-                scope["state"]["entry"].status = HUNG_UP
-            for task in tasks:
-                task.cancel()
+        if not await while_connected(exchange.run(prefix), receive):
+            scope["state"]["entry"].status = HUNG_UP
         self._retries.inc(exchange.was_lost)

@@ -14,11 +14,13 @@ from urllib.parse import quote, unquote
 
 import httpx2
 
-from corewise._server import Service, bind
+from corewise._server import Service
 from corewise._server.app import create_api
-from corewise._server.journal import POLLED, Journal, Log
 from corewise._web import Access, App
 from corewise._web.asgi import Receive, Refusal, Scope, Send, header
+from corewise._web.journal import Journal, Log
+from corewise._web.listening import bind
+from corewise._web.metrics import POLLED
 
 _LOOPBACK = "127.0.0.1"
 _TENANT, _CLIENT = "corewise-tenant", "corewise-client"
@@ -101,7 +103,7 @@ def instance_app(service: Service, token: str, log: Log) -> App:
         scope["state"]["key_index"] = header(scope, _TENANT) or None
         await api(scope, receive, send)
 
-    journal = Journal(as_tenant, service.metrics.requests, log)
+    journal = Journal(as_tenant, service.metrics, log)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:

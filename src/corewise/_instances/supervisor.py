@@ -11,7 +11,7 @@ from corewise._errors import CorewiseError, EngineError
 from corewise._instances.link import Instance
 from corewise._instances.orders import Order
 from corewise._instances.process import Process
-from corewise._server.journal import Log
+from corewise._web.journal import Log
 
 FIRST_DELAY_S = 0.5
 """Before a restart. It doubles each time, until an instance has run for `_STEADY_S`."""

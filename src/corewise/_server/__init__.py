@@ -5,7 +5,6 @@ Each of its three ways to generate has a module, which turns a request's fields 
 """
 
 from corewise._server.app import create_app
-from corewise._server.listening import Server, bind, listen, run
 from corewise._server.service import Service
 
-__all__ = ["Server", "Service", "bind", "create_app", "listen", "run"]
+__all__ = ["Service", "create_app"]

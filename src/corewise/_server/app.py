@@ -7,7 +7,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from corewise import __version__
@@ -18,17 +17,18 @@ from corewise._server.completions import CompletionRequest, CompletionWriter
 from corewise._server.encoding import dumps_yielding
 from corewise._server.errors import as_failure
 from corewise._server.fields import Fields
-from corewise._server.journal import Journal, Log
 from corewise._server.reply import Reply
 from corewise._server.responses import ResponseRequest, ResponseWriter
 from corewise._server.service import Service
 from corewise._web import Access, App, BodyLimits, Guard, Site
+from corewise._web.journal import Journal, Log
+from corewise._web.routes import add_model_routes, add_polled_routes
 
 MAX_BODY_BYTES = 8 * 2**20
 
 
 def create_app(service: Service, access: Access, *, log: Log) -> App:
-    return Journal(guarded(create_api(service), access), service.metrics.requests, log)
+    return Journal(guarded(create_api(service), access), service.metrics, log)
 
 
 def guarded(api: App, access: Access) -> App:
@@ -47,13 +47,6 @@ def create_api(service: Service) -> FastAPI:
         responses={"4XX": {"description": "The request was refused."}},
         exception_handlers=dict.fromkeys((CorewiseError, RequestValidationError, HTTPException), _refuse),
     )
-    model = {
-        "id": service.name,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "corewise",
-        "max_model_len": service.context,
-    }
 
     @api.post("/v1/chat/completions")
     async def chat(request: ChatRequest) -> Response:
@@ -70,15 +63,6 @@ def create_api(service: Service) -> FastAPI:
         service.check_model(request.model)
         return Reply(ResponseWriter(service, request))
 
-    @api.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
-
-    @api.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> dict[str, Any]:
-        service.check_model(name)
-        return model
-
     @api.post("/tokenize")
     async def tokenize(request: tokens.TokenizeRequest) -> Response:
         service.check_model(request.model)
@@ -89,16 +73,8 @@ def create_api(service: Service) -> FastAPI:
         service.check_model(request.model)
         return await _in_thread(service, tokens.detokenize, request)
 
-    @api.head("/health", include_in_schema=False)
-    @api.get("/health")
-    async def health() -> dict[str, str]:
-        service.engine.check()
-        return {"status": "ok"}
-
-    @api.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
+    add_model_routes(api, service.name, {"max_model_len": service.context})
+    add_polled_routes(api, service.engine.check, service.metrics)
     return api
 
 

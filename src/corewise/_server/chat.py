@@ -7,11 +7,11 @@ from pydantic import ConfigDict, Field, SkipValidation
 from corewise._api import Piece, ToolCall
 from corewise._api.options import CHAT_OPTIONS
 from corewise._server.choices import ChoicesRequest, ChoicesWriter
-from corewise._server.encoding import dumps
-from corewise._server.errors import Failure
 from corewise._server.fields import Fields, Object, TopLogprobs, Whole
 from corewise._server.logprobs import chat_logprobs
 from corewise._server.service import Order, Service
+from corewise._web.asgi import dumps
+from corewise._web.errors import Failure
 
 
 class TextPart(Fields):

@@ -8,12 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from corewise._api import Piece
-from corewise._server.encoding import DONE, dumps, event
-from corewise._server.errors import Failure
+from corewise._server.encoding import DONE, event
 from corewise._server.fields import MAX_SAMPLES, Generation, ResponseFormat, Whole
-from corewise._server.journal import Usage
 from corewise._server.reply import Writer
 from corewise._server.service import Service
+from corewise._server.usage import Usage
+from corewise._web.asgi import dumps
+from corewise._web.errors import Failure
 
 
 class ChoicesRequest(Generation):

@@ -7,12 +7,12 @@ from pydantic import SkipValidation
 from corewise._api import Piece
 from corewise._api.prompts import is_batch
 from corewise._server.choices import ChoicesRequest, ChoicesWriter
-from corewise._server.encoding import dumps
-from corewise._server.errors import Failure
 from corewise._server.fields import MAX_SAMPLES, TopLogprobs, Whole
 from corewise._server.logprobs import Ruler, completion_logprobs
 from corewise._server.service import Order, Service
 from corewise._server.tokens import spell
+from corewise._web.asgi import dumps
+from corewise._web.errors import Failure
 
 
 class CompletionRequest(ChoicesRequest):

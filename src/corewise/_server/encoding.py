@@ -1,9 +1,6 @@
-"""JSON and server-sent events, all in ASCII, since some clients would end a line at U+2028."""
+"""Server-sent events, and JSON that may be long."""
 
-import json
-
-_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
-dumps = _encoder.encode
+from corewise._web.asgi import dumps, encoder
 
 DONE = "data: [DONE]\n\n"
 KEEP_ALIVE = ": keep-alive\n\n"
@@ -11,7 +8,7 @@ KEEP_ALIVE = ": keep-alive\n\n"
 
 def dumps_yielding(value: object) -> str:
     """For what may be megabytes. The C encoder would hold the GIL to the end, and stall the engine."""
-    return "".join(_encoder.iterencode(value))
+    return "".join(encoder.iterencode(value))
 
 
 def event(data: object) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
 
 from corewise._api.options import int_if_whole
-from corewise._server.errors import Failure
+from corewise._web.errors import Failure
 
 MAX_SAMPLES = 128
 """Of one request: `n` for each of its prompts."""

@@ -2,39 +2,26 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from corewise._engine import Load, Stats
+from corewise._web.metrics import ProcessMetrics
+
+ROUTES = (
+    "/", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/tokenize", "/detokenize",
+)  # fmt: skip
 
 _WAITS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
 _STEPS_S = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
 
-class ProcessMetrics:
-    """What a process that serves HTTP reports, with or without an engine."""
-
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
-        meaning = "HTTP requests. 499 is a client that hung up."
-        self.requests = Counter("requests", meaning, ("route", "status"), "corewise", registry=self.registry)
-
-
 class Metrics(ProcessMetrics):
     def __init__(self, load: Callable[[], Load]) -> None:
-        super().__init__()
+        super().__init__(ROUTES)
         self.registry.register(_EngineCollector(load))
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "corewise", registry=self.registry)
-
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(
-                f"{name}_seconds", meaning, (), "corewise", registry=self.registry, buckets=buckets
-            )
-
+        counter, histogram = self.counter, self.histogram
         self._samples = counter("samples", "Samples that have ended.", "finish_reason")
         self._prompt = counter("prompt_tokens", "Tokens of prompts that were begun.")
         self._cached = counter("cached_tokens", "Prompt tokens that came from the prefix cache.")

@@ -11,10 +11,10 @@ from corewise._api import LLM
 from corewise._api.arguments import within_memory
 from corewise._errors import CorewiseError
 from corewise._server.app import create_app
-from corewise._server.listening import favour_the_engine
 from corewise._server.service import Service
 from corewise._web import Access, App
 from corewise._web.asgi import Message, Receive, Scope, Send
+from corewise._web.listening import favour_the_engine
 
 
 class Replica:

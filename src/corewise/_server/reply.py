@@ -15,10 +15,12 @@ from corewise._api.streams import Submit
 from corewise._engine import joined
 from corewise._errors import EngineError
 from corewise._server.encoding import KEEP_ALIVE, dumps_yielding
-from corewise._server.errors import Failure, as_failure
-from corewise._server.journal import HUNG_UP, Entry
+from corewise._server.errors import as_failure, failure_events
 from corewise._server.service import Order, Service
+from corewise._server.usage import log_details
 from corewise._web.asgi import hang_up
+from corewise._web.errors import Failure
+from corewise._web.journal import HUNG_UP, Entry
 
 KEEP_ALIVE_S = 10.0
 
@@ -57,7 +59,7 @@ class Writer(ABC):
 
     def failing(self, failure: Failure) -> str:
         """How a stream ends if something goes wrong after its status has been sent."""
-        return failure.events()
+        return failure_events(failure)
 
 
 class Reply(Response):
@@ -65,6 +67,7 @@ class Reply(Response):
         super().__init__()
         self._writer, self._service = writer, writer.service
         self._hung_up = False
+        self._ends: list[Piece] = []  # each sample's last piece
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry: Entry = scope["state"]["entry"]
@@ -77,15 +80,17 @@ class Reply(Response):
 
         try:
             with service.admitting(writer.samples):
-                entry.id, stream = writer.id, AsyncStream(prepare)
+                entry.details["id"], stream = writer.id, AsyncStream(prepare)
                 with _meanwhile(self._watch(receive, stream)):
                     async with stream:
                         if writer.streams:
                             await self._stream(stream, entry, send)
                             return
-                        response = await self._whole(stream, entry)
+                        response = await self._whole(stream)
         except Exception as error:
             response = as_failure(error).response()
+        finally:
+            entry.details |= log_details(self._ends)
         if not self._hung_up:
             await response(scope, receive, send)
 
@@ -95,9 +100,9 @@ class Reply(Response):
         self._hung_up = True
         stream.cancel()
 
-    async def _whole(self, stream: AsyncStream, entry: Entry) -> Response:
+    async def _whole(self, stream: AsyncStream) -> Response:
         outputs: dict[int, Piece] = {}
-        while pieces := await self._next(stream, entry):
+        while pieces := await self._next(stream):
             outputs |= pieces
         if self._hung_up:
             return Response(status_code=HUNG_UP)
@@ -111,16 +116,16 @@ class Reply(Response):
         try:
             with _meanwhile(_keep_alive(send)):
                 await _write(send, writer.opening())
-                while pieces := await self._next(stream, entry):
+                while pieces := await self._next(stream):
                     if not self._hung_up:
                         await _write(send, "".join([writer.events(*each) for each in pieces.items()]))
-            entry.status, last = (HUNG_UP, "") if self._hung_up else (200, writer.closing(entry.ends))
+            entry.status, last = (HUNG_UP, "") if self._hung_up else (200, writer.closing(self._ends))
         except Exception as error:
             failure = as_failure(error)
             entry.status, last = failure.status, writer.failing(failure)
         await send({"type": "http.response.body", "body": last.encode()})
 
-    async def _next(self, stream: AsyncStream, entry: Entry) -> dict[int, Piece]:
+    async def _next(self, stream: AsyncStream) -> dict[int, Piece]:
         """What is new for each sample. A client that lags gets all that it has missed as one piece."""
         news: dict[int, list[Piece]] = {}
         for place, piece in await stream._receive_all():
@@ -129,7 +134,7 @@ class Reply(Response):
                 self._service.metrics.observe(
                     piece.stats, piece.finish_reason, is_first_sample=not piece.index
                 )
-                entry.ends.append(piece)
+                self._ends.append(piece)
                 if piece.finish_reason == "cancelled" and not self._hung_up:
                     raise EngineError("The engine was closed.")
         return {place: joined(pieces) for place, pieces in news.items()}

@@ -8,13 +8,13 @@ from pydantic import Field, SkipValidation
 from corewise import _checks as check
 from corewise._api import Piece
 from corewise._server.chat import TurnFields
-from corewise._server.encoding import dumps
-from corewise._server.errors import Failure
 from corewise._server.fields import Fields, FormatType, Generation, JsonSchema, Object, Whole, output_schema
-from corewise._server.journal import Usage
 from corewise._server.reply import Writer
 from corewise._server.response_items import Items
 from corewise._server.service import Order, Service
+from corewise._server.usage import Usage
+from corewise._web.asgi import dumps
+from corewise._web.errors import Failure
 
 
 class TextFormat(JsonSchema):

@@ -1,18 +1,17 @@
 """The model as the routes see it: who is let in, and how their prompts reach the engine."""
 
-import time
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from corewise import _checks as check
 from corewise._api import LLM
 from corewise._api.prompts import Encoded
 from corewise._api.streams import Submit
 from corewise._errors import CorewiseError, EngineError
-from corewise._server.errors import Failure
 from corewise._server.metrics import Metrics
-from corewise._text import check_unicode
+from corewise._web.admission import Admission
+from corewise._web.errors import Failure
+from corewise._web.routes import check_model
 
 MAX_LOGPROBS = 4_000_000
 """In one answer. Each is a few Python objects until it has been sent."""
@@ -26,24 +25,14 @@ class Order(NamedTuple):
     n: int = 1
 
 
-def served_name(keyword: str, given: object, model: str) -> str:
-    """What clients call the model: by default, what its operator did."""
-    if given is not None and not (isinstance(given, str) and given):
-        raise check.refusal(keyword, given, "a name")
-    name = given or model
-    check_unicode(name, "The model's name")
-    return name
-
-
 class Service:
     def __init__(self, llm: LLM, name: str, *, max_queue: int) -> None:
-        self.name, self.context, self.created = name, llm.max_context, int(time.time())
+        self.name, self.context = name, llm.max_context
         self._llm, self._submitter, self.encoder = llm, llm._open(), llm._encoder
         self.engine, self.tokenizer = self._submitter.engine, self._submitter.tokenizer
         self.vocab_size = self._submitter.vocab_size
         self.metrics = Metrics(self.engine.load)
-        self._capacity = self.engine.scheduler.limits.max_sequences + max_queue
-        self._samples = 0
+        self._admission = Admission(self.engine.scheduler.limits.max_sequences + max_queue, "samples")
         self._warm_up()
 
     def check(self) -> None:
@@ -55,22 +44,12 @@ class Service:
             raise EngineError(f"The engine has failed, so this process ends. {cause}") from None
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
-            message = f"There is no model {name!r:.100} here. Ask for {self.name!r}."
-            raise Failure(message, status=404, code="model_not_found", param="model")
+        check_model(name, self.name)
 
-    @contextmanager
-    def admitting(self, samples: int) -> Iterator[None]:
-        """Holds places for a request, from before it is tokenized. Only the event loop calls this."""
+    def admitting(self, samples: int) -> AbstractContextManager[None]:
+        """Holds places for a request, from before it is tokenized."""
         self.engine.check()
-        if self._samples and self._samples + samples > self._capacity:
-            message = f"The server is full: it has {self._samples:,} samples to finish. Try again shortly."
-            raise Failure(message, status=429, code="rate_limit_exceeded", headers={"retry-after": "1"})
-        self._samples += samples
-        try:
-            yield
-        finally:
-            self._samples -= samples
+        return self._admission.holding(samples)
 
     def encode_prompts(self, given: Any, keywords: Mapping[str, Any]) -> list[Encoded]:
         return self.encoder.prompts(given, keywords, self.context)

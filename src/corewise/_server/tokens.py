@@ -7,10 +7,10 @@ from pydantic import Field, SkipValidation
 
 from corewise import _checks as check
 from corewise._server.chat import Message, TurnFields
-from corewise._server.errors import Failure
 from corewise._server.fields import Fields
 from corewise._server.service import Service
 from corewise._text import Tokenizer
+from corewise._web.errors import Failure
 
 MAX_TOKENS = 1_000_000
 MAX_CHARACTERS = 1_000_000

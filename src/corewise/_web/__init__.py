@@ -11,6 +11,9 @@ The application gets only requests that passed, each with its whole body as one 
 `receive` waits for the client to hang up. `scope["state"]["key_index"]`, which Starlette calls
 `request.state.key_index`, is the place in `keys` of the caller's key, or None where none was needed.
 Refusals have OpenAI's error shape, and `error_body` gives the application's own errors the same one.
+
+The rest of a server is in modules that bring in uvicorn, FastAPI or Prometheus, and so are not imported here:
+`listening`, `journal`, `metrics`, `routes`, `admission` and `errors`.
 """
 
 from corewise._web.access import Access, environment_keys

@@ -1,7 +1,8 @@
 """ASGI's types, and whole responses in its terms."""
 
+import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, MutableMapping
 from typing import Any
 
 Scope = MutableMapping[str, Any]
@@ -9,6 +10,10 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
+
+encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+"""All in ASCII, since some clients would end a line at U+2028."""
+dumps = encoder.encode
 
 
 class Refusal(Exception):
@@ -40,6 +45,17 @@ async def hang_up(receive: Receive) -> None:
     """Returns once the client has gone, or has the whole response."""
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> bool:
+    """Runs `work`, and cancels it if the client hangs up. Returns whether it came to its end."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(work), group.create_task(hang_up(receive))]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        has_ended = tasks[0].done()
+        for task in tasks:
+            task.cancel()
+    return has_ended
 
 
 def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:

@@ -11,14 +11,14 @@ from contextlib import contextmanager
 import uvicorn
 
 from corewise._errors import CorewiseError, EngineError
-from corewise._web import App
+from corewise._web.asgi import App
 
 _IDLE_S = 75
 """Longer than clients and proxies keep a connection, so that none is closed just as it is being reused."""
 _STALLED_S = 120
 """A client that accepts no data for this long has hung up without a word."""
 _SWITCH_S = 0.0005
-"""The longest that the engine waits for the GIL while another thread renders a template. Python's is 5 ms."""
+"""The longest that the engine waits for the GIL while another thread prepares a request. Python's is 5 ms."""
 
 _Hook = Callable[[], None]
 

@@ -1,0 +1,56 @@
+"""The routes that every server has: its model, its health and its metrics."""
+
+import re
+from collections.abc import Callable, Mapping
+from time import time
+from typing import Any
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from corewise._checks import refusal
+from corewise._errors import CorewiseError
+from corewise._web.errors import Failure
+from corewise._web.metrics import ProcessMetrics
+
+
+def served_name(keyword: str, given: object, model: str) -> str:
+    """What clients call the model: by default, what its operator did."""
+    if given is not None and not (isinstance(given, str) and given):
+        raise refusal(keyword, given, "a name")
+    if re.search("[\ud800-\udfff]", name := given or model):  # what Python makes of undecodable arguments
+        raise CorewiseError(f"The model's name is not valid Unicode. Give {keyword} one in UTF-8.")
+    return name
+
+
+def check_model(asked: str | None, name: str) -> None:
+    if asked and asked != name:
+        message = f"There is no model {asked!r:.100} here. Ask for {name!r}."
+        raise Failure(message, status=404, code="model_not_found", param="model")
+
+
+def add_model_routes(api: FastAPI, served: str, facts: Mapping[str, Any]) -> None:
+    model = {"id": served, "object": "model", "created": int(time()), "owned_by": "corewise", **facts}
+
+    @api.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @api.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        check_model(name, served)
+        return model
+
+
+def add_polled_routes(api: FastAPI, check: Callable[[], None], counts: ProcessMetrics) -> None:
+    """`check` raises an `EngineError` once the server is of no more use."""
+
+    @api.head("/health", include_in_schema=False)
+    @api.get("/health")
+    async def health() -> dict[str, str]:
+        check()
+        return {"status": "ok"}
+
+    @api.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(counts.registry), media_type=CONTENT_TYPE_LATEST)
