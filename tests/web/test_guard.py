@@ -176,6 +176,24 @@ def test_size_is_limited_as_declared_and_as_counted():
     assert call(app, messages=[chunk(b"abc", True), chunk(b"de", True)]).status == 413
 
 
+def test_all_bodies_together_are_limited_until_they_are_answered():
+    statuses = []
+
+    async def with_others_meanwhile(scope, receive, send):
+        if scope["path"] == "/first":
+            for size in (3, 2, 0):
+                other = await asyncio.to_thread(call, app, messages=[chunk(b"", True), chunk(b"x" * size)])
+                statuses.append((other.status, other.headers.get("retry-after")))
+        await echo(scope, receive, send)
+
+    app = Guard(with_others_meanwhile, Access(), limits=BodyLimits(max_held_bytes=6))
+    assert call(app, "/first", messages=[chunk(b"ab", True), chunk(b"cd")]).status == 200
+    assert statuses == [(429, "1"), (200, None), (200, None)]
+    assert call(app, messages=[chunk(b"abc", True), HANG_UP]) is None
+    assert call(app, messages=[chunk(b"abcd", True), chunk(b"efg")]).status == 429
+    assert call(app, messages=[chunk(b"abcdef")]).status == 200
+
+
 def test_a_trickle_times_out():
     async def trickle():
         await asyncio.sleep(0.001)
@@ -194,6 +212,10 @@ def test_nesting_is_limited_in_every_encoding_that_json_reads(encoding):
     assert (
         call(guard(), messages=nested(65), content_type="image/png").json["error"]["code"] == "json_too_deep"
     )
+
+
+def test_nesting_is_not_limited_where_no_json_is_parsed():
+    assert call(guard(limits=BodyLimits(max_depth=None)), messages=[chunk(b"[" * 65)]).status == 200
 
 
 def depth_of(value):

@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from corewise._web.asgi import Receive, Refusal, Scope, header
+from corewise._web.asgi import Message, Receive, Refusal, Scope, header
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
@@ -15,8 +18,35 @@ _DEPTH_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256
 @dataclass(frozen=True)
 class BodyLimits:
     max_bytes: int = 16 * 2**20
-    max_depth: int = 64  # of JSON arrays and objects: parsers and validators recurse
+    max_depth: int | None = 64  # of JSON arrays and objects, as parsers recurse; None where none is parsed
     timeout_s: float = 60  # for the whole body, since a limit on pauses lets a trickle go on for ever
+    max_held_bytes: float = math.inf  # of all bodies that are arriving or being answered
+
+
+class HeldBytes:
+    """Counted as they come and not as they are declared, so a claim alone keeps nobody out."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit, self._held = limit, 0
+
+    @contextmanager
+    def counting(self, receive: Receive) -> Iterator[Receive]:
+        own = 0
+
+        async def receiving() -> Message:
+            nonlocal own
+            message = await receive()
+            count = len(message.get("body", b""))
+            if self._held + count > self._limit:
+                advice = f"The server is full: it holds {self._held:,} bytes of requests. Try again shortly."
+                raise Refusal(429, "rate_limit_exceeded", advice, {"retry-after": "1"})
+            own, self._held = own + count, self._held + count
+            return message
+
+        try:
+            yield receiving
+        finally:
+            self._held -= own
 
 
 async def read_body(scope: Scope, receive: Receive, limits: BodyLimits) -> bytes | None:
@@ -30,7 +60,7 @@ async def read_body(scope: Scope, receive: Receive, limits: BodyLimits) -> bytes
     except TimeoutError:
         message = f"The request's body did not arrive within {limits.timeout_s:g} s."
         raise Refusal(408, "request_timeout", message, {"connection": "close"}) from None
-    if body and (depth := json_depth(body)) > limits.max_depth:
+    if body and limits.max_depth is not None and (depth := json_depth(body)) > limits.max_depth:
         message = f"The request's JSON is nested {depth:,} deep, and the limit is {limits.max_depth}."
         raise Refusal(400, "json_too_deep", message)
     return body

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from corewise._web.access import Access
 from corewise._web.asgi import App, Message, Receive, Refusal, Scope, Send, encode_headers, header, respond
-from corewise._web.body import BodyLimits, read_body
+from corewise._web.body import BodyLimits, HeldBytes, read_body
 
 
 class Guard:
@@ -19,12 +19,14 @@ class Guard:
         self._app, self._access = app, access
         self._open_paths = frozenset(open_paths)
         self._limits = limits or BodyLimits()
+        self._held = HeldBytes(self._limits.max_held_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
         elif scope["type"] == "http":
-            await self._handle(scope, receive, self._with_headers(send, header(scope, "origin")))
+            with self._held.counting(receive) as counted:
+                await self._handle(scope, counted, self._with_headers(send, header(scope, "origin")))
         else:
             await send({"type": "websocket.close"})
 
