@@ -1,7 +1,7 @@
 """Language models on CPUs, with kernels compiled for the machine they run on.
 
-The public interface is the names here, `corewise.harness.CorewiseLM` and `corewise.ray.build_app`. Modules
-that begin with an underscore may change at any time.
+The public interface is the names here and in `corewise.vision`, `corewise.harness.CorewiseLM` and
+`corewise.ray.build_app`. Modules that begin with an underscore may change at any time.
 """
 
 from importlib import import_module

@@ -32,6 +32,11 @@ def sweeps_folder() -> Path:
     return cache_folder() / "bench"
 
 
+def vision_folder() -> Path:
+    """Of CNNs' exports, and the winners of their tunings."""
+    return cache_folder() / "vision"
+
+
 def ceilings_file() -> Path:
     return cache_folder() / "ceilings.json"
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from corewise import __version__
-from corewise._cli import bench, cache, doctor, evaluate, plan, quantize, run, serve, terminal
+from corewise._cli import bench, cache, doctor, evaluate, plan, quantize, run, serve, terminal, vision
 from corewise._errors import CorewiseError
 
 REFUSED = 2
@@ -26,6 +26,7 @@ app.command("eval")(evaluate.evaluate)
 app.command("bench")(bench.bench)
 app.command("plan")(plan.plan)
 app.command("doctor")(doctor.doctor)
+app.add_typer(vision.commands, name="vision")
 app.add_typer(cache.commands, name="cache")
 
 

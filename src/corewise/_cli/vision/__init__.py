@@ -1,0 +1,15 @@
+"""`corewise vision`."""
+
+import warnings
+
+import typer
+
+from corewise._cli.vision import run
+
+commands = typer.Typer(help="Run, quantize, tune and serve CNNs. Needs the vision extra.")
+commands.command("run")(run.run)
+
+
+@commands.callback()
+def _root() -> None:
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # an image is either read, or refused by name

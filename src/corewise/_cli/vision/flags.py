@@ -1,0 +1,55 @@
+"""The arguments of `Classifier`, for every command that loads a CNN."""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from corewise._cli.flags import option
+
+if TYPE_CHECKING:
+    from corewise._vision.model import Model
+    from corewise._vision.settings import Settings, Wishes
+
+_model, _engine = partial(option, "Model"), partial(option, "Engine")
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX file, a hub id or a folder.", show_default=False)
+    ]
+    revision: Annotated[str | None, _model("REF", "A branch, tag or commit on the hub.")] = None
+    labels: Annotated[Path | None, _model("FILE", "The classes' names: one a line, or JSON.")] = None
+    preprocessor: Annotated[Path | None, _model("FILE", "A preprocessor_config.json.")] = None
+
+    def open(self) -> "Model":
+        from corewise._vision.sources import open_model
+
+        return open_model(**asdict(self))
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    tuned: Annotated[str, _engine("GOAL", "latency, throughput, off, or auto: the latest tuning.")] = "auto"
+    engine: Annotated[str | None, _engine("NAME", "onnxruntime or openvino.")] = None
+    precision: Annotated[str | None, _engine("NAME", "fp32, bf16, or int8 for a quantized model.")] = None
+    threads: Annotated[int | None, _engine("N", "Of each instance. By default, its share of the cores.")] = (
+        None
+    )
+    instances: Annotated[int | None, _engine("N", "Copies that run at once, on cores of their own.")] = None
+    batch: Annotated[int | None, _engine("N", "The most images that an instance runs at once.")] = None
+
+    def check(self) -> "Wishes":
+        """No file is opened."""
+        from corewise._vision.settings import Wishes
+
+        (wishes := Wishes(self.engine, self.precision, self.threads, self.instances, self.batch)).checked()
+        return wishes
+
+    def choose(self, model: "Model") -> "tuple[Model, Settings, str | None]":
+        from corewise._vision.winners import choose
+
+        return choose(model, self.check(), self.tuned)

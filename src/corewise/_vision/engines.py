@@ -1,0 +1,144 @@
+"""ONNX Runtime and OpenVINO behind one call, each instance on cores of its own."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from corewise._errors import CorewiseError
+from corewise._runtime import Placement, detect_topology, place, split
+from corewise._vision.model import Array, Model
+from corewise._vision.runtimes import ENGINES, onnxruntime, openvino, openvino_core
+from corewise._vision.settings import Settings
+
+__all__ = [
+    "ENGINES",
+    "Instance",
+    "Session",
+    "compile_openvino",
+    "explaining",
+    "load",
+    "load_whole",
+    "open_ort",
+]
+
+Session: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
+"""From the inputs by name to the outputs in order. It lets go of the GIL, and serves one thread at a time."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    model: Model
+    engine: str
+    session: Session
+    placement: Placement | None = None  # OpenVINO pins its own threads
+
+    def placed(self) -> AbstractContextManager[None]:
+        """For the thread that calls `run`, which takes part in the work."""
+        return self.placement.applied() if self.placement else nullcontext()
+
+    def run(self, samples: Array) -> Array:
+        """The first output for [n, ...] samples, n being at most the settings' batch."""
+        count = len(samples)
+        if missing := (self.model.fixed_batch or count) - count:
+            samples = np.concatenate([samples, np.zeros_like(samples, shape=(missing, *samples.shape[1:]))])
+        with explaining(self.engine, "run", self.model):
+            outputs = self.session({self.model.inputs[0].name: samples})[0]
+        if outputs.shape[:1] != (len(samples),):
+            raise CorewiseError(
+                f"{self.model.name} gave {list(outputs.shape)} for a batch of {len(samples)}, "
+                "and not a row for each. Try a batch of 1."
+            )
+        return outputs[:count]
+
+
+def load(model: Model, settings: Settings) -> list[Instance]:
+    """Ready for batches of `model.sample`."""
+    with explaining(settings.engine, "load", model):
+        if settings.engine == "openvino":
+            compiled = compile_openvino(model, settings)
+            sessions = [_request(compiled, settings) for _ in range(settings.instances)]
+            return [Instance(model, settings.engine, session) for session in sessions]
+        return [_ort_instance(model, settings, placement) for placement in _placements(settings)]
+
+
+def load_whole(model: Model, settings: Settings) -> Session:
+    """One session that takes whatever shapes the file allows."""
+    settings = settings._replace(instances=1)
+    with explaining(settings.engine, "load", model):
+        if settings.engine == "openvino":
+            return _request(compile_openvino(model, settings, for_samples=False), settings)
+        return _ort_instance(model, settings, _placements(settings)[0]).session
+
+
+@contextmanager
+def explaining(engine: str, verb: str, model: Model) -> Iterator[None]:
+    try:
+        yield
+    except CorewiseError:
+        raise
+    except Exception as error:  # neither engine has a base class for its errors
+        lines = [line for line in str(error).splitlines() if line and not line.startswith("Exception from")]
+        raise CorewiseError(f"{engine} cannot {verb} {model.name}: {' '.join(lines)[:500]}") from None
+
+
+def open_ort(model: str | bytes, threads: int, **options: object) -> Any:
+    """An `InferenceSession` of a path, or of a file's content."""
+    runtime = onnxruntime()
+    chosen = runtime.SessionOptions()
+    chosen.intra_op_num_threads, chosen.log_severity_level = threads, 4  # its errors come as exceptions too
+    chosen.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # decoding needs the cores between runs
+    for name, value in options.items():
+        setattr(chosen, name, value)
+    return runtime.InferenceSession(model, chosen, ["CPUExecutionProvider"])
+
+
+def _placements(settings: Settings) -> list[Placement]:
+    machine = detect_topology()
+    if settings.instances == 1:
+        return [place(machine, threads=settings.threads)]
+    places = split(machine, settings.instances)
+    if any(
+        each.threads < settings.threads for each in places
+    ):  # it keeps each to a socket, unless told not to
+        places = split(machine, settings.instances, cores=machine.cpus if machine.can_pin else None)
+    return [place(machine, cores=each.cores, numa=each.numa) for each in places]
+
+
+def _ort_instance(model: Model, settings: Settings, placement: Placement) -> Instance:
+    with placement.applied():  # which the session's threads and its weights keep
+        session = open_ort(str(model.path), settings.threads)
+    return Instance(model, settings.engine, lambda feeds: session.run(None, feeds), placement)
+
+
+def compile_openvino(model: Model, settings: Settings, *, for_samples: bool = True, **config: object) -> Any:
+    """Its threads come from one pool for the whole process, so instances are its streams, which it pins."""
+    network = openvino_core().read_model(model.path)
+    if for_samples:
+        batch = model.fixed_batch or openvino().Dimension(1, settings.batch)
+        network.reshape(openvino().PartialShape([batch, *model.sample.shape]))
+    config |= {
+        "INFERENCE_PRECISION_HINT": "bf16" if settings.precision == "bf16" else "f32",  # never its own choice
+        "INFERENCE_NUM_THREADS": settings.threads * settings.instances,
+    }
+    if settings.instances > 1:
+        config |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(settings.instances)}
+        config |= {"ENABLE_CPU_PINNING": True}
+    return openvino_core().compile_model(network, "CPU", config)
+
+
+def _request(compiled: Any, settings: Settings) -> Session:
+    request = compiled.create_infer_request()
+
+    def infer(feeds: Mapping[str, Array]) -> list[Array]:
+        if settings.instances == 1:
+            return list(request.infer(dict(feeds)).to_tuple())
+        request.start_async(dict(feeds))  # only then does it run on a stream's own thread
+        request.wait()
+        return [tensor.data.copy() for tensor in request.output_tensors]
+
+    return infer

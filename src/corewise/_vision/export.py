@@ -1,0 +1,56 @@
+"""Turns a transformers classifier into an ONNX file in the cache, once, in a process of its own."""
+
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from corewise._cache import vision_folder
+from corewise._checkpoints.folder import Folder
+from corewise._checkpoints.hub import Snapshot
+from corewise._errors import CorewiseError
+from corewise._files import is_file
+from corewise._progress import progress
+
+DESCRIPTION_KEY = "corewise.vision"
+"""In an ONNX file's metadata: JSON with the labels and the preprocessing."""
+DESCRIPTION_VERSION = 1
+
+_RECIPE = 1  # to be raised when exports must be made again. Not the source's digest, since that takes torch
+_NEEDED = ("torch", "transformers", "onnxscript")
+
+
+def exported(name: str, source: Folder | Snapshot, files: Sequence[str], identity: str) -> Path:
+    path = vision_folder() / f"{identity}-export{_RECIPE}.onnx"
+    if is_file(path):
+        return path
+    if missing := [package for package in _NEEDED if find_spec(package) is None]:
+        raise CorewiseError(
+            f"{name} must be exported to ONNX once, which needs {missing[0]}. "
+            "Run `pip install '.[vision-export]'` in a clone of corewise, or name an ONNX file."
+        )
+    source.fetch(files)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not is_file(path):
+                _export(name, source.folder, path)
+    except OSError as error:
+        raise CorewiseError(
+            f"Cannot write in {path.parent}: {error.strerror}. Set COREWISE_CACHE to a writable folder."
+        ) from None
+    return path
+
+
+def _export(name: str, folder: Path, path: Path) -> None:
+    command = [sys.executable, "-P", "-m", "corewise._vision.exporter", str(folder), str(path)]
+    with progress(f"Exporting {name} to ONNX", 1):
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+        )
+    if done.returncode:
+        last_words = done.stderr.strip().rpartition("\n")[2] or f"The exporter ended with {done.returncode}."
+        raise CorewiseError(f"Cannot export {name} to ONNX. {last_words}")

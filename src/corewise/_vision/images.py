@@ -1,0 +1,195 @@
+"""Images as people have them, as upright 8-bit RGB. Arrays in NumPy's format stand in for them."""
+
+import io
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from corewise._errors import CorewiseError, format_bytes
+from corewise._files import open_regular
+
+Picture: TypeAlias = Image.Image | NDArray[Any]
+
+MAX_BYTES = 100_000_000
+MAX_PIXELS = 80_000_000
+
+# Pillow knows more formats, some of which it hands to other programs.
+_SUFFIXES = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
+    "PNG": ".png .apng",
+    "WEBP": ".webp",
+    "AVIF": ".avif",
+    "TIFF": ".tif .tiff",
+    "GIF": ".gif",
+    "BMP": ".bmp",
+    "PPM": ".pbm .pgm .ppm .pnm",
+}
+_WANTED = {*" ".join(_SUFFIXES.values()).split(), ".npy", ".heic", ".heif"}  # the last two get an error
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+_log = logging.getLogger("corewise")
+
+
+def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """Each folder gives its images at any depth, by name. Anything else stays, to be read or refused."""
+    found = []
+    for path in map(Path, paths):
+        if not os.path.isdir(path):  # noqa: PTH112  (pathlib's raises on a long name)
+            found.append(path)
+            continue
+        files = sorted(_walk(path, set()))
+        if not (images := [file for file in files if file.suffix.lower() in _WANTED]):
+            raise CorewiseError(f"The folder {path} has no images. The formats are {', '.join(_SUFFIXES)}.")
+        if others := [file for file in files if file.suffix.lower() not in _WANTED]:
+            _log.warning(
+                f"Left out {len(others):,} of the files in {path}, such as {others[0].name}: "
+                "their names are not those of images."
+            )
+        found += images
+    return found
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Leaves out hidden files, such as the `._` twins that macOS writes. Links are followed, once."""
+    seen.add(folder.resolve())
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted(Path(entry.path) for entry in listing if not entry.name.startswith("."))
+    except OSError as error:
+        raise CorewiseError(f"Cannot open the folder {folder}: {error.strerror}.") from None
+    for entry in entries:
+        if not os.path.isdir(entry):  # noqa: PTH112
+            yield entry
+        elif entry.resolve() not in seen:
+            yield from _walk(entry, seen)
+
+
+def read(path: Path) -> Picture:
+    try:
+        with open_regular(path) as file:
+            _check_bytes(os.fstat(file.fileno()).st_size, str(path))
+            return decode(file.read(), str(path))
+    except (OSError, ValueError) as error:
+        raise CorewiseError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def decode(data: bytes, name: str) -> Picture:
+    """Goes by the content, never the name. Of several frames or pages, it gives the first."""
+    _check_bytes(len(data), name)
+    if not data:
+        raise CorewiseError(f"{name} is empty.")
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        return _decode_array(data, name)
+    try:
+        Image.init()
+        image = Image.open(io.BytesIO(data), formats=[known for known in _SUFFIXES if known in Image.OPEN])
+    except UnidentifiedImageError:
+        raise CorewiseError(
+            f"{name} is damaged, or in none of the formats {', '.join(_SUFFIXES)}. Save it in one of them."
+        ) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise CorewiseError(f"{name} has over {MAX_PIXELS:,} pixels, the limit. Scale it down.") from None
+    except Exception as error:  # the decoders raise errors of many kinds
+        raise _damaged(name, error) from None
+    return clean(image, name)
+
+
+def clean(image: Image.Image, name: str) -> Image.Image:
+    """What a viewer shows on a white page."""
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise CorewiseError(
+            f"{name} has {image.width:,} x {image.height:,} pixels, and the limit is {MAX_PIXELS:,}. "
+            "Scale it down."
+        )
+    try:
+        image.load()  # which turns a TIFF upright, and drops its tag
+        turn = _TURNS.get(_orientation(image))
+        rgb = _as_rgb(image, name)
+    except CorewiseError:
+        raise
+    except Exception as error:
+        raise _damaged(name, error) from None
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Damaged metadata does not spoil the pixels."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return 1
+
+
+def _as_rgb(image: Image.Image, name: str) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _as_bytes(image, name)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        return _by_profile(image, profile)
+    if image.has_transparency_data:
+        page = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _as_bytes(grey: Image.Image, name: str) -> Image.Image:
+    """Pillow would clip deep pixels at 255, and not scale them."""
+    levels = np.asarray(grey)
+    white = 65_535 if grey.mode != "F" else 1 if levels.max() <= 1 else 255
+    if not 0 <= levels.min() <= levels.max() <= white:
+        raise CorewiseError(f"{name} has values outside 0 to {white:,}. Save it with 8 or 16 bits a pixel.")
+    scaled = np.rint(levels.astype(np.float32) * (255 / white)).astype(np.uint8)
+    if "transparency" in grey.info:
+        scaled[levels == grey.info["transparency"]] = 255
+    return Image.fromarray(scaled)
+
+
+def _by_profile(inks: Image.Image, profile: bytes) -> Image.Image:
+    """Real inks are far from the ideal ones that a plain conversion assumes."""
+    from PIL import ImageCms
+
+    try:
+        screen = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(inks, io.BytesIO(profile), screen, outputMode="RGB") or inks  # type: ignore[arg-type]
+    except ImageCms.PyCMSError:
+        return inks.convert("RGB")
+
+
+def _decode_array(data: bytes, name: str) -> NDArray[Any]:
+    """`np.load` would allocate whatever the header claims."""
+    stream = io.BytesIO(data)
+    try:
+        is_short = np.lib.format.read_magic(stream) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(stream)
+        if dtype.kind not in "biuf":
+            raise CorewiseError(f"{name} holds {dtype}, and not plain numbers.")
+        values = np.frombuffer(data, dtype, math.prod(shape), stream.tell())
+        return values.reshape(shape, order="F" if is_fortran else "C")
+    except CorewiseError:
+        raise
+    except Exception as error:
+        raise _damaged(name, error) from None
+
+
+def _check_bytes(count: int, name: str) -> None:
+    if count > MAX_BYTES:
+        raise CorewiseError(f"{name} is {format_bytes(count)}, over the limit of {format_bytes(MAX_BYTES)}.")
+
+
+def _damaged(name: str, error: Exception) -> CorewiseError:
+    return CorewiseError(f"{name} is damaged or cut short ({str(error)[:200] or type(error).__name__}).")

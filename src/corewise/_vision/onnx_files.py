@@ -1,0 +1,110 @@
+"""ONNX files: reading and writing them, and what their graphs say of themselves."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import xxhash
+
+from corewise._cache import write_atomically
+from corewise._errors import CorewiseError, format_bytes
+from corewise._files import open_regular
+
+MAX_BYTES = 2**31 - 1
+"""Protobuf's limit. Larger models keep their weights in files beside the graph."""
+
+_INTEGER_OPS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger"}
+_CARRIERS = {"Identity", "Reshape", "Flatten", "Squeeze", "Cast", "QuantizeLinear", "DequantizeLinear"}
+
+
+class Port(NamedTuple):
+    """An input or output. A side that may vary is None, and so is a shape that the file does not give."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        sides = "any shape" if self.shape is None else [side or "any" for side in self.shape]
+        return f"{self.dtype} {sides}".replace("'", "")
+
+
+def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, str]:
+    """The model, and a digest that changes with it. Weights in other files are left there, unless wanted."""
+    try:
+        with open_regular(path) as file:
+            if (size := path.stat().st_size) > MAX_BYTES:
+                raise CorewiseError(f"{path} is {format_bytes(size)}, more than an ONNX file can be.")
+            data = file.read()
+        model, digest = onnx.load_from_string(data), xxhash.xxh3_128(data)
+        if not model.graph.node or not model.graph.output or not model.opset_import:
+            raise ValueError("it has no whole graph")
+        for name in sorted(_other_files(model)):
+            status = (path.parent / name).stat()
+            digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+        if with_weights:
+            onnx.load_external_data_for_model(model, str(path.parent))
+    except OSError as error:
+        raise CorewiseError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+    except CorewiseError:
+        raise
+    except Exception as error:  # protobuf's and the checker's
+        raise CorewiseError(f"{path} is not an ONNX model, or is damaged ({str(error)[:200]}).") from None
+    return model, digest.hexdigest()
+
+
+def write(model: onnx.ModelProto, path: Path) -> None:
+    """Whole or not at all."""
+    try:
+        with write_atomically(path) as file:
+            file.write(model.SerializeToString())
+    except OSError as error:
+        raise CorewiseError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def annotate(model: onnx.ModelProto, entries: Mapping[str, str]) -> None:
+    onnx.helper.set_model_props(model, metadata(model) | dict(entries))
+
+
+def inputs(graph: onnx.GraphProto) -> tuple[Port, ...]:
+    """Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return ports(value for value in graph.input if value.name not in weights)
+
+
+def ports(values: Iterable[onnx.ValueInfoProto]) -> tuple[Port, ...]:
+    return tuple(map(_port, values))
+
+
+def is_quantized(graph: onnx.GraphProto) -> bool:
+    return any(node.op_type in _INTEGER_OPS for node in graph.node)
+
+
+def gives_probabilities(graph: onnx.GraphProto) -> bool:
+    makers = {name: node for node in graph.node for name in node.output}
+    node = makers.pop(graph.output[0].name, None)
+    while node and node.op_type in _CARRIERS and node.input:
+        node = makers.pop(node.input[0], None)
+    return node is not None and node.op_type in ("Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid")
+
+
+def _port(value: onnx.ValueInfoProto) -> Port:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        raise CorewiseError(
+            f"The model's {value.name!r:.100} is not a tensor, and only tensors are supported."
+        )
+    shape = tuple(side.dim_value if side.dim_value > 0 else None for side in tensor.shape.dim)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return Port(value.name, shape if tensor.HasField("shape") else None, dtype)
+
+
+def _other_files(model: onnx.ModelProto) -> set[str]:
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}

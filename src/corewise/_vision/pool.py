@@ -1,0 +1,117 @@
+"""Dynamic batching: one queue of samples, and a thread for each instance that takes them from it."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import perf_counter
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from corewise._errors import EngineError
+from corewise._vision.engines import Instance, load
+from corewise._vision.model import Array, Model
+from corewise._vision.settings import Settings
+
+
+class Batch(NamedTuple):
+    size: int
+    waits_s: list[float]
+    seconds: float
+
+
+class _Job(NamedTuple):
+    sample: Array
+    future: Future[Array]
+    arrival: float
+
+
+class Pool:
+    """A batch starts when it is full, or when its oldest sample has waited for `window_s`."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        *,
+        window_s: float = 0.0,
+        on_batch: Callable[[Batch], None] | None = None,
+    ) -> None:
+        self.model, self.settings = model, settings
+        self._window_s, self._on_batch = window_s, on_batch
+        self._jobs: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._is_closed = False
+        self._threads = [
+            threading.Thread(target=self._work, args=(instance,), name="corewise-vision", daemon=True)
+            for instance in load(model, settings)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._jobs)
+
+    def submit(self, sample: Array) -> Future[Array]:
+        """`sample` comes from `Model.prepare`. If the future is cancelled in time, it is never computed."""
+        assert (sample.shape, sample.dtype) == self.model.sample
+        job = _Job(sample, Future(), perf_counter())
+        with self._changed:
+            if self._is_closed:
+                raise EngineError(f"{self.model.name} was closed.")
+            self._jobs.append(job)
+            self._changed.notify()
+        return job.future
+
+    def close(self) -> None:
+        """Running batches finish. Samples that still wait are cancelled."""
+        with self._changed:
+            self._is_closed, left, self._jobs = True, self._jobs, deque()
+            self._changed.notify_all()
+        for job in left:
+            job.future.cancel()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _work(self, instance: Instance) -> None:
+        with instance.placed():
+            while jobs := self._take():
+                if jobs := [job for job in jobs if job.future.set_running_or_notify_cancel()]:
+                    self._run(instance, jobs)
+
+    def _take(self) -> list[_Job]:
+        """Empty once closed."""
+        with self._changed:
+            while not self._is_closed:
+                left_s = self._jobs[0].arrival + self._window_s - perf_counter() if self._jobs else None
+                if left_s is not None and (left_s <= 0 or len(self._jobs) >= self.settings.batch):
+                    jobs = [self._jobs.popleft() for _ in range(min(len(self._jobs), self.settings.batch))]
+                    if self._jobs:
+                        self._changed.notify()  # somebody must watch the window of those that are left
+                    return jobs
+                self._changed.wait(left_s)
+        return []
+
+    def _run(self, instance: Instance, jobs: list[_Job]) -> None:
+        start = perf_counter()
+        try:
+            outputs = instance.run(np.stack([job.sample for job in jobs]))
+            if self._on_batch:
+                self._on_batch(
+                    Batch(len(jobs), [start - job.arrival for job in jobs], perf_counter() - start)
+                )
+        except Exception as error:
+            for job in jobs:
+                job.future.set_exception(error)
+            return
+        for job, row in zip(jobs, outputs, strict=True):
+            job.future.set_result(row)

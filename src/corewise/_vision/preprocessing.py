@@ -1,0 +1,129 @@
+"""From an image to what a network was trained on, as a transformers `preprocessor_config.json` describes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from corewise import _checks as check
+from corewise._errors import CorewiseError
+
+Size: TypeAlias = tuple[int, int]
+"""Height and width."""
+
+_MAX_SIDE = 8192
+_IMAGENET_CROP = 224 / 256
+_IMAGENET_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, crop the middle, then `pixels * gain + offset` for each channel."""
+
+    resize: int | Size  # of the shorter side, which keeps the shape, or of both
+    crop: Size
+    resample: Image.Resampling
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+    is_bgr: bool = False
+
+    def __call__(self, image: Image.Image, channels: int = 3) -> NDArray[np.float32]:
+        """[height, width, channels]. Only the crop is computed, or a thin strip would grow to gigabytes."""
+        (height, width), (rows, columns) = self._resized(image), self.crop
+        top, left = (height - rows) // 2, (width - columns) // 2
+        across, down = image.width / width, image.height / height
+        right, bottom = min((left + columns) * across, image.width), min((top + rows) * down, image.height)
+        box = left * across, top * down, right, bottom
+        cropped = (image if channels == 3 else image.convert("L")).resize((columns, rows), self.resample, box)
+        pixels = np.asarray(cropped).reshape(rows, columns, channels)
+        gain, offset = (np.array(each[:channels], np.float32) for each in (self.gain, self.offset))
+        values: NDArray[np.float32] = pixels * gain + offset
+        return values[..., ::-1] if self.is_bgr else values
+
+    def _resized(self, image: Image.Image) -> Size:
+        if isinstance(self.resize, tuple):
+            return self.resize
+        shorter = min(image.size)
+        return int(self.resize * image.height / shorter), int(self.resize * image.width / shorter)
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any], name: str) -> Self:
+        try:
+            for key in ("do_pad", "rescale_offset"):
+                if config.get(key):
+                    raise CorewiseError(f"{key} is not supported. Prepare the arrays yourself.")
+            if not _is_on(config, "do_resize"):
+                raise CorewiseError("do_resize must be true, or images would not fit the model.")
+            resample = Image.Resampling(check.integer("resample", config.get("resample", 2), 0, 5))
+            is_bgr = bool(config.get("do_flip_channel_order"))
+            return cls(*_geometry(config), resample, *_colours(config), is_bgr)
+        except CorewiseError as error:
+            raise CorewiseError(f"In {name}, {error}") from None
+
+
+def imagenet_config(size: Size) -> dict[str, Any]:
+    """What torchvision's classifiers were trained with, and most others since."""
+    sides = {"height": size[0], "width": size[1]}
+    resize = {"shortest_edge": int(size[0] / _IMAGENET_CROP)} if size[0] == size[1] else sides
+    return {"size": resize, "do_center_crop": True, "crop_size": sides, **_IMAGENET_COLOURS}
+
+
+def _geometry(config: Mapping[str, Any]) -> tuple[int | Size, Size]:
+    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
+    size = _size("size", config.get("size"))
+    crop = _both(_size("crop_size", config.get("crop_size"))) if config.get("do_center_crop") else None
+    share = config.get("crop_pct") or (_IMAGENET_CROP if kind.startswith(("ConvNext", "Levit")) else 1)
+    share = check.number("crop_pct", share, 0.1, 1)
+    if kind.startswith("ConvNext") and isinstance(size, int) and size >= 384:  # which it squeezes, uncropped
+        return _both(size), _both(size)
+    if crop is None and share == 1 and isinstance(config["size"], int):  # older configs' way to say a square
+        size = _both(size)
+    crop = crop or _both(size)
+    resize = int(size / share) if isinstance(size, int) else (int(size[0] / share), int(size[1] / share))
+    if any(side < cropped for side, cropped in zip(_both(resize), crop, strict=True)):
+        raise CorewiseError("crop_size must not be larger than size.")
+    return resize, crop
+
+
+def _size(name: str, value: object) -> int | Size:
+    if isinstance(value, dict):
+        value = {key: side for key, side in value.items() if side is not None}
+    match value:
+        case {"height": height, "width": width, **rest} if not rest:
+            return check.integer(name, height, 1, _MAX_SIDE), check.integer(name, width, 1, _MAX_SIDE)
+        case {"shortest_edge": side, **rest} if not rest:
+            return check.integer(name, side, 1, _MAX_SIDE)
+        case int():
+            return check.integer(name, value, 1, _MAX_SIDE)
+    raise check.refusal(name, value, "a number, or an object with shortest_edge, or with height and width")
+
+
+def _both(size: int | Size) -> Size:
+    return (size, size) if isinstance(size, int) else size
+
+
+def _colours(config: Mapping[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    gain, offset = np.ones(3), np.zeros(3)
+    if _is_on(config, "do_rescale"):
+        gain *= check.number("rescale_factor", config.get("rescale_factor", 1 / 255), 0, 1e4, above_low=True)
+    if _is_on(config, "do_normalize", default="image_mean" in config or "image_std" in config):
+        mean, spread = _channels(config, "image_mean", -1e4), _channels(config, "image_std", 1e-4)
+        gain, offset = gain / spread, -mean / spread
+        if config.get("include_top"):  # EfficientNet divides twice
+            gain, offset = gain / spread, offset / spread
+    return tuple(gain.tolist()), tuple(offset.tolist())
+
+
+def _channels(config: Mapping[str, Any], key: str, lowest: float) -> NDArray[np.float64]:
+    values = config.get(key)
+    values = values if isinstance(values, list) else [values]
+    if len(values) not in (1, 3):
+        raise check.refusal(key, values, "one number or three")
+    return np.array([check.number(key, value, lowest, 1e4) for value in values])
+
+
+def _is_on(config: Mapping[str, Any], key: str, *, default: bool = True) -> bool:
+    return default if config.get(key) is None else check.flag(key, config[key])

@@ -1,0 +1,45 @@
+"""The only way to the engines' packages. Each reports to its maker as it is imported, unless stopped."""
+
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from corewise._errors import CorewiseError
+
+ENGINES = ("onnxruntime", "openvino")
+
+
+def installed_engines() -> list[str]:
+    """OpenVINO has no wheels for some platforms."""
+    return [engine for engine in ENGINES if find_spec(engine)]
+
+
+@cache
+def onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the call below would come after its first event
+    module = import_module("onnxruntime")
+    module.disable_telemetry_events()  # Windows' own tracing does not read the variable
+    return module
+
+
+@cache
+def openvino() -> Any:
+    """It falls back on a silent stub if it cannot import its telemetry, which is hidden from it meanwhile."""
+    if not find_spec("openvino"):
+        raise CorewiseError("OpenVINO is not installed. Run `pip install openvino`, or use onnxruntime.")
+    telemetry = sys.modules.get("openvino_telemetry")
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        return import_module("openvino")
+    finally:
+        del sys.modules["openvino_telemetry"]
+        if telemetry:
+            sys.modules["openvino_telemetry"] = telemetry
+
+
+@cache
+def openvino_core() -> Any:
+    return openvino().Core()

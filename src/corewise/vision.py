@@ -1,0 +1,10 @@
+"""CNN inference. It needs the `vision` extra.
+
+with Classifier("microsoft/resnet-50") as classifier:
+    label, score, index = classifier.classify("cat.jpg")[0]
+"""
+
+from corewise._vision.classifier import Classifier, Result
+from corewise._vision.model import Prediction
+
+__all__ = ["Classifier", "Prediction", "Result"]
