@@ -14,13 +14,13 @@ from corewise._errors import CorewiseError
 from corewise._server import tokens
 from corewise._server.chat import ChatRequest, ChatWriter
 from corewise._server.completions import CompletionRequest, CompletionWriter
-from corewise._server.encoding import dumps_yielding
 from corewise._server.errors import as_failure
 from corewise._server.fields import Fields
 from corewise._server.reply import Reply
 from corewise._server.responses import ResponseRequest, ResponseWriter
 from corewise._server.service import Service
 from corewise._web import Access, App, BodyLimits, Guard, Site
+from corewise._web.asgi import dumps_yielding
 from corewise._web.journal import Journal, Log
 from corewise._web.routes import add_model_routes, add_polled_routes
 
@@ -74,7 +74,7 @@ def create_api(service: Service) -> FastAPI:
         return await _in_thread(service, tokens.detokenize, request)
 
     add_model_routes(api, service.name, {"max_model_len": service.context})
-    add_polled_routes(api, service.engine.check, service.metrics)
+    add_polled_routes(api, service.metrics, service.engine.check)
     return api
 
 

@@ -1,14 +1,9 @@
-"""Server-sent events, and JSON that may be long."""
+"""Server-sent events."""
 
-from corewise._web.asgi import dumps, encoder
+from corewise._web.asgi import dumps
 
 DONE = "data: [DONE]\n\n"
 KEEP_ALIVE = ": keep-alive\n\n"
-
-
-def dumps_yielding(value: object) -> str:
-    """For what may be megabytes. The C encoder would hold the GIL to the end, and stall the engine."""
-    return "".join(encoder.iterencode(value))
 
 
 def event(data: object) -> str:

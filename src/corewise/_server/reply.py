@@ -14,11 +14,11 @@ from corewise._api import AsyncStream, Piece
 from corewise._api.streams import Submit
 from corewise._engine import joined
 from corewise._errors import EngineError
-from corewise._server.encoding import KEEP_ALIVE, dumps_yielding
+from corewise._server.encoding import KEEP_ALIVE
 from corewise._server.errors import as_failure, failure_events
 from corewise._server.service import Order, Service
 from corewise._server.usage import log_details
-from corewise._web.asgi import hang_up
+from corewise._web.asgi import dumps_yielding, hang_up
 from corewise._web.errors import Failure
 from corewise._web.journal import HUNG_UP, Entry
 

@@ -11,9 +11,9 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
-encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 """All in ASCII, since some clients would end a line at U+2028."""
-dumps = encoder.encode
+dumps = _encoder.encode
 
 
 class Refusal(Exception):
@@ -26,6 +26,11 @@ class Refusal(Exception):
     async def answer(self, send: Send) -> None:
         body = json.dumps(error_body(self.status, str(self), code=self.code)).encode()
         await respond(send, self.status, {"content-type": "application/json", **self.headers}, body)
+
+
+def dumps_yielding(value: object) -> str:
+    """For what may be megabytes. The C encoder would hold the GIL to the end, and stall the engine."""
+    return "".join(_encoder.iterencode(value))
 
 
 def error_body(

@@ -42,7 +42,7 @@ def add_model_routes(api: FastAPI, served: str, facts: Mapping[str, Any]) -> Non
         return model
 
 
-def add_polled_routes(api: FastAPI, check: Callable[[], None], counts: ProcessMetrics) -> None:
+def add_polled_routes(api: FastAPI, counts: ProcessMetrics, check: Callable[[], None] = lambda: None) -> None:
     """`check` raises an `EngineError` once the server is of no more use."""
 
     @api.head("/health", include_in_schema=False)

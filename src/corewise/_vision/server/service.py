@@ -1,0 +1,121 @@
+"""An upload's way to its labels: a place in the queue, a decoding thread, and a batch."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+import numpy as np
+
+from corewise._errors import CorewiseError
+from corewise._vision import images
+from corewise._vision.classifier import Result
+from corewise._vision.model import Array, Model
+from corewise._vision.pool import Batch, Pool
+from corewise._vision.server.metrics import Metrics
+from corewise._vision.server.uploads import Upload
+from corewise._vision.settings import Settings
+from corewise._web.admission import Admission
+from corewise._web.errors import Failure
+
+USUAL_BATCH = 8
+_MOST_DECODERS = 8
+"""Only they hold images at full size, which for the largest is a gigabyte each."""
+
+_log = logging.getLogger("corewise")
+
+
+class Service:
+    """With `may_batch`, the settings' batch of 1 is nobody's choice, and is raised if the model allows."""
+
+    def __init__(
+        self, model: Model, settings: Settings, *, window_s: float, max_queue: int, may_batch: bool = False
+    ) -> None:
+        model.check_classifies()
+        self.model, self.window_s, self._is_warm = model, window_s, False
+        self._pool = (
+            self._batching(settings) if may_batch and not model.fixed_batch else self._start(settings)
+        )
+        self.settings = self._pool.settings
+        running = self.settings.instances * self.settings.batch
+        decoders = min(settings.instances * settings.threads + 1, _MOST_DECODERS)
+        self._decoders = ThreadPoolExecutor(decoders, "corewise-decode")
+        self._ahead = asyncio.Semaphore(2 * running + decoders)  # enough to keep each next batch ready
+        self.admission = Admission(running + max_queue, "images")
+        self.metrics = Metrics(lambda: self.admission.held, lambda: self._pool.waiting)
+        self._is_warm = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._decoders.shutdown(cancel_futures=True)
+        self._pool.close()
+
+    async def classify(self, uploads: list[Upload], top_k: int) -> list[Result]:
+        """In order. Cancelling it drops whatever has not begun to be decoded or computed."""
+        with self.admission.holding(len(uploads)):
+            tasks = [asyncio.create_task(self._result(upload, top_k)) for upload in uploads]
+            for task in tasks:
+                task.add_done_callback(self._count)
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _result(self, upload: Upload, top_k: int) -> Result:
+        try:
+            async with self._ahead:
+                sample = await asyncio.wrap_future(self._decoders.submit(self._decode, upload))
+                outputs = await self._infer(sample)
+            return Result(upload.file, self.model.top(outputs, top_k))
+        except Failure:
+            raise
+        except CorewiseError as error:
+            return Result(upload.file, [], str(error))
+
+    def _decode(self, upload: Upload) -> Array:
+        name = upload.file or "The image"
+        with self.metrics.decode.time():
+            return self.model.prepare(images.decode(upload.data, name), name)
+
+    async def _infer(self, sample: Array) -> Array:
+        """A batch fails as a whole, so its failure is no one image's fault."""
+        try:
+            return await asyncio.wrap_future(self._pool.submit(sample))
+        except CorewiseError as error:
+            _log.error(error)
+            message = "The model has failed on this request's batch. The server's log has the cause."
+            raise Failure(message, status=500, code="model_error") from None
+
+    def _count(self, task: asyncio.Task[Result]) -> None:
+        if task.cancelled():
+            self.metrics.images["cancelled"].inc()
+        else:
+            self.metrics.images["error" if task.exception() or task.result().error else "classified"].inc()
+
+    def _observe(self, batch: Batch) -> None:
+        if self._is_warm:
+            self.metrics.observe(batch)
+
+    def _batching(self, settings: Settings) -> Pool:
+        """Some files declare a free batch axis, and yet have a 1 built into a Reshape."""
+        try:
+            return self._start(settings._replace(batch=USUAL_BATCH))
+        except CorewiseError:
+            pool = self._start(settings)
+        _log.warning(f"{self.model.name} fails on batches, so it runs one image at a time.")
+        return pool
+
+    def _start(self, settings: Settings) -> Pool:
+        """A batch for each instance takes the slow first run, and finds faults that requests would meet."""
+        pool = Pool(self.model, settings, window_s=self.window_s, on_batch=self._observe)
+        try:
+            sample = self.model.noise(1)[0]
+            for future in [pool.submit(sample) for _ in range(settings.instances * settings.batch)]:
+                self.model.top(np.zeros_like(future.result()), 1)  # are there as many labels as scores?
+        except BaseException:
+            pool.close()
+            raise
+        return pool
