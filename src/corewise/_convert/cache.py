@@ -60,7 +60,7 @@ class Entry:
     def load(self, holding: store.Holding) -> Weights | None:
         with suppress(CorewiseError, KeyError):
             if _label_of(container := Container(self._path)).key == self._label.key:
-                weights = store.load(container, self._graph, self._forms, holding, self._threads)
+                weights = store.Stored(container, self._graph, self._forms).load(holding, self._threads)
                 with suppress(OSError):
                     os.utime(self._path)  # `corewise cache` goes by the last use
                 return weights

@@ -12,11 +12,11 @@ from corewise._checkpoints import SavedCheckpoint
 from corewise._checkpoints.fields import quote
 from corewise._errors import CorewiseError
 from corewise._graph import Form, Forms, Graph
-from corewise._graph.steps import Lookup, Stack
+from corewise._graph.steps import Stack
 from corewise._graph.views import Weight
 from corewise._graph.weights import piece_formats, view_name
 from corewise._kernels import rotation_block
-from corewise._quant import FORMATS, TableFormat, WeightFormat
+from corewise._quant import FORMATS, WeightFormat
 
 Json = dict[str, Any]
 
@@ -35,9 +35,6 @@ def stored_forms(checkpoint: SavedCheckpoint, graph: Graph) -> Forms:
     for stack in graph.stacks:
         for index, format in enumerate(_part_formats(checkpoint, stack)):
             by_weight |= {matrix.parts[index].weight: Form(format) for matrix in stack}
-    for table in (step.output.table for step in graph.steps if isinstance(step, Lookup)):
-        if not isinstance(format := by_weight[table].format, TableFormat):
-            raise checkpoint.container.damaged(f"{table.name} is a table, which {format.name} cannot hold")
 
     def forms(_: object, weight: Weight) -> Form:
         return by_weight[weight]

@@ -20,9 +20,26 @@ Holding = Literal["copied", "mapped", "viewed"]
 _KINDS = {"float": "F", "half": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 
 
-def check(container: Container, graph: Graph, forms: Forms) -> None:
-    """Kernels trust their arrays, so each must be just what the graph would have allocated."""
-    layout = weight_layout(graph, forms)
+class Stored:
+    """A container that holds just the arrays that the graph would have allocated, as kernels trust them."""
+
+    def __init__(self, container: Container, graph: Graph, forms: Forms) -> None:
+        self._container, self._graph, self._forms = container, graph, forms
+        self._layout = weight_layout(graph, forms)
+        _check(container, self._layout)
+
+    def load(self, holding: Holding, threads: int) -> Weights:
+        container = self._container
+        if holding == "copied":
+            block = reserve(container.data_bytes)
+            container.copy(block, threads)
+        else:
+            block = container.map(threads, is_resident=holding == "mapped")
+        offsets = {name: info.offset - container.start for name, info in container.tensors.items()}
+        return Weights(self._graph, self._forms, _cut(block, self._layout, offsets.__getitem__), block)
+
+
+def _check(container: Container, layout: Mapping[str, Spec]) -> None:
     for name, spec in layout.items():
         if (info := container.tensors.get(name)) is None:
             raise container.damaged(f"it lacks the tensor {quote(name)}")
@@ -33,17 +50,6 @@ def check(container: Container, graph: Graph, forms: Forms) -> None:
             )
     if others := [name for name in container.tensors if ":" in name and name not in layout]:
         raise container.damaged(f"its config has no place for the tensor {quote(others[0])}")
-
-
-def load(container: Container, graph: Graph, forms: Forms, holding: Holding, threads: int) -> Weights:
-    check(container, graph, forms)
-    if holding == "copied":
-        block = reserve(container.data_bytes)
-        container.copy(block, threads)
-    else:
-        block = container.map(threads, is_resident=holding == "mapped")
-    offsets = {name: info.offset - container.start for name, info in container.tensors.items()}
-    return Weights(graph, forms, _cut(block, weight_layout(graph, forms), offsets.__getitem__), block)
 
 
 def write(
