@@ -10,11 +10,12 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from corewise._checkpoints.arrays import Damage
 from corewise._checkpoints.fields import quote
 from corewise._checkpoints.gguf.blocks import BLOCKS
 from corewise._checkpoints.tensors import StampedFile
 from corewise._errors import CorewiseError
-from corewise._files import open_regular
+from corewise._files import open_regular, without_repeats
 
 MAGIC = b"GGUF"
 # Several times what any published model needs, yet little enough to parse in a second or two.
@@ -72,10 +73,6 @@ class Header(NamedTuple):
     tensors: dict[str, Stored]
 
 
-class _Damage(Exception):
-    """What is wrong with a file, as the end of a sentence."""
-
-
 def read_header(paths: Sequence[Path]) -> Header:
     """Of one file, or of all the parts of a split one, whose first has the metadata."""
     whole = Header({}, {})
@@ -84,8 +81,8 @@ def read_header(paths: Sequence[Path]) -> Header:
             metadata, tensors = _read_part(StampedFile(path))
             _check_place(metadata, index, len(paths))
             if repeated := tensors.keys() & whole.tensors.keys():
-                raise _Damage(f"its tensor {quote(min(repeated))} is in an earlier part too")
-        except _Damage as damage:
+                raise Damage(f"its tensor {quote(min(repeated))} is in an earlier part too")
+        except Damage as damage:
             raise CorewiseError(f"{path} is not a valid GGUF file: {damage}. Fetch it again.") from None
         except OSError as error:
             raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -96,9 +93,9 @@ def read_header(paths: Sequence[Path]) -> Header:
 def _check_place(metadata: dict[str, Any], index: int, count: int) -> None:
     number, parts = metadata.get("split.no", 0), metadata.get("split.count", 1)
     if type(number) is not int or type(parts) is not int:
-        raise _Damage("its split.no or split.count is no whole number")
+        raise Damage("its split.no or split.count is no whole number")
     if (number, max(parts, 1)) != (index, count):  # a merged file has a count of 0
-        raise _Damage(
+        raise Damage(
             f"it is part {number + 1} of {max(parts, 1)}, but is named as part {index + 1} of {count}, "
             "and parts are found by names such as model-00001-of-00002.gguf"
         )
@@ -126,7 +123,7 @@ class _Cursor:
         self._reach(self.position + 8 * count)
         self._strings_left -= count
         if self._strings_left < 0:
-            raise _Damage(f"it has more than {MAX_STRINGS:,} strings")
+            raise Damage(f"it has more than {MAX_STRINGS:,} strings")
         data, end, length_at, strings = self._data, self.position, struct.Struct("<Q").unpack_from, []
         for _ in range(count):
             if (start := end + 8) > len(data):
@@ -139,11 +136,11 @@ class _Cursor:
 
     def _reach(self, end: int) -> bytes:
         if MAX_HEADER_BYTES < end <= self._file_bytes:
-            raise _Damage(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
+            raise Damage(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
         while end > len(self._data):
             wanted = min(max(2 * end, 2**16), MAX_HEADER_BYTES) - len(self._data)
             if end > self._file_bytes or not (more := self._stream.read(wanted)):
-                raise _Damage(f"it is truncated, as its header runs past its {self._file_bytes:,} bytes")
+                raise Damage(f"it is truncated, as its header runs past its {self._file_bytes:,} bytes")
             self._data += more
         return self._data
 
@@ -154,33 +151,28 @@ def _read_part(file: StampedFile) -> Header:
         _check_signature(cursor.take(8))
         tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
         if max(tensor_count, key_count) > MAX_ENTRIES:
-            raise _Damage(f"it claims more than {MAX_ENTRIES:,} tensors or keys")
-        metadata = _unique([(cursor.strings(1)[0], _read_value(cursor)) for _ in range(key_count)])
-        tensors = _unique([_read_tensor(cursor, file) for _ in range(tensor_count)])
+            raise Damage(f"it claims more than {MAX_ENTRIES:,} tensors or keys")
+        values = [(cursor.strings(1)[0], _read_value(cursor)) for _ in range(key_count)]
+        entries = [_read_tensor(cursor, file) for _ in range(tensor_count)]
+    try:
+        metadata, tensors = without_repeats(values), without_repeats(entries)
+    except ValueError as error:
+        raise Damage(str(error)) from None
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-        raise _Damage("its alignment is no power of two")
+        raise Damage("its alignment is no power of two")
     return Header(metadata, _placed(tensors, cursor.position, alignment, file.stamp.size))
 
 
 def _check_signature(signature: bytes) -> None:
     if signature == b"version ":
-        raise _Damage("it is a Git LFS pointer, which `git lfs pull` replaces with the weights")
+        raise Damage("it is a Git LFS pointer, which `git lfs pull` replaces with the weights")
     if not signature.startswith(MAGIC):
-        raise _Damage("it is of another format")
+        raise Damage("it is of another format")
     if int.from_bytes(signature[4:], "big") in (2, 3):
-        raise _Damage("it is big-endian, and only the usual little-endian files are supported")
+        raise Damage("it is big-endian, and only the usual little-endian files are supported")
     if (version := int.from_bytes(signature[4:], "little")) not in (2, 3):
-        raise _Damage(f"it has version {version}, not 2 or 3")
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise _Damage(f"{quote(key)} appears twice")
-        table[key] = value
-    return table
+        raise Damage(f"it has version {version}, not 2 or 3")
 
 
 def _read_value(cursor: _Cursor) -> Any:
@@ -190,7 +182,7 @@ def _read_value(cursor: _Cursor) -> Any:
     if kind == _STRING:
         return cursor.strings(count) if is_array else cursor.strings(1)[0]
     if kind not in _NUMBER_TYPES:
-        raise _Damage(f"its metadata has a value of type {kind}, which is neither a number nor a string")
+        raise Damage(f"its metadata has a value of type {kind}, which is neither a number nor a string")
     dtype = np.dtype(_NUMBER_TYPES[kind])
     numbers = np.frombuffer(cursor.take(count * dtype.itemsize), dtype)
     if is_array:
@@ -201,7 +193,7 @@ def _read_value(cursor: _Cursor) -> Any:
 def _read_tensor(cursor: _Cursor, file: StampedFile) -> tuple[str, Stored]:
     name = cursor.strings(1)[0]
     if not 1 <= (rank := cursor.number("I")) <= 4:
-        raise _Damage(f"tensor {quote(name)} has {rank:,} dimensions")
+        raise Damage(f"tensor {quote(name)} has {rank:,} dimensions")
     shape = tuple(cursor.number("Q") for _ in range(rank))[::-1]
     number, offset = cursor.number("I"), cursor.number("Q")
     kind = _TENSOR_TYPES.get(number, f"type {number}")
@@ -211,7 +203,7 @@ def _read_tensor(cursor: _Cursor, file: StampedFile) -> tuple[str, Stored]:
             f"Choose a file that has only these types: {', '.join([*FLOAT_BYTES, *BLOCKS])}."
         )
     if 0 in shape or (kind in BLOCKS and shape[-1] % BLOCKS[kind].weights):
-        raise _Damage(f"tensor {quote(name)} has the shape {list(shape)}, which {kind} cannot have")
+        raise Damage(f"tensor {quote(name)} has the shape {list(shape)}, which {kind} cannot have")
     return name, Stored(file, offset, shape, kind)
 
 
@@ -223,10 +215,10 @@ def _placed(
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
         # ggml leaves no gaps either. One would mean that a type or a shape is not the one written.
         if tensor.offset != end + -end % alignment:
-            raise _Damage(f"tensor {quote(name)} does not begin where the one before it ends")
+            raise Damage(f"tensor {quote(name)} does not begin where the one before it ends")
         end = tensor.offset + tensor.nbytes
     if tensors and start + end > file_bytes:
-        raise _Damage(f"it is truncated, with {file_bytes:,} of its {start + end:,} bytes")
+        raise Damage(f"it is truncated, with {file_bytes:,} of its {start + end:,} bytes")
     if start + end + -end % alignment < file_bytes:
-        raise _Damage(f"it has {file_bytes:,} bytes, but its header accounts for {start + end:,}")
+        raise Damage(f"it has {file_bytes:,} bytes, but its header accounts for {start + end:,}")
     return {name: replace(tensor, offset=start + tensor.offset) for name, tensor in tensors.items()}
