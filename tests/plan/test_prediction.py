@@ -4,6 +4,8 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._engine import plan_memory
+from corewise._graph import Form
+from corewise._graph.sharding import Shard, Sum
 from corewise._plan import comparison
 from corewise._plan.hardware import Hardware, Link, Memory
 from corewise._plan.hardware_file import open_hardware
@@ -11,6 +13,7 @@ from corewise._plan.placements import OnCpu
 from corewise._plan.prediction import Skipped, predict
 from corewise._plan.schedule import Workload
 from corewise._plan.shapes import MODEL_PRESETS
+from corewise._quant import FP32
 from support.families import VARIANTS
 
 BOX = Hardware(name="box", isa="avx512vnni", cores=16, int8=10e12, memory=(Memory("DDR", 64e9, 100e9),))
@@ -90,6 +93,13 @@ def test_ranks_pay_for_a_slow_link_and_instances_do_not(demand_of):
         return comparison.plan(demand, ONE._replace(users=2), settings, hosts, {}).best.placement.label
 
     assert [best(Link(50e9, 1e-6)), best(Link(0.1e9, 1e-3))] == ["CPU, 2 ranks", "CPU, 2 instances"]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_ranks_are_charged_for_the_sums_that_a_shard_has(demand_of, variant):
+    demand, _ = demand_of(VARIANTS[variant])
+    shard = Shard(demand.shape.graph, lambda *_: Form(FP32), [1, 1], 0)
+    assert demand.exchanges == [step.output.width for step in shard.steps if isinstance(step, Sum)]
 
 
 def test_more_ranks_than_heads_are_skipped(demand_of):

@@ -36,8 +36,8 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.checkpoint.text)
 
-    def needs(self, loader: Loader, settings: Settings) -> Needs:
-        buffers = buffer_bytes(self.graph, settings.limits.max_tokens)
+    def needs(self, loader: Loader, settings: Settings, ranks: int = 1) -> Needs:
+        buffers = buffer_bytes(self.graph, settings.limits.max_tokens, ranks)
         return Needs(
             weights=loader.weight_bytes,
             buffers=max(buffers, loader.working_bytes),

@@ -62,7 +62,7 @@ def distribute(models: list[Model], settings: Settings) -> Assembled:
 
 def _needs(model: Model, loader: Loader, settings: Settings, shares: list[float], rank: int) -> Needs:
     shard = Shard(model.graph, loader.forms, shares, rank)
-    needs = replace(model, graph=shard).needs(loader, settings)
+    needs = replace(model, graph=shard).needs(loader, settings, len(shares))
     return needs._replace(weights=Weights.size(shard, shard.forms))
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from corewise._graph.fusion import Graph
-from corewise._graph.steps import Matrix, Mix, Project, Step
+from corewise._graph.steps import Matrix, Mix, Project, Step, Term
 from corewise._jit import LANES, Type, f32
-from corewise._kernels import BLOCK_ROWS, Prepared, prepared_layout
+from corewise._kernels import BLOCK_ROWS, Prepared, prepared_layout, routing_layout
 from corewise._quant import WeightFormat
-from corewise._runtime import Spec, allocate, round_up
+from corewise._runtime import Spec, allocate, packed_size, round_up
 
 
 class Buffers:
@@ -55,12 +55,24 @@ def step_width(step: Step) -> int:
     )
 
 
-def buffer_bytes(graph: Graph, tokens: int) -> int:
-    """An upper bound on the activations of a full step, but for logits, of which few rows are touched."""
+def sum_shape(ranks: int, tokens: int, width: int) -> tuple[int, int, int]:
+    """Of the slots through which ranks add up their terms: one for each, and one for the total."""
+    return ranks + 1, tokens, width + LANES
+
+
+def buffer_bytes(graph: Graph, tokens: int, ranks: int = 1) -> int:
+    """An upper bound on one rank's buffers in a full step, but for logits, of which few rows are touched."""
+    mixes = [step for step in graph.steps if isinstance(step, Mix)]
     widths = {step_width(step) for step in graph.steps[:-1]}
-    for_experts = {
-        step.mixture.chosen * (product_width(step.ups[0]) + product_width(step.downs[0]))
-        for step in graph.steps
-        if isinstance(step, Mix)
+    widths |= {
+        step.mixture.chosen * (product_width(step.ups[0]) + product_width(step.downs[0])) for step in mixes
     }
-    return 4 * tokens * (3 * round_up(graph.head.matrix.width, BLOCK_ROWS) + 2 * sum(widths | for_experts))
+    activations = 4 * tokens * (3 * round_up(graph.head.matrix.width, BLOCK_ROWS) + 2 * sum(widths))
+    routings = sum(packed_size(routing_layout(tokens, step.mixture.chosen)) for step in mixes)
+    return activations + routings + (_exchange_bytes(graph, tokens, ranks) if ranks > 1 else 0)
+
+
+def _exchange_bytes(graph: Graph, tokens: int, ranks: int) -> int:
+    """Two sets of slots. Ranks on one machine share theirs, but only if its shared memory has room."""
+    stream = max(step.output.width for step in graph.steps if isinstance(step, Term) and step.residual)
+    return 2 * Spec(f32, sum_shape(ranks, tokens, round_up(stream, BLOCK_ROWS))).nbytes

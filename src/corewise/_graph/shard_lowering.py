@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
 from corewise._graph.batch import Capacity
+from corewise._graph.buffers import sum_shape
 from corewise._graph.kv_cache import KVCache
 from corewise._graph.lowering import Lowered, Work
 from corewise._graph.sharding import Shard, Sum
 from corewise._graph.steps import Adjust, Lookup, Step
 from corewise._graph.weights import Weights
-from corewise._jit import LANES, f32
+from corewise._jit import f32
 from corewise._kernels import Norming
 from corewise._parallel import Slots, World
 from corewise._runtime import Team
@@ -78,7 +79,7 @@ class ShardLowered(Lowered):
     def _pair(self, width: int) -> list[Slots]:
         """Used in turn, so that a rank may write its next term while another still reads its last."""
         if width not in self._slots:
-            shape = self._world.size + 1, self._capacity.tokens, width + LANES
+            shape = sum_shape(self._world.size, self._capacity.tokens, width)
             self._slots[width] = [
                 self._world.slots(f32, shape, may_share=self._savings.window) for _ in range(2)
             ]

@@ -81,10 +81,15 @@ class Demand:
 
     @property
     def exchanges(self) -> list[int]:
-        """The width of each sum that ranks must add up: every product that joins the residual stream."""
-        steps = self.shape.graph.steps
-        joining = [step for step in steps if isinstance(step, Project | Mix) and step.residual]
-        return [step.downs[0].outputs if isinstance(step, Mix) else step.matrix.outputs for step in joining]
+        """The width of each sum that ranks must add up: the last product of attention and of every MLP."""
+        steps = self.shape.graph.steps[:-1]
+        divided = {step.output for step in steps if isinstance(step, Project) and not step.residual}
+        divided |= {step.output for step in self.shape.graph.attentions}
+        return [
+            step.output.width
+            for step in steps
+            if isinstance(step, Mix) or (isinstance(step, Project) and step.x in divided and not step.norm)
+        ]
 
     def kv_share(self, ranks: int) -> float:
         """That of the rank with the most KV heads. Raises if the heads cannot be divided."""
@@ -95,7 +100,7 @@ class Demand:
         """Of one rank, as the engine counts them before it loads a model."""
         return Needs(
             weights=math.ceil(self.weight_bytes / ranks),
-            buffers=max(buffer_bytes(self.shape.graph, step_tokens), self.conversion_bytes),
+            buffers=max(buffer_bytes(self.shape.graph, step_tokens, ranks), self.conversion_bytes),
             page=math.ceil(self.page_bytes * self.kv_share(ranks)),
             paging=Paging(self.windows, step_tokens),
         )

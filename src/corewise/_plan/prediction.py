@@ -160,7 +160,7 @@ def _footprint(demand: Demand, steps: Steps, needs: Needs, on: Placement) -> Foo
     return Footprint(
         weights=on.instances * demand.weight_bytes,
         kv=processes * steps.peak_pages * needs.page,
-        scratch=processes * (buffer_bytes(graph, int(steps.tokens.max())) + logits),
+        scratch=processes * (buffer_bytes(graph, int(steps.tokens.max()), on.ranks) + logits),
         process=processes * _PROCESS_BYTES,
     )
 
