@@ -54,5 +54,8 @@ def test_a_rank_gets_its_part_from_the_memory_of_one_layer():
     assert (
         sum({id(array): array.nbytes for array in view.arrays.values()}.values()) < loader.weight_bytes / 20
     )
+    downs = [view.pieces(stack)[0] for stack in model.graph.stacks if "down" in stack[0].parts[0].weight.name]
+    spreads = {each.format.name: each.format.dequantize(each.arrays).std() for each in downs}
+    assert spreads["int5"] == pytest.approx(spreads["int4"], rel=0.1)
     own = ShardWeights(Shard(model.graph, loader.forms, [0.5, 0.5], 1), view)
     assert all(array.any() for array in own.arrays.values())

@@ -19,7 +19,7 @@ from corewise._graph.steps import Lookup
 from corewise._graph.views import Weight
 from corewise._graph.weights import weight_layout
 from corewise._quant import PANEL, WeightFormat
-from corewise._runtime import Team, allocate
+from corewise._runtime import Spec, Team, allocate
 
 _PANELS = 32
 """Enough that no two experts of a router share a row."""
@@ -37,7 +37,12 @@ def random_view(graph: Graph, forms: Forms, team: Team) -> Weights:
     """To copy a part from. Like layers are one in memory, so no rank ever holds the whole model."""
     shared = cache(lambda _, spec: spec.allocate())
     layout = weight_layout(graph, forms)
-    arrays = {name: shared(re.sub(r"\.\d+\.", ".", name), spec) for name, spec in layout.items()}
+
+    def kind(name: str) -> tuple[str, Spec | None]:
+        """Grids and scales of one shape still belong to codes of one width."""
+        return re.sub(r"\.\d+\.", ".", name), layout.get(f"{name.rpartition(':')[0]}:codes")
+
+    arrays = {name: shared(kind(name), spec) for name, spec in layout.items()}
     return _filled(Weights(graph, forms, arrays), graph, team)
 
 
