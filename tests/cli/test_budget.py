@@ -1,19 +1,25 @@
 """`corewise quantize --max-kl` and `--max-size`."""
 
+import errno
 import json
 import re
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
 from corewise._api.assembly import Model
+from corewise._convert import conversion
 from corewise._convert.inventory import checked_tensors
 from corewise._convert.sensitivity import exact_logits
 from corewise._evaluate import budget
 from corewise._evaluate.budget import Budget, BudgetedFile, Outcome, Texts
 from corewise._evaluate.metrics import Estimate
-from support.models import kl_divergence, random_tokens
+from corewise._runtime import detect_topology
+from support.models import kl_divergence, random_tokens, write_model
 from support.saved_files import split
 
 
@@ -47,6 +53,41 @@ def test_a_size_that_is_too_small_gives_the_least_that_will_do(quantize, out):
 )
 def test_a_bad_budget_is_refused(quantize, flags, words):
     assert words in quantize(*flags).refusal
+
+
+def test_attempts_share_one_calibration(quantize, monkeypatch):
+    runs, run, found = [], conversion.input_energies, iter([9.0, 1.0])
+    monkeypatch.setattr(conversion, "input_energies", lambda *given: runs.append(1) or run(*given))
+    monkeypatch.setattr(BudgetedFile, "_divergence", lambda *_: Estimate(next(found), None))
+    monkeypatch.setattr(budget, "sensitivities", lambda *_: {})
+    assert (quantize("--max-kl", 5, "--json").json["formats"], runs) == ({"int8": 1}, [1])
+
+
+def test_a_machine_that_cannot_check_a_file_is_refused_at_once(quantize, out, monkeypatch):
+    def with_disk(free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=free(folder)))
+        return quantize("--max-kl", 1).refusal
+
+    monkeypatch.setattr(budget, "sensitivities", lambda *_: pytest.fail("the long work began"))
+    monkeypatch.setattr(budget, "detect_topology", lambda: replace(detect_topology(), memory_bytes=90_000))
+    assert "but 90.0 kB of memory is available" in quantize("--max-size", "1MB").refusal
+    assert f"Cannot write {out}: it needs" in with_disk(lambda at: 9 if out.parent in at.parents else 1e9)
+    assert re.search(r"logits take [\d.]+ MB, and .* 9 B free\. Set COREWISE_CACHE", with_disk(lambda _: 9))
+    assert not [*out.parent.iterdir()]
+
+
+def test_an_error_names_the_file_that_was_asked_for(quantize, out, monkeypatch):
+    def fail(*_):
+        raise OSError("the disk is gone")
+
+    monkeypatch.setattr(budget, "sensitivities", lambda *_: {})
+    monkeypatch.setattr(conversion, "input_energies", fail)
+    assert f"Cannot write {out}: the disk is gone" in quantize("--max-kl", 1).err
+
+
+def test_a_damaged_vector_is_named(quantize, tmp_path):
+    model = write_model(tmp_path / "model", edit=lambda tensors: tensors["model.norm.weight"].fill(np.nan))
+    assert "model.norm.weight holds NaN" in quantize("--max-kl", 1, model=model).err
 
 
 def test_a_text_that_repeats_itself_cannot_check_a_budget(quantize, tmp_path):
@@ -87,6 +128,26 @@ def test_a_measurement_corrects_the_predictions(search, out, factor, attempts):
     outcome = search(lambda kl: factor * kl, max_kl=0.02)
     assert 0.015 < float(out.read_text()) == outcome.kl.value <= 0.02
     assert (len(search.attempts), [*out.parent.iterdir()]) == (attempts, [out])
+
+
+def test_a_divergence_that_no_bits_remove_does_not_cost_the_largest_file(search):
+    assert 0.019 > search(lambda kl: 0.015 + kl, max_kl=0.02).kl.value > 0.018
+    assert len(search.attempts) == 3
+
+
+def test_a_smaller_file_that_cannot_be_made_does_not_cost_one_that_met(search, out, capsys):
+    def truth(kl):
+        if search.attempts:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return 0.001
+
+    assert (search(truth, max_kl=0.02), out.read_text()) == (search.attempts[0], "0.001")
+    assert "No space left" in capsys.readouterr().out
+
+
+def test_the_best_that_is_reported_need_not_be_the_largest(search):
+    with pytest.raises(CorewiseError, match=r"The best is 0\.03,"):
+        search(lambda _: 0.04 if search.attempts else 0.03, max_kl=0.02)
 
 
 def test_a_smaller_file_that_misses_does_not_replace_one_that_met(search, out):

@@ -151,8 +151,8 @@ def test_processes_that_start_together_convert_once(model, llm):
     assert sum("Converting" in errors for _, errors in results) == 1
 
 
-def set_value(name, value):
-    return lambda tensors: tensors[name].__setitem__(0, value)
+def set_value(name, value, rows=0):
+    return lambda tensors: tensors[name].__setitem__(rows, value)
 
 
 @pytest.mark.parametrize("weights", ["int4", "fp32"])
@@ -165,11 +165,17 @@ def set_value(name, value):
         (lambda tensors: tensors.update({"lm_head.weight": np.ones((320, 64))}), "ties lm_head.weight"),
         (set_value("model.layers.1.mlp.down_proj.weight", np.nan), "down_proj.weight holds NaN"),
         (set_value("model.layers.0.input_layernorm.weight", np.inf), "layernorm.weight holds NaN"),
+        (set_value("model.embed_tokens.weight", np.nan, slice(None)), "embed_tokens.weight holds NaN"),
     ],
 )
 def test_an_inconsistent_checkpoint_is_refused(tmp_path, weights, edit, message):
     with pytest.raises(CorewiseError, match=message):
         LLM(write_model(tmp_path, edit=edit), weights=weights)
+
+
+def test_finite_weights_that_overflow_are_not_called_damaged(tmp_path):
+    with pytest.raises(CorewiseError, match="activations overflow"):
+        LLM(write_model(tmp_path, edit=set_value("model.norm.weight", 1e30)))
 
 
 def test_harmless_extras_are_accepted(tmp_path, llm):

@@ -101,7 +101,8 @@ def test_text_and_settings_survive_without_the_source(tmp_path):
 
 
 def test_nothing_private_is_saved(tmp_path):
-    folder = write_model(tmp_path / "model", _name_or_path="C:\\secret", extra={"logs": ["/home/secret"]})
+    extra = {"logs": ["/home/secret"], "api_keys": ["secret"], "tokens": {"hub": "hf_secret"}}
+    folder = write_model(tmp_path / "model", _name_or_path="C:\\secret", extra=extra)
     config = json.loads((folder / "tokenizer_config.json").read_text())
     config |= {"use_auth_token": "hf_secret", "token": "hf_secret", "name_or_path": "/home/secret"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -55,6 +55,13 @@ def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
+def check_room(folder: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            errno.ENOSPC, f"it needs {format_bytes(size)}, and the disk has {format_bytes(free)} free"
+        )
+
+
 class Container:
     """A file whose header is intact. No file stays open, and the data is checked whenever it is fetched."""
 
@@ -172,11 +179,7 @@ class Writer(Outline):
     def __init__(self, file: BinaryIO, shapes: Shapes, metadata: Mapping[str, str]) -> None:
         super().__init__(shapes, metadata)
         self._file, self._path = file, Path(file.name)
-        if self.size > (free := shutil.disk_usage(self._path.parent).free):
-            raise OSError(
-                errno.ENOSPC,
-                f"it needs {format_bytes(self.size)}, and the disk has {format_bytes(free)} free",
-            )
+        check_room(self._path.parent, self.size)
         file.truncate(self.size)
 
     def map(self) -> NDArray[np.uint8]:

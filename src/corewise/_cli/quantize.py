@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -19,6 +19,10 @@ from corewise._errors import CorewiseError, format_bytes
 
 if TYPE_CHECKING:
     from corewise._api.assembly import Model
+    from corewise._convert import Loader
+    from corewise._convert.calibration import Sequences
+    from corewise._graph import Forms
+    from corewise._runtime import Team
 
 
 def quantize(
@@ -49,10 +53,7 @@ def quantize(
 ) -> None:
     """Quantize a model into one file, which every command accepts as a model."""
     from corewise._api.assembly import Model
-    from corewise._convert import Loader, check_destination, is_calibrated, original, save_model
-    from corewise._graph import Weights
-    from corewise._kernels import trusted_isa
-    from corewise._runtime import Team, detect_topology
+    from corewise._convert import Loader, check_destination, is_calibrated, original
 
     settings = ModelFlags(model, weights=weights, threads=threads).check()
     if calibration_tokens is not None and calibration is None:
@@ -61,41 +62,68 @@ def quantize(
     source = Model.open(model, revision)
     loader = Loader(original(source.checkpoint), source.graph, settings.weights)
     check_destination(output, source.checkpoint, replace=force)
+    if calibration and not is_calibrated(source.graph, loader.forms):
+        raise CorewiseError(f"{loader.name} is not calibrated. Leave out --calibration, or use int4 or int8.")
+    sequences = _read_sequences(calibration, calibration_tokens, source, output) if calibration else None
 
-    calibrates, sequences = is_calibrated(source.graph, loader.forms), None
-    used: dict[str, Any] | None = {"text": "built-in"} if calibrates else None
-    if calibration:
-        if not calibrates:
-            raise CorewiseError(
-                f"{loader.name} is not calibrated. Leave out --calibration, or use int4 or int8."
-            )
-        sequences = _read_sequences(calibration, calibration_tokens, source, output)
-    texts = None
-    if limits:
-        from corewise._evaluate.budget import Texts
+    job = _Job(source, output, force, settings.threads, calibration, sequences)
+    forms, how = job.within(limits) if limits else job.by_recipe(loader)
+    _report(output, source, forms, how, as_json)
 
-        texts = Texts.split(sequences, source) if sequences else Texts.built_in(source)
-    if calibration and sequences:
-        kept = texts.calibration if texts else sequences
-        used = {"text": calibration.name, "sequences": len(kept), "tokens": sum(map(len, kept))}
-        terminal.note(f"Calibrating on {used['tokens']:,} tokens of {calibration}.")
 
-    origin = {"corewise": __version__, "calibration": used, **limits}
-    how: dict[str, Any] = {"weights": loader.name, "calibration": used}
-    forms = loader.forms
-    with _interruptible(), Team(trusted_isa(), detect_topology(), settings.threads) as team:
-        if texts:
-            from corewise._evaluate.budget import Budget, BudgetedFile
+class _Job(NamedTuple):
+    """Both ways of writing the file give its forms, and the report's account of how it was made."""
 
-            file = BudgetedFile(source, texts, team, origin, terminal.note)
-            outcome = file.write(output, Budget(**limits), replace=force)
-            how, forms = how | outcome.summary(texts), outcome.allocation.forms
-        else:
+    source: "Model"
+    output: Path
+    force: bool
+    threads: int | None
+    text: Path | None
+    sequences: "Sequences | None"
+
+    def by_recipe(self, loader: "Loader") -> tuple["Forms", dict[str, Any]]:
+        from corewise._convert import is_calibrated, save_model
+        from corewise._convert.calibration import Calibration
+
+        source = self.source
+        used = self._announce(self.sequences) if is_calibrated(source.graph, loader.forms) else None
+        with self._team() as team:
             save_model(
-                output, source.checkpoint, source.graph, source.tokenizer, team,
-                recipe=loader.name, forms=forms, sequences=sequences, origin=origin, replace=force,
+                self.output, source.checkpoint, source.graph, source.tokenizer, team,
+                recipe=loader.name, forms=loader.forms, calibration=Calibration(self.sequences),
+                origin=_origin(used), replace=self.force,
             )  # fmt: skip
-    _report(output, source, Weights.size(source.graph, forms), how, as_json)
+        return loader.forms, {"weights": loader.name, "calibration": used}
+
+    def within(self, limits: dict[str, float]) -> tuple["Forms", dict[str, Any]]:
+        from corewise._evaluate.budget import RECIPE, Budget, BudgetedFile, Texts
+
+        texts = Texts.split(self.sequences, self.source) if self.sequences else Texts.built_in(self.source)
+        used = self._announce(texts.calibration)
+        with self._team() as team:
+            file = BudgetedFile(self.source, texts, team, _origin(used) | limits, terminal.note)
+            outcome = file.write(self.output, Budget(**limits), replace=self.force)
+        return outcome.allocation.forms, {"weights": RECIPE, "calibration": used, **outcome.summary(texts)}
+
+    def _announce(self, sequences: "Sequences | None") -> dict[str, Any]:
+        """Says what will calibrate the file, and returns the same for the record."""
+        if not (self.text and sequences):
+            return {"text": "built-in"}
+        tokens = sum(map(len, sequences))
+        terminal.note(f"Calibrating on {tokens:,} tokens of {self.text}.")
+        return {"text": self.text.name, "sequences": len(sequences), "tokens": tokens}
+
+    @contextmanager
+    def _team(self) -> Iterator["Team"]:
+        from corewise._kernels import trusted_isa
+        from corewise._runtime import Team, detect_topology
+
+        with _interruptible(), Team(trusted_isa(), detect_topology(), self.threads) as team:
+            yield team
+
+
+def _origin(calibration: dict[str, Any] | None) -> dict[str, Any]:
+    return {"corewise": __version__, "calibration": calibration}
 
 
 def _limits(max_kl: float | None, max_size: str | None, weights: str) -> dict[str, float]:
@@ -122,7 +150,10 @@ def _read_sequences(path: Path, limit: int | None, source: "Model", output: Path
     return sequences
 
 
-def _report(path: Path, source: "Model", weight_bytes: int, how: dict[str, Any], as_json: bool) -> None:
+def _report(path: Path, source: "Model", forms: "Forms", how: dict[str, Any], as_json: bool) -> None:
+    from corewise._graph import Weights
+
+    weight_bytes = Weights.size(source.graph, forms)
     size, parameters = path.stat().st_size, sum(math.prod(weight.shape) for weight in source.graph.weights)
     bits = 8 * weight_bytes / parameters
     if as_json:

@@ -3,8 +3,9 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from importlib.resources import files
 from typing import Literal, TypeAlias
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._convert.matrices import float_rows, padded
+from corewise._convert.matrices import check_run, float_rows, padded
 from corewise._errors import CorewiseError
 from corewise._graph import Graph, Reference, ops
 from corewise._graph.views import Read, Weight
@@ -24,13 +25,41 @@ from corewise._text import ChatTemplate, Tokenizer
 
 _MAX_PASSAGE_TOKENS = 256
 _POOLED_TOKENS = 8
+_BATCH_TOKENS = 8192
+"""A batch holds a few arrays of tokens × the width of an MLP, and reads every weight again."""
 TODAY = datetime(2025, 1, 15)
 """For templates that write the date, or each day's conversion would give other bits."""
 
 BuiltIn: TypeAlias = Literal["calibration", "held_out"]
 
+Sequences: TypeAlias = Sequence[Sequence[int]]
+
 Energies: TypeAlias = dict[Weight, NDArray[np.float64]]
 """Σx² over the tokens, for each input channel of each weight that is multiplied."""
+
+
+@dataclass
+class Calibration:
+    """Conversions of one model that share this run the text only once."""
+
+    sequences: Sequences | None = None
+    """The built-in text, if there are none."""
+    energies: Energies | None = None
+
+
+def token_count(sequences: Sequences) -> int:
+    return sum(map(len, sequences))
+
+
+def batches(sequences: Sequences, limit: int) -> Iterator[Sequences]:
+    """Runs of whole sequences, with up to `limit` tokens unless one alone has more."""
+    start, tokens = 0, 0
+    for end, sequence in enumerate(sequences):
+        if tokens and tokens + len(sequence) > limit:
+            yield sequences[start:end]
+            start, tokens = end, 0
+        tokens += len(sequence)
+    yield sequences[start:]
 
 
 def calibration_sequences(
@@ -54,39 +83,42 @@ def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -
 
 
 def input_energies(
-    graph: Graph, read: Read, sequences: Sequence[Sequence[int]], team: Team, advance: Callable[[float], None]
+    graph: Graph, read: Read, sequences: Sequences, team: Team, advance: Callable[[float], None]
 ) -> Energies:
     """Advances by the weights that it has used."""
     from threadpoolctl import threadpool_limits
 
-    reference, head = _TeamReference(read, sequences, team), graph.logits
+    tally, head = _Tally(), graph.logits
     while not isinstance(head, ops.Linear):
         (head,) = head.inputs
-    # Idle BLAS threads spin, and would take the team's cores.
-    with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
-        for node, value in reference.walk(head.x):
-            if isinstance(node, ops.Linear | ops.Mixture):
-                advance(sum(math.prod(weight.shape) for weight in node.weights))
-            if node is head.x:
-                reference.note(value, head.weight)
+    for batch in batches(sequences, _BATCH_TOKENS):
+        share = token_count(batch) / token_count(sequences)
+        # Idle BLAS threads spin, and would take the team's cores.
+        with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
+            for node, value in _TeamReference(read, batch, team, tally).walk(head.x):
+                if isinstance(node, ops.Linear | ops.Mixture):
+                    advance(share * sum(math.prod(weight.shape) for weight in node.weights))
+                if node is head.x:
+                    tally.note(value, head.weight)
+        check_run(tally.energies.values(), graph, read)
     for stack in graph.stacks:
         if len(stack) > 1:
-            reference.pool([matrix.parts[0].weight for matrix in stack])
-    return reference.energies
+            tally.pool([matrix.parts[0].weight for matrix in stack])
+    return tally.energies
 
 
-class _TeamReference(Reference):
-    """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
-
-    def __init__(self, read: Read, sequences: Sequence[Sequence[int]], team: Team) -> None:
-        super().__init__(read, sequences)
-        self._team = team
+class _Tally:
+    def __init__(self) -> None:
         self._tokens_seen: Counter[Weight] = Counter()
         self.energies: Energies = {}
 
     def note(self, x: NDArray[np.float32], weight: Weight) -> None:
-        self.energies[weight] = np.einsum("tc,tc->c", x, x).astype(np.float64)
-        self._tokens_seen[weight] = len(x)
+        """An earlier sum goes in as a first row times one, so where the batches end changes no bit."""
+        factors = [x, x]
+        if (earlier := self.energies.get(weight)) is not None:
+            factors = [np.vstack([first, x], dtype=np.float32) for first in (earlier, np.ones_like(earlier))]
+        self.energies[weight] = np.einsum("tc,tc->c", *factors).astype(np.float64)
+        self._tokens_seen[weight] += len(x)
 
     def pool(self, experts: Sequence[Weight]) -> None:
         """An expert sees few tokens or none, so each is also credited with a few of its layer's average."""
@@ -94,8 +126,16 @@ class _TeamReference(Reference):
         credit = np.asarray(total) * _POOLED_TOKENS / sum(self._tokens_seen[expert] for expert in experts)
         self.energies |= {expert: self.energies.get(expert, 0) + credit for expert in experts}
 
+
+class _TeamReference(Reference):
+    """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
+
+    def __init__(self, read: Read, sequences: Sequences, team: Team, tally: _Tally) -> None:
+        super().__init__(read, sequences)
+        self._team, self._tally = team, tally
+
     def multiply(self, x: NDArray[np.float32], weight: Weight) -> NDArray[np.float32]:
-        self.note(x, weight)
+        self._tally.note(x, weight)
         matrix = float_rows(weight.read(self._read))
         (outputs, width), isa = matrix.shape, self._team.isa
         shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)

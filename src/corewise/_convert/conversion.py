@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
@@ -10,7 +10,13 @@ from typing import TypeVar
 import numpy as np
 
 from corewise._checkpoints import Checkpoint
-from corewise._convert.calibration import BuiltIn, Energies, calibration_sequences, input_energies
+from corewise._convert.calibration import (
+    BuiltIn,
+    Calibration,
+    Sequences,
+    calibration_sequences,
+    input_energies,
+)
 from corewise._convert.matrices import pack_matrix, read_rows, read_vector
 from corewise._errors import CorewiseError
 from corewise._graph import Forms, Graph, Matrix, Packed, Weights
@@ -37,20 +43,23 @@ def convert(
     tokenizer: Tokenizer,
     team: Team,
     title: str,
-    sequences: Sequence[Sequence[int]] | None = None,
+    calibration: Calibration | None = None,
 ) -> None:
-    """Calibrates on `sequences`, or else on the built-in text. `out` may be a file on its way to disk."""
-    # In order of use, so that a damaged matrix is named before those whose inputs it has spoilt.
+    """`out` may be a file on its way to disk."""
+    calibration = calibration or Calibration()
     pieces = [piece for stack in graph.stacks for piece in out.pieces(stack)]
     matrices = [piece.at(index) for piece in pieces for index in range(len(piece.stack))]
     calibrated = sum(_size(each) for each in matrices if _needs_calibration(each.stack[0], each.format))
-    with progress(title, sum(map(_size, matrices)) + _CALIBRATION_COST * calibrated) as advance:
+    to_run = calibrated if calibration.energies is None else 0
+    with progress(title, sum(map(_size, matrices)) + _CALIBRATION_COST * to_run) as advance:
         for vector in graph.vectors:
             out.put(out.vector(vector), read_vector(read, vector))
-        energies: Energies = {}
-        if calibrated and (sequences := sequences or built_in_sequences(checkpoint, tokenizer)):
+        if to_run and (sequences := calibration.sequences or built_in_sequences(checkpoint, tokenizer)):
             check_ids(checkpoint, sequences)
-            energies = input_energies(graph, read, sequences, team, lambda n: advance(_CALIBRATION_COST * n))
+            calibration.energies = input_energies(
+                graph, read, sequences, team, lambda weights: advance(_CALIBRATION_COST * weights)
+            )
+        energies = calibration.energies or {}
         # Floats are only copied, but codes are taken apart in NumPy, which is worth a few threads.
         readers = min(team.size, _MAX_READERS) * any(each.format.packs_codes for each in pieces)
         for each, rows in _ahead(lambda each: read_rows(each, read), matrices, readers):
@@ -118,7 +127,7 @@ def built_in_sequences(
     return calibration_sequences(tokenizer, template, checkpoint.config.max_positions, text)
 
 
-def check_ids(checkpoint: Checkpoint, sequences: Sequence[Sequence[int]]) -> None:
+def check_ids(checkpoint: Checkpoint, sequences: Sequences) -> None:
     if (largest := max(map(max, sequences), default=0)) >= checkpoint.config.vocab_size:
         raise CorewiseError(
             f"{checkpoint.name} is inconsistent: its tokenizer gives the id {largest:,}, but the model has "

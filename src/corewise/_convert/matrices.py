@@ -1,7 +1,7 @@
 """From a checkpoint's tensors to one packed matrix."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from corewise import _kernels as kernels
 from corewise._checkpoints import Quantized
 from corewise._errors import CorewiseError
-from corewise._graph import Matrix, Packed
+from corewise._graph import Graph, Matrix, Packed
 from corewise._graph.views import Read, Values, Weight, read_together
 from corewise._jit import LINE
 from corewise._quant import PANEL, Grouped
@@ -114,6 +114,18 @@ def check_finite(values: NDArray[Any], name: str) -> None:
         )
 
 
+def check_run(results: Iterable[NDArray[Any]], graph: Graph, read: Read) -> None:
+    """A damaged weight spoils all that follows it, so only a search of the weights can name it."""
+    if all(np.isfinite(each).all() for each in results):
+        return
+    for weight in graph.weights:
+        check_finite(float_rows(weight.read(read)), weight.name)
+    raise CorewiseError(
+        "The model's activations overflow on the calibration text, though its weights are finite. "
+        "Check that its config and its weights come from one model."
+    )
+
+
 def padded(matrix: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
     if matrix.shape == shape:
         return np.ascontiguousarray(matrix)
@@ -158,7 +170,6 @@ def _signed_factors(
 ) -> NDArray[np.float32]:
     factors = np.ones(padded_width)
     if input_energy is not None:
-        check_finite(input_energy, "its output on the calibration text")
         factors[: len(input_energy)] = balancing_factors(input_energy, weight_energy)
     # Fixed signs that look random keep a structured row from collapsing into one of the transform's outputs.
     flips = np.frombuffer(hashlib.shake_128(b"corewise").digest(padded_width), np.uint8) & 1

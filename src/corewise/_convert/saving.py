@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from corewise._cache import write_atomically
 from corewise._checkpoints import TOKENIZER_TENSOR, Checkpoint, TransformersCheckpoint
 from corewise._checkpoints.container import Outline, checksum, is_container
 from corewise._convert import manifest, store
+from corewise._convert.calibration import Calibration
 from corewise._convert.conversion import convert
 from corewise._convert.inventory import checked_tensors
 from corewise._errors import CorewiseError
@@ -58,11 +59,11 @@ def save_model(
     *,
     recipe: str,
     forms: Forms,
-    sequences: Sequence[Sequence[int]] | None = None,
+    calibration: Calibration | None = None,
     origin: Mapping[str, Any] | None = None,
     replace: bool = False,
 ) -> None:
-    """`recipe` is what `weights` may call the file. Without `sequences`, the built-in text calibrates.
+    """`recipe` is what `weights` may call the file. Without a `calibration`, the built-in text calibrates.
 
     `origin` is added to what the file says of how it was made.
     """
@@ -75,7 +76,7 @@ def save_model(
 
     def fill(out: Weights) -> None:
         read, title = checked_tensors(checkpoint, graph).read, f"Converting {checkpoint.name} to {recipe}"
-        convert(checkpoint, read, graph, out, tokenizer, team, title, sequences)
+        convert(checkpoint, read, graph, out, tokenizer, team, title, calibration)
 
     try:
         with write_atomically(path.resolve()) as file:
@@ -129,17 +130,18 @@ def _belongs_to(folder: Path, target: Path) -> bool:
     return False
 
 
-def _without_private(value: Any) -> Any:
+def _without_private(value: Any, is_secret: bool = False) -> Any:
     """A config often names its author's folders. No text that shapes a model has a slash or such a key."""
     if isinstance(value, list):
-        return [_without_private(item) for item in value if not _is_private("", item)]
+        return [_without_private(item, is_secret) for item in value if not _is_private(item, is_secret)]
     if isinstance(value, dict):
-        return {key: _without_private(item) for key, item in value.items() if not _is_private(key, item)}
+        members = {key: (item, is_secret or bool(_PRIVATE_KEY.search(key))) for key, item in value.items()}
+        return {key: _without_private(*each) for key, each in members.items() if not _is_private(*each)}
     return value
 
 
-def _is_private(key: str, value: object) -> bool:
-    return isinstance(value, str) and bool(_PRIVATE_KEY.search(key) or _PATH.search(value))
+def _is_private(value: object, is_secret: bool) -> bool:
+    return isinstance(value, str) and (is_secret or bool(_PATH.search(value)))
 
 
 def unwritable(path: Path, error: Exception) -> CorewiseError:

@@ -5,7 +5,7 @@ a product costs ½ (g·e)², where `g` is the product's gradient under a token d
 """
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,13 +13,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._convert.matrices import balancing_factors, check_finite
+from corewise._convert.calibration import Sequences, batches, token_count
+from corewise._convert.matrices import balancing_factors, check_run
 from corewise._graph import Graph, Reference
 from corewise._graph.gradients import Gradients
 from corewise._graph.reference import Floats
 from corewise._graph.views import Read, Weight
-
-Sequences = Sequence[Sequence[int]]
 
 _BATCH_TOKENS = 512
 """A batch holds a few arrays of tokens × vocabulary."""
@@ -48,21 +47,19 @@ def sensitivities(
     """Advances by tokens. An expert that no token reaches has no entry."""
     sums: dict[Weight, _Sums] = {}
     random = np.random.default_rng(0)
-    for batch in _batches(sequences):
+    for batch in batches(sequences, _BATCH_TOKENS):
         with tempfile.TemporaryFile(dir=scratch) as stash, np.errstate(all="ignore"):
             probe = _Probe(read, batch, sums)
             probe.backpropagate(graph.logits, partial(probe.seed, random), stash)
-        advance(sum(map(len, batch)))
-    for weight, each in sums.items():
-        check_finite(each.weights, weight.name)
-    result = {weight: each.sensitivity() / sum(map(len, sequences)) for weight, each in sums.items()}
-    check_finite(np.array([*result.values()]), "its output on the calibration text")
-    return result
+        check_run((array for each in sums.values() for array in vars(each).values()), graph, read)
+        advance(token_count(batch))
+    tokens = token_count(sequences)
+    return {weight: each.sensitivity() / tokens for weight, each in sums.items()}
 
 
 def exact_logits(graph: Graph, read: Read, sequences: Sequences) -> Iterator[Floats]:
     """A row for each token, from the unquantized model, with one matrix in memory at a time."""
-    for batch in _batches(sequences):
+    for batch in batches(sequences, _BATCH_TOKENS):
         with np.errstate(all="ignore"):
             logits = Reference(read, batch).run(graph.logits)
         yield from logits
@@ -103,13 +100,3 @@ def _fisher_seed(logits: Floats, random: np.random.Generator) -> Floats:
     p /= p.sum(axis=1, keepdims=True)
     noise = np.sqrt(p) * (random.integers(0, 2, p.shape, np.int8) * 2 - 1)
     return np.asarray(noise - p * noise.sum(axis=1, keepdims=True))
-
-
-def _batches(sequences: Sequences) -> Iterator[Sequences]:
-    start, tokens = 0, 0
-    for end, sequence in enumerate(sequences):
-        if tokens and tokens + len(sequence) > _BATCH_TOKENS:
-            yield sequences[start:end]
-            start, tokens = end, 0
-        tokens += len(sequence)
-    yield sequences[start:]

@@ -3,10 +3,10 @@
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate, count
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,18 +17,20 @@ from threadpoolctl import threadpool_limits
 from corewise._api import LLM
 from corewise._api.assembly import Model
 from corewise._api.submission import Pass
+from corewise._checkpoints.container import check_room
 from corewise._convert.allocation import Allocation, Allocator
+from corewise._convert.calibration import Calibration, Sequences, token_count
 from corewise._convert.conversion import built_in_sequences, check_ids
 from corewise._convert.inventory import checked_tensors
 from corewise._convert.samples import MIN_TOKENS
 from corewise._convert.saving import check_destination, save_model, saved_size, unwritable
-from corewise._convert.sensitivity import Sequences, exact_logits, sensitivities
+from corewise._convert.sensitivity import exact_logits, sensitivities
 from corewise._errors import CorewiseError, format_bytes
 from corewise._evaluate.metrics import Estimate, kl_divergence
 from corewise._evaluate.passes import run_passes
 from corewise._evaluate.spill import Spill, open_spill
 from corewise._progress import progress
-from corewise._runtime import Team
+from corewise._runtime import Team, detect_topology
 
 RECIPE = "mixed"
 
@@ -40,6 +42,7 @@ _MARGIN = 0.95
 """Predictions are aimed this far under the budget, which usually saves an attempt."""
 _SLACK = 0.8
 """A first file further under the budget than this is larger than it need be."""
+_TRIAL, _BEST = "trial", "best"
 
 
 class Budget(NamedTuple):
@@ -59,17 +62,18 @@ class Texts(NamedTuple):
     @classmethod
     def split(cls, sequences: Sequences, model: Model) -> Self:
         """Holds out every fourth sequence, or sequences further apart in a long text."""
-        step = max(4, math.ceil(_tokens(sequences) / _MAX_TOKENS))
+        step = max(4, math.ceil(token_count(sequences) / _MAX_TOKENS))
         kept = [sequence for place, sequence in enumerate(sequences, 1) if place % step]
         return cls._checked(kept, sequences[step - 1 :: step], model)
 
     @classmethod
     def _checked(cls, calibration: Sequences, held_out: Sequences, model: Model) -> Self:
-        held_out = [sequence for sequence in held_out if len(sequence) > 1 and sequence not in calibration]
-        if _tokens(held_out) < MIN_TOKENS:
+        seen = set(map(tuple, calibration))
+        held_out = [sequence for sequence in held_out if len(sequence) > 1 and tuple(sequence) not in seen]
+        if (tokens := token_count(held_out)) < MIN_TOKENS:
             raise CorewiseError(
                 f"A budget is checked on text that did not calibrate it, which takes {MIN_TOKENS} tokens, "
-                f"and has {_tokens(held_out):,}. Give --calibration about 2,500 tokens that do not repeat."
+                f"and has {tokens:,}. Give --calibration about 2,500 tokens that do not repeat."
             )
         check_ids(model.checkpoint, [*calibration, *held_out])
         return cls(calibration, held_out)
@@ -77,11 +81,7 @@ class Texts(NamedTuple):
     @property
     def probe(self) -> Sequences:
         """The part of the calibration text on which sensitivities are measured."""
-        return self.calibration[:: math.ceil(_tokens(self.calibration) / _MAX_TOKENS)]
-
-
-def _tokens(sequences: Sequences) -> int:
-    return sum(map(len, sequences))
+        return self.calibration[:: math.ceil(token_count(self.calibration) / _MAX_TOKENS)]
 
 
 class Outcome(NamedTuple):
@@ -89,16 +89,18 @@ class Outcome(NamedTuple):
     kl: Estimate
     size: int
 
+    def meets(self, budget: Budget) -> bool:
+        return self.kl.value <= budget.max_kl
+
     def summary(self, texts: Texts) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         for weight, format in self.allocation.formats.items():
             counts[format.name] += math.prod(weight.shape)
         return {
-            "weights": RECIPE,
             "formats": {name: counts[name] / counts.total() for name in sorted(counts)},
             "kl": self.kl.value,
             "kl_error": self.kl.error,
-            "held_out_tokens": _tokens(texts.held_out),
+            "held_out_tokens": token_count(texts.held_out),
         }
 
 
@@ -107,32 +109,48 @@ class BudgetedFile:
         self, model: Model, texts: Texts, team: Team, origin: Mapping[str, Any], note: Callable[[str], None]
     ) -> None:
         self._model, self._texts, self._team, self._origin = model, texts, team, origin
-        self._note = note
+        self._note, self._calibration = note, Calibration(texts.calibration)
 
     def write(self, path: Path, budget: Budget, *, replace: bool) -> Outcome:
         """Leaves `path` as it was unless the budget is met."""
-        model, held_out = self._model, self._texts.held_out
-        smallest = self._size(Allocator(model.graph, {}).allocate(extra_bytes=0))
+        model, blind = self._model, Allocator(self._model.graph, {})
+        smallest = self._size(blind.allocate(extra_bytes=0))
         if smallest > budget.max_size:
             raise CorewiseError(
                 f"The smallest file of {model.checkpoint.name} has {smallest:,} bytes, and --max-size allows "
                 f"{budget.max_size:,}. Raise it, or choose a smaller model."
             )
-        read = checked_tensors(model.checkpoint, model.graph).read
-        with _beside(path) as folder, open_spill(1, _tokens(held_out), model.graph.vocab_size) as exact:
-            tokens = _tokens(self._texts.probe)
-            with threadpool_limits(self._team.size, "blas"):
-                with progress("Measuring each tensor's sensitivity", tokens) as advance:
-                    measured = sensitivities(model.graph, read, self._texts.probe, folder, advance)
-                with progress("Running the held-out text", _tokens(held_out)) as advance:
-                    for row, logits in enumerate(exact_logits(model.graph, read, held_out)):
-                        exact[row] = logits
-                        advance(1)
-            allocator, best = Allocator(model.graph, measured), folder / "best"
-            outcome = self._search(allocator, self._room(allocator, smallest, budget), budget, exact, best)
+        rows = token_count(self._texts.held_out)
+        with _beside(path) as folder, open_spill(1, rows, model.graph.vocab_size) as exact:
+            surely_spent = budget.max_size - smallest if budget.max_kl == math.inf else 0
+            self._check_machine(blind.allocate(surely_spent), folder)  # what follows may take hours
+            allocator = self._measure(exact, folder)
+            outcome = self._search(allocator, self._room(allocator, smallest, budget), budget, exact, folder)
             check_destination(path, model.checkpoint, replace=replace)
-            best.replace(path.resolve())
+            (folder / _BEST).replace(path.resolve())
         return outcome
+
+    def _check_machine(self, allocation: Allocation, folder: Path) -> None:
+        size = self._size(allocation)
+        check_room(folder, size)
+        if size > (available := detect_topology().memory_bytes):
+            raise CorewiseError(
+                f"A budget is checked by running the file, which has {format_bytes(size)}, but "
+                f"{format_bytes(available)} of memory is available. Choose --weights in place of a budget."
+            )
+
+    def _measure(self, exact: Spill, scratch: Path) -> Allocator:
+        """All that is needed of the unquantized model: its sensitivities, and its held-out logits."""
+        graph, probe, held_out = self._model.graph, self._texts.probe, self._texts.held_out
+        read = checked_tensors(self._model.checkpoint, graph).read
+        with threadpool_limits(self._team.size, "blas"):
+            with progress("Measuring each tensor's sensitivity", token_count(probe)) as advance:
+                measured = sensitivities(graph, read, probe, scratch, advance)
+            with progress("Running the held-out text", token_count(held_out)) as advance:
+                for row, logits in enumerate(exact_logits(graph, read, held_out)):
+                    exact[row] = logits
+                    advance(1)
+        return Allocator(graph, measured)
 
     def _room(self, allocator: Allocator, smallest: int, budget: Budget) -> float:
         """Bytes to spend. The header grows a little with them."""
@@ -141,37 +159,48 @@ class BudgetedFile:
             room -= excess
         return room
 
-    def _search(self, allocator: Allocator, room: float, budget: Budget, exact: Spill, best: Path) -> Outcome:
+    def _search(
+        self, allocator: Allocator, room: float, budget: Budget, exact: Spill, folder: Path
+    ) -> Outcome:
         """Each measurement corrects the predictions for the next attempt."""
-        largest, trial = allocator.allocate(extra_bytes=room), best.with_name("trial")
-        allocation = (
-            largest if budget.max_kl == math.inf else allocator.allocate(room, budget.max_kl * _MARGIN)
-        )
-        met = None
-        for attempt in count(1):
-            outcome = self._attempt(allocation, exact, trial)
-            aim = budget.max_kl * _MARGIN * allocation.kl / max(outcome.kl.value, 1e-12)
-            corrected = allocator.allocate(room, aim)
-            if outcome.kl.value <= budget.max_kl:
-                met = outcome
-                trial.replace(best)
-                is_lavish = outcome.kl.value < _SLACK * budget.max_kl < math.inf
-                if not (attempt == 1 and is_lavish and corrected != allocation):
-                    break
-            elif met or allocation == largest:
-                break
-            elif attempt + 1 == _MAX_ATTEMPTS or corrected == allocation:
-                corrected = largest
-            allocation = corrected
-        if met is None:
-            raise _unreachable(outcome, budget, is_cramped=largest != allocator.allocate())
-        return met
+        largest, target, trial = allocator.allocate(room), budget.max_kl * _MARGIN, folder / _TRIAL
+        allocation = largest if budget.max_kl == math.inf else allocator.allocate(room, target)
+        tried = [self._attempt(allocation, exact, trial)]
+        while not tried[-1].meets(budget):
+            trial.unlink()
+            if allocation == largest:
+                raise _unreachable(tried, budget, is_cramped=largest != allocator.allocate())
+            corrected = allocator.allocate(room, _aim(tried, target))
+            is_last = len(tried) + 1 == _MAX_ATTEMPTS or corrected == allocation
+            allocation = largest if is_last else corrected
+            tried.append(self._attempt(allocation, exact, trial))
+        trial.replace(folder / _BEST)
+        is_lavish = len(tried) == 1 and tried[0].kl.value < _SLACK * budget.max_kl < math.inf
+        if is_lavish and (leaner := allocator.allocate(room, _aim(tried, target))) != allocation:
+            return self._try_leaner(leaner, budget, exact, folder) or tried[0]
+        return tried[-1]
+
+    def _try_leaner(
+        self, allocation: Allocation, budget: Budget, exact: Spill, folder: Path
+    ) -> Outcome | None:
+        """A file that meets the budget is at hand, and no failure here may cost it."""
+        try:
+            outcome = self._attempt(allocation, exact, folder / _TRIAL)
+        except (CorewiseError, OSError) as error:
+            reason = getattr(error, "strerror", None) or error
+            self._note(f"Keeping that file, as a smaller one could not be tried: {reason}")
+            return None
+        if not outcome.meets(budget):
+            return None
+        (folder / _TRIAL).replace(folder / _BEST)
+        return outcome
 
     def _attempt(self, allocation: Allocation, exact: Spill, path: Path) -> Outcome:
         model = self._model
+        self._check_machine(allocation, path.parent)
         save_model(
             path, model.checkpoint, model.graph, model.tokenizer, self._team, recipe=RECIPE,
-            forms=allocation.forms, sequences=self._texts.calibration, origin=self._origin, replace=True,
+            forms=allocation.forms, calibration=self._calibration, origin=self._origin, replace=True,
         )  # fmt: skip
         outcome = Outcome(allocation, self._divergence(path, exact), path.stat().st_size)
         self._note(f"KL divergence {outcome.kl.value:.3g} in {format_bytes(outcome.size)}.")
@@ -198,7 +227,19 @@ class BudgetedFile:
         return saved_size(model.checkpoint, model.graph, RECIPE, allocation.forms, self._origin)
 
 
-def _unreachable(best: Outcome, budget: Budget, *, is_cramped: bool) -> CorewiseError:
+def _aim(tried: Sequence[Outcome], target: float) -> float:
+    """The prediction that should measure `target`, on the line through the last two attempts or the origin.
+
+    Rounded inputs and the KV cache add a divergence of their own, which only two attempts can tell apart.
+    """
+    predicted, measured = tried[-1].allocation.kl, tried[-1].kl.value
+    if len(tried) > 1 and (gained := tried[-2].kl.value - measured) > 0:
+        return predicted - (measured - target) * (tried[-2].allocation.kl - predicted) / gained
+    return target * predicted / max(measured, 1e-12)
+
+
+def _unreachable(tried: Sequence[Outcome], budget: Budget, *, is_cramped: bool) -> CorewiseError:
+    best = min(tried, key=lambda outcome: outcome.kl.value)
     advice = "Raise --max-kl or --max-size" if is_cramped else "Raise --max-kl, or use --weights bf16"
     return CorewiseError(
         f"A KL divergence of {budget.max_kl:g} is out of reach. The best is {best.kl.value:.3g}, "
@@ -208,9 +249,16 @@ def _unreachable(best: Outcome, budget: Budget, *, is_cramped: bool) -> Corewise
 
 @contextmanager
 def _beside(path: Path) -> Iterator[Path]:
-    """A folder for the attempts, on the disk of the result so that one can be renamed to it."""
+    """A folder for the attempts, on the disk of the result so that one can be renamed to it.
+
+    Errors speak of `path`, since the user knows of no other file.
+    """
     try:
-        with tempfile.TemporaryDirectory(prefix=".corewise-", dir=path.resolve().parent) as folder:
-            yield Path(folder)
+        with tempfile.TemporaryDirectory(prefix=".corewise-", dir=path.resolve().parent) as name:
+            try:
+                yield Path(name)
+            except CorewiseError as error:
+                error.args = (str(error).replace(str(Path(name, _TRIAL)), str(path)),)
+                raise
     except OSError as error:
         raise unwritable(path, error) from None

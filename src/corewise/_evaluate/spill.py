@@ -3,8 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -18,17 +19,19 @@ from corewise._errors import CorewiseError, format_bytes
 class Spill:
     """`[rows, width]` float32, a row at a time. Not mapped, or a full disk would kill the process."""
 
-    def __init__(self, file: IO[bytes], folder: Path, width: int) -> None:
-        self._file, self._folder, self._row_bytes = file, folder, 4 * width
+    def __init__(
+        self, file: IO[bytes], width: int, disk_faults: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._file, self._row_bytes, self._disk_faults = file, 4 * width, disk_faults
 
     def __setitem__(self, row: int, logits: NDArray[np.float32]) -> None:
-        with _disk_faults(self._folder):
+        with self._disk_faults():
             self._file.seek(row * self._row_bytes)
             self._file.write(logits.tobytes())
             self._file.flush()
 
     def __getitem__(self, row: int) -> NDArray[np.float32]:
-        with _disk_faults(self._folder):
+        with self._disk_faults():
             self._file.seek(row * self._row_bytes)
             return np.frombuffer(self._file.read(self._row_bytes), np.float32)
 
@@ -37,22 +40,22 @@ class Spill:
 def open_spill(chunks: int, rows_per_chunk: int, width: int) -> Iterator[Spill]:
     """The file has no name, so nothing is left of it however the process ends."""
     folder, chunk_bytes = _folder(), 4 * rows_per_chunk * width
-    with _disk_faults(folder):
+    size, advice = format_bytes(chunk_bytes), "Set COREWISE_CACHE to a folder with more room."
+    if chunks > 1:
+        size += f" a chunk, or {format_bytes(chunks * chunk_bytes)} for {chunks:,}"
+        advice = "Use fewer chunks with --limit, or set COREWISE_CACHE to a folder with more room."
+    disk_faults = partial(_disk_faults, folder, advice)
+    with disk_faults():
         if chunks * chunk_bytes > (free := shutil.disk_usage(folder).free):
             raise CorewiseError(
-                f"The reference's logits take {format_bytes(chunk_bytes)} a chunk, or "
-                f"{format_bytes(chunks * chunk_bytes)} for {chunks:,}, and {folder} has {format_bytes(free)} "
-                f"free. {_ADVICE}"
+                f"The reference's logits take {size}, and {folder} has {format_bytes(free)} free. {advice}"
             )
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     try:
-        yield Spill(file, folder, width)
+        yield Spill(file, width, disk_faults)
     finally:
         with suppress(OSError):  # closing tries a failed write again
             file.close()
-
-
-_ADVICE = "Use fewer chunks with --limit, or set COREWISE_CACHE to a folder with more room."
 
 
 def _folder() -> Path:
@@ -63,10 +66,10 @@ def _folder() -> Path:
 
 
 @contextmanager
-def _disk_faults(folder: Path) -> Iterator[None]:
+def _disk_faults(folder: Path, advice: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise CorewiseError(
-            f"Cannot keep the reference's logits in {folder}: {error.strerror or error}. {_ADVICE}"
+            f"Cannot keep the reference's logits in {folder}: {error.strerror or error}. {advice}"
         ) from None
