@@ -1,0 +1,97 @@
+"""Races in short alternating turns, since a shared machine's speed changes from one minute to the next."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from statistics import median
+from typing import NamedTuple, Self, TypeAlias, TypeVar
+
+from corewise._errors import CorewiseError
+from corewise._progress import progress
+from corewise._vision.settings import Settings
+
+K = TypeVar("K")
+
+_LONGEST_TURN_S = 0.4
+_FEWEST_ROUNDS = 3
+_GLANCE_S = 0.02  # longer than a tick of any system's CPU clock
+_MOST_GLANCES = 25
+
+
+class Turn(NamedTuple):
+    latencies_s: list[float]
+    images_per_s: float
+
+
+Contender: TypeAlias = Callable[[float], Turn]
+"""Warms up, and then works for about so many seconds: at least once."""
+
+
+class Track:
+    """Holds in memory only the contenders of its latest race."""
+
+    def __init__(self, enter: Callable[[Settings], AbstractContextManager[Contender]]) -> None:
+        self._enter = enter
+        self._held: dict[Settings, tuple[Contender, ExitStack]] = {}
+        self.failures: dict[Settings, str] = {}
+
+    def race(self, title: str, entrants: Sequence[Settings], seconds: float) -> dict[Settings, list[Turn]]:
+        """`seconds` for each. One that cannot start is left out, with its reason in `failures`."""
+        self._keep_only(entrants)
+        rounds = max(_FEWEST_ROUNDS, math.ceil(seconds / _LONGEST_TURN_S))
+        with progress(title, len(entrants) * (rounds + 1)) as advance:
+            for settings in entrants:
+                if settings not in self._held:
+                    self._load(settings)
+                advance(1)
+            contenders = {each: self._held[each][0] for each in entrants if each in self._held}
+            turns: dict[Settings, list[Turn]] = {settings: [] for settings in contenders}
+            for settings, turn in alternate(contenders, rounds, seconds / rounds):
+                turns[settings].append(turn)
+                advance(1)
+        return turns
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._keep_only(())
+
+    def _load(self, settings: Settings) -> None:
+        try:
+            with ExitStack() as stack:
+                contender = stack.enter_context(self._enter(settings))
+                contender(0)
+                self._held[settings] = contender, stack.pop_all()
+        except CorewiseError as error:
+            self.failures[settings] = str(error)
+
+    def _keep_only(self, wanted: Sequence[Settings]) -> None:
+        for settings in [each for each in self._held if each not in wanted]:
+            self._held.pop(settings)[1].close()
+
+
+def alternate(contenders: Mapping[K, Contender], rounds: int, turn_s: float) -> Iterator[tuple[K, Turn]]:
+    """Every other round runs backwards, so that a steady drift favours nobody."""
+    for index in range(rounds):
+        for key in list(contenders)[:: -1 if index % 2 else 1]:
+            await_quiet()
+            yield key, contenders[key](turn_s)
+
+
+def await_quiet() -> None:
+    """An engine's threads spin for a while after their last run, on the cores that the next one needs."""
+    for _ in range(_MOST_GLANCES):
+        before = time.process_time()
+        time.sleep(_GLANCE_S)
+        if time.process_time() - before < _GLANCE_S / 4:
+            return
+
+
+def speedups(goal: str, turns: Sequence[Turn], others: Sequence[Turn]) -> list[float]:
+    """How many times as fast as `others`, round by round."""
+    pairs = zip(turns, others, strict=True)
+    if goal == "latency":
+        return [median(other.latencies_s) / median(own.latencies_s) for own, other in pairs]
+    return [own.images_per_s / other.images_per_s for own, other in pairs]
