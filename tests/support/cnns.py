@@ -82,3 +82,24 @@ def write_photos(folder, count):
     for seed in range(count):
         photo(seed).save(folder / f"{seed:03}.png")
     return folder
+
+
+def fragile_cnn(path):
+    """It calls an image by its strongest colour. A constant channel 10,000 times as large, which ReLU6 keeps
+    from being evened out, leaves the depthwise layer's input no steps for the others."""
+    net = Builder()
+
+    def pointwise(name, x, weight, bias, **attributes):
+        weight = net.constant(f"{name}.weight", np.asarray(weight)[:, :, None, None])
+        return net.op("Conv", name, x, weight, net.constant(f"{name}.bias", bias), **attributes)
+
+    x = pointwise("stem", "pixels", np.eye(4, 3), [0] * 4)
+    x = pointwise("expand", x, np.eye(4) * 1e-4, [1e-3, 1e-3, 1e-3, 5])
+    x = net.op("Clip", "relu6", x, net.constant("zero", 0), net.constant("six", 6))
+    x = pointwise("depthwise", x, [[1e4], [1e4], [1e4], [0]], [-10, -10, -10, 0], group=4)
+    x = net.op(
+        "Flatten", "flat", net.op("GlobalAveragePool", "mean", pointwise("project", x, np.eye(4), [0] * 4))
+    )
+    x = net.op("Gemm", "head", x, net.constant("head.weight", np.eye(4, 3)))
+    description = {"labels": ["red", "green", "blue"], "preprocessor": PREPROCESSOR}
+    return net.save(path, {"pixels": ["batch", 3, SIDE, SIDE]}, {x: ["batch", 3]}, description)

@@ -46,8 +46,8 @@ def prune(
     """Delete all converted weights, compiled kernels and measurements, or some of them.
 
     With no arguments, everything that `cache list` shows is deleted, except a partial file written to in the
-    last 10 minutes. What is needed again is made again, but a stopped `bench` loses its rows. Downloaded
-    models, and files that corewise did not write, are never touched.
+    last 10 minutes. What is needed again is made again, but a stopped `bench` loses its rows, and a CNN
+    its tuning. Downloaded models, and files that corewise did not write, are never touched.
     """
     idle_s = 0 if older_than is None else check.number("--older-than", older_than, 0, 1e5) * _DAY_S
     entries = find_entries()
@@ -87,13 +87,14 @@ def _delete(entries: Sequence[Entry]) -> None:
 
 def _show(entries: Sequence[Entry], *, as_json: bool, **extra: object) -> None:
     """Weights one by one; the other kinds, whose files nobody tells apart, as a sum each."""
-    weights, kernels, measurements, partials = (
+    weights, cnns, kernels, measurements, partials = (
         [entry for entry in entries if entry.kind == kind] for kind in get_args(Kind)
     )
     if as_json:
         report = {
             "folder": str(cache_folder()),
             "weights": [_record(entry) for entry in weights],
+            "cnns": {"files": len(cnns), "bytes": _bytes(cnns)},
             "kernels": {"files": len(kernels), "bytes": _bytes(kernels)},
             "measurements": {"files": len(measurements), "bytes": _bytes(measurements)},
             "partial": {"files": len(partials), "bytes": _bytes(partials)},
@@ -102,7 +103,12 @@ def _show(entries: Sequence[Entry], *, as_json: bool, **extra: object) -> None:
         terminal.write(terminal.json_line(report | extra))
     elif entries:
         groups = [(entry.model or "(damaged)", entry.format or "", [entry]) for entry in weights]
-        others = {"compiled kernel": kernels, "measurement": measurements, "partial file": partials}
+        others = {
+            "CNN": cnns,
+            "compiled kernel": kernels,
+            "measurement": measurements,
+            "partial file": partials,
+        }
         for noun, group in others.items():
             if group:
                 groups.append((f"({terminal.counted(len(group), noun)})", "", group))

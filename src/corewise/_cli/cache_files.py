@@ -14,12 +14,13 @@ from corewise._cache import (
     ceilings_file,
     kernels_folder,
     sweeps_folder,
+    vision_folder,
     weights_folder,
 )
 from corewise._cli import terminal
 from corewise._errors import CorewiseError
 
-Kind = Literal["weights", "kernel", "measurement", "partial"]
+Kind = Literal["weights", "cnn", "kernel", "measurement", "partial"]
 
 _PARTIAL = re.compile(rf"(.+)\.[0-9a-f]{{32}}{re.escape(PARTIAL_SUFFIX)}")
 
@@ -41,6 +42,8 @@ def find_entries() -> list[Entry]:
 
     places: list[tuple[Kind, Path, str]] = [
         ("weights", weights_folder(), rf"[0-9a-f]{{16}}-[a-z0-9-]+{re.escape(SUFFIX)}"),
+        ("cnn", vision_folder(), r"[0-9a-f]{32}-(?:export\d+|int8)\.onnx"),
+        ("measurement", vision_folder(), r"[0-9a-f]{32}-(?:latency|throughput)\.json"),
         ("kernel", kernels_folder(), r"\w+-[0-9a-f]{32}\.o"),
         ("measurement", sweeps_folder(), r"[0-9a-f]{16}\.json"),
         ("measurement", cache_folder(), re.escape(ceilings_file().name)),

@@ -22,7 +22,7 @@ from corewise._vision.onnx_files import Port
 from corewise._vision.pool import Pool
 from corewise._vision.settings import Wishes
 from corewise._vision.sources import Name, open_model
-from corewise._vision.winners import choose
+from corewise._vision.winners import check_tuned, choose
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Array
 """An image's path or content, a Pillow image, uint8 [height, width, 3], or an array that the model takes."""
@@ -65,6 +65,7 @@ class Classifier:
         batch: int | None = None,
     ) -> None:
         (wishes := Wishes(engine, precision, threads, instances, batch)).checked()
+        check_tuned(tuned)
         opened = open_model(model, revision=revision, labels=labels, preprocessor=preprocessor)
         self._model, self._settings, self._goal = choose(opened, wishes, tuned)
         self._lock, self._is_closed = threading.Lock(), False
@@ -85,11 +86,10 @@ class Classifier:
         top_k = check.integer("top_k", top_k, 1)
         return self._top(self._started().submit(read_sample(self._model, image)), top_k)
 
-    def classify_all(self, sources: Name | Iterable[Source], *, top_k: int = 5) -> Iterator[Result]:
+    def classify_all(self, sources: Source | Iterable[Source], *, top_k: int = 5) -> Iterator[Result]:
         """Results in order, as they come. A folder stands for its images, and a bad one stops no other."""
         top_k = check.integer("top_k", top_k, 1)
-        is_one = isinstance(sources, str | os.PathLike | bytes) or not isinstance(sources, Iterable)
-        return self._results(self._started(), _expanded([sources] if is_one else sources), top_k)  # type: ignore[arg-type,list-item]
+        return self._results(self._started(), _expanded(self._listed(sources)), top_k)
 
     def run(self, inputs: Array | Mapping[str, Array]) -> dict[str, Array]:
         """The raw outputs of any model by name, for whole arrays, batch axis included."""
@@ -125,6 +125,13 @@ class Classifier:
     def _require_open(self) -> None:
         if self._is_closed:
             raise EngineError(f"{self._model.name} was closed.")
+
+    def _listed(self, sources: Any) -> Iterable[Source]:
+        """Text, bytes and the array of one image can be iterated too, but are not lists of images."""
+        is_one = isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
+        if isinstance(sources, np.ndarray):
+            is_one = sources.ndim <= len(self._model.sample.shape)
+        return [sources] if is_one else sources  # type: ignore[no-any-return]
 
     def _results(self, pool: Pool, sources: Iterable[Source], top_k: int) -> Iterator[Result]:
         """Threads decode ahead, far enough to keep every instance's next batch ready and no further."""

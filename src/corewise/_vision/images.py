@@ -164,7 +164,7 @@ def _by_profile(inks: Image.Image, profile: bytes) -> Image.Image:
 
     try:
         screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(inks, io.BytesIO(profile), screen, outputMode="RGB") or inks  # type: ignore[arg-type]
+        return ImageCms.profileToProfile(inks, io.BytesIO(profile), screen, outputMode="RGB") or inks
     except ImageCms.PyCMSError:
         return inks.convert("RGB")
 

@@ -93,6 +93,14 @@ class Model:
                 return slice(0, 2)
         return None
 
+    def check_preprocessing(self) -> None:
+        axes = self._image_axes if self.preprocessor and len(self.inputs) == 1 else None
+        if axes and (taken := self.sample.shape[axes]) != (made := self.preprocessing.crop):
+            raise CorewiseError(
+                f"{self.name} takes images of {taken[0]} x {taken[1]}, but its preprocessing makes them "
+                f"{made[0]} x {made[1]}. Give it another preprocessor."
+            )
+
     def check_classifies(self) -> None:
         """Raises unless it takes samples and gives one score for each class."""
         _, shape = self.sample, self.outputs[0].shape

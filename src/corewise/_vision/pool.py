@@ -1,5 +1,6 @@
 """Dynamic batching: one queue of samples, and a thread for each instance that takes them from it."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -28,7 +29,10 @@ class _Job(NamedTuple):
 
 
 class Pool:
-    """A batch starts when it is full, or when its oldest sample has waited for `window_s`."""
+    """A batch starts when it is full, or when its oldest sample has waited for `window_s`.
+
+    In the second case idle instances share what waits, since on a CPU two half batches take half as long.
+    """
 
     def __init__(
         self,
@@ -42,7 +46,7 @@ class Pool:
         self._window_s, self._on_batch = window_s, on_batch
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
-        self._is_closed = False
+        self._is_closed, self._idle = False, 0
         self._threads = [
             threading.Thread(target=self._work, args=(instance,), name="corewise-vision", daemon=True)
             for instance in load(model, settings)
@@ -91,14 +95,17 @@ class Pool:
     def _take(self) -> list[_Job]:
         """Empty once closed."""
         with self._changed:
+            self._idle += 1
             while not self._is_closed:
-                left_s = self._jobs[0].arrival + self._window_s - perf_counter() if self._jobs else None
-                if left_s is not None and (left_s <= 0 or len(self._jobs) >= self.settings.batch):
-                    jobs = [self._jobs.popleft() for _ in range(min(len(self._jobs), self.settings.batch))]
+                left_s = self._jobs[0].arrival + self._window_s - perf_counter() if self._jobs else math.inf
+                if left_s <= 0 or len(self._jobs) >= self.settings.batch:
+                    share = math.ceil(len(self._jobs) / self._idle) if left_s <= 0 else len(self._jobs)
+                    jobs = [self._jobs.popleft() for _ in range(min(share, self.settings.batch))]
+                    self._idle -= 1
                     if self._jobs:
                         self._changed.notify()  # somebody must watch the window of those that are left
                     return jobs
-                self._changed.wait(left_s)
+                self._changed.wait(left_s if self._jobs else None)
         return []
 
     def _run(self, instance: Instance, jobs: list[_Job]) -> None:

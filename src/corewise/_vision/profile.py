@@ -29,11 +29,6 @@ class OpTime(NamedTuple):
     is_float: bool
     seconds: float  # in one run
 
-    @property
-    def is_conversion(self) -> bool:
-        """Between floats and integers."""
-        return self.op in _CONVERSIONS
-
 
 def profile(model: Model, settings: Settings, runs: int = 10) -> list[OpTime]:
     """One instance, at the settings' batch, in the order that the ops run. Profiling costs a little."""
@@ -41,6 +36,17 @@ def profile(model: Model, settings: Settings, runs: int = 10) -> list[OpTime]:
     with explaining(settings.engine, "profile", model):
         timed = _openvino if settings.engine == "openvino" else _onnxruntime
         return list(timed(model, settings, samples, runs))
+
+
+def leftovers(ops: Sequence[OpTime]) -> dict[str, list[dict[str, Any]]]:
+    """What a quantized model does other than compute in integers, with each op's share of the time."""
+    total = sum(op.seconds for op in ops) or 1
+    found: dict[str, list[dict[str, Any]]] = {"float_ops": [], "conversions": [], "layout_changes": []}
+    for name, kind, op, is_float, seconds in ops:
+        cause = "layout_changes" if kind == "layout" else "conversions" if op in _CONVERSIONS else "float_ops"
+        if is_float or cause != "float_ops":
+            found[cause].append({"name": name, "op": op, "share": seconds / total})
+    return found
 
 
 def convolution_kind(inputs_per_group: int, groups: int, kernel: Sequence[int]) -> Kind:

@@ -1,6 +1,6 @@
 """How a model is run, and where each setting comes from: the caller, a tuning, or the machine."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from corewise import _checks as check
 from corewise._errors import CorewiseError
@@ -35,7 +35,7 @@ class Wishes(NamedTuple):
     instances: int | None = None
     batch: int | None = None
 
-    def checked(self) -> dict[str, str | int]:
+    def checked(self) -> dict[str, Any]:
         choices = {"engine": ENGINES, "precision": PRECISIONS}
         return {
             name: check.choice(name, value, choices[name])

@@ -144,6 +144,7 @@ def _checked_labels(labels: object, name: str) -> list[str]:
 
 
 def _check_fit(model: Model) -> None:
+    model.check_preprocessing()
     shape = model.outputs[0].shape or ()
     classes = math.prod(side or 0 for side in shape[1:]) if len(shape) == 2 or shape[2:] == (1, 1) else 0
     if model.labels and classes and len(model.labels) != classes:

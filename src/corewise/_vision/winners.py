@@ -23,10 +23,14 @@ GOALS = ("latency", "throughput")
 _log = logging.getLogger("corewise")
 
 
+def check_tuned(tuned: object) -> str:
+    return check.choice("tuned", tuned, ("auto", *GOALS, "off"))
+
+
 def choose(model: Model, wishes: Wishes, tuned: str = "auto") -> tuple[Model, Settings, str | None]:
     """What to run and how, and the goal of the tuning that had a say. Wishes go before it."""
     given = wishes.checked()
-    goals = _goals(model, check.choice("tuned", tuned, ("auto", *GOALS, "off")))
+    goals = _goals(model, check_tuned(tuned))
     if not goals or not (found := recall(model, goals[0])):
         if tuned in GOALS:
             raise CorewiseError(
@@ -64,7 +68,7 @@ def recall(model: Model, goal: str) -> tuple[Model, Settings] | None:
         return None
     with suppress(CorewiseError, KeyError, TypeError):
         record = read_json(path)
-        settings, winner = Settings(**Wishes(**record["settings"]).checked()), model  # type: ignore[arg-type]
+        settings, winner = Settings(**Wishes(**record["settings"]).checked()), model
         if record["int8"]:
             file = int8_path(record["int8"])
             winner = replace(model, path=file, digest=onnx_files.read(file)[1], is_quantized=True)

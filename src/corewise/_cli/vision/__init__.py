@@ -4,10 +4,11 @@ import warnings
 
 import typer
 
-from corewise._cli.vision import run, serve
+from corewise._cli.vision import quantize, run, serve
 
 commands = typer.Typer(help="Run, quantize, tune and serve CNNs. Needs the vision extra.")
 commands.command("run")(run.run)
+commands.command("quantize")(quantize.quantize)
 commands.command("serve")(serve.serve)
 
 

@@ -45,7 +45,9 @@ class EngineFlags:
     def check(self) -> "Wishes":
         """No file is opened."""
         from corewise._vision.settings import Wishes
+        from corewise._vision.winners import check_tuned
 
+        check_tuned(self.tuned)
         (wishes := Wishes(self.engine, self.precision, self.threads, self.instances, self.batch)).checked()
         return wishes
 

@@ -33,10 +33,8 @@ def serve(
     ] = "2ms",
 ) -> None:
     """Classify uploaded images over HTTP, in batches."""
-    from corewise._vision.winners import GOALS
 
     engine.check()
-    check.choice("--tuned", engine.tuned, ("auto", *GOALS, "off"))
     server.run(model.model, partial(_started, model, engine, _window_s(window), server.max_queue))
 
 

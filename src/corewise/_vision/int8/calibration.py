@@ -1,0 +1,44 @@
+"""A network with every layer rounded, ready to be written with any choice of them in integers."""
+
+from collections.abc import Set
+
+import onnx
+
+from corewise._errors import CorewiseError
+from corewise._progress import progress
+from corewise._vision.int8.balancing import balance
+from corewise._vision.int8.network import Network
+from corewise._vision.int8.observation import PATCHED_IMAGES, Bounds, Observer
+from corewise._vision.int8.plan import plan
+from corewise._vision.int8.rounding import Range, round_layer
+from corewise._vision.int8.writing import as_planned
+from corewise._vision.model import Array, Model
+
+
+class Calibrated:
+    def __init__(self, model: Model, samples: Array, threads: int) -> None:
+        self._network = network = Network(model)
+        self.layers = network.layers
+        if not self.layers:
+            raise CorewiseError(f"{model.name} has no float32 convolution or dense layer to quantize.")
+        with progress("Calibrating", len(samples) + min(len(samples), PATCHED_IMAGES)) as advance:
+            observer = Observer(model, network, samples, threads, advance)
+            bounds = observer.bounds(plan(network, self.layers.keys()).rounded)
+            balance(network, bounds)
+            self._ranges, patches = _ranges(network, bounds), observer.patches()
+            self._rounded = {
+                name: round_layer(layer, self._ranges[layer.input], patches.pop(name))
+                for name, layer in self.layers.items()
+            }
+
+    def with_integer(self, layers: Set[str]) -> onnx.ModelProto:
+        return as_planned(self._network, plan(self._network, layers), self._ranges, self._rounded)
+
+
+def _ranges(network: Network, bounds: Bounds) -> dict[str, Range]:
+    """Nothing is clipped. On ResNet-50, the clipping of least squared error did more harm than good."""
+    ranges = {name: Range.spanning(float(each.min()), float(each.max())) for name, each in bounds.items()}
+    for node in network.nodes:
+        if node.op_type == "MaxPool" and {node.input[0], node.output[0]} <= ranges.keys():
+            ranges[node.output[0]] = ranges[node.input[0]]  # so that it can compare the bytes themselves
+    return ranges

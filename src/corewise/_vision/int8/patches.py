@@ -1,0 +1,57 @@
+"""The statistics of what a layer's weights are multiplied with."""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from corewise._vision.int8.network import Floats, Layer
+
+_MOST_PATCHES = 256
+"""From one image, whose patches are much alike."""
+_MOST_COLUMNS = 640
+"""Covariance is kept only within blocks of whole channels, so that memory and time grow as the weights do."""
+
+
+class Patches:
+    """Arrays are [blocks, ...], a block being some channels of one group with all their taps."""
+
+    def __init__(self, layer: Layer) -> None:
+        _, _, channels, taps = layer.grouped.shape
+        sizes = (
+            range(1, channels + 1) if channels % 2 else range(2, channels + 1, 2)
+        )  # neighbours stay together
+        fitting = [size for size in sizes if channels % size == 0 and size * taps <= _MOST_COLUMNS]
+        self._layer, self._random = layer, np.random.default_rng(0)
+        self.columns = max(fitting, default=sizes[0]) * taps
+        blocks = layer.groups * channels * taps // self.columns
+        self._count, self._sum = 0, np.zeros((blocks, self.columns))
+        self._products = np.zeros((blocks, self.columns, self.columns), np.float32)
+
+    def add(self, values: Floats) -> None:
+        """One image's input, [channels, *sides]. Strides only choose among like patches."""
+        layer, sides = self._layer, values.shape[1:]
+        spans = [
+            (taps - 1) * gap + 1 for taps, gap in zip(layer.weight.shape[2:], layer.dilations, strict=True)
+        ]
+        padded = np.pad(values, [(0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
+        windows = sliding_window_view(padded, spans, tuple(range(1, values.ndim)))  # type: ignore[call-overload]
+        places = self._random.permutation(math.prod(sides))[:_MOST_PATCHES]
+        gaps = (slice(None, None, gap) for gap in layer.dilations)
+        chosen = windows[:, *np.unravel_index(places, sides), *gaps] if sides else values[:, None]
+        rows = np.moveaxis(chosen, 1, 0).reshape(len(places), -1, self.columns).transpose(1, 0, 2)
+        self._count += len(places)
+        self._sum += rows.sum(axis=1)
+        self._products += rows.mT @ rows
+
+    @property
+    def mean(self) -> Floats:
+        return (self._sum / self._count).astype(np.float32)
+
+    @property
+    def covariance(self) -> Floats:
+        return self._products / self._count - self.mean[:, :, None] * self.mean[:, None]
+
+    @property
+    def count(self) -> int:
+        return self._count

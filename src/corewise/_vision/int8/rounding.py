@@ -1,0 +1,93 @@
+"""Bytes for activations and for weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._vision.int8.network import Floats, Layer
+from corewise._vision.int8.patches import Patches
+
+_TINY = 1e-12
+_MOST_BIAS = 2**30  # which leaves the products room in an int32
+_DAMPING = 0.01
+_RUN = 32
+
+MOST_PAIR = 128
+"""Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates silently.
+
+It cannot if their two codes add up to no more than this, which costs less than the usual seven bits.
+"""
+
+
+class Range(NamedTuple):
+    """value = (byte - zero) * scale"""
+
+    scale: float
+    zero: int
+
+    @classmethod
+    def spanning(cls, low: float, high: float) -> "Range":
+        """`low` ≤ 0 ≤ `high`. Zero must be exact, since it is what padding adds."""
+        scale = (high - low) / 255 if high - low > _TINY else 1.0
+        return cls(scale, round(-low / scale))
+
+
+class Rounded(NamedTuple):
+    codes: NDArray[np.int8]
+    scales: Floats  # for each output
+    bias: NDArray[np.int32]  # in units of the input's scale times those
+
+
+def round_layer(layer: Layer, inputs: Range, patches: Patches) -> Rounded:
+    """The bias takes back what rounding adds to an average output."""
+    weights, (groups, outputs, channels, taps) = layer.grouped, layer.grouped.shape
+    has_pairs = channels % 2 == 0
+    # An odd row's ends are paired with other taps. A depthwise layer is multiplied in 16 bits, without pairs.
+    limit = 127 if has_pairs or layer.kind == "depthwise" else MOST_PAIR // 2
+    peaks = np.abs(weights).max(axis=(2, 3)) / limit
+    if has_pairs:
+        peaks = np.maximum(
+            peaks, np.abs(weights[:, :, ::2] + weights[:, :, 1::2]).max(axis=(2, 3)) / MOST_PAIR
+        )
+    scales = np.maximum(peaks.ravel(), np.abs(layer.bias) / inputs.scale / _MOST_BIAS).clip(min=_TINY)
+
+    ideal = (weights / scales.reshape(groups, outputs, 1, 1)).reshape(groups, outputs, -1, patches.columns)
+    blocks = ideal.transpose(0, 2, 3, 1).reshape(-1, patches.columns, outputs)
+    codes = _round_with_feedback(blocks, _spreading(patches), limit, taps if has_pairs else 0)
+    drift = (patches.mean[:, None] @ (codes - blocks)).reshape(groups, -1, outputs).sum(axis=1).ravel()
+    bias = np.rint((layer.bias / scales.astype(np.float64) - drift) / inputs.scale).clip(
+        -_MOST_BIAS, _MOST_BIAS
+    )
+    rows = codes.reshape(groups, -1, outputs).mT.reshape(layer.weight.shape)
+    return Rounded(rows.astype(np.int8), scales, bias.astype(np.int32))
+
+
+def _spreading(patches: Patches) -> Floats:
+    """[blocks, j, i]: how much of column i's error a later column j should make up for, as in GPTQ."""
+    covariance, columns = patches.covariance.astype(np.float64), patches.columns
+    variances = np.einsum("bii->bi", covariance)
+    squares = np.abs(variances) + patches.mean**2
+    # The fewer the patches, the less their correlations count. The last term covers float32's cancellation.
+    variances += (_DAMPING + columns / patches.count) * np.abs(variances).mean(axis=1, keepdims=True)
+    variances += 1e-5 * squares.sum(axis=1, keepdims=True) + _TINY
+    upper = np.linalg.cholesky(covariance[:, ::-1, ::-1])[:, ::-1, ::-1]  # covariance = upper @ upperᵀ
+    return np.ascontiguousarray((upper / np.einsum("bii->bi", upper)[:, None]).mT, np.float32)
+
+
+def _round_with_feedback(ideal: Floats, spreading: Floats, limit: int, partner: int) -> Floats:
+    """[blocks, columns, outputs]. Each odd channel's neighbour lies `partner` columns before it, unless 0."""
+    codes, misses = np.empty_like(ideal, order="C"), np.empty_like(ideal, order="C")
+    for start in range(0, ideal.shape[1], _RUN):
+        run = slice(start, start + _RUN)
+        wanted = ideal[:, run] + spreading[:, run, :start] @ misses[:, :start]
+        for column, target in enumerate(wanted.transpose(1, 0, 2), start):
+            code = np.rint(
+                target + (spreading[:, column, None, start:column] @ misses[:, start:column])[:, 0]
+            )
+            if partner and column // partner % 2:
+                neighbour = codes[:, column - partner]
+                code = code.clip(-MOST_PAIR - neighbour, MOST_PAIR - neighbour)
+            codes[:, column] = code.clip(-limit, limit)
+            misses[:, column] = ideal[:, column] - codes[:, column]
+    return codes

@@ -1,0 +1,81 @@
+"""A plan as standard ONNX: float ops between QuantizeLinear and DequantizeLinear, which engines fuse."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import NodeProto, helper
+
+from corewise._vision.int8.network import Layer, Network
+from corewise._vision.int8.plan import Plan
+from corewise._vision.int8.rounding import Range, Rounded
+
+
+def as_float(network: Network) -> onnx.ModelProto:
+    return as_planned(network, Plan(), {}, {})
+
+
+def as_planned(
+    network: Network, plan: Plan, ranges: Mapping[str, Range], rounded: Mapping[str, Rounded]
+) -> onnx.ModelProto:
+    writer = _Writer(plan, ranges)
+    writer.round(network.input)
+    for source in network.nodes:
+        node = NodeProto()
+        node.CopyFrom(source)
+        if layer := network.layers.get(node.name):
+            del node.input[1:]
+            is_integer = node.name in plan.integer
+            node.input.extend(writer.codes(layer, rounded[node.name]) if is_integer else writer.floats(layer))
+        writer.add(node, is_float_layer=bool(layer) and node.name not in plan.integer)
+    return network.assemble(writer.nodes, writer.arrays)
+
+
+class _Writer:
+    def __init__(self, plan: Plan, ranges: Mapping[str, Range]) -> None:
+        self._plan, self._ranges = plan, ranges
+        self.nodes: list[NodeProto] = []
+        self.arrays: dict[str, NDArray[Any]] = {}
+
+    def add(self, node: NodeProto, *, is_float_layer: bool) -> None:
+        readable = self._plan.rounded if node.name in self._plan.integer else self._plan.written
+        node.input[:] = [f"{name}:rounded" if name in readable else name for name in node.input]
+        if is_float_layer and node.input[0].endswith(":rounded"):
+            # ONNX Runtime would round the weights of any layer that directly follows a DequantizeLinear.
+            node.input[0] = self._op("Sum", f"{node.name}:in_float", [node.input[0]])
+        self.nodes.append(node)
+        for name in node.output:
+            self.round(name)
+
+    def round(self, tensor: str) -> None:
+        if tensor in self._plan.rounded:
+            scale, zero = self._ranges[tensor]
+            grid = self._constants(tensor, scale=np.array(scale, np.float32), zero=np.array(zero, np.uint8))
+            codes = self._op("QuantizeLinear", f"{tensor}:codes", [tensor, *grid])
+            self._op("DequantizeLinear", f"{tensor}:rounded", [codes, *grid])
+
+    def floats(self, layer: Layer) -> list[str]:
+        return self._constants(layer.name, weight=layer.weight, bias=layer.bias)
+
+    def codes(self, layer: Layer, rounded: Rounded) -> list[str]:
+        bias_scales = rounded.scales * np.float32(self._ranges[layer.input].scale)
+        names = []
+        for role, codes, scales in (
+            ("weight", rounded.codes, rounded.scales),
+            ("bias", rounded.bias, bias_scales),
+        ):
+            name, zeros = f"{layer.name}:{role}", np.zeros(len(codes), codes.dtype)
+            parts = self._constants(name, codes=codes, scale=scales, zero=zeros)
+            names.append(self._op("DequantizeLinear", name, parts, axis=0))
+        return names
+
+    def _constants(self, owner: str, **arrays: NDArray[Any]) -> list[str]:
+        named = {f"{owner}:{role}": array for role, array in arrays.items()}
+        self.arrays |= named
+        return list(named)
+
+    def _op(self, kind: str, name: str, inputs: list[str], **attributes: Any) -> str:
+        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
+        return name
