@@ -131,7 +131,7 @@ class Classifier:
         is_one = isinstance(sources, str | bytes) or not isinstance(sources, Iterable)
         if isinstance(sources, np.ndarray):
             is_one = sources.ndim <= len(self._model.sample.shape)
-        return [sources] if is_one else sources  # type: ignore[no-any-return]
+        return [sources] if is_one else sources
 
     def _results(self, pool: Pool, sources: Iterable[Source], top_k: int) -> Iterator[Result]:
         """Threads decode ahead, far enough to keep every instance's next batch ready and no further."""

@@ -71,9 +71,12 @@ def imagenet_config(size: Size) -> dict[str, Any]:
     return {"size": resize, "do_center_crop": True, "crop_size": sides, **_IMAGENET_COLOURS}
 
 
+def _kind(config: Mapping[str, Any]) -> str:
+    return str(config.get("image_processor_type") or config.get("feature_extractor_type"))
+
+
 def _geometry(config: Mapping[str, Any]) -> tuple[int | Size, Size]:
-    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
-    size = _size("size", config.get("size"))
+    kind, size = _kind(config), _size("size", config.get("size"))
     crop = _both(_size("crop_size", config.get("crop_size"))) if config.get("do_center_crop") else None
     share = config.get("crop_pct") or (_IMAGENET_CROP if kind.startswith(("ConvNext", "Levit")) else 1)
     share = check.number("crop_pct", share, 0.1, 1)
@@ -109,7 +112,8 @@ def _colours(config: Mapping[str, Any]) -> tuple[tuple[float, ...], tuple[float,
     gain, offset = np.ones(3), np.zeros(3)
     if _is_on(config, "do_rescale"):
         gain *= check.number("rescale_factor", config.get("rescale_factor", 1 / 255), 0, 1e4, above_low=True)
-    if _is_on(config, "do_normalize", default="image_mean" in config or "image_std" in config):
+    has_moments = "image_mean" in config or "image_std" in config  # which MobileViT has, and does not use
+    if _is_on(config, "do_normalize", default=has_moments and not _kind(config).startswith("MobileViT")):
         mean, spread = _channels(config, "image_mean", -1e4), _channels(config, "image_std", 1e-4)
         gain, offset = gain / spread, -mean / spread
         if config.get("include_top"):  # EfficientNet divides twice

@@ -94,8 +94,8 @@ def _as_text(record: dict[str, Any], layers: int) -> str:
 
     (low, high), kept = record["agreement_interval"], record["float_layers"]
     parts = [
-        f"Wrote {record['path']}: {format_bytes(record['bytes'])}, {layers - len(kept)} of {layers} layers in "
-        f"INT8, calibrated on {record['calibration_images']:,} images.\n"
+        f"Wrote {record['path']}: {format_bytes(record['bytes'])}, {layers - len(kept)} of {layers} layers "
+        f"in INT8, calibrated on {record['calibration_images']:,} images.\n"
         f"Top-1 equals FP32's on {record['agreement']:.1%} of {record['held_out_images']:,} held-out images "
         f"(95% interval: {low:.1%} to {high:.1%}).\n"
     ]

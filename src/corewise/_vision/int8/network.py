@@ -40,7 +40,7 @@ class Layer:
 
     @property
     def input(self) -> str:
-        return self.node.input[0]
+        return str(self.node.input[0])
 
     @property
     def kind(self) -> Kind:

@@ -32,7 +32,7 @@ class Observer:
     advance: Callable[[float], None]
 
     def bounds(self, tensors: Collection[str]) -> Bounds:
-        partners = {name: other for name in tensors if (other := self._partner(name)) in tensors}
+        partners = {name: other for name in tensors if (other := self._partner(name)) and other in tensors}
         bounds: Bounds = {}
         for found in self._values(tensors, self.samples):
             for name, values in found.items():
@@ -61,7 +61,7 @@ class Observer:
         match self.network.readers[tensor]:
             case [node] if node.op_type == "Add" and node.output[0] not in self.network.outputs:
                 if [reader.op_type for reader in self.network.readers[node.output[0]]] == ["Relu"]:
-                    return node.input[node.input[0] == tensor]
+                    return str(node.input[node.input[0] == tensor])
         return None
 
     def _values(self, tensors: Collection[str], samples: Array) -> Iterator[Mapping[str, Floats]]:

@@ -1,6 +1,7 @@
 """The statistics of what a layer's weights are multiplied with."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -35,7 +36,7 @@ class Patches:
             (taps - 1) * gap + 1 for taps, gap in zip(layer.weight.shape[2:], layer.dilations, strict=True)
         ]
         padded = np.pad(values, [(0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
-        windows = sliding_window_view(padded, spans, tuple(range(1, values.ndim)))  # type: ignore[call-overload]
+        windows: Any = sliding_window_view(padded, spans, tuple(range(1, values.ndim)))
         places = self._random.permutation(math.prod(sides))[:_MOST_PATCHES]
         gaps = (slice(None, None, gap) for gap in layer.dilations)
         chosen = windows[:, *np.unravel_index(places, sides), *gaps] if sides else values[:, None]

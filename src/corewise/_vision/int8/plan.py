@@ -43,8 +43,8 @@ def _clamped(network: Network, node: NodeProto) -> str:
     """A node's output, or that of a ReLU which alone reads it. Rounding then does the ReLU's work."""
     match network.readers[node.output[0]]:
         case [reader] if reader.op_type in _CLAMPS and node.output[0] not in network.outputs:
-            return reader.output[0]
-    return node.output[0]
+            return str(reader.output[0])
+    return str(node.output[0])
 
 
 def _upstream_of_layers(network: Network) -> set[str]:

@@ -98,7 +98,8 @@ class _Trials:
             self._exact = self._run(model, halves.held_out)
 
     def search(self, target: float) -> Outcome:
-        found, ranked = {0: self._score([], target)}, []
+        ranked: list[str] = []
+        found = {0: self._score(ranked, target)}
 
         def holds(count: int) -> bool:
             found[count] = self._score(ranked[:count], target)
