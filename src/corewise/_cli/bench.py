@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import typer
 
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 _KEY_VARIABLE = "COREWISE_BENCH_API_KEY"
 
 _subject, _work, _results = (partial(option, panel) for panel in ("What to measure", "Work", "Results"))
+
+OutputFlag: TypeAlias = Annotated[
+    list[Path] | None, _results("FILE", "Save to a .json, .csv or .html file. Repeatable.", "--output", "-o")
+]
 
 
 @dataclass(frozen=True)
@@ -153,10 +157,7 @@ def bench(
     subject: SubjectFlags,
     work: WorkFlags,
     settings: SettingFlags,
-    output: Annotated[
-        list[Path] | None,
-        _results("FILE", "Save to a .json, .csv or .html file. Repeatable.", "--output", "-o"),
-    ] = None,
+    output: OutputFlag = None,
     resume: Annotated[bool, _results(None, "Keep what was measured, and do the rest.", "--resume")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -170,7 +171,7 @@ def bench(
     job = work.job(settings)
     subject.check(job)
     outputs = Outputs(output or [], resumes=resume, command=repr((subject.model, subject.url, job)))
-    with _ending_cleanly(), subject.open() as opened:
+    with ending_cleanly(), subject.open() as opened:
         outcome = run(job, opened, outputs, resumes=resume, log=terminal.note)
     terminal.write(terminal.json_line(outcome.as_dict()) if as_json else outcome.report().as_text())
     if not (
@@ -182,7 +183,7 @@ def bench(
 
 
 @contextmanager
-def _ending_cleanly() -> Iterator[None]:
+def ending_cleanly() -> Iterator[None]:
     """SIGTERM acts as Ctrl-C does, or it would leave a model's process running."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:

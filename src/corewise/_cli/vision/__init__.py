@@ -4,11 +4,12 @@ import warnings
 
 import typer
 
-from corewise._cli.vision import quantize, run, serve
+from corewise._cli.vision import bench, quantize, run, serve
 
 commands = typer.Typer(help="Run, quantize, tune and serve CNNs. Needs the vision extra.")
 commands.command("run")(run.run)
 commands.command("quantize")(quantize.quantize)
+commands.command("bench")(bench.bench)
 commands.command("serve")(serve.serve)
 
 

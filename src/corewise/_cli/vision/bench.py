@@ -1,0 +1,95 @@
+"""`corewise vision bench`: all that can be refused is refused before anything is measured."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from corewise._cli import terminal
+from corewise._cli.bench import OutputFlag, ending_cleanly
+from corewise._cli.bench_settings import listed, numbers
+from corewise._cli.flags import JsonFlag, option, with_flag_groups
+from corewise._cli.vision.flags import ModelFlags
+from corewise._errors import CorewiseError
+
+if TYPE_CHECKING:
+    from corewise._vision.bench.plan import Plan
+
+NO_WINNER = 1
+
+_rows, _tuning = partial(option, "Rows"), partial(option, "Accuracy and tuning")
+
+
+@dataclass(frozen=True)
+class PlanFlags:
+    engine: Annotated[list[str] | None, _rows("NAME,NAME", "onnxruntime, openvino. By default both.")] = None
+    precision: Annotated[list[str] | None, _rows("NAME,NAME", "fp32, bf16, int8. By default all.")] = None
+    batch: Annotated[list[str] | None, _rows("N,N", "By default 1,2,4,8.")] = None
+    threads: Annotated[list[str] | None, _rows("N,N", "Of each instance. By default its share.")] = None
+    instances: Annotated[list[str] | None, _rows("N,N", "Copies that run at once. By default 1.")] = None
+    seconds: Annotated[float, _rows("S", "For each row. By default 2.")] = 2.0
+    calibration: Annotated[
+        Path | None, _tuning("FOLDER", "Your own images: to make int8 from, and to score int8 and bf16 on.")
+    ] = None
+    min_agreement: Annotated[
+        float | None, _tuning("SHARE", "The top-1 that must equal fp32's. By default 0.98.")
+    ] = None
+    tune: Annotated[
+        str | None, _tuning("GOAL", "latency or throughput: find the best settings, for `run` and `serve`.")
+    ] = None
+
+    def plan(self) -> "Plan":
+        from corewise._vision.bench.plan import Plan
+
+        if self.min_agreement is not None and not self.calibration:
+            raise CorewiseError("--min-agreement is scored on your images. Give --calibration too.")
+        return Plan(
+            engines=listed(self.engine),
+            precisions=listed(self.precision),
+            threads=numbers("--threads", self.threads, int),
+            instances=numbers("--instances", self.instances, int),
+            batches=numbers("--batch", self.batch, int),
+            seconds=self.seconds,
+            calibration=self.calibration,
+            min_agreement=Plan.min_agreement if self.min_agreement is None else self.min_agreement,
+            goal=self.tune,
+        )
+
+
+@with_flag_groups
+def bench(model: ModelFlags, flags: PlanFlags, output: OutputFlag = None, as_json: JsonFlag = False) -> None:
+    """Measure each engine and precision, and with --tune remember the fastest that is accurate.
+
+    The exit status is 1 if a tuning has no winner.
+    """
+    from corewise._reports import check_output, write_output
+    from corewise._vision.bench.job import run
+    from corewise._vision.bench.outcome import Outcome
+
+    plan, paths = flags.plan(), list(dict.fromkeys(output or []))
+    for path in paths:
+        check_output(path)
+        if os.path.lexists(path):
+            raise CorewiseError(f"{path} exists. Remove it, or choose another --output.")
+    with ending_cleanly():
+        outcome = Outcome(run(model.open(), plan), _run_line(model, plan.goal))
+    try:
+        for path in paths:
+            write_output(path, outcome, remedy="The results are on stdout.")
+    finally:
+        terminal.write(terminal.json_line(outcome.as_dict()) if as_json else outcome.report().as_text())
+    if plan.goal and not outcome.found.verdict:
+        raise typer.Exit(NO_WINNER)
+
+
+def _run_line(model: ModelFlags, goal: str | None) -> str:
+    """A tuning is kept under the model's preprocessing too, so its flags are repeated."""
+    given = {name: value for name, value in vars(model).items() if name != "model"} | {"tuned": goal}
+    flags = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
+    return shlex.join(
+        ["corewise", "vision", "run", *flags, *["--"] * model.model.startswith("-"), model.model, "IMAGE"]
+    )

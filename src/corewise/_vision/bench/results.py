@@ -1,0 +1,80 @@
+"""What a benchmark of a CNN finds."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import median
+from typing import Any, Self
+
+from corewise._stats import Percentiles, percentiles
+from corewise._vision.bench.cold import ColdStart
+from corewise._vision.bench.search import Verdict
+from corewise._vision.bench.track import Turn
+from corewise._vision.settings import Settings
+
+
+@dataclass(kw_only=True)
+class Form:
+    """The model in one precision on one engine."""
+
+    engine: str
+    precision: str
+    is_timing_only: bool = False
+    """Whether it was calibrated on noise."""
+    agreement: float | None = None
+    """With the FP32 model's top-1, if that was measured."""
+    may_win: bool
+    cold_start: ColdStart | None = None
+    ops_s: dict[str, float] | None = None
+    """Of one run, by kind of op."""
+
+    def __str__(self) -> str:
+        return f"{self.engine}, {self.precision}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    stage: str
+    """`warm`, or a stage of tuning."""
+    race: int
+    """Rows with one number took turns with each other."""
+    settings: Settings
+    latency_s: Percentiles
+    """Of a batch."""
+    images_per_s: float
+
+    @classmethod
+    def of(cls, stage: str, race: int, settings: Settings, turns: Sequence[Turn]) -> Self:
+        latency_s = percentiles(latency for turn in turns for latency in turn.latencies_s)
+        assert latency_s
+        rate = median(turn.images_per_s for turn in turns)
+        return cls(stage=stage, race=race, settings=settings, latency_s=latency_s, images_per_s=rate)
+
+    def record(self) -> dict[str, Any]:
+        return asdict(self) | {"settings": self.settings._asdict()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    min_agreement: float
+    held_out: int
+    """How many images agreement was scored on."""
+    int8_path: str | None = None
+    float_layers: Sequence[str] = ()
+
+
+@dataclass(kw_only=True)
+class Findings:
+    model: dict[str, Any]
+    machine: dict[str, Any]
+    measured_at: str
+    forms: list[Form] = field(default_factory=list)
+    calibration: Calibration | None = None
+    rows: list[Row] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """What has no row, and why."""
+    goal: str | None = None
+    trials: list[Row] = field(default_factory=list)
+    verdict: Verdict | None = None
+
+    def form_of(self, settings: Settings) -> Form:
+        return next(each for each in self.forms if (each.engine, each.precision) == settings[:2])
