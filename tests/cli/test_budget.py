@@ -56,8 +56,8 @@ def test_a_bad_budget_is_refused(quantize, flags, words):
 
 
 def test_attempts_share_one_calibration(quantize, monkeypatch):
-    runs, run, found = [], conversion.input_energies, iter([9.0, 1.0])
-    monkeypatch.setattr(conversion, "input_energies", lambda *given: runs.append(1) or run(*given))
+    runs, run, found = [], conversion.summarize_inputs, iter([9.0, 1.0])
+    monkeypatch.setattr(conversion, "summarize_inputs", lambda *given: runs.append(1) or run(*given))
     monkeypatch.setattr(BudgetedFile, "_divergence", lambda *_: Estimate(next(found), None))
     monkeypatch.setattr(budget, "sensitivities", lambda *_: {})
     assert (quantize("--max-kl", 5, "--json").json["formats"], runs) == ({"int8": 1}, [1])
@@ -81,7 +81,7 @@ def test_an_error_names_the_file_that_was_asked_for(quantize, out, monkeypatch):
         raise OSError("the disk is gone")
 
     monkeypatch.setattr(budget, "sensitivities", lambda *_: {})
-    monkeypatch.setattr(conversion, "input_energies", fail)
+    monkeypatch.setattr(conversion, "summarize_inputs", fail)
     assert f"Cannot write {out}: the disk is gone" in quantize("--max-kl", 1).err
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from corewise._api.assembly import Model
 from corewise._convert import calibration
-from corewise._convert.calibration import calibration_sequences, input_energies
+from corewise._convert.calibration import calibration_sequences, summarize_inputs
 from corewise._convert.inventory import checked_tensors
 from corewise._kernels import trusted_isa
 from corewise._runtime import Team, detect_topology
@@ -40,8 +40,8 @@ def test_a_long_text_runs_in_batches_and_gives_the_sums_of_one(tmp_path, monkeyp
         monkeypatch.setattr(calibration, "_BATCH_TOKENS", limit)
         rows.clear()
         with Team(trusted_isa(), detect_topology(), threads=1) as team:
-            energies = input_energies(model.graph, read, sequences, team, (steps := []).append)
-        return max(rows), {weight: each.tobytes() for weight, each in energies.items()}, sum(steps)
+            energies = summarize_inputs(model.graph, read, sequences, team, (steps := []).append)
+        return max(rows), {weight: each.energy.tobytes() for weight, each in energies.items()}, sum(steps)
 
     _, energies, progress = run(47)
     assert run(30) == (30, energies, pytest.approx(progress))

@@ -1,4 +1,4 @@
-"""Runs the unquantized model on a short, varied text, to learn how large each matrix's inputs are."""
+"""Runs the unquantized model on a short, varied text, to learn what each matrix's inputs are like."""
 
 import json
 import math
@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._convert.matrices import check_run, float_rows, padded
+from corewise._convert.directions import Directions, main_directions
+from corewise._convert.matrices import InputSummary, check_run, float_rows, padded
 from corewise._errors import CorewiseError
 from corewise._graph import Graph, Reference, ops
 from corewise._graph.views import Read, Weight
@@ -34,9 +35,6 @@ BuiltIn: TypeAlias = Literal["calibration", "held_out"]
 
 Sequences: TypeAlias = Sequence[Sequence[int]]
 
-Energies: TypeAlias = dict[Weight, NDArray[np.float64]]
-"""Σx² over the tokens, for each input channel of each weight that is multiplied."""
-
 
 @dataclass
 class Calibration:
@@ -44,7 +42,7 @@ class Calibration:
 
     sequences: Sequences | None = None
     """The built-in text, if there are none."""
-    energies: Energies | None = None
+    inputs: dict[Weight, InputSummary] | None = None
 
 
 def token_count(sequences: Sequences) -> int:
@@ -82,13 +80,13 @@ def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -
     return tokenizer.encode(passage, add_special_tokens=True)
 
 
-def input_energies(
+def summarize_inputs(
     graph: Graph, read: Read, sequences: Sequences, team: Team, advance: Callable[[float], None]
-) -> Energies:
-    """Advances by the weights that it has used."""
+) -> dict[Weight, InputSummary]:
+    """For each weight that is multiplied. Advances by the weights that it has used."""
     from threadpoolctl import threadpool_limits
 
-    tally, head = _Tally(), graph.logits
+    tally, head = _Tally(directed_weights(graph)), graph.logits
     while not isinstance(head, ops.Linear):
         (head,) = head.inputs
     for batch in batches(sequences, _BATCH_TOKENS):
@@ -104,21 +102,34 @@ def input_energies(
     for stack in graph.stacks:
         if len(stack) > 1:
             tally.pool([matrix.parts[0].weight for matrix in stack])
-    return tally.energies
+    return {
+        weight: InputSummary(sums, tally.directions.get(weight)) for weight, sums in tally.energies.items()
+    }
+
+
+def directed_weights(graph: Graph) -> set[Weight]:
+    """One for each matrix of a layer. Experts see too few tokens, and are too many, to have directions."""
+    return {
+        stack[0].parts[0].weight for stack in graph.stacks if len(stack) == 1 and stack[0].role == "layer"
+    }
 
 
 class _Tally:
-    def __init__(self) -> None:
+    def __init__(self, directed: set[Weight]) -> None:
+        self._directed = directed
         self._tokens_seen: Counter[Weight] = Counter()
-        self.energies: Energies = {}
+        self.energies: dict[Weight, NDArray[np.float64]] = {}
+        self.directions: dict[Weight, Directions] = {}
 
     def note(self, x: NDArray[np.float32], weight: Weight) -> None:
-        """An earlier sum goes in as a first row times one, so where the batches end changes no bit."""
+        """An earlier sum goes in as a first row times one, so where the batches end changes no bit of it."""
         factors = [x, x]
         if (earlier := self.energies.get(weight)) is not None:
             factors = [np.vstack([first, x], dtype=np.float32) for first in (earlier, np.ones_like(earlier))]
         self.energies[weight] = np.einsum("tc,tc->c", *factors).astype(np.float64)
         self._tokens_seen[weight] += len(x)
+        if weight in self._directed:
+            self.directions[weight] = main_directions(x, self.directions.get(weight))
 
     def pool(self, experts: Sequence[Weight]) -> None:
         """An expert sees few tokens or none, so each is also credited with a few of its layer's average."""

@@ -15,8 +15,10 @@ from corewise._convert.calibration import (
     Calibration,
     Sequences,
     calibration_sequences,
-    input_energies,
+    directed_weights,
+    summarize_inputs,
 )
+from corewise._convert.directions import RANK
 from corewise._convert.matrices import pack_matrix, read_rows, read_vector
 from corewise._errors import CorewiseError
 from corewise._graph import Forms, Graph, Matrix, Packed, Weights
@@ -29,7 +31,7 @@ from corewise._text import ChatTemplate, Tokenizer
 T = TypeVar("T")
 U = TypeVar("U")
 
-_CALIBRATION_COST = 3
+_CALIBRATION_COST = 2
 """About how much longer a weight takes to calibrate than to pack, which keeps the progress bar even."""
 
 _MAX_READERS = 4
@@ -50,21 +52,21 @@ def convert(
     pieces = [piece for stack in graph.stacks for piece in out.pieces(stack)]
     matrices = [piece.at(index) for piece in pieces for index in range(len(piece.stack))]
     calibrated = sum(_size(each) for each in matrices if _needs_calibration(each.stack[0], each.format))
-    to_run = calibrated if calibration.energies is None else 0
+    to_run = calibrated if calibration.inputs is None else 0
     with progress(title, sum(map(_size, matrices)) + _CALIBRATION_COST * to_run) as advance:
         for vector in graph.vectors:
             out.put(out.vector(vector), read_vector(read, vector))
         if to_run and (sequences := calibration.sequences or built_in_sequences(checkpoint, tokenizer)):
             check_ids(checkpoint, sequences)
-            calibration.energies = input_energies(
+            calibration.inputs = summarize_inputs(
                 graph, read, sequences, team, lambda weights: advance(_CALIBRATION_COST * weights)
             )
-        energies = calibration.energies or {}
+        inputs = calibration.inputs or {}
         # Floats are only copied, but codes are taken apart in NumPy, which is worth a few threads.
         readers = min(team.size, _MAX_READERS) * any(each.format.packs_codes for each in pieces)
         for each, rows in _ahead(lambda each: read_rows(each, read), matrices, readers):
             with out.filling(each) as blank:
-                pack_matrix(blank, rows, read, energies.get(each.stack[0].parts[0].weight), team)
+                pack_matrix(blank, rows, read, inputs.get(each.stack[0].parts[0].weight), team)
             advance(_size(each))
             del rows, blank
 
@@ -91,7 +93,8 @@ def working_bytes(graph: Graph, forms: Forms, *, keeps_formats: bool) -> int:
         for matrix, each in zip(graph.matrices, formats, strict=True)
     ]
     readers = _MAX_READERS * any(format.packs_codes for each in formats for format in each)
-    return int(np.convolve(sizes, [1] * (readers + 1)).max())
+    directions = sum(weight.shape[1] for weight in directed_weights(graph)) * RANK * 4
+    return int(np.convolve(sizes, [1] * (readers + 1)).max()) + directions * is_calibrated(graph, forms)
 
 
 def _needs_calibration(matrix: Matrix, format: WeightFormat) -> bool:

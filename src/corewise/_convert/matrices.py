@@ -3,18 +3,19 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
 from corewise._checkpoints import Quantized
+from corewise._convert.directions import Directions, feedback_for
 from corewise._errors import CorewiseError
 from corewise._graph import Graph, Matrix, Packed
 from corewise._graph.views import Read, Values, Weight, read_together
 from corewise._jit import LINE
-from corewise._quant import PANEL, Grouped
+from corewise._quant import PANEL, Gridded, Grouped
 from corewise._runtime import Program, Team, round_up
 
 _ENERGY_PARTS = 64
@@ -25,6 +26,14 @@ _INPUT_FLOOR = 1e-3
 
 _WEIGHT_FLOOR = 1e-6
 """Weights are known exactly, so this only keeps a column of zeros from being divided by."""
+
+
+class InputSummary(NamedTuple):
+    """What calibration saw of one weight's inputs."""
+
+    energy: NDArray[np.float64]
+    """Σx² over the tokens, for each channel."""
+    directions: Directions | None
 
 
 def read_rows(out: Packed, read: Read) -> Values:
@@ -47,14 +56,12 @@ def read_rows(out: Packed, read: Read) -> Values:
     return replace(kept[0], codes=codes, factors=factors)
 
 
-def pack_matrix(
-    out: Packed, rows: Values, read: Read, input_energy: NDArray[np.float64] | None, team: Team
-) -> None:
+def pack_matrix(out: Packed, rows: Values, read: Read, inputs: InputSummary | None, team: Team) -> None:
     (matrix,) = out.stack
     if isinstance(rows, Quantized):
         _pack_codes(out, rows, team)
     else:
-        _pack_floats(out, rows, input_energy, team)
+        _pack_floats(out, rows, inputs, team)
     if out.bias is not None:
         biases = [
             read_vector(read, bias) if bias else np.zeros(weight.shape[0], np.float32)
@@ -63,18 +70,18 @@ def pack_matrix(
         out.bias[:] = _arranged(matrix, [bias[:, None] for bias in biases], (len(out.bias), 1))[:, 0]
 
 
-def _pack_floats(
-    out: Packed, rows: NDArray[Any], input_energy: NDArray[np.float64] | None, team: Team
-) -> None:
+def _pack_floats(out: Packed, rows: NDArray[Any], inputs: InputSummary | None, team: Team) -> None:
     (matrix,) = out.stack
     weight_energy = _column_energy(rows, team)[: matrix.width]
     check_finite(weight_energy, _names(matrix))
-    factors = None
+    factors, feedback = None, None
     if out.channels is not None:
-        factors = _signed_factors(input_energy, weight_energy, rows.shape[1])
+        factors = _signed_factors(inputs.energy if inputs else None, weight_energy, rows.shape[1])
         # Rotating both sides multiplies their product by the block's size, which this takes out again.
         out.channels[:] = 1 / (factors * kernels.rotation_block(rows.shape[1]))
-    team.run(Program([kernels.pack.bind(team.isa, out.arrays, rows, factors, format=out.format)]))
+        if inputs and inputs.directions and isinstance(out.format, Gridded):
+            feedback = feedback_for(inputs.directions, factors, team)
+    team.run(Program([kernels.pack.bind(team.isa, out.arrays, rows, factors, feedback, format=out.format)]))
 
 
 def _pack_codes(out: Packed, rows: Quantized, team: Team) -> None:

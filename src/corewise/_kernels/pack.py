@@ -2,13 +2,24 @@
 
 from corewise._jit import LANES, Array, f32, fma, lanes, loop, scratch, transpose, widen
 from corewise._kernels.rows import rotate
-from corewise._quant import PANEL, Stored, WeightFormat
+from corewise._quant import PANEL, Feedback, Gridded, Stored, WeightFormat
 from corewise._runtime import Member, kernel
 
 
 @kernel
-def pack(team: Member, out: Stored, matrix: Array, channels: Array | None, *, format: WeightFormat) -> None:
-    """Packs a padded matrix. With `channels`, each row is first multiplied by those and rotated."""
+def pack(
+    team: Member,
+    out: Stored,
+    matrix: Array,
+    channels: Array | None,
+    feedback: Feedback | None = None,
+    *,
+    format: WeightFormat,
+) -> None:
+    """Packs a padded matrix. With `channels`, each row is first multiplied by those and rotated.
+
+    `feedback` is for a gridded format.
+    """
     width = matrix.width
     rows = scratch(f32, PANEL, width + LANES)  # the odd stride spreads a column over the cache's sets
     columns = scratch(f32, width, PANEL)
@@ -23,7 +34,10 @@ def pack(team: Member, out: Stored, matrix: Array, channels: Array | None, *, fo
         for start in loop(width, step=LANES):
             for offset, column in enumerate(transpose([rows[i, lanes(start)] for i in range(PANEL)])):
                 columns[start + offset, :] = column
-        format.pack(out, panel, columns)
+        if isinstance(format, Gridded):
+            format.pack(out, panel, columns, feedback)
+        else:
+            format.pack(out, panel, columns)
 
 
 @kernel

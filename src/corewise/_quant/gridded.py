@@ -46,6 +46,7 @@ from corewise._jit import (
 )
 from corewise._quant import planes
 from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat
+from corewise._quant.feedback import Drift, Feedback
 from corewise._quant.int8 import CENTRE, TINY, ByteFormat, interleave, row_peaks
 from corewise._runtime import Spec
 
@@ -63,6 +64,8 @@ class Gridded(ByteFormat, TableFormat):
         self.name, self.bits, self.top = f"int{bits}", bits, (1 << bits) - 1
         self._run = 32767 // (2 * 127 * self.top)
         """So many steps of `dot2` fit 16 bits."""
+        self._stretch = 1 + 1.44 / 4**bits
+        """About what `pack` multiplies a row's scale by in the end, which feedback must allow for."""
 
     def offset(self, step: Any, shift: Any) -> Any:
         return _BASE - (self.top + 1) // 2 * step + 4 * shift
@@ -74,28 +77,42 @@ class Gridded(ByteFormat, TableFormat):
             "scales": Spec(f32, (panels, PANEL)),
         }
 
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: Stored, panel: Value, columns: Array, feedback: Feedback | None = None) -> None:
         scales = row_peaks(columns) / 127.0
         inverse = 1.0 / scales
         ideal = scratch(f32, _GROUP, PANEL)  # the bytes that a group would like to be
-        codes = scratch(u8, self.steps, LINE)
+        levels, errors = scratch(f32, _GROUP, PANEL), scratch(f32, _GROUP, PANEL)
+        drift = Drift(feedback) if feedback else None
         energy, kept = var(zeros(f32) + TINY), var(zeros(f32) + TINY)
         for group in loop(columns.length // _GROUP):
             for i in loop(_GROUP):
                 ideal[i, :] = fma(columns[group * _GROUP + i, :], inverse, CENTRE)
-            step, shift = _best_grid(ideal, self)
-            stored["grids"][panel, group, :] = ((step - 1) | (shift << 4)).to(u8)
-            spacing, offset = step.to(f32), self.offset(step, shift).to(f32)
-            for vector in loop(self.steps):
-                four = [ideal[4 * vector + i, :] for i in range(4)]
-                chosen = [nearest(clamp((byte - offset) / spacing, 0.0, float(self.top))) for byte in four]
-                codes[vector, :] = interleave(chosen)
-                for byte, code in zip(four, chosen, strict=True):
-                    energy.set(fma(byte - CENTRE, byte - CENTRE, energy))
-                    kept.set(fma(byte - CENTRE, fma(code.to(f32), spacing, offset - CENTRE), kept))
-            planes.store(stored["codes"].at(panel, group), [codes[i, :] for i in range(self.steps)])
+            if drift:
+                drift.steer(group, ideal)
+            self._round(stored, panel, group, ideal, levels)
+            for i in loop(_GROUP):
+                exact = columns[group * _GROUP + i, :] * inverse
+                energy.set(fma(exact, exact, energy))
+                kept.set(fma(exact, levels[i, :], kept))
+                errors[i, :] = fma(levels[i, :], self._stretch, -exact)
+            if drift:
+                drift.add(group, errors)
         # The nearest grid shrinks a row a little. Unlike noise, that would add up from layer to layer.
         stored["scales"][panel, :] = scales * energy / kept
+
+    def _round(self, stored: Stored, panel: Value, group: Value, ideal: Array, levels: Array) -> None:
+        """Stores a group, and gives in `levels` what its codes mean, about the centre."""
+        step, shift = _best_grid(ideal, self)
+        stored["grids"][panel, group, :] = ((step - 1) | (shift << 4)).to(u8)
+        spacing, offset = step.to(f32), self.offset(step, shift).to(f32)
+        codes = scratch(u8, self.steps, LINE)
+        for vector in loop(self.steps):
+            four = [4 * vector + i for i in range(4)]
+            chosen = [nearest(clamp((ideal[i, :] - offset) / spacing, 0.0, float(self.top))) for i in four]
+            codes[vector, :] = interleave(chosen)
+            for i, code in zip(four, chosen, strict=True):
+                levels[i, :] = fma(code.to(f32), spacing, offset - CENTRE)
+        planes.store(stored["codes"].at(panel, group), [codes[i, :] for i in range(self.steps)])
 
     def is_signed(self) -> bool:
         return target().prefers_signed and not target().prefers_dot2
@@ -163,7 +180,9 @@ def _best_grid(ideal: Array, format: Gridded) -> tuple[Value, Value]:
     top = format.top
     values = [ideal[i, :] for i in range(_GROUP)]
     low, high = reduce(minimum, values), reduce(maximum, values)
-    spanning_step = nearest((high - low) / float(top))
+    # Offsets stay near the centre, so a narrow group far from it needs longer steps than would span it.
+    reach = maximum((high - format.offset(0, 15)) / float(top // 2), (_BASE - low) / float(top // 2 + 1))
+    spanning_step = nearest(maximum((high - low) / float(top), reach))
     least, best_step, best_shift = var(zeros(f32) + float("inf")), var(zeros(i32) + 1), var(zeros(i32) + 6)
     for step_change in loop(_STEPS_TRIED.stop, start=_STEPS_TRIED.start):
         step = clamp(spanning_step + step_change.to(i32), 1, 256 // (top + 1))
