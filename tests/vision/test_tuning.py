@@ -174,6 +174,16 @@ def test_rounds_alternate_and_each_turn_waits_for_quiet(monkeypatch):
     assert "".join(events) == ".a.b.c.c.b.a"
 
 
+@pytest.mark.parametrize(("turn_s", "rounds"), [(0.4, 10), (1.1, 6), (60, 3)])
+def test_a_race_of_slow_batches_has_fewer_rounds(monkeypatch, turn_s, rounds):
+    turns_taken = []
+    machine = Scripted(monkeypatch, speed, lambda turn: turns_taken.append(turn) or 1)
+    monkeypatch.setattr(track, "time", SimpleNamespace(perf_counter=lambda: len(turns_taken) * turn_s))
+    with Track(machine.enter) as course:
+        (turns,) = course.race("", [Settings("openvino", "int8", 1, 1, 1)], seconds=4).values()
+    assert len(turns) == rounds
+
+
 def test_a_turn_waits_until_no_thread_spins(monkeypatch):
     readings, sleeps = iter([0, 0.02, 0.02, 0.04, 0.04, 0.041]), []
     clock = SimpleNamespace(process_time=lambda: next(readings), sleep=sleeps.append)

@@ -90,6 +90,5 @@ def _run_line(model: ModelFlags, goal: str | None) -> str:
     """A tuning is kept under the model's preprocessing too, so its flags are repeated."""
     given = {name: value for name, value in vars(model).items() if name != "model"} | {"tuned": goal}
     flags = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
-    return shlex.join(
-        ["corewise", "vision", "run", *flags, *["--"] * model.model.startswith("-"), model.model, "IMAGE"]
-    )
+    flags += ["--"] * model.model.startswith("-")
+    return shlex.join(["corewise", "vision", "run", *flags, model.model, "IMAGE"])

@@ -41,7 +41,7 @@ def cold_start(model: "Model", settings: "Settings", largest_batch: int) -> Cold
     order = str(model.path), model.preprocessor, settings, largest_batch, perf_counter()
     with python_process([__name__], stdin=PIPE, stdout=PIPE) as process:
         reply, _ = process.communicate(json.dumps(order).encode())
-        if process.returncode:
+        if process.returncode or not reply:
             raise death(process)
     found = json.loads(reply.splitlines()[-1])
     if isinstance(found, str):

@@ -74,8 +74,7 @@ def _quantized(
 ) -> tuple[Model, int8.Outcome | None]:
     """With no images it is calibrated on noise, and stays at `path`."""
     if not images:
-        with progress("Quantizing on noise, for timing only", 1):
-            int8.quantize_blindly(model, path)
+        int8.quantize_blindly(model, path)
         return replace(model, path=path, digest=onnx_files.read(path)[1], is_quantized=True), None
     outcome = int8.quantize(model, images, path, min_agreement=min_agreement)
     proto, digest = onnx_files.read(path)

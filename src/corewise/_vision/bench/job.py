@@ -67,9 +67,8 @@ def _shapes(model: Model, plan: Plan, found: Findings) -> list[tuple[Layout, int
             settle(model, Wishes(None, None, *layout, batch))
             shapes.append((layout, batch))
         except CorewiseError as error:
-            found.skipped[f"threads {layout.threads}, instances {layout.instances}, batch {batch}"] = str(
-                error
-            )
+            what = f"threads {layout.threads}, instances {layout.instances}, batch {batch}"
+            found.skipped[what] = str(error)
     if not shapes:
         raise CorewiseError(next(iter(found.skipped.values())))
     return shapes
@@ -103,10 +102,8 @@ class _Bench:
         ]
         with Track(lambda each: contenders.whole_batches(self._models[each.precision], each)) as track:
             for entrants in self._fitting(wanted):
-                turns = track.race(
-                    f"Timing {len(entrants)} of {len(wanted)} rows", entrants, self._plan.seconds
-                )
-                self._found.rows += self._rows("warm", track, turns)
+                title = f"Timing {len(entrants)} of {len(wanted)} rows"
+                self._found.rows += self._rows("warm", track, track.race(title, entrants, self._plan.seconds))
 
     def time_ops(self) -> None:
         """Of each form's first row."""
@@ -172,10 +169,8 @@ class _Bench:
         left_bytes = -1
         for settings in wanted:
             if (size := self._cold(settings).model_bytes * settings.instances) > self._machine.memory_bytes:
-                free = format_bytes(self._machine.memory_bytes)
-                self._found.skipped[str(settings)] = (
-                    f"It needs about {format_bytes(size)}, and {free} is free."
-                )
+                needed, free = format_bytes(size), format_bytes(self._machine.memory_bytes)
+                self._found.skipped[str(settings)] = f"It needs about {needed}, and {free} is free."
                 continue
             if size > left_bytes:
                 races.append([])

@@ -41,7 +41,7 @@ class Plan:
                 Wishes(**wish).checked()
         check.number("--seconds", self.seconds, 0, 3600, above_low=True)
         check.number("--min-agreement", self.min_agreement, 0, 1)
-        if self.calibration and not os.path.isdir(self.calibration):  # noqa: PTH112  (pathlib's raises on a long name)
+        if self.calibration and not os.path.isdir(self.calibration):  # noqa: PTH112 (a long name)
             raise CorewiseError(
                 f"There is no folder {self.calibration}. --calibration names one that holds images."
             )
@@ -50,13 +50,12 @@ class Plan:
         if self.goal is not None:
             check.choice("--tune", self.goal, GOALS)
         usual = ENGINES, PRECISIONS, [1], [1], _USUAL_BATCHES
-        if (
-            rows := math.prod(len(given or other) for given, other in zip(lists, usual, strict=True))
-        ) > MAX_ROWS:
+        rows = math.prod(len(given or other) for given, other in zip(lists, usual, strict=True))
+        if rows > MAX_ROWS:
             raise CorewiseError(f"That is {rows:,} combinations. Measure at most {MAX_ROWS:,}.")
 
     def check_against(self, model: Model) -> None:
-        _ = model.sample
+        _ = model.sample  # which raises for a model that takes no batch of like items
         if self.calibration and model.is_quantized:
             raise CorewiseError(
                 f"{model.name} is quantized already. Leave out --calibration, or name the original."

@@ -15,6 +15,8 @@ K = TypeVar("K")
 
 _LONGEST_TURN_S = 0.4
 _FEWEST_ROUNDS = 3
+_OVERRUN = 1.5
+"""A turn cannot be shorter than its batches, so a race of slow ones has fewer rounds."""
 _GLANCE_S = 0.02  # longer than a tick of any system's CPU clock
 _MOST_GLANCES = 25
 
@@ -40,17 +42,19 @@ class Track:
         """`seconds` for each. One that cannot start is left out, with its reason in `failures`."""
         self._keep_only(entrants)
         rounds = max(_FEWEST_ROUNDS, math.ceil(seconds / _LONGEST_TURN_S))
-        with progress(title, len(entrants) * (rounds + 1)) as advance:
+        with progress(title, rounds + 1) as advance:
             for settings in entrants:
                 if settings not in self._held:
                     self._load(settings)
-                advance(1)
+                advance(1 / len(entrants))
             contenders = {each: self._held[each][0] for each in entrants if each in self._held}
-            turns: dict[Settings, list[Turn]] = {settings: [] for settings in contenders}
-            for settings, turn in alternate(contenders, rounds, seconds / rounds):
-                turns[settings].append(turn)
+            deadline, done = time.perf_counter() + _OVERRUN * seconds * len(contenders), []
+            for turns in alternate(contenders, rounds, seconds / rounds):
+                done.append(turns)
                 advance(1)
-        return turns
+                if len(done) >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+                    break
+        return {settings: [turns[settings] for turns in done] for settings in contenders}
 
     def __enter__(self) -> Self:
         return self
@@ -72,12 +76,14 @@ class Track:
             self._held.pop(settings)[1].close()
 
 
-def alternate(contenders: Mapping[K, Contender], rounds: int, turn_s: float) -> Iterator[tuple[K, Turn]]:
+def alternate(contenders: Mapping[K, Contender], rounds: int, turn_s: float) -> Iterator[dict[K, Turn]]:
     """Every other round runs backwards, so that a steady drift favours nobody."""
     for index in range(rounds):
+        turns = {}
         for key in list(contenders)[:: -1 if index % 2 else 1]:
             await_quiet()
-            yield key, contenders[key](turn_s)
+            turns[key] = contenders[key](turn_s)
+        yield turns
 
 
 def await_quiet() -> None:
