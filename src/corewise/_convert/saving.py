@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from corewise._convert.calibration import Calibration
 from corewise._convert.conversion import convert
 from corewise._convert.inventory import checked_tensors
 from corewise._errors import CorewiseError
+from corewise._files import check_output, unwritable
 from corewise._graph import Forms, Graph, Weights
 from corewise._quant import FORMATS
 from corewise._runtime import Team
@@ -36,18 +38,9 @@ def original(checkpoint: Checkpoint) -> TransformersCheckpoint:
 
 
 def check_destination(path: Path, checkpoint: Checkpoint, *, replace: bool) -> None:
-    """What only an attempt can show, such as room and permission, `save_model` finds before it converts."""
-    try:
-        if not (target := path.resolve()).parent.is_dir():
-            raise CorewiseError(f"There is no folder {target.parent}. Create it, or write elsewhere.")
-        if target.exists() and not target.is_file():
-            raise CorewiseError(f"{path} is a folder or a device. Name a file to write.")
-        if _belongs_to(checkpoint.folder, target):
-            raise CorewiseError(f"{path} would overwrite or hide part of {checkpoint.name}. Write elsewhere.")
-        if target.exists() and not replace:
-            raise CorewiseError(f"{path} exists. Pass --force to replace it.")
-    except (OSError, RuntimeError) as error:  # the second is for a loop of links
-        raise unwritable(path, error) from None
+    """Whether there is room, `save_model` finds before it converts."""
+    belongs = partial(_belongs_to, checkpoint.folder)
+    check_output(path, replace=replace, source=checkpoint.name, belongs=belongs)
 
 
 def save_model(
@@ -142,8 +135,3 @@ def _without_private(value: Any, is_secret: bool = False) -> Any:
 
 def _is_private(value: object, is_secret: bool) -> bool:
     return isinstance(value, str) and (is_secret or bool(_PATH.search(value)))
-
-
-def unwritable(path: Path, error: Exception) -> CorewiseError:
-    reason = getattr(error, "strerror", None) or error
-    return CorewiseError(f"Cannot write {path}: {reason}. Choose a writable folder with room.")

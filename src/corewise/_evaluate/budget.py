@@ -23,12 +23,13 @@ from corewise._convert.calibration import Calibration, Sequences, token_count
 from corewise._convert.conversion import built_in_sequences, check_ids
 from corewise._convert.inventory import checked_tensors
 from corewise._convert.samples import MIN_TOKENS
-from corewise._convert.saving import check_destination, save_model, saved_size, unwritable
+from corewise._convert.saving import check_destination, save_model, saved_size
 from corewise._convert.sensitivity import exact_logits, sensitivities
 from corewise._errors import CorewiseError, format_bytes
 from corewise._evaluate.metrics import Estimate, kl_divergence
 from corewise._evaluate.passes import run_passes
 from corewise._evaluate.spill import Spill, open_spill
+from corewise._files import unwritable
 from corewise._progress import progress
 from corewise._runtime import Team, detect_topology
 
