@@ -1,4 +1,5 @@
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -38,7 +39,27 @@ def test_raw_outputs(corewise, file, tmp_path):
     assert corewise(*command).json["outputs"] == {"head": [4, 10]}
     with np.load(tmp_path / "out.npz") as saved:
         assert saved["head"].shape == (4, 10)
-    assert "exists" in corewise(*command).refusal
+    assert "--force" in corewise(*command).refusal
+    assert corewise(*command, "--force").json["outputs"]
+    for path, cause in (file, "part of the input"), (tmp_path / ("x" * 300), "Cannot write"):
+        assert cause in corewise(*command, "--force", "-o", path).refusal
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' names must be text")
+def test_names_need_not_be_text(corewise, tmp_path):
+    model = tiny_cnn(tmp_path / "caf\udce9.onnx")
+    photo(0).save(image := tmp_path / "caf\udce9\n.png")
+    assert corewise("vision", "run", model, image, "--json").json["results"][0]["file"] == str(image)
+    assert len(corewise("vision", "run", model, image, "-k", 1).out.splitlines()) == 2
+
+
+def test_every_error_names_its_image(corewise, file, tmp_path):
+    np.save(tmp_path / "huge.npy", np.full((3, 32, 32), 3e38, "f4"))
+    assert "huge.npy: " in corewise("vision", "run", file, tmp_path / "huge.npy").err
+
+
+def test_an_empty_name_is_not_the_current_folder(corewise, file):
+    assert "must be a path" in corewise("vision", "run", file, "").refusal
 
 
 def test_quantize_names_what_is_not_int8(corewise, tmp_path):
@@ -61,9 +82,9 @@ def test_quantize_names_what_is_not_int8(corewise, tmp_path):
 def test_quantize_refuses_early(corewise, file, tmp_path):
     folder = write_photos(tmp_path / "photos", 4)
     for flags, cause in [
-        (["-o", file, "--force"], "the model itself"),
-        (["-o", folder / "000.png", "--force"], "one of the images"),
-        (["-o", tmp_path / "absent" / "b.onnx"], "not a folder"),
+        (["-o", file, "--force"], "part of the input"),
+        (["-o", folder / "000.png", "--force"], "part of the input"),
+        (["-o", tmp_path / "absent" / "b.onnx"], "no folder"),
         (["-o", folder, "--force"], "is a folder"),
         (["-o", tmp_path / "b.onnx", "--min-agreement", 98], "from 0 to 1"),
     ]:

@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -9,9 +10,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
+from PIL import Image, ImageSequence
 
 from corewise import CorewiseError, EngineError
-from corewise._vision import classifier as module
+from corewise._vision import images
 from corewise._vision.engines import Instance
 from corewise._vision.runtimes import installed_engines
 from corewise._vision.settings import Settings
@@ -86,18 +88,20 @@ def test_a_bad_image_stops_no_other(classifier, tmp_path):
         classifier.classify(tmp_path / "007.png")
 
 
-def test_decoding_overlaps_inference(classifier, monkeypatch):
-    running, decoded, read, run = threading.Event(), threading.Event(), module.read_sample, Instance.run
+def test_decoding_overlaps_inference(classifier, monkeypatch, tmp_path):
+    running, decoded, decode, run = threading.Event(), threading.Event(), images.decode, Instance.run
 
-    def reading(model, source):
-        if source.width == 9:
+    def decoding(data, name):
+        if (image := decode(data, name)).width == 9:
             assert running.wait(60)
             decoded.set()
-        return read(model, source)
+        return image
 
-    monkeypatch.setattr(module, "read_sample", reading)
+    photo(0).save(tmp_path / "a.png")
+    photo(1, (9, 9)).save(tmp_path / "b.png")
+    monkeypatch.setattr(images, "decode", decoding)
     monkeypatch.setattr(Instance, "run", lambda *given: running.set() or (decoded.wait(60) and run(*given)))
-    assert all(result.top for result in classifier.classify_all([photo(0), photo(1, (9, 9))]))
+    assert all(result.top for result in classifier.classify_all(tmp_path))
 
 
 def test_a_source_may_be_endless_and_reuse_its_buffer(classifier, wanted):
@@ -112,6 +116,55 @@ def test_a_source_may_be_endless_and_reuse_its_buffer(classifier, wanted):
         for _, result in zip(range(5), classifier.classify_all(camera(), top_k=10), strict=False)
     ]
     assert np.array(found) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_pillow_images_may_be_closed_or_moved_on_once_given(classifier, wanted, tmp_path):
+    photo(0).save(path := tmp_path / "a.tif", save_all=True, append_images=[photo(1), photo(2), photo(3)])
+    (exif := Image.Exif())[0x0112] = 3
+    photo(4).rotate(180).save(tmp_path / "b.png", exif=exif)
+
+    def pictures():
+        with Image.open(path) as pages:
+            yield from ImageSequence.Iterator(pages)
+        with Image.open(tmp_path / "b.png") as turned:
+            yield turned
+        with Image.open(tmp_path / "b.png") as unread:
+            pass
+        yield unread
+
+    *results, last = classifier.classify_all(pictures(), top_k=10)
+    assert np.array([scores(result.top) for result in results]) == pytest.approx(wanted, abs=1e-4)
+    assert "closed before Pillow had read it" in last.error
+
+
+def test_what_names_no_image_has_its_own_error(classifier, tmp_path):
+    results = list(classifier.classify_all([photo(0), tmp_path, "", "a\0", photo(0)]))
+    assert [result.file for result in results if result.error] == [str(tmp_path), "", "a\0"]
+    assert results[0].top == results[4].top == classifier.classify(photo(0))
+
+
+def test_a_tilde_is_the_home_folder(classifier, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tiny_cnn(tmp_path / "a.onnx", described=False)
+    write_photos(tmp_path / "photos", 1)
+    (tmp_path / "labels.txt").write_text("\n".join(LABELS))
+    (tmp_path / "pre.json").write_text(json.dumps(PREPROCESSOR))
+    with Classifier("~/a.onnx", labels="~/labels.txt", preprocessor="~/pre.json", threads=1) as loaded:
+        (result,) = loaded.classify_all("~/photos")
+        assert result.top == loaded.classify("~/photos/000.png") == classifier.classify(photo(0))
+
+
+def test_a_forked_child_is_refused_and_does_not_hang(classifier, monkeypatch):
+    classifier.classify(photo(0))
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(EngineError, match="fork"):
+        classifier.classify(photo(0))
+
+
+def test_results_outlive_a_dropped_classifier(file):
+    results = Classifier(file, threads=1).classify_all([photo(0)])
+    gc.collect()
+    assert next(results).top
 
 
 def test_threads_share_one(classifier, wanted):
@@ -169,8 +222,9 @@ def test_a_bare_file_says_what_it_assumes(tmp_path, caplog, classifier):
         ("a.txt", "\n".join("abcdefghié\n").encode("utf-16")),
         ("a.JSON", json.dumps([*"abcdefghié"]).encode()),
         ("a.json", json.dumps({"id2label": dict(reversed([*enumerate("abcdefghié")]))}).encode()),
+        ("a.json", json.dumps({i: [f"n{i}", name] for i, name in enumerate("abcdefghié")}).encode()),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_labels(file, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -181,6 +235,9 @@ def test_labels(file, tmp_path, name, content):
     ("keywords", "cause"),
     [
         ({"labels": ["cat"]}, "10 classes, but there are 1 labels"),
+        ({"labels": ["background", *LABELS]}, "background class, remove it"),
+        ({"labels": LABELS[1:]}, "background, add a label"),
+        ({"labels": "a\0"}, "must be a path"),
         ({"preprocessor": {"size": 64}}, "64 x 64"),
         ({"engine": "tensorrt"}, "engine must be one of"),
         ({"precision": "int8"}, "vision quantize"),
@@ -222,8 +279,9 @@ def test_weights_may_lie_beside_the_graph(file, tmp_path, classifier):
         Classifier(tmp_path / "a.onnx")
 
 
-def test_wishes_go_before_the_latest_tuning(tmp_path):
-    model = open_model(path := tiny_cnn(tmp_path / "a.onnx", seed=71))
+def test_wishes_go_before_the_latest_tuning(tmp_path, monkeypatch):
+    monkeypatch.setenv("COREWISE_CACHE", str(tmp_path))
+    model = open_model(path := tiny_cnn(tmp_path / "a.onnx"))
     remember(model, "throughput", model, Settings(ENGINES[-1], "fp32", 1, 1, 7))
     tuned = {
         "engine": ENGINES[-1],
@@ -236,6 +294,12 @@ def test_wishes_go_before_the_latest_tuning(tmp_path):
     assert Classifier(path).settings == tuned
     assert Classifier(path, batch=2).settings == tuned | {"batch": 2}
     assert Classifier(path, tuned="off").settings["batch"] == 1
+
+
+def test_without_the_extra_the_error_gives_the_command():
+    program = "import sys; sys.modules['onnxruntime'] = None; import corewise.vision"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "CNNs need onnxruntime. Run `pip install '.[vision]'`" in done.stderr.splitlines()[-1]
 
 
 def test_neither_engine_s_telemetry_starts():

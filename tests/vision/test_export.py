@@ -1,15 +1,17 @@
 """Hub models against transformers itself."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from corewise import CorewiseError
 from corewise._vision import export
 from corewise._vision.preprocessing import Preprocessing
 from corewise.vision import Classifier
-from support.cnns import photo
+from support.cnns import LABELS, photo, tiny_cnn
 
 
 def test_without_torch_the_error_names_the_extra(tmp_path, monkeypatch):
@@ -18,6 +20,35 @@ def test_without_torch_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(export, "find_spec", lambda _: None)
     with pytest.raises(CorewiseError, match=r"needs torch.*vision-export"):
         Classifier(tmp_path)
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """Of the hub model `a/b`, with no hub to ask and no torch to export it."""
+    folder = tmp_path / "models--a--b" / "snapshots" / ("c" * 40)
+    folder.mkdir(parents=True)
+    (folder.parents[1] / "refs").mkdir()
+    (folder.parents[1] / "refs" / "main").write_text(folder.name)
+    for name in (*export.FILES, "model.safetensors"):
+        (folder / name).touch()
+    monkeypatch.setenv("COREWISE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(export, "find_spec", lambda _: True)
+    monkeypatch.setattr(export, "_export", lambda name, folder, path: tiny_cnn(path))
+    return folder
+
+
+def test_an_export_serves_offline_once_the_download_is_deleted(snapshot):
+    Classifier("a/b").close()
+    shutil.rmtree(snapshot)
+    assert Classifier("a/b").labels == tuple(LABELS)
+
+
+def test_a_cache_that_cannot_be_written_is_named(snapshot, tmp_path):
+    (tmp_path / "cache").touch()
+    with pytest.raises(CorewiseError, match="Set COREWISE_CACHE"):
+        Classifier("a/b")
 
 
 @pytest.mark.reference

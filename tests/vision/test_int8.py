@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -26,6 +27,7 @@ from corewise._vision.profile import profile
 from corewise._vision.runtimes import installed_engines
 from corewise._vision.settings import Settings
 from corewise._vision.sources import open_model
+from support.cnn_zoo import MEAN, STEM, Net
 from support.cnns import LABELS, Builder, fragile_cnn, tiny_cnn, write_photos
 
 ENGINES = installed_engines()
@@ -87,6 +89,21 @@ def test_a_target_out_of_reach_writes_nothing(model, tmp_path, photos, monkeypat
     assert not list(tmp_path.iterdir())
 
 
+def test_an_engine_that_lacks_an_op_is_left_out(tmp_path, photos, caplog):
+    body = f"{STEM} z = Relu(r) {MEAN} l = Gemm(f, W(8, 5)) m = Reshape(l, I(-1, 5, 1, 1)) y = Det(m)"
+    model = open_model(Net(body).save(tmp_path / "a.onnx"))
+    outcome = int8.quantize(model, photos[:4], tmp_path / "b.onnx", min_agreement=0, threads=1)
+    assert list(outcome.agreements) == ["onnxruntime"]
+    assert ("not checked in openvino" in caplog.text) == ("openvino" in ENGINES)
+    assert ".cpp" not in caplog.text
+
+
+def test_a_full_temporary_folder_is_named(model, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=9))
+    with pytest.raises(CorewiseError, match="set TMPDIR"):
+        Network(model)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_engines_compute_in_float_just_what_is_kept(model, tmp_path, engine):
     calibrated = Calibrated(model, model.noise(2), 1)
@@ -136,7 +153,7 @@ def test_rounding_beats_the_nearest_codes_and_cannot_saturate(inputs, groups, di
     smooth = (3 + noise.cumsum(axis=2).cumsum(axis=3) / 10).astype("f4")
     patches = Patches(layer)
     for image in smooth[1:]:
-        patches.add(image)
+        patches.add(image[None])
     codes, scales, bias = round_layer(layer, Range(0.01, 0), patches)
     steps = scales[:, None, None, None]
 
@@ -157,7 +174,7 @@ def test_a_silent_channel_keeps_its_bias():
     layer = Layer(
         helper.make_node("Gemm", ["x"], ["y"]), np.zeros((2, 4), "f4"), np.array([5, 0], "f4"), 1, []
     )
-    (patches := Patches(layer)).add(np.zeros(4, "f4"))
+    (patches := Patches(layer)).add(np.zeros((1, 4), "f4"))
     _, scales, bias = round_layer(layer, Range(0.01, 0), patches)
     assert bias * scales * 0.01 == pytest.approx([5, 0])
 

@@ -5,7 +5,7 @@ from queue import Queue
 import numpy as np
 import pytest
 
-from corewise import CorewiseError
+from corewise import CorewiseError, EngineError
 from corewise._runtime import detect_topology
 from corewise._vision.engines import Instance
 from corewise._vision.pool import Pool
@@ -13,6 +13,7 @@ from corewise._vision.profile import profile
 from corewise._vision.runtimes import installed_engines
 from corewise._vision.settings import Settings
 from corewise._vision.sources import open_model
+from support.cnn_zoo import CLASSIFIERS, Net
 from support.cnns import tiny_cnn
 from support.engine import wait_until
 
@@ -54,6 +55,26 @@ def test_cancelled_samples_are_not_run_and_a_failure_costs_one_batch(model, monk
         others[0].cancel()
         go.set()
         assert (str(first.exception(60)), others[2].result(60).shape, sizes) == ("It broke.", (10,), [1, 2])
+
+
+def in_one_batch(model, samples):
+    with Pool(model, Settings("onnxruntime", "fp32", 1, 1, len(samples)), window_s=3600) as pool:
+        futures = [pool.submit(sample) for sample in samples]
+        return [future.exception(60) or future.result().tolist() for future in futures]
+
+
+def test_a_sample_that_the_engine_refuses_fails_alone(tmp_path, capfd):
+    net = Net("y = Gather(I(10, 11, 12), x)", "int64[n, 1] x", "int64[n, 1] y")
+    first, bad, last = in_one_batch(open_model(net.save(tmp_path / "a.onnx")), np.array([[2], [7], [0]]))
+    assert (first, last, capfd.readouterr().err) == ([12], [10], "")
+    assert type(bad) is CorewiseError
+
+
+def test_a_model_that_fails_on_batches_blames_no_sample(tmp_path):
+    model = open_model(CLASSIFIERS["built_in_batch"].save(tmp_path / "a.onnx"))
+    for error in in_one_batch(model, model.noise(2)):
+        assert isinstance(error, EngineError)
+        assert "use a batch of 1" in str(error)
 
 
 @needs_two_cores

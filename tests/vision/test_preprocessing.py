@@ -17,6 +17,7 @@ CROPPED = {"do_center_crop": True, "crop_size": 224}
         ({"size": {"shortest_edge": 256, "longest_edge": None}, **CROPPED}, 256, 224),
         ({"size": {"shortest_edge": 224}, "crop_pct": 0.9, **CROPPED}, 248, 224),
         ({"size": {"height": 200, "width": 200}, "crop_size": 9, "do_center_crop": False}, (200, 200), 200),
+        ({"size": 256, "crop_size": 224}, 256, 224),
         ({"size": 224}, (224, 224), 224),
     ],
 )
@@ -42,6 +43,11 @@ def test_a_thin_strip_is_not_enlarged_whole():
     assert found(Image.new("RGB", (1, 2_000_000), "white")) == pytest.approx(np.ones((224, 224, 3)))
 
 
+def test_tuples_serve_as_lists():
+    config = PREPROCESSOR | {key: tuple(PREPROCESSOR[key]) for key in ("image_mean", "image_std")}
+    assert Preprocessing.parse(config, "it") == Preprocessing.parse(PREPROCESSOR, "it")
+
+
 def test_channels_can_be_flipped():
     flipped = Preprocessing.parse({"size": 1, "do_flip_channel_order": True, "do_rescale": False}, "it")
     assert flipped(Image.new("RGB", (3, 3), (1, 2, 3))).ravel().tolist() == [3, 2, 1]
@@ -60,6 +66,8 @@ def test_channels_can_be_flipped():
         {"resample": "cubic"},
         {"do_resize": False},
         {"do_pad": True},
+        {"mean": [0.5] * 3},
+        {"do_flip_channel_order": "no"},
     ],
     ids=str,
 )

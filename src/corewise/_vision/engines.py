@@ -1,14 +1,17 @@
 """ONNX Runtime and OpenVINO behind one call, each instance on cores of its own."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from corewise._errors import CorewiseError
 from corewise._runtime import Placement, detect_topology, place, split
+from corewise._vision import onnx_files
 from corewise._vision.model import Array, Model
 from corewise._vision.runtimes import ENGINES, onnxruntime, openvino, openvino_core
 from corewise._vision.settings import Settings
@@ -27,6 +30,9 @@ __all__ = [
 Session: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
 """From the inputs by name to the outputs in order. It lets go of the GIL, and serves one thread at a time."""
 
+_SOURCE_LINES = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
+"""OpenVINO says where in its code each error passed."""
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -40,12 +46,13 @@ class Instance:
         return self.placement.applied() if self.placement else nullcontext()
 
     def run(self, samples: Array) -> Array:
-        """The first output for [n, ...] samples, n being at most the settings' batch."""
+        """The scores, or else the first output, for up to the settings' batch of samples."""
         count = len(samples)
         if missing := (self.model.fixed_batch or count) - count:
             samples = np.concatenate([samples, np.zeros_like(samples, shape=(missing, *samples.shape[1:]))])
         with explaining(self.engine, "run", self.model):
-            outputs = self.session({self.model.inputs[0].name: samples})[0]
+            found = self.session({self.model.inputs[0].name: samples})
+        outputs = self.model.heads[0].read(found) if self.model.heads else found[0]
         if outputs.shape[:1] != (len(samples),):
             raise CorewiseError(
                 f"{self.model.name} gave {list(outputs.shape)} for a batch of {len(samples)}, "
@@ -80,38 +87,44 @@ def explaining(engine: str, verb: str, model: Model) -> Iterator[None]:
     except CorewiseError:
         raise
     except Exception as error:  # neither engine has a base class for its errors
-        lines = [line for line in str(error).splitlines() if line and not line.startswith("Exception from")]
-        raise CorewiseError(f"{engine} cannot {verb} {model.name}: {' '.join(lines)[:500]}") from None
+        cause = " ".join(_SOURCE_LINES.sub("", str(error)).split())[:500].rstrip(".")
+        advice = " Try onnxruntime, which has more ops." if (engine, verb) == ("openvino", "load") else ""
+        raise CorewiseError(f"{engine} cannot {verb} {model.name}: {cause}.{advice}") from None
 
 
-def open_ort(model: str | bytes, threads: int, **options: object) -> Any:
+def open_ort(model: Path | bytes, threads: int, **options: object) -> Any:
     """An `InferenceSession` of a path, or of a file's content."""
     runtime = onnxruntime()
     chosen = runtime.SessionOptions()
     chosen.intra_op_num_threads, chosen.log_severity_level = threads, 4  # its errors come as exceptions too
-    chosen.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # decoding needs the cores between runs
+    chosen.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores too
     for name, value in options.items():
         setattr(chosen, name, value)
-    return runtime.InferenceSession(model, chosen, ["CPUExecutionProvider"])
+    return runtime.InferenceSession(_for_ort(model), chosen, ["CPUExecutionProvider"])
+
+
+def _for_ort(model: Path | bytes) -> str | bytes:
+    """It takes no path whose bytes are not UTF-8."""
+    if isinstance(model, bytes):
+        return model
+    if re.search("[\ud800-\udfff]", str(model)):
+        return bytes(onnx_files.read(model, with_weights=True)[0].SerializeToString())
+    return str(model)
 
 
 def _placements(settings: Settings) -> list[Placement]:
     machine = detect_topology()
     if settings.instances == 1:
         return [place(machine, threads=settings.threads)]
-    places = split(machine, settings.instances)
-    if any(
-        each.threads < settings.threads for each in places
-    ):  # it keeps each to a socket, unless told not to
+    places = split(machine, settings.instances)  # which keeps each to a socket, unless told not to
+    if any(each.threads < settings.threads for each in places):
         places = split(machine, settings.instances, cores=machine.cpus if machine.can_pin else None)
     return [place(machine, cores=each.cores, numa=each.numa) for each in places]
 
 
 def _ort_instance(model: Model, settings: Settings, placement: Placement) -> Instance:
     with placement.applied():  # which the session's threads and its weights keep
-        session = open_ort(str(model.path), settings.threads)
+        session = open_ort(model.path, settings.threads)
     return Instance(model, settings.engine, lambda feeds: session.run(None, feeds), placement)
 
 

@@ -1,5 +1,7 @@
 """Turns a transformers classifier into an ONNX file in the cache, once, in a process of its own."""
 
+import hashlib
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -18,13 +20,18 @@ from corewise._progress import progress
 DESCRIPTION_KEY = "corewise.vision"
 """In an ONNX file's metadata: JSON with the labels and the preprocessing."""
 DESCRIPTION_VERSION = 1
+FILES = ("config.json", "preprocessor_config.json")
 
 _RECIPE = 1  # to be raised when exports must be made again. Not the source's digest, since that takes torch
 _NEEDED = ("torch", "transformers", "onnxscript")
 
 
-def exported(name: str, source: Folder | Snapshot, files: Sequence[str], identity: str) -> Path:
-    path = vision_folder() / f"{identity}-export{_RECIPE}.onnx"
+def exported(name: str, source: Folder | Snapshot) -> Path:
+    # A commit tells the content, so nothing is asked of files that the user may have deleted since.
+    if isinstance(source, Snapshot) and is_file(path := _cached_path(source, ())):
+        return path
+    files = _files(name, source)
+    path = _cached_path(source, files)
     if is_file(path):
         return path
     if missing := [package for package in _NEEDED if find_spec(package) is None]:
@@ -43,6 +50,23 @@ def exported(name: str, source: Folder | Snapshot, files: Sequence[str], identit
             f"Cannot write in {path.parent}: {error.strerror}. Set COREWISE_CACHE to a writable folder."
         ) from None
     return path
+
+
+def _files(name: str, source: Folder | Snapshot) -> list[str]:
+    if missing := [file for file in FILES if not source.has(file)]:
+        raise CorewiseError(
+            f"{name} has no {missing[0]}, so it is not an image classifier in the transformers format. "
+            "Name one of those, or an ONNX file."
+        )
+    for weights in ("model.safetensors", "pytorch_model.bin"):
+        if source.has(weights):
+            return [*FILES, weights]
+    raise CorewiseError(f"{name} has no model.safetensors. If it has an ONNX file, name that.")
+
+
+def _cached_path(source: Folder | Snapshot, files: Sequence[str]) -> Path:
+    identity = hashlib.sha256(os.fsencode(f"{source.folder} {source.identify(files)}")).hexdigest()[:32]
+    return vision_folder() / f"{identity}-export{_RECIPE}.onnx"
 
 
 def _export(name: str, folder: Path, path: Path) -> None:

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from corewise._errors import CorewiseError, format_bytes
-from corewise._files import open_regular
+from corewise._files import given_path, open_regular
 
 Picture: TypeAlias = Image.Image | NDArray[Any]
 
@@ -48,7 +48,7 @@ _log = logging.getLogger("corewise")
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Each folder gives its images at any depth, by name. Anything else stays, to be read or refused."""
     found = []
-    for path in map(Path, paths):
+    for path in (given_path("An image", name) for name in paths):
         if not os.path.isdir(path):  # noqa: PTH112  (pathlib's raises on a long name)
             found.append(path)
             continue
@@ -111,11 +111,15 @@ def decode(data: bytes, name: str) -> Picture:
 
 def clean(image: Image.Image, name: str) -> Image.Image:
     """What a viewer shows on a white page."""
-    if not 0 < image.width * image.height <= MAX_PIXELS:
+    if not image.width * image.height:
+        raise CorewiseError(f"{name} has no pixels.")
+    if image.width * image.height > MAX_PIXELS:
         raise CorewiseError(
             f"{name} has {image.width:,} x {image.height:,} pixels, and the limit is {MAX_PIXELS:,}. "
             "Scale it down."
         )
+    if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
+        raise CorewiseError(f"{name} was closed before Pillow had read it. Call its load() while it is open.")
     try:
         image.load()  # which turns a TIFF upright, and drops its tag
         turn = _TURNS.get(_orientation(image))

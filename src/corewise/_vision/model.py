@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from corewise._errors import CorewiseError
+from corewise._vision.heads import Head, holds_scores
 from corewise._vision.images import Picture, clean
 from corewise._vision.onnx_files import Port
 from corewise._vision.preprocessing import Preprocessing, imagenet_config
@@ -47,9 +48,16 @@ class Model:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     is_quantized: bool
-    scoring: Scoring
+    heads: tuple[Head, ...]  # the first is the one that classifies
+    is_multi_label: bool
     labels: tuple[str, ...] | None
     preprocessor: Mapping[str, Any] | None  # the config, if the model came with one
+
+    @property
+    def scoring(self) -> Scoring:
+        if self.heads and self.heads[0].are_probabilities:
+            return "none"
+        return "sigmoid" if self.is_multi_label else "softmax"
 
     @property
     def fixed_batch(self) -> int | None:
@@ -64,6 +72,7 @@ class Model:
         if (axes := self._image_axes) is not None:
             crop = self.preprocessing.crop if self.preprocessor else (_USUAL_SIDE, _USUAL_SIDE)
             sides[axes] = [side or usual for side, usual in zip(sides[axes], crop, strict=True)]
+            sides = [side or 3 for side in sides]  # Optimum leaves even the channels open
         shape = tuple(side or 0 for side in sides)
         if not 0 < math.prod(shape) * (self.fixed_batch or 1) <= _MAX_SAMPLE:
             raise self._only_on_arrays(f"takes {self.inputs[0]}, which is of no usable size")
@@ -91,21 +100,50 @@ class Model:
                 return slice(1, 3)
             case (_, _, _, 1 | 3):
                 return slice(0, 2)
+            case (_, None, height, width) if height == width:
+                return slice(1, 3)
         return None
 
-    def check_preprocessing(self) -> None:
-        axes = self._image_axes if self.preprocessor and len(self.inputs) == 1 else None
-        if axes and (taken := self.sample.shape[axes]) != (made := self.preprocessing.crop):
+    def check_fit(self) -> None:
+        """Of a classifier's labels and preprocessing. Any other model has no use for them."""
+        if not self.heads:
+            return
+        if classes := self.heads[0].classes:
+            self._check_labels(classes)
+        if self.preprocessor and len(self.inputs) == 1 and (axes := self._image_axes):
+            self._check_preprocessing(self.sample.shape[axes])
+
+    def _check_labels(self, classes: int) -> None:
+        if not self.labels or (count := len(self.labels)) == classes:
+            return
+        advice = {
+            1: "If the first label is for a background class, remove it.",
+            -1: "If its first class is the background, add a label for that.",
+        }.get(count - classes, "Give one for each.")
+        if classes == 1:
+            advice = "Give only the label that a high score stands for."
+        raise CorewiseError(f"{self.name} has {classes:,} classes, but there are {count:,} labels. {advice}")
+
+    def _check_preprocessing(self, taken: tuple[int, ...]) -> None:
+        if taken != (made := self.preprocessing.crop):
             raise CorewiseError(
                 f"{self.name} takes images of {taken[0]} x {taken[1]}, but its preprocessing makes them "
                 f"{made[0]} x {made[1]}. Give it another preprocessor."
             )
+        if self.sample.dtype == np.uint8 and not self.preprocessing.keeps_bytes:
+            raise CorewiseError(
+                f"{self.name} takes pixels as bytes, but its preprocessing scales them. "
+                "Give it a preprocessor with do_rescale and do_normalize false."
+            )
 
     def check_classifies(self) -> None:
         """Raises unless it takes samples and gives one score for each class."""
-        _, shape = self.sample, self.outputs[0].shape
-        if shape is not None and (len(shape) < 2 or sum(side != 1 for side in shape[1:]) > 1):
-            raise self._only_on_arrays(f"gives {self.outputs[0]}, and not a score for each class")
+        _ = self.sample
+        if not self.heads:
+            raise self._not_scores(" and ".join(map(str, self.outputs)))
+        if len(self.heads) > 1:
+            names = ", ".join(head.name for head in self.heads)
+            _log.warning(f"{self.name} has several outputs that may be scores ({names}). The first is used.")
 
     def prepare(self, picture: Picture, name: str = "The array") -> Array:
         """An array of a sample's shape is taken as it is. Any other must be an image's bytes."""
@@ -114,13 +152,13 @@ class Model:
             if picture.shape in (self.sample.shape, (1, *self.sample.shape)) and not is_pixels:
                 return as_type(picture.reshape(self.sample.shape), self.sample.dtype, name)
             picture = self._as_image(picture, name)
-        if (axes := self._image_axes) is None or self.sample.dtype.kind not in "fu":
+        if (axes := self._image_axes) is None or not _holds_pixels(self.sample.dtype):
             raise CorewiseError(f"{self.name} takes arrays of {self.inputs[0]}, and not images.")
         pixels = self.preprocessing(picture, self.sample.shape[0 if axes.start else 2])
         return np.ascontiguousarray(pixels.transpose(2, 0, 1) if axes.start else pixels, self.sample.dtype)
 
     def _as_image(self, array: Array, name: str) -> Image.Image:
-
+        array = array[..., 0] if array.shape[2:] == (1,) else array
         if array.dtype == np.uint8 and array.size and (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
             return clean(Image.fromarray(array), name)
         raise CorewiseError(
@@ -134,15 +172,20 @@ class Model:
         values = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
         return (values if dtype.kind == "f" else (values * 32 + 64).clip(0, 127)).astype(dtype)
 
+    def flat_scores(self, outputs: Array) -> Array:
+        """Of one sample, whose shape a file need not declare."""
+        if not holds_scores(outputs.shape):
+            raise self._not_scores(f"{list(outputs.shape)} for an image")
+        return outputs.astype(np.float64).ravel()
+
     def top(self, outputs: Array, k: int) -> list[Prediction]:
         """From the outputs of one sample. With fewer than `k` classes, all of them."""
-        values = outputs.astype(np.float64).ravel()
+        values = self.flat_scores(outputs)
         if not np.isfinite(values).all():
             raise CorewiseError(
                 f"{self.name} gave scores that are not finite. Check the model and its input."
             )
-        if self.labels and len(self.labels) != len(values):
-            raise CorewiseError(f"{self.name} gives {len(values):,} scores, for {len(self.labels):,} labels.")
+        self._check_labels(len(values))
         scores, best = self._scores(values), np.argsort(-values, kind="stable")[:k].tolist()
         return [Prediction(self.labels[i] if self.labels else str(i), float(scores[i]), i) for i in best]
 
@@ -153,10 +196,17 @@ class Model:
         scores: Array = np.exp(values - (np.logaddexp(0, values) if alone else np.logaddexp.reduce(values)))
         return scores
 
+    def _not_scores(self, outputs: str) -> CorewiseError:
+        return self._only_on_arrays(f"gives {outputs}, and not a score for each class")
+
     def _only_on_arrays(self, cause: str) -> CorewiseError:
         return CorewiseError(
             f"{self.name} {cause}. It runs only on whole arrays, by `vision run -o` or Classifier.run."
         )
+
+
+def _holds_pixels(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == np.uint8
 
 
 def as_type(array: Array, dtype: np.dtype[Any], name: str) -> Array:

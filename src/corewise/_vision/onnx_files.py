@@ -10,13 +10,12 @@ import xxhash
 
 from corewise._cache import write_atomically
 from corewise._errors import CorewiseError, format_bytes
-from corewise._files import open_regular
+from corewise._files import open_regular, unwritable
 
 MAX_BYTES = 2**31 - 1
 """Protobuf's limit. Larger models keep their weights in files beside the graph."""
 
 _INTEGER_OPS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger"}
-_CARRIERS = {"Identity", "Reshape", "Flatten", "Squeeze", "Cast", "QuantizeLinear", "DequantizeLinear"}
 
 
 class Port(NamedTuple):
@@ -29,6 +28,12 @@ class Port(NamedTuple):
     def __str__(self) -> str:
         sides = "any shape" if self.shape is None else [side or "any" for side in self.shape]
         return f"{self.dtype} {sides}".replace("'", "")
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(side in (None, given) for side, given in pairs)
 
 
 def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, str]:
@@ -61,7 +66,7 @@ def write(model: onnx.ModelProto, path: Path) -> None:
         with write_atomically(path) as file:
             file.write(model.SerializeToString())
     except OSError as error:
-        raise CorewiseError(f"Cannot write {path}: {error.strerror}.") from None
+        raise unwritable(path, error) from None
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, str]:
@@ -84,14 +89,6 @@ def ports(values: Iterable[onnx.ValueInfoProto]) -> tuple[Port, ...]:
 
 def is_quantized(graph: onnx.GraphProto) -> bool:
     return any(node.op_type in _INTEGER_OPS for node in graph.node)
-
-
-def gives_probabilities(graph: onnx.GraphProto) -> bool:
-    makers = {name: node for node in graph.node for name in node.output}
-    node = makers.pop(graph.output[0].name, None)
-    while node and node.op_type in _CARRIERS and node.input:
-        node = makers.pop(node.input[0], None)
-    return node is not None and node.op_type in ("Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid")
 
 
 def _port(value: onnx.ValueInfoProto) -> Port:

@@ -1,6 +1,7 @@
 """Dynamic batching: one queue of samples, and a thread for each instance that takes them from it."""
 
 import math
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -46,7 +47,7 @@ class Pool:
         self._window_s, self._on_batch = window_s, on_batch
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
-        self._is_closed, self._idle = False, 0
+        self._is_closed, self._idle, self._pid = False, 0, os.getpid()
         self._threads = [
             threading.Thread(target=self._work, args=(instance,), name="corewise-vision", daemon=True)
             for instance in load(model, settings)
@@ -61,6 +62,8 @@ class Pool:
     def submit(self, sample: Array) -> Future[Array]:
         """`sample` comes from `Model.prepare`. If the future is cancelled in time, it is never computed."""
         assert (sample.shape, sample.dtype) == self.model.sample
+        if os.getpid() != self._pid:
+            raise EngineError("A Classifier's threads do not survive a fork. Create it in the child process.")
         job = _Job(sample, Future(), perf_counter())
         with self._changed:
             if self._is_closed:
@@ -71,6 +74,8 @@ class Pool:
 
     def close(self) -> None:
         """Running batches finish. Samples that still wait are cancelled."""
+        if os.getpid() != self._pid:
+            return
         with self._changed:
             self._is_closed, left, self._jobs = True, self._jobs, deque()
             self._changed.notify_all()
@@ -109,16 +114,25 @@ class Pool:
         return []
 
     def _run(self, instance: Instance, jobs: list[_Job]) -> None:
+        outcomes = self._attempt(instance, jobs)
+        if len(jobs) > 1 and isinstance(error := outcomes[0], Exception):  # one sample may be to blame
+            outcomes = [self._attempt(instance, [job])[0] for job in jobs]
+            if not any(isinstance(outcome, Exception) for outcome in outcomes):
+                message = f"{self.model.name} fails on batches, so use a batch of 1. {error}"
+                outcomes = [EngineError(message)] * len(jobs)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                job.future.set_exception(outcome)
+            else:
+                job.future.set_result(outcome)
+
+    def _attempt(self, instance: Instance, jobs: list[_Job]) -> list[Array | Exception]:
         start = perf_counter()
         try:
             outputs = instance.run(np.stack([job.sample for job in jobs]))
             if self._on_batch:
-                self._on_batch(
-                    Batch(len(jobs), [start - job.arrival for job in jobs], perf_counter() - start)
-                )
+                waits_s = [start - job.arrival for job in jobs]
+                self._on_batch(Batch(len(jobs), waits_s, perf_counter() - start))
         except Exception as error:
-            for job in jobs:
-                job.future.set_exception(error)
-            return
-        for job, row in zip(jobs, outputs, strict=True):
-            job.future.set_result(row)
+            return [error] * len(jobs)
+        return list(outputs)

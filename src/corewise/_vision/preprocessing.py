@@ -17,6 +17,12 @@ Size: TypeAlias = tuple[int, int]
 _MAX_SIDE = 8192
 _IMAGENET_CROP = 224 / 256
 _IMAGENET_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_KINDS = ("image_processor_type", "feature_extractor_type")
+_KEYS = {
+    *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct"),
+    *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
+    *("do_flip_channel_order", "do_convert_rgb", "include_top", "do_pad", "rescale_offset"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,10 @@ class Preprocessing:
         values: NDArray[np.float32] = pixels * gain + offset
         return values[..., ::-1] if self.is_bgr else values
 
+    @property
+    def keeps_bytes(self) -> bool:
+        return set(self.gain) == {1} and not any(self.offset)
+
     def _resized(self, image: Image.Image) -> Size:
         if isinstance(self.resize, tuple):
             return self.resize
@@ -52,13 +62,14 @@ class Preprocessing:
     @classmethod
     def parse(cls, config: Mapping[str, Any], name: str) -> Self:
         try:
+            _check_keys(config)
             for key in ("do_pad", "rescale_offset"):
                 if config.get(key):
                     raise CorewiseError(f"{key} is not supported. Prepare the arrays yourself.")
             if not _is_on(config, "do_resize"):
                 raise CorewiseError("do_resize must be true, or images would not fit the model.")
             resample = Image.Resampling(check.integer("resample", config.get("resample", 2), 0, 5))
-            is_bgr = bool(config.get("do_flip_channel_order"))
+            is_bgr = _is_on(config, "do_flip_channel_order", default=False)
             return cls(*_geometry(config), resample, *_colours(config), is_bgr)
         except CorewiseError as error:
             raise CorewiseError(f"In {name}, {error}") from None
@@ -72,12 +83,19 @@ def imagenet_config(size: Size) -> dict[str, Any]:
 
 
 def _kind(config: Mapping[str, Any]) -> str:
-    return str(config.get("image_processor_type") or config.get("feature_extractor_type"))
+    return next((str(config[key]) for key in _KINDS if config.get(key)), "")
+
+
+def _check_keys(config: Mapping[str, Any]) -> None:
+    """transformers writes keys that change nothing. In a config by hand, one is a slip such as `mean`."""
+    if not _kind(config) and (unknown := [key for key in config if key not in _KEYS]):
+        raise CorewiseError(f"{unknown[0]!s:.100} is not a known key. Those are {', '.join(sorted(_KEYS))}.")
 
 
 def _geometry(config: Mapping[str, Any]) -> tuple[int | Size, Size]:
     kind, size = _kind(config), _size("size", config.get("size"))
-    crop = _both(_size("crop_size", config.get("crop_size"))) if config.get("do_center_crop") else None
+    is_cropped = _is_on(config, "do_center_crop", default=config.get("crop_size") is not None)
+    crop = _both(_size("crop_size", config.get("crop_size"))) if is_cropped else None
     share = config.get("crop_pct") or (_IMAGENET_CROP if kind.startswith(("ConvNext", "Levit")) else 1)
     share = check.number("crop_pct", share, 0.1, 1)
     if kind.startswith("ConvNext") and isinstance(size, int) and size >= 384:  # which it squeezes, uncropped
@@ -123,7 +141,7 @@ def _colours(config: Mapping[str, Any]) -> tuple[tuple[float, ...], tuple[float,
 
 def _channels(config: Mapping[str, Any], key: str, lowest: float) -> NDArray[np.float64]:
     values = config.get(key)
-    values = values if isinstance(values, list) else [values]
+    values = values if isinstance(values, list | tuple) else [values]
     if len(values) not in (1, 3):
         raise check.refusal(key, values, "one number or three")
     return np.array([check.number(key, value, lowest, 1e4) for value in values])

@@ -59,7 +59,7 @@ def _onnxruntime(model: Model, settings: Settings, samples: Array, runs: int) ->
     with TemporaryDirectory() as folder:
         optimized, prefix = Path(folder, "optimized.onnx"), Path(folder, "profile")
         files = {"optimized_model_filepath": str(optimized), "profile_file_prefix": str(prefix)}
-        session = open_ort(str(model.path), settings.threads, enable_profiling=True, **files)
+        session = open_ort(model.path, settings.threads, enable_profiling=True, **files)
         for _ in range(runs + 1):
             session.run(None, {model.inputs[0].name: samples})
         events = json.loads(Path(session.end_profiling()).read_bytes())

@@ -1,8 +1,6 @@
 """Finds a model, and the preprocessing and labels that go with it."""
 
-import hashlib
 import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,15 +10,15 @@ from corewise import _checks as check
 from corewise._checkpoints.folder import Folder
 from corewise._checkpoints.hub import Snapshot, is_repo_id
 from corewise._errors import CorewiseError
-from corewise._files import is_file, parse_json, read_json, read_text
+from corewise._files import given_path, is_file, parse_json, read_json, read_text
 from corewise._vision import onnx_files
-from corewise._vision.export import DESCRIPTION_KEY, DESCRIPTION_VERSION, exported
-from corewise._vision.model import Model, Scoring
+from corewise._vision.export import DESCRIPTION_KEY, DESCRIPTION_VERSION, FILES, exported
+from corewise._vision.heads import find_heads
+from corewise._vision.model import Model
 
 Name: TypeAlias = str | os.PathLike[str]
 
 _MAX_TEXT_BYTES = 16_000_000
-_FILES = ("config.json", "preprocessor_config.json")
 
 
 def open_model(
@@ -39,7 +37,7 @@ def open_model(
     proto, digest = onnx_files.read(path)
     described = _description(onnx_files.metadata(proto), name) or _description_beside(path)
     described |= {key: value for key, value in given.items() if value}
-    scoring: Scoring = "sigmoid" if described.get("is_multi_label") else "softmax"
+    names = tuple(described.get("labels") or ())
     opened = Model(
         name=name,
         path=path,
@@ -47,11 +45,12 @@ def open_model(
         inputs=onnx_files.inputs(proto.graph),
         outputs=onnx_files.ports(proto.graph.output),
         is_quantized=onnx_files.is_quantized(proto.graph),
-        scoring="none" if onnx_files.gives_probabilities(proto.graph) else scoring,
-        labels=tuple(described["labels"]) if described.get("labels") else None,
+        heads=find_heads(proto.graph, len(names)),
+        is_multi_label=bool(described.get("is_multi_label")),
+        labels=names or None,
         preprocessor=described.get("preprocessor"),
     )
-    _check_fit(opened)
+    opened.check_fit()
     return opened
 
 
@@ -61,33 +60,19 @@ def description_of(model: Model) -> dict[str, str]:
         "version": DESCRIPTION_VERSION,
         "labels": model.labels,
         "preprocessor": model.preprocessor,
-        "is_multi_label": model.scoring == "sigmoid",
+        "is_multi_label": model.is_multi_label,
     }
     return {DESCRIPTION_KEY: json.dumps(described)}
 
 
 def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> Path:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  (pathlib's raises on an unknown user)
+    path = given_path("The model", name)
     is_local = os.path.lexists(path) or path.suffix.lower() == ".onnx"
-    source: Folder | Snapshot
     if may_be_hub_id and not is_local and is_repo_id(name):
-        source = Snapshot(name, revision)
-    elif revision is not None:
+        return exported(name, Snapshot(name, revision))
+    if revision is not None:
         raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
-    elif os.path.isdir(path):  # noqa: PTH112
-        source = Folder(path)
-    else:
-        return path.absolute()
-    if missing := [file for file in _FILES if not source.has(file)]:
-        raise CorewiseError(
-            f"{name} has no {missing[0]}, so it is not an image classifier in the transformers format. "
-            "Name one of those, or an ONNX file."
-        )
-    weights = "model.safetensors" if source.has("model.safetensors") else "pytorch_model.bin"
-    if not source.has(weights):
-        raise CorewiseError(f"{name} has no model.safetensors. If it has an ONNX file, name that.")
-    identity = f"{source.folder} {source.identify([*_FILES, weights])}"
-    return exported(name, source, [*_FILES, weights], hashlib.sha256(identity.encode()).hexdigest()[:32])
+    return exported(name, Folder(path)) if os.path.isdir(path) else path.absolute()  # noqa: PTH112
 
 
 def _description(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
@@ -103,21 +88,21 @@ def _description(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
 
 def _description_beside(path: Path) -> dict[str, Any]:
     """Optimum leaves these files beside its export, and hub repositories keep theirs in `onnx/`."""
-    folder = path.parent.parent if path.parent.name == "onnx" else path.parent
-    folder = path.parent if is_file(path.parent / _FILES[1]) else folder
-    if not is_file(folder / _FILES[1]):
+    is_apart = path.parent.name == "onnx" and not is_file(path.with_name(FILES[1]))
+    config_path, preprocessor_path = (path.parents[is_apart] / name for name in FILES)
+    if not is_file(preprocessor_path):
         return {}
-    config = read_json(folder / _FILES[0]) if is_file(folder / _FILES[0]) else {}
+    config = read_json(config_path) if is_file(config_path) else {}
     return {
-        "preprocessor": read_json(folder / _FILES[1]),
-        "labels": _checked_labels(config, str(folder / _FILES[0])) if "id2label" in config else None,
+        "preprocessor": read_json(preprocessor_path),
+        "labels": _checked_labels(config, str(config_path)) if "id2label" in config else None,
         "is_multi_label": config.get("problem_type") == "multi_label_classification",
     }
 
 
 def _given_preprocessor(preprocessor: object) -> Mapping[str, Any] | None:
     if isinstance(preprocessor, str | os.PathLike):
-        preprocessor = read_json(preprocessor, _MAX_TEXT_BYTES)
+        preprocessor = read_json(given_path("preprocessor", preprocessor), _MAX_TEXT_BYTES)
     if preprocessor is None or (isinstance(preprocessor, Mapping) and preprocessor):
         return preprocessor and dict(preprocessor)
     raise check.refusal("preprocessor", preprocessor, "a preprocessor_config.json, or what one holds")
@@ -126,28 +111,23 @@ def _given_preprocessor(preprocessor: object) -> Mapping[str, Any] | None:
 def _given_labels(labels: object) -> list[str] | None:
     if not isinstance(labels, str | os.PathLike):
         return None if labels is None else _checked_labels(labels, "labels")
-    text, name = read_text(labels, _MAX_TEXT_BYTES), os.fspath(labels)
+    path = given_path("labels", labels)
+    text, name = read_text(path, _MAX_TEXT_BYTES), str(path)
     if name.lower().endswith(".json"):
         return _checked_labels(parse_json(f'{{"labels": {text}}}', name)["labels"], name)
     return _checked_labels([line.strip() for line in text.split("\n") if line.strip()], name)
 
 
 def _checked_labels(labels: object, name: str) -> list[str]:
-    """From a list, an object whose keys count from 0, or a config that has one as `id2label`."""
+    """From a list, an object whose keys count from 0, or a config that has one as `id2label`.
+
+    Keras' object gives a WordNet id before each label.
+    """
     if isinstance(labels, dict):
         labels = labels.get("id2label", labels)
     if isinstance(labels, dict):
         labels = [labels.get(str(index), labels.get(index)) for index in range(len(labels))]
+        labels = [each[-1] if isinstance(each, list) and each else each for each in labels]
     if isinstance(labels, list | tuple) and labels and all(isinstance(label, str) for label in labels):
         return list(labels)
     raise CorewiseError(f"{name} must give one label, as text, for each class from 0 on.")
-
-
-def _check_fit(model: Model) -> None:
-    model.check_preprocessing()
-    shape = model.outputs[0].shape or ()
-    classes = math.prod(side or 0 for side in shape[1:]) if len(shape) == 2 or shape[2:] == (1, 1) else 0
-    if model.labels and classes and len(model.labels) != classes:
-        raise CorewiseError(
-            f"{model.name} has {classes:,} classes, but there are {len(model.labels):,} labels."
-        )

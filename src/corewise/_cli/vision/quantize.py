@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from corewise import _checks as check
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option, with_flag_groups
-from corewise._cli.vision.flags import ModelFlags
+from corewise._cli.vision.flags import ForceFlag, ModelFlags
 from corewise._errors import CorewiseError, format_bytes
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def quantize(
         float, option("Calibration", "SHARE", "How often top-1 must equal FP32's. By default 0.98.")
     ] = 0.98,
     output: Annotated[Path, option("Output", "FILE", "The ONNX file to write.", "--output", "-o")],
-    force: Annotated[bool, option("Output", None, "Replace the file if it exists.", "--force")] = False,
+    force: ForceFlag = False,
     threads: Annotated[int | None, option("Engine", "N", "By default, one per physical core.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -39,28 +39,13 @@ def quantize(
 
     check.number("--min-agreement", min_agreement, 0, 1)
     Wishes(threads=threads).checked()
-    _check_destination(output, replace=force)
     if not os.path.isdir(calibration):  # noqa: PTH112  (pathlib's raises on a long name)
         raise CorewiseError(f"There is no folder {calibration}. --calibration names one that holds images.")
     images, opened = find_images([calibration]), model.open()
-    if output.exists() and any(file.exists() and output.samefile(file) for file in (opened.path, *images)):
-        raise CorewiseError(f"{output} is the model itself, or one of the images. Write elsewhere.")
+    model.check_output(output, [opened.path, *images], replace=force)
     outcome = int8.quantize(opened, images, output.resolve(), min_agreement=min_agreement, threads=threads)
     record = _record(output, outcome, threads)
     terminal.write(terminal.json_line(record) if as_json else _as_text(record, len(outcome.kinds)))
-
-
-def _check_destination(path: Path, *, replace: bool) -> None:
-    """Before the minutes that calibration takes."""
-    try:
-        if not (target := path.resolve()).parent.is_dir() or not os.access(target.parent, os.W_OK):
-            raise CorewiseError(f"{target.parent} is not a folder that can be written in. Write elsewhere.")
-        if target.exists() and not target.is_file():
-            raise CorewiseError(f"{path} is a folder or a device. Name a file to write.")
-        if target.exists() and not replace:
-            raise CorewiseError(f"{path} exists. Pass --force to replace it.")
-    except (OSError, RuntimeError) as error:  # the second is for a loop of links
-        raise CorewiseError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from None
 
 
 def _record(path: Path, outcome: "Outcome", threads: int | None) -> dict[str, Any]:

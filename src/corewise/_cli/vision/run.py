@@ -1,7 +1,7 @@
 """`corewise vision run`."""
 
 import zipfile
-from dataclasses import asdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,12 +10,15 @@ import typer
 from corewise import _checks as check
 from corewise._cache import write_atomically
 from corewise._cli import terminal
-from corewise._cli.flags import JsonFlag, with_flag_groups
-from corewise._cli.vision.flags import EngineFlags, ModelFlags
+from corewise._cli.flags import JsonFlag, option, with_flag_groups
+from corewise._cli.vision.flags import EngineFlags, ForceFlag, ModelFlags
 from corewise._errors import CorewiseError
+from corewise._files import unwritable
 
 if TYPE_CHECKING:
-    from corewise._vision.classifier import Classifier, Result
+    from corewise._vision.model import Array, Model
+    from corewise._vision.pipeline import Result
+    from corewise._vision.settings import Settings
 
 SOME_FAILED = 1
 
@@ -31,43 +34,48 @@ def run(
     top_k: Annotated[int, typer.Option("--top-k", "-k", metavar="N", help="How many labels to give.")] = 5,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Run on one .npy for each input, and save a .npz."
-        ),
+        option("Output", "FILE", "Run on a .npy for each input, and save a .npz.", "--output", "-o"),
     ] = None,
+    force: ForceFlag = False,
     as_json: JsonFlag = False,
     engine: EngineFlags,
 ) -> None:
     """Give the likeliest labels of images, or any CNN's outputs for arrays."""
-    from corewise._vision.classifier import Classifier
     from corewise._vision.images import find_images
+    from corewise._vision.pipeline import results
+    from corewise._vision.pool import Pool
 
     check.integer("--top-k", top_k, 1)
-    if output and output.exists():
-        raise CorewiseError(f"{output} exists already. Choose another name.")
-    files = find_images(images)
-    with Classifier(**asdict(model), **asdict(engine)) as classifier:
-        if goal := classifier.settings["tuned"]:
-            terminal.note(f"Tuned for {goal}: {classifier._settings}")
-        if output:
-            _save_outputs(classifier, files, output, as_json=as_json)
-        elif _show_labels(classifier, files, top_k, as_json=as_json):
+    engine.check()
+    files, opened = find_images(images), model.open()
+    chosen, settings, goal = engine.choose(opened)
+    if goal:
+        terminal.note(f"Tuned for {goal}: {settings}")
+    summary = {"settings": settings._asdict() | {"tuned": goal}} if as_json else None
+    if output:
+        model.check_output(output, [opened.path, *files], replace=force)
+        _save_outputs(_run_whole(chosen, settings, files), output, summary)
+        return
+    chosen.check_classifies()
+    with Pool(chosen, settings) as pool:
+        if _show_labels(results(pool, files, top_k), summary):
             raise typer.Exit(SOME_FAILED)
 
 
-def _show_labels(classifier: "Classifier", files: list[Path], top_k: int, *, as_json: bool) -> int:
-    """Returns how many images failed."""
+def _show_labels(results: "Iterable[Result]", summary: dict[str, Any] | None) -> int:
+    """As JSON if there is a `summary` to go with them. Returns how many images failed."""
     records, failures = [], 0
-    for result in classifier.classify_all(files, top_k=top_k):
+    for result in results:
         if result.error:
             failures += 1
-            terminal.note(f"error: {result.error}")
-        if as_json:
+            is_named = str(result.file) in result.error
+            terminal.note(f"error: {result.error}" if is_named else f"error: {result.file}: {result.error}")
+        if summary:
             records.append(result._record())
         elif not result.error:
             terminal.write(_as_text(result))
-    if as_json:
-        terminal.write(terminal.json_line({"results": records, "settings": classifier.settings}))
+    if summary:
+        terminal.write(terminal.json_line({"results": records, **summary}))
     return failures
 
 
@@ -76,28 +84,31 @@ def _as_text(result: "Result") -> str:
     return "".join(f"{' '.join(line.splitlines())}\n" for line in lines)
 
 
-def _save_outputs(classifier: "Classifier", files: list[Path], path: Path, *, as_json: bool) -> None:
+def _run_whole(model: "Model", settings: "Settings", files: list[Path]) -> "dict[str, Array]":
     import numpy as np
 
     from corewise._vision.images import read
+    from corewise._vision.whole import Whole
 
-    names, arrays = [port.name for port in classifier._model.inputs], [read(file) for file in files]
-    if len(arrays) != len(names) or not all(isinstance(array, np.ndarray) for array in arrays):
-        raise CorewiseError(
-            f"With --output, give one .npy file for each input, in order: {', '.join(names)}."
-        )
-    outputs = classifier.run(dict(zip(names, map(np.asarray, arrays), strict=True)))
+    names = [port.name for port in model.inputs]
+    arrays = [each for each in map(read, files[: len(names)]) if isinstance(each, np.ndarray)]
+    if not len(files) == len(arrays) == len(names):
+        raise CorewiseError(f"With --output, give a .npy file for each input, in order: {', '.join(names)}.")
+    return Whole(model, settings).run(dict(zip(names, arrays, strict=True)))
+
+
+def _save_outputs(outputs: "dict[str, Array]", path: Path, summary: dict[str, Any] | None) -> None:
+    import numpy as np
+
     try:
-        with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with write_atomically(path.resolve()) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in outputs.items():  # np.savez would take some names for its own keywords
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
     except OSError as error:
-        raise CorewiseError(f"Cannot write {path}: {error.strerror}.") from None
-    shapes: dict[str, Any] = {name: list(array.shape) for name, array in outputs.items()}
-    if as_json:
-        terminal.write(
-            terminal.json_line({"path": str(path), "outputs": shapes, "settings": classifier.settings})
-        )
+        raise unwritable(path, error) from None
+    shapes = {name: list(array.shape) for name, array in outputs.items()}
+    if summary:
+        terminal.write(terminal.json_line({"path": str(path), "outputs": shapes, **summary}))
     else:
         terminal.write_table([(name, str(shape)) for name, shape in shapes.items()])

@@ -100,7 +100,7 @@ def _judge(
     )
     for form in found.forms:
         if form.precision == "int8" and outcome:
-            form.agreement = outcome.agreements[form.engine]
+            form.agreement = outcome.agreements.get(form.engine)
         elif form.precision == "bf16":
             try:
                 form.agreement = _agreement(models["bf16"], Wishes(form.engine, "bf16"), held_out)

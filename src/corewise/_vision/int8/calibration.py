@@ -20,7 +20,10 @@ class Calibrated:
         self._network = network = Network(model)
         self.layers = network.layers
         if not self.layers:
-            raise CorewiseError(f"{model.name} has no float32 convolution or dense layer to quantize.")
+            raise CorewiseError(
+                f"{model.name} has no float32 convolution or dense layer to quantize. "
+                "If it is in float16, name a float32 export."
+            )
         with progress("Calibrating", len(samples) + min(len(samples), PATCHED_IMAGES)) as advance:
             observer = Observer(model, network, samples, threads, advance)
             bounds = observer.bounds(plan(network, self.layers.keys()).rounded)

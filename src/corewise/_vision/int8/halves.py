@@ -11,8 +11,8 @@ import xxhash
 
 from corewise._errors import CorewiseError
 from corewise._progress import progress
-from corewise._vision.classifier import read_sample
 from corewise._vision.model import Array, Model
+from corewise._vision.pipeline import read_sample
 
 MIN_IMAGES = 4
 MAX_IMAGES = 1000
@@ -35,14 +35,15 @@ def divide(model: Model, images: Sequence[Path]) -> Halves:
         _log.warning(
             f"Using {len(chosen):,} of the {len(images):,} images, drawn at random. That is the limit."
         )
-    files, samples = zip(*found, strict=True) if (found := _distinct(model, chosen)) else ((), ())
+    found = _distinct(model, chosen)
+    files, samples = [file for file, _ in found], [sample for _, sample in found]
     if len(files) < MIN_IMAGES:
         raise CorewiseError(
             f"Calibration needs at least {MIN_IMAGES} different images, and found {len(files)}. "
             "Give a few hundred that are like those that the model will see."
         )
     half = len(files) // 2
-    return Halves(np.stack(samples[:half]), np.stack(samples[half:]), list(files[half:]))
+    return Halves(np.stack(samples[:half]), np.stack(samples[half:]), files[half:])
 
 
 def _distinct(model: Model, images: Sequence[Path]) -> list[tuple[Path, Array]]:

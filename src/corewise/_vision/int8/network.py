@@ -1,5 +1,6 @@
 """A float graph in the plain form that quantization works on: constants folded, and weights as arrays."""
 
+import shutil
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper, version_converter
 
-from corewise._errors import CorewiseError
+from corewise._errors import CorewiseError, format_bytes
 from corewise._vision import onnx_files
 from corewise._vision.engines import explaining, open_ort
 from corewise._vision.model import Model
@@ -94,16 +95,12 @@ class Network:
             return None
         weight, *bias = (numpy_helper.to_array(self.constants[name]) for name in node.input[1:] if name)
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        if (
-            weight.dtype != np.float32
-            or attributes.get("transA")
-            or (bias and bias[0].shape[:-1] not in ((), (1,)))
-        ):
+        has_bias_by_row = bool(bias) and bias[0].shape[:-1] not in ((), (1,))
+        if weight.dtype != np.float32 or attributes.get("transA") or has_bias_by_row:
             return None
         if node.op_type == "Gemm":  # from here on always y = x Wᵀ + b
-            weight = (weight if attributes.get("transB") else weight.T) * np.float32(
-                attributes.get("alpha", 1)
-            )
+            weight = weight if attributes.get("transB") else weight.T
+            weight = weight * np.float32(attributes.get("alpha", 1))
             bias = [each * np.float32(attributes.get("beta", 1)) for each in bias]
             node.ClearField("attribute")
             node.attribute.append(helper.make_attribute("transB", 1))
@@ -125,8 +122,12 @@ def _simplified(model: Model) -> onnx.ModelProto:
         proto.graph.ClearField("input")
         proto.graph.input.extend(inputs)
         proto.ir_version = max(proto.ir_version, _IR_VERSION)
-        path, level = Path(folder, "basic.onnx"), onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC
-        open_ort(
-            proto.SerializeToString(), 1, graph_optimization_level=level, optimized_model_filepath=str(path)
-        )
+        path, data = Path(folder, "basic.onnx"), proto.SerializeToString()
+        if shutil.disk_usage(folder).free < len(data):  # it would only say that serialization failed
+            raise CorewiseError(
+                f"Quantizing needs {format_bytes(len(data))} free in {path.parents[1]}. "
+                "Make room, or set TMPDIR elsewhere."
+            )
+        level = onnxruntime().GraphOptimizationLevel.ORT_ENABLE_BASIC
+        open_ort(data, 1, graph_optimization_level=level, optimized_model_filepath=str(path))
         return onnx.load(path)

@@ -38,11 +38,10 @@ class Observer:
             for name, values in found.items():
                 if name in partners and values.shape == found[partners[name]].shape:
                     values = np.maximum(values, np.minimum(-found[partners[name]], 0))
-                rows = values.reshape(*values.shape[:1] or [1], -1)
+                rows = np.moveaxis(values, 1, 0).reshape(values.shape[1], -1)
                 low, high = bounds.get(name, (0, 0))
-                bounds[name] = np.array(
-                    [np.minimum(low, rows.min(axis=1)), np.maximum(high, rows.max(axis=1))]
-                )
+                low, high = np.minimum(low, rows.min(axis=1)), np.maximum(high, rows.max(axis=1))
+                bounds[name] = np.array([low, high])
         if broken := [name for name in bounds if not np.isfinite(bounds[name]).all()]:
             raise CorewiseError(f"{self.model.name} is damaged: it computes NaN or infinity at {broken[0]}.")
         return bounds
@@ -65,15 +64,17 @@ class Observer:
         return None
 
     def _values(self, tensors: Collection[str], samples: Array) -> Iterator[Mapping[str, Floats]]:
-        """For each image, without the batch axis."""
+        """[rows, channels, *sides] for each run. A dense layer on a map has a row for each pixel."""
         network, inner = self.network, sorted({*tensors, *self.network.outputs} - {self.network.input})
         proto = as_float(network)
         proto.graph.output.extend(ValueInfoProto(name=name) for name in inner if name not in network.outputs)
         with explaining("onnxruntime", "load", self.model):
             session = open_ort(proto.SerializeToString(), self.threads)
-        for sample in samples:
-            feeds = {network.input: np.repeat(sample[None], self.model.fixed_batch or 1, axis=0)}
+        size = self.model.fixed_batch or 1
+        for start in range(0, len(samples), size):
+            batch = samples[start : start + size]
+            feeds = {network.input: np.resize(batch, (size, *batch.shape[1:]))}
             with explaining("onnxruntime", "run", self.model):
                 found = feeds | dict(zip(inner, session.run(inner, feeds), strict=True))
-            yield {name: found[name][0] for name in tensors}
-            self.advance(1)
+            yield {name: found[name] for name in tensors}
+            self.advance(len(batch))

@@ -19,9 +19,8 @@ class Patches:
 
     def __init__(self, layer: Layer) -> None:
         _, _, channels, taps = layer.grouped.shape
-        sizes = (
-            range(1, channels + 1) if channels % 2 else range(2, channels + 1, 2)
-        )  # neighbours stay together
+        step = 1 if channels % 2 else 2  # neighbours stay together
+        sizes = range(step, channels + 1, step)
         fitting = [size for size in sizes if channels % size == 0 and size * taps <= _MOST_COLUMNS]
         self._layer, self._random = layer, np.random.default_rng(0)
         self.columns = max(fitting, default=sizes[0]) * taps
@@ -30,16 +29,17 @@ class Patches:
         self._products = np.zeros((blocks, self.columns, self.columns), np.float32)
 
     def add(self, values: Floats) -> None:
-        """One image's input, [channels, *sides]. Strides only choose among like patches."""
-        layer, sides = self._layer, values.shape[1:]
+        """One run's input, [rows, channels, *sides]. Strides only choose among like patches."""
+        layer, values = self._layer, np.moveaxis(values, 1, 0)
+        sides = values.shape[1:]  # with the rows as one, across which a window spans 1
         spans = [
             (taps - 1) * gap + 1 for taps, gap in zip(layer.weight.shape[2:], layer.dilations, strict=True)
         ]
-        padded = np.pad(values, [(0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
-        windows: Any = sliding_window_view(padded, spans, tuple(range(1, values.ndim)))
+        padded = np.pad(values, [(0, 0), (0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
+        windows: Any = sliding_window_view(padded, spans, tuple(range(2, values.ndim)))
         places = self._random.permutation(math.prod(sides))[:_MOST_PATCHES]
         gaps = (slice(None, None, gap) for gap in layer.dilations)
-        chosen = windows[:, *np.unravel_index(places, sides), *gaps] if sides else values[:, None]
+        chosen = windows[:, *np.unravel_index(places, sides), *gaps]
         rows = np.moveaxis(chosen, 1, 0).reshape(len(places), -1, self.columns).transpose(1, 0, 2)
         self._count += len(places)
         self._sum += rows.sum(axis=1)

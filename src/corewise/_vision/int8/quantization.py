@@ -21,6 +21,7 @@ from corewise._vision.runtimes import installed_engines
 from corewise._vision.settings import Wishes, settle
 from corewise._vision.sources import description_of
 
+_REFERENCE = "onnxruntime"
 _PROBES = 8
 """Images on which each layer is tried alone."""
 
@@ -49,7 +50,7 @@ def quantize(
     min_agreement: float = 0.98,
     threads: int | None = None,
 ) -> Outcome:
-    """Writes nothing unless every installed engine reaches `min_agreement` on held-out images."""
+    """Writes nothing unless every engine that can run it reaches `min_agreement` on held-out images."""
     target = check.number("--min-agreement", min_agreement, 0, 1)
     _check_float(model)
     model.check_classifies()
@@ -93,7 +94,7 @@ class _Trials:
     ) -> None:
         self._model, self._calibrated, self._halves, self._threads = model, calibrated, halves, threads
         self._trial = replace(model, path=path, is_quantized=True)
-        self._names = calibrated.layers.keys()
+        self._names, self._engines = calibrated.layers.keys(), installed_engines()
         with progress("Running the held-out images in FP32", 1):
             self._exact = self._run(model, halves.held_out)
 
@@ -123,14 +124,27 @@ class _Trials:
     def _score(self, float_layers: list[str], target: float) -> dict[str, float]:
         """By engine, up to the first that falls short."""
         self._write(self._names - float_layers)
-        scores, engines = {}, installed_engines()
-        with progress(f"Scoring INT8 with {len(float_layers)} layers in float", len(engines)) as advance:
-            for engine in engines:
-                scores[engine] = agreement(self._exact, self._run(self._trial, self._halves.held_out, engine))
+        scores: dict[str, float] = {}
+        title = f"Scoring INT8 with {len(float_layers)} layers in float"
+        with progress(title, len(self._engines)) as advance:
+            for engine in tuple(self._engines):
+                if (outputs := self._held_out_in(engine)) is not None:
+                    scores[engine] = agreement(self._exact, outputs)
                 advance(1)
-                if scores[engine] < target:
+                if min(scores.values()) < target:
                     break
         return scores
+
+    def _held_out_in(self, engine: str) -> Array | None:
+        """OpenVINO lacks some ops. The file is still of use in the engine that calibrated it."""
+        try:
+            return self._run(self._trial, self._halves.held_out, engine)
+        except CorewiseError as error:
+            if engine == _REFERENCE:
+                raise
+            _log.warning(f"The INT8 file is not checked in {engine}. {error}")
+            self._engines.remove(engine)
+            return None
 
     def _ranked(self) -> list[str]:
         """By the harm that each does as the only one in integers. The held-out images have no say."""
@@ -146,5 +160,5 @@ class _Trials:
     def _write(self, integer_layers: Set[str]) -> None:
         onnx_files.write(self._calibrated.with_integer(integer_layers), self._trial.path)
 
-    def _run(self, model: Model, samples: Array, engine: str = "onnxruntime") -> Array:
+    def _run(self, model: Model, samples: Array, engine: str = _REFERENCE) -> Array:
         return outputs_of(model, settle(model, Wishes(engine, threads=self._threads)), samples)

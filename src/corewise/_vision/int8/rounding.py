@@ -47,20 +47,17 @@ def round_layer(layer: Layer, inputs: Range, patches: Patches) -> Rounded:
     limit = 127 if has_pairs or layer.kind == "depthwise" else MOST_PAIR // 2
     peaks = np.abs(weights).max(axis=(2, 3)) / limit
     if has_pairs:
-        peaks = np.maximum(
-            peaks, np.abs(weights[:, :, ::2] + weights[:, :, 1::2]).max(axis=(2, 3)) / MOST_PAIR
-        )
+        sums = weights[:, :, ::2] + weights[:, :, 1::2]
+        peaks = np.maximum(peaks, np.abs(sums).max(axis=(2, 3)) / MOST_PAIR)
     scales = np.maximum(peaks.ravel(), np.abs(layer.bias) / inputs.scale / _MOST_BIAS).clip(min=_TINY)
 
     ideal = (weights / scales.reshape(groups, outputs, 1, 1)).reshape(groups, outputs, -1, patches.columns)
     blocks = ideal.transpose(0, 2, 3, 1).reshape(-1, patches.columns, outputs)
     codes = _round_with_feedback(blocks, _spreading(patches), limit, taps if has_pairs else 0)
     drift = (patches.mean[:, None] @ (codes - blocks)).reshape(groups, -1, outputs).sum(axis=1).ravel()
-    bias = np.rint((layer.bias / scales.astype(np.float64) - drift) / inputs.scale).clip(
-        -_MOST_BIAS, _MOST_BIAS
-    )
+    bias = np.rint((layer.bias / scales.astype(np.float64) - drift) / inputs.scale)
     rows = codes.reshape(groups, -1, outputs).mT.reshape(layer.weight.shape)
-    return Rounded(rows.astype(np.int8), scales, bias.astype(np.int32))
+    return Rounded(rows.astype(np.int8), scales, bias.clip(-_MOST_BIAS, _MOST_BIAS).astype(np.int32))
 
 
 def _spreading(patches: Patches) -> Floats:
@@ -82,9 +79,8 @@ def _round_with_feedback(ideal: Floats, spreading: Floats, limit: int, partner: 
         run = slice(start, start + _RUN)
         wanted = ideal[:, run] + spreading[:, run, :start] @ misses[:, :start]
         for column, target in enumerate(wanted.transpose(1, 0, 2), start):
-            code = np.rint(
-                target + (spreading[:, column, None, start:column] @ misses[:, start:column])[:, 0]
-            )
+            feedback = spreading[:, column, None, start:column] @ misses[:, start:column]
+            code = np.rint(target + feedback[:, 0])
             if partner and column // partner % 2:
                 neighbour = codes[:, column - partner]
                 code = code.clip(-MOST_PAIR - neighbour, MOST_PAIR - neighbour)

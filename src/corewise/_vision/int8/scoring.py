@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from corewise._vision.classifier import read_sample
 from corewise._vision.model import Array, Model
+from corewise._vision.pipeline import read_sample
 from corewise._vision.pool import Pool
 from corewise._vision.settings import Settings
 
@@ -20,7 +20,7 @@ def outputs_of(model: Model, settings: Settings, samples: Array) -> Array:
     """Logits, [samples, classes]. A model with one output has two classes."""
     with Pool(model, settings) as pool:
         futures = [pool.submit(sample) for sample in samples]
-        outputs = np.stack([future.result().ravel() for future in futures]).astype(np.float64)
+        outputs = np.stack([model.flat_scores(future.result()) for future in futures])
     are_probabilities = model.scoring == "none"
     if outputs.shape[1] == 1:
         outputs = np.hstack([1 - outputs if are_probabilities else 0 * outputs, outputs])

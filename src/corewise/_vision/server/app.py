@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from corewise._errors import CorewiseError
-from corewise._vision.classifier import Result
+from corewise._vision.pipeline import Result
 from corewise._vision.server.service import Service
 from corewise._vision.server.uploads import read_top_k, read_uploads
 from corewise._web import Access, App, BodyLimits, Guard, error_body

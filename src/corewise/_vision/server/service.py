@@ -9,8 +9,8 @@ import numpy as np
 
 from corewise._errors import CorewiseError
 from corewise._vision import images
-from corewise._vision.classifier import Result
 from corewise._vision.model import Array, Model
+from corewise._vision.pipeline import Result
 from corewise._vision.pool import Batch, Pool
 from corewise._vision.server.metrics import Metrics
 from corewise._vision.server.uploads import Upload
