@@ -231,6 +231,12 @@ def test_labels(file, tmp_path, name, content):
     assert Classifier(file, labels=tmp_path / name).labels == tuple("abcdefghié")
 
 
+def test_a_slip_in_the_labels_is_placed(file, tmp_path):
+    (tmp_path / "a.json").write_text('["a" "b"]')
+    with pytest.raises(CorewiseError, match="line 1 column 6"):
+        Classifier(file, labels=tmp_path / "a.json")
+
+
 @pytest.mark.parametrize(
     ("keywords", "cause"),
     [

@@ -18,6 +18,7 @@ CROPPED = {"do_center_crop": True, "crop_size": 224}
         ({"size": {"shortest_edge": 224}, "crop_pct": 0.9, **CROPPED}, 248, 224),
         ({"size": {"height": 200, "width": 200}, "crop_size": 9, "do_center_crop": False}, (200, 200), 200),
         ({"size": 256, "crop_size": 224}, 256, 224),
+        ({"image_processor_type": "ViTImageProcessor", "size": 224, "crop_size": 9}, (224, 224), 224),
         ({"size": 224}, (224, 224), 224),
     ],
 )

@@ -94,7 +94,8 @@ def _check_keys(config: Mapping[str, Any]) -> None:
 
 def _geometry(config: Mapping[str, Any]) -> tuple[int | Size, Size]:
     kind, size = _kind(config), _size("size", config.get("size"))
-    is_cropped = _is_on(config, "do_center_crop", default=config.get("crop_size") is not None)
+    # transformers says whether it crops. Whoever writes a crop_size by hand means it.
+    is_cropped = _is_on(config, "do_center_crop", default=not kind and config.get("crop_size") is not None)
     crop = _both(_size("crop_size", config.get("crop_size"))) if is_cropped else None
     share = config.get("crop_pct") or (_IMAGENET_CROP if kind.startswith(("ConvNext", "Levit")) else 1)
     share = check.number("crop_pct", share, 0.1, 1)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -114,8 +115,15 @@ def _given_labels(labels: object) -> list[str] | None:
     path = given_path("labels", labels)
     text, name = read_text(path, _MAX_TEXT_BYTES), str(path)
     if name.lower().endswith(".json"):
-        return _checked_labels(parse_json(f'{{"labels": {text}}}', name)["labels"], name)
+        return _checked_labels(_list_or_object(text, name), name)
     return _checked_labels([line.strip() for line in text.split("\n") if line.strip()], name)
+
+
+def _list_or_object(text: str, name: str) -> object:
+    with suppress(ValueError, RecursionError):  # which `parse_json` explains
+        if isinstance(value := json.loads(text), list):
+            return value
+    return parse_json(text, name)
 
 
 def _checked_labels(labels: object, name: str) -> list[str]:
