@@ -58,7 +58,8 @@ def source_digest(*patterns: str) -> str:
 def write_atomically(path: Path) -> Iterator[BinaryIO]:
     """A file that appears at `path` whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    stem = os.fsencode(path.name)[:200].decode(errors="ignore")  # which leaves room in a name of 255 bytes
+    partial = path.with_name(f"{stem}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         with partial.open("xb") as file:
             yield file

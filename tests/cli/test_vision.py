@@ -104,3 +104,11 @@ def test_the_cache_lists_exports_and_tunings(corewise, tmp_path, monkeypatch):
     report = corewise("cache", "prune", "--json").json
     assert (report["cnns"], report["measurements"]["files"]) == ({"files": 2, "bytes": 4}, 1)
     assert [path.name for path in (tmp_path / "vision").iterdir()] == ["mine.onnx"]
+
+
+def test_an_output_may_have_the_longest_name(corewise, file, tmp_path):
+    np.save(tmp_path / "in.npy", np.zeros((1, 3, 32, 32)))
+    assert (
+        corewise("vision", "run", file, tmp_path / "in.npy", "-o", out := tmp_path / ("é" * 127)).status == 0
+    )
+    assert out.stat().st_size

@@ -1,12 +1,13 @@
 import os
 import threading
+from pathlib import Path
 from queue import Queue
 
 import numpy as np
 import pytest
 
 from corewise import CorewiseError, EngineError
-from corewise._runtime import detect_topology
+from corewise._runtime import detect_topology, place
 from corewise._vision.engines import Instance
 from corewise._vision.pool import Pool
 from corewise._vision.profile import profile
@@ -105,3 +106,16 @@ def test_a_profile_tells_the_kinds_of_convolution_apart(model, engine):
     ops = [op for op in profile(model, Settings(engine, "fp32", 1, 1, 2), runs=2) if "Conv" in op.op]
     assert [op.kind for op in ops] == ["other", "1x1", "depthwise", "1x1", "3x3"]
     assert all(op.is_float and op.seconds >= 0 for op in ops)
+
+
+@needs_two_cores
+def test_an_instance_with_a_thread_for_each_core_pins_its_workers(model):
+    def masks():
+        return {
+            int(task.name): os.sched_getaffinity(int(task.name)) for task in Path("/proc/self/task").iterdir()
+        }
+
+    cores, before = place(detect_topology()).topology.cores, masks()
+    with Pool(model, Settings("onnxruntime", "fp32", len(cores), 1, 1)) as pool:
+        pool.submit(model.noise(1)[0]).result(60)
+        wait_until(lambda: set(cores[-1]) in [mask for task, mask in masks().items() if task not in before])

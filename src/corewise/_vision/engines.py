@@ -1,7 +1,7 @@
 """ONNX Runtime and OpenVINO behind one call, each instance on cores of its own."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,12 +92,15 @@ def explaining(engine: str, verb: str, model: Model) -> Iterator[None]:
         raise CorewiseError(f"{engine} cannot {verb} {model.name}: {cause}.{advice}") from None
 
 
-def open_ort(model: Path | bytes, threads: int, **options: object) -> Any:
-    """An `InferenceSession` of a path, or of a file's content."""
+def open_ort(model: Path | bytes, threads: int, pins: Sequence[Sequence[int]] = (), **options: object) -> Any:
+    """An `InferenceSession` of a path, or of a file's content. `pins` has the CPUs of each worker."""
     runtime = onnxruntime()
     chosen = runtime.SessionOptions()
     chosen.intra_op_num_threads, chosen.log_severity_level = threads, 4  # its errors come as exceptions too
     chosen.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores too
+    if pins:
+        cpus = ";".join(",".join(str(cpu + 1) for cpu in core) for core in pins)  # it counts from 1
+        chosen.add_session_config_entry("session.intra_op_thread_affinities", cpus)
     for name, value in options.items():
         setattr(chosen, name, value)
     return runtime.InferenceSession(_for_ort(model), chosen, ["CPUExecutionProvider"])
@@ -123,8 +126,11 @@ def _placements(settings: Settings) -> list[Placement]:
 
 
 def _ort_instance(model: Model, settings: Settings, placement: Placement) -> Instance:
+    own = placement.topology
+    # With fewer threads than cores, two processes would be pinned to the same ones.
+    pins = own.cores[1:] if own.can_pin and settings.threads == len(own.cores) else ()
     with placement.applied():  # which the session's threads and its weights keep
-        session = open_ort(model.path, settings.threads)
+        session = open_ort(model.path, settings.threads, pins)
     return Instance(model, settings.engine, lambda feeds: session.run(None, feeds), placement)
 
 

@@ -81,7 +81,7 @@ class Service:
             return self.model.prepare(images.decode(upload.data, name), name)
 
     async def _infer(self, sample: Array) -> Array:
-        """A batch fails as a whole, so its failure is no one image's fault."""
+        """The image was prepared and checked, so a failure here is the model's and not the client's."""
         try:
             return await asyncio.wrap_future(self._pool.submit(sample))
         except CorewiseError as error:
