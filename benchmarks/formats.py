@@ -67,7 +67,8 @@ def plot(path: Path) -> None:
     for axes, (size, model) in zip(panels, SMOL.items(), strict=True):
         for name, (kl, _, count) in qualities(model).items():
             axes.scatter(count / 1e6, kl, color="C0" if name[0].isupper() else "C3")
-            beside = (6, -10) if name == "mxfp4" and size == "135M" else (6, -1)  # it lies on another point
+            is_crowded = (size, name) in (("135M", "mxfp4"), ("1.7B", "int4-rtn-g128"))
+            beside = (6, -10) if is_crowded else (6, -1)
             axes.annotate(name, (count / 1e6, kl), xytext=beside, textcoords="offset points", fontsize=8)
         axes.set(title=f"SmolLM2-{size}: corewise (red) and GGUF", xlabel="MB", yscale="log")
         axes.margins(x=0.15)

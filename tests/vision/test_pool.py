@@ -109,7 +109,7 @@ def test_a_profile_tells_the_kinds_of_convolution_apart(model, engine):
 
 
 @needs_two_cores
-def test_an_instance_with_a_thread_for_each_core_pins_its_workers(model):
+def test_an_instance_with_a_thread_for_each_core_pins_them_all(model):
     def masks():
         return {
             int(task.name): os.sched_getaffinity(int(task.name)) for task in Path("/proc/self/task").iterdir()
@@ -118,4 +118,4 @@ def test_an_instance_with_a_thread_for_each_core_pins_its_workers(model):
     cores, before = place(detect_topology()).topology.cores, masks()
     with Pool(model, Settings("onnxruntime", "fp32", len(cores), 1, 1)) as pool:
         pool.submit(model.noise(1)[0]).result(60)
-        wait_until(lambda: set(cores[-1]) in [mask for task, mask in masks().items() if task not in before])
+        wait_until(lambda: all(set(core) in map(masks().get, masks().keys() - before) for core in cores))

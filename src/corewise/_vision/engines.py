@@ -1,8 +1,10 @@
 """ONNX Runtime and OpenVINO behind one call, each instance on cores of its own."""
 
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -40,10 +42,15 @@ class Instance:
     engine: str
     session: Session
     placement: Placement | None = None  # OpenVINO pins its own threads
+    leader_cpus: tuple[int, ...] = ()
 
-    def placed(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def placed(self) -> Iterator[None]:
         """For the thread that calls `run`, which takes part in the work."""
-        return self.placement.applied() if self.placement else nullcontext()
+        with self.placement.applied() if self.placement else nullcontext():
+            if self.leader_cpus and sys.platform == "linux":
+                os.sched_setaffinity(0, self.leader_cpus)
+            yield
 
     def run(self, samples: Array) -> Array:
         """The scores, or else the first output, for up to the settings' batch of samples."""
@@ -125,13 +132,20 @@ def _placements(settings: Settings) -> list[Placement]:
     return [place(machine, cores=each.cores, numa=each.numa) for each in places]
 
 
-def _ort_instance(model: Model, settings: Settings, placement: Placement) -> Instance:
+def _pins(placement: Placement, threads: int) -> tuple[tuple[int, ...], ...]:
+    """A core for each thread, or after a pause the system often wakes two on one, which halves the speed.
+
+    None with fewer threads than cores, where two processes would be pinned to the same ones.
+    """
     own = placement.topology
-    # With fewer threads than cores, two processes would be pinned to the same ones.
-    pins = own.cores[1:] if own.can_pin and settings.threads == len(own.cores) else ()
+    return own.cores if own.can_pin and threads == len(own.cores) else ()
+
+
+def _ort_instance(model: Model, settings: Settings, placement: Placement) -> Instance:
+    leader, *workers = _pins(placement, settings.threads) or [()]
     with placement.applied():  # which the session's threads and its weights keep
-        session = open_ort(model.path, settings.threads, pins)
-    return Instance(model, settings.engine, lambda feeds: session.run(None, feeds), placement)
+        session = open_ort(model.path, settings.threads, workers)
+    return Instance(model, settings.engine, lambda feeds: session.run(None, feeds), placement, leader)
 
 
 def compile_openvino(model: Model, settings: Settings, *, for_samples: bool = True, **config: object) -> Any:
@@ -146,6 +160,7 @@ def compile_openvino(model: Model, settings: Settings, *, for_samples: bool = Tr
     }
     if settings.instances > 1:
         config |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(settings.instances)}
+    if settings.instances > 1 or (for_samples and _pins(_placements(settings)[0], settings.threads)):
         config |= {"ENABLE_CPU_PINNING": True}
     return openvino_core().compile_model(network, "CPU", config)
 
