@@ -58,7 +58,10 @@ def convolution_kind(inputs_per_group: int, groups: int, kernel: Sequence[int]) 
 def _onnxruntime(model: Model, settings: Settings, samples: Array, runs: int) -> Iterator[OpTime]:
     with TemporaryDirectory() as folder:
         optimized, prefix = Path(folder, "optimized.onnx"), Path(folder, "profile")
-        files = {"optimized_model_filepath": str(optimized), "profile_file_prefix": str(prefix)}
+        files: dict[str, Any] = {
+            "optimized_model_filepath": str(optimized),
+            "profile_file_prefix": str(prefix),
+        }
         session = open_ort(model.path, settings.threads, enable_profiling=True, **files)
         for _ in range(runs + 1):
             session.run(None, {model.inputs[0].name: samples})
