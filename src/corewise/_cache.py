@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 import platformdirs
 
+from corewise._errors import CorewiseError
+
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -35,6 +37,12 @@ def sweeps_folder() -> Path:
 def vision_folder() -> Path:
     """Of CNNs' exports, and the winners of their tunings."""
     return cache_folder() / "vision"
+
+
+def unwritable_cache(folder: Path, error: OSError) -> CorewiseError:
+    return CorewiseError(
+        f"Cannot write in {folder}: {error.strerror}. Set COREWISE_CACHE to a writable folder."
+    )
 
 
 def ceilings_file() -> Path:

@@ -71,7 +71,7 @@ class Team:
     def pin_leader(self) -> None:
         """Moves the calling thread to the core that the workers leave free. Never for a user's thread."""
         if self.pinned:
-            _pin(self._cores[0])
+            pin_thread(self._cores[0])
 
     def run(self, program: Program) -> None:
         """A signal that arrives meanwhile takes effect on return, so a program never stops halfway."""
@@ -149,7 +149,7 @@ class _Workers:
         self._decided.wait()
         if self._complete:  # a barrier that some member never reaches could not be left
             if cpus:
-                _pin(cpus)
+                pin_thread(cpus)
             self._serve(context=self._members[index].ctypes.data)
 
     def stop(self) -> None:
@@ -166,7 +166,7 @@ class _Workers:
                 _lock_api("free")(lock)
 
 
-def _pin(cpus: tuple[int, ...]) -> None:
+def pin_thread(cpus: tuple[int, ...]) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # the mask has changed since it was read; floating is still correct
             os.sched_setaffinity(0, cpus)

@@ -1,8 +1,6 @@
 """ONNX Runtime and OpenVINO behind one call, each instance on cores of its own."""
 
-import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,21 +11,11 @@ import numpy as np
 
 from corewise._errors import CorewiseError
 from corewise._runtime import Placement, detect_topology, place, split
+from corewise._runtime.team import pin_thread
 from corewise._vision import onnx_files
 from corewise._vision.model import Array, Model
-from corewise._vision.runtimes import ENGINES, onnxruntime, openvino, openvino_core
+from corewise._vision.runtimes import onnxruntime, openvino, openvino_core
 from corewise._vision.settings import Settings
-
-__all__ = [
-    "ENGINES",
-    "Instance",
-    "Session",
-    "compile_openvino",
-    "explaining",
-    "load",
-    "load_whole",
-    "open_ort",
-]
 
 Session: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
 """From the inputs by name to the outputs in order. It lets go of the GIL, and serves one thread at a time."""
@@ -48,8 +36,8 @@ class Instance:
     def placed(self) -> Iterator[None]:
         """For the thread that calls `run`, which takes part in the work."""
         with self.placement.applied() if self.placement else nullcontext():
-            if self.leader_cpus and sys.platform == "linux":
-                os.sched_setaffinity(0, self.leader_cpus)
+            if self.leader_cpus:
+                pin_thread(self.leader_cpus)
             yield
 
     def run(self, samples: Array) -> Array:

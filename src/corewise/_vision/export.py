@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from corewise._cache import vision_folder
+from corewise._cache import unwritable_cache, vision_folder
 from corewise._checkpoints.folder import Folder
 from corewise._checkpoints.hub import Snapshot
 from corewise._errors import CorewiseError
@@ -46,9 +46,7 @@ def exported(name: str, source: Folder | Snapshot) -> Path:
             if not is_file(path):
                 _export(name, source.folder, path)
     except OSError as error:
-        raise CorewiseError(
-            f"Cannot write in {path.parent}: {error.strerror}. Set COREWISE_CACHE to a writable folder."
-        ) from None
+        raise unwritable_cache(path.parent, error) from None
     return path
 
 

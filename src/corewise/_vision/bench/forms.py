@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from corewise._cache import vision_folder
+from corewise._cache import unwritable_cache, vision_folder
 from corewise._errors import CorewiseError
 from corewise._progress import progress
 from corewise._vision import int8, onnx_files
@@ -50,9 +50,7 @@ def check_cache() -> None:
         vision_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=vision_folder()).close()
     except OSError as error:
-        raise CorewiseError(
-            f"Cannot write in {vision_folder()}: {error.strerror}. Set COREWISE_CACHE to a writable folder."
-        ) from None
+        raise unwritable_cache(vision_folder(), error) from None
 
 
 def _possible(model: Model, plan: Plan, skipped: dict[str, str]) -> Iterator[Form]:
