@@ -135,7 +135,21 @@ def test_odd_requests_get_the_instances_own_refusals(served):
     refusal(served.http.post(PATH, content=b"{", headers={"content-type": b"a/\xe9"}))
     refusal(served.http.get("/v1/%2E%2E/metrics"), 404)
     refusal(served.http.post("/health"), 405)
-    assert served.http.head("/v1/models").status_code == 405
+    assert served.http.head(PATH).status_code == 405
+
+
+@pytest.mark.parametrize("path", ["/", "/health", "/v1/models", f"/v1/models/{MODEL}", "/v1/models/other"])
+def test_head_is_get_without_the_body(served, path):
+    head, get = served.http.head(path), served.http.get(path)
+    assert (head.status_code, head.content) == (get.status_code, b"")
+    assert head.headers["content-type"] == get.headers["content-type"]
+    assert int(head.headers["content-length"]) == len(get.content)
+
+
+def test_head_of_the_metrics_is_the_fronts_to_answer(served):
+    before = served.metric("requests_total", route="/metrics", instance_id="front")
+    assert served.http.head("/metrics").status_code == 200
+    assert served.metric("requests_total", route="/metrics", instance_id="front") == before + 2
 
 
 def test_every_route_is_counted_by_name(served):

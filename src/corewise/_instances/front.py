@@ -35,7 +35,7 @@ class _Front:
         match scope["method"], scope["path"]:
             case "GET" | "HEAD", "/health":
                 await (await self._health())(scope, receive, send)
-            case "GET", "/metrics":
+            case "GET" | "HEAD", "/metrics":
                 await (await self._metrics())(scope, receive, send)
             case _:
                 await self._forward(scope, receive, send)

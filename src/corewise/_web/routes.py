@@ -1,4 +1,7 @@
-"""The routes that every server has: its model, its health and its metrics."""
+"""The routes that every server has: its model, its health and its metrics.
+
+Each declares HEAD, which older versions of FastAPI do not derive from GET.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -32,10 +35,12 @@ def check_model(asked: str | None, name: str) -> None:
 def add_model_routes(api: FastAPI, served: str, facts: Mapping[str, Any]) -> None:
     model = {"id": served, "object": "model", "created": int(time()), "owned_by": "corewise", **facts}
 
+    @api.head("/v1/models", include_in_schema=False)
     @api.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         return {"object": "list", "data": [model]}
 
+    @api.head("/v1/models/{name:path}", include_in_schema=False)
     @api.get("/v1/models/{name:path}")
     async def get_model(name: str) -> dict[str, Any]:
         check_model(name, served)
@@ -51,6 +56,7 @@ def add_polled_routes(api: FastAPI, counts: ProcessMetrics, check: Callable[[], 
         check()
         return {"status": "ok"}
 
+    @api.head("/metrics", include_in_schema=False)
     @api.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         return Response(generate_latest(counts.registry), media_type=CONTENT_TYPE_LATEST)
