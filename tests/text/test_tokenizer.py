@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from corewise import CorewiseError
 from corewise._text import Tokenizer
-from support.tokenizer import write_sentencepiece_tokenizer, write_tokenizer
+from support.tokenizer import as_gguf_metadata, write_sentencepiece_tokenizer, write_tokenizer
 
 
 def edit(path, **changes):
@@ -96,6 +96,22 @@ def test_tokens_added_only_in_the_config(tmp_path, byte_level):
     assert tokenizer.encode("<é><|end|>", add_special_tokens=False) == [321, 320]
     assert (tokenizer.size, tokenizer.eos_token_ids, tokenizer.decode([321, 320])) == (322, {320}, "<é>")
     assert tokenizer.fingerprint != byte_level.fingerprint
+
+
+def test_control_tokens_need_not_be_flagged_special(tmp_path):
+    write_tokenizer(tmp_path)
+    names = ["<tool_call>", "</think>", "<｜User｜>", "[INST]", "    ", "<table>", "</h1>", "/nothink"]
+    added = {str(320 + index): {"content": name, "special": False} for index, name in enumerate(names)}
+    edit(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
+    assert Tokenizer.load(tmp_path).control_ids == {0, 1, 2, 320, 321, 322, 323}
+
+
+def test_missing_ids_are_padding_and_holes(tmp_path, byte_level):
+    assert (byte_level.missing_ids(320), byte_level.missing_ids(323)) == ([], [320, 321, 322])
+    write_tokenizer(tmp_path)
+    metadata = as_gguf_metadata(tmp_path, padding=2)
+    metadata["tokenizer.ggml.token_type"][3] = 5  # unused
+    assert Tokenizer.load(metadata).missing_ids(323) == [3, 320, 321, 322]
 
 
 def test_older_models_name_their_tokens_in_another_file(tmp_path):

@@ -1,6 +1,7 @@
 """Text to token ids and back."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,6 +16,14 @@ from corewise._text.vocabularies import Definition, Source, define
 
 # Before 1.0, the library frees the GIL only for a batch. Text this long would hold it for a millisecond.
 _LONG_TEXT_CHARACTERS = 2000
+
+# Many control tokens are not flagged special: Qwen's <tool_call> and <think>, DeepSeek's <｜User｜>. Their
+# brackets tell them from added tokens that are ordinary text, such as runs of spaces. Gemma adds HTML too.
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_HTML_TAG = re.compile(
+    "</?(a|b|blockquote|body|br|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|ol|p|s|span|strong"
+    "|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
 
 
 class Tokenizer:
@@ -39,6 +48,9 @@ class Tokenizer:
         ends = [named.get("eos_token"), *map(self._encoder.token_to_id, definition.ends)]
         self.eos_token_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
         self.special_token_ids: frozenset[int] = self.eos_token_ids.union(flagged, named.values())
+        markers = (token_id for token_id, token in backend.added_tokens.items() if _is_marker(token.content))
+        self.control_ids: frozenset[int] = self.special_token_ids.union(markers)
+        """The tokens that only a chat template may write."""
         # Many configs name a BOS that their model never sees. What counts is whether encoding adds one.
         self.prefix_ids: list[int] = list(takewhile(lambda token: token not in plain, wrapped))
         self.bos_token_id: int | None = self.prefix_ids[0] if self.prefix_ids else None
@@ -86,6 +98,10 @@ class Tokenizer:
             data = self._bytes[token_id] = self._spelling.to_bytes(token or "", added=token_id in self._added)
         return data
 
+    def missing_ids(self, vocab_size: int) -> list[int]:
+        """The ids below `vocab_size` that have no token: padding rows of a model's head, and holes."""
+        return [token_id for token_id in range(vocab_size) if not self._encoder.id_to_token(token_id)]
+
     @cached_property
     def size(self) -> int:
         """One more than the largest id."""
@@ -104,6 +120,10 @@ class Tokenizer:
     def _longest_token(self) -> int:
         """No token covers more characters of text than its spelling has."""
         return max(map(len, self._encoder.get_vocab()), default=1)
+
+
+def _is_marker(token: str) -> bool:
+    return bool(_BRACKETED.fullmatch(token)) and not _HTML_TAG.fullmatch(token)
 
 
 @contextmanager
