@@ -7,15 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from corewise._cache import kernels_folder, write_atomically
-from corewise._errors import CorewiseError
 from corewise._jit.isa import HOST_TRIPLE, Isa
+from corewise._jit.linker import Linkage, link
 from corewise._jit.tracing import ENTRY, Trace
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
@@ -35,19 +34,9 @@ class Code:
 
     @cached_property
     def _library(self) -> Any:
-        """Keeps the machine code mapped. A symbol that the object leaves undefined is an error here."""
-        with _lock:
-            builder = llvm.JITLibraryBuilder().add_object_img(self.image).export_symbol(ENTRY)
-            try:
-                return builder.link(_linker(), f"kernel{next(_serials)}")
-            except RuntimeError as error:
-                raise CorewiseError(
-                    f"A compiled kernel could not be loaded ({' '.join(str(error).split())}). corewise needs "
-                    "executable memory, which systemd's MemoryDenyWriteExecute and SELinux can forbid."
-                ) from error
+        return link(self.image, ENTRY, Linkage.of(HOST_TRIPLE))
 
 
-_serials = count()
 _lock = threading.Lock()
 _loaded: dict[str, Code] = {}
 
@@ -110,9 +99,11 @@ def _initialize(triple: str) -> None:
 def _machine(isa: Isa) -> Any:
     """The baseline CPU plus the set's features, so that naming a set rules out every later instruction."""
     _initialize(isa.triple)
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    target = llvm.Target.from_triple(isa.triple)
-    return target.create_target_machine(features=features, opt=3, reloc="pic", codemodel="small")
+    linkage = Linkage.of(isa.triple)
+    features = ",".join(f"+{feature}" for feature in (*isa.features, *linkage.features))
+    return llvm.Target.from_triple(linkage.triple).create_target_machine(
+        features=features, opt=3, reloc=linkage.relocation_model, codemodel=linkage.code_model
+    )
 
 
 def _optimized(trace: Trace, machine: Any) -> Any:
@@ -136,9 +127,3 @@ def _compile(trace: Trace, key: str) -> Code:
         Path(folder, f"{key}.ll").write_text(str(_optimized(trace, machine)))
         Path(folder, f"{key}.s").write_text(assembly(trace))
     return Code(bytes(machine.emit_object(_optimized(trace, machine))), trace.scratch_bytes)
-
-
-@cache
-def _linker() -> Any:
-    _initialize(HOST_TRIPLE)
-    return llvm.create_lljit_compiler()
