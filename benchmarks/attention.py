@@ -51,7 +51,7 @@ def main() -> None:
         Capacity(256, 1, LENGTHS[-1]), vocab_size=1, pages=_PAGES, block_tokens=kernels.block_tokens(_HEADS)
     )
     angles, meeting = (
-        rope_angles(Rope(), 128, range(LENGTHS[-1])),
+        rope_angles(Rope(), 128, range(LENGTHS[-1]))[:, None],
         kernels.Meeting(**allocate(kernels.meeting_layout(team.size))),
     )
     arguments = (

@@ -58,6 +58,18 @@ def test_what_a_checkpoint_offers(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("factor", "stated", "magnitude"),
+    [(4.0, None, 1.1386294), (4.0, 0.8782488562869419, 1.0), (8.0, 1.2079441541679836, 1.2079442)],
+    ids=["unstated", "a multiplier, as in DeepSeek-R1-0528-Qwen3-8B", "the gain itself"],
+)
+def test_yarns_attention_factor(tmp_path, factor, stated, magnitude):
+    yarn = {"type": "yarn", "factor": factor, "original_context_length": 64, "yarn_attn_factor": stated}
+    metadata = {f".rope.scaling.{key}": value for key, value in yarn.items()}
+    graph = Model.open(write_gguf(tmp_path / "a.gguf", metadata=metadata)).graph
+    assert graph.attentions[0].output.rope.magnitude == pytest.approx(magnitude)
+
+
+@pytest.mark.parametrize(
     ("metadata", "message"),
     [
         ({"general.architecture": "mamba"}, 'architecture "mamba" is not supported.*gemma3, .*llama'),

@@ -4,7 +4,6 @@ import pytest
 from corewise import CorewiseError
 from corewise._checkpoints import Rope
 from corewise._checkpoints.fields import Fields
-from corewise._graph.rope import RopeTable
 
 MAX_POSITIONS = 131_072
 TRAINED = "original_max_position_embeddings"
@@ -104,12 +103,16 @@ def test_dynamic_scaling_begins_past_the_trained_context():
     assert Rope().frequencies(16)[-1] / rope.frequencies(16, 2 * MAX_POSITIONS)[-1] == pytest.approx(3)
 
 
-def test_a_table_has_one_scaling_however_little_of_it_is_filled():
-    rope = parse(rope_scaling=LONGROPE)
-    for max_context, factor in ((4096, 2), (4097, 8)):
-        table = RopeTable(rope, 16, max_context)
-        table.cover(2)
-        assert table.angles[1, 1, 0] == pytest.approx(np.sin(1 / factor) * rope.magnitude)
+@pytest.mark.parametrize(("length", "slowed"), [(101, 4), (200, 4), (201, 7), (300, 7)])
+def test_dynamic_scaling_goes_by_doublings_up_to_its_factor(length, slowed):
+    rope = parse(rope_scaling={"type": "dynamic", "factor": 3}, max_position_embeddings=100)
+    assert rope.thresholds == (100, 200)
+    assert Rope().frequencies(16)[-1] / rope.frequencies(16, length)[-1] == pytest.approx(slowed)
+
+
+def test_attn_factor_multiplies_yarns_own_gain():
+    """The value is DeepSeek-R1-0528-Qwen3-8B's."""
+    assert parse(rope_scaling=YARN | {"attn_factor": 0.8782488562869419}).magnitude == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +129,7 @@ def test_a_table_has_one_scaling_however_little_of_it_is_filled():
         ({"rope_scaling": LONGROPE | {"long_factor": [1.0] * 7}}, "long_factor is .*a list of 8 numbers"),
         ({"rope_scaling": {"rope_type": "factors", "factors": [0] * 8}}, "a list of 8 numbers from 0.001"),
         ({"rope_scaling": {"factors": [1] * 8}}, "rope_type is missing"),
+        ({"rope_scaling": LLAMA3 | {"attn_factor": 0.9}}, "attn_factor.*any type but yarn"),
         ({"rope_theta": 1}, "rope_theta is 1"),
         ({"rope_theta": float("nan")}, "rope_theta is NaN"),
     ],

@@ -55,7 +55,7 @@ MISTAKES = [
     ("gemma3", _text(rope_local_base_freq=110)),
     ("gemma2", {"attn_logit_softcapping": None}),
     ("gemma2", {"query_pre_attn_scalar": 16}),
-    ("llama-dynamic", {"max_position_embeddings": 70}),
+    ("llama-dynamic", {"rope_scaling": {"type": "dynamic", "factor": 4.2}}),
     ("phi3-long", {"original_max_position_embeddings": 256}),
     ("chatglm", {"rope_ratio": 60}),
     ("gpt_neox", {"rotary_pct": 0.25}),

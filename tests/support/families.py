@@ -66,7 +66,7 @@ def _variant(family, base, **changes):
 VARIANTS = {
     "llama": _variant("llama", _LLAMA),
     "llama-dynamic": _variant(
-        "llama", _LLAMA, max_position_embeddings=64, rope_scaling={"type": "dynamic", "factor": 4.0}
+        "llama", _LLAMA, max_position_embeddings=75, rope_scaling={"type": "dynamic", "factor": 4.0}
     ),
     "mistral": _variant("mistral", _SLIDING),
     "mixtral": _variant("mixtral", _MIXTURE),
@@ -113,7 +113,7 @@ VARIANTS = {
     "bloom": _variant("bloom", _BLOOM),
     "bloom-normed": _variant("bloom", _BLOOM, apply_residual_connection_post_layernorm=True),
 }
-"""config.json of each. Load one with `max_context=len(TOKENS)`: some of their RoPEs depend on it."""
+"""config.json of each. `TOKENS` are twice dynamic RoPE's trained context, so their length is not rounded."""
 
 
 def write_variant(folder, name, *, edit=None, **changes):

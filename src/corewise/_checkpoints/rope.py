@@ -5,6 +5,7 @@ does. That is why `a / x` is sometimes spelled `1 / x * a`.
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,7 +26,7 @@ class Linear:
 
     factor: float
 
-    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
+    def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
         return 1 / periods / self.factor
 
 
@@ -41,7 +42,7 @@ class Llama3:
     low_turns: float
     high_turns: float
 
-    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
+    def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
         plain = 1 / periods
         wavelengths = 1 / plain * math.tau
         turns = 1 / wavelengths * self.trained_positions
@@ -59,7 +60,7 @@ class Yarn:
     high_turns: float
     truncate: bool
 
-    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
+    def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
         pairs = len(periods)
         first, last = (
             pairs * math.log(self.trained_positions / (turns * math.tau)) / math.log(theta)
@@ -76,28 +77,51 @@ class Yarn:
 
 @dataclass(frozen=True)
 class Dynamic:
-    """Raises theta as far as a context longer than the trained one needs."""
+    """Dynamic NTK: raises theta as far as a sequence longer than the trained context needs.
+
+    Every change of theta makes all cached keys stale, so the length is rounded up to a doubling of the
+    trained context, and at most to `factor` times it.
+    """
 
     factor: float
     trained_positions: int
 
-    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
-        dim, stretch = 2 * len(periods), max(context / self.trained_positions, 1)
+    @property
+    def thresholds(self) -> tuple[int, ...]:
+        doublings = math.ceil(math.log2(max(self.factor, 1)))
+        return tuple(self.trained_positions << doubling for doubling in range(doublings))
+
+    def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
+        dim, stretch = 2 * len(periods), min(2 ** bisect_left(self.thresholds, length), max(self.factor, 1))
         growth = (self.factor * stretch - (self.factor - 1)) ** (dim / max(dim - 2, 1))
         return 1 / _periods(theta * growth, dim)
 
 
 @dataclass(frozen=True)
 class Factors:
-    """Each pair is slowed by a factor of its own. LongRoPE has others for a context past the trained one."""
+    """Each pair is slowed by a factor of its own."""
 
-    short: tuple[float, ...]
-    long: tuple[float, ...]
+    factors: tuple[float, ...]
+
+    def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
+        return 1 / (np.array(self.factors, np.float32) * periods)
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """One set of factors for sequences within the trained context, and another for longer ones."""
+
+    short: Factors
+    long: Factors
     trained_positions: int
 
-    def frequencies(self, periods: Floats, theta: float, context: int) -> Floats:
-        factors = self.long if context > self.trained_positions else self.short
-        return 1 / (np.array(factors, np.float32) * periods)
+    @property
+    def thresholds(self) -> tuple[int, ...]:
+        return () if self.short == self.long else (self.trained_positions,)
+
+    def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
+        factors = self.long if length > self.trained_positions else self.short
+        return factors.frequencies(periods, theta, length)
 
 
 @dataclass(frozen=True)
@@ -105,13 +129,18 @@ class Rope:
     """At position p, pair i turns by `p * frequencies[i]`, with cos and sin multiplied by `magnitude`."""
 
     theta: float = 10_000.0
-    scaling: Linear | Llama3 | Yarn | Dynamic | Factors | None = None
+    scaling: Linear | Llama3 | Yarn | Dynamic | Factors | LongRope | None = None
     magnitude: float = 1.0
 
-    def frequencies(self, dim: int, context: int = 0) -> NDArray[np.float32]:
-        """Radians per position, float32 [dim // 2], for sequences of up to `context` tokens."""
+    @property
+    def thresholds(self) -> tuple[int, ...]:
+        """The sequence lengths past which the frequencies change, in rising order."""
+        return self.scaling.thresholds if isinstance(self.scaling, Dynamic | LongRope) else ()
+
+    def frequencies(self, dim: int, length: int = 0) -> NDArray[np.float32]:
+        """Radians per position, float32 [dim // 2], for a sequence of `length` tokens."""
         periods = _periods(self.theta, dim)
-        frequencies = self.scaling.frequencies(periods, self.theta, context) if self.scaling else 1 / periods
+        frequencies = self.scaling.frequencies(periods, self.theta, length) if self.scaling else 1 / periods
         return frequencies.astype(np.float32)
 
     @classmethod
@@ -130,14 +159,13 @@ class Rope:
                 return cls(theta, _llama3(rope, trained))
             case "yarn":
                 yarn = _yarn(rope, _ratio(rope, "factor", stated / trained), trained)
-                return cls(theta, yarn, _ratio(rope, "attention_factor", _yarn_magnitude(rope, yarn.factor)))
+                return cls(theta, yarn, _yarn_magnitude(rope, yarn.factor))
             case "longrope":
-                short, long = (_ratios(rope, f"{reach}_factor", dim // 2) for reach in ("short", "long"))
+                short, long = (_factors(rope, f"{reach}_factor", dim) for reach in ("short", "long"))
                 gain = math.sqrt(1 + math.log(max(_ratio(rope, "factor", stated / trained), 1), trained))
-                return cls(theta, Factors(short, long, trained), _ratio(rope, "attention_factor", gain))
+                return cls(theta, LongRope(short, long, trained), _ratio(rope, "attention_factor", gain))
             case "factors":
-                factors = _ratios(rope, "factors", dim // 2)
-                return cls(theta, Factors(factors, factors, trained), _ratio(rope, "attention_factor", 1.0))
+                return cls(theta, _factors(rope, "factors", dim), _ratio(rope, "attention_factor", 1.0))
         return cls(theta)
 
 
@@ -161,7 +189,7 @@ _SHARED_WITH_CONFIG = ("rope_theta", "partial_rotary_factor", "original_max_posi
 _PARAMETERS = {
     *_SHARED_WITH_CONFIG,
     *("rope_type", "factor", "low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "factors"),
-    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "finetuned",  # a note in the first YaRN checkpoints, with no effect on a fixed factor
 }
 
@@ -202,6 +230,8 @@ def _kind(rope: Fields) -> str:
             f"{rope.source}: the RoPE type {quote(kind)} is not supported. "
             f"Choose a model with one of: {', '.join(_TYPES)}."
         )
+    if "attn_factor" in rope and kind != "yarn":
+        raise rope.unsupported("attn_factor", "its use with any type but yarn")
     if unknown := sorted(key for key in rope.members if key not in _PARAMETERS):
         raise CorewiseError(
             f"{rope.source}: the RoPE parameter {quote(unknown[0])} is not supported. Choose another model."
@@ -229,13 +259,17 @@ def _ratio(rope: Fields, key: str, default: float | None = None) -> float:
     return rope.number(key, default, low=1e-3, high=1e6)
 
 
-def _ratios(rope: Fields, key: str, count: int) -> tuple[float, ...]:
-    return rope.numbers(key, count, low=1e-3, high=1e6)
+def _factors(rope: Fields, key: str, dim: int) -> Factors:
+    return Factors(rope.numbers(key, dim // 2, low=1e-3, high=1e6))
+
+
+def yarn_gain(factor: float, mscale: float = 1) -> float:
+    """YaRN's own correction of attention's temperature."""
+    return 0.1 * mscale * math.log(max(factor, 1)) + 1
 
 
 def _yarn_magnitude(rope: Fields, factor: float) -> float:
-    def gain(weight: float) -> float:
-        return 0.1 * weight * math.log(max(factor, 1)) + 1
-
+    """transformers' `attention_factor` replaces the gain. `attn_factor`, from YaRN's own code, scales it."""
     rotary, overall = (rope.number(key, 0.0, low=0, high=1e3) for key in ("mscale", "mscale_all_dim"))
-    return gain(rotary) / gain(overall) if rotary and overall else gain(1)
+    gain = yarn_gain(factor, rotary) / yarn_gain(factor, overall) if rotary and overall else yarn_gain(factor)
+    return _ratio(rope, "attention_factor", gain * _ratio(rope, "attn_factor", 1.0))

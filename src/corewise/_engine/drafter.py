@@ -53,6 +53,8 @@ class Drafter:
             self._drafts.pop(request, None)
 
     def _reserve(self, request: Request, depth: int) -> bool:
+        if request in self._tracks and self.runner.pool.room_in_stage(self._tracks[request]) < 0:
+            self.forget(request)
         length = len(request.tokens) + depth
         track = self._tracks.get(request) or Track(request.tokens, request.scope)
         if length > self.runner.capacity.context or max(track.tokens[track.computed :]) >= self._vocab_size:
@@ -76,7 +78,7 @@ class Drafter:
             if complete := len(tokens) == len(pending):
                 position = track.computed + len(tokens)
                 draws[request] = Draw(len(draws), request.chooser, position, drafts, reads_logits=False)
-            spans.append(Span(tokens, track.computed, track.pages, int(complete)))
+            spans.append(Span(tokens, track.computed, track.pages, int(complete), track.rope_stage))
             track.computed += len(tokens)
             room -= len(tokens)
         if not spans:

@@ -6,6 +6,7 @@ reference. The start of any other is reused by copying, so prefixes match to the
 """
 
 import sys
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -64,10 +65,16 @@ class Track:
     """The nodes of the rows that are full and in the tree."""
     window_row: int = 0
     """The row from which windows reach back."""
+    rope_stage: int = 0
+    """That of the keys in its pages. Each stage has a tree of its own."""
+
+    @property
+    def root(self) -> Hashable:
+        return self.scope, self.rope_stage
 
     @property
     def tip(self) -> Hashable:
-        return self.path[-1] if self.path else self.scope
+        return self.path[-1] if self.path else self.root
 
     def row_tokens(self, row: int, limit: int) -> Tokens:
         return tuple(self.tokens[row * PAGE_TOKENS : min((row + 1) * PAGE_TOKENS, limit)])
@@ -76,8 +83,8 @@ class Track:
 class PagePool:
     """Equal pages, of which any may serve any group."""
 
-    def __init__(self, size: int, paging: Paging) -> None:
-        self.size, self.groups = size, len(paging.windows)
+    def __init__(self, size: int, paging: Paging, rope_thresholds: Sequence[int] = ()) -> None:
+        self.size, self.groups, self._rope_thresholds = size, len(paging.windows), rope_thresholds
         self._step_tokens, self._behind, self._most = paging.step_tokens, paging.rows_behind, paging.most_rows
         self._free = list(reversed(range(size)))  # a stack, so that memory is touched only as it is needed
         self._idle: dict[int, None] = {}  # in the tree but unheld, least recently used first
@@ -93,12 +100,20 @@ class PagePool:
         """The pages that only cache a prefix, and the free ones."""
         return list(self._idle), list(self._free)
 
+    def rope_stage(self, length: int) -> int:
+        return bisect_left(self._rope_thresholds, length)
+
+    def room_in_stage(self, track: Track) -> int:
+        """How many tokens a track can gain before its keys go stale. Negative once they have."""
+        return (*self._rope_thresholds, sys.maxsize)[track.rope_stage] - len(track.tokens)
+
     def attach(self, track: Track, reusable: int, *, spare_rows: int = 0) -> bool:
         """Gives an empty track pages for its first step. Up to `reusable` of its tokens may come computed.
 
         Does nothing unless there is room to compute all its tokens, and `spare_rows` besides.
         """
         assert not track.pages
+        track.rope_stage = self.rope_stage(len(track.tokens))
         path = self._cached_path(track, reusable)
         shared = [
             page if len(path) - row <= behind else NO_PAGE
@@ -153,9 +168,8 @@ class PagePool:
         path: list[Node] = []
         usable = blocked = 0
         for row in range(reusable // PAGE_TOKENS):
-            if not (
-                node := self._tree.child(path[-1] if path else track.scope, track.row_tokens(row, reusable))
-            ):
+            node = self._tree.child(path[-1] if path else track.root, track.row_tokens(row, reusable))
+            if not node:
                 break
             path.append(node)
             for page, behind in zip(node.pages, self._behind, strict=True):

@@ -26,7 +26,7 @@ class BaseRunner(ABC):
     def __init__(self, graph: Graph, pages: int, capacity: Capacity, work: list[Work]) -> None:
         self.capacity, self.vocab_size, self.work = capacity, graph.vocab_size, work
         self.paging = Paging(KVCache.group_windows(graph), capacity.tokens)
-        self.pool = PagePool(pages, self.paging)
+        self.pool = PagePool(pages, self.paging, graph.rope_thresholds)
         self.native_s = 0.0
         """Time spent in kernels."""
         self.times: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None

@@ -80,6 +80,7 @@ class Scheduler(Generic[S]):
 
     def schedule(self, allowance: Allowance | None = None) -> list[tuple[S, int]]:
         """Sequences, each with the number of its pending tokens to compute."""
+        self._requeue_stale()
         self._make_room()
         if self.limits.static and not self.running:
             self._seats = min(len(self.waiting), self.limits.max_sequences)
@@ -105,6 +106,13 @@ class Scheduler(Generic[S]):
         sequence.computed += count
         sequence.first_logit = max(sequence.first_logit, sequence.computed)
 
+    def _requeue_stale(self) -> None:
+        """A sequence that has grown into the next RoPE stage recomputes all its keys, ahead of the queue."""
+        for sequence in [each for each in reversed(self.running) if self.pool.room_in_stage(each) < 0]:
+            self.remove(sequence)
+            self.waiting.appendleft(sequence)
+            self._seats += 1
+
     def _make_room(self) -> None:
         for sequence in self.running:  # shortened from its end, which a list's iterator allows
             while sequence.pages and not self.pool.grow(sequence, len(sequence.tokens)):
@@ -125,6 +133,7 @@ class Scheduler(Generic[S]):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+        sequence.leader = None
         self.running.append(self.waiting.popleft())
         self._seats -= 1
         return True

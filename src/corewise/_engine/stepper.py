@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
     def span(self) -> Span:
         request, start = self.request, self.request.computed
         tokens = request.tokens[start : start + self.length] + self.drafts
-        return Span(tokens, start, request.pages, self.prompt_rows + len(self.draws))
+        return Span(tokens, start, request.pages, self.prompt_rows + len(self.draws), request.rope_stage)
 
 
 class Stepper:
@@ -89,7 +89,7 @@ class Stepper:
             end = request.computed + count
             samples = end == len(request.tokens) and request.remaining > 0
             prompt_rows = max(0, end - request.first_logit - samples)
-            drafts = proposals.get(request, [])
+            drafts = proposals.get(request, [])[: self.runner.pool.room_in_stage(request)]
             if drafts and not self.runner.pool.grow(request, end + len(drafts)):
                 drafts = []
             with self._alone_at_fault(request):

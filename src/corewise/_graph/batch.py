@@ -19,6 +19,8 @@ class Span(NamedTuple):
     entries are not read in rows that lie wholly before the first token's window."""
     logit_rows: int
     """How many of the last tokens need logits."""
+    rope_stage: int = 0
+    """How many of the model's RoPE thresholds the sequence's length has passed."""
 
 
 Batch: TypeAlias = Sequence[Span]
@@ -43,13 +45,14 @@ class BatchArrays:
         pages: int,
         block_tokens: int,
         windows: Sequence[int | None] = (None,),
+        rope_stages: int = 1,
     ) -> None:
         self._capacity, self._vocab_size, self._pages = capacity, vocab_size, pages
-        self._block_tokens, self._windows = block_tokens, windows
-        self.tokens, self.logit_rows, self._positions = np.zeros((3, capacity.tokens), np.int64)
+        self._block_tokens, self._windows, self._rope_stages = block_tokens, windows, rope_stages
+        self.tokens, self.logit_rows, self._positions, self._stages = np.zeros((4, capacity.tokens), np.int64)
         self._block_table = np.zeros(len(windows) * capacity.sequences * capacity.context_pages, np.int64)
         self.placements = [
-            Placement(self._positions, table_starts, self._block_table)
+            Placement(self._positions, self._stages, table_starts, self._block_table)
             for table_starts in np.zeros((len(windows), capacity.tokens), np.int64)
         ]
         """One for each group of layers."""
@@ -61,6 +64,7 @@ class BatchArrays:
         """Kernels trust every number here, so each is checked, even under `python -O`."""
         tokens: list[int] = []
         positions: list[int] = []
+        stages: list[int] = []
         logit_rows: list[int] = []
         blocks: list[tuple[int, int]] = []
         for span in batch:
@@ -71,6 +75,9 @@ class BatchArrays:
                 raise AssertionError(
                     f"positions {span.position} to {end} are outside the context or the pages"
                 )
+            if not 0 <= span.rope_stage < self._rope_stages:
+                raise AssertionError(f"there is no RoPE stage {span.rope_stage}")
+            stages += [span.rope_stage] * count
             tokens += span.tokens
             positions += range(span.position, end)
             logit_rows += range(first, len(tokens))[count - span.logit_rows :]
@@ -79,10 +86,9 @@ class BatchArrays:
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
             raise AssertionError("a token is out of range")
 
-        lists: list[list[Any]] = [tokens, positions, logit_rows, blocks]
-        for array, values in zip(
-            (self.tokens, self._positions, self.logit_rows, self.blocks.spans), lists, strict=True
-        ):
+        lists: list[list[Any]] = [tokens, positions, stages, logit_rows, blocks]
+        arrays = self.tokens, self._positions, self._stages, self.logit_rows, self.blocks.spans
+        for array, values in zip(arrays, lists, strict=True):
             array[: len(values)] = values  # NumPy refuses more than the array holds
         self._fill_tables(batch)
         longest = max(len(span.tokens) for span in batch)
@@ -94,7 +100,7 @@ class BatchArrays:
         groups = len(self._windows)
         for group, window in enumerate(self._windows):
             starts: list[int] = []
-            for tokens, position, pages, _ in batch:
+            for tokens, position, pages, *_ in batch:
                 first = max(0, position - window + 1) // PAGE_TOKENS if window else 0
                 last = (position + len(tokens) - 1) // PAGE_TOKENS
                 starts += [len(table) - first] * len(tokens)

@@ -63,6 +63,12 @@ class Graph:
     def attentions(self) -> list[Attend]:
         return [step for step in self.steps if isinstance(step, Attend)]
 
+    @cached_property
+    def rope_thresholds(self) -> tuple[int, ...]:
+        """The sequence lengths past which any layer's RoPE changes its frequencies, in rising order."""
+        ropes = {layer.output.rope for layer in self.attentions if layer.output.rope}
+        return tuple(sorted({threshold for rope in ropes for threshold in rope.thresholds}))
+
 
 def _steps_for(node: Tensor) -> list[Step]:
     match node:

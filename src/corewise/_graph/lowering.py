@@ -49,7 +49,9 @@ class Lowered:
             pages=kv.pages,
             block_tokens=block_tokens,
             windows=kv.windows,
+            rope_stages=len(graph.rope_thresholds) + 1,
         )
+        self._rope_thresholds = graph.rope_thresholds
         self._ropes: dict[tuple[Rope, int], RopeTable] = {}
         self.routings: dict[Mix, kernels.Routing[_Array]] = {}
         """What each layer chose in the last step."""
@@ -176,7 +178,7 @@ class Lowered:
         if node.rope is None:
             return None
         if (key := (node.rope, node.rotary_dim or node.head_dim)) not in self._ropes:
-            self._ropes[key] = RopeTable(*key, self._capacity.context)
+            self._ropes[key] = RopeTable(*key, self._capacity.context, self._rope_thresholds)
         return self._ropes[key]
 
     def _keep_only_logit_rows(self) -> None:

@@ -1,4 +1,11 @@
-"""RoPE's cosines and sines."""
+"""RoPE's cosines and sines.
+
+LongRoPE and dynamic NTK choose their frequencies by a sequence's length. A *stage* is a range of lengths
+between two of a model's thresholds. Keys of different stages never meet: a sequence that grows into the next
+stage is computed again from its first token.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,29 +17,29 @@ from corewise._runtime import Spec
 _BLOCK = 512
 
 
-def rope_angles(rope: Rope, dim: int, positions: range, context: int | None = None) -> NDArray[np.float32]:
+def rope_angles(rope: Rope, dim: int, positions: range, length: int | None = None) -> NDArray[np.float32]:
     """`[position, cosines or sines, dim / 2]`. Angles are rounded to floats, as in training.
 
-    Some scalings depend on the length of the `context`, which by default ends where `positions` do.
+    `length` is the sequence's, which by default ends where `positions` do.
     """
-    angles = np.outer(np.array(positions, np.float32), rope.frequencies(dim, context or positions.stop))
+    angles = np.outer(np.array(positions, np.float32), rope.frequencies(dim, length or positions.stop))
     return np.stack([np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude], axis=1)
 
 
 class RopeTable:
-    """The angles of a whole context, worked out as positions are reached and always in the same blocks.
+    """`angles[position, stage, cosines or sines, dim / 2]`, filled in fixed blocks, as far as needed."""
 
-    The scaling is that for `max_context`, however short a sequence is, so that no cached key goes stale.
-    """
-
-    def __init__(self, rope: Rope, dim: int, max_context: int) -> None:
+    def __init__(self, rope: Rope, dim: int, max_context: int, thresholds: Sequence[int] = ()) -> None:
+        """`thresholds` are the whole model's. A RoPE that has none of its own gets a single stage."""
         self._rope, self._dim, self._filled = rope, dim, 0
-        self.angles = Spec(f32, (max_context, 2, dim // 2)).allocate()
+        self._shortest = [1, *(threshold + 1 for threshold in thresholds if rope.thresholds)]
+        self.angles = Spec(f32, (max_context, len(self._shortest), 2, dim // 2)).allocate()
 
     def cover(self, positions: int) -> None:
         while self._filled < positions:
             block = range(self._filled, min(self._filled + _BLOCK, len(self.angles)))
-            self.angles[block.start : block.stop] = rope_angles(
-                self._rope, self._dim, block, len(self.angles)
-            )
+            for stage, length in enumerate(self._shortest):
+                self.angles[block.start : block.stop, stage] = rope_angles(
+                    self._rope, self._dim, block, length
+                )
             self._filled += _BLOCK

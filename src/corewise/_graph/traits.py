@@ -39,13 +39,14 @@ def traits_of(step: Attend, weights: Weights, rope: RopeTable | None, kv: KVForm
 
 
 def bias_pages(bias: NDArray[Any], heads: Heads, rope: RopeTable | None) -> NDArray[np.float32]:
-    """`[kv head, dimension, vector of tokens, lane]`. RoPE's magnitude is left to the query's turn."""
-    keys = np.zeros((heads.num_kv_heads, heads.padded_dim, PAGE_TOKENS), np.float32)
-    keys[:, : heads.head_dim] = bias[..., None]
+    """`[RoPE stage, kv head, dimension, vector of tokens, lane]`. RoPE's magnitude is left to the query."""
+    stages = rope.angles.shape[1] if rope else 1
+    keys = np.zeros((stages, heads.num_kv_heads, heads.padded_dim, PAGE_TOKENS), np.float32)
+    keys[:, :, : heads.head_dim] = bias[..., None]
     if rope:
         rope.cover(1)
-        cos, sin = rope.angles[:PAGE_TOKENS].transpose(1, 2, 0) / rope.angles[0, 0, 0]
-        half, tokens = cos.shape
+        cos, sin = rope.angles[:PAGE_TOKENS].transpose(2, 1, 3, 0)[:, :, None] / rope.angles[0, 0, 0, 0]
+        half, tokens = cos.shape[2:]
         a, b = bias[:, :half, None], bias[:, half : 2 * half, None]
-        keys[:, : 2 * half, :tokens] = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
-    return keys.reshape(*keys.shape[:2], -1, LANES)
+        keys[:, :, : 2 * half, :tokens] = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
+    return keys.reshape(*keys.shape[:3], -1, LANES)

@@ -35,6 +35,8 @@ class Placement(NamedTuple, Generic[A]):
 
     positions: A
     """`[token]`"""
+    rope_stages: A
+    """`[token]`: which of RoPE's sets of frequencies the token's sequence uses."""
     table_starts: A
     """`[token]`: where the pages of the token's sequence begin in `block_table`."""
     block_table: A
@@ -51,7 +53,7 @@ class Traits(NamedTuple, Generic[A]):
     """What only some layers have. All are `f32`."""
 
     angles: A | None = None
-    """RoPE's: `[position, cosines or sines, rotary_dim / 2]`"""
+    """RoPE's: `[position, stage, cosines or sines, rotary_dim / 2]`"""
     query_gain: A | None = None
     key_gain: A | None = None
     slopes: A | None = None
@@ -59,7 +61,7 @@ class Traits(NamedTuple, Generic[A]):
     key_bias: A | None = None
     """`[kv head, head_dim]`: too large for bytes, so it is taken off the keys and scored apart, in floats."""
     bias_pages: A | None = None
-    """For each KV head, the `fp32` keys of a first page that holds nothing but that bias."""
+    """For each RoPE stage and KV head, the `fp32` keys of a first page that holds nothing but that bias."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,7 @@ class Layer:
 
     def query(self, token: Value, head: Value) -> list[Value]:
         query = self._normalized(self._head(token, head), self.traits.query_gain)
-        return self.turned(query, self.placement.positions[token])
+        return self.turned(query, token, self.placement.positions[token])
 
     def store(self, token: Value, kv_head: Value) -> None:
         position, key_head = self.placement.positions[token], self.heads.num_heads + kv_head
@@ -93,16 +95,20 @@ class Layer:
                 bias = load_padded(self.traits.key_bias.at(kv_head), start, count)
                 key[lanes(start)] = load_padded(biased, start, count) - bias
         page, slot = self.page(token, position // PAGE_TOKENS, kv_head), position % PAGE_TOKENS
-        self.format.store_key(page, slot, self.turned(key, position))
+        self.format.store_key(page, slot, self.turned(key, token, position))
         value = self._head(token, key_head + self.heads.num_kv_heads)
         self.format.store_value(page, slot, self._vectors(value))
 
-    def turned(self, source: Array, position: Value, *, backwards: bool = False) -> list[Value]:
-        """A query's or key's vectors, after RoPE."""
+    def rope_stage(self, token: Value) -> Value | int:
+        angles = self.traits.angles
+        return 0 if angles is None or angles.item_shape[0] == 1 else self.placement.rope_stages[token]
+
+    def turned(self, source: Array, token: Value, position: Value, *, backwards: bool = False) -> list[Value]:
+        """A query's or key's vectors, after RoPE with the frequencies of the token's sequence."""
         if self.traits.angles is None:
             return self._vectors(source)
-        angles, turned = self.traits.angles.at(position), scratch(f32, self.heads.padded_dim)
-        half = angles.width
+        angles = self.traits.angles.at(position, self.rope_stage(token))
+        half, turned = angles.width, scratch(f32, self.heads.padded_dim)
         for start, count in vector_spans(half):
             a, b = load_padded(source, start, count), load_padded(source, half + start, count)
             cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)

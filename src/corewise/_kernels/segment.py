@@ -176,14 +176,17 @@ class Segments:
             return
         turned = _Rows(_FLOATS, self._capacity, layer.heads.padded_dim)
         for row in loop(block.rows):
-            query = layer.turned(queries.words.at(row), index * PAGE_TOKENS, backwards=True)
+            query = layer.turned(
+                queries.words.at(row), block.first_token, index * PAGE_TOKENS, backwards=True
+            )
             turned.store(row, _FLOATS.encode_query(query))
 
         def finish(row: Value, first: Value, sums: list[Value]) -> None:
             for i, vector in enumerate(sums):
                 scores[row, first + i, :] = vector
 
-        self._multiply(turned, block.rows, layer.traits.bias_pages.at(block.kv_head), finish, [])
+        bias_page = layer.traits.bias_pages.at(layer.rope_stage(block.first_token), block.kv_head)
+        self._multiply(turned, block.rows, bias_page, finish, [])
 
     def _mix(self, block: Block, index: Value, scores: Array, ahead: Page) -> None:
         page = self._layer.page(block.first_token, index, block.kv_head)

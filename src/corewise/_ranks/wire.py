@@ -83,7 +83,7 @@ class Order(NamedTuple):
         lists = [[*chain(*self.copies)], [*chain(*self.shortlists)], self.whole_rows, self.wanted_rows]
         words = [self.model, self.timed, len(self.batch)]
         for span in self.batch:
-            words += span.position, span.logit_rows
+            words += span.position, span.logit_rows, span.rope_stage
             lists += span.tokens, span.pages
         for each in lists:
             words += len(each), *each
@@ -97,9 +97,9 @@ class Order(NamedTuple):
             return list(islice(words, next(words)))
 
         model, timed, spans = islice(words, 3)
-        places = [(next(words), next(words)) for _ in range(spans)]
+        places = [tuple(islice(words, 3)) for _ in range(spans)]
         copies, shortlists, whole, wanted = (following() for _ in range(4))
-        batch = [Span(following(), position, following(), rows) for position, rows in places]
+        batch = [Span(following(), position, following(), rows, stage) for position, rows, stage in places]
         return cls(model, bool(timed), batch, _rows(copies, 2), _rows(shortlists, 3), whole, wanted)
 
     def check(self, *, draws: int, entries: int, rows: int) -> None:

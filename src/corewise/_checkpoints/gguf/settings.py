@@ -1,5 +1,6 @@
 """An architecture's metadata, under transformers' standard names."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from corewise._checkpoints.fields import Fields, quote
 from corewise._checkpoints.gguf.header import FLOAT_BYTES, Header, Stored
-from corewise._checkpoints.rope import MAX_POSITIONS
+from corewise._checkpoints.rope import MAX_POSITIONS, yarn_gain
 from corewise._errors import CorewiseError
 
 # These bound the work done here. Each family has limits of its own.
@@ -138,9 +139,10 @@ class Settings(Fields):
         factor = self.number("rope.scaling.factor", self.get("rope.scale_linear", 1), low=0, high=1e6) or 1
         trained = {"original_max_position_embeddings": self.get("rope.scaling.original_context_length")}
         if kind == "yarn":
-            options = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate"}
-            options["attention_factor"] = "attn_factor"
-            given = {theirs: self.get(f"rope.scaling.yarn_{ours}") for theirs, ours in options.items()}
+            given = {
+                key: self.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")
+            }
+            given["attn_factor"] = self._yarn_multiplier(factor)
             return {"rope_type": kind, "factor": factor} | trained | given
         if kind not in ("none", "linear", "longrope"):
             raise self.invalid("rope.scaling.type", "none, linear, yarn or longrope")
@@ -153,6 +155,17 @@ class Settings(Fields):
         if "rope_freqs.weight" in self.tensors:
             return {"rope_type": "factors", "factors": self._factors("rope_freqs")}
         return {"rope_type": "default"}
+
+    def _yarn_multiplier(self, factor: float) -> float | None:
+        """llama.cpp's converter writes one key for both `attn_factor` and `attention_factor`.
+
+        The first scales YaRN's gain. The second replaces it, and configs use it to state that very gain.
+        """
+        key = "rope.scaling.yarn_attn_factor"
+        if self.get(key) is None:
+            return None
+        value = self.number(key, low=1e-3, high=1e6)
+        return None if math.isclose(value, yarn_gain(factor), rel_tol=1e-4) else value
 
     def _factors(self, name: str) -> Any:
         match self.tensors.pop(f"{name}.weight", None):
