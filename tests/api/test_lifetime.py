@@ -182,6 +182,74 @@ def test_exit_is_clean_with_work_in_flight(tiny_model, llm):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="fork")
+def test_a_stream_read_in_a_forked_child_raises(tiny_model, llm):
+    script = """
+import signal, warnings; warnings.simplefilter("ignore")
+with llm._submitter.engine.runner.team._lock:
+    stream = llm.stream([5], max_tokens=3, ignore_eos=True)
+    if not os.fork():
+        signal.alarm(20)
+        try:
+            next(stream)
+        except EngineError as error:
+            print(error, flush=True)
+        os._exit(0)
+os.wait()
+print(sum(len(piece.token_ids) for piece in stream))
+"""
+    out, errors = python(script, tiny_model).communicate(timeout=60)
+    assert (out, errors) == (
+        "A stream does not survive a fork. Read it in the process that opened it.\n3\n",
+        "",
+    )
+
+
+def test_threads_that_read_one_stream_share_its_pieces_and_all_end(llm):
+    pieces = []
+    with held(llm):
+        stream = llm.stream([5], **SHORT)
+        readers = [threading.Thread(target=pieces.extend, args=[stream], daemon=True) for _ in range(3)]
+        for reader in readers:
+            reader.start()
+    wait_until(lambda: not any(reader.is_alive() for reader in readers), patience_s=20)
+    assert sum(len(piece.token_ids) for piece in pieces) == 30
+
+
+def test_closing_a_stream_ends_the_thread_that_waits_for_it(llm):
+    with held(llm):
+        stream = llm.stream([5], **ENDLESS)
+        (reader := threading.Thread(target=list, args=[stream], daemon=True)).start()
+        stream.close()
+    wait_until(lambda: not reader.is_alive(), patience_s=20)
+    assert list(stream) == []
+
+
+def test_tasks_that_read_one_stream_share_its_pieces_and_all_end(llm):
+    async def count(stream):
+        return sum([len(piece.token_ids) async for piece in stream])
+
+    async def main():
+        stream = llm.astream([5], **SHORT)
+        return await asyncio.wait_for(asyncio.gather(count(stream), count(stream)), 20)
+
+    assert sum(asyncio.run(main())) == 30
+
+
+def test_a_stream_read_in_another_event_loop_raises(llm):
+    async def opened():
+        return llm.astream([5], **SHORT)
+
+    async def read(stream):
+        return await asyncio.wait_for(anext(stream), 20)
+
+    with held(llm):
+        stream = asyncio.run(opened())
+    with pytest.raises(CorewiseError, match="another event loop"):
+        asyncio.run(read(stream))
+    stream.close()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="fork")
 def test_a_forked_child_gets_an_error_and_not_a_hang(tiny_model, llm):
     script = """
 import warnings; warnings.simplefilter("ignore")

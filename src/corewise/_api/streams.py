@@ -1,6 +1,8 @@
 """The caller's end of submitted requests: pieces arrive from the engine, and cancelling goes back."""
 
+import os
 import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from functools import partial
 from typing import Self, TypeAlias
 
 from corewise._engine import Output, Piece
+from corewise._errors import CorewiseError, EngineError
 
 Deliver: TypeAlias = Callable[[int, Piece | Exception], None]
 """Takes a request's place among those submitted together, and its news."""
@@ -23,18 +26,29 @@ class _Receiver:
     """Requests whose last piece has not been taken."""
     _cancel: Callable[[], None]
 
+    def __init__(self) -> None:
+        self._pid, self._closed = os.getpid(), False
+
     def cancel(self) -> None:
         """Stops the work, from any thread. Unfinished samples end with a `cancelled` piece."""
-        if self._open:
+        if self._has_more:
             self._cancel()
 
     def close(self) -> None:
         """Stops the work and drops what has not been read."""
         self.cancel()
-        self._open = 0
+        self._closed = True
 
     def __del__(self) -> None:
         self.cancel()
+
+    @property
+    def _has_more(self) -> bool:
+        return self._open > 0 and not self._closed
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError("A stream does not survive a fork. Read it in the process that opened it.")
 
     def _take(self, news: Piece | Exception) -> Piece:
         if isinstance(news, Exception):
@@ -52,9 +66,14 @@ class _Receiver:
 
 
 class Stream(_Receiver):
-    """An iterator of pieces. Closing it, dropping it or leaving its `with` block stops the work."""
+    """An iterator of pieces. Closing it, dropping it or leaving its `with` block stops the work.
+
+    Several threads may read it. Each piece goes to one of them.
+    """
 
     def __init__(self, submit: Submit) -> None:
+        super().__init__()
+        self._reading = threading.Lock()  # or a second reader would wait for a piece after the last
         self._news: queue.SimpleQueue[tuple[int, Piece | Exception]] = queue.SimpleQueue()
         put = self._news.put  # the engine must not hold the stream, or it could never be dropped
         self._open, self._cancel = submit(lambda place, news: put((place, news)))
@@ -63,9 +82,11 @@ class Stream(_Receiver):
         return self
 
     def __next__(self) -> Piece:
-        if not self._open:
-            raise StopIteration
-        return self._receive()[1]
+        self._check_process()
+        with self._reading:
+            if not self._has_more:
+                raise StopIteration
+            return self._receive()[1]
 
     def __enter__(self) -> Self:
         return self
@@ -91,22 +112,25 @@ class AsyncStream(_Receiver):
 
         from corewise._api.relay import relayed
 
+        super().__init__()
+        self._loop, self._reading = asyncio.get_running_loop(), asyncio.Lock()
         self._news: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
         deliver = relayed(self._news.put_nowait)
         started: Future[Started] = Future()
         started.set_running_or_notify_cancel()  # a thread cannot be stopped, so `_cancel` waits for it
         self._starting: Future[Started] | None = started
         self._open, self._cancel = 1, partial(started.add_done_callback, _cancel_started)
-        asyncio.get_running_loop().run_in_executor(None, _start, started, prepare, deliver)
+        self._loop.run_in_executor(None, _start, started, prepare, deliver)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Piece:
         await self._started()
-        if not self._open:
-            raise StopAsyncIteration
-        return (await self._receive())[1]
+        async with self._reading:
+            if not self._has_more:
+                raise StopAsyncIteration
+            return (await self._receive())[1]
 
     async def __aenter__(self) -> Self:
         await self._started()
@@ -120,12 +144,17 @@ class AsyncStream(_Receiver):
 
     async def _started(self) -> None:
         """Waits until the requests are submitted, and raises what was wrong with them."""
-        if self._starting and self._open:
-            import asyncio
+        import asyncio
 
+        self._check_process()
+        if asyncio.get_running_loop() is not self._loop:
+            raise CorewiseError(
+                "This stream belongs to another event loop. Read it in the one that opened it."
+            )
+        if self._starting and self._has_more:
             with self._closing_on_error():
                 count, _ = await asyncio.wrap_future(self._starting)
-            if self._starting and self._open:
+            if self._starting:
                 self._starting, self._open = None, count
 
     async def _receive(self) -> tuple[int, Piece]:
@@ -135,8 +164,8 @@ class AsyncStream(_Receiver):
 
     async def _receive_all(self) -> list[tuple[int, Piece]]:
         """At least one piece, and any others that have arrived. Empty once the last has been taken."""
-        pieces = [await self._receive()] if self._open else []
-        while self._open and not self._news.empty():
+        pieces = [await self._receive()] if self._has_more else []
+        while self._has_more and not self._news.empty():
             pieces.append(await self._receive())
         return pieces
 
