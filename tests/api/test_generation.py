@@ -7,6 +7,7 @@ import pytest
 from corewise import LLM
 from support.engine import held, recorded_steps, wait_until
 from support.models import log_softmax, random_tokens, write_model
+from support.tokenizer import VOCAB_SIZE
 
 CHAT = [{"role": "user", "content": "Hello world"}]
 LONG = {"max_tokens": 60, "ignore_eos": True, "temperature": 1.5}
@@ -188,3 +189,18 @@ def test_a_model_without_a_template_takes_a_built_in_one(tmp_path):
     with LLM(tmp_path, template="instruction") as llm:
         output = llm.chat(CHAT, regex="Hi\n### Instruction: more")
     assert (output.text, output.finish_reason) == ("Hi", "stop")
+
+
+@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.cluster)])
+def test_no_id_is_drawn_that_the_tokenizer_lacks(tmp_path, ranks):
+    with LLM(write_model(tmp_path, vocab_size=2 * VOCAB_SIZE), threads=1, ranks=ranks) as llm:
+        assert llm.logits(random_tokens(50)).argmax(axis=1).max() >= VOCAB_SIZE
+        for keywords in (
+            {"temperature": 0},
+            {"temperature": 9, "top_k": 0},
+            {"logit_bias": {VOCAB_SIZE: 99}},
+        ):
+            outputs = llm.generate(
+                [[id] for id in random_tokens(20)], max_tokens=20, ignore_eos=True, **keywords
+            )
+            assert max(id for output in outputs for id in output.token_ids) < VOCAB_SIZE

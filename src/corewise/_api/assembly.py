@@ -36,6 +36,11 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.checkpoint.text)
 
+    @property
+    def missing_ids(self) -> list[int]:
+        """The rows of the head, mostly padding, for which the tokenizer has no token."""
+        return self.tokenizer.missing_ids(self.graph.vocab_size)
+
     def needs(self, loader: Loader, settings: Settings, ranks: int = 1) -> Needs:
         buffers = buffer_bytes(self.graph, settings.limits.max_tokens, ranks)
         return Needs(
@@ -104,7 +109,9 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
         for model, loader, its_needs in zip(models, loaders, needs, strict=True):
             weights = loader.load(model.tokenizer, team, copied=placement.needs_own_pages)
             kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages_of(its_needs, needs[0]))
-            runner = Runner(model.graph, weights, kv, model.capacity(budget, settings), team)
+            runner = Runner(
+                model.graph, weights, kv, model.capacity(budget, settings), team, model.missing_ids
+            )
             residents.append(Resident(model.graph, weights, kv, runner))
         settle(placement, residents)
         stepper = Stepper(*(each.runner for each in residents), limits=limits, speculate=settings.speculate)

@@ -47,11 +47,10 @@ def distribute(models: list[Model], settings: Settings) -> Assembled:
         ]
         digests = driver.ask("load", models=wanted, weights=settings.weights, kv=settings.kv, shares=shares)
         _check_same(digests, driver)
+        works = [[Work(*each) for each in work] for work in driver.ask("bind", savings=SAVINGS)[0]]
         runners = [
-            RemoteRunner(
-                models[index].graph, wanted[index], [Work(*each) for each in work], driver, index, SAVINGS
-            )
-            for index, work in enumerate(driver.ask("bind", savings=SAVINGS)[0])
+            RemoteRunner(model.graph, wanted[index], works[index], driver, index, SAVINGS, model.missing_ids)
+            for index, model in enumerate(models)
         ]
         stepper = Stepper(*runners, limits=settings.limits, speculate=settings.speculate)
         engine = Engine(stepper, settings.batch_window_s)

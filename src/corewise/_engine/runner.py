@@ -60,10 +60,19 @@ class BaseRunner(ABC):
 class Runner(BaseRunner):
     """On threads of this process. A step is one native call."""
 
-    def __init__(self, graph: Graph, weights: Weights, kv: KVCache, capacity: Capacity, team: Team) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        kv: KVCache,
+        capacity: Capacity,
+        team: Team,
+        banned: Sequence[int],
+    ) -> None:
+        """`banned` are the ids that are never drawn."""
         self.team, self._kv, self._weights = team, kv, weights
         self._model = Lowered(graph, weights, kv, capacity, team)
-        self._sampler = Sampler(self._model.logits, graph.vocab_size, most_draws(capacity), team.isa)
+        self._sampler = Sampler(self._model.logits, graph.vocab_size, most_draws(capacity), team.isa, banned)
         self._program = Program([*self._model.calls, self._sampler.call])
         self.logits, self.routings = self._model.logits[:, : graph.vocab_size], self._model.routings
         self.chores: list[Callable[[], None]] = []

@@ -114,9 +114,12 @@ def most_draws(capacity: Capacity) -> int:
 class DrawArrays:
     """A step's draws, as kernels read them."""
 
-    def __init__(self, logit_rows: int, vocab_size: int, rows: int) -> None:
-        """`rows` is the most draws that a step may have."""
+    def __init__(self, logit_rows: int, vocab_size: int, rows: int, banned: Sequence[int] = ()) -> None:
+        """`rows` is the most draws that a step may have. No draw gives a `banned` id."""
         self._logit_rows = logit_rows
+        self._banned = np.array(banned, np.int32)
+        self._is_editable = np.ones(vocab_size + 1, np.bool_)  # the last entry stands for every greater id
+        self._is_editable[[*banned, vocab_size]] = False
         specs = {
             "rows": Spec(i64, (rows,)),
             "shaping": Spec(f32, (rows, 3)),
@@ -142,6 +145,8 @@ class DrawArrays:
             arrays.top_k[index] = min(sampling.top_k or self._vocab_size, self._vocab_size)
             arrays.keys[index] = chooser.key(position)
             first_edit = edit_count
+            if len(self._banned):
+                edit_count = self._append_bans(edit_count)
             if (edits := chooser.edits(drafts)) is not None:
                 edit_count = self._append_edits(edits, edit_count)
             arrays.edit_spans[index] = first_edit, edit_count
@@ -183,10 +188,15 @@ class DrawArrays:
             ):
                 raise AssertionError("a draw is out of range")
 
+    def _append_bans(self, start: int) -> int:
+        end = start + len(self._banned)
+        self.arrays.edit_ids[start:end] = self._banned
+        self.arrays.edits[start:end, 0], self.arrays.edits[start:end, 1] = 1, -math.inf
+        return end
+
     def _append_edits(self, edits: Edits, start: int) -> int:
-        known = (edits.ids >= 0) & (
-            edits.ids < self._vocab_size
-        )  # a draft model's vocabulary may be padded less
+        # A draft model's vocabulary may be padded less than its target's.
+        known = self._is_editable[np.minimum(edits.ids, self._vocab_size)]
         end = start + np.count_nonzero(known)
         self.arrays.edit_ids[start:end] = edits.ids[known]
         self.arrays.edits[start:end, 0], self.arrays.edits[start:end, 1] = (
@@ -199,8 +209,10 @@ class DrawArrays:
 class Sampler(DrawArrays):
     """The last kernel of a step."""
 
-    def __init__(self, logits: NDArray[Any], vocab_size: int, rows: int, isa: Isa) -> None:
-        super().__init__(len(logits), vocab_size, rows)
+    def __init__(
+        self, logits: NDArray[Any], vocab_size: int, rows: int, isa: Isa, banned: Sequence[int] = ()
+    ) -> None:
+        super().__init__(len(logits), vocab_size, rows, banned)
         self._tokens = np.zeros(rows, np.int64)
         self.call = kernels.sample.bind(
             isa, self._tokens, logits, self._count, self.arrays, vocab_size=vocab_size

@@ -22,11 +22,18 @@ class RemoteRunner(BaseRunner):
     """`work` and times are rank 0's. Of `logits`, only the rows that will be read are fetched."""
 
     def __init__(
-        self, graph: Graph, wanted: Wanted, work: list[Work], driver: Driver, model: int, savings: Savings
+        self,
+        graph: Graph,
+        wanted: Wanted,
+        work: list[Work],
+        driver: Driver,
+        model: int,
+        savings: Savings,
+        banned: Sequence[int],
     ) -> None:
         super().__init__(graph, wanted.pages, capacity := wanted.capacity, work)
         self.driver, self._model, self._savings = driver, model, savings
-        self._draws = DrawArrays(capacity.tokens, graph.vocab_size, most_draws(capacity))
+        self._draws = DrawArrays(capacity.tokens, graph.vocab_size, most_draws(capacity), banned)
         self.logits = Spec(f32, (capacity.tokens, graph.vocab_size)).allocate()
 
     def step(self, batch: Batch, draws: Sequence[Draw], *, timed: bool = False) -> list[int]:
