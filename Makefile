@@ -3,8 +3,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 # Most of the tests' time goes to compiling kernels, which takes one core.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# pip's variables, unlike its flags, also reach the environment in which it builds the project.
+INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/python -m pip install --quiet
 
-.PHONY: run test lint test-arm test-server test-cluster test-reference benchmark
+.PHONY: run test lint test-arm test-server test-cluster test-reference benchmark constraints
 
 run: .venv/.with-
 	$(BIN)/corewise run $(MODEL)
@@ -33,14 +35,20 @@ test-reference: .venv/.with-test .venv/.with-reference
 benchmark: .venv/.with-reference .venv/.with-benchmarks
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+# Pins the newest release of everything. Run .ci/run before you commit the result.
+constraints:
+	$(PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install --quiet hatchling editables --editable '.[test,lint,server-test,mpi,ray,reference,benchmarks]'
+	.venv-newest/bin/pip list --format freeze --exclude-editable --exclude pip | sed 's/+.*//' > constraints.txt
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Installs the project with the extra that the file's name ends in.
-.venv/.with-: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+.venv/.with-: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/.with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/.with-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
 	touch $@
