@@ -1,10 +1,13 @@
 """What only a real process shows: terminals, signals, pipes and imports."""
 
+import json
 import os
 import select
+import shlex
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -106,9 +109,44 @@ def test_the_model_cannot_drive_a_terminal_but_a_pipe_gets_every_byte(command):
     with Terminal(command, PYTHONIOENCODING="latin-1") as terminal:
         assert terminal.until(b"\n") == b"\\x1b]0;title\\x07\\x9b2J?\xe9\r\n"
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
-    piped = subprocess.run(command, input=b"unread", capture_output=True, env=environment, check=True)
+    piped = subprocess.run(command, input=b"", capture_output=True, env=environment, check=True)
     assert piped.stdout == text.encode()
-    assert b"Stdin is not read" in piped.stderr
+
+
+_ECHOING = ("--raw", "--json", "--max-tokens=0", "--prompt-logprobs=0")
+
+
+def prompt_ids(stdout):
+    return [entry["token_id"] for entry in json.loads(stdout)["prompt_logprobs"][1:]]
+
+
+def ids_of(llm, text):
+    return [
+        entry.token_id for entry in llm.generate(text, max_tokens=0, prompt_logprobs=0).prompt_logprobs[1:]
+    ]
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_a_slow_pipe_is_waited_for(command, llm, is_blocking):
+    reader, writer = os.pipe()
+    os.set_blocking(reader, is_blocking)
+    command += ["Summarise:", *_ECHOING]
+    with subprocess.Popen(command, stdin=reader, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        with os.fdopen(writer, "wb", buffering=0) as pipe:
+            assert b"Waiting for text on stdin" in process.stderr.readline()
+            pipe.write(b"The first half, ")
+            while select.select([reader], [], [], 0)[0]:
+                time.sleep(0.01)
+            pipe.write(b"and the second.\n")
+        stdout, _ = process.communicate()
+    os.close(reader)
+    assert prompt_ids(stdout) == ids_of(llm, "The first half, and the second.\n\nSummarise:")
+
+
+@pytest.mark.parametrize("redirection", ["< /dev/null", "0> /dev/null", "<&-"])
+def test_with_no_stdin_the_prompt_goes_alone(command, llm, redirection):
+    line = f"{shlex.join([*command, 'Hello there', *_ECHOING])} {redirection}"
+    assert prompt_ids(subprocess.check_output(line, shell=True)) == ids_of(llm, "Hello there")
 
 
 def test_a_chat_refuses_flags_that_it_would_ignore(command):

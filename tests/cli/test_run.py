@@ -3,6 +3,8 @@ import functools
 import inspect
 import json
 import logging
+import socket
+import sys
 from contextlib import nullcontext
 from dataclasses import fields
 
@@ -96,6 +98,36 @@ def test_constraints_and_stops(run, tmp_path):
     assert run("Hi", "--json-schema", ' {"enum": [true]}').out == "true"
     assert run("Hi", "--choice", "yes", "--choice", "no").out in ("yes", "no")
     assert run("Hi", "--regex", "abcdef", "--stop", "zz", "--stop", "de").out == "abc"
+
+
+@pytest.mark.parametrize(
+    ("stdin", "prompt", "content"),
+    [
+        (b"Add 12\r\n", "34 is the other", "Add 12\n\n34 is the other"),
+        (b"Add 12", "34 is the other", "Add 12\n\n34 is the other"),
+        (b"Notes\n", "", "Notes"),
+        (b" \n", "Hi", "Hi"),
+    ],
+)
+def test_stdin_comes_before_the_prompt(run, llm, stdin, prompt, content):
+    record = run(prompt, "--json", "--prompt-logprobs", 0, *GREEDY, stdin=stdin).json
+    expected = greedy(llm.chat, [user(content)], prompt_logprobs=0)
+    assert [p["logprob"] for p in record["prompt_logprobs"][1:]] == [
+        p.logprob for p in expected.prompt_logprobs[1:]
+    ]
+
+
+def test_the_idle_pipe_of_a_launcher_is_not_waited_for(monkeypatch, capsys):
+    monkeypatch.setattr(prompts, "joined_size", lambda: 2)
+    monkeypatch.setattr(prompts, "_QUIET_WAIT_S", 0)
+    ours, launchers = socket.socketpair()
+    with ours, launchers, ours.makefile() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert prompts.with_stdin("Hi") == "Hi"
+        assert "not read" in capsys.readouterr().err
+        launchers.sendall(b"Notes")
+        launchers.close()
+        assert prompts.with_stdin("Hi") == "Notes\n\nHi"
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,56 @@
 """The user's text, from an argument or stdin, as what the model is asked."""
 
+import errno
+import select
 import sys
 from contextlib import suppress
 
+from corewise._cli import terminal
 from corewise._errors import CorewiseError, format_bytes
 from corewise._files import decode_text
+from corewise._ranks.launcher import joined_size
 
 MAX_STDIN_BYTES = 16_000_000
+_QUIET_WAIT_S = 2.0
 
 
-def read_stdin() -> str:
-    """Without the final line break, which `echo` and editors add and the model would see."""
+def with_stdin(prompt: str | None) -> str:
+    """Piped or redirected text, then a blank line, then the PROMPT argument. Ollama has the same order."""
+    if terminal.is_terminal(sys.stdin):
+        return prompt or ""
+    if not _is_readable(_QUIET_WAIT_S):
+        if prompt and joined_size():  # a launcher relays even an idle terminal as a pipe that never ends
+            terminal.note(f"[The launcher sent nothing on stdin in {_QUIET_WAIT_S:g} s, so it is not read.]")
+            return prompt
+        advice = " To answer PROMPT alone, add `< /dev/null`." if prompt else ""
+        terminal.note(f"[Waiting for text on stdin.{advice}]")
+    # The final line break is the work of `echo` or an editor, and the model would see it.
+    text = decode_text(_read_stdin(), "The prompt on stdin").removesuffix("\n")
+    if not prompt:
+        return text
+    return f"{text}\n\n{prompt}" if text.strip() else prompt
+
+
+def _read_stdin() -> bytes:
+    data = bytearray()
     try:
-        data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1) if sys.stdin else b""
+        while sys.stdin and (chunk := sys.stdin.buffer.read(MAX_STDIN_BYTES + 1 - len(data))) != b"":
+            if chunk is None:  # the parent process left the pipe non-blocking
+                _is_readable(None)
+            data += chunk or b""
     except OSError as error:
-        raise CorewiseError(f"Cannot read the prompt from stdin: {error.strerror}.") from None
+        if error.errno != errno.EBADF:  # nohup leaves stdin open for writing only
+            raise CorewiseError(f"Cannot read the prompt from stdin: {error.strerror}.") from None
     if len(data) > MAX_STDIN_BYTES:
         raise CorewiseError(f"The prompt on stdin is over the limit of {format_bytes(MAX_STDIN_BYTES)}.")
-    return decode_text(data, "The prompt on stdin").removesuffix("\n")
+    return bytes(data)
 
 
-def stdin_has_data() -> bool:
-    """Asks without reading: a pipe may never end, and its data may be meant for the caller's next command."""
-    if sys.platform != "win32" and sys.stdin and not sys.stdin.isatty():
-        import fcntl
-        import termios
-
-        with suppress(OSError):
-            return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
-    return False
+def _is_readable(timeout_s: float | None) -> bool:
+    """Waits for data or the end of stdin. True where that cannot be asked, as on Windows."""
+    with suppress(OSError, TypeError):
+        return bool(select.select([sys.stdin], [], [], timeout_s)[0])
+    return True
 
 
 def message(role: str, content: str) -> dict[str, str]:

@@ -37,8 +37,8 @@ def run(
 ) -> None:
     """Answer a prompt, hold a chat, or work through a file of prompts.
 
-    With no PROMPT, it is read from stdin; on a terminal, a chat begins. The answer streams to stdout, and
-    figures go to stderr.
+    Text piped to stdin comes before PROMPT, or in its place. With neither, a chat begins. The answer streams
+    to stdout, and figures go to stderr.
     """
     from corewise._text import check_unicode
 
@@ -101,13 +101,9 @@ def _run_once(
         raise CorewiseError("Log-probabilities appear only in JSON. Add --json.")
     if "tools" in keywords and not as_json:
         raise CorewiseError("Tool calls appear only in JSON. Add --json.")
-    request = prompts.as_request(prompts.read_stdin() if prompt is None else prompt, system=system, raw=raw)
+    request = prompts.as_request(prompts.with_stdin(prompt), system=system, raw=raw)
     rehearse(flags, keywords, request)
     with flags.load() as llm:
-        if prompt is not None and prompts.stdin_has_data():
-            terminal.note(
-                "warning: Stdin is not read when there is a PROMPT. Put all the text in one of them."
-            )
         whole = None
         with llm.profile() if profile else nullcontext() as report:
             if as_json or "n" in keywords:
