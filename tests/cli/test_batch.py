@@ -10,6 +10,8 @@ from corewise._cli.window import WINDOW, in_order
 from corewise._engine import Runner
 from corewise._errors import CorewiseError
 from corewise._files import Line, json_lines, read_lines
+from support.models import write_model
+from support.saved_files import FIXTURE
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 THREE = '"One"\n\n{"prompt": "Twö 😀", "id": 2}\n"Three"\n'
@@ -36,8 +38,12 @@ def batch(run, source, target):
 
 def rows(path):
     """Without the figures, which differ from run to run."""
-    parsed = [json.loads(line, parse_constant=pytest.fail) for line in path.read_text("utf-8").splitlines()]
-    return [{key: value for key, value in row.items() if key != "stats"} for row in parsed]
+
+    def without_stats(members):
+        return {key: value for key, value in members.items() if key != "stats"}
+
+    lines = path.read_text("utf-8").splitlines()
+    return [json.loads(line, object_hook=without_stats, parse_constant=pytest.fail) for line in lines]
 
 
 def write(path, *values):
@@ -155,18 +161,135 @@ def test_an_input_that_changes_under_the_reader_is_an_error(source):
         next(lines)
 
 
+def opened(target, *numbers):
+    return open_results(
+        target, Stamp(("a" * 10,), "b" * 10), lambda: (Line(number, "") for number in numbers)
+    )
+
+
 def test_a_kill_at_any_byte_keeps_exactly_the_whole_rows(target):
-    stamp, lines = Stamp("a" * 10, "b" * 10), [Line(1, ""), Line(30, "")]
-    with open_results(target, stamp) as results:
+    with opened(target, 1, 30) as results:
         results.append(1, {"error": "é"})
         results.append(30, {"error": "long " * 20})
     whole = target.read_bytes()
     for size in range(len(whole) + 1):
         target.write_bytes(whole[:size])
-        with open_results(target, stamp) as results:
-            results.resume(iter(lines))
+        with opened(target, 1, 30) as results:
+            assert results.tally.rows == whole[:size].count(b"\n")
         assert target.read_bytes() == whole[: whole.rfind(b"\n", 0, size) + 1]
-        assert results.tally.rows == whole[:size].count(b"\n")
+
+
+def test_a_kill_at_any_byte_of_a_redo_loses_no_row(target):
+    draft = target.with_name(f".{target.name}.draft")
+    with opened(target, 1, 2, 3) as results:
+        for line in (1, 2, 3):
+            results.append(line, {"error": "old"})
+        before = target.read_bytes()
+        with results.revising() as replace:
+            replace(2, {"error": "new"})
+            written = draft.read_bytes()
+    for size in range(len(written) + 1):
+        target.write_bytes(before)
+        draft.write_bytes(written[:size])
+        with opened(target, 1, 2, 3):
+            assert [row["error"] for row in rows(target)] == [
+                "old",
+                "new" if size == len(written) else "old",
+                "old",
+            ]
+        assert not draft.exists()
+    target.unlink()
+    draft.write_bytes(written)
+    with opened(target, 1, 2, 3):
+        assert (target.read_bytes(), draft.exists()) == (b"", False)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links and POSIX permissions")
+def test_an_interrupted_redo_keeps_its_work_and_the_file_stays_private_linked_and_locked(target):
+    def redo_until_interrupted():
+        with results.revising() as replace:
+            replace(1, {"error": "new"})
+            assert {path.stat().st_mode & 0o777 for path in target.parent.iterdir()} == {0o600}
+            raise KeyboardInterrupt
+
+    target.touch(0o600)
+    (link := target.with_name("link")).symlink_to(target)
+    with opened(link, 1, 2) as results:
+        results.append(1, {"error": "old"})
+        results.append(2, {"error": "old"})
+        with pytest.raises(KeyboardInterrupt):
+            redo_until_interrupted()
+        with pytest.raises(CorewiseError, match="Another run"), opened(target, 1, 2):
+            pass
+    assert [row["error"] for row in rows(target)] == ["new", "old"]
+    assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
+
+
+UNEVEN = (
+    {"prompt": [5] * 8},
+    {"prompt": [6] * 100},
+    {"prompt": [7] * 8, "max_tokens": 100},
+    {"prompt": [8] * 58},
+    {"prompt": [9] * 60, "n": 2},
+    {"prompt": "x" * 300, "max_tokens": 0},
+)
+"""A context of 64 refuses the second and the last, and cuts the third and the fifth."""
+
+
+@pytest.mark.parametrize("short", [("--kv-memory", 13_000), ("--max-context", 64)])
+def test_rows_that_a_short_context_refused_or_cut_are_redone(batch, source, target, short, forbid_loading):
+    write(source, *UNEVEN)
+    batch("--ignore-eos")
+    expected = rows(target)
+    target.unlink()
+    for _ in range(2):
+        assert "is not complete" in batch("--ignore-eos", *short).err
+        assert [row == good for row, good in zip(rows(target), expected, strict=True)] == [1, 0, 0, 1, 0, 0]
+    before = target.read_bytes().splitlines(keepends=True)
+    target.write_bytes(b"".join(before[:-1]))
+    summary = batch("--ignore-eos", "--json").json
+    assert rows(target) == expected
+    assert (summary["resumed_rows"], summary["unfinished_rows"], summary["errors"]) == (2, 0, 0)
+    assert target.read_bytes().splitlines(keepends=True)[::3] == before[::3]
+    forbid_loading()
+    assert "is complete" in batch("--ignore-eos", *short).err
+
+
+def test_a_row_that_fills_the_models_own_context_is_done(batch, source, forbid_loading):
+    write(source, {"prompt": [5] * 510})
+    batch("--ignore-eos")
+    forbid_loading()
+    summary = batch("--ignore-eos", "--json").json
+    assert (summary["cut_short"], summary["resumed_rows"], summary["unfinished_rows"]) == (1, 1, 0)
+
+
+def test_the_results_of_the_first_release_resume(corewise, source, target):
+    """Its rows are those that 0.1.0 wrote for the saved model, with room for a context of 64."""
+    write(source, *UNEVEN)
+    stored = FIXTURE.with_name("version_1_results.jsonl").read_bytes()
+    target.write_bytes(stored)
+    flags = "--temperature=0", "--max-tokens=6", "--ignore-eos", "--json"
+    summary = corewise("run", FIXTURE, "--input", source, "--output", target, *flags).json
+    assert (summary["rows"], summary["resumed_rows"], summary["errors"]) == (6, 2, 0)
+    assert target.read_bytes().splitlines()[::3] == stored.splitlines()[::3]
+    assert len(rows(target)[2]["token_ids"]) == 100
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("chat_template.jinja", "Say: {{ messages[-1].content }}"),
+        ("additional_chat_templates/tool_use.jinja", "{{ messages[-1].content }}"),
+        ("generation_config.json", '{"eos_token_id": [2, 77]}'),
+    ],
+)
+def test_rows_are_not_resumed_once_a_file_that_shapes_them_has_changed(corewise, source, target, file, text):
+    model = write_model(target.with_name("model"))
+    command = "run", model, "--input", source, "--output", target, "--max-tokens=1", "--weights=fp32"
+    assert corewise(*command).status == 0
+    (model / file).parent.mkdir(exist_ok=True)
+    (model / file).write_text(text)
+    assert "another model" in corewise(*command).refusal
 
 
 def test_resuming_redoes_only_what_is_missing(batch, source, target, forbid_loading):
@@ -212,7 +335,7 @@ def test_files_that_cannot_serve(run, batch, source, target, tmp_path, forbid_lo
     assert "not a regular file" in run("--input", source, "--output", tmp_path).refusal
     assert "Cannot write" in run("--input", source, "--output", tmp_path / "no" / "out").refusal
     assert "Cannot read" in run("--input", tmp_path / "missing", "--output", target).refusal
-    with open_results(target, Stamp("a", "b")):
+    with opened(target):
         assert "Another run" in batch().refusal
     source.write_text("\n \n")
     assert "is empty" in batch().refusal
@@ -222,8 +345,8 @@ def test_files_that_cannot_serve(run, batch, source, target, tmp_path, forbid_lo
 def test_a_disk_that_fills_is_an_error_and_the_run_resumes(target):
     import resource
 
-    stamp, limits = Stamp("a", "b"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with open_results(target, stamp) as results:
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with opened(target, 1, 2) as results:
         results.append(1, {"error": "x"})
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
         try:
@@ -231,9 +354,8 @@ def test_a_disk_that_fills_is_an_error_and_the_run_resumes(target):
                 results.append(2, {"error": "x" * 100})
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    with open_results(target, stamp) as results:
-        results.resume(iter([Line(1, ""), Line(2, "")]))
-    assert [row["line"] for row in rows(target)] == [1]
+    with opened(target, 1, 2):
+        assert [row["line"] for row in rows(target)] == [1]
 
 
 def test_a_failed_engine_is_not_recorded_as_bad_lines(batch, target, monkeypatch):

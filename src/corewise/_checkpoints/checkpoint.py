@@ -26,6 +26,7 @@ _GENERATION = "generation_config.json"
 _TOKENIZER = "tokenizer.json"
 _OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _TEXT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 TOKENIZER_TENSOR = _TOKENIZER
 RANDOM_WEIGHTS = "corewise-random-weights.json"
@@ -58,6 +59,10 @@ class Checkpoint(ABC):
         if isinstance(self._source, Snapshot):
             return {"source": self._source.repo_id, "revision": self._source.commit}
         return {"source": self.location.resolve().name, "revision": None}
+
+    def text_fingerprint(self) -> str:
+        """Covers a tokenizer and templates that are files of their own, which `fingerprint` does not."""
+        return ""
 
     @abstractmethod
     def tensors(self) -> Tensors:
@@ -94,8 +99,14 @@ class TransformersCheckpoint(Checkpoint):
         generation = self._read_fields(_GENERATION) if source.has(_GENERATION) else Fields({}, name)
         self.generation = GenerationConfig.parse(generation, config, self.config.vocab_size)
         tokenizer = (_TOKENIZER,) if source.has(_TOKENIZER) else _OLDER_TOKENIZER
-        source.fetch([file for file in (*tokenizer, *_TEXT_FILES) if source.has(file)])
+        self._text_files = [file for file in (*tokenizer, *_TEXT_FILES) if source.has(file)]
+        source.fetch(self._text_files)
         self.fingerprint = _digest(config.members, self._files.identify())
+
+    def text_fingerprint(self) -> str:
+        templates = sorted(self.folder.glob(_MORE_TEMPLATES))
+        paths = [*(self.folder / file for file in self._text_files), *templates]
+        return _digest([(path.name, checksum(path.read_bytes())) for path in paths if is_file(path)])
 
     def tensors(self) -> Tensors:
         if self._tensors is None:

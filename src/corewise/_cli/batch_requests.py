@@ -11,8 +11,9 @@ from corewise._api import LLM, Output
 from corewise._api.options import CONSTRAINTS, Keywords, int_if_whole
 from corewise._api.prompts import is_batch, is_chat
 from corewise._cli.answer import as_record
+from corewise._cli.batch_results import Row, outputs_of
 from corewise._cli.prompts import as_request, opening
-from corewise._errors import CorewiseError, EngineError
+from corewise._errors import ContextError, CorewiseError, EngineError
 from corewise._files import Line
 
 MAX_ID_CHARACTERS = 1000
@@ -38,8 +39,20 @@ async def answer_line(llm: LLM, line: Line, defaults: Defaults) -> dict[str, Any
         return echo | as_record(await _generate(llm, fields, defaults))
     except EngineError:  # not this line's fault, so it must not be recorded as final
         raise
+    except ContextError as error:
+        return echo | {"error": str(error), "max_context": llm.max_context}
     except CorewiseError as error:
         return echo | {"error": str(error)}
+
+
+def limiting_context(line: Line, row: Row, defaults: Defaults) -> int | None:
+    """The length of the context that refused this row's prompt or cut one of its answers, if one did."""
+    for output in outputs_of(row):
+        if output["finish_reason"] == "length":
+            stats, asked = output["stats"], {**defaults.keywords, **_fields(line.parse())}
+            if stats["generated_tokens"] != asked.get("max_tokens"):
+                return int(stats["prompt_tokens"] + stats["generated_tokens"])
+    return row.get("max_context")
 
 
 def _fields(value: object) -> dict[str, Any]:

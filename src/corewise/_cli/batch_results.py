@@ -1,7 +1,8 @@
-"""The results file of a batch, which is also its only record of progress.
+"""The results file of a batch, which is also its record of progress.
 
-Each row begins with its line number and a stamp of the settings and the input. So the file alone shows whose
-it is and how far it got, and a kill has no second file to put out of step with it.
+Each row begins with its line number and a stamp of the settings and the input, so the file alone shows whose
+it is and how far it got. New rows are appended. To replace rows, the file is copied to a hidden draft with
+the new ones in their places, and the draft is renamed over it. After a kill, the next run completes that.
 """
 
 import io
@@ -10,11 +11,13 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from corewise._cli.terminal import json_line
 from corewise._errors import CorewiseError
@@ -23,15 +26,20 @@ from corewise._files import Line
 _HEAD = re.compile(rb'\{"line": \d+, "stamp": "(\w+)-(\w+)"')
 _HEAD_BYTES = 100
 
+Row: TypeAlias = Mapping[str, Any]
+Lines: TypeAlias = Callable[[], Iterator[Line]]
+"""Reads the input from its start."""
+
 
 class Stamp(NamedTuple):
     """Digests of all that the rows depend on."""
 
-    settings: str
+    settings: tuple[str, ...]
+    """Any of these marks a row as this run's. New rows get the first."""
     input: str
 
-    def head(self, line: int) -> dict[str, Any]:
-        return {"line": line, "stamp": f"{self.settings}-{self.input}"}
+    def heads(self, line: int) -> list[dict[str, Any]]:
+        return [{"line": line, "stamp": f"{settings}-{self.input}"} for settings in self.settings]
 
 
 @dataclass
@@ -42,26 +50,107 @@ class Tally:
     generated_tokens: int = 0
     first_error: str | None = None
 
-    def add(self, row: Mapping[str, Any]) -> None:
-        self.rows += 1
+    def add(self, row: Row) -> None:
         if "error" in row:
             self.errors += 1
             self.first_error = self.first_error or f"line {row['line']}: {row['error']}"
-            return
-        for output in row.get("outputs", [row]):
+        for output in outputs_of(row):
             self.cut_short += output["finish_reason"] == "length"
             self.generated_tokens += output["stats"]["generated_tokens"]
+        self.rows += 1
+
+
+def outputs_of(row: Row) -> list[Row]:
+    return [] if "error" in row else row.get("outputs", [row])
 
 
 class Results:
-    def __init__(self, path: Path, file: io.FileIO, stamp: Stamp) -> None:
-        self._path, self._file, self._stamp = path, file, stamp
+    """A results file, created if need be and locked against other runs until it is closed."""
+
+    def __init__(self, path: Path, stamp: Stamp, lines: Lines, mode: int = 0o666) -> None:
+        self._path, self._stamp, self._lines = path, stamp, lines
+        self._file = _open_locked(path, mode)
         self.tally = Tally()
 
-    def resume(self, lines: Iterator[Line]) -> None:
-        """Checks the rows that are there against `lines`, and cuts off a torn last one."""
-        with _explaining(self._path), open(self._file.fileno(), "rb", closefd=False) as rows:
-            whole = rows.seek(0)
+    def close(self) -> None:
+        self._file.close()
+
+    def resume(self) -> None:
+        """Checks the rows against the input, cuts off a torn last one, and takes in a killed run's draft."""
+        self._check()
+        with _explaining(self._path):
+            if not self.tally.rows:  # the user has deleted the results, to start again
+                self._draft_path.unlink(missing_ok=True)
+            if self._draft_path.exists():
+                with self.revising():
+                    pass
+
+    def rows(self) -> Iterator[tuple[Line, Row]]:
+        return zip(self._lines(), map(json.loads, self._stored()), strict=False)
+
+    def append(self, line: int, result: Row) -> None:
+        row = {**self._stamp.heads(line)[0], **result}
+        self._write(json_line(row).encode())
+        self.tally.add(row)
+
+    @contextmanager
+    def revising(self) -> Iterator[Callable[[int, Row], None]]:
+        """Yields a function that replaces a line's row. Call it in the order of the lines."""
+        with _explaining(self._path):
+            mode = stat.S_IMODE(self._path.stat().st_mode)
+        with closing(Results(self._draft_path, self._stamp, self._lines, mode)) as draft:
+            draft._check()
+            stored = self._stored()
+            remaining = islice(stored, draft.tally.rows, None)
+
+            def replace(line: int, result: Row) -> None:
+                for row in takewhile(lambda row: json.loads(row)["line"] != line, remaining):
+                    draft._write(row)
+                draft.append(line, result)
+
+            try:
+                yield replace
+            finally:
+                stored.close()
+                draft._check()  # an interruption can fall anywhere, so the draft says how far it got
+                for row in islice(self._stored(), draft.tally.rows, None):
+                    draft._write(row)
+                self._replace_with(draft, mode)
+
+    def sync(self) -> None:
+        with _explaining(self._path):
+            os.fsync(self._file.fileno())  # a network disk may only now say that it is full
+
+    @property
+    def _draft_path(self) -> Path:
+        real = self._path.resolve()
+        return real.with_name(f".{real.name}.draft")
+
+    def _replace_with(self, draft: "Results", mode: int) -> None:
+        draft.sync()
+        draft.close()
+        with _explaining(self._path):
+            draft._path.chmod(mode)
+            if sys.platform == "win32":  # which cannot rename over an open file
+                self.close()
+            draft._path.replace(self._path.resolve())
+        self.close()
+        self._file = _open_locked(self._path, mode)
+        self._check()
+
+    def _stored(self) -> Generator[bytes, None, None]:
+        with _explaining(self._path), self._path.open("rb") as rows:
+            yield from rows
+
+    def _write(self, row: bytes) -> None:
+        data = memoryview(row)
+        with _explaining(self._path):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def _check(self) -> None:
+        self.tally, lines, whole = Tally(), self._lines(), 0
+        with _explaining(self._path), self._path.open("rb") as rows:
             while start := rows.readline(_HEAD_BYTES):  # no more, until the row is known to be one of ours
                 self._check_head(start, next(lines, None))
                 row = start if start.endswith(b"\n") else start + rows.readline()
@@ -74,23 +163,15 @@ class Results:
                     raise self._refusal(f"is damaged at row {self.tally.rows + 1:,}") from None
                 whole += len(row)
 
-    def append(self, line: int, result: Mapping[str, Any]) -> None:
-        row = {**self._stamp.head(line), **result}
-        data = memoryview(json_line(row).encode())
-        with _explaining(self._path):
-            while data:
-                data = data[self._file.write(data) :]
-        self.tally.add(row)
-
     def _check_head(self, start: bytes, line: Line | None) -> None:
-        if line:
-            head = json_line(self._stamp.head(line.number)).encode().removesuffix(b"}\n")
+        for fields in self._stamp.heads(line.number) if line else ():
+            head = json_line(fields).encode().removesuffix(b"}\n")
             if start.startswith(head) or head.startswith(start):
                 return
         found = _HEAD.match(start)
         if found and found[2].decode() != self._stamp.input:
             raise self._refusal("holds the results of another input, or the input has changed since")
-        if found and found[1].decode() != self._stamp.settings:
+        if found and found[1].decode() not in self._stamp.settings:
             raise self._refusal("was made with another model, other flags or another version of corewise")
         if found or self.tally.rows:
             raise self._refusal(f"is damaged at row {self.tally.rows + 1:,}")
@@ -101,21 +182,26 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path, stamp: Stamp) -> Iterator[Results]:
-    """Creates the file if need be, and keeps other runs out of it."""
-    with _explaining(path):
+def open_results(path: Path, stamp: Stamp, lines: Lines) -> Iterator[Results]:
+    with closing(Results(path, stamp, lines)) as results:
+        results.resume()
+        yield results
+        results.sync()
+
+
+def _open_locked(path: Path, mode: int) -> io.FileIO:
+    with _explaining(path), ExitStack() as on_failure:
         if path.exists() and not stat.S_ISREG(path.stat().st_mode):
             raise CorewiseError(f"{path} is not a regular file, which --output needs in order to resume.")
-        file = path.open("a+b", buffering=0)
-    with file:
-        with _explaining(path):
-            _lock(file, path)
-        yield Results(path, file, stamp)
-        with _explaining(path):
-            os.fsync(file.fileno())  # a network disk may only now say that it is full
+        file = on_failure.enter_context(io.FileIO(path, "a+", opener=partial(os.open, mode=mode)))
+        # Another run may have renamed its draft over this file since it was opened.
+        if not _try_lock(file) or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            raise CorewiseError(f"Another run is writing {path}. Wait for it, or name another --output.")
+        on_failure.pop_all()
+    return file
 
 
-def _lock(file: io.FileIO, path: Path) -> None:
+def _try_lock(file: io.FileIO) -> bool:
     """The lock is on the file itself, so it holds under any of its names, and ends with the process."""
     try:
         if sys.platform == "win32":
@@ -128,9 +214,8 @@ def _lock(file: io.FileIO, path: Path) -> None:
 
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        raise CorewiseError(
-            f"Another run is writing {path}. Wait for it, or name another --output."
-        ) from None
+        return False
+    return True
 
 
 @contextmanager
