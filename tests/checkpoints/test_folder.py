@@ -3,6 +3,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -106,3 +107,9 @@ def test_bad_index(sharded, shard, message):
     (sharded / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(CorewiseError, match=message):
         load(sharded).tensors()
+
+
+def test_the_fingerprint_stays_as_stored_batch_results_have_it(model, monkeypatch):
+    status = SimpleNamespace(st_size=1, st_mtime_ns=2, st_ino=3, st_ctime_ns=4)
+    monkeypatch.setattr("corewise._checkpoints.folder.stat_weights", lambda _: status)
+    assert open_checkpoint(model, families=["llama"]).fingerprint[:16] == "3a9a38ee0ab3d499"

@@ -1,83 +1,31 @@
 """The real hub client, against a small hub on the loopback interface."""
 
 import errno
-import hashlib
-import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import load_file
 
-from corewise import CorewiseError
+from corewise import LLM, CorewiseError
 from corewise._checkpoints import open_checkpoint
-from support.gguf_files import write_gguf
-from support.saved_files import FIXTURE
+from support.gguf_files import write_file, write_gguf
+from support.mock_hub import NAME, Hub
+from support.models import write_model
+from support.pytorch_files import save_state_dict
+from support.quantized_models import write_quantized
+from support.saved_files import FIXTURE, join, logits, split
 
-NAME = "owner/tiny"
 SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"}
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.commits, self.refs = {}, {}
-        self.requests, self.downloads = [], []
-        self.gated = False
-
-    def publish(self, folder, ref="main"):
-        commit = f"{len(self.commits) + 1:040x}"
-        files = (path for path in folder.rglob("*") if path.is_file())
-        self.commits[commit] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-        self.refs[ref] = commit
-        return commit
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append(path)
-        if path.startswith(f"/api/models/{NAME}/revision/"):
-            revision, file = path.rsplit("/", 1)[1], None
-        elif path.startswith(f"/{NAME}/resolve/"):
-            revision, file = path.split("/", 5)[4:]
-        else:
-            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        commit = hub.refs.get(unquote(revision), revision)
-        if (files := hub.commits.get(commit)) is None:
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        if file is None:
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
-            return self.reply(200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
-        if hub.gated:
-            return self.reply(403, {"X-Error-Code": "GatedRepo"})
-        if self.command == "GET":
-            hub.downloads.append(file)
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[file]).hexdigest()}
-        return self.reply(200, headers, files[file])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
@@ -98,6 +46,7 @@ def hub(model, tmp_path, monkeypatch):
     }.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between retries
     threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
     yield hub
     hub.stop()
@@ -105,6 +54,13 @@ def hub(model, tmp_path, monkeypatch):
 
 def load(name=NAME, revision=None, families=("llama",)):
     return open_checkpoint(name, revision, families=families)
+
+
+def load_whole(name=NAME, revision=None):
+    checkpoint = load(name, revision)
+    tensors = checkpoint.tensors()
+    tensors.read(next(iter(tensors)))
+    return checkpoint
 
 
 def test_small_files_come_first_and_nothing_unneeded_comes_at_all(hub):
@@ -117,13 +73,26 @@ def test_small_files_come_first_and_nothing_unneeded_comes_at_all(hub):
     assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
 
 
+def test_headers_are_read_from_a_mirror_that_lists_no_sizes(hub):
+    hub.lists_sizes = False
+    assert load().tensors()["matrix"].shape == (4, 3)
+    assert "model.safetensors" not in hub.downloads
+
+
 def test_shards(hub, sharded):
     hub.publish(sharded)
-    assert set(load().tensors()) == {"matrix", "gain"}
+    assert set(load_whole().tensors()) == {"matrix", "gain"}
     assert hub.downloads[-2:] == ["one.safetensors", "two.safetensors"]
     hub.requests.clear()
-    load().tensors()
+    load_whole()
     assert hub.requests == []
+
+
+def test_additional_chat_templates_are_downloaded(hub, model):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("with tools")
+    hub.publish(model)
+    assert (load().text / "additional_chat_templates/tool_use.jinja").read_text() == "with tools"
 
 
 def test_older_tokenizer_files_come_only_in_place_of_tokenizer_json(hub, model):
@@ -145,8 +114,7 @@ def test_an_unsupported_model_costs_only_its_config(hub):
 
 
 def test_a_cached_model_needs_no_request_and_no_slow_import(hub):
-    first = load()
-    first.tensors()
+    first = load_whole()
     hub.requests.clear()
     script = f"""
 import sys
@@ -171,24 +139,101 @@ def test_a_partial_snapshot_is_completed_from_its_own_commit(hub, model):
     assert checkpoint.generation.eos_token_ids == {2, 9}
 
 
-def test_a_partial_snapshot_is_not_trusted_offline(hub, monkeypatch):
-    for name in ("config.json", "tokenizer.json", "model.safetensors"):
-        huggingface_hub.hf_hub_download(NAME, name)
+@pytest.mark.parametrize("missing", ["model.safetensors", "chat_template.jinja"])
+def test_a_snapshot_that_is_known_to_be_partial_is_refused_offline(hub, monkeypatch, missing):
+    (load_whole().folder / missing).unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(CorewiseError, match=r"only partly in the cache.*HF_HUB_OFFLINE.*snapshots"):
+    with pytest.raises(CorewiseError, match=r"only partly in the cache.*HF_HUB_OFFLINE"):
+        load_whole()
+
+
+@pytest.fixture
+def copied(hub, sharded, tmp_path, monkeypatch):
+    """A cache of only the ref and the files, with no links. Gives the fingerprint of the original."""
+    hub.publish(sharded)
+    fingerprint = load_whole().fingerprint
+    for part in ("refs", "snapshots"):
+        shutil.copytree(*(tmp_path / cache / "models--owner--tiny" / part for cache in ("cache", "copy")))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "copy"))
+    return fingerprint
+
+
+@pytest.mark.parametrize("revision", [None, "main"])
+@pytest.mark.parametrize("network", ["offline", "refusing", "silent", "failing"])
+def test_a_copied_cache_opens_without_the_hub(hub, copied, monkeypatch, network, revision):
+    if network == "offline":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    elif network == "refusing":
+        hub.stop()
+    elif network == "silent":
+        monkeypatch.setattr("corewise._checkpoints.hub._DEADLINE_S", 0.05)
+        hub.answering.clear()
+    else:
+        hub.fault = lambda _: 503
+    checkpoint = load_whole(revision=revision)
+    assert (checkpoint.fingerprint, checkpoint.generation.eos_token_ids) == (copied, {2, 9})
+
+
+def test_a_copied_cache_is_checked_against_the_hub_only_once(hub, copied):
+    load_whole()
+    hub.requests.clear()
+    load_whole()
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("status", [404, 429, 503])
+def test_any_one_request_of_a_load_or_an_update_may_fail(hub, model, tmp_path, monkeypatch, status):
+    (model / "generation_config.json").unlink()
+    (model / "chat_template.jinja").unlink()
+    old = hub.publish(model)
+    (model / "tokenizer.json").write_text("second")
+    new = hub.publish(model)
+
+    def load_and_update(failing):
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / f"cache{failing}"))
+        hub.requests.clear()
+        hub.fault, hub.refs["main"] = lambda index: status if index == failing else None, old
+        assert load_whole().origin["revision"] == old
+        hub.refs["main"] = new
+        load_whole(revision="main")
+        count = len(hub.requests)
+        assert load_whole().origin["revision"] == new
+        return count
+
+    for failing in range(load_and_update(None)):
+        load_and_update(failing)
+
+
+@pytest.mark.parametrize("status", [404, 429, 502])
+def test_a_hub_that_keeps_failing_is_not_taken_to_lack_the_model(hub, status):
+    hub.fault = lambda _: status
+    with pytest.raises(CorewiseError, match=f"keeps answering HTTP {status}. Try again"):
         load()
 
 
-def test_another_clients_listing_shows_that_a_snapshot_is_whole(hub, tmp_path):
-    for name in (*SMALL_FILES, "model.safetensors"):
-        huggingface_hub.hf_hub_download(NAME, name)
-    commit, trees = hub.refs["main"], tmp_path / "cache/models--owner--tiny/trees"
-    trees.mkdir(exist_ok=True)
-    listing = {"format_version": 1, "files": {name: {} for name in hub.commits[commit]}}
-    (trees / f"{commit}.json").write_text(json.dumps(listing))
+def test_naming_the_branch_updates_a_cached_model(hub, model):
+    old = load_whole().origin["revision"]
+    (model / "chat_template.jinja").write_text("second")
+    new = hub.publish(model)
+    assert load().origin["revision"] == old
+    hub.downloads.clear()
+    assert load_whole(revision="main").origin["revision"] == new
+    assert hub.downloads == ["chat_template.jinja"]
     hub.requests.clear()
-    load().tensors()
+    assert (load_whole().folder / "chat_template.jinja").read_text() == "second"
     assert hub.requests == []
+
+
+def test_an_update_that_is_refused_or_unfinished_leaves_the_cached_model(hub, model):
+    old = load_whole().origin["revision"]
+    hub.publish(write_model(model))
+    load(revision="main").tensors()
+    (model / "config.json").write_text('{"model_type": "novel"}')
+    hub.publish(model)
+    with pytest.raises(CorewiseError, match="novel"):
+        load(revision="main")
+    hub.stop()
+    assert load_whole().origin["revision"] == old
 
 
 def test_revisions(hub, model):
@@ -238,7 +283,7 @@ def test_a_cached_commit_that_left_the_hub(hub):
     load()
     hub.commits.clear()
     with pytest.raises(CorewiseError, match="has left the hub"):
-        load()
+        load_whole()
 
 
 def test_an_unpublished_shard(hub, sharded):
@@ -249,8 +294,7 @@ def test_an_unpublished_shard(hub, sharded):
 
 
 def test_a_damaged_copy_says_how_to_discard_it(hub):
-    checkpoint = load()
-    checkpoint.tensors()
+    checkpoint = load_whole()
     os.truncate(checkpoint.folder / "model.safetensors", 20)
     with pytest.raises(CorewiseError, match=r"truncated.*hf cache rm model/owner/tiny"):
         load().tensors()
@@ -260,7 +304,7 @@ def test_too_little_disk_is_refused_before_the_download(hub, monkeypatch):
     checkpoint = load()
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=50))
     with pytest.raises(CorewiseError, match=r"needs \d+ B, but .* has 50 B free"):
-        checkpoint.tensors()
+        checkpoint.tensors().read("gain")
     assert "model.safetensors" not in hub.downloads
 
 
@@ -280,8 +324,8 @@ def test_a_failed_download_can_be_tried_again(hub, monkeypatch, error, message):
     with monkeypatch.context() as patch:
         patch.setattr(huggingface_hub, "hf_hub_download", fail)
         with pytest.raises(CorewiseError, match=message):
-            checkpoint.tensors()
-    assert len(checkpoint.tensors()) == 2
+            checkpoint.tensors().read("gain")
+    assert checkpoint.tensors().read("gain").tolist() == [1, 1, 1]
 
 
 @pytest.fixture
@@ -303,9 +347,10 @@ def ggufs(hub, tmp_path):
 )
 def test_only_the_chosen_gguf_is_fetched_and_only_once(hub, ggufs, choice, files):
     first = load(f"{NAME}:{choice}")
+    assert hub.downloads == []
+    assert first.tensors().read("model.norm.weight").shape == (256,)
     assert hub.downloads == files
     assert first.location == first.folder / files[0]
-    assert first.tensors().read("model.norm.weight").shape == (256,)
     hub.requests.clear()
     assert load(f"{NAME}:{choice}").fingerprint == first.fingerprint
     assert hub.requests == []
@@ -342,8 +387,113 @@ def test_a_damaged_gguf_says_how_to_discard_it(hub, ggufs):
 def test_a_saved_file_is_fetched_alone_and_only_once(hub, ggufs):
     (ggufs / "tiny.cw").write_bytes(FIXTURE.read_bytes())
     hub.publish(ggufs)
-    assert load(f"{NAME}:tiny.cw").recipe == "mixed"
+    first = load(f"{NAME}:tiny.cw")
+    assert (first.recipe, hub.downloads) == ("mixed", [])
+    assert first.fingerprint == first.container.identity
     assert hub.downloads == ["tiny.cw"]
+    assert load(f"{NAME}:tiny.cw").text == first.text
     hub.requests.clear()
     assert load(f"{NAME}:tiny.cw").origin["source"] == NAME
     assert hub.requests == []
+
+
+def _misnamed(folder):
+    return write_model(
+        folder, edit=lambda tensors: tensors.update(norm=tensors.pop("model.norm.weight")), shards=2
+    )
+
+
+def _as_pytorch(folder, *, legacy=False):
+    save_state_dict(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin", legacy=legacy)
+    (folder / "model.safetensors").unlink()
+
+
+def _misshapen_pytorch(folder, *, legacy):
+    _as_pytorch(
+        write_model(folder, edit=lambda t: t.update({"model.norm.weight": np.ones(3, "f4")})), legacy=legacy
+    )
+
+
+def _saved(folder, change):
+    header, data = split(FIXTURE.read_bytes())
+    change(header["__metadata__"])
+    (folder / "tiny.cw").write_bytes(join(header, data))
+
+
+def _truncated(folder):
+    os.truncate(write_model(folder) / "model.safetensors", 20_000)
+
+
+_IQ3_S = {"token_embd.weight": (np.zeros((2, 110), np.uint8), "IQ3_S")}
+_TOO_MUCH = {"kv_memory": 2**50}
+REFUSED = {
+    "architecture": (
+        lambda to: write_file(to / "a.gguf", "novel", {}, {}),
+        ":a.gguf",
+        {},
+        '"novel" is not supported',
+    ),
+    "tensor type": (lambda to: write_file(to / "a.gguf", "llama", {}, _IQ3_S), ":a.gguf", {}, "as IQ3_S"),
+    "gguf's memory": (lambda to: write_gguf(to / "a.gguf", "Q4_0"), ":a.gguf", _TOO_MUCH, "of memory"),
+    "gguf's format": (
+        lambda to: write_gguf(to / "a.gguf", "Q4_0"),
+        ":a.gguf",
+        {"weights": "int8"},
+        "already quantized",
+    ),
+    "awq's memory": (lambda to: write_quantized(to, "awq")[0], "", _TOO_MUCH, "of memory"),
+    "names": (_misnamed, "", {}, "lacks the tensor"),
+    "truncated": (_truncated, "", {}, "truncated"),
+    "zip's shapes": (lambda to: _misshapen_pytorch(to, legacy=False), "", {}, r"has the shape \[3\]"),
+    "pickle's shapes": (lambda to: _misshapen_pytorch(to, legacy=True), "", {}, r"has the shape \[3\]"),
+    "other file": (write_model, ":model.safetensors", {}, "neither a GGUF nor"),
+    "saved version": (
+        lambda to: _saved(to, lambda m: m.update(version="9")),
+        ":tiny.cw",
+        {},
+        "Upgrade corewise",
+    ),
+    "saved family": (
+        lambda to: _saved(to, lambda m: m["config"].update(model_type="novel")),
+        ":tiny.cw",
+        {},
+        "novel",
+    ),
+}
+
+
+def publish(hub, write, folder):
+    folder.mkdir()
+    written = write(folder)
+    hub.publish(written if isinstance(written, Path) and written.is_dir() else folder)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_weights_are_refused_before_they_are_downloaded(hub, tmp_path, case):
+    write, choice, settings, message = REFUSED[case]
+    publish(hub, write, tmp_path / "refused")
+    with pytest.raises(CorewiseError, match=message):
+        LLM(NAME + choice, **settings)
+    assert all(name.endswith((".json", ".jinja")) for name in hub.downloads)
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+@pytest.mark.parametrize(
+    ("write", "choice"),
+    [
+        (lambda to: write_model(to, shards=2), ""),
+        (lambda to: _as_pytorch(write_model(to)), ""),
+        (lambda to: write_quantized(to, act_order=True)[0], ""),
+        (lambda to: write_gguf(to / "a.gguf", "Q4_0", tensors_per_part=12), ":a"),
+        (lambda to: shutil.copy(FIXTURE, to / "tiny.cw"), ":tiny.cw"),
+    ],
+)
+def test_a_first_load_gives_the_logits_of_the_same_files_in_a_folder(
+    hub, tmp_path, write, choice, serves_ranges
+):
+    publish(hub, write, tmp_path / "published")
+    hub.serves_ranges = serves_ranges
+    first = logits(NAME + choice)
+    hub.stop()
+    folder = Path(constants.HF_HUB_CACHE, "models--owner--tiny", "snapshots", hub.refs["main"])
+    np.testing.assert_array_equal(first, logits(f"{folder}{choice}"))

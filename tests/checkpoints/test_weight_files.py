@@ -21,10 +21,9 @@ class Published:
     """A source whose files reach its folder only when they are fetched."""
 
     def __init__(self, folder, files):
-        self.folder, self.files, self.fetched, self.asked = folder, files, [], []
+        self.folder, self.files, self.fetched = folder, files, []
 
     def has(self, name):
-        self.asked.append(name)
         return name in self.files
 
     def fetch(self, names):
@@ -62,13 +61,6 @@ def test_weights_are_found_but_not_fetched(tmp_path, files, names):
     assert found.names == (names or list(files)[:1])
     assert found.is_quantized == (names is None)
     assert all(name.endswith(".json") for name in source.fetched)
-
-
-def test_a_cached_model_costs_no_question_about_files_that_few_models_have(tmp_path):
-    source = Published(tmp_path, {"model.safetensors": 0})
-    source.fetch(["model.safetensors"])
-    find(source)
-    assert source.asked == ["model.safetensors"]
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,26 @@
-"""Opening a model by name: small files first, and the weights only when they are asked for."""
+"""Opening a model by name: small files and headers first, and the weights only when a value is read."""
 
 import hashlib
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from corewise._checkpoints import gguf
+from corewise._checkpoints import gguf, remote
 from corewise._checkpoints.config import Config
-from corewise._checkpoints.container import Container, checksum, is_container
+from corewise._checkpoints.container import VERSION, Container, checksum, is_container
 from corewise._checkpoints.fields import Fields, quote
 from corewise._checkpoints.folder import Folder
 from corewise._checkpoints.generation import GenerationConfig
+from corewise._checkpoints.gguf.header import MAGIC
+from corewise._checkpoints.gguf.model import RemoteTensors
 from corewise._checkpoints.hub import Snapshot, is_repo_id
+from corewise._checkpoints.remote import RemoteFile
+from corewise._checkpoints.safetensors import Header
+from corewise._checkpoints.source import Download, Source, offering_to_discard
 from corewise._checkpoints.tensors import Tensors
 from corewise._checkpoints.weight_files import WeightFiles
 from corewise._errors import CorewiseError
@@ -31,16 +36,12 @@ _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_TENSOR = _TOKENIZER
 RANDOM_WEIGHTS = "corewise-random-weights.json"
 
-Source = Folder | Snapshot
-
 
 class Checkpoint(ABC):
     """A supported model."""
 
     config: Config
     generation: GenerationConfig
-    location: Path
-    """The model's folder, its first GGUF file, or the file that it was saved as."""
     text: Path | Mapping[str, Any]
     """Where the tokenizer and the chat template are: in a folder, or in what was read from a file."""
     keeps_formats: bool
@@ -52,6 +53,11 @@ class Checkpoint(ABC):
         self.name = name
         self.folder = source.folder
         self._source = source
+
+    @property
+    def location(self) -> Path:
+        """The model's folder, its first GGUF file, or the file that it was saved as."""
+        return self.folder
 
     @property
     def origin(self) -> dict[str, str | None]:
@@ -66,25 +72,17 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def tensors(self) -> Tensors:
-        """The weights, downloaded if need be, with their headers checked."""
+        """The weights, with their headers checked. Reading a value downloads them if need be."""
 
-    @contextmanager
-    def _offering_to_discard(self) -> Iterator[None]:
-        """The hub's client never fetches a file again that it already has, however damaged."""
-        try:
-            yield
-        except CorewiseError as error:
-            if isinstance(self._source, Folder):
-                raise
-            raise CorewiseError(
-                f"{error} `hf cache rm model/{self._source.repo_id}` discards this copy."
-            ) from None
+    @abstractmethod
+    def download(self) -> None:
+        """Fetches the weights now."""
 
 
 class TransformersCheckpoint(Checkpoint):
     def __init__(self, name: str, source: Source, families: Collection[str]) -> None:
         super().__init__(name, source)
-        self.location = self.text = source.folder
+        self.text = source.folder
         self._tensors: Tensors | None = None
 
         if not source.has(_CONFIG):
@@ -100,20 +98,23 @@ class TransformersCheckpoint(Checkpoint):
         self.generation = GenerationConfig.parse(generation, config, self.config.vocab_size)
         tokenizer = (_TOKENIZER,) if source.has(_TOKENIZER) else _OLDER_TOKENIZER
         self._text_files = [file for file in (*tokenizer, *_TEXT_FILES) if source.has(file)]
+        self._text_files += source.find(_MORE_TEMPLATES)
         source.fetch(self._text_files)
         self.fingerprint = _digest(config.members, self._files.identify())
+        if not self._files.download.is_pending:  # converted weights may be cached, and these never opened
+            source.adopt()
 
     def text_fingerprint(self) -> str:
-        templates = sorted(self.folder.glob(_MORE_TEMPLATES))
-        paths = [*(self.folder / file for file in self._text_files), *templates]
-        return _digest([(path.name, checksum(path.read_bytes())) for path in paths if is_file(path)])
+        files = (file for file in self._text_files if is_file(self.folder / file))
+        return _digest([(file, checksum((self.folder / file).read_bytes())) for file in files])
 
     def tensors(self) -> Tensors:
         if self._tensors is None:
-            self._source.fetch(self._files.names)
-            with self._offering_to_discard():
-                self._tensors = self._files.open()
+            self._tensors = self._files.open()
         return self._tensors
+
+    def download(self) -> None:
+        self._files.download()
 
     def _read_fields(self, file: str) -> Fields:
         self._source.fetch([file])
@@ -121,20 +122,33 @@ class TransformersCheckpoint(Checkpoint):
 
 
 class _GgufCheckpoint(Checkpoint):
-    """Its config is inside it, so it is downloaded at once."""
-
     def __init__(self, name: str, source: Source, file: str, families: Collection[str]) -> None:
         super().__init__(name, source)
-        parts = gguf.parts_of(file)
+        self._parts = parts = gguf.parts_of(file)
         self.fingerprint = _digest(parts, source.identify(parts))
-        with self._offering_to_discard():
-            self._model = model = gguf.Gguf(name, [source.folder / part for part in parts])
-        self.location, self.text, self.keeps_formats = source.folder / parts[0], model.metadata, True
+        self._download = Download(source, parts, partial(gguf.Gguf, name))
+        self._tensors: Tensors
+        if self._download.is_pending:
+            model = gguf.Gguf(name, self._download.peek())
+            self._tensors = RemoteTensors(model.tensors, self._download)
+        else:
+            model = self._download()
+            self._tensors = model.tensors
+        self.text, self.keeps_formats = model.metadata, True
         self.config = Config.parse(model.config, families)
         self.generation = GenerationConfig.parse(model.generation, model.config, self.config.vocab_size)
 
+    @property
+    def location(self) -> Path:
+        """Downloaded first: in the hub's cache it is a link, and callers go by what that resolves to."""
+        self.download()
+        return self.folder / self._parts[0]
+
     def tensors(self) -> Tensors:
-        return self._model.tensors
+        return self._tensors
+
+    def download(self) -> None:
+        self._download()
 
 
 class SavedCheckpoint(Checkpoint):
@@ -142,27 +156,44 @@ class SavedCheckpoint(Checkpoint):
 
     def __init__(self, name: str, source: Source, file: str, families: Collection[str]) -> None:
         super().__init__(name, source)
-        self.location, self.keeps_formats = source.folder / file, True
+        self._file, self.keeps_formats = file, True
         self._sections: dict[str, Fields] = {}
-        with self._offering_to_discard():
-            self.container = Container(self.location)
-            self.text = {
-                "name": name,
-                "settings": self.fields("text").members,
-                "tokenizer": self._tokenizer(),
-            }
+        self._download = Download(source, [file], lambda paths: Container(*paths))
+        if isinstance(peeked := source.peek(file), RemoteFile):
+            header = _saved_header(name, peeked)
+            self._metadata, self.fingerprint = header.metadata, header.metadata.get("header_checksum", "")
+            place = header.tensors.get(TOKENIZER_TENSOR)
+            tokenizer = peeked.read_range(place.offset, place.offset + place.nbytes) if place else None
+            self.text = self._text(tokenizer)
+        else:
+            container = self.container
+            self._metadata, self.fingerprint = container.metadata, container.identity
+            with offering_to_discard(source):
+                has_tokenizer = TOKENIZER_TENSOR in container.tensors
+                self.text = self._text(container.read_bytes(TOKENIZER_TENSOR) if has_tokenizer else None)
         config = self.fields("config")
         self.config = Config.parse(config, families)
         self.generation = GenerationConfig.parse(
             self.fields("generation_config"), config, self.config.vocab_size
         )
         self.recipe = self.fields("origin").text("recipe")
-        self.fingerprint = self.container.identity
+
+    @property
+    def location(self) -> Path:
+        return self.folder / self._file
+
+    @property
+    def container(self) -> Container:
+        """Downloaded if need be."""
+        return self._download()
+
+    def download(self) -> None:
+        self._download()
 
     def fields(self, section: str) -> Fields:
         """One of the JSON objects in its metadata."""
         if section not in self._sections:
-            if (text := self.container.metadata.get(section)) is None:
+            if (text := self._metadata.get(section)) is None:
                 raise CorewiseError(
                     f"{self.name} has no {section}, so it is not a whole model. "
                     "Name a file that `corewise quantize` wrote."
@@ -176,13 +207,26 @@ class SavedCheckpoint(Checkpoint):
             f"{self.name} holds only converted weights. Name the model that it was made from."
         )
 
-    def _tokenizer(self) -> bytes:
-        if TOKENIZER_TENSOR not in self.container.tensors:
-            raise self.container.damaged("it has no tokenizer")
-        data = self.container.read_bytes(TOKENIZER_TENSOR)
-        if checksum(data) != self.fields("text").get("tokenizer_checksum"):
-            raise self.container.damaged("its tokenizer does not match its checksum")
-        return data
+    def _text(self, tokenizer: bytes | None) -> dict[str, Any]:
+        settings = self.fields("text")
+        if tokenizer is None or checksum(tokenizer) != settings.get("tokenizer_checksum"):
+            fault = (
+                "it has no tokenizer" if tokenizer is None else "its tokenizer does not match its checksum"
+            )
+            raise CorewiseError(
+                f"{self.location} is damaged: {fault}. Fetch it again, or quantize the original model again."
+            )
+        return {"name": self.name, "settings": settings.members, "tokenizer": tokenizer}
+
+
+def _saved_header(name: str, file: RemoteFile) -> Header:
+    header = remote.read_header(file)
+    if (version := header.metadata.get("version", "")) not in map(str, range(1, VERSION + 1)):
+        raise CorewiseError(
+            f"{name} is in version {quote(version)} of corewise's file format, and this release reads up to "
+            f"version {VERSION}. Upgrade corewise, or quantize the original model again."
+        )
+    return header
 
 
 class RandomCheckpoint(Checkpoint):
@@ -191,13 +235,16 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, name: str, source: Folder, families: Collection[str]) -> None:
         config = Fields(read_json(source.folder / RANDOM_WEIGHTS), name)
         super().__init__(name, source)
-        self.location = self.text = source.folder
+        self.text = source.folder
         self.config = Config.parse(config, tuple(families))  # its members have their standard names already
         self.generation = GenerationConfig(frozenset(), {})
         self.keeps_formats, self.fingerprint = False, _digest(config.members)
 
     def tensors(self) -> Tensors:
         raise CorewiseError(f"{self.name} has random weights, which are only for timing.")
+
+    def download(self) -> None:
+        """There is nothing to download."""
 
 
 def open_checkpoint(
@@ -217,10 +264,10 @@ def open_checkpoint(
     if revision is not None and isinstance(source, Folder):
         raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
     if file:
-        source.fetch(gguf.parts_of(file))
-        if is_container(source.folder / file):
+        is_saved, is_gguf = _kind(source.peek(file))
+        if is_saved:
             return SavedCheckpoint(name, source, file, families)
-        if not gguf.is_gguf(source.folder / file):
+        if not is_gguf:
             raise CorewiseError(
                 f"{name} is neither a GGUF nor an intact file from `corewise quantize`. "
                 "For a model in the transformers format, leave out the file's name."
@@ -228,12 +275,9 @@ def open_checkpoint(
         return _GgufCheckpoint(name, source, file, families)
     if isinstance(source, Folder) and source.has(RANDOM_WEIGHTS):
         return RandomCheckpoint(name, source, families)
-    try:
-        return TransformersCheckpoint(name, source, families)
-    except CorewiseError:
-        if not (models := _only_ggufs(source)):
-            raise
-    raise CorewiseError(f"{name} has its weights only as GGUF files. {gguf.offer(name, models)}")
+    if models := _only_ggufs(source):
+        raise CorewiseError(f"{name} has its weights only as GGUF files. {gguf.offer(name, models)}")
+    return TransformersCheckpoint(name, source, families)
 
 
 def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[Source, str | None]:
@@ -260,6 +304,14 @@ def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[So
     return Folder(path), None
 
 
+def _kind(file: Path | RemoteFile) -> tuple[bool, bool]:
+    """Whether it is a saved file, and whether it is a GGUF."""
+    if isinstance(file, Path):
+        return is_container(file), gguf.is_gguf(file)
+    head = file.read_range(0, min(file.size, 64))
+    return b'"format":"corewise"' in head, head.startswith(MAGIC) or file.path.suffix.lower() == ".gguf"
+
+
 def _choose(place: str, files: list[str], choice: str) -> str:
     """A saved file goes by its whole name. It may have any suffix, so no list of them can be offered."""
     if choice in files and not gguf.matching(files, choice):
@@ -273,11 +325,8 @@ def _choose(place: str, files: list[str], choice: str) -> str:
 
 def _only_ggufs(source: Source) -> list[str]:
     """The GGUF models of a place that has no other weights. Many such repositories keep a config.json."""
-    with suppress(CorewiseError):
-        files = source.files()
-        if not any(file.endswith((".safetensors", ".bin")) for file in files):
-            return gguf.models_among(files)
-    return []
+    files = source.find("*")
+    return [] if any(file.endswith((".safetensors", ".bin")) for file in files) else gguf.models_among(files)
 
 
 # Unlike pathlib's, these two do not raise on an unknown user or an over-long name.

@@ -1,9 +1,10 @@
 """A model in a local folder."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from corewise._checkpoints.tensors import Stamp, stat_weights
+from corewise._checkpoints.tensors import stat_weights
 from corewise._errors import CorewiseError
 
 
@@ -33,11 +34,24 @@ class Folder:
     def files(self) -> list[str]:
         return sorted(self._names)
 
+    def find(self, pattern: str) -> list[str]:
+        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern))
+
+    def peek(self, name: str) -> Path:
+        return self.folder / name
+
     def fetch(self, names: Sequence[str]) -> None:
         """There is nothing to download."""
 
+    def adopt(self) -> None:
+        """There is no revision to move."""
+
     def identify(self, names: Sequence[str]) -> str:
-        """Text that changes whenever these files can have changed."""
-        statuses = [stat_weights(self.folder / name) for name in names]
-        # A copy can restore the modification time of the file that it overwrites, but not the change time.
-        return repr([(Stamp.of(status), status.st_ctime_ns) for status in statuses])
+        """Text that changes whenever these files can have changed. Stored batch results depend on it."""
+        return f"[{', '.join(_version(stat_weights(self.folder / name)) for name in names)}]"
+
+
+def _version(status: os.stat_result) -> str:
+    """A copy can restore the modification time of the file that it overwrites, but not the change time."""
+    stamp = f"Stamp(size={status.st_size}, modified_ns={status.st_mtime_ns}, inode={status.st_ino})"
+    return f"({stamp}, {status.st_ctime_ns})"

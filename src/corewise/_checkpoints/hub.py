@@ -1,25 +1,34 @@
 """One commit of a model on the Hugging Face hub, kept in the cache that all hub clients share.
 
-Importing the client takes a fifth of a second, so a cached model is found by the cache's layout alone:
+Only huggingface-hub writes that cache. It is slow to import, so a cached model is found by the layout alone:
 
     refs/<revision>            the commit that a branch or tag pointed to when it was last fetched
     snapshots/<commit>/<file>  the files fetched so far, by any client; each appears only once whole
-    .no_exist/<commit>/<file>  marks a file that the commit is known to lack
-    trees/<commit>.json        the commit's files, as newer clients record them
-
-A file that none of these accounts for may yet be published, so the hub is asked.
+    trees/<commit>.json        the commit's listing, which shows whether a file is missing or unpublished
 """
 
-import errno
+import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
 from pathlib import Path
 
+from corewise._checkpoints import hub_client
+from corewise._checkpoints.hub_client import Published
+from corewise._checkpoints.remote import RemoteFile
 from corewise._errors import CorewiseError, format_bytes
-from corewise._files import is_file, read_json, read_text
+from corewise._files import is_file, open_regular, read_json, read_text
+
+_log = logging.getLogger("corewise")
+
+_DEADLINE_S = 3.0
+"""For a request that a start can do without."""
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO_ID = re.compile(rf"(?!.*(?:--|\.\.))(?:{_WORD}/)?{_WORD}", re.ASCII)
@@ -33,68 +42,97 @@ def is_repo_id(name: str) -> bool:
 
 
 class Snapshot:
-    """A revision that is in the cache stays at its cached commit; any other is resolved once, here."""
+    """With no revision, a cached model stays at its commit. A named branch or tag is looked up on the hub."""
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
         from huggingface_hub import constants
 
-        revision = "main" if revision is None else revision
-        if not isinstance(revision, str) or not _REVISION.fullmatch(revision):
+        self._revision = "main" if revision is None else revision
+        if not isinstance(self._revision, str) or not _REVISION.fullmatch(self._revision):
             raise CorewiseError(f"The revision {revision!r} is not the name of a branch, tag or commit.")
         self.repo_id = repo_id
         self._cache = Path(constants.HF_HUB_CACHE).expanduser()
         self._root = self._cache / f"models--{repo_id.replace('/', '--')}"
-        self._sizes: dict[str, int] | None = None  # of every published file, once the hub has been asked
-        self._revision = revision
-        self.commit = self._cached_commit(revision) or self._resolve(revision)
+        self._published: dict[str, Published] | None = None  # once the hub has answered
+        self._is_unreachable = False
+        self._has_offered_listing = False
+        self._cached = self._read_ref()
+        if self._cached is None:
+            self.commit = self._ask(self._revision)
+        elif revision in (None, self._cached):
+            self.commit = self._cached
+        else:
+            self.commit = self._ask_briefly(self._revision) or self._cached
         self.folder = self._root / "snapshots" / self.commit
 
     def has(self, name: str) -> bool:
         """Whether the commit has this file, fetched or not."""
-        marker = self._root / ".no_exist" / self.commit / name
-        if is_file(self.folder / name):
-            return True
-        if is_file(marker):
-            return False
-        if name in self._listing():
-            return True
-        _record(marker, "")
-        return False
+        return is_file(self.folder / name) or name in self._listing
+
+    def find(self, pattern: str) -> list[str]:
+        """The files of which `has` is true, but for any whose path would lead out of the snapshot."""
+        return [name for name in self._listing if fnmatchcase(name, pattern) and _PATH.fullmatch(name)]
 
     def files(self) -> list[str]:
-        """Every file of the commit, but for any whose path would lead out of the snapshot."""
-        return [name for name in self._listing() if _PATH.fullmatch(name)]
+        """As `find`, but an error where the cache cannot show that these are all."""
+        return [name for name in self._cached_tree() or self._require_published() if _PATH.fullmatch(name)]
 
     def fetched_files(self) -> list[str]:
         return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if is_file(path)]
 
+    def peek(self, name: str) -> Path | RemoteFile:
+        """A file to read a header from, without downloading it where that can be helped."""
+        if not is_file(self.folder / name) and (size := self._size_of(name)):
+            return RemoteFile(Path(self.repo_id, name), size, partial(self._read_range, name))
+        self.fetch([name])
+        return self.folder / name
+
     def fetch(self, names: Sequence[str]) -> None:
         """Downloads whichever of these files the folder lacks."""
-        if not (wanted := [name for name in names if not is_file(self.folder / name)]):
-            return
-        from huggingface_hub import hf_hub_download
+        # Asking first also fails in seconds with no network, where a download would retry for half a minute.
+        if wanted := {name: self._describe(name) for name in names if not is_file(self.folder / name)}:
+            with self._explaining_failures():
+                self._require_space(wanted.values())
+                for name in wanted:
+                    hub_client.download(self.repo_id, name, self.commit, self._cache)
+        if self._cached is None:
+            self.adopt()
+        self._offer_listing()
 
-        # Asking first also fails at once with no network, where a download would retry for half a minute.
-        sizes = self._ask_sizes()
-        if absent := [name for name in wanted if name not in sizes]:
-            raise CorewiseError(f"{self.repo_id} is published without {absent[0]}. Choose another model.")
-        with self._explaining_failures(self.commit):
-            self._require_space(sum(sizes[name] for name in wanted))
-            for name in wanted:
-                hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=self._cache)
+    def adopt(self) -> None:
+        """Points the cached ref at this commit. An update does so last, so a failed one loses nothing."""
+        if self._cached == self.commit or (name := self._smallest_fetched()) is None:
+            return
+        # The library writes the ref as it looks a file up, but takes the old commit's file if the hub fails.
+        for wait_s in (0, *hub_client.WAITS_S):
+            if self._read_ref() == self._cached:
+                time.sleep(wait_s)
+                with self._explaining_failures():
+                    hub_client.download(self.repo_id, name, self._revision, self._cache)
+        self._cached = self.commit
 
     def identify(self, names: Sequence[str]) -> str:
         """Text that changes whenever these files can have changed."""
         return f"{self.repo_id}@{self.commit}"
 
+    @cached_property
     def _listing(self) -> Collection[str]:
-        return self._sizes or self._cached_tree() or self._ask_sizes()
+        """With no record of it and no hub, a snapshot that has weights is taken as it is, like a folder."""
+        if known := self._published or self._cached_tree():
+            return known
+        fetched = self.fetched_files()
+        if not any(name.endswith(_WEIGHT_SUFFIXES) for name in fetched):
+            return self._require_published()
+        if not self._is_unreachable:
+            self._ask_briefly(self.commit)
+        return self._published or fetched
 
-    def _cached_commit(self, revision: str) -> str | None:
-        if not _COMMIT.fullmatch(revision):
+    def _read_ref(self) -> str | None:
+        commit = self._revision
+        if not _COMMIT.fullmatch(commit):
             with suppress(CorewiseError):
-                revision = read_text(self._root / "refs" / revision, 100).strip()
-        return revision if _COMMIT.fullmatch(revision) else None
+                commit = read_text(self._root / "refs" / commit, 100).strip()
+        return commit if _COMMIT.fullmatch(commit) else None
 
     def _cached_tree(self) -> Collection[str]:
         with suppress(CorewiseError):
@@ -103,91 +141,97 @@ class Snapshot:
                     return files
         return ()
 
-    def _resolve(self, revision: str) -> str:
-        commit, self._sizes = self._ask(revision)
-        with suppress(OSError):  # a ref with no snapshot would make other clients call the cache corrupt
-            (self._root / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
-            _record(self._root / "refs" / revision, commit)
+    def _offer_listing(self) -> None:
+        """Has the library store the listing. Without it, the next start only asks the hub again."""
+        if self._has_offered_listing or self._published is None or self._cached_tree():
+            return
+        if os.access(self._root, os.W_OK) and (name := self._smallest_fetched()):
+            self._has_offered_listing = True
+            store = partial(hub_client.cache_listing, self.repo_id, name, self.commit, self._cache)
+            with suppress(Exception):
+                hub_client.within(_DEADLINE_S, store)
+
+    def _smallest_fetched(self) -> str | None:
+        return min(self.fetched_files(), key=lambda name: (self.folder / name).stat().st_size, default=None)
+
+    def _describe(self, name: str) -> Published:
+        if name not in (published := self._require_published()):
+            raise CorewiseError(f"{self.repo_id} is published without {name}. Choose another model.")
+        return published[name]
+
+    def _size_of(self, name: str) -> int:
+        """A mirror's listing may have no sizes, but its reply to a range request has one."""
+        file = self._describe(name)
+        if not file.size and (part := hub_client.read_range(self.repo_id, name, self.commit, 0, 1)):
+            file = self._require_published()[name] = file._replace(size=part.file_size)
+        return file.size
+
+    def _require_published(self) -> dict[str, Published]:
+        if self._published is None:
+            self._ask(self.commit)
+        assert self._published is not None
+        return self._published
+
+    def _ask(self, revision: str) -> str:
+        """Returns the revision's commit."""
+        with self._explaining_failures():
+            commit, self._published = _list_files(self.repo_id, revision, reconnects=True)
         return commit
 
-    def _ask_sizes(self) -> dict[str, int]:
-        if self._sizes is None:
-            _, self._sizes = self._ask(self.commit)
-        return self._sizes
+    def _ask_briefly(self, revision: str) -> str | None:
+        """As `_ask`, where the cache can stand in for a hub that is slow or out of reach."""
+        from huggingface_hub import constants
 
-    def _ask(self, revision: str) -> tuple[str, dict[str, int]]:
-        """The revision's commit, and its files' sizes: 0 where a mirror does not give them."""
-        from huggingface_hub import HfApi, constants
-
-        with self._explaining_failures(revision):
-            info = HfApi().model_info(
-                self.repo_id, revision=revision, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT
+        if constants.HF_HUB_OFFLINE:
+            return None
+        try:
+            request = partial(_list_files, self.repo_id, revision, reconnects=False)
+            commit, self._published = hub_client.within(_DEADLINE_S, request)
+        except Exception as error:
+            self._is_unreachable, reason = True, hub_client.summary(error)
+            _log.warning(
+                f"Cannot check {self.repo_id} against the hub ({reason}), so the cached files are used."
             )
-            if not info.sha or not _COMMIT.fullmatch(info.sha) or info.siblings is None:
-                raise ValueError("the reply names no commit or no files")
-            return info.sha, {file.rfilename: file.size or 0 for file in info.siblings}
+            return None
+        return commit
 
-    def _require_space(self, needed_bytes: int) -> None:
-        self._root.mkdir(parents=True, exist_ok=True)
-        if needed_bytes > (free_bytes := shutil.disk_usage(self._root).free):
+    def _read_range(self, name: str, start: int, stop: int) -> bytes:
+        if start >= stop:
+            return b""
+        if not is_file(self.folder / name):
+            if part := hub_client.read_range(self.repo_id, name, self.commit, start, stop):
+                return part.data
+            self.fetch([name])
+        with self._explaining_failures(), open_regular(self.folder / name) as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def _require_space(self, files: Collection[Published]) -> None:
+        needed_bytes = sum(file.size for file in files if not is_file(self._root / "blobs" / file.blob))
+        existing = next(folder for folder in self.folder.absolute().parents if folder.exists())
+        if needed_bytes > (free_bytes := shutil.disk_usage(existing).free):
             raise CorewiseError(
                 f"Downloading {self.repo_id} needs {format_bytes(needed_bytes)}, but the disk of "
                 f"{self._cache} has {format_bytes(free_bytes)} free. Make room, or set HF_HOME elsewhere."
             )
 
     @contextmanager
-    def _explaining_failures(self, revision: str) -> Iterator[None]:
+    def _explaining_failures(self) -> Iterator[None]:
         try:
             yield
         except CorewiseError:
             raise
         except Exception as error:  # the client lets through the errors of its HTTP and Xet libraries
-            raise CorewiseError(self._explain(error, revision)) from error
-
-    def _explain(self, error: Exception, revision: str) -> str:
-        from huggingface_hub import constants, errors
-
-        name, hub = self.repo_id, constants.ENDPOINT
-        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
-            error = error.__cause__
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        detail = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
-        code = getattr(error, "errno", None)
-
-        if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-            return f"The disk of {self._cache} filled up with {name}. Make room, or set HF_HOME elsewhere."
-        if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-            return f"Cannot save {name} in {self._cache} ({detail}). Set HF_HOME to a writable folder."
-        if isinstance(error, errors.GatedRepoError):
-            return (
-                f"{name} is gated. Ask for access at {hub}/{name}, then run `hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(error, errors.RevisionNotFoundError) and revision != self._revision:
-            return f"The cached commit of {name} has left the hub. Update it with `hf download {name}`."
-        if isinstance(error, errors.RevisionNotFoundError):
-            return f"{name} has no revision {revision!r}. Name one of its branches, tags or commits."
-        if status in (401, 403, 404):  # the hub does not tell a private model from a missing one
-            at = "" if self._revision == "main" else f" at revision {self._revision!r}"
-            return (
-                f"{name} is neither a folder here nor a model that the hub offers{at} (HTTP {status}). "
-                "Check the name; for a private model, run `hf auth login` or set a valid HF_TOKEN."
-            )
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            cause = "HF_HUB_OFFLINE is set. Unset it"
-        else:
-            cause = f"fetching it from {hub} failed ({detail}). Check the network and try again"
-        if is_file((folder := self._root / "snapshots" / revision) / "config.json"):
-            return f"{name} may be only partly in the cache, and {cause}, or use {folder} as it stands."
-        return f"{name} is not in the cache, and {cause}, or name a local folder."
+            is_cached = self._cached is not None and (self._root / "snapshots" / self._cached).exists()
+            raise CorewiseError(
+                hub_client.explain(
+                    error, self.repo_id, self._revision, self._cache, is_partly_cached=is_cached
+                )
+            ) from error
 
 
-def _record(path: Path, text: str) -> None:
-    """Leaves a note in the cache, whole or not at all. Without it, the next start just asks the hub again."""
-    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(text)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+def _list_files(repo_id: str, revision: str, *, reconnects: bool) -> tuple[str, dict[str, Published]]:
+    commit, files = hub_client.list_files(repo_id, revision, reconnects=reconnects)
+    if not _COMMIT.fullmatch(commit):  # which becomes a path
+        raise ValueError("the reply names no commit")
+    return commit, files

@@ -1,17 +1,19 @@
 """Plain arrays by name, from safetensors or PyTorch files: one, or shards."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from corewise._checkpoints import remote
 from corewise._checkpoints.arrays import TensorInfo, extent
 from corewise._checkpoints.fields import Fields, quote
 from corewise._checkpoints.pytorch import read_state_dict
 from corewise._checkpoints.quantized import Storage
+from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import read_header
 from corewise._checkpoints.tensors import StampedFile, Tensors, consecutive
 from corewise._errors import CorewiseError
@@ -36,12 +38,14 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 class Shards(Tensors):
-    def __init__(self, model: str, paths: Sequence[Path], index: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, model: str, files: Sequence[Path | RemoteFile], index: Mapping[str, str] | None = None
+    ) -> None:
         self._infos: dict[str, TensorInfo] = {}
-        self._files: dict[str, StampedFile] = {}
+        self._files: dict[str, StampedFile | RemoteFile] = {}
         super().__init__(model, self._infos)
-        for file in [StampedFile(path) for path in paths]:
-            for name, info in _list_tensors(file.path).items():
+        for file in [StampedFile(file) if isinstance(file, Path) else file for file in files]:
+            for name, info in self._list_tensors(file).items():
                 if other := self._files.get(name):
                     raise self.inconsistent(f"{quote(name)} is in {other.path.name} and {file.path.name}")
                 self._infos[name], self._files[name] = info, file
@@ -96,6 +100,32 @@ class Shards(Tensors):
             f"{self.model} is damaged: {quote(name)} holds NaN or infinite values. Fetch it again."
         )
 
+    def _list_tensors(self, file: StampedFile | RemoteFile) -> Mapping[str, TensorInfo]:
+        return read_state_dict(file.path) if file.path.suffix == ".bin" else read_header(file.path).tensors
 
-def _list_tensors(path: Path) -> dict[str, TensorInfo]:
-    return read_state_dict(path) if path.suffix == ".bin" else read_header(path).tensors
+
+class RemoteShards(Shards):
+    """Some are still on the hub, and only their headers are known. The first read downloads them."""
+
+    def __init__(
+        self,
+        model: str,
+        files: Sequence[Path | RemoteFile],
+        index: Mapping[str, str] | None,
+        download: Callable[[], Shards],
+    ) -> None:
+        self._download = download
+        super().__init__(model, files, index)
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        return self._download().read(name, rows)
+
+    def _list_tensors(self, file: StampedFile | RemoteFile) -> Mapping[str, TensorInfo]:
+        if isinstance(file, StampedFile):
+            return super()._list_tensors(file)
+        if file.path.suffix != ".bin":
+            return remote.read_header(file).tensors
+        if (infos := remote.read_state_dict(file)) is not None:
+            return infos
+        whole = self._download()
+        return {name: whole[name] for name in whole if whole._files[name].path.name == file.path.name}

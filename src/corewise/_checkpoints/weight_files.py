@@ -1,32 +1,23 @@
 """Finds the weights of a model in the transformers format, and how they are quantized, before any download.
 
-Making a `WeightFiles` fetches only small files, and refuses what cannot run. The caller fetches its `names`
-when the weights are needed, and then calls `open`.
+Making a `WeightFiles` fetches only small files, and refuses what cannot run. `open` adds the headers.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 from corewise._checkpoints.fields import Fields
 from corewise._checkpoints.packed import PackedTensors
 from corewise._checkpoints.quantization import Quantization, declared_quantization, parse_quantization
-from corewise._checkpoints.shards import FILE_NAME, Shards, read_index
+from corewise._checkpoints.shards import FILE_NAME, RemoteShards, Shards, read_index
+from corewise._checkpoints.source import Download, Source
 from corewise._checkpoints.tensors import Tensors
 from corewise._errors import CorewiseError
-from corewise._files import is_file, read_json
+from corewise._files import read_json
 
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and AutoAWQ's
-
-
-class Source(Protocol):
-    folder: Path
-
-    def has(self, name: str) -> bool: ...
-    def fetch(self, names: Sequence[str]) -> None: ...
-    def identify(self, names: Sequence[str]) -> str: ...
 
 
 class WeightFiles:
@@ -37,8 +28,7 @@ class WeightFiles:
         self._quantization = declared_quantization(config)
         entry = self._first_of(_USUAL_NAMES)
         if entry is None or self._quantization is None:
-            # A model that another client has cached must open with no request, so only the cache is asked.
-            settings = self._read_settings(is_cached=entry is not None and is_file(source.folder / entry))
+            settings = self._read_settings()
             if settings is not None:
                 self._quantization = self._quantization or parse_quantization(settings)
             if self._quantization:
@@ -47,6 +37,7 @@ class WeightFiles:
             raise CorewiseError(f"{model} has neither {' nor '.join(_USUAL_NAMES)}. Fetch its weights.")
         self._index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
         self.names = sorted(set(self._index.values())) if self._index else [entry]
+        self.download = Download(source, self.names, lambda paths: Shards(model, paths, self._index))
         self.is_quantized = self._quantization is not None
         """Whether `auto` should run the tensors as they are stored."""
 
@@ -55,8 +46,12 @@ class WeightFiles:
         return f"{self._source.identify(self.names)} {self._quantization}"
 
     def open(self) -> Tensors:
-        """Reads and checks the headers, once `names` have been fetched."""
-        shards = Shards(self._model, [self._source.folder / name for name in self.names], self._index)
+        """Reads and checks the headers. Files on the hub are downloaded when a value is first read."""
+        shards: Shards
+        if self.download.is_pending:
+            shards = RemoteShards(self._model, self.download.peek(), self._index, self.download)
+        else:
+            shards = self.download()
         if self._quantization:
             return PackedTensors(shards, self._quantization, has_conv1d=self._has_conv1d)
         if any(name.endswith(".qweight") for name in shards):
@@ -71,9 +66,9 @@ class WeightFiles:
         candidates = (name + suffix for name in names for suffix in ("", _INDEX))
         return next(filter(self._source.has, candidates), None)
 
-    def _read_settings(self, *, is_cached: bool) -> Fields | None:
+    def _read_settings(self) -> Fields | None:
         for name in _SETTINGS_FILES:
-            if is_file(self._source.folder / name) if is_cached else self._source.has(name):
+            if self._source.has(name):
                 return Fields(read_json(self._fetched(name)), f"{self._model.rstrip('/')}/{name}")
         return None
 

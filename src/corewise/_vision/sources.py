@@ -70,7 +70,9 @@ def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> Path:
     path = given_path("The model", name)
     is_local = os.path.lexists(path) or path.suffix.lower() == ".onnx"
     if may_be_hub_id and not is_local and is_repo_id(name):
-        return exported(name, Snapshot(name, revision))
+        path = exported(name, snapshot := Snapshot(name, revision))
+        snapshot.adopt()
+        return path
     if revision is not None:
         raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
     return exported(name, Folder(path)) if os.path.isdir(path) else path.absolute()  # noqa: PTH112

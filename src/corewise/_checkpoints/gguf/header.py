@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from corewise._checkpoints.arrays import Damage
 from corewise._checkpoints.fields import quote
 from corewise._checkpoints.gguf.blocks import BLOCKS
+from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.tensors import StampedFile
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, without_repeats
@@ -38,7 +39,7 @@ _STRING, _ARRAY = 8, 9
 class Stored:
     """A tensor in its file. `shape` is row-major, the reverse of ggml's, and `kind` is such as `Q4_K`."""
 
-    file: StampedFile
+    file: StampedFile | RemoteFile
     offset: int
     shape: tuple[int, ...]
     kind: str
@@ -73,13 +74,14 @@ class Header(NamedTuple):
     tensors: dict[str, Stored]
 
 
-def read_header(paths: Sequence[Path]) -> Header:
+def read_header(files: Sequence[Path | RemoteFile]) -> Header:
     """Of one file, or of all the parts of a split one, whose first has the metadata."""
     whole = Header({}, {})
-    for index, path in enumerate(paths):
+    for index, file in enumerate(files):
+        path = file if isinstance(file, Path) else file.path
         try:
-            metadata, tensors = _read_part(StampedFile(path))
-            _check_place(metadata, index, len(paths))
+            metadata, tensors = _read_part(StampedFile(file) if isinstance(file, Path) else file)
+            _check_place(metadata, index, len(files))
             if repeated := tensors.keys() & whole.tensors.keys():
                 raise Damage(f"its tensor {quote(min(repeated))} is in an earlier part too")
         except Damage as damage:
@@ -145,9 +147,10 @@ class _Cursor:
         return self._data
 
 
-def _read_part(file: StampedFile) -> Header:
-    with open_regular(file.path) as stream:
-        cursor = _Cursor(stream, file.stamp.size)
+def _read_part(file: StampedFile | RemoteFile) -> Header:
+    size = file.size if isinstance(file, RemoteFile) else file.stamp.size
+    with file.open() if isinstance(file, RemoteFile) else open_regular(file.path) as stream:
+        cursor = _Cursor(stream, size)
         _check_signature(cursor.take(8))
         tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
         if max(tensor_count, key_count) > MAX_ENTRIES:
@@ -161,7 +164,7 @@ def _read_part(file: StampedFile) -> Header:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise Damage("its alignment is no power of two")
-    return Header(metadata, _placed(tensors, cursor.position, alignment, file.stamp.size))
+    return Header(metadata, _placed(tensors, cursor.position, alignment, size))
 
 
 def _check_signature(signature: bytes) -> None:
@@ -190,7 +193,7 @@ def _read_value(cursor: _Cursor) -> Any:
     return float(str(numbers[0])) if dtype.kind == "f" else numbers.item()  # 0.7 rather than 0.699999988
 
 
-def _read_tensor(cursor: _Cursor, file: StampedFile) -> tuple[str, Stored]:
+def _read_tensor(cursor: _Cursor, file: StampedFile | RemoteFile) -> tuple[str, Stored]:
     name = cursor.strings(1)[0]
     if not 1 <= (rank := cursor.number("I")) <= 4:
         raise Damage(f"tensor {quote(name)} has {rank:,} dimensions")

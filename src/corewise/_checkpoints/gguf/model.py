@@ -1,14 +1,19 @@
 """A GGUF as the things that a model's folder holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from numpy.typing import NDArray
 
 from corewise._checkpoints.fields import Fields, quote
 from corewise._checkpoints.gguf.architectures import ARCHITECTURES
 from corewise._checkpoints.gguf.header import read_header
 from corewise._checkpoints.gguf.settings import Settings, plain
 from corewise._checkpoints.gguf.tensors import GgufTensors
+from corewise._checkpoints.quantized import Quantized, Storage
+from corewise._checkpoints.remote import RemoteFile
+from corewise._checkpoints.tensors import Tensors
 from corewise._errors import CorewiseError
 
 _SAMPLING = {
@@ -32,8 +37,8 @@ _END_TOKENS = {
 class Gguf:
     """`config` and `generation` stand for config.json and generation_config.json."""
 
-    def __init__(self, name: str, paths: Sequence[Path]) -> None:
-        header = read_header(paths)
+    def __init__(self, name: str, files: Sequence[Path | RemoteFile]) -> None:
+        header = read_header(files)
         self.metadata: Mapping[str, Any] = header.metadata
         general = Fields({key: plain(value) for key, value in header.metadata.items()}, name)
         architecture = _architecture(general)
@@ -51,6 +56,20 @@ class Gguf:
         if not isinstance(tokens, list):
             return named
         return named + [index for index, token in enumerate(tokens) if token in ends]
+
+
+class RemoteTensors(Tensors):
+    """Those of a GGUF that is still on the hub. The first read downloads it."""
+
+    def __init__(self, headers: Tensors, download: Callable[[], Gguf]) -> None:
+        super().__init__(headers.model, headers)
+        self._headers, self._download = headers, download
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+        return self._download().tensors.read(name, rows)
+
+    def storage(self, name: str) -> Storage:
+        return self._headers.storage(name)
 
 
 def _architecture(general: Fields) -> str:
