@@ -8,10 +8,8 @@ import pytest
 
 from corewise import LLM
 from corewise._api import assembly, placement
-from corewise._cli import main
 from corewise._graph.steps import Mix
-from corewise._runtime import Placement, binding, tiering
-from support.engine import engine_of
+from corewise._runtime import binding, tiering
 from support.families import write_variant
 from support.models import random_tokens, write_model
 from support.nodes import FakeNodes, tiers_of
@@ -87,11 +85,3 @@ def test_the_experts_that_routers_choose_are_the_fast_ones(load, tmp_path):
         llm.generate([3, 4], max_tokens=12, ignore_eos=True)
         assert not places()[:, -2:].any()
         assert places()[:, :-2].any()
-
-
-@pytest.mark.parametrize("matters", [False, True])
-def test_a_saved_file_is_copied_where_placement_matters(tiny_model, tmp_path, monkeypatch, matters):
-    assert main(["quantize", str(tiny_model), "-o", str(tmp_path / "tiny.corewise")]) == 0
-    monkeypatch.setattr(Placement, "needs_own_pages", matters)
-    with LLM(tmp_path / "tiny.corewise", threads=1) as llm:
-        assert engine_of(llm).runner._weights.block.flags.writeable == matters

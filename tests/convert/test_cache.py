@@ -6,15 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import Model
-from corewise._convert import Loader, loading, read_label
-from corewise._kernels import trusted_isa
-from corewise._runtime import Team, detect_topology
+from corewise._convert import loading, read_label
 from support.models import random_tokens, write_model
 
 TOKENS = random_tokens(20)
@@ -48,19 +48,6 @@ def test_each_format_is_converted_once(model, conversions, llm):
     assert all(np.array_equal(logits(model, weights=weights), first[weights]) for weights in first)
     assert len(conversions) == 2
     assert np.array_equal(first["int4"], llm.logits(TOKENS))
-
-
-def test_a_view_is_the_cached_file_itself(model, tiny_model, conversions):
-    def weights(folder, get):
-        opened = Model.open(folder)
-        with Team(trusted_isa(), detect_topology(), threads=1) as team:
-            return get(Loader(opened.checkpoint, opened.graph, "int4"), opened.tokenizer, team).arrays
-
-    viewed, loaded = weights(model, Loader.view), weights(model, Loader.load)
-    assert len(conversions) == 1
-    assert not any(array.flags.writeable for array in viewed.values())
-    for other in (loaded, weights(tiny_model, Loader.load)):
-        assert all(viewed[name].tobytes() == array.tobytes() for name, array in other.items())
 
 
 def test_conversion_gives_the_same_bits_on_any_number_of_threads(tmp_path):
@@ -149,6 +136,21 @@ def test_processes_that_start_together_convert_once(model, llm):
     results = [process.communicate(timeout=120) for process in [child(model, "live") for _ in range(3)]]
     assert [json.loads(out) for out, _ in results] == [llm.logits([5, 6, 7])[-1].tolist()] * 3
     assert sum("Converting" in errors for _, errors in results) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a temporary folder that anyone may enter")
+@pytest.mark.parametrize(
+    ("folder", "file", "expected"),
+    [(0o755, 0o644, 0o644), (0o755, 0o600, 0o600), (0o700, 0o644, 0o600), (0o750, 0o644, 0o640)],
+)
+def test_a_conversion_is_as_private_as_its_source(cache_folder, request, folder, file, expected):
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        model = write_model(Path(name))
+        model.chmod(folder)
+        (model / "model.safetensors").chmod(file)
+        logits(model, weights="fp32")
+    assert cached_file(cache_folder, model).stat().st_mode & 0o777 == expected
 
 
 def set_value(name, value, rows=0):

@@ -14,7 +14,7 @@ from corewise import LLM, CorewiseError
 from corewise._api.assembly import Model
 from corewise._checkpoints import Config
 from corewise._checkpoints.fields import Fields
-from corewise._convert import Loader, conversion, loading, manifest
+from corewise._convert import Loader, conversion, manifest
 from corewise._convert.forms import choose_forms
 from corewise._graph import Form
 from corewise._graph.weights import weight_layout
@@ -38,21 +38,18 @@ def saved(tiny_model, tmp_path_factory):
     return save(tiny_model, tmp_path_factory.mktemp("saved") / "tiny.bin")
 
 
-def weights_of(name, recipe="auto", get=Loader.load):
+def weights_of(name, recipe="auto"):
     model = Model.open(name)
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
-        return get(Loader(model.checkpoint, model.graph, recipe), model.tokenizer, team)
+        return Loader(model.checkpoint, model.graph, recipe).load(model.tokenizer, team)
 
 
 def bytes_of(weights):
     return {name: array.tobytes() for name, array in weights.arrays.items()}
 
 
-@pytest.mark.parametrize("holding", ["mapped", "copied"])
-def test_logits_equal_those_of_quantizing_at_load(saved, llm, monkeypatch, holding):
-    monkeypatch.setattr(loading, "_SAVED_HOLDING", holding)
+def test_logits_equal_those_of_quantizing_at_load(saved, llm):
     assert np.array_equal(logits(saved), llm.logits(TOKENS))
-    assert weights_of(saved).block.flags.writeable == (holding == "copied")
 
 
 @pytest.mark.parametrize("variant", ["gpt_oss", "bloom"])
@@ -61,7 +58,7 @@ def test_mixtures_biases_and_fused_tensors(tmp_path, variant):
     path = save(folder, tmp_path / "file", "fp32")
     settings = {"weights": "fp32", "kv": "fp32", "max_context": len(families.TOKENS)}
     assert np.array_equal(logits(path, **settings), logits(folder, **settings))
-    assert bytes_of(weights_of(path, get=Loader.view)) == bytes_of(weights_of(folder, "fp32"))
+    assert bytes_of(weights_of(path)) == bytes_of(weights_of(folder, "fp32"))
 
 
 def test_every_family_can_be_described():
@@ -139,7 +136,6 @@ def test_only_its_own_recipe_may_be_named(saved):
         LLM(saved, weights="int8")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be replaced")
 def test_a_running_model_outlives_the_replacement_of_its_file(saved, llm, tmp_path):
     path = Path(shutil.copy(saved, tmp_path))
     with LLM(path, threads=1) as running:

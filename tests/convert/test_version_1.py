@@ -46,7 +46,7 @@ def test_the_fixture_holds_the_formats_of_version_1():
 def test_the_fixture_opens_and_means_its_stored_logits():
     model = Model.open(FIXTURE)
     forms = Loader(model.checkpoint, model.graph, "auto").forms
-    arrays = store.Stored(model.checkpoint.container, model.graph, forms).load("mapped", threads=1).arrays
+    arrays = store.Stored(model.checkpoint.container, model.graph, forms).load(threads=1).arrays
     tensors = {key: arrays[f"{key}:values"] for key in METADATA["vectors"]}
     for key, entry in METADATA["matrices"].items():
         tensors |= tensors_of(key, entry, arrays)

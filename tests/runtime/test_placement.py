@@ -57,7 +57,6 @@ def summary(placement):
 def test_one_socket_and_its_fastest_memory_first(stored, server, keywords, cores, threads, tiers, mode):
     placement = place(stored(server), **keywords)
     assert (*summary(placement), placement.policy.mode) == (cores, threads, tiers, mode)
-    assert placement.needs_own_pages
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,6 @@ def test_a_hybrid_laptop(tmp_path, monkeypatch):
     laptop = detect(tmp_path, topologies.write_laptop(tmp_path))
     assert summary(place(laptop)) == ("0-19", 14, [])
     assert summary(place(laptop, threads=4)) == ("0-11", 6, [])
-    assert not place(laptop, threads=4).needs_own_pages
     assert [each.cores for each in split(laptop, 2)] == ["0-5,12-15", "6-11,16-19"]
 
 

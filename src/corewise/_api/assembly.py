@@ -107,7 +107,7 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
         team = on_failure.enter_context(Team(isa, placement.topology, settings.threads))
         residents = []
         for model, loader, its_needs in zip(models, loaders, needs, strict=True):
-            weights = loader.load(model.tokenizer, team, copied=placement.needs_own_pages)
+            weights = loader.load(model.tokenizer, team)
             kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages_of(its_needs, needs[0]))
             runner = Runner(
                 model.graph, weights, kv, model.capacity(budget, settings), team, model.missing_ids

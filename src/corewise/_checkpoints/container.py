@@ -10,10 +10,11 @@ import mmap
 import os
 import re
 import shutil
-import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -24,6 +25,7 @@ from numpy.typing import NDArray
 from corewise._checkpoints.arrays import TYPES
 from corewise._checkpoints.fields import quote
 from corewise._checkpoints.safetensors import read_header
+from corewise._checkpoints.tensors import changed, read_into
 from corewise._errors import CorewiseError, format_bytes
 from corewise._files import open_regular
 
@@ -63,12 +65,16 @@ def check_room(folder: Path, size: int) -> None:
 
 
 class Container:
-    """A file whose header is intact. No file stays open, and the data is checked whenever it is fetched."""
+    """A file whose header is intact.
+
+    Data is copied out and the copy is checked, never mapped: a mapping would follow whatever is written over
+    the file, and raise SIGBUS once it is truncated. No file stays open.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._opened() as file:
-            head = file.read(_OPENING_BYTES)
+            self._head = head = file.read(_OPENING_BYTES)
             if not (opening := _OPENING.match(head)):
                 raise self.damaged("its header has no version")
             if (version := int(opening[1])) > VERSION:
@@ -104,40 +110,53 @@ class Container:
 
     def copy(self, block: NDArray[np.uint8], threads: int) -> None:
         """Fills `block` with all of the data."""
-        self._verify(
-            lambda start: _read(self.path, self.start + start, block[start:][:_CHUNK_BYTES]), threads
-        )
+        self._verify(lambda start: self._read_chunk(start, block[start:][:_CHUNK_BYTES]), threads)
 
-    def map(self, threads: int, *, is_resident: bool) -> NDArray[np.uint8]:
-        """All of the data, read-only. Unless it `is_resident`, checking it leaves none in this process."""
+    def reader(self, threads: int) -> Callable[[str], NDArray[np.uint8]]:
+        """Checks all of the data and keeps none. The result copies out one tensor, and checks that again."""
+        digests = self._verify(self._read_chunk, threads)
+
+        @lru_cache(maxsize=2)  # small tensors share chunks
+        def checked_chunk(index: int) -> NDArray[np.uint8]:
+            chunk = self._read_chunk(index * _CHUNK_BYTES)
+            if _digest(chunk) != digests[index]:
+                raise changed(self.path)
+            return chunk
+
+        def read(name: str) -> NDArray[np.uint8]:
+            info = self.tensors[name]
+            tensor, filled = np.empty(info.nbytes, np.uint8), 0
+            while filled < info.nbytes:
+                index, skipped = divmod(info.offset - self.start + filled, _CHUNK_BYTES)
+                part = checked_chunk(index)[skipped:][: info.nbytes - filled]
+                tensor[filled:][: len(part)] = part
+                filled += len(part)
+            return tensor
+
+        return read
+
+    def _read_chunk(self, start: int, out: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+        out = _new_chunk(start, self.data_bytes) if out is None else out
         with self._opened() as file:
-            if os.fstat(file.fileno()).st_size != self.start + self.data_bytes:
-                raise CorewiseError(f"{self.path} changed while it was being read. Load the model again.")
-            region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if is_resident and sys.platform == "linux":
-            with suppress(OSError):  # few file systems can
-                region.madvise(mmap.MADV_HUGEPAGE)
-        block = np.frombuffer(region, np.uint8)[self.start :]
-        if is_resident:
-            self._verify(lambda start: block[start:][:_CHUNK_BYTES], threads)
-        else:
-            self._verify(_reader(self.path, self.start, self.data_bytes), threads)
-        return block
+            if not read_into(file, self.start + start, out):
+                raise changed(self.path)
+        return out
 
-    def _verify(self, chunk_at: Callable[[int], NDArray[np.uint8]], threads: int) -> None:
-        with self._explaining_failures():
-            if _data_checksum(chunk_at, self.data_bytes, threads) != self.metadata.get("data_checksum"):
-                raise self.damaged("its weights do not match their checksum")
+    def _verify(self, chunk_at: Callable[[int], NDArray[np.uint8]], threads: int) -> list[bytes]:
+        """Returns the digest of each chunk."""
+        digests = _chunk_digests(chunk_at, self.data_bytes, threads)
+        if checksum(b"".join(digests)) == self.metadata.get("data_checksum"):
+            return digests
+        with self._opened() as file:
+            if file.read(_OPENING_BYTES) != self._head:
+                raise changed(self.path)
+        raise self.damaged("its weights do not match their checksum")
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
-        with self._explaining_failures(), open_regular(self.path) as file:
-            yield file
-
-    @contextmanager
-    def _explaining_failures(self) -> Iterator[None]:
         try:
-            yield
+            with open_regular(self.path) as file:
+                yield file
         except OSError as error:
             raise CorewiseError(f"Cannot read {self.path}: {error.strerror or error}.") from None
 
@@ -174,20 +193,21 @@ class Outline:
 
 
 class Writer(Outline):
-    """A new file. Its tensors are zeros until they are written, in any order."""
+    """A new file, open for reading too. Its tensors are zeros until they are written, in any order.
+
+    The values in `metadata` may change until `finish`, but not their lengths.
+    """
 
     def __init__(self, file: BinaryIO, shapes: Shapes, metadata: Mapping[str, str]) -> None:
         super().__init__(shapes, metadata)
-        self._file, self._path = file, Path(file.name)
-        check_room(self._path.parent, self.size)
+        self._file = file
+        check_room(Path(file.name).parent, self.size)
         file.truncate(self.size)
 
     def map(self) -> NDArray[np.uint8]:
         """The data, read-only: a write through a map would meet a full disk with SIGBUS."""
-        with self._path.open("rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)[
-                self._start :
-            ]
+        region = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(region, np.uint8)[self._start :]
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         self._file.seek(self._start + offset)
@@ -196,25 +216,28 @@ class Writer(Outline):
 
     def finish(self, threads: int) -> None:
         """The header comes last, so nothing takes an unfinished file for a model."""
-        chunk_at = _reader(self._path, self._start, self._data_bytes)
-        self.write(-self._start, self._header(_data_checksum(chunk_at, self._data_bytes, threads)))
+        position = threading.Lock()
+
+        def chunk_at(start: int) -> NDArray[np.uint8]:
+            chunk = _new_chunk(start, self._data_bytes)
+            with position:
+                if not read_into(self._file, self._start + start, chunk):
+                    raise OSError(errno.EIO, "it was truncated while it was being written")
+            return chunk
+
+        header = self._header(checksum(b"".join(_chunk_digests(chunk_at, self._data_bytes, threads))))
+        assert len(header) == self._start
+        self.write(-self._start, header)
 
 
-def _data_checksum(chunk_at: Callable[[int], NDArray[np.uint8]], size: int, threads: int) -> str:
+def _chunk_digests(chunk_at: Callable[[int], NDArray[np.uint8]], size: int, threads: int) -> list[bytes]:
     with ThreadPoolExecutor(threads) as pool:
-        starts = range(0, size, _CHUNK_BYTES)
-        return checksum(b"".join(pool.map(lambda at: xxhash.xxh3_128_digest(chunk_at(at).data), starts)))
+        return list(pool.map(lambda start: _digest(chunk_at(start)), range(0, size, _CHUNK_BYTES)))
 
 
-def _reader(path: Path, first: int, size: int) -> Callable[[int], NDArray[np.uint8]]:
-    """Of chunks that nobody keeps."""
-    return lambda start: _read(path, first + start, np.empty(min(size - start, _CHUNK_BYTES), np.uint8))
+def _digest(chunk: NDArray[np.uint8]) -> bytes:
+    return xxhash.xxh3_128_digest(chunk.data)
 
 
-def _read(path: Path, offset: int, chunk: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    unfilled = chunk.data
-    with open_regular(path) as file:
-        file.seek(offset)
-        while unfilled and (count := file.readinto(unfilled)):
-            unfilled = unfilled[count:]
-    return chunk[: len(chunk) - len(unfilled)]
+def _new_chunk(start: int, data_bytes: int) -> NDArray[np.uint8]:
+    return np.empty(min(data_bytes - start, _CHUNK_BYTES), np.uint8)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -84,7 +84,9 @@ class StampedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.stamp = Stamp.of(stat_weights(path))
+        status = stat_weights(path)
+        # A copy can restore the modification time of the file that it overwrites, but not the change time.
+        self.stamp, self._changed_ns = Stamp.of(status), status.st_ctime_ns
 
     def read(self, offset: int, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """The array at `offset` bytes, which the caller has checked to lie within the file.
@@ -93,18 +95,28 @@ class StampedFile:
         meanwhile is an error instead of SIGBUS.
         """
         array = np.empty(shape, dtype)
-        unfilled = array.reshape(-1).view(np.uint8).data
         try:
             with open_regular(self.path) as file:
-                file.seek(offset)
-                while unfilled and (count := file.readinto(unfilled)):  # one call returns at most 2 GB
-                    unfilled = unfilled[count:]
-                stamp = Stamp.of(os.fstat(file.fileno()))
+                is_whole = read_into(file, offset, array.reshape(-1).view(np.uint8))
+                status = os.fstat(file.fileno())
         except OSError as error:
             raise CorewiseError(f"Cannot read {self.path}: {error.strerror or error}.") from None
-        if unfilled or stamp != self.stamp:
-            raise CorewiseError(f"{self.path} changed while it was being read. Load the model again.")
+        if not is_whole or (Stamp.of(status), status.st_ctime_ns) != (self.stamp, self._changed_ns):
+            raise changed(self.path)
         return array
+
+
+def read_into(file: BinaryIO, offset: int, out: NDArray[np.uint8]) -> bool:
+    """Whether the file had enough bytes to fill `out`. One call to the system returns at most 2 GB."""
+    unfilled = out.data
+    file.seek(offset)
+    while unfilled and (count := file.readinto(unfilled)):  # type: ignore[attr-defined]
+        unfilled = unfilled[count:]
+    return not unfilled
+
+
+def changed(name: str | Path) -> CorewiseError:
+    return CorewiseError(f"{name} changed while it was being read. Load the model again.")
 
 
 def consecutive(rows: slice, length: int) -> range:

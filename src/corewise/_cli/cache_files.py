@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from corewise._cache import (
-    PARTIAL_SUFFIX,
+    PARTIAL_NAME,
     cache_folder,
     ceilings_file,
     kernels_folder,
@@ -21,8 +21,6 @@ from corewise._cli import terminal
 from corewise._errors import CorewiseError
 
 Kind = Literal["weights", "cnn", "kernel", "measurement", "partial"]
-
-_PARTIAL = re.compile(rf"(.+)\.[0-9a-f]{{32}}{re.escape(PARTIAL_SUFFIX)}")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def find_entries() -> list[Entry]:
         for path, status in _files(folder, pattern):
             # Loading weights sets their modification time. The other files are only read.
             found = path, status.st_size, status.st_mtime
-            if path.suffix == PARTIAL_SUFFIX:
+            if PARTIAL_NAME.fullmatch(path.name):
                 entries.append(Entry("partial", *found))
             elif kind == "weights" and (label := read_label(path)):
                 entries.append(Entry(kind, *found, str(label.model), str(label.weights)))
@@ -74,7 +72,7 @@ def _files(folder: Path, pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
     except OSError as error:
         raise CorewiseError(f"Cannot read {folder}: {error.strerror}.") from None
     for path in paths:
-        partial = _PARTIAL.fullmatch(path.name)
+        partial = PARTIAL_NAME.fullmatch(path.name)
         if re.fullmatch(pattern, partial[1] if partial else path.name):
             try:
                 status = path.lstat()

@@ -3,25 +3,29 @@
 Every load checks every byte against the file's checksums, so damage can only ever cost a new conversion.
 """
 
-import glob
 import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from corewise._cache import PARTIAL_SUFFIX, source_digest, weights_folder, write_atomically
+from corewise._cache import readers_mask, source_digest, weights_folder, write_atomically
 from corewise._checkpoints import Checkpoint
-from corewise._checkpoints.container import Container
+from corewise._checkpoints.container import Container, checksum
 from corewise._convert import store
 from corewise._errors import CorewiseError
 from corewise._graph import Forms, Graph, Weights
 
 _log = logging.getLogger("corewise")
 
+T = TypeVar("T")
+
 SUFFIX = ".weights"
+
+_SOURCE_CHECKSUM = "source_checksum"
+_SOURCE_SUFFIXES = (".safetensors", ".bin")
 
 _RECIPE_SOURCES = (
     "_convert/*.*",
@@ -40,6 +44,12 @@ class Label(NamedTuple):
     """Covers everything that the weights were made from."""
 
 
+class Converted(NamedTuple, Generic[T]):
+    weights: T
+    source_checksum: str
+    """Of the values that conversion read. Unlike the result, it is the same on every instruction set."""
+
+
 def read_label(path: Path) -> Label | None:
     with suppress(CorewiseError, KeyError):
         return _label_of(Container(path))
@@ -51,32 +61,33 @@ class Entry:
 
     def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str, forms: Forms, threads: int) -> None:
         self._graph, self._forms, self._threads = graph, forms, threads
-        location = checkpoint.location.resolve()
+        self._location = location = checkpoint.location.resolve()
         self._path = weights_folder() / f"{hashlib.sha256(bytes(location)).hexdigest()[:16]}-{name}{SUFFIX}"
         is_path = location == Path(checkpoint.name).expanduser().resolve()
         model = str(location) if is_path else checkpoint.name  # the same from any working directory
         self._label = Label(model, name, f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}")
 
-    def load(self, holding: store.Holding) -> Weights | None:
+    def load(self, read: Callable[[store.Stored, int], T]) -> Converted[T] | None:
+        """`read` is `Stored.load` or `Stored.view`."""
         with suppress(CorewiseError, KeyError):
             if _label_of(container := Container(self._path)).key == self._label.key:
-                weights = store.Stored(container, self._graph, self._forms).load(holding, self._threads)
+                weights = read(store.Stored(container, self._graph, self._forms), self._threads)
                 with suppress(OSError):
                     os.utime(self._path)  # `corewise cache` goes by the last use
-                return weights
+                return Converted(weights, container.metadata[_SOURCE_CHECKSUM])
         return None
 
-    def save(self, fill: Callable[[Weights], None]) -> None:
-        """A cache that cannot be written costs only time."""
+    def save(self, fill: Callable[[Weights], str]) -> None:
+        """`fill` returns the source's checksum. A cache that cannot be written costs only time."""
+        metadata = self._label._asdict() | {_SOURCE_CHECKSUM: checksum(b"")}
+
+        def fill_and_record(out: Weights) -> None:
+            metadata[_SOURCE_CHECKSUM] = fill(out)
+
         try:
-            with write_atomically(self._path) as file:
+            with write_atomically(self._path, mask=readers_mask(self._source_files())) as file:
                 store.write(
-                    file,
-                    self._graph,
-                    self._forms,
-                    fill,
-                    metadata=self._label._asdict(),
-                    threads=self._threads,
+                    file, self._graph, self._forms, fill_and_record, metadata=metadata, threads=self._threads
                 )
         except OSError as error:
             _log.warning(
@@ -98,9 +109,14 @@ class Entry:
                 except Timeout:
                     _log.warning("Waiting for another process that is converting this model.")
                     stack.enter_context(lock.acquire())
-                for abandoned in self._path.parent.glob(f"{glob.escape(self._path.name)}.*{PARTIAL_SUFFIX}"):
-                    abandoned.unlink()
             yield
+
+    def _source_files(self) -> list[Path]:
+        if not self._location.is_dir():
+            return [self._location]
+        return [
+            path for path in self._location.iterdir() if path.suffix in _SOURCE_SUFFIXES and path.exists()
+        ]
 
 
 def _label_of(container: Container) -> Label:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from corewise._checkpoints import Checkpoint, Quantized, Storage, Tensors
@@ -26,6 +27,27 @@ class Inventory(Tensors):
 
     def storage(self, name: str) -> Storage:
         return self._stored.storage(self._stored_names[name])
+
+
+class ChecksummedReads:
+    """Reads tensors, on any threads, and keeps a checksum of all the values whatever their order."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._digests: set[bytes] = set()
+
+    @property
+    def checksum(self) -> str:
+        return xxhash.xxh3_128_hexdigest(b"".join(sorted(self._digests)))
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+        values = self._tensors.read(name, rows)
+        arrays = [values.codes, *values.factors.values()] if isinstance(values, Quantized) else [values]
+        digest = xxhash.xxh3_128(f"{name} {rows}".encode())
+        for array in arrays:
+            digest.update(array.ravel().view(np.uint8).data)
+        self._digests.add(digest.digest())
+        return values
 
 
 def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:

@@ -1,25 +1,28 @@
 """Gets a model's weights into memory: from a saved file or the cache, or else by conversion."""
 
-from collections.abc import Iterator
+import hashlib
+import json
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import TypeVar
 
 from corewise._checkpoints import Checkpoint, RandomCheckpoint, SavedCheckpoint, Tensors
 from corewise._checkpoints.fields import quote
 from corewise._convert import store
-from corewise._convert.cache import Entry
+from corewise._convert.cache import Converted, Entry
 from corewise._convert.conversion import convert, working_bytes
 from corewise._convert.forms import KEPT, choose_forms
-from corewise._convert.inventory import checked_tensors
+from corewise._convert.inventory import ChecksummedReads, checked_tensors
 from corewise._convert.manifest import stored_forms
 from corewise._convert.noise import random_view, random_weights
 from corewise._errors import CorewiseError
 from corewise._graph import Graph, Weights
+from corewise._graph.sharding import WeightSource
 from corewise._runtime import Team
 from corewise._text import Tokenizer
 
-_SAVED_HOLDING: store.Holding = "mapped"
-"""benchmarks/mapping.py measures it against `copied`."""
+T = TypeVar("T")
 
 
 class Loader:
@@ -30,6 +33,7 @@ class Loader:
     """
 
     def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str) -> None:
+        self._config = checkpoint.config
         self._source: _Saved | _Random | _Converted
         if isinstance(checkpoint, SavedCheckpoint):
             self._source = _Saved(checkpoint, graph, name)
@@ -44,12 +48,18 @@ class Loader:
     def working_bytes(self) -> int:
         return self._source.working_bytes
 
-    def load(self, tokenizer: Tokenizer, team: Team, *, copied: bool = False) -> Weights:
-        """For kernels to run on. With `copied`, even a saved file's are in pages of this process's own."""
-        return self._source.load(tokenizer, team, copied)
+    @property
+    def digest(self) -> str:
+        """Of the config and of every weight, the same on any machine. Known after `load` or `view`."""
+        config = json.dumps(self._config.members, sort_keys=True)
+        return hashlib.sha256(f"{config}{self._source.checksum}".encode()).hexdigest()
 
-    def view(self, tokenizer: Tokenizer, team: Team) -> Weights:
-        """To copy a part from: read-only and mapped, so only the pages that are touched take memory."""
+    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
+        """For kernels to run on. They are in this process's own memory, so no file can change them."""
+        return self._source.load(tokenizer, team)
+
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
+        """To copy a part from, without the whole being in memory."""
         return self._source.view(tokenizer, team)
 
 
@@ -64,30 +74,33 @@ class _Saved:
             )
         self.name, self.forms = checkpoint.recipe, stored_forms(checkpoint, graph)
         self._stored = store.Stored(checkpoint.container, graph, self.forms)
+        self.checksum = checkpoint.container.identity
 
-    def load(self, tokenizer: Tokenizer, team: Team, copied: bool) -> Weights:
-        return self._stored.load("copied" if copied else _SAVED_HOLDING, team.size)
+    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
+        return self._stored.load(team.size)
 
-    def view(self, tokenizer: Tokenizer, team: Team) -> Weights:
-        return self._stored.load("viewed", team.size)
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
+        return self._stored.view(team.size)
 
 
 class _Random:
-    working_bytes = 0
+    working_bytes, checksum = 0, "random"
 
     def __init__(self, graph: Graph, name: str) -> None:
         self._graph = graph
         self.name, self.forms = choose_forms(name, graph, None)
 
-    def load(self, tokenizer: Tokenizer, team: Team, copied: bool) -> Weights:
+    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
         return random_weights(self._graph, self.forms, team)
 
-    def view(self, tokenizer: Tokenizer, team: Team) -> Weights:
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
         return random_view(self._graph, self.forms, team)
 
 
 class _Converted:
     """Of processes that ask at once, one converts. With no writable cache, each converts in memory."""
+
+    checksum: str
 
     def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str) -> None:
         self._checkpoint, self._graph = checkpoint, graph
@@ -97,32 +110,43 @@ class _Converted:
     def working_bytes(self) -> int:
         return working_bytes(self._graph, self.forms, keeps_formats=self.name == KEPT)
 
-    def load(self, tokenizer: Tokenizer, team: Team, copied: bool) -> Weights:
+    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
         if self.name == KEPT:  # this only moves bits about, which is not worth a second copy on disk
             return self._in_memory(tokenizer, team)
         entry = self._entry(team)
-        with self._cached(entry, "copied") as weights:
-            if not weights:
-                weights = self._in_memory(tokenizer, team)
-                entry.save(weights.copy_to)
-        return weights
+        with self._cached(entry, store.Stored.load) as cached:
+            if cached:
+                return self._adopt(cached)
+            weights = self._in_memory(tokenizer, team)
 
-    def view(self, tokenizer: Tokenizer, team: Team) -> Weights:
+            def copy(out: Weights) -> str:
+                weights.copy_to(out)
+                return self.checksum
+
+            entry.save(copy)
+            return weights
+
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
         entry = self._entry(team)
-        with self._cached(entry, "viewed") as weights:
-            if not weights:
+        with self._cached(entry, store.Stored.view) as cached:
+            if not cached:
                 entry.save(partial(self._convert, tokenizer, team))
-        return weights or entry.load("viewed") or self._in_memory(tokenizer, team)
+        cached = cached or entry.load(store.Stored.view)
+        return self._adopt(cached) if cached else self._in_memory(tokenizer, team)
 
     @contextmanager
-    def _cached(self, entry: Entry, holding: store.Holding) -> Iterator[Weights | None]:
+    def _cached(self, entry: Entry, read: Callable[[store.Stored, int], T]) -> Iterator[Converted[T] | None]:
         """The entry's weights. If it has none, other processes wait while the block makes them."""
-        if weights := entry.load(holding):
-            yield weights
+        if cached := entry.load(read):
+            yield cached
             return
         _ = self._tensors  # a faulty checkpoint is refused before any wait for the lock
         with entry.exclusive():
-            yield entry.load(holding)  # another process may just have made them
+            yield entry.load(read)  # another process may just have made them
+
+    def _adopt(self, cached: Converted[T]) -> T:
+        self.checksum = cached.source_checksum
+        return cached.weights
 
     @cached_property
     def _tensors(self) -> Tensors:
@@ -133,10 +157,12 @@ class _Converted:
 
     def _in_memory(self, tokenizer: Tokenizer, team: Team) -> Weights:
         weights = Weights(self._graph, self.forms)
-        self._convert(tokenizer, team, weights)
+        self.checksum = self._convert(tokenizer, team, weights)
         return weights
 
-    def _convert(self, tokenizer: Tokenizer, team: Team, out: Weights) -> None:
-        model = self._checkpoint.name
+    def _convert(self, tokenizer: Tokenizer, team: Team, out: Weights) -> str:
+        """Returns the source's checksum."""
+        model, reads = self._checkpoint.name, ChecksummedReads(self._tensors)
         title = f"Loading {model}" if self.name == KEPT else f"Converting {model} to {self.name}"
-        convert(self._checkpoint, self._tensors.read, self._graph, out, tokenizer, team, title)
+        convert(self._checkpoint, reads.read, self._graph, out, tokenizer, team, title)
+        return reads.checksum

@@ -72,7 +72,7 @@ def save_model(
         convert(checkpoint, read, graph, out, tokenizer, team, title, calibration)
 
     try:
-        with write_atomically(path.resolve()) as file:
+        with write_atomically(path) as file:
             store.write(
                 file, graph, forms, fill, metadata=metadata, attachments=attachments, threads=team.size
             )

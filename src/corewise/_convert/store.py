@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise._checkpoints.container import Container, Shapes, Writer
 from corewise._checkpoints.fields import quote
-from corewise._graph import Forms, Graph, Weights
+from corewise._graph import Forms, Graph, Packed, Weights
+from corewise._graph.steps import Stack
+from corewise._graph.views import Weight
 from corewise._graph.weights import weight_layout
 from corewise._runtime import Spec, reserve
-
-Holding = Literal["copied", "mapped", "viewed"]
-"""Copied into huge pages; mapped and read in; or mapped, with pages coming in only as they are touched."""
 
 _KINDS = {"float": "F", "half": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 
@@ -28,15 +27,36 @@ class Stored:
         self._layout = weight_layout(graph, forms)
         _check(container, self._layout)
 
-    def load(self, holding: Holding, threads: int) -> Weights:
+    def load(self, threads: int) -> Weights:
         container = self._container
-        if holding == "copied":
-            block = reserve(container.data_bytes)
-            container.copy(block, threads)
-        else:
-            block = container.map(threads, is_resident=holding == "mapped")
+        block = reserve(container.data_bytes)
+        container.copy(block, threads)
         offsets = {name: info.offset - container.start for name, info in container.tensors.items()}
         return Weights(self._graph, self._forms, _cut(block, self._layout, offsets.__getitem__), block)
+
+    def view(self, threads: int) -> "LazyWeights":
+        return LazyWeights(self._graph, self._forms, self._container.reader(threads))
+
+
+class LazyWeights:
+    """A `WeightSource` that holds nothing in memory. Each call reads new arrays from the file."""
+
+    def __init__(self, graph: Graph, forms: Forms, read: Callable[[str], NDArray[np.uint8]]) -> None:
+        placeholders = {
+            name: np.broadcast_to(np.empty((), spec.type.dtype), spec.shape)
+            for name, spec in weight_layout(graph, forms).items()
+        }
+        self._placeholders = Weights(graph, forms, placeholders, np.empty(0, np.uint8))
+        self._names, self._read = {id(array): name for name, array in placeholders.items()}, read
+
+    def vector(self, weight: Weight) -> NDArray[Any]:
+        return self._fetch(self._placeholders.vector(weight))
+
+    def pieces(self, stack: Stack) -> list[Packed]:
+        return [piece.map(self._fetch) for piece in self._placeholders.pieces(stack)]
+
+    def _fetch(self, placeholder: NDArray[Any]) -> NDArray[Any]:
+        return self._read(self._names[id(placeholder)]).view(placeholder.dtype).reshape(placeholder.shape)
 
 
 def _check(container: Container, layout: Mapping[str, Spec]) -> None:

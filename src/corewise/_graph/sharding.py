@@ -6,12 +6,11 @@ every rank, but for the head, of which each has a stretch of the vocabulary.
 """
 
 import math
-import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +55,11 @@ class Shard(Graph):
     def stacks(self) -> list[Stack]:
         """Without the tables of lookups, which stay whole."""
         return [stack for step in self.steps if not isinstance(step, Lookup) for stack in step.stacks]
+
+    @cached_property
+    def tables(self) -> list[Stack]:
+        """Every rank looks tokens and positions up for itself, so it holds these whole."""
+        return [stack for step in self.steps if isinstance(step, Lookup) for stack in step.stacks]
 
     def forms(self, matrix: Matrix, weight: Weight) -> Form:
         assert isinstance(matrix, Cut)
@@ -109,38 +113,34 @@ def _summed(step: Project | Mix, ending: Ending) -> list[Step]:
     return [term, Sum(step.output, term.output, None, ending.effects, residual=step.residual)]
 
 
+class WeightSource(Protocol):
+    """A whole model's weights, of which only the part that is asked for need be in memory."""
+
+    def vector(self, weight: Weight) -> NDArray[Any]: ...
+    def pieces(self, stack: Stack) -> list[Packed]: ...
+
+
 class ShardWeights(Weights):
-    """A rank's own copy of its part, made by the calling thread so that it lies in that thread's memory.
+    """A rank's own copy of its part, made by the calling thread so that it lies in that thread's memory."""
 
-    Every rank looks tokens up for itself. A step reads only a few rows of a table, so tables stay in the file
-    where `whole` is a map of one.
-    """
-
-    def __init__(self, shard: Shard, whole: Weights) -> None:
+    def __init__(self, shard: Shard, whole: WeightSource) -> None:
         super().__init__(shard, shard.forms)
-        region = _file_map(whole.block)
         for vector in shard.vectors:
             self.vector(vector)[:] = whole.vector(vector)
-        for stack in shard.stacks:
-            sources = whole.pieces(tuple(cut.whole for cut in stack if isinstance(cut, Cut)))
-            for own, source in zip(super().pieces(stack), sources, strict=True):
-                for index in range(len(stack)):
-                    copy_cut(own.at(index), source.at(index))
-            if region:
-                region.madvise(mmap.MADV_DONTNEED)  # the system's cache keeps the pages, but not this process
         self._tables = {
-            stack: [piece if region else piece.map(np.copy) for piece in whole.pieces(stack)]
-            for step in shard.steps
-            if isinstance(step, Lookup)
-            for stack in step.stacks
+            stack: [piece.map(np.copy) for piece in whole.pieces(stack)] for stack in shard.tables
         }
+        for stack in shard.stacks:
+            self._copy(stack, whole.pieces(_whole_stack(stack)))
 
     def pieces(self, stack: Stack) -> list[Packed]:
         return self._tables.get(stack) or super().pieces(stack)
 
+    def _copy(self, stack: Stack, sources: list[Packed]) -> None:
+        for own, source in zip(super().pieces(stack), sources, strict=True):
+            for index in range(len(stack)):
+                copy_cut(own.at(index), source.at(index))
 
-def _file_map(block: NDArray[np.uint8]) -> mmap.mmap | None:
-    owner: Any = block
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return owner if isinstance(owner, mmap.mmap) and not block.flags.writeable else None
+
+def _whole_stack(stack: Stack) -> Stack:
+    return tuple(cut.whole for cut in stack if isinstance(cut, Cut))

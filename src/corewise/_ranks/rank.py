@@ -1,6 +1,5 @@
 """What a rank does for the driver, from taking its place on the machine to giving it up."""
 
-import hashlib
 import os
 import socket
 import sys
@@ -82,8 +81,7 @@ class Rank(ExitStack):
             self.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         self.enter_context(self._placement.applied())
         self._team = self.enter_context(Team(trusted_isa(), self._placement.topology, self._threads))
-        self._models = [self._hold(Wanted(*each), weights, kv, shares) for each in models]
-        return list(map(_digest, self._models))
+        return [self._hold(Wanted(*each), weights, kv, shares) for each in models]
 
     def bind(self, savings: list[bool]) -> list[Any]:
         """Returns each model's work."""
@@ -96,23 +94,17 @@ class Rank(ExitStack):
     def ceilings(self, model: int) -> list[float]:
         return list(map(float, measure_ceilings(self._team, self._models[model].weights.block)))
 
-    def _hold(self, wanted: Wanted, weights: str, kv: str, shares: list[float]) -> _Held:
+    def _hold(self, wanted: Wanted, weights: str, kv: str, shares: list[float]) -> str:
         checkpoint = open_checkpoint(wanted.name, wanted.revision, families=FAMILIES)
         graph = record(checkpoint.config)
         loader = Loader(checkpoint, graph, weights)
         shard = Shard(graph, loader.forms, shares, self._world.rank)
         own = ShardWeights(shard, loader.view(Tokenizer.load(checkpoint.text), self._team))
-        return _Held(shard, own, KVCache(shard, KV_FORMATS[kv], wanted.pages), Capacity(*wanted.capacity))
+        cache = KVCache(shard, KV_FORMATS[kv], wanted.pages)
+        self._models.append(_Held(shard, own, cache, Capacity(*wanted.capacity)))
+        return loader.digest
 
 
 def code_digest() -> str:
     """Of this process's copy of corewise."""
     return source_digest("**/*.py")
-
-
-def _digest(model: _Held) -> str:
-    """Of the shapes and the norms, which every rank holds whole and no quantizer changes."""
-    digest = hashlib.sha256(repr([(each.name, each.shape) for each in model.shard.weights]).encode())
-    for vector in model.shard.vectors:
-        digest.update(model.weights.vector(vector).tobytes())
-    return digest.hexdigest()

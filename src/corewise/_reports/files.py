@@ -24,7 +24,7 @@ def check_output(path: Path) -> None:
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (pathlib's raises on an over-long name)
         raise CorewiseError(f"{path} is not a file. Choose another --output.")
     try:
-        tempfile.TemporaryFile(dir=path.parent).close()
+        tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
     except OSError as error:
         raise CorewiseError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
 
@@ -33,7 +33,7 @@ def write_output(path: Path, results: Results, *, remedy: str) -> None:
     forms = dict(zip(_SUFFIXES, (results.as_json, results.as_csv, results.as_html), strict=True))
     text = forms[path.suffix.lower()]()
     try:
-        with write_atomically(path.resolve()) as file:
+        with write_atomically(path) as file:
             file.write(text.encode(errors="backslashreplace"))
     except OSError as error:
         raise CorewiseError(f"Cannot write {path}: {error.strerror}. {remedy}") from None

@@ -34,11 +34,6 @@ class Placement:
     memory_reason: str
 
     @property
-    def needs_own_pages(self) -> bool:
-        """Whether weights must be copied out of a mapped file, whose pages lie where they were first read."""
-        return len(self.topology.nodes) > 1 and (self.confines or bool(self.tiers))
-
-    @property
     def policy(self) -> Policy:
         """For hot data. Every thread reads all of it, so several nodes each hold a share of everything."""
         nodes = frozenset(node.id for node in self.tiers[0])

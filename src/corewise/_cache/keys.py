@@ -1,0 +1,18 @@
+"""Digests of source files, for cache keys."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+
+@cache
+def file_digest(path: str | Path) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+@cache
+def source_digest(*patterns: str) -> str:
+    """Of the package's own files. A cache that is keyed on the code that fills it cannot go stale."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for pattern in patterns for file in package.glob(pattern))
+    return hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()
