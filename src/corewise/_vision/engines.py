@@ -98,16 +98,28 @@ def open_ort(model: Path | bytes, threads: int, pins: Sequence[Sequence[int]] = 
         chosen.add_session_config_entry("session.intra_op_thread_affinities", cpus)
     for name, value in options.items():
         setattr(chosen, name, value)
-    return runtime.InferenceSession(_for_ort(model), chosen, ["CPUExecutionProvider"])
+    source, weights = (model, {}) if isinstance(model, bytes) else _for_ort(model)
+    if weights:
+        chosen.add_external_initializers(list(weights), list(weights.values()))
+    session = runtime.InferenceSession(source, chosen, ["CPUExecutionProvider"])
+    session.external_weights = weights  # which it may go on reading
+    return session
 
 
-def _for_ort(model: Path | bytes) -> str | bytes:
-    """It takes no path whose bytes are not UTF-8."""
-    if isinstance(model, bytes):
-        return model
-    if re.search("[\ud800-\udfff]", str(model)):
-        return bytes(onnx_files.read(model, with_weights=True)[0].SerializeToString())
-    return str(model)
+def _for_ort(path: Path) -> tuple[str | bytes, dict[str, Any]]:
+    """What to open, and any weights to pass beside it.
+
+    ONNX Runtime maps external data, and would then follow whatever is written over it. So that is read here,
+    into the graph if protobuf can hold it. Nor does it take a path whose bytes are not UTF-8.
+    """
+    proto, _ = onnx_files.read(path)
+    external_bytes = onnx_files.external_bytes(proto, path)
+    if not external_bytes and not re.search("[\ud800-\udfff]", str(path)):
+        return str(path), {}
+    if proto.ByteSize() + external_bytes <= onnx_files.MAX_BYTES:
+        return bytes(onnx_files.read(path, with_weights=True)[0].SerializeToString()), {}
+    as_value = onnxruntime().OrtValue.ortvalue_from_numpy
+    return str(path), {name: as_value(array) for name, array in onnx_files.external_arrays(proto, path)}
 
 
 def _placements(settings: Settings) -> list[Placement]:

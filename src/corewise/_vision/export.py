@@ -13,6 +13,7 @@ from filelock import FileLock
 from corewise._cache import unwritable_cache, vision_folder
 from corewise._checkpoints.folder import Folder
 from corewise._checkpoints.hub import Snapshot
+from corewise._checkpoints.tensors import changed
 from corewise._errors import CorewiseError
 from corewise._files import is_file
 from corewise._progress import progress
@@ -45,6 +46,9 @@ def exported(name: str, source: Folder | Snapshot) -> Path:
         with FileLock(path.with_suffix(".lock")):
             if not is_file(path):
                 _export(name, source.folder, path)
+                if _cached_path(source, files) != path:
+                    path.unlink()
+                    raise changed(name)
     except OSError as error:
         raise unwritable_cache(path.parent, error) from None
     return path

@@ -1,12 +1,13 @@
 """ONNX files: reading and writing them, and what their graphs say of themselves."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import xxhash
+from numpy.typing import NDArray
 
 from corewise._cache import write_atomically
 from corewise._errors import CorewiseError, format_bytes
@@ -60,6 +61,20 @@ def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, st
     return model, digest.hexdigest()
 
 
+def external_bytes(model: onnx.ModelProto, path: Path) -> int:
+    """The size of the files beside `path` that hold the model's weights."""
+    return sum((path.parent / name).stat().st_size for name in _other_files(model))
+
+
+def external_arrays(model: onnx.ModelProto, path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The main graph's weights in those files, by name."""
+    for tensor in model.graph.initializer:
+        if tensor.external_data:
+            loaded = onnx.TensorProto()  # a copy, or the model would keep every weight a second time
+            loaded.CopyFrom(tensor)
+            yield tensor.name, onnx.numpy_helper.to_array(loaded, str(path.parent))
+
+
 def write(model: onnx.ModelProto, path: Path) -> None:
     """Whole or not at all."""
     try:
@@ -103,5 +118,15 @@ def _port(value: onnx.ValueInfoProto) -> Port:
 
 
 def _other_files(model: onnx.ModelProto) -> set[str]:
-    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    entries = (entry for tensor in _tensors(model.graph) for entry in tensor.external_data)
     return {entry.value for entry in entries if entry.key == "location"}
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """Initializers and constants, those of branches and loops too."""
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)

@@ -42,4 +42,8 @@ def openvino() -> Any:
 
 @cache
 def openvino_core() -> Any:
-    return openvino().Core()
+    core = openvino().Core()
+    core.set_property(
+        {"ENABLE_MMAP": False}
+    )  # mapped weights would follow whatever is written over their file
+    return core
