@@ -21,6 +21,7 @@ from corewise._web.access import KEYS_VARIABLE
 
 START_S = 60
 _END_S = 4
+_CREDENTIAL = re.compile(r"(?:\A|_)(?:TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS|JWT)\Z", re.IGNORECASE)
 
 
 class Spawned:
@@ -128,9 +129,11 @@ def command(layout: Layout, address: str) -> list[str]:
 
 
 def _environment(layout: Layout) -> dict[str, str]:
-    """mpiexec sends it unencrypted. On one machine, MPI's transport need not listen on the network."""
+    """mpiexec sends it to other machines unencrypted, so credentials stay behind."""
     inherited = {name: value for name, value in os.environ.items() if name != KEYS_VARIABLE}
-    return ({} if layout.nodes[1:] else {"UCX_TLS": "self,sm"}) | inherited
+    if layout.nodes[1:]:
+        return {name: value for name, value in inherited.items() if not _CREDENTIAL.search(name)}
+    return {"UCX_TLS": "self,sm"} | inherited  # so MPI's transport does not listen on the network
 
 
 def _advice(layout: Layout) -> str:
