@@ -91,6 +91,13 @@ def test_offsets_skip_what_the_tokenizer_added(tmp_path):
         ]
 
 
+def test_a_generated_special_token_has_its_text_and_its_offset(client):
+    request = {"model": MODEL, "prompt": "Hello", "max_tokens": 2, "logit_bias": {"0": 100}}
+    choice = client.completions.create(echo=True, logprobs=0, **request).choices[0]
+    assert choice.text == "Hello" + "<|endoftext|>" * 2 == "".join(choice.logprobs.tokens)
+    assert choice.logprobs.text_offset == [0, 5, 18]
+
+
 def test_tokens_and_back(served, llm):
     text = "<|im_start|>Hello wörld 😀" * 200
     answer = served.post("/tokenize", prompt=text).json()

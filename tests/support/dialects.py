@@ -1,10 +1,9 @@
 """Tiny models' templates and tokenizers, one for each way of writing tool calls."""
 
-import json
 from pathlib import Path
 
 from corewise._text import ChatTemplate, Dialect, Tokenizer
-from support.tokenizer import CHATML, write_sentencepiece_tokenizer, write_tokenizer
+from support.tokenizer import CHATML, add_tokens, write_sentencepiece_tokenizer, write_tokenizer
 
 VOCAB_SIZE = 330
 ENDS = {0, 2}
@@ -54,11 +53,6 @@ def write_dialect(folder: Path, model: str, template: str | None = None) -> tupl
     source, markers = MODELS[model]
     write = write_sentencepiece_tokenizer if model == "mistral_list" else write_tokenizer
     write(folder, chat_template=template or source)
-    spec = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    first = len(spec["model"]["vocab"])
-    spec["added_tokens"] += [
-        spec["added_tokens"][0] | {"id": first + index, "content": text} for index, text in enumerate(markers)
-    ]
-    (folder / "tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
+    add_tokens(folder, markers)
     tokenizer = Tokenizer.load(folder)
     return Dialect(ChatTemplate.load(folder), tokenizer, vocab_size=VOCAB_SIZE, eos_token_ids=ENDS), tokenizer

@@ -11,7 +11,8 @@ SAMPLE = "Hello world, é ü € 日本 😀\n\n\tx = 12  # done"
 def check_streams_and_grammars(tokenizer: Tokenizer) -> None:
     ids = tokenizer.encode(SAMPLE, add_special_tokens=True)
     stream = TextStream(tokenizer)
-    assert "".join(map(stream.push, ids)) + stream.flush() == tokenizer.decode(ids) == SAMPLE
+    streamed = "".join(map(stream.push, ids[len(tokenizer.prefix_ids) :])) + stream.flush()
+    assert streamed == tokenizer.decode(ids) == SAMPLE
 
     size, ends = tokenizer.size + 5, tokenizer.eos_token_ids
     values = [{"say": "Hello 猫"}, {"say": "é world"}]

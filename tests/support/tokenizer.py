@@ -80,6 +80,16 @@ def write_sentencepiece_tokenizer(folder: Path, *, legacy_layout: bool = True, *
     _write(folder, spec, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | config)
 
 
+def add_tokens(folder: Path, names: list[str], **flags: bool) -> None:
+    """Appends those that the tokenizer in `folder` lacks. They are special unless `flags` say otherwise."""
+    spec = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    added = spec["added_tokens"]
+    known = {*spec["model"]["vocab"], *(token["content"] for token in added)}
+    new = (name for name in names if name not in known)
+    added += [added[0] | flags | {"id": id, "content": name} for id, name in enumerate(new, len(known))]
+    (folder / "tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
+
+
 def as_gguf_metadata(folder: Path, *, padding: int = 0) -> dict[str, Any]:
     """Either of the above as llama.cpp's converter stores it, with `padding` unused tokens at the end."""
     spec, config = (

@@ -96,6 +96,7 @@ def test_faults(source, message):
         "{% set a = 'a' * 900000 %}{{ a | join(a) }}",
         "{% set a = 'a' * 900000 %}{{ a.join(a | select) }}",
         "{% set a = 'a' * 900000 %}{{ range(99999) | map(attribute='x', default=a) | sort }}",
+        "{{ ('a' * 900000).split('a') | length }}",
         "{% for _ in range(99999) %}{{ 'a' * 1000 }}{% endfor %}",
         "{% set x %}{% for _ in range(9999) %}{{ 'a' * 900000 }}{% endfor %}{% endset %}",
         repeated("'a'", "ns.x + ns.x"),

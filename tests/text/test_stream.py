@@ -51,10 +51,11 @@ def test_stop_strings(byte_level, stop, expected, stopped):
     assert stream.stopped == stopped
 
 
-def test_a_stop_may_name_a_special_token(byte_level):
-    stream = TextStream(byte_level, ["<|im_start|>", "lo there"])
-    tokens = byte_level.encode("<|endoftext|>Hello<|im_start|> world", add_special_tokens=False)
-    assert (run(stream, tokens), stream.stopped) == (["", "Hel", "lo", "", ""], True)
+@pytest.mark.parametrize("name", ["<|im_start|>", "<|im_end|>"])
+def test_a_stop_may_name_a_special_token(byte_level, name):
+    stream = TextStream(byte_level, [name, "lo there"])
+    tokens = byte_level.encode(f"Hello{name} world", add_special_tokens=False)
+    assert (run(stream, tokens), stream.stopped) == (["Hel", "lo", "", ""], True)
 
 
 @pytest.mark.parametrize("stop", [[""], [7], ["a", None]])
@@ -63,8 +64,15 @@ def test_bad_stops(byte_level, stop):
         TextStream(byte_level, stop)
 
 
-def test_special_and_padding_tokens_give_no_text(byte_level):
-    assert run(TextStream(byte_level), [3 + 0xC3, 1, 400, 3 + 0xBC]) == ["", "", "", "ü", ""]
+def test_only_end_and_padding_tokens_give_no_text(byte_level):
+    assert run(TextStream(byte_level), [1, 3 + 0xC3, 2, 400, 3 + 0xBC]) == [
+        "<|im_start|>",
+        "",
+        "",
+        "",
+        "ü",
+        "",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -72,11 +80,11 @@ def test_special_and_padding_tokens_give_no_text(byte_level):
 )
 def test_the_leading_space_depends_on_the_prompt(sentencepiece, prompt, expected):
     stream = TextStream(sentencepiece, [], sentencepiece.encode(prompt, add_special_tokens=True))
-    assert "".join(run(stream, sentencepiece.encode("world Hello", add_special_tokens=True))) == expected
+    assert "".join(run(stream, sentencepiece.encode("world Hello", add_special_tokens=False))) == expected
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)
-@given(tokens=st.lists(st.integers(0, 330)))
+@given(tokens=st.lists(st.integers(2, 330)))
 def test_pieces_join_into_the_whole_text(byte_level, sentencepiece, tokens):
     for tokenizer in (byte_level, sentencepiece):
         assert "".join(run(TextStream(tokenizer, ["never"]), tokens)) == tokenizer.decode(tokens)

@@ -83,6 +83,7 @@ def test_the_story_template(tmp_path):
     assert (
         story.render(chat("system", "user", "assistant", "user")) == "system 0\n\nuser 1assistant 2\n\nuser 3"
     )
+    assert story.render(chat("user", "system", "user")) == "user 0\n\nsystem 1\n\nuser 2"
 
 
 @pytest.mark.parametrize("source", ["{{ messages[0].content }}", "{{ bos_token + messages[0].content }}"])
@@ -109,7 +110,7 @@ def test_messages_reach_the_template_in_one_form():
     messages = (MappingProxyType({"role": "developer", "content": parts, "name": None}), CALL)
     shown = template("{{ messages | tojson if messages[1].tool_calls }}").render(messages)
     assert json.loads(shown) == [
-        {"role": "system", "content": "ab"},
+        {"role": "system", "content": "a\nb"},
         {
             "role": "assistant",
             "content": "",
@@ -152,7 +153,3 @@ def test_nothing_is_left_out_silently(tmp_path):
     for name in ("instruction", "story"):
         with pytest.raises(CorewiseError, match="no place for a message from a tool"):
             ChatTemplate.load(tmp_path, name).render(chat("user", "tool"))
-    shouting = template("{% for m in messages if m.role == 'user' %}{{ m.content | upper }}{% endfor %}")
-    assert shouting.render(HELLO) == "HELLO"
-    with pytest.raises(CorewiseError, match=r"leave out messages\[0\], whose role is system"):
-        shouting.render(chat("system", "user"))

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from corewise import CorewiseError
-from corewise._text import TextStream
+from corewise._text import Reply
 from corewise._text.tool_formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
 from support.dialects import MODELS, write_dialect
 from support.tokenizer import CHATML
@@ -40,6 +40,13 @@ def plain(tmp_path_factory):
 def prompt(dialect, *request, **keywords):
     turn = dialect.turn(*request, **keywords)
     return b"".join(map(turn.tokenizer.token_bytes, turn.prompt)).decode()
+
+
+def read(turn, tokenizer, text):
+    stream, parser = turn.text_stream(), turn.parser()
+    pieces = [*map(stream.push, tokenizer.encode(text, add_special_tokens=False)), stream.flush()]
+    reply = Reply.of([*(delta for piece in pieces for delta in parser.push(piece)), *parser.flush()])
+    return reply.reasoning, reply.content
 
 
 @pytest.mark.parametrize(
@@ -114,18 +121,42 @@ def test_a_tool_needs_only_a_name(plain):
     assert json.dumps(whole) in prompt(plain, [USER], [{"name": "now"}])
 
 
-def test_only_the_markers_in_use_are_shown(tmp_path):
+def test_a_special_token_that_is_no_marker_of_the_turn_stays_in_the_answer(tmp_path):
     dialect, tokenizer = write_dialect(tmp_path, "mistral_args")
-    tokens = tokenizer.encode("[THINK]a[TOOL_CALLS]<|im_start|>", add_special_tokens=False)
-    streams = [TextStream(tokenizer), *(dialect.turn([USER], tools).text_stream() for tools in (None, TOOLS))]
-    assert ["".join(map(s.push, tokens)) for s in streams] == ["a", "[THINK]a", "[THINK]a[TOOL_CALLS]"]
+    assert read(dialect.turn([USER]), tokenizer, "[THINK]a[/THINK]b[ARGS]<|im_start|>") == (
+        "a",
+        "b[ARGS]<|im_start|>",
+    )
     assert dialect.turn([USER], TOOLS).tokenizer is dialect.turn(REPLAY, TOOLS).tokenizer
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<|channel|>analysis<|message|>a@<|channel|>final <|constrain|>json<|message|>b", "a", "b"),
+        ("<|channel|>final<|message|>a <|end|> b<|end|>", "", "a <|end|> b"),
+        (" to=python<|channel|>commentary<|message|>a", "", "a"),
+        (
+            "<|channel|>commentary<|message|>a@<|channel|>analysis<|message|>b@<|channel|>final<|message|>c",
+            "b",
+            "a\n\nc",
+        ),
+    ],
+)
+def test_no_channel_marker_leaks(tmp_path, tools, text, reasoning, content):
+    dialect, tokenizer = write_dialect(tmp_path, "harmony")
+    text = text.replace("@", "<|end|><|start|>assistant")
+    assert read(dialect.turn([USER], tools), tokenizer, text) == (reasoning, content)
 
 
 def test_a_template_that_drops_old_reasoning_belongs_to_a_thinking_model(tmp_path):
     dropping = CHATML.replace("message.content", "message.content.split('</think>')[-1]")
-    outline = write_dialect(tmp_path, "plain", dropping)[0].turn([USER]).outline
+    dialect, _ = write_dialect(tmp_path, "plain", dropping)
+    outline = dialect.turn([USER]).outline
     assert (outline.think, outline.thinking) == (("<think>", "</think>"), False)
+    call = {"name": "now", "arguments": {"at": "</think>"}}
+    assert json.dumps(call) in prompt(dialect, [USER, {"role": "assistant", "tool_calls": [call]}])
 
 
 @pytest.mark.parametrize(

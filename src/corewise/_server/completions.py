@@ -68,7 +68,7 @@ class CompletionWriter(ChoicesWriter):
         if output.logprobs is not None:
             tokens, offsets = (
                 output.token_ids,
-                self._rulers[place].offsets(output.token_ids, shows_special=False),
+                self._rulers[place].offsets(output.token_ids, shows_ends=False),
             )
             if echoes:
                 tokens, offsets = prompt + tokens, self._prompt_offsets(prompt, echo) + offsets
@@ -87,5 +87,5 @@ class CompletionWriter(ChoicesWriter):
         added = int(prompt[0] == tokenizer.bos_token_id and not text.startswith(first))
         ruler = Ruler(tokenizer, 0, drops_space=tokenizer.drops_leading_space)
         return [0] * added + [
-            min(offset, len(text)) for offset in ruler.offsets(prompt[added:], shows_special=True)
+            min(offset, len(text)) for offset in ruler.offsets(prompt[added:], shows_ends=True)
         ]

@@ -54,11 +54,11 @@ class Ruler:
         self._tokenizer, self._offset, self._drops_space = tokenizer, start, drops_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def offsets(self, tokens: Iterable[int], *, shows_special: bool) -> list[int]:
+    def offsets(self, tokens: Iterable[int], *, shows_ends: bool) -> list[int]:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
-            if shows_special or token not in self._tokenizer.special_token_ids:
+            if shows_ends or token not in self._tokenizer.eos_token_ids:
                 text = self._utf8.decode(self._tokenizer.token_bytes(token))
                 self._offset += len(text.removeprefix(" ") if self._drops_space else text)
                 self._drops_space &= not text

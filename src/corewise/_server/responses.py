@@ -13,8 +13,11 @@ from corewise._server.reply import Writer
 from corewise._server.response_items import Items
 from corewise._server.service import Order, Service
 from corewise._server.usage import Usage
+from corewise._text import join_parts
 from corewise._web.asgi import dumps
 from corewise._web.errors import Failure
+
+_TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text")
 
 
 class TextFormat(JsonSchema):
@@ -170,7 +173,8 @@ def _messages(given: object) -> list[Object]:
                     {"role": "tool", "tool_call_id": id, "content": _text(output, f"{where}.output")}
                 )
             case {"type": "reasoning"}:
-                reasoning = _text(item.get("content") or "", f"{where}.content")
+                field = "content" if item.get("content") else "summary"  # some clients keep only that
+                reasoning = _text(item.get(field) or "", f"{where}.{field}")
                 turn("reasoning_content", "content", "tool_calls")["reasoning_content"] = reasoning
             case {"role": "assistant", "content": content}:
                 turn("content", "tool_calls")["content"] = _text(content, f"{where}.content")
@@ -189,10 +193,10 @@ def _text(content: object, where: str) -> str:
     texts = []
     for index, part in enumerate(content):
         match part:
-            case {"type": "input_text" | "output_text" | "reasoning_text", "text": str(text)}:
+            case {"type": kind, "text": str(text)} if kind in _TEXT_PARTS:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
                 raise check.refusal(f"{where}[{index}]", part, 'a text part like {"type": "input_text", ...}')
-    return "".join(texts)
+    return join_parts(texts)

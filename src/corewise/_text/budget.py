@@ -11,11 +11,14 @@ from collections.abc import ItemsView, KeysView, Sized, ValuesView
 from types import GeneratorType, MethodType
 from typing import Any
 
+from corewise._text.traced import Traced
+
 MAX_SECONDS = 2.0
 BASE_SIZE = 1_000_000  # characters that a value may have, beyond a multiple of the input's
 MAX_INTEGER_BITS = 4096
 
 _ITEM_SIZE = 8  # what a place in a container costs, in characters
+_TRACED_SIZE = 64  # and what a piece of a traced string costs
 _CONTAINERS = (list, tuple, set, range, KeysView, ValuesView, ItemsView)
 _FORMAT_FIELD = re.compile(r"%(?:\([^()]*\))?[^a-zA-Z%]*|\{[^}]*")
 
@@ -53,6 +56,11 @@ class Budget:
 
     def approve(self, operation: str, *operands: Any) -> None:
         """Refuses an operator, filter or string method whose result or work would be out of bounds."""
+        match operation, *operands:
+            case "split" | "rsplit" | "replace", Traced() as traced, str(separator), *_:
+                self.require(traced.count(separator) * _TRACED_SIZE)
+            case "split" | "rsplit" | "splitlines", Traced() as traced, *_:
+                self.require(sum(map(str.isspace, traced)) * _TRACED_SIZE)
         match operation, *operands:
             case "**", int(base), int(exponent):
                 _require_bits((abs(base).bit_length() - 1) * exponent)

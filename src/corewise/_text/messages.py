@@ -4,16 +4,20 @@ A template may call the methods of whatever it is given, so none of the caller's
 """
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 from corewise._errors import CorewiseError
+from corewise._text.traced import Traced, plain
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+Chat: TypeAlias = list[dict[str, Any]]
+
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
-def clean_messages(messages: object) -> list[dict[str, Any]]:
+def clean_messages(messages: object) -> Chat:
     """Each message with a known role, its content as one string, and no null fields."""
     if not isinstance(messages, list | tuple):
         raise CorewiseError(f"messages must be a list like [{_EXAMPLE}], not {type(messages).__name__}.")
@@ -31,6 +35,11 @@ def clean_tools(tools: object) -> list[dict[str, Any]] | None:
     return as_json_values(tools, "tools") or None
 
 
+def join_parts(texts: Iterable[str]) -> str:
+    """A message's text parts, one to a line, as in vLLM and llama.cpp."""
+    return plain("\n".join(filter(None, texts)))
+
+
 def _clean_message(message: object, where: str) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise CorewiseError(f"{where} must be an object like {_EXAMPLE}, not {type(message).__name__}.")
@@ -45,9 +54,12 @@ def _clean_message(message: object, where: str) -> dict[str, Any]:
         if role != "assistant":
             raise CorewiseError(f"{where} has tool_calls, which only the assistant can make.")
         cleaned["tool_calls"] = _decode_calls(calls, f"{where}.tool_calls")
-    if content is None and role == "assistant":  # it only made calls, reasoned or refused
-        content = cleaned.pop("refusal", "")
-    return cleaned | {"content": _text(content, f"{where}.content")}
+    if role != "assistant":  # who may only have made calls, reasoned or refused
+        return cleaned | {"content": _text(content, f"{where}.content")}
+    text = "" if content is None else _text(content, f"{where}.content")
+    if refusal := _text(cleaned.pop("refusal", ""), f"{where}.refusal"):
+        text = join_parts([text, refusal])
+    return cleaned | {"content": text}
 
 
 def _with_tool_fields(message: dict[str, Any]) -> dict[str, Any]:
@@ -60,8 +72,10 @@ def _with_tool_fields(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(content: object, where: str) -> str:
+    if type(content) is Traced:  # our own instructions, calls and results
+        return content
     if isinstance(content, str):
-        return str.__str__(content)  # a subclass would bring its own methods
+        return plain(content)  # a subclass would bring its own methods
     if not isinstance(content, list | tuple):
         found = "missing" if content is None else type(content).__name__
         raise CorewiseError(f"{where} must be a string or a list of text parts, but is {found}.")
@@ -74,7 +88,7 @@ def _text(content: object, where: str) -> str:
                 raise CorewiseError(
                     f'{where}[{index}] is not a text part. Give {{"type": "text", "text": "..."}}.'
                 )
-    return str.__str__("".join(texts))
+    return join_parts(texts)
 
 
 def _decode_calls(calls: object, where: str) -> list[dict[str, Any]]:

@@ -17,7 +17,9 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from corewise._errors import CorewiseError
+from corewise._text import traced, tracer
 from corewise._text.budget import Budget
+from corewise._text.tracer import Tracer, filtered
 
 # Jinja hands its hooks nothing that belongs to one rendering. While a template compiles this is unset,
 # so that filters fail, and Jinja leaves them for run time instead of folding them unmetered.
@@ -45,7 +47,9 @@ class SandboxedTemplate:
             tree = environment.parse(source)
             self.variables = _variables(tree) - environment.globals.keys()
             self.words = _words(tree)
-            _Meter().visit(tree).set_environment(environment)
+            literals = Tracer()
+            literals.visit(_Meter().visit(tree)).set_environment(environment)
+            environment.filters |= literals.filters
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise CorewiseError(f"{name} has an error on line {error.lineno}: {error.message}") from None
@@ -53,6 +57,7 @@ class SandboxedTemplate:
             raise CorewiseError(f"{name} cannot be compiled: {error!s:.300}. Use another template.") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        """The output is `Traced`: the template's literals are trusted, and whatever variables were."""
         previous = _budget.set(Budget(variables))
         try:
             return self._template.render(variables)
@@ -96,7 +101,7 @@ class _Meter(NodeTransformer):
 
 
 def _charged(node: nodes.Node, charge: str = "_charge") -> nodes.Filter:
-    return nodes.Filter(node, charge, [], [], None, None, lineno=node.lineno)
+    return filtered(node, charge)
 
 
 def _charge_slice(value: Any) -> Any:
@@ -132,18 +137,24 @@ class _Environment(ImmutableSandboxedEnvironment):
         return None if wrapper and value.__name__ in _REMOVED_METHODS else wrapper
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator != "+":  # by far the most common, and it can only double
-            _budget.get().approve(operator, left, right)
-        return _charge(super().call_binop(context, operator, left, right))
+        if operator == "+":  # by far the most common, and it can only double
+            return _charge(tracer.add(left, right))
+        _budget.get().approve(operator, left, right)
+        return _charge(tracer.call(self.binop_table[operator], left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)
-        if isinstance(text := getattr(method, "__self__", None), str):
-            args = tuple(map(_sized, args))
-            operands = (*args, text) if method.__name__ == "join" else (text, *args)
-            named = (value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars"))
-            _budget.get().approve(method.__name__, *operands, *named)
-        return _charge(super().call(context, function, *args, **kwargs))
+        if not isinstance(text := getattr(method, "__self__", None), str):
+            return _charge(super().call(context, function, *args, **kwargs))
+
+        def run(subject: str, /, *args: Any, **kwargs: Any) -> Any:
+            operands = (*args, subject) if method.__name__ == "join" else (subject, *args)
+            _budget.get().approve(method.__name__, *operands, *kwargs.values())
+            bound = function if subject is text else self.getattr(subject, method.__name__)
+            return bound(*args, **kwargs)
+
+        named = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
+        return _charge(tracer.call(run, text, *map(_sized, args), **named))
 
 
 def _metered(name: str, function: Any) -> Callable[..., Any]:
@@ -151,14 +162,14 @@ def _metered(name: str, function: Any) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
-        budget = _budget.get()
-        if name == "join":
-            args = tuple(map(_sized, args))
-        operands = args[hidden:]
-        if kwargs or name in ("indent", "join"):
-            operands = _in_order(function, args[hidden:], kwargs)
-        budget.approve(name, *operands)
-        return budget.charge(function(*args, **kwargs))
+        budget, state, args = _budget.get(), args[:hidden], args[hidden:]
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            operands = _in_order(function, args, kwargs) if kwargs or name in ("indent", "join") else args
+            budget.approve(name, *operands)
+            return function(*state, *args, **kwargs)
+
+        return budget.charge(tracer.call(run, *(map(_sized, args) if name == "join" else args), **kwargs))
 
     return metered
 
@@ -186,7 +197,7 @@ def _join(pieces: Iterable[str]) -> str:
         size += len(piece)
         budget.require(size)
         kept.append(piece)
-    return str(budget.charge("".join(kept)))
+    return str(budget.charge(traced.join(kept)))
 
 
 def _tojson(

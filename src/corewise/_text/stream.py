@@ -29,7 +29,7 @@ class TextStream:
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. After a stop string there is no more."""
-        if self.stopped or token_id in self._tokenizer.special_token_ids:
+        if self.stopped or token_id in self._tokenizer.eos_token_ids:
             return self._push_hidden(token_id)
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
         if text and self._drop_space:
@@ -45,7 +45,7 @@ class TextStream:
         return text + held
 
     def _push_hidden(self, token_id: int) -> str:
-        """A special token has no text, but a stop string may name it, as those of code editors do."""
+        """An end token has no text, even under `ignore_eos`, but a stop string may name it."""
         if self._tokenizer.token_bytes(token_id).decode(errors="replace") not in self._stop:
             return ""
         text, self.stopped = self.flush(), True

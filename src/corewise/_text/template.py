@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 from corewise._errors import CorewiseError
 from corewise._files import read_text
 from corewise._text.config import named_tokens, read_config
-from corewise._text.messages import clean_messages, clean_tools
+from corewise._text.layout import render_whole
+from corewise._text.messages import Chat, clean_messages, clean_tools
+from corewise._text.reasoning import unmasked, with_reasoning, with_think_tags
 from corewise._text.tokenizer import Tokenizer
+from corewise._text.traced import plain, trusted
 from corewise._text.vocabularies import Source, define, gguf, implied_template, saved
 
 if TYPE_CHECKING:
@@ -43,7 +46,7 @@ _STORY = """\
 {% for message in messages %}
     {% if message.role == "tool" %}
         {{ raise_exception("it has no place for a message from a tool") }}
-    {% elif message.role == "user" and loop.previtem and loop.previtem.role != "system" %}
+    {% elif message.role != "assistant" and loop.previtem and loop.previtem.role != "system" %}
         {{- "\n\n" -}}
     {% endif %}
     {{- message.content + ("\n\n" if message.role == "system" else "") -}}
@@ -102,10 +105,28 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt. Tools and kinds of message that the template would leave out are errors.
+        """The prompt. What the template cannot be made to show is an error.
 
         `variables` are from `template_variables`.
         """
+        return plain(self._render(messages, tools, variables))
+
+    def encode(
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """The prompt's ids, with one BOS if the template writes it, the tokenizer adds it, or both."""
+        prompt = self._render(messages, tools, variables)
+        ids = tokenizer.encode_traced(prompt, limit=limit)
+        return ids if ids[:1] == tokenizer.prefix_ids[:1] else tokenizer.prefix_ids + ids
+
+    def _render(self, messages: object, tools: object, variables: Mapping[str, Any] | None) -> str:
+        """As `Traced` text, in which what the template wrote is trusted."""
         chat, tools = clean_messages(messages), clean_tools(tools)
         template = self._compile("tool_use" if tools and "tool_use" in self._sources else "default")
         if tools and "tools" not in template.words:
@@ -119,34 +140,16 @@ class ChatTemplate:
         if "developer" not in template.words:  # OpenAI's newer name for the system role
             chat = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat]
 
-        given = {"documents": None, **(variables or {}), **self._tokens}
+        tokens = {name: trusted(token) for name, token in self._tokens.items()}
+        given = {"documents": None, **(variables or {}), **tokens}
         given |= {"tools": tools, "add_generation_prompt": True}
-        prompt = template.render(given | {"messages": chat})
-        # Some templates skip the roles that they do not know. Others only reword a message, so one that
-        # seems to be missing is changed, to see whether the prompt changes with it.
-        for role, index in {message["role"]: index for index, message in enumerate(chat)}.items():
-            if role != "assistant" and chat[index]["content"].strip() not in prompt:
-                changed = [*chat[:index], chat[index] | {"content": "\ufffc"}, *chat[index + 1 :]]
-                if template.render(given | {"messages": changed}) == prompt:
-                    raise CorewiseError(
-                        f"{self.name} would leave out messages[{index}], whose role is {role}. "
-                        "Move its text into another message or use another template."
-                    )
-        return prompt
 
-    def encode(
-        self,
-        tokenizer: Tokenizer,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-        limit: int | None = None,
-    ) -> list[int]:
-        """The prompt's ids, with one BOS if the template writes it, the tokenizer adds it, or both."""
-        prompt = self.render(messages, tools=tools, variables=variables)
-        ids = tokenizer.encode(prompt, add_special_tokens=False, limit=limit)
-        return ids if ids[:1] == tokenizer.prefix_ids[:1] else tokenizer.prefix_ids + ids
+        def render(chat: Chat) -> str:
+            chat = [with_reasoning(m, template.words) if m["role"] == "assistant" else m for m in chat]
+            # Roles have been checked, and some templates build their control tokens of them.
+            return template.render(given | {"messages": [m | {"role": trusted(m["role"])} for m in chat]})
+
+        return unmasked(render_whole(list(map(with_think_tags, chat)), render, self.name))
 
     def _compile(self, variant: str) -> "SandboxedTemplate":
         from corewise._text.sandbox import SandboxedTemplate  # raw prompts never pay for importing Jinja

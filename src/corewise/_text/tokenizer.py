@@ -1,29 +1,22 @@
 """Text to token ids and back."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Self
 
 from corewise._errors import ContextError, CorewiseError
 from corewise._text.backend import open_backend
 from corewise._text.config import named_tokens
+from corewise._text.control import ControlNames, is_marker
 from corewise._text.spelling import Spelling
+from corewise._text.traced import plain, shadow_of
 from corewise._text.vocabularies import Definition, Source, define
 
 # Before 1.0, the library frees the GIL only for a batch. Text this long would hold it for a millisecond.
 _LONG_TEXT_CHARACTERS = 2000
-
-# Many control tokens are not flagged special: Qwen's <tool_call> and <think>, DeepSeek's <｜User｜>. Their
-# brackets tell them from added tokens that are ordinary text, such as runs of spaces. Gemma adds HTML too.
-_BRACKETED = re.compile(r"<.+>|\[.+\]")
-_HTML_TAG = re.compile(
-    "</?(a|b|blockquote|body|br|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|ol|p|s|span|strong"
-    "|sub|sup|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
-)
 
 
 class Tokenizer:
@@ -34,13 +27,11 @@ class Tokenizer:
         with _faults("load", self._name):
             backend = open_backend(definition.text, config)
             self._spelling = Spelling.of(backend.decoder)
-            plain, wrapped = (
-                backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True)
-            )
+            bare, wrapped = (backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True))
             ids = {role: backend.encoder.token_to_id(text) for role, text in named_tokens(config).items()}
         self._encoder = backend.encoder
         self._rewrite = definition.rewrite
-        self._added = frozenset(backend.added_tokens)
+        self._added = {token_id: token.content for token_id, token in backend.added_tokens.items()}
         self._bytes: dict[int, bytes] = {}
 
         named = {role: token_id for role, token_id in ids.items() if token_id is not None}
@@ -48,11 +39,12 @@ class Tokenizer:
         ends = [named.get("eos_token"), *map(self._encoder.token_to_id, definition.ends)]
         self.eos_token_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
         self.special_token_ids: frozenset[int] = self.eos_token_ids.union(flagged, named.values())
-        markers = (token_id for token_id, token in backend.added_tokens.items() if _is_marker(token.content))
-        self.control_ids: frozenset[int] = self.special_token_ids.union(markers)
+        markers = [*filter(is_marker, self._added.values()), *definition.markers]
+        marked = (token for token in map(self._encoder.token_to_id, markers) if token is not None)
+        self.control_ids: frozenset[int] = self.special_token_ids.union(marked)
         """The tokens that only a chat template may write."""
         # Many configs name a BOS that their model never sees. What counts is whether encoding adds one.
-        self.prefix_ids: list[int] = list(takewhile(lambda token: token not in plain, wrapped))
+        self.prefix_ids: list[int] = list(takewhile(lambda token: token not in bare, wrapped))
         self.bos_token_id: int | None = self.prefix_ids[0] if self.prefix_ids else None
         self.drops_leading_space = self._spelling.drops_leading_space
 
@@ -67,22 +59,27 @@ class Tokenizer:
         A text whose length alone shows that it needs more than `limit` tokens is refused untokenized.
         Any other is encoded whole, and the caller has its exact count to check.
         """
-        if limit is not None and len(text) > limit and (fewest := len(text) // self._longest_token) > limit:
-            raise ContextError(
-                f"The prompt has at least {fewest:,} tokens ({len(text):,} characters), "
-                f"and the context holds {limit:,}. Shorten it."
-            )
-        check_unicode(text, "The prompt")
-        if self._rewrite:
-            text = self._rewrite(text)
-        with _faults("encode the prompt with", self._name):
-            if len(text) < _LONG_TEXT_CHARACTERS:
-                encoding = self._encoder.encode(text, add_special_tokens=add_special_tokens)
-            else:
-                [encoding] = self._encoder.encode_batch([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
+        self._check(text, limit)
+        ids = self._encode(text, add_special_tokens=add_special_tokens)
         count = len(self.prefix_ids)
         return ids[count:] if add_special_tokens and ids[: 2 * count] == 2 * self.prefix_ids else ids
+
+    def encode_traced(self, prompt: str, *, limit: int | None = None) -> list[int]:
+        """The ids of a rendered chat, in which only trusted characters can spell a control token."""
+        text, shadow = plain(prompt), shadow_of(prompt)
+        self._check(text, limit)
+        for cuts in self._control_names.cuts(text, shadow):
+            first, *others = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+            ids = self._encode(first)
+            for piece in others:
+                ids += self._encode_continuation(piece)
+            forged = self._control_names.first_forged(ids, self._rewrite(shadow) if self._rewrite else shadow)
+            if forged is None:
+                return ids
+        raise CorewiseError(
+            f"The chat holds text that {self._name} can only encode as the control token {forged!r:.100}. "
+            "Remove it."
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens, and with U+FFFD for bytes that are not UTF-8."""
@@ -116,14 +113,51 @@ class Tokenizer:
             digest.update(token_id.to_bytes(4) + len(data).to_bytes(4) + data)
         return digest.hexdigest()
 
+    def _check(self, text: str, limit: int | None) -> None:
+        if limit is not None and len(text) > limit and (fewest := len(text) // self._longest_token) > limit:
+            raise ContextError(
+                f"The prompt has at least {fewest:,} tokens ({len(text):,} characters), "
+                f"and the context holds {limit:,}. Shorten it."
+            )
+        check_unicode(text, "The prompt")
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        if self._rewrite:
+            text = self._rewrite(text)
+        with _faults("encode the prompt with", self._name):
+            if len(text) < _LONG_TEXT_CHARACTERS:
+                encoding = self._encoder.encode(text, add_special_tokens=add_special_tokens)
+            else:
+                [encoding] = self._encoder.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Without the space that many tokenizers put first: a character before the text takes that."""
+        for anchor, head in self._anchors.items():
+            ids = self._encode(anchor + text)
+            if ids[: len(head)] == head:
+                return ids[len(head) :]
+        return self._encode(text)
+
+    @cached_property
+    def _anchors(self) -> dict[str, list[int]]:
+        """Characters that seldom merge with what follows them, and their ids."""
+        return {anchor: self._encode(anchor) for anchor in "0\n"}
+
+    @cached_property
+    def _control_names(self) -> ControlNames:
+        """A single byte has no other spelling, so it is text even where a config makes it the padding."""
+        ids = (token_id for token_id in self.control_ids if len(self.token_bytes(token_id)) > 1)
+        names = {token: self._added.get(token) or self._encoder.id_to_token(token) for token in ids}
+        unknown_ids = self._encode("\U0010ffff")
+        with _faults("load", self._name):
+            return ControlNames(names, unknown_ids)
+
     @cached_property
     def _longest_token(self) -> int:
         """No token covers more characters of text than its spelling has."""
         return max(map(len, self._encoder.get_vocab()), default=1)
-
-
-def _is_marker(token: str) -> bool:
-    return bool(_BRACKETED.fullmatch(token)) and not _HTML_TAG.fullmatch(token)
 
 
 @contextmanager

@@ -101,7 +101,7 @@ THINK_TAGS = (ThinkTags("<think>", "</think>"), ThinkTags("[THINK]", "[/THINK]")
 # HARMONY_START. Reasoning is a message in the channel `analysis`, and the answer one in `final`.
 HARMONY = ThinkTags("<|channel|>analysis<|message|>", "<|end|>")
 HARMONY_START, HARMONY_FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
-HARMONY_BODY = "<|message|>"
+HARMONY_BODY, HARMONY_NEXT = "<|message|>", HARMONY.close + HARMONY_START
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
 
 

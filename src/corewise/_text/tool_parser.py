@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, TypeAlias, TypeVar
 
-from corewise._text.tool_formats import HARMONY, HARMONY_BODY, SPACES, WHITESPACE, Outline, bare_heads
+from corewise._text.tool_formats import (
+    HARMONY,
+    HARMONY_BODY,
+    HARMONY_NEXT,
+    SPACES,
+    WHITESPACE,
+    Outline,
+    bare_heads,
+)
 
 _MAX_SYNTAX_CHARACTERS = 1000  # more than any format puts between two calls' arguments
 
@@ -75,6 +83,9 @@ class ReplyParser:
         self._bare = ["".join(head) for name in outline.names for head in bare_heads(name)]
         self._trigger = self._format.trigger if outline.names else ""
         self._open, self._close = outline.think or ("", "")
+        # gpt-oss may go on to another message, unless its answer is bound to a schema or the like.
+        self._next = HARMONY_NEXT if outline.think == HARMONY and not outline.constrained else ""
+        self._paragraph = ""  # what goes before the content of such a message
         first = self._header if outline.think == HARMONY else self._start
         self._state: Callable[[str], None] = self._reasoning if outline.thinking else first
         self._out: list[Delta] = []
@@ -100,7 +111,8 @@ class ReplyParser:
             if self._held:
                 self._release("reasoning", self._held)
         elif self._state in (self._start, self._content) and not (self._calls or self._outline.required):
-            self._release("content", self._held)
+            ends_message = self._next and self._held.startswith(HARMONY.close)
+            self._release("content", "" if ends_message else self._held)
         self._held, self._spaces = "", []
         return self.push("")
 
@@ -136,7 +148,10 @@ class ReplyParser:
             self._enter(self._reasoning)
         elif self._held.endswith(HARMONY_BODY):
             self._state, self._held, self._trims = self._start, "", False
-        elif not "<|".startswith(self._held[:2]) or len(self._held) > _MAX_SYNTAX_CHARACTERS:
+            self._spaces = [self._paragraph]
+        elif len(self._held) > _MAX_SYNTAX_CHARACTERS or not any(
+            start.startswith(self._held[: len(start)]) for start in ("<|", " to=")
+        ):
             self._read_again(self._start)
 
     def _gap(self, character: str) -> None:
@@ -147,10 +162,12 @@ class ReplyParser:
             self._start(character)
 
     def _content(self, character: str) -> None:
-        if not self._trigger or (self._outline.constrained and not self._calls):
+        if not (self._trigger or self._next) or (self._outline.constrained and not self._calls):
             self._release("content", character)
-        elif self._scan(character, "content", self._trigger):
-            self._enter(self._in_head)
+        elif self._scan(character, "content", self._trigger, self._next):
+            if self._held == self._next:
+                self._paragraph = "\n\n"
+            self._enter(self._in_head if self._held == self._trigger else self._header)
 
     def _bare_head(self, character: str) -> None:
         """JSON that opens the answer. It is a call only if it goes on to name a tool and its arguments."""
@@ -194,16 +211,16 @@ class ReplyParser:
             self._release("content", before + self._held)
             self._state, self._held = self._content, ""
 
-    def _scan(self, character: str, kind: Kind, marker: str) -> bool:
-        """Passes text on as `kind`, and says whether it has now reached `marker`."""
+    def _scan(self, character: str, kind: Kind, *markers: str) -> bool:
+        """Passes text on as `kind`, and says whether it has now reached one of `markers`."""
         self._held += character
-        while not marker.startswith(self._held):
+        while not any(marker.startswith(self._held) for marker in markers):
             first, self._held = self._held[0], self._held[1:]
             if first not in WHITESPACE:
                 self._release(kind, first)
             elif not self._trims:
                 self._spaces.append(first)
-        return self._held == marker
+        return bool(self._held) and self._held in markers
 
     def _release(self, kind: Kind, text: str) -> None:
         if text := "".join(self._spaces) + text:

@@ -6,14 +6,15 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
 from corewise._errors import CorewiseError
+from corewise._text.layout import without_system
+from corewise._text.messages import SYSTEM_ROLES, Chat
 from corewise._text.template import ChatTemplate
 from corewise._text.tool_choice import Tool
 from corewise._text.tool_formats import CALL_FORMATS, HERMES, CallFormat
-
-Chat: TypeAlias = list[dict[str, Any]]
+from corewise._text.traced import join, trusted
 
 _INSTRUCTIONS = """\
 You can call these functions:
@@ -23,7 +24,7 @@ You can call these functions:
 
 To call one, write its name and arguments as JSON inside <tool_call></tool_call> tags:
 <tool_call>
-{{"name": "function_name", "arguments": {{"parameter": "value"}}}}
+{"name": "function_name", "arguments": {"parameter": "value"}}
 </tool_call>
 Its result comes back inside <tool_response></tool_response> tags. If you need no function, just answer."""
 
@@ -60,11 +61,8 @@ class ToolPrompter:
         form = self._format_with_tools if tools else self._format_without_tools
         if form is None:
             chat = _with_instructions(_calls_as_text(chat), described)
-            return (chat if self._takes_system else _without_system(chat, place=0)), None
-        chat = _with_whole_calls(chat, short_ids=form.short_ids)
-        if chat[-1]["role"] == "tool" and not self._keeps_system_after_result:
-            chat = _without_system(chat, place=-1)
-        return chat, described or None
+            return (chat if self._takes_system else without_system(chat, place=0)), None
+        return _with_whole_calls(chat, short_ids=form.short_ids), described or None
 
     def probe(self, chat: Chat, tools: Chat | None = None) -> str:
         """The prompt for `chat`, or nothing if the template refuses it."""
@@ -85,12 +83,6 @@ class ToolPrompter:
     @cached_property
     def _takes_system(self) -> bool:
         return bool(self.probe([_PROBE_SYSTEM, _PROBE_CHAT[0]]))
-
-    @cached_property
-    def _keeps_system_after_result(self) -> bool:
-        """Older Mistral templates write the system message only if the user spoke last."""
-        tools = [{"type": "function", "function": _PROBE_TOOL}]
-        return bool(self.probe([_PROBE_SYSTEM, *_PROBE_CHAT], tools))
 
 
 def _format_in(prompt: str) -> CallFormat | None:
@@ -137,34 +129,28 @@ def _calls_as_text(chat: Chat) -> Chat:
     arranged = []
     for are_results, run in groupby(chat, lambda message: bool(message["role"] == "tool")):
         if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
-            arranged.append({"role": "user", "content": "\n".join(results)})
+            results = (_tagged("tool_response", message["content"]) for message in run)
+            arranged.append({"role": "user", "content": join(results, "\n")})
             continue
         for message in map(dict, run):
             calls = [_json(_function(call)) for call in message.pop("tool_calls", ())]
-            parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            arranged.append(message | {"content": "\n".join(filter(None, parts))})
+            parts = [message["content"], *(_tagged("tool_call", call) for call in calls)]
+            arranged.append(message | {"content": join(filter(None, parts), "\n")})
     return arranged
+
+
+def _tagged(tag: str, text: str) -> str:
+    """The tags stand in for the template's, so they are control tokens where the vocabulary has them."""
+    return join([trusted(f"<{tag}>"), text, trusted(f"</{tag}>")], "\n")
 
 
 def _with_instructions(chat: Chat, tools: Chat) -> Chat:
     if not tools:
         return chat
-    instructions = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)))
-    if chat[0]["role"] not in ("system", "developer"):
+    instructions = trusted(_INSTRUCTIONS).replace("{tools}", "\n".join(map(_json, tools)))
+    if chat[0]["role"] not in SYSTEM_ROLES:
         return [{"role": "system", "content": instructions}, *chat]
-    return [chat[0] | {"content": f"{chat[0]['content']}\n\n{instructions}"}, *chat[1:]]
-
-
-def _without_system(chat: Chat, place: int) -> Chat:
-    """Moves the system message to the start of the user's first (0) or last (-1) message."""
-    system, *rest = chat
-    users = [index for index, message in enumerate(rest) if message["role"] == "user"]
-    if system["role"] not in ("system", "developer") or not users:
-        return chat
-    user = rest[users[place]]
-    rest[users[place]] = user | {"content": f"{system['content']}\n\n{user['content']}"}
-    return rest
+    return [chat[0] | {"content": join([chat[0]["content"], instructions], "\n\n")}, *chat[1:]]
 
 
 def _json(value: object) -> str:

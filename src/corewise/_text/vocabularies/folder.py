@@ -3,6 +3,7 @@
 import base64
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,7 @@ def _from_sentencepiece(path: Path, config: Json) -> Definition:
     if is_chatglm:
         chatglm.mark_specials(vocabulary)
     definition = _definition(path, vocabulary, model.pipeline(_space_prefix(model, config)), config)
+    definition = replace(definition, markers=model.markers())
     return chatglm.finish(definition) if is_chatglm else definition
 
 

@@ -94,7 +94,7 @@ def _mark_ends(vocabulary: Vocabulary, named: Mapping[str, str]) -> set[str]:
     ends = {*found, *(named[role] for role in ("eot_token", "eom_token") if role in named)}
     if {"<|return|>", "<|call|>"} <= ends:  # gpt-oss answers in several messages, and this closes each
         ends.discard("<|end|>")
-    if "</s>" in vocabulary.tokens:  # in Qwen and Gemma it is an HTML tag, which is matched whole and shown
+    if "</s>" in vocabulary.tokens:  # in Qwen and Gemma it is an HTML tag, which is matched whole and is text
         index = vocabulary.tokens.index("</s>")
         if vocabulary.kinds[index] == Kind.CONTROL:
             ends.add("</s>")

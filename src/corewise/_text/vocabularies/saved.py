@@ -24,6 +24,7 @@ def settings_of(definition: Definition, templates: Mapping[str, str], tokens: Ma
     return {
         "config": config | named_tokens(definition.config),
         "ends": sorted(definition.ends),
+        "markers": sorted(definition.markers),
         "replace": [rewrite.old, rewrite.new] if rewrite else None,
         "templates": dict(templates),
         "template_tokens": dict(tokens),
@@ -33,9 +34,11 @@ def settings_of(definition: Definition, templates: Mapping[str, str], tokens: Ma
 def define(source: Mapping[str, Any]) -> Definition:
     name = f"the tokenizer in {source['name']}"
     with faults_of(name):
-        match source["settings"]:
-            case {"config": dict(config), "ends": [*ends], "replace": pair} if _are_texts(ends):
-                return Definition(name, source["tokenizer"].decode(), config, ends, _replacement(pair))
+        match {"markers": []} | source["settings"]:
+            case {"config": dict(config), "ends": [*ends], "markers": [*markers], "replace": pair}:
+                if _are_texts([*ends, *markers]):
+                    text = source["tokenizer"].decode()
+                    return Definition(name, text, config, ends, _replacement(pair), markers)
         raise ValueError("its settings are incomplete")
 
 

@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Mapping
 
+from corewise._text.control import is_marker
 from corewise._text.vocabularies import pieces
 from corewise._text.vocabularies.protobuf import fields, get
 from corewise._text.vocabularies.vocabulary import Json, Kind, Vocabulary, split
@@ -47,6 +48,10 @@ class SentencePiece:
             "eos_token": get(self._trainer, _EOS_PIECE, b"</s>").decode(),
         }
         return {role: token for role, token in names.items() if token in self.vocabulary.tokens}
+
+    def markers(self) -> list[str]:
+        """The user-defined pieces that are control tokens, such as Gemma's `<start_of_turn>`."""
+        return [piece for piece in self._whole if is_marker(piece)]
 
     def pipeline(self, prefix: pieces.Prefix) -> Json:
         """User-defined pieces are not made added tokens, because the text after those would get a space."""

@@ -24,8 +24,8 @@ class Kind(IntEnum):
 
     NORMAL = 1
     UNKNOWN = 2
-    CONTROL = 3  # matched whole in a prompt, and never shown
-    USER_DEFINED = 4  # matched whole, and shown
+    CONTROL = 3  # matched whole in a prompt, and special
+    USER_DEFINED = 4  # matched whole, and not special
     UNUSED = 5  # pads the vocabulary, and has no text
     BYTE = 6
 
@@ -50,6 +50,7 @@ class Definition:
     config: Mapping[str, Any]  # as in a tokenizer_config.json
     ends: Collection[str] = ()  # tokens that end an answer, besides the config's `eos_token`
     rewrite: Callable[[str], str] | None = None  # applied to a text before it is encoded
+    markers: Collection[str] = ()  # control tokens that the tokenizer.json does not list as added
 
 
 @dataclass
