@@ -8,7 +8,7 @@ from corewise import CorewiseError
 from corewise._vision import export, onnx_files
 from corewise._vision.runtimes import installed_engines
 from corewise.vision import Classifier
-from support.cnns import Builder, tiny_cnn
+from support.cnns import Builder, photo, tiny_cnn
 
 
 @pytest.mark.parametrize("is_huge", [False, True], ids=["small", "past protobuf's limit"])
@@ -25,6 +25,17 @@ def test_a_running_cnn_outlives_a_write_to_its_external_data(tmp_path, monkeypat
         with (tmp_path / "a.data").open("r+b") as file:
             file.write(bytes(bias.nbytes))
         assert np.array_equal(running.run(x)["y"], x + bias)
+
+
+@pytest.mark.parametrize("engine", installed_engines())
+def test_new_weights_never_run_under_the_old_labels(tmp_path, engine):
+    path = tiny_cnn(tmp_path / "a.onnx")
+    with Classifier(path, engine=engine, threads=1) as running, Classifier(path, engine=engine) as unused:
+        before = running.classify(photo(0))
+        tiny_cnn(path, seed=1)
+        assert running.classify(photo(0)) == before
+        with pytest.raises(CorewiseError, match="has changed since it was opened"):
+            unused.classify(photo(0))
 
 
 def test_an_export_of_files_that_changed_meanwhile_is_not_kept(tmp_path, monkeypatch):

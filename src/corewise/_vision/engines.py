@@ -58,7 +58,7 @@ class Instance:
 
 def load(model: Model, settings: Settings) -> list[Instance]:
     """Ready for batches of `model.sample`."""
-    with explaining(settings.engine, "load", model):
+    with _loading(settings.engine, model):
         if settings.engine == "openvino":
             compiled = compile_openvino(model, settings)
             sessions = [_request(compiled, settings) for _ in range(settings.instances)]
@@ -69,10 +69,20 @@ def load(model: Model, settings: Settings) -> list[Instance]:
 def load_whole(model: Model, settings: Settings) -> Session:
     """One session that takes whatever shapes the file allows."""
     settings = settings._replace(instances=1)
-    with explaining(settings.engine, "load", model):
+    with _loading(settings.engine, model):
         if settings.engine == "openvino":
             return _request(compile_openvino(model, settings, for_samples=False), settings)
         return _ort_instance(model, settings, _placements(settings)[0]).session
+
+
+@contextmanager
+def _loading(engine: str, model: Model) -> Iterator[None]:
+    """An engine reads the file for itself, perhaps long after its labels and preprocessing were read."""
+    try:
+        with explaining(engine, "load", model):
+            yield
+    finally:
+        model.check_unchanged(onnx_files.read(model.path)[1])
 
 
 @contextmanager

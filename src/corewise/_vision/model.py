@@ -104,6 +104,11 @@ class Model:
                 return slice(1, 3)
         return None
 
+    def check_unchanged(self, digest: str) -> None:
+        """`digest` is that of a later read of its file."""
+        if digest != self.digest:
+            raise CorewiseError(f"{self.name} has changed since it was opened. Load the model again.")
+
     def check_fit(self) -> None:
         """Of a classifier's labels and preprocessing. Any other model has no use for them."""
         if not self.heads:

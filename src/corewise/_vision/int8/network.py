@@ -111,7 +111,8 @@ class Network:
 
 def _simplified(model: Model) -> onnx.ModelProto:
     """ONNX Runtime's basic level folds constants and batch norms, and keeps to standard ops."""
-    proto, _ = onnx_files.read(model.path, with_weights=True)
+    proto, digest = onnx_files.read(model.path, with_weights=True)
+    model.check_unchanged(digest)
     if any(each.HasField("g") for node in proto.graph.node for each in node.attribute):
         raise CorewiseError(f"{model.name} has loops or branches, which cannot be quantized.")
     with explaining("onnx", "simplify", model), TemporaryDirectory() as folder:

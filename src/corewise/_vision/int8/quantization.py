@@ -159,6 +159,7 @@ class _Trials:
 
     def _write(self, integer_layers: Set[str]) -> None:
         onnx_files.write(self._calibrated.with_integer(integer_layers), self._trial.path)
+        self._trial = replace(self._trial, digest=onnx_files.read(self._trial.path)[1])
 
     def _run(self, model: Model, samples: Array, engine: str = _REFERENCE) -> Array:
         return outputs_of(model, settle(model, Wishes(engine, threads=self._threads)), samples)
