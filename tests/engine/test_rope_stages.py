@@ -6,6 +6,7 @@ import pytest
 from corewise import LLM
 from corewise._api.assembly import Model
 from corewise._convert.inventory import checked_tensors
+from corewise._evaluate.likelihood import likelihoods
 from corewise._graph import KVCache, Reference
 from corewise._kernels import KV_FORMATS
 from support.engine import engine_of, held, start_watched
@@ -97,6 +98,12 @@ def test_a_draft_model_changes_its_stage_too(model):
         output = llm.generate(TOKENS[:90], max_tokens=60, ignore_eos=True, **never_repeats)
     assert output.stats.drafted_tokens > 40
     assert output.stats.acceptance_rate == 1
+
+
+def test_a_short_item_is_not_scored_by_a_long_one_that_starts_with_it(model):
+    pairs = [(TOKENS[:60], TOKENS[60:end]) for end in (70, 150)]
+    with LLM(model) as llm:
+        assert likelihoods(llm, pairs).logprobs == [likelihoods(llm, [pair]).logprobs[0] for pair in pairs]
 
 
 def test_an_outsized_key_bias_turns_with_each_stages_frequencies(tmp_path):

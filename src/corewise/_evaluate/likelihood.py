@@ -7,7 +7,7 @@ branch is in the prefix cache, provided that its parent ran in an earlier step.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from heapq import heappop, heappush
@@ -61,22 +61,24 @@ def likelihoods(llm: LLM, pairs: Sequence[Pair], description: str = "Scoring") -
             terms[pair].append(float(logprobs[token]))
             greedy[pair] &= token == best
 
-    order = list(_spaced(branches(pairs), llm._open().engine.scheduler.limits.max_tokens))
+    scheduler = llm._open().engine.scheduler
+    order = list(_spaced(branches(pairs, scheduler.pool.rope_stage), scheduler.limits.max_tokens))
     places: dict[Branch | None, int] = {branch: place for place, branch in enumerate(order)}
     passes = [Pass(b.tokens, min(b.targets), partial(observe, b), places.get(b.parent)) for b in order]
     computed = run_passes(llm, passes, [branch.cost for branch in order], description)
     return Likelihoods([math.fsum(each) for each in terms], greedy, computed)
 
 
-def branches(pairs: Sequence[Pair]) -> list[Branch]:
-    """The trie, depth first."""
+def branches(pairs: Sequence[Pair], rope_stage: Callable[[int], int]) -> list[Branch]:
+    """The trie, depth first. Sequences whose lengths give them different RoPE frequencies share nothing."""
     inputs = {place: (context + rest)[:-1] for place, (context, rest) in enumerate(pairs) if rest}
     found: list[Branch] = []
     owners: list[Branch] = []  # of each position of the last branch
     # The end sorts last, so a sequence follows those that extend it and needs no branch of its own.
-    for place in sorted(inputs, key=lambda place: [*inputs[place], math.inf]):
+    for place in sorted(inputs, key=lambda place: [rope_stage(len(inputs[place])), *inputs[place], math.inf]):
         tokens, (context, continuation) = inputs[place], pairs[place]
-        shared = common_length(found[-1].tokens, tokens) if found else 0
+        same_stage = found and rope_stage(len(found[-1].tokens)) == rope_stage(len(tokens))
+        shared = common_length(found[-1].tokens, tokens) if same_stage else 0
         if shared < len(tokens):
             if parent := owners[shared - 1] if shared else None:
                 parent.children.append(len(found))
