@@ -17,7 +17,10 @@ def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(se
     windows, tokens = WINDOWS[seed % len(WINDOWS)], dice.choice([8, 50, 512])
     pages = Paging(windows, tokens).footprint(512) + dice.choice([0, 1, 4, 12])
     world = Simulation(pages, Limits(tokens, dice.randint(2, 8), static=seed % 5 == 0), windows)
-    stems, scopes = [[dice.randrange(3) for _ in range(390)] for _ in range(2)], [Scope(), Scope()]
+    stems, scopes = (
+        [[dice.randrange(3) for _ in range(390)] for _ in range(2)],
+        [Scope(), Scope(guarded=True)],
+    )
     arrivals, cancelled = 12, []
     for _ in range(20_000):
         if arrivals and (world.scheduler.is_idle or dice.random() < 0.1):
@@ -26,7 +29,7 @@ def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(se
             length = dice.choice([1, 63, 64, 65, 128, 190, 257, 320, 385])
             prompt = dice.choice(stems + earlier)[:length] + [7] * dice.randrange(3)
             scope = dice.choice([*scopes, Scope(retains=False)])
-            leader = world.add(prompt, dice.randint(1, 120), scope)
+            leader = world.add(prompt, dice.randint(1, 120), scope, boundaries=range(1, len(prompt), 31))
             for _ in range(dice.choice([0, 0, 2])):
                 world.add(prompt, dice.randint(1, 120), scope, leader)
         if not world.scheduler.is_idle and dice.random() < 0.01:

@@ -32,7 +32,6 @@ def test_an_answer_is_that_of_the_python_api(client, llm):
     prompt = expected[0].stats.prompt_tokens
     usage = answer.usage
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, 40, prompt + 40)
-    assert usage.prompt_tokens_details.cached_tokens == prompt - 1
 
 
 @pytest.mark.parametrize("logprobs", [{}, {"logprobs": True, "top_logprobs": 2}])

@@ -24,8 +24,10 @@ class Simulation:
         self._batch = BatchArrays(capacity, vocab_size=10_000, pages=pages, block_tokens=8, windows=windows)
         self._states = {}
 
-    def add(self, tokens, new_tokens, scope, leader=None):
-        sequence = Sequence(list(tokens), scope, first_logit=len(tokens) - 1, leader=leader)
+    def add(self, tokens, new_tokens, scope, leader=None, boundaries=()):
+        sequence = Sequence(
+            list(tokens), scope, [*boundaries, len(tokens)], first_logit=len(tokens) - 1, leader=leader
+        )
         self.lengths[sequence] = len(tokens) + new_tokens
         self._states[sequence] = _states(id(scope), tokens)
         self.scheduler.add(sequence)
@@ -56,8 +58,8 @@ class Simulation:
         while not self.scheduler.is_idle:
             self.step()
 
-    def complete(self, tokens, new_tokens, scope):
-        sequence = self.add(tokens, new_tokens, scope)
+    def complete(self, tokens, new_tokens, scope, boundaries=()):
+        sequence = self.add(tokens, new_tokens, scope, boundaries=boundaries)
         self.run()
         return sequence
 
@@ -68,6 +70,7 @@ class Simulation:
         assert tree._nodes.keys() == pool._idle.keys()
         pool._take(pool.size)
         assert not tree._children
+        assert not tree._boundaries
 
     def _compute(self, spans, states):
         """All writes come before any read, so that one which lands in another's page shows."""

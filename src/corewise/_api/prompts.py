@@ -1,7 +1,9 @@
 """Text, token ids or messages, as the checked token ids of a prompt."""
 
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +13,8 @@ from corewise import _checks as check
 from corewise._api.assembly import Model
 from corewise._api.options import CHAT_OPTIONS, CONSTRAINTS, picked
 from corewise._errors import ContextError, CorewiseError
-from corewise._text import ChatTemplate, Dialect, Grammar, Turn
+from corewise._text import ChatTemplate, Dialect, Grammar, Tokenizer, Turn
+from corewise._text.messages import SYSTEM_ROLES, clean_messages
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
@@ -23,6 +26,20 @@ class Encoded(NamedTuple):
     grammar: Grammar | None = None
     turn: Turn | None = None
     """How to read the answer, if this is a chat."""
+    system: str = ""
+    """The system message that opens the chat, if one does."""
+
+    def boundaries(self, tokenizer: Tokenizer) -> list[int]:
+        """The lengths at which a message or the prompt ends, in rising order.
+
+        Control tokens part the messages, but some templates run the system message into the user's.
+        """
+        ends = {end for end, token in enumerate(self.tokens, 1) if token in tokenizer.control_ids}
+        if system := self.system.strip().encode():
+            spelled = list(map(tokenizer.token_bytes, self.tokens))
+            if (start := b"".join(spelled).find(system)) >= 0:
+                ends.add(1 + bisect_left(list(accumulate(map(len, spelled))), start + len(system)))
+        return sorted({*ends, len(self.tokens)})
 
 
 def is_list(value: object) -> bool:
@@ -95,7 +112,9 @@ class Encoder:
             )
         constraint, options = picked(keywords or {}, CONSTRAINTS), picked(keywords or {}, CHAT_OPTIONS)
         turn = self._dialect.turn(messages, tools, constraint=constraint, limit=context, **options)
-        return Encoded(self._checked(turn.prompt, context, room=1), turn.grammar, turn)
+        (first,) = clean_messages(messages[:1])
+        system = first["content"] if first["role"] in SYSTEM_ROLES else ""
+        return Encoded(self._checked(turn.prompt, context, room=1), turn.grammar, turn, system)
 
     def _checked(self, tokens: Any, context: int, room: int) -> list[int]:
         if len(tokens) == 0:

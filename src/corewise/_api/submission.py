@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from corewise import _checks as check
 from corewise._api.assembly import Model
@@ -30,7 +31,8 @@ class Submitter:
         self.engine, self.tokenizer, self.vocab_size = engine, model.tokenizer, model.graph.vocab_size
         self._defaults = model.checkpoint.generation.sampling
         self._end_tokens = end_tokens(model)
-        self._scopes: dict[Hashable, Scope] | None = {} if prefix_cache else None
+        self._prefix_cache = prefix_cache
+        self._scopes = WeakValueDictionary[Hashable, Scope]()  # each lives as long as it has pages
 
     def prepare(
         self,
@@ -48,7 +50,8 @@ class Submitter:
         """Checks everything, so that a batch with one bad prompt starts none of its requests.
 
         The `owner` is kept alive for as long as the requests can be cancelled. Cached prefixes are
-        shared only within a `tenant`, since a hit tells what somebody has sent before.
+        shared only within a `tenant`, since a hit tells what somebody has sent before. A tenant may be many
+        people, so its matches are guarded. None is the program that owns the model.
         """
         options = check_options(keywords, self._defaults, self.vocab_size)
         samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
@@ -64,6 +67,7 @@ class Submitter:
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
                 end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
                 scope=scope or Scope(retains=False),  # even then, a prompt's samples share its pages
+                boundaries=prompt.boundaries(self.tokenizer) if scope and scope.guarded else (),
                 started=started,
                 grammar=prompt.grammar,
                 logprobs=options.logprobs,
@@ -114,7 +118,9 @@ class Submitter:
         return submit
 
     def _scope(self, tenant: Hashable) -> Scope | None:
-        return None if self._scopes is None else self._scopes.setdefault(tenant, Scope())
+        if not self._prefix_cache:
+            return None
+        return self._scopes.setdefault(tenant, Scope(guarded=tenant is not None))
 
     def _text_stream(self, prompt: Encoded, stop: Sequence[str]) -> TextStream:
         return (

@@ -56,7 +56,7 @@ class Drafter:
         if request in self._tracks and self.runner.pool.room_in_stage(self._tracks[request]) < 0:
             self.forget(request)
         length = len(request.tokens) + depth
-        track = self._tracks.get(request) or Track(request.tokens, request.scope)
+        track = self._tracks.get(request) or Track(request.tokens, request.scope, request.boundaries)
         if length > self.runner.capacity.context or max(track.tokens[track.computed :]) >= self._vocab_size:
             return False
         if not track.pages and not self.runner.pool.attach(track, len(track.tokens) - 1):

@@ -2,17 +2,22 @@
 
 A sequence's block table has a row for every `PAGE_TOKENS` tokens, and in it a page for each group of layers.
 A group with a window lets go of its pages in the rows that the window has passed. Full rows are shared by
-reference. The start of any other is reused by copying, so prefixes match to the token.
+reference. The start of any other is reused by copying: to the token, or in a guarded match to a boundary.
 """
 
 import sys
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 from corewise._engine.prefixes import NO_PAGE, Node, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
+
+_RETENTION = 128
+"""A sequence's n pages wait for their first hit until this many times n others have been taken. Then they are
+recycled before fresh memory is touched: computing them again would cost under 1% of the work in between."""
 
 
 def pages_for(tokens: int) -> int:
@@ -48,6 +53,8 @@ class Scope:
 
     retains: bool = True
     """Whether pages stay, for later sequences, once nobody holds them."""
+    guarded: bool = False
+    """Whether several callers share it, so that part of a page matches only up to a boundary."""
 
 
 @dataclass(eq=False)
@@ -56,6 +63,8 @@ class Track:
 
     tokens: list[int]
     scope: Scope
+    boundaries: Sequence[int] = ()
+    """In a guarded scope: the lengths at which a message or the prompt ends, in rising order."""
     computed: int = 0
     """How many tokens have had their keys and values stored. Lowering it rolls the sequence back, which may
     go as far as the last `publish`."""
@@ -79,6 +88,14 @@ class Track:
     def row_tokens(self, row: int, limit: int) -> Tokens:
         return tuple(self.tokens[row * PAGE_TOKENS : min((row + 1) * PAGE_TOKENS, limit)])
 
+    def row_boundaries(self, row: int, length: int) -> set[int]:
+        """Those among the first `length` tokens of a row, counted from its start. Their end is one too."""
+        if not self.scope.guarded:
+            return set()
+        start = row * PAGE_TOKENS
+        first, last = (bisect_right(self.boundaries, position) for position in (start, start + length))
+        return {length, *(boundary - start for boundary in self.boundaries[first:last])}
+
 
 class PagePool:
     """Equal pages, of which any may serve any group."""
@@ -91,6 +108,8 @@ class PagePool:
         self._holders = [0] * size
         self._tree = PrefixTree()
         self._copies: list[tuple[int, int]] = []
+        self._taken = 0  # the clock of expiry
+        self._expiring: list[tuple[int, int, list[Node]]] = []  # a heap by deadline
 
     @property
     def available(self) -> int:
@@ -124,10 +143,13 @@ class PagePool:
             return False
         track.pages = [page if page == NO_PAGE else self._hold(page) for page in shared]
         track.path, track.window_row = path, len(path)
-        source, length = self._tree.best_match(track.tip, track.row_tokens(len(path), reusable))
-        if source:
+        for node in path:
+            node.reused = True
+        # The tokens past `reusable` are matched too, since a repeated prompt's boundary lies after its last.
+        source, length = self._best_match(track, track.row_tokens(len(path), len(track.tokens)))
+        track.computed = min(len(path) * PAGE_TOKENS + length, reusable)
+        if source and track.computed > len(path) * PAGE_TOKENS:
             track.pages += self._copy_of(list(source.pages))
-        track.computed = len(path) * PAGE_TOKENS + length
         self.grow(track, len(track.tokens))
         return True
 
@@ -145,7 +167,8 @@ class PagePool:
         """Offers the track's full rows to others, with `partial` its last one too, and moves its windows."""
         while len(track.path) < track.computed // PAGE_TOKENS:
             track.path.append(self._enter(track))
-        if partial and track.computed % PAGE_TOKENS:
+        mid_prefill = track.computed < len(track.tokens) - 1  # which is no boundary
+        if partial and track.computed % PAGE_TOKENS and not (track.scope.guarded and mid_prefill):
             self._enter(track)
         # The last computed token's window stays, as another sample of the prompt computes that token again.
         while track.window_row < (track.computed - 1) // PAGE_TOKENS:
@@ -153,6 +176,7 @@ class PagePool:
 
     def release(self, track: Track) -> None:
         self.publish(track, partial=True)
+        self._set_expiry(track)
         for page in reversed(track.pages):  # children go idle before their parents, and so are evicted first
             if page != NO_PAGE:
                 self._drop(page, retain=track.scope.retains)
@@ -195,22 +219,32 @@ class PagePool:
         self._copies += (copy for copy in zip(sources, row, strict=True) if copy[0] != copy[1])
         return row
 
+    def _best_match(self, track: Track, tokens: Tokens) -> tuple[Node | None, int]:
+        return self._tree.best_match(track.tip, tokens, guarded=track.scope.guarded)
+
     def _enter(self, track: Track) -> Node:
         """Puts the row after the track's path into the tree. Returns the node that has its tokens."""
         start, tokens = len(track.path) * self.groups, track.row_tokens(len(track.path), track.computed)
-        self._forget(track.pages[start])  # it may have been entered with fewer tokens
+        boundaries = track.row_boundaries(len(track.path), len(tokens))
+        if earlier := self._tree.node_of(track.pages[start]):  # it was entered with fewer tokens
+            boundaries |= earlier.boundaries
+            self._forget(track.pages[start])
+        near, length = self._best_match(track, tokens)
         if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(track.tip, tokens)):
-            self._merge(track, twin)
-            return twin
-        near, length = self._tree.best_match(track.tip, tokens)
-        if near and length == len(tokens):
-            return near
-        if near and length == len(near.tokens):
-            self._forget(near.pages[0])  # this row holds all that it does, and more
-        return self._tree.add(track.tip, tokens, track.pages[start : start + self.groups])
+            self._merge(track, node := twin)
+        elif near and length == len(tokens):
+            node = near
+        else:
+            if near and length == len(near.tokens):  # this row holds all that it does, and more
+                boundaries |= near.boundaries
+                self._forget(near.pages[0])
+            node = self._tree.add(track.tip, tokens, track.pages[start : start + self.groups])
+        self._tree.mark(node, boundaries)
+        return node
 
     def _merge(self, track: Track, twin: Node) -> None:
         """The row was computed twice. Keeping one page of each pair keeps the tree a tree."""
+        twin.reused = True
         for group, page in enumerate(twin.pages):
             place = len(track.path) * self.groups + group
             if page == NO_PAGE:
@@ -227,7 +261,25 @@ class PagePool:
                 track.pages[place] = NO_PAGE
         track.window_row += 1
 
+    def _set_expiry(self, track: Track) -> None:
+        nodes = dict.fromkeys(
+            [*track.path, *map(self._tree.node_of, track.pages[len(track.path) * self.groups :])]
+        )
+        unproven = [node for node in nodes if node and not node.reused]
+        retention = _RETENTION * len(unproven) * self.groups
+        if track.scope.retains and 0 < retention < self.size:  # or the pool would evict them sooner anyway
+            heappush(self._expiring, (self._taken + retention, id(unproven), unproven))
+
+    def _expire(self) -> None:
+        while self._expiring and self._expiring[0][0] < self._taken:
+            for node in reversed(heappop(self._expiring)[2]):
+                for page in list(node.pages):
+                    if not node.reused and self._tree.node_of(page) is node:
+                        self._forget(page)
+
     def _take(self, count: int) -> list[int]:
+        self._taken += count
+        self._expire()
         pages = []
         for _ in range(count):
             if not self._free:

@@ -2,11 +2,16 @@
 
 A node is a page's worth of tokens, or fewer at a leaf, and hangs under the node of the tokens before it.
 Since a token's keys and values depend only on the tokens before it, equal paths mean equal bits.
+
+A hit shows in a request's counts and timing. If any common prefix were a hit, one caller could read another's
+prompt by guessing a token at a time. So a page also keeps its *boundaries*, where a message or a request ends
+in it, and a guarded match stops only at one of those or at the page's end.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Hashable, Sequence, Set
+from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import attrgetter
 
@@ -24,6 +29,10 @@ class Node:
     tokens: Tokens
     pages: list[int]
     """One for each group of layers, or `NO_PAGE` once that is evicted."""
+    boundaries: set[int] = field(default_factory=set)
+    """As lengths of `tokens`."""
+    reused: bool = False
+    """Whether a second sequence has held its pages."""
 
     @property
     def is_whole(self) -> bool:
@@ -36,29 +45,41 @@ class PrefixTree:
     def __init__(self) -> None:
         self._children: dict[Hashable, list[Node]] = {}  # sorted, so the best match is a neighbour
         self._nodes: dict[int, Node] = {}
+        self._boundaries = Counter[tuple[Hashable, Tokens]]()  # how many children of a parent have each
 
     def __contains__(self, page: int) -> bool:
         return page in self._nodes
+
+    def node_of(self, page: int) -> Node | None:
+        return self._nodes.get(page)
 
     def child(self, parent: Hashable, tokens: Tokens) -> Node | None:
         children, place = self._place(parent, tokens)
         return children[place] if place < len(children) and children[place].tokens == tokens else None
 
-    def best_match(self, parent: Hashable, tokens: Tokens) -> tuple[Node | None, int]:
-        """The whole child that starts with the most of these tokens, and how many that is."""
+    def best_match(self, parent: Hashable, tokens: Tokens, *, guarded: bool) -> tuple[Node | None, int]:
+        """A whole child that starts with the most of these tokens, and how many that is."""
         children, place = self._place(parent, tokens)
         best, most = None, 0
         for side in (range(place - 1, -1, -1), range(place, len(children))):
             nearest = next((children[index] for index in side if children[index].is_whole), None)
             if nearest and (length := common_length(nearest.tokens, tokens)) > most:
                 best, most = nearest, length
-        return best, most
+        while guarded and most and (parent, tokens[:most]) not in self._boundaries:
+            most -= 1
+        return best if most else None, most
 
     def add(self, parent: Hashable, tokens: Tokens, pages: list[int]) -> Node:
         node = Node(parent, tokens, pages)
         insort(self._children.setdefault(parent, []), node, key=_BY_TOKENS)
         self._nodes |= dict.fromkeys(pages, node)
         return node
+
+    def mark(self, node: Node, boundaries: Set[int]) -> None:
+        self._boundaries.update(
+            (node.parent, node.tokens[:length]) for length in boundaries - node.boundaries
+        )
+        node.boundaries |= boundaries
 
     def restore(self, node: Node, group: int, page: int) -> None:
         node.pages[group], self._nodes[page] = page, node
@@ -74,9 +95,16 @@ class PrefixTree:
             del siblings[place]
             if not siblings:
                 del self._children[node.parent]
+            self._unmark(node)
             useless += (other for other in node.pages if self._nodes.pop(other, None))
             node = node.parent
         return useless
+
+    def _unmark(self, node: Node) -> None:
+        for length in node.boundaries:
+            self._boundaries[key := (node.parent, node.tokens[:length])] -= 1
+            if not self._boundaries[key]:
+                del self._boundaries[key]
 
     def _place(self, parent: Hashable, tokens: Tokens) -> tuple[list[Node], int]:
         children = self._children.get(parent, [])

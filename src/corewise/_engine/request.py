@@ -31,6 +31,8 @@ class Job:
     """No more than the context has room for."""
     end_tokens: frozenset[int]
     scope: Scope
+    boundaries: Tokens[int] = ()
+    """As a `Track`'s."""
     started: float
     grammar: Grammar | None = None
     logprobs: int | None = None
@@ -46,7 +48,7 @@ class Request(Sequence):
     def __init__(
         self, job: Job, index: int, text: TextStream, deliver: Callable[[Piece | Exception], None]
     ) -> None:
-        super().__init__(list(job.prompt), job.scope, first_logit=job.first_logit)
+        super().__init__(list(job.prompt), job.scope, job.boundaries, first_logit=job.first_logit)
         self.job, self.index = job, index
         self.chooser = Chooser(job.sampling, job.seed, index, job.prompt)
         self.finish_reason: FinishReason | None = None

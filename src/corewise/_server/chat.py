@@ -92,7 +92,8 @@ class ChatWriter(ChoicesWriter):
 
     def order(self) -> Order:
         request, keywords = self._request, self._keywords
-        return Order([self.service.encode_chat(request.messages, self._tools, keywords)], keywords, request.n)
+        prompt = self.service.encode_chat(request.messages, self._tools, keywords)
+        return Order([prompt], keywords, request.caller(), request.n)
 
     def choice(self, place: int, output: Piece) -> Object:
         content = output.text or (None if output.tool_calls else "")

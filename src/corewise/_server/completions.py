@@ -45,7 +45,7 @@ class CompletionWriter(ChoicesWriter):
     def order(self) -> Order:
         prompts = self.service.encode_prompts(self._request.prompt, self._keywords)
         self._prompts = [prompt.tokens for prompt in prompts]
-        return Order(prompts, self._keywords, self._request.n)
+        return Order(prompts, self._keywords, self._request.caller(), self._request.n)
 
     def events(self, place: int, piece: Piece) -> str:
         if piece.finish_reason or piece.logprobs or place not in self._rulers:

@@ -3,6 +3,8 @@
 Messages, prompts and ranges are only described here. The Python API checks them, in the same words for all.
 """
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
@@ -72,15 +74,24 @@ class Generation(Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    # These are about billing, storage and routing at OpenAI. They cannot change an answer.
+    # Each of these separates prefix caches, as an API key does.
     user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
+
+    # These are about billing, storage and routing at OpenAI. They cannot change an answer.
     metadata: SkipValidation[dict[str, str] | None] = None
     store: bool | None = None
     service_tier: str | None = None
-    safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
     prompt_cache_options: Object | None = None
+
+    def caller(self) -> bytes:
+        """A digest, since it outlives the request and the fields may be long."""
+        return hashlib.sha256(
+            json.dumps([self.user, self.safety_identifier, self.cache_salt]).encode()
+        ).digest()
 
 
 class JsonSchema(Fields):

@@ -87,7 +87,8 @@ class ResponseWriter(Writer):
         except ValueError:
             raise Failure("The request holds NaN or an infinity, which JSON does not have.") from None
         messages = _instructed(_messages(request.input), request.instructions)
-        return Order([self.service.encode_chat(messages, request.tools, self._keywords)], self._keywords)
+        prompt = self.service.encode_chat(messages, request.tools, self._keywords)
+        return Order([prompt], self._keywords, request.caller())
 
     def whole(self, outputs: list[Piece]) -> Object:
         self._items.add(outputs[0])

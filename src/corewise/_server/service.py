@@ -22,6 +22,8 @@ class Order(NamedTuple):
 
     prompts: list[Encoded]
     keywords: Mapping[str, Any]
+    caller: bytes
+    """Only requests with the same API key and the same caller share cached prefixes."""
     n: int = 1
 
 
@@ -58,6 +60,7 @@ class Service:
         return self.encoder.chat(messages, tools, self.context, keywords)
 
     def prepare(self, order: Order, *, streams: bool, tenant: Hashable, started: float) -> Submit:
+        tenant = tenant, order.caller
         submit = self._submitter.prepare(
             self, order.prompts, order.keywords, started=started, n=order.n, streams=streams, tenant=tenant
         )
