@@ -4,6 +4,7 @@ import errno
 import json
 import re
 import shutil
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -33,6 +34,15 @@ def test_a_file_meets_its_budget_on_the_held_out_text(quantize, tiny_model, out)
         found = np.concatenate([llm.logits(each)[1:] for each in texts.held_out])
     exact = [row for each in texts.held_out for row in [*exact_logits(model.graph, read, [each])][1:]]
     assert report["kl"] == pytest.approx(kl_divergence(np.stack(exact), found), rel=1e-3)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+def test_a_replaced_file_stays_private_and_a_killed_runs_attempts_go(quantize, out):
+    out.touch(0o600)
+    (attempts := out.with_name(f"{out.name}.{'0' * 32}.partial")).mkdir()
+    (attempts / "trial").touch()
+    assert quantize("--max-kl", 5, "--force").status == 0
+    assert (out.stat().st_mode & 0o777, [*out.parent.iterdir()]) == (0o600, [out])
 
 
 def test_a_size_that_is_too_small_gives_the_least_that_will_do(quantize, out):

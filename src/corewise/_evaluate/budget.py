@@ -1,7 +1,6 @@
 """Quantizes to a budget of KL divergence or bytes, and checks the file on text that did not calibrate it."""
 
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from threadpoolctl import threadpool_limits
 from corewise._api import LLM
 from corewise._api.assembly import Model
 from corewise._api.submission import Pass
+from corewise._cache import partial_folder, publish
 from corewise._checkpoints.container import check_room
 from corewise._convert.allocation import Allocation, Allocator
 from corewise._convert.calibration import Calibration, Sequences, token_count
@@ -128,7 +128,7 @@ class BudgetedFile:
             allocator = self._measure(exact, folder)
             outcome = self._search(allocator, self._room(allocator, smallest, budget), budget, exact, folder)
             check_destination(path, model.checkpoint, replace=replace)
-            (folder / _BEST).replace(path.resolve())
+            publish(folder / _BEST, path)
         return outcome
 
     def _check_machine(self, allocation: Allocation, folder: Path) -> None:
@@ -144,6 +144,7 @@ class BudgetedFile:
         """All that is needed of the unquantized model: its sensitivities, and its held-out logits."""
         graph, probe, held_out = self._model.graph, self._texts.probe, self._texts.held_out
         read = checked_tensors(self._model.checkpoint, graph).read
+        self._model.checkpoint.download()  # here, as a progress bar would hide the download's own
         with threadpool_limits(self._team.size, "blas"):
             with progress("Measuring each tensor's sensitivity", token_count(probe)) as advance:
                 measured = sensitivities(graph, read, probe, scratch, advance)
@@ -255,11 +256,11 @@ def _beside(path: Path) -> Iterator[Path]:
     Errors speak of `path`, since the user knows of no other file.
     """
     try:
-        with tempfile.TemporaryDirectory(prefix=".corewise-", dir=path.resolve().parent) as name:
+        with partial_folder(path) as folder:
             try:
-                yield Path(name)
+                yield folder
             except CorewiseError as error:
-                error.args = (str(error).replace(str(Path(name, _TRIAL)), str(path)),)
+                error.args = (str(error).replace(str(folder / _TRIAL), str(path)),)
                 raise
     except OSError as error:
         raise unwritable(path, error) from None
