@@ -19,12 +19,14 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from corewise._cache import publish
 from corewise._cli.terminal import json_line
 from corewise._errors import CorewiseError
 from corewise._files import Line
 
 _HEAD = re.compile(rb'\{"line": \d+, "stamp": "(\w+)-(\w+)"')
 _HEAD_BYTES = 100
+_PRIVATE = 0o600
 
 Row: TypeAlias = Mapping[str, Any]
 Lines: TypeAlias = Callable[[], Iterator[Line]]
@@ -96,9 +98,7 @@ class Results:
     @contextmanager
     def revising(self) -> Iterator[Callable[[int, Row], None]]:
         """Yields a function that replaces a line's row. Call it in the order of the lines."""
-        with _explaining(self._path):
-            mode = stat.S_IMODE(self._path.stat().st_mode)
-        with closing(Results(self._draft_path, self._stamp, self._lines, mode)) as draft:
+        with closing(Results(self._draft_path, self._stamp, self._lines, _PRIVATE)) as draft:
             draft._check()
             stored = self._stored()
             remaining = islice(stored, draft.tally.rows, None)
@@ -115,7 +115,7 @@ class Results:
                 draft._check()  # an interruption can fall anywhere, so the draft says how far it got
                 for row in islice(self._stored(), draft.tally.rows, None):
                     draft._write(row)
-                self._replace_with(draft, mode)
+                self._replace_with(draft)
 
     def sync(self) -> None:
         with _explaining(self._path):
@@ -126,16 +126,15 @@ class Results:
         real = self._path.resolve()
         return real.with_name(f".{real.name}.draft")
 
-    def _replace_with(self, draft: "Results", mode: int) -> None:
+    def _replace_with(self, draft: "Results") -> None:
         draft.sync()
         draft.close()
         with _explaining(self._path):
-            draft._path.chmod(mode)
             if sys.platform == "win32":  # which cannot rename over an open file
                 self.close()
-            draft._path.replace(self._path.resolve())
+            publish(draft._path, self._path)
         self.close()
-        self._file = _open_locked(self._path, mode)
+        self._file = _open_locked(self._path, _PRIVATE)
         self._check()
 
     def _stored(self) -> Generator[bytes, None, None]:
