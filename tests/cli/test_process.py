@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -133,10 +132,8 @@ def test_a_slow_pipe_is_waited_for(command, llm, is_blocking):
     command += ["Summarise:", *_ECHOING]
     with subprocess.Popen(command, stdin=reader, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         with os.fdopen(writer, "wb", buffering=0) as pipe:
-            assert b"Waiting for text on stdin" in process.stderr.readline()
             pipe.write(b"The first half, ")
-            while select.select([reader], [], [], 0)[0]:
-                time.sleep(0.01)
+            assert b"Waiting for the end of stdin" in process.stderr.readline()
             pipe.write(b"and the second.\n")
         stdout, _ = process.communicate()
     os.close(reader)

@@ -3,6 +3,7 @@
 import errno
 import select
 import sys
+import threading
 from contextlib import suppress
 
 from corewise._cli import terminal
@@ -18,14 +19,20 @@ def with_stdin(prompt: str | None) -> str:
     """Piped or redirected text, then a blank line, then the PROMPT argument. Ollama has the same order."""
     if terminal.is_terminal(sys.stdin):
         return prompt or ""
-    if not _is_readable(_QUIET_WAIT_S):
-        if prompt and joined_size():  # a launcher relays even an idle terminal as a pipe that never ends
-            terminal.note(f"[The launcher sent nothing on stdin in {_QUIET_WAIT_S:g} s, so it is not read.]")
-            return prompt
-        advice = " To answer PROMPT alone, add `< /dev/null`." if prompt else ""
-        terminal.note(f"[Waiting for text on stdin.{advice}]")
+    # A launcher relays even an idle terminal as a pipe, which never ends.
+    if prompt and joined_size() and not _is_readable(_QUIET_WAIT_S):
+        terminal.note(f"[The launcher sent nothing on stdin in {_QUIET_WAIT_S:g} s, so it is not read.]")
+        return prompt
+    advice = " To answer PROMPT alone, add `< /dev/null`." if prompt else ""
+    notice = threading.Timer(_QUIET_WAIT_S, terminal.note, [f"[Waiting for the end of stdin.{advice}]"])
+    notice.start()
+    try:
+        data = _read_stdin()
+    finally:
+        notice.cancel()
+        notice.join()
     # The final line break is the work of `echo` or an editor, and the model would see it.
-    text = decode_text(_read_stdin(), "The prompt on stdin").removesuffix("\n")
+    text = decode_text(data, "The prompt on stdin").removesuffix("\n")
     if not prompt:
         return text
     return f"{text}\n\n{prompt}" if text.strip() else prompt
