@@ -1,81 +1,65 @@
 """Constrained output: which tokens may come next under a JSON Schema, a regex or a list of choices."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
-from corewise._text.schema import MAX_REGEX_CHARACTERS, enforceable_schema, schema_text
+from corewise._text.key_guard import KeyGuard, Position
+from corewise._text.lark import KeyCheck, Language, Source, check_regex, literal, regex, start_parser
+from corewise._text.schema import SizeLimit, parse_schema, schema_source, schema_text
 from corewise._text.tokenizer import Tokenizer, check_unicode
-from corewise._text.trie import TokenTrie, token_trie
+from corewise._text.trie import token_trie
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_GRAMMAR_CHARACTERS = 100_000
 
-# Room for indented JSON, but not for a small model that pads for ever.
-JSON_WHITESPACE = r" |\n[ \t]{0,20}"
-
 
 class Grammar:
     """A compiled constraint. Any number of sequences may share it, each with its own `Matcher`."""
 
-    def __init__(self, start: "LLMatcher", trie: TokenTrie, tokenizer: Tokenizer) -> None:
-        self._start = start
-        self._trie = trie
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: Source,
+        parts: Mapping[str, Source] | None = None,
+        *,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+    ) -> None:
+        """In `source`, `@name` stands for one of `parts`.
+
+        `vocab_size` is the model's, which may be padded beyond the tokenizer's.
+        """
+        sources = {"root": source, **(parts or {})}
+        grammars = [{"name": name, "lark_grammar": each.lark} for name, each in sources.items()]
         self._tokenizer = tokenizer  # the trie holds it only weakly
+        self._trie = token_trie(tokenizer, vocab_size, frozenset(eos_token_ids))
+        self._source = json.dumps({"grammars": grammars})
+        self._start = self._new_parser()
+        self._guard = None
+        if key_check := max(each.key_check for each in sources.values()):
+            self._guard = KeyGuard(tokenizer, self._trie, lookahead=key_check == KeyCheck.LOOKAHEAD)
+        self.matcher().mask()  # some faults show only now
 
     @classmethod
     def compile(
-        cls,
-        tokenizer: Tokenizer,
-        *,
-        vocab_size: int,
-        eos_token_ids: Collection[int],
-        json_schema: Mapping[str, Any] | str | None = None,
-        regex: str | None = None,
-        choice: Sequence[str] | None = None,
+        cls, tokenizer: Tokenizer, *, vocab_size: int, eos_token_ids: Collection[int], **constraint: object
     ) -> Self:
-        """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
-        source = constraint_source(json_schema=json_schema, regex=regex, choice=choice)
-        kind = "choice" if choice is not None else "regex" if regex is not None else "json_schema"
-        return cls._build(tokenizer, source, kind, vocab_size, eos_token_ids)
-
-    @classmethod
-    def compose(
-        cls,
-        tokenizer: Tokenizer,
-        rules: str,
-        parts: Mapping[str, str],
-        *,
-        vocab_size: int,
-        eos_token_ids: Collection[int],
-    ) -> Self:
-        """`rules` are Lark, in which `@name` stands for one of `parts`, each from `constraint_source`."""
-        named = [json.loads(source)["grammars"][0] | {"name": name} for name, source in parts.items()]
-        source = json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
-        return cls._build(tokenizer, source, "the grammar of the reply", vocab_size, eos_token_ids)
-
-    @classmethod
-    def _build(
-        cls, tokenizer: Tokenizer, source: str, kind: str, vocab_size: int, eos_token_ids: Collection[int]
-    ) -> Self:
-        from llguidance import LLMatcher, LLParserLimits
-
-        trie = token_trie(tokenizer, vocab_size, frozenset(eos_token_ids))
-        start = LLMatcher(trie.native, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if problem := start.get_error() or "; ".join(start.get_grammar_warnings()):
-            raise CorewiseError(f"Cannot compile {kind}: {_one_line(problem)}. Correct or simplify it.")
-        grammar = cls(start, trie, tokenizer)
-        grammar.matcher().mask()  # some faults show only now
-        return grammar
+        """`constraint` is one of `json_schema`, `regex` and `choice`."""
+        source = constraint_source(**constraint)
+        return cls(tokenizer, source, vocab_size=vocab_size, eos_token_ids=eos_token_ids)
 
     def matcher(self) -> "Matcher":
         return Matcher(self._start.deep_copy(), self)
+
+    def _new_parser(self) -> "LLMatcher":
+        return start_parser(self._trie.native, self._source)
 
 
 class Matcher:
@@ -89,14 +73,16 @@ class Matcher:
         self._parser = parser
         self._grammar = grammar
         self._trie = grammar._trie
-        self._text_tokens = 0
+        self._guard = grammar._guard
+        self._tokens: list[int] = []
+        self._positions = [Position()]  # for the guard: at the start, and after each of those
         self._end_tokens = 0  # these follow the text, and the parser never sees them
         self._mask: NDArray[np.int32] | None = None
 
     @property
     def finished(self) -> bool:
         """Whether nothing but an end token can follow."""
-        return self._parser.is_accepting() and np.array_equal(self.mask(), self._trie.end_mask)
+        return np.array_equal(self.mask(), self._trie.end_mask)
 
     def accepts(self, token: int) -> bool:
         return 0 <= token < self._trie.size and bool(self.mask()[token // 32] >> token % 32 & 1)
@@ -108,9 +94,11 @@ class Matcher:
         if token in self._trie.end_ids:
             self._end_tokens += 1
         else:
+            if self._guard:
+                self._positions.append(self._guard.advance(self._positions[-1], token, self.mask()))
             self._parser.consume_token(token)
-            self._text_tokens += 1
-        self._moved()
+            self._tokens.append(token)
+        self._mask = None
         return True
 
     def advance(self, token: int) -> None:
@@ -119,78 +107,80 @@ class Matcher:
 
     def rollback(self, count: int) -> None:
         """Takes back the last `count` tokens."""
-        assert 0 <= count <= self._text_tokens + self._end_tokens
+        assert 0 <= count <= len(self._tokens) + self._end_tokens
         ends = min(count, self._end_tokens)
         self._end_tokens -= ends
-        self._text_tokens -= count - ends
         if count > ends:
             self._parser.rollback(count - ends)
+            del self._tokens[ends - count :]
+            del self._positions[len(self._tokens) + 1 :]
         if count:
-            self._moved()
-
-    def _moved(self) -> None:
-        self._mask = None
-        self._check()
+            self._mask = None
 
     def mask(self) -> NDArray[np.int32]:
         """Bit `t % 32` of word `t // 32` is set if token `t` may come next. Not to be changed."""
-        end_mask = self._trie.end_mask
         if self._end_tokens:
-            return end_mask
+            return self._trie.end_mask
         if self._mask is None:
-            words = np.frombuffer(self._parser.compute_bitmask(), np.int32, count=end_mask.size)
-            self._check()
-            mask = words & self._trie.text_mask
-            if self._parser.is_accepting():
-                mask |= end_mask
-            elif not mask.any():
-                raise CorewiseError("The output constraint needs text that this model has no token for.")
-            self._mask = mask
+            self._mask = self._checked_mask()
         return self._mask
 
-    def _check(self) -> None:
+    def _checked_mask(self) -> NDArray[np.int32]:
         """llguidance raises nothing. It enters an error state, in which it would let the output end."""
+        mask, may_end = self._compute_mask()
         if self._parser.is_error():
-            problem = _one_line(self._parser.get_error())
-            raise CorewiseError(
-                f"The output constraint cannot be followed: {problem}. Correct or simplify it."
-            )
+            # Its lexer keeps every state that a mask has visited, up to a limit. A new one needs far fewer.
+            self._parser = self._grammar._new_parser()
+            self._parser.consume_tokens(self._tokens)
+            mask, may_end = self._compute_mask()
+        if self._parser.is_error():
+            cause = RuntimeError(self._parser.get_error())
+            raise CorewiseError("The output constraint is too complex to enforce. Simplify it.") from cause
+        if not (may_end or mask.any()):
+            raise CorewiseError("The output constraint needs text that this model has no token for.")
+        return mask | self._trie.end_mask if may_end else mask
+
+    def _compute_mask(self) -> tuple[NDArray[np.int32], bool]:
+        """The text tokens that may come next, and whether the output may end instead."""
+        text_mask = self._trie.text_mask
+        mask = np.frombuffer(self._parser.compute_bitmask(), np.int32, count=text_mask.size) & text_mask
+        if self._guard:
+            self._guard.restrict(mask, self._positions[-1], self._parser)
+        return mask, self._parser.is_accepting()
 
 
-def constraint_source(**constraint: object) -> str:
-    """A `json_schema`, `regex` or `choice` in llguidance's own notation."""
-    from llguidance import LLMatcher
-
+def constraint_source(**constraint: object) -> Source:
+    """The grammar of a `json_schema`, `regex` or `choice`."""
     given = [(kind, value) for kind, value in constraint.items() if value is not None]
     if len(given) != 1:
         raise CorewiseError("Give exactly one of json_schema, regex and choice.")
     [(kind, value)] = given
     if kind == "json_schema":
-        schema = enforceable_schema(_bounded(kind, schema_text(value)))
-        try:
-            return LLMatcher.grammar_from_json_schema(
-                schema, overrides={"whitespace_pattern": JSON_WHITESPACE}
-            )
-        except ValueError as error:
-            raise CorewiseError(f"Cannot compile json_schema: {_one_line(str(error))}. Correct it.") from None
+        return json_source(value, SizeLimit())
     if kind == "regex":
         if not isinstance(value, str):
             raise CorewiseError(f"regex must be a string, not {type(value).__name__}.")
-        return LLMatcher.grammar_from_regex(_bounded(kind, value, MAX_REGEX_CHARACTERS))
+        rules = f"start: {regex(check_regex(_bounded(kind, value), kind))}"
+        language = Language(rules, "regex")
+        if "" not in language and not language.count(1):
+            raise CorewiseError("regex matches no text. Correct it.")
+        return Source(rules)
     if not isinstance(value, list | tuple) or not value or not all(isinstance(text, str) for text in value):
         raise CorewiseError('choice must be a list of one or more strings, like ["yes", "no"].')
     _bounded(kind, "|".join(value))
-    literals = ("".join(f"\\x{{{ord(character):x}}}" for character in text) for text in value)
-    return LLMatcher.grammar_from_regex(f"({'|'.join(literals)})")
+    return Source(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
 
 
-def _bounded(kind: str, text: str, limit: int = MAX_GRAMMAR_CHARACTERS) -> str:
-    if len(text) > limit:
-        raise CorewiseError(f"{kind} has {len(text):,} characters, over the limit of {limit:,}. Shorten it.")
+def json_source(schema: object, size: SizeLimit, *, any_order: bool = False) -> Source:
+    return schema_source(
+        parse_schema(_bounded("json_schema", schema_text(schema))), size, any_order=any_order
+    )
+
+
+def _bounded(kind: str, text: str) -> str:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise CorewiseError(
+            f"{kind} has {len(text):,} characters, over the limit of {MAX_GRAMMAR_CHARACTERS:,}. Shorten it."
+        )
     check_unicode(text, kind)
     return text
-
-
-def _one_line(message: str) -> str:
-    line = " ".join(message.split())
-    return line if len(line) <= 400 else f"{line[:200]} ... {line[-200:]}"

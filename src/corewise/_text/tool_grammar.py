@@ -4,10 +4,9 @@ It is Lark, in llguidance's dialect. A `lazy` rule ends at its first match and w
 under way, which is how a marker takes over from free text.
 """
 
-import json
 import re
 
-from corewise._text.grammar import JSON_WHITESPACE
+from corewise._text.lark import JSON_WHITESPACE, Source, literal
 from corewise._text.tool_formats import (
     HARMONY,
     HARMONY_FINAL,
@@ -21,7 +20,7 @@ from corewise._text.tool_formats import (
 _ANY = "(?s:.*)"
 
 
-def reply_rules(outline: Outline, *, exact_gap: bool = False) -> str:
+def reply_rules(outline: Outline, *, exact_gap: bool = False) -> Source:
     """Refers to `@arguments_N` for the Nth tool of the outline, and to `@answer` if that is constrained.
 
     `exact_gap` is for answers that may begin with a newline, which must not pass for the gap after reasoning.
@@ -38,10 +37,10 @@ def reply_rules(outline: Outline, *, exact_gap: bool = False) -> str:
         gap = "" if free else _regex(r"\n\n" if exact_gap else r"\n{0,2}")
         header = ""
         if outline.think == HARMONY:
-            gap, header = _literal(HARMONY_START), _literal(HARMONY_FINAL)
+            gap, header = literal(HARMONY_START), literal(HARMONY_FINAL)
         think = f"think_rest {gap}" if outline.thinking else f"(think_open think_rest {gap})?"
         rules["start"] = f"{think} {header} body"
-    return "".join(f"{name}: {rule}\n" for name, rule in rules.items())
+    return Source("".join(f"{name}: {rule}\n" for name, rule in rules.items()))
 
 
 def _call_rules(outline: Outline, free: bool) -> dict[str, str]:
@@ -58,10 +57,10 @@ def _call_rules(outline: Outline, free: bool) -> dict[str, str]:
     if form.bare and outline.constrained:
         # The lexer never goes back, so a head must be cut into the same tokens as a JSON answer like it.
         gap = f" {_regex(JSON_WHITESPACE)}? "
-        rules["last_key[lazy]"] = _literal(bare_heads("")[0][-1])
+        rules["last_key[lazy]"] = literal(bare_heads("")[0][-1])
         for name, rest in zip(outline.names, arguments, strict=True):
             for *tokens, _ in bare_heads(name):
-                first += f" | {gap.join([*map(_literal, tokens), 'last_key', _literal(':')])} {rest}"
+                first += f" | {gap.join([*map(literal, tokens), 'last_key', literal(':')])} {rest}"
     elif form.bare:
         for index, naming in enumerate(namings):
             rules[f"bare_{index}[lazy]"] = _regex(SPACES * free + form.before_name + naming)
@@ -77,10 +76,6 @@ def _link(form: CallFormat) -> str | None:
     if form.separator is None:
         return form.link
     return form.tail + form.separator + re.escape(form.trigger) + form.before_name
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _regex(pattern: str) -> str:

@@ -21,8 +21,10 @@ from functools import cached_property
 from typing import Any
 
 from corewise._errors import CorewiseError
-from corewise._text.grammar import Grammar, constraint_source
+from corewise._text.grammar import Grammar, constraint_source, json_source
+from corewise._text.lark import Source
 from corewise._text.messages import clean_messages
+from corewise._text.schema import SizeLimit
 from corewise._text.stream import TextStream
 from corewise._text.template import ChatTemplate
 from corewise._text.tokenizer import Tokenizer
@@ -96,17 +98,15 @@ class Dialect:
     def _grammar(
         self, outline: Outline, tools: Sequence[Tool], constraint: Mapping[str, Any], tokenizer: Tokenizer
     ) -> Grammar | None:
-        """Each part is first compiled alone: in the whole, a fault has no name or shows only once reached."""
-        answer = Grammar.compile(tokenizer, **self._vocabulary, **constraint) if constraint else None
+        answer = constraint_source(**constraint) if constraint else None
         if not tools and not (answer and outline.think):
-            return answer
-        parts = {f"arguments_{index}": self._arguments(tool, tokenizer) for index, tool in enumerate(tools)}
+            return answer and Grammar(tokenizer, answer, **self._vocabulary)
+        size = SizeLimit()
+        parts = {f"arguments_{index}": _arguments(tool, size) for index, tool in enumerate(tools)}
         if answer:
-            parts["answer"] = constraint_source(**constraint)
+            parts["answer"] = answer
         exact_gap = outline.constrained and "json_schema" not in constraint
-        return Grammar.compose(
-            tokenizer, reply_rules(outline, exact_gap=exact_gap), parts, **self._vocabulary
-        )
+        return Grammar(tokenizer, reply_rules(outline, exact_gap=exact_gap), parts, **self._vocabulary)
 
     def _outline(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> Outline:
         think = self._think_tags
@@ -153,14 +153,15 @@ class Dialect:
             self._views.setdefault(shown, view)
         return self._views[shown]
 
-    def _arguments(self, tool: Tool, tokenizer: Tokenizer) -> str:
-        try:
-            Grammar.compile(tokenizer, **self._vocabulary, json_schema=tool.schema)
-        except CorewiseError as error:
-            if tool.function.get("strict") is False:
-                return constraint_source(json_schema={"type": "object"})
-            raise CorewiseError(
-                f"In the parameters of the tool {tool.name}: {error} "
-                "Or set the tool's strict to false, to take any JSON object as its arguments."
-            ) from None
-        return constraint_source(json_schema=tool.schema)
+
+def _arguments(tool: Tool, size: SizeLimit) -> Source:
+    """A model writes a call's arguments in the order that it likes, and must not lose one by that."""
+    try:
+        return json_source(tool.schema, size, any_order=True)
+    except CorewiseError as error:
+        if tool.function.get("strict") is False:
+            return json_source({"type": "object"}, SizeLimit())
+        raise CorewiseError(
+            f"In the parameters of the tool {tool.name}: {error} "
+            "Or set the tool's strict to false, to take any JSON object as its arguments."
+        ) from None

@@ -1,0 +1,328 @@
+"""Reads a JSON Schema, and refuses any keyword that constrained decoding would not enforce."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import unquote, urldefrag, urljoin
+
+from corewise._errors import CorewiseError
+from corewise._files import MAX_JSON_DEPTH
+from corewise._text.lark import check_regex
+from corewise._text.schema.numbers import Bound
+from corewise._text.tokenizer import check_unicode
+
+MAX_SCHEMA_OBJECTS = 1000
+MAX_COUNT = 2**30
+"""No context holds so many characters, items or properties, so a limit of this or more is no limit."""
+
+TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_ANNOTATIONS = {
+    *("$schema", "$id", "id", "$anchor", "$comment", "title", "description", "default", "examples"),
+    *("readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
+    *("deprecated", "discriminator", "example"),  # pydantic and OpenAPI write these
+}
+_EMPTY_RULES = [("propertyNames", {"type": "string"}), ("uniqueItems", False), ("nullable", False)]
+"""Generators write these, and they rule nothing out."""
+
+
+class Scalar(NamedTuple):
+    """Equal as in JSON Schema: 1 is 1.0, and is not true."""
+
+    type: str
+    value: Any
+
+    @classmethod
+    def of(cls, value: float | str | None) -> "Scalar":
+        if isinstance(value, bool | str) or value is None:
+            return cls({bool: "boolean", str: "string"}.get(type(value), "null"), value)
+        return cls("integer" if value == int(value) else "number", value)
+
+
+class Count(NamedTuple):
+    """How many characters, items or properties there may be."""
+
+    least: int = 0
+    most: int = MAX_COUNT
+
+    @classmethod
+    def common(cls, counts: Iterable["Count"]) -> "Count":
+        leasts, mosts = zip(cls(), *counts, strict=True)
+        return cls(max(leasts), min(mosts))
+
+    @property
+    def empty(self) -> bool:
+        return self.least > self.most
+
+
+@dataclass
+class Clause:
+    """A value must satisfy one of the branches. `$ref` and each part of `allOf` are clauses of one branch."""
+
+    branches: list["Schema"]
+    exclusive: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Schema:
+    """One schema object. The defaults rule nothing out."""
+
+    where: str
+    clauses: list[Clause] = field(default_factory=list)
+    own_position: int = 0
+    """How many clauses come before `properties`. It decides the order of merged properties."""
+    has_rules: bool = False
+    """Whether any of the fields below is set."""
+    types: frozenset[str] = TYPES
+    """Has `integer` if it has `number`."""
+    scalars: dict[Scalar, None] | None = None
+    """From `enum` or `const`, as an ordered set."""
+
+    lower: list[Bound] = field(default_factory=list)
+    upper: list[Bound] = field(default_factory=list)
+    multiple_of: float | None = None
+
+    length: Count = field(default_factory=Count)
+    pattern: str | None = None
+    format: str | None = None
+
+    item_count: Count = field(default_factory=Count)
+    prefix_items: list["Schema"] = field(default_factory=list)
+    items: "Schema | None" = None
+
+    property_count: Count = field(default_factory=Count)
+    properties: dict[str, "Schema"] = field(default_factory=dict)
+    pattern_properties: dict[str, "Schema"] = field(default_factory=dict)
+    additional_properties: "Schema | None" = None
+    required: list[str] = field(default_factory=list)
+
+    def item(self, index: int) -> "Schema | None":
+        return self.prefix_items[index] if index < len(self.prefix_items) else self.items
+
+
+_Scopes: TypeAlias = list[tuple[str, str]]
+"""For each resource around a schema, outermost first: its URI, and the JSON pointer to it from the root."""
+
+
+def schema_text(schema: object) -> str:
+    """A schema as JSON text, whether it came as that or as a mapping."""
+    if isinstance(schema, str):
+        return schema
+    if not isinstance(schema, Mapping):
+        raise CorewiseError(f"json_schema must be a mapping or JSON text, not {type(schema).__name__}.")
+    try:
+        return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CorewiseError(f"json_schema must hold only JSON values: {error}.") from None
+
+
+def parse_schema(text: str) -> Schema:
+    objects = 0
+
+    def counted(members: dict[str, Any]) -> dict[str, Any]:
+        nonlocal objects
+        objects += 1
+        return members
+
+    try:
+        root = json.loads(text.removeprefix("\ufeff"), object_hook=counted)
+    except (ValueError, RecursionError) as error:
+        raise CorewiseError(f"json_schema is not valid JSON: {error}.") from None
+    if not isinstance(root, dict):
+        raise CorewiseError('json_schema must be a JSON object, like {"type": "object"}.')
+    if objects > MAX_SCHEMA_OBJECTS:
+        raise CorewiseError(
+            f"json_schema has {objects:,} objects, over the limit of {MAX_SCHEMA_OBJECTS:,}. Shorten it."
+        )
+    check_unicode(schema_text(root), "json_schema")  # the text may have spelled a NaN or a lone surrogate
+    return _Reader(root).schema
+
+
+class _Reader:
+    def __init__(self, root: dict[str, Any]) -> None:
+        self._id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
+        self._by_uri: dict[tuple[str, str], Schema] = {}
+        self._references: list[tuple[Clause, str, str, str]] = []
+        self.schema = self._read(root, "#", [("", "#")], MAX_JSON_DEPTH)
+        for clause, reference, base, where in self._references:
+            if (target := self._by_uri.get(_resolve(base, reference))) is None:
+                raise CorewiseError(
+                    f"json_schema refers to {reference!r:.200} at {where:.200}, which does not exist in it. "
+                    "Put that schema under $defs."
+                )
+            clause.branches.append(target)
+
+    def _read(self, given: object, where: str, scopes: _Scopes, depth: int) -> Schema:
+        _check_depth(depth)
+        schema = Schema(where)
+        if given is False:
+            schema.types, schema.has_rules = frozenset(), True
+        elif given is not True and not isinstance(given, dict):
+            raise CorewiseError(f"json_schema has {given!r:.60} at {where:.200}, where a schema must be.")
+        keywords: dict[str, Any] = given if isinstance(given, dict) else {}
+        scopes = self._register(schema, keywords, scopes)
+        for keyword, value in keywords.items():
+            if not (keyword in _ANNOTATIONS or keyword.startswith("x-") or (keyword, value) in _EMPTY_RULES):
+                self._apply(schema, keyword, keywords, scopes, depth - 1)
+        return schema
+
+    def _register(self, schema: Schema, keywords: dict[str, Any], scopes: _Scopes) -> _Scopes:
+        """Notes each URI that names `schema`, and returns the scopes of what is inside it."""
+        if isinstance(identifier := keywords.get(self._id_keyword), str):
+            uri, fragment = _resolve(scopes[-1][0], identifier)
+            self._by_uri.setdefault((uri, fragment), schema)
+            if uri != scopes[-1][0]:
+                scopes = [*scopes, (uri, schema.where)]
+        if isinstance(anchor := keywords.get("$anchor"), str):
+            self._by_uri[scopes[-1][0], anchor] = schema
+        for uri, pointer in scopes:
+            self._by_uri[uri, schema.where.removeprefix(pointer)] = schema
+        return scopes
+
+    def _apply(
+        self, schema: Schema, keyword: str, keywords: dict[str, Any], scopes: _Scopes, depth: int
+    ) -> None:
+        value = keywords[keyword]
+
+        def child(given: object, *names: object) -> Schema:
+            steps = (str(step).replace("~", "~0").replace("/", "~1") for step in (keyword, *names))
+            return self._read(given, "/".join([schema.where, *steps]), scopes, depth)
+
+        def listed() -> list[Schema]:
+            return [child(given, index) for index, given in enumerate(value)]
+
+        def named() -> dict[str, Schema]:
+            return {name: child(given, name) for name, given in value.items()}
+
+        match keyword, value:
+            case "$defs" | "definitions", dict():
+                named()
+            case "$ref", str():
+                schema.clauses.append(Clause([]))
+                self._references.append((schema.clauses[-1], value, scopes[-1][0], schema.where))
+            case "allOf", list():
+                schema.clauses += (Clause([part]) for part in listed())
+            case "anyOf" | "oneOf", list():
+                schema.clauses.append(Clause(listed(), exclusive=keyword == "oneOf"))
+            case "enum", list():
+                _enumerate(schema, value, depth)
+            case "const", _:
+                _enumerate(schema, [value], depth)
+            case "properties", dict():
+                schema.properties, schema.own_position = named(), len(schema.clauses)
+            case "patternProperties", dict():
+                schema.pattern_properties = {_pattern(key, schema): part for key, part in named().items()}
+            case "additionalProperties", _:
+                schema.additional_properties = child(value)
+            case "prefixItems" | "items", list() if not schema.prefix_items:
+                schema.prefix_items = listed()
+            case "items", _:
+                schema.items = child(value)
+            case "additionalItems", _:
+                rest = child(value)
+                if isinstance(keywords.get("items"), list):  # it means nothing otherwise
+                    schema.items = rest
+            case _:
+                _apply_rule(schema, keyword, keywords)
+        schema.has_rules |= keyword not in ("$defs", "definitions", "$ref", "allOf", "anyOf", "oneOf")
+
+
+_COUNTS = {"Length": "length", "Items": "item_count", "Properties": "property_count"}
+_WANTED = {
+    **dict.fromkeys(["$defs", "definitions", "properties", "patternProperties"], "an object of schemas"),
+    **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], "a list of schemas"),
+    **dict.fromkeys(["$ref", "pattern", "format"], "a string"),
+    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], "a number"),
+    **{end + what: f"a whole number from 0 to {MAX_COUNT:,}" for end in ("min", "max") for what in _COUNTS},
+    "multipleOf": "a number above 0",
+    "enum": "a list",
+    "required": "a list of names",
+    "type": f"one or more of {', '.join(sorted(TYPES))}",
+}
+
+
+def _apply_rule(schema: Schema, keyword: str, keywords: dict[str, Any]) -> None:
+    """Takes a keyword that holds no schema."""
+    value = keywords[keyword]
+    if keyword not in _WANTED:
+        raise CorewiseError(
+            f"json_schema uses {keyword!r:.60} at {schema.where:.200}, which cannot be enforced. Remove it."
+        )
+    names = value if isinstance(value, list) else [value]
+    are_names, is_number = all(isinstance(name, str) for name in names), type(value) in (int, float)
+    match keyword:
+        case "type" if are_names and TYPES.issuperset(names):
+            schema.types &= frozenset([*names, "integer"] if "number" in names else names)
+        case "required" if are_names and isinstance(value, list):
+            schema.required = value
+        case "pattern" if isinstance(value, str):
+            schema.pattern = _pattern(value, schema)
+        case "format" if isinstance(value, str):
+            schema.format = value
+        case "multipleOf" if is_number and value > 0:
+            schema.multiple_of = value
+        case "minimum" | "maximum" if is_number:
+            bound = Bound(value, exclusive=keywords.get(f"exclusive{keyword.title()}") is True)
+            (schema.lower if keyword == "minimum" else schema.upper).append(bound)
+        case "exclusiveMinimum" | "exclusiveMaximum" if is_number:
+            (schema.lower if keyword == "exclusiveMinimum" else schema.upper).append(Bound(value, True))
+        case "exclusiveMinimum" | "exclusiveMaximum" if isinstance(value, bool):
+            pass  # draft 4's form, which `minimum` and `maximum` read
+        case _ if keyword[3:] in _COUNTS and is_number and _is_count(keyword, value):
+            count = Count(least=int(value)) if keyword.startswith("min") else Count(most=int(value))
+            name = _COUNTS[keyword[3:]]
+            setattr(schema, name, Count.common([getattr(schema, name), count]))
+        case _:
+            raise CorewiseError(
+                f"json_schema has {value!r:.60} as {keyword} at {schema.where:.200}. "
+                f"It must be {_WANTED[keyword]}."
+            )
+
+
+def _is_count(keyword: str, value: float) -> bool:
+    return value == int(value) and 0 <= value <= (MAX_COUNT if keyword.startswith("min") else math.inf)
+
+
+def _pattern(pattern: str, schema: Schema) -> str:
+    return check_regex(pattern, f"The pattern at {schema.where:.200} in json_schema")
+
+
+def _enumerate(schema: Schema, values: list[Any], depth: int) -> None:
+    """Each array or object becomes a branch of a clause, and all the scalars one more."""
+    branches = [_constant(value, schema.where, depth) for value in values if isinstance(value, list | dict)]
+    if branches or schema.scalars is not None:
+        schema.clauses.append(Clause([*branches, Schema(schema.where, has_rules=True)]))
+        schema = schema.clauses[-1].branches[-1]
+    schema.scalars = dict.fromkeys(Scalar.of(value) for value in values if not isinstance(value, list | dict))
+    schema.types &= {scalar.type for scalar in schema.scalars}
+
+
+def _constant(value: object, where: str, depth: int) -> Schema:
+    """A schema that only `value` satisfies."""
+    _check_depth(depth)
+    schema = Schema(where, has_rules=True)
+    if isinstance(value, list):
+        schema.types, schema.item_count = frozenset({"array"}), Count(len(value), len(value))
+        schema.prefix_items = [_constant(item, where, depth - 1) for item in value]
+    elif isinstance(value, dict):
+        schema.types, schema.property_count = frozenset({"object"}), Count(len(value), len(value))
+        schema.properties = {name: _constant(member, where, depth - 1) for name, member in value.items()}
+        schema.required = list(value)
+    else:
+        _enumerate(schema, [value], depth)
+    return schema
+
+
+def _check_depth(depth: int) -> None:
+    if depth == 0:
+        raise CorewiseError(f"json_schema nests more than {MAX_JSON_DEPTH} levels deep. Flatten it.")
+
+
+def _resolve(base: str, reference: str) -> tuple[str, str]:
+    """A reference's URI and fragment."""
+    try:
+        uri, fragment = urldefrag(reference)
+        return urljoin(base, uri), unquote(fragment)
+    except ValueError:
+        raise CorewiseError(f"json_schema has {reference!r:.200} where a URI must be. Correct it.") from None
