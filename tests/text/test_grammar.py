@@ -182,7 +182,7 @@ def test_matchers_are_independent_and_the_cache_lets_tokenizers_go(tmp_path):
         ({"json_schema": {"type": "string", "pattern": "^a$", "minLength": 2}}, "no value"),
         (
             {"json_schema": {"items": {"pattern": "(?=a)"}}},
-            "pattern at #/items in json_schema uses look-around",
+            "pattern at #/items: it uses look-around",
         ),
         (
             {"json_schema": {"patternProperties": {"(": {}}}},

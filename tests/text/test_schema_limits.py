@@ -53,8 +53,7 @@ CORNERS = {
 def test_a_large_schema_runs_to_its_end(model, corner):
     schema, value = CORNERS[corner]
     assert model.allows(model.answer(schema), json.dumps(value))
-    if corner != "depth":  # tools have their own limit on that
-        assert model.allows(model.call(schema), json.dumps(value))
+    assert model.allows(model.call(schema), json.dumps(value))
 
 
 def test_the_largest_tool_set_runs_to_its_end(model):

@@ -108,7 +108,7 @@ def _regex_error(name: str, problem: str) -> CorewiseError:
         cause = f"is not a valid regular expression ({fault})"
     else:
         cause = "is too complex to enforce"
-    return CorewiseError(f"{name} {cause}. Correct or simplify it.")
+    return CorewiseError(f"Cannot compile {name}: it {cause}. Correct or simplify it.")
 
 
 class Language:

@@ -141,7 +141,7 @@ class Dialect:
         return next((id for id in ids if self._tokenizer.token_bytes(id) == text.encode()), None)
 
     def _showing(self, markers: Sequence[str]) -> Tokenizer:
-        """Streams hide special tokens and grammars forbid them, so both get a view in which these are not.
+        """Grammars forbid special tokens, so they get a view in which these markers are not special.
 
         Views are kept, because each has an index of the vocabulary built for it.
         """

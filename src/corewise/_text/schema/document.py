@@ -285,7 +285,7 @@ def _is_count(keyword: str, value: float) -> bool:
 
 
 def _pattern(pattern: str, schema: Schema) -> str:
-    return check_regex(pattern, f"The pattern at {schema.where:.200} in json_schema")
+    return check_regex(pattern, f"json_schema's pattern at {schema.where:.200}")
 
 
 def _enumerate(schema: Schema, values: list[Any], depth: int) -> None:

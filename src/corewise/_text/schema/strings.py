@@ -68,7 +68,7 @@ class String:
     def _compiled(self) -> tuple[str, Language]:
         """llguidance rewrites a pattern to match JSON's escapes, but gives up on some that come with a
         minLength of dozens. Those strings do without escapes."""
-        name = f"The pattern at {self.where:.200} in json_schema"
+        name = f"json_schema's pattern at {self.where:.200}"
         schema = {
             "type": "string",
             "allOf": [{"pattern": pattern} for pattern in self.patterns],

@@ -266,7 +266,7 @@ class Expansion:
 
         def counted(terminal: str, matched: set[str]) -> list[tuple[str, set[str], int]]:
             self._size.add(PATTERN_PARTS + (len(terminal) + most) / 20)
-            name = f"A pattern of the patternProperties at {where:.200} in json_schema"
+            name = f"json_schema's patternProperties at {where:.200}"
             supply = Language(f"start: KEY\nKEY: {terminal}", name).count(most)
             return [(terminal, matched, supply)] if supply else []
 
