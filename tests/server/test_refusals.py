@@ -5,7 +5,6 @@ import math
 import openai
 import pytest
 
-from corewise._server.app import MAX_BODY_BYTES
 from support.models import random_tokens
 from support.server import MODEL, OLD_ROUTE, events, refusal, serving
 
@@ -97,7 +96,7 @@ def test_other_bad_requests(served, path, fields, cause):
         (b"\xff\xff\xff", JSON, 400, "JSON object"),
         (b'{"prompt": "a"}', {"content-type": "text/plain"}, 400, "Content-Type"),
         (b"[" * 5000, JSON, 400, "nested"),
-        (b" " * (MAX_BODY_BYTES + 1), JSON, 413, "limit"),
+        (b" " * (8 * 2**20 + 1), JSON, 413, "limit"),
     ],
     ids=lambda value: str(value)[:20],
 )

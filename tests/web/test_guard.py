@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corewise import CorewiseError
-from corewise._web import Access, BodyLimits, Guard, Site, json_depth
+from corewise._web import Access, BodyLimits, Guard, Site, json_body
+from corewise._web.json_body import json_shape, loads_yielding
 
 HANG_UP = {"type": "http.disconnect"}
 LISTED = "https://app.example.com"
@@ -120,7 +121,7 @@ def test_a_listed_origin_gets_a_preflight_and_can_read_refusals():
 
 def test_the_application_learns_which_key_was_used():
     app = guard(keys=["first", "second\n"])
-    assert call(app, authorization="Bearer first").json["state"] == {"kept": 1, "key_index": 0}
+    assert call(app, authorization="Bearer first").json["state"].items() >= {("kept", 1), ("key_index", 0)}
     assert call(app, authorization="bearer  second").json["state"]["key_index"] == 1
     assert call(app, "/health", "GET").json["state"]["key_index"] is None
     assert call(guard(), authorization="Bearer unused").json["state"]["key_index"] is None
@@ -176,22 +177,32 @@ def test_size_is_limited_as_declared_and_as_counted():
     assert call(app, messages=[chunk(b"abc", True), chunk(b"de", True)]).status == 413
 
 
-def test_all_bodies_together_are_limited_until_they_are_answered():
+def test_the_body_of_a_request_that_needs_no_key_is_not_read():
+    assert call(guard(keys=["k"]), "/health", "GET", content_length="9", messages=[]).json["body"] == ""
+
+
+def test_a_body_may_take_half_of_what_others_leave_until_they_are_answered():
     statuses = []
 
     async def with_others_meanwhile(scope, receive, send):
         if scope["path"] == "/first":
-            for size in (3, 2, 0):
+            for size in (4, 3, 0):
                 other = await asyncio.to_thread(call, app, messages=[chunk(b"", True), chunk(b"x" * size)])
                 statuses.append((other.status, other.headers.get("retry-after")))
         await echo(scope, receive, send)
 
-    app = Guard(with_others_meanwhile, Access(), limits=BodyLimits(max_held_bytes=6))
+    app = Guard(with_others_meanwhile, Access(), limits=BodyLimits(is_json=False, memory_bytes=10))
     assert call(app, "/first", messages=[chunk(b"ab", True), chunk(b"cd")]).status == 200
     assert statuses == [(429, "1"), (200, None), (200, None)]
     assert call(app, messages=[chunk(b"abc", True), HANG_UP]) is None
-    assert call(app, messages=[chunk(b"abcd", True), chunk(b"efg")]).status == 429
-    assert call(app, messages=[chunk(b"abcdef")]).status == 200
+    assert call(app, messages=[chunk(b"abcd", True), chunk(b"ef")]).status == 429
+    assert call(app, messages=[chunk(b"abcde")]).status == 200
+
+
+def test_json_counts_for_what_it_takes_once_parsed():
+    app = guard(limits=BodyLimits(memory_bytes=10_000))
+    text, arrays = (json.dumps(value).encode() for value in (["a" * 400], [[]] * 100))
+    assert [call(app, messages=[chunk(body)]).status for body in (text, arrays)] == [200, 429]
 
 
 def test_a_trickle_times_out():
@@ -215,28 +226,41 @@ def test_nesting_is_limited_in_every_encoding_that_json_reads(encoding):
 
 
 def test_nesting_is_not_limited_where_no_json_is_parsed():
-    assert call(guard(limits=BodyLimits(max_depth=None)), messages=[chunk(b"[" * 65)]).status == 200
+    assert call(guard(limits=BodyLimits(is_json=False)), messages=[chunk(b"[" * 65)]).status == 200
 
 
-def depth_of(value):
+def shape_of(value):
+    if isinstance(value, str):
+        return 0, 0, 1, sum(map(value.count, "[{,"))
     if not isinstance(value, list | dict):
-        return 0
-    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+        return 0, 0, 0, 0
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    depths, values, nodes, quoted = zip((0, 0, 0, 0), *map(shape_of, parts), strict=True)
+    return 1 + max(depths), max(len(value), 1) + sum(values), 1 + sum(nodes), sum(quoted)
 
 
-TEXT = st.text('[]{}"\\a', max_size=6)
+TEXT = st.text('[]{},"\\a', max_size=6)
+VALUES = st.recursive(
+    TEXT | st.integers() | st.floats(allow_nan=False),
+    lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner),
+    max_leaves=12,
+)
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=12))
-def test_depth_ignores_brackets_in_strings(value):
-    assert json_depth(json.dumps(value).encode()) == depth_of(value)
+@given(st.lists(VALUES, max_size=3), st.integers(1, 50))
+def test_the_shape_is_that_of_the_parsed_value_wherever_chunks_end(value, chunk_bytes):
+    body = json.dumps(value).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_body, "_CHUNK_BYTES", chunk_bytes)
+        assert json_shape(body) == shape_of(value)
+    assert repr(loads_yielding(body.ljust(2**15))) == repr(value)
 
 
 def test_depth_of_what_is_not_json():
-    assert json_depth(b"\x89PNG" + b"[" * 100) == json_depth(b"") == 0
-    assert json_depth(b"[" * 10**6) == 10**6
-    assert json_depth(b'["' + b'\\"[' * 10**6) == 1
+    assert json_shape(b"\x89PNG" + b"[" * 100).depth == json_shape(b"").depth == 0
+    assert json_shape(b"[" * 10**6).depth == 10**6
+    assert json_shape(b'["' + b'\\"[' * 10**6).depth == 1
 
 
 def test_a_disconnect_reaches_the_application_unless_the_body_is_unfinished():

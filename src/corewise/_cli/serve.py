@@ -51,14 +51,17 @@ def _behind_a_front(
     flags: ModelFlags, count: int | str, max_queue: int, name: str, access: "Access"
 ) -> Iterator["Server"]:
     from corewise._instances import Supervisor, create_front, plan_instances
+    from corewise._web.connections import connection_limit
     from corewise._web.listening import Server
 
     orders = plan_instances(flags._arguments(), count, name=name, max_queue=max_queue)
+    # A request also has a socket to its instance. Each instance has two pipes, and two probes at a time.
+    max_connections = connection_limit(files_per_connection=2, reserved_files=4 * len(orders))
     with Supervisor(orders, log=terminal.note) as supervisor:
         for index, (order, pid) in enumerate(zip(orders, supervisor.pids, strict=True)):
             terminal.note(f"Instance {index} is process {pid}: {order.place}")
         front = create_front(supervisor, access, log=terminal.note, by_prefix=flags.check().prefix_cache)
-        yield Server(front, supervisor.check, on_stop=supervisor.retire)
+        yield Server(front, supervisor.check, on_stop=supervisor.retire, max_connections=max_connections)
 
 
 def _count(instances: str) -> int | str:

@@ -18,8 +18,9 @@ from corewise._server import Service
 from corewise._server.app import create_api
 from corewise._web import Access, App
 from corewise._web.asgi import Receive, Refusal, Scope, Send, header
+from corewise._web.body import BodyLimits, WholeBodies
 from corewise._web.journal import Journal, Log
-from corewise._web.listening import bind
+from corewise._web.listening import BACKLOG, bind
 from corewise._web.metrics import POLLED
 
 _LOOPBACK = "127.0.0.1"
@@ -86,24 +87,27 @@ def listen_privately(folder: Path) -> tuple[socket.socket, str | int]:
         listener, path = socket.socket(socket.AF_UNIX), str(folder / "http")
         try:
             listener.bind(path)
-            listener.listen()
+            listener.listen(BACKLOG)
             return listener, path
         except OSError:  # the path is too long, or the file system has no sockets
             listener.close()
     listener = bind(_LOOPBACK, 0)
-    listener.listen()
+    listener.listen(BACKLOG)
     return listener, listener.getsockname()[1]
 
 
 def instance_app(service: Service, token: str, log: Log) -> App:
-    """The routes without the guards, for callers whom the front vouches for."""
+    """The routes without the guards, for callers whom the front vouches for.
+
+    Bodies have a budget here too: after a hang-up the front forgets one that is still being tokenized.
+    """
     api, access = create_api(service), Access(keys=[token])
 
     async def as_tenant(scope: Scope, receive: Receive, send: Send) -> None:
         scope["state"]["key_index"] = header(scope, _TENANT) or None
         await api(scope, receive, send)
 
-    journal = Journal(as_tenant, service.metrics, log)
+    journal = Journal(WholeBodies(as_tenant, BodyLimits()), service.metrics, log)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:

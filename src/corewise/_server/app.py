@@ -1,6 +1,5 @@
 """The routes, and the layers in front of them."""
 
-import asyncio
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
@@ -16,15 +15,15 @@ from corewise._server.chat import ChatRequest, ChatWriter
 from corewise._server.completions import CompletionRequest, CompletionWriter
 from corewise._server.errors import as_failure
 from corewise._server.fields import Fields
+from corewise._server.parsing import JsonRoute
 from corewise._server.reply import Reply
 from corewise._server.responses import ResponseRequest, ResponseWriter
 from corewise._server.service import Service
-from corewise._web import Access, App, BodyLimits, Guard, Site
-from corewise._web.asgi import dumps_yielding
+from corewise._web import Access, App, Guard, Site
+from corewise._web.asgi import Receive, Scope, Send, dumps_yielding
 from corewise._web.journal import Journal, Log
+from corewise._web.offload import in_thread
 from corewise._web.routes import add_model_routes, add_polled_routes
-
-MAX_BODY_BYTES = 8 * 2**20
 
 
 def create_app(service: Service, access: Access, *, log: Log) -> App:
@@ -34,7 +33,7 @@ def create_app(service: Service, access: Access, *, log: Log) -> App:
 def guarded(api: App, access: Access) -> App:
     """Puts the chat page beside the routes, and the guards in front of both."""
     site = Site(api, resources.files("corewise._server") / "static")
-    return Guard(site, access, open_paths={"/health", *site.paths}, limits=BodyLimits(MAX_BODY_BYTES))
+    return Guard(site, access, open_paths={"/health", *site.paths})
 
 
 def create_api(service: Service) -> FastAPI:
@@ -47,6 +46,7 @@ def create_api(service: Service) -> FastAPI:
         responses={"4XX": {"description": "The request was refused."}},
         exception_handlers=dict.fromkeys((CorewiseError, RequestValidationError, HTTPException), _refuse),
     )
+    api.router.route_class = JsonRoute
 
     @api.post("/v1/chat/completions")
     async def chat(request: ChatRequest) -> Response:
@@ -66,25 +66,33 @@ def create_api(service: Service) -> FastAPI:
     @api.post("/tokenize")
     async def tokenize(request: tokens.TokenizeRequest) -> Response:
         service.check_model(request.model)
-        return await _in_thread(service, tokens.tokenize, request)
+        return _Computed(service, tokens.tokenize, request)
 
     @api.post("/detokenize")
     async def detokenize(request: tokens.DetokenizeRequest) -> Response:
         service.check_model(request.model)
-        return await _in_thread(service, tokens.detokenize, request)
+        return _Computed(service, tokens.detokenize, request)
 
     add_model_routes(api, service.name, {"max_model_len": service.context})
     add_polled_routes(api, service.metrics, service.engine.check)
     return api
 
 
-async def _in_thread(service: Service, answer: Callable[[Service, Any], object], request: Fields) -> Response:
-    try:
-        with service.admitting(1):
-            body = await asyncio.to_thread(lambda: dumps_yielding(answer(service, request)))
-    except Exception as error:
-        return as_failure(error).response()
-    return Response(body, media_type="application/json")
+class _Computed(Response):
+    """An answer that takes the tokenizer and not the engine."""
+
+    def __init__(self, service: Service, answer: Callable[[Service, Any], object], request: Fields) -> None:
+        super().__init__()
+        self._service, self._body = service, lambda: dumps_yielding(answer(service, request))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with self._service.admitting(1):
+                body = await in_thread(self._body, scope["state"]["body_bytes"])
+            response = Response(body, media_type="application/json")
+        except Exception as error:
+            response = as_failure(error).response()
+        await response(scope, receive, send)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

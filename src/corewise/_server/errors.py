@@ -22,10 +22,14 @@ def as_failure(error: Exception) -> Failure:
             return Failure(message, code="context_length_exceeded")
         case RequestValidationError():
             return _invalid(error.errors()[0], error.body)
+        case HTTPException(status_code=400) if type(error.__cause__) is ValueError:  # from `int`
+            return Failure("The body has a number with too many digits.")
         case HTTPException(status_code=400):
             return Failure(_NOT_JSON)
         case HTTPException(status_code=404):
             return Failure(_NO_PATH, status=404)
+        case HTTPException(status_code=413):
+            return Failure(error.detail, status=413, code="request_too_large")
     return errors.as_failure(error)
 
 

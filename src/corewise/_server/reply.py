@@ -5,6 +5,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 from starlette.responses import Response
@@ -21,6 +22,7 @@ from corewise._server.usage import log_details
 from corewise._web.asgi import dumps_yielding, hang_up
 from corewise._web.errors import Failure
 from corewise._web.journal import HUNG_UP, Entry
+from corewise._web.offload import in_thread
 
 KEEP_ALIVE_S = 10.0
 
@@ -73,14 +75,14 @@ class Reply(Response):
         entry: Entry = scope["state"]["entry"]
         writer, service, tenant = self._writer, self._service, scope["state"]["key_index"]
 
-        def prepare() -> Submit:
-            return service.prepare(
-                writer.order(), streams=writer.streams, tenant=tenant, started=entry.started
-            )
+        def prepare(order: Order) -> Submit:
+            return service.prepare(order, streams=writer.streams, tenant=tenant, started=entry.started)
 
         try:
             with service.admitting(writer.samples):
-                entry.details["id"], stream = writer.id, AsyncStream(prepare)
+                entry.details["id"] = writer.id
+                order = await in_thread(writer.order, scope["state"]["body_bytes"])
+                stream = AsyncStream(partial(prepare, order))
                 with _meanwhile(self._watch(receive, stream)):
                     async with stream:
                         if writer.streams:

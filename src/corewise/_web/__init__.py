@@ -13,13 +13,13 @@ The application gets only requests that passed, each with its whole body as one 
 Refusals have OpenAI's error shape, and `error_body` gives the application's own errors the same one.
 
 The rest of a server is in modules that bring in uvicorn, FastAPI or Prometheus, and so are not imported here:
-`listening`, `journal`, `metrics`, `routes`, `admission` and `errors`.
+`listening`, `connections`, `journal`, `metrics`, `routes`, `admission` and `errors`.
 """
 
 from corewise._web.access import Access, environment_keys
 from corewise._web.asgi import App, error_body
-from corewise._web.body import BodyLimits, json_depth
+from corewise._web.body import BodyLimits
 from corewise._web.guard import Guard
 from corewise._web.site import Site
 
-__all__ = ["Access", "App", "BodyLimits", "Guard", "Site", "environment_keys", "error_body", "json_depth"]
+__all__ = ["Access", "App", "BodyLimits", "Guard", "Site", "environment_keys", "error_body"]

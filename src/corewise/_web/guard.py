@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from corewise._web.access import Access
 from corewise._web.asgi import App, Message, Receive, Refusal, Scope, Send, encode_headers, header, respond
-from corewise._web.body import BodyLimits, HeldBytes, read_body
+from corewise._web.body import BodyLimits, WholeBodies, replaying
 
 
 class Guard:
-    """Only a GET or HEAD of exactly one of `open_paths` needs no key.
+    """Only a GET or HEAD of exactly one of `open_paths` needs no key, so its body is never read.
 
     The path is the one that routers match on, never one rebuilt from a URL, which the Host header can bend.
     """
@@ -18,15 +18,13 @@ class Guard:
     ):
         self._app, self._access = app, access
         self._open_paths = frozenset(open_paths)
-        self._limits = limits or BodyLimits()
-        self._held = HeldBytes(self._limits.max_held_bytes)
+        self._with_body = WholeBodies(self._unless_crowded, limits or BodyLimits())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
         elif scope["type"] == "http":
-            with self._held.counting(receive) as counted:
-                await self._handle(scope, counted, self._with_headers(send, header(scope, "origin")))
+            await self._handle(scope, receive, self._with_headers(send, header(scope, "origin")))
         else:
             await send({"type": "websocket.close"})
 
@@ -42,13 +40,23 @@ class Guard:
                 await respond(send, 200, _preflight_headers(scope))
                 return
             key_index = None if is_open else self._access.key_index(header(scope, "authorization"))
-            body = await read_body(scope, receive, self._limits)
         except Refusal as refusal:
             await refusal.answer(send)
             return
-        if body is not None:
-            state = {**scope.get("state", {}), "key_index": key_index}
-            await self._app({**scope, "state": state}, _replaying(body, receive), send)
+        scope = {**scope, "state": {**scope.get("state", {}), "key_index": key_index}}
+        if is_open:
+            await self._app(scope, replaying(b"", receive), send)
+        else:
+            await self._with_body(scope, receive, send)
+
+    async def _unless_crowded(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """`is_crowded` comes from `connections`. Under Ray the connections are its proxy's."""
+        if (is_crowded := scope["state"].get("is_crowded")) and is_crowded():
+            message = "The server is full: nearly all its connections are in use. Try again shortly."
+            headers = {"retry-after": "1", "connection": "close"}
+            await Refusal(429, "rate_limit_exceeded", message, headers).answer(send)
+        else:
+            await self._app(scope, receive, send)
 
     def _with_headers(self, send: Send, origin: str) -> Send:
         """Refusals get them too, or a listed page could not read why it was refused."""
@@ -71,12 +79,3 @@ def _preflight_headers(scope: Scope) -> dict[str, str]:
         "access-control-allow-headers": header(scope, "access-control-request-headers"),
         "access-control-max-age": "600",
     }
-
-
-def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def receiving() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return receiving

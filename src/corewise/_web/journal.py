@@ -43,7 +43,7 @@ class Journal:
             await send(message)
 
         try:
-            await self._app({**scope, "state": {"entry": entry}}, receive, sending)
+            await self._app({**scope, "state": {**scope.get("state", {}), "entry": entry}}, receive, sending)
         finally:
             if not entry.is_passed_on:
                 self._record(scope, entry)

@@ -1,20 +1,24 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import gc
 import logging
 import signal
 import socket
 import sys
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 
 from corewise._errors import CorewiseError, EngineError
 from corewise._web.asgi import App
+from corewise._web.connections import KEEP_ALIVE_S, Connections, connection_limit, run_on_connection
 
-_IDLE_S = 75
-"""Longer than clients and proxies keep a connection, so that none is closed just as it is being reused."""
+BACKLOG = 2048
+_UPLOAD_GRACE_S = 2
+"""How long a server that is stopping waits for bodies that are still arriving."""
 _STALLED_S = 120
 """A client that accepts no data for this long has hung up without a word."""
 _SWITCH_S = 0.0005
@@ -45,27 +49,56 @@ def listen(listener: socket.socket) -> str:
     """Returns the server's URL."""
     host, port = listener.getsockname()[:2]
     with _explaining(host, port):
-        listener.listen()
+        listener.listen(BACKLOG)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Server(uvicorn.Server):
     """It stops, as it would on SIGTERM, once `check` raises. `on_stop` is told when it begins to."""
 
-    def __init__(self, app: App, check: _Hook = lambda: None, on_stop: _Hook = lambda: None) -> None:
+    def __init__(
+        self,
+        app: App,
+        check: _Hook = lambda: None,
+        on_stop: _Hook = lambda: None,
+        max_connections: int | None = None,
+    ) -> None:
         config = uvicorn.Config(
-            app,
+            partial(run_on_connection, app),
             interface="asgi3",
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_S,
+            timeout_keep_alive=KEEP_ALIVE_S,
         )
         super().__init__(config)
         self.check, self._on_stop = check, on_stop
         self.failure: EngineError | None = None
+        self._connections = Connections(max_connections or connection_limit())
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn is given no socket, so that it accepts nothing itself."""
+        assert sockets
+        (self._listener,) = sockets
+        await super().startup([])
+        accepting = self._connections.accept(
+            self._listener, config=self.config, server_state=self.server_state
+        )
+        self._accepting = asyncio.create_task(accepting)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(
+            NotImplementedError
+        ):  # or asyncio may log an error for a connection that comes just now
+            loop.remove_reader(self._listener)
+        self._accepting.cancel()
+        with suppress(asyncio.CancelledError):
+            await self._accepting
+        loop.call_later(_UPLOAD_GRACE_S, self._connections.abort_uploads)
+        await super().shutdown(sockets)
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
@@ -77,6 +110,8 @@ class Server(uvicorn.Server):
             self.check()
         except EngineError as error:
             self.failure, self.should_exit = error, True
+        if self._accepting.done():  # `shutdown` raises what ended it
+            self.should_exit = True
         if stops := await super().on_tick(counter):
             self._on_stop()
         return stops
@@ -104,6 +139,7 @@ def run(server: Server, listener: socket.socket, on_ready: _Hook) -> None:
 def favour_the_engine() -> None:
     """Keeps the other threads of a process that only serves from holding the GIL for long."""
     sys.setswitchinterval(_SWITCH_S)
+    sys.set_int_max_str_digits(sys.int_info.str_digits_check_threshold)  # conversions take quadratic time
     gc.freeze()  # or each full collection would walk every module
 
 

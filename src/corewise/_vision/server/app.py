@@ -16,7 +16,7 @@ from corewise._web.errors import as_failure
 from corewise._web.journal import Journal, Log
 from corewise._web.routes import add_model_routes, add_polled_routes
 
-LIMITS = BodyLimits(max_bytes=128 * 2**20, max_depth=None, max_held_bytes=512 * 2**20)
+LIMITS = BodyLimits(max_bytes=128 * 2**20, is_json=False, memory_bytes=512 * 2**20)
 
 
 def create_app(service: Service, access: Access, *, log: Log, tuned: str | None = None) -> App:
