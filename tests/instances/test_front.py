@@ -169,6 +169,18 @@ def test_keys_are_checked_at_the_front_and_keep_caches_apart(served):
     assert [cached("one"), cached("one"), cached("two", **{"corewise-tenant": "0"})] == [0, 99, 0]
 
 
+def test_routing_follows_a_prefix_only_for_its_own_caller(served, real):
+    def instance_of(**fields):
+        before = [len(each.log) for each in real]
+        served.post(PATH, prompt=list(range(100, 300)), max_tokens=1, **fields)
+        wait_until(lambda: [len(each.log) for each in real] != before)
+        return len(real[1].log) - before[1]
+
+    owner = instance_of(user="owner")
+    assert [instance_of(user="owner") for _ in range(2)] == [owner, owner]
+    assert [instance_of(user="other"), instance_of(safety_identifier="owner")] == [1 - owner, owner]
+
+
 def test_an_instance_answers_only_to_its_token(real):
     assert httpx.get(f"http://127.0.0.1:{real[1].address}/v1/models", trust_env=False).status_code == 401
     assert asyncio.run(Instance(0, real[0].address, "guess").probe("/health")) is None

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 import pytest
 
 from corewise._instances import routing
-from corewise._instances.routing import MAX_LEAD, Router, prefix_of
+from corewise._instances.prefixes import prefix_of
+from corewise._instances.routing import MAX_LEAD, Router
 
 
 class Instance:
@@ -37,8 +38,45 @@ def test_the_spelling_of_the_json_does_not_matter():
     assert prefix_of(spelled.encode("utf-8-sig"), None) == chat("é" * 500) != []
 
 
-def test_tenants_share_no_block():
-    assert not set(chat("a" * 1000, tenant=0)) & set(chat("a" * 1000, tenant=1))
+def test_callers_share_no_block():
+    callers = [{}, {"tenant": 0}, {"tenant": 1}]
+    callers += [{name: value} for name in ("user", "safety_identifier", "cache_salt") for value in "ab"]
+    assert len({block for caller in callers for block in chat("a" * 1000, **caller)}) == 4 * len(callers)
+    assert chat("a" * 1000, user=None) == chat("a" * 1000)
+
+
+def shared(first, second):
+    return len(set(first) & set(second))
+
+
+def test_part_of_a_secret_is_not_confirmed_wherever_it_lies():
+    for offset in range(600):
+        known = "x" * offset + " My PIN is "
+        secret = chat(f"{known}4821 and mine alone" + "y" * 300)
+        for right, wrong in (("4~~~", "5~~~"), ("48~~", "49~~"), ("482~", "483~")):
+            guesses = [chat(f"{known}{guess} and mine alone" + "y" * 300) for guess in (right, wrong)]
+            assert shared(secret, guesses[0]) == shared(secret, guesses[1]), offset
+
+
+def completion(prompt):
+    return prefix_of(json.dumps({"prompt": prompt}).encode(), None)
+
+
+def test_token_ids_match_only_by_whole_pages():
+    ids = list(range(10_000, 10_192))
+    counts = [shared(completion(ids), completion(ids[:known] + [99_999] * 64)) for known in range(192)]
+    assert counts == [0] * 64 + [1] * 64 + [3] * 64
+
+
+@pytest.mark.parametrize("sentence", ["It is a day. ", "It is a day\n", "这是一天。"])
+def test_questions_on_one_document_share_its_blocks(sentence):
+    for prefix in (chat, completion):
+        first, second = (prefix(sentence * 400 + question) for question in ("Why?", "When?"))
+        assert shared(first, second) >= len(first) - 1 >= 16
+
+
+def test_a_prompt_past_what_is_compared_keeps_its_start():
+    assert 2040 < len(chat("It is a day. " * 100_000)) <= 2048
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[1]", b"\xff", b'{"prompt": "\\ud800"}', b"9" * 5000])

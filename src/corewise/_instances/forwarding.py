@@ -10,7 +10,8 @@ import httpx2
 
 from corewise._instances.events import EngineStopped, Transcript, is_engine_stopped
 from corewise._instances.link import Instance
-from corewise._instances.routing import Prefix, Router
+from corewise._instances.prefixes import Prefix
+from corewise._instances.routing import Router
 from corewise._web.asgi import Scope, Send, dumps, respond
 from corewise._web.errors import Failure
 from corewise._web.journal import Entry

@@ -1,6 +1,7 @@
 """The application on the public port. It has the guards, the page, `/health` and `/metrics`."""
 
 import asyncio
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import JSONResponse, Response
@@ -8,13 +9,15 @@ from starlette.responses import JSONResponse, Response
 from corewise._instances.forwarding import Exchange, Fleet, no_instance
 from corewise._instances.link import Instance
 from corewise._instances.merging import merged
-from corewise._instances.routing import Router, prefix_of
+from corewise._instances.prefixes import prefix_of
+from corewise._instances.routing import Router
 from corewise._server.app import guarded
 from corewise._server.metrics import ROUTES
 from corewise._web import Access, App
 from corewise._web.asgi import Receive, Scope, Send, while_connected
 from corewise._web.journal import HUNG_UP, Journal, Log
 from corewise._web.metrics import ProcessMetrics
+from corewise._web.offload import scan
 
 
 def create_front(fleet: Fleet, access: Access, *, log: Log, by_prefix: bool = True) -> App:
@@ -30,6 +33,7 @@ class _Front:
         self._retries = self.metrics.counter("retries", meaning)
         self._fleet, self._by_prefix = fleet, by_prefix
         self._router: Router[Instance] = Router()
+        self._probes: dict[str, asyncio.Task[list[str | None]]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         match scope["method"], scope["path"]:
@@ -54,7 +58,12 @@ class _Front:
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def _probe(self, path: str) -> list[str | None]:
-        """Each instance's answer, in order."""
+        """Each instance's answer, in order. Callers share a probe, so many cannot use up the sockets."""
+        if path not in self._probes or self._probes[path].done():
+            self._probes[path] = asyncio.create_task(self._probe_all(path))
+        return await self._probes[path]
+
+    async def _probe_all(self, path: str) -> list[str | None]:
         ready = self._fleet.ready()
         answers = await asyncio.gather(*(instance.probe(path) for instance in ready))
         by_index = {instance.index: answer for instance, answer in zip(ready, answers, strict=True)}
@@ -63,7 +72,8 @@ class _Front:
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A hang-up cancels the exchange, which closes its connection, which stops the instance's work."""
         body = (await receive())["body"]
-        prefix = prefix_of(body, scope["state"]["key_index"]) if self._by_prefix else []
+        tenant = scope["state"]["key_index"]
+        prefix = await scan(partial(prefix_of, tenant=tenant), body) if self._by_prefix else []
         exchange = Exchange(self._fleet, self._router, scope, body, send)
         if not await while_connected(exchange.run(prefix), receive):
             scope["state"]["entry"].status = HUNG_UP

@@ -1,53 +1,25 @@
 """Which instance gets a request: the one that has seen its prompt's start, unless that one is much busier.
 
-The front has no tokenizer, so prompts are compared as text. The router only guesses what an instance has
-cached, and a wrong guess costs a prefill, never a wrong answer.
+The router only guesses what an instance has cached, and a wrong guess costs a prefill, never a wrong answer.
 """
 
-import json
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, takewhile
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-import xxhash
+from corewise._instances.prefixes import Prefix
 
 T = TypeVar("T")
 
-Prefix: TypeAlias = Sequence[int]
-"""For each whole block of a prompt, a hash of the tenant and of all the text up to that block's end."""
-
-BLOCK_BYTES = 256
-"""About a page of tokens."""
 BLOCKS_PER_REQUEST = 4
 """An instance may have one more request than another for each so many blocks that only it has seen."""
 MAX_LEAD = 4
 """In requests. Past it a popular prefix spreads to another instance, and then both have it."""
-_MAX_PROMPT_BLOCKS = 2048
 _REMEMBERED_BLOCKS = 32_768
-
-_PROMPT_FIELDS = ("tools", "functions", "instructions", "messages", "input", "prompt")
-"""Of all three ways to generate, with what stays the same through a conversation first."""
-
-
-def prefix_of(body: bytes, tenant: int | None) -> Prefix:
-    """Empty for a body that is no JSON object, which the instance will refuse."""
-    try:
-        request = json.loads(body)
-    except ValueError:
-        return []
-    if not isinstance(request, dict):
-        return []
-    parts = [request[name] for name in _PROMPT_FIELDS if request.get(name)]
-    text = json.dumps(parts, ensure_ascii=False, sort_keys=True).encode(errors="replace")
-    running, hashes = xxhash.xxh3_64(f"{tenant}\n".encode()), []
-    for block in range(min(len(text) // BLOCK_BYTES, _MAX_PROMPT_BLOCKS)):
-        running.update(text[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES])
-        hashes.append(running.intdigest())
-    return hashes
 
 
 @dataclass

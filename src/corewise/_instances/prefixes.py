@@ -1,0 +1,78 @@
+"""A request's prompt as hashes, by which the router knows a prefix. The front has no tokenizer.
+
+A caller can tell which instance answered, by `cached_tokens` or by the time taken. So hashes end only where a
+sentence, a line, a message or a page of token ids does. One that ended inside a secret would confirm a guess
+of its first characters.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from corewise._kernels import PAGE_TOKENS
+from corewise._web.json_body import loads_yielding
+
+Prefix: TypeAlias = Sequence[int]
+"""For each whole block of a prompt, a hash of the cache namespace and the text up to a later boundary."""
+
+BLOCK_BYTES = 256
+"""About a page of tokens."""
+_MAX_PROMPT_BYTES = 2048 * BLOCK_BYTES
+
+_NAMESPACE_FIELDS = ("user", "safety_identifier", "cache_salt")
+"""Each separates prefix caches, as a key does."""
+_PROMPT_FIELDS = ("tools", "functions", "instructions", "messages", "input", "prompt")
+"""Of all three ways to generate, with what stays the same through a conversation first."""
+_BOUNDARY = re.compile(r"\n|\\n|[.!?] |。|！|？".encode())
+"""In JSON, where a real newline can only be the one that `_prompt_text` puts after each part."""
+
+_encoder = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
+
+
+def prefix_of(body: bytes, tenant: int | None) -> Prefix:
+    """Empty for a body that is no JSON object or has no valid namespace, which the instance will refuse."""
+    try:
+        request = loads_yielding(body)
+    except ValueError:
+        return []
+    if not isinstance(request, dict):
+        return []
+    namespace = [request.get(name) for name in _NAMESPACE_FIELDS]
+    if not all(isinstance(each, str | None) for each in namespace):
+        return []
+    text = _prompt_text([request[name] for name in _PROMPT_FIELDS if request.get(name)])
+    # Cryptographic, or a caller could make up a text that collides with a guess in another namespace.
+    running = hashlib.blake2b(json.dumps([tenant, *namespace]).encode(), digest_size=8)
+    hashes: list[int] = []
+    start = 0
+    while boundary := _BOUNDARY.search(text, start + BLOCK_BYTES):
+        running.update(text[start : boundary.end()])
+        start, digest = boundary.end(), int.from_bytes(running.digest())
+        hashes += [digest + block for block in range(len(hashes), start // BLOCK_BYTES)]
+    return hashes
+
+
+def _prompt_text(fields: list[object]) -> bytearray:
+    text = bytearray()
+    for part in _parts(fields):
+        for piece in _encoder.iterencode(part):
+            text += piece[:_MAX_PROMPT_BYTES].encode(errors="replace")
+            if len(text) >= _MAX_PROMPT_BYTES:
+                return text[:_MAX_PROMPT_BYTES]
+        text += b"\n"
+    return text
+
+
+def _parts(value: object) -> Iterator[object]:
+    """Each tool, message, prompt, or page of token ids."""
+    match value:
+        case list([int(), *_]):
+            for start in range(0, len(value), PAGE_TOKENS):
+                yield value[start : start + PAGE_TOKENS]
+        case list():
+            for each in value:
+                yield from _parts(each)
+        case _:
+            yield value
