@@ -103,6 +103,22 @@ def test_killing_one_of_two_fails_only_its_begun_streams(tiny_model, llm):
         assert served.metric("samples_total", instance_id="0") > 0
 
 
+def test_a_stopped_instance_is_restarted_and_its_requests_are_answered(tiny_model):
+    with two_instances(tiny_model) as (_, (victim, _), served), ThreadPoolExecutor(2) as pool:
+        victim.suspend()
+        try:
+            answers = [pool.submit(served.post, PATH, prompt="Hello") for _ in range(2)]
+            assert served.http.get("/health").json()["healthy"] == 1
+            wait_until(lambda: has_ended(victim))
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+        assert [answer.result().status_code for answer in answers] == [200, 200]
+        wait_until(lambda: served.http.get("/health").json()["status"] == "ok")
+        assert served.metric("retries_total") == served.metric("instance_restarts_total") == 1
+        assert any("It was frozen" in line for line in served.log)
+
+
 def test_instances_are_pinned_and_private_and_end_with_a_killed_front(tiny_model, tmp_path):
     with two_instances(tiny_model, COREWISE_CACHE=str(cache_like_ours(tmp_path))) as (
         front,
@@ -174,3 +190,41 @@ def test_a_request_that_kills_engines_never_takes_the_last(tiny_model, monkeypat
         assert fewest == 1
         assert fleet.restarts[0] >= 1
         assert served.post(PATH, prompt="Hello").status_code == 200
+
+
+# Its engine deadlocks after five tokens of a request for 130, and computes for 4 s on one for 14.
+_STALLING = """
+import threading, time
+from corewise._engine import Stepper
+from corewise._instances import __main__ as instance
+step = Stepper.step
+
+def stalling(self):
+    for request in self.scheduler.running:
+        if request.job.max_tokens == 130 and request.generated > 5:
+            threading.Event().wait()
+        end = time.monotonic() + 4 * (request.job.max_tokens == 14 and request.generated == 1)
+        while time.monotonic() < end:
+            pass
+    step(self)
+
+Stepper.step, instance.HEARTBEAT_S = stalling, 0.05
+instance.main()
+"""
+
+
+def test_a_deadlocked_or_unreachable_instance_is_restarted_and_a_busy_one_is_not(tiny_model, monkeypatch):
+    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-c", _STALLING])
+    monkeypatch.setattr("corewise._instances.watchdog.HEARTBEAT_S", 0.1)
+    with (
+        Supervisor(plan_instances({"model": str(tiny_model), "speculate": "off"}, 1, name=MODEL)) as fleet,
+        serving_app(create_front(fleet, Access(), log=print), None) as served,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        assert (served.post(PATH, max_tokens=14, **LONG).status_code, fleet.restarts) == (200, [0])
+        answer = pool.submit(served.post, PATH, stream=True, max_tokens=130, **LONG)
+        wait_until(lambda: served.http.get("/health").status_code == 503)
+        assert events(answer.result())[-2]["error"]["code"] == "instance_stopped"
+        assert (served.post(PATH, prompt="Hello").status_code, fleet.restarts) == (200, [1])
+        Path(fleet.ready()[0].address).unlink()
+        assert (served.post(PATH, prompt="Hello").status_code, fleet.restarts) == (200, [2])

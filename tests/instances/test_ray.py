@@ -7,14 +7,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from corewise import CorewiseError
-from corewise._server.replica import Handover
+from corewise import CorewiseError, EngineError
+from corewise._server.replica import Handover, Replica
+from corewise._web import Access
 from corewise.ray import build_app
+from support.engine import held, wait_until
 
 ARGS = {"model": "a/model", "threads": 2}
 
@@ -65,6 +68,27 @@ def test_replicas_get_no_key(built, monkeypatch):
 def test_mistakes_are_refused_before_anything_is_deployed(built, changes, cause):
     with pytest.raises(CorewiseError, match=cause):
         built(ARGS | changes)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the clock of another thread")
+def test_a_replica_whose_engine_is_stuck_fails_its_health_check(llm, monkeypatch):
+    def is_healthy():
+        with suppress(EngineError):
+            asyncio.run(replica.check_health())
+            return True
+        return False
+
+    context = SimpleNamespace(get_assigned_resources=lambda: {"CPU": 2})
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get_runtime_context=lambda: context))
+    monkeypatch.setattr("corewise._server.replica.LLM", lambda **_: llm)
+    monkeypatch.setattr("corewise._server.replica.favour_the_engine", lambda: None)
+    replica = Replica(ARGS, "tiny", 0, Access())
+    with held(llm):
+        assert is_healthy()
+        stream = llm.stream([{"role": "user", "content": "Hi"}], max_tokens=2)
+        wait_until(lambda: not is_healthy(), 20)
+    list(stream)
+    assert is_healthy()
 
 
 def test_a_missing_extra_is_named(monkeypatch):

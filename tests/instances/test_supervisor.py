@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from corewise import CorewiseError, EngineError
-from corewise._instances import Supervisor, process, supervisor
+from corewise._instances import Supervisor, process, supervisor, watchdog
 from corewise._instances.orders import Order
 from support.engine import wait_until
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 
 # It notes what it was given in the file that is its model, and fails while that has a neighbour `broken`.
 _STAND_IN = """
-import json, os, sys
+import json, os, sys, threading, time
 (arguments, *_), token, folder = json.loads(input())
 shown = [*sys.orig_argv, *os.environ.values()]
 given = {"token": token, "folder": folder, "mode": os.stat(folder).st_mode, "shown": shown}
@@ -25,7 +25,16 @@ print(json.dumps(given), file=open(arguments["model"], "a"), flush=True)
 if os.path.exists(arguments["model"] + ".broken"):
     print(json.dumps(["error", "The model is gone."]))
     sys.exit(1)
+def pause_while(suffix):
+    while os.path.exists(arguments["model"] + suffix):
+        time.sleep(0.001)
+def beat():
+    while not time.sleep(0.005):
+        pause_while(".stuck")
+        os.write(1, b'["heartbeat", null]\\n')
+pause_while(".loading")
 print(json.dumps(["request", "GET /"]), json.dumps(["ready", 1]), sep="\\n", flush=True)
+threading.Thread(target=beat, daemon=True).start()
 sys.stdin.read()
 """
 
@@ -61,6 +70,47 @@ def test_an_instance_that_ends_is_replaced(orders, number, was_killed):
         os.kill(fleet.pids[1], getattr(signal, number))
         wait_until(lambda: fleet.ready()[-1] not in (first, second))
         assert (fleet.ready()[0], fleet.restarts, second.was_killed) == (first, [0, 1], was_killed)
+
+
+@pytest.fixture
+def quick_watchdog(monkeypatch):
+    monkeypatch.setattr(watchdog, "HEARTBEAT_S", 0.03)
+
+
+@pytest.mark.usefixtures("quick_watchdog")
+def test_a_stopped_instance_is_killed_and_replaced(orders, caplog):
+    with Supervisor(orders) as fleet:
+        (first, second), pid = fleet.ready(), fleet.pids[1]
+        os.kill(pid, signal.SIGSTOP)
+        wait_until(lambda: fleet.ready()[-1] not in (first, second))
+        assert (fleet.restarts, second.was_killed, psutil.pid_exists(pid)) == ([0, 1], False, False)
+    assert "It was frozen" in caplog.messages[0]
+
+
+@pytest.mark.usefixtures("quick_watchdog")
+def test_a_silent_instance_gets_no_requests_until_it_recovers(orders, tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog, "FROZEN_BEATS", 10**6)
+    with Supervisor(orders) as fleet:
+        first, second = fleet.ready()
+        (tmp_path / "b.stuck").touch()
+        wait_until(lambda: fleet.ready() == [first])
+        (tmp_path / "b.stuck").unlink()
+        wait_until(lambda: fleet.ready() == [first, second])
+
+
+@pytest.mark.usefixtures("quick_watchdog")
+def test_a_slow_load_is_waited_for_unless_it_is_stopped(orders, tmp_path, monkeypatch):
+    looks, is_stopped = [], process.Process.is_stopped.fget
+    monkeypatch.setattr(process.Process, "is_stopped", property(lambda p: looks.append(p) or is_stopped(p)))
+    with Supervisor(orders[:1]) as fleet:
+        (tmp_path / "a.loading").touch()
+        os.kill(fleet.pids[0], signal.SIGKILL)
+        wait_until(lambda: fleet.restarts != [0] and len(looks) > 2 * watchdog.FROZEN_BEATS)
+        assert fleet.restarts == [1]
+        os.kill(fleet.pids[0], signal.SIGSTOP)
+        (tmp_path / "a.loading").unlink()
+        wait_until(fleet.ready)
+        assert fleet.restarts == [2]
 
 
 @pytest.mark.parametrize("broken", ["a", "b"])

@@ -1,9 +1,11 @@
 """An instance's process, from inside. `process` describes its stdin and stdout."""
 
+import asyncio
 import json
 import logging
 import os
 import shutil
+import socket
 import sys
 import threading
 from contextlib import suppress
@@ -12,11 +14,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from corewise._api import LLM
+from corewise._api.arguments import settings_of
 from corewise._errors import CorewiseError
 from corewise._instances.link import instance_app, listen_privately
 from corewise._instances.orders import Order
+from corewise._instances.watchdog import HEARTBEAT_S
 from corewise._runtime import detect_topology, place
 from corewise._server import Service
+from corewise._server.liveness import EngineWatch
 from corewise._web.listening import Server, run
 
 
@@ -37,10 +42,30 @@ class Reporter(logging.Handler):
         self.report("logged", [record.levelno, self.format(record)])
 
 
+class InstanceServer(Server):
+    """Its heartbeat, which goes on while it drains, shows that both the event loop and the engine run."""
+
+    def __init__(self, order: Order, token: str, reporter: Reporter) -> None:
+        service = Service(LLM(**order.arguments), order.name, max_queue=order.max_queue)
+        app = instance_app(service, token, partial(reporter.report, "request"))
+        super().__init__(app, service.check, on_stop=partial(reporter.report, "stopping"))
+        self._reporter = reporter
+        self._watch = EngineWatch(service.engine, settings_of(order.arguments).batch_window_s)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._beating = asyncio.create_task(self._beat(self._listener.getsockname()))
+
+    async def _beat(self, address: object) -> NoReturn:
+        while True:
+            is_reachable = not isinstance(address, str) or Path(address).exists()  # /tmp may be cleaned
+            if not self._watch.is_stuck() and (is_reachable or self.should_exit):
+                self._reporter.report("heartbeat")
+            await asyncio.sleep(HEARTBEAT_S)
+
+
 def serve(order: Order, token: str, folder: Path, reporter: Reporter) -> None:
-    service = Service(LLM(**order.arguments), order.name, max_queue=order.max_queue)
-    app = instance_app(service, token, partial(reporter.report, "request"))
-    server = Server(app, service.check, on_stop=partial(reporter.report, "stopping"))
+    server = InstanceServer(order, token, reporter)
     listener, address = listen_privately(folder)
     # `LLM` places only its own threads. Those that tokenize and write must keep off others' cores too.
     with place(detect_topology(), cores=order.arguments["cores"], numa=order.arguments["numa"]).applied():

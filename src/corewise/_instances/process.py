@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from corewise._instances.orders import Order
 from corewise._web.access import KEYS_VARIABLE
 
@@ -64,6 +66,16 @@ class Process:
             self._popen.kill()
             self._popen.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def kill(self) -> None:
+        self._popen.kill()
+
+    @property
+    def is_stopped(self) -> bool:
+        """As by SIGSTOP. A process that a debugger holds has another status."""
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     @property
     def was_killed(self) -> bool:

@@ -11,6 +11,7 @@ from corewise._errors import CorewiseError, EngineError
 from corewise._instances.link import Instance
 from corewise._instances.orders import Order
 from corewise._instances.process import Process
+from corewise._instances.watchdog import FROZEN_BEATS, HEARTBEAT_S, Watchdog
 from corewise._web.journal import Log
 
 FIRST_DELAY_S = 0.5
@@ -83,8 +84,14 @@ class _Keeper(threading.Thread):
         self._launching = threading.Lock()
         self.first_start: Future[None] = Future()
         self.process: Process | None = None
-        self.instance: Instance | None = None
+        self._serving: tuple[Instance, Watchdog] | None = None
         self.restarts = 0
+
+    @property
+    def instance(self) -> Instance | None:
+        """If it takes requests now."""
+        serving = self._serving
+        return serving[0] if serving and serving[1].is_responsive else None
 
     def run(self) -> None:
         delay_s, failed_starts = FIRST_DELAY_S, 0
@@ -123,27 +130,33 @@ class _Keeper(threading.Thread):
             except OSError as error:
                 return None, f"The system refused it a process or a temporary folder: {error}."
         instance, ready_at, cause = None, None, None
-        for report in process.reports():
-            match report:
-                case "ready", address:
-                    instance, ready_at = Instance(self._index, address, process.token), monotonic()
-                    self._announce(instance)
-                case "stopping", _:
-                    self.instance = None
-                case "request", line:
-                    self._log(f"{line} instance={self._index}")
-                case "logged", (level, text):
-                    _log.log(level, f"Instance {self._index}: {text}")
-                case "error", message:
-                    cause = message
-        self.instance = None
+        with Watchdog(process) as watchdog:
+            for report in process.reports():
+                match report:
+                    case "ready", address:
+                        instance, ready_at = Instance(self._index, address, process.token), monotonic()
+                        self._announce(instance, watchdog)
+                    case "heartbeat", _:
+                        watchdog.beat()
+                    case "stopping", _:
+                        self._serving = None
+                    case "request", line:
+                        self._log(f"{line} instance={self._index}")
+                    case "logged", (level, text):
+                        _log.log(level, f"Instance {self._index}: {text}")
+                    case "error", message:
+                        cause = message
+        self._serving = None
         process.stop()
-        if instance:
+        if watchdog.has_killed:  # one of its requests may have frozen it, so this counts as its own fault
+            cause = f"It was frozen for {FROZEN_BEATS * HEARTBEAT_S:g} s, and has been killed."
+        elif instance:
             instance.was_killed = process.was_killed
         return None if ready_at is None else monotonic() - ready_at, cause or process.ending
 
-    def _announce(self, instance: Instance) -> None:
-        self.instance = instance
+    def _announce(self, instance: Instance, watchdog: Watchdog) -> None:
+        watchdog.beat()
+        self._serving = instance, watchdog
         if self.first_start.done():
             _log.warning(f"Instance {self._index} is running again.")
         else:

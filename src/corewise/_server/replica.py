@@ -8,9 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from corewise._api import LLM
-from corewise._api.arguments import within_memory
-from corewise._errors import CorewiseError
+from corewise._api.arguments import settings_of, within_memory
+from corewise._errors import CorewiseError, EngineError
 from corewise._server.app import create_app
+from corewise._server.liveness import EngineWatch
 from corewise._server.service import Service
 from corewise._web import Access, App
 from corewise._web.asgi import Message, Receive, Scope, Send
@@ -32,6 +33,7 @@ class Replica:
             arguments = within_memory(arguments, int(memory_bytes), "each replica")
         self._service = Service(LLM(**arguments), name, max_queue=max_queue)
         self._app = create_app(self._service, access, log=logging.getLogger("ray.serve").info)
+        self._watch = EngineWatch(self._service.engine, settings_of(arguments).batch_window_s)
         favour_the_engine()
 
     async def __call__(self, request: Request) -> Response:
@@ -39,6 +41,8 @@ class Replica:
 
     async def check_health(self) -> None:
         self._service.engine.check()
+        if self._watch.is_stuck():
+            raise EngineError("The engine has requests, and has not run since the last health check.")
 
 
 class Handover(Response):
