@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from corewise._cache import write_atomically
+from corewise._evaluate import budget
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="modes, ACLs and O_TMPFILE")
 
@@ -110,6 +111,18 @@ def test_a_killed_quantize_leaves_nothing_for_good(quantize, tiny_model, out, wa
     assert subprocess.run(command, capture_output=True, check=False).returncode == -signal.SIGKILL
     assert len([*out.parent.iterdir()]) == (way == "named")
     assert (quantize().status, [*out.parent.iterdir()]) == (0, [out])
+
+
+def test_a_budget_keeps_the_mode_and_removes_a_killed_run(quantize, tiny_model, out, monkeypatch):
+    out.touch(0o600)
+    command = [sys.executable, "-c", KILLED, "unnamed", tiny_model, "-o", out, "--force", "--max-kl", "5"]
+    assert subprocess.run(command, capture_output=True, check=False).returncode == -signal.SIGKILL
+    monkeypatch.setattr(budget, "sensitivities", lambda *_: {})
+    assert (quantize("--force", "--max-kl", 5).status, mode(out), [*out.parent.iterdir()]) == (
+        0,
+        0o600,
+        [out],
+    )
 
 
 @pytest.mark.usefixtures("_either_way")
