@@ -126,6 +126,16 @@ def test_a_source_that_changes_during_conversion_is_refused_and_not_cached(tmp_p
     assert np.array_equal(logits(folder, weights="fp32"), logits(copy, weights="fp32"))
 
 
+def test_a_source_that_changes_before_conversion_is_refused(tmp_path):
+    model = Model.open(write_model(tmp_path))
+    write_model(tmp_path, seed=1, rope_theta=123.0)
+    with (
+        Team(trusted_isa(), detect_topology(), 1) as team,
+        pytest.raises(CorewiseError, match="changed while"),
+    ):
+        Loader(model.checkpoint, model.graph, "fp32").load(model.tokenizer, team)
+
+
 def test_the_digest_that_ranks_compare_covers_every_weight_and_the_config(tmp_path):
     def nudge(tensors):
         tensors["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1

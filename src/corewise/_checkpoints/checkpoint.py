@@ -21,7 +21,7 @@ from corewise._checkpoints.hub import Snapshot, is_repo_id
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import Header
 from corewise._checkpoints.source import Download, Source, offering_to_discard
-from corewise._checkpoints.tensors import Tensors
+from corewise._checkpoints.tensors import Tensors, changed
 from corewise._checkpoints.weight_files import WeightFiles
 from corewise._errors import CorewiseError
 from corewise._files import is_file, parse_json, read_json
@@ -110,7 +110,11 @@ class TransformersCheckpoint(Checkpoint):
 
     def tensors(self) -> Tensors:
         if self._tensors is None:
-            self._tensors = self._files.open()
+            tensors = self._files.open()
+            # From here on each read checks its file. New weights must not meet the old config or cache key.
+            if _digest(self.config_json, self._files.identify()) != self.fingerprint:
+                raise changed(self.name)
+            self._tensors = tensors
         return self._tensors
 
     def download(self) -> None:
