@@ -56,6 +56,12 @@ def test_sizes_and_operations_are_those_of_the_loaded_model(llm, tiny_model, dem
         assert planned == sum(work.operations for work in matmuls if work.logit_rows_only == late)
 
 
+def test_a_rank_is_planned_with_its_own_embedding(tiny_model, demand_of):
+    demand, _ = demand_of(tiny_model, weights="fp32")
+    embedding = 4 * 320 * 64
+    assert demand.needs(1, ranks=2).weights == pytest.approx(demand.weight_bytes / 2 + embedding, rel=0.01)
+
+
 def loaded_bytes(path):
     model = Model.open(path)
     return Loader(model.checkpoint, model.graph, "auto").weight_bytes

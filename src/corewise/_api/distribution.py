@@ -12,7 +12,7 @@ from corewise._engine import Budget, Engine, Needs, Stepper
 from corewise._errors import CorewiseError
 from corewise._graph import Weights, Work
 from corewise._graph.shard_lowering import Savings
-from corewise._graph.sharding import Shard
+from corewise._graph.sharding import Shard, staging_bytes, table_bytes
 from corewise._kernels import trusted_isa
 from corewise._ranks.driver import Driver
 from corewise._ranks.rank import Wanted
@@ -46,7 +46,7 @@ def distribute(models: list[Model], settings: Settings) -> Assembled:
             for model, its in zip(models, needs[0], strict=True)
         ]
         digests = driver.ask("load", models=wanted, weights=settings.weights, kv=settings.kv, shares=shares)
-        _check_same(digests, driver)
+        _check_same(digests, [loader.digest for loader in loaders], driver)
         works = [[Work(*each) for each in work] for work in driver.ask("bind", savings=SAVINGS)[0]]
         runners = [
             RemoteRunner(model.graph, wanted[index], works[index], driver, index, SAVINGS, model.missing_ids)
@@ -62,7 +62,10 @@ def distribute(models: list[Model], settings: Settings) -> Assembled:
 def _needs(model: Model, loader: Loader, settings: Settings, shares: list[float], rank: int) -> Needs:
     shard = Shard(model.graph, loader.forms, shares, rank)
     needs = replace(model, graph=shard).needs(loader, settings, len(shares))
-    return needs._replace(weights=Weights.size(shard, shard.forms))
+    return needs._replace(
+        weights=Weights.size(shard, shard.forms) + table_bytes(model.graph, loader.forms),
+        buffers=max(needs.buffers, staging_bytes(model.graph, loader.forms)),
+    )
 
 
 def _plan(target: Model, needs: list[list[Needs]], driver: Driver, settings: Settings) -> Budget:
@@ -85,10 +88,13 @@ def _convert(models: list[Model], loaders: list[Loader], settings: Settings) -> 
             loader.view(model.tokenizer, team)
 
 
-def _check_same(digests: list[list[str]], driver: Driver) -> None:
+def _check_same(digests: list[list[str]], own: list[str], driver: Driver) -> None:
     for rank, digest in enumerate(digests):
-        if digest != digests[0]:
-            raise CorewiseError(f"{driver.name(rank)} has another model than rank 0. Give all the same.")
+        if digest != own:
+            raise CorewiseError(
+                f"{driver.name(rank)} has another model than this process. Give all the same files, "
+                "and leave them as they are while the model loads."
+            )
 
 
 def _wanted(model: Model, pages: int, budget: Budget, settings: Settings) -> Wanted:

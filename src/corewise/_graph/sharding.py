@@ -21,7 +21,7 @@ from corewise._graph.ops import Affine, Tensor
 from corewise._graph.partition import scaled, split_heads, split_rows
 from corewise._graph.steps import Adjust, Attend, Lookup, Matrix, Mix, Project, Stack, Step
 from corewise._graph.views import Weight
-from corewise._graph.weights import Form, Forms, Packed, Weights
+from corewise._graph.weights import Form, Forms, Packed, Weights, stack_bytes
 from corewise._kernels import Ending, Heads
 
 
@@ -59,7 +59,7 @@ class Shard(Graph):
     @cached_property
     def tables(self) -> list[Stack]:
         """Every rank looks tokens and positions up for itself, so it holds these whole."""
-        return [stack for step in self.steps if isinstance(step, Lookup) for stack in step.stacks]
+        return _tables(self)
 
     def forms(self, matrix: Matrix, weight: Weight) -> Form:
         assert isinstance(matrix, Cut)
@@ -111,6 +111,20 @@ def _summed(step: Project | Mix, ending: Ending) -> list[Step]:
     assert ending.gate is None
     term = replace(step, output=replace(step.output), residual=None)
     return [term, Sum(step.output, term.output, None, ending.effects, residual=step.residual)]
+
+
+def table_bytes(whole: Graph, forms: Forms) -> int:
+    """What every rank holds beside its share of the matrices."""
+    return sum(stack_bytes(stack, forms) for stack in _tables(whole))
+
+
+def staging_bytes(whole: Graph, forms: Forms) -> int:
+    """What a rank needs while it loads: each stack is read whole, and its part is copied out."""
+    return max(stack_bytes(stack, forms) for stack in whole.stacks)
+
+
+def _tables(graph: Graph) -> list[Stack]:
+    return [stack for step in graph.steps if isinstance(step, Lookup) for stack in step.stacks]
 
 
 class WeightSource(Protocol):

@@ -127,6 +127,10 @@ def weight_layout(graph: Graph, forms: Forms) -> dict[str, Spec]:
     return _named_specs(graph, _all_pieces(graph, forms))
 
 
+def stack_bytes(stack: Stack, forms: Forms) -> int:
+    return sum(packed_size(piece.specs) for piece in _pieces(stack, forms))
+
+
 def piece_formats(graph: Graph, forms: Forms) -> dict[Stack, WeightFormat]:
     """What `Weights.pieces` would give for all of the stacks, without the arrays."""
     return {piece.stack: piece.format for each in _all_pieces(graph, forms).values() for piece in each}

@@ -11,7 +11,9 @@ from corewise._convert.forms import KEPT
 from corewise._engine import Needs, Paging
 from corewise._graph import Forms, Graph, KVCache, Weights, buffer_bytes
 from corewise._graph.partition import split_heads
+from corewise._graph.sharding import staging_bytes, table_bytes
 from corewise._graph.steps import Mix, Project
+from corewise._graph.weights import stack_bytes
 from corewise._jit import f32, i8
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS, KVFormat
 from corewise._plan.forms import planned_forms
@@ -51,6 +53,11 @@ class Demand:
     """The name of the format, or of each format that a file has."""
     kv: KVFormat
     weight_bytes: int
+    table_bytes: int
+    """Of the embedding and position tables, which every rank holds whole."""
+    divided_bytes: int
+    """Of the matrices that ranks divide."""
+    staging_bytes: int
     page_bytes: int
     windows: tuple[int | None, ...]
     conversion_bytes: int
@@ -72,6 +79,14 @@ class Demand:
             weights=", ".join(formats) if name == KEPT else name,
             kv=kv,
             weight_bytes=Weights.size(graph, forms),
+            table_bytes=table_bytes(graph, forms),
+            divided_bytes=sum(
+                stack_bytes(stack, forms)
+                for step in graph.steps
+                if isinstance(step, Project | Mix)
+                for stack in step.stacks
+            ),
+            staging_bytes=staging_bytes(graph, forms),
             page_bytes=KVCache.page_bytes(graph, kv),
             windows=tuple(KVCache.group_windows(graph)),
             conversion_bytes=conversion_bytes,
@@ -98,9 +113,12 @@ class Demand:
 
     def needs(self, step_tokens: int, ranks: int = 1) -> Needs:
         """Of one rank, as the engine counts them before it loads a model."""
+        loading_bytes = max(self.conversion_bytes, self.staging_bytes * (ranks > 1))
         return Needs(
-            weights=math.ceil(self.weight_bytes / ranks),
-            buffers=max(buffer_bytes(self.shape.graph, step_tokens, ranks), self.conversion_bytes),
+            weights=math.ceil(self.divided_bytes / ranks) + self.table_bytes
+            if ranks > 1
+            else self.weight_bytes,
+            buffers=max(buffer_bytes(self.shape.graph, step_tokens, ranks), loading_bytes),
             page=math.ceil(self.page_bytes * self.kv_share(ranks)),
             paging=Paging(self.windows, step_tokens),
         )

@@ -158,7 +158,7 @@ def _footprint(demand: Demand, steps: Steps, needs: Needs, on: Placement) -> Foo
     graph, processes = demand.shape.graph, on.ranks * on.instances
     logits = 4 * graph.vocab_size * int(steps.logit_rows.max())
     return Footprint(
-        weights=on.instances * demand.weight_bytes,
+        weights=processes * needs.weights,
         kv=processes * steps.peak_pages * needs.page,
         scratch=processes * (buffer_bytes(graph, int(steps.tokens.max()), on.ranks) + logits),
         process=processes * _PROCESS_BYTES,
