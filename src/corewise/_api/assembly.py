@@ -59,6 +59,8 @@ class Assembled(NamedTuple):
     engine: Engine
     weight_bytes: list[int]
     """In each rank."""
+    digest: str
+    """Of the target's config and weights."""
 
 
 def models_to_run(target: Model, draft: Model | None, settings: Settings) -> list[Model]:
@@ -117,4 +119,4 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
         stepper = Stepper(*(each.runner for each in residents), limits=limits, speculate=settings.speculate)
         engine = Engine(stepper, settings.batch_window_s)
         on_failure.pop_all()
-    return Assembled(engine, [sum(each.weights for each in needs)])
+    return Assembled(engine, [sum(each.weights for each in needs)], loaders[0].digest)

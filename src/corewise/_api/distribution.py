@@ -56,7 +56,7 @@ def distribute(models: list[Model], settings: Settings) -> Assembled:
         engine = Engine(stepper, settings.batch_window_s)
         driver.watch(engine.fail)
         on_failure.pop_all()
-    return Assembled(engine, [sum(each.weights for each in its) for its in needs])
+    return Assembled(engine, [sum(each.weights for each in its) for its in needs], loaders[0].digest)
 
 
 def _needs(model: Model, loader: Loader, settings: Settings, shares: list[float], rank: int) -> Needs:

@@ -75,7 +75,9 @@ class LLM:
             join(settings.layout)  # under the user's own launcher, only rank 0 goes on
         target = Model.open(model, revision)
         self._encoder = Encoder(target, template)
-        engine, self._rank_bytes = assemble(target, None if draft is None else Model.open(draft), settings)
+        draft_model = None if draft is None else Model.open(draft)
+        engine, self._rank_bytes, digest = assemble(target, draft_model, settings)
+        self._digest = digest + target.checkpoint.text_fingerprint()  # which instances compare
         self._finalizer = weakref.finalize(self, engine.close)  # also runs when the interpreter exits
         self._submitter: Submitter | None = Submitter(target, engine, prefix_cache=settings.prefix_cache)
         self._context, self._vocab_size = engine.runner.capacity.context, target.graph.vocab_size

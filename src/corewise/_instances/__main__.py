@@ -46,7 +46,9 @@ class InstanceServer(Server):
     """Its heartbeat, which goes on while it drains, shows that both the event loop and the engine run."""
 
     def __init__(self, order: Order, token: str, reporter: Reporter) -> None:
-        service = Service(LLM(**order.arguments), order.name, max_queue=order.max_queue)
+        llm = LLM(**order.arguments)
+        reporter.report("loaded", llm._digest)
+        service = Service(llm, order.name, max_queue=order.max_queue)
         app = instance_app(service, token, partial(reporter.report, "request"))
         super().__init__(app, service.check, on_stop=partial(reporter.report, "stopping"))
         self._reporter = reporter

@@ -30,7 +30,10 @@ class Supervisor:
     def __init__(self, orders: Sequence[Order], *, log: Log = lambda line: None) -> None:
         """`log` gets the line of each request that an instance has ended, on one of the threads."""
         self._retired = threading.Event()
-        self._keepers = [_Keeper(index, order, log, self._retired) for index, order in enumerate(orders)]
+        digests: list[str] = []
+        self._keepers = [
+            _Keeper(index, order, log, self._retired, digests) for index, order in enumerate(orders)
+        ]
 
     def __enter__(self) -> Self:
         try:
@@ -78,10 +81,13 @@ class Supervisor:
 
 
 class _Keeper(threading.Thread):
-    def __init__(self, index: int, order: Order, log: Log, retired: threading.Event) -> None:
+    def __init__(
+        self, index: int, order: Order, log: Log, retired: threading.Event, digests: list[str]
+    ) -> None:
+        """`digests` is shared, and gets that of the model which the first instance loads."""
         super().__init__(name=f"corewise-instance-{index}", daemon=True)
         self._index, self._order, self._log, self._retired = index, order, log, retired
-        self._launching = threading.Lock()
+        self._digests, self._launching = digests, threading.Lock()
         self.first_start: Future[None] = Future()
         self.process: Process | None = None
         self._serving: tuple[Instance, Watchdog] | None = None
@@ -133,6 +139,13 @@ class _Keeper(threading.Thread):
         with Watchdog(process) as watchdog:
             for report in process.reports():
                 match report:
+                    case "loaded", digest if not self._digests:
+                        self._digests.append(digest)
+                    case "loaded", digest if digest not in self._digests:
+                        cause = (
+                            "The model has changed since the server started. Restart the server to serve it."
+                        )
+                        break
                     case "ready", address:
                         instance, ready_at = Instance(self._index, address, process.token), monotonic()
                         self._announce(instance, watchdog)
