@@ -94,7 +94,7 @@ def _command(model: str, format: str, out: Path, imatrix_text: Path | None) -> l
 def convert_command(model: str, out: Path) -> list[object]:
     _fetch()
     checkpoint = Model.open(model).checkpoint
-    checkpoint.tensors()
+    checkpoint.download()
     return [
         sys.executable,
         SOURCE / "convert_hf_to_gguf.py",

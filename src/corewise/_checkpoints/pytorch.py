@@ -91,7 +91,7 @@ def _read_zip(file: _File) -> tuple[dict[str, View], _Places]:
 
     if "byteorder" in members and file.bytes_at(place("byteorder")) != b"little":
         raise Damage("it is not little-endian")
-    views = _views(unpickle(io.BytesIO(file.bytes_at(place("data.pkl")))))
+    views = views_of(unpickle(io.BytesIO(file.bytes_at(place("data.pkl")))))
     return views, {key: place(f"data/{key}") for key in _buffers(views.values())}
 
 
@@ -113,7 +113,7 @@ def _read_legacy(file: _File) -> tuple[dict[str, View], _Places]:
     head = io.BytesIO(file.bytes_at(range(min(file.size, MAX_TABLE_BYTES))))
     match unpickle(head), unpickle(head), unpickle(head):
         case magic, version, {"little_endian": True} if (magic, version) == (_LEGACY_MAGIC, _LEGACY_VERSION):
-            views, keys = _views(unpickle(head)), unpickle(head)
+            views, keys = views_of(unpickle(head)), unpickle(head)
         case _:
             raise Damage("it is of an unknown version, or not little-endian")
     buffers, places, end = _buffers(views.values()), {}, head.tell()
@@ -129,7 +129,7 @@ def _read_legacy(file: _File) -> tuple[dict[str, View], _Places]:
     return views, places
 
 
-def _views(table: object) -> dict[str, View]:
+def views_of(table: object) -> dict[str, View]:
     if not isinstance(table, dict):
         raise Damage("it does not hold a table of tensors")
     for name, value in table.items():

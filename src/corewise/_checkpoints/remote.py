@@ -17,7 +17,6 @@ from corewise._checkpoints import pytorch, safetensors
 from corewise._checkpoints.arrays import Damage, TensorInfo
 from corewise._checkpoints.pickles import unpickle
 from corewise._errors import CorewiseError
-from corewise._files import parse_json
 
 _READ_AHEAD_BYTES = 2**16
 _FIRST_MEMBER = re.compile(rb"PK\x03\x04.{4}\0\0.{16}(.{4})", re.DOTALL)
@@ -60,17 +59,8 @@ class _Stream(io.RawIOBase):
 
 
 def read_header(file: RemoteFile) -> safetensors.Header:
-    """As `safetensors.read_header`."""
-    try:
-        with file.open() as stream:
-            text, start = safetensors._read_header_text(stream, file.size), stream.tell()
-        entries = parse_json(text, f"{file.path}'s header", unique_keys=True)
-        metadata = safetensors._parse_metadata(entries.pop("__metadata__", None))
-        tensors = {name: safetensors._parse_entry(name, entry, start) for name, entry in entries.items()}
-        safetensors._check_layout(tensors, start, file.size)
-    except Damage as damage:
-        raise CorewiseError(f"{file.path} is not a valid safetensors file: {damage}.") from None
-    return safetensors.Header(tensors, metadata)
+    with file.open() as stream:
+        return safetensors.parse_header(stream, file.size, str(file.path))
 
 
 def read_state_dict(file: RemoteFile) -> dict[str, TensorInfo] | None:
@@ -90,7 +80,7 @@ def read_state_dict(file: RemoteFile) -> dict[str, TensorInfo] | None:
     try:
         for _ in range(0 if member else 3):  # before PyTorch 1.6: a magic number, a version and the machine
             unpickle(head)
-        views = pytorch._views(unpickle(head))
+        views = pytorch.views_of(unpickle(head))
     except Damage as damage:
         raise CorewiseError(f"{file.path} cannot be read as PyTorch weights: {damage}.") from None
     if not all(type(length) is int for view in views.values() for length in view.shape):

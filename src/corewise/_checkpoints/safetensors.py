@@ -23,19 +23,23 @@ class Header:
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:
-    """Padding between tensors is allowed, so that they can be aligned. Bytes after the last one are not."""
     try:
         with open_regular(Path(path)) as file:
-            file_bytes = os.fstat(file.fileno()).st_size
-            entries = parse_json(_read_header_text(file, file_bytes), f"{path}'s header", unique_keys=True)
-            start = file.tell()
+            return parse_header(file, os.fstat(file.fileno()).st_size, str(path))
+    except OSError as error:
+        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def parse_header(file: BinaryIO, file_bytes: int, source: str) -> Header:
+    """Padding between tensors is allowed, so that they can be aligned. Bytes after the last one are not."""
+    try:
+        entries = parse_json(_read_header_text(file, file_bytes), f"{source}'s header", unique_keys=True)
+        start = file.tell()
         metadata = _parse_metadata(entries.pop("__metadata__", None))
         tensors = {name: _parse_entry(name, entry, start) for name, entry in entries.items()}
         _check_layout(tensors, start, file_bytes)
     except Damage as damage:
-        raise CorewiseError(f"{path} is not a valid safetensors file: {damage}. Fetch it again.") from None
-    except OSError as error:
-        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise CorewiseError(f"{source} is not a valid safetensors file: {damage}. Fetch it again.") from None
     return Header(tensors, metadata)
 
 

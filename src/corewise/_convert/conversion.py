@@ -53,6 +53,7 @@ def convert(
     matrices = [piece.at(index) for piece in pieces for index in range(len(piece.stack))]
     calibrated = sum(_size(each) for each in matrices if _needs_calibration(each.stack[0], each.format))
     to_run = calibrated if calibration.inputs is None else 0
+    checkpoint.download()  # here, as our progress bar would hide the download's own
     with progress(title, sum(map(_size, matrices)) + _CALIBRATION_COST * to_run) as advance:
         for vector in graph.vectors:
             out.put(out.vector(vector), read_vector(read, vector))

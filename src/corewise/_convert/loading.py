@@ -73,8 +73,12 @@ class _Saved:
                 "Leave weights at auto, or use the unquantized model."
             )
         self.name, self.forms = checkpoint.recipe, stored_forms(checkpoint, graph)
-        self._stored = store.Stored(checkpoint.container, graph, self.forms)
-        self.checksum = checkpoint.container.identity
+        self._checkpoint, self._graph, self.checksum = checkpoint, graph, checkpoint.fingerprint
+
+    @cached_property
+    def _stored(self) -> store.Stored:
+        """Only now is a file on the hub downloaded, so one that does not fit never is."""
+        return store.Stored(self._checkpoint.container, self._graph, self.forms)
 
     def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
         return self._stored.load(team.size)

@@ -66,7 +66,7 @@ class Shape(NamedTuple):
 
 
 def open_shape(model: str, revision: str | None = None) -> Shape:
-    """What is on disk wins over a preset. A GGUF holds its own config, so one on the hub is downloaded."""
+    """What is on disk wins over a preset."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
     exists = os.path.exists(path)  # noqa: PTH110
     if not exists and model.lower() in MODEL_PRESETS:
