@@ -5,8 +5,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from time import perf_counter
@@ -52,7 +52,7 @@ class Team:
         # would pick the same cores and leave the rest idle.
         self.pinned = topology.can_pin and 1 < self.size == topology.threads == len(topology.cores)
         self._cores = topology.cores
-        self._lock = threading.Lock()
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._pid = os.getpid()
         self._scratch: list[np.ndarray[Any, Any]] = []
 
@@ -75,27 +75,20 @@ class Team:
 
     def run(self, program: Program) -> None:
         """A signal that arrives meanwhile takes effect on return, so a program never stops halfway."""
-        with self._lock:
-            assert self._finalizer.alive, "the team is closed"
-            assert os.getpid() == self._pid, "threads do not survive a fork"
-            if not self._scratch or len(self._scratch[0]) < program.scratch_bytes:
-                scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
-                self._members[:, Own.SCRATCH] = [block.ctypes.data for block in scratch]
-                self._scratch = scratch
-            self._shared[Shared.PROGRAM] = program.table.ctypes.data
-            self._shared[Shared.PROGRAM_LENGTH] = len(program.table)
-            self._serve(context=self._members.ctypes.data)
+        with self._turn():
+            self._run(program)
 
     def run_timed(self, program: Program) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Each kernel's seconds, and of those the mean that a thread spent at barriers."""
         clocks = np.zeros((self.size, len(program.calls) + 8, 2), np.int64)  # the spare rows keep lines apart
-        self._members[:, Own.CLOCKS] = [rows.ctypes.data for rows in clocks]
-        try:
-            start = perf_counter()
-            self.run(program)
-            seconds = perf_counter() - start
-        finally:
-            self._members[:, Own.CLOCKS] = 0
+        with self._turn():
+            self._members[:, Own.CLOCKS] = [rows.ctypes.data for rows in clocks]
+            try:
+                start = perf_counter()
+                self._run(program)
+                seconds = perf_counter() - start
+            finally:
+                self._members[:, Own.CLOCKS] = 0
         ticks, waits = clocks[0, :-8, 0], clocks[:, :-8, 1].mean(axis=0)
         return ticks * (seconds / ticks.sum()), np.minimum(waits, ticks) * (seconds / ticks.sum())
 
@@ -107,6 +100,25 @@ class Team:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A waiting leader holds the turnstile, so the one that is running cannot take two turns in a row."""
+        with ExitStack() as held:
+            with self._turnstile:
+                held.enter_context(self._lock)
+            yield
+
+    def _run(self, program: Program) -> None:
+        assert self._finalizer.alive, "the team is closed"
+        assert os.getpid() == self._pid, "threads do not survive a fork"
+        if not self._scratch or len(self._scratch[0]) < program.scratch_bytes:
+            scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
+            self._members[:, Own.SCRATCH] = [block.ctypes.data for block in scratch]
+            self._scratch = scratch
+        self._shared[Shared.PROGRAM] = program.table.ctypes.data
+        self._shared[Shared.PROGRAM_LENGTH] = len(program.table)
+        self._serve(context=self._members.ctypes.data)
 
 
 class _Workers:
