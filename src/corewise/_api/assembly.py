@@ -25,12 +25,11 @@ class Model:
 
     checkpoint: Checkpoint
     graph: Graph
-    revision: str | None = None
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> Self:
         checkpoint = open_checkpoint(name, revision, families=FAMILIES)
-        return cls(checkpoint, record(checkpoint.config), revision)
+        return cls(checkpoint, record(checkpoint.config))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

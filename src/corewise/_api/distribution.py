@@ -100,4 +100,4 @@ def _check_same(digests: list[list[str]], own: list[str], driver: Driver) -> Non
 def _wanted(model: Model, pages: int, budget: Budget, settings: Settings) -> Wanted:
     name = model.checkpoint.name
     from_anywhere = str(Path(name).absolute()) if Path(name).exists() else name
-    return Wanted(from_anywhere, model.revision, pages, model.capacity(budget, settings))
+    return Wanted(from_anywhere, model.checkpoint.origin["revision"], pages, model.capacity(budget, settings))
