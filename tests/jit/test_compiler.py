@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from corewise import _jit as jit
+from corewise._cache import source_digest
 from corewise._jit import ISAS, compiler
 
 
@@ -104,3 +105,8 @@ except CorewiseError as error:
     if done.returncode == 77:
         pytest.skip("this system cannot forbid it")
     assert "needs executable memory" in done.stdout, done.stderr
+
+
+def test_a_source_glob_that_matches_nothing_is_an_error():
+    with pytest.raises(AssertionError, match=r"matches _moved/\*\.py"):
+        source_digest("_errors.py", "_moved/*.py")
