@@ -2,6 +2,7 @@
 
 import json
 import random
+from string import ascii_lowercase
 
 import pytest
 
@@ -74,6 +75,6 @@ def test_tools_share_the_limit_on_what_they_expand_to(model):
 
 
 def test_a_regex_with_very_many_states_runs_to_its_end(model):
-    rng = random.Random(0)
-    text = "".join(rng.choices("aet", k=4000)) + "a" * 31
-    assert model.allows(model.answer(regex="[a-z ]*[aeo][a-z ]{30}|[a-z ]*[tn][a-z ]{29}"), text)
+    regex = "|".join(f"[a-z]*{letter}[a-z]{{8}}{letter.upper()}?" for letter in ascii_lowercase)
+    text = "".join(random.Random(0).choices(ascii_lowercase, k=5000))
+    assert model.allows(model.answer(regex=regex), text)

@@ -4,7 +4,7 @@ Schemas that apply to one value are multiplied out into disjunctive normal form.
 properties an object lists in all, and so whether it is closed.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import chain, product
@@ -12,19 +12,12 @@ from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import Language
 from corewise._text.schema.document import MAX_COUNT, TYPES, Clause, Count, Scalar, Schema
 from corewise._text.schema.formats import FORMATS, MAX_LENGTHS
+from corewise._text.schema.keys import key_classes
 from corewise._text.schema.numbers import Number
 from corewise._text.schema.size import MAX_PARTS, PATTERN_PARTS, SizeLimit
-from corewise._text.schema.strings import (
-    ANY_KEY,
-    UNESCAPED_KEY,
-    String,
-    key_literal,
-    matching_strings,
-    reading,
-)
+from corewise._text.schema.strings import String, reading
 
 
 @dataclass(eq=False, repr=False)
@@ -50,7 +43,6 @@ class UnlistedKeys(NamedTuple):
     terminal: str
     value: Value
     supply: int
-    """How many such keys there are, or at least as many as the object could need."""
 
 
 @dataclass(eq=False)
@@ -219,28 +211,23 @@ class Expansion:
         names = dict.fromkeys([*(name for schema in schemas for name in schema.properties), *required])
         patterns = dict.fromkeys(pattern for schema in schemas for pattern in schema.pattern_properties)
         count = Count.common(schema.property_count for schema in schemas)
-        self._size.add(len(names) * (len(schemas) + len(patterns)) / 10)
+        self._size.add(len(names) * (len(schemas) + sum(5 + len(key) for key in patterns)) / 10)
 
-        def value(name: str | None, surely: set[str], possibly: set[str]) -> Value:
+        def value(name: str | None, surely: Set[str], possibly: Set[str]) -> Value:
             """For a key in which some patterns surely match, and some may, depending on the validator."""
             parts: list[Schema | None] = []
             for schema in schemas:
                 listed = None if name is None else schema.properties.get(name)
-                parts += [
-                    listed,
-                    *(part for key, part in schema.pattern_properties.items() if key in possibly),
-                ]
+                parts.append(listed)
+                parts += (part for key, part in schema.pattern_properties.items() if key in possibly)
                 if not listed and surely.isdisjoint(schema.pattern_properties):
                     parts.append(schema.additional_properties)
             return self._value(parts, where)
 
         def matches(name: str, *, wide: bool) -> set[str]:
-            return {key for key in patterns if name in keys[key][wide]}
+            strings = (String(patterns=(reading(key, wide=wide),), where=where) for key in patterns)
+            return {key for key, each in zip(patterns, strings, strict=True) if name in self._intern(each)}
 
-        keys = {
-            key: [self._intern(String(patterns=(reading(key, wide=w),), where=where)) for w in (False, True)]
-            for key in patterns
-        }
         properties = {
             name: value(name, matches(name, wide=False), matches(name, wide=True)) for name in names
         }
@@ -252,44 +239,12 @@ class Expansion:
         )
         unlisted = [
             UnlistedKeys(terminal, value(None, matched, matched), supply)
-            for terminal, matched, supply in self._key_classes(names, patterns, max(count.least, 1), where)
+            for terminal, matched, supply in key_classes(
+                names, patterns, max(count.least, 1), self._size, where
+            )
             if matched or not closed
         ]
         return Object(properties, frozenset(required), unlisted, count, bool(patterns))
-
-    def _key_classes(
-        self, names: Iterable[str], patterns: Iterable[str], most: int, where: str
-    ) -> list[tuple[str, set[str], int]]:
-        """Divides the unlisted keys by the patterns that match them, and counts each class up to `most`."""
-        unlisted = f" & ~({listed})" if (listed := " | ".join(map(key_literal, names))) else ""
-        anything = (UNESCAPED_KEY if patterns else ANY_KEY) + unlisted
-
-        def counted(terminal: str, matched: set[str]) -> list[tuple[str, set[str], int]]:
-            self._size.add(PATTERN_PARTS + (len(terminal) + most) / 20)
-            name = f"json_schema's patternProperties at {where:.200}"
-            supply = Language(f"start: KEY\nKEY: {terminal}", name).count(most)
-            return [(terminal, matched, supply)] if supply else []
-
-        classes: list[tuple[str, set[str], int]] = []
-        unmatched, earlier = anything, list[str]()
-        for pattern in patterns:
-            narrow, wide = matching_strings(reading(pattern)), matching_strings(reading(pattern, wide=True))
-            alone = anything
-            if earlier and counted(f"{anything} & {wide} & ({' | '.join(earlier)})", set()):
-                halves = ((narrow, {pattern}), (f"~{wide}", set[str]()))
-                alone, classes = (
-                    unmatched,
-                    [
-                        part
-                        for terminal, matched, _ in classes
-                        for half, more in halves
-                        for part in counted(f"{terminal} & {half}", matched | more)
-                    ],
-                )
-            classes += counted(f"{alone} & {narrow}", {pattern})
-            unmatched += f" & ~{wide}"
-            earlier.append(wide)
-        return classes + (counted(unmatched, set()) if patterns else [(anything, set(), most)])
 
     def _prune(self) -> None:
         """Removes whatever has no finite value, so that no output can walk into a dead end."""
