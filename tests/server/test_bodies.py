@@ -1,6 +1,7 @@
 """Bodies that are within the limit on bytes, and would take far more once parsed or all together."""
 
 import json
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -132,3 +133,9 @@ def test_bodies_in_the_queue_are_bounded_and_leave_room_for_small_ones(llm):
 def accounted_for(served):
     in_engine = served.metric("running_samples") + served.metric("waiting_samples")
     return in_engine + served.metric("requests_total", status="429")
+
+
+def test_a_text_far_past_the_limit_is_never_tokenized_whole(served, monkeypatch):
+    monkeypatch.setattr("corewise._server.tokens.MAX_TOKENS", 200_000)
+    response = served.post("/tokenize", messages=[{"role": "user", "content": "a 1 " * 250_000}])
+    assert re.search(r"at least 2\d\d,\d\d\d tokens", refusal(response)["message"])

@@ -11,6 +11,7 @@ from queue import Queue
 import httpx
 import numpy as np
 import pytest
+from PIL import Image
 
 from corewise import CorewiseError
 from corewise._cli import main
@@ -254,6 +255,14 @@ def test_decoding_runs_only_a_little_ahead_and_a_hang_up_drops_the_rest(path):
         assert (sizes, served.metric("batch_size_sum"), served.metric("decode_seconds_count")) == ([1], 2, 5)
         assert served.metric("pending_images") == 0
         assert "status=499" in served.log[0]
+
+
+def test_large_images_are_decoded_on_one_thread(served, monkeypatch):
+    threads, clean = set(), images.clean
+    monkeypatch.setattr(images, "clean", lambda *given: threads.add(threading.get_ident()) or clean(*given))
+    Image.new("1", (4001, 4000)).save(file := io.BytesIO(), "PNG")
+    results = served.http.post(PATH, files=files(*[file.getvalue()] * 3)).json()["results"]
+    assert ([len(result["top"]) > 0 for result in results], len(threads)) == ([True] * 3, 1)
 
 
 def test_a_failed_batch_is_the_servers_fault_and_the_next_is_served(served, monkeypatch, caplog):

@@ -17,6 +17,9 @@ from corewise._text.vocabularies import Definition, Source, define
 
 # Before 1.0, the library frees the GIL only for a batch. Text this long would hold it for a millisecond.
 _LONG_TEXT_CHARACTERS = 2000
+_SLICE_CHARACTERS = 2**16
+_TOKENS_PER_CUT = 256
+"""More than cutting a text in two adds to its count."""
 
 
 class Tokenizer:
@@ -56,7 +59,7 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
         """The ids of `text`, in which the names of special tokens stand for those tokens.
 
-        A text whose length alone shows that it needs more than `limit` tokens is refused untokenized.
+        A text whose length or whose start shows that it needs more than `limit` tokens is refused early.
         Any other is encoded whole, and the caller has its exact count to check.
         """
         self._check(text, limit)
@@ -115,11 +118,18 @@ class Tokenizer:
 
     def _check(self, text: str, limit: int | None) -> None:
         if limit is not None and len(text) > limit and (fewest := len(text) // self._longest_token) > limit:
-            raise ContextError(
-                f"The prompt has at least {fewest:,} tokens ({len(text):,} characters), "
-                f"and the context holds {limit:,}. Shorten it."
-            )
+            raise _too_long(fewest, text, limit)
         check_unicode(text, "The prompt")
+        if limit is not None and len(text) > max(limit, 2 * _SLICE_CHARACTERS):
+            self._count_in_slices(text, limit)
+
+    def _count_in_slices(self, text: str, limit: int) -> None:
+        """The library takes 400 bytes for each token, so a text far past the limit is never encoded whole."""
+        fewest = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            fewest += len(self._encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_PER_CUT
+            if fewest > limit:
+                raise _too_long(fewest, text, limit)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self._rewrite:
@@ -158,6 +168,13 @@ class Tokenizer:
     def _longest_token(self) -> int:
         """No token covers more characters of text than its spelling has."""
         return max(map(len, self._encoder.get_vocab()), default=1)
+
+
+def _too_long(fewest: int, text: str, limit: int) -> ContextError:
+    return ContextError(
+        f"The prompt has at least {fewest:,} tokens ({len(text):,} characters), "
+        f"and the context holds {limit:,}. Shorten it."
+    )
 
 
 @contextmanager

@@ -90,6 +90,12 @@ def read(path: Path) -> Picture:
 
 def decode(data: bytes, name: str) -> Picture:
     """Goes by the content, never the name. Of several frames or pages, it gives the first."""
+    picture = open_picture(data, name)
+    return clean(picture, name) if isinstance(picture, Image.Image) else picture
+
+
+def open_picture(data: bytes, name: str) -> Picture:
+    """Reads only an image's header, which gives its size. `clean` decodes the pixels."""
     _check_bytes(len(data), name)
     if not data:
         raise CorewiseError(f"{name} is empty.")
@@ -97,7 +103,7 @@ def decode(data: bytes, name: str) -> Picture:
         return _decode_array(data, name)
     try:
         Image.init()
-        image = Image.open(io.BytesIO(data), formats=[known for known in _SUFFIXES if known in Image.OPEN])
+        return Image.open(io.BytesIO(data), formats=[known for known in _SUFFIXES if known in Image.OPEN])
     except UnidentifiedImageError:
         raise CorewiseError(
             f"{name} is damaged, or in none of the formats {', '.join(_SUFFIXES)}. Save it in one of them."
@@ -106,7 +112,6 @@ def decode(data: bytes, name: str) -> Picture:
         raise CorewiseError(f"{name} has over {MAX_PIXELS:,} pixels, the limit. Scale it down.") from None
     except Exception as error:  # the decoders raise errors of many kinds
         raise _damaged(name, error) from None
-    return clean(image, name)
 
 
 def clean(image: Image.Image, name: str) -> Image.Image:

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Self
 
 import numpy as np
+from PIL.Image import Image
 
 from corewise._errors import CorewiseError
 from corewise._vision import images
@@ -20,7 +22,8 @@ from corewise._web.errors import Failure
 
 USUAL_BATCH = 8
 _MOST_DECODERS = 8
-"""Only they hold images at full size, which for the largest is a gigabyte each."""
+_LARGE_PIXELS = 16_000_000
+"""Larger images take turns on one thread. A file of a few kilobytes may decode to a gigabyte."""
 
 _log = logging.getLogger("corewise")
 
@@ -40,6 +43,7 @@ class Service:
         running = self.settings.instances * self.settings.batch
         decoders = min(settings.instances * settings.threads + 1, _MOST_DECODERS)
         self._decoders = ThreadPoolExecutor(decoders, "corewise-decode")
+        self._large_decoder = ThreadPoolExecutor(1, "corewise-decode-large")
         self._ahead = asyncio.Semaphore(2 * running + decoders)  # enough to keep each next batch ready
         self.admission = Admission(running + max_queue, "images")
         self.metrics = Metrics(lambda: self.admission.held, lambda: self._pool.waiting)
@@ -50,6 +54,7 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self._decoders.shutdown(cancel_futures=True)
+        self._large_decoder.shutdown(cancel_futures=True)
         self._pool.close()
 
     async def classify(self, uploads: list[Upload], top_k: int) -> list[Result]:
@@ -78,7 +83,16 @@ class Service:
     def _decode(self, upload: Upload) -> Array:
         name = upload.file or "The image"
         with self.metrics.decode.time():
-            return self.model.prepare(images.decode(upload.data, name), name)
+            picture = images.open_picture(upload.data, name)
+            if isinstance(picture, np.ndarray):
+                return self.model.prepare(picture, name)
+            if picture.width * picture.height <= _LARGE_PIXELS:
+                return self._prepare(picture, name)
+            return self._large_decoder.submit(self._prepare, picture, name).result()
+
+    def _prepare(self, image: Image, name: str) -> Array:
+        with closing(image):  # which frees its pixels before the next image's turn
+            return self.model.prepare(images.clean(image, name), name)
 
     async def _infer(self, sample: Array) -> Array:
         """The image was prepared and checked, so a failure here is the model's and not the client's."""
