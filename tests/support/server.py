@@ -10,7 +10,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from corewise import _server
+from corewise._server import Service, create_app
 from corewise._web import Access, listening
 
 MODEL = "tiny"
@@ -51,9 +51,7 @@ class Served:
 @contextmanager
 def serving(llm, *, keys=(), max_queue=256):
     log = []
-    app = _server.create_app(
-        _server.Service(llm, MODEL, max_queue=max_queue), Access(keys=keys), log=log.append
-    )
+    app = create_app(Service(llm, MODEL, max_queue=max_queue), Access(keys=keys), log=log.append)
     with serving_app(app, log, keys) as served:
         yield served
 
