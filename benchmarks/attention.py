@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import report
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
-from corewise._graph import Capacity, Span
+from corewise._graph import BatchCapacity, SequenceChunk
 from corewise._graph.batch import BatchArrays
 from corewise._graph.rope import rope_angles
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS, Heads
@@ -48,29 +48,32 @@ def main() -> None:
         array[:] = 0.01 if array.dtype == np.float32 else random.integers(0, 127, array.shape, np.int8)
     qkv, out = random.standard_normal((256, 48 * 128), np.float32), np.zeros((256, 32 * 128), np.float32)
     batch = BatchArrays(
-        Capacity(256, 1, LENGTHS[-1]), vocab_size=1, pages=_PAGES, block_tokens=kernels.block_tokens(_HEADS)
+        BatchCapacity(256, 1, LENGTHS[-1]),
+        vocab_size=1,
+        pages=_PAGES,
+        block_tokens=kernels.block_tokens(_HEADS),
     )
-    angles, meeting = (
+    angles, workspace = (
         rope_angles(Rope(), 128, range(LENGTHS[-1]))[:, None],
-        kernels.Meeting(**allocate(kernels.meeting_layout(team.size))),
+        kernels.SplitKVWorkspace(**allocate(kernels.split_kv_layout(team.size))),
     )
     arguments = (
         out,
         qkv,
         batch.token_count,
         cache,
-        batch.placements[0],
-        kernels.Traits(angles),
+        batch.metadata[0],
+        kernels.AttentionWeights(angles),
         batch.blocks,
-        meeting,
+        workspace,
     )
     program = Program(
-        kernels.attend.bind(
+        kernels.paged_attention.bind(
             team.isa,
             *arguments,
             heads=_HEADS,
             format=_FORMAT,
-            scoring=kernels.Scoring(0.1),
+            params=kernels.AttentionParams(0.1),
             segment_pages=pages,
         )
         for pages in _SEGMENT_PAGES.values()
@@ -81,7 +84,7 @@ def main() -> None:
     }
     for step, tokens in _STEPS.items():
         for length in LENGTHS:
-            batch.fill([Span([0] * tokens, length - tokens, range(_PAGES), 0)])
+            batch.fill([SequenceChunk([0] * tokens, length - tokens, range(_PAGES), 0)])
             seconds = np.array([team.run_timed(program)[0] for _ in range(9 if tokens > 1 else 99)])
             for name, column in zip(_SEGMENT_PAGES, seconds.T, strict=True):
                 results[step][name].append(median(seconds[:, 0] / column))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._runtime import detect_topology
 
 VERSION = "0.3.38"
@@ -93,7 +93,7 @@ def _command(model: str, format: str, out: Path, imatrix_text: Path | None) -> l
 
 def convert_command(model: str, out: Path) -> list[object]:
     _fetch()
-    checkpoint = Model.open(model).checkpoint
+    checkpoint = ModelSource.open(model).checkpoint
     checkpoint.download()
     return [
         sys.executable,

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from corewise._api.settings import MAX_BATCH_TOKENS
 from corewise._cli.model_flags import ModelFlags
-from corewise._plan.demand import Demand
-from corewise._plan.hardware import Hardware
+from corewise._plan.demand import ModelCost
+from corewise._plan.hardware import HardwareSpec
 from corewise._plan.hardware_file import open_hardware
-from corewise._plan.placements import Offloaded, OnCpu, OnGpu, Placement
-from corewise._plan.prediction import Prediction, predict
-from corewise._plan.schedule import Workload
+from corewise._plan.placements import ModelPlacement, Offloaded, OnCpu, OnGpu
+from corewise._plan.prediction import PerfPrediction, predict
+from corewise._plan.schedule import BurstWorkload
 from corewise._plan.shapes import open_shape
 
 MODELS = ("opt-1.3b", "opt-6.7b", "llama2-7b", "opt-13b", "llama2-13b", "opt-30b", "opt-66b", "llama2-70b")
@@ -48,23 +48,25 @@ class Row(NamedTuple):
 
 
 @cache
-def demand(model: str) -> Demand:
-    return Demand.of(open_shape(model), BF16)
+def demand(model: str) -> ModelCost:
+    return ModelCost.of(open_shape(model), BF16)
 
 
 @cache
-def run(on: Placement, model: str, batch: int = 1, prompt: int = 128, output: int = 32) -> Prediction:
-    prediction = predict(demand(model), Workload(batch, prompt, output), BF16, on)
-    assert isinstance(prediction, Prediction), prediction.reason
+def run(
+    on: ModelPlacement, model: str, batch: int = 1, prompt: int = 128, output: int = 32
+) -> PerfPrediction:
+    prediction = predict(demand(model), BurstWorkload(batch, prompt, output), BF16, on)
+    assert isinstance(prediction, PerfPrediction), prediction.reason
     return prediction
 
 
-def end_to_end(prediction: Prediction) -> float:
+def end_to_end(prediction: PerfPrediction) -> float:
     return prediction.e2e.mean
 
 
 def by_batch(
-    fast: Placement, slow: Placement, time: Callable[[Prediction], float] = end_to_end
+    fast: ModelPlacement, slow: ModelPlacement, time: Callable[[PerfPrediction], float] = end_to_end
 ) -> list[float]:
     """For each batch size, the geometric mean over the models."""
     return [
@@ -73,20 +75,20 @@ def by_batch(
     ]
 
 
-def overall(fast: Placement, slow: Placement) -> tuple[float]:
+def overall(fast: ModelPlacement, slow: ModelPlacement) -> tuple[float]:
     return (geometric_mean(by_batch(fast, slow)),)
 
 
-def single(fast: Placement, slow: Placement, *case: str | int) -> tuple[float]:
+def single(fast: ModelPlacement, slow: ModelPlacement, *case: str | int) -> tuple[float]:
     return (end_to_end(run(slow, *case)) / end_to_end(run(fast, *case)),)
 
 
-def as_cache(hardware: Hardware) -> OnCpu:
+def as_cache(hardware: HardwareSpec) -> OnCpu:
     hbm, ddr = hardware.memory
     return OnCpu(replace(hardware, memory=(hbm._replace(is_cache=True), ddr)))
 
 
-def clustered(hardware: Hardware) -> OnCpu:
+def clustered(hardware: HardwareSpec) -> OnCpu:
     """Sub-NUMA clustering at its best: a rank on each quarter of the socket, with its own memory."""
     memory = tuple(
         tier._replace(size=tier.size / 4, bandwidth=tier.bandwidth / 4) for tier in hardware.memory
@@ -136,7 +138,9 @@ def int4_tpot_s(model: str) -> float:
     """In Neural Speed's format, on its machine."""
     settings = ModelFlags("", weights="int4-rtn-g32").check()
     on = OnCpu(open_hardware("xeon-8480").with_cores(48))
-    return predict(Demand.of(open_shape(model), settings), Workload(1, 32, 32), settings, on).tpot.mean
+    return predict(
+        ModelCost.of(open_shape(model), settings), BurstWorkload(1, 32, 32), settings, on
+    ).tpot.mean
 
 
 def rows() -> list[Row]:

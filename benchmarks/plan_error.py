@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from corewise._cli.model_flags import ModelFlags
 from corewise._cli.plan import PlannedFlags
 from corewise._errors import format_bytes
-from corewise._plan.demand import Demand
-from corewise._plan.hardware import Hardware, Memory
+from corewise._plan.demand import ModelCost
+from corewise._plan.hardware import HardwareSpec, MemorySpec
 from corewise._plan.host import this_machine
 from corewise._plan.placements import OnCpu
-from corewise._plan.prediction import Prediction, predict
-from corewise._plan.schedule import Workload
+from corewise._plan.prediction import PerfPrediction, predict
+from corewise._plan.schedule import BurstWorkload
 from corewise._plan.shapes import open_shape
 from corewise._stats import format_seconds
 
@@ -46,21 +46,23 @@ def is_modelled(result: Result) -> bool:
     return bool(result["usage"] and workload["batch"] and not workload.get("lockstep") and is_plain)
 
 
-def compare(result: Result, hardware: Hardware) -> dict[str, Pair]:
+def compare(result: Result, hardware: HardwareSpec) -> dict[str, Pair]:
     planned = {field.name: result["settings"].get(field.name) for field in fields(PlannedFlags)}
     settings = ModelFlags(**planned | {"model": result["model"]["name"]}).check()
-    demand = Demand.of(open_shape(result["model"]["name"], result["model"]["revision"]), settings)
-    workload = Workload(*(result["workload"][key] for key in ("batch", "prompt_tokens", "output_tokens")))
+    demand = ModelCost.of(open_shape(result["model"]["name"], result["model"]["revision"]), settings)
+    workload = BurstWorkload(
+        *(result["workload"][key] for key in ("batch", "prompt_tokens", "output_tokens"))
+    )
     prediction = predict(demand, workload, settings, OnCpu(hardware))
-    if not isinstance(prediction, Prediction):
+    if not isinstance(prediction, PerfPrediction):
         raise SystemExit(f"{prediction.reason} Run this when as much is free as was for the benchmark.")
     times = {"TTFT": ("ttft_s", prediction.ttft), "TPOT": ("tpot_s", prediction.tpot)}
     pairs = {name: Pair(result["timing"][key]["p50"], own.p50) for name, (key, own) in times.items() if own}
     return pairs | {"Memory": Pair(result["peak_rss_bytes"], sum(prediction.footprint))}
 
 
-def as_it_was(result: Result, hardware: Hardware) -> Hardware:
-    memory = Memory("memory", hardware.room, 1e9 * result["usage"]["read_gb_per_s"])
+def as_it_was(result: Result, hardware: HardwareSpec) -> HardwareSpec:
+    memory = MemorySpec("memory", hardware.room, 1e9 * result["usage"]["read_gb_per_s"])
     return replace(hardware, int8=1e9 * result["usage"]["int8_gop_per_s"], memory=(memory,))
 
 

@@ -18,8 +18,15 @@ from benchmarks import report
 from benchmarks.baseline import HOME, THREADS, gguf, run, tool
 from benchmarks.report import SMOL
 from corewise import LLM
-from corewise._api.assembly import Model
-from corewise._evaluate.text import Chunks, Reference, cut_chunks, measure, record_reference, scored_positions
+from corewise._api.assembly import ModelSource
+from corewise._evaluate.text import (
+    Chunks,
+    ReferenceLogits,
+    cut_chunks,
+    measure,
+    record_reference,
+    scored_positions,
+)
 
 Result = tuple[str, Path, float, float | None, int]
 """A name, the text, the KL divergence and its standard error, and bytes."""
@@ -29,7 +36,7 @@ def _load(model: str, weights: str, kv: str, options: argparse.Namespace) -> LLM
     return LLM(model, weights=weights, kv=kv, threads=options.threads, max_context=options.context)
 
 
-def reference(model: Model, chunks: Chunks, options: argparse.Namespace) -> Reference:
+def reference(model: ModelSource, chunks: Chunks, options: argparse.Namespace) -> ReferenceLogits:
     stem = HOME / "logits" / hashlib.sha256(repr((options.model, chunks)).encode()).hexdigest()[:16]
     logits, losses = stem.with_suffix(".logits.npy"), stem.with_suffix(".losses.npy")
     if not losses.exists():
@@ -38,11 +45,11 @@ def reference(model: Model, chunks: Chunks, options: argparse.Namespace) -> Refe
         rows = np.lib.format.open_memmap(logits, "w+", np.float32, shape)
         with _load(options.model, "fp32", "fp32", options) as llm:
             np.save(losses, record_reference(llm, chunks, rows, "Running the reference").losses)
-    return Reference(np.load(logits, mmap_mode="r"), np.load(losses))
+    return ReferenceLogits(np.load(logits, mmap_mode="r"), np.load(losses))
 
 
 def ours(options: argparse.Namespace) -> Iterator[Result]:
-    model, texts = Model.open(options.model), {}
+    model, texts = ModelSource.open(options.model), {}
     for path in options.texts:
         chunks = cut_chunks(
             model.tokenizer, path.read_text("utf-8"), path.name, options.context, options.limit

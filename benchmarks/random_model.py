@@ -15,9 +15,9 @@ from safetensors.numpy import save_file
 
 from benchmarks.baseline import HOME
 from benchmarks.report import SMOL
-from corewise._api.assembly import Model
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
+from corewise._api.assembly import ModelSource
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._models import FAMILIES, record
 
 LLAMA_8B, QWEN_MIXTURE = str(HOME / "Llama-3-8B-random"), str(HOME / "Qwen3-30B-A3B-8-layers-random")
@@ -65,7 +65,7 @@ def ensure(model: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(Model.open(SMOL["135M"]).checkpoint.folder / name, folder)
+        shutil.copy(ModelSource.open(SMOL["135M"]).checkpoint.folder / name, folder)
     noise = (0.02 * np.random.default_rng(0).standard_normal(10_000_019)).astype(ml_dtypes.bfloat16)
 
     def draw(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
@@ -75,7 +75,7 @@ def ensure(model: str) -> None:
         values = np.resize(np.roll(noise, zlib.crc32(name.encode())), shape)
         return values * noise.dtype.type(256) if "embed_tokens" in name else values
 
-    weights = record(Config.parse(Fields(config, "the config"), FAMILIES)).weights
+    weights = record(PretrainedConfig.parse(ConfigReader(config, "the config"), FAMILIES)).weights
     shards = np.cumsum([math.prod(weight.shape) for weight in weights]) // _SHARD_WEIGHTS
     files = {
         w.name: f"model-{n + 1:05}-of-{shards[-1] + 1:05}.safetensors"

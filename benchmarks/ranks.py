@@ -38,7 +38,7 @@ def speed(options: argparse.Namespace) -> None:
                 f"ratio of adjacent runs {spread(b / a)}"
             )
         print(f"1 rank: {alone.weight_bytes / 1e6:,.0f} MB of weights")
-        for rank, seat in enumerate(shared._submitter.engine.runner.driver.seats):
+        for rank, seat in enumerate(shared._submitter.engine.runner.driver.rank_infos):
             held, memory = shared._rank_bytes[rank], psutil.Process(seat.pid).memory_info()
             print(
                 f"rank {rank}, on CPUs {seat.cores}: {held / 1e6:,.0f} MB of weights "

@@ -19,13 +19,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from corewise._files import read_lines
+from corewise._files import read_json_lines
 
 Items = Iterator[dict[str, Any]]
 
 
 def records(path: Path) -> Iterator[Any]:
-    return (line.parse() for line in read_lines(path))
+    return (line.parse() for line in read_json_lines(path))
 
 
 def lambada_openai(source: Path) -> Items:
@@ -51,7 +51,7 @@ def winogrande(source: Path) -> Items:
 
 
 def hellaswag(source: Path) -> Items:
-    lines = (line.text for line in read_lines(source / "hellaswag_val.txt"))
+    lines = (line.text for line in read_json_lines(source / "hellaswag_val.txt"))
     for context, label, *endings in zip(*[lines] * 6, strict=True):
         activity, text = context.split(": ", 1)
         unfinished = re.fullmatch(r"(.*[.!?]\W?) ([^.!?A-Z]+)", text)

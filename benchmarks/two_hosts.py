@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.report import SMOL
 from corewise import LLM
-from corewise._graph.shard_lowering import Savings
+from corewise._graph.shard_lowering import CommOptions
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 LINK = "link0"
@@ -34,11 +34,11 @@ exec ip netns exec NAMESPACE sh -c "$*"
 """Stands in for ssh: it drops the options and the host, and runs the command."""
 
 CASES = {
-    "all three savings": Savings(),
-    "embeddings, not token ids": Savings(token_ids=False),
-    "all logits, not the top k": Savings(top_k=False),
-    "a copy into the send buffer": Savings(zero_copy=False),
-    "none of them": Savings(False, False, False),
+    "all three savings": CommOptions(),
+    "embeddings, not token ids": CommOptions(token_ids=False),
+    "all logits, not the top k": CommOptions(top_k=False),
+    "a copy into the send buffer": CommOptions(zero_copy=False),
+    "none of them": CommOptions(False, False, False),
 }
 
 
@@ -82,7 +82,7 @@ def measure(model: str, tokens: int) -> None:
     print(f"{'':<30}{'bytes a token':>14}{'of payload':>12}{'copies':>8}  the same answer as on one host")
     for title, savings in CASES.items():
         with (
-            patch("corewise._api.distribution.SAVINGS", savings),
+            patch("corewise._api.distribution.COMM_OPTIONS", savings),
             LLM(model, nodes=ADDRESSES, **settings) as llm,
         ):
             answer(llm, 2)  # connections are made as they are first used

@@ -19,30 +19,30 @@ from benchmarks import report
 from benchmarks.baseline import THREADS
 from benchmarks.report import spread
 from corewise._vision.bench import job
-from corewise._vision.bench.contenders import Tally, full_queue, one_at_a_time, repeated
-from corewise._vision.bench.plan import Plan
-from corewise._vision.bench.track import Contender, Turn, alternate, speedups
-from corewise._vision.model import Model
-from corewise._vision.pool import Batch
+from corewise._vision.bench.contenders import BatchRates, full_queue, one_at_a_time, time_calls
+from corewise._vision.bench.plan import CnnBenchJob
+from corewise._vision.bench.track import TimedInterval, TimedLoop, alternate, speedups
+from corewise._vision.model import OnnxModel
+from corewise._vision.pool import BatchStats
 from corewise._vision.runtimes import onnxruntime, openvino, openvino_core
-from corewise._vision.settings import Settings, Wishes, settle
-from corewise._vision.sources import open_model
-from corewise._vision.winners import recall
+from corewise._vision.settings import CnnOverrides, CnnSettings, resolve_settings
+from corewise._vision.sources import open_onnx_model
+from corewise._vision.winners import load_tuning
 
 PARTS = ("int8", "latency", "throughput")
 TURN_S = 0.25
 
-Peers = Iterator[tuple[str, Contender]]
+Peers = Iterator[tuple[str, TimedLoop]]
 
 
-def onnxruntime_peers(model: Model, batches: list[int]) -> Peers:
+def onnxruntime_peers(model: OnnxModel, batches: list[int]) -> Peers:
     session = onnxruntime().InferenceSession(model.path, providers=["CPUExecutionProvider"])
     for batch in batches:
         call = partial(session.run, None, {model.inputs[0].name: model.noise(batch)})
-        yield f"ONNX Runtime, default, batch {batch}", partial(repeated, call, batch)
+        yield f"ONNX Runtime, default, batch {batch}", partial(time_calls, call, batch)
 
 
-def openvino_peers(model: Model, goal: str, precision: str) -> Peers:
+def openvino_peers(model: OnnxModel, goal: str, precision: str) -> Peers:
     """It chooses bf16 by itself where it can. If ours may not, its hints are also run in fp32."""
     yield _openvino(model, None, None, {})
     yield _openvino(model, None, 1, {})
@@ -53,8 +53,8 @@ def openvino_peers(model: Model, goal: str, precision: str) -> Peers:
 
 
 def _openvino(
-    model: Model, hint: str | None, batch: int | None, config: dict[str, str]
-) -> tuple[str, Contender]:
+    model: OnnxModel, hint: str | None, batch: int | None, config: dict[str, str]
+) -> tuple[str, TimedLoop]:
     """With no `batch`, the shape is left as the file has it."""
     network, samples = openvino_core().read_model(model.path), model.noise(batch or 1)
     if batch:
@@ -67,14 +67,16 @@ def _openvino(
     if hint == "THROUGHPUT":
         queue = openvino().AsyncInferQueue(compiled)  # of the optimal number of requests
         return f"{name}, {len(queue)} requests", partial(_keep_busy, queue, samples)
-    return name, partial(repeated, partial(compiled.create_infer_request().infer, [samples]), len(samples))
+    return name, partial(time_calls, partial(compiled.create_infer_request().infer, [samples]), len(samples))
 
 
-def _keep_busy(queue: Any, samples: Any, seconds: float) -> Turn:
+def _keep_busy(queue: Any, samples: Any, seconds: float) -> TimedInterval:
     """Counted as our own queue is."""
-    tally, deadline = Tally(len(queue)), perf_counter() + seconds
+    tally, deadline = BatchRates(len(queue)), perf_counter() + seconds
     queue.set_callback(
-        lambda request, slot: tally.add(slot, perf_counter(), Batch(len(samples), [], request.latency / 1e3))
+        lambda request, slot: tally.add(
+            slot, perf_counter(), BatchStats(len(samples), [], request.latency / 1e3)
+        )
     )
     while perf_counter() < deadline or not (turn := tally.turn()):
         queue.start_async([samples], queue.get_idle_request_id())
@@ -82,7 +84,7 @@ def _keep_busy(queue: Any, samples: Any, seconds: float) -> Turn:
     return turn
 
 
-def torch_peers(name: str, model: Model) -> Peers:
+def torch_peers(name: str, model: OnnxModel) -> Peers:
     import torch
     from transformers import AutoModelForImageClassification
 
@@ -91,14 +93,14 @@ def torch_peers(name: str, model: Model) -> Peers:
         network = AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32).eval()
         pixels = torch.from_numpy(model.noise(1)).contiguous(memory_format=layout)
         call = torch.inference_mode()(partial(network.to(memory_format=layout), pixels))
-        yield f"PyTorch, {title}", partial(repeated, call, 1)
+        yield f"PyTorch, {title}", partial(time_calls, call, 1)
 
 
-def tuned(model: Model, goal: str, options: argparse.Namespace) -> Settings:
+def tuned(model: OnnxModel, goal: str, options: argparse.Namespace) -> CnnSettings:
     """In the file's own precision, or in bf16 if that agrees on the calibration images."""
-    if remembered := recall(model, goal):
+    if remembered := load_tuning(model, goal):
         return remembered[1]
-    plan = Plan(
+    plan = CnnBenchJob(
         goal=goal,
         precisions=["int8"] if model.is_quantized else ["fp32", "bf16"],
         batches=[1] * (goal == "latency"),
@@ -113,10 +115,10 @@ def tuned(model: Model, goal: str, options: argparse.Namespace) -> Settings:
 
 
 def race(
-    model: Model,
+    model: OnnxModel,
     goal: str,
-    ours: dict[str, Settings],
-    peers: dict[str, Contender],
+    ours: dict[str, CnnSettings],
+    peers: dict[str, TimedLoop],
     options: argparse.Namespace,
 ) -> dict[str, Any]:
     """Prints and returns each of ours against each peer."""
@@ -144,9 +146,9 @@ def race(
     return {"ratios": ratios, "figures": {name: figure(name) for name in turns}}
 
 
-def run_part(part: str, fp32: Model, int8: Model, options: argparse.Namespace) -> dict[str, Any]:
+def run_part(part: str, fp32: OnnxModel, int8: OnnxModel, options: argparse.Namespace) -> dict[str, Any]:
     if part == "int8":
-        ours = {"tuned": tuned(int8, "latency", options), "untuned": settle(int8, Wishes())}
+        ours = {"tuned": tuned(int8, "latency", options), "untuned": resolve_settings(int8, CnnOverrides())}
         peers = {f"fp32 in {name}": each for name, each in onnxruntime_peers(fp32, [1])}
         peers |= torch_peers(options.torch or options.model, fp32)
         return race(int8, "latency", ours, peers, options)
@@ -178,7 +180,7 @@ def main() -> None:
     if "int8" in options.parts and options.model.endswith(".onnx") and not options.torch:
         parser.error("PyTorch cannot run an ONNX file: give --torch, or leave out the part int8")
     report.print_machine()
-    fp32, int8 = map(open_model, (options.model, options.int8))
+    fp32, int8 = map(open_onnx_model, (options.model, options.int8))
     with tempfile.TemporaryDirectory() as folder:
         os.environ["COREWISE_CACHE"] = folder  # so that these tunings replace none of the user's
         for part in options.parts:

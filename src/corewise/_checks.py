@@ -11,7 +11,7 @@ from corewise._errors import CorewiseError
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)\s*(?:([KMGT])(I?))?B?")
 
 
-def refusal(name: str, value: object, wanted: str) -> CorewiseError:
+def invalid(name: str, value: object, wanted: str) -> CorewiseError:
     try:
         shown = reprlib.repr(value)
     except ValueError:  # an integer of thousands of digits
@@ -25,7 +25,7 @@ def integer(name: str, value: object, low: int, high: int | None = None) -> int:
         if low <= whole and (high is None or whole <= high):
             return whole
     bounds = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
-    raise refusal(name, value, f"a whole number {bounds}")
+    raise invalid(name, value, f"a whole number {bounds}")
 
 
 def number(name: str, value: object, low: float, high: float, *, above_low: bool = False) -> float:
@@ -35,26 +35,26 @@ def number(name: str, value: object, low: float, high: float, *, above_low: bool
             if (low < real if above_low else low <= real) and real <= high:
                 return real
     bounds = f"above {low:g} and at most {high:g}" if above_low else f"from {low:g} to {high:g}"
-    raise refusal(name, value, f"a number {bounds}")
+    raise invalid(name, value, f"a number {bounds}")
 
 
 def flag(name: str, value: object) -> bool:
     if isinstance(value, bool):
         return value
-    raise refusal(name, value, "True or False")
+    raise invalid(name, value, "True or False")
 
 
 def choice(name: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
-    raise refusal(name, value, f"one of {', '.join(choices)}")
+    raise invalid(name, value, f"one of {', '.join(choices)}")
 
 
 def size(name: str, value: object) -> int:
     """Bytes, or text such as `512MB` or `4 GiB`."""
     if isinstance(value, str):
         if not (match := _SIZE.fullmatch(value.strip().upper())):
-            raise refusal(name, value, "a number of bytes, or a size such as 512MB or 4GiB")
+            raise invalid(name, value, "a number of bytes, or a size such as 512MB or 4GiB")
         number, prefix, binary = match.groups()
         value = int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " "))
     return integer(name, value, 1, 1 << 60)

@@ -99,15 +99,15 @@ def _access(hosts: object, origins: object) -> Access:
 def _texts(name: str, value: object) -> list[str]:
     values: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(each, str) for each in values):
-        raise check.refusal(name, value, "text, or a list of texts")
+        raise check.invalid(name, value, "text, or a list of texts")
     return values
 
 
 def _options(given: object, threads: int, capacity: int) -> dict[str, Any]:
     if not isinstance(given, Mapping):
-        raise check.refusal("deployment", given, "a dict of Ray Serve's deployment options")
+        raise check.invalid("deployment", given, "a dict of Ray Serve's deployment options")
     if not isinstance(actor := given.get("ray_actor_options", {}), Mapping):
-        raise check.refusal("ray_actor_options", actor, "a dict of Ray's actor options")
+        raise check.invalid("ray_actor_options", actor, "a dict of Ray's actor options")
     defaults = {
         "name": "corewise",
         # Above the replica's own limit, so that a full one answers 429 and /health does not queue.

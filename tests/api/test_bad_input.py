@@ -7,7 +7,7 @@ import pytest
 
 from corewise import LLM, CorewiseError
 from corewise._api import assembly
-from corewise._engine import Needs, plan_memory
+from corewise._engine import MemoryRequirements, plan_memory
 from support.engine import corewise_threads
 from support.models import random_tokens, write_model
 
@@ -196,5 +196,7 @@ def test_a_model_too_large_is_refused_with_the_sizes_before_its_weights_are_read
 )
 def test_memory_defaults(caplog, spare_mb, given, budget, warns):
     settings = {"model_context": 8192, "max_context": None, "kv_memory": None, "max_sequences": 8} | given
-    assert plan_memory("m", Needs(10**9, 0, 10**6), (1200 + spare_mb) * 10**6, **settings) == budget
+    assert (
+        plan_memory("m", MemoryRequirements(10**9, 0, 10**6), (1200 + spare_mb) * 10**6, **settings) == budget
+    )
     assert ("not m's full 8,192" in caplog.text) == warns

@@ -162,7 +162,9 @@ def test_a_list_shares_its_steps(llm, monkeypatch):
 
 
 def test_a_long_prompt_is_cut_small_only_beside_a_stream(tiny_model, monkeypatch):
-    monkeypatch.setattr("corewise._engine.costs.Pacer.observe", lambda *_: None)  # stay with the prior
+    monkeypatch.setattr(
+        "corewise._engine.costs.PrefillChunker.observe", lambda *_: None
+    )  # stay with the prior
     with LLM(tiny_model, speculate="off") as llm, recorded_steps(llm, monkeypatch) as steps:
         llm.generate(random_tokens(400), max_tokens=1)
         assert [len(span.tokens) for (span,) in steps] == [400]

@@ -8,7 +8,7 @@ import pytest
 
 from corewise import LLM
 from corewise._api import assembly, placement
-from corewise._graph.steps import Mix
+from corewise._graph.steps import FusedMoE
 from corewise._runtime import binding, tiering
 from support.families import write_variant
 from support.models import random_tokens, write_model
@@ -29,9 +29,9 @@ def load(monkeypatch):
     def loaded(folder, room):
         def settle(given, models):
             residents.extend(models)
-            placement.settle(replace(given, tiers=tiers_of(room(models[0]), 1 << 30)), models)
+            placement.place_in_tiers(replace(given, tiers=tiers_of(room(models[0]), 1 << 30)), models)
 
-        monkeypatch.setattr(assembly, "settle", settle)
+        monkeypatch.setattr(assembly, "place_in_tiers", settle)
         return LLM(folder, weights="fp32", kv="fp32", threads=1, speculate="off"), residents[0], nodes
 
     return loaded
@@ -66,7 +66,7 @@ def test_the_experts_that_routers_choose_are_the_fast_ones(load, tmp_path):
             tensors[name][-2:] += 100
 
     def mixes(resident):
-        return [step for step in resident.graph.steps if isinstance(step, Mix)]
+        return [step for step in resident.graph.fused_ops if isinstance(step, FusedMoE)]
 
     def room(resident):
         unchosen = (

@@ -3,9 +3,9 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._bench.cases import DEFAULTS, Effort, Workload
-from corewise._bench.local import Local
-from corewise._bench.subjects import OwnModel
+from corewise._bench.cases import DEFAULTS, RunLength, Workload
+from corewise._bench.local import InProcessBench
+from corewise._bench.subjects import LocalModel
 
 
 @pytest.fixture
@@ -13,8 +13,8 @@ def start(tiny_model):
     started = []
 
     def start(workload, **setup):
-        fitted = OwnModel(str(tiny_model), None).fitted(setup, workload)
-        started.append(local := Local({"model": tiny_model, "threads": 1, **DEFAULTS, **fitted}))
+        fitted = LocalModel(str(tiny_model), None).fitted(setup, workload)
+        started.append(local := InProcessBench({"model": tiny_model, "threads": 1, **DEFAULTS, **fitted}))
         local.warm_up()
         local.prepare(workload)
         return local
@@ -26,7 +26,7 @@ def start(tiny_model):
 
 def measure(start, workload, **setup):
     local = start(workload, **setup)
-    return local.run(workload, Effort(repeats=1)), local.usage()
+    return local.run(workload, RunLength(repeats=1)), local.usage()
 
 
 @pytest.mark.parametrize("batching", ["continuous", "static"])
@@ -40,10 +40,10 @@ def test_in_lockstep_the_whole_batch_decodes_together(start, batching):
 def test_whole_steps_count_the_work_that_a_profile_of_every_kernel_does(start):
     workload = Workload(300, 5, batch=2)
     local = start(workload)
-    local.run(workload, Effort(repeats=1))
-    usage, local.llm._open().engine.stepper.profile = local.usage(), None
+    local.run(workload, RunLength(repeats=1))
+    usage, local.llm._open().engine.core.profile = local.usage(), None
     with local.llm.profile() as profile:
-        local.run(workload, Effort(repeats=1))
+        local.run(workload, RunLength(repeats=1))
     for name, tokens in (("prefill", 600), ("decode", 7)):
         phase, exact = getattr(usage, name), profile.as_dict()[name]
         assert phase.tokens_per_s * phase.seconds == pytest.approx(tokens)
@@ -54,7 +54,7 @@ def test_whole_steps_count_the_work_that_a_profile_of_every_kernel_does(start):
 
 def test_rejected_drafts_are_not_throughput(start):
     local = start(workload := Workload(400, 100, batch=1), speculate=4)
-    local.run(workload, Effort(repeats=1))
+    local.run(workload, RunLength(repeats=1))
     ((stats,), decode) = local._requests, local.usage().decode
     assert stats.acceptance_rate < 1
     assert decode.tokens_per_s * decode.seconds == pytest.approx(99, abs=1)
@@ -63,7 +63,7 @@ def test_rejected_drafts_are_not_throughput(start):
 @pytest.mark.parametrize("load", [{"concurrency": 1}, {"rate": 1000}])
 def test_a_load_runs_in_process_on_prompts_that_no_cache_can_serve(start, load):
     local = start(workload := Workload(100, 4, **load), prefix_cache=True)
-    timing = local.run(workload, Effort(repeats=3))
+    timing = local.run(workload, RunLength(repeats=3))
     assert (timing.requests, timing.failures, timing.output_tokens, timing.cached_tokens) == (3, 0, 12, 0)
     assert 0 < timing.ttft_s.p50 <= timing.e2e_s.p50
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
-from corewise._bench.stand_in import stand_in
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
-from corewise._convert import Loader
+from corewise._api.assembly import ModelSource
+from corewise._bench.stand_in import random_weights_folder
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
+from corewise._convert import WeightLoader
 from corewise._graph.sharding import Shard, ShardWeights
 from corewise._kernels import trusted_isa
 from corewise._models import FAMILIES, record
@@ -15,13 +15,13 @@ from support.models import BASE, random_tokens
 
 
 def config_of(members):
-    return Config.parse(Fields(members, "a config"), FAMILIES)
+    return PretrainedConfig.parse(ConfigReader(members, "a config"), FAMILIES)
 
 
 @pytest.mark.parametrize("weights", ["int4", "fp32"])
 def test_a_deep_model_keeps_its_activations_in_range_and_its_tokens_apart(weights):
     config = config_of(BASE | {"num_hidden_layers": 80, "tie_word_embeddings": False})
-    with stand_in(config) as folder, LLM(folder, weights=weights, threads=1) as llm:
+    with random_weights_folder(config) as folder, LLM(folder, weights=weights, threads=1) as llm:
         logits = llm.logits(sorted(set(random_tokens(40))))
         assert llm.generate([5], max_tokens=8, temperature=0).text
     assert 0.3 < logits.std(axis=1).min() <= logits.std(axis=1).max() < 0.8  # the head's gain is a half
@@ -37,8 +37,8 @@ def test_a_deep_model_keeps_its_activations_in_range_and_its_tokens_apart(weight
     ],
 )
 def test_a_stand_in_has_the_shape_of_its_config(members):
-    with stand_in(config := config_of(members)) as folder:
-        model = Model.open(folder)
+    with random_weights_folder(config := config_of(members)) as folder:
+        model = ModelSource.open(folder)
     assert (model.graph.weights, model.checkpoint.config.max_positions) == (
         record(config).weights,
         config.max_positions,
@@ -46,9 +46,9 @@ def test_a_stand_in_has_the_shape_of_its_config(members):
 
 
 def test_a_rank_gets_its_part_from_the_memory_of_one_layer():
-    with stand_in(config_of(BASE | {"num_hidden_layers": 80})) as folder:
-        model = Model.open(folder)
-    loader = Loader(model.checkpoint, model.graph, "int4")
+    with random_weights_folder(config_of(BASE | {"num_hidden_layers": 80})) as folder:
+        model = ModelSource.open(folder)
+    loader = WeightLoader(model.checkpoint, model.graph, "int4")
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
         view = loader.view(None, team)
     assert (
@@ -57,5 +57,5 @@ def test_a_rank_gets_its_part_from_the_memory_of_one_layer():
     downs = [view.pieces(stack)[0] for stack in model.graph.stacks if "down" in stack[0].parts[0].weight.name]
     spreads = {each.format.name: each.format.dequantize(each.arrays).std() for each in downs}
     assert spreads["int5"] == pytest.approx(spreads["int4"], rel=0.1)
-    own = ShardWeights(Shard(model.graph, loader.forms, [0.5, 0.5], 1), view)
+    own = ShardWeights(Shard(model.graph, loader.quant_specs, [0.5, 0.5], 1), view)
     assert all(array.any() for array in own.arrays.values())

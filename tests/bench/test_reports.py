@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from corewise._reports import Axis, Column, Figure, Plot, Report, Series, Table, as_csv
+from corewise._reports import Axis, Column, Headline, Plot, Report, Series, Table, as_csv
 
 
 def test_a_table_aligns_numbers_right_under_their_heading():
@@ -41,7 +41,7 @@ def test_text_stays_text_all_over_a_page():
         tables=[Table(text, [Column(text, text)], [[text]], [text])],
         findings=[text],
         command=text,
-        figures=[Figure(text, text, text)],
+        figures=[Headline(text, text, text)],
         plots=[plot],
         facts={text: {text: text}},
     )

@@ -10,23 +10,23 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._bench import search
-from corewise._bench.cases import WARM_UP, Effort, Lengths, Workload, parse_lengths
-from corewise._bench.counters import Events, ratios
+from corewise._bench.cases import WARM_UP, RequestLengths, RunLength, Workload, parse_lengths
+from corewise._bench.counters import PerfEvents, ratios
 from corewise._bench.job import _tune
-from corewise._bench.journal import Journal
+from corewise._bench.journal import ResultLog
 from corewise._bench.local import all_settings
 from corewise._bench.quick import quick_table
-from corewise._bench.results import ColdStart, Counters, Sample, Timing
+from corewise._bench.results import ColdStart, PerfCounters, RequestTiming, Timing
 from corewise._bench.subjects import Subject
 from corewise._bench.sweep import Sweep
-from corewise._bench.targets import Child, serve_arguments, served_threads
+from corewise._bench.targets import ProcessTarget, serve_arguments, served_threads
 from corewise._cli.bench import WorkFlags
 from corewise._cli.bench_settings import SettingFlags
 from corewise._runtime import Topology
 from corewise._runtime.processes import death
 
 
-class Simulated(Subject, Child):
+class Simulated(Subject, ProcessTarget):
     """A step takes `step_s`, and `token_s` more for each token, over the root of the threads."""
 
     _start = _warm_up = _run = None
@@ -52,12 +52,12 @@ class Simulated(Subject, Child):
         ttft_s, tpot_s = ((self.step_s + each * n * self.token_s) / speed for n in (work.prompt_tokens, 1))
         self.now += (seconds := ttft_s + tpot_s * (work.output_tokens - 1))
         return Timing.of(
-            [Sample(0, ttft_s, seconds, *work.lengths, work.output_tokens - 1)] * count, [], seconds
+            [RequestTiming(0, ttft_s, seconds, *work.lengths, work.output_tokens - 1)] * count, [], seconds
         )
 
 
 def sweep_of(machine):
-    return Sweep(machine, Journal(machine.record, {}, lambda _: None), lambda _: None)
+    return Sweep(machine, ResultLog(machine.record, {}, lambda _: None), lambda _: None)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_model_that_no_longer_starts_costs_no_row_that_was_measured(monkeypatc
 def test_a_process_is_used_again_only_for_more_memory_than_it_has_had():
     sweep, starts = sweep_of(machine := Simulated()), []
     for setup, clients in [({}, 1), ({}, 4), ({}, 3), ({"threads": 2}, 8), ({"weights": "fp32"}, 9), ({}, 4)]:
-        sweep.measure(setup, Workload(10, 10, concurrency=clients), Effort())
+        sweep.measure(setup, Workload(10, 10, concurrency=clients), RunLength())
         starts.append(machine.starts)
     assert starts == [1, 1, 2, 3, 3, 3]
     assert [result.skipped for result in sweep.journal.results] == [None] * 4 + ["It does not fit."]
@@ -100,8 +100,8 @@ def test_tuning_finds_the_layout_that_the_target_allows(monkeypatch):
     monkeypatch.setattr(search, "detect_topology", lambda: Topology("", cores, None, 1, 1, 1 << 30, True))
 
     def tuned(**limits_s):
-        goal = search.Goal(limits_s)
-        results = search.tune(sweep_of(Simulated()), [{}], Lengths(100, 50), Effort(), goal, ())
+        goal = search.SLO(limits_s)
+        results = search.tune(sweep_of(Simulated()), [{}], RequestLengths(100, 50), RunLength(), goal, ())
         layouts = {(each.asked["instances"], each.asked["threads"]) for each in results}
         assert layouts == {(1, 4), (1, 2), (2, 2), (4, 1)}
         return search.recommended(goal.best(results))
@@ -135,7 +135,7 @@ def test_a_server_has_the_threads_that_it_takes_by_default(asked, threads):
 
 def test_a_search_ends_when_more_clients_gain_nothing():
     sweep = sweep_of(Simulated(step_s=0))
-    results = search.try_clients(sweep, {}, Lengths(10, 10), Effort(), search.Goal({"ttft": 1e9}))
+    results = search.try_clients(sweep, {}, RequestLengths(10, 10), RunLength(), search.SLO({"ttft": 1e9}))
     assert [result.workload.concurrency for result in results] == [1, 2, 4]
 
 
@@ -151,8 +151,8 @@ def test_mixes_divide_each_context():
 
 
 def test_counters_are_ratios_or_unavailable():
-    assert ratios({}) == Counters() == Counters(ipc="unavailable")
-    assert ratios({"cycles": 1000, "instructions": 2000, "cache_misses": 30}) == Counters(
+    assert ratios({}) == PerfCounters() == PerfCounters(ipc="unavailable")
+    assert ratios({"cycles": 1000, "instructions": 2000, "cache_misses": 30}) == PerfCounters(
         ipc=2, llc_misses_per_1k_instructions=15, remote_reads_per_1k_instructions="unavailable"
     )
 
@@ -161,7 +161,7 @@ def test_events_are_counted_in_a_childs_threads_and_not_here():
     """With page faults, which the kernel counts even where the CPU's counters are hidden."""
     touch = "m = mmap.mmap(-1, 5000 * mmap.PAGESIZE); m[:: mmap.PAGESIZE] = bytes(5000)"
     script = f"import mmap, threading\ndef f(): {touch}\nthreading.Thread(target=f).start()"
-    with Events({"faults": (1, 2)}) as events:
+    with PerfEvents({"faults": (1, 2)}) as events:
         if not (before := events.read()):
             pytest.skip("this system does not allow perf_event_open")
         exec(f"import mmap; {touch}")

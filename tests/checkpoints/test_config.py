@@ -1,19 +1,21 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._checkpoints import Config, GenerationConfig
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints import GenerationConfig, PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._models import FAMILIES
 
 TRAINED = "original_max_position_embeddings"
 
 
 def parse(**members):
-    return Config.parse(Fields({"model_type": "llama"} | members, "config.json"), FAMILIES)
+    return PretrainedConfig.parse(ConfigReader({"model_type": "llama"} | members, "config.json"), FAMILIES)
 
 
 def parse_generation(generation, config=None):
-    return GenerationConfig.parse(Fields(generation, "generation"), Fields(config or {}, "config"), 100)
+    return GenerationConfig.parse(
+        ConfigReader(generation, "generation"), ConfigReader(config or {}, "config"), 100
+    )
 
 
 @pytest.mark.parametrize(

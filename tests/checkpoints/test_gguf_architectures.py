@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._checkpoints.gguf.architectures import ARCHITECTURES
 from corewise._checkpoints.gguf.header import read_header
 from corewise._convert.inventory import checked_tensors
-from corewise._graph import Reference
+from corewise._graph import NumpyReference
 from support.families import VARIANTS, WINDOW, write_checkpoint
 from support.gguf_cases import CASES, converted, quantize, write_case
 from support.gguf_files import write_file
@@ -25,9 +25,9 @@ from support.models import random_tokens
 
 
 def logits(name):
-    model = Model.open(name)
+    model = ModelSource.open(name)
     tensors = checked_tensors(model.checkpoint, model.graph)
-    return Reference(tensors.read, [random_tokens(2 * WINDOW)]).run(model.graph.logits)
+    return NumpyReference(tensors.read, [random_tokens(2 * WINDOW)]).run(model.graph.logits)
 
 
 def test_every_architecture_has_a_case():
@@ -51,7 +51,7 @@ def test_blocks_are_rearranged_as_floats_are(tmp_path, case):
                 tensors[name] = gguf.dequantize(stored[0], gguf.GGMLQuantizationType.Q8_0)
 
     blocks, floats = (
-        Model.open(write_case(tmp_path / f"{edit.__name__}.gguf", case, edit=edit)).checkpoint.tensors()
+        ModelSource.open(write_case(tmp_path / f"{edit.__name__}.gguf", case, edit=edit)).checkpoint.tensors()
         for edit in (quantize, round_trip)
     )
     for name, view in floats.items():
@@ -70,7 +70,7 @@ def test_blocks_are_rearranged_as_floats_are(tmp_path, case):
 def test_one_expert_costs_only_its_own_bytes(tmp_path, monkeypatch, case, name, rows, share):
     path = write_case(tmp_path / "a.gguf", case)
     tensors, stack = (
-        Model.open(path).checkpoint.tensors(),
+        ModelSource.open(path).checkpoint.tensors(),
         read_header([path]).tensors["blk.1.ffn_up_exps.weight"],
     )
     read, arrays = type(stack.file).read, []
@@ -82,13 +82,13 @@ def test_one_expert_costs_only_its_own_bytes(tmp_path, monkeypatch, case, name, 
 @pytest.mark.parametrize(("layers", "scalar"), [(26, 32), (46, HIDDEN // HEADS)])
 def test_gemma_27b_scales_its_scores_by_the_hidden_size(tmp_path, layers, scalar):
     metadata = {".block_count": layers, ".attention.key_length": 32}
-    config = Model.open(write_case(tmp_path / "a.gguf", "gemma2", **metadata)).checkpoint.config
+    config = ModelSource.open(write_case(tmp_path / "a.gguf", "gemma2", **metadata)).checkpoint.config
     assert config.get("query_pre_attn_scalar") == scalar
 
 
 @pytest.mark.parametrize(("layers", "alibi"), [(32, False), (40, True)])
 def test_baichuan_13b_has_alibi(tmp_path, layers, alibi):
-    model = Model.open(write_case(tmp_path / "a.gguf", "baichuan", **{".block_count": layers}))
+    model = ModelSource.open(write_case(tmp_path / "a.gguf", "baichuan", **{".block_count": layers}))
     assert model.checkpoint.config.get("alibi") is alibi
 
 
@@ -98,7 +98,7 @@ def test_baichuan_13b_has_alibi(tmp_path, layers, alibi):
 def test_the_end_tokens_that_conversion_loses(tmp_path, case, ends):
     tokens = ["</s>", "<|end|>", "<|call|>", "<end_of_turn>"]
     metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}
-    model = Model.open(write_case(tmp_path / "a.gguf", case, **metadata))
+    model = ModelSource.open(write_case(tmp_path / "a.gguf", case, **metadata))
     assert model.checkpoint.generation.eos_token_ids == ends
 
 
@@ -133,7 +133,7 @@ def test_odd_metadata_and_shapes_load_or_are_refused(tmp_path, case):
     for odd_metadata, odd_tensors in edits:
         path = write_file(tmp_path / "a.gguf", architecture, metadata | odd_metadata, tensors | odd_tensors)
         with suppress(CorewiseError):
-            model = Model.open(path)
+            model = ModelSource.open(path)
             checked_tensors(model.checkpoint, model.graph)
             assert not odd_tensors
             loaded += 1

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._checkpoints.gguf import header, parts_of
 from corewise._convert.inventory import checked_tensors
 from support.gguf_files import random_blocks, write_file, write_gguf
@@ -171,7 +171,7 @@ def test_fuzzed_headers_load_or_are_refused_in_bounded_memory(tmp_path):
             ]
             path.write_bytes(original[:start] + new + original[start + len(new) :])
             try:
-                model = Model.open(path)
+                model = ModelSource.open(path)
                 tensors = checked_tensors(model.checkpoint, model.graph)
                 assert all(tensors.read(name).shape == tensors[name].shape for name in tensors)
             except CorewiseError:

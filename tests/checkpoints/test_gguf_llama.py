@@ -4,25 +4,25 @@ import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._checkpoints.gguf import SCHEMES
 from corewise._convert.inventory import checked_tensors
-from corewise._graph import Reference
+from corewise._graph import NumpyReference
 from support.gguf_files import KINDS, write_gguf
 from support.models import random_tokens
 
 
 def logits(name):
-    model = Model.open(name)
+    model = ModelSource.open(name)
     tensors = checked_tensors(model.checkpoint, model.graph)
-    return Reference(tensors.read, [random_tokens(12)]).run(model.graph.logits)
+    return NumpyReference(tensors.read, [random_tokens(12)]).run(model.graph.logits)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_type_gives_the_logits_of_its_values(tmp_path, kind):
     path = write_gguf(tmp_path / "a.gguf", kind, twin=tmp_path / "twin", num_hidden_layers=1)
     np.testing.assert_allclose(logits(path), logits(tmp_path / "twin"), atol=1e-4)
-    tensors = Model.open(path).checkpoint.tensors()
+    tensors = ModelSource.open(path).checkpoint.tensors()
     assert tensors.storage("model.embed_tokens.weight").scheme == SCHEMES.get(kind, kind)
     assert tensors.storage("model.norm.weight").scheme == "F32"
 
@@ -36,7 +36,7 @@ def test_mixed_types_biases_an_untied_head_and_wide_heads(tmp_path):
 
 @pytest.mark.parametrize("name", ["q_proj", "v_proj"])
 def test_a_run_of_rows(tmp_path, name):
-    tensors = Model.open(write_gguf(tmp_path / "a.gguf", "Q5_0")).checkpoint.tensors()
+    tensors = ModelSource.open(write_gguf(tmp_path / "a.gguf", "Q5_0")).checkpoint.tensors()
     name = f"model.layers.1.self_attn.{name}.weight"
     whole = tensors.read(name).astype(np.float32)
     for rows in (slice(0, 1), slice(30, 101), slice(200, None), slice(5, 5)):
@@ -46,15 +46,15 @@ def test_a_run_of_rows(tmp_path, name):
 def test_what_a_checkpoint_offers(tmp_path):
     metadata = {"tokenizer.ggml.eot_token_id": 7, "general.sampling.temp": 0.6, "general.sampling.top_k": 20}
     path = write_gguf(tmp_path / "a.gguf", metadata=metadata)
-    model = Model.open(path)
+    model = ModelSource.open(path)
     checkpoint = model.checkpoint
     assert (checkpoint.location, checkpoint.keeps_formats) == (path, True)
     assert checkpoint.generation.eos_token_ids == {2, 7}
     assert checkpoint.generation.sampling == {"temperature": 0.6, "top_k": 20}
     assert checkpoint.text["tokenizer.ggml.tokens"][1] == "<|im_start|>"
     assert checkpoint.text["tokenizer.ggml.token_type"][2:4].tolist() == [3, 1]
-    assert Model.open(path).checkpoint.fingerprint == checkpoint.fingerprint
-    assert Model.open(write_gguf(path, "F16")).checkpoint.fingerprint != checkpoint.fingerprint
+    assert ModelSource.open(path).checkpoint.fingerprint == checkpoint.fingerprint
+    assert ModelSource.open(write_gguf(path, "F16")).checkpoint.fingerprint != checkpoint.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_what_a_checkpoint_offers(tmp_path):
 def test_yarns_attention_factor(tmp_path, factor, stated, magnitude):
     yarn = {"type": "yarn", "factor": factor, "original_context_length": 64, "yarn_attn_factor": stated}
     metadata = {f".rope.scaling.{key}": value for key, value in yarn.items()}
-    graph = Model.open(write_gguf(tmp_path / "a.gguf", metadata=metadata)).graph
+    graph = ModelSource.open(write_gguf(tmp_path / "a.gguf", metadata=metadata)).graph
     assert graph.attentions[0].output.rope.magnitude == pytest.approx(magnitude)
 
 

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from corewise import CorewiseError
-from corewise._checkpoints import Quantized, Storage
-from corewise._checkpoints.fields import Fields
-from corewise._checkpoints.folder import Folder
+from corewise._checkpoints import QuantizedTensor, StoredFormat
+from corewise._checkpoints.fields import ConfigReader
+from corewise._checkpoints.folder import LocalFolder
 from corewise._checkpoints.weight_files import WeightFiles
 from support.quantized_models import pack_module, pack_rows, quantization_config, write_quantized
 
@@ -21,8 +21,8 @@ MXFP4 = {"quant_method": "mxfp4"}
 
 
 def open_folder(folder):
-    config = Fields(json.loads((folder / "config.json").read_text()), "config.json")
-    return WeightFiles("model", Folder(folder), config).open()
+    config = ConfigReader(json.loads((folder / "config.json").read_text()), "config.json")
+    return WeightFiles("model", LocalFolder(folder), config).open()
 
 
 @pytest.fixture
@@ -59,7 +59,10 @@ def assert_well_formed(tensors, name):
     """All that the kernels take on trust."""
     value = tensors.read(name)
     *stack, width = value.codes.shape
-    assert (value.shape, Storage(value.scheme, value.order)) == (tensors[name].shape, tensors.storage(name))
+    assert (value.shape, StoredFormat(value.scheme, value.order)) == (
+        tensors[name].shape,
+        tensors.storage(name),
+    )
     assert (value.codes.dtype, width % 32) == (np.uint8, 0)
     assert value.codes.max() < 2**value.scheme.bits
     assert value.factors.keys() == value.scheme.arrays.keys()
@@ -133,10 +136,10 @@ def test_a_model_equals_its_twin(tmp_path, options):
         np.testing.assert_array_equal(tensors.read(name).astype(np.float32), array, strict=True)
     down = tensors.read("model.layers.0.mlp.down_proj.weight")
     assert bool(down.scheme.offset) != options.get("symmetric", False)
-    assert isinstance(tensors.read("model.layers.0.self_attn.q_proj.weight"), Quantized) != (
+    assert isinstance(tensors.read("model.layers.0.self_attn.q_proj.weight"), QuantizedTensor) != (
         "chooses" in options
     )
-    assert tensors.storage("model.norm.weight") == Storage("F32")
+    assert tensors.storage("model.norm.weight") == StoredFormat("F32")
 
 
 def test_zero_points_win_over_a_claim_of_symmetry(opened):

@@ -3,7 +3,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._checkpoints import Rope
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints.fields import ConfigReader
 
 MAX_POSITIONS = 131_072
 TRAINED = "original_max_position_embeddings"
@@ -50,7 +50,7 @@ STORED = [
 
 
 def parse(**members):
-    return Rope.parse(Fields({"max_position_embeddings": MAX_POSITIONS} | members, "config.json"), 16)
+    return Rope.parse(ConfigReader({"max_position_embeddings": MAX_POSITIONS} | members, "config.json"), 16)
 
 
 @pytest.mark.parametrize(("scaling", "frequencies", "magnitude"), STORED)

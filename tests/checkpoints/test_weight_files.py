@@ -5,8 +5,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from corewise import CorewiseError
-from corewise._checkpoints.fields import Fields
-from corewise._checkpoints.folder import Folder
+from corewise._checkpoints.fields import ConfigReader
+from corewise._checkpoints.folder import LocalFolder
 from corewise._checkpoints.quantization import Quantization, declared_quantization
 from corewise._checkpoints.weight_files import WeightFiles
 from support.pytorch_files import save_state_dict
@@ -36,7 +36,7 @@ class Published:
 
 
 def find(source, **config):
-    return WeightFiles("model", source, Fields(config, "config.json"))
+    return WeightFiles("model", source, ConfigReader(config, "config.json"))
 
 
 def index(*shards):
@@ -90,7 +90,7 @@ def test_weights_that_cannot_be_found(tmp_path, files, message):
     ],
 )
 def test_settings(settings, meaning):
-    assert declared_quantization(Fields({"quantization_config": settings}, "config.json")) == meaning
+    assert declared_quantization(ConfigReader({"quantization_config": settings}, "config.json")) == meaning
 
 
 @pytest.mark.parametrize(
@@ -137,9 +137,9 @@ def test_gptq_in_pytorch_shards_with_its_settings_beside_them(tmp_path):
         save_state_dict({name: stored[name] for name in stored if places[name] == file}, folder / file)
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}', "utf-8-sig")
-    files = find(Folder(folder))
+    files = find(LocalFolder(folder))
     values = files.open().read(DOWN).astype(np.float32)
     np.testing.assert_array_equal(values, load_file(twin / "model.safetensors")[DOWN])
 
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "format": "gptq_v2"}')
-    assert find(Folder(folder)).identify() != files.identify()
+    assert find(LocalFolder(folder)).identify() != files.identify()

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from corewise._cli.batch_results import Stamp, open_results
+from corewise._cli.batch_results import RunStamp, open_results
 from corewise._cli.window import WINDOW, in_order
-from corewise._engine import Runner
+from corewise._engine import LocalRunner
 from corewise._errors import CorewiseError
-from corewise._files import Line, json_lines, read_lines
+from corewise._files import JsonLine, json_lines, read_json_lines
 from support.models import write_model
 from support.saved_files import FIXTURE
 
@@ -141,12 +141,16 @@ def test_a_batch_with_no_good_line_fails(batch, source):
 )
 def test_any_usual_encoding_reads_as_clean(source, data):
     source.write_bytes(data)
-    assert list(read_lines(source)) == [(1, '"One"'), (3, '{"prompt": "Twö 😀", "id": 2}'), (4, '"Three"')]
+    assert list(read_json_lines(source)) == [
+        (1, '"One"'),
+        (3, '{"prompt": "Twö 😀", "id": 2}'),
+        (4, '"Three"'),
+    ]
 
 
 def test_damaged_utf16_spoils_only_its_line(source):
     source.write_bytes('"a\ud800"\n"b"\n"c'.encode("utf-16", "surrogatepass")[:-1])
-    first, second, third = read_lines(source)
+    first, second, third = read_json_lines(source)
     assert second.parse() == "b"
     for line in (first, third):
         with pytest.raises(CorewiseError, match="not text"):
@@ -154,7 +158,7 @@ def test_damaged_utf16_spoils_only_its_line(source):
 
 
 def test_an_input_that_changes_under_the_reader_is_an_error(source):
-    lines = read_lines(source)
+    lines = read_json_lines(source)
     next(lines)
     source.write_text('"Other"\n')
     with pytest.raises(CorewiseError, match="changed while"):
@@ -163,7 +167,7 @@ def test_an_input_that_changes_under_the_reader_is_an_error(source):
 
 def opened(target, *numbers):
     return open_results(
-        target, Stamp(("a" * 10,), "b" * 10), lambda: (Line(number, "") for number in numbers)
+        target, RunStamp(("a" * 10,), "b" * 10), lambda: (JsonLine(number, "") for number in numbers)
     )
 
 
@@ -359,7 +363,7 @@ def test_a_disk_that_fills_is_an_error_and_the_run_resumes(target):
 
 
 def test_a_failed_engine_is_not_recorded_as_bad_lines(batch, target, monkeypatch):
-    monkeypatch.setattr(Runner, "step", lambda *_: 1 / 0)
+    monkeypatch.setattr(LocalRunner, "step", lambda *_: 1 / 0)
     status, _, err = batch()
     assert (status, target.read_bytes()) == (2, b"")
     assert err.splitlines()[-1].startswith("error: The engine has failed")

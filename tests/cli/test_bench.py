@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from corewise._bench.counters import Events
+from corewise._bench.counters import PerfEvents
 from support.server import MODEL, serving
 
 
@@ -77,7 +77,7 @@ def test_our_own_server_is_measured_as_any_other(corewise, llm, monkeypatch, rou
     ],
 )
 def test_a_mistake_is_refused_before_anything_starts(bench, monkeypatch, flags, complaint):
-    monkeypatch.setattr(Events, "__init__", lambda _: pytest.fail("a process was started"))
+    monkeypatch.setattr(PerfEvents, "__init__", lambda _: pytest.fail("a process was started"))
     assert complaint in bench(*flags.split()).refusal
 
 

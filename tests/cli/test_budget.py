@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._convert import conversion
 from corewise._convert.inventory import checked_tensors
 from corewise._convert.sensitivity import exact_logits
 from corewise._evaluate import budget
-from corewise._evaluate.budget import Budget, BudgetedFile, Outcome, Texts
+from corewise._evaluate.budget import BudgetedQuantizer, BudgetResult, BudgetTexts, QuantBudget
 from corewise._evaluate.metrics import Estimate
 from corewise._runtime import detect_topology
 from support.models import kl_divergence, random_tokens, write_model
@@ -28,8 +28,8 @@ def test_a_file_meets_its_budget_on_the_held_out_text(quantize, tiny_model, out)
     report = quantize("--max-kl", 5, "--json").json
     assert (report["formats"], report["weights"], [*out.parent.iterdir()]) == ({"int4": 1}, "mixed", [out])
     assert split(out.read_bytes())[0]["__metadata__"]["origin"]["max_kl"] == 5
-    model = Model.open(tiny_model)
-    texts, read = Texts.built_in(model), checked_tensors(model.checkpoint, model.graph).read
+    model = ModelSource.open(tiny_model)
+    texts, read = BudgetTexts.built_in(model), checked_tensors(model.checkpoint, model.graph).read
     with LLM(out, threads=1) as llm:
         found = np.concatenate([llm.logits(each)[1:] for each in texts.held_out])
     exact = [row for each in texts.held_out for row in [*exact_logits(model.graph, read, [each])][1:]]
@@ -68,7 +68,7 @@ def test_a_bad_budget_is_refused(quantize, flags, words):
 def test_attempts_share_one_calibration(quantize, monkeypatch):
     runs, run, found = [], conversion.summarize_inputs, iter([9.0, 1.0])
     monkeypatch.setattr(conversion, "summarize_inputs", lambda *given: runs.append(1) or run(*given))
-    monkeypatch.setattr(BudgetedFile, "_divergence", lambda *_: Estimate(next(found), None))
+    monkeypatch.setattr(BudgetedQuantizer, "_divergence", lambda *_: Estimate(next(found), None))
     monkeypatch.setattr(budget, "sensitivities", lambda *_: {})
     assert (quantize("--max-kl", 5, "--json").json["formats"], runs) == ({"int8": 1}, [1])
 
@@ -107,7 +107,7 @@ def test_a_text_that_repeats_itself_cannot_check_a_budget(quantize, tmp_path):
 
 def test_a_long_text_is_split_with_nothing_lost(tiny_model):
     sequences = [random_tokens(200, seed) for seed in range(200)]
-    texts = Texts.split(sequences, Model.open(tiny_model))
+    texts = BudgetTexts.split(sequences, ModelSource.open(tiny_model))
     assert sorted([*texts.calibration, *texts.held_out]) == sorted(sequences)
     assert (len(texts.held_out), len(texts.probe)) == (20, 20)
 
@@ -115,19 +115,21 @@ def test_a_long_text_is_split_with_nothing_lost(tiny_model):
 @pytest.fixture
 def search(tiny_model, out, monkeypatch):
     """Runs the search where the true divergence is a known function of the predicted one."""
-    model = Model.open(tiny_model)
+    model = ModelSource.open(tiny_model)
     monkeypatch.setattr(budget, "sensitivities", lambda graph, *_: dict.fromkeys(graph.weights, 1.0))
-    texts = Texts([random_tokens(8)], [random_tokens(8, 1)])
-    file, attempts = BudgetedFile(model, texts, type("Team", (), {"size": 1}), {}, print), []
+    texts = BudgetTexts([random_tokens(8)], [random_tokens(8, 1)])
+    file, attempts = BudgetedQuantizer(model, texts, type("Team", (), {"size": 1}), {}, print), []
 
     def run(truth, **limits):
         def attempt(allocation, _, path):
-            attempts.append(Outcome(allocation, Estimate(truth(allocation.kl), None), file._size(allocation)))
+            attempts.append(
+                BudgetResult(allocation, Estimate(truth(allocation.kl), None), file._size(allocation))
+            )
             path.write_text(str(attempts[-1].kl.value))
             return attempts[-1]
 
         monkeypatch.setattr(file, "_attempt", attempt)
-        return file.write(out, Budget(**limits), replace=True)
+        return file.write(out, QuantBudget(**limits), replace=True)
 
     run.attempts = attempts
     return run

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from corewise._cache import ceilings_file, sweeps_folder, write_atomically
-from corewise._checkpoints.container import Writer
+from corewise._cache import roofline_file, sweeps_folder, write_atomically
+from corewise._checkpoints.container import ContainerWriter
 
 HEX = "0123456789abcdef"
 
@@ -27,7 +27,9 @@ def folder(tmp_path, monkeypatch):
     for digit, model, format, days in [("a", "owner/[new]", "int4", 1), ("b", "owner/old", "bf16", 40)]:
         path = folder / "weights" / f"{digit * 16}-{format}.weights"
         with write_atomically(path) as file:
-            Writer(file, {"a": ("U8", (1024,))}, {"model": model, "weights": format, "key": "key"}).finish(1)
+            ContainerWriter(
+                file, {"a": ("U8", (1024,))}, {"model": model, "weights": format, "key": "key"}
+            ).finish(1)
         age(path, days)
     (folder / "kernels").mkdir()
     for name, days in [
@@ -108,7 +110,7 @@ def test_measurements_are_listed_and_pruned_even_through_a_link_to_the_cache(
 ):
     (tmp_path / "link").symlink_to(folder)
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path / "link"))
-    for path in (ceilings_file(), sweeps_folder() / f"{HEX}.json", sweeps_folder() / "mine.json"):
+    for path in (roofline_file(), sweeps_folder() / f"{HEX}.json", sweeps_folder() / "mine.json"):
         with write_atomically(path) as file:
             file.write(b"{}")
     assert "(2 measurements)" in corewise("cache", "list").out

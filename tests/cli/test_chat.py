@@ -2,7 +2,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._cli.chat import Chat
-from corewise._cli.conversation import Conversation, Turn
+from corewise._cli.conversation import ChatExchange, Conversation
 
 
 def characters(messages):
@@ -25,7 +25,7 @@ def characters(messages):
 )
 def test_which_turns_make_way(max_tokens, turn_sizes, dropped):
     conversation = Conversation("s" * 10, 400, max_tokens)
-    conversation.turns = [Turn("q", "a" * (size - 1)) for size in turn_sizes]
+    conversation.turns = [ChatExchange("q", "a" * (size - 1)) for size in turn_sizes]
     assert conversation.overflow("q" * 10, characters) == dropped
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from support.models import kl_divergence, log_softmax, write_model
 from support.quantized_models import write_quantized
 
@@ -42,7 +42,9 @@ def test_figures_are_those_of_the_logits(evaluate, tiny_model):
     assert (same["kl"]["value"], same["top1_agreement"]["value"]) == (0, 1)
     assert same["perplexity"] == reference["perplexity"]
 
-    chunks = np.reshape(Model.open(tiny_model).tokenizer.encode(TEXT, add_special_tokens=False)[:96], (3, 32))
+    chunks = np.reshape(
+        ModelSource.open(tiny_model).tokenizer.encode(TEXT, add_special_tokens=False)[:96], (3, 32)
+    )
     logits, losses = {}, {}
     for weights, kv in (("fp32", "fp32"), ("int4", "int8")):
         with LLM(tiny_model, weights=weights, kv=kv, threads=1) as llm:

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from corewise._api.assembly import Model
-from corewise._convert.allocation import Allocator
-from corewise._convert.forms import choose_forms
+from corewise._api.assembly import ModelSource
+from corewise._convert.allocation import BitAllocator
+from corewise._convert.forms import choose_quant_specs
 from corewise._convert.inventory import checked_tensors
 from corewise._convert.matrices import balancing_factors
 from corewise._convert.sensitivity import exact_logits, sensitivities
-from corewise._graph import Reference, Weights
+from corewise._graph import NumpyReference, PackedWeights
 from corewise._plan.shapes import open_shape
 from corewise._quant import INT4, INT5, INT6, INT8
 from support.models import kl_divergence, random_tokens
@@ -17,10 +17,10 @@ SEQUENCES = [random_tokens(100, seed) for seed in range(8)]
 
 @pytest.fixture(scope="module")
 def model(tiny_model):
-    return Model.open(tiny_model)
+    return ModelSource.open(tiny_model)
 
 
-class Noisy(Reference):
+class Noisy(NumpyReference):
     """One matrix has the errors that rounding after scaling and rotation would give it."""
 
     def multiply(self, x, weight):
@@ -48,7 +48,7 @@ def test_a_sensitivity_predicts_the_divergence_that_errors_cause(model, tmp_path
 def test_bits_go_where_they_gain_most_and_are_counted_exactly(model):
     graph = model.graph
     fragile = graph.matrices[3].parts[0].weight
-    allocator = Allocator(graph, dict.fromkeys(graph.weights, 1.0) | {fragile: 1e4})
+    allocator = BitAllocator(graph, dict.fromkeys(graph.weights, 1.0) | {fragile: 1e4})
     smallest, largest = allocator.allocate(0), allocator.allocate()
     assert (set(smallest.formats.values()), set(largest.formats.values())) == ({INT4}, {INT8})
     upgraded = allocator.allocate(kl=smallest.kl / 2)
@@ -56,14 +56,16 @@ def test_bits_go_where_they_gain_most_and_are_counted_exactly(model):
     for room in range(0, largest.extra_bytes, 3001):
         each = allocator.allocate(room)
         assert (
-            Weights.size(graph, each.forms) - Weights.size(graph, smallest.forms) == each.extra_bytes <= room
+            PackedWeights.size(graph, each.quant_specs) - PackedWeights.size(graph, smallest.quant_specs)
+            == each.extra_bytes
+            <= room
         )
         assert largest.kl < each.kl <= smallest.kl
 
 
 def test_int4_spends_what_its_head_saves_on_the_outermost_mlps():
     graph = open_shape("llama2-7b", None).graph
-    _, forms = choose_forms("int4", graph, None)
+    _, forms = choose_quant_specs("int4", graph, None)
     formats = {matrix.parts[0].weight.name: forms(matrix, None).format for matrix in graph.matrices}
     assert (formats["lm_head.weight"], formats["model.embed_tokens.weight"]) == (INT6, INT6)
     assert {name.removeprefix("model.layers.") for name, each in formats.items() if each is INT5} == {

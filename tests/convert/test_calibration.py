@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._convert import calibration
 from corewise._convert.calibration import calibration_sequences, summarize_inputs
 from corewise._convert.inventory import checked_tensors
@@ -26,7 +26,7 @@ def test_a_template_that_writes_the_date_always_gets_the_same_one(tmp_path):
 
 
 def test_a_long_text_runs_in_batches_and_gives_the_sums_of_one(tmp_path, monkeypatch):
-    model = Model.open(write_variant(tmp_path, "qwen3_moe"))
+    model = ModelSource.open(write_variant(tmp_path, "qwen3_moe"))
     read, sequences = (
         checked_tensors(model.checkpoint, model.graph).read,
         [[5], *map(random_tokens, [9, 30, 7])],

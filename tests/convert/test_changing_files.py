@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._checkpoints import container
-from corewise._convert import Loader, conversion
+from corewise._convert import WeightLoader, conversion
 from corewise._graph.sharding import Shard, ShardWeights
 from corewise._kernels import trusted_isa
 from corewise._runtime import Team, detect_topology
@@ -32,16 +32,16 @@ def new(tmp_path_factory):
     return save(folder, folder / "new.safetensors")
 
 
-def opened(name, recipe="auto", *, get=Loader.view, threads=1):
-    model = Model.open(name)
-    loader = Loader(model.checkpoint, model.graph, recipe)
+def opened(name, recipe="auto", *, get=WeightLoader.view, threads=1):
+    model = ModelSource.open(name)
+    loader = WeightLoader(model.checkpoint, model.graph, recipe)
     with Team(trusted_isa(), detect_topology(), threads) as team:
         weights = get(loader, model.tokenizer, team)
-    return Shard(model.graph, loader.forms, [1, 1], 1), weights, loader
+    return Shard(model.graph, loader.quant_specs, [1, 1], 1), weights, loader
 
 
 def contents(shard, weights):
-    pieces = [piece for step in shard.steps for stack in step.stacks for piece in weights.pieces(stack)]
+    pieces = [piece for step in shard.fused_ops for stack in step.stacks for piece in weights.pieces(stack)]
     arrays = [array for piece in pieces for array in piece.arrays.values()]
     return [array.tobytes() for array in (*arrays, *weights.arrays.values())]
 
@@ -99,19 +99,19 @@ def test_a_rank_refuses_a_file_that_changes_after_its_check(live):
 def test_a_rank_reads_the_same_part_across_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(container, "_CHUNK_BYTES", 1000)
     folder = write_variant(tmp_path, "gpt_oss")
-    (shard, lazy, _), (_, whole, _) = opened(folder, "fp32"), opened(folder, "fp32", get=Loader.load)
+    (shard, lazy, _), (_, whole, _) = opened(folder, "fp32"), opened(folder, "fp32", get=WeightLoader.load)
     assert contents(shard, ShardWeights(shard, lazy)) == contents(shard, ShardWeights(shard, whole))
 
 
 @pytest.mark.parametrize("change", [shutil.copyfile, lambda _, path: os.truncate(path, 5000)])
 def test_a_file_that_changes_during_a_load_is_refused(live, new, change):
-    model = Model.open(live)
+    model = ModelSource.open(live)
     change(new, live)
     with (
         Team(trusted_isa(), detect_topology(), 1) as team,
         pytest.raises(CorewiseError, match="changed while"),
     ):
-        Loader(model.checkpoint, model.graph, "auto").load(model.tokenizer, team)
+        WeightLoader(model.checkpoint, model.graph, "auto").load(model.tokenizer, team)
 
 
 def test_a_source_that_changes_during_conversion_is_refused_and_not_cached(tmp_path, monkeypatch):
@@ -127,13 +127,13 @@ def test_a_source_that_changes_during_conversion_is_refused_and_not_cached(tmp_p
 
 
 def test_a_source_that_changes_before_conversion_is_refused(tmp_path):
-    model = Model.open(write_model(tmp_path))
+    model = ModelSource.open(write_model(tmp_path))
     write_model(tmp_path, seed=1, rope_theta=123.0)
     with (
         Team(trusted_isa(), detect_topology(), 1) as team,
         pytest.raises(CorewiseError, match="changed while"),
     ):
-        Loader(model.checkpoint, model.graph, "fp32").load(model.tokenizer, team)
+        WeightLoader(model.checkpoint, model.graph, "fp32").load(model.tokenizer, team)
 
 
 def test_the_digest_that_ranks_compare_covers_every_weight_and_the_config(tmp_path):
@@ -143,5 +143,5 @@ def test_the_digest_that_ranks_compare_covers_every_weight_and_the_config(tmp_pa
     one, copy = write_model(tmp_path / "one"), write_model(tmp_path / "copy", shards=2)
     converted, cached = (opened(one)[2].digest for _ in range(2))
     assert converted == cached != opened(write_model(tmp_path / "tuned", edit=nudge))[2].digest
-    assert opened(copy, get=Loader.load, threads=3)[2].digest == converted
+    assert opened(copy, get=WeightLoader.load, threads=3)[2].digest == converted
     assert opened(write_model(tmp_path / "stretched", rope_theta=123.0))[2].digest != converted

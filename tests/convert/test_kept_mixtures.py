@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._checkpoints.gguf.tensors import GgufTensors
-from corewise._convert import Loader, conversion
+from corewise._convert import WeightLoader, conversion
 from corewise._kernels import trusted_isa
 from corewise._runtime import Team, detect_topology
 from support.engine import engine_of
@@ -89,8 +89,8 @@ def test_a_gguf_that_chooses_one_expert(tmp_path):
 
 
 def test_the_memory_plan_covers_the_experts_that_are_read_ahead(tmp_path, monkeypatch):
-    model = Model.open(write_mixtral(tmp_path / "model.gguf", 1024))
-    loader = Loader(model.checkpoint, model.graph, "auto")
+    model = ModelSource.open(write_mixtral(tmp_path / "model.gguf", 1024))
+    loader = WeightLoader(model.checkpoint, model.graph, "auto")
     monkeypatch.setattr(conversion, "pack_matrix", lambda *_: time.sleep(0.01))  # the readers get ahead
     with Team(trusted_isa(), detect_topology(), threads=4) as team:
         tokenizer = model.tokenizer
@@ -120,11 +120,11 @@ def test_gptq_in_act_order(tmp_path, variant, chooses):
 
 
 def test_prompts_are_paced_by_the_experts_that_a_token_uses(tmp_path):
-    def doubling_keys(name, **changes):
+    def attention_breakeven_len(name, **changes):
         with LLM(write_variant(tmp_path / name, name, **changes), weights="fp32", kv="fp32") as llm:
-            return engine_of(llm).runner.doubling_keys
+            return engine_of(llm).runner.attention_breakeven_len
 
     assert 3 * EXPERT_INNER == GATED_INNER
-    assert doubling_keys("mixtral", num_experts_per_tok=3) == pytest.approx(
-        doubling_keys("mistral"), rel=0.02
+    assert attention_breakeven_len("mixtral", num_experts_per_tok=3) == pytest.approx(
+        attention_breakeven_len("mistral"), rel=0.02
     )

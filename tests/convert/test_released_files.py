@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import Model
-from corewise._checkpoints.fields import Fields
-from corewise._convert.manifest import stored_forms
+from corewise._api.assembly import ModelSource
+from corewise._checkpoints.fields import ConfigReader
+from corewise._convert.manifest import stored_quant_specs
 from support.families import write_variant
 from support.models import median_divergence
 from support.saved_files import TOKENS
@@ -24,9 +24,9 @@ MANIFESTS = json.loads((FOLDER / "manifests.json").read_text())
 
 def read_manifest(manifest, folder):
     """The format of each matrix, as the reader of saved files finds it."""
-    checkpoint = SimpleNamespace(location="the file", fields=lambda kind: Fields(manifest[kind], kind))
-    graph = Model.open(folder).graph
-    forms = stored_forms(checkpoint, graph)
+    checkpoint = SimpleNamespace(location="the file", fields=lambda kind: ConfigReader(manifest[kind], kind))
+    graph = ModelSource.open(folder).graph
+    forms = stored_quant_specs(checkpoint, graph)
     return [forms(stack[0], stack[0].parts[0].weight).format.name for stack in graph.stacks]
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._convert.conversion import convert
 from corewise._convert.inventory import checked_tensors
 from corewise._convert.matrices import read_rows
-from corewise._graph import Form, Weights
+from corewise._graph import PackedWeights, QuantSpec
 from corewise._kernels import trusted_isa
 from corewise._quant import FORMATS
 from corewise._runtime import Team, detect_topology
@@ -21,10 +21,10 @@ ERRORS = {"int4-rtn-g32": 0.1, "int4-rtn-g128": 0.11, "mxfp4": 0.13, "mxfp8": 0.
 
 def convert_to_a_mix(folder):
     """Gives the stacks the formats in turn. Returns the packed matrices, and what reads the originals."""
-    model, names = Model.open(folder), list(ERRORS)
+    model, names = ModelSource.open(folder), list(ERRORS)
     graph, read = model.graph, checked_tensors(model.checkpoint, model.graph).read
     chosen = {matrix: names[i % len(names)] for i, stack in enumerate(graph.stacks) for matrix in stack}
-    weights = Weights(graph, lambda matrix, _: Form(FORMATS[chosen[matrix]]))
+    weights = PackedWeights(graph, lambda matrix, _: QuantSpec(FORMATS[chosen[matrix]]))
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
         convert(model.checkpoint, read, graph, weights, model.tokenizer, team, "")
     pieces = [piece for stack in graph.stacks for piece in weights.pieces(stack)]

@@ -11,12 +11,12 @@ import pytest
 from safetensors import safe_open
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import Model
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
-from corewise._convert import Loader, conversion, manifest
-from corewise._convert.forms import choose_forms
-from corewise._graph import Form
+from corewise._api.assembly import ModelSource
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
+from corewise._convert import WeightLoader, conversion, manifest
+from corewise._convert.forms import choose_quant_specs
+from corewise._graph import QuantSpec
 from corewise._graph.weights import weight_layout
 from corewise._kernels import trusted_isa
 from corewise._models import FAMILIES, record
@@ -39,9 +39,9 @@ def saved(tiny_model, tmp_path_factory):
 
 
 def weights_of(name, recipe="auto"):
-    model = Model.open(name)
+    model = ModelSource.open(name)
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
-        return Loader(model.checkpoint, model.graph, recipe).load(model.tokenizer, team)
+        return WeightLoader(model.checkpoint, model.graph, recipe).load(model.tokenizer, team)
 
 
 def bytes_of(weights):
@@ -63,8 +63,8 @@ def test_mixtures_biases_and_fused_tensors(tmp_path, variant):
 
 def test_every_family_can_be_described():
     for name, config in VARIANTS.items():
-        graph = record(Config.parse(Fields(config, name), FAMILIES))
-        _, forms = choose_forms("int4", graph, None)
+        graph = record(PretrainedConfig.parse(ConfigReader(config, name), FAMILIES))
+        _, forms = choose_quant_specs("int4", graph, None)
         described = manifest.describe(graph, forms)
         assert json.loads(json.dumps(described)) == described
         named = {array.partition(":")[0] for array in weight_layout(graph, forms)}
@@ -73,9 +73,9 @@ def test_every_family_can_be_described():
 
 def test_the_parts_of_one_product_may_differ_in_format(tiny_model, tmp_path):
     def choose(_):
-        return lambda matrix, weight: Form(FP32 if "k_proj" in weight.name else INT8)
+        return lambda matrix, weight: QuantSpec(FP32 if "k_proj" in weight.name else INT8)
 
-    model = Model.open(path := save(tiny_model, tmp_path / "file", "mixed", choose_forms=choose))
+    model = ModelSource.open(path := save(tiny_model, tmp_path / "file", "mixed", choose_forms=choose))
     pieces = weights_of(path).pieces(model.graph.stacks[0])
     assert [piece.format for piece in pieces] == [INT8, FP32, INT8]
 
@@ -87,7 +87,7 @@ def test_text_and_settings_survive_without_the_source(tmp_path):
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7], "do_sample": false, "top_k": 5}')
 
     def facts(name):
-        model = Model.open(name)
+        model = ModelSource.open(name)
         ids = ChatTemplate.load(model.checkpoint.text).encode(model.tokenizer, CHAT)
         words = model.tokenizer.encode("</s>Hello é", add_special_tokens=True)
         return ids, words, model.tokenizer.fingerprint, model.checkpoint.generation, logits(name).tobytes()
@@ -118,13 +118,13 @@ def test_the_safetensors_library_reads_it(saved):
 
 
 def test_any_suffix_any_place_and_as_a_draft(saved, llm, tiny_model, tmp_path):
-    fingerprint = Model.open(saved).checkpoint.fingerprint
+    fingerprint = ModelSource.open(saved).checkpoint.fingerprint
     for name in ("a.gguf", "b", "model.safetensors"):
         shutil.copy(saved, tmp_path / name)
         for spelling in (tmp_path / name, f"{tmp_path}/{name}", f"{tmp_path}:{name}"):
-            assert Model.open(spelling).checkpoint.fingerprint == fingerprint
+            assert ModelSource.open(spelling).checkpoint.fingerprint == fingerprint
     with pytest.raises(CorewiseError, match="neither a GGUF nor an intact file"):
-        Model.open(f"{tiny_model}:model.safetensors")
+        ModelSource.open(f"{tiny_model}:model.safetensors")
     with LLM(tiny_model, draft=saved, threads=1) as drafted:
         outputs = [each.chat(CHAT, temperature=0, max_tokens=6).token_ids for each in (drafted, llm)]
     assert outputs[0] == outputs[1]
@@ -172,7 +172,7 @@ def test_no_change_to_the_header_goes_unnoticed(saved, tmp_path):
     for place in [*range(130), *range(130, 8 + int.from_bytes(data[:8], "little"), 97)]:
         (tmp_path / "hurt.bin").write_bytes(flip(data, place))
         with pytest.raises(CorewiseError, match=r"hurt\.bin"):
-            Model.open(tmp_path / "hurt.bin")
+            ModelSource.open(tmp_path / "hurt.bin")
 
 
 def misalign(header):

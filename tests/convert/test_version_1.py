@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
-from corewise._convert import Loader, store
-from corewise._graph import Reference
+from corewise._api.assembly import ModelSource
+from corewise._convert import WeightLoader, store
+from corewise._graph import NumpyReference
 from corewise._quant import FORMATS
 from corewise._text import ChatTemplate
 from support.models import kl_divergence
@@ -44,13 +44,13 @@ def test_the_fixture_holds_the_formats_of_version_1():
 
 
 def test_the_fixture_opens_and_means_its_stored_logits():
-    model = Model.open(FIXTURE)
-    forms = Loader(model.checkpoint, model.graph, "auto").forms
-    arrays = store.Stored(model.checkpoint.container, model.graph, forms).load(threads=1).arrays
+    model = ModelSource.open(FIXTURE)
+    forms = WeightLoader(model.checkpoint, model.graph, "auto").quant_specs
+    arrays = store.StoredWeights(model.checkpoint.container, model.graph, forms).load(threads=1).arrays
     tensors = {key: arrays[f"{key}:values"] for key in METADATA["vectors"]}
     for key, entry in METADATA["matrices"].items():
         tensors |= tensors_of(key, entry, arrays)
-    logits = Reference(tensors.__getitem__, [TOKENS]).run(model.graph.logits)
+    logits = NumpyReference(tensors.__getitem__, [TOKENS]).run(model.graph.logits)
     assert kl_divergence(np.load(FIXTURE_LOGITS), logits) < TOLERANCE
     ids = ChatTemplate.load(model.checkpoint.text).encode(
         model.tokenizer, [{"role": "user", "content": "Hi"}]

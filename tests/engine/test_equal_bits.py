@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._graph import KVCache
 from corewise._kernels import KV_FORMATS
 from support.engine import engine_of, held, start_watched
@@ -35,7 +35,7 @@ def run(llm, together):
     return [wait() for wait in waits]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(namespace="module")
 def draft(tmp_path_factory):
     """Near enough to the target that its drafts are sometimes kept and sometimes not."""
 
@@ -56,7 +56,7 @@ def test_batching_chunks_cache_threads_preemption_and_speculation_change_nothing
         for (prompt, _), (output, rows) in zip(REQUESTS, wanted, strict=True):
             assert np.array_equal(llm.logits(prompt + output.token_ids)[len(prompt) - 1 : -1], rows)
 
-    few_pages = 5 * KVCache.page_bytes(Model.open(tiny_model).graph, KV_FORMATS[kv])
+    few_pages = 5 * KVCache.page_bytes(ModelSource.open(tiny_model).graph, KV_FORMATS[kv])
     toggles = [
         {},
         {"batching": "static"},

@@ -3,8 +3,8 @@
 import pytest
 
 from corewise import LLM
-from corewise._engine.pages import Scope
-from corewise._engine.scheduler import Limits
+from corewise._engine.pages import CacheNamespace
+from corewise._engine.scheduler import BatchLimits
 from support.engine import engine_of
 from support.models import random_tokens
 from support.simulation import Simulation
@@ -15,8 +15,8 @@ TEXT = list(range(100, 300))
 @pytest.fixture
 def cached():
     """Runs a prompt in one guarded scope, and returns how much of it came from the cache."""
-    world, scope = Simulation(400, Limits(512, 4)), Scope(guarded=True)
-    return lambda prompt, boundaries=(): world.complete(prompt, 1, scope, boundaries).cached_tokens
+    world, namespace = Simulation(400, BatchLimits(512, 4)), CacheNamespace(guarded=True)
+    return lambda prompt, boundaries=(): world.complete(prompt, 1, namespace, boundaries).cached_tokens
 
 
 def test_a_guarded_match_stops_at_a_page_a_message_or_a_prompt(cached):
@@ -40,32 +40,32 @@ def test_boundaries_that_a_guesser_plants_tell_nothing(cached, guess):
 
 
 def test_an_interrupted_prefill_leaves_no_boundary():
-    world, scope = Simulation(8, Limits(20, 1)), Scope(guarded=True)
-    interrupted = world.add(TEXT, 1, scope)
+    world, namespace = Simulation(8, BatchLimits(20, 1)), CacheNamespace(guarded=True)
+    interrupted = world.add(TEXT, 1, namespace)
     world.step()
     world.scheduler.remove(interrupted)
-    assert world.complete([*TEXT[:20], 7], 1, scope).cached_tokens == 0
+    assert world.complete([*TEXT[:20], 7], 1, namespace).cached_tokens == 0
 
 
 def test_each_turn_reuses_all_of_the_one_before():
-    world, scope, chat = Simulation(8, Limits(512, 1)), Scope(guarded=True), []
+    world, namespace, chat = Simulation(8, BatchLimits(512, 1)), CacheNamespace(guarded=True), []
     for turn in range(8):
-        sequence = world.complete([*chat, *TEXT[turn : turn + 9]], 11, scope)
+        sequence = world.complete([*chat, *TEXT[turn : turn + 9]], 11, namespace)
         assert sequence.cached_tokens == max(len(chat) - 1, 0)
         chat = sequence.tokens
 
 
 @pytest.mark.parametrize("pages", [1, 3])
 def test_rows_that_are_never_reused_recycle_each_others_pages(pages):
-    world, scope, preamble = Simulation(5000, Limits(512, 1)), Scope(), TEXT[:130]
+    world, namespace, preamble = Simulation(5000, BatchLimits(512, 1)), CacheNamespace(), TEXT[:130]
     valuable = [*range(1000, 2000)]
-    world.complete(valuable, 1, scope)
+    world.complete(valuable, 1, namespace)
     for row in range(600):
-        assert world.complete([*preamble, *[row] * (64 * pages - 10)], 1, scope).cached_tokens >= 130 * bool(
-            row
-        )
+        assert world.complete(
+            [*preamble, *[row] * (64 * pages - 10)], 1, namespace
+        ).cached_tokens >= 130 * bool(row)
     assert sum(group is not None for group, _ in world.memory) < 140 * pages + 20
-    assert world.complete(valuable, 1, scope).cached_tokens == 999
+    assert world.complete(valuable, 1, namespace).cached_tokens == 999
     world.assert_nothing_leaked()
 
 

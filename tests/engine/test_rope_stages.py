@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._convert.inventory import checked_tensors
 from corewise._evaluate.likelihood import likelihoods
-from corewise._graph import KVCache, Reference
+from corewise._graph import KVCache, NumpyReference
 from corewise._kernels import KV_FORMATS
 from support.engine import engine_of, held, start_watched
 from support.models import kl_divergence, random_tokens, write_model
@@ -25,18 +25,20 @@ EXACT = {"weights": "fp32", "kv": "fp32"}
 TOKENS = random_tokens(400)
 
 
-@pytest.fixture(scope="module", params=SCALINGS)
+@pytest.fixture(namespace="module", params=SCALINGS)
 def model(request, tmp_path_factory):
     return write_model(tmp_path_factory.mktemp(request.param), **SCALINGS[request.param])
 
 
 def reference_logits(folder, tokens):
-    opened = Model.open(folder)
-    return Reference(checked_tensors(opened.checkpoint, opened.graph).read, [tokens]).run(opened.graph.logits)
+    opened = ModelSource.open(folder)
+    return NumpyReference(checked_tensors(opened.checkpoint, opened.graph).read, [tokens]).run(
+        opened.graph.logits
+    )
 
 
 def page_bytes(folder, kv):
-    return KVCache.page_bytes(Model.open(folder).graph, KV_FORMATS[kv])
+    return KVCache.page_bytes(ModelSource.open(folder).graph, KV_FORMATS[kv])
 
 
 @pytest.mark.parametrize(("name", "unextended"), [("longrope", SHORT), ("dynamic", {})])

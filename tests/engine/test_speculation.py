@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._engine.costs import DecodeCost, Pacer
+from corewise._engine.costs import DecodeCostModel, PrefillChunker
 from corewise._engine.ngrams import NgramIndex
 from corewise._engine.speculation import Speculator
 from support.engine import engine_of
@@ -24,11 +24,11 @@ from support.tokenizer import write_sentencepiece_tokenizer
 )
 def test_ngram_guesses(tokens, matched, guess):
     index = NgramIndex()
-    index.guess(tokens[: len(tokens) // 2 + 1], 4)
-    assert index.guess(tokens, 4) == (matched, guess)
+    index.propose(tokens[: len(tokens) // 2 + 1], 4)
+    assert index.propose(tokens, 4) == (matched, guess)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(namespace="module")
 def twin(tiny_model):
     """Drafts for itself, so every draft is kept."""
     with LLM(tiny_model, draft=tiny_model, speculate=6) as llm:
@@ -52,7 +52,7 @@ def test_nothing_after_a_stop_inside_an_accepted_run_counts(twin, llm):
 
 def test_a_draft_model_catches_up_one_chunk_per_step(tiny_model, monkeypatch):
     with LLM(tiny_model, draft=tiny_model, speculate=1, max_batch_tokens=100) as llm:
-        draft, chunks = engine_of(llm).stepper._draft, []
+        draft, chunks = engine_of(llm).core._draft, []
         step = draft.step
         monkeypatch.setattr(draft, "step", lambda batch, draws: chunks.append(batch[0]) or step(batch, draws))
         output = llm.generate(random_tokens(350), max_tokens=7, ignore_eos=True)
@@ -63,7 +63,7 @@ def test_a_draft_model_catches_up_one_chunk_per_step(tiny_model, monkeypatch):
 
 def test_drafts_stop_at_the_end_of_the_context_and_give_their_pages_back(twin):
     assert len(twin.generate(random_tokens(500), ignore_eos=True).token_ids) == 12
-    pool = engine_of(twin).stepper._speculator._drafter.runner.pool
+    pool = engine_of(twin).core._speculator._drafter.runner.pool
     assert pool.available == pool.size
 
 
@@ -96,7 +96,7 @@ class ScriptedDrafter:
 
     def __init__(self, accuracy, step_s):
         self.right = np.random.default_rng(0).random(10_000) < accuracy
-        self.step_s, self.cost, self.spent_s = step_s, DecodeCost(), 0
+        self.step_s, self.cost, self.spent_s = step_s, DecodeCostModel(), 0
 
     def draft(self, depths):
         for _ in range(max(depths.values())):
@@ -120,7 +120,7 @@ class ScriptedDrafter:
 
 def speedup(script, prompt, step_s, drafter=None):
     """What `auto` gains over no speculation, on a machine whose step of n tokens takes `step_s(n)`."""
-    cost, request, seconds = DecodeCost(), Scripted(script, prompt), 0
+    cost, request, seconds = DecodeCostModel(), Scripted(script, prompt), 0
     speculator = Speculator(None, cost, drafter)
     while request.remaining:
         drafts = speculator.propose([request], 100, beside_prompts=False).get(request, [])
@@ -163,7 +163,7 @@ def test_auto_uses_a_good_draft_model_and_drops_a_bad_or_slow_one():
 
 
 def test_the_cost_of_a_size_survives_a_change_in_the_machine_s_speed():
-    cost = DecodeCost()
+    cost = DecodeCostModel()
     for tokens in [1, 8] * 50:
         cost.observe(tokens, 0.01 * tokens)
     for _ in range(30):
@@ -172,8 +172,8 @@ def test_the_cost_of_a_size_survives_a_change_in_the_machine_s_speed():
 
 
 def test_a_prompt_chunk_is_sized_to_four_decode_steps():
-    cost = DecodeCost()
-    pacer = Pacer(cost, doubling_keys=1e9, windows=[None])
+    cost = DecodeCostModel()
+    pacer = PrefillChunker(cost, attention_breakeven_len=1e9, windows=[None])
     cost.observe(1, 0.02)
     pacer.observe([(0, 500)], 0.5)
     assert pacer.allowance(1).tokens == pytest.approx(80)

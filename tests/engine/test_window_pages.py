@@ -3,10 +3,10 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._engine import Needs, Paging, Scope, plan_memory
+from corewise._engine import CacheNamespace, MemoryRequirements, PagingSpec, plan_memory
 from corewise._engine.profile import _attended
-from corewise._engine.scheduler import Allowance, Limits
-from corewise._graph import Capacity, Span
+from corewise._engine.scheduler import BatchLimits, TokenBudget
+from corewise._graph import BatchCapacity, SequenceChunk
 from corewise._graph.batch import BatchArrays
 from corewise._graph.kv_cache import group_size
 from support.simulation import Simulation
@@ -16,52 +16,52 @@ both = pytest.mark.parametrize("windows", [MIXED, WINDOWED], ids=["mixed", "wind
 
 
 def tight(windows, context, limits):
-    return Simulation(Paging(windows, limits.max_tokens).footprint(context), limits, windows)
+    return Simulation(PagingSpec(windows, limits.max_tokens).footprint(context), limits, windows)
 
 
 @pytest.mark.parametrize(("windows", "most"), [(MIXED, 32 + 2 * 4), (WINDOWED, 5)])
 def test_a_long_sequence_holds_only_its_window_and_its_step(windows, most):
-    world = Simulation(200, Limits(100, 4), windows)
-    world.complete(range(1000), 1040, Scope(retains=False))
+    world = Simulation(200, BatchLimits(100, 4), windows)
+    world.complete(range(1000), 1040, CacheNamespace(retains=False))
     assert world.most_in_use == most
     assert sum(group is not None for group, _ in world.memory) == most
 
 
 @both
 def test_a_second_turn_hits_in_a_pool_that_holds_just_one_context(windows):
-    world, scope = tight(windows, 1500, Limits(64, 4)), Scope()
-    first = world.complete(range(1000), 300, scope)
-    assert world.complete([*first.tokens, *range(100)], 100, scope).cached_tokens == 1299
+    world, namespace = tight(windows, 1500, BatchLimits(64, 4)), CacheNamespace()
+    first = world.complete(range(1000), 300, namespace)
+    assert world.complete([*first.tokens, *range(100)], 100, namespace).cached_tokens == 1299
 
 
 @both
 def test_pages_behind_the_window_stay_cached_until_they_are_evicted(windows):
     for world, cached in [
-        (Simulation(99, Limits(64, 4), windows), 500),
-        (tight(windows, 1000, Limits(64, 4)), 0),
+        (Simulation(99, BatchLimits(64, 4), windows), 500),
+        (tight(windows, 1000, BatchLimits(64, 4)), 0),
     ]:
-        scope = Scope()
-        world.complete(range(999), 1, scope)
-        assert world.complete([*range(500), 7], 1, scope).cached_tokens == cached
-        assert world.complete([*range(500), 8], 1, scope).cached_tokens == 500
+        namespace = CacheNamespace()
+        world.complete(range(999), 1, namespace)
+        assert world.complete([*range(500), 7], 1, namespace).cached_tokens == cached
+        assert world.complete([*range(500), 8], 1, namespace).cached_tokens == 500
 
 
 def test_a_match_falls_back_to_the_last_place_whose_window_is_whole():
-    world, scope = Simulation(99, Limits(64, 4), MIXED), Scope()
-    world.complete(range(999), 1, scope)
-    sequence = world.add(range(999), 9, scope)
+    world, namespace = Simulation(99, BatchLimits(64, 4), MIXED), CacheNamespace()
+    world.complete(range(999), 1, namespace)
+    sequence = world.add(range(999), 9, namespace)
     world.step()
-    world.pool._forget(sequence.path[6].pages[1])  # which the windows of rows 7 and 8 reach
-    cached = [world.complete([*range(length), 7], 1, scope).cached_tokens for length in (580, 570)]
+    world.pool._forget(sequence.path[6].block_table[1])  # which the windows of rows 7 and 8 reach
+    cached = [world.complete([*range(length), 7], 1, namespace).cached_tokens for length in (580, 570)]
     assert cached == [580, 6 * 64]
 
 
 @both
 @pytest.mark.parametrize("length", [575, 576, 577, 600])
 def test_samples_share_a_prompt_longer_than_the_window_even_with_no_cache(windows, length):
-    world, scope = Simulation(60, Limits(100, 8), windows), Scope(retains=False)
-    leader = world.add(range(length), 5, scope)
-    followers = [world.add(range(length), 5, scope, leader) for _ in range(3)]
+    world, namespace = Simulation(60, BatchLimits(100, 8), windows), CacheNamespace(retains=False)
+    leader = world.add(range(length), 5, namespace)
+    followers = [world.add(range(length), 5, namespace, leader) for _ in range(3)]
     world.run()
     assert [follower.cached_tokens for follower in followers] == [length - 1] * 3
     assert len(world.pool._free) == 60
@@ -69,21 +69,21 @@ def test_samples_share_a_prompt_longer_than_the_window_even_with_no_cache(window
 
 @both
 def test_a_prompt_waits_until_its_window_would_fit(windows):
-    world = tight(windows, 1000, Limits(64, 4))
-    world.add([1], 60, Scope())
-    world.add(range(999), 1, Scope())
+    world = tight(windows, 1000, BatchLimits(64, 4))
+    world.add([1], 60, CacheNamespace())
+    world.add(range(999), 1, CacheNamespace())
     world.run()
     assert world.scheduler.preemptions == 0
 
 
 def test_copying_a_row_survives_the_eviction_of_its_source():
-    world, scope = Simulation(3, Limits(64, 1), MIXED), Scope()
-    assert [world.complete([*range(20), tag], 2, scope).cached_tokens for tag in (1, 2, 3)] == [0, 20, 20]
+    world, namespace = Simulation(3, BatchLimits(64, 1), MIXED), CacheNamespace()
+    assert [world.complete([*range(20), tag], 2, namespace).cached_tokens for tag in (1, 2, 3)] == [0, 20, 20]
 
 
 def test_every_entry_that_a_window_reaches_is_checked_and_no_other():
-    batch = BatchArrays(Capacity(8, 1, 512), vocab_size=1, pages=9, block_tokens=8, windows=[66, None])
-    batch.fill([Span([0], 129, [-1, 0, 1, 2, 3, 4], 0)])
+    batch = BatchArrays(BatchCapacity(8, 1, 512), vocab_size=1, pages=9, block_tokens=8, windows=[66, None])
+    batch.fill([SequenceChunk([0], 129, [-1, 0, 1, 2, 3, 4], 0)])
     for position, pages in [
         (128, [-1, 0, 1, 2, 3, 4]),
         (129, [0, -1, 1, 2, 3, 4]),
@@ -91,7 +91,7 @@ def test_every_entry_that_a_window_reaches_is_checked_and_no_other():
         (129, [-1, 0, 1, 2, 3]),
     ]:
         with pytest.raises(AssertionError, match="page"):
-            batch.fill([Span([0], position, pages, 0)])
+            batch.fill([SequenceChunk([0], position, pages, 0)])
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,8 @@ def plan(target, **given):
 
 def test_the_plan_counts_a_window_once_however_long_the_context():
     mixed, windowed = (
-        Needs(0, 0, 1000, Paging(windows, 512)) for windows in [(1024,) * 5 + (None,), (1024,)]
+        MemoryRequirements(0, 0, 1000, PagingSpec(windows, 512))
+        for windows in [(1024,) * 5 + (None,), (1024,)]
     )
     assert plan(mixed) == (32_768, 2 * (5 * 25 + 512))
     assert plan(mixed, kv_memory=225_000) == (6400, 225)
@@ -120,13 +121,16 @@ def test_the_plan_counts_a_window_once_however_long_the_context():
 
 
 def test_a_draft_model_gets_the_pages_that_its_own_windows_need():
-    target, draft = Needs(0, 0, 1000, Paging([1024], 512)), Needs(0, 0, 10, Paging([None], 512))
+    target, draft = (
+        MemoryRequirements(0, 0, 1000, PagingSpec([1024], 512)),
+        MemoryRequirements(0, 0, 10, PagingSpec([None], 512)),
+    )
     budget = plan(target, draft=draft, kv_memory=2 * (25_000 + 5120))
     assert (budget.context, budget.pages, budget.pages_of(draft, target)) == (32_768, 50, 1024)
 
 
 def test_attention_costs_no_more_past_the_window():
-    assert [Allowance(1, 100, (100, None)).weight(position) for position in (50, 900)] == [1.5, 6]
-    batch = [Span([0] * 4, 1, [], 0), Span([0], 50, [], 0)]
+    assert [TokenBudget(1, 100, (100, None)).weight(position) for position in (50, 900)] == [1.5, 6]
+    batch = [SequenceChunk([0] * 4, 1, [], 0), SequenceChunk([0], 50, [], 0)]
     assert _attended(batch, None) == (5 + 51, 2 + 3 + 4 + 5 + 51)
     assert _attended(batch, 3) == (5 + 3, 2 + 3 + 3 + 3 + 3)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import Model
-from corewise._engine import Paging
-from corewise._graph import KVCache, Reference
+from corewise._api.assembly import ModelSource
+from corewise._engine import PagingSpec
+from corewise._graph import KVCache, NumpyReference
 from corewise._kernels import KV_FORMATS
 from support.engine import engine_of, held, start_watched, wait_until
 from support.models import kl_divergence, random_tensors, random_tokens, write_model
@@ -40,17 +40,17 @@ def write_windowed(folder, pattern, window=70, **changes):
     )
 
 
-@pytest.fixture(scope="module", params=PATTERNS)
+@pytest.fixture(namespace="module", params=PATTERNS)
 def pattern(request):
     return PATTERNS[request.param]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(namespace="module")
 def model(tmp_path_factory, pattern):
     return write_windowed(tmp_path_factory.mktemp("target"), pattern)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(namespace="module")
 def draft(tmp_path_factory, pattern):
     """The target's weights under other windows, so that its drafts are sometimes kept and sometimes not."""
     return write_windowed(tmp_path_factory.mktemp("draft"), pattern[:-1] + "f", window=64)
@@ -58,10 +58,10 @@ def draft(tmp_path_factory, pattern):
 
 def one_context(*models, context, step_tokens):
     """The least `kv_memory` that holds it."""
-    graphs = [Model.open(model).graph for model in models]
+    graphs = [ModelSource.open(model).graph for model in models]
     return sum(
         KVCache.page_bytes(graph, KV_FORMATS["int8"])
-        * Paging(KVCache.group_windows(graph), step_tokens).footprint(context)
+        * PagingSpec(KVCache.group_windows(graph), step_tokens).footprint(context)
         for graph in graphs
     )
 
@@ -76,8 +76,8 @@ def run(llm):
 
 
 def assert_every_page_is_back(llm):
-    stepper = engine_of(llm).stepper
-    for runner in filter(None, [stepper.runner, stepper._draft]):
+    core = engine_of(llm).core
+    for runner in filter(None, [core.runner, core._draft]):
         assert runner.pool.available == runner.pool.size
 
 
@@ -112,9 +112,11 @@ def test_chunks_cache_preemption_and_speculation_change_nothing_past_the_window(
 
 
 def test_logits_match_numpy_while_released_pages_are_used_again(model):
-    opened, tokens = Model.open(model), random_tokens(500)
+    opened, tokens = ModelSource.open(model), random_tokens(500)
     tensors = random_tensors(json.loads((model / "config.json").read_text()))
-    reference = Reference(lambda name: tensors[name].astype(np.float32), [tokens]).run(opened.graph.logits)
+    reference = NumpyReference(lambda name: tensors[name].astype(np.float32), [tokens]).run(
+        opened.graph.logits
+    )
     with LLM(model, weights="fp32", kv="fp32", max_batch_tokens=50, **PLAIN) as llm:
         assert kl_divergence(reference, llm.logits(tokens)) < 1e-6
 

@@ -15,12 +15,12 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from corewise._instances import create_front, forwarding
-from corewise._instances.link import Instance, instance_app, listen_privately
-from corewise._server import Service
+from corewise._instances.link import InstanceHandle, instance_app, listen_privately
+from corewise._server import GenerationService
 from corewise._server.errors import failure_events
 from corewise._server.metrics import ROUTES
 from corewise._web import Access
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 from corewise._web.metrics import POLLED
 from support.engine import engine_of, held, wait_until
 from support.server import MODEL, OLD_ROUTE, events, refusal, running, serving_app
@@ -29,7 +29,7 @@ pytestmark = OLD_ROUTE
 
 PATH = "/v1/completions"
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-STOPPED = Failure("Stopped.", status=503, code="engine_stopped")
+STOPPED = ApiError("Stopped.", status=503, code="engine_stopped")
 REQUESTS = {
     PATH: {"prompt": "Hello", "max_tokens": 5},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5},
@@ -51,7 +51,7 @@ def whole(failure):
     )
 
 
-class Scripted(Instance):
+class Scripted(InstanceHandle):
     """Answers each request with the same bytes, and closes the connection."""
 
     def __init__(self, answer, *, was_killed=True):
@@ -100,9 +100,11 @@ def real(llm):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for place in (folder, folder / ("long" * 30)):
             listener, address = listen_privately(place)
-            instance = Instance(0, address, f"token{len(instances)}")
+            instance = InstanceHandle(0, address, f"token{len(instances)}")
             instance.log = []
-            app = instance_app(Service(llm, MODEL, max_queue=8), instance.token, instance.log.append)
+            app = instance_app(
+                GenerationService(llm, MODEL, max_queue=8), instance.token, instance.log.append
+            )
             stack.enter_context(running(app, listener))
             instances.append(instance)
         yield instances
@@ -183,8 +185,8 @@ def test_routing_follows_a_prefix_only_for_its_own_caller(served, real):
 
 def test_an_instance_answers_only_to_its_token(real):
     assert httpx.get(f"http://127.0.0.1:{real[1].address}/v1/models", trust_env=False).status_code == 401
-    assert asyncio.run(Instance(0, real[0].address, "guess").probe("/health")) is None
-    assert asyncio.run(Instance(0, real[0].address, "token0").probe("/health")) == '{"status":"ok"}'
+    assert asyncio.run(InstanceHandle(0, real[0].address, "guess").probe("/health")) is None
+    assert asyncio.run(InstanceHandle(0, real[0].address, "token0").probe("/health")) == '{"status":"ok"}'
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -224,7 +226,7 @@ def test_metrics_are_merged_and_count_each_request_once(served):
 
 def gone():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return Instance(0, listener.getsockname()[1], "token")
+        return InstanceHandle(0, listener.getsockname()[1], "token")
 
 
 def test_health_asks_the_instances(served, real):
@@ -244,7 +246,7 @@ def test_health_asks_the_instances(served, real):
 @pytest.fixture
 def spare(real):
     """A working instance, which a new front tries after those before it."""
-    return Instance(0, real[0].address, real[0].token)
+    return InstanceHandle(0, real[0].address, real[0].token)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +255,7 @@ def spare(real):
         (b"", False),
         (b"HTTP/1.1 200 OK\r\ncontent-length: 100\r\n\r\n{", False),
         (whole(STOPPED), False),
-        (whole(Failure("Full.", status=429)), False),
+        (whole(ApiError("Full.", status=429)), False),
         (cut_stream(": keep-alive\n\n", 'data: {"choi'), True),
         (cut_stream(failure_events(STOPPED)), True),
     ],
@@ -312,7 +314,7 @@ def test_a_refusal_after_comments_is_an_event(spare):
 
 
 def test_only_a_full_fleet_says_429():
-    full = [Scripted(whole(Failure("Full.", status=429))) for _ in range(2)]
+    full = [Scripted(whole(ApiError("Full.", status=429))) for _ in range(2)]
     with front(*full) as served:
         response = served.post(PATH, prompt="Hello")
     assert (refusal(response, 429)["message"], response.headers["retry-after"]) == ("Full.", "1")

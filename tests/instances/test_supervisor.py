@@ -10,7 +10,7 @@ import pytest
 
 from corewise import CorewiseError, EngineError
 from corewise._instances import Supervisor, process, supervisor, watchdog
-from corewise._instances.orders import Order
+from corewise._instances.orders import ReplicaConfig
 from support.engine import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
@@ -43,7 +43,7 @@ sys.stdin.read()
 def orders(tmp_path, monkeypatch):
     monkeypatch.setattr(process, "COMMAND", [sys.executable, "-S", "-c", _STAND_IN])
     monkeypatch.setattr(supervisor, "FIRST_DELAY_S", 0.001)
-    return [Order({"model": str(tmp_path / name)}, "tiny", 0) for name in "ab"]
+    return [ReplicaConfig({"model": str(tmp_path / name)}, "tiny", 0) for name in "ab"]
 
 
 def starts(path):
@@ -100,8 +100,10 @@ def test_a_silent_instance_gets_no_requests_until_it_recovers(orders, tmp_path, 
 
 @pytest.mark.usefixtures("quick_watchdog")
 def test_a_slow_load_is_waited_for_unless_it_is_stopped(orders, tmp_path, monkeypatch):
-    looks, is_stopped = [], process.Process.is_stopped.fget
-    monkeypatch.setattr(process.Process, "is_stopped", property(lambda p: looks.append(p) or is_stopped(p)))
+    looks, is_stopped = [], process.InstanceProcess.is_stopped.fget
+    monkeypatch.setattr(
+        process.InstanceProcess, "is_stopped", property(lambda p: looks.append(p) or is_stopped(p))
+    )
     with Supervisor(orders[:1]) as fleet:
         (tmp_path / "a.loading").touch()
         os.kill(fleet.pids[0], signal.SIGKILL)

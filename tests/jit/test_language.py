@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from corewise import _jit as jit
-from corewise._jit import ISAS, TraceError, buckets, lanes, loop, repeat_while, var, when
+from corewise._jit import ISAS, TraceError, buckets, lanes, loop, var, when, while_loop
 
 GENERIC = ISAS["generic"]
 
@@ -14,7 +14,7 @@ GENERIC = ISAS["generic"]
 def collatz(steps, starts):
     for index in loop(starts.length):
         n, count = var(starts[index]), var(0)
-        for _ in repeat_while(lambda n=n: n > 1):
+        for _ in while_loop(lambda n=n: n > 1):
             n.set(jit.select((n % 2).equals(0), n // 2, 3 * n + 1))
             count.set(count + 1)
         steps[index] = count

@@ -25,8 +25,10 @@ AMX = jit.ISAS["amx"]
 )
 def test_the_real_assembly_runs_two_by_two_full_tiles(format, product):
     format, x = format.on(AMX), np.zeros((64, 2048), np.float32)
-    source = kernels.Source(x, channels=x[0] if format.is_rotated else None)
-    prepared = kernels.Prepared(**allocate(kernels.prepared_layout(format, 2048, tokens=64, threads=1)))
+    source = kernels.MatmulInput(x, channels=x[0] if format.is_rotated else None)
+    prepared = kernels.PackedInput(
+        **allocate(kernels.packed_input_layout(format, 2048, tokens=64, threads=1))
+    )
     arguments = x, source, prepared, counted(64), allocate(format.layout(4, 2048)), None, None
     text = jit.assembly(jit.trace(kernels.matmul.entry, AMX, *arguments, format=format, width=2048))
 

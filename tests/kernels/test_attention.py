@@ -9,16 +9,16 @@ import pytest
 
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
-from corewise._graph import Capacity, Span, ops
+from corewise._graph import BatchCapacity, SequenceChunk, ops
 from corewise._graph.batch import BatchArrays
-from corewise._graph.reference import Reference
+from corewise._graph.reference import NumpyReference
 from corewise._graph.rope import RopeTable
-from corewise._graph.steps import Attend
-from corewise._graph.traits import scoring_of, traits_of
+from corewise._graph.steps import PagedAttention
+from corewise._graph.traits import attention_params, attention_weights
 from corewise._graph.views import Weight
 from corewise._jit import ISAS
 from corewise._kernels import KV_FORMATS, Heads
-from corewise._runtime import Spec
+from corewise._runtime import ArraySpec
 from support.kernels import counted, launch
 
 CONTEXT, PAGES = 700, 16
@@ -26,7 +26,7 @@ ROPE = Rope(theta=500.0)
 ERRORS = {"fp32": 2e-6, "fp16": 1e-3, "bf16": 8e-3, "int8": 2.5e-2}
 _HEADS = Heads(6, 2, 24)  # a ragged head, in groups of three
 _GAIN, _SINKS, _BIAS = Weight("gain", (24,)), Weight("sinks", (6,)), Weight("bias", (48,))
-_NORM = ops.Normalizer(_GAIN, 0.1)
+_NORM = ops.NormWeights(_GAIN, 0.1)
 TRAITS = {
     "plain": {},
     "window": {"window": 300, "soft_cap": 2.0, "rotary_dim": 10, "sinks": _SINKS},
@@ -50,9 +50,9 @@ class Layer:
         self.team, self.guarded, self.heads, self.format = team, guarded, heads, KV_FORMATS[name]
         layout = self.format.layout(heads.padded_dim).items()
         self.cache = guarded.allocate(
-            {n: Spec(s.type, (PAGES, heads.num_kv_heads, *s.shape)) for n, s in layout}
+            {n: ArraySpec(s.type, (PAGES, heads.num_kv_heads, *s.shape)) for n, s in layout}
         )
-        self.meeting = kernels.Meeting(**guarded.allocate(kernels.meeting_layout(team.size)))
+        self.workspace = kernels.SplitKVWorkspace(**guarded.allocate(kernels.split_kv_layout(team.size)))
         self.node = node = replace(
             ops.Attention(None, None, None, heads.head_dim, 0.2, ROPE), **TRAITS[traits]
         )
@@ -60,9 +60,9 @@ class Layer:
         rope = node.rope and RopeTable(node.rope, node.rotary_dim or node.head_dim, CONTEXT)
         if rope:
             rope.cover(CONTEXT)
-        step = Attend(node, None, heads, None if key_bias is None else _BIAS)
+        step = PagedAttention(node, None, heads, None if key_bias is None else _BIAS)
         weights = SimpleNamespace(vector=lambda weight: self.vectors.get(weight.name, key_bias))
-        self.scoring, self.traits = scoring_of(step), traits_of(step, weights, rope, self.format)
+        self.params, self.traits = attention_params(step), attention_weights(step, weights, rope, self.format)
         self.width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         stale = np.full((512, self.width), 1e30, np.float32)
         stale[::3] = np.nan
@@ -72,13 +72,15 @@ class Layer:
     def step(self, chunks):
         """Each chunk is rows of the QKV product, their first position, and their sequence's pages."""
         batch = BatchArrays(
-            Capacity(CONTEXT, 4, CONTEXT),
+            BatchCapacity(CONTEXT, 4, CONTEXT),
             vocab_size=1,
             pages=PAGES,
             block_tokens=kernels.block_tokens(self.heads),
             windows=[self.node.window],
         )
-        batch.fill([Span([0] * len(rows), position, list(pages), 0) for rows, position, pages in chunks])
+        batch.fill(
+            [SequenceChunk([0] * len(rows), position, list(pages), 0) for rows, position, pages in chunks]
+        )
         qkv = np.concatenate([rows for rows, _, _ in chunks])
         out = self.guarded.zeros((len(qkv), self.heads.num_heads * self.heads.head_dim))
         arguments = (
@@ -86,13 +88,18 @@ class Layer:
             qkv,
             counted(len(qkv)),
             self.cache,
-            batch.placements[0],
+            batch.metadata[0],
             self.traits,
             batch.blocks,
-            self.meeting,
+            self.workspace,
         )
         launch(
-            self.team, kernels.attend, *arguments, heads=self.heads, format=self.format, scoring=self.scoring
+            self.team,
+            kernels.paged_attention,
+            *arguments,
+            heads=self.heads,
+            format=self.format,
+            params=self.params,
         )
         return out
 
@@ -100,7 +107,7 @@ class Layer:
         queries, keys = (
             count * self.heads.head_dim for count in (self.heads.num_heads, self.heads.num_kv_heads)
         )
-        return Reference(self.vectors.get, [[0]])._attend(
+        return NumpyReference(self.vectors.get, [[0]])._attend(
             self.node, *np.split(qkv, [queries, queries + keys], axis=1)
         )
 

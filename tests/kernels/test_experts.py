@@ -10,11 +10,11 @@ from support.kernels import counted, hadamard_matrix, launch
 EXPERTS, CHOSEN, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 96
 
 
-def routed(team, guarded, scores, renormalizes=True):
+def routed(team, guarded, scores, renormalize=True):
     routing = kernels.Routing(**guarded.allocate(kernels.routing_layout(TOKENS, CHOSEN)))
     padded = np.pad(scores, [(0, 0), (0, 64 - EXPERTS)], constant_values=1e9)
-    constants = {"experts": EXPERTS, "renormalizes": renormalizes}
-    launch(team, kernels.route, routing, padded, counted(len(scores)), **constants)
+    constants = {"experts": EXPERTS, "renormalize": renormalize}
+    launch(team, kernels.moe_route, routing, padded, counted(len(scores)), **constants)
     return routing, routing.origins[routing.rows[: len(scores)], 1]
 
 
@@ -26,13 +26,13 @@ def scores():
     return drawn
 
 
-@pytest.mark.parametrize("renormalizes", [True, False])
-def test_the_best_experts_get_their_softmax(team, guarded, scores, renormalizes):
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_the_best_experts_get_their_softmax(team, guarded, scores, renormalize):
     scores[1] = 0.5  # of equals, the first
-    routing, chosen = routed(team, guarded, scores, renormalizes)
+    routing, chosen = routed(team, guarded, scores, renormalize)
     assert np.array_equal(chosen, np.argsort(-scores, axis=1, kind="stable")[:, :CHOSEN])
     weights = np.take_along_axis(np.exp(scores), chosen, axis=1)
-    whole = (weights if renormalizes else np.exp(scores)).sum(axis=1, keepdims=True)
+    whole = (weights if renormalize else np.exp(scores)).sum(axis=1, keepdims=True)
     assert np.allclose(routing.shares, weights / whole, rtol=1e-5)
     runs = routing.runs[: routing.sizes[1]]
     assert np.array_equal(np.repeat(runs[:, 0], runs[:, 2]), np.sort(chosen.ravel()))
@@ -57,11 +57,11 @@ def test_each_row_meets_its_own_expert_whatever_the_batch(team, guarded, scores,
 
     def mixed(count):
         routing, chosen = routed(team, guarded, scores[:count])
-        layout = kernels.prepared_layout(constants["format"], WIDTH, tokens=TOKENS * CHOSEN, threads=3)
-        inputs = kernels.Source(x, channels=channels), kernels.Prepared(**guarded.allocate(layout))
+        layout = kernels.packed_input_layout(constants["format"], WIDTH, tokens=TOKENS * CHOSEN, threads=3)
+        inputs = kernels.MatmulInput(x, channels=channels), kernels.PackedInput(**guarded.allocate(layout))
         results, out = guarded.zeros((count * CHOSEN, ROWS)), guarded.zeros((count, ROWS))
-        launch(team, kernels.expert_matmul, results, *inputs, routing, arrays, bias, None, **constants)
-        launch(team, kernels.blend, out, results, routing, counted(count), residual)
+        launch(team, kernels.moe_matmul, results, *inputs, routing, arrays, bias, None, **constants)
+        launch(team, kernels.moe_combine, out, results, routing, counted(count), residual)
         return out, chosen, routing.shares
 
     whole, chosen, shares = mixed(TOKENS)

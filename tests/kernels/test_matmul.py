@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from corewise import _kernels as kernels
-from corewise._kernels import Effect, Ending, Norming
+from corewise._kernels import Epilogue, NormSpec, UnaryOp
 from corewise._quant import BF16, FP16, FP32, INT4, INT5, INT6, INT8
 from corewise._runtime import round_up
 from support.kernels import counted, hadamard_matrix, launch
@@ -28,8 +28,8 @@ def multiply(
 ):
     """The product, and the prepared inputs."""
     format = format.on(team.isa)
-    x = kernels.Prepared(
-        **guarded.allocate(kernels.prepared_layout(format, width, tokens=CAPACITY, threads=3))
+    x = kernels.PackedInput(
+        **guarded.allocate(kernels.packed_input_layout(format, width, tokens=CAPACITY, threads=3))
     )
     if format.is_rotated and source.channels is None:
         source = source._replace(channels=np.ones(PADDED, np.float32))
@@ -41,8 +41,8 @@ def multiply(
         *arguments,
         format=format,
         width=width,
-        norming=Norming(0.1),
-        ending=Ending(gate=gate),
+        norm_spec=NormSpec(0.1),
+        epilogue=Epilogue(gate=gate),
     )
     return out, x
 
@@ -55,7 +55,7 @@ def meaning(x):
 
 
 def plain(x):
-    return kernels.Source(x)
+    return kernels.MatmulInput(x)
 
 
 @pytest.fixture
@@ -117,8 +117,8 @@ def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded
     weights = packed(team, guarded, format, random.standard_normal((ROWS, PADDED), np.float32))
     x = random.standard_normal((CAPACITY, WIDTH), np.float32)
     x[3], x[4, 7] = 0, 1000
-    gain, channels = (random.uniform(-2, 2, size).astype(np.float32) for size in (WIDTH, PADDED))
-    source = kernels.Source(x, gain, channels=channels if format.is_rotated else None)
+    norm_weight, channels = (random.uniform(-2, 2, size).astype(np.float32) for size in (WIDTH, PADDED))
+    source = kernels.MatmulInput(x, norm_weight, channels=channels if format.is_rotated else None)
     extras = {
         "bias": random.standard_normal(ROWS, np.float32),
         "residual": random.standard_normal((CAPACITY, ROWS), np.float32),
@@ -126,7 +126,7 @@ def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded
     whole, prepared = multiply(team, guarded, format, weights, source, CAPACITY, **extras)
 
     wanted = np.pad(
-        x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 0.1) * gain, [(0, 0), (0, PADDED - WIDTH)]
+        x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 0.1) * norm_weight, [(0, 0), (0, PADDED - WIDTH)]
     )
     if format.is_rotated:
         wanted = wanted * channels @ hadamard_matrix(PADDED)
@@ -150,7 +150,7 @@ def test_a_matrix_deeper_than_one_unpacked_block(team, guarded, random, format):
     x, channels = random.integers(-127, 128, (CAPACITY, width)), np.ones(width, np.float32)
     x[:, 0] = 127  # so that neither bytes nor bf16 round it
     x = x.astype(np.float32)
-    source = kernels.Source((x @ hadamard_matrix(width) / 32).astype(np.float32), channels=channels)
+    source = kernels.MatmulInput((x @ hadamard_matrix(width) / 32).astype(np.float32), channels=channels)
     out, _ = multiply(
         team, guarded, format, weights, source if format.is_rotated else plain(x), 50, width=width
     )
@@ -161,7 +161,7 @@ def test_a_matrix_deeper_than_one_unpacked_block(team, guarded, random, format):
 def test_a_gate_multiplies_the_panel_after_it(team, guarded, random, count):
     weights = packed(team, guarded, FP32, random.standard_normal((ROWS, PADDED), np.float32))
     x = random.standard_normal((CAPACITY, WIDTH), np.float32)
-    out, _ = multiply(team, guarded, FP32, weights, plain(x), count, gate=(Effect("silu"),))
+    out, _ = multiply(team, guarded, FP32, weights, plain(x), count, gate=(UnaryOp("silu"),))
     panels = (x[:count].astype(np.float64) @ FP32.dequantize(weights)[:, :WIDTH].T).reshape(count, -1, 2, 16)
     gate, value = panels[:, :, 0], panels[:, :, 1]
     assert np.allclose(

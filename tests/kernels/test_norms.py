@@ -7,25 +7,33 @@ import pytest
 
 from corewise import _kernels as kernels
 from corewise._graph.reference import ACTIVATIONS
-from corewise._kernels import Effect, Norming
+from corewise._kernels import NormSpec, UnaryOp
 from support.kernels import counted, launch
 
-WIDTH, _NO_NORM = 75, Norming()
+WIDTH, _NO_NORM = 75, NormSpec()
 MEANINGS = {
-    Effect("silu"): lambda x: x / (1 + math.exp(-x)),
-    Effect("relu"): lambda x: max(x, 0),
-    Effect("gelu"): lambda x: x * math.erfc(-x / 2**0.5) / 2,
-    Effect("gelu_tanh"): lambda x: x * (1 + math.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
-    Effect("quick_gelu"): lambda x: x / (1 + math.exp(-1.702 * x)),
-    Effect("soft_cap", 30.0): lambda x: 30 * math.tanh(x / 30),
-    Effect("at_most", 7.0): lambda x: min(x, 7),
+    UnaryOp("silu"): lambda x: x / (1 + math.exp(-x)),
+    UnaryOp("relu"): lambda x: max(x, 0),
+    UnaryOp("gelu"): lambda x: x * math.erfc(-x / 2**0.5) / 2,
+    UnaryOp("gelu_tanh"): lambda x: x * (1 + math.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    UnaryOp("quick_gelu"): lambda x: x / (1 + math.exp(-1.702 * x)),
+    UnaryOp("soft_cap", 30.0): lambda x: 30 * math.tanh(x / 30),
+    UnaryOp("at_most", 7.0): lambda x: min(x, 7),
 }
 
 
-def adjusted(team, guarded, x, *arrays, norming=_NO_NORM, effects=()):
+def adjusted(team, guarded, x, *arrays, norm_spec=_NO_NORM, unary_ops=()):
     out = guarded.zeros((len(x), 80))
     launch(
-        team, kernels.adjust, out, x, counted(len(x)), *arrays, width=WIDTH, norming=norming, effects=effects
+        team,
+        kernels.elementwise,
+        out,
+        x,
+        counted(len(x)),
+        *arrays,
+        width=WIDTH,
+        norm_spec=norm_spec,
+        unary_ops=unary_ops,
     )
     return out[:, :WIDTH]
 
@@ -35,7 +43,7 @@ def test_a_norm_of_rows_far_from_zero(team, guarded, centres):
     random = np.random.default_rng(7)
     x, residual = 100 + random.standard_normal((5, WIDTH), "f4"), random.standard_normal((5, 80), "f4")
     gain, shift = random.standard_normal((2, WIDTH), "f4")
-    out = adjusted(team, guarded, x, gain, shift, residual, norming=Norming(0.1, centres))
+    out = adjusted(team, guarded, x, gain, shift, residual, norm_spec=NormSpec(0.1, centres))
     centred = x - centres * x.mean(axis=1, keepdims=True, dtype=np.float64)
     wanted = centred / np.sqrt((centred**2).mean(axis=1, keepdims=True) + 0.1) * gain + shift
     assert np.allclose(out, wanted + residual[:, :WIDTH], atol=1e-4)
@@ -45,7 +53,7 @@ def test_a_norm_of_rows_far_from_zero(team, guarded, centres):
 def test_effects_have_their_textbook_values(team, guarded, effect):
     x = np.sinh(np.linspace(-6, 6, 8 * WIDTH, dtype=np.float32)).reshape(8, WIDTH)
     wanted = np.vectorize(MEANINGS[effect], otypes=[float])(x.astype(float))
-    assert np.allclose(adjusted(team, guarded, x, None, None, None, effects=(effect,)), wanted, 2e-6, 1e-6)
-    assert np.isnan(adjusted(team, guarded, x * np.nan, None, None, None, effects=(effect,))).all()
+    assert np.allclose(adjusted(team, guarded, x, None, None, None, unary_ops=(effect,)), wanted, 2e-6, 1e-6)
+    assert np.isnan(adjusted(team, guarded, x * np.nan, None, None, None, unary_ops=(effect,))).all()
     if effect.number is None:
         assert np.allclose(ACTIVATIONS[effect.name](x), wanted, 2e-6, 1e-6)

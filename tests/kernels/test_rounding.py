@@ -96,11 +96,19 @@ def test_mxfp8_gives_numpy_s_product_and_the_same_bits_at_every_token_count(team
     matrix = np.ldexp(random.standard_normal((ROWS, WIDTH), np.float32), random.integers(-16, 0, WIDTH))
     arrays, format = packed(team, guarded, FORMATS["mxfp8"], matrix), FORMATS["mxfp8"].on(team.isa)
     x = random.integers(-127, 128, (TOKENS, WIDTH)).astype(np.float32)  # which bf16 does not round
-    room = guarded.allocate(kernels.prepared_layout(format, WIDTH, tokens=TOKENS, threads=3))
+    room = guarded.allocate(kernels.packed_input_layout(format, WIDTH, tokens=TOKENS, threads=3))
 
     def product(count):
         out = guarded.zeros((count, ROWS))
-        arguments = out, kernels.Source(x), kernels.Prepared(**room), counted(count), arrays, None, None
+        arguments = (
+            out,
+            kernels.MatmulInput(x),
+            kernels.PackedInput(**room),
+            counted(count),
+            arrays,
+            None,
+            None,
+        )
         launch(team, kernels.matmul, *arguments, format=format, width=WIDTH)
         return out
 

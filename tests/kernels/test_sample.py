@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from corewise._engine.sampling import Chooser, Draw, Sampler, Sampling
+from corewise._engine.sampling import Sampler, SampleRequest, SamplerState, SamplingParams
 from corewise._kernels import NO_TOKEN
 from corewise._runtime import Program
 
@@ -43,19 +43,20 @@ def logits():
 @pytest.mark.parametrize(
     "sampling",
     [
-        Sampling(temperature=1.0, top_p=1.0, top_k=0),
-        Sampling(temperature=0.7, top_p=0.9, top_k=50),
-        Sampling(temperature=2.0, top_p=1.0, top_k=5),
-        Sampling(temperature=3.0, top_p=0.3, top_k=300),
-        Sampling(temperature=1.0, top_p=0.5, top_k=0),
-        Sampling(temperature=1.5, top_p=1.0, top_k=0, min_p=0.2),
+        SamplingParams(temperature=1.0, top_p=1.0, top_k=0),
+        SamplingParams(temperature=0.7, top_p=0.9, top_k=50),
+        SamplingParams(temperature=2.0, top_p=1.0, top_k=5),
+        SamplingParams(temperature=3.0, top_p=0.3, top_k=300),
+        SamplingParams(temperature=1.0, top_p=0.5, top_k=0),
+        SamplingParams(temperature=1.5, top_p=1.0, top_k=0, min_p=0.2),
     ],
     ids=range(6),
 )
 def test_draws_follow_the_exact_distribution(team, logits, sampling):
-    chooser, count = Chooser(sampling, 0, 0, []), 10_000
+    sampler_state, count = SamplerState(sampling, 0, 0, []), 10_000
     seen = np.bincount(
-        draw(team, logits, [Draw(0, chooser, position) for position in range(count)]), minlength=VOCAB
+        draw(team, logits, [SampleRequest(0, sampler_state, position) for position in range(count)]),
+        minlength=VOCAB,
     )
     expected = distribution(logits, sampling) * count
     assert not seen[expected == 0].any()
@@ -71,22 +72,34 @@ def test_draws_follow_the_exact_distribution(team, logits, sampling):
 
 @pytest.mark.parametrize(
     "sampling",
-    [Sampling(temperature=0), Sampling(top_k=1), Sampling(top_p=1e-9), Sampling(min_p=1), Sampling(1e-30)],
+    [
+        SamplingParams(temperature=0),
+        SamplingParams(top_k=1),
+        SamplingParams(top_p=1e-9),
+        SamplingParams(min_p=1),
+        SamplingParams(1e-30),
+    ],
 )
 def test_each_way_of_asking_for_the_best_token_gets_it(team, logits, sampling):
-    draws = [Draw(0, Chooser(sampling, seed, 0, []), 0) for seed in range(20)]
+    draws = [SampleRequest(0, SamplerState(sampling, seed, 0, []), 0) for seed in range(20)]
     assert set(draw(team, logits, draws)) == {logits.argmax()}
 
 
 def test_a_greedy_tie_goes_to_the_lowest_id(team, logits):
     logits[[900, 40, 41]] = 5
-    assert draw(team, logits, [Draw(0, Chooser(Sampling(temperature=0), 0, 0, []), 0)]) == [40]
+    assert draw(
+        team, logits, [SampleRequest(0, SamplerState(SamplingParams(temperature=0), 0, 0, []), 0)]
+    ) == [40]
 
 
 def test_noise_depends_on_seed_sample_and_position_alone(team):
-    flat, sampling = np.zeros(VOCAB, np.float32), Sampling(top_k=0, top_p=1)
+    flat, sampling = np.zeros(VOCAB, np.float32), SamplingParams(top_k=0, top_p=1)
     keys = [(1, 0, 5), (1, 0, 5), (2, 0, 5), (1, 1, 5), (1, 0, 6)]
-    tokens = draw(team, flat, [Draw(0, Chooser(sampling, seed, sample, []), at) for seed, sample, at in keys])
+    tokens = draw(
+        team,
+        flat,
+        [SampleRequest(0, SamplerState(sampling, seed, sample, []), at) for seed, sample, at in keys],
+    )
     assert tokens[0] == tokens[1]
     assert len(set(tokens)) == 4
 
@@ -106,11 +119,17 @@ def test_noise_depends_on_seed_sample_and_position_alone(team):
 @pytest.mark.parametrize("shift", [0, -8.5])
 def test_penalties_and_bias(team, logits, settings, best, shift):
     logits[[10, 20, 30]] = 4.0, 3.9, 3.8
-    recorded, drafted = (Chooser(Sampling(temperature=0, **settings), 0, 0, [10]) for _ in range(2))
+    recorded, drafted = (
+        SamplerState(SamplingParams(temperature=0, **settings), 0, 0, [10]) for _ in range(2)
+    )
     for token in (20, 20):
         recorded.record(token)
     assert (
-        draw(team, logits + np.float32(shift), [Draw(0, recorded, 3), Draw(0, drafted, 3, [20, 20])])
+        draw(
+            team,
+            logits + np.float32(shift),
+            [SampleRequest(0, recorded, 3), SampleRequest(0, drafted, 3, [20, 20])],
+        )
         == [best] * 2
     )
 
@@ -118,20 +137,20 @@ def test_penalties_and_bias(team, logits, settings, best, shift):
 def test_a_mask_rules_tokens_out(team, logits):
     allowed = np.zeros(1024, np.uint8)
     allowed[[3, 31, 32, 1002]] = 1
-    mask, chooser = (
+    mask, sampler_state = (
         np.packbits(allowed, bitorder="little").view(np.int32),
-        Chooser(Sampling(100, 1), 0, 0, []),
+        SamplerState(SamplingParams(100, 1), 0, 0, []),
     )
-    assert set(draw(team, logits, [Draw(0, chooser, at, mask=mask) for at in range(200)])) == {
+    assert set(draw(team, logits, [SampleRequest(0, sampler_state, at, mask=mask) for at in range(200)])) == {
         3,
         31,
         32,
         1002,
     }
-    assert draw(team, logits, [Draw(0, chooser, 0, mask=mask * 0)]) == [NO_TOKEN]
+    assert draw(team, logits, [SampleRequest(0, sampler_state, 0, mask=mask * 0)]) == [NO_TOKEN]
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_broken_logits_give_no_token(team, logits, poison):
     logits[500] = poison
-    assert draw(team, logits, [Draw(0, Chooser(Sampling(), 0, 0, []), 0)]) == [NO_TOKEN]
+    assert draw(team, logits, [SampleRequest(0, SamplerState(SamplingParams(), 0, 0, []), 0)]) == [NO_TOKEN]

@@ -5,10 +5,10 @@ import io
 import numpy as np
 import pytest
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._convert.inventory import checked_tensors
-from corewise._graph import Reference
-from corewise._graph.gradients import Gradients
+from corewise._graph import NumpyReference
+from corewise._graph.gradients import NumpyBackprop
 from support.families import VARIANTS
 from support.stored_logits import TOKENS
 
@@ -21,14 +21,14 @@ def direction(weight):
     return random.standard_normal(weight.shape, np.float32) / weight.shape[1] ** 0.5
 
 
-class Nudged(Reference):
+class Nudged(NumpyReference):
     step = 0
 
     def multiply(self, x, weight):
         return super().multiply(x, weight) + self.step * (x @ direction(weight).T)
 
 
-class Slopes(Gradients):
+class Slopes(NumpyBackprop):
     def multiply_back(self, gradient, x, weight):
         self.slopes.append((gradient * (x @ direction(weight).T)).sum(dtype=np.float64))
         return super().multiply_back(gradient, x, weight)
@@ -36,7 +36,7 @@ class Slopes(Gradients):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_gradients_of_all_matrices_predict_a_small_change_of_them(variant, name):
-    model = Model.open(variant(name))
+    model = ModelSource.open(variant(name))
     read, logits = checked_tensors(model.checkpoint, model.graph).read, model.graph.logits
     seed = np.random.default_rng(0).standard_normal((20, model.graph.vocab_size), np.float32)
     backward, forward = Slopes(read, SEQUENCES), Nudged(read, SEQUENCES)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
-from corewise._graph import Reference
+from corewise._api.assembly import ModelSource
+from corewise._graph import NumpyReference
 from support.models import kl_divergence, write_model
 from support.stored_logits import MODELS, PATH, POSITIONS, TOKENS
 
@@ -32,8 +32,8 @@ def test_fp32_kernels(folders, stored, name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_numpy_reference(folders, stored, name):
-    model = Model.open(folders[name])
-    together = Reference(model.checkpoint.tensors().read, [TOKENS[:9], TOKENS]).run(model.graph.logits)
+    model = ModelSource.open(folders[name])
+    together = NumpyReference(model.checkpoint.tensors().read, [TOKENS[:9], TOKENS]).run(model.graph.logits)
     assert abs(together[9:][POSITIONS] - stored[name]).max() < 2e-4
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._convert.calibration import calibration_sequences
 from support.families import VARIANTS, sample, stored
 from support.models import kl_divergence, median_divergence, write_model
@@ -62,7 +62,7 @@ def exact():
 
 
 def test_smollm_in_fp32_over_2000_tokens(exact):
-    passages = calibration_sequences(Model.open(SMOL).tokenizer, None, 256)
+    passages = calibration_sequences(ModelSource.open(SMOL).tokenizer, None, 256)
     tokens = [token for passage in [*passages, *reversed(passages), *passages] for token in passage][:2000]
     assert len(tokens) == 2000
     assert kl_divergence(transformers_logits(SMOL, tokens), exact.logits(tokens)) < 1e-8

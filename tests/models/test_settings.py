@@ -6,16 +6,16 @@ from dataclasses import fields
 import pytest
 
 from corewise import CorewiseError
-from corewise._checkpoints import Config, Rope
-from corewise._checkpoints.fields import Fields
-from corewise._checkpoints.rope import Linear
+from corewise._checkpoints import PretrainedConfig, Rope
+from corewise._checkpoints.fields import ConfigReader
+from corewise._checkpoints.rope import LinearScaling
 from corewise._graph import ops
 from corewise._models import FAMILIES
 from support.families import VARIANTS
 
 
 def nodes(members):
-    config = Config.parse(Fields(members, "config.json"), FAMILIES)
+    config = PretrainedConfig.parse(ConfigReader(members, "config.json"), FAMILIES)
     return ops.nodes_of(FAMILIES[config.family].forward(config))
 
 
@@ -118,14 +118,14 @@ def test_a_null_is_not_the_default():
 
 def test_a_sliding_layer_keeps_its_own_rope_when_the_context_is_within_its_window():
     local, full = attentions("gemma3_text", sliding_window=512)
-    assert (local.window, local.rope, full.rope) == (None, Rope(100.0), Rope(1000.0, Linear(8.0)))
+    assert (local.window, local.rope, full.rope) == (None, Rope(100.0), Rope(1000.0, LinearScaling(8.0)))
 
 
 def test_chatglm2_stretches_positions_where_chatglm3_raises_theta():
     second, third = (
         attentions("chatglm", padded_vocab_size=65_024, rope_ratio=ratio)[0] for ratio in (16, 50)
     )
-    assert (second.rope, third.rope) == (Rope(1e4, Linear(16.0)), Rope(5e5))
+    assert (second.rope, third.rope) == (Rope(1e4, LinearScaling(16.0)), Rope(5e5))
 
 
 def test_baichuan_13b_has_alibi_with_slopes_in_between_for_heads_past_32():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from corewise._cli.model_flags import ModelFlags
-from corewise._plan.demand import Demand
+from corewise._plan.demand import ModelCost
 from corewise._plan.shapes import open_shape
 
 
@@ -16,6 +16,6 @@ def demand_of(tmp_path):
             (tmp_path / "shape.json").write_text(json.dumps(model))
             model = tmp_path / "shape.json"
         settings = ModelFlags(str(model), **flags).check()
-        return Demand.of(open_shape(str(model)), settings), settings
+        return ModelCost.of(open_shape(str(model)), settings), settings
 
     return make

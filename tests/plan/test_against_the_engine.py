@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import Model
-from corewise._convert import Loader
-from corewise._engine import Limits
+from corewise._api.assembly import ModelSource
+from corewise._convert import WeightLoader
+from corewise._engine import BatchLimits
 from corewise._engine.profile import _attended
-from corewise._graph import Span
-from corewise._plan.schedule import Workload, schedule
+from corewise._graph import SequenceChunk
+from corewise._plan.schedule import BurstWorkload, schedule
 from support.engine import engine_of, recorded_steps
 from support.gguf_files import write_gguf
 from support.quantized_models import write_quantized
@@ -19,7 +19,7 @@ from support.quantized_models import write_quantized
 
 @pytest.mark.parametrize("batching", ["continuous", "static"])
 def test_the_steps_are_the_engines(tiny_model, monkeypatch, batching):
-    workload, limits = Workload(5, 70, 40), Limits(48, 3, static=batching == "static")
+    workload, limits = BurstWorkload(5, 70, 40), BatchLimits(48, 3, static=batching == "static")
     prompts = np.random.RandomState(0).randint(3, 200, workload[:2]).tolist()
     keywords = {"max_batch_tokens": 48, "max_batch_sequences": 3, "speculate": "off", "prefix_cache": False}
     with LLM(tiny_model, batching=batching, **keywords) as llm, recorded_steps(llm, monkeypatch) as batches:
@@ -39,8 +39,10 @@ def test_the_steps_are_the_engines(tiny_model, monkeypatch, batching):
 
 
 def test_a_window_bounds_keys_and_pages():
-    steps = schedule(Workload(1, 4096, 2), Limits(128, 1), (256,))
-    assert (steps.keys[256][-2], steps.pairs[256][-2]) == _attended([Span(range(128), 3968, (), 1)], 256)
+    steps = schedule(BurstWorkload(1, 4096, 2), BatchLimits(128, 1), (256,))
+    assert (steps.keys[256][-2], steps.pairs[256][-2]) == _attended(
+        [SequenceChunk(range(128), 3968, (), 1)], 256
+    )
     assert (steps.keys[256][-1], steps.peak_pages) == (256, 4 + 1 + 2)
 
 
@@ -63,8 +65,8 @@ def test_a_rank_is_planned_with_its_own_embedding(tiny_model, demand_of):
 
 
 def loaded_bytes(path):
-    model = Model.open(path)
-    return Loader(model.checkpoint, model.graph, "auto").weight_bytes
+    model = ModelSource.open(path)
+    return WeightLoader(model.checkpoint, model.graph, "auto").weight_bytes
 
 
 def test_a_gguf_is_planned_in_its_own_formats(tmp_path, demand_of):

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from corewise._graph import Capacity, Form, KVCache, Lowered, Weights
-from corewise._graph.shard_lowering import Savings, ShardLowered
+from corewise._graph import BatchCapacity, KVCache, LoweredGraph, PackedWeights, QuantSpec
+from corewise._graph.shard_lowering import CommOptions, LoweredShard
 from corewise._graph.sharding import Shard, ShardWeights
 from corewise._jit import ISAS
 from corewise._kernels import KV_FORMATS
 from corewise._parallel import Slots
 from corewise._quant import INT8
-from corewise._runtime import Spec, memory
+from corewise._runtime import ArraySpec, memory
 from support.families import VARIANTS
 
 TOKENS = 2048
@@ -19,18 +19,18 @@ TOKENS = 2048
 
 def allocated(graph, ranks):
     """By one rank, but for its logits. Nothing is compiled, and no page is touched."""
-    weights, lower, rest = Weights(graph, lambda *_: Form(INT8)), Lowered, ()
+    weights, lower, rest = PackedWeights(graph, lambda *_: QuantSpec(INT8)), LoweredGraph, ()
     if ranks > 1:
-        graph, lower = Shard(graph, lambda *_: Form(INT8), [1] * ranks, 0), ShardLowered
+        graph, lower = Shard(graph, lambda *_: QuantSpec(INT8), [1] * ranks, 0), LoweredShard
         world = SimpleNamespace(rank=0, size=ranks)
-        world.slots = lambda *spec, **_: Slots(Spec(*spec).allocate(), None)
-        weights, rest = ShardWeights(graph, weights), (world, Savings())
+        world.slots = lambda *spec, **_: Slots(ArraySpec(*spec).allocate(), None)
+        weights, rest = ShardWeights(graph, weights), (world, CommOptions())
     kv, team = KVCache(graph, KV_FORMATS["int8"], 1), SimpleNamespace(size=1, isa=ISAS["generic"])
     sizes, reserve = [], memory.reserve
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "reserve", lambda size: sizes.append(size) or reserve(size))
-        patch.setattr(Lowered, "_call", lambda *_, **__: None)
-        logits = lower(graph, weights, kv, Capacity(TOKENS, 1, 64), team, *rest).logits
+        patch.setattr(LoweredGraph, "_call", lambda *_, **__: None)
+        logits = lower(graph, weights, kv, BatchCapacity(TOKENS, 1, 64), team, *rest).logits
     return sum(sizes) - logits.nbytes
 
 

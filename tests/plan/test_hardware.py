@@ -4,7 +4,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._plan import host
-from corewise._plan.hardware import Link, Memory
+from corewise._plan.hardware import LinkSpec, MemorySpec
 from corewise._plan.hardware_file import hardware_presets, open_hardware
 
 BOX = """\
@@ -37,8 +37,8 @@ def read(tmp_path):
 
 def test_a_file_is_read_in_its_units_and_any_spelling(read):
     box = read(BOX)
-    assert (box.name, box.int8, box.socket_link) == ("box", 32 * 2e9 * 2048, Link(50e9, 2e-6))
-    assert box.memory == (Memory("HBM", 64e9, 600e9), Memory("DDR", 256 * 2**30, 228e9))
+    assert (box.name, box.int8, box.socket_link) == ("box", 32 * 2e9 * 2048, LinkSpec(50e9, 2e-6))
+    assert box.memory == (MemorySpec("HBM", 64e9, 600e9), MemorySpec("DDR", 256 * 2**30, 228e9))
     for encoding in ("utf-8-sig", "utf-16"):
         assert read(BOX.replace("\n", "\r\n\r\n"), encoding) == box
 

@@ -4,21 +4,23 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._engine import plan_memory
-from corewise._graph import Form
-from corewise._graph.sharding import Shard, Sum
+from corewise._graph import QuantSpec
+from corewise._graph.sharding import AllReduce, Shard
 from corewise._plan import comparison
-from corewise._plan.hardware import Hardware, Link, Memory
+from corewise._plan.hardware import HardwareSpec, LinkSpec, MemorySpec
 from corewise._plan.hardware_file import open_hardware
 from corewise._plan.placements import OnCpu
-from corewise._plan.prediction import Skipped, predict
-from corewise._plan.schedule import Workload
+from corewise._plan.prediction import Infeasible, predict
+from corewise._plan.schedule import BurstWorkload
 from corewise._plan.shapes import MODEL_PRESETS
 from corewise._quant import FP32
 from support.families import VARIANTS
 
-BOX = Hardware(name="box", isa="avx512vnni", cores=16, int8=10e12, memory=(Memory("DDR", 64e9, 100e9),))
+BOX = HardwareSpec(
+    name="box", isa="avx512vnni", cores=16, int8=10e12, memory=(MemorySpec("DDR", 64e9, 100e9),)
+)
 LLAMA = MODEL_PRESETS["llama2-7b"] | {"num_hidden_layers": 8}
-ONE = Workload(1, 512, 32)
+ONE = BurstWorkload(1, 512, 32)
 
 
 @pytest.fixture
@@ -47,26 +49,26 @@ def test_a_token_reads_only_its_experts_and_a_batch_nearly_all(on_cpu):
     mixture = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
     two_experts = LLAMA | {"intermediate_size": 2 * 11_008}
     assert on_cpu(mixture).tpot.p50 == pytest.approx(on_cpu(two_experts).tpot.p50, rel=0.01)
-    batch = Workload(16, 1, 8)
+    batch = BurstWorkload(16, 1, 8)
     assert on_cpu(mixture, batch).tpot.p50 > 2.5 * on_cpu(two_experts, batch).tpot.p50
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_family_can_be_planned(on_cpu, variant):
-    prediction = on_cpu(VARIANTS[variant], Workload(3, 50, 5))
+    prediction = on_cpu(VARIANTS[variant], BurstWorkload(3, 50, 5))
     assert 0 < prediction.ttft.p50 < prediction.e2e.p50 < 0.1
 
 
 def test_a_cache_helps_only_a_model_that_fits_it(on_cpu):
     def with_cache(size):
-        return replace(BOX, memory=(Memory("L3", size, 400e9, is_cache=True), *BOX.memory))
+        return replace(BOX, memory=(MemorySpec("L3", size, 400e9, is_cache=True), *BOX.memory))
 
     assert on_cpu(hardware=with_cache(1.2e9)).tpot.p50 < 0.4 * on_cpu().tpot.p50
     assert on_cpu(hardware=with_cache(0.4e9)).tpot == on_cpu().tpot
 
 
 def test_room_is_the_most_that_the_engine_would_accept(demand_of, on_cpu):
-    small = replace(BOX, memory=(Memory("DDR", 3e9, 100e9),))
+    small = replace(BOX, memory=(MemorySpec("DDR", 3e9, 100e9),))
     prediction = on_cpu(workload=ONE._replace(users=64), hardware=small)
     assert 1 < prediction.at_once == prediction.room_for < 64
     needs, limits = (
@@ -79,8 +81,8 @@ def test_room_is_the_most_that_the_engine_would_accept(demand_of, on_cpu):
 
 
 def test_what_does_not_fit_is_skipped_with_its_reason(on_cpu):
-    skipped = on_cpu(hardware=replace(BOX, memory=(Memory("DDR", 1e9, 100e9),)))
-    assert isinstance(skipped, Skipped)
+    skipped = on_cpu(hardware=replace(BOX, memory=(MemorySpec("DDR", 1e9, 100e9),)))
+    assert isinstance(skipped, Infeasible)
     assert "1.1 GB of weights" in skipped.reason
     assert skipped.reason.endswith("but 1.0 GB is available.")
 
@@ -92,19 +94,19 @@ def test_ranks_pay_for_a_slow_link_and_instances_do_not(demand_of):
         hosts = replace(BOX, hosts=2, host_link=link)
         return comparison.plan(demand, ONE._replace(users=2), settings, hosts, {}).best.placement.label
 
-    assert [best(Link(50e9, 1e-6)), best(Link(0.1e9, 1e-3))] == ["CPU, 2 ranks", "CPU, 2 instances"]
+    assert [best(LinkSpec(50e9, 1e-6)), best(LinkSpec(0.1e9, 1e-3))] == ["CPU, 2 ranks", "CPU, 2 instances"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_ranks_are_charged_for_the_sums_that_a_shard_has(demand_of, variant):
     demand, _ = demand_of(VARIANTS[variant])
-    shard = Shard(demand.shape.graph, lambda *_: Form(FP32), [1, 1], 0)
-    assert demand.exchanges == [step.output.width for step in shard.steps if isinstance(step, Sum)]
+    shard = Shard(demand.shape.graph, lambda *_: QuantSpec(FP32), [1, 1], 0)
+    assert demand.exchanges == [step.output.width for step in shard.fused_ops if isinstance(step, AllReduce)]
 
 
 def test_more_ranks_than_heads_are_skipped(demand_of):
     demand, settings = demand_of(LLAMA)
-    cluster = replace(BOX, hosts=33, host_link=Link(50e9, 1e-6))
+    cluster = replace(BOX, hosts=33, host_link=LinkSpec(50e9, 1e-6))
     assert "32 attention heads" in predict(demand, ONE, settings, OnCpu(cluster, ranks=33)).reason
 
 

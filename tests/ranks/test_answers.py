@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._graph.shard_lowering import Savings
+from corewise._graph.shard_lowering import CommOptions
 from support.engine import engine_of
 from support.families import write_variant
 from support.gguf_files import write_gguf
@@ -90,7 +90,9 @@ def test_bits_depend_only_on_the_layout(dense, monkeypatch):
 
     usual = results(threads=1)
     assert results(threads=2, max_batch_tokens=46) == usual
-    monkeypatch.setattr("corewise._api.distribution.SAVINGS", Savings(False, False, False, window=False))
+    monkeypatch.setattr(
+        "corewise._api.distribution.COMM_OPTIONS", CommOptions(False, False, False, window=False)
+    )
     assert results(threads=1) == usual
 
 
@@ -160,4 +162,4 @@ def test_the_profile_is_rank_zeros(two):
     with two.profile() as profile:
         two.generate("Hello", max_tokens=4, ignore_eos=True)
     assert profile.as_dict()["decode"]["kernels"]["all-reduce"]["seconds"] > 0
-    assert len(engine_of(two).runner.driver.seats) == 2
+    assert len(engine_of(two).runner.driver.rank_infos) == 2

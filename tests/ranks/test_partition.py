@@ -7,7 +7,7 @@ import pytest
 from corewise import LLM, CorewiseError
 from corewise._graph.partition import apportion, split_heads, split_rows
 from corewise._kernels import Heads
-from corewise._ranks.launcher import Launched, launched, note_joining
+from corewise._ranks.launcher import LauncherInfo, launched, note_joining
 from corewise._ranks.layout import check_layout
 
 
@@ -121,9 +121,9 @@ def test_a_launcher_is_known_by_its_variables(monkeypatch):
     monkeypatch.setattr(
         "os.environ", {"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
     )  # a batch script, not a step
-    assert launched() == Launched(0, 1)
+    assert launched() == LauncherInfo(0, 1)
     monkeypatch.setattr("os.environ", {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4"})
-    assert launched() == Launched(2, 4)
+    assert launched() == LauncherInfo(2, 4)
     monkeypatch.setattr("corewise._ranks.launcher._joined_size", None)
     note_joining(4)
-    assert launched() == Launched(0, 1)
+    assert launched() == LauncherInfo(0, 1)

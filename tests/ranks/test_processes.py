@@ -32,7 +32,7 @@ def is_alive(process):
 
 
 def ranks_of(llm):
-    return [psutil.Process(seat.pid) for seat in engine_of(llm).runner.driver.seats]
+    return [psutil.Process(seat.pid) for seat in engine_of(llm).runner.driver.rank_infos]
 
 
 def family_of(llm):

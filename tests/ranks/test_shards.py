@@ -6,20 +6,20 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._checkpoints.gguf.blocks import SCHEMES
-from corewise._graph import Form, Graph, Weights, ops
-from corewise._graph.sharding import Shard, ShardWeights, Sum
+from corewise._graph import Graph, PackedWeights, QuantSpec, ops
+from corewise._graph.sharding import AllReduce, Shard, ShardWeights
 from corewise._graph.views import Weight
 from corewise._kernels import rotation_block
-from corewise._quant import FP32, INT4, INT8, PANEL, kept_format
+from corewise._quant import FP32, INT4, INT8, PANEL, lossless_format
 from corewise._quant.formats import FORMATS
 from support.families import VARIANTS
 from support.models import BASE
 
 HIDDEN, INNER, VOCABULARY = 256, 768, 75
 HEADS, KV_HEADS, HEAD_DIM = 6, 2, 40  # heads that begin inside panels, groups and rotation blocks
-EVERY_FORMAT = [*FORMATS.values(), *map(kept_format, SCHEMES.values())]
+EVERY_FORMAT = [*FORMATS.values(), *map(lossless_format, SCHEMES.values())]
 
 
 def block():
@@ -32,18 +32,18 @@ def block():
         for name, count in zip("qkv", (HEADS, KV_HEADS, KV_HEADS), strict=True)
     )
     x = x + linear(ops.Attention(*qkv, HEAD_DIM, 1.0, None), "out", HIDDEN)
-    x = x + linear(ops.Activate(linear(x, "gate", INNER), "silu") * linear(x, "up", INNER), "down", HIDDEN)
+    x = x + linear(ops.Activation(linear(x, "gate", INNER), "silu") * linear(x, "up", INNER), "down", HIDDEN)
     return Graph(linear(x, "head", VOCABULARY))
 
 
 def graph_of(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").touch()
-    return Model.open(folder).graph
+    return ModelSource.open(folder).graph
 
 
-def random_weights(graph, forms):
-    weights, random = Weights(graph, forms), np.random.default_rng(0)
+def random_weights(graph, quant_specs):
+    weights, random = PackedWeights(graph, quant_specs), np.random.default_rng(0)
     for name, array in weights.arrays.items():
         if name.endswith(":order"):
             array[:] = random.permutation(array.shape[1])
@@ -59,9 +59,12 @@ def product(piece, x):
     """What the matmul computes, but for the rounding of its input. One array for each part."""
     (matrix,) = piece.stack
     row = np.zeros(matrix.padded_shape[1])
-    row[matrix.inset.start if matrix.inset else 0 :][: len(x)] = x
+    row[matrix.column_slice.start if matrix.column_slice else 0 :][: len(x)] = x
     if piece.channels is not None:
-        size, hadamard = matrix.inset.rotation_block if matrix.inset else rotation_block(len(row)), np.eye(1)
+        size, hadamard = (
+            matrix.column_slice.rotation_block if matrix.column_slice else rotation_block(len(row)),
+            np.eye(1),
+        )
         while len(hadamard) < size:
             hadamard = np.kron(hadamard, [[1, 1], [1, -1]])
         row = ((row * piece.channels[0]).reshape(-1, size) @ hadamard).ravel()
@@ -74,16 +77,16 @@ def product(piece, x):
 
 
 def check_cuts(form, shares):
-    graph, forms = block(), lambda *_: form
-    whole = random_weights(graph, forms)
-    shards = [Shard(graph, forms, shares, rank) for rank in range(len(shares))]
+    graph, quant_specs = block(), lambda *_: form
+    whole = random_weights(graph, quant_specs)
+    shards = [Shard(graph, quant_specs, shares, rank) for rank in range(len(shares))]
     held = [ShardWeights(shard, whole) for shard in shards]
     for stacks in zip(*(shard.stacks for shard in shards), strict=True):
         cuts = [cut for (cut,) in stacks]
         x = np.random.default_rng(1).standard_normal(cuts[0].whole.width)
         wanted = product(*whole.pieces((cuts[0].whole,)), x)
         results = [product(*own.pieces((cut,)), x[cut.inputs]) for own, cut in zip(held, cuts, strict=True)]
-        if cuts[0].inset:
+        if cuts[0].column_slice:
             np.testing.assert_allclose(np.sum(results, axis=0), wanted, atol=1e-9 * np.abs(wanted).max())
             continue
         for cut, parts in zip(cuts, results, strict=True):
@@ -93,11 +96,11 @@ def check_cuts(form, shares):
 
 @pytest.mark.parametrize("format", EVERY_FORMAT, ids=lambda format: format.name)
 def test_the_ranks_products_make_up_the_whole(format):
-    check_cuts(Form(format), [1, 2, 2])
+    check_cuts(QuantSpec(format), [1, 2, 2])
 
 
 def test_columns_in_an_order_of_their_own_stay_whole():
-    check_cuts(Form(kept_format(SCHEMES["Q4_0"]), order=b"any"), [1, 1])
+    check_cuts(QuantSpec(lossless_format(SCHEMES["Q4_0"]), order=b"any"), [1, 1])
 
 
 @pytest.mark.parametrize(
@@ -105,12 +108,12 @@ def test_columns_in_an_order_of_their_own_stay_whole():
     [
         (FP32, [range(384), range(384, 768)]),
         (INT4, [range(512), range(256, 768)]),
-        (kept_format(SCHEMES["Q4_K"]), [range(512), range(256, 768)]),
+        (lossless_format(SCHEMES["Q4_K"]), [range(512), range(256, 768)]),
         (FORMATS["int4-rtn-g128"], [range(384), range(384, 768)]),
     ],
 )
 def test_columns_are_cut_only_between_blocks(format, columns):
-    downs = [Shard(block(), lambda *_: Form(format), [1, 1], rank).stacks[-2][0] for rank in range(2)]
+    downs = [Shard(block(), lambda *_: QuantSpec(format), [1, 1], rank).stacks[-2][0] for rank in range(2)]
     assert [down.inputs for down in downs] == [range(384), range(384, 768)]
     assert [down.columns for down in downs] == columns
 
@@ -118,12 +121,12 @@ def test_columns_are_cut_only_between_blocks(format, columns):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_family_has_two_sums_a_layer_and_no_layer_matrix_whole(tmp_path, name):
     graph = graph_of(tmp_path, VARIANTS[name])
-    shard = Shard(graph, lambda *_: Form(FP32), [1, 1], 1)
-    assert Counter(map(type, shard.steps))[Sum] == 2 * len(graph.attentions)
+    shard = Shard(graph, lambda *_: QuantSpec(FP32), [1, 1], 1)
+    assert Counter(map(type, shard.fused_ops))[AllReduce] == 2 * len(graph.attentions)
     repeated = [
         cut.parts[0].weight.name
         for cut in shard.matrices
-        if cut.rows == cut.whole.rows and not cut.inset and cut.role != "exact"
+        if cut.rows == cut.whole.rows and not cut.column_slice and cut.role != "exact"
     ]
     assert all("project_" in name for name in repeated)  # OPT-350m's two, round the whole stack
 
@@ -138,9 +141,13 @@ def test_two_ranks_each_hold_half_of_a_real_models_weights(tmp_path):
     config = BASE | sizes | {"num_key_value_heads": 32, "vocab_size": 49_152}
     graph = graph_of(tmp_path, config)
 
-    def forms(matrix, _):
-        return Form(INT4 if matrix.role == "layer" else INT8)
+    def quant_specs(matrix, _):
+        return QuantSpec(INT4 if matrix.role == "layer" else INT8)
 
     for rank in range(2):
-        shard = Shard(graph, forms, [1, 1], rank)
-        assert 0.5 <= Weights.size(shard, shard.forms) / Weights.size(graph, forms) < 0.505
+        shard = Shard(graph, quant_specs, [1, 1], rank)
+        assert (
+            0.5
+            <= PackedWeights.size(shard, shard.quant_specs) / PackedWeights.size(graph, quant_specs)
+            < 0.505
+        )

@@ -11,8 +11,8 @@ import pytest
 
 from corewise import LLM, CorewiseError
 from corewise._runtime import binding, detect_topology, place, reserve
-from corewise._runtime.binding import Policy
-from corewise._runtime.tiering import FRAME_BYTES, Block, Tiering
+from corewise._runtime.binding import MemoryPolicy
+from corewise._runtime.tiering import FRAME_BYTES, MemoryRegion, Tiering
 from support.engine import engine_of
 from support.nodes import FakeNodes, tiers_of
 
@@ -43,7 +43,7 @@ def test_an_llm_binds_its_own_threads_and_weights_and_nothing_else(tiny_model, n
         llm.generate([3, 4], max_tokens=2)
         own = [thread for thread in set(threading.enumerate()) - others if thread.name.startswith("corewise")]
         assert sorted((os.sched_getaffinity(thread.native_id) for thread in own), key=min) == cores
-        assert engine_of(llm).between_steps(binding.thread_policy) == (binding.Mode.BIND, {node})
+        assert engine_of(llm).between_steps(binding.thread_policy) == (binding.PolicyMode.BIND, {node})
         fields = mapping_of(engine_of(llm).runner._weights.block)
         assert fields[1] == f"bind:{node}"
         assert [field.split("=")[0] for field in fields if field.startswith("N")] == [f"N{node}"]
@@ -64,7 +64,7 @@ def test_only_the_default_gives_way_to_a_refusal(node, monkeypatch):
 
 def test_the_kernel_says_where_pages_are(node):
     block = reserve(2 * FRAME_BYTES)
-    binding.bind(block, Policy(binding.Mode.PREFERRED, frozenset({node})))
+    binding.bind(block, MemoryPolicy(binding.PolicyMode.PREFERRED, frozenset({node})))
     block[0] = 1
     pages = block.ctypes.data + np.array([0, FRAME_BYTES])
     assert binding.move_pages(pages[:1], np.array([node], np.int32)).tolist() == [node]
@@ -76,7 +76,7 @@ def test_tiers_fill_from_the_hottest_and_follow_the_heat(monkeypatch):
     nodes = FakeNodes()
     monkeypatch.setattr(binding, "move_pages", nodes.move_pages)
     frames, heat = reserve(5 * FRAME_BYTES).reshape(5, -1), np.array([0.1, 1, 0.5, 0.01, 1])
-    block = Block(frames, np.arange(5) * FRAME_BYTES, lambda: heat)
+    block = MemoryRegion(frames, np.arange(5) * FRAME_BYTES, lambda: heat)
     assert not Tiering(tiers_of(5 * FRAME_BYTES, 0), [block]).spills
     tiering = Tiering(tiers_of(2 * FRAME_BYTES, 2 * FRAME_BYTES, 0), [block])
     assert tiering.spills

@@ -8,8 +8,8 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._cli.doctor_machine import describe_placement, describe_topology, examine_placement
-from corewise._runtime import binding, check_cores, check_numa, format_list, place, split
-from corewise._runtime.binding import Mode, Policy
+from corewise._runtime import binding, check_cores, check_numa, format_cpu_list, partition_machine, place
+from corewise._runtime.binding import MemoryPolicy, PolicyMode
 from corewise._runtime.power import read_governors
 from support import topologies
 from support.topologies import EPYC_NPS4, GIB, MAX_FLAT, MAX_SNC4, XEON_CXL, detect, write
@@ -27,7 +27,7 @@ def stored(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_inherited_policy(monkeypatch):
-    monkeypatch.setattr(binding, "thread_policy", Policy)
+    monkeypatch.setattr(binding, "thread_policy", MemoryPolicy)
 
 
 def refuse(*_):
@@ -35,23 +35,23 @@ def refuse(*_):
 
 
 def summary(placement):
-    tiers = [format_list(node.id for node in tier) for tier in placement.tiers]
-    return format_list(placement.topology.cpus), placement.topology.threads, tiers
+    tiers = [format_cpu_list(node.id for node in tier) for tier in placement.tiers]
+    return format_cpu_list(placement.topology.cpus), placement.topology.threads, tiers
 
 
 @pytest.mark.parametrize(
     ("server", "keywords", "cores", "threads", "tiers", "mode"),
     [
-        (MAX_FLAT, {}, "0-47,96-143", 48, ["2", "0", "1", "3"], Mode.PREFERRED),
-        (MAX_FLAT, {"threads": 96}, "0-191", 96, ["2-3", "0-1"], Mode.INTERLEAVE),
-        (MAX_FLAT, {"numa": "interleave"}, "0-191", 96, ["2-3", "0-1"], Mode.INTERLEAVE),
-        (MAX_FLAT, {"numa": 3}, "48-95,144-191", 48, ["3"], Mode.BIND),
-        (MAX_FLAT, {"cores": "48-55"}, "48-55", 8, ["3", "1", "0", "2"], Mode.PREFERRED),
-        (MAX_SNC4, {}, "0-47,96-143", 48, ["8-11", "0-3", "4-7", "12-15"], Mode.INTERLEAVE),
-        (MAX_SNC4, {"numa": "1,9"}, "12-23,108-119", 12, ["9", "1"], Mode.PREFERRED),
-        (EPYC_NPS4, {}, "0-95,192-287", 96, ["0-3", "4-7"], Mode.INTERLEAVE),
-        (EPYC_NPS4, {"cores": range(24, 32)}, "24-31", 8, ["1", "0,2-3", "4-7"], Mode.PREFERRED),
-        (XEON_CXL, {}, "0-3,8-11", 4, ["0", "2", "1", "3"], Mode.PREFERRED),
+        (MAX_FLAT, {}, "0-47,96-143", 48, ["2", "0", "1", "3"], PolicyMode.PREFERRED),
+        (MAX_FLAT, {"threads": 96}, "0-191", 96, ["2-3", "0-1"], PolicyMode.INTERLEAVE),
+        (MAX_FLAT, {"numa": "interleave"}, "0-191", 96, ["2-3", "0-1"], PolicyMode.INTERLEAVE),
+        (MAX_FLAT, {"numa": 3}, "48-95,144-191", 48, ["3"], PolicyMode.BIND),
+        (MAX_FLAT, {"cores": "48-55"}, "48-55", 8, ["3", "1", "0", "2"], PolicyMode.PREFERRED),
+        (MAX_SNC4, {}, "0-47,96-143", 48, ["8-11", "0-3", "4-7", "12-15"], PolicyMode.INTERLEAVE),
+        (MAX_SNC4, {"numa": "1,9"}, "12-23,108-119", 12, ["9", "1"], PolicyMode.PREFERRED),
+        (EPYC_NPS4, {}, "0-95,192-287", 96, ["0-3", "4-7"], PolicyMode.INTERLEAVE),
+        (EPYC_NPS4, {"cores": range(24, 32)}, "24-31", 8, ["1", "0,2-3", "4-7"], PolicyMode.PREFERRED),
+        (XEON_CXL, {}, "0-3,8-11", 4, ["0", "2", "1", "3"], PolicyMode.PREFERRED),
     ],
 )
 def test_one_socket_and_its_fastest_memory_first(stored, server, keywords, cores, threads, tiers, mode):
@@ -83,7 +83,7 @@ def test_the_plan_counts_only_memory_that_may_be_used(stored, monkeypatch):
         return place(stored(MAX_FLAT), **keywords).topology.memory_bytes / GIB
 
     assert (gib(), gib(numa=2), gib(numa="0,2")) == (640, 64, 320)
-    monkeypatch.setattr(binding, "thread_policy", lambda: Policy(Mode.BIND, frozenset({1})))
+    monkeypatch.setattr(binding, "thread_policy", lambda: MemoryPolicy(PolicyMode.BIND, frozenset({1})))
     assert (gib(), gib(numa="off"), place(stored(MAX_FLAT)).tiers) == (256, 256, ())
 
 
@@ -98,7 +98,7 @@ def test_a_hybrid_laptop(tmp_path, monkeypatch):
     laptop = detect(tmp_path, topologies.write_laptop(tmp_path))
     assert summary(place(laptop)) == ("0-19", 14, [])
     assert summary(place(laptop, threads=4)) == ("0-11", 6, [])
-    assert [each.cores for each in split(laptop, 2)] == ["0-5,12-15", "6-11,16-19"]
+    assert [each.cores for each in partition_machine(laptop, 2)] == ["0-5,12-15", "6-11,16-19"]
 
 
 def test_slow_cores_by_capacity_come_last(tmp_path):
@@ -114,7 +114,7 @@ def test_a_container(tmp_path, monkeypatch):
     container = replace(detect(tmp_path, {3, 4, 5, 6, 7}), quota=2.5)
     placement = place(container)
     assert (*summary(placement), placement.topology.memory_bytes) == ("4-7", 2, [], 192 * GIB)
-    assert [each[:3] for each in split(container)] == [("3", "auto", 1), ("4-7", "auto", 1)]
+    assert [each[:3] for each in partition_machine(container)] == [("3", "auto", 1), ("4-7", "auto", 1)]
     for keywords, message in [
         ({"numa": 1}, "refused.*SYS_NICE"),
         ({"numa": "interleave"}, "refused"),
@@ -128,7 +128,9 @@ def test_a_container(tmp_path, monkeypatch):
 def test_a_system_that_cannot_place(tmp_path):
     machine = replace(detect(tmp_path, range(4)), can_pin=False)
     assert summary(place(machine)) == ("0-3", 4, [])
-    assert [each.flags for each in split(machine, 2)] == [["--numa", "auto", "--threads", "2"]] * 2
+    assert [each.flags for each in partition_machine(machine, 2)] == [
+        ["--numa", "auto", "--threads", "2"]
+    ] * 2
     for keywords in ({"cores": "0"}, {"numa": 0}, {"numa": "interleave"}):
         with pytest.raises(CorewiseError, match=r"Leave \w+ out"):
             place(machine, **keywords)
@@ -147,18 +149,23 @@ def test_a_system_that_cannot_place(tmp_path):
 )
 def test_places_are_apart_and_each_within_a_socket(stored, server, count, numa, threads):
     machine = stored(server)
-    places = split(machine, count)
+    places = partition_machine(machine, count)
     assert ([each.numa for each in places], [each.threads for each in places]) == (numa, threads)
     teams = [place(machine, cores=each.cores, numa=each.numa).topology for each in places]
     assert sum(len(team.cpus) for team in teams) == len({cpu for team in teams for cpu in team.cpus})
-    assert all(len(team.divided(team.sockets)) == 1 for team in teams)
+    assert all(len(team.split_by(team.sockets)) == 1 for team in teams)
     assert sum(each.memory_bytes for each in places) <= machine.memory_bytes
 
 
 def test_more_places_than_cores_take_turns(tmp_path):
     machine = detect(tmp_path, range(2))
-    assert [(each.cores, each.crowded) for each in split(machine, 2)] == [("0", False), ("1", False)]
-    assert [(each.cores, each.threads, each.crowded) for each in split(machine, 3)] == [("0-1", 1, True)] * 3
+    assert [(each.cores, each.oversubscribed) for each in partition_machine(machine, 2)] == [
+        ("0", False),
+        ("1", False),
+    ]
+    assert [(each.cores, each.threads, each.oversubscribed) for each in partition_machine(machine, 3)] == [
+        ("0-1", 1, True)
+    ] * 3
 
 
 def test_lists_have_one_spelling():

@@ -18,23 +18,23 @@ ISA = jit.ISAS["generic"]
 
 @kernel
 def tally(team, visits):
-    for task in team.split(visits.length):
+    for task in team.parallel_for(visits.length):
         jit.atomic_add(visits.address(task), 1)
 
 
 @kernel
 def pass_on(team, out, earlier):
     """Right only if every task of the kernel before has finished."""
-    for task in team.split(out.length):
+    for task in team.parallel_for(out.length):
         out[task] = earlier[(task + 7) % out.length] + 1
 
 
 @kernel
 def straggle(team, owners, done):
     """Whoever takes task 0 stays in it until all the others are done."""
-    for task in team.split(owners.length):
+    for task in team.parallel_for(owners.length):
         owners[task] = team.index
-        for _ in jit.repeat_while(
+        for _ in jit.while_loop(
             lambda t=task: t.equals(0) & (jit.atomic_load(done.address(0)) < owners.length - 1)
         ):
             jit.spin_hint()

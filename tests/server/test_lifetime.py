@@ -16,7 +16,7 @@ import openai
 import pytest
 
 from corewise import LLM
-from corewise._api.prompts import Encoder
+from corewise._api.prompts import PromptProcessor
 from corewise._server import reply
 from support.engine import engine_of, held, wait_until
 from support.models import random_tokens
@@ -55,9 +55,9 @@ def test_a_hang_up_stops_the_work_and_frees_its_pages(served, llm, stream):
 
 
 def test_others_are_served_while_a_prompt_is_tokenized_and_its_hang_up_is_seen(served, llm, monkeypatch):
-    entered, may_go_on, chat = threading.Event(), threading.Event(), Encoder.chat
+    entered, may_go_on, chat = threading.Event(), threading.Event(), PromptProcessor.chat
     monkeypatch.setattr(
-        Encoder, "chat", lambda *given: entered.set() or (may_go_on.wait(60) and chat(*given))
+        PromptProcessor, "chat", lambda *given: entered.set() or (may_go_on.wait(60) and chat(*given))
     )
     start = len(served.log)
     with served.send("/v1/chat/completions", messages=[{"role": "user", "content": "Hi"}], ignore_eos=True):

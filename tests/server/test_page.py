@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import uvicorn
 
-from corewise._server import Service, create_app
-from corewise._web import Access, Guard, Site, error_body
+from corewise._server import GenerationService, create_app
+from corewise._web import Access, Guard, StaticSite, error_body
 from corewise._web.asgi import respond
 
 pytestmark = pytest.mark.outside
@@ -123,7 +123,7 @@ def visit(browser, script):
     faults = []
 
     def open_page(app=None, keys=(), **device):
-        site = Site(script, STATIC)
+        site = StaticSite(script, STATIC)
         app = app or Guard(site, Access(keys=keys), open_paths=site.paths)
         base = stack.enter_context(listening(behind_proxy(app, "/llm"))) + "/llm/"
         page = stack.enter_context(browser.new_context(**device)).new_page()
@@ -288,7 +288,7 @@ def test_on_a_phone_nothing_overflows_and_the_newest_text_is_in_view(visit, scri
 
 
 def test_a_chat_with_our_server_shows_what_the_model_says(visit, llm, expect):
-    page = visit(create_app(Service(llm, "tiny", max_queue=4), Access(), log=print))
+    page = visit(create_app(GenerationService(llm, "tiny", max_queue=4), Access(), log=print))
     settings = {
         "Temperature": "0",
         "Max tokens": "12",
@@ -311,7 +311,7 @@ def test_a_chat_with_our_server_shows_what_the_model_says(visit, llm, expect):
 
 
 def test_behind_a_proxy_that_hides_the_host_the_page_says_so(visit, llm, expect):
-    app = create_app(Service(llm, "tiny", max_queue=4), Access(), log=print)
+    app = create_app(GenerationService(llm, "tiny", max_queue=4), Access(), log=print)
 
     async def hiding_host(scope, receive, send):
         headers = [(name, b"localhost" if name == b"host" else value) for name, value in scope["headers"]]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from corewise._text import ChatTemplate, Dialect, Tokenizer
+from corewise._text import ChatFormatter, ChatTemplate, Tokenizer
 from support.tokenizer import CHATML, add_tokens, write_sentencepiece_tokenizer, write_tokenizer
 
 VOCAB_SIZE = 330
@@ -49,10 +49,12 @@ MODELS = {
 }
 
 
-def write_dialect(folder: Path, model: str, template: str | None = None) -> tuple[Dialect, Tokenizer]:
+def write_dialect(folder: Path, model: str, template: str | None = None) -> tuple[ChatFormatter, Tokenizer]:
     source, markers = MODELS[model]
     write = write_sentencepiece_tokenizer if model == "mistral_list" else write_tokenizer
     write(folder, chat_template=template or source)
     add_tokens(folder, markers)
     tokenizer = Tokenizer.load(folder)
-    return Dialect(ChatTemplate.load(folder), tokenizer, vocab_size=VOCAB_SIZE, eos_token_ids=ENDS), tokenizer
+    return ChatFormatter(
+        ChatTemplate.load(folder), tokenizer, vocab_size=VOCAB_SIZE, eos_token_ids=ENDS
+    ), tokenizer

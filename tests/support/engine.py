@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-from corewise._api.prompts import Encoded
+from corewise._api.prompts import EncodedPrompt
 from corewise._api.streams import Stream
 
 
@@ -20,7 +20,7 @@ def start_watched(llm, prompt, **keywords):
         assert position not in rows
         rows[position] = logits.copy()
 
-    stream = Stream(llm._submitter.prepare(llm, [Encoded(prompt)], keywords, started=0, on_logits=keep))
+    stream = Stream(llm._submitter.prepare(llm, [EncodedPrompt(prompt)], keywords, started=0, on_logits=keep))
     return lambda: (stream._outputs()[0], [rows[position] for position in sorted(rows)])
 
 

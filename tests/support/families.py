@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._convert.inventory import checked_tensors
-from corewise._graph import Reference
+from corewise._graph import NumpyReference
 from support import layouts
 from support.layouts import CONTEXT, EXPERT_INNER, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS
 from support.stored_logits import POSITIONS, TOKENS
@@ -135,8 +135,10 @@ def write_checkpoint(folder, config, tensors):
 
 def reference_logits(folder):
     """Of `TOKENS`, by corewise's operations in NumPy."""
-    model = Model.open(folder)
-    return Reference(checked_tensors(model.checkpoint, model.graph).read, [TOKENS]).run(model.graph.logits)
+    model = ModelSource.open(folder)
+    return NumpyReference(checked_tensors(model.checkpoint, model.graph).read, [TOKENS]).run(
+        model.graph.logits
+    )
 
 
 def sample(logits):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from corewise._text import ChatTemplate, Dialect, Grammar, Tokenizer
+from corewise._text import ChatFormatter, ChatTemplate, Grammar, Tokenizer
 from support.dialects import MODELS
 from support.tokenizer import VOCAB_SIZE, write_tokenizer
 
@@ -47,7 +47,7 @@ class Model:
         (folder / "tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
         self.tokenizer = Tokenizer.load(folder)
         self._vocabulary = {"vocab_size": self.tokenizer.size, "eos_token_ids": {END}}
-        self.dialect = Dialect(ChatTemplate.load(folder), self.tokenizer, **self._vocabulary)
+        self.dialect = ChatFormatter(ChatTemplate.load(folder), self.tokenizer, **self._vocabulary)
         self._bytes = [self.tokenizer.token_bytes(token) for token in range(self.tokenizer.size)]
         self._ids = {data: token for token, data in enumerate(self._bytes)}
         self._longest = max(map(len, self._bytes))

@@ -4,13 +4,13 @@ import mmap
 
 import numpy as np
 
-from corewise._runtime import Node
+from corewise._runtime import NumaNode
 
 
 def tiers_of(*sizes):
     """One node to a tier, with room for this many bytes."""
     return tuple(
-        (Node(id, frozenset(), {}, size, int(size / 0.9) + 1, True, None, None, 0),)
+        (NumaNode(id, frozenset(), {}, size, int(size / 0.9) + 1, True, None, None, 0),)
         for id, size in enumerate(sizes)
     )
 

@@ -38,7 +38,7 @@ def saying(llm, *texts):
 
     def scripted(batch, draws, **keywords):
         step(batch, draws, **keywords)
-        return [next(scripts.setdefault(draw.chooser, iter(script))) for draw in draws]
+        return [next(scripts.setdefault(draw.sampler_state, iter(script))) for draw in draws]
 
     runner.step = scripted
     try:

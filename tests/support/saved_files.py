@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 
 from corewise import LLM, __version__
-from corewise._api.assembly import Model
-from corewise._convert import Loader, save_model
-from corewise._graph import Form
+from corewise._api.assembly import ModelSource
+from corewise._convert import WeightLoader, save_model
+from corewise._graph import QuantSpec
 from corewise._kernels import trusted_isa
 from corewise._quant import FORMATS, INT8
 from corewise._runtime import Team, detect_topology
@@ -25,11 +25,22 @@ TOKENS = random_tokens(12)
 
 
 def save(folder, path, recipe="int4", *, choose_forms=None, **keywords):
-    model = Model.open(folder)
-    forms = choose_forms(model.graph) if choose_forms else Loader(model.checkpoint, model.graph, recipe).forms
+    model = ModelSource.open(folder)
+    quant_specs = (
+        choose_forms(model.graph)
+        if choose_forms
+        else WeightLoader(model.checkpoint, model.graph, recipe).quant_specs
+    )
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
         save_model(
-            path, model.checkpoint, model.graph, model.tokenizer, team, recipe=recipe, forms=forms, **keywords
+            path,
+            model.checkpoint,
+            model.graph,
+            model.tokenizer,
+            team,
+            recipe=recipe,
+            quant_specs=quant_specs,
+            **keywords,
         )
     return path
 
@@ -64,7 +75,7 @@ def _every_format(graph):
     layers = [matrix for matrix in graph.matrices if matrix.role == "layer"]
     formats = [format for format in reversed(FORMATS.values()) if format is not INT8]
     chosen = dict(zip(sorted(layers, key=lambda matrix: -matrix.width), formats, strict=False))
-    return lambda matrix, _: Form(chosen.get(matrix, INT8))
+    return lambda matrix, _: QuantSpec(chosen.get(matrix, INT8))
 
 
 def write_fixture():

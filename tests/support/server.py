@@ -10,7 +10,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from corewise._server import Service, create_app
+from corewise._server import GenerationService, create_app
 from corewise._web import Access, listening
 
 MODEL = "tiny"
@@ -51,7 +51,7 @@ class Served:
 @contextmanager
 def serving(llm, *, keys=(), max_queue=256):
     log = []
-    app = create_app(Service(llm, MODEL, max_queue=max_queue), Access(keys=keys), log=log.append)
+    app = create_app(GenerationService(llm, MODEL, max_queue=max_queue), Access(keys=keys), log=log.append)
     with serving_app(app, log, keys) as served:
         yield served
 
@@ -66,7 +66,7 @@ def serving_app(app, log, keys=()):
 
 @contextmanager
 def running(app, listener):
-    server = listening.Server(app)
+    server = listening.HttpServer(app)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

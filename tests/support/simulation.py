@@ -2,9 +2,9 @@
 
 from itertools import accumulate
 
-from corewise._engine.pages import PagePool, Paging
-from corewise._engine.scheduler import Scheduler, Sequence
-from corewise._graph import Capacity, Span
+from corewise._engine.pages import PagePool, PagingSpec
+from corewise._engine.scheduler import ScheduledSequence, Scheduler
+from corewise._graph import BatchCapacity, SequenceChunk
 from corewise._graph.batch import BatchArrays
 from corewise._kernels import PAGE_TOKENS
 
@@ -15,38 +15,43 @@ class Simulation:
     """A page holds a group and slots, each a hash of the scope and all tokens so far, like real keys."""
 
     def __init__(self, pages, limits, windows=(None,)):
-        self.windows, self.paging = windows, Paging(windows, limits.max_tokens)
+        self.windows, self.paging = windows, PagingSpec(windows, limits.max_tokens)
         self.pool = PagePool(pages, self.paging)
         self.scheduler = Scheduler(self.pool, limits)
         self.memory = [(None, [None] * PAGE_TOKENS) for _ in range(pages)]
         self.lengths, self.finished, self.computed, self.most_in_use = {}, [], 0, 0
-        capacity = Capacity(limits.max_tokens, limits.max_sequences, 8192)
+        capacity = BatchCapacity(limits.max_tokens, limits.max_sequences, 8192)
         self._batch = BatchArrays(capacity, vocab_size=10_000, pages=pages, block_tokens=8, windows=windows)
         self._states = {}
 
-    def add(self, tokens, new_tokens, scope, leader=None, boundaries=()):
-        sequence = Sequence(
-            list(tokens), scope, [*boundaries, len(tokens)], first_logit=len(tokens) - 1, leader=leader
+    def add(self, tokens, new_tokens, namespace, leader=None, boundaries=()):
+        sequence = ScheduledSequence(
+            list(tokens), namespace, [*boundaries, len(tokens)], first_logit=len(tokens) - 1, leader=leader
         )
         self.lengths[sequence] = len(tokens) + new_tokens
-        self._states[sequence] = _states(id(scope), tokens)
+        self._states[sequence] = _states(id(namespace), tokens)
         self.scheduler.add(sequence)
         return sequence
 
-    def step(self, allowance=None, refused_drafts=0):
-        step = self.scheduler.schedule(allowance)
+    def step(self, token_budget=None, refused_drafts=0):
+        step = self.scheduler.schedule(token_budget)
         room = self.scheduler.limits.max_tokens - sum(count for _, count in step)
         assert step
         assert room >= 0
         assert len(self.scheduler.running) <= self.scheduler.limits.max_sequences
         spans, states = [], []
         for sequence, count in step:
-            end = sequence.computed + count
+            end = sequence.num_computed_tokens + count
             drafts = [_REFUSED] * min(refused_drafts if count == sequence.pending else 0, room)
             drafts *= self.pool.grow(sequence, end + len(drafts))
             room -= len(drafts)
             spans.append(
-                Span(sequence.tokens[sequence.computed : end] + drafts, end - count, sequence.pages, 0)
+                SequenceChunk(
+                    sequence.tokens[sequence.num_computed_tokens : end] + drafts,
+                    end - count,
+                    sequence.block_table,
+                    0,
+                )
             )
             states.append(self._states[sequence][:end] + _states(self._states[sequence][end - 1], drafts))
         self._compute(spans, states)
@@ -58,8 +63,8 @@ class Simulation:
         while not self.scheduler.is_idle:
             self.step()
 
-    def complete(self, tokens, new_tokens, scope, boundaries=()):
-        sequence = self.add(tokens, new_tokens, scope, boundaries=boundaries)
+    def complete(self, tokens, new_tokens, namespace, boundaries=()):
+        sequence = self.add(tokens, new_tokens, namespace, boundaries=boundaries)
         self.run()
         return sequence
 
@@ -95,7 +100,7 @@ class Simulation:
 
     def _pieces(self, group, token, start, stop):
         """Each page that holds some of these positions, found as a kernel finds it."""
-        *_, table_starts, block_table = self._batch.placements[group]
+        *_, table_starts, block_table = self._batch.metadata[group]
         while start < stop:
             row, slot = divmod(start, PAGE_TOKENS)
             count, entry = min(PAGE_TOKENS - slot, stop - start), table_starts[token] + row

@@ -3,14 +3,14 @@
 import json
 import random
 
-from corewise._text import Grammar, TextStream, Tokenizer
+from corewise._text import Grammar, IncrementalDetokenizer, Tokenizer
 
 SAMPLE = "Hello world, é ü € 日本 😀\n\n\tx = 12  # done"
 
 
 def check_streams_and_grammars(tokenizer: Tokenizer) -> None:
     ids = tokenizer.encode(SAMPLE, add_special_tokens=True)
-    stream = TextStream(tokenizer)
+    stream = IncrementalDetokenizer(tokenizer)
     streamed = "".join(map(stream.push, ids[len(tokenizer.prefix_ids) :])) + stream.flush()
     assert streamed == tokenizer.decode(ids) == SAMPLE
 

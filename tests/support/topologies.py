@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from corewise._runtime import detect_topology, format_list
+from corewise._runtime import detect_topology, format_cpu_list
 
 GIB = 1 << 30
 
@@ -45,15 +45,15 @@ def write(root, path, text):
 
 def write_core(root, cpus, socket, l3):
     folder = f"sys/devices/system/cpu/cpu{cpus[0]}"
-    write(root, f"{folder}/topology/thread_siblings_list", format_list(cpus))
-    write(root, f"{folder}/topology/core_siblings_list", format_list(socket))
-    write(root, f"{folder}/cache/index3/shared_cpu_list", format_list(l3))
+    write(root, f"{folder}/topology/thread_siblings_list", format_cpu_list(cpus))
+    write(root, f"{folder}/topology/core_siblings_list", format_cpu_list(socket))
+    write(root, f"{folder}/cache/index3/shared_cpu_list", format_cpu_list(l3))
 
 
 def write_node(root, node, cpus, gib, distances):
     folder, kilobytes = f"sys/devices/system/node/node{node}", gib << 20
     sizes = {"MemTotal": kilobytes, "MemFree": kilobytes // 2, "Inactive(file)": kilobytes // 2}
-    write(root, f"{folder}/cpulist", format_list(cpus))
+    write(root, f"{folder}/cpulist", format_cpu_list(cpus))
     write(root, f"{folder}/distance", " ".join(map(str, distances)))
     write(
         root,
@@ -65,7 +65,7 @@ def write_node(root, node, cpus, gib, distances):
 def write_machine(root, name, nodes, gib):
     write(root, "proc/cpuinfo", f"model name\t: {name}")
     write(root, "proc/meminfo", f"MemAvailable: {gib << 20} kB")
-    write(root, "sys/devices/system/node/online", format_list(range(nodes)))
+    write(root, "sys/devices/system/node/online", format_cpu_list(range(nodes)))
 
 
 def write_server(root, server):
@@ -97,7 +97,9 @@ def write_server(root, server):
             rating = server.ratings[not cpus]
             write(root, f"sys/devices/system/node/node{node}/access1/initiators/read_bandwidth", rating)
     for tier, members in zip(server.tiers, (range(homes), range(homes, nodes)), strict=False):
-        write(root, f"sys/devices/virtual/memory_tiering/memory_tier{tier}/nodelist", format_list(members))
+        write(
+            root, f"sys/devices/virtual/memory_tiering/memory_tier{tier}/nodelist", format_cpu_list(members)
+        )
     return set(range(2 * cores))
 
 

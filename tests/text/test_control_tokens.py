@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from corewise import CorewiseError
-from corewise._text import ChatTemplate, Dialect, Tokenizer
+from corewise._text import ChatFormatter, ChatTemplate, Tokenizer
 from support.tokenizer import (
     CHATML,
     add_tokens,
@@ -257,7 +257,7 @@ def test_only_the_think_block_that_opens_an_answer_keeps_its_tokens(tokenizer):
 
 
 def test_tools_written_as_text_have_their_tags_as_tokens_and_nothing_else(tokenizer):
-    dialect = Dialect(template(CHATML), tokenizer, vocab_size=tokenizer.size, eos_token_ids={2})
+    dialect = ChatFormatter(template(CHATML), tokenizer, vocab_size=tokenizer.size, eos_token_ids={2})
 
     def turn(text):
         call = {"name": "now", "arguments": {text: text}}

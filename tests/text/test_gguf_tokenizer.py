@@ -9,7 +9,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._text import ChatTemplate, Tokenizer
-from corewise._text.spelling import BYTE_LEVEL_ALPHABET, spell_bytes
+from corewise._text.spelling import BYTE_LEVEL_ALPHABET, bytes_to_unicode
 from support.text_checks import SAMPLE, check_streams_and_grammars
 from support.tokenizer import as_gguf_metadata, write_sentencepiece_tokenizer, write_tokenizer
 
@@ -81,7 +81,7 @@ def test_padding_of_an_older_type_leaves_the_fingerprint_alone(gpt2, byte_level)
 )
 def test_words(pre, words):
     """Any two neighbours merge here, so the tokens are the words."""
-    text = spell_bytes(words.replace("|", "").encode())
+    text = bytes_to_unicode(words.replace("|", "").encode())
     triples = itertools.combinations(range(len(text) + 1), 3)
     pairs = dict.fromkeys((text[start:cut], text[cut:end]) for start, cut, end in triples)
     tokens = list(dict.fromkeys([*BYTE_LEVEL_ALPHABET, *map("".join, pairs)]))

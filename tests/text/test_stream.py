@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corewise import CorewiseError
-from corewise._text import TextStream
+from corewise._text import IncrementalDetokenizer
 
 
 def byte_tokens(data):
@@ -25,12 +25,12 @@ def run(stream, tokens):
 )
 def test_split_and_invalid_characters(byte_level, sentencepiece, data, expected):
     for tokenizer in (byte_level, sentencepiece):
-        assert run(TextStream(tokenizer), byte_tokens(data)) == expected
+        assert run(IncrementalDetokenizer(tokenizer), byte_tokens(data)) == expected
 
 
 def test_a_token_that_ends_one_character_and_starts_the_next(byte_level):
     tokens = byte_level.encode("日本", add_special_tokens=False)
-    assert run(TextStream(byte_level), tokens) == ["", "日", "", "本", ""]
+    assert run(IncrementalDetokenizer(byte_level), tokens) == ["", "日", "", "本", ""]
 
 
 @pytest.mark.parametrize(
@@ -46,14 +46,14 @@ def test_a_token_that_ends_one_character_and_starts_the_next(byte_level):
     ],
 )
 def test_stop_strings(byte_level, stop, expected, stopped):
-    stream = TextStream(byte_level, stop)
+    stream = IncrementalDetokenizer(byte_level, stop)
     assert run(stream, byte_level.encode("Hello world!", add_special_tokens=False)) == expected
     assert stream.stopped == stopped
 
 
 @pytest.mark.parametrize("name", ["<|im_start|>", "<|im_end|>"])
 def test_a_stop_may_name_a_special_token(byte_level, name):
-    stream = TextStream(byte_level, [name, "lo there"])
+    stream = IncrementalDetokenizer(byte_level, [name, "lo there"])
     tokens = byte_level.encode(f"Hello{name} world", add_special_tokens=False)
     assert (run(stream, tokens), stream.stopped) == (["Hel", "lo", "", ""], True)
 
@@ -61,11 +61,11 @@ def test_a_stop_may_name_a_special_token(byte_level, name):
 @pytest.mark.parametrize("stop", [[""], [7], ["a", None]])
 def test_bad_stops(byte_level, stop):
     with pytest.raises(CorewiseError, match="at least one character"):
-        TextStream(byte_level, stop)
+        IncrementalDetokenizer(byte_level, stop)
 
 
 def test_only_end_and_padding_tokens_give_no_text(byte_level):
-    assert run(TextStream(byte_level), [1, 3 + 0xC3, 2, 400, 3 + 0xBC]) == [
+    assert run(IncrementalDetokenizer(byte_level), [1, 3 + 0xC3, 2, 400, 3 + 0xBC]) == [
         "<|im_start|>",
         "",
         "",
@@ -79,7 +79,7 @@ def test_only_end_and_padding_tokens_give_no_text(byte_level):
     ("prompt", "expected"), [("", "world Hello"), ("Hello</s>", "world Hello"), ("Hello", " world Hello")]
 )
 def test_the_leading_space_depends_on_the_prompt(sentencepiece, prompt, expected):
-    stream = TextStream(sentencepiece, [], sentencepiece.encode(prompt, add_special_tokens=True))
+    stream = IncrementalDetokenizer(sentencepiece, [], sentencepiece.encode(prompt, add_special_tokens=True))
     assert "".join(run(stream, sentencepiece.encode("world Hello", add_special_tokens=False))) == expected
 
 
@@ -87,7 +87,7 @@ def test_the_leading_space_depends_on_the_prompt(sentencepiece, prompt, expected
 @given(tokens=st.lists(st.integers(2, 330)))
 def test_pieces_join_into_the_whole_text(byte_level, sentencepiece, tokens):
     for tokenizer in (byte_level, sentencepiece):
-        assert "".join(run(TextStream(tokenizer, ["never"]), tokens)) == tokenizer.decode(tokens)
+        assert "".join(run(IncrementalDetokenizer(tokenizer, ["never"]), tokens)) == tokenizer.decode(tokens)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -96,9 +96,9 @@ def test_stops_match_a_search_of_each_prefix(byte_level, text, stop):
     prefixes = (text[:end] for end in range(len(text) + 1))
     seen = next((prefix for prefix in prefixes if any(string in prefix for string in stop)), text)
     expected = seen[: min((seen.index(string) for string in stop if string in seen), default=None)]
-    assert "".join(run(TextStream(byte_level, stop), byte_tokens(text.encode()))) == expected
+    assert "".join(run(IncrementalDetokenizer(byte_level, stop), byte_tokens(text.encode()))) == expected
 
 
 def test_no_more_is_held_than_a_stop_string_needs(byte_level):
-    pieces = run(TextStream(byte_level, ["aaab"]), byte_tokens(b"a" * 5000))
+    pieces = run(IncrementalDetokenizer(byte_level, ["aaab"]), byte_tokens(b"a" * 5000))
     assert pieces == [""] * 3 + ["a"] * 4997 + ["aaa"]

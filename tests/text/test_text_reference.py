@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from corewise._text import ChatTemplate, TextStream, Tokenizer
+from corewise._text import ChatTemplate, IncrementalDetokenizer, Tokenizer
 from support.tokenizer import write_sentencepiece_tokenizer
 
 pytestmark = pytest.mark.reference
@@ -61,7 +61,7 @@ def test_real_tokenizers(model):
     for text in [*CALIBRATION.split("\n%%\n"), "", " a\r\n\t🙂‍↔️ <|endoftext|>  b "]:
         ids = ours.encode(text, add_special_tokens=True)
         assert ids == reference.encode(text)
-        stream = TextStream(ours)
+        stream = IncrementalDetokenizer(ours)
         streamed = "".join(map(stream.push, ids)) + stream.flush()
         assert streamed == reference.decode([token for token in ids if token not in ours.eos_token_ids])
         assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)

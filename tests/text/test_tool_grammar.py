@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._text import Reply
+from corewise._text import ParsedReply
 from support.dialects import ENDS, MODELS, write_dialect
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -50,7 +50,7 @@ def allowed(matcher):
 def read(turn, tokens):
     text, parser = turn.text_stream(), turn.parser()
     deltas = [delta for token in tokens for delta in parser.push(text.push(token))]
-    return Reply.of(deltas + parser.push(text.flush()) + parser.flush()), parser.finish_reason("stop")
+    return ParsedReply.of(deltas + parser.push(text.flush()) + parser.flush()), parser.finish_reason("stop")
 
 
 def longest(turn, options, data):
@@ -78,7 +78,7 @@ def say(turn, text):
 def walk(turn, rng):
     """Random tokens, among which the model now and then tries to write a marker or the head of a call."""
     wishes = [
-        *turn.outline.markers,
+        *turn.reply_format.markers,
         '{"name": "get", "parameters":',
         '{"name": "a"}',
         "\n",

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corewise._text import Delta, Reply, ReplyParser
-from corewise._text.tool_formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST, THINK_TAGS, Outline
+from corewise._text import ParsedReply, ReplyDelta, ReplyParser
+from corewise._text.tool_formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST, THINK_TAGS, ReplyFormat
 
 TRICKY = json.dumps({"a": '}</tool_call>"[TOOL_CALLS]\\', "b": [{"é": {}}]}, ensure_ascii=False)
 CALLS = {
@@ -19,16 +19,16 @@ CALLS = {
     '{"name": "fg", "arguments": @}]',
     MISTRAL_ARGS: "[TOOL_CALLS]f[ARGS]@[TOOL_CALLS]fg[CALL_ID]123456789[ARGS]@",
 }
-THINKER = Outline(think=THINK_TAGS[0])
+THINKER = ReplyFormat(think=THINK_TAGS[0])
 CALLER = replace(THINKER, names=("f", "fg"))
 each_format = pytest.mark.parametrize("form", CALLS, ids=["hermes", "llama", "list", "args"])
 
 
-def parse(outline, pieces, reason="stop"):
-    parser = ReplyParser(outline)
+def parse(reply_format, pieces, reason="stop"):
+    parser = ReplyParser(reply_format)
     deltas = [delta for piece in pieces for delta in parser.push(piece)] + parser.flush()
     assert all(delta.text for delta in deltas)
-    reply = Reply.of(deltas)
+    reply = ParsedReply.of(deltas)
     calls = [(call.name, call.arguments) for call in reply.calls]
     return reply.reasoning, reply.content, calls, parser.finish_reason(reason)
 
@@ -36,7 +36,7 @@ def parse(outline, pieces, reason="stop"):
 @pytest.mark.parametrize(
     ("outline", "text", "reasoning", "content"),
     [
-        (Outline(), " <think>a</think> <tool_call> ", "", " <think>a</think> <tool_call> "),
+        (ReplyFormat(), " <think>a</think> <tool_call> ", "", " <think>a</think> <tool_call> "),
         (THINKER, "\n<think>\n a \n\nb\n</think>\n\n    c\n", "a \n\nb", "    c\n"),
         (THINKER, "<think>\n\n</think>\n\nc", "", "c"),
         (THINKER, "<think>a<</thin</think><think>b</think>", "a<</thin", "<think>b</think>"),
@@ -53,20 +53,20 @@ def parse(outline, pieces, reason="stop"):
         (CALLER, "a <tool_call>" + "b" * 2000, "", "a<tool_call>" + "b" * 2000),
     ],
 )
-def test_replies_without_calls(outline, text, reasoning, content):
-    assert parse(outline, [text]) == parse(outline, text) == (reasoning, content, [], "stop")
+def test_replies_without_calls(reply_format, text, reasoning, content):
+    assert parse(reply_format, [text]) == parse(reply_format, text) == (reasoning, content, [], "stop")
 
 
 def test_deltas_come_as_soon_as_they_are_certain():
     parser = ReplyParser(CALLER)
-    assert parser.push("<think>So </") == [Delta("reasoning", "So")]
-    assert parser.push("think>\n\nWait.\n<tool") == [Delta("content", "Wait.")]
+    assert parser.push("<think>So </") == [ReplyDelta("reasoning", "So")]
+    assert parser.push("think>\n\nWait.\n<tool") == [ReplyDelta("content", "Wait.")]
     assert parser.push('_call>\n{"name": "f", "arguments": ') == []
     first, arguments = parser.push('{"a"')
-    assert (first, arguments) == (Delta("call", "f", 0, first.id), Delta("arguments", '{"a"', 0))
+    assert (first, arguments) == (ReplyDelta("call", "f", 0, first.id), ReplyDelta("arguments", '{"a"', 0))
     rest, second, arguments = parser.push(': 1}}</tool_call><tool_call>{"name": "fg", "arguments": {}}')
-    assert rest == Delta("arguments", ": 1}", 0)
-    assert (second, arguments) == (Delta("call", "fg", 1, second.id), Delta("arguments", "{}", 1))
+    assert rest == ReplyDelta("arguments", ": 1}", 0)
+    assert (second, arguments) == (ReplyDelta("call", "fg", 1, second.id), ReplyDelta("arguments", "{}", 1))
     assert re.fullmatch("[A-Za-z0-9]{18}", first.id + second.id)
     assert first.id != second.id
     assert parser.flush() == []
@@ -74,23 +74,23 @@ def test_deltas_come_as_soon_as_they_are_certain():
 
 def test_json_that_cannot_be_a_bare_call_is_not_held():
     parser = ReplyParser(replace(CALLER, format=LLAMA_3))
-    assert (parser.push('{"name": "'), parser.push("B")) == ([], [Delta("content", '{"name": "B')])
+    assert (parser.push('{"name": "'), parser.push("B")) == ([], [ReplyDelta("content", '{"name": "B')])
 
 
 @each_format
 def test_a_reply_cut_anywhere_leaks_no_syntax(form):
-    outline, text = replace(CALLER, format=form, required=True), CALLS[form].replace("@", TRICKY)
+    reply_format, text = replace(CALLER, format=form, required=True), CALLS[form].replace("@", TRICKY)
     whole = [("f", TRICKY), ("fg", TRICKY)][: CALLS[form].count("@")]
-    assert parse(outline, [text]) == ("", "", whole, "tool_calls")
+    assert parse(reply_format, [text]) == ("", "", whole, "tool_calls")
     for end in range(len(text)):
-        reasoning, content, calls, reason = result = parse(outline, [text[:end]], "length")
-        assert result == parse(outline, text[:end], "length")
+        reasoning, content, calls, reason = result = parse(reply_format, [text[:end]], "length")
+        assert result == parse(reply_format, text[:end], "length")
         assert (reasoning, content, reason) == ("", "", "length")
         assert all(TRICKY.startswith(arguments) for _, arguments in calls)
         assert [name for name, _ in calls] == ["f", "fg"][: len(calls)]
         # A stop string can end a reply inside the arguments too, and then no client should run the call.
         finished = bool(calls) and calls[-1][1] == TRICKY
-        assert parse(outline, [text[:end]])[3] == ("tool_calls" if finished else "stop")
+        assert parse(reply_format, [text[:end]])[3] == ("tool_calls" if finished else "stop")
 
 
 @each_format
@@ -101,9 +101,9 @@ def test_the_result_is_the_same_however_the_text_is_cut(form, data, thinking, co
     parts = st.sampled_from([call, call[:40], *form.markers, *THINK_TAGS[0], "<", "[", "{", " ", "\n", "a"])
     text = "".join(data.draw(st.lists(parts, max_size=8)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
-    outline = replace(CALLER, format=form, thinking=thinking, constrained=constrained)
+    reply_format = replace(CALLER, format=form, thinking=thinking, constrained=constrained)
     pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-    assert parse(outline, pieces) == parse(outline, [text])
+    assert parse(reply_format, pieces) == parse(reply_format, [text])
 
 
 @each_format

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from corewise import CorewiseError
-from corewise._text import Reply
+from corewise._text import ParsedReply
 from corewise._text.tool_formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
 from support.dialects import MODELS, write_dialect
 from support.tokenizer import CHATML
@@ -45,7 +45,7 @@ def prompt(dialect, *request, **keywords):
 def read(turn, tokenizer, text):
     stream, parser = turn.text_stream(), turn.parser()
     pieces = [*map(stream.push, tokenizer.encode(text, add_special_tokens=False)), stream.flush()]
-    reply = Reply.of([*(delta for piece in pieces for delta in parser.push(piece)), *parser.flush()])
+    reply = ParsedReply.of([*(delta for piece in pieces for delta in parser.push(piece)), *parser.flush()])
     return reply.reasoning, reply.content
 
 
@@ -56,7 +56,7 @@ def read(turn, tokenizer, text):
 def test_a_template_that_knows_tools_is_left_to_show_them(tmp_path, model, form):
     dialect, _ = write_dialect(tmp_path, model)
     before = copy.deepcopy((REPLAY, TOOLS))
-    assert dialect.turn([USER], TOOLS).outline.format == form
+    assert dialect.turn([USER], TOOLS).reply_format.format == form
     for tools in (TOOLS, None):
         text = prompt(dialect, REPLAY, tools)
         assert (json.dumps(TOOLS) in text) == bool(tools)
@@ -106,14 +106,14 @@ def test_a_system_message_that_a_result_would_displace_joins_the_last_question(t
 def test_a_chat_without_tools_is_untouched(plain):
     for turn in (plain.turn([USER]), plain.turn([USER], []), plain.turn([USER], TOOLS, tool_choice="none")):
         assert turn.tokenizer.decode(turn.prompt) == "user\nHello\nassistant\n"
-        assert (turn.grammar, turn.outline.names, turn.outline.think) == (None, (), None)
+        assert (turn.grammar, turn.reply_format.names, turn.reply_format.think) == (None, (), None)
 
 
 def test_the_shapes_of_both_apis_mean_the_same(plain):
     nested = plain.turn([USER], TOOLS, tool_choice={"type": "function", "function": {"name": "now"}})
     flat_tool = {"type": "function", **FUNCTION, "strict": None}
     flat = plain.turn([USER], [flat_tool], tool_choice={"type": "function", "name": "now"})
-    assert (flat.prompt, flat.outline) == (nested.prompt, nested.outline)
+    assert (flat.prompt, flat.reply_format) == (nested.prompt, nested.reply_format)
 
 
 def test_a_tool_needs_only_a_name(plain):
@@ -153,8 +153,8 @@ def test_no_channel_marker_leaks(tmp_path, tools, text, reasoning, content):
 def test_a_template_that_drops_old_reasoning_belongs_to_a_thinking_model(tmp_path):
     dropping = CHATML.replace("message.content", "message.content.split('</think>')[-1]")
     dialect, _ = write_dialect(tmp_path, "plain", dropping)
-    outline = dialect.turn([USER]).outline
-    assert (outline.think, outline.thinking) == (("<think>", "</think>"), False)
+    reply_format = dialect.turn([USER]).reply_format
+    assert (reply_format.think, reply_format.thinking) == (("<think>", "</think>"), False)
     call = {"name": "now", "arguments": {"at": "</think>"}}
     assert json.dumps(call) in prompt(dialect, [USER, {"role": "assistant", "tool_calls": [call]}])
 

@@ -42,7 +42,7 @@ def variables(**given):
 )
 def test_a_switch(dialects, keywords, reasons):
     turn = dialects["switched"].turn(HELLO, **keywords)
-    assert (bool(turn.outline.think), prompt(turn).endswith(CLOSED)) == (reasons, not reasons)
+    assert (bool(turn.reply_format.think), prompt(turn).endswith(CLOSED)) == (reasons, not reasons)
 
 
 @pytest.mark.parametrize("keywords", [effort("high"), variables(reasoning_effort="high")])

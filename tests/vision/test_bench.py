@@ -12,17 +12,17 @@ from corewise._cli import main
 from corewise._runtime import Topology, detect_topology
 from corewise._vision import int8
 from corewise._vision.bench import contenders, forms, job, track
-from corewise._vision.bench.cold import ColdStart, cold_start
-from corewise._vision.bench.track import Turn
+from corewise._vision.bench.cold import CnnColdStart, cold_start
+from corewise._vision.bench.track import TimedInterval
 from corewise._vision.runtimes import ENGINES
-from corewise._vision.settings import Settings, Wishes
-from corewise._vision.sources import open_model
-from corewise._vision.winners import recall
+from corewise._vision.settings import CnnOverrides, CnnSettings
+from corewise._vision.sources import open_onnx_model
+from corewise._vision.winners import load_tuning
 from corewise.vision import Classifier
 from support.cnns import tiny_cnn, write_photos
 
-COLD = ColdStart(imports_s=0.5, load_s=0.25, first_run_s=0.125, peak_rss_bytes=2000, model_bytes=1000)
-ALONE = Settings("onnxruntime", "fp32", threads=1, instances=1, batch=1)
+COLD = CnnColdStart(imports_s=0.5, load_s=0.25, first_run_s=0.125, peak_rss_bytes=2000, model_bytes=1000)
+ALONE = CnnSettings("onnxruntime", "fp32", threads=1, instances=1, batch=1)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def scripted(monkeypatch):
     def enter(model, settings):
         assert model.is_quantized == (settings.precision == "int8")
         rate = {"fp32": 10, "int8": 30, "bf16": 50}[settings.precision] + (settings.engine == "openvino")
-        yield lambda seconds: Turn([1 / rate], rate)
+        yield lambda seconds: TimedInterval([1 / rate], rate)
 
     for name in ("whole_batches", "one_at_a_time", "full_queue"):
         monkeypatch.setattr(contenders, name, enter)
@@ -72,8 +72,8 @@ def test_every_form_has_rows_in_every_file(bench, tmp_path):
     status, text, _ = bench("--threads 1 --batch 2,1 --precision fp32,int8", *(f"-o{file}" for file in files))
     found = json.loads(files[0].read_text())
     assert (status, found["skipped"]) == (0, [])
-    assert {Settings(**row["settings"]) for row in found["results"]} == {
-        Settings(engine, precision, 1, 1, batch)
+    assert {CnnSettings(**row["settings"]) for row in found["results"]} == {
+        CnnSettings(engine, precision, 1, 1, batch)
         for engine in ("onnxruntime", "openvino")
         for precision in ("fp32", "int8")
         for batch in (1, 2)
@@ -92,7 +92,7 @@ def test_every_form_has_rows_in_every_file(bench, tmp_path):
 
 
 def test_a_cold_start_is_a_process_of_its_own(model):
-    cold = cold_start(open_model(model), ALONE, largest_batch=2)
+    cold = cold_start(open_onnx_model(model), ALONE, largest_batch=2)
     assert min(cold.imports_s, cold.load_s, cold.first_run_s) > 0
     assert 0 < cold.model_bytes < cold.peak_rss_bytes
 
@@ -106,13 +106,16 @@ def test_agreement_is_that_of_the_wished_settings_with_fp32(model, photos, monke
     real = int8.outputs_of
     monkeypatch.setattr(int8, "outputs_of", outputs_of)
     assert (
-        forms._agreement(open_model(model), Wishes("openvino", threads=1), sorted(photos.iterdir())) == 6 / 8
+        forms._agreement(
+            open_onnx_model(model), CnnOverrides("openvino", threads=1), sorted(photos.iterdir())
+        )
+        == 6 / 8
     )
 
 
 @pytest.mark.parametrize("enter", [contenders.whole_batches, contenders.full_queue])
 def test_all_instances_take_part_in_a_turn(model, enter):
-    with enter(open_model(model), ALONE._replace(instances=2, batch=4)) as contender:
+    with enter(open_onnx_model(model), ALONE._replace(instances=2, batch=4)) as contender:
         assert all(len(contender(0).latencies_s) >= 2 for _ in range(2))
 
 
@@ -130,7 +133,7 @@ def test_a_winner_is_what_runs_from_then_on(bench, model, goal):
 @pytest.mark.usefixtures("scripted")
 def test_no_lower_precision_wins_unmeasured(bench, model):
     _, text, _ = bench("--tune latency --threads 1 --batch 1")
-    assert recall(open_model(model), "latency")[1] == ("openvino", "fp32", 1, 1, 1)
+    assert load_tuning(open_onnx_model(model), "latency")[1] == ("openvino", "fp32", 1, 1, 1)
     assert "1.10 times as fast as onnxruntime, fp32" in text
     assert "only with --calibration" in text
     assert "It has no BF16 convolutions" in text
@@ -142,7 +145,7 @@ def test_a_lower_precision_wins_if_it_agrees_and_keeps_its_file(bench, model, ph
     _, first, _ = bench(f"{flags} latency --min-agreement 0.5 --calibration", photos)
     assert (first["tuning"]["winner"]["precision"], first["calibration"]["held_out"]) == ("int8", 4)
     assert [form["may_win"] for form in first["forms"]] == [True, True, True, False, True]
-    winner, _ = recall(opened := open_model(model), "latency")
+    winner, _ = load_tuning(opened := open_onnx_model(model), "latency")
     content = winner.path.read_bytes()
 
     _, second, _ = bench(
@@ -150,7 +153,7 @@ def test_a_lower_precision_wins_if_it_agrees_and_keeps_its_file(bench, model, ph
     )
     assert second["tuning"]["winner"]["precision"] == "bf16"
     assert second["calibration"]["int8_path"] != first["calibration"]["int8_path"] == str(winner.path)
-    assert recall(opened, "latency")[0].path.read_bytes() == content
+    assert load_tuning(opened, "latency")[0].path.read_bytes() == content
 
     _, third, _ = bench(f"{flags} latency --precision int8", model=winner.path)
     assert (third["tuning"]["winner"]["precision"], third["forms"][0]["is_timing_only"]) == ("int8", False)
@@ -163,7 +166,11 @@ def test_nothing_is_remembered_if_nothing_is_accurate(bench, model, photos, monk
 
     monkeypatch.setattr(int8, "quantize", fall_short)
     status, found, _ = bench("--tune latency --precision bf16,int8 --threads 1 --json --calibration", photos)
-    assert (status, found["tuning"]["winner"], recall(open_model(model), "latency")) == (1, None, None)
+    assert (status, found["tuning"]["winner"], load_tuning(open_onnx_model(model), "latency")) == (
+        1,
+        None,
+        None,
+    )
     assert {"what": "int8", "reason": "It falls short."} in found["skipped"]
     assert [form["agreement"] for form in found["forms"]] == [0.25]
 
@@ -184,7 +191,7 @@ def test_rows_keep_within_memory_and_a_fixed_batch(bench, tmp_path, monkeypatch)
 def test_tuning_128_cores_is_bounded_by_memory_and_loading(bench, monkeypatch, memory_bytes, most):
     machine = Topology("", tuple((cpu,) for cpu in range(128)), None, 1, 1, memory_bytes, True)
     monkeypatch.setattr(job, "detect_topology", lambda: machine)
-    monkeypatch.setattr(job, "settle", lambda *_: None)
+    monkeypatch.setattr(job, "resolve_settings", lambda *_: None)
     _, found, _ = bench("--tune throughput --precision fp32 --json")
     tried = [row["settings"] for row in found["tuning"]["trials"]]
     assert [max(each["instances"] for each in tried if each["engine"] == name) for name in ENGINES] == most

@@ -14,11 +14,11 @@ from PIL import Image, ImageSequence
 
 from corewise import CorewiseError, EngineError
 from corewise._vision import images
-from corewise._vision.engines import Instance
+from corewise._vision.engines import InferenceInstance
 from corewise._vision.runtimes import installed_engines
-from corewise._vision.settings import Settings
-from corewise._vision.sources import open_model
-from corewise._vision.winners import remember
+from corewise._vision.settings import CnnSettings
+from corewise._vision.sources import open_onnx_model
+from corewise._vision.winners import save_tuning
 from corewise.vision import Classifier
 from support.cnns import LABELS, PREPROCESSOR, Builder, photo, tiny_cnn, write_photos
 
@@ -39,7 +39,7 @@ def classifier(file):
 @pytest.fixture(scope="module")
 def wanted(file):
     """The probabilities of the first photos, by ONNX's own implementation."""
-    samples = np.stack([open_model(file).prepare(photo(seed)) for seed in range(5)])
+    samples = np.stack([open_onnx_model(file).prepare(photo(seed)) for seed in range(5)])
     logits = ReferenceEvaluator(str(file)).run(None, {"pixels": samples})[0]
     return np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
 
@@ -60,7 +60,7 @@ def test_scores_are_those_of_the_reference(tmp_path, wanted, engine, form):
 
 def test_every_kind_of_source(classifier, file, tmp_path):
     photo(0).save(path := tmp_path / "a.png")
-    sample = open_model(file).prepare(photo(0))
+    sample = open_onnx_model(file).prepare(photo(0))
     np.save(tmp_path / "a.npy", sample)
     pixels = np.asarray(photo(0))
     sources = (
@@ -89,7 +89,7 @@ def test_a_bad_image_stops_no_other(classifier, tmp_path):
 
 
 def test_decoding_overlaps_inference(classifier, monkeypatch, tmp_path):
-    running, decoded, decode, run = threading.Event(), threading.Event(), images.decode, Instance.run
+    running, decoded, decode, run = threading.Event(), threading.Event(), images.decode, InferenceInstance.run
 
     def decoding(data, name):
         if (image := decode(data, name)).width == 9:
@@ -100,7 +100,9 @@ def test_decoding_overlaps_inference(classifier, monkeypatch, tmp_path):
     photo(0).save(tmp_path / "a.png")
     photo(1, (9, 9)).save(tmp_path / "b.png")
     monkeypatch.setattr(images, "decode", decoding)
-    monkeypatch.setattr(Instance, "run", lambda *given: running.set() or (decoded.wait(60) and run(*given)))
+    monkeypatch.setattr(
+        InferenceInstance, "run", lambda *given: running.set() or (decoded.wait(60) and run(*given))
+    )
     assert all(result.top for result in classifier.classify_all(tmp_path))
 
 
@@ -287,8 +289,8 @@ def test_weights_may_lie_beside_the_graph(file, tmp_path, classifier):
 
 def test_wishes_go_before_the_latest_tuning(tmp_path, monkeypatch):
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path))
-    model = open_model(path := tiny_cnn(tmp_path / "a.onnx"))
-    remember(model, "throughput", model, Settings(ENGINES[-1], "fp32", 1, 1, 7))
+    model = open_onnx_model(path := tiny_cnn(tmp_path / "a.onnx"))
+    save_tuning(model, "throughput", model, CnnSettings(ENGINES[-1], "fp32", 1, 1, 7))
     tuned = {
         "engine": ENGINES[-1],
         "precision": "fp32",

@@ -16,13 +16,13 @@ from PIL import Image
 from corewise import CorewiseError
 from corewise._cli import main
 from corewise._vision import images
-from corewise._vision.engines import Instance
+from corewise._vision.engines import InferenceInstance
 from corewise._vision.server.app import LIMITS, create_app
-from corewise._vision.server.service import Service
+from corewise._vision.server.service import ClassifyService
 from corewise._vision.server.uploads import MAX_IMAGES
-from corewise._vision.settings import Settings
-from corewise._vision.sources import open_model
-from corewise._vision.winners import remember
+from corewise._vision.settings import CnnSettings
+from corewise._vision.sources import open_onnx_model
+from corewise._vision.winners import save_tuning
 from corewise._web import Access, listening
 from corewise.vision import Classifier
 from support.cnns import SIDE, Builder, photo, tiny_cnn
@@ -30,7 +30,7 @@ from support.engine import wait_until
 from support.server import Served, refusal, serving_app
 
 PATH = "/v1/classify"
-ALONE = Settings("onnxruntime", "fp32", threads=1, instances=1, batch=1)
+ALONE = CnnSettings("onnxruntime", "fp32", threads=1, instances=1, batch=1)
 FORM = {"content-type": "multipart/form-data; boundary=b"}
 
 
@@ -65,8 +65,8 @@ def send(served, data, headers=None):
 def serving(path, *, batch=1, window_s=0.0, max_queue=256, may_batch=False, keys=()):
     settings, log = ALONE._replace(batch=batch), []
     with (
-        Service(
-            open_model(path), settings, window_s=window_s, max_queue=max_queue, may_batch=may_batch
+        ClassifyService(
+            open_onnx_model(path), settings, window_s=window_s, max_queue=max_queue, may_batch=may_batch
         ) as cnn,
         serving_app(create_app(cnn, Access(keys=keys), log=log.append), log, keys) as served,
     ):
@@ -76,10 +76,12 @@ def serving(path, *, batch=1, window_s=0.0, max_queue=256, may_batch=False, keys
 @contextmanager
 def held():
     """No batch finishes meanwhile. Gives the sizes of those that have begun."""
-    gate, sizes, run = threading.Event(), [], Instance.run
+    gate, sizes, run = threading.Event(), [], InferenceInstance.run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            Instance, "run", lambda *given: sizes.append(len(given[1])) or (gate.wait(60) and run(*given))
+            InferenceInstance,
+            "run",
+            lambda *given: sizes.append(len(given[1])) or (gate.wait(60) and run(*given)),
         )
         try:
             yield sizes
@@ -270,7 +272,7 @@ def test_a_failed_batch_is_the_servers_fault_and_the_next_is_served(served, monk
         raise CorewiseError("Out of memory.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Instance, "run", fail)
+        patch.setattr(InferenceInstance, "run", fail)
         assert refusal(served.http.post(PATH, files=files(png(0), png(1))), 500)["code"] == "model_error"
     assert "Out of memory." in caplog.text
     assert served.http.post(PATH, content=png(0)).status_code == 200
@@ -326,7 +328,7 @@ def test_the_batch_comes_from_the_flag_the_tuning_or_the_file_and_is_otherwise_8
     assert settings(free).endswith("batch 8, window 2.00 ms")
     assert settings(free, "--batch", 1, "--window", 0).endswith("batch 1, window 0 µs")
     assert settings(fixed, "--window", "0ms").endswith("batch 2, window 0 µs")
-    remember(model := open_model(free), "latency", model, ALONE)
+    save_tuning(model := open_onnx_model(free), "latency", model, ALONE)
     assert settings(free).startswith(f"Tuned for latency: {ALONE},")
 
 

@@ -7,27 +7,34 @@ from types import SimpleNamespace
 import pytest
 
 from corewise import CorewiseError
-from corewise._runtime import Topology, binding, split
+from corewise._runtime import Topology, binding, partition_machine
 from corewise._vision.bench import track
-from corewise._vision.bench.contenders import Tally
-from corewise._vision.bench.layouts import Layout, candidate_layouts
-from corewise._vision.bench.search import FINAL, HEAT, Field, search
-from corewise._vision.bench.track import Track, Turn
-from corewise._vision.pool import Batch
-from corewise._vision.settings import Settings
+from corewise._vision.bench.contenders import BatchRates
+from corewise._vision.bench.layouts import ThreadLayout, candidate_layouts
+from corewise._vision.bench.search import FINAL, HEAT, SearchSpace, search
+from corewise._vision.bench.track import InterleavedTimer, TimedInterval
+from corewise._vision.pool import BatchStats
+from corewise._vision.settings import CnnSettings
 from support import topologies
 from support.topologies import EPYC_NPS4, MAX_SNC4
 
-LAYOUTS = [Layout(8, 1), Layout(1, 8), Layout(2, 4), Layout(4, 2), Layout(2, 8), Layout(4, 1)]
+LAYOUTS = [
+    ThreadLayout(8, 1),
+    ThreadLayout(1, 8),
+    ThreadLayout(2, 4),
+    ThreadLayout(4, 2),
+    ThreadLayout(2, 8),
+    ThreadLayout(4, 1),
+]
 FIELDS = [
-    Field("onnxruntime", ["fp32", "int8"], LAYOUTS, [1, 2, 4, 8]),
-    Field("openvino", ["fp32", "bf16", "int8"], LAYOUTS, [1, 2, 4, 8]),
+    SearchSpace("onnxruntime", ["fp32", "int8"], LAYOUTS, [1, 2, 4, 8]),
+    SearchSpace("openvino", ["fp32", "bf16", "int8"], LAYOUTS, [1, 2, 4, 8]),
 ]
 
 
 @pytest.fixture(autouse=True)
 def _no_system_calls(monkeypatch):
-    monkeypatch.setattr(binding, "thread_policy", binding.Policy)
+    monkeypatch.setattr(binding, "thread_policy", binding.MemoryPolicy)
 
 
 def plain(cores, quota=None):
@@ -60,7 +67,7 @@ def test_every_instance_has_the_cores_for_its_threads(tmp_path):
     _, *own_cores, both_threads = layouts(machine, "throughput", most=48)
     assert (own_cores, both_threads) == ([(2, 48), (4, 24), (12, 8), (48, 2)], (4, 48))
     for threads, instances in own_cores:
-        assert {place.threads for place in split(machine, instances)} == {threads}
+        assert {place.threads for place in partition_machine(machine, instances)} == {threads}
 
 
 def test_a_laptop_tries_its_fast_cores_alone(tmp_path):
@@ -98,7 +105,7 @@ class Scripted:
     def enter(self, settings):
         def contender(seconds):
             rate = self.speed(settings) * self.weather(next(self.turns))
-            return Turn([1 / rate], rate)
+            return TimedInterval([1 / rate], rate)
 
         self.loaded.add(settings)
         self.most_loaded = max(self.most_loaded, len(self.loaded))
@@ -112,7 +119,7 @@ class Scripted:
             self.races.append((stage, entrants))
             return course.race(stage, entrants, 2)
 
-        with Track(self.enter) as course:
+        with InterleavedTimer(self.enter) as course:
             verdict = search(goal, fields, race)
         self.failures = course.failures
         return verdict
@@ -129,19 +136,19 @@ def speed(settings):
 @pytest.mark.parametrize("goal", ["latency", "throughput"])
 def test_the_search_finds_the_best_in_few_races_and_little_memory(monkeypatch, goal):
     verdict = (machine := Scripted(monkeypatch, speed)).search(goal)
-    assert verdict.winner == Settings("openvino", "int8", 2, 4, 4)
-    assert verdict.baseline == Settings("onnxruntime", "fp32", 8, 1, 1)
+    assert verdict.winner == CnnSettings("openvino", "int8", 2, 4, 4)
+    assert verdict.baseline == CnnSettings("onnxruntime", "fp32", 8, 1, 1)
     assert verdict.speedup == pytest.approx(3 * 1.2 * 1.2)
     assert len({settings for _, entrants in machine.races for settings in entrants}) <= 25  # of 120
     assert (machine.most_loaded, machine.loaded) == (HEAT + 1, set())
     stage, finalists = machine.races[-1]
-    assert (stage, Settings("onnxruntime", "int8", 1, 8, 1) in finalists) == (FINAL, True)
+    assert (stage, CnnSettings("onnxruntime", "int8", 1, 8, 1) in finalists) == (FINAL, True)
 
 
 @pytest.mark.parametrize("phase", range(0, 80, 10))
 def test_a_machine_whose_speed_swings_twofold_has_the_same_winner(monkeypatch, phase):
     machine = Scripted(monkeypatch, speed, lambda turn: 1 + (turn + phase) // 40 % 2)
-    assert machine.search("throughput").winner == Settings("openvino", "int8", 2, 4, 4)
+    assert machine.search("throughput").winner == CnnSettings("openvino", "int8", 2, 4, 4)
 
 
 def test_the_second_precision_gets_a_try_with_the_best_settings(monkeypatch):
@@ -179,8 +186,8 @@ def test_a_race_of_slow_batches_has_fewer_rounds(monkeypatch, turn_s, rounds):
     turns_taken = []
     machine = Scripted(monkeypatch, speed, lambda turn: turns_taken.append(turn) or 1)
     monkeypatch.setattr(track, "time", SimpleNamespace(perf_counter=lambda: len(turns_taken) * turn_s))
-    with Track(machine.enter) as course:
-        (turns,) = course.race("", [Settings("openvino", "int8", 1, 1, 1)], seconds=4).values()
+    with InterleavedTimer(machine.enter) as course:
+        (turns,) = course.race("", [CnnSettings("openvino", "int8", 1, 1, 1)], seconds=4).values()
     assert len(turns) == rounds
 
 
@@ -193,9 +200,9 @@ def test_a_turn_waits_until_no_thread_spins(monkeypatch):
 
 
 def test_a_full_queue_is_rated_without_its_first_batches():
-    tally = Tally(2)
+    tally = BatchRates(2)
     for instance, end, size in [(0, 1.0, 1), (1, 1.5, 4), (0, 3.0, 4), (0, 5.0, 4)]:
-        tally.add(instance, end, Batch(size, [], size / 2))
+        tally.add(instance, end, BatchStats(size, [], size / 2))
     assert tally.turn() is None
-    tally.add(1, 5.5, Batch(4, [], 4.0))
+    tally.add(1, 5.5, BatchStats(4, [], 4.0))
     assert tally.turn() == ([2.0, 2.0, 4.0], 8 / 4 + 4 / 4)

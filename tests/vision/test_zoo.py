@@ -8,10 +8,10 @@ import pytest
 from corewise import CorewiseError
 from corewise._vision import int8, onnx_files
 from corewise._vision.engines import open_ort
-from corewise._vision.int8.calibration import Calibrated
+from corewise._vision.int8.calibration import CalibratedGraph
 from corewise._vision.runtimes import installed_engines
-from corewise._vision.settings import Settings
-from corewise._vision.sources import open_model
+from corewise._vision.settings import CnnSettings
+from corewise._vision.sources import open_onnx_model
 from corewise.vision import Classifier
 from support.cnn_zoo import CLASSIFIERS, IMAGE, LOGITS, STEM, TAIL, Net
 from support.cnns import photo
@@ -28,7 +28,7 @@ def samples_for(model, count):
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_scores_are_those_of_the_plain_graph(tmp_path, capfd, name):
-    model = open_model(path := CLASSIFIERS[name].save(tmp_path / "a.onnx"))
+    model = open_onnx_model(path := CLASSIFIERS[name].save(tmp_path / "a.onnx"))
     sample = samples_for(model, 1)
     raw = open_ort(path, 1).run(["y"], {"x": sample})[0].ravel()
     wanted = raw * PROBABILITIES[name] if name in PROBABILITIES else np.exp(raw) / np.exp(raw).sum()
@@ -41,12 +41,14 @@ def test_scores_are_those_of_the_plain_graph(tmp_path, capfd, name):
 
 @pytest.mark.parametrize("name", sorted(CLASSIFIERS.keys() - {"tflite"}))
 def test_int8_stays_close(tmp_path, name):
-    model = open_model(CLASSIFIERS[name].save(tmp_path / "a.onnx"))
-    calibrated = Calibrated(model, samples := samples_for(model, 4), 1)
+    model = open_onnx_model(CLASSIFIERS[name].save(tmp_path / "a.onnx"))
+    calibrated = CalibratedGraph(model, samples := samples_for(model, 4), 1)
     onnx_files.write(calibrated.with_integer(calibrated.layers.keys()), tmp_path / "b.onnx")
-    exact = int8.outputs_of(model, Settings("onnxruntime", "fp32", 1, 1, 1), samples)
+    exact = int8.outputs_of(model, CnnSettings("onnxruntime", "fp32", 1, 1, 1), samples)
     for engine in installed_engines():
-        found = int8.outputs_of(open_model(tmp_path / "b.onnx"), Settings(engine, "int8", 1, 1, 1), samples)
+        found = int8.outputs_of(
+            open_onnx_model(tmp_path / "b.onnx"), CnnSettings(engine, "int8", 1, 1, 1), samples
+        )
         assert np.linalg.norm(found - exact) < 0.03 * np.linalg.norm(exact)
 
 
@@ -61,8 +63,8 @@ def test_labels_choose_among_outputs_and_otherwise_the_choice_is_told(tmp_path, 
 def test_scaled_pixels_are_not_squeezed_into_bytes(tmp_path):
     path = CLASSIFIERS["bytes"].save(tmp_path / "a.onnx")
     with pytest.raises(CorewiseError, match="takes pixels as bytes"):
-        open_model(path, preprocessor={"size": 16})
-    model = open_model(path, preprocessor={"size": 16, "do_rescale": False})
+        open_onnx_model(path, preprocessor={"size": 16})
+    model = open_onnx_model(path, preprocessor={"size": 16, "do_rescale": False})
     assert np.array_equal(model.prepare(image := photo(0, (16, 16))).transpose(1, 2, 0), image)
 
 
@@ -73,8 +75,8 @@ def test_a_detector_runs_whatever_preprocessing_lies_beside_it(tmp_path):
 
 
 def test_a_map_of_undeclared_shape_is_not_taken_for_scores(tmp_path):
-    model = open_model(path := Net(f"{STEM} y = Relu(r)", IMAGE, "float[] y").save(tmp_path / "a.onnx"))
+    model = open_onnx_model(path := Net(f"{STEM} y = Relu(r)", IMAGE, "float[] y").save(tmp_path / "a.onnx"))
     with pytest.raises(CorewiseError, match=r"gives \[8, 16, 16\] for an image"):
         Classifier(path, threads=1).classify(photo(0))
     with pytest.raises(CorewiseError, match="not a score for each class"):
-        int8.outputs_of(model, Settings("onnxruntime", "fp32", 1, 1, 1), model.noise(1))
+        int8.outputs_of(model, CnnSettings("onnxruntime", "fp32", 1, 1, 1), model.noise(1))

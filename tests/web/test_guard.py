@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corewise import CorewiseError
-from corewise._web import Access, BodyLimits, Guard, Site, json_body
+from corewise._web import Access, BodyLimits, Guard, StaticSite, json_body
 from corewise._web.json_body import json_shape, loads_yielding
 
 HANG_UP = {"type": "http.disconnect"}
@@ -289,7 +289,7 @@ def test_lifespan_passes_and_websockets_do_not():
 def test_a_site_serves_its_own_files_and_nothing_else(tmp_path):
     for name in ("index.html", "app.js", "notes.txt"):
         (tmp_path / name).write_text(name)
-    site = Site(echo, tmp_path)
+    site = StaticSite(echo, tmp_path)
     app = Guard(site, Access(keys=["k"]), open_paths=site.paths)
     page, script = call(app, "/", "GET"), call(app, "/app.js", "HEAD")
     assert (page.body, page.headers["x-content-type-options"]) == (b"index.html", "nosniff")

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from corewise._api.assembly import Model, models_to_run, plan_budget
+from corewise._api.assembly import ModelSource, models_to_run, plan_budget
 from corewise._api.llm import LLM
-from corewise._api.settings import Settings, check_settings
-from corewise._convert import Loader
+from corewise._api.settings import EngineConfig, check_settings
+from corewise._convert import WeightLoader
 
 
-def settings_of(arguments: Mapping[str, Any]) -> Settings:
+def settings_of(arguments: Mapping[str, Any]) -> EngineConfig:
     """Refuses what `LLM` would, short of opening a file."""
     call = inspect.signature(LLM).bind(**arguments)
     call.apply_defaults()
@@ -25,9 +25,11 @@ def within_memory(arguments: Mapping[str, Any], memory_bytes: int, who: str) -> 
     `who` is named in the message if it is too little.
     """
     settings, draft = settings_of(arguments), arguments.get("draft")
-    target = Model.open(arguments["model"], arguments.get("revision"))
-    models = models_to_run(target, None if draft is None else Model.open(draft), settings)
-    needs = [each.needs(Loader(each.checkpoint, each.graph, settings.weights), settings) for each in models]
+    target = ModelSource.open(arguments["model"], arguments.get("revision"))
+    models = models_to_run(target, None if draft is None else ModelSource.open(draft), settings)
+    needs = [
+        each.needs(WeightLoader(each.checkpoint, each.graph, settings.weights), settings) for each in models
+    ]
     name, context = f"{who} of {target.checkpoint.name}", target.checkpoint.config.max_positions
     budget = plan_budget(name, context, needs, memory_bytes, settings)
     kv_bytes = sum(each.page * budget.pages_of(each, needs[0]) for each in needs)

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from corewise._api.placement import Resident, settle
-from corewise._api.settings import Settings
+from corewise._api.placement import ResidentModel, place_in_tiers
+from corewise._api.settings import EngineConfig
 from corewise._checkpoints import Checkpoint, open_checkpoint
-from corewise._convert import Loader
-from corewise._engine import Budget, Engine, Needs, Paging, Runner, Stepper, plan_memory
+from corewise._convert import WeightLoader
+from corewise._engine import (
+    Engine,
+    EngineCore,
+    KVBudget,
+    LocalRunner,
+    MemoryRequirements,
+    PagingSpec,
+    plan_memory,
+)
 from corewise._errors import CorewiseError
-from corewise._graph import Capacity, Graph, KVCache, buffer_bytes
+from corewise._graph import BatchCapacity, Graph, KVCache, buffer_bytes
 from corewise._kernels import KV_FORMATS, trusted_isa
 from corewise._models import FAMILIES, record
 from corewise._runtime import Team, detect_topology, place
@@ -20,7 +28,7 @@ from corewise._text import Tokenizer
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSource:
     """A model of which only the small files have been read."""
 
     checkpoint: Checkpoint
@@ -40,18 +48,18 @@ class Model:
         """The rows of the head, mostly padding, for which the tokenizer has no token."""
         return self.tokenizer.missing_ids(self.graph.vocab_size)
 
-    def needs(self, loader: Loader, settings: Settings, ranks: int = 1) -> Needs:
+    def needs(self, loader: WeightLoader, settings: EngineConfig, ranks: int = 1) -> MemoryRequirements:
         buffers = buffer_bytes(self.graph, settings.limits.max_tokens, ranks)
-        return Needs(
+        return MemoryRequirements(
             weights=loader.weight_bytes,
             buffers=max(buffers, loader.working_bytes),
             page=KVCache.page_bytes(self.graph, KV_FORMATS[settings.kv]),
-            paging=Paging(KVCache.group_windows(self.graph), settings.limits.max_tokens),
+            paging=PagingSpec(KVCache.group_windows(self.graph), settings.limits.max_tokens),
         )
 
-    def capacity(self, budget: Budget, settings: Settings) -> Capacity:
+    def capacity(self, budget: KVBudget, settings: EngineConfig) -> BatchCapacity:
         context = min(budget.context, self.checkpoint.config.max_positions)
-        return Capacity(settings.limits.max_tokens, settings.limits.max_sequences, context)
+        return BatchCapacity(settings.limits.max_tokens, settings.limits.max_sequences, context)
 
 
 class Assembled(NamedTuple):
@@ -62,7 +70,9 @@ class Assembled(NamedTuple):
     """Of the target's config and weights."""
 
 
-def models_to_run(target: Model, draft: Model | None, settings: Settings) -> list[Model]:
+def models_to_run(
+    target: ModelSource, draft: ModelSource | None, settings: EngineConfig
+) -> list[ModelSource]:
     """The target, and the draft model if it will be used."""
     name, model_context = target.checkpoint.name, target.checkpoint.config.max_positions
     if settings.max_context and settings.max_context > model_context:
@@ -77,7 +87,9 @@ def models_to_run(target: Model, draft: Model | None, settings: Settings) -> lis
     return [target, draft] if draft and settings.speculate != "off" else [target]
 
 
-def plan_budget(name: str, context: int, needs: list[Needs], memory_bytes: int, settings: Settings) -> Budget:
+def plan_budget(
+    name: str, context: int, needs: list[MemoryRequirements], memory_bytes: int, settings: EngineConfig
+) -> KVBudget:
     """`context` is the longest that could be used. `needs` are the target's, and then any draft model's."""
     return plan_memory(
         name,
@@ -91,7 +103,7 @@ def plan_budget(name: str, context: int, needs: list[Needs], memory_bytes: int, 
     )
 
 
-def assemble(target: Model, draft: Model | None, settings: Settings) -> Assembled:
+def assemble(target: ModelSource, draft: ModelSource | None, settings: EngineConfig) -> Assembled:
     models = models_to_run(target, draft, settings)
     if settings.layout:
         from corewise._api.distribution import distribute
@@ -99,7 +111,7 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
         return distribute(models, settings)
     isa, limits = trusted_isa(), settings.limits
     placement = place(detect_topology(), cores=settings.cores, numa=settings.numa, threads=settings.threads)
-    loaders = [Loader(model.checkpoint, model.graph, settings.weights) for model in models]
+    loaders = [WeightLoader(model.checkpoint, model.graph, settings.weights) for model in models]
     needs = [model.needs(loader, settings) for model, loader in zip(models, loaders, strict=True)]
     name, context = target.checkpoint.name, target.checkpoint.config.max_positions
     budget = plan_budget(name, context, needs, placement.topology.memory_bytes, settings)
@@ -110,12 +122,12 @@ def assemble(target: Model, draft: Model | None, settings: Settings) -> Assemble
         for model, loader, its_needs in zip(models, loaders, needs, strict=True):
             weights = loader.load(model.tokenizer, team)
             kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages_of(its_needs, needs[0]))
-            runner = Runner(
+            runner = LocalRunner(
                 model.graph, weights, kv, model.capacity(budget, settings), team, model.missing_ids
             )
-            residents.append(Resident(model.graph, weights, kv, runner))
-        settle(placement, residents)
-        stepper = Stepper(*(each.runner for each in residents), limits=limits, speculate=settings.speculate)
-        engine = Engine(stepper, settings.batch_window_s)
+            residents.append(ResidentModel(model.graph, weights, kv, runner))
+        place_in_tiers(placement, residents)
+        core = EngineCore(*(each.runner for each in residents), limits=limits, speculate=settings.speculate)
+        engine = Engine(core, settings.batch_window_s)
         on_failure.pop_all()
     return Assembled(engine, [sum(each.weights for each in needs)], loaders[0].digest)

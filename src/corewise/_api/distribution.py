@@ -5,30 +5,30 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from corewise._api.assembly import Assembled, Model, plan_budget
-from corewise._api.settings import Settings
-from corewise._convert import Loader
-from corewise._engine import Budget, Engine, Needs, Stepper
+from corewise._api.assembly import Assembled, ModelSource, plan_budget
+from corewise._api.settings import EngineConfig
+from corewise._convert import WeightLoader
+from corewise._engine import Engine, EngineCore, KVBudget, MemoryRequirements
 from corewise._errors import CorewiseError
-from corewise._graph import Weights, Work
-from corewise._graph.shard_lowering import Savings
+from corewise._graph import KernelWork, PackedWeights
+from corewise._graph.shard_lowering import CommOptions
 from corewise._graph.sharding import Shard, staging_bytes, table_bytes
 from corewise._kernels import trusted_isa
 from corewise._ranks.driver import Driver
-from corewise._ranks.rank import Wanted
+from corewise._ranks.rank import ModelSpec
 from corewise._ranks.remote_runner import RemoteRunner
 from corewise._runtime import Team, detect_topology, place
 
 _log = logging.getLogger("corewise")
 
-SAVINGS = Savings()
+COMM_OPTIONS = CommOptions()
 """Benchmarks and tests patch this."""
 
 
-def distribute(models: list[Model], settings: Settings) -> Assembled:
+def distribute(models: list[ModelSource], settings: EngineConfig) -> Assembled:
     """`models` are the target and any draft model."""
     assert settings.layout
-    loaders = [Loader(model.checkpoint, model.graph, settings.weights) for model in models]
+    loaders = [WeightLoader(model.checkpoint, model.graph, settings.weights) for model in models]
     shares = settings.layout.shares
     needs = [
         [_needs(model, loader, settings, shares, rank) for model, loader in zip(models, loaders, strict=True)]
@@ -37,7 +37,7 @@ def distribute(models: list[Model], settings: Settings) -> Assembled:
     with ExitStack() as on_failure:
         driver = Driver(settings.layout, cores=settings.cores, numa=settings.numa, threads=settings.threads)
         on_failure.callback(driver.close)
-        if any(seat.crowded for seat in driver.seats):
+        if any(seat.oversubscribed for seat in driver.rank_infos):
             _log.warning("The ranks have more threads than cores, which is slow. Use fewer of either.")
         budget = _plan(models[0], needs, driver, settings)
         _convert(models, loaders, settings)
@@ -47,40 +47,46 @@ def distribute(models: list[Model], settings: Settings) -> Assembled:
         ]
         digests = driver.ask("load", models=wanted, weights=settings.weights, kv=settings.kv, shares=shares)
         _check_same(digests, [loader.digest for loader in loaders], driver)
-        works = [[Work(*each) for each in work] for work in driver.ask("bind", savings=SAVINGS)[0]]
+        works = [[KernelWork(*each) for each in work] for work in driver.ask("bind", savings=COMM_OPTIONS)[0]]
         runners = [
-            RemoteRunner(model.graph, wanted[index], works[index], driver, index, SAVINGS, model.missing_ids)
+            RemoteRunner(
+                model.graph, wanted[index], works[index], driver, index, COMM_OPTIONS, model.missing_ids
+            )
             for index, model in enumerate(models)
         ]
-        stepper = Stepper(*runners, limits=settings.limits, speculate=settings.speculate)
-        engine = Engine(stepper, settings.batch_window_s)
+        core = EngineCore(*runners, limits=settings.limits, speculate=settings.speculate)
+        engine = Engine(core, settings.batch_window_s)
         driver.watch(engine.fail)
         on_failure.pop_all()
     return Assembled(engine, [sum(each.weights for each in its) for its in needs], loaders[0].digest)
 
 
-def _needs(model: Model, loader: Loader, settings: Settings, shares: list[float], rank: int) -> Needs:
-    shard = Shard(model.graph, loader.forms, shares, rank)
+def _needs(
+    model: ModelSource, loader: WeightLoader, settings: EngineConfig, shares: list[float], rank: int
+) -> MemoryRequirements:
+    shard = Shard(model.graph, loader.quant_specs, shares, rank)
     needs = replace(model, graph=shard).needs(loader, settings, len(shares))
     return needs._replace(
-        weights=Weights.size(shard, shard.forms) + table_bytes(model.graph, loader.forms),
-        buffers=max(needs.buffers, staging_bytes(model.graph, loader.forms)),
+        weights=PackedWeights.size(shard, shard.quant_specs) + table_bytes(model.graph, loader.quant_specs),
+        buffers=max(needs.buffers, staging_bytes(model.graph, loader.quant_specs)),
     )
 
 
-def _plan(target: Model, needs: list[list[Needs]], driver: Driver, settings: Settings) -> Budget:
+def _plan(
+    target: ModelSource, needs: list[list[MemoryRequirements]], driver: Driver, settings: EngineConfig
+) -> KVBudget:
     """One scheduler hands out the pages of all ranks, so each has as many as the one with the least room."""
     name, context, pages = target.checkpoint.name, target.checkpoint.config.max_positions, []
-    for rank, (own, seat) in enumerate(zip(needs, driver.seats, strict=True)):
+    for rank, (own, seat) in enumerate(zip(needs, driver.rank_infos, strict=True)):
         try:
             context, count = plan_budget(name, context, own, seat.memory_bytes, settings)
         except CorewiseError as error:
             raise CorewiseError(f"{driver.name(rank)}: {error}") from None
         pages.append(count)
-    return Budget(context, min(pages))
+    return KVBudget(context, min(pages))
 
 
-def _convert(models: list[Model], loaders: list[Loader], settings: Settings) -> None:
+def _convert(models: list[ModelSource], loaders: list[WeightLoader], settings: EngineConfig) -> None:
     """Here, where the user sees the progress. The ranks of this machine then find the result in the cache."""
     placement = place(detect_topology(), cores=settings.cores, numa=settings.numa)
     with placement.applied(), Team(trusted_isa(), placement.topology) as team:
@@ -97,7 +103,9 @@ def _check_same(digests: list[list[str]], own: list[str], driver: Driver) -> Non
             )
 
 
-def _wanted(model: Model, pages: int, budget: Budget, settings: Settings) -> Wanted:
+def _wanted(model: ModelSource, pages: int, budget: KVBudget, settings: EngineConfig) -> ModelSpec:
     name = model.checkpoint.name
     from_anywhere = str(Path(name).absolute()) if Path(name).exists() else name
-    return Wanted(from_anywhere, model.checkpoint.origin["revision"], pages, model.capacity(budget, settings))
+    return ModelSpec(
+        from_anywhere, model.checkpoint.origin["revision"], pages, model.capacity(budget, settings)
+    )

@@ -11,9 +11,9 @@ from typing import Any, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._api.assembly import Model, assemble
+from corewise._api.assembly import ModelSource, assemble
 from corewise._api.options import Keywords
-from corewise._api.prompts import Encoder, Messages, Prompt, Tools, is_batch, is_chat
+from corewise._api.prompts import Messages, Prompt, PromptProcessor, Tools, is_batch, is_chat
 from corewise._api.settings import check_settings
 from corewise._api.streams import AsyncStream, Stream, Submit
 from corewise._api.submission import Submitter
@@ -73,9 +73,9 @@ class LLM:
             from corewise._ranks.joined import join
 
             join(settings.layout)  # under the user's own launcher, only rank 0 goes on
-        target = Model.open(model, revision)
-        self._encoder = Encoder(target, template)
-        draft_model = None if draft is None else Model.open(draft)
+        target = ModelSource.open(model, revision)
+        self._encoder = PromptProcessor(target, template)
+        draft_model = None if draft is None else ModelSource.open(draft)
         engine, self._rank_bytes, digest = assemble(target, draft_model, settings)
         self._digest = digest + target.checkpoint.text_fingerprint()  # which instances compare
         self._finalizer = weakref.finalize(self, engine.close)  # also runs when the interpreter exits
@@ -178,10 +178,10 @@ class LLM:
         engine, profile = self._open().engine, Profile()
 
         def switch(to: Profile | None) -> None:
-            profile._ceilings.append(engine.runner.measure_ceilings())
-            engine.stepper.profile = to
+            profile._ceilings.append(engine.runner.measure_roofline())
+            engine.core.profile = to
 
-        if engine.stepper.profile:
+        if engine.core.profile:
             raise CorewiseError("This LLM is being profiled already. End that first.")
         engine.between_steps(partial(switch, profile))
         try:

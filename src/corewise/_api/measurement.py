@@ -8,7 +8,16 @@ from corewise._errors import CorewiseError
 from corewise._jit import Isa
 from corewise._kernels import trusted_isa
 from corewise._kernels.throughput import measure_bandwidth, measure_matmul, stream_arrays
-from corewise._runtime import Node, Placement, Team, Topology, choose_isa, format_list, host_isas, place
+from corewise._runtime import (
+    NumaNode,
+    Placement,
+    Team,
+    Topology,
+    choose_isa,
+    format_cpu_list,
+    host_isas,
+    place,
+)
 
 WIDTHS, TOKENS = [1024, 4096], [1, 16, 256]
 LEAST_ARRAY_BYTES, ARRAY_BYTES_PER_CORE = 256 << 20, 16 << 20
@@ -19,14 +28,14 @@ Row = dict[str, Any]
 
 def measure(machine: Topology, placement: Placement) -> dict[str, list[Row]]:
     """Bandwidth from each of the placement's nodes, if it has chosen any, and the matmul on its cores."""
-    nodes: list[Node | None] = [node for tier in placement.tiers for node in tier]
+    nodes: list[NumaNode | None] = [node for tier in placement.tiers for node in tier]
     bandwidth = [row for node in nodes or [None] for row in _bandwidth(machine, placement, node)]
     return {"bandwidth": bandwidth, "matmul": list(_matmul(placement))}
 
 
-def _bandwidth(machine: Topology, given: Placement, node: Node | None) -> Iterator[Row]:
+def _bandwidth(machine: Topology, given: Placement, node: NumaNode | None) -> Iterator[Row]:
     """From the node's own cores where those may be used, and otherwise from the given ones."""
-    own = {cpu for each in machine.nodes if node and each.id in node.homes for cpu in each.cpus}
+    own = {cpu for each in machine.nodes if node and each.id in node.nearest_cpu_nodes for cpu in each.cpus}
     cpus = given.topology.cpus if given.cores or not own & machine.cpus else own & machine.cpus
     label, numa = (node.id, str(node.id)) if node else (None, "off")
     try:
@@ -39,7 +48,7 @@ def _bandwidth(machine: Topology, given: Placement, node: Node | None) -> Iterat
         return
     most = whole.topology.threads
     for count in sorted({*(1 << power for power in range(most.bit_length())), most}):
-        cores = format_list(cpu for core in whole.topology.cores[:count] for cpu in core)
+        cores = format_cpu_list(cpu for core in whole.topology.cores[:count] for cpu in core)
         with _team(
             place(machine, cores=cores if machine.can_pin else None, numa=numa), trusted_isa(), count
         ) as team:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypedDict
 
 from corewise import _checks as check
-from corewise._engine import Sampling
+from corewise._engine import SamplingParams
 from corewise._errors import CorewiseError
 from corewise._text import check_unicode
 
@@ -48,8 +48,8 @@ class Keywords(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Options:
-    sampling: Sampling
+class RequestOptions:
+    sampling: SamplingParams
     max_tokens: int | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
@@ -61,7 +61,9 @@ class Options:
         return secrets.randbits(64) if self.seed is None else self.seed
 
 
-def check_options(keywords: Mapping[str, Any], defaults: Mapping[str, float], vocab_size: int) -> Options:
+def check_options(
+    keywords: Mapping[str, Any], defaults: Mapping[str, float], vocab_size: int
+) -> RequestOptions:
     """`defaults` are the model's own sampling values. Constraints and tools are checked as they compile."""
     for name in keywords.keys() - Keywords.__annotations__.keys():
         likely = difflib.get_close_matches(name, Keywords.__annotations__, n=1)
@@ -90,8 +92,10 @@ def check_options(keywords: Mapping[str, Any], defaults: Mapping[str, float], vo
     }
     given = picked(keywords, checks)
     values = {name: checks[name](name, value) for name, value in {**defaults, **given}.items()}
-    sampling = Sampling(**{name: values.pop(name) for name in Sampling.__annotations__ if name in values})
-    return Options(sampling, **values)
+    sampling = SamplingParams(
+        **{name: values.pop(name) for name in SamplingParams.__annotations__ if name in values}
+    )
+    return RequestOptions(sampling, **values)
 
 
 def picked(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def _top_logprobs(name: str, value: object, high: int) -> int | None:
 
 def _logit_bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise check.refusal(name, value, "a mapping from token ids to numbers")
+        raise check.invalid(name, value, "a mapping from token ids to numbers")
     biases = {}
     for key, bias in value.items():
         from_json = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
@@ -124,10 +128,10 @@ def _logit_bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
 def _stop(name: str, value: object) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, list | tuple) or len(strings) > MAX_STOPS:
-        raise check.refusal(name, value, f"a string or a list of up to {MAX_STOPS} strings")
+        raise check.invalid(name, value, f"a string or a list of up to {MAX_STOPS} strings")
     for string in strings:
         if not isinstance(string, str) or not 0 < len(string) <= MAX_STOP_CHARACTERS:
-            raise check.refusal(
+            raise check.invalid(
                 f"Each {name}", string, f"a string of 1 to {MAX_STOP_CHARACTERS:,} characters"
             )
         check_unicode(string, "A stop string")

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine import Runner
-from corewise._graph import Graph, KVCache, Weights
-from corewise._graph.steps import Lookup, Mix
+from corewise._engine import LocalRunner
+from corewise._graph import Graph, KVCache, PackedWeights
+from corewise._graph.steps import EmbeddingLookup, FusedMoE
 from corewise._runtime import Placement, binding
-from corewise._runtime.tiering import Block, Tiering
+from corewise._runtime.tiering import MemoryRegion, Tiering
 
 _log = logging.getLogger("corewise")
 
@@ -28,37 +28,37 @@ _LEAST_REST_S, _REST_PER_WORK = 1.0, 50
 """Moving pages takes at most a fiftieth of the time."""
 
 
-class Resident(NamedTuple):
+class ResidentModel(NamedTuple):
     """A loaded model."""
 
     graph: Graph
-    weights: Weights
+    weights: PackedWeights
     kv: KVCache
-    runner: Runner
+    runner: LocalRunner
 
 
-def settle(placement: Placement, residents: Sequence[Resident]) -> None:
+def place_in_tiers(placement: Placement, residents: Sequence[ResidentModel]) -> None:
     """To be called once, under `placement.applied()`, before the first step. The target comes first."""
     if not placement.tiers:
         return
-    heats = [_Heats(each) for each in residents]
+    heats = [_AccessFrequencies(each) for each in residents]
     blocks = [block for each in heats for block in each.blocks]
     with suppress(OSError):  # the team's threads have the same policy
         for block in blocks:
             binding.bind(block.memory, placement.policy)
     tiering = Tiering(placement.tiers, blocks)
     if _rebalance(tiering, None) and tiering.spills:
-        residents[0].runner.chores.append(_Keeper(tiering, heats).after_step)
+        residents[0].runner.post_step_hooks.append(_Rebalancer(tiering, heats).after_step)
 
 
-class _Heats:
+class _AccessFrequencies:
     """How often each part of a model's memory is read. It does not hold the runner, which holds it."""
 
-    def __init__(self, resident: Resident) -> None:
+    def __init__(self, resident: ResidentModel) -> None:
         graph, weights, kv, runner = resident
         self._pool, self._routings = runner.pool, runner.routings
         self._shares = {
-            step: np.full(len(step.ups), step.mixture.chosen / len(step.ups)) for step in self._routings
+            step: np.full(len(step.ups), step.moe.top_k / len(step.ups)) for step in self._routings
         }
         colder = sorted(self._colder(graph, weights), key=lambda each: each[0].ctypes.data)
         # An array's equal parts are followed by one part for all that lies before the next such array.
@@ -72,8 +72,8 @@ class _Heats:
         all_starts = np.concatenate([[0], *starts])
         self._has_bytes = np.diff(all_starts, append=weights.block.nbytes) > 0
         self.blocks = [
-            Block(weights.block, all_starts[self._has_bytes], self._of_weights),
-            Block(kv.memory, np.arange(kv.pages) * kv.memory[0].nbytes, self._of_pages),
+            MemoryRegion(weights.block, all_starts[self._has_bytes], self._of_weights),
+            MemoryRegion(kv.memory, np.arange(kv.pages) * kv.memory[0].nbytes, self._of_pages),
         ]
 
     def sample(self) -> None:
@@ -84,13 +84,13 @@ class _Heats:
             np.maximum(shares, _LEAST_EXPERT, out=shares)
 
     def _colder(
-        self, graph: Graph, weights: Weights
+        self, graph: Graph, weights: PackedWeights
     ) -> Iterator[tuple[NDArray[np.generic], NDArray[np.float64]]]:
         """Arrays that not every step reads, each with the heats of its equal parts."""
-        for step in graph.steps:
-            if isinstance(step, Mix):
+        for step in graph.fused_ops:
+            if isinstance(step, FusedMoE):
                 heat = self._shares[step]
-            elif isinstance(step, Lookup) and step.matrix != graph.head.matrix:
+            elif isinstance(step, EmbeddingLookup) and step.matrix != graph.head.matrix:
                 heat = np.array([_EMBEDDING])
             else:
                 continue
@@ -108,10 +108,10 @@ class _Heats:
         return heats
 
 
-class _Keeper:
+class _Rebalancer:
     """Works between steps, on the engine's thread, so that no kernel waits for a page that is moving."""
 
-    def __init__(self, tiering: Tiering, heats: list[_Heats]) -> None:
+    def __init__(self, tiering: Tiering, heats: list[_AccessFrequencies]) -> None:
         self._tiering, self._heats = tiering, heats
         self._steps, self._due = 0, 0.0
 

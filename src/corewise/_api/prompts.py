@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _checks as check
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._api.options import CHAT_OPTIONS, CONSTRAINTS, picked
 from corewise._errors import ContextError, CorewiseError
-from corewise._text import ChatTemplate, Dialect, Grammar, Tokenizer, Turn
+from corewise._text import ChatFormatter, ChatTemplate, Grammar, PreparedChat, Tokenizer
 from corewise._text.messages import SYSTEM_ROLES, clean_messages
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
@@ -21,10 +21,10 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     tokens: list[int]
     grammar: Grammar | None = None
-    turn: Turn | None = None
+    turn: PreparedChat | None = None
     """How to read the answer, if this is a chat."""
     system: str = ""
     """The system message that opens the chat, if one does."""
@@ -55,12 +55,12 @@ def is_chat(value: Any) -> bool:
     return is_list(value) and len(value) > 0 and isinstance(value[0], Mapping)
 
 
-def end_tokens(model: Model) -> frozenset[int]:
+def end_tokens(model: ModelSource) -> frozenset[int]:
     return model.checkpoint.generation.eos_token_ids | model.tokenizer.eos_token_ids
 
 
-class Encoder:
-    def __init__(self, model: Model, template: str | os.PathLike[str] | None) -> None:
+class PromptProcessor:
+    def __init__(self, model: ModelSource, template: str | os.PathLike[str] | None) -> None:
         self._name, self._vocab_size = model.checkpoint.name, model.graph.vocab_size
         self._tokenizer = model.tokenizer
         self._vocabulary: dict[str, Any] = {
@@ -68,9 +68,9 @@ class Encoder:
             "eos_token_ids": end_tokens(model),
         }
         loaded = ChatTemplate.load(model.checkpoint.text, template)
-        self._dialect = Dialect(loaded, self._tokenizer, **self._vocabulary) if loaded else None
+        self._dialect = ChatFormatter(loaded, self._tokenizer, **self._vocabulary) if loaded else None
 
-    def prompts(self, given: Any, keywords: Mapping[str, Any], context: int) -> list[Encoded]:
+    def prompts(self, given: Any, keywords: Mapping[str, Any], context: int) -> list[EncodedPrompt]:
         """One prompt or a batch, with the grammar that `keywords` ask for."""
         for name in picked(keywords, ("tools", *CHAT_OPTIONS)):
             raise CorewiseError(
@@ -79,14 +79,16 @@ class Encoder:
         prompts, grammar = _each(given, lambda prompt: self.prompt(prompt, context)), self.grammar(keywords)
         return [prompt._replace(grammar=grammar) for prompt in prompts]
 
-    def chats(self, given: Any, tools: Tools, keywords: Mapping[str, Any], context: int) -> list[Encoded]:
+    def chats(
+        self, given: Any, tools: Tools, keywords: Mapping[str, Any], context: int
+    ) -> list[EncodedPrompt]:
         return _each(given, lambda messages: self.chat(messages, tools, context, keywords))
 
     def grammar(self, keywords: Mapping[str, Any]) -> Grammar | None:
         constraint = picked(keywords, CONSTRAINTS)
         return Grammar.compile(self._tokenizer, **self._vocabulary, **constraint) if constraint else None
 
-    def prompt(self, prompt: Any, context: int, *, room: int = 1) -> Encoded:
+    def prompt(self, prompt: Any, context: int, *, room: int = 1) -> EncodedPrompt:
         """`room` is how many tokens must fit in the context after it."""
         if is_chat(prompt):
             raise CorewiseError("These are messages, not a prompt. Pass them to chat or stream.")
@@ -94,12 +96,12 @@ class Encoder:
             # A tokenizer that adds a first token would otherwise hide that there is nothing to continue.
             prompt = prompt and self._tokenizer.encode(prompt, add_special_tokens=True, limit=context)
         elif not is_list(prompt):
-            raise check.refusal("A prompt", prompt, "text or a list of token ids")
-        return Encoded(self._checked(prompt, context, room))
+            raise check.invalid("A prompt", prompt, "text or a list of token ids")
+        return EncodedPrompt(self._checked(prompt, context, room))
 
     def chat(
         self, messages: Any, tools: Tools, context: int, keywords: Mapping[str, Any] | None = None
-    ) -> Encoded:
+    ) -> EncodedPrompt:
         if self._dialect is None:
             raise CorewiseError(
                 f"{self._name} has no chat template. Set template to instruction, story or a Jinja file, "
@@ -114,7 +116,7 @@ class Encoder:
         turn = self._dialect.turn(messages, tools, constraint=constraint, limit=context, **options)
         (first,) = clean_messages(messages[:1])
         system = first["content"] if first["role"] in SYSTEM_ROLES else ""
-        return Encoded(self._checked(turn.prompt, context, room=1), turn.grammar, turn, system)
+        return EncodedPrompt(self._checked(turn.prompt, context, room=1), turn.grammar, turn, system)
 
     def _checked(self, tokens: Any, context: int, room: int) -> list[int]:
         if len(tokens) == 0:
@@ -133,7 +135,7 @@ class Encoder:
         ]
 
 
-def _each(given: Any, encode: Callable[[Any], Encoded]) -> list[Encoded]:
+def _each(given: Any, encode: Callable[[Any], EncodedPrompt]) -> list[EncodedPrompt]:
     if not is_batch(given):
         return [encode(given)]
     prompts = []

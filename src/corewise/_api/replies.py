@@ -6,18 +6,22 @@ from dataclasses import replace
 from itertools import accumulate
 
 from corewise._engine import Piece, ToolCall, joined_calls
-from corewise._text import Turn
+from corewise._text import PreparedChat
 
 Receiver = Callable[[Piece | Exception], None]
 
 
-def reading(turn: Turn | None, deliver: Receiver) -> Receiver:
+def reading(turn: PreparedChat | None, deliver: Receiver) -> Receiver:
     """Output that can hold neither reasoning nor calls goes straight through."""
-    return _Reader(turn, deliver) if turn and (turn.outline.think or turn.outline.names) else deliver
+    return (
+        _ReplySplitter(turn, deliver)
+        if turn and (turn.reply_format.think or turn.reply_format.names)
+        else deliver
+    )
 
 
-class _Reader:
-    def __init__(self, turn: Turn, deliver: Receiver) -> None:
+class _ReplySplitter:
+    def __init__(self, turn: PreparedChat, deliver: Receiver) -> None:
         self._turn, self._parser, self._deliver = turn, turn.parser(), deliver
         self._call = ToolCall(index=0, id="", name="", arguments="")  # the latest, without its arguments
         self._tokens: list[int] = []
@@ -50,7 +54,7 @@ class _Reader:
 
     def _reasoning_tokens(self) -> int:
         """Those up to the end of the closing tag, or all if it never came."""
-        if not self._has_reasoned or not (tags := self._turn.outline.think):
+        if not self._has_reasoned or not (tags := self._turn.reply_format.think):
             return 0
         spelled = [self._turn.tokenizer.token_bytes(token) for token in self._tokens]
         before, tag, _ = b"".join(spelled).partition(tags.close.encode())

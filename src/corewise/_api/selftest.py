@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._api.llm import LLM
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._errors import CorewiseError
-from corewise._graph import Graph, Reference
+from corewise._graph import Graph, NumpyReference
 from corewise._models import FAMILIES, record
 from corewise._runtime import detect_topology, place
 from corewise._text.spelling import BYTE_LEVEL_ALPHABET
@@ -51,11 +51,11 @@ class Check:
 
 def self_test() -> list[Check]:
     """Changes the environment while it runs, so no other thread may be loading a model."""
-    graph = record(Config.parse(Fields(_CONFIG, "the self-test's config"), FAMILIES))
+    graph = record(PretrainedConfig.parse(ConfigReader(_CONFIG, "the self-test's config"), FAMILIES))
     random = np.random.default_rng(0)
     tensors = _random_tensors(graph, random)
     prompts = [random.integers(graph.vocab_size, size=length).tolist() for length in _PROMPT_LENGTHS]
-    expected = Reference(lambda name, rows=_ALL: tensors[name][rows], prompts).run(graph.logits)
+    expected = NumpyReference(lambda name, rows=_ALL: tensors[name][rows], prompts).run(graph.logits)
     try:
         with _scratch_folder() as folder:
             _write_model(folder, tensors)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from corewise import _checks as check
-from corewise._engine import MAX_DEPTH, POLICIES, Limits
+from corewise._engine import MAX_DEPTH, POLICIES, BatchLimits
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS
 from corewise._quant import WEIGHTS
-from corewise._ranks.layout import Layout, check_layout
+from corewise._ranks.layout import RankLayout, check_layout
 from corewise._runtime import check_cores, check_numa
 
 MAX_THREADS = 1024
@@ -16,18 +16,18 @@ _DEFAULT_SEQUENCES = 64
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineConfig:
     weights: str
     kv: str
     threads: int | None
     cores: str | None
     numa: str
-    layout: Layout | None
+    layout: RankLayout | None
     max_context: int | None
     kv_memory: int | None
     speculate: str | int
     prefix_cache: bool
-    limits: Limits
+    limits: BatchLimits
     batch_window_s: float
 
 
@@ -48,14 +48,14 @@ def check_settings(
     max_batch_sequences: object,
     batching: object,
     batch_window_ms: object,
-) -> Settings:
+) -> EngineConfig:
     weights = check.choice("weights", weights, ["auto", *WEIGHTS])
     tokens = check.integer("max_batch_tokens", max_batch_tokens, 1, MAX_BATCH_TOKENS)
     sequences = min(_DEFAULT_SEQUENCES, tokens)
     if max_batch_sequences is not None:
         # Every running sequence has a token in every step, so there cannot be more of them than tokens.
         sequences = min(check.integer("max_batch_sequences", max_batch_sequences, 1), tokens)
-    return Settings(
+    return EngineConfig(
         weights=weights,
         kv=check.choice("kv", kv, KV_FORMATS),
         threads=None if threads is None else check.integer("threads", threads, 1, MAX_THREADS),
@@ -66,7 +66,9 @@ def check_settings(
         kv_memory=None if kv_memory is None else check.size("kv_memory", kv_memory),
         speculate=_speculate(speculate),
         prefix_cache=check.flag("prefix_cache", prefix_cache),
-        limits=Limits(tokens, sequences, static=check.choice("batching", batching, POLICIES) == "static"),
+        limits=BatchLimits(
+            tokens, sequences, static=check.choice("batching", batching, POLICIES) == "static"
+        ),
         batch_window_s=check.number("batch_window_ms", batch_window_ms, 0, 60_000) / 1000,
     )
 
@@ -77,4 +79,4 @@ def _speculate(value: object) -> str | int:
     try:
         return check.integer("speculate", value, 0, MAX_DEPTH) or "off"
     except CorewiseError:
-        raise check.refusal("speculate", value, f"auto, off or a depth from 1 to {MAX_DEPTH}") from None
+        raise check.invalid("speculate", value, f"auto, off or a depth from 1 to {MAX_DEPTH}") from None

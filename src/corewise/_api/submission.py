@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from corewise import _checks as check
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._api.options import MAX_SAMPLES, check_options
-from corewise._api.prompts import Encoded, end_tokens
+from corewise._api.prompts import EncodedPrompt, end_tokens
 from corewise._api.replies import reading
 from corewise._api.streams import Deliver, Started, Submit
-from corewise._engine import Engine, Job, LogitsHook, Request, Sampling, Scope
-from corewise._text import TextStream
+from corewise._engine import CacheNamespace, Engine, LogitsHook, Request, RequestSpec, SamplingParams
+from corewise._text import IncrementalDetokenizer
 
 
-class Pass(NamedTuple):
+class ScoringPass(NamedTuple):
     """Checked tokens to run for their logits alone."""
 
     tokens: list[int]
@@ -27,17 +27,17 @@ class Pass(NamedTuple):
 
 
 class Submitter:
-    def __init__(self, model: Model, engine: Engine, *, prefix_cache: bool) -> None:
+    def __init__(self, model: ModelSource, engine: Engine, *, prefix_cache: bool) -> None:
         self.engine, self.tokenizer, self.vocab_size = engine, model.tokenizer, model.graph.vocab_size
         self._defaults = model.checkpoint.generation.sampling
         self._end_tokens = end_tokens(model)
         self._prefix_cache = prefix_cache
-        self._scopes = WeakValueDictionary[Hashable, Scope]()  # each lives as long as it has pages
+        self._scopes = WeakValueDictionary[Hashable, CacheNamespace]()  # each lives as long as it has pages
 
     def prepare(
         self,
         owner: object,
-        prompts: Sequence[Encoded],
+        prompts: Sequence[EncodedPrompt],
         keywords: Mapping[str, Any],
         *,
         started: float,
@@ -55,19 +55,20 @@ class Submitter:
         """
         options = check_options(keywords, self._defaults, self.vocab_size)
         samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
-        scope = self._scope(tenant)
+        namespace = self._scope(tenant)
         scores_prompt = scores_prompt or options.prompt_logprobs is not None
 
-        def job(prompt: Encoded) -> Job:
+        def job(prompt: EncodedPrompt) -> RequestSpec:
             room = self.engine.runner.capacity.context - len(prompt.tokens)
-            return Job(
+            return RequestSpec(
                 prompt=prompt.tokens,
                 sampling=options.sampling,
                 seed=options.choose_seed(),
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
                 end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
-                scope=scope or Scope(retains=False),  # even then, a prompt's samples share its pages
-                boundaries=prompt.boundaries(self.tokenizer) if scope and scope.guarded else (),
+                namespace=namespace
+                or CacheNamespace(retains=False),  # even then, a prompt's samples share its pages
+                boundaries=prompt.boundaries(self.tokenizer) if namespace and namespace.guarded else (),
                 started=started,
                 grammar=prompt.grammar,
                 logprobs=options.logprobs,
@@ -91,25 +92,27 @@ class Submitter:
 
         return submit
 
-    def prepare_passes(self, owner: object, passes: Sequence[Pass]) -> Submit:
+    def prepare_passes(self, owner: object, passes: Sequence[ScoringPass]) -> Submit:
         """They start in the order given, and generate nothing."""
-        scope = self._scope(None)
+        namespace = self._scope(None)
 
         def submit(deliver: Deliver) -> Started:
             requests: list[Request] = []
             for place, each in enumerate(passes):
-                job = Job(
+                job = RequestSpec(
                     prompt=each.tokens,
-                    sampling=Sampling(),
+                    sampling=SamplingParams(),
                     seed=0,
                     max_tokens=0,
                     end_tokens=frozenset(),
-                    scope=scope or Scope(retains=False),
+                    namespace=namespace or CacheNamespace(retains=False),
                     started=perf_counter(),
                     on_logits=each.on_logits,
                     first_logit=each.first_logit,
                 )
-                request = Request(job, 0, TextStream(self.tokenizer, (), ()), partial(deliver, place))
+                request = Request(
+                    job, 0, IncrementalDetokenizer(self.tokenizer, (), ()), partial(deliver, place)
+                )
                 request.leader = None if each.leader is None else requests[each.leader]
                 requests.append(request)
             self.engine.submit(requests)
@@ -117,14 +120,16 @@ class Submitter:
 
         return submit
 
-    def _scope(self, tenant: Hashable) -> Scope | None:
+    def _scope(self, tenant: Hashable) -> CacheNamespace | None:
         if not self._prefix_cache:
             return None
-        return self._scopes.setdefault(tenant, Scope(guarded=tenant is not None))
+        return self._scopes.setdefault(tenant, CacheNamespace(guarded=tenant is not None))
 
-    def _text_stream(self, prompt: Encoded, stop: Sequence[str]) -> TextStream:
+    def _text_stream(self, prompt: EncodedPrompt, stop: Sequence[str]) -> IncrementalDetokenizer:
         return (
-            prompt.turn.text_stream(stop) if prompt.turn else TextStream(self.tokenizer, stop, prompt.tokens)
+            prompt.turn.text_stream(stop)
+            if prompt.turn
+            else IncrementalDetokenizer(self.tokenizer, stop, prompt.tokens)
         )
 
     def _cancel(self, requests: list[Request], owner: object) -> None:

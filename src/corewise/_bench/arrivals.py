@@ -7,21 +7,21 @@ from itertools import count
 from time import perf_counter
 from typing import TypeAlias
 
-from corewise._bench.cases import MAX_IN_FLIGHT, Effort, Workload
-from corewise._bench.results import Sample, Timing
+from corewise._bench.cases import MAX_IN_FLIGHT, RunLength, Workload
+from corewise._bench.results import RequestTiming, Timing
 from corewise._errors import CorewiseError
 
 _RETRY_S = 0.1
 """A client's pause after a failure. Without it, a server that refuses at once would be flooded."""
 
-Ask: TypeAlias = Callable[[float], Awaitable[Sample]]
+SendRequest: TypeAlias = Callable[[float], Awaitable[RequestTiming]]
 """Makes one request, given when it was meant to be sent. It raises `CorewiseError` if that fails."""
 
 
-async def apply_load(ask: Ask, workload: Workload, effort: Effort) -> Timing:
+async def generate_load(ask: SendRequest, workload: Workload, effort: RunLength) -> Timing:
     """Throughput is over the time from the start to the last answer, whether that was a failure or not."""
     start, in_flight = perf_counter(), 0
-    samples: list[Sample] = []
+    samples: list[RequestTiming] = []
     failures: list[str] = []
 
     async def attempt(sent: float) -> bool:

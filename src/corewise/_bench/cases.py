@@ -20,12 +20,12 @@ DEFAULTS: Setup = {"prefix_cache": False, "speculate": "off"}
 """Where a benchmark's differ from `LLM`'s: both of these would make the speed depend on the text."""
 
 
-class Lengths(NamedTuple):
+class RequestLengths(NamedTuple):
     prompt_tokens: int
     output_tokens: int
 
 
-WARM_UP = Lengths(16, 2)
+WARM_UP = RequestLengths(16, 2)
 """One step of each kind reads every weight and runs every kernel."""
 
 
@@ -49,8 +49,8 @@ class Workload:
         return self.prompt_tokens + self.output_tokens
 
     @property
-    def lengths(self) -> Lengths:
-        return Lengths(self.prompt_tokens, self.output_tokens)
+    def lengths(self) -> RequestLengths:
+        return RequestLengths(self.prompt_tokens, self.output_tokens)
 
     def covers(self, other: Self) -> bool:
         """Whether it is sure to touch as much memory as `other`."""
@@ -64,7 +64,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Effort:
+class RunLength:
     """A measurement ends at whichever of these it reaches first."""
 
     repeats: int | None = None
@@ -72,7 +72,7 @@ class Effort:
     seconds: float | None = None
     """What has begun by then is finished, and there is always one repeat."""
 
-    def applied_to(self, workload: Workload) -> "Effort":
+    def applied_to(self, workload: Workload) -> "RunLength":
         if self.repeats or self.seconds:
             return self
         return replace(self, seconds=10 if workload.batch else 30)
@@ -86,11 +86,11 @@ class Effort:
 def parse_tokens(name: str, text: str, low: int = 1) -> int:
     """`256`, or `4k` for 4,096."""
     if not (match := re.fullmatch(r"([0-9]{1,9})(k?)", text.strip().lower())):
-        raise check.refusal(name, text, "a number of tokens, such as 256 or 4k")
+        raise check.invalid(name, text, "a number of tokens, such as 256 or 4k")
     return check.integer(name, int(match[1]) * (1024 if match[2] else 1), low, MAX_TOKENS)
 
 
-def parse_lengths(mixes: Sequence[str], contexts: Sequence[str]) -> list[Lengths]:
+def parse_lengths(mixes: Sequence[str], contexts: Sequence[str]) -> list[RequestLengths]:
     """A mix by name divides each context, and one in numbers stands for itself."""
     mixes = [mix.strip().lower() for mix in mixes] or ["long/short"]
     sizes = [parse_tokens("--context", context, low=8) for context in contexts] or [256]
@@ -99,15 +99,17 @@ def parse_lengths(mixes: Sequence[str], contexts: Sequence[str]) -> list[Lengths
     lengths = []
     for mix in mixes:
         if mix in MIXES:
-            lengths += [divide(size, mix) for size in sizes]
+            lengths += [split_context(size, mix) for size in sizes]
         elif mix.count("/") == 1 and mix[0].isdecimal():
-            lengths.append(Lengths(*(parse_tokens("Each side of --mix", side) for side in mix.split("/"))))
+            lengths.append(
+                RequestLengths(*(parse_tokens("Each side of --mix", side) for side in mix.split("/")))
+            )
         else:
-            raise check.refusal("--mix", mix, f"one of {', '.join(MIXES)}, or tokens in and out as 128/32")
+            raise check.invalid("--mix", mix, f"one of {', '.join(MIXES)}, or tokens in and out as 128/32")
     return list(dict.fromkeys(lengths))
 
 
-def divide(context: int, mix: str) -> Lengths:
+def split_context(context: int, mix: str) -> RequestLengths:
     short = min(SHORT_TOKENS, context // 4)
     output = {"long/short": short, "short/long": context - short, "long/long": context // 2}[mix]
-    return Lengths(context - output, output)
+    return RequestLengths(context - output, output)

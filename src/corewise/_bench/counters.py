@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple, Self, TypeAlias
 
-from corewise._bench.results import UNAVAILABLE, Counters, Ratio
+from corewise._bench.results import UNAVAILABLE, PerfCounters, Ratio
 
 # The numbers are those of linux/perf_event.h and asm/unistd.h.
 _SYSTEM_CALLS = {"x86_64": 298, "aarch64": 241}
@@ -38,7 +38,7 @@ class _Count(NamedTuple):
 Reading: TypeAlias = dict[str, _Count]
 
 
-class Events:
+class PerfEvents:
     """Counts in the programs that this thread starts from now on, with all their threads and children.
 
     Only user space is counted, which needs no privilege.
@@ -68,11 +68,11 @@ class Events:
             os.close(self._files.popitem()[1])
 
 
-def ratios(totals: Mapping[str, float]) -> Counters:
+def ratios(totals: Mapping[str, float]) -> PerfCounters:
     def ratio(part: str, whole: str, scale: float = 1) -> Ratio:
         return scale * totals[part] / totals[whole] if part in totals and totals.get(whole) else UNAVAILABLE
 
-    return Counters(
+    return PerfCounters(
         ipc=ratio("instructions", "cycles"),
         llc_misses_per_1k_instructions=ratio("cache_misses", "instructions", 1000),
         remote_reads_per_1k_instructions=ratio("remote_reads", "instructions", 1000),

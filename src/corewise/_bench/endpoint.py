@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from corewise._bench import http
-from corewise._bench.results import Sample
+from corewise._bench.results import RequestTiming
 from corewise._errors import CorewiseError
 
 _ROUTES = ("/chat/completions", "/completions")
@@ -18,7 +18,7 @@ _MAX_LISTING_BYTES = 1 << 22
 _MESSAGE_CHARACTERS = 200
 
 
-class Endpoint:
+class OpenAIEndpoint:
     def __init__(self, url: str, key: str | None) -> None:
         """`url` is a server's root, its base such as `/v1`, or one of the two routes."""
         if key is not None and not re.fullmatch(r"[!-~]+", key):
@@ -46,10 +46,10 @@ class Endpoint:
                         break
             return str(json.loads(listing)["data"][0]["id"])
 
-    async def ask(self, prompt: str | list[int], output_tokens: int, sent: float) -> Sample:
+    async def ask(self, prompt: str | list[int], output_tokens: int, sent: float) -> RequestTiming:
         fields = {"model": self.model, "max_tokens": output_tokens, "temperature": 0, "stream": True}
         given = {"messages": [{"role": "user", "content": prompt}]} if self.is_chat else {"prompt": prompt}
-        body, answer = json.dumps(fields | given | self.extras).encode(), _Answer(output_tokens)
+        body, answer = json.dumps(fields | given | self.extras).encode(), _StreamedResponse(output_tokens)
         with self._explaining():
             async with (
                 aclosing(http.request(self._url, body, self._key)) as parts,
@@ -67,7 +67,7 @@ class Endpoint:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except http.Refused as error:
+        except http.HttpStatusError as error:
             error.args = (self._quoted(f"{error}: {_complaint(error.body)}"),)
             raise
         except CorewiseError as error:
@@ -84,7 +84,7 @@ class Endpoint:
 
 
 @dataclass
-class _Answer:
+class _StreamedResponse:
     """A stream so far. A chunk may hold any number of tokens, so chunks are never counted as tokens."""
 
     asked_tokens: int
@@ -113,7 +113,7 @@ class _Answer:
         if len(self.arrivals) > 4 * self.asked_tokens + 1000:
             raise CorewiseError("The server went far past max_tokens.")
 
-    def sample(self, sent: float, first_tokens: int | None) -> Sample:
+    def sample(self, sent: float, first_tokens: int | None) -> RequestTiming:
         if not self.is_whole:
             raise CorewiseError("The answer was cut short, or was not a stream.")
         if self.finish_reason in ("error", "abort", "cancelled"):
@@ -128,7 +128,9 @@ class _Answer:
         if tokens and len(self.arrivals) > 1:
             later = tokens - (first_tokens or self._first_tokens(tokens))
         cached = _count(self.usage.get("prompt_tokens_details") or {}, "cached_tokens") or 0
-        return Sample(sent, times[0], times[-1], _count(self.usage, "prompt_tokens"), tokens, later, cached)
+        return RequestTiming(
+            sent, times[0], times[-1], _count(self.usage, "prompt_tokens"), tokens, later, cached
+        )
 
     def _first_tokens(self, tokens: int) -> int:
         """One if every chunk has one. If not, no server tells, so it goes by the share of the text."""

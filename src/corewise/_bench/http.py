@@ -17,7 +17,7 @@ _MAX_ERROR_BYTES = 1 << 16
 _LINE_END = re.compile(rb"\r\n|\r(?!\Z)|\n")
 
 
-class Refused(CorewiseError):
+class HttpStatusError(CorewiseError):
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(f"HTTP {status}")
         self.status, self.body = status, body
@@ -59,7 +59,7 @@ async def request(url: SplitResult, body: bytes | None, key: str | None) -> Asyn
     except (OSError, UnicodeError) as error:
         raise CorewiseError(f"The connection failed: {error}.") from None
     if status != 200:
-        raise Refused(status, complaint)
+        raise HttpStatusError(status, complaint)
 
 
 async def _next_event(protocol: h11.Connection, reader: asyncio.StreamReader) -> object:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from corewise._bench import search
-from corewise._bench.cases import Effort, Lengths, Setup, Workload
-from corewise._bench.journal import Journal
-from corewise._bench.outcome import Outcome
-from corewise._bench.outputs import Outputs
+from corewise._bench.cases import RequestLengths, RunLength, Setup, Workload
+from corewise._bench.journal import ResultLog
+from corewise._bench.outcome import SweepOutcome
+from corewise._bench.outputs import OutputFiles
 from corewise._bench.quick import quick_table
-from corewise._bench.results import Result
-from corewise._bench.subjects import Server, Subject
+from corewise._bench.results import Measurement
+from corewise._bench.subjects import RemoteModel, Subject
 from corewise._bench.sweep import Sweep
 from corewise._bench.targets import serve_arguments
 from corewise._runtime.facts import describe_machine
@@ -21,15 +21,15 @@ _USUAL_CLIENTS = (1, 4, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class BenchJob:
     setups: Sequence[Setup]
-    lengths: Sequence[Lengths]
+    lengths: Sequence[RequestLengths]
     batches: Sequence[int]
     lockstep: bool
     clients: Sequence[int]
     rates: Sequence[float]
-    effort: Effort
-    goal: search.Goal
+    effort: RunLength
+    goal: search.SLO
     tunes: bool
     is_quick: bool
     """Whether nothing was said of the work, so that it may be fitted to a minute."""
@@ -48,12 +48,12 @@ class Job:
 
 
 def run(
-    job: Job, subject: Subject, outputs: Outputs, *, resumes: bool, log: Callable[[str], None]
-) -> Outcome:
-    def outcome(results: Sequence[Result], serve: str | None = None) -> Outcome:
-        return Outcome(results, job.goal, job.tunes or bool(job.goal.limits_s), serve)
+    job: BenchJob, subject: Subject, outputs: OutputFiles, *, resumes: bool, log: Callable[[str], None]
+) -> SweepOutcome:
+    def outcome(results: Sequence[Measurement], serve: str | None = None) -> SweepOutcome:
+        return SweepOutcome(results, job.goal, job.tunes or bool(job.goal.limits_s), serve)
 
-    journal = Journal(subject.record, describe_machine(), lambda results: outputs.write(outcome(results)))
+    journal = ResultLog(subject.record, describe_machine(), lambda results: outputs.write(outcome(results)))
     if resumes and outputs.journal.exists():
         journal.resume(outputs.journal)
         log(f"Going on from {outputs.journal}.")
@@ -73,8 +73,8 @@ def run(
     return final
 
 
-def _measure(job: Job, sweep: Sweep) -> None:
-    over_http = isinstance(sweep.subject, Server) or "instances" in job.setups[0]
+def _measure(job: BenchJob, sweep: Sweep) -> None:
+    over_http = isinstance(sweep.subject, RemoteModel) or "instances" in job.setups[0]
     if job.is_quick and not over_http and len(job.setups) == 1:
         quick_table(sweep, job.setups[0])
     elif workloads := job.workloads(over_http=over_http):
@@ -86,7 +86,7 @@ def _measure(job: Job, sweep: Sweep) -> None:
             search.try_clients(sweep, setup, lengths, job.effort, job.goal)
 
 
-def _tune(job: Job, sweep: Sweep) -> str | None:
+def _tune(job: BenchJob, sweep: Sweep) -> str | None:
     (lengths,) = job.lengths
     if best := job.goal.best(search.tune(sweep, job.setups, lengths, job.effort, job.goal, job.clients)):
         name = "MODEL" if best.model.get("random_weights") else best.model["name"]  # a shape cannot be served

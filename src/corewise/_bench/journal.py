@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from corewise._bench.cases import Setup, Workload
-from corewise._bench.results import Result
+from corewise._bench.results import Measurement
 from corewise._errors import CorewiseError
 from corewise._files import read_json
 
 FORMAT = "corewise bench 1"
 
 
-class Journal:
+class ResultLog:
     def __init__(
-        self, model: Mapping[str, Any], machine: dict[str, Any], save: Callable[[list[Result]], None]
+        self, model: Mapping[str, Any], machine: dict[str, Any], save: Callable[[list[Measurement]], None]
     ) -> None:
         self.machine, self._model, self._save = machine, model, save
-        self.results: list[Result] = []
+        self.results: list[Measurement] = []
 
     def resume(self, path: Path) -> None:
         """Takes up the results in a file, unless any is of another model or machine."""
@@ -36,18 +36,18 @@ class Journal:
                     )
         self.results = [replace(result, model=dict(self._model)) for result in found]
 
-    def find(self, setup: Setup, workload: Workload) -> Result | None:
+    def find(self, setup: Setup, workload: Workload) -> Measurement | None:
         """What was skipped or had no answer at all is worth another try."""
         known = (each for each in self.results if (each.asked, each.workload) == (setup, workload))
         return next((each for each in known if each.timing and each.timing.ttft_s), None)
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Measurement) -> None:
         case = result.asked, result.workload
         self.results = [*(each for each in self.results if (each.asked, each.workload) != case), result]
         self._save(self.results)
 
 
-def _read_results(path: Path) -> list[Result]:
+def _read_results(path: Path) -> list[Measurement]:
     from pydantic import TypeAdapter, ValidationError
 
     document = read_json(path)
@@ -56,7 +56,7 @@ def _read_results(path: Path) -> list[Result]:
             f"{path} was not written by this version of `corewise bench`. Choose another file."
         )
     try:
-        reader = TypeAdapter(list[Result], config={"allow_inf_nan": False})
+        reader = TypeAdapter(list[Measurement], config={"allow_inf_nan": False})
         return reader.validate_python(document.get("results"))
     except ValidationError as error:
         fault = error.errors()[0]

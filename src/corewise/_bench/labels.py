@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from corewise._bench.cases import Setup, Workload
-from corewise._bench.results import Result
+from corewise._bench.results import Measurement
 from corewise._stats import format_number, format_seconds
 
 
-def spell(value: object) -> str:
+def format_setting(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return "default" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def describe_setup(setup: Setup) -> list[str]:
-    return [f"{name} {spell(value)}" for name, value in setup.items()]
+    return [f"{name} {format_setting(value)}" for name, value in setup.items()]
 
 
 def describe_arrivals(workload: Workload) -> str:
@@ -33,7 +33,7 @@ def describe_case(setup: Setup, workload: Workload) -> str:
     return ", ".join([*describe_setup(setup), describe_arrivals(workload), describe_lengths(workload)])
 
 
-def describe_outcome(result: Result) -> str:
+def describe_timing(result: Measurement) -> str:
     if (timing := result.timing) is None:
         return f"Skipped. {result.skipped}"
     medians = {"TTFT": timing.ttft_s, "TPOT": timing.tpot_s}
@@ -42,13 +42,13 @@ def describe_outcome(result: Result) -> str:
     return ", ".join(parts) + f", {timing.failures} of {timing.requests} failed" * bool(timing.failures)
 
 
-def describe_throughput(result: Result) -> str:
+def describe_throughput(result: Measurement) -> str:
     assert result.timing
     if result.timing.output_tokens_per_s is None:
         return f"{format_number(result.timing.requests_per_s)} requests/s"
     return f"{format_number(result.timing.output_tokens_per_s)} output tokens/s"
 
 
-def varying_settings(results: Sequence[Result]) -> list[str]:
+def varying_settings(results: Sequence[Measurement]) -> list[str]:
     names = dict.fromkeys(name for result in results for name in result.asked)
-    return [name for name in names if len({spell(result.asked.get(name)) for result in results}) > 1]
+    return [name for name in names if len({format_setting(result.asked.get(name)) for result in results}) > 1]

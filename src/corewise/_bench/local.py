@@ -9,13 +9,13 @@ from typing import Any
 
 from corewise._api import LLM, Profile, Stats
 from corewise._api.options import Keywords
-from corewise._bench.arrivals import apply_load
-from corewise._bench.cases import WARM_UP, Effort, Lengths, Workload
-from corewise._bench.results import Sample, Timing, Usage
-from corewise._bench.steps import Lockstep, Tally
+from corewise._bench.arrivals import generate_load
+from corewise._bench.cases import WARM_UP, RequestLengths, RunLength, Workload
+from corewise._bench.results import RequestTiming, Timing, Utilization
+from corewise._bench.steps import LockstepScheduler, StepTotals
 from corewise._engine.scheduler import Scheduler
 from corewise._errors import CorewiseError
-from corewise._kernels import Ceilings
+from corewise._kernels import Roofline
 
 
 def all_settings(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,13 +24,13 @@ def all_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in {**defaults, **given}.items() if name != "model"}
 
 
-class Local:
+class InProcessBench:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.llm, self._arguments = LLM(**arguments), arguments
         self._engine, self._random = self.llm._open().engine, random.Random(0)
-        self._tally = Tally()
+        self._tally = StepTotals()
         self._requests: list[Stats] = []
-        self._ceilings: list[Ceilings] = []
+        self._ceilings: list[Roofline] = []
 
     def settings(self) -> dict[str, Any]:
         chosen = {
@@ -45,23 +45,23 @@ class Local:
         return all_settings({**self._arguments, **chosen})
 
     def warm_up(self) -> Timing:
-        lengths = WARM_UP if self.llm.max_context >= sum(WARM_UP) else Lengths(1, 1)
-        timing = self._batches(Workload(*lengths, batch=1), Effort(repeats=1))
+        lengths = WARM_UP if self.llm.max_context >= sum(WARM_UP) else RequestLengths(1, 1)
+        timing = self._batches(Workload(*lengths, batch=1), RunLength(repeats=1))
         self._measure_ceilings()
         return timing
 
     def prepare(self, workload: Workload) -> None:
         """All that comes before `run` and must not be counted with it."""
         self._check_room(workload)
-        self._tally, self._requests = Tally(), []
+        self._tally, self._requests = StepTotals(), []
         self._engine.between_steps(lambda: self._attach(self._tally, lockstep=workload.lockstep))
 
-    def run(self, workload: Workload, effort: Effort) -> Timing:
+    def run(self, workload: Workload, effort: RunLength) -> Timing:
         if workload.batch:
             return self._batches(workload, effort)
-        return asyncio.run(apply_load(lambda sent: self._stream(workload.lengths, sent), workload, effort))
+        return asyncio.run(generate_load(lambda sent: self._stream(workload.lengths, sent), workload, effort))
 
-    def usage(self) -> Usage:
+    def usage(self) -> Utilization:
         self._measure_ceilings()  # which also waits for the last step's record
         return self._tally.usage(self._requests, self._ceilings[-2:])
 
@@ -79,14 +79,14 @@ class Local:
             raise CorewiseError(f"It needs {needed:,} pages of KV cache, and there are {runner.pool.size:,}.")
 
     def _measure_ceilings(self) -> None:
-        self._ceilings.append(self._engine.between_steps(self._engine.runner.measure_ceilings))
+        self._ceilings.append(self._engine.between_steps(self._engine.runner.measure_roofline))
 
     def _attach(self, profile: Profile, *, lockstep: bool) -> None:
-        engine, kind = self._engine, Lockstep if lockstep else Scheduler
-        engine.scheduler = engine.stepper.scheduler = kind(engine.runner.pool, engine.scheduler.limits)
-        engine.stepper.profile = profile
+        engine, kind = self._engine, LockstepScheduler if lockstep else Scheduler
+        engine.scheduler = engine.core.scheduler = kind(engine.runner.pool, engine.scheduler.limits)
+        engine.core.profile = profile
 
-    def _batches(self, workload: Workload, effort: Effort) -> Timing:
+    def _batches(self, workload: Workload, effort: RunLength) -> Timing:
         """The engine's own clock readings serve, so that nothing else runs meanwhile."""
         samples, seconds, done = [], 0.0, 0
         while effort.allows(done, seconds + seconds / max(done, 1)):  # only if the next would end in time
@@ -99,7 +99,7 @@ class Local:
                 samples.append(self._sample(0, first, first + rest, stats))
         return Timing.of(samples, [], seconds)
 
-    async def _stream(self, lengths: Lengths, sent: float) -> Sample:
+    async def _stream(self, lengths: RequestLengths, sent: float) -> RequestTiming:
         """As the server asks, since the engine paces prompts only beside streams."""
         first = None
         async for piece in self.llm.astream(self._prompt(lengths.prompt_tokens), **_sampling(lengths)):
@@ -108,14 +108,14 @@ class Local:
                 return self._sample(sent, first, perf_counter(), piece.stats)
         raise AssertionError("a stream's last piece has its stats")
 
-    def _sample(self, sent: float, first: float, last: float, stats: Stats) -> Sample:
+    def _sample(self, sent: float, first: float, last: float, stats: Stats) -> RequestTiming:
         self._requests.append(stats)
         tokens = stats.generated_tokens
-        return Sample(sent, first, last, stats.prompt_tokens, tokens, tokens - 1, stats.cached_tokens)
+        return RequestTiming(sent, first, last, stats.prompt_tokens, tokens, tokens - 1, stats.cached_tokens)
 
     def _prompt(self, tokens: int) -> list[int]:
         return self._random.choices(range(self.llm._vocab_size), k=tokens)
 
 
-def _sampling(lengths: Lengths) -> Keywords:
+def _sampling(lengths: RequestLengths) -> Keywords:
     return {"max_tokens": lengths.output_tokens, "temperature": 0, "ignore_eos": True}

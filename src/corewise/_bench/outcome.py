@@ -7,26 +7,26 @@ from typing import Any
 
 from corewise._bench.charts import charts
 from corewise._bench.journal import FORMAT
-from corewise._bench.labels import describe_case, describe_lengths, describe_outcome, spell
-from corewise._bench.results import Result
-from corewise._bench.search import Goal
+from corewise._bench.labels import describe_case, describe_lengths, describe_timing, format_setting
+from corewise._bench.results import Measurement
+from corewise._bench.search import SLO
 from corewise._bench.tables import lookup, tables
-from corewise._reports import Figure, Report, as_csv
+from corewise._reports import Headline, Report, as_csv
 from corewise._runtime.facts import summarize_machine
 from corewise._stats import format_number, format_seconds
 
 
 @dataclass(frozen=True)
-class Outcome:
-    results: Sequence[Result]
-    goal: Goal
+class SweepOutcome:
+    results: Sequence[Measurement]
+    goal: SLO
     judges: bool = False
     """Whether the best results were asked for."""
     serve: str | None = None
     """The command that tuning chose."""
 
     @property
-    def best(self) -> list[Result]:
+    def best(self) -> list[Measurement]:
         """For each size of request, since sizes are not to be chosen between."""
         sizes = dict.fromkeys(result.workload.lengths for result in self.results)
         groups = ([each for each in self.results if each.workload.lengths == size] for size in sizes)
@@ -59,13 +59,13 @@ class Outcome:
             plots=list(charts(self.results)),
             facts={
                 "Client machine" if "url" in model else "Machine": {
-                    k: spell(v) for k, v in machine.items() if v
+                    k: format_setting(v) for k, v in machine.items() if v
                 },
                 "Settings of every row": _shared_settings([each for each in self.results if each.timing]),
                 "Run": {
                     "first result": min(each.measured_at for each in self.results),
                     "last result": max(each.measured_at for each in self.results),
-                    **{name: spell(value) for name, value in model.items() if value},
+                    **{name: format_setting(value) for name, value in model.items() if value},
                 },
             },
         )
@@ -77,12 +77,12 @@ class Outcome:
         for size, workload in {each.workload.lengths: each.workload for each in self.results}.items():
             if best := winners.get(size):
                 case = describe_case(best.asked, best.workload)
-                yield f"The most throughput{within}: {case}. It gave {describe_outcome(best)}."
+                yield f"The most throughput{within}: {case}. It gave {describe_timing(best)}."
             else:
                 yield f"Nothing ran{within} and no failure, for {describe_lengths(workload)}."
 
 
-def _figures(results: Sequence[Result]) -> Iterator[Figure]:
+def _figures(results: Sequence[Measurement]) -> Iterator[Headline]:
     def rate(value: float) -> str:
         return f"{format_number(value)} tokens/s"
 
@@ -97,13 +97,13 @@ def _figures(results: Sequence[Result]) -> Iterator[Figure]:
     ):
         if found := {value: each for each in results if (value := lookup(each, path))}:
             best = found[choose(found)]
-            yield Figure(label, show(choose(found)), describe_case(best.asked, best.workload))
+            yield Headline(label, show(choose(found)), describe_case(best.asked, best.workload))
 
 
-def _shared_settings(results: Sequence[Result]) -> dict[str, str]:
+def _shared_settings(results: Sequence[Measurement]) -> dict[str, str]:
     shared = results[0].settings if results else {}
     return {
-        name: spell(value)
+        name: format_setting(value)
         for name, value in shared.items()
         if value is not None and all(each.settings.get(name) == value for each in results)
     }

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from corewise._bench.outcome import Outcome
+from corewise._bench.outcome import SweepOutcome
 from corewise._cache import sweeps_folder
 from corewise._errors import CorewiseError
 from corewise._reports import check_output, write_output
 
 
-class Outputs:
+class OutputFiles:
     def __init__(self, paths: Sequence[Path], *, resumes: bool, command: str) -> None:
         """With no JSON file among `paths`, an unfinished run is kept in the cache under its `command`."""
         self._paths = list(dict.fromkeys(paths))
@@ -32,7 +32,7 @@ class Outputs:
             if not resumes:
                 raise CorewiseError(f"{path} exists. Add --resume to go on with it, or remove it.")
 
-    def write(self, outcome: Outcome) -> None:
+    def write(self, outcome: SweepOutcome) -> None:
         if self.journal not in self._paths:
             with suppress(CorewiseError):  # a cache that cannot be written costs only the chance to resume
                 _write(self.journal, outcome)
@@ -45,5 +45,5 @@ class Outputs:
                 self.journal.unlink()
 
 
-def _write(path: Path, outcome: Outcome) -> None:
+def _write(path: Path, outcome: SweepOutcome) -> None:
     write_output(path, outcome, remedy="Make room, and add --resume.")

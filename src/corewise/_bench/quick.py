@@ -3,10 +3,10 @@
 from time import perf_counter
 from typing import NamedTuple, Self
 
-from corewise._bench.cases import WARM_UP, Effort, Setup, Workload, divide
+from corewise._bench.cases import WARM_UP, RunLength, Setup, Workload, split_context
 from corewise._bench.results import Timing
 from corewise._bench.sweep import Sweep
-from corewise._bench.targets import Child
+from corewise._bench.targets import ProcessTarget
 from corewise._errors import CorewiseError
 
 _BUDGET_S = 50
@@ -46,7 +46,7 @@ def quick_table(sweep: Sweep, setup: Setup) -> None:
     except CorewiseError as error:
         sweep.skip(setup, _rows(_SHORTEST_CONTEXTS[0])[0], str(error))
         return
-    assert isinstance(child, Child)
+    assert isinstance(child, ProcessTarget)
     budget_s = max(_LEAST_BUDGET_S, _BUDGET_S - child.cold_start.load_s - child.warm_up.seconds)
     deadline, speed = perf_counter() + budget_s, _Speed.of(child.warm_up, WARM_UP.prompt_tokens)
     limit = child.settings["max_context"]
@@ -55,16 +55,16 @@ def quick_table(sweep: Sweep, setup: Setup) -> None:
         return context <= limit and sum(map(speed.seconds, _rows(context)[:_WANTED_ROWS])) <= budget_s
 
     first, *rest = _rows(next(filter(is_affordable, _SHORTEST_CONTEXTS), _SHORTEST_CONTEXTS[-1]))
-    if timing := sweep.measure(setup, first, Effort(seconds=_ROW_S), fits=False).timing:
+    if timing := sweep.measure(setup, first, RunLength(seconds=_ROW_S), fits=False).timing:
         speed = _Speed.of(timing, first.prompt_tokens)
     for workload in (each for each in rest if each.context <= limit):
         if perf_counter() + max(speed.seconds(workload), _ROW_S) <= deadline:
-            sweep.measure(setup, workload, Effort(seconds=_ROW_S), fits=False)
+            sweep.measure(setup, workload, RunLength(seconds=_ROW_S), fits=False)
         else:
             reason = f"It could take {speed.seconds(workload):,.0f} s, which would overrun the minute."
             sweep.skip(setup, workload, reason)
 
 
 def _rows(context: int) -> list[Workload]:
-    output = divide(context, "long/short").output_tokens
+    output = split_context(context, "long/short").output_tokens
     return [Workload(context * multiple - output, output, batch=batch) for batch, multiple in _ROWS]

@@ -5,11 +5,11 @@ import random
 from dataclasses import replace
 from time import perf_counter
 
-from corewise._bench.arrivals import apply_load
-from corewise._bench.cases import WARM_UP, Lengths
-from corewise._bench.endpoint import Endpoint
-from corewise._bench.http import Refused
-from corewise._bench.results import Result, Sample
+from corewise._bench.arrivals import generate_load
+from corewise._bench.cases import WARM_UP, RequestLengths
+from corewise._bench.endpoint import OpenAIEndpoint
+from corewise._bench.http import HttpStatusError
+from corewise._bench.results import Measurement, RequestTiming
 from corewise._bench.targets import Target
 from corewise._errors import CorewiseError
 
@@ -23,10 +23,10 @@ _WORDS = """
 _PROBE_WORDS = (8, 72)
 
 
-class Remote(Target):
+class RemoteTarget(Target):
     """Prompts are text: token ids would need the server's vocabulary, and not every server takes them."""
 
-    def __init__(self, endpoint: Endpoint, model: str) -> None:
+    def __init__(self, endpoint: OpenAIEndpoint, model: str) -> None:
         """With an empty `model`, the first that the server lists is taken."""
         self.endpoint = endpoint
         self._random = random.Random()  # unseeded, or a second run would hit the server's prefix cache
@@ -39,9 +39,11 @@ class Remote(Target):
                 "Check --url, the model's name and --api-key."
             ) from None
 
-    def measure(self, blank: Result) -> Result:
+    def measure(self, blank: Measurement) -> Measurement:
         lengths = blank.workload.lengths
-        timing = asyncio.run(apply_load(lambda sent: self._ask(lengths, sent), blank.workload, blank.effort))
+        timing = asyncio.run(
+            generate_load(lambda sent: self._ask(lengths, sent), blank.workload, blank.effort)
+        )
         settings = {"url": self.endpoint.address, "ignore_eos": "ignore_eos" in self.endpoint.extras}
         return replace(blank, settings=settings, timing=timing)
 
@@ -53,19 +55,19 @@ class Remote(Target):
             self._tokens_per_word = (long - short) / (_PROBE_WORDS[1] - _PROBE_WORDS[0])
             self._added_tokens = short - _PROBE_WORDS[0] * self._tokens_per_word
 
-    async def _probe(self, words: int) -> Sample:
+    async def _probe(self, words: int) -> RequestTiming:
         """Gives up the fields that a server need not know, one at a time, until it answers."""
         extras = self.endpoint.extras
         while True:
             try:
                 return await self.endpoint.ask(self._text(words), WARM_UP.output_tokens, perf_counter())
-            except Refused as refusal:
+            except HttpStatusError as refusal:
                 if refusal.status not in (400, 422) or not extras:
                     raise
                 named = (name for name in extras if name.encode() in refusal.body)
                 del extras[next(named, next(iter(extras)))]
 
-    async def _ask(self, lengths: Lengths, sent: float) -> Sample:
+    async def _ask(self, lengths: RequestLengths, sent: float) -> RequestTiming:
         words = max(1, int((lengths.prompt_tokens - self._added_tokens) / self._tokens_per_word))
         return await self.endpoint.ask(self._text(words), lengths.output_tokens, sent)
 

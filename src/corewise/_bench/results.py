@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, NamedTuple, Self, TypeAlias
 
-from corewise._bench.cases import Effort, Workload
+from corewise._bench.cases import RunLength, Workload
 from corewise._stats import Percentiles, percentiles
 
 UNAVAILABLE: Final = "unavailable"
@@ -14,7 +14,7 @@ Ratio: TypeAlias = float | Literal["unavailable"]
 _MOST_ERRORS = 5
 
 
-class Sample(NamedTuple):
+class RequestTiming(NamedTuple):
     """An answered request. Times are readings of one clock."""
 
     sent: float
@@ -47,7 +47,7 @@ class Timing:
     output_tokens_per_s: float | None
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], failures: Sequence[str], seconds: float) -> Self:
+    def of(cls, samples: Sequence[RequestTiming], failures: Sequence[str], seconds: float) -> Self:
         output_tokens = _total([each.output_tokens for each in samples])
         return cls(
             requests=len(samples) + len(failures),
@@ -80,7 +80,7 @@ class ColdStart:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Phase:
+class PhaseMetrics:
     """The steps that held any prompt tokens, or all the others."""
 
     steps: int
@@ -96,16 +96,16 @@ class Phase:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Usage:
+class Utilization:
     read_gb_per_s: float
     int8_gop_per_s: float
     """These two are the limits of the same threads, measured before and after."""
-    prefill: Phase | None
-    decode: Phase | None
+    prefill: PhaseMetrics | None
+    decode: PhaseMetrics | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Counters:
+class PerfCounters:
     ipc: Ratio = UNAVAILABLE
     llc_misses_per_1k_instructions: Ratio = UNAVAILABLE
     remote_reads_per_1k_instructions: Ratio = UNAVAILABLE
@@ -113,13 +113,13 @@ class Counters:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Measurement:
     model: dict[str, Any]
     machine: dict[str, Any]
     asked: dict[str, Any]
     """The settings that were given. With the workload, they tell one result from another."""
     workload: Workload
-    effort: Effort
+    effort: RunLength
     measured_at: str
     skipped: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
@@ -127,8 +127,8 @@ class Result:
     timing: Timing | None = None
     cold_start: ColdStart | None = None
     peak_rss_bytes: int | None = None
-    usage: Usage | None = None
-    counters: Counters = Counters()
+    usage: Utilization | None = None
+    counters: PerfCounters = PerfCounters()
 
 
 def _total(counts: Sequence[int | None]) -> int | None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from corewise._bench.cases import Effort, Lengths, Setup, Workload
-from corewise._bench.results import Result
+from corewise._bench.cases import RequestLengths, RunLength, Setup, Workload
+from corewise._bench.results import Measurement
 from corewise._bench.sweep import Sweep
-from corewise._runtime import detect_topology, split
+from corewise._runtime import detect_topology, partition_machine
 
 _GAIN = 1.03
 """Less than this from twice the clients is a stall."""
@@ -22,24 +22,26 @@ _SEQUENCES_BY_DEFAULT = 64
 
 
 @dataclass(frozen=True)
-class Goal:
+class SLO:
     limits_s: Mapping[str, float] = field(default_factory=dict)
     percentile: int = 95
 
-    def is_met(self, result: Result) -> bool:
+    def is_met(self, result: Measurement) -> bool:
         """A failed request misses any target, and so does a latency that could not be measured."""
         if result.timing is None or result.timing.failures:
             return False
         found = ((getattr(result.timing, f"{name}_s"), limit) for name, limit in self.limits_s.items())
         return all(times and getattr(times, f"p{self.percentile}") <= limit for times, limit in found)
 
-    def best(self, results: Iterable[Result]) -> Result | None:
+    def best(self, results: Iterable[Measurement]) -> Measurement | None:
         return max(filter(self.is_met, results), key=_throughput, default=None)
 
 
-def climb(measure: Callable[[int], Result], goal: Goal, most: int = _MOST_CLIENTS) -> list[Result]:
+def search_concurrency(
+    measure: Callable[[int], Measurement], goal: SLO, most: int = _MOST_CLIENTS
+) -> list[Measurement]:
     """Doubles the clients until the goal is missed or nothing more is gained, and then bisects."""
-    tried: dict[int, Result] = {}
+    tried: dict[int, Measurement] = {}
     met, missed, stalls, peak = 0, None, 0, 0.0
     while stalls < _MOST_STALLS and met < most:
         if missed is None:
@@ -59,19 +61,29 @@ def climb(measure: Callable[[int], Result], goal: Goal, most: int = _MOST_CLIENT
 
 
 def try_clients(
-    sweep: Sweep, setup: Setup, lengths: Lengths, effort: Effort, goal: Goal, counts: Sequence[int] = ()
-) -> list[Result]:
-    """So many clients, or with no `counts`, as many as `climb` finds worth trying."""
+    sweep: Sweep,
+    setup: Setup,
+    lengths: RequestLengths,
+    effort: RunLength,
+    goal: SLO,
+    counts: Sequence[int] = (),
+) -> list[Measurement]:
+    """So many clients, or with no `counts`, as many as `search_concurrency` finds worth trying."""
 
-    def measure(clients: int) -> Result:
+    def measure(clients: int) -> Measurement:
         return sweep.measure(setup, Workload(*lengths, concurrency=clients), effort)
 
-    return list(map(measure, counts)) if counts else climb(measure, goal)
+    return list(map(measure, counts)) if counts else search_concurrency(measure, goal)
 
 
 def tune(
-    sweep: Sweep, setups: Sequence[Setup], lengths: Lengths, effort: Effort, goal: Goal, counts: Sequence[int]
-) -> list[Result]:
+    sweep: Sweep,
+    setups: Sequence[Setup],
+    lengths: RequestLengths,
+    effort: RunLength,
+    goal: SLO,
+    counts: Sequence[int],
+) -> list[Measurement]:
     """Every layout of the cores at its best load, and then other sizes of step for the best of those."""
     layouts = (layout for setup in setups for layout in _layouts(setup))
     results = [
@@ -83,7 +95,7 @@ def tune(
     return results
 
 
-def recommended(best: Result) -> Setup:
+def recommended(best: Measurement) -> Setup:
     """With no more sequences in a step than it ran with, so that further clients wait and slow nobody."""
     sequences = math.ceil((best.workload.concurrency or 1) / best.asked["instances"])
     if "max_batch_sequences" in best.asked or sequences > _SEQUENCES_BY_DEFAULT:
@@ -96,13 +108,13 @@ def _layouts(setup: Setup) -> list[Setup]:
     machine, within = detect_topology(), {name: setup[name] for name in ("cores", "numa") if name in setup}
     if "ranks" in setup or "nodes" in setup:
         return [{"instances": 1, **setup}]
-    counts = sorted({*_INSTANCE_COUNTS, len(split(machine, "auto", **within))})
+    counts = sorted({*_INSTANCE_COUNTS, len(partition_machine(machine, "auto", **within))})
     layouts: list[Setup] = []
     for count in [setup["instances"]] if "instances" in setup else counts:
-        places = split(machine, count, **within)
+        places = partition_machine(machine, count, **within)
         most = min(place.threads for place in places)
         choices = [setup["threads"]] if "threads" in setup else [most, most // 2][: 1 + (count == 1)]
-        fits = not any(place.crowded for place in places)
+        fits = not any(place.oversubscribed for place in places)
         layouts += [
             {**setup, "instances": count, "threads": threads}
             for threads in choices
@@ -111,6 +123,6 @@ def _layouts(setup: Setup) -> list[Setup]:
     return layouts
 
 
-def _throughput(result: Result) -> float:
+def _throughput(result: Measurement) -> float:
     assert result.timing
     return result.timing.output_tokens_per_s or result.timing.requests_per_s

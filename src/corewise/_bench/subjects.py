@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._bench.cases import DEFAULTS, Setup, Workload
 from corewise._bench.local import all_settings
-from corewise._bench.remote import Remote
-from corewise._bench.targets import Target, started
-from corewise._convert import Loader
-from corewise._engine import Paging
+from corewise._bench.remote import RemoteTarget
+from corewise._bench.targets import Target, start_target
+from corewise._convert import WeightLoader
+from corewise._engine import PagingSpec
 from corewise._errors import CorewiseError
 from corewise._graph import KVCache
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS
@@ -29,8 +29,8 @@ class Subject(ABC):
         return setup
 
 
-class Server(Subject):
-    def __init__(self, remote: Remote) -> None:
+class RemoteModel(Subject):
+    def __init__(self, remote: RemoteTarget) -> None:
         self._remote, model, address = remote, remote.endpoint.model, remote.endpoint.address
         self.record = {"name": model, "identity": f"{model} at {address}", "url": address}
 
@@ -38,10 +38,13 @@ class Server(Subject):
         return nullcontext(self._remote)
 
 
-class OwnModel(Subject):
+class LocalModel(Subject):
     def __init__(self, source: str, revision: str | None, *, stands_for: str | None = None) -> None:
         """If its weights are random, `stands_for` is the name of the model whose shape it has."""
-        self._opening, self._model = {"model": source, "revision": revision}, Model.open(source, revision)
+        self._opening, self._model = (
+            {"model": source, "revision": revision},
+            ModelSource.open(source, revision),
+        )
         self.record = {
             "name": stands_for or source,
             "identity": self._model.checkpoint.fingerprint,
@@ -53,9 +56,9 @@ class OwnModel(Subject):
     @contextmanager
     def start(self, setup: Setup) -> Iterator[Target]:
         try:
-            with started({**self._opening, **DEFAULTS, **setup}, self._model.graph.vocab_size) as child:
+            with start_target({**self._opening, **DEFAULTS, **setup}, self._model.graph.vocab_size) as child:
                 if not (checkpoint := self._model.checkpoint).keeps_formats:  # so say what `auto` stood for
-                    child.settings["weights"] = Loader(
+                    child.settings["weights"] = WeightLoader(
                         checkpoint, self._model.graph, child.settings["weights"]
                     ).name
                 yield child
@@ -78,9 +81,9 @@ class OwnModel(Subject):
 
     def _kv_bytes(self, setup: Setup, tokens: int) -> int:
         settings = all_settings(setup)
-        models = [self._model, Model.open(setup["draft"])] if "draft" in setup else [self._model]
+        models = [self._model, ModelSource.open(setup["draft"])] if "draft" in setup else [self._model]
         return sum(
             KVCache.page_bytes(graph, KV_FORMATS[settings["kv"]])
-            * Paging(KVCache.group_windows(graph), settings["max_batch_tokens"]).footprint(tokens)
+            * PagingSpec(KVCache.group_windows(graph), settings["max_batch_tokens"]).footprint(tokens)
             for graph in (model.graph for model in models)
         )

@@ -6,17 +6,17 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Self
 
-from corewise._bench.cases import Effort, Setup, Workload
-from corewise._bench.journal import Journal
-from corewise._bench.labels import describe_case, describe_outcome
-from corewise._bench.results import Result
+from corewise._bench.cases import RunLength, Setup, Workload
+from corewise._bench.journal import ResultLog
+from corewise._bench.labels import describe_case, describe_timing
+from corewise._bench.results import Measurement
 from corewise._bench.subjects import Subject
 from corewise._bench.targets import Target
 from corewise._errors import CorewiseError
 
 
 class Sweep:
-    def __init__(self, subject: Subject, journal: Journal, log: Callable[[str], None]) -> None:
+    def __init__(self, subject: Subject, journal: ResultLog, log: Callable[[str], None]) -> None:
         self.subject, self.journal, self._log = subject, journal, log
         self.total: int | None = None
         """How many measurements there will be, if that is known."""
@@ -25,7 +25,9 @@ class Sweep:
         self._running: tuple[Setup, Target] | None = None
         self._largest: Workload | None = None
 
-    def measure(self, setup: Setup, workload: Workload, effort: Effort, *, fits: bool = True) -> Result:
+    def measure(
+        self, setup: Setup, workload: Workload, effort: RunLength, *, fits: bool = True
+    ) -> Measurement:
         """What cannot run gives a result that says why. With `fits`, settings are added to make room."""
         self._count += 1
         if known := self.journal.find(setup, workload):
@@ -39,14 +41,14 @@ class Sweep:
         except CorewiseError as error:
             self.close()
             result = replace(result, skipped=str(error))
-        self._log(f"    {describe_outcome(result)}")
+        self._log(f"    {describe_timing(result)}")
         self.journal.add(result)
         return result
 
     def skip(self, setup: Setup, workload: Workload, reason: str) -> None:
         """Unless an earlier run has measured it."""
         if not self.journal.find(setup, workload):
-            self.journal.add(replace(self._blank(setup, workload, Effort()), skipped=reason))
+            self.journal.add(replace(self._blank(setup, workload, RunLength()), skipped=reason))
 
     def target(self, setup: Setup, workload: Workload | None = None) -> Target:
         """A process serves again only a workload that outgrows its last, so its peak memory is that one's."""
@@ -67,8 +69,8 @@ class Sweep:
     def __exit__(self, *exception: object) -> None:
         self._stack.__exit__(*exception)  # type: ignore[arg-type]
 
-    def _blank(self, setup: Setup, workload: Workload, effort: Effort) -> Result:
-        return Result(
+    def _blank(self, setup: Setup, workload: Workload, effort: RunLength) -> Measurement:
+        return Measurement(
             model=self.subject.record,
             machine=self.journal.machine,
             asked=dict(setup),

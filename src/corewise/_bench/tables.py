@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias
 
-from corewise._bench.labels import describe_case, spell, varying_settings
-from corewise._bench.results import UNAVAILABLE, Counters, Result
-from corewise._bench.search import Goal
+from corewise._bench.labels import describe_case, format_setting, varying_settings
+from corewise._bench.results import UNAVAILABLE, Measurement, PerfCounters
+from corewise._bench.search import SLO
 from corewise._reports import Column, Table
 from corewise._stats import format_number
 
-_Field: TypeAlias = tuple[Column, Callable[[Result], str]]
+_Field: TypeAlias = tuple[Column, Callable[[Measurement], str]]
 
 _LATENCIES = {"ttft_s": ("TTFT (ms)", 1e3), "tpot_s": ("TPOT (ms)", 1e3), "e2e_s": ("End to end (s)", 1)}
 _PHASES = ("prefill", "decode")
 
 
-def lookup(result: Result, path: str) -> Any:
+def lookup(result: Measurement, path: str) -> Any:
     """A field such as `timing.ttft_s.p50`, or None if any part on the way is."""
     try:
         return attrgetter(path)(result)
@@ -26,7 +26,7 @@ def lookup(result: Result, path: str) -> Any:
         raise
 
 
-def tables(results: Sequence[Result], goal: Goal) -> Iterator[Table]:
+def tables(results: Sequence[Measurement], goal: SLO) -> Iterator[Table]:
     keys, measured = list(_keys(results)), [each for each in results if each.timing]
     skipped = [each for each in results if each.skipped]
     reason = Column("Reason", is_number=False), lambda result: str(result.skipped)
@@ -42,21 +42,21 @@ def tables(results: Sequence[Result], goal: Goal) -> Iterator[Table]:
             yield Table(title, [column for column, _ in shown], cells, list(notes))
 
 
-def _filled(fields: Sequence[_Field], rows: Sequence[Result]) -> list[_Field]:
+def _filled(fields: Sequence[_Field], rows: Sequence[Measurement]) -> list[_Field]:
     return [(column, cell) for column, cell in fields if any(map(cell, rows))]
 
 
 def _field(title: str, group: str, path: str, show: Callable[[Any], str] = format_number) -> _Field:
-    def cell(result: Result) -> str:
+    def cell(result: Measurement) -> str:
         value = lookup(result, path)
         return "" if value is None or value == UNAVAILABLE else show(value)
 
     return Column(title, group), cell
 
 
-def _keys(results: Sequence[Result]) -> Iterator[_Field]:
+def _keys(results: Sequence[Measurement]) -> Iterator[_Field]:
     def setting(name: str) -> _Field:
-        return Column(name, is_number=False), lambda each: spell(
+        return Column(name, is_number=False), lambda each: format_setting(
             each.asked.get(name, each.settings.get(name))
         )
 
@@ -69,14 +69,14 @@ def _keys(results: Sequence[Result]) -> Iterator[_Field]:
     yield Column("Out", "Tokens"), lambda result: _mean_tokens(result, "output_tokens")
 
 
-def _mean_tokens(result: Result, name: str) -> str:
+def _mean_tokens(result: Measurement, name: str) -> str:
     """As they were counted, which for another server need not be as they were asked for."""
     if result.timing and result.timing.ttft_s and (total := getattr(result.timing, name)):
         return str(round(total / result.timing.ttft_s.count))
     return str(getattr(result.workload, name))
 
 
-def _throughput(results: Sequence[Result], goal: Goal) -> Iterator[_Field]:
+def _throughput(results: Sequence[Measurement], goal: SLO) -> Iterator[_Field]:
     for phase in _PHASES:
         yield _field(phase.title(), "Tokens/s", f"usage.{phase}.tokens_per_s")
     yield _field("Overall out", "Tokens/s", "timing.output_tokens_per_s")
@@ -110,8 +110,8 @@ def _resources() -> Iterator[_Field]:
     yield _field("Remote reads", "Per 1,000 instructions", "counters.remote_reads_per_1k_instructions")
 
 
-def _counter_note(results: Sequence[Result]) -> Iterator[str]:
-    names = dict(zip(vars(Counters()), ("IPC", "LLC misses", "remote reads"), strict=True))
+def _counter_note(results: Sequence[Measurement]) -> Iterator[str]:
+    names = dict(zip(vars(PerfCounters()), ("IPC", "LLC misses", "remote reads"), strict=True))
     missing = [
         names[key] for key in names if all(vars(each.counters)[key] == UNAVAILABLE for each in results)
     ]
@@ -119,7 +119,7 @@ def _counter_note(results: Sequence[Result]) -> Iterator[str]:
         yield f"Hardware counters ({', '.join(missing)}): {UNAVAILABLE}."
 
 
-def _caveats(results: Sequence[Result]) -> Iterator[str]:
+def _caveats(results: Sequence[Measurement]) -> Iterator[str]:
     if any(each.settings.get("ignore_eos") is False for each in results):
         yield "The server refused ignore_eos, so its answers may be shorter than was asked."
     for result in results:

@@ -16,25 +16,25 @@ from subprocess import DEVNULL, PIPE, Popen
 from time import perf_counter
 from typing import Any
 
-from corewise._bench.arrivals import apply_load
-from corewise._bench.cases import WARM_UP, Lengths
-from corewise._bench.counters import Events, ratios
-from corewise._bench.endpoint import Endpoint
+from corewise._bench.arrivals import generate_load
+from corewise._bench.cases import WARM_UP, RequestLengths
+from corewise._bench.counters import PerfEvents, ratios
+from corewise._bench.endpoint import OpenAIEndpoint
 from corewise._bench.local import all_settings
-from corewise._bench.results import ColdStart, Result, Sample, Timing
+from corewise._bench.results import ColdStart, Measurement, RequestTiming, Timing
 from corewise._cache import kernels_folder, weights_folder
 from corewise._errors import CorewiseError
-from corewise._runtime import Topology, detect_topology, place, split
+from corewise._runtime import Topology, detect_topology, partition_machine, place
 from corewise._runtime.processes import death, peak_rss_bytes, python_process
 
 
 class Target(ABC):
     @abstractmethod
-    def measure(self, blank: Result) -> Result:
+    def measure(self, blank: Measurement) -> Measurement:
         """Fills in what its workload gives, or raises `CorewiseError` with the reason that it cannot run."""
 
 
-class Child(Target):
+class ProcessTarget(Target):
     """A process that has just been started, and has answered one short request."""
 
     process: "Popen[bytes]"
@@ -43,7 +43,7 @@ class Child(Target):
     cold_start: ColdStart
 
     def __init__(self, stack: ExitStack, arguments: Mapping[str, Any]) -> None:
-        self._events, start = stack.enter_context(Events()), perf_counter()
+        self._events, start = stack.enter_context(PerfEvents()), perf_counter()
         self._start(stack, arguments)
         load_s = perf_counter() - start
         self.warm_up = self._warm_up()
@@ -58,9 +58,9 @@ class Child(Target):
     def _warm_up(self) -> Timing: ...
 
     @abstractmethod
-    def _run(self, blank: Result) -> Timing: ...
+    def _run(self, blank: Measurement) -> Timing: ...
 
-    def measure(self, blank: Result) -> Result:
+    def measure(self, blank: Measurement) -> Measurement:
         before = self._events.read()
         timing = self._run(blank)
         return replace(
@@ -73,10 +73,10 @@ class Child(Target):
         )
 
 
-class Worker(Child):
+class WorkerTarget(ProcessTarget):
     """The requests are made within its process, so no socket lies between them and the engine."""
 
-    def measure(self, blank: Result) -> Result:
+    def measure(self, blank: Measurement) -> Measurement:
         self._ask(("prepare", blank.workload))
         return replace(super().measure(blank), usage=self._ask(("usage",)))
 
@@ -90,7 +90,7 @@ class Worker(Child):
         timing: Timing = self._ask(("warm_up",))
         return timing
 
-    def _run(self, blank: Result) -> Timing:
+    def _run(self, blank: Measurement) -> Timing:
         timing: Timing = self._ask(("run", blank.workload, blank.effort))
         return timing
 
@@ -108,7 +108,7 @@ class Worker(Child):
         return reply
 
 
-class Served(Child):
+class ServeTarget(ProcessTarget):
     """`corewise serve` on a free port of the loopback, which only this process has the key to."""
 
     def __init__(self, stack: ExitStack, arguments: Mapping[str, Any], vocab_size: int) -> None:
@@ -119,7 +119,7 @@ class Served(Child):
         key, command = secrets.token_hex(), ["corewise", "serve", "--port", "0", *serve_arguments(arguments)]
         options = {"stdin": DEVNULL, "stdout": DEVNULL, "env": os.environ | {"COREWISE_API_KEY": key}}
         self.process = stack.enter_context(python_process(command, stderr=PIPE, **options))
-        self._endpoint, self.settings = Endpoint(self._await_address(), key), all_settings(arguments)
+        self._endpoint, self.settings = OpenAIEndpoint(self._await_address(), key), all_settings(arguments)
         self.settings["threads"] = served_threads(self.settings, detect_topology())
 
     def _await_address(self) -> str:
@@ -137,7 +137,7 @@ class Served(Child):
         raise death(self.process)
 
     def _warm_up(self) -> Timing:
-        async def once() -> list[Sample]:
+        async def once() -> list[RequestTiming]:
             """Requests that arrive together go to different instances."""
             count = self.settings["instances"]
             return await asyncio.gather(*(self._request(WARM_UP, perf_counter()) for _ in range(count)))
@@ -145,13 +145,13 @@ class Served(Child):
         start = perf_counter()
         return Timing.of(asyncio.run(once()), [], perf_counter() - start)
 
-    def _run(self, blank: Result) -> Timing:
+    def _run(self, blank: Measurement) -> Timing:
         lengths = blank.workload.lengths
         return asyncio.run(
-            apply_load(lambda sent: self._request(lengths, sent), blank.workload, blank.effort)
+            generate_load(lambda sent: self._request(lengths, sent), blank.workload, blank.effort)
         )
 
-    async def _request(self, lengths: Lengths, sent: float) -> Sample:
+    async def _request(self, lengths: RequestLengths, sent: float) -> RequestTiming:
         prompt = self._random.choices(self._ids, k=lengths.prompt_tokens)
         return await self._endpoint.ask(prompt, lengths.output_tokens, sent)
 
@@ -164,7 +164,7 @@ def served_threads(settings: Mapping[str, Any], machine: Topology) -> int | None
     within = {name: settings[name] for name in ("cores", "numa")}
     if (count := (settings["ranks"] or 1) * settings["instances"]) == 1:
         return place(machine, **within).topology.threads
-    return min(each.threads for each in split(machine, count, **within))
+    return min(each.threads for each in partition_machine(machine, count, **within))
 
 
 def serve_arguments(arguments: Mapping[str, Any]) -> list[str]:
@@ -181,11 +181,15 @@ def serve_arguments(arguments: Mapping[str, Any]) -> list[str]:
 
 
 @contextmanager
-def started(arguments: Mapping[str, Any], vocab_size: int) -> Iterator[Child]:
+def start_target(arguments: Mapping[str, Any], vocab_size: int) -> Iterator[ProcessTarget]:
     """A process that had to convert or compile is replaced, since that stays in its time and its memory."""
 
-    def start(stack: ExitStack) -> Child:
-        return Served(stack, arguments, vocab_size) if "instances" in arguments else Worker(stack, arguments)
+    def start(stack: ExitStack) -> ProcessTarget:
+        return (
+            ServeTarget(stack, arguments, vocab_size)
+            if "instances" in arguments
+            else WorkerTarget(stack, arguments)
+        )
 
     with ExitStack() as stack:
         before = _cache_state()

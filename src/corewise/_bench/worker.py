@@ -1,4 +1,4 @@
-"""A process that holds one `Local` and calls its methods, for the parent that writes their names to stdin."""
+"""A process that holds one `InProcessBench` and calls its methods, for the parent that writes their names to stdin."""
 
 import os
 import pickle
@@ -16,10 +16,10 @@ def main() -> None:
         pickle.dump(value, replies)
         replies.flush()
 
-    from corewise._bench.local import Local
+    from corewise._bench.local import InProcessBench
 
     try:
-        local = Local(pickle.load(sys.stdin.buffer))
+        local = InProcessBench(pickle.load(sys.stdin.buffer))
         with local.llm:
             reply(local.settings())
             while True:

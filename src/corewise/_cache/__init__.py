@@ -3,8 +3,8 @@
 from corewise._cache.atomic import PARTIAL_NAME, partial_folder, publish, write_atomically
 from corewise._cache.folders import (
     cache_folder,
-    ceilings_file,
     kernels_folder,
+    roofline_file,
     sweeps_folder,
     unwritable_cache,
     vision_folder,
@@ -14,7 +14,18 @@ from corewise._cache.keys import file_digest, source_digest
 from corewise._cache.permissions import readers_mask
 
 __all__ = [
-    "PARTIAL_NAME", "cache_folder", "ceilings_file", "file_digest", "kernels_folder", "partial_folder",
-    "publish", "readers_mask", "source_digest", "sweeps_folder", "unwritable_cache", "vision_folder",
-    "weights_folder", "write_atomically",
+    "PARTIAL_NAME",
+    "cache_folder",
+    "file_digest",
+    "kernels_folder",
+    "partial_folder",
+    "publish",
+    "readers_mask",
+    "roofline_file",
+    "source_digest",
+    "sweeps_folder",
+    "unwritable_cache",
+    "vision_folder",
+    "weights_folder",
+    "write_atomically",
 ]  # fmt: skip

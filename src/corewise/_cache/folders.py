@@ -37,5 +37,5 @@ def unwritable_cache(folder: Path, error: OSError) -> CorewiseError:
     )
 
 
-def ceilings_file() -> Path:
+def roofline_file() -> Path:
     return cache_folder() / "ceilings.json"

@@ -10,27 +10,27 @@ from corewise._checkpoints.checkpoint import (
     TransformersCheckpoint,
     open_checkpoint,
 )
-from corewise._checkpoints.config import Config
+from corewise._checkpoints.config import PretrainedConfig
 from corewise._checkpoints.generation import GenerationConfig
-from corewise._checkpoints.quantized import Factor, Quantized, Scheme, Storage
+from corewise._checkpoints.quantized import GroupFactor, QuantizedTensor, QuantScheme, StoredFormat
 from corewise._checkpoints.rope import Rope
-from corewise._checkpoints.safetensors import Header, read_header
+from corewise._checkpoints.safetensors import SafetensorsHeader, read_header
 from corewise._checkpoints.tensors import Tensors
 
 __all__ = [
     "RANDOM_WEIGHTS",
     "TOKENIZER_TENSOR",
     "Checkpoint",
-    "Config",
-    "Factor",
     "GenerationConfig",
-    "Header",
-    "Quantized",
+    "GroupFactor",
+    "PretrainedConfig",
+    "QuantScheme",
+    "QuantizedTensor",
     "RandomCheckpoint",
     "Rope",
+    "SafetensorsHeader",
     "SavedCheckpoint",
-    "Scheme",
-    "Storage",
+    "StoredFormat",
     "TensorInfo",
     "Tensors",
     "TransformersCheckpoint",

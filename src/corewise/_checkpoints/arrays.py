@@ -41,7 +41,7 @@ class TensorInfo:
         return np.dtype(name)
 
 
-class Damage(Exception):
+class CorruptFileError(Exception):
     """What is wrong with a file, as the end of a sentence."""
 
 

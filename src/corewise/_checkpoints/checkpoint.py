@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from corewise._checkpoints import gguf, remote
-from corewise._checkpoints.config import Config
+from corewise._checkpoints.config import PretrainedConfig
 from corewise._checkpoints.container import VERSION, Container, checksum, is_container
-from corewise._checkpoints.fields import Fields, quote
-from corewise._checkpoints.folder import Folder
+from corewise._checkpoints.fields import ConfigReader, quote
+from corewise._checkpoints.folder import LocalFolder
 from corewise._checkpoints.generation import GenerationConfig
 from corewise._checkpoints.gguf.header import MAGIC
 from corewise._checkpoints.gguf.model import RemoteTensors
 from corewise._checkpoints.hub import Snapshot, is_repo_id
 from corewise._checkpoints.remote import RemoteFile
-from corewise._checkpoints.safetensors import Header
+from corewise._checkpoints.safetensors import SafetensorsHeader
 from corewise._checkpoints.source import Download, Source, offering_to_discard
 from corewise._checkpoints.tensors import Tensors, changed
 from corewise._checkpoints.weight_files import WeightFiles
@@ -40,7 +40,7 @@ RANDOM_WEIGHTS = "corewise-random-weights.json"
 class Checkpoint(ABC):
     """A supported model."""
 
-    config: Config
+    config: PretrainedConfig
     generation: GenerationConfig
     text: Path | Mapping[str, Any]
     """Where the tokenizer and the chat template are: in a folder, or in what was read from a file."""
@@ -91,10 +91,10 @@ class TransformersCheckpoint(Checkpoint):
                 f"as {name}:FILE; adapters are not supported."
             )
         config = self._read_fields(_CONFIG)
-        self.config, self.config_json = Config.parse(config, families), config.members
+        self.config, self.config_json = PretrainedConfig.parse(config, families), config.members
         self._files = WeightFiles(name, source, config)
         self.keeps_formats = self._files.is_quantized
-        generation = self._read_fields(_GENERATION) if source.has(_GENERATION) else Fields({}, name)
+        generation = self._read_fields(_GENERATION) if source.has(_GENERATION) else ConfigReader({}, name)
         self.generation = GenerationConfig.parse(generation, config, self.config.vocab_size)
         tokenizer = (_TOKENIZER,) if source.has(_TOKENIZER) else _OLDER_TOKENIZER
         self._text_files = [file for file in (*tokenizer, *_TEXT_FILES) if source.has(file)]
@@ -120,9 +120,9 @@ class TransformersCheckpoint(Checkpoint):
     def download(self) -> None:
         self._files.download()
 
-    def _read_fields(self, file: str) -> Fields:
+    def _read_fields(self, file: str) -> ConfigReader:
         self._source.fetch([file])
-        return Fields(read_json(self.folder / file), f"{self.name.rstrip('/')}/{file}")
+        return ConfigReader(read_json(self.folder / file), f"{self.name.rstrip('/')}/{file}")
 
 
 class _GgufCheckpoint(Checkpoint):
@@ -139,7 +139,7 @@ class _GgufCheckpoint(Checkpoint):
             model = self._download()
             self._tensors = model.tensors
         self.text, self.keeps_formats = model.metadata, True
-        self.config = Config.parse(model.config, families)
+        self.config = PretrainedConfig.parse(model.config, families)
         self.generation = GenerationConfig.parse(model.generation, model.config, self.config.vocab_size)
 
     @property
@@ -161,7 +161,7 @@ class SavedCheckpoint(Checkpoint):
     def __init__(self, name: str, source: Source, file: str, families: Collection[str]) -> None:
         super().__init__(name, source)
         self._file, self.keeps_formats = file, True
-        self._sections: dict[str, Fields] = {}
+        self._sections: dict[str, ConfigReader] = {}
         self._download = Download(source, [file], lambda paths: Container(*paths))
         if isinstance(peeked := source.peek(file), RemoteFile):
             header = _saved_header(name, peeked)
@@ -176,7 +176,7 @@ class SavedCheckpoint(Checkpoint):
                 has_tokenizer = TOKENIZER_TENSOR in container.tensors
                 self.text = self._text(container.read_bytes(TOKENIZER_TENSOR) if has_tokenizer else None)
         config = self.fields("config")
-        self.config = Config.parse(config, families)
+        self.config = PretrainedConfig.parse(config, families)
         self.generation = GenerationConfig.parse(
             self.fields("generation_config"), config, self.config.vocab_size
         )
@@ -194,7 +194,7 @@ class SavedCheckpoint(Checkpoint):
     def download(self) -> None:
         self._download()
 
-    def fields(self, section: str) -> Fields:
+    def fields(self, section: str) -> ConfigReader:
         """One of the JSON objects in its metadata."""
         if section not in self._sections:
             if (text := self._metadata.get(section)) is None:
@@ -203,7 +203,7 @@ class SavedCheckpoint(Checkpoint):
                     "Name a file that `corewise quantize` wrote."
                 )
             where = f"The {section} of {self.name}"
-            self._sections[section] = Fields(parse_json(text, where), where)
+            self._sections[section] = ConfigReader(parse_json(text, where), where)
         return self._sections[section]
 
     def tensors(self) -> Tensors:
@@ -223,7 +223,7 @@ class SavedCheckpoint(Checkpoint):
         return {"name": self.name, "settings": settings.members, "tokenizer": tokenizer}
 
 
-def _saved_header(name: str, file: RemoteFile) -> Header:
+def _saved_header(name: str, file: RemoteFile) -> SafetensorsHeader:
     header = remote.read_header(file)
     if (version := header.metadata.get("version", "")) not in map(str, range(1, VERSION + 1)):
         raise CorewiseError(
@@ -236,11 +236,13 @@ def _saved_header(name: str, file: RemoteFile) -> Header:
 class RandomCheckpoint(Checkpoint):
     """A folder that `corewise bench` made, with a tokenizer and a config. Its weights are made up."""
 
-    def __init__(self, name: str, source: Folder, families: Collection[str]) -> None:
-        config = Fields(read_json(source.folder / RANDOM_WEIGHTS), name)
+    def __init__(self, name: str, source: LocalFolder, families: Collection[str]) -> None:
+        config = ConfigReader(read_json(source.folder / RANDOM_WEIGHTS), name)
         super().__init__(name, source)
         self.text = source.folder
-        self.config = Config.parse(config, tuple(families))  # its members have their standard names already
+        self.config = PretrainedConfig.parse(
+            config, tuple(families)
+        )  # its members have their standard names already
         self.generation = GenerationConfig(frozenset(), {})
         self.keeps_formats, self.fingerprint = False, _digest(config.members)
 
@@ -265,7 +267,7 @@ def open_checkpoint(
             f"The model must be a folder, or a hub id in the form owner/name, or a file, not {name!r}."
         )
     source, file = _locate(name, revision, may_be_hub_id=isinstance(model, str))
-    if revision is not None and isinstance(source, Folder):
+    if revision is not None and isinstance(source, LocalFolder):
         raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
     if file:
         is_saved, is_gguf = _kind(source.peek(file))
@@ -277,7 +279,7 @@ def open_checkpoint(
                 "For a model in the transformers format, leave out the file's name."
             )
         return _GgufCheckpoint(name, source, file, families)
-    if isinstance(source, Folder) and source.has(RANDOM_WEIGHTS):
+    if isinstance(source, LocalFolder) and source.has(RANDOM_WEIGHTS):
         return RandomCheckpoint(name, source, families)
     if models := _only_ggufs(source):
         raise CorewiseError(f"{name} has its weights only as GGUF files. {gguf.offer(name, models)}")
@@ -288,11 +290,11 @@ def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[So
     """Where a model is, and its file there if it is a GGUF or a saved one."""
     path = _expanded(name)
     if _is_folder(path):
-        return Folder(path), None
+        return LocalFolder(path), None
     place, _, choice = name.rpartition(":")
     if place and not is_file(path):
         if _is_folder(_expanded(place)):
-            folder = Folder(_expanded(place))
+            folder = LocalFolder(_expanded(place))
             return folder, _choose(place, folder.files(), choice)
         if may_be_hub_id and "/" in place and is_repo_id(place):
             snapshot = Snapshot(place, revision)
@@ -302,10 +304,10 @@ def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[So
     if is_container(path) or gguf.is_gguf(path):
         if not is_file(path):
             raise CorewiseError(f"There is no file {path}. Name a GGUF by its path, or as owner/name:FILE.")
-        return Folder(path.parent), path.name
+        return LocalFolder(path.parent), path.name
     if may_be_hub_id and not is_file(path) and path.suffix != ".safetensors" and is_repo_id(name):
         return Snapshot(name, revision), None
-    return Folder(path), None
+    return LocalFolder(path), None
 
 
 def _kind(file: Path | RemoteFile) -> tuple[bool, bool]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.fields import ConfigReader, quote
 from corewise._checkpoints.rope import MAX_POSITIONS, extended_context
 from corewise._errors import CorewiseError
 
@@ -12,7 +12,7 @@ MAX_VOCAB_SIZE = 2**22
 
 
 @dataclass(frozen=True)
-class Config(Fields):
+class PretrainedConfig(ConfigReader):
     """The members have transformers' standard names and their family's defaults. The family checks them."""
 
     family: str
@@ -20,7 +20,7 @@ class Config(Fields):
     max_positions: int
 
     @classmethod
-    def parse(cls, config: Fields, families: Collection[str]) -> Self:
+    def parse(cls, config: ConfigReader, families: Collection[str]) -> Self:
         """Where `families` is a mapping, the `standardize` of its value renames and completes the members."""
         family = config.text("model_type")
         if family not in families:
@@ -38,7 +38,7 @@ class Config(Fields):
         return cls(members, config.source, family, vocab_size, max_positions, spellings=config.spellings)
 
 
-def _refuse_other_weights(config: Fields) -> None:
+def _refuse_other_weights(config: ConfigReader) -> None:
     """What the tensors would reveal only after they had been downloaded."""
     for key in ("compression_config", "quantization", "quantization_bit"):
         if config.get(key):

@@ -161,7 +161,7 @@ class Container:
             raise CorewiseError(f"Cannot read {self.path}: {error.strerror or error}.") from None
 
 
-class Outline:
+class ContainerLayout:
     """Where tensors would lie in a file, in order."""
 
     def __init__(self, shapes: Shapes, metadata: Mapping[str, str]) -> None:
@@ -192,7 +192,7 @@ class Outline:
         return len(text).to_bytes(8, "little") + opening + checksum(rest).encode() + rest
 
 
-class Writer(Outline):
+class ContainerWriter(ContainerLayout):
     """A new file, open for reading too. Its tensors are zeros until they are written, in any order.
 
     The values in `metadata` may change until `finish`, but not their lengths.

@@ -15,7 +15,7 @@ def quote(value: object) -> str:
 
 
 @dataclass(frozen=True)
-class Fields:
+class ConfigReader:
     """The members of one object. Null means absent, and a member with no default is required."""
 
     members: Mapping[str, Any]
@@ -63,8 +63,8 @@ class Fields:
             raise self.invalid(key, "an object")
         return value
 
-    def section(self, key: str) -> "Fields":
-        return Fields(self.table(key), f"{self.source}, {key}")
+    def section(self, key: str) -> "ConfigReader":
+        return ConfigReader(self.table(key), f"{self.source}, {key}")
 
     def require(self, key: str, value: object, otherwise: str) -> None:
         """Refuses any other value, as asking for the feature `otherwise`."""

@@ -8,7 +8,7 @@ from corewise._checkpoints.tensors import stat_weights
 from corewise._errors import CorewiseError
 
 
-class Folder:
+class LocalFolder:
     """The counterpart of `hub.Snapshot` for files that are all in place already."""
 
     def __init__(self, path: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Self
 
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints.fields import ConfigReader
 
 _RANGES = {"temperature": (0, 1e3), "top_p": (1e-9, 1), "min_p": (0, 1), "repetition_penalty": (1e-3, 1e3)}
 
@@ -18,7 +18,7 @@ class GenerationConfig:
     sampling: Mapping[str, float | int]
 
     @classmethod
-    def parse(cls, generation: Fields, config: Fields, vocab_size: int) -> Self:
+    def parse(cls, generation: ConfigReader, config: ConfigReader, vocab_size: int) -> Self:
         sampling: dict[str, float | int] = {
             key: generation.number(key, low=low, high=high)
             for key, (low, high) in _RANGES.items()
@@ -34,7 +34,7 @@ class GenerationConfig:
         return cls(frozenset(ends), MappingProxyType(sampling))
 
 
-def _end_tokens(fields: Fields) -> list[int]:
+def _end_tokens(fields: ConfigReader) -> list[int]:
     value = fields.get("eos_token_id", [])
     tokens = value if isinstance(value, list) else [value]
     if any(type(token) is not int for token in tokens):

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from corewise._checkpoints.bitstreams import blocks, transposed, unpack
 from corewise._checkpoints.fields import quote
 from corewise._checkpoints.quantization import GPTQ_BITS, Quantization
-from corewise._checkpoints.quantized import Factor, Quantized, Scheme, Storage
+from corewise._checkpoints.quantized import GroupFactor, QuantizedTensor, QuantScheme, StoredFormat
 from corewise._checkpoints.shards import Shards
 
 _AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)[:, None]
@@ -49,31 +49,31 @@ class GroupedMatrix(ABC):
         self.shape = (inputs, outputs) if is_conv1d else (outputs, inputs)
 
     @cached_property
-    def storage(self) -> Storage:
+    def storage(self) -> StoredFormat:
         order = self._order
-        return Storage(self._scheme, None if order is None else order.tobytes())
+        return StoredFormat(self._scheme, None if order is None else order.tobytes())
 
-    def read(self, rows: slice) -> Quantized:
+    def read(self, rows: slice) -> QuantizedTensor:
         scheme = self._scheme
         factors = {"scales": self._read("scales").T.astype(scheme.scale[0].dtype, order="C")}
         if not np.isfinite(factors["scales"]).all():
             raise self._shards.not_finite(f"{self._module}.scales")
         if scheme.offset:
             factors["zeros"] = -self._zero_points().astype(scheme.offset[1].dtype, order="C")
-        whole = Quantized(scheme, self._codes(), factors, self.storage.order, self._is_conv1d)
+        whole = QuantizedTensor(scheme, self._codes(), factors, self.storage.order, self._is_conv1d)
         return whole if rows.indices(self.shape[0]) == (0, self.shape[0], 1) else whole[rows]
 
     @cached_property
-    def _scheme(self) -> Scheme:
+    def _scheme(self) -> QuantScheme:
         bits, middle = cast("Literal[2, 3, 4, 8]", self._bits), 2 ** (self._bits - 1)
         name = f"{self._settings.method.removesuffix('_v2')}{bits}"
         is_half = self._shards[f"{self._module}.scales"].code == "F16"
-        scale = Factor("scales", "f16" if is_half else "f32", self._span)
+        scale = GroupFactor("scales", "f16" if is_half else "f32", self._span)
         # The makers' own readers go by the zero points, whatever the settings say.
         if self._settings.is_symmetric and (self._zero_points() == middle).all():
-            return Scheme(name, bits, (scale,), zero=middle)
-        return Scheme(
-            name, bits, (scale,), (scale, Factor("zeros", "i16" if bits == 8 else "i8", self._span))
+            return QuantScheme(name, bits, (scale,), zero=middle)
+        return QuantScheme(
+            name, bits, (scale,), (scale, GroupFactor("zeros", "i16" if bits == 8 else "i8", self._span))
         )
 
     @cached_property

@@ -36,7 +36,7 @@ class Published(NamedTuple):
     """Its name under blobs/ in the cache, which commits share."""
 
 
-class Range(NamedTuple):
+class ByteRange(NamedTuple):
     data: bytes
     file_size: int
 
@@ -78,7 +78,7 @@ def download(repo_id: str, name: str, revision: str, cache: Path) -> None:
             time.sleep(wait_s)
 
 
-def read_range(repo_id: str, name: str, commit: str, start: int, stop: int) -> Range | None:
+def read_range(repo_id: str, name: str, commit: str, start: int, stop: int) -> ByteRange | None:
     """None if the hub does not serve the range. A download then works, or reports why not."""
     from huggingface_hub import constants, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
@@ -92,7 +92,7 @@ def read_range(repo_id: str, name: str, commit: str, start: int, stop: int) -> R
         ) as response,
     ):
         if response.status_code == 206 and len(data := response.read()) == stop - start:
-            return Range(data, int(response.headers["Content-Range"].rpartition("/")[2]))
+            return ByteRange(data, int(response.headers["Content-Range"].rpartition("/")[2]))
     return None
 
 

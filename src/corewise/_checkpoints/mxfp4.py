@@ -6,7 +6,7 @@
 
 from corewise._checkpoints.bitstreams import unpack
 from corewise._checkpoints.gguf.blocks import SCHEMES
-from corewise._checkpoints.quantized import Quantized, Storage
+from corewise._checkpoints.quantized import QuantizedTensor, StoredFormat
 from corewise._checkpoints.shards import Shards
 
 _SCHEME = SCHEMES["MXFP4"]  # GGUF packs them otherwise, but its codes and scales mean the same
@@ -16,7 +16,7 @@ _MAX_EXPONENT = 252  # with any more, the largest code overflows a float; 255 me
 class Mxfp4Stack:
     """It stands for `[experts, inputs, outputs]`, which is how the unquantized model holds them."""
 
-    storage = Storage(_SCHEME)
+    storage = StoredFormat(_SCHEME)
 
     def __init__(self, shards: Shards, name: str) -> None:
         self._shards = shards
@@ -25,10 +25,10 @@ class Mxfp4Stack:
         shards.require(self.parts[1], ["U8"], (experts, outputs, groups))
         self.shape = (experts, 32 * groups, outputs)
 
-    def read(self, rows: slice) -> Quantized:
+    def read(self, rows: slice) -> QuantizedTensor:
         blocks, scales = (self._shards.read(part, rows) for part in self.parts)
         if scales.max(initial=0) > _MAX_EXPONENT:
             raise self._shards.not_finite(self.parts[1])
         _, inputs, outputs = self.shape
         codes = unpack(blocks.reshape(-1, inputs // 2), 4).reshape(-1, outputs, inputs)
-        return Quantized(_SCHEME, codes, dict.fromkeys(_SCHEME.arrays, scales), is_transposed=True)
+        return QuantizedTensor(_SCHEME, codes, dict.fromkeys(_SCHEME.arrays, scales), is_transposed=True)

@@ -9,7 +9,7 @@ from corewise._checkpoints.fields import quote
 from corewise._checkpoints.gptq import AwqMatrix, GptqMatrix, GroupedMatrix
 from corewise._checkpoints.mxfp4 import Mxfp4Stack
 from corewise._checkpoints.quantization import Quantization
-from corewise._checkpoints.quantized import Quantized, Storage
+from corewise._checkpoints.quantized import QuantizedTensor, StoredFormat
 from corewise._checkpoints.shards import Shards
 from corewise._checkpoints.tensors import Shaped, Tensors
 
@@ -29,10 +29,10 @@ class PackedTensors(Tensors):
         plain: dict[str, Shaped] = {name: shards[name] for name in shards if name not in parts}
         super().__init__(shards.model, {**plain, **self._packed})
 
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
         return self._packed[name].read(rows) if name in self._packed else self._shards.read(name, rows)
 
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> StoredFormat:
         return self._packed[name].storage if name in self._packed else self._shards.storage(name)
 
     def check(self, expected: Mapping[str, tuple[int, ...]], *, ignorable: Callable[[str], bool]) -> None:

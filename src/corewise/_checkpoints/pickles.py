@@ -9,7 +9,7 @@ import pickletools
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from corewise._checkpoints.arrays import Damage
+from corewise._checkpoints.arrays import CorruptFileError
 from corewise._checkpoints.fields import quote
 
 MAX_STEPS = 500_000  # a tensor takes about 40
@@ -40,7 +40,7 @@ class Global:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class PickledStorage:
     """What PyTorch calls a storage: `length` items of the type `code`, filed under `key`."""
 
     key: str
@@ -49,10 +49,10 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class PickledTensor:
     """A tensor as the file claims it. `start` and `strides` count items."""
 
-    buffer: Buffer
+    buffer: PickledStorage
     start: int
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -64,11 +64,11 @@ def unpickle(stream: BinaryIO) -> object:
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count == MAX_STEPS:
-                raise Damage(f"its pickle has over {MAX_STEPS:,} instructions, the limit")
+                raise CorruptFileError(f"its pickle has over {MAX_STEPS:,} instructions, the limit")
             machine.step(opcode.name, argument)
         (result,) = machine.stack
     except (ValueError, LookupError, OverflowError, DeprecationWarning):  # the last is for a bad escape
-        raise Damage("its pickle is truncated or malformed") from None
+        raise CorruptFileError("its pickle is truncated or malformed") from None
     return result
 
 
@@ -80,7 +80,7 @@ class _Machine:
 
     def step(self, opcode: str, argument: Any) -> None:
         if isinstance(argument, str) and len(argument) > MAX_TEXT:
-            raise Damage(f"its pickle has a name of over {MAX_TEXT:,} characters, the limit")
+            raise CorruptFileError(f"its pickle has a name of over {MAX_TEXT:,} characters, the limit")
         match opcode:
             case "BINPUT" | "LONG_BINPUT" if argument < MAX_STEPS:
                 self._memo[argument] = self.stack[-1]
@@ -95,7 +95,7 @@ class _Machine:
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2) if opcode == "SETITEM" else self._pop_to_mark()
                 if not all(isinstance(key, str) for key in items[::2]):
-                    raise Damage("its pickle has a table whose keys are not names")
+                    raise CorruptFileError("its pickle has a table whose keys are not names")
                 self._top(dict).update(zip(items[::2], items[1::2], strict=True))
             case "BUILD":  # a state dict's `_metadata`, the versions of its modules
                 self._pop(1)
@@ -130,7 +130,9 @@ class _Machine:
                 return _call(*self._pop(2))
             case _ if opcode in _CONSTANTS:
                 return _CONSTANTS[opcode]
-        raise Damage(f"its pickle has an instruction ({opcode}) that a table of tensors does not need")
+        raise CorruptFileError(
+            f"its pickle has an instruction ({opcode}) that a table of tensors does not need"
+        )
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -149,18 +151,20 @@ def _global(module: object, name: object) -> Global:
     if not (isinstance(module, str) and isinstance(name, str)):
         raise ValueError
     if (path := f"{module}.{name}") not in _ALLOWED:
-        raise Damage(f"it needs {quote(path)}, but only plain tensors are read, and no file's code is run")
+        raise CorruptFileError(
+            f"it needs {quote(path)}, but only plain tensors are read, and no file's code is run"
+        )
     return Global(path)
 
 
-def _buffer(identity: object) -> Buffer:
+def _buffer(identity: object) -> PickledStorage:
     match identity:
         # The fourth member is a device. Only the legacy format has a sixth.
         case ("storage", Global(kind), str(key), _, int(length)) | (
             "storage", Global(kind), str(key), _, int(length), None,
         ) if kind in _STORAGE_TYPES and 0 <= length < 2**63:  # fmt: skip
-            return Buffer(key, _STORAGE_TYPES[kind], length)
-    raise Damage("its pickle refers to something other than a tensor's storage")
+            return PickledStorage(key, _STORAGE_TYPES[kind], length)
+    raise CorruptFileError("its pickle refers to something other than a tensor's storage")
 
 
 def _call(function: object, arguments: object) -> object:
@@ -169,8 +173,8 @@ def _call(function: object, arguments: object) -> object:
         case () if name == _TABLE:
             return {}
         # The last two concern gradients. A seventh would flag the values as negated or conjugated.
-        case (Buffer() as buffer, int(start), tuple(shape), tuple(strides), _, _) if name == _TENSOR:
-            return View(buffer, start, shape, strides)
-        case (View() as view, *_) if name in _PARAMETERS:
+        case (PickledStorage() as buffer, int(start), tuple(shape), tuple(strides), _, _) if name == _TENSOR:
+            return PickledTensor(buffer, start, shape, strides)
+        case (PickledTensor() as view, *_) if name in _PARAMETERS:
             return view
-    raise Damage("its pickle makes something other than a plain tensor")
+    raise CorruptFileError("its pickle makes something other than a plain tensor")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.fields import ConfigReader, quote
 from corewise._errors import CorewiseError
 
 GPTQ_BITS = (2, 3, 4, 8)
@@ -21,20 +21,20 @@ class Quantization:
     """Whether a module may have bits and a group size of its own."""
 
 
-def declared_quantization(config: Fields) -> Quantization | None:
+def declared_quantization(config: ConfigReader) -> Quantization | None:
     """From config.json."""
     for key in ("compression_config", "quantization", "quantization_bit"):  # the last two: MLX's, ChatGLM's
         if config.get(key):
             raise _unsupported(config, key)
     if not config.get("quantization_config"):
         return None
-    settings = Fields(config.table("quantization_config"), f"{config.source}'s quantization_config")
+    settings = ConfigReader(config.table("quantization_config"), f"{config.source}'s quantization_config")
     if "quant_method" not in settings:
         raise _unsupported(settings, "quant_method")
     return parse_quantization(settings)
 
 
-def parse_quantization(settings: Fields) -> Quantization:
+def parse_quantization(settings: ConfigReader) -> Quantization:
     """From `quantization_config`, or from the file in which AutoGPTQ and AutoAWQ kept it, with no method."""
     key = _spelling(settings, "quant_method", "method")
     match settings.text(key, "awq" if "zero_point" in settings or "version" in settings else "gptq").lower():
@@ -47,7 +47,7 @@ def parse_quantization(settings: Fields) -> Quantization:
     raise _unsupported(settings, key)
 
 
-def _gptq(settings: Fields) -> Quantization:
+def _gptq(settings: ConfigReader) -> Quantization:
     packing = _packing(settings, ("gptq", "gptq_v2"), "checkpoint_format", "format")
     for key in ("is_marlin_format", "adapter"):
         if settings.get(key):
@@ -62,7 +62,7 @@ def _gptq(settings: Fields) -> Quantization:
     )
 
 
-def _awq(settings: Fields) -> Quantization:
+def _awq(settings: ConfigReader) -> Quantization:
     _packing(settings, ("gemm",), "version", "checkpoint_format", "format")
     if settings.get("backend") == "llm-awq":
         raise _unsupported(settings, "backend")
@@ -71,7 +71,7 @@ def _awq(settings: Fields) -> Quantization:
     return Quantization("awq", _bits(settings, (4,)), _group_size(settings, default=128))
 
 
-def _packing(settings: Fields, supported: tuple[str, ...], *keys: str) -> str:
+def _packing(settings: ConfigReader, supported: tuple[str, ...], *keys: str) -> str:
     if settings.text("pack_dtype", "int32").removeprefix("torch.") != "int32":
         raise _unsupported(settings, "pack_dtype")
     key = _spelling(settings, *keys)
@@ -80,25 +80,25 @@ def _packing(settings: Fields, supported: tuple[str, ...], *keys: str) -> str:
     return packing
 
 
-def _bits(settings: Fields, supported: tuple[int, ...]) -> int:
+def _bits(settings: ConfigReader, supported: tuple[int, ...]) -> int:
     key = _spelling(settings, "bits", "w_bit", "wbits")
     if (bits := settings.integer(key, high=32)) not in supported:
         raise _unsupported(settings, key)
     return bits
 
 
-def _group_size(settings: Fields, default: int) -> int:
+def _group_size(settings: ConfigReader, default: int) -> int:
     key = _spelling(settings, "group_size", "q_group_size")
     if (size := settings.integer(key, default, low=-1, high=1 << 20)) != -1 and (size == 0 or size % 32):
         raise settings.invalid(key, "-1 or a multiple of 32")
     return size
 
 
-def _spelling(settings: Fields, *keys: str) -> str:
+def _spelling(settings: ConfigReader, *keys: str) -> str:
     return next((key for key in keys if key in settings), keys[0])
 
 
-def _unsupported(settings: Fields, key: str) -> CorewiseError:
+def _unsupported(settings: ConfigReader, key: str) -> CorewiseError:
     found = quote(settings.get(key)) if key in settings else "missing"
     return CorewiseError(
         f"{settings.source}: {key} is {found}, and corewise does not support that quantization. It reads "

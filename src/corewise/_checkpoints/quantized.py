@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Factor(NamedTuple):
+class GroupFactor(NamedTuple):
     array: str
-    """Its name in `Quantized.factors`. Two factors may read one array."""
+    """Its name in `QuantizedTensor.factors`. Two factors may read one array."""
     kind: Literal["f32", "f16", "i16", "i8", "low nibble", "high nibble", "exponent", "small exponent"]
     """The last four are held as `u8`. An exponent stands for 2^(byte - `bias`)."""
     span: int
@@ -40,11 +40,11 @@ class Factor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantScheme:
     name: str
     bits: Literal[2, 3, 4, 5, 6, 8]
-    scale: tuple[Factor, ...]
-    offset: tuple[Factor, ...] = ()
+    scale: tuple[GroupFactor, ...]
+    offset: tuple[GroupFactor, ...] = ()
     """No factors means no offset."""
     zero: int = 0
     """A code's level is `code - zero`, which is at most 128..."""
@@ -52,23 +52,23 @@ class Scheme:
     """...or else its entry among these sixteen, each within ±127."""
 
     @property
-    def arrays(self) -> dict[str, Factor]:
+    def arrays(self) -> dict[str, GroupFactor]:
         return {factor.array: factor for factor in (*self.scale, *self.offset)}
 
 
-class Storage(NamedTuple):
+class StoredFormat(NamedTuple):
     """How a checkpoint holds a tensor, which is known without reading it."""
 
-    scheme: Scheme | Literal["F32", "F16", "BF16"]
+    scheme: QuantScheme | Literal["F32", "F16", "BF16"]
     order: bytes | None = None
     """For act-order: `int32`s, the input that each column of the codes belongs to."""
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedTensor:
     """A matrix or a stack of them. It answers to the little of NumPy's interface that weights need."""
 
-    scheme: Scheme
+    scheme: QuantScheme
     codes: NDArray[np.uint8]
     """`[..., row, input]`, one to a byte. The width is a multiple of 32."""
     factors: Mapping[str, NDArray[Any]]
@@ -102,7 +102,7 @@ class Quantized:
             values = values[..., np.argsort(np.frombuffer(self.order, np.int32))]
         return values.swapaxes(-1, -2) if self.is_transposed else values
 
-    def _product(self, factors: tuple[Factor, ...]) -> NDArray[np.float32]:
+    def _product(self, factors: tuple[GroupFactor, ...]) -> NDArray[np.float32]:
         width = self.codes.shape[-1]
         spread = (np.repeat(f.values(self.factors[f.array]), f.span, axis=-1)[..., :width] for f in factors)
         return math.prod(spread, start=np.ones(1, np.float32))

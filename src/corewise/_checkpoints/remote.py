@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from corewise._checkpoints import pytorch, safetensors
-from corewise._checkpoints.arrays import Damage, TensorInfo
+from corewise._checkpoints.arrays import CorruptFileError, TensorInfo
 from corewise._checkpoints.pickles import unpickle
 from corewise._errors import CorewiseError
 
@@ -34,14 +34,14 @@ class RemoteFile:
     """From a start to a stop, both within the file."""
 
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self), _READ_AHEAD_BYTES)
+        return io.BufferedReader(_RangeStream(self), _READ_AHEAD_BYTES)
 
     def read(self, offset: int, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         data = self.read_range(offset, offset + math.prod(shape) * np.dtype(dtype).itemsize)
         return np.frombuffer(data, dtype).reshape(shape)
 
 
-class _Stream(io.RawIOBase):
+class _RangeStream(io.RawIOBase):
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._position = file, 0
 
@@ -58,7 +58,7 @@ class _Stream(io.RawIOBase):
         return len(data)
 
 
-def read_header(file: RemoteFile) -> safetensors.Header:
+def read_header(file: RemoteFile) -> safetensors.SafetensorsHeader:
     with file.open() as stream:
         return safetensors.parse_header(stream, file.size, str(file.path))
 
@@ -81,7 +81,7 @@ def read_state_dict(file: RemoteFile) -> dict[str, TensorInfo] | None:
         for _ in range(0 if member else 3):  # before PyTorch 1.6: a magic number, a version and the machine
             unpickle(head)
         views = pytorch.views_of(unpickle(head))
-    except Damage as damage:
+    except CorruptFileError as damage:
         raise CorewiseError(f"{file.path} cannot be read as PyTorch weights: {damage}.") from None
     if not all(type(length) is int for view in views.values() for length in view.shape):
         return None

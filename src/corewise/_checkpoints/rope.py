@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.fields import ConfigReader, quote
 from corewise._errors import CorewiseError
 
 MAX_POSITIONS = 2**30
@@ -21,7 +21,7 @@ Floats = NDArray[np.floating[Any]]
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearScaling:
     """Every pair of channels turns `factor` times more slowly."""
 
     factor: float
@@ -31,7 +31,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Llama3:
+class Llama3Scaling:
     """Slows the pairs that turned fewer than `low_turns` times in the trained context.
 
     Those that turned more than `high_turns` times are kept, and the ones between are blended.
@@ -51,8 +51,8 @@ class Llama3:
 
 
 @dataclass(frozen=True)
-class Yarn:
-    """As `Llama3`, but the blend is linear in a pair's index, between whole indices if `truncate`."""
+class YarnScaling:
+    """As `Llama3Scaling`, but the blend is linear in a pair's index, between whole indices if `truncate`."""
 
     factor: float
     trained_positions: int
@@ -76,7 +76,7 @@ class Yarn:
 
 
 @dataclass(frozen=True)
-class Dynamic:
+class DynamicNtkScaling:
     """Dynamic NTK: raises theta as far as a sequence longer than the trained context needs.
 
     Every change of theta makes all cached keys stale, so the length is rounded up to a doubling of the
@@ -98,7 +98,7 @@ class Dynamic:
 
 
 @dataclass(frozen=True)
-class Factors:
+class FactorScaling:
     """Each pair is slowed by a factor of its own."""
 
     factors: tuple[float, ...]
@@ -108,11 +108,11 @@ class Factors:
 
 
 @dataclass(frozen=True)
-class LongRope:
+class LongRopeScaling:
     """One set of factors for sequences within the trained context, and another for longer ones."""
 
-    short: Factors
-    long: Factors
+    short: FactorScaling
+    long: FactorScaling
     trained_positions: int
 
     @property
@@ -129,13 +129,23 @@ class Rope:
     """At position p, pair i turns by `p * frequencies[i]`, with cos and sin multiplied by `magnitude`."""
 
     theta: float = 10_000.0
-    scaling: Linear | Llama3 | Yarn | Dynamic | Factors | LongRope | None = None
+    scaling: (
+        LinearScaling
+        | Llama3Scaling
+        | YarnScaling
+        | DynamicNtkScaling
+        | FactorScaling
+        | LongRopeScaling
+        | None
+    ) = None
     magnitude: float = 1.0
 
     @property
     def thresholds(self) -> tuple[int, ...]:
         """The sequence lengths past which the frequencies change, in rising order."""
-        return self.scaling.thresholds if isinstance(self.scaling, Dynamic | LongRope) else ()
+        return (
+            self.scaling.thresholds if isinstance(self.scaling, DynamicNtkScaling | LongRopeScaling) else ()
+        )
 
     def frequencies(self, dim: int, length: int = 0) -> NDArray[np.float32]:
         """Radians per position, float32 [dim // 2], for a sequence of `length` tokens."""
@@ -144,7 +154,7 @@ class Rope:
         return frequencies.astype(np.float32)
 
     @classmethod
-    def parse(cls, config: Fields, dim: int) -> Self:
+    def parse(cls, config: ConfigReader, dim: int) -> Self:
         """For `dim` turning channels, from config.json in the spelling of any version of transformers."""
         rope = _gather_parameters(config)
         theta, kind = rope.number("rope_theta", 10_000.0, low=2, high=1e15), _kind(rope)
@@ -152,9 +162,9 @@ class Rope:
         trained = rope.integer("original_max_position_embeddings", stated, low=2, high=MAX_POSITIONS)
         match kind:
             case "linear":
-                return cls(theta, Linear(_ratio(rope, "factor")))
+                return cls(theta, LinearScaling(_ratio(rope, "factor")))
             case "dynamic":
-                return cls(theta, Dynamic(_ratio(rope, "factor"), stated))
+                return cls(theta, DynamicNtkScaling(_ratio(rope, "factor"), stated))
             case "llama3":
                 return cls(theta, _llama3(rope, trained))
             case "yarn":
@@ -163,18 +173,20 @@ class Rope:
             case "longrope":
                 short, long = (_factors(rope, f"{reach}_factor", dim) for reach in ("short", "long"))
                 gain = math.sqrt(1 + math.log(max(_ratio(rope, "factor", stated / trained), 1), trained))
-                return cls(theta, LongRope(short, long, trained), _ratio(rope, "attention_factor", gain))
+                return cls(
+                    theta, LongRopeScaling(short, long, trained), _ratio(rope, "attention_factor", gain)
+                )
             case "factors":
                 return cls(theta, _factors(rope, "factors", dim), _ratio(rope, "attention_factor", 1.0))
         return cls(theta)
 
 
-def rotary_dim(config: Fields, head_dim: int) -> int:
+def rotary_dim(config: ConfigReader, head_dim: int) -> int:
     """How many of a head's channels turn."""
     return int(head_dim * _gather_parameters(config).number("partial_rotary_factor", 1.0, low=0, high=1))
 
 
-def extended_context(config: Fields, stated: int) -> int:
+def extended_context(config: ConfigReader, stated: int) -> int:
     """Dynamic scaling and YaRN reach `factor` times the trained context, which configs often leave unsaid."""
     rope = _gather_parameters(config)
     if rope.get("rope_type") not in ("dynamic", "yarn") or "factor" not in rope:
@@ -202,7 +214,7 @@ def _periods(theta: float, dim: int) -> Floats:
     return periods
 
 
-def _gather_parameters(config: Fields) -> Fields:
+def _gather_parameters(config: ConfigReader) -> ConfigReader:
     """Every RoPE parameter in one table. Where two spellings disagree, neither is trusted."""
     gathered: dict[str, Any] = {}
     for spelling in ("rope_parameters", "rope_scaling"):
@@ -218,10 +230,10 @@ def _gather_parameters(config: Fields) -> Fields:
     outer = {key: config.get(key) for key in _SHARED_WITH_CONFIG if key in config}
     if "original_max_position_embeddings" in outer:  # the one key whose outer value wins in transformers
         gathered.pop("original_max_position_embeddings", None)
-    return Fields(outer | gathered, config.source, spellings=config.spellings)
+    return ConfigReader(outer | gathered, config.source, spellings=config.spellings)
 
 
-def _kind(rope: Fields) -> str:
+def _kind(rope: ConfigReader) -> str:
     kind = rope.text("rope_type", "default")
     if kind in ("su", "yarn") and "long_factor" in rope:  # LongRoPE's earlier names
         kind = "longrope"
@@ -241,26 +253,26 @@ def _kind(rope: Fields) -> str:
     return kind
 
 
-def _llama3(rope: Fields, trained: int) -> Llama3:
+def _llama3(rope: ConfigReader, trained: int) -> Llama3Scaling:
     low, high = _ratio(rope, "low_freq_factor"), _ratio(rope, "high_freq_factor")
     if high <= low:
         raise rope.invalid("high_freq_factor", "above low_freq_factor")
-    return Llama3(_ratio(rope, "factor"), trained, low, high)
+    return Llama3Scaling(_ratio(rope, "factor"), trained, low, high)
 
 
-def _yarn(rope: Fields, factor: float, trained: int) -> Yarn:
+def _yarn(rope: ConfigReader, factor: float, trained: int) -> YarnScaling:
     low, high = _ratio(rope, "beta_slow", 1.0), _ratio(rope, "beta_fast", 32.0)
     if high < low:
         raise rope.invalid("beta_fast", "at least beta_slow")
-    return Yarn(factor, trained, low, high, rope.flag("truncate", True))
+    return YarnScaling(factor, trained, low, high, rope.flag("truncate", True))
 
 
-def _ratio(rope: Fields, key: str, default: float | None = None) -> float:
+def _ratio(rope: ConfigReader, key: str, default: float | None = None) -> float:
     return rope.number(key, default, low=1e-3, high=1e6)
 
 
-def _factors(rope: Fields, key: str, dim: int) -> Factors:
-    return Factors(rope.numbers(key, dim // 2, low=1e-3, high=1e6))
+def _factors(rope: ConfigReader, key: str, dim: int) -> FactorScaling:
+    return FactorScaling(rope.numbers(key, dim // 2, low=1e-3, high=1e6))
 
 
 def yarn_gain(factor: float, mscale: float = 1) -> float:
@@ -268,7 +280,7 @@ def yarn_gain(factor: float, mscale: float = 1) -> float:
     return 0.1 * mscale * math.log(max(factor, 1)) + 1
 
 
-def _yarn_magnitude(rope: Fields, factor: float) -> float:
+def _yarn_magnitude(rope: ConfigReader, factor: float) -> float:
     """transformers' `attention_factor` replaces the gain. `attn_factor`, from YaRN's own code, scales it."""
     rotary, overall = (rope.number(key, 0.0, low=0, high=1e3) for key in ("mscale", "mscale_all_dim"))
     gain = yarn_gain(factor, rotary) / yarn_gain(factor, overall) if rotary and overall else yarn_gain(factor)

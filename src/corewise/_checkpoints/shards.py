@@ -10,22 +10,22 @@ from numpy.typing import NDArray
 
 from corewise._checkpoints import remote
 from corewise._checkpoints.arrays import TensorInfo, extent
-from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.fields import ConfigReader, quote
 from corewise._checkpoints.pytorch import read_state_dict
-from corewise._checkpoints.quantized import Storage
+from corewise._checkpoints.quantized import StoredFormat
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import read_header
 from corewise._checkpoints.tensors import StampedFile, Tensors, consecutive
 from corewise._errors import CorewiseError
 from corewise._files import read_json
 
-_FLOATS = {"F32": Storage("F32"), "F16": Storage("F16"), "BF16": Storage("BF16")}
+_FLOATS = {"F32": StoredFormat("F32"), "F16": StoredFormat("F16"), "BF16": StoredFormat("BF16")}
 FILE_NAME = re.compile(r"\w[\w.+ -]{0,200}")  # no separator or drive: it stays in the folder
 
 
 def read_index(path: Path) -> dict[str, str]:
     """The file that holds each tensor of a sharded checkpoint."""
-    index = Fields(read_json(path, unique_keys=True), str(path))
+    index = ConfigReader(read_json(path, unique_keys=True), str(path))
     if not (shards := index.table("weight_map")):
         raise index.invalid("weight_map", "a table from tensor names to files")
     suffix = Path(path.name.removesuffix(".index.json")).suffix
@@ -57,7 +57,7 @@ class Shards(Tensors):
     def __getitem__(self, name: str) -> TensorInfo:
         return self._infos[name]
 
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> StoredFormat:
         if (code := self[name].code) not in _FLOATS:
             raise CorewiseError(
                 f"{self.model} stores {quote(name)} as {code}, not as one of {', '.join(_FLOATS)}. "

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, TypeAlias, TypeVar
 
-from corewise._checkpoints.folder import Folder
+from corewise._checkpoints.folder import LocalFolder
 from corewise._checkpoints.hub import Snapshot
 from corewise._checkpoints.remote import RemoteFile
 from corewise._errors import CorewiseError
 from corewise._files import is_file
 
-Source: TypeAlias = Folder | Snapshot
+Source: TypeAlias = LocalFolder | Snapshot
 
 _Opened = TypeVar("_Opened")
 
@@ -49,6 +49,6 @@ def offering_to_discard(source: Source) -> Iterator[None]:
     try:
         yield
     except CorewiseError as error:
-        if isinstance(source, Folder):
+        if isinstance(source, LocalFolder):
             raise
         raise CorewiseError(f"{error} `hf cache rm model/{source.repo_id}` discards this copy.") from None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from corewise._checkpoints.fields import quote
-from corewise._checkpoints.quantized import Quantized, Storage
+from corewise._checkpoints.quantized import QuantizedTensor, StoredFormat
 from corewise._errors import CorewiseError
 from corewise._files import open_regular
 
@@ -40,11 +40,11 @@ class Tensors(Mapping[str, Shaped]):
         return len(self._entries)
 
     @abstractmethod
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
         """A tensor, or a run of its first axis. An array is new, C-contiguous and of the stored type."""
 
     @abstractmethod
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> StoredFormat:
         """Reads no weights. Raises `CorewiseError` if the tensor's type is none that weights can have."""
 
     def check(self, expected: Mapping[str, tuple[int, ...]], *, ignorable: Callable[[str], bool]) -> None:
@@ -67,7 +67,7 @@ class Tensors(Mapping[str, Shaped]):
 
 
 @dataclass(frozen=True)
-class Stamp:
+class FileStamp:
     """What changes when a file is rewritten or replaced."""
 
     size: int
@@ -75,7 +75,7 @@ class Stamp:
     inode: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
+    def of(cls, status: os.stat_result) -> "FileStamp":
         return cls(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
@@ -86,7 +86,7 @@ class StampedFile:
         self.path = path
         status = stat_weights(path)
         # A copy can restore the modification time of the file that it overwrites, but not the change time.
-        self.stamp, self._changed_ns = Stamp.of(status), status.st_ctime_ns
+        self.stamp, self._changed_ns = FileStamp.of(status), status.st_ctime_ns
 
     def read(self, offset: int, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """The array at `offset` bytes, which the caller has checked to lie within the file.
@@ -101,7 +101,7 @@ class StampedFile:
                 status = os.fstat(file.fileno())
         except OSError as error:
             raise CorewiseError(f"Cannot read {self.path}: {error.strerror or error}.") from None
-        if not is_whole or (Stamp.of(status), status.st_ctime_ns) != (self.stamp, self._changed_ns):
+        if not is_whole or (FileStamp.of(status), status.st_ctime_ns) != (self.stamp, self._changed_ns):
             raise changed(self.path)
         return array
 

@@ -6,7 +6,7 @@ Making a `WeightFiles` fetches only small files, and refuses what cannot run. `o
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints.fields import ConfigReader
 from corewise._checkpoints.packed import PackedTensors
 from corewise._checkpoints.quantization import Quantization, declared_quantization, parse_quantization
 from corewise._checkpoints.shards import FILE_NAME, RemoteShards, Shards, read_index
@@ -21,7 +21,7 @@ _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's an
 
 
 class WeightFiles:
-    def __init__(self, model: str, source: Source, config: Fields) -> None:
+    def __init__(self, model: str, source: Source, config: ConfigReader) -> None:
         """`config` is the whole of config.json."""
         self._model, self._source = model, source
         self._has_conv1d = config.get("model_type") == "gpt2"
@@ -66,10 +66,10 @@ class WeightFiles:
         candidates = (name + suffix for name in names for suffix in ("", _INDEX))
         return next(filter(self._source.has, candidates), None)
 
-    def _read_settings(self) -> Fields | None:
+    def _read_settings(self) -> ConfigReader | None:
         for name in _SETTINGS_FILES:
             if self._source.has(name):
-                return Fields(read_json(self._fetched(name)), f"{self._model.rstrip('/')}/{name}")
+                return ConfigReader(read_json(self._fetched(name)), f"{self._model.rstrip('/')}/{name}")
         return None
 
     def _fetched(self, name: str) -> Path:
@@ -77,7 +77,7 @@ class WeightFiles:
         return self._source.folder / name
 
 
-def _autogptq_names(quantization: Quantization, settings: Fields | None) -> Iterator[str]:
+def _autogptq_names(quantization: Quantization, settings: ConfigReader | None) -> Iterator[str]:
     stems = [f"gptq_model-{quantization.bits}bit{end}" for end in (f"-{quantization.group_size}g", "")]
     if settings is not None and (stem := settings.text("model_file_base_name", "")):
         if not FILE_NAME.fullmatch(stem):

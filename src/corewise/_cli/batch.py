@@ -18,14 +18,14 @@ from corewise._api import LLM
 from corewise._checkpoints import Checkpoint
 from corewise._cli import terminal
 from corewise._cli.batch_requests import Defaults, answer_line, limiting_context
-from corewise._cli.batch_results import Results, Row, Stamp, Tally, open_results, outputs_of
+from corewise._cli.batch_results import ResultsFile, Row, RowCounts, RunStamp, open_results, outputs_of
 from corewise._cli.model_flags import ModelFlags
 from corewise._cli.prompts import as_request
 from corewise._cli.rehearsal import rehearse
 from corewise._cli.terminal import counted
 from corewise._cli.window import in_order
 from corewise._errors import CorewiseError
-from corewise._files import Line, is_file, read_lines, read_text
+from corewise._files import JsonLine, is_file, read_json_lines, read_text
 from corewise._progress import progress
 from corewise._text.template import MAX_TEMPLATE_BYTES
 
@@ -41,10 +41,10 @@ def run_batch(flags: ModelFlags, defaults: Defaults, source: Path, target: Path,
     total, input_digest = _survey(source)
     sample = None if defaults.system is None else as_request("Hi", system=defaults.system, raw=False)
     checkpoint = rehearse(flags, defaults.keywords, sample).checkpoint
-    stamp = Stamp(_settings_digests(flags, checkpoint, defaults), input_digest)
+    stamp = RunStamp(_settings_digests(flags, checkpoint, defaults), input_digest)
     full_context = checkpoint.config.max_positions
 
-    with open_results(target, stamp, partial(read_lines, source)) as results:
+    with open_results(target, stamp, partial(read_json_lines, source)) as results:
         if found := results.tally.rows:
             terminal.note(f"{target} already has {found:,} of {counted(total, 'row')}.")
         to_redo, redone = partial(_lines_to_redo, results, defaults), 0
@@ -57,7 +57,7 @@ def run_batch(flags: ModelFlags, defaults: Defaults, source: Path, target: Path,
                         asyncio.run(answer(to_redo(llm.max_context), replace, title, 0, redone))
                 if found < total:
                     lines, title = (
-                        islice(read_lines(source), found, None),
+                        islice(read_json_lines(source), found, None),
                         f"Answering {counted(total, 'line')}",
                     )
                     asyncio.run(answer(lines, results.append, title, found, total))
@@ -73,7 +73,7 @@ def run_batch(flags: ModelFlags, defaults: Defaults, source: Path, target: Path,
 def _survey(source: Path) -> tuple[int, str]:
     """How many lines there are to answer, and a digest of them that ignores encoding and line endings."""
     total, digest = 0, hashlib.sha256()
-    for line in read_lines(source):
+    for line in read_json_lines(source):
         total += 1
         digest.update(f"{line.number} {line.text}\n".encode(errors="surrogatepass"))
     if not total:
@@ -103,14 +103,14 @@ def _digest(*identity: object) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:_DIGEST_DIGITS]
 
 
-def _lines_to_redo(results: Results, defaults: Defaults, context: int) -> Iterator[Line]:
+def _lines_to_redo(results: ResultsFile, defaults: Defaults, context: int) -> Iterator[JsonLine]:
     """Any error may have been its run's doing, and one that was the line's own costs little to repeat."""
     for line, row in results.rows():
         if "error" in row or _needs_more_context(line, row, defaults, context):
             yield line
 
 
-def _needs_more_context(line: Line, row: Row, defaults: Defaults, context: int) -> bool:
+def _needs_more_context(line: JsonLine, row: Row, defaults: Defaults, context: int) -> bool:
     """Whether a shorter context than this one refused or cut the row."""
     return (limiting_context(line, row, defaults) or context) < context
 
@@ -119,7 +119,7 @@ async def _answer(
     llm: LLM,
     defaults: Defaults,
     in_flight: int,
-    lines: Iterator[Line],
+    lines: Iterator[JsonLine],
     record: Callable[[int, Row], None],
     title: str,
     done: int,
@@ -138,7 +138,7 @@ async def _answer(
     terminal.note(f"[{counted(tokens, 'new token')} in {seconds:,.1f} s, {tokens / seconds:,.1f} tokens/s]")
 
 
-def _summarise(tally: Tally, unfinished: int, target: Path) -> None:
+def _summarise(tally: RowCounts, unfinished: int, target: Path) -> None:
     state = "is not complete" if unfinished else "is complete"
     terminal.note(f"{target} {state}: {counted(tally.rows, 'row')}, {counted(tally.errors, 'error')}.")
     if unfinished:

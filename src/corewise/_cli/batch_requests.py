@@ -14,7 +14,7 @@ from corewise._cli.answer import as_record
 from corewise._cli.batch_results import Row, outputs_of
 from corewise._cli.prompts import as_request, opening
 from corewise._errors import ContextError, CorewiseError, EngineError
-from corewise._files import Line
+from corewise._files import JsonLine
 
 MAX_ID_CHARACTERS = 1000
 
@@ -29,7 +29,7 @@ class Defaults(NamedTuple):
     raw: bool
 
 
-async def answer_line(llm: LLM, line: Line, defaults: Defaults) -> dict[str, Any]:
+async def answer_line(llm: LLM, line: JsonLine, defaults: Defaults) -> dict[str, Any]:
     """The line's `id`, with its output or its `error`."""
     echo = {}
     try:
@@ -45,7 +45,7 @@ async def answer_line(llm: LLM, line: Line, defaults: Defaults) -> dict[str, Any
         return echo | {"error": str(error)}
 
 
-def limiting_context(line: Line, row: Row, defaults: Defaults) -> int | None:
+def limiting_context(line: JsonLine, row: Row, defaults: Defaults) -> int | None:
     """The length of the context that refused this row's prompt or cut one of its answers, if one did."""
     for output in outputs_of(row):
         if output["finish_reason"] == "length":
@@ -60,7 +60,7 @@ def _fields(value: object) -> dict[str, Any]:
     if isinstance(value, str):
         return {"prompt": value}
     if not isinstance(value, dict):
-        raise check.refusal("A line", value, 'an object like {"prompt": "Hello"}, or a string')
+        raise check.invalid("A line", value, 'an object like {"prompt": "Hello"}, or a string')
     return {
         key: member if key == "id" else int_if_whole(member)
         for key, member in value.items()
@@ -72,7 +72,7 @@ def _checked_id(value: object) -> object:
     with suppress(ValueError, RecursionError):
         if len(json.dumps(value, ensure_ascii=False, allow_nan=False)) <= MAX_ID_CHARACTERS:
             return value
-    raise check.refusal("id", value, f"strict JSON of at most {MAX_ID_CHARACTERS:,} characters")
+    raise check.invalid("id", value, f"strict JSON of at most {MAX_ID_CHARACTERS:,} characters")
 
 
 async def _generate(llm: LLM, fields: dict[str, Any], defaults: Defaults) -> Output | list[Output]:
@@ -97,17 +97,17 @@ def _request(prompt: Any, messages: Any, raw: object, defaults: Defaults) -> Any
     if (prompt is None) == (messages is None):
         raise CorewiseError("A line needs either prompt or messages, and not both.")
     if raw is not None and not isinstance(raw, bool):
-        raise check.refusal("raw", raw, "true or false")
+        raise check.invalid("raw", raw, "true or false")
     if isinstance(prompt, str):
         return as_request(prompt, system=defaults.system, raw=defaults.raw if raw is None else raw)
     if prompt is not None:
         if not isinstance(prompt, list) or is_batch(prompt) or is_chat(prompt):
-            raise check.refusal("prompt", prompt, "a string or a list of token ids")
+            raise check.invalid("prompt", prompt, "a string or a list of token ids")
         if raw is False:
             raise CorewiseError("Token ids cannot go through the chat template. Leave out raw.")
         return prompt
     if not is_chat(messages):
-        raise check.refusal("messages", messages, 'a list like [{"role": "user", "content": "Hello"}]')
+        raise check.invalid("messages", messages, 'a list like [{"role": "user", "content": "Hello"}]')
     if raw:
         raise CorewiseError("Messages need the chat template. Leave out raw.")
     has_system = messages[0].get("role") in ("system", "developer")

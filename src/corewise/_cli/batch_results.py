@@ -22,18 +22,18 @@ from typing import Any, NamedTuple, TypeAlias
 from corewise._cache import publish
 from corewise._cli.terminal import json_line
 from corewise._errors import CorewiseError
-from corewise._files import Line
+from corewise._files import JsonLine
 
 _HEAD = re.compile(rb'\{"line": \d+, "stamp": "(\w+)-(\w+)"')
 _HEAD_BYTES = 100
 _PRIVATE = 0o600
 
 Row: TypeAlias = Mapping[str, Any]
-Lines: TypeAlias = Callable[[], Iterator[Line]]
+Lines: TypeAlias = Callable[[], Iterator[JsonLine]]
 """Reads the input from its start."""
 
 
-class Stamp(NamedTuple):
+class RunStamp(NamedTuple):
     """Digests of all that the rows depend on."""
 
     settings: tuple[str, ...]
@@ -45,7 +45,7 @@ class Stamp(NamedTuple):
 
 
 @dataclass
-class Tally:
+class RowCounts:
     rows: int = 0
     errors: int = 0
     cut_short: int = 0
@@ -66,13 +66,13 @@ def outputs_of(row: Row) -> list[Row]:
     return [] if "error" in row else row.get("outputs", [row])
 
 
-class Results:
+class ResultsFile:
     """A results file, created if need be and locked against other runs until it is closed."""
 
-    def __init__(self, path: Path, stamp: Stamp, lines: Lines, mode: int = 0o666) -> None:
+    def __init__(self, path: Path, stamp: RunStamp, lines: Lines, mode: int = 0o666) -> None:
         self._path, self._stamp, self._lines = path, stamp, lines
         self._file = _open_locked(path, mode)
-        self.tally = Tally()
+        self.tally = RowCounts()
 
     def close(self) -> None:
         self._file.close()
@@ -87,7 +87,7 @@ class Results:
                 with self.revising():
                     pass
 
-    def rows(self) -> Iterator[tuple[Line, Row]]:
+    def rows(self) -> Iterator[tuple[JsonLine, Row]]:
         return zip(self._lines(), map(json.loads, self._stored()), strict=False)
 
     def append(self, line: int, result: Row) -> None:
@@ -98,7 +98,7 @@ class Results:
     @contextmanager
     def revising(self) -> Iterator[Callable[[int, Row], None]]:
         """Yields a function that replaces a line's row. Call it in the order of the lines."""
-        with closing(Results(self._draft_path, self._stamp, self._lines, _PRIVATE)) as draft:
+        with closing(ResultsFile(self._draft_path, self._stamp, self._lines, _PRIVATE)) as draft:
             draft._check()
             stored = self._stored()
             remaining = islice(stored, draft.tally.rows, None)
@@ -126,7 +126,7 @@ class Results:
         real = self._path.resolve()
         return real.with_name(f".{real.name}.draft")
 
-    def _replace_with(self, draft: "Results") -> None:
+    def _replace_with(self, draft: "ResultsFile") -> None:
         draft.sync()
         draft.close()
         with _explaining(self._path):
@@ -148,7 +148,7 @@ class Results:
                 data = data[self._file.write(data) :]
 
     def _check(self) -> None:
-        self.tally, lines, whole = Tally(), self._lines(), 0
+        self.tally, lines, whole = RowCounts(), self._lines(), 0
         with _explaining(self._path), self._path.open("rb") as rows:
             while start := rows.readline(_HEAD_BYTES):  # no more, until the row is known to be one of ours
                 self._check_head(start, next(lines, None))
@@ -162,7 +162,7 @@ class Results:
                     raise self._refusal(f"is damaged at row {self.tally.rows + 1:,}") from None
                 whole += len(row)
 
-    def _check_head(self, start: bytes, line: Line | None) -> None:
+    def _check_head(self, start: bytes, line: JsonLine | None) -> None:
         for fields in self._stamp.heads(line.number) if line else ():
             head = json_line(fields).encode().removesuffix(b"}\n")
             if start.startswith(head) or head.startswith(start):
@@ -181,8 +181,8 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path, stamp: Stamp, lines: Lines) -> Iterator[Results]:
-    with closing(Results(path, stamp, lines)) as results:
+def open_results(path: Path, stamp: RunStamp, lines: Lines) -> Iterator[ResultsFile]:
+    with closing(ResultsFile(path, stamp, lines)) as results:
         results.resume()
         yield results
         results.sync()

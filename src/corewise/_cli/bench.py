@@ -19,7 +19,7 @@ from corewise._cli.flags import JsonFlag, option, with_flag_groups
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._bench.job import Job
+    from corewise._bench.job import BenchJob
     from corewise._bench.subjects import Subject
 
 _KEY_VARIABLE = "COREWISE_BENCH_API_KEY"
@@ -47,7 +47,7 @@ class SubjectFlags:
     url: Annotated[str | None, _subject("URL", "An OpenAI-compatible server to measure instead.")] = None
     api_key: Annotated[str | None, _subject("KEY", f"For --url. By default {_KEY_VARIABLE}.")] = None
 
-    def check(self, job: "Job") -> None:
+    def check(self, job: "BenchJob") -> None:
         if self.url is None:
             if self.model is None:
                 raise CorewiseError("Name a model, or give the --url of a server.")
@@ -64,24 +64,24 @@ class SubjectFlags:
 
     @contextmanager
     def open(self) -> Iterator["Subject"]:
-        from corewise._bench.endpoint import Endpoint
-        from corewise._bench.remote import Remote
-        from corewise._bench.stand_in import stand_in
-        from corewise._bench.subjects import OwnModel, Server
+        from corewise._bench.endpoint import OpenAIEndpoint
+        from corewise._bench.remote import RemoteTarget
+        from corewise._bench.stand_in import random_weights_folder
+        from corewise._bench.subjects import LocalModel, RemoteModel
         from corewise._plan.shapes import MODEL_PRESETS, open_shape
 
         name = self.model or ""
         if self.url is not None:
             key = (os.environ.get(_KEY_VARIABLE) or None) if self.api_key is None else self.api_key
-            yield Server(Remote(Endpoint(self.url, key), name))
+            yield RemoteModel(RemoteTarget(OpenAIEndpoint(self.url, key), name))
         elif self.random_weights:
             shape = open_shape(name, self.revision)
-            with stand_in(shape.config) as folder:
-                yield OwnModel(folder, None, stands_for=shape.name)
+            with random_weights_folder(shape.config) as folder:
+                yield LocalModel(folder, None, stands_for=shape.name)
         elif name.lower() in MODEL_PRESETS and not Path(name).exists():
             raise CorewiseError(f"{name} is only a shape. Add --random-weights, or name a model.")
         else:
-            yield OwnModel(name, self.revision)
+            yield LocalModel(name, self.revision)
 
 
 @dataclass(frozen=True)
@@ -104,17 +104,17 @@ class WorkFlags:
     slo_percentile: Annotated[str | None, _work("50|95|99", "What --slo limits. By default 95.")] = None
     tune: Annotated[bool, _work(None, "Find the best settings for `serve`.", "--tune")] = False
 
-    def job(self, settings: object) -> "Job":
-        from corewise._bench.cases import MAX_IN_FLIGHT, Effort, parse_lengths
-        from corewise._bench.job import Job
-        from corewise._bench.search import Goal
+    def job(self, settings: object) -> "BenchJob":
+        from corewise._bench.cases import MAX_IN_FLIGHT, RunLength, parse_lengths
+        from corewise._bench.job import BenchJob
+        from corewise._bench.search import SLO
         from corewise._stats import parse_slo
 
         def counts(flag: str, texts: list[str] | None) -> list[int]:
             return sorted(check.integer(flag, each, 1, MAX_IN_FLIGHT) for each in numbers(flag, texts, int))
 
         percentile = check.choice("--slo-percentile", self.slo_percentile or "95", ("50", "95", "99"))
-        job = Job(
+        job = BenchJob(
             setups=setups(settings),
             lengths=parse_lengths(listed(self.mix), listed(self.context)),
             batches=counts("--batch", self.batch),
@@ -123,13 +123,13 @@ class WorkFlags:
             rates=sorted(
                 check.number("--rate", each, 1e-4, 1e4) for each in numbers("--rate", self.rate, float)
             ),
-            effort=Effort(
+            effort=RunLength(
                 None if self.repeats is None else check.integer("--repeats", self.repeats, 1, 1_000_000),
                 None
                 if self.seconds is None
                 else check.number("--seconds", self.seconds, 0, 1e6, above_low=True),
             ),
-            goal=Goal({} if self.slo is None else parse_slo(self.slo), int(percentile)),
+            goal=SLO({} if self.slo is None else parse_slo(self.slo), int(percentile)),
             tunes=self.tune,
             is_quick=not any(vars(self).values()),
         )
@@ -137,7 +137,7 @@ class WorkFlags:
         self._refuse_conflicts(job)
         return job
 
-    def _refuse_conflicts(self, job: "Job") -> None:
+    def _refuse_conflicts(self, job: "BenchJob") -> None:
         if self.lockstep and not job.batches:
             raise CorewiseError("--lockstep is a way to run a batch. Give --batch too.")
         if self.slo_percentile and not self.slo:
@@ -166,11 +166,11 @@ def bench(
     The exit status is 1 if no request was answered, or if nothing met --slo.
     """
     from corewise._bench.job import run
-    from corewise._bench.outputs import Outputs
+    from corewise._bench.outputs import OutputFiles
 
     job = work.job(settings)
     subject.check(job)
-    outputs = Outputs(output or [], resumes=resume, command=repr((subject.model, subject.url, job)))
+    outputs = OutputFiles(output or [], resumes=resume, command=repr((subject.model, subject.url, job)))
     with ending_cleanly(), subject.open() as opened:
         outcome = run(job, opened, outputs, resumes=resume, log=terminal.note)
     terminal.write(terminal.json_line(outcome.as_dict()) if as_json else outcome.report().as_text())

@@ -75,7 +75,7 @@ def numbers(flag: str, texts: Iterable[str] | None, kind: type[int] | type[float
         try:
             return kind(text)
         except ValueError:
-            raise check.refusal(flag, text, "a whole number" if kind is int else "a number") from None
+            raise check.invalid(flag, text, "a whole number" if kind is int else "a number") from None
 
     return list(dict.fromkeys(map(parse, listed(texts))))
 

@@ -11,7 +11,7 @@ import typer
 from corewise import _checks as check
 from corewise._cache import cache_folder
 from corewise._cli import terminal
-from corewise._cli.cache_files import Entry, Kind, find_entries
+from corewise._cli.cache_files import CacheEntry, Kind, find_entries
 from corewise._cli.flags import JsonFlag
 from corewise._errors import CorewiseError, format_bytes
 
@@ -61,17 +61,17 @@ def prune(
         terminal.write(f"{'Would free' if dry_run else 'Freed'} {_size(chosen)} in {cache_folder()}\n")
 
 
-def _is_of(entry: Entry, model: str) -> bool:
+def _is_of(entry: CacheEntry, model: str) -> bool:
     """By the name that it was loaded under, or another path to the same folder."""
     return entry.model is not None and os.path.realpath(entry.model) == os.path.realpath(model)
 
 
-def _is_idle(entry: Entry, idle_s: float) -> bool:
+def _is_idle(entry: CacheEntry, idle_s: float) -> bool:
     needed_s = max(idle_s, _ABANDONED_S) if entry.kind == "partial" else idle_s
     return not needed_s or time.time() - entry.last_used >= needed_s
 
 
-def _delete(entries: Sequence[Entry]) -> None:
+def _delete(entries: Sequence[CacheEntry]) -> None:
     """A running model is not harmed: it holds its weights and kernels in memory."""
     failures = []
     for entry in entries:
@@ -85,7 +85,7 @@ def _delete(entries: Sequence[Entry]) -> None:
         )
 
 
-def _show(entries: Sequence[Entry], *, as_json: bool, **extra: object) -> None:
+def _show(entries: Sequence[CacheEntry], *, as_json: bool, **extra: object) -> None:
     """Weights one by one; the other kinds, whose files nobody tells apart, as a sum each."""
     weights, cnns, kernels, measurements, partials = (
         [entry for entry in entries if entry.kind == kind] for kind in get_args(Kind)
@@ -119,7 +119,7 @@ def _show(entries: Sequence[Entry], *, as_json: bool, **extra: object) -> None:
         terminal.write_table([("MODEL", "FORMAT", "SIZE", "LAST USED"), *rows])
 
 
-def _record(entry: Entry) -> dict[str, Any]:
+def _record(entry: CacheEntry) -> dict[str, Any]:
     return {
         "model": entry.model,
         "format": entry.format,
@@ -129,13 +129,13 @@ def _record(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _bytes(entries: Sequence[Entry]) -> int:
+def _bytes(entries: Sequence[CacheEntry]) -> int:
     return sum(entry.size_bytes for entry in entries)
 
 
-def _size(entries: Sequence[Entry]) -> str:
+def _size(entries: Sequence[CacheEntry]) -> str:
     return format_bytes(_bytes(entries))
 
 
-def _time(entry: Entry) -> datetime:
+def _time(entry: CacheEntry) -> datetime:
     return datetime.fromtimestamp(entry.last_used).astimezone()

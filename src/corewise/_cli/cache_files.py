@@ -11,8 +11,8 @@ from typing import Literal
 from corewise._cache import (
     PARTIAL_NAME,
     cache_folder,
-    ceilings_file,
     kernels_folder,
+    roofline_file,
     sweeps_folder,
     vision_folder,
     weights_folder,
@@ -24,7 +24,7 @@ Kind = Literal["weights", "cnn", "kernel", "measurement", "partial"]
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     kind: Kind
     path: Path
     size_bytes: int
@@ -34,7 +34,7 @@ class Entry:
     format: str | None = None
 
 
-def find_entries() -> list[Entry]:
+def find_entries() -> list[CacheEntry]:
     """Most recently used first. Lock files are left out: they are empty, and deleting one would defeat it."""
     from corewise._convert import SUFFIX, read_label
 
@@ -44,7 +44,7 @@ def find_entries() -> list[Entry]:
         ("measurement", vision_folder(), r"[0-9a-f]{32}-(?:latency|throughput)\.json"),
         ("kernel", kernels_folder(), r"\w+-[0-9a-f]{32}\.o"),
         ("measurement", sweeps_folder(), r"[0-9a-f]{16}\.json"),
-        ("measurement", cache_folder(), re.escape(ceilings_file().name)),
+        ("measurement", cache_folder(), re.escape(roofline_file().name)),
     ]
     entries = []
     for kind, folder, pattern in places:
@@ -52,11 +52,11 @@ def find_entries() -> list[Entry]:
             # Loading weights sets their modification time. The other files are only read.
             found = path, status.st_size, status.st_mtime
             if PARTIAL_NAME.fullmatch(path.name):
-                entries.append(Entry("partial", *found))
+                entries.append(CacheEntry("partial", *found))
             elif kind == "weights" and (label := read_label(path)):
-                entries.append(Entry(kind, *found, str(label.model), str(label.weights)))
+                entries.append(CacheEntry(kind, *found, str(label.model), str(label.weights)))
             else:
-                entries.append(Entry(kind, *found))
+                entries.append(CacheEntry(kind, *found))
     return sorted(entries, key=lambda entry: (-entry.last_used, entry.path))
 
 

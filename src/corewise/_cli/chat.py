@@ -10,7 +10,7 @@ from corewise._api import LLM
 from corewise._api.options import CHAT_OPTIONS, picked
 from corewise._cli import terminal
 from corewise._cli.answer import stream_answer
-from corewise._cli.conversation import Conversation, Turn
+from corewise._cli.conversation import ChatExchange, Conversation
 from corewise._cli.model_flags import ModelFlags
 from corewise._cli.prompts import as_request
 from corewise._cli.rehearsal import rehearse
@@ -95,7 +95,7 @@ class Chat:
             terminal.note("[Stopped.]")
             if not shown:
                 return
-        conversation.record(Turn(question, "".join(shown)), dropped)
+        conversation.record(ChatExchange(question, "".join(shown)), dropped)
 
     def _check_fits(self, messages: object) -> None:
         self._llm._encoder.chat(messages, None, self._llm.max_context, self._options)

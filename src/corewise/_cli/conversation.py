@@ -10,7 +10,7 @@ _REFILL = 0.75
 """Dropping a turn changes the prefix, so all the rest is computed again. Dropping more makes that rare."""
 
 
-class Turn(NamedTuple):
+class ChatExchange(NamedTuple):
     question: str
     answer: str
 
@@ -18,7 +18,7 @@ class Turn(NamedTuple):
 class Conversation:
     def __init__(self, system: str | None, context: int, max_tokens: int | None) -> None:
         self.system = system
-        self.turns: list[Turn] = []
+        self.turns: list[ChatExchange] = []
         room = min(_ROOM_TOKENS, context // 4) if max_tokens is None else min(max_tokens, context // 2)
         self._budget = context - max(room, 1)
 
@@ -41,5 +41,5 @@ class Conversation:
                 return dropped
         return turns
 
-    def record(self, turn: Turn, dropped: int) -> None:
+    def record(self, turn: ChatExchange, dropped: int) -> None:
         self.turns = [*self.turns[dropped:], turn]

@@ -7,25 +7,25 @@ from corewise._cli.terminal import counted
 from corewise._errors import format_bytes
 
 if TYPE_CHECKING:
-    from corewise._runtime import Node, Placement, Topology
+    from corewise._runtime import NumaNode, Placement, Topology
 
 
 def examine_placement(machine: "Topology", placement: "Placement") -> dict[str, Any]:
-    from corewise._runtime import format_list
+    from corewise._runtime import format_cpu_list
     from corewise._runtime.power import read_governors
 
     team = placement.topology
     governors = read_governors(core[0] for core in team.cores)
     warnings = [governor.warning for governor in governors if governor.warning]
     return {
-        "sockets": [format_list(socket.cpus) for socket in machine.divided(machine.sockets)],
-        "l3_groups": [format_list(group & machine.cpus) for group in machine.l3_groups],
-        "slow_cpus": format_list(machine.slow_cpus & machine.cpus),
+        "sockets": [format_cpu_list(socket.cpus) for socket in machine.split_by(machine.sockets)],
+        "l3_groups": [format_cpu_list(group & machine.cpus) for group in machine.l3_groups],
+        "slow_cpus": format_cpu_list(machine.slow_cpus & machine.cpus),
         "nodes": list(map(_examine_node, machine.nodes)),
         "placement": {
-            "cores": format_list(team.cpus),
+            "cores": format_cpu_list(team.cpus),
             "cores_reason": placement.cores_reason,
-            "tiers": [format_list(node.id for node in tier) for tier in placement.tiers],
+            "tiers": [format_cpu_list(node.id for node in tier) for tier in placement.tiers],
             "memory_reason": placement.memory_reason,
             "memory_bytes": team.memory_bytes,
         },
@@ -35,14 +35,14 @@ def examine_placement(machine: "Topology", placement: "Placement") -> dict[str, 
     }
 
 
-def _examine_node(node: "Node") -> dict[str, Any]:
-    from corewise._runtime import format_list
+def _examine_node(node: "NumaNode") -> dict[str, Any]:
+    from corewise._runtime import format_cpu_list
 
     return {
         "id": node.id,
-        "cpus": format_list(node.cpus),
+        "cpus": format_cpu_list(node.cpus),
         "kind": node.kind,
-        "nearest": format_list(node.homes),
+        "nearest": format_cpu_list(node.nearest_cpu_nodes),
         "total_bytes": node.total_bytes,
         "available_bytes": node.available_bytes,
         "allowed": node.allowed,
@@ -54,11 +54,11 @@ def _examine_node(node: "Node") -> dict[str, Any]:
 def _advice(machine: "Topology", placement: "Placement") -> list[str]:
     team, advice = placement.topology, []
     processes = "--ranks for one faster model, or serve --instances for more requests"
-    if len(team.divided(team.sockets)) > 1:
+    if len(team.split_by(team.sockets)) > 1:
         advice.append(f"This team spans sockets, which is often slower than one alone. Use {processes}.")
-    elif len(machine.divided(machine.sockets)) > 1:
+    elif len(machine.split_by(machine.sockets)) > 1:
         advice.append(f"One team keeps to one socket. To put the others to work, use {processes}.")
-    if sum(bool(node.cpus) for node in team.local_nodes) > len(team.divided(team.sockets)):
+    if sum(bool(node.cpus) for node in team.local_nodes) > len(team.split_by(team.sockets)):
         advice.append(
             "The firmware divides each socket into several nodes (SNC or NPS). One team does best with one "
             "node a socket; otherwise start a rank or an instance for each."

@@ -10,17 +10,24 @@ from corewise._api import LLM
 from corewise._cli import terminal
 from corewise._cli.evaluate_variants import Variant
 from corewise._errors import CorewiseError, format_bytes
-from corewise._evaluate.spill import open_spill
-from corewise._evaluate.text import Chunks, Quality, cut_chunks, measure, record_reference, scored_positions
+from corewise._evaluate.spill import open_logits_file
+from corewise._evaluate.text import (
+    Chunks,
+    TextMetrics,
+    cut_chunks,
+    measure,
+    record_reference,
+    scored_positions,
+)
 from corewise._files import read_text
 
 MAX_TEXT_BYTES = 50_000_000
 
 
-class Row(NamedTuple):
+class TextResult(NamedTuple):
     variant: Variant
     weight_bytes: int
-    quality: Quality
+    quality: TextMetrics
 
 
 def evaluate_text(
@@ -50,20 +57,22 @@ def evaluate_text(
     (_write_json if as_json else _write_table)(list(_measured(variants, chunks)), len(chunks), context)
 
 
-def _measured(variants: list[Variant], chunks: Chunks) -> Iterator[Row]:
+def _measured(variants: list[Variant], chunks: Chunks) -> Iterator[TextResult]:
     context, width, reference = len(chunks[0]), variants[0].model.graph.vocab_size, None
     with ExitStack() as stack:
         for variant in variants:
             description = f"Running {variant.label}"
             if variant.is_reference:
-                spill = stack.enter_context(open_spill(len(chunks), len(scored_positions(context)), width))
+                spill = stack.enter_context(
+                    open_logits_file(len(chunks), len(scored_positions(context)), width)
+                )
                 with _load(variant, context) as llm:
                     reference = record_reference(llm, chunks, spill, description)
                 quality = reference.quality
             else:
                 with _load(variant, context) as llm:
                     quality = measure(llm, chunks, reference, description)
-            yield Row(variant, llm.weight_bytes, quality)
+            yield TextResult(variant, llm.weight_bytes, quality)
 
 
 def _load(variant: Variant, context: int) -> LLM:
@@ -74,13 +83,13 @@ def _load(variant: Variant, context: int) -> LLM:
     ).load()
 
 
-def _write_json(rows: list[Row], chunks: int, context: int) -> None:
+def _write_json(rows: list[TextResult], chunks: int, context: int) -> None:
     results = [row.variant.record(weight_bytes=row.weight_bytes, **row.quality._asdict()) for row in rows]
     sizes = {"context": context, "chunks": chunks, "scored_tokens": chunks * len(scored_positions(context))}
     terminal.write(terminal.json_line({**sizes, "results": results}))
 
 
-def _write_table(rows: list[Row], chunks: int, context: int) -> None:
+def _write_table(rows: list[TextResult], chunks: int, context: int) -> None:
     table = [["Weights/KV", "Bytes", "Perplexity", "Change (%)", "KL (nats)", "Same top-1 (%)"]]
     for variant, weight_bytes, quality in rows:
         spelled = zip(quality, (".3f", "+.2f", ".5f", ".2f"), (1, 100, 1, 100), strict=True)

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple, Self
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._cli.model_flags import ModelFlags
-from corewise._convert import Loader
+from corewise._convert import WeightLoader
 from corewise._evaluate.metrics import Estimate
 
 
 class Variant(NamedTuple):
     flags: ModelFlags
-    model: Model
+    model: ModelSource
     weights: str
     kv: str
     is_reference: bool
@@ -18,8 +18,8 @@ class Variant(NamedTuple):
     @classmethod
     def open(cls, flags: ModelFlags, *, is_reference: bool = False) -> Self:
         """Refuses weights that the model cannot have now, and not after an hour of the other variants."""
-        settings, model = flags.check(), Model.open(flags.model, flags.revision)
-        loader = Loader(model.checkpoint, model.graph, settings.weights)
+        settings, model = flags.check(), ModelSource.open(flags.model, flags.revision)
+        loader = WeightLoader(model.checkpoint, model.graph, settings.weights)
         return cls(flags, model, loader.name, settings.kv, is_reference)
 
     @property

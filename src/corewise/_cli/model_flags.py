@@ -11,7 +11,7 @@ from corewise._ranks.launcher import joined_size
 
 if TYPE_CHECKING:
     from corewise._api import LLM
-    from corewise._api.settings import Settings
+    from corewise._api.settings import EngineConfig
 
 _model, _engine = partial(option, "Model"), partial(option, "Engine")
 _WEIGHTS = "auto (the default), int4, int8, bf16, fp32, int4-rtn-g32, int4-rtn-g128, mxfp4, mxfp8 or mxint8."
@@ -51,7 +51,7 @@ class ModelFlags:
     batch_window_ms: Annotated[float | None, _engine("MS", "How long to wait for a batch to fill.")] = None
     kv_memory: Annotated[str | None, _engine("SIZE", "Memory for the KV cache, such as 4GiB.")] = None
 
-    def check(self) -> "Settings":
+    def check(self) -> "EngineConfig":
         """What `LLM` would make of these flags. No file is opened."""
         from corewise._api.arguments import settings_of
 

@@ -13,7 +13,7 @@ from corewise._cli.model_flags import ModelFlags
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._plan.hardware import Hardware
+    from corewise._plan.hardware import HardwareSpec
 
 _work, _machine, _engine = (partial(option, panel) for panel in ("Workload", "Hardware", "Model and engine"))
 _ALL = "all"
@@ -63,17 +63,17 @@ def plan(
     """
     from corewise._cli.plan_output import as_dict, describe
     from corewise._plan import comparison
-    from corewise._plan.demand import Demand
+    from corewise._plan.demand import ModelCost
     from corewise._plan.host import HERE
     from corewise._plan.prediction import check_workload
-    from corewise._plan.schedule import Workload
+    from corewise._plan.schedule import BurstWorkload
     from corewise._plan.shapes import open_shape
     from corewise._stats import parse_slo
 
     settings = ModelFlags(**{field.name: getattr(flags, field.name) for field in fields(flags)}).check()
     targets = {} if slo is None else parse_slo(slo)
-    workload = Workload(users, prompt_tokens, output_tokens)
-    demand = Demand.of(open_shape(flags.model, flags.revision), settings)
+    workload = BurstWorkload(users, prompt_tokens, output_tokens)
+    demand = ModelCost.of(open_shape(flags.model, flags.revision), settings)
     check_workload(workload, demand, settings)
     machines = _machines(hardware or ([HERE, _ALL] if targets else [HERE]), settings.threads, measure)
     plans = [comparison.plan(demand, workload, settings, each, targets) for each in _priced(machines, price)]
@@ -86,7 +86,7 @@ def plan(
         raise typer.Exit(1)
 
 
-def _machines(names: list[str], threads: int | None, measure: bool) -> list["Hardware"]:
+def _machines(names: list[str], threads: int | None, measure: bool) -> list["HardwareSpec"]:
     from corewise._plan.hardware_file import hardware_presets, open_hardware
     from corewise._plan.host import HERE, this_machine
 
@@ -105,14 +105,14 @@ def _machines(names: list[str], threads: int | None, measure: bool) -> list["Har
     return machines
 
 
-def _priced(machines: list["Hardware"], items: list[str] | None) -> list["Hardware"]:
+def _priced(machines: list["HardwareSpec"], items: list[str] | None) -> list["HardwareSpec"]:
     names, prices = [each.name for each in machines], {}
     for item in items or ():
         name, _, text = item.rpartition("=")
         try:
             number = float(text)
         except ValueError:
-            raise check.refusal("--price", item, "NAME=NUMBER, such as graviton4=3.8") from None
+            raise check.invalid("--price", item, "NAME=NUMBER, such as graviton4=3.8") from None
         if check.choice("The name in --price", name, names) in prices:
             raise CorewiseError(f"--price gives {name} twice. Keep one.")
         prices[name] = check.number(f"The price of {name}", number, 0, 1e15, above_low=True)

@@ -4,15 +4,15 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from corewise._api.settings import Settings
+from corewise._api.settings import EngineConfig
 from corewise._cli import terminal
 from corewise._errors import format_bytes
-from corewise._plan.comparison import Plan
-from corewise._plan.demand import Demand
-from corewise._plan.hardware import Hardware
+from corewise._plan.comparison import HardwarePlan
+from corewise._plan.demand import ModelCost
+from corewise._plan.hardware import HardwareSpec
 from corewise._plan.placements import OnCpu
-from corewise._plan.prediction import Prediction, Skipped
-from corewise._plan.schedule import Workload
+from corewise._plan.prediction import Infeasible, PerfPrediction
+from corewise._plan.schedule import BurstWorkload
 from corewise._stats import Percentiles, format_number, format_seconds
 
 _Slo = dict[str, float]
@@ -20,7 +20,7 @@ _Slo = dict[str, float]
 _BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "link": "the link", "overhead": "overhead"}
 
 
-def describe(demand: Demand, workload: Workload, slo: _Slo, plans: list[Plan]) -> None:
+def describe(demand: ModelCost, workload: BurstWorkload, slo: _Slo, plans: list[HardwarePlan]) -> None:
     """`plans` are ranked."""
     first, best = plans[0], plans[0].best
     terminal.write(
@@ -38,10 +38,10 @@ def describe(demand: Demand, workload: Workload, slo: _Slo, plans: list[Plan]) -
         _compare([(first.hardware, option) for option in first.options], slo, ranks_hardware=False)
 
 
-def _verdict(plans: list[Plan], slo: _Slo) -> str:
+def _verdict(plans: list[HardwarePlan], slo: _Slo) -> str:
     hardware, options, best = plans[0]
     if best is None:
-        reason = next(option.reason for option in reversed(options) if isinstance(option, Skipped))
+        reason = next(option.reason for option in reversed(options) if isinstance(option, Infeasible))
         return f"It does not fit. {reason}" if len(plans) == 1 else "It fits on none of these machines."
     choice = ", ".join([hardware.name] * (len(plans) > 1) + [best.placement.label] * (len(options) > 1))
     misses, speed = " and ".join(best.misses(slo)), _speed(best)
@@ -54,14 +54,14 @@ def _verdict(plans: list[Plan], slo: _Slo) -> str:
     return f"It fits{' and meets the targets' * bool(slo)}: {speed}."
 
 
-def _speed(prediction: Prediction) -> str:
+def _speed(prediction: PerfPrediction) -> str:
     first = f"{format_seconds(prediction.ttft.p50)} to the first token"
     if not (tpot := prediction.tpot):
         return first
     return f"{first}, then {format_number(1 / tpot.p50)} tokens/s{' for each user' * (tpot.count > 1)}"
 
 
-def _details(demand: Demand, workload: Workload, best: Prediction) -> list[tuple[str, str]]:
+def _details(demand: ModelCost, workload: BurstWorkload, best: PerfPrediction) -> list[tuple[str, str]]:
     weights, kv, scratch, process = map(format_bytes, best.footprint)
     rows = [
         ("TTFT", _latency(best.ttft, best.prefill_shares)),
@@ -91,7 +91,7 @@ def _latency(times: Percentiles, shares: dict[str, float]) -> str:
     return text + "".join(f", bound by {_BOUNDS[bound]} ({shares[bound]:.0%})" for bound in list(shares)[:1])
 
 
-def _flags(prediction: Prediction, workload: Workload) -> list[str]:
+def _flags(prediction: PerfPrediction, workload: BurstWorkload) -> list[str]:
     """What the prediction takes for granted, beyond the flags that it was given."""
     placement, flags = prediction.placement, []
     if not isinstance(placement, OnCpu):
@@ -111,12 +111,12 @@ def _flags(prediction: Prediction, workload: Workload) -> list[str]:
     return flags
 
 
-def _servers(prediction: Prediction) -> int:
+def _servers(prediction: PerfPrediction) -> int:
     """`--instances` divides only one host."""
     return math.ceil(prediction.placement.instances / prediction.placement.hardware.sockets)
 
 
-def _machine(hardware: Hardware) -> list[tuple[str, str]]:
+def _machine(hardware: HardwareSpec) -> list[tuple[str, str]]:
     counts = {"hosts": hardware.hosts, "sockets": hardware.sockets}
     layout = "".join(f"{count} {noun} of " for noun, count in counts.items() if count > 1)
     cores, peak = terminal.counted(hardware.cores, "core"), format_number(hardware.int8 / 1e12)
@@ -128,7 +128,7 @@ def _machine(hardware: Hardware) -> list[tuple[str, str]]:
 
 
 def _compare(
-    options: list[tuple[Hardware, Prediction | Skipped]], slo: _Slo, *, ranks_hardware: bool
+    options: list[tuple[HardwareSpec, PerfPrediction | Infeasible]], slo: _Slo, *, ranks_hardware: bool
 ) -> None:
     """Columns that would say nothing are left out."""
     rows = [
@@ -136,20 +136,29 @@ def _compare(
             "Hardware": hardware.name * ranks_hardware,
             "Price": f"{hardware.price:,.10g}" if hardware.price and ranks_hardware else "",
             "Placement": option.placement.label,
-            **(_figures(option, slo) if isinstance(option, Prediction) else {"Verdict": "does not fit"}),
+            **(_figures(option, slo) if isinstance(option, PerfPrediction) else {"Verdict": "does not fit"}),
         }
         for hardware, option in options
     ]
-    names = ["Hardware", "Price", "Placement", "TTFT p95", "TPOT p95", "Tokens/s", "Decode bound", "Verdict"]
+    names = [
+        "Hardware",
+        "Price",
+        "Placement",
+        "TTFT p95",
+        "TPOT p95",
+        "Tokens/s",
+        "Decode bound",
+        "Verdict",
+    ]
     columns = [name for name in names if any(row.get(name) for row in rows)]
     terminal.write("\nPredicted, not measured:\n")
     terminal.write_table([columns, *([row.get(name, "") for name in columns] for row in rows)])
     for hardware, option in options:
-        if isinstance(option, Skipped):
+        if isinstance(option, Infeasible):
             terminal.write(f"\n{hardware.name}, {option.placement.label}: {option.reason}\n")
 
 
-def _figures(prediction: Prediction, slo: _Slo) -> dict[str, str]:
+def _figures(prediction: PerfPrediction, slo: _Slo) -> dict[str, str]:
     misses = " and ".join(prediction.misses(slo))
     return {
         "TTFT p95": format_seconds(prediction.ttft.p95),
@@ -161,7 +170,7 @@ def _figures(prediction: Prediction, slo: _Slo) -> dict[str, str]:
 
 
 def as_dict(
-    demand: Demand, workload: Workload, settings: Settings, slo: _Slo, plans: list[Plan]
+    demand: ModelCost, workload: BurstWorkload, settings: EngineConfig, slo: _Slo, plans: list[HardwarePlan]
 ) -> dict[str, Any]:
     return {
         "predicted": True,
@@ -184,7 +193,7 @@ def as_dict(
     }
 
 
-def _hardware_dict(hardware: Hardware) -> dict[str, Any]:
+def _hardware_dict(hardware: HardwareSpec) -> dict[str, Any]:
     plain = ("name", "price", "isa", "cores", "sockets", "hosts", "source", "derived", "assumed")
     return {key: getattr(hardware, key) for key in plain} | {
         "int8_operations_per_s": hardware.int8,
@@ -196,10 +205,10 @@ def _hardware_dict(hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def _option_dict(option: Prediction | Skipped, workload: Workload, slo: _Slo) -> dict[str, Any]:
+def _option_dict(option: PerfPrediction | Infeasible, workload: BurstWorkload, slo: _Slo) -> dict[str, Any]:
     placement = option.placement
     head = {"name": placement.label, "kind": placement.kind, "runs_in_corewise": placement.kind == "cpu"}
-    if isinstance(option, Skipped):
+    if isinstance(option, Infeasible):
         return head | {"fits": False, "reason": option.reason}
     latencies = {"ttft_s": option.ttft, "tpot_s": option.tpot, "e2e_s": option.e2e}
     return head | {

@@ -18,10 +18,10 @@ from corewise._cli.model_flags import ModelFlags
 from corewise._errors import CorewiseError, format_bytes
 
 if TYPE_CHECKING:
-    from corewise._api.assembly import Model
-    from corewise._convert import Loader
+    from corewise._api.assembly import ModelSource
+    from corewise._convert import WeightLoader
     from corewise._convert.calibration import Sequences
-    from corewise._graph import Forms
+    from corewise._graph import QuantSpecs
     from corewise._runtime import Team
 
 
@@ -52,58 +52,66 @@ def quantize(
     as_json: JsonFlag = False,
 ) -> None:
     """Quantize a model into one file, which every command accepts as a model."""
-    from corewise._api.assembly import Model
-    from corewise._convert import Loader, check_destination, is_calibrated, original
+    from corewise._api.assembly import ModelSource
+    from corewise._convert import WeightLoader, check_destination, is_calibrated, require_unquantized
 
     settings = ModelFlags(model, weights=weights, threads=threads).check()
     if calibration_tokens is not None and calibration is None:
         raise CorewiseError("--calibration-tokens limits a --calibration file. Name one, or leave it out.")
     limits = _limits(max_kl, max_size, settings.weights)
-    source = Model.open(model, revision)
-    loader = Loader(original(source.checkpoint), source.graph, settings.weights)
+    source = ModelSource.open(model, revision)
+    loader = WeightLoader(require_unquantized(source.checkpoint), source.graph, settings.weights)
     check_destination(output, source.checkpoint, replace=force)
-    if calibration and not is_calibrated(source.graph, loader.forms):
+    if calibration and not is_calibrated(source.graph, loader.quant_specs):
         raise CorewiseError(f"{loader.name} is not calibrated. Leave out --calibration, or use int4 or int8.")
     sequences = _read_sequences(calibration, calibration_tokens, source, output) if calibration else None
 
-    job = _Job(source, output, force, settings.threads, calibration, sequences)
-    forms, how = job.within(limits) if limits else job.by_recipe(loader)
-    _report(output, source, forms, how, as_json)
+    job = _QuantizeJob(source, output, force, settings.threads, calibration, sequences)
+    quant_specs, how = job.within(limits) if limits else job.by_recipe(loader)
+    _report(output, source, quant_specs, how, as_json)
 
 
-class _Job(NamedTuple):
+class _QuantizeJob(NamedTuple):
     """Both ways of writing the file give its forms, and the report's account of how it was made."""
 
-    source: "Model"
+    source: "ModelSource"
     output: Path
     force: bool
     threads: int | None
     text: Path | None
     sequences: "Sequences | None"
 
-    def by_recipe(self, loader: "Loader") -> tuple["Forms", dict[str, Any]]:
+    def by_recipe(self, loader: "WeightLoader") -> tuple["QuantSpecs", dict[str, Any]]:
         from corewise._convert import is_calibrated, save_model
-        from corewise._convert.calibration import Calibration
+        from corewise._convert.calibration import CalibrationState
 
         source = self.source
-        used = self._announce(self.sequences) if is_calibrated(source.graph, loader.forms) else None
+        used = self._announce(self.sequences) if is_calibrated(source.graph, loader.quant_specs) else None
         with self._team() as team:
             save_model(
                 self.output, source.checkpoint, source.graph, source.tokenizer, team,
-                recipe=loader.name, forms=loader.forms, calibration=Calibration(self.sequences),
+                recipe=loader.name, quant_specs=loader.quant_specs, calibration=CalibrationState(self.sequences),
                 origin=_origin(used), replace=self.force,
             )  # fmt: skip
-        return loader.forms, {"weights": loader.name, "calibration": used}
+        return loader.quant_specs, {"weights": loader.name, "calibration": used}
 
-    def within(self, limits: dict[str, float]) -> tuple["Forms", dict[str, Any]]:
-        from corewise._evaluate.budget import RECIPE, Budget, BudgetedFile, Texts
+    def within(self, limits: dict[str, float]) -> tuple["QuantSpecs", dict[str, Any]]:
+        from corewise._evaluate.budget import RECIPE, BudgetedQuantizer, BudgetTexts, QuantBudget
 
-        texts = Texts.split(self.sequences, self.source) if self.sequences else Texts.built_in(self.source)
+        texts = (
+            BudgetTexts.split(self.sequences, self.source)
+            if self.sequences
+            else BudgetTexts.built_in(self.source)
+        )
         used = self._announce(texts.calibration)
         with self._team() as team:
-            file = BudgetedFile(self.source, texts, team, _origin(used) | limits, terminal.note)
-            outcome = file.write(self.output, Budget(**limits), replace=self.force)
-        return outcome.allocation.forms, {"weights": RECIPE, "calibration": used, **outcome.summary(texts)}
+            file = BudgetedQuantizer(self.source, texts, team, _origin(used) | limits, terminal.note)
+            outcome = file.write(self.output, QuantBudget(**limits), replace=self.force)
+        return outcome.allocation.quant_specs, {
+            "weights": RECIPE,
+            "calibration": used,
+            **outcome.summary(texts),
+        }
 
     def _announce(self, sequences: "Sequences | None") -> dict[str, Any]:
         """Says what will calibrate the file, and returns the same for the record."""
@@ -137,7 +145,7 @@ def _limits(max_kl: float | None, max_size: str | None, weights: str) -> dict[st
     return limits
 
 
-def _read_sequences(path: Path, limit: int | None, source: "Model", output: Path) -> list[list[int]]:
+def _read_sequences(path: Path, limit: int | None, source: "ModelSource", output: Path) -> list[list[int]]:
     from corewise._convert.samples import DEFAULT_TOKENS, MAX_TOKENS, MIN_TOKENS, read_calibration
     from corewise._text import ChatTemplate
 
@@ -150,10 +158,12 @@ def _read_sequences(path: Path, limit: int | None, source: "Model", output: Path
     return sequences
 
 
-def _report(path: Path, source: "Model", forms: "Forms", how: dict[str, Any], as_json: bool) -> None:
-    from corewise._graph import Weights
+def _report(
+    path: Path, source: "ModelSource", quant_specs: "QuantSpecs", how: dict[str, Any], as_json: bool
+) -> None:
+    from corewise._graph import PackedWeights
 
-    weight_bytes = Weights.size(source.graph, forms)
+    weight_bytes = PackedWeights.size(source.graph, quant_specs)
     size, parameters = path.stat().st_size, sum(math.prod(weight.shape) for weight in source.graph.weights)
     bits = 8 * weight_bytes / parameters
     if as_json:

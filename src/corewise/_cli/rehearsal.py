@@ -3,21 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._api.options import CHAT_OPTIONS, CONSTRAINTS, Keywords, check_options, picked
-from corewise._api.prompts import Encoder, Messages
+from corewise._api.prompts import Messages, PromptProcessor
 from corewise._cli.model_flags import ModelFlags
 from corewise._cli.prompts import message
 from corewise._text import ChatTemplate
 
 
-def rehearse(flags: ModelFlags, keywords: Mapping[str, Any], prompt: str | Messages | None) -> Model:
+def rehearse(flags: ModelFlags, keywords: Mapping[str, Any], prompt: str | Messages | None) -> ModelSource:
     """Raises what the loaded model would raise.
 
     `LLM` reads the tokenizer again, which can take a tenth of a second. So it is read here only for a request
     that is in doubt, or to check a constraint, tools or the template's variables.
     """
-    model = Model.open(flags.model, flags.revision)
+    model = ModelSource.open(flags.model, flags.revision)
     checkpoint, tools = model.checkpoint, keywords.get("tools")
     check_options(picked(keywords, Keywords.__annotations__), {}, model.graph.vocab_size)
     template = ChatTemplate.load(checkpoint.text, flags.template)
@@ -26,13 +26,15 @@ def rehearse(flags: ModelFlags, keywords: Mapping[str, Any], prompt: str | Messa
 
     if isinstance(prompt, str):
         if about_chat or not _surely_fits(prompt, context):
-            Encoder(model, flags.template).prompts(prompt, keywords, context)
+            PromptProcessor(model, flags.template).prompts(prompt, keywords, context)
     elif about_chat:
-        Encoder(model, flags.template).chat(prompt or [message("user", "Hi")], tools, context, keywords)
+        PromptProcessor(model, flags.template).chat(
+            prompt or [message("user", "Hi")], tools, context, keywords
+        )
     elif prompt and not (template and _surely_fits(template.render(prompt), context)):
-        Encoder(model, flags.template).chat(prompt, None, context)
+        PromptProcessor(model, flags.template).chat(prompt, None, context)
     if picked(keywords, CONSTRAINTS):
-        Encoder(model, flags.template).grammar(keywords)
+        PromptProcessor(model, flags.template).grammar(keywords)
     return model
 
 

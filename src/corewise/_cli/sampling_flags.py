@@ -87,4 +87,4 @@ def _biases(text: str) -> list[tuple[str, Any]]:
         token, value = text.split("=")
         return [(token.strip(), float(value))]
     except (ValueError, RecursionError):
-        raise check.refusal("--logit-bias", text, 'ID=VALUE or a JSON object like {"42": -5}') from None
+        raise check.invalid("--logit-bias", text, 'ID=VALUE or a JSON object like {"42": -5}') from None

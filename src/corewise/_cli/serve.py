@@ -13,7 +13,7 @@ from corewise._cli.server_flags import ServerFlags
 
 if TYPE_CHECKING:
     from corewise._web import Access
-    from corewise._web.listening import Server
+    from corewise._web.listening import HttpServer
 
 MAX_INSTANCES = 256
 
@@ -37,22 +37,22 @@ def serve(
 
 
 @contextmanager
-def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> Iterator["Server"]:
-    from corewise._server import Service, create_app
-    from corewise._web.listening import Server
+def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> Iterator["HttpServer"]:
+    from corewise._server import GenerationService, create_app
+    from corewise._web.listening import HttpServer
 
     with flags.load() as llm:
-        service = Service(llm, name, max_queue=max_queue)
-        yield Server(create_app(service, access, log=terminal.note), service.check)
+        service = GenerationService(llm, name, max_queue=max_queue)
+        yield HttpServer(create_app(service, access, log=terminal.note), service.check)
 
 
 @contextmanager
 def _behind_a_front(
     flags: ModelFlags, count: int | str, max_queue: int, name: str, access: "Access"
-) -> Iterator["Server"]:
+) -> Iterator["HttpServer"]:
     from corewise._instances import Supervisor, create_front, plan_instances
     from corewise._web.connections import connection_limit
-    from corewise._web.listening import Server
+    from corewise._web.listening import HttpServer
 
     orders = plan_instances(flags._arguments(), count, name=name, max_queue=max_queue)
     # A request also has a socket to its instance. Each instance has two pipes, and two probes at a time.
@@ -61,7 +61,7 @@ def _behind_a_front(
         for index, (order, pid) in enumerate(zip(orders, supervisor.pids, strict=True)):
             terminal.note(f"Instance {index} is process {pid}: {order.place}")
         front = create_front(supervisor, access, log=terminal.note, by_prefix=flags.check().prefix_cache)
-        yield Server(front, supervisor.check, on_stop=supervisor.retire, max_connections=max_connections)
+        yield HttpServer(front, supervisor.check, on_stop=supervisor.retire, max_connections=max_connections)
 
 
 def _count(instances: str) -> int | str:
@@ -69,4 +69,4 @@ def _count(instances: str) -> int | str:
         return instances
     if instances.isdecimal() and len(instances) < 10 and 1 <= int(instances) <= MAX_INSTANCES:
         return int(instances)
-    raise check.refusal("--instances", instances, f"auto or a whole number from 1 to {MAX_INSTANCES}")
+    raise check.invalid("--instances", instances, f"auto or a whole number from 1 to {MAX_INSTANCES}")

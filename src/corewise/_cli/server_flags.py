@@ -15,7 +15,7 @@ from corewise._errors import EngineError
 
 if TYPE_CHECKING:
     from corewise._web import Access
-    from corewise._web.listening import Server
+    from corewise._web.listening import HttpServer
 
 FAILED = 1
 """The status of a server that can no longer serve, through no mistake of its user."""
@@ -37,7 +37,7 @@ class ServerFlags:
     ] = None
     max_queue: Annotated[int, _server("N", "How many samples may wait their turn. By default 256.")] = 256
 
-    def run(self, model: str, start: Callable[[str, "Access"], AbstractContextManager["Server"]]) -> None:
+    def run(self, model: str, start: Callable[[str, "Access"], AbstractContextManager["HttpServer"]]) -> None:
         """Serves until told to stop. `start(name, access)` loads the model, once the port is ours."""
         from corewise._web import listening
         from corewise._web.routes import served_name

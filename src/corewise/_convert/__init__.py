@@ -2,7 +2,15 @@
 
 from corewise._convert.cache import SUFFIX, read_label
 from corewise._convert.conversion import is_calibrated
-from corewise._convert.loading import Loader
-from corewise._convert.saving import check_destination, original, save_model
+from corewise._convert.loading import WeightLoader
+from corewise._convert.saving import check_destination, require_unquantized, save_model
 
-__all__ = ["SUFFIX", "Loader", "check_destination", "is_calibrated", "original", "read_label", "save_model"]
+__all__ = [
+    "SUFFIX",
+    "WeightLoader",
+    "check_destination",
+    "is_calibrated",
+    "read_label",
+    "require_unquantized",
+    "save_model",
+]

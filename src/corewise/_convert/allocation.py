@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from corewise._graph import Form, Forms, Graph
+from corewise._graph import Graph, QuantSpec, QuantSpecs
 from corewise._graph.views import Weight
 from corewise._quant import FP32, INT4, INT5, INT6, INT8, PANEL, WeightFormat
 from corewise._runtime import packed_size
@@ -32,7 +32,7 @@ class _Upgrade(NamedTuple):
     cost: int
 
 
-class Allocation(NamedTuple):
+class BitAllocation(NamedTuple):
     formats: Mapping[Weight, WeightFormat]
     extra_bytes: int
     """Over the smallest allocation."""
@@ -40,11 +40,11 @@ class Allocation(NamedTuple):
     """Predicted."""
 
     @property
-    def forms(self) -> Forms:
-        return lambda _, weight: Form(self.formats.get(weight, FP32))
+    def quant_specs(self) -> QuantSpecs:
+        return lambda _, weight: QuantSpec(self.formats.get(weight, FP32))
 
 
-class Allocator:
+class BitAllocator:
     """Each further bit of a tensor gains less than the last, so the best value is simply taken first."""
 
     def __init__(self, graph: Graph, sensitivities: Mapping[Weight, float]) -> None:
@@ -58,7 +58,7 @@ class Allocator:
         )
         self._upgrades = sorted(upgrades, key=lambda each: -each.gain / each.cost)
 
-    def allocate(self, extra_bytes: float = math.inf, kl: float = -math.inf) -> Allocation:
+    def allocate(self, extra_bytes: float = math.inf, kl: float = -math.inf) -> BitAllocation:
         """Upgrades tensors until the prediction is down to `kl`, passing over those that do not fit."""
         formats: dict[Weight, WeightFormat] = dict.fromkeys(self._weights, INT4)
         spent, predicted = 0, self._smallest_kl
@@ -66,7 +66,7 @@ class Allocator:
             if predicted > kl and spent + cost <= extra_bytes and formats[unit.weights[0]] is old:
                 formats |= dict.fromkeys(unit.weights, new)
                 spent, predicted = spent + cost, predicted - gain
-        return Allocation(formats, spent, predicted)
+        return BitAllocation(formats, spent, predicted)
 
 
 def _units(graph: Graph) -> Iterator[_Unit]:

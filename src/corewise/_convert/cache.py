@@ -16,7 +16,7 @@ from corewise._checkpoints import Checkpoint
 from corewise._checkpoints.container import Container, checksum
 from corewise._convert import store
 from corewise._errors import CorewiseError
-from corewise._graph import Forms, Graph, Weights
+from corewise._graph import Graph, PackedWeights, QuantSpecs
 
 _log = logging.getLogger("corewise")
 
@@ -37,7 +37,7 @@ _RECIPE_SOURCES = (
 )
 
 
-class Label(NamedTuple):
+class CacheLabel(NamedTuple):
     model: str
     weights: str
     key: str
@@ -50,38 +50,42 @@ class Converted(NamedTuple, Generic[T]):
     """Of the values that conversion read. Unlike the result, it is the same on every instruction set."""
 
 
-def read_label(path: Path) -> Label | None:
+def read_label(path: Path) -> CacheLabel | None:
     with suppress(CorewiseError, KeyError):
         return _label_of(Container(path))
     return None
 
 
-class Entry:
+class WeightCacheEntry:
     """One model's place in the cache. A changed model or recipe replaces what it outdates."""
 
-    def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str, forms: Forms, threads: int) -> None:
-        self._graph, self._forms, self._threads = graph, forms, threads
+    def __init__(
+        self, checkpoint: Checkpoint, graph: Graph, name: str, quant_specs: QuantSpecs, threads: int
+    ) -> None:
+        self._graph, self._forms, self._threads = graph, quant_specs, threads
         self._location = location = checkpoint.location.resolve()
         self._path = weights_folder() / f"{hashlib.sha256(bytes(location)).hexdigest()[:16]}-{name}{SUFFIX}"
         is_path = location == Path(checkpoint.name).expanduser().resolve()
         model = str(location) if is_path else checkpoint.name  # the same from any working directory
-        self._label = Label(model, name, f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}")
+        self._label = CacheLabel(
+            model, name, f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
+        )
 
-    def load(self, read: Callable[[store.Stored, int], T]) -> Converted[T] | None:
-        """`read` is `Stored.load` or `Stored.view`."""
+    def load(self, read: Callable[[store.StoredWeights, int], T]) -> Converted[T] | None:
+        """`read` is `StoredWeights.load` or `StoredWeights.view`."""
         with suppress(CorewiseError, KeyError):
             if _label_of(container := Container(self._path)).key == self._label.key:
-                weights = read(store.Stored(container, self._graph, self._forms), self._threads)
+                weights = read(store.StoredWeights(container, self._graph, self._forms), self._threads)
                 with suppress(OSError):
                     os.utime(self._path)  # `corewise cache` goes by the last use
                 return Converted(weights, container.metadata[_SOURCE_CHECKSUM])
         return None
 
-    def save(self, fill: Callable[[Weights], str]) -> None:
+    def save(self, fill: Callable[[PackedWeights], str]) -> None:
         """`fill` returns the source's checksum. A cache that cannot be written costs only time."""
         metadata = self._label._asdict() | {_SOURCE_CHECKSUM: checksum(b"")}
 
-        def fill_and_record(out: Weights) -> None:
+        def fill_and_record(out: PackedWeights) -> None:
             metadata[_SOURCE_CHECKSUM] = fill(out)
 
         try:
@@ -119,5 +123,5 @@ class Entry:
         ]
 
 
-def _label_of(container: Container) -> Label:
-    return Label(*(container.metadata[field] for field in Label._fields))
+def _label_of(container: Container) -> CacheLabel:
+    return CacheLabel(*(container.metadata[field] for field in CacheLabel._fields))

@@ -17,11 +17,11 @@ from corewise import _kernels as kernels
 from corewise._convert.directions import Directions, main_directions
 from corewise._convert.matrices import InputSummary, check_run, float_rows, padded
 from corewise._errors import CorewiseError
-from corewise._graph import Graph, Reference, ops
+from corewise._graph import Graph, NumpyReference, ops
 from corewise._graph.views import Read, Weight
 from corewise._jit import f32
 from corewise._quant import FP32, PANEL
-from corewise._runtime import Program, Spec, Team, allocate, round_up
+from corewise._runtime import ArraySpec, Program, Team, allocate, round_up
 from corewise._text import ChatTemplate, Tokenizer
 
 _MAX_PASSAGE_TOKENS = 256
@@ -37,7 +37,7 @@ Sequences: TypeAlias = Sequence[Sequence[int]]
 
 
 @dataclass
-class Calibration:
+class CalibrationState:
     """Conversions of one model that share this run the text only once."""
 
     sequences: Sequences | None = None
@@ -94,7 +94,7 @@ def summarize_inputs(
         # Idle BLAS threads spin, and would take the team's cores.
         with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
             for node, value in _TeamReference(read, batch, team, tally).walk(head.x):
-                if isinstance(node, ops.Linear | ops.Mixture):
+                if isinstance(node, ops.Linear | ops.MoE):
                     advance(share * sum(math.prod(weight.shape) for weight in node.weights))
                 if node is head.x:
                     tally.note(value, head.weight)
@@ -138,7 +138,7 @@ class _Tally:
         self.energies |= {expert: self.energies.get(expert, 0) + credit for expert in experts}
 
 
-class _TeamReference(Reference):
+class _TeamReference(NumpyReference):
     """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
 
     def __init__(self, read: Read, sequences: Sequences, team: Team, tally: _Tally) -> None:
@@ -147,15 +147,15 @@ class _TeamReference(Reference):
 
     def multiply(self, x: NDArray[np.float32], weight: Weight) -> NDArray[np.float32]:
         self._tally.note(x, weight)
-        matrix = float_rows(weight.read(self._read))
+        matrix = float_rows(weight.read(self.read))
         (outputs, width), isa = matrix.shape, self._team.isa
         shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
         packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))
-        prepared = kernels.Prepared(
-            **allocate(kernels.prepared_layout(FP32, width, tokens=len(x), threads=self._team.size))
+        prepared = kernels.PackedInput(
+            **allocate(kernels.packed_input_layout(FP32, width, tokens=len(x), threads=self._team.size))
         )
-        source, count = kernels.Source(np.ascontiguousarray(x)), np.array([len(x)], np.int64)
-        out = Spec(f32, (len(x), shape[0])).allocate()
+        source, count = kernels.MatmulInput(np.ascontiguousarray(x)), np.array([len(x)], np.int64)
+        out = ArraySpec(f32, (len(x), shape[0])).allocate()
         calls = [
             kernels.pack.bind(isa, packed, padded(matrix, shape), None, format=FP32),
             kernels.matmul.bind(

@@ -12,7 +12,7 @@ import numpy as np
 from corewise._checkpoints import Checkpoint
 from corewise._convert.calibration import (
     BuiltIn,
-    Calibration,
+    CalibrationState,
     Sequences,
     calibration_sequences,
     directed_weights,
@@ -21,7 +21,7 @@ from corewise._convert.calibration import (
 from corewise._convert.directions import RANK
 from corewise._convert.matrices import pack_matrix, read_rows, read_vector
 from corewise._errors import CorewiseError
-from corewise._graph import Forms, Graph, Matrix, Packed, Weights
+from corewise._graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
 from corewise._graph.views import Read
 from corewise._progress import progress
 from corewise._quant import FP32, WeightFormat
@@ -41,14 +41,14 @@ def convert(
     checkpoint: Checkpoint,
     read: Read,
     graph: Graph,
-    out: Weights,
+    out: PackedWeights,
     tokenizer: Tokenizer,
     team: Team,
     title: str,
-    calibration: Calibration | None = None,
+    calibration: CalibrationState | None = None,
 ) -> None:
     """`out` may be a file on its way to disk."""
-    calibration = calibration or Calibration()
+    calibration = calibration or CalibrationState()
     pieces = [piece for stack in graph.stacks for piece in out.pieces(stack)]
     matrices = [piece.at(index) for piece in pieces for index in range(len(piece.stack))]
     calibrated = sum(_size(each) for each in matrices if _needs_calibration(each.stack[0], each.format))
@@ -72,15 +72,15 @@ def convert(
             del rows, blank
 
 
-def is_calibrated(graph: Graph, forms: Forms) -> bool:
+def is_calibrated(graph: Graph, quant_specs: QuantSpecs) -> bool:
     return any(
-        _needs_calibration(matrix, forms(matrix, part.weight).format)
+        _needs_calibration(matrix, quant_specs(matrix, part.weight).format)
         for matrix in graph.matrices
         for part in matrix.parts
     )
 
 
-def working_bytes(graph: Graph, forms: Forms, *, keeps_formats: bool) -> int:
+def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool) -> int:
     """About the most that `convert` needs beside its result: a few copies of each matrix under way."""
 
     def per_weight(format: WeightFormat) -> int:
@@ -88,21 +88,23 @@ def working_bytes(graph: Graph, forms: Forms, *, keeps_formats: bool) -> int:
             return 3  # as the file has it, as a byte a code, and rearranged
         return 4 if keeps_formats and format is not FP32 else 8
 
-    formats = [[forms(matrix, part.weight).format for part in matrix.parts] for matrix in graph.matrices]
+    formats = [
+        [quant_specs(matrix, part.weight).format for part in matrix.parts] for matrix in graph.matrices
+    ]
     sizes = [
         math.prod(matrix.padded_shape) * max(map(per_weight, each))
         for matrix, each in zip(graph.matrices, formats, strict=True)
     ]
     readers = _MAX_READERS * any(format.packs_codes for each in formats for format in each)
     directions = sum(weight.shape[1] for weight in directed_weights(graph)) * RANK * 4
-    return int(np.convolve(sizes, [1] * (readers + 1)).max()) + directions * is_calibrated(graph, forms)
+    return int(np.convolve(sizes, [1] * (readers + 1)).max()) + directions * is_calibrated(graph, quant_specs)
 
 
 def _needs_calibration(matrix: Matrix, format: WeightFormat) -> bool:
     return format.is_rotated and matrix.role == "layer"
 
 
-def _size(packed: Packed) -> int:
+def _size(packed: PackedStack) -> int:
     return math.prod(packed.stack[0].padded_shape)
 
 

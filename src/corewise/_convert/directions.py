@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._quant import FP32, PANEL, TINY, Feedback, Gridded, plan_feedback
+from corewise._quant import FP32, PANEL, TINY, ErrorFeedback, TwoLevelFormat, plan_feedback
 from corewise._runtime import Program, Team, allocate
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -50,7 +50,7 @@ def main_directions(x: Floats, earlier: Directions | None = None) -> Directions:
     return Directions((mixes @ best).T @ x, energy, tokens)
 
 
-def feedback_for(directions: Directions, factors: Floats, team: Team) -> Feedback:
+def feedback_for(directions: Directions, factors: Floats, team: Team) -> ErrorFeedback:
     """For rows that are multiplied by `factors` and rotated."""
     (count, inputs), width = directions.rows.shape, len(factors)
     rows, rotated = np.zeros((RANK, width), np.float32), allocate(FP32.layout(RANK // PANEL, width))
@@ -61,4 +61,4 @@ def feedback_for(directions: Directions, factors: Floats, team: Team) -> Feedbac
     )
     weighted = FP32.dequantize(rotated) / np.sqrt(_DAMPING * average + TINY)
     excess = np.maximum(1, np.vecdot(weighted, weighted) / (_MOST_WEIGHT * width))
-    return plan_feedback(weighted / np.sqrt(excess)[:, None], Gridded.group)
+    return plan_feedback(weighted / np.sqrt(excess)[:, None], TwoLevelFormat.group)

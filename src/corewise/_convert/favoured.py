@@ -7,14 +7,14 @@ than their first, and the last MLP most of all. Following it needs no measuremen
 import math
 
 from corewise._graph import Graph, Matrix
-from corewise._graph.steps import Attend, Mix, Project, Stack
+from corewise._graph.steps import FusedLinear, FusedMoE, PagedAttention, Stack
 
 _FIRST_MATRIX = 0.25
 """An MLP's first matrix ranks with a second that lies this share of the depth further in."""
 _ATTENTION = 1.0
 
 
-def favoured_matrices(graph: Graph, weights: float) -> set[Matrix]:
+def five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
     """The best that have at most so many weights together."""
     chosen: set[Matrix] = set()
     ranks = dict(reversed(_ranks(graph).items()))  # of two that tie, the later is the better
@@ -31,13 +31,13 @@ def _ranks(graph: Graph) -> dict[Stack, float]:
     of_attention = {tensor for step in graph.attentions for tensor in (step.qkv, step.output)}
     ranks: dict[Stack, float] = {}
     layer = -1
-    for step in graph.steps:
-        layer += isinstance(step, Attend)
+    for step in graph.fused_ops:
+        layer += isinstance(step, PagedAttention)
         depth = max(0, min(layer, last - layer)) / (last + 1)
         first = depth + _FIRST_MATRIX * (layer < last)
-        if isinstance(step, Mix):
+        if isinstance(step, FusedMoE):
             ranks |= {step.ups: first, step.downs: depth}
-        elif isinstance(step, Project) and step.matrix.role == "layer":
+        elif isinstance(step, FusedLinear) and step.matrix.role == "layer":
             if of_attention & {step.x, step.output}:
                 ranks[step.matrix,] = depth + _ATTENTION
             else:

@@ -2,48 +2,48 @@
 
 import math
 
-from corewise._checkpoints import Scheme, Tensors
-from corewise._convert.favoured import favoured_matrices
+from corewise._checkpoints import QuantScheme, Tensors
+from corewise._convert.favoured import five_bit_matrices
 from corewise._errors import CorewiseError
-from corewise._graph import Form, Forms, Graph, Matrix
-from corewise._graph.steps import Lookup
+from corewise._graph import Graph, Matrix, QuantSpec, QuantSpecs
+from corewise._graph.steps import EmbeddingLookup
 from corewise._graph.views import Weight
-from corewise._quant import FP32, INT4, INT5, WEIGHTS, kept_format
+from corewise._quant import FP32, INT4, INT5, WEIGHTS, lossless_format
 
-KEPT = "auto"
+NATIVE = "auto"
 
 _HEAD_BITS_SAVED = 2
 """`int4` spends these on its layers, so that a token reads about as many bytes as with an `int8` head."""
 
 
-def choose_forms(name: str, graph: Graph, tensors: Tensors | None) -> tuple[str, Forms]:
-    """`tensors` are given if `auto` is to keep their formats, and the name then comes back as `KEPT`."""
+def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tuple[str, QuantSpecs]:
+    """`tensors` are given if `auto` is to keep their formats, and the name then comes back as `NATIVE`."""
     if tensors is None:
         return _recipe("int4" if name == "auto" else name, graph)
     if name != "auto":
         schemes = [tensors.storage(weight.name).scheme for weight in graph.weights]
-        if names := sorted({scheme.name for scheme in schemes if isinstance(scheme, Scheme)}):
+        if names := sorted({scheme.name for scheme in schemes if isinstance(scheme, QuantScheme)}):
             raise CorewiseError(
                 f"{tensors.model} is already quantized ({', '.join(names)}), so it cannot run as {name}. "
                 "Leave weights at auto, or use the unquantized model."
             )
         return _recipe(name, graph)
 
-    tables = {step.output.table for step in graph.steps if isinstance(step, Lookup)}
+    tables = {step.output.table for step in graph.fused_ops if isinstance(step, EmbeddingLookup)}
 
-    def kept(matrix: Matrix, weight: Weight) -> Form:
+    def kept(matrix: Matrix, weight: Weight) -> QuantSpec:
         scheme, order = weight.storage(tensors.storage(weight.name))
         if matrix.role == "exact" or (order and weight in tables):  # a lookup cannot undo an order
-            return Form(FP32)
-        return Form(kept_format(scheme), order)
+            return QuantSpec(FP32)
+        return QuantSpec(lossless_format(scheme), order)
 
-    return KEPT, kept
+    return NATIVE, kept
 
 
-def _recipe(name: str, graph: Graph) -> tuple[str, Forms]:
+def _recipe(name: str, graph: Graph) -> tuple[str, QuantSpecs]:
     recipe = WEIGHTS[name]
     by_role = {"layer": recipe.layers, "vocabulary": recipe.vocabulary, "exact": FP32}
     favoured: set[Matrix] = set()
     if recipe.layers is INT4:
-        favoured = favoured_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
-    return name, lambda matrix, _: Form(INT5 if matrix in favoured else by_role[matrix.role])
+        favoured = five_bit_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
+    return name, lambda matrix, _: QuantSpec(INT5 if matrix in favoured else by_role[matrix.role])

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from corewise._checkpoints import Checkpoint, Quantized, Storage, Tensors
+from corewise._checkpoints import Checkpoint, QuantizedTensor, StoredFormat, Tensors
 from corewise._errors import CorewiseError
 from corewise._graph import Graph
 from corewise._models import FAMILIES
@@ -22,10 +22,10 @@ class Inventory(Tensors):
         super().__init__(stored.model, {name: stored[own] for name, own in stored_names.items()})
         self._stored, self._stored_names = stored, stored_names
 
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
         return self._stored.read(self._stored_names[name], rows)
 
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> StoredFormat:
         return self._stored.storage(self._stored_names[name])
 
 
@@ -40,9 +40,9 @@ class ChecksummedReads:
     def checksum(self) -> str:
         return xxhash.xxh3_128_hexdigest(b"".join(sorted(self._digests)))
 
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
         values = self._tensors.read(name, rows)
-        arrays = [values.codes, *values.factors.values()] if isinstance(values, Quantized) else [values]
+        arrays = [values.codes, *values.factors.values()] if isinstance(values, QuantizedTensor) else [values]
         digest = xxhash.xxh3_128(f"{name} {rows}".encode())
         for array in arrays:
             digest.update(array.ravel().view(np.uint8).data)

@@ -10,14 +10,14 @@ from typing import TypeVar
 from corewise._checkpoints import Checkpoint, RandomCheckpoint, SavedCheckpoint, Tensors
 from corewise._checkpoints.fields import quote
 from corewise._convert import store
-from corewise._convert.cache import Converted, Entry
+from corewise._convert.cache import Converted, WeightCacheEntry
 from corewise._convert.conversion import convert, working_bytes
-from corewise._convert.forms import KEPT, choose_forms
+from corewise._convert.forms import NATIVE, choose_quant_specs
 from corewise._convert.inventory import ChecksummedReads, checked_tensors
-from corewise._convert.manifest import stored_forms
+from corewise._convert.manifest import stored_quant_specs
 from corewise._convert.noise import random_view, random_weights
 from corewise._errors import CorewiseError
-from corewise._graph import Graph, Weights
+from corewise._graph import Graph, PackedWeights
 from corewise._graph.sharding import WeightSource
 from corewise._runtime import Team
 from corewise._text import Tokenizer
@@ -25,7 +25,7 @@ from corewise._text import Tokenizer
 T = TypeVar("T")
 
 
-class Loader:
+class WeightLoader:
     """One model's weights, as `auto` or one of `WEIGHTS`.
 
     Making one reads no weights, but for this: where a quantized checkpoint repeats its tied head, the two
@@ -41,8 +41,8 @@ class Loader:
             self._source = _Random(graph, name)
         else:
             self._source = _Converted(checkpoint, graph, name)
-        self.name, self.forms = self._source.name, self._source.forms
-        self.weight_bytes = Weights.size(graph, self.forms)
+        self.name, self.quant_specs = self._source.name, self._source.quant_specs
+        self.weight_bytes = PackedWeights.size(graph, self.quant_specs)
 
     @property
     def working_bytes(self) -> int:
@@ -54,7 +54,7 @@ class Loader:
         config = json.dumps(self._config.members, sort_keys=True)
         return hashlib.sha256(f"{config}{self._source.checksum}".encode()).hexdigest()
 
-    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
         """For kernels to run on. They are in this process's own memory, so no file can change them."""
         return self._source.load(tokenizer, team)
 
@@ -72,15 +72,15 @@ class _Saved:
                 f"{checkpoint.name} was saved as {quote(checkpoint.recipe)}, so it cannot run as {name}. "
                 "Leave weights at auto, or use the unquantized model."
             )
-        self.name, self.forms = checkpoint.recipe, stored_forms(checkpoint, graph)
+        self.name, self.quant_specs = checkpoint.recipe, stored_quant_specs(checkpoint, graph)
         self._checkpoint, self._graph, self.checksum = checkpoint, graph, checkpoint.fingerprint
 
     @cached_property
-    def _stored(self) -> store.Stored:
+    def _stored(self) -> store.StoredWeights:
         """Only now is a file on the hub downloaded, so one that does not fit never is."""
-        return store.Stored(self._checkpoint.container, self._graph, self.forms)
+        return store.StoredWeights(self._checkpoint.container, self._graph, self.quant_specs)
 
-    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
         return self._stored.load(team.size)
 
     def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
@@ -92,13 +92,13 @@ class _Random:
 
     def __init__(self, graph: Graph, name: str) -> None:
         self._graph = graph
-        self.name, self.forms = choose_forms(name, graph, None)
+        self.name, self.quant_specs = choose_quant_specs(name, graph, None)
 
-    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
-        return random_weights(self._graph, self.forms, team)
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        return random_weights(self._graph, self.quant_specs, team)
 
     def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
-        return random_view(self._graph, self.forms, team)
+        return random_view(self._graph, self.quant_specs, team)
 
 
 class _Converted:
@@ -108,22 +108,24 @@ class _Converted:
 
     def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str) -> None:
         self._checkpoint, self._graph = checkpoint, graph
-        self.name, self.forms = choose_forms(name, graph, self._tensors if checkpoint.keeps_formats else None)
+        self.name, self.quant_specs = choose_quant_specs(
+            name, graph, self._tensors if checkpoint.keeps_formats else None
+        )
 
     @property
     def working_bytes(self) -> int:
-        return working_bytes(self._graph, self.forms, keeps_formats=self.name == KEPT)
+        return working_bytes(self._graph, self.quant_specs, keeps_formats=self.name == NATIVE)
 
-    def load(self, tokenizer: Tokenizer, team: Team) -> Weights:
-        if self.name == KEPT:  # this only moves bits about, which is not worth a second copy on disk
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        if self.name == NATIVE:  # this only moves bits about, which is not worth a second copy on disk
             return self._in_memory(tokenizer, team)
         entry = self._entry(team)
-        with self._cached(entry, store.Stored.load) as cached:
+        with self._cached(entry, store.StoredWeights.load) as cached:
             if cached:
                 return self._adopt(cached)
             weights = self._in_memory(tokenizer, team)
 
-            def copy(out: Weights) -> str:
+            def copy(out: PackedWeights) -> str:
                 weights.copy_to(out)
                 return self.checksum
 
@@ -132,14 +134,16 @@ class _Converted:
 
     def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
         entry = self._entry(team)
-        with self._cached(entry, store.Stored.view) as cached:
+        with self._cached(entry, store.StoredWeights.view) as cached:
             if not cached:
                 entry.save(partial(self._convert, tokenizer, team))
-        cached = cached or entry.load(store.Stored.view)
+        cached = cached or entry.load(store.StoredWeights.view)
         return self._adopt(cached) if cached else self._in_memory(tokenizer, team)
 
     @contextmanager
-    def _cached(self, entry: Entry, read: Callable[[store.Stored, int], T]) -> Iterator[Converted[T] | None]:
+    def _cached(
+        self, entry: WeightCacheEntry, read: Callable[[store.StoredWeights, int], T]
+    ) -> Iterator[Converted[T] | None]:
         """The entry's weights. If it has none, other processes wait while the block makes them."""
         if cached := entry.load(read):
             yield cached
@@ -156,17 +160,17 @@ class _Converted:
     def _tensors(self) -> Tensors:
         return checked_tensors(self._checkpoint, self._graph)
 
-    def _entry(self, team: Team) -> Entry:
-        return Entry(self._checkpoint, self._graph, self.name, self.forms, team.size)
+    def _entry(self, team: Team) -> WeightCacheEntry:
+        return WeightCacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, team.size)
 
-    def _in_memory(self, tokenizer: Tokenizer, team: Team) -> Weights:
-        weights = Weights(self._graph, self.forms)
+    def _in_memory(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        weights = PackedWeights(self._graph, self.quant_specs)
         self.checksum = self._convert(tokenizer, team, weights)
         return weights
 
-    def _convert(self, tokenizer: Tokenizer, team: Team, out: Weights) -> str:
+    def _convert(self, tokenizer: Tokenizer, team: Team, out: PackedWeights) -> str:
         """Returns the source's checksum."""
         model, reads = self._checkpoint.name, ChecksummedReads(self._tensors)
-        title = f"Loading {model}" if self.name == KEPT else f"Converting {model} to {self.name}"
+        title = f"Loading {model}" if self.name == NATIVE else f"Converting {model} to {self.name}"
         convert(self._checkpoint, reads.read, self._graph, out, tokenizer, team, title)
         return reads.checksum

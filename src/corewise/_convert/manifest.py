@@ -11,7 +11,7 @@ import numpy as np
 from corewise._checkpoints import SavedCheckpoint
 from corewise._checkpoints.fields import quote
 from corewise._errors import CorewiseError
-from corewise._graph import Form, Forms, Graph
+from corewise._graph import Graph, QuantSpec, QuantSpecs
 from corewise._graph.steps import Stack
 from corewise._graph.views import Weight
 from corewise._graph.weights import piece_formats, view_name
@@ -21,29 +21,29 @@ from corewise._quant import FORMATS, WeightFormat
 Json = dict[str, Any]
 
 
-def describe(graph: Graph, forms: Forms) -> dict[str, Json]:
-    pieces = piece_formats(graph, forms).items()
+def describe(graph: Graph, quant_specs: QuantSpecs) -> dict[str, Json]:
+    pieces = piece_formats(graph, quant_specs).items()
     return {
         "vectors": {view_name(vector): _view(vector) for vector in graph.vectors},
         "matrices": {view_name(stack[0].parts[0].weight): _piece(stack, format) for stack, format in pieces},
     }
 
 
-def stored_forms(checkpoint: SavedCheckpoint, graph: Graph) -> Forms:
+def stored_quant_specs(checkpoint: SavedCheckpoint, graph: Graph) -> QuantSpecs:
     """None has an order, so no array of a saved file is ever used as an index."""
-    by_weight: dict[Weight, Form] = {}
+    by_weight: dict[Weight, QuantSpec] = {}
     for stack in graph.stacks:
         for index, format in enumerate(_part_formats(checkpoint, stack)):
-            by_weight |= {matrix.parts[index].weight: Form(format) for matrix in stack}
+            by_weight |= {matrix.parts[index].weight: QuantSpec(format) for matrix in stack}
 
-    def forms(_: object, weight: Weight) -> Form:
+    def quant_specs(_: object, weight: Weight) -> QuantSpec:
         return by_weight[weight]
 
-    for kind, expected in describe(graph, forms).items():
+    for kind, expected in describe(graph, quant_specs).items():
         stored = checkpoint.fields(kind).members
         if differing := [name for name in {**expected, **stored} if expected.get(name) != stored.get(name)]:
             raise _rearranged(checkpoint, differing[0])
-    return forms
+    return quant_specs
 
 
 def _part_formats(checkpoint: SavedCheckpoint, stack: Stack) -> list[WeightFormat]:

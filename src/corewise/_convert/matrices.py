@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._checkpoints import Quantized
+from corewise._checkpoints import QuantizedTensor
 from corewise._convert.directions import Directions, feedback_for
 from corewise._errors import CorewiseError
-from corewise._graph import Graph, Matrix, Packed
+from corewise._graph import Graph, Matrix, PackedStack
 from corewise._graph.views import Read, Values, Weight, read_together
-from corewise._jit import LINE
-from corewise._quant import PANEL, Gridded, Grouped
+from corewise._jit import CACHE_LINE
+from corewise._quant import PANEL, GroupedFormat, TwoLevelFormat
 from corewise._runtime import Program, Team, round_up
 
 _ENERGY_PARTS = 64
@@ -36,14 +36,14 @@ class InputSummary(NamedTuple):
     directions: Directions | None
 
 
-def read_rows(out: Packed, read: Read) -> Values:
+def read_rows(out: PackedStack, read: Read) -> Values:
     """All of one matrix's parts, as its format packs them. Any thread may call this."""
     (matrix,) = out.stack
     parts = read_together([part.weight for part in matrix.parts], read)
     if not out.format.packs_codes:
         return _arranged(matrix, [float_rows(part) for part in parts], matrix.padded_shape)
     rows, width = matrix.padded_shape
-    kept = [part for part in parts if isinstance(part, Quantized) and not part.is_transposed]
+    kept = [part for part in parts if isinstance(part, QuantizedTensor) and not part.is_transposed]
     if len(kept) < len(parts):
         raise CorewiseError(
             f"{_names(matrix)} is quantized across its outputs, not its inputs. Use the unquantized model."
@@ -52,13 +52,13 @@ def read_rows(out: Packed, read: Read) -> Values:
         name: _arranged(matrix, [part.factors[name] for part in kept], (rows, array.shape[1]))
         for name, array in kept[0].factors.items()
     }
-    codes = _arranged(matrix, [part.codes for part in kept], (rows, round_up(width, LINE)))
+    codes = _arranged(matrix, [part.codes for part in kept], (rows, round_up(width, CACHE_LINE)))
     return replace(kept[0], codes=codes, factors=factors)
 
 
-def pack_matrix(out: Packed, rows: Values, read: Read, inputs: InputSummary | None, team: Team) -> None:
+def pack_matrix(out: PackedStack, rows: Values, read: Read, inputs: InputSummary | None, team: Team) -> None:
     (matrix,) = out.stack
-    if isinstance(rows, Quantized):
+    if isinstance(rows, QuantizedTensor):
         _pack_codes(out, rows, team)
     else:
         _pack_floats(out, rows, inputs, team)
@@ -70,7 +70,7 @@ def pack_matrix(out: Packed, rows: Values, read: Read, inputs: InputSummary | No
         out.bias[:] = _arranged(matrix, [bias[:, None] for bias in biases], (len(out.bias), 1))[:, 0]
 
 
-def _pack_floats(out: Packed, rows: NDArray[Any], inputs: InputSummary | None, team: Team) -> None:
+def _pack_floats(out: PackedStack, rows: NDArray[Any], inputs: InputSummary | None, team: Team) -> None:
     (matrix,) = out.stack
     weight_energy = _column_energy(rows, team)[: matrix.width]
     check_finite(weight_energy, _names(matrix))
@@ -79,13 +79,13 @@ def _pack_floats(out: Packed, rows: NDArray[Any], inputs: InputSummary | None, t
         factors = _signed_factors(inputs.energy if inputs else None, weight_energy, rows.shape[1])
         # Rotating both sides multiplies their product by the block's size, which this takes out again.
         out.channels[:] = 1 / (factors * kernels.rotation_block(rows.shape[1]))
-        if inputs and inputs.directions and isinstance(out.format, Gridded):
+        if inputs and inputs.directions and isinstance(out.format, TwoLevelFormat):
             feedback = feedback_for(inputs.directions, factors, team)
     team.run(Program([kernels.pack.bind(team.isa, out.arrays, rows, factors, feedback, format=out.format)]))
 
 
-def _pack_codes(out: Packed, rows: Quantized, team: Team) -> None:
-    assert isinstance(out.format, Grouped)
+def _pack_codes(out: PackedStack, rows: QuantizedTensor, team: Team) -> None:
+    assert isinstance(out.format, GroupedFormat)
     assert rows.scheme == out.format.scheme
     for array in rows.factors.values():
         check_finite(array, _names(out.stack[0]))
@@ -105,7 +105,7 @@ def _names(matrix: Matrix) -> str:
 
 def float_rows(values: Values) -> NDArray[Any]:
     """In the stored type, if that is one of floats."""
-    return np.ascontiguousarray(values.astype(np.float32) if isinstance(values, Quantized) else values)
+    return np.ascontiguousarray(values.astype(np.float32) if isinstance(values, QuantizedTensor) else values)
 
 
 def read_vector(read: Read, weight: Weight) -> NDArray[np.float32]:

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._convert.matrices import pack_matrix
-from corewise._graph import Forms, Graph, Matrix, Packed, Weights
-from corewise._graph.ops import Affine
-from corewise._graph.steps import Lookup
+from corewise._graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
+from corewise._graph.ops import LinearWeights
+from corewise._graph.steps import EmbeddingLookup
 from corewise._graph.views import Weight
 from corewise._graph.weights import weight_layout
 from corewise._quant import PANEL, WeightFormat
-from corewise._runtime import Spec, Team, allocate
+from corewise._runtime import ArraySpec, Team, allocate
 
 _PANELS = 32
 """Enough that no two experts of a router share a row."""
@@ -29,31 +29,31 @@ _GAIN = 0.5
 distinct, without which they would all choose the same experts."""
 
 
-def random_weights(graph: Graph, forms: Forms, team: Team) -> Weights:
-    return _filled(Weights(graph, forms), graph, team)
+def random_weights(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedWeights:
+    return _filled(PackedWeights(graph, quant_specs), graph, team)
 
 
-def random_view(graph: Graph, forms: Forms, team: Team) -> Weights:
+def random_view(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedWeights:
     """To copy a part from. Like layers are one in memory, so no rank ever holds the whole model."""
     shared = cache(lambda _, spec: spec.allocate())
-    layout = weight_layout(graph, forms)
+    layout = weight_layout(graph, quant_specs)
 
-    def kind(name: str) -> tuple[str, Spec | None]:
+    def kind(name: str) -> tuple[str, ArraySpec | None]:
         """Grids and scales of one shape still belong to codes of one width."""
         return re.sub(r"\.\d+\.", ".", name), layout.get(f"{name.rpartition(':')[0]}:codes")
 
     arrays = {name: shared(kind(name), spec) for name, spec in layout.items()}
-    return _filled(Weights(graph, forms, arrays), graph, team)
+    return _filled(PackedWeights(graph, quant_specs, arrays), graph, team)
 
 
-def _filled(weights: Weights, graph: Graph, team: Team) -> Weights:
+def _filled(weights: PackedWeights, graph: Graph, team: Team) -> PackedWeights:
     random = np.random.default_rng(0)
     for vector in graph.vectors:
         weights.vector(vector)[:] = not vector.name.endswith("bias")
-    tables = {step.matrix for step in graph.steps if isinstance(step, Lookup)}
+    tables = {step.matrix for step in graph.fused_ops if isinstance(step, EmbeddingLookup)}
 
     @cache
-    def sample(format: WeightFormat, width: int, is_table: bool) -> Packed:
+    def sample(format: WeightFormat, width: int, is_table: bool) -> PackedStack:
         return _packed_noise(format, width, 1 if is_table else _GAIN / width**0.5, random, team)
 
     copies = []
@@ -72,13 +72,15 @@ def _filled(weights: Weights, graph: Graph, team: Team) -> Weights:
 
 def _packed_noise(
     format: WeightFormat, width: int, deviation: float, random: np.random.Generator, team: Team
-) -> Packed:
-    matrix = Matrix((Affine(Weight("noise", (_PANELS * PANEL, width))),))
+) -> PackedStack:
+    matrix = Matrix((LinearWeights(Weight("noise", (_PANELS * PANEL, width))),))
     rows = random.standard_normal(matrix.padded_shape, np.float32)
     rows *= deviation
     rows[:, width:] = 0
     channels = np.empty(rows.shape[1], np.float32) if format.is_rotated else None
-    packed = Packed((matrix,), format, allocate(format.layout(_PANELS, rows.shape[1])), channels, None, None)
+    packed = PackedStack(
+        (matrix,), format, allocate(format.layout(_PANELS, rows.shape[1])), channels, None, None
+    )
     pack_matrix(packed, rows, _no_tensor, None, team)
     return packed
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from corewise._convert.calibration import TODAY
 from corewise._errors import CorewiseError
-from corewise._files import read_text, without_repeats
+from corewise._files import read_text, reject_duplicate_keys
 from corewise._text import ChatTemplate, Tokenizer
 from corewise._text.messages import clean_messages
 
@@ -107,7 +107,7 @@ def _begins_with_record(text: str) -> bool:
 
 def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """One JSON value or many, each with the line that it begins on."""
-    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=without_repeats), 1, 0, 0
+    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=reject_duplicate_keys), 1, 0, 0
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:

@@ -11,14 +11,14 @@ from typing import Any
 
 from corewise._cache import write_atomically
 from corewise._checkpoints import TOKENIZER_TENSOR, Checkpoint, TransformersCheckpoint
-from corewise._checkpoints.container import Outline, checksum, is_container
+from corewise._checkpoints.container import ContainerLayout, checksum, is_container
 from corewise._convert import manifest, store
-from corewise._convert.calibration import Calibration
+from corewise._convert.calibration import CalibrationState
 from corewise._convert.conversion import convert
 from corewise._convert.inventory import checked_tensors
 from corewise._errors import CorewiseError
 from corewise._files import check_output, unwritable
-from corewise._graph import Forms, Graph, Weights
+from corewise._graph import Graph, PackedWeights, QuantSpecs
 from corewise._quant import FORMATS
 from corewise._runtime import Team
 from corewise._text import Tokenizer, saved_text
@@ -27,7 +27,7 @@ _PRIVATE_KEY = re.compile("path|token|key|secret|password", re.IGNORECASE)
 _PATH = re.compile(r"[/\\]")
 
 
-def original(checkpoint: Checkpoint) -> TransformersCheckpoint:
+def require_unquantized(checkpoint: Checkpoint) -> TransformersCheckpoint:
     """Rounding what has been rounded adds the two errors, and repacking it would gain nothing."""
     if isinstance(checkpoint, TransformersCheckpoint) and not checkpoint.keeps_formats:
         return checkpoint
@@ -51,8 +51,8 @@ def save_model(
     team: Team,
     *,
     recipe: str,
-    forms: Forms,
-    calibration: Calibration | None = None,
+    quant_specs: QuantSpecs,
+    calibration: CalibrationState | None = None,
     origin: Mapping[str, Any] | None = None,
     replace: bool = False,
 ) -> None:
@@ -60,21 +60,21 @@ def save_model(
 
     `origin` is added to what the file says of how it was made.
     """
-    checkpoint = original(checkpoint)
+    checkpoint = require_unquantized(checkpoint)
     check_destination(path, checkpoint, replace=replace)
-    for form in (forms(matrix, part.weight) for matrix in graph.matrices for part in matrix.parts):
+    for form in (quant_specs(matrix, part.weight) for matrix in graph.matrices for part in matrix.parts):
         assert FORMATS.get(form.format.name) is form.format, "a reader finds formats by their names"
         assert form.order is None, "a saved file holds nothing that kernels index by"
-    metadata, attachments = _contents(checkpoint, graph, recipe, forms, origin)
+    metadata, attachments = _contents(checkpoint, graph, recipe, quant_specs, origin)
 
-    def fill(out: Weights) -> None:
+    def fill(out: PackedWeights) -> None:
         read, title = checked_tensors(checkpoint, graph).read, f"Converting {checkpoint.name} to {recipe}"
         convert(checkpoint, read, graph, out, tokenizer, team, title, calibration)
 
     try:
         with write_atomically(path) as file:
             store.write(
-                file, graph, forms, fill, metadata=metadata, attachments=attachments, threads=team.size
+                file, graph, quant_specs, fill, metadata=metadata, attachments=attachments, threads=team.size
             )
             os.fsync(file.fileno())
             check_destination(path, checkpoint, replace=replace)  # hours may have passed
@@ -83,18 +83,22 @@ def save_model(
 
 
 def saved_size(
-    checkpoint: Checkpoint, graph: Graph, recipe: str, forms: Forms, origin: Mapping[str, Any] | None
+    checkpoint: Checkpoint,
+    graph: Graph,
+    recipe: str,
+    quant_specs: QuantSpecs,
+    origin: Mapping[str, Any] | None,
 ) -> int:
     """Of the file that `save_model` would write."""
-    metadata, attachments = _contents(original(checkpoint), graph, recipe, forms, origin)
-    return Outline(store.shapes(graph, forms, attachments), metadata).size
+    metadata, attachments = _contents(require_unquantized(checkpoint), graph, recipe, quant_specs, origin)
+    return ContainerLayout(store.shapes(graph, quant_specs, attachments), metadata).size
 
 
 def _contents(
     checkpoint: TransformersCheckpoint,
     graph: Graph,
     recipe: str,
-    forms: Forms,
+    quant_specs: QuantSpecs,
     origin: Mapping[str, Any] | None,
 ) -> tuple[dict[str, str], dict[str, bytes]]:
     """The metadata, and the tensors that are not weights."""
@@ -105,7 +109,7 @@ def _contents(
         "config": _without_private(checkpoint.config_json),
         "generation_config": {"eos_token_id": sorted(generation.eos_token_ids), **generation.sampling},
         "text": text | {"tokenizer_checksum": checksum(vocabulary)},
-        **manifest.describe(graph, forms),
+        **manifest.describe(graph, quant_specs),
     }
     metadata = {name: json.dumps(section, separators=(",", ":")) for name, section in sections.items()}
     return metadata, {TOKENIZER_TENSOR: vocabulary}

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from corewise._convert.calibration import Sequences, batches, token_count
 from corewise._convert.matrices import balancing_factors, check_run
-from corewise._graph import Graph, Reference
-from corewise._graph.gradients import Gradients
+from corewise._graph import Graph, NumpyReference
+from corewise._graph.gradients import NumpyBackprop
 from corewise._graph.reference import Floats
 from corewise._graph.views import Read, Weight
 
@@ -61,29 +61,29 @@ def exact_logits(graph: Graph, read: Read, sequences: Sequences) -> Iterator[Flo
     """A row for each token, from the unquantized model, with one matrix in memory at a time."""
     for batch in batches(sequences, _BATCH_TOKENS):
         with np.errstate(all="ignore"):
-            logits = Reference(read, batch).run(graph.logits)
+            logits = NumpyReference(read, batch).run(graph.logits)
         yield from logits
 
 
-class _Probe(Gradients):
+class _Probe(NumpyBackprop):
     def __init__(self, read: Read, sequences: Sequences, sums: dict[Weight, _Sums]) -> None:
         super().__init__(read, sequences)
         self._sums = sums
 
     def seed(self, random: np.random.Generator, logits: Floats) -> Floats:
         """A first token's own prediction is left out: it is fragile, and nobody samples from it."""
-        return np.asarray(_fisher_seed(logits, random) * (self._positions > 0)[:, None])
+        return np.asarray(_fisher_seed(logits, random) * (self.positions > 0)[:, None])
 
     def multiply_back(self, gradient: Floats, x: Floats, weight: Weight) -> Floats:
-        matrix, squares = self._floats(weight), x * x
+        matrix, squares = self.floats(weight), x * x
         sums, shares = self._about(weight, matrix)
         sums.inputs += squares.sum(axis=0)
         sums.harm += np.einsum("tr,tr,r->t", gradient, gradient, shares) @ squares
         return np.asarray(gradient @ matrix)
 
     def embed_back(self, gradient: Floats, table: Weight) -> None:
-        sums, shares = self._about(table, self._floats(table))
-        sums.harm += shares[self._tokens] @ (gradient * gradient)
+        sums, shares = self._about(table, self.floats(table))
+        sums.harm += shares[self.tokens] @ (gradient * gradient)
 
     def _about(self, weight: Weight, matrix: Floats) -> tuple[_Sums, Floats]:
         """A weight's sums, and each row's share of its error."""

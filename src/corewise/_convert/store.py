@@ -8,31 +8,31 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.container import Container, Shapes, Writer
+from corewise._checkpoints.container import Container, ContainerWriter, Shapes
 from corewise._checkpoints.fields import quote
-from corewise._graph import Forms, Graph, Packed, Weights
+from corewise._graph import Graph, PackedStack, PackedWeights, QuantSpecs
 from corewise._graph.steps import Stack
 from corewise._graph.views import Weight
 from corewise._graph.weights import weight_layout
-from corewise._runtime import Spec, reserve
+from corewise._runtime import ArraySpec, reserve
 
 _KINDS = {"float": "F", "half": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 
 
-class Stored:
+class StoredWeights:
     """A container that holds just the arrays that the graph would have allocated, as kernels trust them."""
 
-    def __init__(self, container: Container, graph: Graph, forms: Forms) -> None:
-        self._container, self._graph, self._forms = container, graph, forms
-        self._layout = weight_layout(graph, forms)
+    def __init__(self, container: Container, graph: Graph, quant_specs: QuantSpecs) -> None:
+        self._container, self._graph, self._forms = container, graph, quant_specs
+        self._layout = weight_layout(graph, quant_specs)
         _check(container, self._layout)
 
-    def load(self, threads: int) -> Weights:
+    def load(self, threads: int) -> PackedWeights:
         container = self._container
         block = reserve(container.data_bytes)
         container.copy(block, threads)
         offsets = {name: info.offset - container.start for name, info in container.tensors.items()}
-        return Weights(self._graph, self._forms, _cut(block, self._layout, offsets.__getitem__), block)
+        return PackedWeights(self._graph, self._forms, _cut(block, self._layout, offsets.__getitem__), block)
 
     def view(self, threads: int) -> "LazyWeights":
         return LazyWeights(self._graph, self._forms, self._container.reader(threads))
@@ -41,25 +41,27 @@ class Stored:
 class LazyWeights:
     """A `WeightSource` that holds nothing in memory. Each call reads new arrays from the file."""
 
-    def __init__(self, graph: Graph, forms: Forms, read: Callable[[str], NDArray[np.uint8]]) -> None:
+    def __init__(
+        self, graph: Graph, quant_specs: QuantSpecs, read: Callable[[str], NDArray[np.uint8]]
+    ) -> None:
         placeholders = {
             name: np.broadcast_to(np.empty((), spec.type.dtype), spec.shape)
-            for name, spec in weight_layout(graph, forms).items()
+            for name, spec in weight_layout(graph, quant_specs).items()
         }
-        self._placeholders = Weights(graph, forms, placeholders, np.empty(0, np.uint8))
+        self._placeholders = PackedWeights(graph, quant_specs, placeholders, np.empty(0, np.uint8))
         self._names, self._read = {id(array): name for name, array in placeholders.items()}, read
 
     def vector(self, weight: Weight) -> NDArray[Any]:
         return self._fetch(self._placeholders.vector(weight))
 
-    def pieces(self, stack: Stack) -> list[Packed]:
+    def pieces(self, stack: Stack) -> list[PackedStack]:
         return [piece.map(self._fetch) for piece in self._placeholders.pieces(stack)]
 
     def _fetch(self, placeholder: NDArray[Any]) -> NDArray[Any]:
         return self._read(self._names[id(placeholder)]).view(placeholder.dtype).reshape(placeholder.shape)
 
 
-def _check(container: Container, layout: Mapping[str, Spec]) -> None:
+def _check(container: Container, layout: Mapping[str, ArraySpec]) -> None:
     for name, spec in layout.items():
         if (info := container.tensors.get(name)) is None:
             raise container.damaged(f"it lacks the tensor {quote(name)}")
@@ -75,32 +77,34 @@ def _check(container: Container, layout: Mapping[str, Spec]) -> None:
 def write(
     file: BinaryIO,
     graph: Graph,
-    forms: Forms,
-    fill: Callable[[Weights], None],
+    quant_specs: QuantSpecs,
+    fill: Callable[[PackedWeights], None],
     *,
     metadata: Mapping[str, str],
     attachments: Mapping[str, bytes] = MappingProxyType({}),
     threads: int,
 ) -> None:
     """`fill` gets weights that hold nothing in memory: what it puts into them goes to the file."""
-    writer = Writer(file, shapes(graph, forms, attachments), metadata)
+    writer = ContainerWriter(file, shapes(graph, quant_specs, attachments), metadata)
     for name, data in attachments.items():
         writer.write(writer.offset(name), data)
-    fill(_Draft(graph, forms, writer))
+    fill(_Draft(graph, quant_specs, writer))
     writer.finish(threads)
 
 
-def shapes(graph: Graph, forms: Forms, attachments: Mapping[str, bytes]) -> Shapes:
-    arrays = {name: (_code(spec), spec.shape) for name, spec in weight_layout(graph, forms).items()}
+def shapes(graph: Graph, quant_specs: QuantSpecs, attachments: Mapping[str, bytes]) -> Shapes:
+    arrays = {name: (_code(spec), spec.shape) for name, spec in weight_layout(graph, quant_specs).items()}
     return arrays | {name: ("U8", (len(data),)) for name, data in attachments.items()}
 
 
-class _Draft(Weights):
+class _Draft(PackedWeights):
     """Its arrays are read-only views of the file that is being written."""
 
-    def __init__(self, graph: Graph, forms: Forms, writer: Writer) -> None:
+    def __init__(self, graph: Graph, quant_specs: QuantSpecs, writer: ContainerWriter) -> None:
         block, self._writer = writer.map(), writer
-        super().__init__(graph, forms, _cut(block, weight_layout(graph, forms), writer.offset), block)
+        super().__init__(
+            graph, quant_specs, _cut(block, weight_layout(graph, quant_specs), writer.offset), block
+        )
 
     def put(self, array: NDArray[Any], values: NDArray[Any]) -> None:
         assert (array.dtype, array.shape) == (values.dtype, values.shape)
@@ -114,7 +118,7 @@ class _Draft(Weights):
 
 
 def _cut(
-    block: NDArray[np.uint8], layout: Mapping[str, Spec], offset: Callable[[str], int]
+    block: NDArray[np.uint8], layout: Mapping[str, ArraySpec], offset: Callable[[str], int]
 ) -> dict[str, NDArray[Any]]:
     return {
         name: block[offset(name) :][: spec.nbytes].view(spec.type.dtype).reshape(spec.shape)
@@ -122,5 +126,5 @@ def _cut(
     }
 
 
-def _code(spec: Spec) -> str:
+def _code(spec: ArraySpec) -> str:
     return f"{_KINDS[spec.type.kind]}{spec.type.bits}"

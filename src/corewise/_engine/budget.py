@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_right
 from typing import NamedTuple
 
-from corewise._engine.pages import Paging
+from corewise._engine.pages import PagingSpec
 from corewise._errors import CorewiseError, format_bytes
 from corewise._kernels import PAGE_TOKENS
 
@@ -17,36 +17,36 @@ _CONTEXT_SHARE = 0.8
 """The most that is given so that one sequence can have the model's whole context."""
 
 
-class Needs(NamedTuple):
+class MemoryRequirements(NamedTuple):
     """A model's. Sizes are in bytes."""
 
     weights: int
     buffers: int
     page: int
-    paging: Paging = Paging()
+    paging: PagingSpec = PagingSpec()
 
 
-class Budget(NamedTuple):
+class KVBudget(NamedTuple):
     context: int
     pages: int
     """The target's."""
 
-    def pages_of(self, model: Needs, target: Needs) -> int:
+    def pages_of(self, model: MemoryRequirements, target: MemoryRequirements) -> int:
         """A draft model gets pages for as many whole contexts as its target."""
         return self.pages * model.paging.footprint(self.context) // target.paging.footprint(self.context)
 
 
 def plan_memory(
     name: str,
-    target: Needs,
+    target: MemoryRequirements,
     available: int,
     *,
-    draft: Needs | None = None,
+    draft: MemoryRequirements | None = None,
     model_context: int,
     max_context: int | None,
     kv_memory: int | None,
     max_sequences: int,
-) -> Budget:
+) -> KVBudget:
     """What the caller has fixed is honoured or refused. Only defaults shrink to fit."""
     models = [target, draft] if draft else [target]
 
@@ -77,4 +77,4 @@ def plan_memory(
         )
     whole = context_bytes(context)
     kv_bytes = kv_memory or max(whole, min(int(spare * _CACHE_SHARE), max_sequences * whole))
-    return Budget(context, kv_bytes * target.paging.footprint(context) // whole)
+    return KVBudget(context, kv_bytes * target.paging.footprint(context) // whole)

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from corewise._engine.scheduler import Allowance
+from corewise._engine.scheduler import TokenBudget
 
 _TOKENS_PER_READ = 8
 """Until it is measured: about this many tokens' arithmetic takes as long as one read of the weights."""
@@ -15,7 +15,7 @@ _GAP_STEPS = 4
 """How many decode steps a running stream may be kept waiting by a chunk of somebody's prompt."""
 
 
-class DecodeCost:
+class DecodeCostModel:
     """The time of a decode step by its token count, as a level times a shape.
 
     A machine's speed drifts far more than the shape does. So the level follows every step, and the shape
@@ -47,15 +47,17 @@ class DecodeCost:
         self._last_size = size
 
 
-class Pacer:
+class PrefillChunker:
     """Sizes prompt chunks so that streams keep flowing beside them."""
 
-    def __init__(self, decode: DecodeCost, doubling_keys: float, windows: Sequence[int | None]) -> None:
+    def __init__(
+        self, decode: DecodeCostModel, attention_breakeven_len: float, windows: Sequence[int | None]
+    ) -> None:
         self._decode = decode
-        self._unpaced = Allowance(math.inf, doubling_keys, tuple(windows))
+        self._unpaced = TokenBudget(math.inf, attention_breakeven_len, tuple(windows))
         self._token_s: float | None = None
 
-    def allowance(self, decoding: int) -> Allowance:
+    def token_budget(self, decoding: int) -> TokenBudget:
         if self._token_s is None or not self._decode.is_measured:
             return self._unpaced._replace(tokens=_GAP_STEPS * _TOKENS_PER_READ)
         return self._unpaced._replace(tokens=_GAP_STEPS * self._decode.seconds(decoding) / self._token_s)

@@ -3,27 +3,29 @@
 from collections.abc import Mapping
 from time import perf_counter
 
-from corewise._engine.costs import DecodeCost
-from corewise._engine.pages import Track
+from corewise._engine.costs import DecodeCostModel
+from corewise._engine.pages import SequenceBlocks
 from corewise._engine.request import Request
-from corewise._engine.runner import BaseRunner
-from corewise._engine.sampling import Draw
-from corewise._graph import Span
+from corewise._engine.runner import ModelRunner
+from corewise._engine.sampling import SampleRequest
+from corewise._graph import SequenceChunk
 
 
-class Drafter:
+class DraftModel:
     """Computes a request's context only once it is first asked for a draft of it."""
 
-    def __init__(self, runner: BaseRunner, target_vocab_size: int) -> None:
+    def __init__(self, runner: ModelRunner, target_vocab_size: int) -> None:
         self.runner = runner
-        self.cost = DecodeCost()
+        self.cost = DecodeCostModel()
         self._vocab_size = min(runner.vocab_size, target_vocab_size)  # the two may be padded differently
-        self._tracks: dict[Request, Track] = {}
+        self._blocks: dict[Request, SequenceBlocks] = {}
         self._drafts: dict[Request, list[int]] = {}
 
     def backlog(self, request: Request) -> int:
         """Tokens to compute before the first draft, were nothing cached."""
-        return len(request.tokens) - (self._tracks[request].computed if request in self._tracks else 0)
+        return len(request.tokens) - (
+            self._blocks[request].num_computed_tokens if request in self._blocks else 0
+        )
 
     def draft(self, depths: Mapping[Request, int]) -> dict[Request, list[int]]:
         """Up to so many tokens for each request: fewer, if the draft model has no room for them.
@@ -41,45 +43,56 @@ class Drafter:
     def settle(self, request: Request) -> None:
         """After verification, rolls back over the drafts that were refused."""
         if request in self._drafts:
-            track = self._tracks[request]
-            track.computed = min(track.computed, len(request.tokens) - 1)
-            self.runner.pool.publish(track)
+            blocks = self._blocks[request]
+            blocks.num_computed_tokens = min(blocks.num_computed_tokens, len(request.tokens) - 1)
+            self.runner.pool.publish(blocks)
             del self._drafts[request]
 
     def forget(self, request: Request) -> None:
-        if track := self._tracks.pop(request, None):
-            track.computed = min(track.computed, len(request.tokens) - 1)
-            self.runner.pool.release(track)
+        if blocks := self._blocks.pop(request, None):
+            blocks.num_computed_tokens = min(blocks.num_computed_tokens, len(request.tokens) - 1)
+            self.runner.pool.release(blocks)
             self._drafts.pop(request, None)
 
     def _reserve(self, request: Request, depth: int) -> bool:
-        if request in self._tracks and self.runner.pool.room_in_stage(self._tracks[request]) < 0:
+        if request in self._blocks and self.runner.pool.room_in_stage(self._blocks[request]) < 0:
             self.forget(request)
         length = len(request.tokens) + depth
-        track = self._tracks.get(request) or Track(request.tokens, request.scope, request.boundaries)
-        if length > self.runner.capacity.context or max(track.tokens[track.computed :]) >= self._vocab_size:
+        blocks = self._blocks.get(request) or SequenceBlocks(
+            request.tokens, request.namespace, request.boundaries
+        )
+        if (
+            length > self.runner.capacity.context
+            or max(blocks.tokens[blocks.num_computed_tokens :]) >= self._vocab_size
+        ):
             return False
-        if not track.pages and not self.runner.pool.attach(track, len(track.tokens) - 1):
+        if not blocks.block_table and not self.runner.pool.attach(blocks, len(blocks.tokens) - 1):
             return False
-        self._tracks[request] = track
+        self._blocks[request] = blocks
         return True
 
     def _step(self, requests: list[Request]) -> list[Request]:
         """One step of the draft model. Returns the requests that can be drafted further."""
         room = self.runner.capacity.tokens
-        spans: list[Span] = []
-        draws: dict[Request, Draw] = {}
+        spans: list[SequenceChunk] = []
+        draws: dict[Request, SampleRequest] = {}
         for request in requests:
-            track, drafts = self._tracks[request], self._drafts[request]
-            pending = drafts[-1:] or track.tokens[track.computed :]
+            blocks, drafts = self._blocks[request], self._drafts[request]
+            pending = drafts[-1:] or blocks.tokens[blocks.num_computed_tokens :]
             tokens = pending[:room]
-            if not tokens or not self.runner.pool.grow(track, track.computed + len(tokens)):
+            if not tokens or not self.runner.pool.grow(blocks, blocks.num_computed_tokens + len(tokens)):
                 continue
             if complete := len(tokens) == len(pending):
-                position = track.computed + len(tokens)
-                draws[request] = Draw(len(draws), request.chooser, position, drafts, reads_logits=False)
-            spans.append(Span(tokens, track.computed, track.pages, int(complete), track.rope_stage))
-            track.computed += len(tokens)
+                position = blocks.num_computed_tokens + len(tokens)
+                draws[request] = SampleRequest(
+                    len(draws), request.sampler_state, position, drafts, reads_logits=False
+                )
+            spans.append(
+                SequenceChunk(
+                    tokens, blocks.num_computed_tokens, blocks.block_table, int(complete), blocks.rope_stage
+                )
+            )
+            blocks.num_computed_tokens += len(tokens)
             room -= len(tokens)
         if not spans:
             return []
@@ -94,4 +107,4 @@ class Drafter:
         }
         for request, token in valid.items():
             self._drafts[request].append(token)
-        return [request for request, token in valid.items() if token not in request.job.end_tokens]
+        return [request for request, token in valid.items() if token not in request.spec.end_tokens]

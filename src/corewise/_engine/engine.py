@@ -12,7 +12,7 @@ from time import monotonic, perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from corewise._engine.request import Request
-from corewise._engine.stepper import Stepper
+from corewise._engine.stepper import EngineCore
 from corewise._errors import EngineError
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 _log = logging.getLogger("corewise")
 
 
-class Load(NamedTuple):
+class EngineLoad(NamedTuple):
     running: int
     waiting: int
     kv_share: float
@@ -31,14 +31,14 @@ class Load(NamedTuple):
 class Engine:
     """Only its own thread touches the scheduler and the kernels, so Ctrl-C in a caller harms neither."""
 
-    def __init__(self, stepper: Stepper, window_s: float) -> None:
-        self.stepper, self.runner, self.scheduler = stepper, stepper.runner, stepper.scheduler
+    def __init__(self, core: EngineCore, window_s: float) -> None:
+        self.core, self.runner, self.scheduler = core, core.runner, core.scheduler
         self._window_s = window_s
         self._changed = threading.Condition()
         self._arrived: list[Request] = []
         self._cancelled: list[Request] = []
         self._requests: weakref.WeakSet[Request] = weakref.WeakSet()  # a crash may leave one in no list
-        self._errands: list[tuple[Callable[[], Any], Future[Any]]] = []
+        self._pending_calls: list[tuple[Callable[[], Any], Future[Any]]] = []
         self._refusal: str | None = None
         self.failure: str | None = None
         """What `fail` was told."""
@@ -53,11 +53,13 @@ class Engine:
         if self._refusal:
             raise EngineError(self._refusal)
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         """Read without waiting for the step, so the figures may be from different moments of it."""
         scheduler, pool = self.scheduler, self.runner.pool
         waiting = len(scheduler.waiting) + len(self._arrived)
-        return Load(len(scheduler.running), waiting, 1 - pool.available / pool.size, scheduler.preemptions)
+        return EngineLoad(
+            len(scheduler.running), waiting, 1 - pool.available / pool.size, scheduler.preemptions
+        )
 
     def submit(self, requests: Collection[Request]) -> None:
         with self._open():
@@ -75,7 +77,7 @@ class Engine:
         """Calls a function on the engine's thread, once the present step is over."""
         result: Future[T] = Future()
         with self._open():
-            self._errands.append((function, result))
+            self._pending_calls.append((function, result))
         return result.result()
 
     def fail(self, error: EngineError) -> None:
@@ -108,10 +110,10 @@ class Engine:
         self.runner.lead()
         failure = None
         try:
-            while self._take_mail():
+            while self._drain_inbox():
                 if not self.scheduler.is_idle:
                     self._time_the_queue()
-                    self.stepper.step()
+                    self.core.step()
         except EngineError as error:
             self.fail(error)
         except BaseException as error:
@@ -121,7 +123,7 @@ class Engine:
             failure = failure or self.failure
             self._refusal = failure or self._refusal
             unfinished = [request for request in self._requests if not request.closed]
-        for _, result in self._errands:
+        for _, result in self._pending_calls:
             result.set_exception(EngineError(self._refusal))
         for request in unfinished:
             if failure:
@@ -131,11 +133,11 @@ class Engine:
                 request.report()
         self.runner.close()
 
-    def _take_mail(self) -> bool:
+    def _drain_inbox(self) -> bool:
         """Waits until there is something to do. False once the engine is closed."""
         with self._changed:
             if self.scheduler.is_idle:
-                self._changed.wait_for(lambda: self._arrived or self._errands or self._refusal)
+                self._changed.wait_for(lambda: self._arrived or self._pending_calls or self._refusal)
                 deadline = monotonic() + self._window_s * bool(self._arrived)
                 while not self._batch_is_full() and not self._refusal and monotonic() < deadline:
                     self._changed.wait(deadline - monotonic())
@@ -146,11 +148,11 @@ class Engine:
         for request in arrived:
             self.scheduler.add(request)
         for request in cancelled:
-            self.stepper.cancel(request)
-        while self._errands:
-            function, result = self._errands[0]
+            self.core.cancel(request)
+        while self._pending_calls:
+            function, result = self._pending_calls[0]
             result.set_result(function())
-            del self._errands[0]
+            del self._pending_calls[0]
         return True
 
     def _time_the_queue(self) -> None:

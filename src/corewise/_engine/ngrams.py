@@ -9,7 +9,7 @@ MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 20)
 _CODE_POINTS = 0x110000
 
 
-class Guess(NamedTuple):
+class NgramProposal(NamedTuple):
     matched: int
     """How many of the latest tokens had appeared before, in this order."""
     tokens: list[int]
@@ -21,7 +21,7 @@ class NgramIndex:
     def __init__(self) -> None:
         self._text = ""
 
-    def guess(self, tokens: Sequence[int], depth: int) -> Guess:
+    def propose(self, tokens: Sequence[int], depth: int) -> NgramProposal:
         """`tokens` must begin with those of the call before."""
         self._text += "".join([chr(token % _CODE_POINTS) for token in tokens[len(self._text) :]])
         matched, end = 0, len(tokens) - 1
@@ -31,4 +31,6 @@ class NgramIndex:
                 break
             matched, end = length, start + length
         # A match so near that what follows it runs into the present is a loop, which is taken to go on.
-        return Guess(matched, list(islice(cycle(tokens[end : end + depth]), depth)) if matched else [])
+        return NgramProposal(
+            matched, list(islice(cycle(tokens[end : end + depth]), depth)) if matched else []
+        )

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from corewise._engine.prefixes import NO_PAGE, Node, PrefixTree, Tokens
+from corewise._engine.prefixes import NO_PAGE, PrefixNode, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
 
 _RETENTION = 128
@@ -24,7 +24,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-class Paging(NamedTuple):
+class PagingSpec(NamedTuple):
     """What decides how many pages a sequence holds."""
 
     windows: Sequence[int | None] = (None,)
@@ -48,7 +48,7 @@ class Paging(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class CacheNamespace:
     """The root of a tree. Sequences share pages only within one scope."""
 
     retains: bool = True
@@ -58,19 +58,19 @@ class Scope:
 
 
 @dataclass(eq=False)
-class Track:
+class SequenceBlocks:
     """A sequence's hold on pages."""
 
     tokens: list[int]
-    scope: Scope
+    namespace: CacheNamespace
     boundaries: Sequence[int] = ()
     """In a guarded scope: the lengths at which a message or the prompt ends, in rising order."""
-    computed: int = 0
+    num_computed_tokens: int = 0
     """How many tokens have had their keys and values stored. Lowering it rolls the sequence back, which may
     go as far as the last `publish`."""
-    pages: list[int] = field(default_factory=list)
+    block_table: list[int] = field(default_factory=list)
     """The block table, row after row. What a window has passed is `NO_PAGE`."""
-    path: list[Node] = field(default_factory=list)
+    path: list[PrefixNode] = field(default_factory=list)
     """The nodes of the rows that are full and in the tree."""
     window_row: int = 0
     """The row from which windows reach back."""
@@ -79,7 +79,7 @@ class Track:
 
     @property
     def root(self) -> Hashable:
-        return self.scope, self.rope_stage
+        return self.namespace, self.rope_stage
 
     @property
     def tip(self) -> Hashable:
@@ -90,7 +90,7 @@ class Track:
 
     def row_boundaries(self, row: int, length: int) -> set[int]:
         """Those among the first `length` tokens of a row, counted from its start. Their end is one too."""
-        if not self.scope.guarded:
+        if not self.namespace.guarded:
             return set()
         start = row * PAGE_TOKENS
         first, last = (bisect_right(self.boundaries, position) for position in (start, start + length))
@@ -100,7 +100,7 @@ class Track:
 class PagePool:
     """Equal pages, of which any may serve any group."""
 
-    def __init__(self, size: int, paging: Paging, rope_thresholds: Sequence[int] = ()) -> None:
+    def __init__(self, size: int, paging: PagingSpec, rope_thresholds: Sequence[int] = ()) -> None:
         self.size, self.groups, self._rope_thresholds = size, len(paging.windows), rope_thresholds
         self._step_tokens, self._behind, self._most = paging.step_tokens, paging.rows_behind, paging.most_rows
         self._free = list(reversed(range(size)))  # a stack, so that memory is touched only as it is needed
@@ -109,7 +109,7 @@ class PagePool:
         self._tree = PrefixTree()
         self._copies: list[tuple[int, int]] = []
         self._taken = 0  # the clock of expiry
-        self._expiring: list[tuple[int, int, list[Node]]] = []  # a heap by deadline
+        self._expiring: list[tuple[int, int, list[PrefixNode]]] = []  # a heap by deadline
 
     @property
     def available(self) -> int:
@@ -122,77 +122,85 @@ class PagePool:
     def rope_stage(self, length: int) -> int:
         return bisect_left(self._rope_thresholds, length)
 
-    def room_in_stage(self, track: Track) -> int:
+    def room_in_stage(self, blocks: SequenceBlocks) -> int:
         """How many tokens a track can gain before its keys go stale. Negative once they have."""
-        return (*self._rope_thresholds, sys.maxsize)[track.rope_stage] - len(track.tokens)
+        return (*self._rope_thresholds, sys.maxsize)[blocks.rope_stage] - len(blocks.tokens)
 
-    def attach(self, track: Track, reusable: int, *, spare_rows: int = 0) -> bool:
+    def attach(self, blocks: SequenceBlocks, reusable: int, *, spare_rows: int = 0) -> bool:
         """Gives an empty track pages for its first step. Up to `reusable` of its tokens may come computed.
 
         Does nothing unless there is room to compute all its tokens, and `spare_rows` besides.
         """
-        assert not track.pages
-        track.rope_stage = self.rope_stage(len(track.tokens))
-        path = self._cached_path(track, reusable)
+        assert not blocks.block_table
+        blocks.rope_stage = self.rope_stage(len(blocks.tokens))
+        path = self._cached_path(blocks, reusable)
         shared = [
             page if len(path) - row <= behind else NO_PAGE
             for row, node in enumerate(path)
             for page, behind in zip(node.pages, self._behind, strict=True)
         ]
-        if self._needed(shared, len(track.tokens)) + spare_rows * self.groups > self.available:
+        if self._needed(shared, len(blocks.tokens)) + spare_rows * self.groups > self.available:
             return False
-        track.pages = [page if page == NO_PAGE else self._hold(page) for page in shared]
-        track.path, track.window_row = path, len(path)
+        blocks.block_table = [page if page == NO_PAGE else self._hold(page) for page in shared]
+        blocks.path, blocks.window_row = path, len(path)
         for node in path:
             node.reused = True
         # The tokens past `reusable` are matched too, since a repeated prompt's boundary lies after its last.
-        source, length = self._best_match(track, track.row_tokens(len(path), len(track.tokens)))
-        track.computed = min(len(path) * PAGE_TOKENS + length, reusable)
-        if source and track.computed > len(path) * PAGE_TOKENS:
-            track.pages += self._copy_of(list(source.pages))
-        self.grow(track, len(track.tokens))
+        source, length = self._best_match(blocks, blocks.row_tokens(len(path), len(blocks.tokens)))
+        blocks.num_computed_tokens = min(len(path) * PAGE_TOKENS + length, reusable)
+        if source and blocks.num_computed_tokens > len(path) * PAGE_TOKENS:
+            blocks.block_table += self._copy_of(list(source.pages))
+        self.grow(blocks, len(blocks.tokens))
         return True
 
-    def grow(self, track: Track, tokens: int) -> bool:
+    def grow(self, blocks: SequenceBlocks, tokens: int) -> bool:
         """Makes room for this many tokens, or for as many as the next step can reach, if it can."""
-        if tokens * self.groups <= len(track.pages) * PAGE_TOKENS:
+        if tokens * self.groups <= len(blocks.block_table) * PAGE_TOKENS:
             return True
-        missing = pages_for(min(tokens, track.computed + self._step_tokens)) * self.groups - len(track.pages)
+        missing = pages_for(min(tokens, blocks.num_computed_tokens + self._step_tokens)) * self.groups - len(
+            blocks.block_table
+        )
         if missing > self.available:
             return False
-        track.pages += self._take(missing)
+        blocks.block_table += self._take(missing)
         return True
 
-    def publish(self, track: Track, *, partial: bool = False) -> None:
+    def publish(self, blocks: SequenceBlocks, *, partial: bool = False) -> None:
         """Offers the track's full rows to others, with `partial` its last one too, and moves its windows."""
-        while len(track.path) < track.computed // PAGE_TOKENS:
-            track.path.append(self._enter(track))
-        mid_prefill = track.computed < len(track.tokens) - 1  # which is no boundary
-        if partial and track.computed % PAGE_TOKENS and not (track.scope.guarded and mid_prefill):
-            self._enter(track)
+        while len(blocks.path) < blocks.num_computed_tokens // PAGE_TOKENS:
+            blocks.path.append(self._enter(blocks))
+        mid_prefill = blocks.num_computed_tokens < len(blocks.tokens) - 1  # which is no boundary
+        if (
+            partial
+            and blocks.num_computed_tokens % PAGE_TOKENS
+            and not (blocks.namespace.guarded and mid_prefill)
+        ):
+            self._enter(blocks)
         # The last computed token's window stays, as another sample of the prompt computes that token again.
-        while track.window_row < (track.computed - 1) // PAGE_TOKENS:
-            self._slide(track)
+        while blocks.window_row < (blocks.num_computed_tokens - 1) // PAGE_TOKENS:
+            self._slide(blocks)
 
-    def release(self, track: Track) -> None:
-        self.publish(track, partial=True)
-        self._set_expiry(track)
-        for page in reversed(track.pages):  # children go idle before their parents, and so are evicted first
+    def release(self, blocks: SequenceBlocks) -> None:
+        self.publish(blocks, partial=True)
+        self._set_expiry(blocks)
+        for page in reversed(
+            blocks.block_table
+        ):  # children go idle before their parents, and so are evicted first
             if page != NO_PAGE:
-                self._drop(page, retain=track.scope.retains)
-        track.pages, track.path, track.computed, track.window_row = [], [], 0, 0
+                self._drop(page, retain=blocks.namespace.retains)
+        blocks.block_table, blocks.path, blocks.num_computed_tokens, blocks.window_row = [], [], 0, 0
 
     def take_copies(self) -> list[tuple[int, int]]:
         """Pages to copy, as (source, destination), in this order and before the next step."""
         copies, self._copies = self._copies, []
         return copies
 
-    def _cached_path(self, track: Track, reusable: int) -> list[Node]:
+    def _cached_path(self, blocks: SequenceBlocks, reusable: int) -> list[PrefixNode]:
         """The most full rows after which every group still has the pages that it would read."""
-        path: list[Node] = []
+        path: list[PrefixNode] = []
         usable = blocked = 0
         for row in range(reusable // PAGE_TOKENS):
-            node = self._tree.child(path[-1] if path else track.root, track.row_tokens(row, reusable))
+            node = self._tree.child(path[-1] if path else blocks.root, blocks.row_tokens(row, reusable))
             if not node:
                 break
             path.append(node)
@@ -219,55 +227,60 @@ class PagePool:
         self._copies += (copy for copy in zip(sources, row, strict=True) if copy[0] != copy[1])
         return row
 
-    def _best_match(self, track: Track, tokens: Tokens) -> tuple[Node | None, int]:
-        return self._tree.best_match(track.tip, tokens, guarded=track.scope.guarded)
+    def _best_match(self, blocks: SequenceBlocks, tokens: Tokens) -> tuple[PrefixNode | None, int]:
+        return self._tree.best_match(blocks.tip, tokens, guarded=blocks.namespace.guarded)
 
-    def _enter(self, track: Track) -> Node:
+    def _enter(self, blocks: SequenceBlocks) -> PrefixNode:
         """Puts the row after the track's path into the tree. Returns the node that has its tokens."""
-        start, tokens = len(track.path) * self.groups, track.row_tokens(len(track.path), track.computed)
-        boundaries = track.row_boundaries(len(track.path), len(tokens))
-        if earlier := self._tree.node_of(track.pages[start]):  # it was entered with fewer tokens
+        start, tokens = (
+            len(blocks.path) * self.groups,
+            blocks.row_tokens(len(blocks.path), blocks.num_computed_tokens),
+        )
+        boundaries = blocks.row_boundaries(len(blocks.path), len(tokens))
+        if earlier := self._tree.node_of(blocks.block_table[start]):  # it was entered with fewer tokens
             boundaries |= earlier.boundaries
-            self._forget(track.pages[start])
-        near, length = self._best_match(track, tokens)
-        if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(track.tip, tokens)):
-            self._merge(track, node := twin)
+            self._forget(blocks.block_table[start])
+        near, length = self._best_match(blocks, tokens)
+        if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(blocks.tip, tokens)):
+            self._merge(blocks, node := twin)
         elif near and length == len(tokens):
             node = near
         else:
             if near and length == len(near.tokens):  # this row holds all that it does, and more
                 boundaries |= near.boundaries
                 self._forget(near.pages[0])
-            node = self._tree.add(track.tip, tokens, track.pages[start : start + self.groups])
+            node = self._tree.add(blocks.tip, tokens, blocks.block_table[start : start + self.groups])
         self._tree.mark(node, boundaries)
         return node
 
-    def _merge(self, track: Track, twin: Node) -> None:
+    def _merge(self, blocks: SequenceBlocks, twin: PrefixNode) -> None:
         """The row was computed twice. Keeping one page of each pair keeps the tree a tree."""
         twin.reused = True
         for group, page in enumerate(twin.pages):
-            place = len(track.path) * self.groups + group
+            place = len(blocks.path) * self.groups + group
             if page == NO_PAGE:
-                self._tree.restore(twin, group, track.pages[place])
+                self._tree.restore(twin, group, blocks.block_table[place])
             else:
-                self._drop(track.pages[place], retain=False)
-                track.pages[place] = self._hold(page)
+                self._drop(blocks.block_table[place], retain=False)
+                blocks.block_table[place] = self._hold(page)
 
-    def _slide(self, track: Track) -> None:
+    def _slide(self, blocks: SequenceBlocks) -> None:
         for group, behind in enumerate(self._behind):
-            if track.window_row >= behind:
-                place = (track.window_row - behind) * self.groups + group
-                self._drop(track.pages[place], retain=track.scope.retains)
-                track.pages[place] = NO_PAGE
-        track.window_row += 1
+            if blocks.window_row >= behind:
+                place = (blocks.window_row - behind) * self.groups + group
+                self._drop(blocks.block_table[place], retain=blocks.namespace.retains)
+                blocks.block_table[place] = NO_PAGE
+        blocks.window_row += 1
 
-    def _set_expiry(self, track: Track) -> None:
+    def _set_expiry(self, blocks: SequenceBlocks) -> None:
         nodes = dict.fromkeys(
-            [*track.path, *map(self._tree.node_of, track.pages[len(track.path) * self.groups :])]
+            [*blocks.path, *map(self._tree.node_of, blocks.block_table[len(blocks.path) * self.groups :])]
         )
         unproven = [node for node in nodes if node and not node.reused]
         retention = _RETENTION * len(unproven) * self.groups
-        if track.scope.retains and 0 < retention < self.size:  # or the pool would evict them sooner anyway
+        if (
+            blocks.namespace.retains and 0 < retention < self.size
+        ):  # or the pool would evict them sooner anyway
             heappush(self._expiring, (self._taken + retention, id(unproven), unproven))
 
     def _expire(self) -> None:

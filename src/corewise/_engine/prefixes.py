@@ -23,7 +23,7 @@ _BY_TOKENS = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class PrefixNode:
     parent: Hashable
     """A node, or anything else as a root."""
     tokens: Tokens
@@ -43,21 +43,21 @@ class PrefixTree:
     """Every leaf is whole. Other nodes may lack pages, since a window needs none from far behind it."""
 
     def __init__(self) -> None:
-        self._children: dict[Hashable, list[Node]] = {}  # sorted, so the best match is a neighbour
-        self._nodes: dict[int, Node] = {}
+        self._children: dict[Hashable, list[PrefixNode]] = {}  # sorted, so the best match is a neighbour
+        self._nodes: dict[int, PrefixNode] = {}
         self._boundaries = Counter[tuple[Hashable, Tokens]]()  # how many children of a parent have each
 
     def __contains__(self, page: int) -> bool:
         return page in self._nodes
 
-    def node_of(self, page: int) -> Node | None:
+    def node_of(self, page: int) -> PrefixNode | None:
         return self._nodes.get(page)
 
-    def child(self, parent: Hashable, tokens: Tokens) -> Node | None:
+    def child(self, parent: Hashable, tokens: Tokens) -> PrefixNode | None:
         children, place = self._place(parent, tokens)
         return children[place] if place < len(children) and children[place].tokens == tokens else None
 
-    def best_match(self, parent: Hashable, tokens: Tokens, *, guarded: bool) -> tuple[Node | None, int]:
+    def best_match(self, parent: Hashable, tokens: Tokens, *, guarded: bool) -> tuple[PrefixNode | None, int]:
         """A whole child that starts with the most of these tokens, and how many that is."""
         children, place = self._place(parent, tokens)
         best, most = None, 0
@@ -69,28 +69,28 @@ class PrefixTree:
             most -= 1
         return best if most else None, most
 
-    def add(self, parent: Hashable, tokens: Tokens, pages: list[int]) -> Node:
-        node = Node(parent, tokens, pages)
+    def add(self, parent: Hashable, tokens: Tokens, pages: list[int]) -> PrefixNode:
+        node = PrefixNode(parent, tokens, pages)
         insort(self._children.setdefault(parent, []), node, key=_BY_TOKENS)
         self._nodes |= dict.fromkeys(pages, node)
         return node
 
-    def mark(self, node: Node, boundaries: Set[int]) -> None:
+    def mark(self, node: PrefixNode, boundaries: Set[int]) -> None:
         self._boundaries.update(
             (node.parent, node.tokens[:length]) for length in boundaries - node.boundaries
         )
         node.boundaries |= boundaries
 
-    def restore(self, node: Node, group: int, page: int) -> None:
+    def restore(self, node: PrefixNode, group: int, page: int) -> None:
         node.pages[group], self._nodes[page] = page, node
 
     def remove(self, page: int) -> list[int]:
         """Takes a page out. Returns the others that go with it, because no match could use them any more."""
         node: Hashable = self._nodes.pop(page)
-        assert isinstance(node, Node)
+        assert isinstance(node, PrefixNode)
         node.pages[node.pages.index(page)] = NO_PAGE
         useless: list[int] = []
-        while isinstance(node, Node) and not node.is_whole and node not in self._children:
+        while isinstance(node, PrefixNode) and not node.is_whole and node not in self._children:
             siblings, place = self._place(node.parent, node.tokens)
             del siblings[place]
             if not siblings:
@@ -100,13 +100,13 @@ class PrefixTree:
             node = node.parent
         return useless
 
-    def _unmark(self, node: Node) -> None:
+    def _unmark(self, node: PrefixNode) -> None:
         for length in node.boundaries:
             self._boundaries[key := (node.parent, node.tokens[:length])] -= 1
             if not self._boundaries[key]:
                 del self._boundaries[key]
 
-    def _place(self, parent: Hashable, tokens: Tokens) -> tuple[list[Node], int]:
+    def _place(self, parent: Hashable, tokens: Tokens) -> tuple[list[PrefixNode], int]:
         children = self._children.get(parent, [])
         return children, bisect_left(children, tokens, key=_BY_TOKENS)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from corewise._graph import Batch, Work
-from corewise._kernels import Ceilings
+from corewise._graph import Batch, KernelWork
+from corewise._kernels import Roofline
 
 
 @dataclass
@@ -37,14 +37,14 @@ class Profile:
     """
 
     def __init__(self) -> None:
-        self._ceilings: list[Ceilings] = []
+        self._ceilings: list[Roofline] = []
         self._phases: defaultdict[str, _Phase] = defaultdict(_Phase)
 
     def _record(
         self,
         phase_name: str,
         batch: Batch,
-        work: Iterable[tuple[Work, int | None]],
+        work: Iterable[tuple[KernelWork, int | None]],
         times: tuple[NDArray[Any], NDArray[Any]],
         *,
         step_s: float,

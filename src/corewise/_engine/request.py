@@ -8,31 +8,31 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine.pages import Scope
+from corewise._engine.pages import CacheNamespace
 from corewise._engine.results import FinishReason, Logprob, Piece, Stats
-from corewise._engine.sampling import Chooser, Draw, Sampling
-from corewise._engine.scheduler import Sequence
+from corewise._engine.sampling import SampleRequest, SamplerState, SamplingParams
+from corewise._engine.scheduler import ScheduledSequence
 from corewise._errors import CorewiseError, WeightsError
 from corewise._kernels import NO_TOKEN
-from corewise._text import Grammar, TextStream
+from corewise._text import Grammar, IncrementalDetokenizer
 
 LogitsHook = Callable[[int, NDArray[np.float32]], None]
 """Takes a position and its logits, which are valid only during the call."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class RequestSpec:
     """A prompt and all that was asked about it, already checked. Its `n` samples share it."""
 
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     max_tokens: int
     """No more than the context has room for."""
     end_tokens: frozenset[int]
-    scope: Scope
+    namespace: CacheNamespace
     boundaries: Tokens[int] = ()
-    """As a `Track`'s."""
+    """As a `SequenceBlocks`'s."""
     started: float
     grammar: Grammar | None = None
     logprobs: int | None = None
@@ -44,39 +44,45 @@ class Job:
     """The first position of the prompt whose logits are wanted. Those before it may come from the cache."""
 
 
-class Request(Sequence):
+class Request(ScheduledSequence):
     def __init__(
-        self, job: Job, index: int, text: TextStream, deliver: Callable[[Piece | Exception], None]
+        self,
+        spec: RequestSpec,
+        index: int,
+        text: IncrementalDetokenizer,
+        deliver: Callable[[Piece | Exception], None],
     ) -> None:
-        super().__init__(list(job.prompt), job.scope, job.boundaries, first_logit=job.first_logit)
-        self.job, self.index = job, index
-        self.chooser = Chooser(job.sampling, job.seed, index, job.prompt)
+        super().__init__(list(spec.prompt), spec.namespace, spec.boundaries, first_logit=spec.first_logit)
+        self.spec, self.index = spec, index
+        self.sampler_state = SamplerState(spec.sampling, spec.seed, index, spec.prompt)
         self.finish_reason: FinishReason | None = None
         self.closed = False
         """Whether the caller has had its last piece, or an error."""
         self.admitted_at = self._submitted_at = perf_counter()
         self._text, self._deliver = text, deliver
-        self._matcher = job.grammar.matcher() if job.grammar else None
+        self._matcher = spec.grammar.matcher() if spec.grammar else None
         self._first_token_at = self._last_token_at = 0.0
         self._drafted = self._accepted = 0
-        self._delivered = len(job.prompt)
+        self._delivered = len(spec.prompt)
         self._new_text: list[str] = []
         self._new_logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob | None] = [None]
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.job.prompt)
+        return len(self.tokens) - len(self.spec.prompt)
 
     @property
     def remaining(self) -> int:
-        return self.job.max_tokens - self.generated
+        return self.spec.max_tokens - self.generated
 
-    def draws(self, first_row: int, drafts: Tokens[int]) -> Iterator[Draw]:
+    def draws(self, first_row: int, drafts: Tokens[int]) -> Iterator[SampleRequest]:
         """A draw for the next token, and one after each draft, as far as the grammar allows the drafts."""
-        position, reads = len(self.tokens), bool(self.job.on_logits) or self.job.logprobs is not None
+        position, reads = len(self.tokens), bool(self.spec.on_logits) or self.spec.logprobs is not None
         for depth in range(len(drafts) + 1):
-            yield Draw(first_row + depth, self.chooser, position + depth, drafts[:depth], self._mask(), reads)
+            yield SampleRequest(
+                first_row + depth, self.sampler_state, position + depth, drafts[:depth], self._mask(), reads
+            )
             if self._matcher and (depth == len(drafts) or not self._matcher.try_advance(drafts[depth])):
                 self._matcher.rollback(depth)
                 return
@@ -85,11 +91,11 @@ class Request(Sequence):
         """Takes the logits of a position whose next token, if there is one, is already known."""
         if not np.isfinite(logits).all():
             raise WeightsError(_NOT_FINITE)
-        if self.job.on_logits:
-            self.job.on_logits(position, logits)
-        if self.job.prompt_logprobs is not None and position + 1 < len(self.tokens):
+        if self.spec.on_logits:
+            self.spec.on_logits(position, logits)
+        if self.spec.prompt_logprobs is not None and position + 1 < len(self.tokens):
             self._prompt_logprobs.append(
-                Logprob._of(logits, self.tokens[position + 1], self.job.prompt_logprobs)
+                Logprob._of(logits, self.tokens[position + 1], self.spec.prompt_logprobs)
             )
 
     def accept(self, drawn: Tokens[int], drafts: Tokens[int], logits: NDArray[np.float32]) -> int:
@@ -109,16 +115,16 @@ class Request(Sequence):
         """Hands the caller whatever is new."""
         if is_last := self.finish_reason is not None:
             self._new_text.append(self._text.flush())
-        elif not self.job.streams or self._delivered == len(self.tokens):
+        elif not self.spec.streams or self._delivered == len(self.tokens):
             return
-        with_prompt = self.job.prompt_logprobs is not None and (
-            is_last or self._delivered == len(self.job.prompt)
+        with_prompt = self.spec.prompt_logprobs is not None and (
+            is_last or self._delivered == len(self.spec.prompt)
         )
         piece = Piece(
             text="".join(self._new_text),
             token_ids=self.tokens[self._delivered :],
             index=self.index,
-            logprobs=None if self.job.logprobs is None else self._new_logprobs,
+            logprobs=None if self.spec.logprobs is None else self._new_logprobs,
             finish_reason="stop" if self._text.stopped else self.finish_reason,
             stats=self._stats() if is_last else None,
             prompt_logprobs=self._prompt_logprobs if with_prompt else None,
@@ -137,15 +143,15 @@ class Request(Sequence):
     def _append(self, token: int, logits: NDArray[np.float32]) -> None:
         if token == NO_TOKEN:
             raise CorewiseError(_ALL_RULED_OUT) if np.isfinite(logits).all() else WeightsError(_NOT_FINITE)
-        if self.job.on_logits:
-            self.job.on_logits(len(self.tokens) - 1, logits)
-        if self.job.logprobs is not None:
-            self._new_logprobs.append(Logprob._of(logits, token, self.job.logprobs))
+        if self.spec.on_logits:
+            self.spec.on_logits(len(self.tokens) - 1, logits)
+        if self.spec.logprobs is not None:
+            self._new_logprobs.append(Logprob._of(logits, token, self.spec.logprobs))
         self.tokens.append(token)
-        self.chooser.record(token)
+        self.sampler_state.record(token)
         if self._matcher:
             self._matcher.advance(token)
-        if token in self.job.end_tokens:
+        if token in self.spec.end_tokens:
             self.finish_reason = "stop"
             return
         self._new_text.append(self._text.push(token))
@@ -158,12 +164,12 @@ class Request(Sequence):
         decode_s = self._last_token_at - self._first_token_at
         tpot_s = decode_s / (self.generated - 1) if decode_s else None
         return Stats(
-            prompt_tokens=len(self.job.prompt),
+            prompt_tokens=len(self.spec.prompt),
             cached_tokens=self.cached_tokens or 0,
             generated_tokens=self.generated,
             drafted_tokens=self._drafted,
             queue_s=None if self.cached_tokens is None else self.admitted_at - self._submitted_at,
-            ttft_s=self._first_token_at - self.job.started if self.generated else None,
+            ttft_s=self._first_token_at - self.spec.started if self.generated else None,
             tpot_s=tpot_s,
             tokens_per_s=1 / tpot_s if tpot_s else None,
             acceptance_rate=self._accepted / self._drafted if self._drafted else None,

@@ -7,25 +7,25 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine.pages import PagePool, Paging
-from corewise._engine.sampling import Draw, Sampler, most_draws
-from corewise._graph import Batch, Capacity, Graph, KVCache, Lowered, Weights, Work
-from corewise._kernels import Ceilings, measure_ceilings
+from corewise._engine.pages import PagePool, PagingSpec
+from corewise._engine.sampling import Sampler, SampleRequest, max_sample_requests
+from corewise._graph import Batch, BatchCapacity, Graph, KernelWork, KVCache, LoweredGraph, PackedWeights
+from corewise._kernels import Roofline, measure_roofline
 from corewise._runtime import Program, Team
 
 _ATTENTION_SLOWNESS = 2.5
 """How much longer attention takes than a matmul over as many multiplications."""
 
 
-class BaseRunner(ABC):
+class ModelRunner(ABC):
     """All that the engine knows of a model, wherever its kernels run."""
 
     logits: NDArray[np.float32]
     """The rows that the last step asked for come first. The next step overwrites them."""
 
-    def __init__(self, graph: Graph, pages: int, capacity: Capacity, work: list[Work]) -> None:
+    def __init__(self, graph: Graph, pages: int, capacity: BatchCapacity, work: list[KernelWork]) -> None:
         self.capacity, self.vocab_size, self.work = capacity, graph.vocab_size, work
-        self.paging = Paging(KVCache.group_windows(graph), capacity.tokens)
+        self.paging = PagingSpec(KVCache.group_windows(graph), capacity.tokens)
         self.pool = PagePool(pages, self.paging, graph.rope_thresholds)
         self.native_s = 0.0
         """Time spent in kernels."""
@@ -37,15 +37,15 @@ class BaseRunner(ABC):
 
         matmuls = sum(each.operations for each in self.work if not (each.key_bytes or each.logit_rows_only))
         per_key = sum(each.operations for each in self.work if each.key_bytes)
-        self.doubling_keys = matmuls / per_key / _ATTENTION_SLOWNESS
+        self.attention_breakeven_len = matmuls / per_key / _ATTENTION_SLOWNESS
         """How many keys in each layer make a prompt token's attention take as long as its matmuls."""
 
     @abstractmethod
-    def step(self, batch: Batch, draws: Sequence[Draw], *, timed: bool = False) -> list[int]:
+    def step(self, batch: Batch, draws: Sequence[SampleRequest], *, timed: bool = False) -> list[int]:
         """Returns a token for each draw."""
 
     @abstractmethod
-    def measure_ceilings(self) -> Ceilings:
+    def measure_roofline(self) -> Roofline:
         """On the weights themselves, so that a model which fits in a cache is held against that cache."""
 
     @abstractmethod
@@ -57,29 +57,31 @@ class BaseRunner(ABC):
         """Ends the threads or processes, which a draft model shares."""
 
 
-class Runner(BaseRunner):
+class LocalRunner(ModelRunner):
     """On threads of this process. A step is one native call."""
 
     def __init__(
         self,
         graph: Graph,
-        weights: Weights,
+        weights: PackedWeights,
         kv: KVCache,
-        capacity: Capacity,
+        capacity: BatchCapacity,
         team: Team,
         banned: Sequence[int],
     ) -> None:
         """`banned` are the ids that are never drawn."""
         self.team, self._kv, self._weights = team, kv, weights
-        self._model = Lowered(graph, weights, kv, capacity, team)
-        self._sampler = Sampler(self._model.logits, graph.vocab_size, most_draws(capacity), team.isa, banned)
+        self._model = LoweredGraph(graph, weights, kv, capacity, team)
+        self._sampler = Sampler(
+            self._model.logits, graph.vocab_size, max_sample_requests(capacity), team.isa, banned
+        )
         self._program = Program([*self._model.calls, self._sampler.call])
         self.logits, self.routings = self._model.logits[:, : graph.vocab_size], self._model.routings
-        self.chores: list[Callable[[], None]] = []
+        self.post_step_hooks: list[Callable[[], None]] = []
         """Called after each step."""
-        super().__init__(graph, kv.pages, capacity, [*self._model.work, Work("sampling")])
+        super().__init__(graph, kv.pages, capacity, [*self._model.work, KernelWork("sampling")])
 
-    def step(self, batch: Batch, draws: Sequence[Draw], *, timed: bool = False) -> list[int]:
+    def step(self, batch: Batch, draws: Sequence[SampleRequest], *, timed: bool = False) -> list[int]:
         for source, destination in self.pool.take_copies():
             self._kv.copy(source, destination)
         self._model.fill(batch)
@@ -90,12 +92,12 @@ class Runner(BaseRunner):
         else:
             self.team.run(self._program)
         self.native_s += perf_counter() - start
-        for chore in self.chores:
+        for chore in self.post_step_hooks:
             chore()
         return self._sampler.tokens()
 
-    def measure_ceilings(self) -> Ceilings:
-        return measure_ceilings(self.team, self._weights.block)
+    def measure_roofline(self) -> Roofline:
+        return measure_roofline(self.team, self._weights.block)
 
     def lead(self) -> None:
         self.team.pin_leader()

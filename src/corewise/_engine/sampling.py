@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._graph import Capacity
+from corewise._graph import BatchCapacity
 from corewise._jit import Isa, f32, i32, i64, u16, u64
-from corewise._runtime import Spec, allocate
+from corewise._runtime import ArraySpec, allocate
 
 MAX_DEPTH = 15
 """The most drafts that a sequence may have in a step."""
@@ -22,7 +22,7 @@ _MASK_64 = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.7
     top_p: float = 0.9
     top_k: int = 50
@@ -35,7 +35,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
-class Edits(NamedTuple):
+class LogitPenalties(NamedTuple):
     """Logits to change: each is first divided by its penalty (multiplied, if negative), then shifted."""
 
     ids: NDArray[np.int64]
@@ -43,10 +43,10 @@ class Edits(NamedTuple):
     shifts: NDArray[Any]
 
 
-class Chooser:
+class SamplerState:
     """All that one sample's draws depend on besides the logits."""
 
-    def __init__(self, sampling: Sampling, seed: int, sample: int, prompt: Sequence[int]) -> None:
+    def __init__(self, sampling: SamplingParams, seed: int, sample: int, prompt: Sequence[int]) -> None:
         self.sampling = sampling
         self._key = int.from_bytes(hashlib.blake2b(f"{seed:x}/{sample}".encode(), digest_size=8).digest())
         self._penalises = (
@@ -70,7 +70,7 @@ class Chooser:
         if self._penalises:
             self._row(token)[1:3] += 1
 
-    def edits(self, drafts: Sequence[int]) -> Edits | None:
+    def edits(self, drafts: Sequence[int]) -> LogitPenalties | None:
         """For the draw that would follow if `drafts` were recorded."""
         extra = Counter(drafts) if self._penalises else {}
         for token in extra:
@@ -82,7 +82,9 @@ class Chooser:
             seen[self._slots[token]] = 1
             drawn[self._slots[token]] += count
         shifts = bias - self.sampling.presence_penalty * (drawn > 0) - self.sampling.frequency_penalty * drawn
-        return Edits(ids.astype(np.int64), np.where(seen, self.sampling.repetition_penalty, 1.0), shifts)
+        return LogitPenalties(
+            ids.astype(np.int64), np.where(seen, self.sampling.repetition_penalty, 1.0), shifts
+        )
 
     def _row(self, token: int) -> NDArray[Any]:
         slot = self._slots.setdefault(token, len(self._slots))
@@ -93,10 +95,10 @@ class Chooser:
         return row
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     row: int
     """Of the step's logits."""
-    chooser: Chooser
+    sampler_state: SamplerState
     position: int
     """Of the token to be drawn."""
     drafts: Sequence[int] = ()
@@ -107,11 +109,11 @@ class Draw(NamedTuple):
     """Whether the caller will look at the row, or only needs the token."""
 
 
-def most_draws(capacity: Capacity) -> int:
+def max_sample_requests(capacity: BatchCapacity) -> int:
     return min(capacity.tokens, capacity.sequences * (1 + MAX_DEPTH))
 
 
-class DrawArrays:
+class SamplingArrays:
     """A step's draws, as kernels read them."""
 
     def __init__(self, logit_rows: int, vocab_size: int, rows: int, banned: Sequence[int] = ()) -> None:
@@ -121,33 +123,36 @@ class DrawArrays:
         self._is_editable = np.ones(vocab_size + 1, np.bool_)  # the last entry stands for every greater id
         self._is_editable[[*banned, vocab_size]] = False
         specs = {
-            "rows": Spec(i64, (rows,)),
-            "shaping": Spec(f32, (rows, 3)),
-            "top_k": Spec(i64, (rows,)),
-            "keys": Spec(u64, (rows,)),
-            "edit_spans": Spec(i64, (rows, 2)),
-            "masked": Spec(i64, (rows,)),
-            "masks": Spec(u16, (rows, 2 * math.ceil(vocab_size / 32))),
+            "rows": ArraySpec(i64, (rows,)),
+            "shaping": ArraySpec(f32, (rows, 3)),
+            "top_k": ArraySpec(i64, (rows,)),
+            "keys": ArraySpec(u64, (rows,)),
+            "edit_spans": ArraySpec(i64, (rows, 2)),
+            "masked": ArraySpec(i64, (rows,)),
+            "masks": ArraySpec(u16, (rows, 2 * math.ceil(vocab_size / 32))),
         }
-        edits = {"edit_ids": Spec(i32, (rows * vocab_size,)), "edits": Spec(f32, (rows * vocab_size, 2))}
-        self.arrays = kernels.Draws(**allocate(specs), **allocate(edits))
+        edits = {
+            "edit_ids": ArraySpec(i32, (rows * vocab_size,)),
+            "edits": ArraySpec(f32, (rows * vocab_size, 2)),
+        }
+        self.arrays = kernels.SamplingMetadata(**allocate(specs), **allocate(edits))
         self._vocab_size = vocab_size
         self._count = np.zeros(1, np.int64)
 
-    def fill(self, draws: Sequence[Draw]) -> None:
+    def fill(self, draws: Sequence[SampleRequest]) -> None:
         arrays, edit_count = self.arrays, 0
-        for index, (row, chooser, position, drafts, mask, _) in enumerate(draws):
-            sampling = chooser.sampling
+        for index, (row, sampler_state, position, drafts, mask, _) in enumerate(draws):
+            sampling = sampler_state.sampling
             if not 0 <= row < self._logit_rows:
                 raise AssertionError(f"there is no row {row} of logits")
             arrays.rows[index] = row
             arrays.shaping[index] = sampling.temperature, sampling.top_p, sampling.min_p
             arrays.top_k[index] = min(sampling.top_k or self._vocab_size, self._vocab_size)
-            arrays.keys[index] = chooser.key(position)
+            arrays.keys[index] = sampler_state.key(position)
             first_edit = edit_count
             if len(self._banned):
                 edit_count = self._append_bans(edit_count)
-            if (edits := chooser.edits(drafts)) is not None:
+            if (edits := sampler_state.edits(drafts)) is not None:
                 edit_count = self._append_edits(edits, edit_count)
             arrays.edit_spans[index] = first_edit, edit_count
             arrays.masked[index] = mask is not None
@@ -159,7 +164,7 @@ class DrawArrays:
         """The part of each array that the draws have filled, and of the masks only those that apply."""
         arrays, count = self.arrays, self._count[0]
         edits = arrays.edit_spans[count - 1, 1] if count else 0
-        used = kernels.Draws(*(array[:count] for array in arrays))
+        used = kernels.SamplingMetadata(*(array[:count] for array in arrays))
         masks = used.masks[used.masked > 0]
         return list(used._replace(edit_ids=arrays.edit_ids[:edits], edits=arrays.edits[:edits], masks=masks))
 
@@ -194,7 +199,7 @@ class DrawArrays:
         self.arrays.edits[start:end, 0], self.arrays.edits[start:end, 1] = 1, -math.inf
         return end
 
-    def _append_edits(self, edits: Edits, start: int) -> int:
+    def _append_edits(self, edits: LogitPenalties, start: int) -> int:
         # A draft model's vocabulary may be padded less than its target's.
         known = self._is_editable[np.minimum(edits.ids, self._vocab_size)]
         end = start + np.count_nonzero(known)
@@ -206,7 +211,7 @@ class DrawArrays:
         return int(end)
 
 
-class Sampler(DrawArrays):
+class Sampler(SamplingArrays):
     """The last kernel of a step."""
 
     def __init__(

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from corewise._engine.pages import PagePool, Track
+from corewise._engine.pages import PagePool, SequenceBlocks
 
 POLICIES = ("continuous", "static")
 
@@ -14,42 +14,42 @@ MAX_PROMPT_LOGIT_ROWS = 512
 
 
 @dataclass(eq=False)
-class Sequence(Track):
+class ScheduledSequence(SequenceBlocks):
     """`computed <= first_logit < len(tokens)` between steps."""
 
     first_logit: int = 0
     """The first position whose logits are still wanted. Nothing from there on can come from the cache."""
-    leader: "Sequence | None" = None
+    leader: "ScheduledSequence | None" = None
     """An earlier sequence that starts with the same tokens, whose pages this one waits to share."""
     cached_tokens: int | None = None
     """What the cache supplied when the sequence was first admitted."""
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return len(self.tokens) - self.num_computed_tokens
 
 
-S = TypeVar("S", bound=Sequence)
+S = TypeVar("S", bound=ScheduledSequence)
 
 
-class Limits(NamedTuple):
+class BatchLimits(NamedTuple):
     max_tokens: int
     max_sequences: int
     static: bool = False
     """Admit a batch only when the one before has wholly finished."""
 
 
-class Allowance(NamedTuple):
-    """A cap on a step's prompt tokens. One that sees `doubling_keys` keys in each layer counts twice."""
+class TokenBudget(NamedTuple):
+    """A cap on a step's prompt tokens. One that sees `attention_breakeven_len` keys in each layer counts twice."""
 
     tokens: float
-    doubling_keys: float
+    attention_breakeven_len: float
     windows: tuple[int | None, ...] = (None,)
     """Of each group of layers."""
 
     def weight(self, position: int) -> float:
         keys = sum(min(position, window or position) for window in self.windows) / len(self.windows)
-        return 1 + keys / self.doubling_keys
+        return 1 + keys / self.attention_breakeven_len
 
 
 class Scheduler(Generic[S]):
@@ -59,7 +59,7 @@ class Scheduler(Generic[S]):
     preempted and the pool holds a whole context, so every sequence finishes.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    def __init__(self, pool: PagePool, limits: BatchLimits) -> None:
         assert limits.max_sequences <= limits.max_tokens
         self.pool, self.limits = pool, limits
         self.waiting: deque[S] = deque()
@@ -75,10 +75,10 @@ class Scheduler(Generic[S]):
         self.waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
-        (self.running if sequence.pages else self.waiting).remove(sequence)
+        (self.running if sequence.block_table else self.waiting).remove(sequence)
         self.pool.release(sequence)
 
-    def schedule(self, allowance: Allowance | None = None) -> list[tuple[S, int]]:
+    def schedule(self, token_budget: TokenBudget | None = None) -> list[tuple[S, int]]:
         """Sequences, each with the number of its pending tokens to compute."""
         self._requeue_stale()
         self._make_room()
@@ -87,13 +87,13 @@ class Scheduler(Generic[S]):
         step = [(sequence, 1) for sequence in self.running if sequence.pending == 1]
         prefilling = deque(sequence for sequence in self.running if sequence.pending > 1)
         room = self.limits.max_tokens - len(step)
-        budget, logit_rows = allowance.tokens if allowance else room, MAX_PROMPT_LOGIT_ROWS
+        budget, logit_rows = token_budget.tokens if token_budget else room, MAX_PROMPT_LOGIT_ROWS
         # Admitting as late as possible lets a prompt reuse what those before it have computed. By then they
         # have also taken all the pages that their prompts need.
         while room > 0 and budget > 0 and (prefilling or self._admit()):
             sequence = prefilling.popleft() if prefilling else self.running[-1]
-            weight = allowance.weight(sequence.computed) if allowance else 1
-            unscored = sequence.first_logit - sequence.computed
+            weight = token_budget.weight(sequence.num_computed_tokens) if token_budget else 1
+            unscored = sequence.first_logit - sequence.num_computed_tokens
             count = min(sequence.pending, room, max(1, int(budget / weight)), unscored + max(1, logit_rows))
             logit_rows -= max(0, count - unscored)
             step.append((sequence, count))
@@ -103,8 +103,8 @@ class Scheduler(Generic[S]):
 
     def advance(self, sequence: S, count: int) -> None:
         """Records that `count` more tokens have been computed."""
-        sequence.computed += count
-        sequence.first_logit = max(sequence.first_logit, sequence.computed)
+        sequence.num_computed_tokens += count
+        sequence.first_logit = max(sequence.first_logit, sequence.num_computed_tokens)
 
     def _requeue_stale(self) -> None:
         """A sequence that has grown into the next RoPE stage recomputes all its keys, ahead of the queue."""
@@ -115,7 +115,7 @@ class Scheduler(Generic[S]):
 
     def _make_room(self) -> None:
         for sequence in self.running:  # shortened from its end, which a list's iterator allows
-            while sequence.pages and not self.pool.grow(sequence, len(sequence.tokens)):
+            while sequence.block_table and not self.pool.grow(sequence, len(sequence.tokens)):
                 youngest = self.running.pop()
                 self.pool.release(youngest)
                 self.waiting.appendleft(youngest)
@@ -126,13 +126,13 @@ class Scheduler(Generic[S]):
             return False
         sequence = self.waiting[0]
         leader = sequence.leader
-        if leader and leader.pages and leader.computed < sequence.first_logit:
+        if leader and leader.block_table and leader.num_computed_tokens < sequence.first_logit:
             return False
         # A row is left for each running sequence to grow into, or the newcomer would soon be preempted.
         if not self.pool.attach(sequence, sequence.first_logit, spare_rows=len(self.running)):
             return False
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = sequence.num_computed_tokens
         sequence.leader = None
         self.running.append(self.waiting.popleft())
         self._seats -= 1

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from operator import mul
 
-from corewise._engine.costs import DecodeCost
-from corewise._engine.drafter import Drafter
-from corewise._engine.ngrams import MATCH_LENGTHS, Guess, NgramIndex
+from corewise._engine.costs import DecodeCostModel
+from corewise._engine.drafter import DraftModel
+from corewise._engine.ngrams import MATCH_LENGTHS, NgramIndex, NgramProposal
 from corewise._engine.request import Request
 from corewise._engine.sampling import MAX_DEPTH
 
@@ -29,22 +29,22 @@ _TRUSTED_MATCH = 4
 """At a fixed depth, a match of this length is preferred to the draft model."""
 
 
-class Rate:
+class AcceptanceRate:
     """A chance of success, estimated from recent tries and drawn towards a wider estimate."""
 
-    def __init__(self, prior: "Rate | float") -> None:
+    def __init__(self, prior: "AcceptanceRate | float") -> None:
         self._prior, self._hits, self._tries = prior, 0.0, 0.0
 
     @property
     def value(self) -> float:
-        prior = self._prior.value if isinstance(self._prior, Rate) else self._prior
+        prior = self._prior.value if isinstance(self._prior, AcceptanceRate) else self._prior
         return (self._hits + 6 * prior) / (self._tries + 6)
 
     def observe(self, hit: bool) -> None:
         self.fade(0.98)
         self._hits += hit
         self._tries += 1
-        if isinstance(self._prior, Rate):
+        if isinstance(self._prior, AcceptanceRate):
             self._prior.observe(hit)
 
     def fade(self, factor: float) -> None:
@@ -53,21 +53,21 @@ class Rate:
 
 
 @dataclass
-class _Bets:
+class _SpeculationState:
     """One request's record, and its guess for the present step."""
 
-    ngram_rates: list[Rate]
-    draft_rate: Rate
+    ngram_rates: list[AcceptanceRate]
+    draft_rate: AcceptanceRate
     index: NgramIndex = field(default_factory=NgramIndex)
-    guess: Guess = field(default_factory=lambda: Guess(0, []))
+    proposal: NgramProposal = field(default_factory=lambda: NgramProposal(0, []))
     drafted: Sequence[int] = ()
 
-    def ngram_rate(self, depth: int) -> Rate:
+    def ngram_rate(self, depth: int) -> AcceptanceRate:
         """A guess that has held so far is a longer match."""
-        return self.ngram_rates[bisect_right(MATCH_LENGTHS, self.guess.matched + depth) - 1]
+        return self.ngram_rates[bisect_right(MATCH_LENGTHS, self.proposal.matched + depth) - 1]
 
     def ngram_chances(self) -> list[float]:
-        return _chances(self.ngram_rate(depth).value for depth in range(len(self.guess.tokens)))
+        return _chances(self.ngram_rate(depth).value for depth in range(len(self.proposal.tokens)))
 
 
 def _chances(rates: Iterator[float]) -> list[float]:
@@ -76,12 +76,12 @@ def _chances(rates: Iterator[float]) -> list[float]:
 
 
 class Speculator:
-    def __init__(self, depth: int | None, cost: DecodeCost, drafter: Drafter | None) -> None:
+    def __init__(self, depth: int | None, cost: DecodeCostModel, drafter: DraftModel | None) -> None:
         """A `depth` of None is `auto`."""
         self._depth, self._cost, self._drafter = depth, cost, drafter
-        self._ngram_rates = [Rate(prior) for prior in _NGRAM_PRIORS]
-        self._draft_rate = Rate(_DRAFT_PRIOR)
-        self._bets: dict[Request, _Bets] = {}
+        self._ngram_rates = [AcceptanceRate(prior) for prior in _NGRAM_PRIORS]
+        self._draft_rate = AcceptanceRate(_DRAFT_PRIOR)
+        self._states: dict[Request, _SpeculationState] = {}
 
     def propose(
         self, requests: Sequence[Request], room: int, *, beside_prompts: bool
@@ -91,40 +91,44 @@ class Speculator:
             return {}  # such a step is bound by arithmetic, so no token in it is free
         limits = {request: min(self._depth or MAX_DEPTH, request.remaining - 1) for request in requests}
         for request, limit in limits.items():
-            bets = self._bets.get(request) or self._open(request)
-            bets.guess = bets.index.guess(request.tokens, limit)
+            state = self._states.get(request) or self._open(request)
+            state.proposal = state.index.propose(request.tokens, limit)
         guessed, drafted = self._fixed_plan(limits, room) if self._depth else self._best_plan(limits, room)
-        drafts = {request: self._bets[request].guess.tokens[:depth] for request, depth in guessed.items()}
+        drafts = {
+            request: self._states[request].proposal.tokens[:depth] for request, depth in guessed.items()
+        }
         if self._drafter and drafted:
             for request, tokens in self._drafter.draft(drafted).items():
-                drafts[request] = self._bets[request].drafted = tokens
+                drafts[request] = self._states[request].drafted = tokens
         return drafts
 
     def observe(self, request: Request, kept: Sequence[int]) -> None:
         """Learns from a step's tokens. A guess can be scored even if it was not worth verifying."""
-        if not (bets := self._bets.get(request)):
+        if not (state := self._states.get(request)):
             return
-        for depth, (token, guessed) in enumerate(zip(kept, bets.guess.tokens, strict=False)):
-            bets.ngram_rate(depth).observe(token == guessed)
+        for depth, (token, guessed) in enumerate(zip(kept, state.proposal.tokens, strict=False)):
+            state.ngram_rate(depth).observe(token == guessed)
             if token != guessed:
                 break
-        for token, drafted in zip(kept, bets.drafted, strict=False):
-            bets.draft_rate.observe(token == drafted)
+        for token, drafted in zip(kept, state.drafted, strict=False):
+            state.draft_rate.observe(token == drafted)
         if self._drafter:
             self._drafter.settle(request)
-            if not bets.drafted:  # old failures fade, so that the draft model is tried again now and then
-                bets.draft_rate.fade(0.995)
+            if not state.drafted:  # old failures fade, so that the draft model is tried again now and then
+                state.draft_rate.fade(0.995)
                 self._draft_rate.fade(0.998)
-        bets.guess, bets.drafted = Guess(0, []), ()
+        state.proposal, state.drafted = NgramProposal(0, []), ()
 
     def forget(self, request: Request) -> None:
-        self._bets.pop(request, None)
+        self._states.pop(request, None)
         if self._drafter:
             self._drafter.forget(request)
 
-    def _open(self, request: Request) -> _Bets:
-        self._bets[request] = _Bets([Rate(rate) for rate in self._ngram_rates], Rate(self._draft_rate))
-        return self._bets[request]
+    def _open(self, request: Request) -> _SpeculationState:
+        self._states[request] = _SpeculationState(
+            [AcceptanceRate(rate) for rate in self._ngram_rates], AcceptanceRate(self._draft_rate)
+        )
+        return self._states[request]
 
     def _fixed_plan(
         self, limits: dict[Request, int], room: int
@@ -132,9 +136,9 @@ class Speculator:
         guessed: dict[Request, int] = {}
         drafted: dict[Request, int] = {}
         for request, limit in limits.items():
-            guess = self._bets[request].guess
-            uses_model = self._drafter and guess.matched < _TRUSTED_MATCH
-            if depth := min(limit if uses_model else len(guess.tokens), room):
+            proposal = self._states[request].proposal
+            uses_model = self._drafter and proposal.matched < _TRUSTED_MATCH
+            if depth := min(limit if uses_model else len(proposal.tokens), room):
                 (drafted if uses_model else guessed)[request] = depth
                 room -= depth
         return guessed, drafted
@@ -143,13 +147,13 @@ class Speculator:
         self, limits: dict[Request, int], room: int
     ) -> tuple[dict[Request, int], dict[Request, int]]:
         """Depths to take from the n-gram guesses, and from the draft model."""
-        ngrams = {request: self._bets[request].ngram_chances() for request in limits}
+        ngrams = {request: self._states[request].ngram_chances() for request in limits}
         speed, guessed = self._best_depths(ngrams, room, overhead_s=0.0)
         drafted: dict[Request, int] = {}
         if not self._drafter:
             return guessed, drafted
         # Requests whose guess is the worse bet go to the model, all to one depth: they share its steps.
-        rates = {request: self._bets[request].draft_rate.value for request in limits}
+        rates = {request: self._states[request].draft_rate.value for request in limits}
         weak = [r for r, limit in limits.items() if limit and sum(ngrams[r][:1]) < 0.85 * rates[r]]
         catch_up_s = sum(self._catch_up_s(self._drafter, request) for request in weak)
         strong = {request: chances for request, chances in ngrams.items() if request not in weak}
@@ -183,12 +187,12 @@ class Speculator:
                 best, taken = speed, count
         return best, Counter(request for _, request in ranked[:taken])
 
-    def _draft_s(self, drafter: Drafter, tokens: int) -> float:
+    def _draft_s(self, drafter: DraftModel, tokens: int) -> float:
         if drafter.cost.is_measured and self._cost.is_measured:
             return drafter.cost.seconds(tokens)
         return _DRAFT_COST_PRIOR * self._cost.seconds(tokens)
 
-    def _catch_up_s(self, drafter: Drafter, request: Request) -> float:
+    def _catch_up_s(self, drafter: DraftModel, request: Request) -> float:
         """What the draft model's backlog costs, spread over the steps that are likely to be left."""
         steps = min(request.remaining, 48 + request.generated) / 2
         return (self._draft_s(drafter, drafter.backlog(request)) - self._draft_s(drafter, 1)) / steps

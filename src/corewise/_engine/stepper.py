@@ -5,19 +5,19 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
 
-from corewise._engine.costs import DecodeCost, Pacer
-from corewise._engine.drafter import Drafter
+from corewise._engine.costs import DecodeCostModel, PrefillChunker
+from corewise._engine.drafter import DraftModel
 from corewise._engine.profile import Profile
 from corewise._engine.request import Request
-from corewise._engine.runner import BaseRunner
-from corewise._engine.sampling import Draw
-from corewise._engine.scheduler import Limits, Scheduler
+from corewise._engine.runner import ModelRunner
+from corewise._engine.sampling import SampleRequest
+from corewise._engine.scheduler import BatchLimits, Scheduler
 from corewise._engine.speculation import Speculator
 from corewise._errors import CorewiseError
-from corewise._graph import Span
+from corewise._graph import SequenceChunk
 
 
-class _Entry(NamedTuple):
+class _StepEntry(NamedTuple):
     """A request's part in a step. Its rows of logits are first the prompt's, then one for each draw."""
 
     request: Request
@@ -26,27 +26,34 @@ class _Entry(NamedTuple):
     drafts: list[int]
     first_row: int
     prompt_rows: int
-    draws: list[Draw]
+    draws: list[SampleRequest]
 
     @property
-    def span(self) -> Span:
-        request, start = self.request, self.request.computed
+    def span(self) -> SequenceChunk:
+        request, start = self.request, self.request.num_computed_tokens
         tokens = request.tokens[start : start + self.length] + self.drafts
-        return Span(tokens, start, request.pages, self.prompt_rows + len(self.draws), request.rope_stage)
+        return SequenceChunk(
+            tokens, start, request.block_table, self.prompt_rows + len(self.draws), request.rope_stage
+        )
 
 
-class Stepper:
+class EngineCore:
     def __init__(
-        self, runner: BaseRunner, draft: BaseRunner | None = None, *, limits: Limits, speculate: str | int
+        self,
+        runner: ModelRunner,
+        draft: ModelRunner | None = None,
+        *,
+        limits: BatchLimits,
+        speculate: str | int,
     ) -> None:
         self.runner, self._draft = runner, draft
         self.scheduler: Scheduler[Request] = Scheduler(runner.pool, limits)
         self.profile: Profile | None = None
-        self._cost = DecodeCost()
-        self._pacer = Pacer(self._cost, runner.doubling_keys, runner.paging.windows)
+        self._cost = DecodeCostModel()
+        self._chunker = PrefillChunker(self._cost, runner.attention_breakeven_len, runner.paging.windows)
         self._speculator = None
         if speculate != "off":
-            drafter = Drafter(draft, runner.vocab_size) if draft else None
+            drafter = DraftModel(draft, runner.vocab_size) if draft else None
             self._speculator = Speculator(
                 speculate if isinstance(speculate, int) else None, self._cost, drafter
             )
@@ -59,15 +66,17 @@ class Stepper:
 
     def step(self) -> None:
         began, draft_began, profile = perf_counter(), self._draft_s(), self.profile
-        streams = sum(request.job.streams and request.pending == 1 for request in self.scheduler.running)
-        scheduled = self.scheduler.schedule(self._pacer.allowance(streams) if streams else None)
+        streams = sum(request.spec.streams and request.pending == 1 for request in self.scheduler.running)
+        scheduled = self.scheduler.schedule(self._chunker.token_budget(streams) if streams else None)
         if not (entries := self._entries(scheduled)):
             return
         spans, draws = [entry.span for entry in entries], [draw for entry in entries for draw in entry.draws]
         start = perf_counter()
         drawn = iter(self.runner.step(spans, draws, timed=profile is not None))
         if prefills := any(entry.length > 1 for entry in entries):
-            self._pacer.observe([(span.position, len(span.tokens)) for span in spans], perf_counter() - start)
+            self._chunker.observe(
+                [(span.position, len(span.tokens)) for span in spans], perf_counter() - start
+            )
         else:
             self._cost.observe(sum(len(span.tokens) for span in spans), perf_counter() - start)
         for entry in entries:
@@ -82,11 +91,11 @@ class Stepper:
     def _draft_s(self) -> float:
         return self._draft.native_s if self._draft else 0.0
 
-    def _entries(self, scheduled: list[tuple[Request, int]]) -> list[_Entry]:
+    def _entries(self, scheduled: list[tuple[Request, int]]) -> list[_StepEntry]:
         proposals = self._propose(scheduled)
         entries, row = [], 0
         for request, count in scheduled:
-            end = request.computed + count
+            end = request.num_computed_tokens + count
             samples = end == len(request.tokens) and request.remaining > 0
             prompt_rows = max(0, end - request.first_logit - samples)
             drafts = proposals.get(request, [])[: self.runner.pool.room_in_stage(request)]
@@ -94,7 +103,7 @@ class Stepper:
                 drafts = []
             with self._alone_at_fault(request):
                 draws = list(request.draws(row + prompt_rows, drafts)) if samples else []
-                entries.append(_Entry(request, count, drafts[: len(draws) - 1], row, prompt_rows, draws))
+                entries.append(_StepEntry(request, count, drafts[: len(draws) - 1], row, prompt_rows, draws))
                 row += prompt_rows + len(draws)
         return entries
 
@@ -105,11 +114,15 @@ class Stepper:
         room = self.scheduler.limits.max_tokens - sum(count for _, count in scheduled)
         return self._speculator.propose(decoding, room, beside_prompts=len(decoding) < len(scheduled))
 
-    def _commit(self, entry: _Entry, drawn: list[int]) -> None:
+    def _commit(self, entry: _StepEntry, drawn: list[int]) -> None:
         request, logits = entry.request, self.runner.logits[entry.first_row :]
         for row in range(entry.prompt_rows):
             request.observe_prompt(request.first_logit + row, logits[row])
-        ends_prompt = request.computed < len(request.job.prompt) <= request.computed + entry.length
+        ends_prompt = (
+            request.num_computed_tokens
+            < len(request.spec.prompt)
+            <= request.num_computed_tokens + entry.length
+        )
         kept = request.accept(drawn, entry.drafts, logits[entry.prompt_rows :]) if drawn else 0
         self.scheduler.advance(request, entry.length + max(kept - 1, 0))
         if not request.pending:  # nothing was to be generated

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from corewise._api import LLM
-from corewise._api.assembly import Model
-from corewise._api.submission import Pass
+from corewise._api.assembly import ModelSource
+from corewise._api.submission import ScoringPass
 from corewise._cache import partial_folder, publish
 from corewise._checkpoints.container import check_room
-from corewise._convert.allocation import Allocation, Allocator
-from corewise._convert.calibration import Calibration, Sequences, token_count
+from corewise._convert.allocation import BitAllocation, BitAllocator
+from corewise._convert.calibration import CalibrationState, Sequences, token_count
 from corewise._convert.conversion import built_in_sequences, check_ids
 from corewise._convert.inventory import checked_tensors
 from corewise._convert.samples import MIN_TOKENS
@@ -28,7 +28,7 @@ from corewise._convert.sensitivity import exact_logits, sensitivities
 from corewise._errors import CorewiseError, format_bytes
 from corewise._evaluate.metrics import Estimate, kl_divergence
 from corewise._evaluate.passes import run_passes
-from corewise._evaluate.spill import Spill, open_spill
+from corewise._evaluate.spill import LogitsFile, open_logits_file
 from corewise._files import unwritable
 from corewise._progress import progress
 from corewise._runtime import Team, detect_topology
@@ -46,29 +46,29 @@ _SLACK = 0.8
 _TRIAL, _BEST = "trial", "best"
 
 
-class Budget(NamedTuple):
+class QuantBudget(NamedTuple):
     max_kl: float = math.inf
     max_size: float = math.inf
 
 
-class Texts(NamedTuple):
+class BudgetTexts(NamedTuple):
     calibration: Sequences
     held_out: Sequences
 
     @classmethod
-    def built_in(cls, model: Model) -> Self:
+    def built_in(cls, model: ModelSource) -> Self:
         given = model.checkpoint, model.tokenizer
         return cls._checked(built_in_sequences(*given), built_in_sequences(*given, "held_out"), model)
 
     @classmethod
-    def split(cls, sequences: Sequences, model: Model) -> Self:
+    def split(cls, sequences: Sequences, model: ModelSource) -> Self:
         """Holds out every fourth sequence, or sequences further apart in a long text."""
         step = max(4, math.ceil(token_count(sequences) / _MAX_TOKENS))
         kept = [sequence for place, sequence in enumerate(sequences, 1) if place % step]
         return cls._checked(kept, sequences[step - 1 :: step], model)
 
     @classmethod
-    def _checked(cls, calibration: Sequences, held_out: Sequences, model: Model) -> Self:
+    def _checked(cls, calibration: Sequences, held_out: Sequences, model: ModelSource) -> Self:
         seen = set(map(tuple, calibration))
         held_out = [sequence for sequence in held_out if len(sequence) > 1 and tuple(sequence) not in seen]
         if (tokens := token_count(held_out)) < MIN_TOKENS:
@@ -85,15 +85,15 @@ class Texts(NamedTuple):
         return self.calibration[:: math.ceil(token_count(self.calibration) / _MAX_TOKENS)]
 
 
-class Outcome(NamedTuple):
-    allocation: Allocation
+class BudgetResult(NamedTuple):
+    allocation: BitAllocation
     kl: Estimate
     size: int
 
-    def meets(self, budget: Budget) -> bool:
+    def meets(self, budget: QuantBudget) -> bool:
         return self.kl.value <= budget.max_kl
 
-    def summary(self, texts: Texts) -> dict[str, Any]:
+    def summary(self, texts: BudgetTexts) -> dict[str, Any]:
         counts: Counter[str] = Counter()
         for weight, format in self.allocation.formats.items():
             counts[format.name] += math.prod(weight.shape)
@@ -105,16 +105,21 @@ class Outcome(NamedTuple):
         }
 
 
-class BudgetedFile:
+class BudgetedQuantizer:
     def __init__(
-        self, model: Model, texts: Texts, team: Team, origin: Mapping[str, Any], note: Callable[[str], None]
+        self,
+        model: ModelSource,
+        texts: BudgetTexts,
+        team: Team,
+        origin: Mapping[str, Any],
+        note: Callable[[str], None],
     ) -> None:
         self._model, self._texts, self._team, self._origin = model, texts, team, origin
-        self._note, self._calibration = note, Calibration(texts.calibration)
+        self._note, self._calibration = note, CalibrationState(texts.calibration)
 
-    def write(self, path: Path, budget: Budget, *, replace: bool) -> Outcome:
+    def write(self, path: Path, budget: QuantBudget, *, replace: bool) -> BudgetResult:
         """Leaves `path` as it was unless the budget is met."""
-        model, blind = self._model, Allocator(self._model.graph, {})
+        model, blind = self._model, BitAllocator(self._model.graph, {})
         smallest = self._size(blind.allocate(extra_bytes=0))
         if smallest > budget.max_size:
             raise CorewiseError(
@@ -122,7 +127,7 @@ class BudgetedFile:
                 f"{budget.max_size:,}. Raise it, or choose a smaller model."
             )
         rows = token_count(self._texts.held_out)
-        with _beside(path) as folder, open_spill(1, rows, model.graph.vocab_size) as exact:
+        with _beside(path) as folder, open_logits_file(1, rows, model.graph.vocab_size) as exact:
             surely_spent = budget.max_size - smallest if budget.max_kl == math.inf else 0
             self._check_machine(blind.allocate(surely_spent), folder)  # what follows may take hours
             allocator = self._measure(exact, folder)
@@ -131,7 +136,7 @@ class BudgetedFile:
             publish(folder / _BEST, path)
         return outcome
 
-    def _check_machine(self, allocation: Allocation, folder: Path) -> None:
+    def _check_machine(self, allocation: BitAllocation, folder: Path) -> None:
         size = self._size(allocation)
         check_room(folder, size)
         if size > (available := detect_topology().memory_bytes):
@@ -140,7 +145,7 @@ class BudgetedFile:
                 f"{format_bytes(available)} of memory is available. Choose --weights in place of a budget."
             )
 
-    def _measure(self, exact: Spill, scratch: Path) -> Allocator:
+    def _measure(self, exact: LogitsFile, scratch: Path) -> BitAllocator:
         """All that is needed of the unquantized model: its sensitivities, and its held-out logits."""
         graph, probe, held_out = self._model.graph, self._texts.probe, self._texts.held_out
         read = checked_tensors(self._model.checkpoint, graph).read
@@ -152,9 +157,9 @@ class BudgetedFile:
                 for row, logits in enumerate(exact_logits(graph, read, held_out)):
                     exact[row] = logits
                     advance(1)
-        return Allocator(graph, measured)
+        return BitAllocator(graph, measured)
 
-    def _room(self, allocator: Allocator, smallest: int, budget: Budget) -> float:
+    def _room(self, allocator: BitAllocator, smallest: int, budget: QuantBudget) -> float:
         """Bytes to spend. The header grows a little with them."""
         room = budget.max_size - smallest
         while (excess := self._size(allocator.allocate(extra_bytes=room)) - budget.max_size) > 0:
@@ -162,8 +167,8 @@ class BudgetedFile:
         return room
 
     def _search(
-        self, allocator: Allocator, room: float, budget: Budget, exact: Spill, folder: Path
-    ) -> Outcome:
+        self, allocator: BitAllocator, room: float, budget: QuantBudget, exact: LogitsFile, folder: Path
+    ) -> BudgetResult:
         """Each measurement corrects the predictions for the next attempt."""
         largest, target, trial = allocator.allocate(room), budget.max_kl * _MARGIN, folder / _TRIAL
         allocation = largest if budget.max_kl == math.inf else allocator.allocate(room, target)
@@ -183,8 +188,8 @@ class BudgetedFile:
         return tried[-1]
 
     def _try_leaner(
-        self, allocation: Allocation, budget: Budget, exact: Spill, folder: Path
-    ) -> Outcome | None:
+        self, allocation: BitAllocation, budget: QuantBudget, exact: LogitsFile, folder: Path
+    ) -> BudgetResult | None:
         """A file that meets the budget is at hand, and no failure here may cost it."""
         try:
             outcome = self._attempt(allocation, exact, folder / _TRIAL)
@@ -197,18 +202,18 @@ class BudgetedFile:
         (folder / _TRIAL).replace(folder / _BEST)
         return outcome
 
-    def _attempt(self, allocation: Allocation, exact: Spill, path: Path) -> Outcome:
+    def _attempt(self, allocation: BitAllocation, exact: LogitsFile, path: Path) -> BudgetResult:
         model = self._model
         self._check_machine(allocation, path.parent)
         save_model(
             path, model.checkpoint, model.graph, model.tokenizer, self._team, recipe=RECIPE,
-            forms=allocation.forms, calibration=self._calibration, origin=self._origin, replace=True,
+            quant_specs=allocation.quant_specs, calibration=self._calibration, origin=self._origin, replace=True,
         )  # fmt: skip
-        outcome = Outcome(allocation, self._divergence(path, exact), path.stat().st_size)
+        outcome = BudgetResult(allocation, self._divergence(path, exact), path.stat().st_size)
         self._note(f"KL divergence {outcome.kl.value:.3g} in {format_bytes(outcome.size)}.")
         return outcome
 
-    def _divergence(self, path: Path, exact: Spill) -> Estimate:
+    def _divergence(self, path: Path, exact: LogitsFile) -> Estimate:
         """With the default KV cache, as the file will run. The error is of the sequences' means."""
         sequences = self._texts.held_out
         lengths = [len(sequence) for sequence in sequences]
@@ -217,19 +222,19 @@ class BudgetedFile:
         def compare(start: int, position: int, logits: NDArray[np.float32]) -> None:
             kl[start + position] = kl_divergence(exact[start + position], logits)
 
-        passes = [Pass(list(each), 1, partial(compare, starts[i])) for i, each in enumerate(sequences)]
+        passes = [ScoringPass(list(each), 1, partial(compare, starts[i])) for i, each in enumerate(sequences)]
         with LLM(path, threads=self._team.size, max_context=max(2, *lengths), speculate="off") as llm:
             run_passes(llm, passes, lengths, "Checking on the held-out text")
         scored = [part[1:] for part in np.split(kl, starts[1:-1])]
         by_sequence = Estimate.mean([part.mean() for part in scored])
         return by_sequence._replace(value=float(np.concatenate(scored).mean()))
 
-    def _size(self, allocation: Allocation) -> int:
+    def _size(self, allocation: BitAllocation) -> int:
         model = self._model
-        return saved_size(model.checkpoint, model.graph, RECIPE, allocation.forms, self._origin)
+        return saved_size(model.checkpoint, model.graph, RECIPE, allocation.quant_specs, self._origin)
 
 
-def _aim(tried: Sequence[Outcome], target: float) -> float:
+def _aim(tried: Sequence[BudgetResult], target: float) -> float:
     """The prediction that should measure `target`, on the line through the last two attempts or the origin.
 
     Rounded inputs and the KV cache add a divergence of their own, which only two attempts can tell apart.
@@ -240,7 +245,7 @@ def _aim(tried: Sequence[Outcome], target: float) -> float:
     return target * predicted / max(measured, 1e-12)
 
 
-def _unreachable(tried: Sequence[Outcome], budget: Budget, *, is_cramped: bool) -> CorewiseError:
+def _unreachable(tried: Sequence[BudgetResult], budget: QuantBudget, *, is_cramped: bool) -> CorewiseError:
     best = min(tried, key=lambda outcome: outcome.kl.value)
     advice = "Raise --max-kl or --max-size" if is_cramped else "Raise --max-kl, or use --weights bf16"
     return CorewiseError(

@@ -13,12 +13,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from corewise._api import LLM
-from corewise._api.assembly import Model
+from corewise._api.assembly import ModelSource
 from corewise._errors import ContextError, CorewiseError
 from corewise._evaluate.likelihood import Likelihoods, Pair, likelihoods
 from corewise._progress import progress
 from corewise._text import ChatTemplate
-from corewise._text.template import _tokens_of
+from corewise._text.template import template_tokens
 
 _GENERATED_AT_ONCE = 256
 """Four full batches, so that few steps are thin and the bar still moves."""
@@ -41,10 +41,10 @@ class CorewiseLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         """`keywords` are `LLM`'s. lm-eval gives every model batch sizes and a device; none is needed."""
         super().__init__()
-        model = Model.open(pretrained, keywords.get("revision"))
+        model = ModelSource.open(pretrained, keywords.get("revision"))
         self._name, self._tokenizer = str(pretrained), model.tokenizer
         self._template = ChatTemplate.load(model.checkpoint.text, keywords.get("template"))
-        self._named = _tokens_of(model.checkpoint.text)
+        self._named = template_tokens(model.checkpoint.text)
         self._prefix = self._named.get("bos_token") or self._named.get("eos_token")
         self._adds_bos, self._max_gen_toks = add_bos_token is not False, max_gen_toks
         self.llm = LLM(pretrained, **keywords)

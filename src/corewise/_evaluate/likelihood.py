@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._api import LLM
-from corewise._api.submission import Pass
+from corewise._api.submission import ScoringPass
 from corewise._engine.prefixes import common_length
 from corewise._errors import ContextError, CorewiseError
 from corewise._evaluate.metrics import log_softmax
@@ -64,7 +64,7 @@ def likelihoods(llm: LLM, pairs: Sequence[Pair], description: str = "Scoring") -
     scheduler = llm._open().engine.scheduler
     order = list(_spaced(branches(pairs, scheduler.pool.rope_stage), scheduler.limits.max_tokens))
     places: dict[Branch | None, int] = {branch: place for place, branch in enumerate(order)}
-    passes = [Pass(b.tokens, min(b.targets), partial(observe, b), places.get(b.parent)) for b in order]
+    passes = [ScoringPass(b.tokens, min(b.targets), partial(observe, b), places.get(b.parent)) for b in order]
     computed = run_passes(llm, passes, [branch.cost for branch in order], description)
     return Likelihoods([math.fsum(each) for each in terms], greedy, computed)
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from corewise._api import LLM, Stream
-from corewise._api.submission import Pass
+from corewise._api.submission import ScoringPass
 from corewise._errors import EngineError
 from corewise._progress import progress
 
 
-def run_passes(llm: LLM, passes: Sequence[Pass], costs: Sequence[int], description: str) -> int:
+def run_passes(llm: LLM, passes: Sequence[ScoringPass], costs: Sequence[int], description: str) -> int:
     """Returns how many tokens were computed. The bar advances by each pass's cost."""
     computed = 0
     with (

@@ -16,7 +16,7 @@ from corewise._cache import cache_folder
 from corewise._errors import CorewiseError, format_bytes
 
 
-class Spill:
+class LogitsFile:
     """`[rows, width]` float32, a row at a time. Not mapped, or a full disk would kill the process."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Spill:
 
 
 @contextmanager
-def open_spill(chunks: int, rows_per_chunk: int, width: int) -> Iterator[Spill]:
+def open_logits_file(chunks: int, rows_per_chunk: int, width: int) -> Iterator[LogitsFile]:
     """The file has no name, so nothing is left of it however the process ends."""
     folder, chunk_bytes = _folder(), 4 * rows_per_chunk * width
     size, advice = format_bytes(chunk_bytes), "Set COREWISE_CACHE to a folder with more room."
@@ -52,7 +52,7 @@ def open_spill(chunks: int, rows_per_chunk: int, width: int) -> Iterator[Spill]:
             )
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     try:
-        yield Spill(file, width, disk_faults)
+        yield LogitsFile(file, width, disk_faults)
     finally:
         with suppress(OSError):  # closing tries a failed write again
             file.close()

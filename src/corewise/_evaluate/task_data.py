@@ -10,7 +10,7 @@ import datasets
 from lm_eval.api.task import Task
 
 from corewise._errors import CorewiseError
-from corewise._files import read_lines
+from corewise._files import read_json_lines
 
 
 def local_splits(folder: Path, task: str, config: Mapping[str, Any]) -> datasets.DatasetDict:
@@ -57,7 +57,7 @@ def _code(template: str) -> str:
 
 def _read(path: Path, shown: set[str]) -> datasets.Dataset:
     rows: list[dict[str, Any]] = []
-    for line in read_lines(path):
+    for line in read_json_lines(path):
         try:
             rows.append(_checked(line.parse(), rows[0] if rows else None, shown))
         except CorewiseError as error:

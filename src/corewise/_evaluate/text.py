@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._api import LLM
-from corewise._api.submission import Pass
+from corewise._api.submission import ScoringPass
 from corewise._errors import CorewiseError
 from corewise._evaluate.metrics import Estimate, kl_divergence, log_softmax
 from corewise._evaluate.passes import run_passes
-from corewise._evaluate.spill import Spill
+from corewise._evaluate.spill import LogitsFile
 from corewise._text import Tokenizer
 
 Chunks = list[list[int]]
@@ -28,7 +28,7 @@ _CUT_MARGIN = 1024
 """Tokens. Cutting a text may change its last few."""
 
 
-class Quality(NamedTuple):
+class TextMetrics(NamedTuple):
     """All but the first are against a reference, and None without one."""
 
     perplexity: Estimate
@@ -38,13 +38,13 @@ class Quality(NamedTuple):
     top1_agreement: Estimate | None = None
 
 
-class Reference(NamedTuple):
-    logits: Spill
+class ReferenceLogits(NamedTuple):
+    logits: LogitsFile
     losses: NDArray[np.float64]
 
     @property
-    def quality(self) -> Quality:
-        return Quality(_by_chunk(self.losses).exp())
+    def quality(self) -> TextMetrics:
+        return TextMetrics(_by_chunk(self.losses).exp())
 
 
 def scored_positions(context: int) -> range:
@@ -69,13 +69,13 @@ def cut_chunks(tokenizer: Tokenizer, text: str, name: str, context: int, limit: 
     return [(prefix + tokens[start + len(prefix) : start + context])[:context] for start in starts]
 
 
-def record_reference(llm: LLM, chunks: Chunks, spill: Spill, description: str) -> Reference:
-    return Reference(spill, _losses(llm, chunks, spill.__setitem__, description))
+def record_reference(llm: LLM, chunks: Chunks, spill: LogitsFile, description: str) -> ReferenceLogits:
+    return ReferenceLogits(spill, _losses(llm, chunks, spill.__setitem__, description))
 
 
-def measure(llm: LLM, chunks: Chunks, reference: Reference | None, description: str) -> Quality:
+def measure(llm: LLM, chunks: Chunks, reference: ReferenceLogits | None, description: str) -> TextMetrics:
     if reference is None:
-        return Quality(_by_chunk(_losses(llm, chunks, lambda *_: None, description)).exp())
+        return TextMetrics(_by_chunk(_losses(llm, chunks, lambda *_: None, description)).exp())
     kl, agrees = np.empty_like(reference.losses), np.empty_like(reference.losses)
 
     def compare(row: int, logits: NDArray[np.float32]) -> None:
@@ -85,7 +85,7 @@ def measure(llm: LLM, chunks: Chunks, reference: Reference | None, description: 
     losses = _losses(llm, chunks, compare, description)
     ratio = _by_chunk(losses - reference.losses).exp()
     change = ratio._replace(value=ratio.value - 1)
-    return Quality(_by_chunk(losses).exp(), change, _by_chunk(kl), _by_chunk(agrees))
+    return TextMetrics(_by_chunk(losses).exp(), change, _by_chunk(kl), _by_chunk(agrees))
 
 
 def _losses(llm: LLM, chunks: Chunks, on_row: RowHook, description: str) -> NDArray[np.float64]:
@@ -101,7 +101,7 @@ def _losses(llm: LLM, chunks: Chunks, on_row: RowHook, description: str) -> NDAr
     passes = []
     for index, chunk in enumerate(chunks):
         tokens = llm._encoder.prompt(chunk, llm.max_context, room=0).tokens
-        passes.append(Pass(tokens[:-1], scored.start, partial(observe, index)))
+        passes.append(ScoringPass(tokens[:-1], scored.start, partial(observe, index)))
     run_passes(llm, passes, [1] * len(passes), description)
     return losses
 

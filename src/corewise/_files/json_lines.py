@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
-from corewise._files.text import detect_encoding, open_regular, without_repeats
+from corewise._files.text import detect_encoding, open_regular, reject_duplicate_keys
 
 MAX_LINE_CHARACTERS = 4_000_000
 
@@ -18,7 +18,7 @@ _BAD_BYTES = "\udfff"
 codecs.register_error("corewise.mark", lambda error: (_BAD_BYTES, error.end))
 
 
-class Line(NamedTuple):
+class JsonLine(NamedTuple):
     number: int
     """From 1, counting blank lines, as an editor does."""
     text: str
@@ -31,7 +31,7 @@ class Line(NamedTuple):
                 f"The line has bytes that are not text at column {place + 1}. Save it as UTF-8."
             )
         try:
-            return json.loads(self.text, object_pairs_hook=without_repeats)
+            return json.loads(self.text, object_pairs_hook=reject_duplicate_keys)
         except json.JSONDecodeError as error:
             reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         except RecursionError:
@@ -41,7 +41,7 @@ class Line(NamedTuple):
         raise CorewiseError(f"The line is not valid JSON: {reason}. Write one whole object or string a line.")
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_json_lines(path: Path) -> Iterator[JsonLine]:
     """The lines that are not blank, in any usual encoding and with any line ending."""
     try:
         with io.BufferedReader(open_regular(path)) as file:
@@ -52,7 +52,7 @@ def read_lines(path: Path) -> Iterator[Line]:
         raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[Line]:
+def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[JsonLine]:
     def version() -> tuple[int, int]:
         status = os.fstat(file.fileno())
         return status.st_size, status.st_mtime_ns
@@ -70,4 +70,4 @@ def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[Line]:
             rest = read()
         text = text.removesuffix("\n").removeprefix("\ufeff")  # files that were joined have several marks
         if text.strip() or len(text) > MAX_LINE_CHARACTERS:
-            yield Line(number, text)
+            yield JsonLine(number, text)

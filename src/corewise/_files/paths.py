@@ -8,7 +8,7 @@ from pathlib import Path
 from corewise._errors import CorewiseError
 
 
-def given_path(role: str, name: str | os.PathLike[str]) -> Path:
+def user_path(role: str, name: str | os.PathLike[str]) -> Path:
     """`~` is the home folder, unless it names a file. Empty text would mean the current folder."""
     if not (text := os.fsdecode(name)) or "\0" in text:
         raise CorewiseError(f"{role} must be a path, not {text!r:.100}.")

@@ -90,7 +90,7 @@ def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, 
         raise CorewiseError(f"{name} is empty. Fetch it again.")
     too_deep = CorewiseError(f"{name} nests more than {MAX_JSON_DEPTH} levels deep. Fetch it again.")
     try:
-        value = json.loads(text, object_pairs_hook=without_repeats if unique_keys else None)
+        value = json.loads(text, object_pairs_hook=reject_duplicate_keys if unique_keys else None)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -102,7 +102,7 @@ def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, 
     return value
 
 
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:

@@ -1,15 +1,27 @@
 """A model as recorded operations: their meaning in NumPy, their fusion, and their lowering to kernels."""
 
-from corewise._graph.batch import Batch, Capacity, Span
+from corewise._graph.batch import Batch, BatchCapacity, SequenceChunk
 from corewise._graph.buffers import buffer_bytes
 from corewise._graph.fusion import Graph
 from corewise._graph.kv_cache import KVCache
-from corewise._graph.lowering import Lowered, Work
-from corewise._graph.reference import Reference
+from corewise._graph.lowering import KernelWork, LoweredGraph
+from corewise._graph.reference import NumpyReference
 from corewise._graph.steps import Matrix
-from corewise._graph.weights import Form, Forms, Packed, Weights
+from corewise._graph.weights import PackedStack, PackedWeights, QuantSpec, QuantSpecs
 
 __all__ = [
-    "Batch", "Capacity", "Form", "Forms", "Graph", "KVCache", "Lowered", "Matrix", "Packed", "Reference",
-    "Span", "Weights", "Work", "buffer_bytes",
+    "Batch",
+    "BatchCapacity",
+    "Graph",
+    "KVCache",
+    "KernelWork",
+    "LoweredGraph",
+    "Matrix",
+    "NumpyReference",
+    "PackedStack",
+    "PackedWeights",
+    "QuantSpec",
+    "QuantSpecs",
+    "SequenceChunk",
+    "buffer_bytes",
 ]  # fmt: skip

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from corewise._kernels import PAGE_TOKENS, Blocks, Placement
+from corewise._kernels import PAGE_TOKENS, AttentionMetadata, QueryBlocks
 
 
-class Span(NamedTuple):
+class SequenceChunk(NamedTuple):
     """Consecutive tokens of one sequence: a chunk of its prompt, or its latest token and any drafts."""
 
     tokens: Sequence[int]
@@ -23,10 +23,10 @@ class Span(NamedTuple):
     """How many of the model's RoPE thresholds the sequence's length has passed."""
 
 
-Batch: TypeAlias = Sequence[Span]
+Batch: TypeAlias = Sequence[SequenceChunk]
 
 
-class Capacity(NamedTuple):
+class BatchCapacity(NamedTuple):
     tokens: int
     sequences: int
     context: int
@@ -39,7 +39,7 @@ class Capacity(NamedTuple):
 class BatchArrays:
     def __init__(
         self,
-        capacity: Capacity,
+        capacity: BatchCapacity,
         *,
         vocab_size: int,
         pages: int,
@@ -51,14 +51,14 @@ class BatchArrays:
         self._block_tokens, self._windows, self._rope_stages = block_tokens, windows, rope_stages
         self.tokens, self.logit_rows, self._positions, self._stages = np.zeros((4, capacity.tokens), np.int64)
         self._block_table = np.zeros(len(windows) * capacity.sequences * capacity.context_pages, np.int64)
-        self.placements = [
-            Placement(self._positions, self._stages, table_starts, self._block_table)
+        self.metadata = [
+            AttentionMetadata(self._positions, self._stages, table_starts, self._block_table)
             for table_starts in np.zeros((len(windows), capacity.tokens), np.int64)
         ]
         """One for each group of layers."""
         self._counts = np.zeros(5, np.int64)
         self.token_count, self.logit_count, block_count, extremes = np.split(self._counts, [1, 2, 3])
-        self.blocks = Blocks(np.zeros((capacity.tokens, 2), np.int64), block_count, extremes)
+        self.blocks = QueryBlocks(np.zeros((capacity.tokens, 2), np.int64), block_count, extremes)
 
     def fill(self, batch: Batch) -> None:
         """Kernels trust every number here, so each is checked, even under `python -O`."""
@@ -105,7 +105,7 @@ class BatchArrays:
                 last = (position + len(tokens) - 1) // PAGE_TOKENS
                 starts += [len(table) - first] * len(tokens)
                 table += pages[first * groups + group : (last + 1) * groups : groups]
-            self.placements[group].table_starts[: len(starts)] = starts
+            self.metadata[group].table_starts[: len(starts)] = starts
         if min(table) < 0 or max(table) >= self._pages:
             raise AssertionError("a page is out of range")
         self._block_table[: len(table)] = table

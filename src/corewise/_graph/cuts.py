@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._graph.steps import Matrix
-from corewise._graph.weights import Form, Packed
-from corewise._kernels import WIDTH_MULTIPLE, Inset, rotation_block
+from corewise._graph.weights import PackedStack, QuantSpec
+from corewise._kernels import WIDTH_MULTIPLE, ColumnSlice, rotation_block
 from corewise._quant import PANEL, WeightFormat
 from corewise._runtime import round_up
 
@@ -22,7 +22,7 @@ _CHUNK_PANELS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cut(Matrix):
+class MatrixShard(Matrix):
     whole: Matrix
     own_rows: tuple[range, ...]
     """Of each part."""
@@ -56,17 +56,17 @@ class Cut(Matrix):
         return list(map(len, self.own_rows))
 
     @property
-    def inset(self) -> Inset | None:
+    def column_slice(self) -> ColumnSlice | None:
         if len(self.inputs) == self.whole.width:
             return None
         block = rotation_block(self.whole.padded_shape[1])
-        return Inset(self.inputs.start - self.columns.start, len(self.inputs), block)
+        return ColumnSlice(self.inputs.start - self.columns.start, len(self.inputs), block)
 
     def only(self, parts: slice) -> Self:
         return replace(super().only(parts), whole=self.whole.only(parts), own_rows=self.own_rows[parts])
 
 
-def column_unit(form: Form, width: int) -> int:
+def column_unit(form: QuantSpec, width: int) -> int:
     """The fewest columns after which a matrix of this padded width can be cut."""
     if form.order:  # any column may meet any input
         return width
@@ -80,10 +80,10 @@ def column_unit(form: Form, width: int) -> int:
     return next(filter(begins_anew, range(step, width, step)), width)
 
 
-def copy_cut(out: Packed, whole: Packed) -> None:
+def copy_cut(out: PackedStack, whole: PackedStack) -> None:
     """Both hold one matrix. `out` comes as zeros, which its padding stays."""
     (cut,) = out.stack
-    assert isinstance(cut, Cut)
+    assert isinstance(cut, MatrixShard)
     sources, first = _source_rows(cut), cut.columns.start
     skipped = _entries(out.format, first) if first else {}
     for name, array in out.arrays.items():
@@ -102,7 +102,7 @@ def _entries(format: WeightFormat, width: int) -> dict[str, int]:
     return {name: spec.shape[1] for name, spec in format.layout(1, width).items()}
 
 
-def _source_rows(cut: Cut) -> NDArray[np.int64]:
+def _source_rows(cut: MatrixShard) -> NDArray[np.int64]:
     """`[panel, lane]`: where each of the cut's rows lies in the whole."""
     sources = np.full(cut.padded_shape[0], _PADDING)
     for part, rows in enumerate(cut.own_rows):

@@ -5,10 +5,20 @@ from functools import cached_property
 
 from corewise._errors import CorewiseError
 from corewise._graph import ops
-from corewise._graph.ops import Affine, Tensor
-from corewise._graph.steps import Adjust, Attend, Lookup, Matrix, Mix, Project, Stack, Step, Term
+from corewise._graph.ops import LinearWeights, Tensor
+from corewise._graph.steps import (
+    Elementwise,
+    EmbeddingLookup,
+    FusedLinear,
+    FusedMoE,
+    FusedOp,
+    Matrix,
+    PagedAttention,
+    Stack,
+    Term,
+)
 from corewise._graph.views import Weight
-from corewise._kernels import ACTIVATIONS, Effect, Effects, Ending, Heads
+from corewise._kernels import ACTIVATIONS, Epilogue, Heads, UnaryOp, UnaryOps
 
 
 class Graph:
@@ -16,7 +26,7 @@ class Graph:
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
-        made: dict[Tensor, Step] = {}
+        made: dict[Tensor, FusedOp] = {}
         pending = [logits]
         while pending:
             if (node := pending.pop()) not in made:
@@ -24,13 +34,13 @@ class Graph:
                 made |= {step.output: step for step in steps}
                 pending += [source for step in steps for source in step.inputs]
         *body, head = sorted(made.values(), key=lambda step: step.output.serial)
-        assert isinstance(head, Project)
+        assert isinstance(head, FusedLinear)
         self.head = replace(head, matrix=replace(head.matrix, role="vocabulary"))
-        self.steps = [self._tied(step) for step in [*body, self.head]]
+        self.fused_ops = [self._tied(step) for step in [*body, self.head]]
 
-    def _tied(self, step: Step) -> Step:
+    def _tied(self, step: FusedOp) -> FusedOp:
         """A tied embedding is read back from the head, not stored twice."""
-        if isinstance(step, Lookup) and step.output.table == self.head.matrix.parts[0].weight:
+        if isinstance(step, EmbeddingLookup) and step.output.table == self.head.matrix.parts[0].weight:
             return replace(step, matrix=self.head.matrix)
         return step
 
@@ -45,7 +55,9 @@ class Graph:
     @cached_property
     def stacks(self) -> list[Stack]:
         """In order of their last use, so a tied embedding comes as the head."""
-        backwards = dict.fromkeys(stack for step in reversed(self.steps) for stack in reversed(step.stacks))
+        backwards = dict.fromkeys(
+            stack for step in reversed(self.fused_ops) for stack in reversed(step.stacks)
+        )
         return list(reversed(backwards))
 
     @cached_property
@@ -60,8 +72,8 @@ class Graph:
         return list(dict.fromkeys([*(weight for node in nodes for weight in node.weights), *key_biases]))
 
     @cached_property
-    def attentions(self) -> list[Attend]:
-        return [step for step in self.steps if isinstance(step, Attend)]
+    def attentions(self) -> list[PagedAttention]:
+        return [step for step in self.fused_ops if isinstance(step, PagedAttention)]
 
     @cached_property
     def rope_thresholds(self) -> tuple[int, ...]:
@@ -70,12 +82,12 @@ class Graph:
         return tuple(sorted({threshold for rope in ropes for threshold in rope.thresholds}))
 
 
-def _steps_for(node: Tensor) -> list[Step]:
+def _steps_for(node: Tensor) -> list[FusedOp]:
     match node:
         case ops.Embed(table=table):
-            return [Lookup(node, Matrix((Affine(table),), "vocabulary"))]
+            return [EmbeddingLookup(node, Matrix((LinearWeights(table),), "vocabulary"))]
         case ops.EmbedPositions(table=table):
-            return [Lookup(node, Matrix((Affine(table),), "exact"))]
+            return [EmbeddingLookup(node, Matrix((LinearWeights(table),), "exact"))]
         case ops.Attention():
             return _attend(node)
         case ops.Add(a=a, b=b):
@@ -87,81 +99,81 @@ def _steps_for(node: Tensor) -> list[Step]:
     return _term(node)
 
 
-def _term(node: Tensor) -> list[Step]:
+def _term(node: Tensor) -> list[FusedOp]:
     """Steps of which the last gives the node, and could add a residual to it."""
-    source, effects = _peel(node)
+    source, unary_ops = _peel(node)
     match source:
         case ops.Linear():
-            return [_project(node, [source], Ending(effects))]
-        case ops.Multiply(a=a, b=b) if not effects:
+            return [_project(node, [source], Epilogue(unary_ops))]
+        case ops.Multiply(a=a, b=b) if not unary_ops:
             (gate, gate_effects), (value, value_effects) = _peel(a), _peel(b)
-            return [_project(node, [gate, value], Ending(value_effects, gate_effects))]
-        case ops.Mixture() if not effects:
+            return [_project(node, [gate, value], Epilogue(value_effects, gate_effects))]
+        case ops.MoE() if not unary_ops:
             return _mix(source)
-    return [Adjust(node, *_unnormed(source), effects)]
+    return [Elementwise(node, *_unnormed(source), unary_ops)]
 
 
-def _peel(node: Tensor) -> tuple[Tensor, Effects]:
+def _peel(node: Tensor) -> tuple[Tensor, UnaryOps]:
     """The node below any that work on each number alone, and what those do."""
     match node:
-        case ops.Activate():
-            effects: Effects = (_activation(node.function),)
+        case ops.Activation():
+            unary_ops: UnaryOps = (_activation(node.function),)
         case ops.Scale():
-            effects = (Effect("times", node.factor),)
+            unary_ops = (UnaryOp("times", node.factor),)
         case ops.SoftCap():
-            effects = (Effect("soft_cap", node.cap),)
+            unary_ops = (UnaryOp("soft_cap", node.cap),)
         case ops.Clamp():
-            effects = _clamp(node.limit)
+            unary_ops = _clamp(node.limit)
         case _:
             return node, ()
     source, earlier = _peel(node.x)
-    return source, earlier + effects
+    return source, earlier + unary_ops
 
 
-def _activation(function: str) -> Effect:
+def _activation(function: str) -> UnaryOp:
     if function not in ACTIVATIONS:
         raise CorewiseError(
             f"The activation {function!r:.80} is not supported. Choose a model with one of: "
             f"{', '.join(ACTIVATIONS)}."
         )
-    return Effect(function)
+    return UnaryOp(function)
 
 
-def _clamp(limit: float | None) -> Effects:
-    return (Effect("at_most", limit), Effect("at_least", -limit)) if limit else ()
+def _clamp(limit: float | None) -> UnaryOps:
+    return (UnaryOp("at_most", limit), UnaryOp("at_least", -limit)) if limit else ()
 
 
-def _unnormed(node: Tensor) -> tuple[Tensor, ops.Normalizer | None]:
+def _unnormed(node: Tensor) -> tuple[Tensor, ops.NormWeights | None]:
     return (node.x, node.by) if isinstance(node, ops.Norm) else (node, None)
 
 
-def _project(output: Tensor, nodes: list[Tensor], ending: Ending) -> Project:
+def _project(output: Tensor, nodes: list[Tensor], epilogue: Epilogue) -> FusedLinear:
     linears = [node for node in nodes if isinstance(node, ops.Linear)]
     assert len(linears) == len(nodes), f"no kernel computes this use of {type(output).__name__}"
     (source,) = {linear.x for linear in linears}
-    parts = tuple(Affine(linear.weight, linear.bias) for linear in linears)
-    return Project(output, *_unnormed(source), Matrix(parts, gated=ending.gate is not None), ending)
+    parts = tuple(LinearWeights(linear.weight, linear.bias) for linear in linears)
+    return FusedLinear(output, *_unnormed(source), Matrix(parts, gated=epilogue.gate is not None), epilogue)
 
 
-def _attend(node: ops.Attention) -> list[Step]:
+def _attend(node: ops.Attention) -> list[FusedOp]:
     linears, chains = zip(*map(_peel, (node.queries, node.keys, node.values)), strict=True)
-    (effects,) = set(chains)
-    product = _project(node.queries, list(linears), Ending(effects))
+    (unary_ops,) = set(chains)
+    product = _project(node.queries, list(linears), Epilogue(unary_ops))
     heads = Heads(node.queries.width // node.head_dim, node.keys.width // node.head_dim, node.head_dim)
     return [
         product,
-        Attend(node, product.output, heads, None if node.key_norm else product.matrix.parts[1].bias),
+        PagedAttention(node, product.output, heads, None if node.key_norm else product.matrix.parts[1].bias),
     ]
 
 
-def _mix(node: ops.Mixture) -> list[Step]:
+def _mix(node: ops.MoE) -> list[FusedOp]:
     (router,) = _term(node.scores)
-    assert isinstance(router, Project)
-    value = _clamp(node.limit) + ((Effect("plus", node.value_addend),) if node.value_addend else ())
-    ending = Ending(value, gate=(*_clamp(node.limit)[:1], _activation(node.function)))
+    assert isinstance(router, FusedLinear)
+    value = _clamp(node.limit) + ((UnaryOp("plus", node.value_addend),) if node.value_addend else ())
+    epilogue = Epilogue(value, gate=(*_clamp(node.limit)[:1], _activation(node.function)))
     ups = tuple(Matrix((expert.gate, expert.up), gated=True) for expert in node.experts)
     downs = tuple(Matrix((expert.down,)) for expert in node.experts)
     return [
         replace(router, matrix=replace(router.matrix, role="exact")),
-        Mix(node, *_unnormed(node.x), node, ups, ending, downs),
+        FusedMoE(node, *_unnormed(node.x), node, ups, epilogue, downs),
     ]

@@ -11,7 +11,7 @@ from corewise._graph import ops
 from corewise._graph.reference import (
     ACTIVATIONS,
     Floats,
-    Reference,
+    NumpyReference,
     attention_scores,
     by_head,
     by_token,
@@ -24,7 +24,7 @@ from corewise._graph.views import Weight
 _NUDGE = np.float32(2**-8)
 
 
-class Gradients(Reference):
+class NumpyBackprop(NumpyReference):
     def backpropagate(self, output: ops.Tensor, seed: Callable[[Floats], Floats], stash: IO[bytes]) -> None:
         """Calls `multiply_back` and `embed_back` for every use of a weight, from the last to the first.
 
@@ -54,7 +54,7 @@ class Gradients(Reference):
 
     def multiply_back(self, gradient: Floats, x: Floats, weight: Weight) -> Floats:
         """From the gradient of `multiply(x, weight)` to that of `x`."""
-        return np.asarray(gradient @ self._floats(weight))
+        return np.asarray(gradient @ self.floats(weight))
 
     def embed_back(self, gradient: Floats, table: Weight) -> None:
         """Is given the gradient of the rows that the tokens looked up."""
@@ -71,7 +71,7 @@ class Gradients(Reference):
                 return [self._normalize_back(gradient, x, node.by)]
             case ops.Linear(), (x,):
                 return [self.multiply_back(gradient, x, node.weight)]
-            case ops.Activate(), (x,):
+            case ops.Activation(), (x,):
                 return [gradient * _slope(ACTIVATIONS[node.function], x)]
             case ops.SoftCap() | ops.Clamp(), (x,):
                 return [gradient * _slope(partial(self._evaluate, node), x)]
@@ -85,15 +85,15 @@ class Gradients(Reference):
                 sequences = zip(*(np.split(x, self._starts) for x in (gradient, *inputs)), strict=True)
                 parts = zip(*(self._attend_back(node, *sequence) for sequence in sequences), strict=True)
                 return [np.concatenate(each) for each in parts]
-            case ops.Mixture(), (x, scores):
+            case ops.MoE(), (x, scores):
                 return self._mix_back(node, gradient, x, scores)
         raise AssertionError(f"{type(node).__name__} has no gradient")
 
-    def _normalize_back(self, gradient: Floats, x: Floats, by: ops.Normalizer | None) -> Floats:
+    def _normalize_back(self, gradient: Floats, x: Floats, by: ops.NormWeights | None) -> Floats:
         if by is None:
             return gradient
-        gradient = gradient * self._floats(by.gain)
-        if by.centres:
+        gradient = gradient * self.floats(by.weight)
+        if by.subtract_mean:
             x, gradient = (each - each.mean(axis=-1, keepdims=True) for each in (x, gradient))
         square = np.mean(x * x, axis=-1, keepdims=True) + by.eps
         along = np.mean(gradient * x, axis=-1, keepdims=True) / square
@@ -115,7 +115,7 @@ class Gradients(Reference):
             by_token((shares.swapaxes(-1, -2) @ gradient).sum(axis=1, keepdims=True)),
         ]
 
-    def _mix_back(self, node: ops.Mixture, gradient: Floats, x: Floats, scores: Floats) -> list[Floats]:
+    def _mix_back(self, node: ops.MoE, gradient: Floats, x: Floats, scores: Floats) -> list[Floats]:
         """A small error leaves each token's choice of experts as it is."""
         is_chosen, shares = routing(node, scores)
         of_x, of_shares = np.zeros_like(x), np.zeros_like(shares)

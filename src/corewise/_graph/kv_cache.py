@@ -6,9 +6,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from corewise._graph.fusion import Graph
-from corewise._graph.steps import Attend
+from corewise._graph.steps import PagedAttention
 from corewise._kernels import KVFormat
-from corewise._runtime import Spec, carve, packed_size, reserve, round_up
+from corewise._runtime import ArraySpec, carve, packed_size, reserve, round_up
 
 _MOST_PADDING = 0.1
 
@@ -41,11 +41,11 @@ class KVCache:
     def group_windows(graph: Graph) -> list[int | None]:
         return [layers[0].output.window for layers in _layer_groups(graph)]
 
-    def layer(self, layer: Attend) -> dict[str, NDArray[Any]]:
+    def layer(self, layer: PagedAttention) -> dict[str, NDArray[Any]]:
         """The format's arrays, each `[page, head, ...]`."""
         return self._layers[layer]
 
-    def group(self, layer: Attend) -> int:
+    def group(self, layer: PagedAttention) -> int:
         return self._groups[layer]
 
     def copy(self, source: int, destination: int) -> None:
@@ -64,8 +64,8 @@ def group_size(counts: list[int]) -> int:
     )
 
 
-def _layer_groups(graph: Graph) -> list[list[Attend]]:
-    kinds: defaultdict[int | None, list[Attend]] = defaultdict(list)
+def _layer_groups(graph: Graph) -> list[list[PagedAttention]]:
+    kinds: defaultdict[int | None, list[PagedAttention]] = defaultdict(list)
     for layer in graph.attentions:
         kinds[layer.output.window].append(layer)
     size = group_size([len(layers) for layers in kinds.values()])
@@ -74,7 +74,7 @@ def _layer_groups(graph: Graph) -> list[list[Attend]]:
     ]
 
 
-def _page_layout(graph: Graph, format: KVFormat) -> tuple[int, dict[str, Spec]]:
+def _page_layout(graph: Graph, format: KVFormat) -> tuple[int, dict[str, ArraySpec]]:
     (heads,) = {layer.heads for layer in graph.attentions}
     layers = max(map(len, _layer_groups(graph)))
     # With an even number of slots, one head's pages would all fall into the same few sets of the L2 cache.

@@ -56,17 +56,17 @@ def _each(kind: type[T], members: tuple[object, ...]) -> Iterator[T]:
             yield from _each(kind, member)
 
 
-class Affine(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: Weight
     bias: Weight | None = None
 
 
-class Normalizer(NamedTuple):
-    """RMSNorm, or LayerNorm if it `centres`."""
+class NormWeights(NamedTuple):
+    """RMSNorm, or LayerNorm if it `subtract_mean`."""
 
-    gain: Weight
+    weight: Weight
     eps: float
-    centres: bool = False
+    subtract_mean: bool = False
     bias: Weight | None = None
 
 
@@ -87,7 +87,7 @@ class EmbedPositions(Tensor):
 @_node
 class Norm(Tensor):
     x: Tensor
-    by: Normalizer
+    by: NormWeights
 
 
 @_node
@@ -98,7 +98,7 @@ class Linear(Tensor):
 
 
 @_node
-class Activate(Tensor):
+class Activation(Tensor):
     """`function` is one of `reference.ACTIVATIONS`."""
 
     x: Tensor
@@ -159,29 +159,29 @@ class Attention(Tensor):
     """On scaled scores."""
     sinks: Weight | None = None
     """For each head, the score of one more key, whose value is zero."""
-    query_norm: Normalizer | None = None
+    query_norm: NormWeights | None = None
     """An RMSNorm of each head, before RoPE."""
-    key_norm: Normalizer | None = None
+    key_norm: NormWeights | None = None
 
 
-class Expert(NamedTuple):
-    gate: Affine
-    up: Affine
-    down: Affine
+class MLPWeights(NamedTuple):
+    gate: LinearWeights
+    up: LinearWeights
+    down: LinearWeights
 
 
 @_node
-class Mixture(Tensor):
-    """Each token goes through the gated MLPs of the `chosen` experts with its greatest `scores`.
+class MoE(Tensor):
+    """Each token goes through the gated MLPs of the `top_k` experts with its greatest `scores`.
 
-    Their outputs are weighted by a softmax of the scores: of the chosen if it `renormalizes`, else of all.
+    Their outputs are weighted by a softmax of the scores: of the chosen if it `renormalize`, else of all.
     """
 
     x: Tensor
     scores: Tensor
-    experts: tuple[Expert, ...]
-    chosen: int
-    renormalizes: bool
+    experts: tuple[MLPWeights, ...]
+    top_k: int
+    renormalize: bool
     function: str
     limit: float | None = None
     """The gate is held below this before its activation, and the value within ± this."""

@@ -34,13 +34,13 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
 }
 
 
-class Reference:
+class NumpyReference:
     """Runs whole sequences with no cache. Each weight is read when it is needed and dropped again."""
 
     def __init__(self, read: Read, sequences: Sequence[Sequence[int]]) -> None:
-        self._read = read
-        self._tokens = np.concatenate([np.asarray(sequence) for sequence in sequences])
-        self._positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
+        self.read = read
+        self.tokens = np.concatenate([np.asarray(sequence) for sequence in sequences])
+        self.positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
         self._starts = np.cumsum([len(sequence) for sequence in sequences])[:-1]
 
     def run(self, output: ops.Tensor) -> Floats:
@@ -58,20 +58,20 @@ class Reference:
             values = {source: value for source, value in values.items() if last_use.get(source) is not node}
 
     def multiply(self, x: Floats, weight: Weight) -> Floats:
-        product: Floats = x @ self._floats(weight).T
+        product: Floats = x @ self.floats(weight).T
         return product
 
     def _evaluate(self, node: ops.Tensor, *inputs: Floats) -> Floats:
         match node, inputs:
             case ops.Embed(), ():
-                return node.table.read(self._read)[self._tokens].astype(np.float32)
+                return node.table.read(self.read)[self.tokens].astype(np.float32)
             case ops.EmbedPositions(), ():
-                return node.table.read(self._read)[self._positions].astype(np.float32)
+                return node.table.read(self.read)[self.positions].astype(np.float32)
             case ops.Norm(), (x,):
                 return self._normalize(x, node.by)
             case ops.Linear(), (x,):
                 return self._affine(x, node.weight, node.bias)
-            case ops.Activate(), (x,):
+            case ops.Activation(), (x,):
                 return ACTIVATIONS[node.function](x)
             case ops.SoftCap(), (x,):
                 return np.asarray(node.cap * np.tanh(x / node.cap))
@@ -86,24 +86,24 @@ class Reference:
             case ops.Attention(), _:
                 sequences = zip(*(np.split(x, self._starts) for x in inputs), strict=True)
                 return np.concatenate([self._attend(node, *sequence) for sequence in sequences])
-            case ops.Mixture(), (x, scores):
+            case ops.MoE(), (x, scores):
                 return self._mix(node, x, scores)
         raise AssertionError(f"{type(node).__name__} has no reference")
 
-    def _floats(self, weight: Weight) -> Floats:
-        return weight.read(self._read).astype(np.float32)
+    def floats(self, weight: Weight) -> Floats:
+        return weight.read(self.read).astype(np.float32)
 
     def _affine(self, x: Floats, weight: Weight, bias: Weight | None) -> Floats:
         product = self.multiply(x, weight)
-        return product + self._floats(bias) if bias else product
+        return product + self.floats(bias) if bias else product
 
-    def _normalize(self, x: Floats, by: ops.Normalizer | None) -> Floats:
+    def _normalize(self, x: Floats, by: ops.NormWeights | None) -> Floats:
         if by is None:
             return x
-        if by.centres:
+        if by.subtract_mean:
             x = x - x.mean(axis=-1, keepdims=True)
-        x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + by.eps) * self._floats(by.gain)
-        return np.asarray(x + self._floats(by.bias) if by.bias else x)
+        x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + by.eps) * self.floats(by.weight)
+        return np.asarray(x + self.floats(by.bias) if by.bias else x)
 
     def _attend(self, node: ops.Attention, queries: Floats, keys: Floats, values: Floats) -> Floats:
         queries, keys, values = by_head(node, queries, keys, values)
@@ -120,12 +120,12 @@ class Reference:
         if node.slopes:
             scores = scores - per_head(node.slopes) * distances
         scores = np.where((distances >= 0) & (distances < (node.window or tokens)), scores, -np.inf)
-        sinks = per_head(self._floats(node.sinks)) if node.sinks else np.float32(-np.inf)
+        sinks = per_head(self.floats(node.sinks)) if node.sinks else np.float32(-np.inf)
         peaks = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
         weights = np.exp(scores - peaks)
         return np.asarray(weights / (weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peaks)))
 
-    def _mix(self, node: ops.Mixture, x: Floats, scores: Floats) -> Floats:
+    def _mix(self, node: ops.MoE, x: Floats, scores: Floats) -> Floats:
         (is_chosen, shares), mixed = routing(node, scores), np.zeros_like(x)
         for index, expert in enumerate(node.experts):
             if len(rows := np.flatnonzero(is_chosen[:, index])):
@@ -134,14 +134,14 @@ class Reference:
         return mixed
 
 
-def routing(node: ops.Mixture, scores: Floats) -> tuple[NDArray[np.bool_], Floats]:
+def routing(node: ops.MoE, scores: Floats) -> tuple[NDArray[np.bool_], Floats]:
     """Which experts each token chooses, and the softmax that weighs them."""
-    is_chosen = np.argsort(np.argsort(-scores, axis=1, kind="stable"), axis=1) < node.chosen
-    shares = np.exp(scores - scores.max(axis=1, keepdims=True)) * (is_chosen if node.renormalizes else 1)
+    is_chosen = np.argsort(np.argsort(-scores, axis=1, kind="stable"), axis=1) < node.top_k
+    shares = np.exp(scores - scores.max(axis=1, keepdims=True)) * (is_chosen if node.renormalize else 1)
     return is_chosen, shares / shares.sum(axis=1, keepdims=True)
 
 
-def gated(node: ops.Mixture, gate: Floats, value: Floats) -> Floats:
+def gated(node: ops.MoE, gate: Floats, value: Floats) -> Floats:
     limit = node.limit or np.inf
     value = np.clip(value, -limit, limit) + node.value_addend
     return ACTIVATIONS[node.function](np.minimum(gate, limit)) * value

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from corewise._checkpoints import Rope
 from corewise._jit import f32
-from corewise._runtime import Spec
+from corewise._runtime import ArraySpec
 
 _BLOCK = 512
 
@@ -33,7 +33,7 @@ class RopeTable:
         """`thresholds` are the whole model's. A RoPE that has none of its own gets a single stage."""
         self._rope, self._dim, self._filled = rope, dim, 0
         self._shortest = [1, *(threshold + 1 for threshold in thresholds if rope.thresholds)]
-        self.angles = Spec(f32, (max_context, len(self._shortest), 2, dim // 2)).allocate()
+        self.angles = ArraySpec(f32, (max_context, len(self._shortest), 2, dim // 2)).allocate()
 
     def cover(self, positions: int) -> None:
         while self._filled < positions:

@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._graph.batch import Capacity
+from corewise._graph.batch import BatchCapacity
 from corewise._graph.buffers import sum_shape
 from corewise._graph.kv_cache import KVCache
-from corewise._graph.lowering import Lowered, Work
-from corewise._graph.sharding import Shard, Sum
-from corewise._graph.steps import Adjust, Lookup, Step
-from corewise._graph.weights import Weights
+from corewise._graph.lowering import KernelWork, LoweredGraph
+from corewise._graph.sharding import AllReduce, Shard
+from corewise._graph.steps import Elementwise, EmbeddingLookup, FusedOp
+from corewise._graph.weights import PackedWeights
 from corewise._jit import f32
-from corewise._kernels import Norming
+from corewise._kernels import NormSpec
 from corewise._parallel import Slots, World
 from corewise._runtime import Team
 
 
-class Savings(NamedTuple):
+class CommOptions(NamedTuple):
     """Each is turned off only to measure what it saves."""
 
     token_ids: bool = True
@@ -31,49 +31,60 @@ class Savings(NamedTuple):
     """Ranks on one machine share memory, where otherwise they would call MPI as between machines."""
 
 
-class ShardLowered(Lowered):
+class LoweredShard(LoweredGraph):
     """All ranks must make theirs together. `logits` are those of this rank's stretch of the vocabulary."""
 
     def __init__(
         self,
         shard: Shard,
-        weights: Weights,
+        weights: PackedWeights,
         kv: KVCache,
-        capacity: Capacity,
+        capacity: BatchCapacity,
         team: Team,
         world: World,
-        savings: Savings,
+        savings: CommOptions,
     ) -> None:
         self._world, self._savings = world, savings
-        self._terms = {step.x for step in shard.steps if isinstance(step, Sum)}
+        self._terms = {step.x for step in shard.fused_ops if isinstance(step, AllReduce)}
         self._slots: dict[int, list[Slots]] = {}
         super().__init__(shard, weights, kv, capacity, team)
 
-    def _lower(self, step: Step, out: NDArray[Any]) -> None:
-        if isinstance(step, Sum):
+    def _lower(self, step: FusedOp, out: NDArray[Any]) -> None:
+        if isinstance(step, AllReduce):
             self._reduce(out, self._world.size, step)
         elif step.output in self._terms:
             self._contribute(step, out)
-        elif isinstance(step, Lookup) and not self._savings.token_ids:
+        elif isinstance(step, EmbeddingLookup) and not self._savings.token_ids:
             if self._world.rank == 0:
                 self._contribute(step, out)
             self._reduce(out, senders=1)
         else:
             super()._lower(step, out)
 
-    def _contribute(self, step: Step, spare: NDArray[Any]) -> None:
+    def _contribute(self, step: FusedOp, spare: NDArray[Any]) -> None:
         width = spare.shape[1]
         slot = self._pair(width)[0].rows[self._world.rank, :, :width]
         super()._lower(step, slot if self._savings.zero_copy else spare)
         if not self._savings.zero_copy:
             arguments = slot, spare, self._count, None, None, None
-            self._call(Work("copy"), kernels.adjust, *arguments, width=width, norming=Norming(), effects=())
+            self._call(
+                KernelWork("copy"),
+                kernels.elementwise,
+                *arguments,
+                width=width,
+                norm_spec=NormSpec(),
+                unary_ops=(),
+            )
 
-    def _reduce(self, out: NDArray[Any], senders: int, step: Adjust | None = None) -> None:
+    def _reduce(self, out: NDArray[Any], senders: int, step: Elementwise | None = None) -> None:
         pair = self._pair(out.shape[1])
         arguments = out, *pair[0], self._count, self._residual(step) if step else None
-        constants = {"ranks": self._world.size, "senders": senders, "effects": step.effects if step else ()}
-        self._call(Work("all-reduce"), kernels.all_reduce, *arguments, **constants)
+        constants = {
+            "ranks": self._world.size,
+            "senders": senders,
+            "unary_ops": step.unary_ops if step else (),
+        }
+        self._call(KernelWork("all-reduce"), kernels.all_reduce, *arguments, **constants)
         pair.reverse()
 
     def _pair(self, width: int) -> list[Slots]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self, TypeAlias
 
 from corewise._graph import ops
-from corewise._graph.ops import Affine, Tensor
+from corewise._graph.ops import LinearWeights, Tensor
 from corewise._graph.views import Weight
-from corewise._kernels import BLOCK_ROWS, WIDTH_MULTIPLE, Effects, Ending, Heads, Inset
+from corewise._kernels import BLOCK_ROWS, WIDTH_MULTIPLE, ColumnSlice, Epilogue, Heads, UnaryOps
 from corewise._quant import PANEL
 from corewise._runtime import round_up
 
@@ -15,7 +15,7 @@ from corewise._runtime import round_up
 class Matrix:
     """Weights that share an input, and so are stored, scaled and multiplied as one."""
 
-    parts: tuple[Affine, ...]
+    parts: tuple[LinearWeights, ...]
     role: Literal["layer", "vocabulary", "exact"] = "layer"
     """Routers and position tables are `exact`: they are small, and rounding them costs much."""
     gated: bool = False
@@ -34,7 +34,7 @@ class Matrix:
         return sum(self.heights)
 
     @property
-    def inset(self) -> Inset | None:
+    def column_slice(self) -> ColumnSlice | None:
         """Only a cut from a wider matrix has one."""
         return None
 
@@ -56,7 +56,7 @@ Stack: TypeAlias = tuple[Matrix, ...]
 
 
 @dataclass(frozen=True)
-class Lookup:
+class EmbeddingLookup:
     output: ops.Embed | ops.EmbedPositions
     matrix: Matrix
 
@@ -75,7 +75,7 @@ class Term:
 
     output: Tensor
     x: Tensor
-    norm: ops.Normalizer | None
+    norm: ops.NormWeights | None
     residual: Tensor | None = field(default=None, kw_only=True)
 
     @property
@@ -88,16 +88,16 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Adjust(Term):
+class Elementwise(Term):
     """A norm, effects or a sum, where there is no matmul to fuse them into."""
 
-    effects: Effects
+    unary_ops: UnaryOps
 
 
 @dataclass(frozen=True)
-class Project(Term):
+class FusedLinear(Term):
     matrix: Matrix
-    ending: Ending
+    epilogue: Epilogue
 
     @property
     def stacks(self) -> list[Stack]:
@@ -105,15 +105,15 @@ class Project(Term):
 
 
 @dataclass(frozen=True)
-class Mix(Term):
-    mixture: ops.Mixture
+class FusedMoE(Term):
+    moe: ops.MoE
     ups: Stack
-    ending: Ending
+    epilogue: Epilogue
     downs: Stack
 
     @property
     def inputs(self) -> list[Tensor]:
-        return [*super().inputs, self.mixture.scores]
+        return [*super().inputs, self.moe.scores]
 
     @property
     def stacks(self) -> list[Stack]:
@@ -121,7 +121,7 @@ class Mix(Term):
 
 
 @dataclass(frozen=True)
-class Attend:
+class PagedAttention:
     """`qkv` stands for the joint product of the queries, keys and values."""
 
     output: ops.Attention
@@ -141,4 +141,4 @@ class Attend:
         return []
 
 
-Step: TypeAlias = Lookup | Adjust | Project | Mix | Attend
+FusedOp: TypeAlias = EmbeddingLookup | Elementwise | FusedLinear | FusedMoE | PagedAttention

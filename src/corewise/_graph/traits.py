@@ -6,27 +6,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._graph.rope import RopeTable
-from corewise._graph.steps import Attend
-from corewise._graph.weights import Weights
+from corewise._graph.steps import PagedAttention
+from corewise._graph.weights import PackedWeights
 from corewise._jit import LANES
-from corewise._kernels import KV_FORMATS, PAGE_TOKENS, Heads, KVFormat, Scoring, Traits
+from corewise._kernels import KV_FORMATS, PAGE_TOKENS, AttentionParams, AttentionWeights, Heads, KVFormat
 
 _OUTSIZED_BIAS = 4.0
 """The root mean square of a key bias beyond which it takes most of a byte's range from the key."""
 
 
-def scoring_of(step: Attend) -> Scoring:
+def attention_params(step: PagedAttention) -> AttentionParams:
     node = step.output
     (eps,) = {norm.eps for norm in (node.query_norm, node.key_norm) if norm} or {0.0}
-    return Scoring(node.scale, node.window, node.soft_cap, eps)
+    return AttentionParams(node.scale, node.window, node.soft_cap, eps)
 
 
-def traits_of(step: Attend, weights: Weights, rope: RopeTable | None, kv: KVFormat) -> Traits[NDArray[Any]]:
+def attention_weights(
+    step: PagedAttention, weights: PackedWeights, rope: RopeTable | None, kv: KVFormat
+) -> AttentionWeights[NDArray[Any]]:
     node, own = step.output, slice(step.first_head, step.first_head + step.heads.num_heads)
-    traits = Traits(
+    traits = AttentionWeights(
         angles=rope.angles if rope else None,
-        query_gain=weights.vector(node.query_norm.gain) if node.query_norm else None,
-        key_gain=weights.vector(node.key_norm.gain) if node.key_norm else None,
+        query_norm=weights.vector(node.query_norm.weight) if node.query_norm else None,
+        key_norm=weights.vector(node.key_norm.weight) if node.key_norm else None,
         slopes=np.array(node.slopes[own], np.float32) if node.slopes else None,
         sinks=weights.vector(node.sinks)[own] if node.sinks else None,
     )

@@ -7,9 +7,9 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints import Factor, Quantized, Scheme, Storage
+from corewise._checkpoints import GroupFactor, QuantizedTensor, QuantScheme, StoredFormat
 
-Values: TypeAlias = NDArray[Any] | Quantized
+Values: TypeAlias = NDArray[Any] | QuantizedTensor
 
 _BLOCK_ROWS = 256
 _ROW_SCALES = "row scales"
@@ -60,12 +60,12 @@ class Weight:
         shape = self.stored_shape[self.index is not None :][:: -1 if self.is_transposed else 1]
         return shape if self.selection is None else (len(self.selection) // 4, *shape[1:])
 
-    def storage(self, stored: Storage) -> Storage:
+    def storage(self, stored: StoredFormat) -> StoredFormat:
         """How `read` gives the view of a tensor that is `stored` so."""
         if not self.addend and not self.has_unit_rows:
             return stored
-        if self.addend or not isinstance(stored.scheme, Scheme):
-            return Storage("F32")
+        if self.addend or not isinstance(stored.scheme, QuantScheme):
+            return StoredFormat("F32")
         return stored._replace(scheme=_with_row_scales(stored.scheme, self.shape[1]))
 
     def read(self, read: Read) -> Values:
@@ -96,7 +96,7 @@ def _unit_rows(values: Values) -> Values:
     rows, width = values.shape
     blocks = (values[start : start + _BLOCK_ROWS].astype(np.float32) for start in range(0, rows, _BLOCK_ROWS))
     lengths = np.concatenate([np.linalg.norm(block, axis=1, keepdims=True) for block in blocks]).clip(1e-12)
-    if isinstance(values, Quantized):
+    if isinstance(values, QuantizedTensor):
         factors = {**values.factors, _ROW_SCALES: 1 / lengths}
         return replace(values, scheme=_with_row_scales(values.scheme, width), factors=factors)
     floats = values.astype(np.float32)
@@ -104,6 +104,6 @@ def _unit_rows(values: Values) -> Values:
     return floats
 
 
-def _with_row_scales(scheme: Scheme, width: int) -> Scheme:
-    factor = Factor(_ROW_SCALES, "f32", width)
+def _with_row_scales(scheme: QuantScheme, width: int) -> QuantScheme:
+    factor = GroupFactor(_ROW_SCALES, "f32", width)
     return replace(scheme, scale=(*scheme.scale, factor), offset=scheme.offset and (*scheme.offset, factor))

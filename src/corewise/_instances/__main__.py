@@ -17,12 +17,12 @@ from corewise._api import LLM
 from corewise._api.arguments import settings_of
 from corewise._errors import CorewiseError
 from corewise._instances.link import instance_app, listen_privately
-from corewise._instances.orders import Order
+from corewise._instances.orders import ReplicaConfig
 from corewise._instances.watchdog import HEARTBEAT_S
 from corewise._runtime import detect_topology, place
-from corewise._server import Service
+from corewise._server import GenerationService
 from corewise._server.liveness import EngineWatch
-from corewise._web.listening import Server, run
+from corewise._web.listening import HttpServer, run
 
 
 class Reporter(logging.Handler):
@@ -42,13 +42,13 @@ class Reporter(logging.Handler):
         self.report("logged", [record.levelno, self.format(record)])
 
 
-class InstanceServer(Server):
+class InstanceServer(HttpServer):
     """Its heartbeat, which goes on while it drains, shows that both the event loop and the engine run."""
 
-    def __init__(self, order: Order, token: str, reporter: Reporter) -> None:
+    def __init__(self, order: ReplicaConfig, token: str, reporter: Reporter) -> None:
         llm = LLM(**order.arguments)
         reporter.report("loaded", llm._digest)
-        service = Service(llm, order.name, max_queue=order.max_queue)
+        service = GenerationService(llm, order.name, max_queue=order.max_queue)
         app = instance_app(service, token, partial(reporter.report, "request"))
         super().__init__(app, service.check, on_stop=partial(reporter.report, "stopping"))
         self._reporter = reporter
@@ -66,7 +66,7 @@ class InstanceServer(Server):
             await asyncio.sleep(HEARTBEAT_S)
 
 
-def serve(order: Order, token: str, folder: Path, reporter: Reporter) -> None:
+def serve(order: ReplicaConfig, token: str, folder: Path, reporter: Reporter) -> None:
     server = InstanceServer(order, token, reporter)
     listener, address = listen_privately(folder)
     # `LLM` places only its own threads. Those that tokenize and write must keep off others' cores too.
@@ -94,7 +94,7 @@ def main() -> None:
     reporter = Reporter()
     logging.getLogger("corewise").addHandler(reporter)
     try:
-        serve(Order(*order), token, Path(folder), reporter)
+        serve(ReplicaConfig(*order), token, Path(folder), reporter)
     except CorewiseError as error:
         reporter.report("error", str(error))
         leave(folder, 1)

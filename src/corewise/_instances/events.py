@@ -7,7 +7,7 @@ from corewise._server.encoding import DONE
 from corewise._server.errors import failure_events
 from corewise._server.response_items import numbered_event
 from corewise._server.responses import failed_fields
-from corewise._web.errors import ENGINE_STOPPED, Failure
+from corewise._web.errors import ENGINE_STOPPED, ApiError
 
 _END = b"\n\n"
 _OPENING = (b"event: response.created\n", b"event: response.in_progress\n")
@@ -47,7 +47,7 @@ class Transcript:
         *events, self._partial = self._partial.split(_END)
         return b"".join(self._passed(bytes(event)) for event in events)
 
-    def failing(self, failure: Failure) -> bytes:
+    def failing(self, failure: ApiError) -> bytes:
         if not self._opening:
             return failure_events(failure).encode()
         output = [_data(event)["item"] for event in self._finished_items]

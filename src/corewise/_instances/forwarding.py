@@ -9,12 +9,12 @@ from typing import Protocol
 import httpx2
 
 from corewise._instances.events import EngineStopped, Transcript, is_engine_stopped
-from corewise._instances.link import Instance
+from corewise._instances.link import InstanceHandle
 from corewise._instances.prefixes import Prefix
 from corewise._instances.routing import Router
 from corewise._web.asgi import Scope, Send, dumps, respond
-from corewise._web.errors import Failure
-from corewise._web.journal import Entry
+from corewise._web.errors import ApiError
+from corewise._web.journal import AccessLogEntry
 
 WAIT_S = 60.0
 """The longest that a request waits for an instance to be restarted."""
@@ -31,7 +31,7 @@ class Fleet(Protocol):
     def restarts(self) -> list[int]:
         """Of each instance."""
 
-    def ready(self) -> list[Instance]: ...
+    def ready(self) -> list[InstanceHandle]: ...
 
     def expects_more(self) -> bool: ...
 
@@ -39,14 +39,16 @@ class Fleet(Protocol):
 class Exchange:
     """A request may be what crashed its instance, so it is sent again only once, and with care."""
 
-    def __init__(self, fleet: Fleet, router: Router[Instance], scope: Scope, body: bytes, send: Send) -> None:
+    def __init__(
+        self, fleet: Fleet, router: Router[InstanceHandle], scope: Scope, body: bytes, send: Send
+    ) -> None:
         self._fleet, self._router = fleet, router
         self._scope, self._body, self._send = scope, body, send
-        self._entry: Entry = scope["state"]["entry"]
+        self._entry: AccessLogEntry = scope["state"]["entry"]
         self._transcript = Transcript()
         self._has_sent_head = False
-        self._crashed: Instance | None = None
-        self._declined: dict[Instance, httpx2.Response | None] = {}  # a 429, or None for no connection
+        self._crashed: InstanceHandle | None = None
+        self._declined: dict[InstanceHandle, httpx2.Response | None] = {}  # a 429, or None for no connection
         self._deadline = monotonic() + WAIT_S
 
     @property
@@ -62,10 +64,10 @@ class Exchange:
                     if await self._attempt(instance):
                         return
                     self._entry.is_passed_on = False
-        except Failure as failure:
+        except ApiError as failure:
             await self._fail(failure)
 
-    async def _candidates(self) -> Sequence[Instance]:
+    async def _candidates(self) -> Sequence[InstanceHandle]:
         while True:
             ready = [instance for instance in self._fleet.ready() if instance is not self._crashed]
             untried = [instance for instance in ready if instance not in self._declined]
@@ -79,12 +81,12 @@ class Exchange:
             await asyncio.sleep(_POLL_S)
             self._declined.clear()
 
-    def _must_spare(self, ready: Sequence[Instance]) -> bool:
+    def _must_spare(self, ready: Sequence[InstanceHandle]) -> bool:
         """After a fault that the request may have caused, it does not get the only instance that is left."""
         is_suspect = self._crashed is not None and not self._crashed.was_killed
         return is_suspect and len(ready) == 1 < len(self._fleet.restarts)
 
-    async def _attempt(self, instance: Instance) -> bool:
+    async def _attempt(self, instance: InstanceHandle) -> bool:
         """Whether the client has been answered."""
         try:
             async with aclosing(await instance.send(self._scope, self._body)) as response:
@@ -101,7 +103,7 @@ class Exchange:
             self._note_crash(instance)
         return False
 
-    def _note_crash(self, instance: Instance) -> None:
+    def _note_crash(self, instance: InstanceHandle) -> None:
         self._entry.is_passed_on = False
         if self._transcript.has_begun:
             raise _crash("The instance that was answering has stopped. Send the request again.")
@@ -118,7 +120,7 @@ class Exchange:
         await self._write_head(response)
         await self._write(b"", is_last=True)
 
-    async def _pass_whole(self, instance: Instance, response: httpx2.Response) -> bool:
+    async def _pass_whole(self, instance: InstanceHandle, response: httpx2.Response) -> bool:
         body = await response.aread()
         if response.status_code == 429:
             self._declined[instance] = response
@@ -131,12 +133,12 @@ class Exchange:
         await self._write(body, is_last=True)
         return True
 
-    def _unavailable(self) -> Failure:
+    def _unavailable(self) -> ApiError:
         if self._crashed:
             return _crash("The instance that had this request has stopped, and no other could take it.")
         return no_instance()
 
-    async def _fail(self, failure: Failure) -> None:
+    async def _fail(self, failure: ApiError) -> None:
         if self._has_sent_head:
             self._entry.status = failure.status
             await self._write(self._transcript.failing(failure), is_last=True)
@@ -158,20 +160,20 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
 
-def no_instance() -> Failure:
+def no_instance() -> ApiError:
     message = "No instance is running. Try again shortly."
-    return Failure(message, status=503, code="no_instance", headers={"retry-after": "5"})
+    return ApiError(message, status=503, code="no_instance", headers={"retry-after": "5"})
 
 
-def _crash(message: str) -> Failure:
+def _crash(message: str) -> ApiError:
     """The header keeps OpenAI's clients from taking the request to yet more instances by themselves."""
-    return Failure(message, status=503, code="instance_stopped", headers={"x-should-retry": "false"})
+    return ApiError(message, status=503, code="instance_stopped", headers={"x-should-retry": "false"})
 
 
-def _as_failure(response: httpx2.Response) -> Failure:
+def _as_failure(response: httpx2.Response) -> ApiError:
     error = response.json()["error"]
     headers = {name: value for name, value in response.headers.items() if name == "retry-after"}
-    return Failure(
+    return ApiError(
         error["message"],
         status=response.status_code,
         code=error["code"],

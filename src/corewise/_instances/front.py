@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import JSONResponse, Response
 
 from corewise._instances.forwarding import Exchange, Fleet, no_instance
-from corewise._instances.link import Instance
+from corewise._instances.link import InstanceHandle
 from corewise._instances.merging import merged
 from corewise._instances.prefixes import prefix_of
 from corewise._instances.routing import Router
@@ -15,7 +15,7 @@ from corewise._server.app import guarded
 from corewise._server.metrics import ROUTES
 from corewise._web import Access, App
 from corewise._web.asgi import Receive, Scope, Send, while_connected
-from corewise._web.journal import HUNG_UP, Journal, Log
+from corewise._web.journal import HUNG_UP, AccessLog, Log
 from corewise._web.metrics import ProcessMetrics
 from corewise._web.offload import scan
 
@@ -23,7 +23,7 @@ from corewise._web.offload import scan
 def create_front(fleet: Fleet, access: Access, *, log: Log, by_prefix: bool = True) -> App:
     """Without `by_prefix`, as for instances that cache none, requests go by load alone."""
     front = _Front(fleet, by_prefix)
-    return Journal(guarded(front, access), front.metrics, log)
+    return AccessLog(guarded(front, access), front.metrics, log)
 
 
 class _Front:
@@ -32,7 +32,7 @@ class _Front:
         meaning = "Requests that an instance lost before it had begun to answer."
         self._retries = self.metrics.counter("retries", meaning)
         self._fleet, self._by_prefix = fleet, by_prefix
-        self._router: Router[Instance] = Router()
+        self._router: Router[InstanceHandle] = Router()
         self._probes: dict[str, asyncio.Task[list[str | None]]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

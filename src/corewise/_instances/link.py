@@ -14,12 +14,12 @@ from urllib.parse import quote, unquote
 
 import httpx2
 
-from corewise._server import Service
+from corewise._server import GenerationService
 from corewise._server.app import create_api
 from corewise._web import Access, App
 from corewise._web.asgi import Receive, Refusal, Scope, Send, header
 from corewise._web.body import BodyLimits, WholeBodies
-from corewise._web.journal import Journal, Log
+from corewise._web.journal import AccessLog, Log
 from corewise._web.listening import BACKLOG, bind
 from corewise._web.metrics import POLLED
 
@@ -29,7 +29,7 @@ _PROBE_TIMEOUT_S = 5
 
 
 @dataclass(eq=False)
-class Instance:
+class InstanceHandle:
     """One life of one instance's process, as the front knows it."""
 
     index: int
@@ -96,7 +96,7 @@ def listen_privately(folder: Path) -> tuple[socket.socket, str | int]:
     return listener, listener.getsockname()[1]
 
 
-def instance_app(service: Service, token: str, log: Log) -> App:
+def instance_app(service: GenerationService, token: str, log: Log) -> App:
     """The routes without the guards, for callers whom the front vouches for.
 
     Bodies have a budget here too: after a hang-up the front forgets one that is still being tokenized.
@@ -107,7 +107,7 @@ def instance_app(service: Service, token: str, log: Log) -> App:
         scope["state"]["key_index"] = header(scope, _TENANT) or None
         await api(scope, receive, send)
 
-    journal = Journal(WholeBodies(as_tenant, BodyLimits()), service.metrics, log)
+    journal = AccessLog(WholeBodies(as_tenant, BodyLimits()), service.metrics, log)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:

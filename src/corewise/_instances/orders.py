@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from corewise._api.arguments import within_memory
 from corewise._errors import CorewiseError
-from corewise._runtime import detect_topology, split
+from corewise._runtime import detect_topology, partition_machine
 
 _log = logging.getLogger("corewise")
 
 
-class Order(NamedTuple):
+class ReplicaConfig(NamedTuple):
     arguments: dict[str, Any]
     """Of `LLM`, as JSON can hold them."""
     name: str
@@ -25,7 +25,7 @@ class Order(NamedTuple):
 
 def plan_instances(
     arguments: Mapping[str, Any], count: int | str, *, name: str, max_queue: int = 256
-) -> list[Order]:
+) -> list[ReplicaConfig]:
     """`cores` and `numa` are divided between the instances. Every other argument applies to each of them.
 
     Memory is planned now, before any is taken, so that all have the same context, and at every start.
@@ -35,13 +35,15 @@ def plan_instances(
             f"--instances does not go with --{spanning[0]}. Instances each hold the whole model, and "
             "serve more requests; ranks divide one model, and answer each sooner. Choose one."
         )
-    places = split(detect_topology(), count, cores=arguments.get("cores"), numa=arguments.get("numa", "auto"))
+    places = partition_machine(
+        detect_topology(), count, cores=arguments.get("cores"), numa=arguments.get("numa", "auto")
+    )
     threads = arguments.get("threads")
-    if any(place.crowded or (threads or 1) > place.threads for place in places):
+    if any(place.oversubscribed or (threads or 1) > place.threads for place in places):
         _log.warning("The instances have more threads than cores, which is slow. Use fewer of either.")
     arguments = within_memory(arguments, min(place.memory_bytes for place in places), "each instance")
     return [
-        Order(
+        ReplicaConfig(
             {**arguments, "cores": place.cores, "numa": place.numa, "threads": threads or place.threads},
             name,
             max_queue,

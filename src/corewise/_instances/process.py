@@ -18,15 +18,15 @@ from typing import Any
 
 import psutil
 
-from corewise._instances.orders import Order
+from corewise._instances.orders import ReplicaConfig
 from corewise._web.access import KEYS_VARIABLE
 
 COMMAND = [sys.executable, "-P", "-m", "corewise._instances"]
 _EXIT_S = 5
 
 
-class Process:
-    def __init__(self, order: Order) -> None:
+class InstanceProcess:
+    def __init__(self, order: ReplicaConfig) -> None:
         self.token, self._folder = secrets.token_urlsafe(32), tempfile.mkdtemp(prefix="corewise-")
         try:
             # In a group of its own it gets no Ctrl-C, which is for the front to act on.

@@ -8,9 +8,9 @@ from time import monotonic
 from typing import Self
 
 from corewise._errors import CorewiseError, EngineError
-from corewise._instances.link import Instance
-from corewise._instances.orders import Order
-from corewise._instances.process import Process
+from corewise._instances.link import InstanceHandle
+from corewise._instances.orders import ReplicaConfig
+from corewise._instances.process import InstanceProcess
 from corewise._instances.watchdog import FROZEN_BEATS, HEARTBEAT_S, Watchdog
 from corewise._web.journal import Log
 
@@ -27,12 +27,12 @@ _log = logging.getLogger("corewise")
 class Supervisor:
     """Entering it returns once every instance is ready, and leaving it ends them all at once."""
 
-    def __init__(self, orders: Sequence[Order], *, log: Log = lambda line: None) -> None:
+    def __init__(self, orders: Sequence[ReplicaConfig], *, log: Log = lambda line: None) -> None:
         """`log` gets the line of each request that an instance has ended, on one of the threads."""
         self._retired = threading.Event()
         digests: list[str] = []
         self._keepers = [
-            _Keeper(index, order, log, self._retired, digests) for index, order in enumerate(orders)
+            _InstanceMonitor(index, order, log, self._retired, digests) for index, order in enumerate(orders)
         ]
 
     def __enter__(self) -> Self:
@@ -62,7 +62,7 @@ class Supervisor:
         """Of each instance's latest process."""
         return [keeper.process.pid for keeper in self._keepers if keeper.process]
 
-    def ready(self) -> list[Instance]:
+    def ready(self) -> list[InstanceHandle]:
         return [instance for keeper in self._keepers if (instance := keeper.instance)]
 
     def expects_more(self) -> bool:
@@ -80,21 +80,21 @@ class Supervisor:
             )
 
 
-class _Keeper(threading.Thread):
+class _InstanceMonitor(threading.Thread):
     def __init__(
-        self, index: int, order: Order, log: Log, retired: threading.Event, digests: list[str]
+        self, index: int, order: ReplicaConfig, log: Log, retired: threading.Event, digests: list[str]
     ) -> None:
         """`digests` is shared, and gets that of the model which the first instance loads."""
         super().__init__(name=f"corewise-instance-{index}", daemon=True)
         self._index, self._order, self._log, self._retired = index, order, log, retired
         self._digests, self._launching = digests, threading.Lock()
         self.first_start: Future[None] = Future()
-        self.process: Process | None = None
-        self._serving: tuple[Instance, Watchdog] | None = None
+        self.process: InstanceProcess | None = None
+        self._serving: tuple[InstanceHandle, Watchdog] | None = None
         self.restarts = 0
 
     @property
-    def instance(self) -> Instance | None:
+    def instance(self) -> InstanceHandle | None:
         """If it takes requests now."""
         serving = self._serving
         return serving[0] if serving and serving[1].is_responsive else None
@@ -132,7 +132,7 @@ class _Keeper(threading.Thread):
             if self._retired.is_set():
                 return None, "The server is stopping."
             try:
-                process = self.process = Process(self._order)
+                process = self.process = InstanceProcess(self._order)
             except OSError as error:
                 return None, f"The system refused it a process or a temporary folder: {error}."
         instance, ready_at, cause = None, None, None
@@ -147,7 +147,7 @@ class _Keeper(threading.Thread):
                         )
                         break
                     case "ready", address:
-                        instance, ready_at = Instance(self._index, address, process.token), monotonic()
+                        instance, ready_at = InstanceHandle(self._index, address, process.token), monotonic()
                         self._announce(instance, watchdog)
                     case "heartbeat", _:
                         watchdog.beat()
@@ -167,7 +167,7 @@ class _Keeper(threading.Thread):
             instance.was_killed = process.was_killed
         return None if ready_at is None else monotonic() - ready_at, cause or process.ending
 
-    def _announce(self, instance: Instance, watchdog: Watchdog) -> None:
+    def _announce(self, instance: InstanceHandle, watchdog: Watchdog) -> None:
         watchdog.beat()
         self._serving = instance, watchdog
         if self.first_start.done():

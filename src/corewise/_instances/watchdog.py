@@ -3,7 +3,7 @@
 import threading
 from typing import Self
 
-from corewise._instances.process import Process
+from corewise._instances.process import InstanceProcess
 
 HEARTBEAT_S = 1.0
 UNRESPONSIVE_BEATS = 5
@@ -17,7 +17,7 @@ class Watchdog(threading.Thread):
     An instance has no heartbeat while it loads, which may take hours. Then it only must not be stopped.
     """
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: InstanceProcess) -> None:
         super().__init__(name="corewise-watchdog", daemon=True)
         self._process, self._done = process, threading.Event()
         self._is_loading, self._missed = True, 0

@@ -51,7 +51,7 @@ def when(condition: Value) -> Iterator[None]:
         yield
 
 
-def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
+def while_loop(condition: Callable[[], Value]) -> Iterator[None]:
     """`for _ in repeat_while(lambda: x < y):` is a run-time `while`."""
     trace = current()
     head = trace.name("head")
@@ -64,7 +64,7 @@ def loop(stop: Value | int, *, start: Value | int = 0, step: int = 1) -> Iterato
     """A run-time `range`, counting up in `i64`."""
     end = stop.get() if isinstance(stop, Var) else stop
     counter = var(coerce(start, i64))
-    for _ in repeat_while(lambda: counter < end):
+    for _ in while_loop(lambda: counter < end):
         index = counter.get()
         yield index
         counter.set(instruction(i64, f"add nsw {index}, {step}"))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import llvmlite.binding as llvm
 
 from corewise._jit.tracing import current, target
-from corewise._jit.types import LANES, LINE, Type, f32, i8, i16, i32, u8, u16, u32
+from corewise._jit.types import CACHE_LINE, LANES, Type, f32, i8, i16, i32, u8, u16, u32
 from corewise._jit.values import Value, constant, fma, instruction, intrinsic, select
 from corewise._jit.vectors import concat, shuffle, split, zeros
 
@@ -40,7 +40,7 @@ def dot2(unsigned: Value, signed: Value) -> Value:
     return _add_neighbours(unsigned.to(i16) * signed.to(i16))
 
 
-def in_order(sums: Value) -> Value:
+def reassociation_barrier(sums: Value) -> Value:
     """The same vector, worked out by now. It emits nothing.
 
     Integer additions may be regrouped, and LLVM puts them all off until their products no longer fit the
@@ -76,7 +76,7 @@ def dot4(sums: Value, unsigned: Value, signed: Value) -> Value:
     u, s = unsigned.view(u16), signed.view(i16)
     even = dot2_words((u & 0xFF).view(i16), (s << 8) >> 8)
     odd = dot2_words((u >> 8).view(i16), s >> 8)
-    return in_order(sums + even + odd)
+    return reassociation_barrier(sums + even + odd)
 
 
 def dot4_signed(sums: Value, a: Value, b: Value) -> Value:
@@ -86,7 +86,7 @@ def dot4_signed(sums: Value, a: Value, b: Value) -> Value:
     # Moving a's signs to b keeps `dot2` in range.
     has_sign = target().register_bits == 256
     flipped = _per_register("llvm.x86.avx2.psign.b", i8, b, a) if has_sign else select(a < 0, -b, b)
-    return in_order(sums + dot2_words(dot2(abs(a).view(u8), flipped), zeros(i16, 32) + 1))
+    return reassociation_barrier(sums + dot2_words(dot2(abs(a).view(u8), flipped), zeros(i16, 32) + 1))
 
 
 def dot8(sums: Value, unsigned: Value, signed: Value) -> Value:
@@ -111,15 +111,15 @@ def dot2_bf16(sums: Value, a: Value, b: Value) -> Value:
     return fma(a_even, b_even, fma(a_odd, b_odd, sums))
 
 
-def look_up(table: Sequence[int], indices: Value) -> Value:
+def table_lookup(table: Sequence[int], indices: Value) -> Value:
     """`u8[64]`: the entry of a table of sixteen bytes for each of `u8[64]` indices, all below 16."""
-    repeated = constant(u8[LINE], [*table] * 4)
+    repeated = constant(u8[CACHE_LINE], [*table] * 4)
     if "avx2" in target().features:
         return _x86("avx2.pshuf.b", "avx512.pshuf.b.512", u8, repeated, indices)
     if target().is_arm:
         pieces = zip(split(repeated, 4), split(indices, 4), strict=True)
         return concat([intrinsic(u8[16], "llvm.aarch64.neon.tbl1.v16i8", *piece) for piece in pieces])
-    entries = [constant(u8[LINE], entry) for entry in table]
+    entries = [constant(u8[CACHE_LINE], entry) for entry in table]
     for bit in (1, 2, 4, 8):
         is_odd = (indices & bit) > 0
         entries = [select(is_odd, odd, even) for even, odd in zip(entries[::2], entries[1::2], strict=True)]

@@ -15,13 +15,13 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _LARGEST = {f32: 3.4028234e38, bf16: 3.3895313e38, f16: 65504.0}
 
 
-def nearest(x: Value) -> Value:
+def round_to_int(x: Value) -> Value:
     """The nearest `i32`, ties to even, for |x| < 2²². Other inputs give some integer, never a trap."""
     return (x + _ROUNDER).view(i32) - _ROUNDER_BITS
 
 
-def rounded(x: Value) -> Value:
-    """`nearest`, as a float."""
+def rint(x: Value) -> Value:
+    """`round_to_int`, as a float."""
     return (x + _ROUNDER) - _ROUNDER
 
 
@@ -92,7 +92,7 @@ def narrow(x: Value, scalar: Type) -> Value:
         half = instruction(result, f"fptrunc {x} to {_llvm_half(x)}")
         return instruction(result, f"bitcast {_llvm_half(x)} {half.ref} to {result}")
     normal = _shift_rounding(abs(x).view(u32) - (112 << 23), 13)
-    subnormal = nearest(minimum(abs(x), 1.0 / 2**14) * 2.0**24).view(u32)
+    subnormal = round_to_int(minimum(abs(x), 1.0 / 2**14) * 2.0**24).view(u32)
     return (select(abs(x) < 2.0**-14, subnormal, normal) | ((bits >> 16) & 0x8000)).to(u16).view(f16)
 
 

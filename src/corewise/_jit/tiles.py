@@ -6,7 +6,7 @@ from corewise._jit.control import loop, var
 from corewise._jit.dots import dot2_bf16, dot4
 from corewise._jit.memory import Array, dense, lanes, scratch
 from corewise._jit.tracing import target
-from corewise._jit.types import LANES, LINE, Type, bf16, f32, i8, i32, i64, u8
+from corewise._jit.types import CACHE_LINE, LANES, Type, bf16, f32, i8, i32, i64, u8
 from corewise._jit.values import Value, constant, effect
 from corewise._jit.vectors import splat
 
@@ -46,9 +46,9 @@ def tiles() -> Tiles:
 class _Native(Tiles):
     def configure(self) -> None:
         palette, unused = [1, *[0] * 15], 16 - _TILES
-        row_bytes, rows = [LINE, 0] * _TILES + [0, 0] * unused, [TILE_ROWS] * _TILES + [0] * unused
-        config = scratch(u8, LINE)
-        config[:] = constant(u8[LINE], palette + row_bytes + rows)
+        row_bytes, rows = [CACHE_LINE, 0] * _TILES + [0, 0] * unused, [TILE_ROWS] * _TILES + [0] * unused
+        config = scratch(u8, CACHE_LINE)
+        config[:] = constant(u8[CACHE_LINE], palette + row_bytes + rows)
         effect("llvm.x86.ldtilecfg", config.base)
 
     def release(self) -> None:

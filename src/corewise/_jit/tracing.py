@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from itertools import count
 
 from corewise._jit.isa import Isa
-from corewise._jit.types import LINE, Type
+from corewise._jit.types import CACHE_LINE, Type
 
 ENTRY = "corewise_entry"
 
@@ -48,7 +48,7 @@ class Trace:
     def reserve_scratch(self, size: int) -> str:
         name = self.name("%scratch")
         self._slots.append(f"{name} = getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}")
-        self.scratch_bytes += -(-size // LINE) * LINE
+        self.scratch_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         return name
 
     @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 LANES = 16
 """Kernels think in vectors of sixteen 32-bit lanes on every CPU; LLVM splits them to fit its registers."""
 
-LINE = 64
+CACHE_LINE = 64
 """Bytes in a cache line, and in a vector."""
 
 

@@ -59,7 +59,7 @@ def concat(parts: Sequence[Value]) -> Value:
     return shuffle(low, range(2 * low.type.lanes), high)
 
 
-def riffle(a: Value, b: Value) -> list[Value]:
+def interleave(a: Value, b: Value) -> list[Value]:
     """Lanes of `a` and `b` in turn: a vector from their first halves, and one from their second."""
     size = a.type.lanes
     return [shuffle(a, (first + i // 2 + size * (i % 2) for i in range(size)), b) for first in (0, size // 2)]
@@ -69,7 +69,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square of vectors. Each round of riffles rotates the bits of (row, lane) by one."""
     result, half = list(rows), len(rows) // 2
     for _ in range(len(rows).bit_length() - 1):
-        result = [vector for row in range(half) for vector in riffle(result[row], result[row + half])]
+        result = [vector for row in range(half) for vector in interleave(result[row], result[row + half])]
     return result
 
 
@@ -80,23 +80,23 @@ def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return vector
 
 
-def total(vector: Value) -> Value:
+def reduce_sum(vector: Value) -> Value:
     return _fold(vector, operator.add)
 
 
-def largest(vector: Value) -> Value:
+def reduce_max(vector: Value) -> Value:
     return _fold(vector, maximum)
 
 
-def smallest(vector: Value) -> Value:
+def reduce_min(vector: Value) -> Value:
     return _fold(vector, minimum)
 
 
-def lane_bits(mask: Value) -> Value:
+def movemask(mask: Value) -> Value:
     """A vector of truths as one `i32`, with lane 0 in the lowest bit."""
     return mask.view(Type("uint", mask.type.lanes)).to(i32)
 
 
-def lowest_bit(bits: Value) -> Value:
+def count_trailing_zeros(bits: Value) -> Value:
     """The position of the lowest bit that is set, or the type's width if there is none."""
     return intrinsic(bits.type, f"llvm.cttz.{bits.type.suffix}", bits, constant(Type("bool", 1), 0))

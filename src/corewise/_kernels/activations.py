@@ -59,17 +59,17 @@ _WITH_NUMBER: dict[str, Callable[[Value, float], Value]] = {
 }
 
 
-class Effect(NamedTuple):
+class UnaryOp(NamedTuple):
     """One of `ACTIVATIONS`, or a function that takes a number."""
 
     name: str
     number: float | None = None
 
 
-Effects: TypeAlias = tuple[Effect, ...]
+UnaryOps: TypeAlias = tuple[UnaryOp, ...]
 
 
-def apply(effects: Effects, x: Value) -> Value:
-    for name, number in effects:
+def apply_unary(unary_ops: UnaryOps, x: Value) -> Value:
+    for name, number in unary_ops:
         x = ACTIVATIONS[name](x) if number is None else _WITH_NUMBER[name](x, number)
     return x

@@ -24,18 +24,24 @@ from corewise._jit import (
     loop,
     maximum,
     minimum,
+    reduce_sum,
     scratch,
     select,
     target,
-    total,
     var,
     when,
 )
-from corewise._kernels.heads import Heads, Layer, Placement, Scoring, Traits
+from corewise._kernels.heads import (
+    AttentionLayer,
+    AttentionMetadata,
+    AttentionParams,
+    AttentionWeights,
+    Heads,
+)
 from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
 from corewise._kernels.rows import store_first, vector_spans
-from corewise._kernels.segment import PEAK, TOTALS, Block, Segments, clear_rows
-from corewise._runtime import Member, Spec, kernel, round_up
+from corewise._kernels.segment import PEAK, TOTALS, QueryBlock, Segments, clear_rows
+from corewise._runtime import ArraySpec, ThreadContext, kernel, round_up
 
 A = TypeVar("A")
 
@@ -55,7 +61,7 @@ def block_tokens(heads: Heads) -> int:
     return max(1, _BLOCK_ROWS // heads.group)
 
 
-class Blocks(NamedTuple, Generic[A]):
+class QueryBlocks(NamedTuple, Generic[A]):
     """A step's blocks. All are `i64`."""
 
     spans: A
@@ -66,41 +72,44 @@ class Blocks(NamedTuple, Generic[A]):
     """The most tokens that any sequence has in the step, and the greatest position."""
 
 
-class Meeting(NamedTuple, Generic[A]):
+class SplitKVWorkspace(NamedTuple, Generic[A]):
     """Where the threads that share a task leave its segments. Its size is fixed, whatever the context."""
 
     results: A
     arrivals: A
 
 
-def meeting_layout(threads: int) -> dict[str, Spec]:
-    return {"results": Spec(f32, (_SHARED_FLOATS,)), "arrivals": Spec(i64, (_TASKS_PER_THREAD * threads, 8))}
+def split_kv_layout(threads: int) -> dict[str, ArraySpec]:
+    return {
+        "results": ArraySpec(f32, (_SHARED_FLOATS,)),
+        "arrivals": ArraySpec(i64, (_TASKS_PER_THREAD * threads, 8)),
+    }
 
 
 @kernel
-def attend(
-    team: Member,
+def paged_attention(
+    team: ThreadContext,
     out: Array,
     qkv: Array,
     count: Array,
     cache: Page,
-    placement: Placement[Array],
-    traits: Traits[Array],
-    blocks: Blocks[Array],
-    meeting: Meeting[Array],
+    metadata: AttentionMetadata[Array],
+    weights: AttentionWeights[Array],
+    blocks: QueryBlocks[Array],
+    workspace: SplitKVWorkspace[Array],
     *,
     heads: Heads,
     format: KVFormat,
-    scoring: Scoring,
+    params: AttentionParams,
     segment_pages: int = SEGMENT_PAGES,
 ) -> None:
     """Stores the keys and values of `count[0]` tokens, and gives each token its causal attention."""
-    layer = Layer(heads, format, scoring, qkv, cache, placement, traits)
+    layer = AttentionLayer(heads, format, params, qkv, cache, metadata, weights)
     # Where each sequence is one block, only a token's own task reads what it stores, and needs no barrier.
     longest_span, segment_keys = blocks.extremes[0], segment_pages * PAGE_TOKENS
     with when(longest_span > block_tokens(heads)):
         # Neighbouring tokens share words, so heads are the tasks.
-        for kv_head in team.split(heads.num_kv_heads):
+        for kv_head in team.parallel_for(heads.num_kv_heads):
             for token in loop(count[0]):
                 layer.store(token, kv_head)
         team.barrier()
@@ -109,28 +118,28 @@ def attend(
     segments = Segments(layer, capacity, segment_pages)
     running = scratch(f32, capacity, segments.result.width)
     tasks, most_segments = heads.num_kv_heads * blocks.size[0], blocks.extremes[1] // segment_keys + 1
-    if scoring.window:
-        most_segments = minimum(most_segments, (scoring.window + block_tokens(heads)) // segment_keys + 2)
+    if params.window:
+        most_segments = minimum(most_segments, (params.window + block_tokens(heads)) // segment_keys + 2)
     result_floats = minimum(longest_span, block_tokens(heads)) * heads.group * running.width
     wanted_parts = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // tasks, most_segments)
-    may_share = (team.size > 1) & (tasks * most_segments * result_floats <= meeting.results.length)
+    may_share = (team.size > 1) & (tasks * most_segments * result_floats <= workspace.results.length)
     parts = select(may_share, wanted_parts, 1)
 
-    def block_of(job: Value) -> Block:
+    def block_of(job: Value) -> QueryBlock:
         task, part = job // parts, job % parts
         first, tokens = (blocks.spans[task % blocks.size[0], i] for i in range(2))
-        return Block.of(layer, task // blocks.size[0], first, tokens, part, parts, segment_pages)
+        return QueryBlock.of(layer, task // blocks.size[0], first, tokens, part, parts, segment_pages)
 
-    for job in team.split(tasks * parts):
+    for job in team.parallel_for(tasks * parts):
         block, following = block_of(job), block_of(minimum(job + 1, tasks * parts - 1))
         task, lowest = job // parts, block.first_page // segment_pages
 
         def shared(segment: Value, start: Value = task * most_segments - lowest) -> Array:
-            return meeting.results.after((start + segment) * result_floats).as_rows(running.width)
+            return workspace.results.after((start + segment) * result_floats).as_rows(running.width)
 
         with when(longest_span <= block_tokens(heads)):
             for token in loop(block.first_token + block.tokens, start=block.first_token):
-                segment = placement.positions[token] // segment_keys
+                segment = metadata.positions[token] // segment_keys
                 with when((segment >= block.first_segment) & (segment < block.end_segment)):
                     layer.store(token, block.kv_head)
         segments.load_queries(block)
@@ -144,13 +153,13 @@ def attend(
 
         is_last = var(parts.equals(1))
         with when(parts > 1):
-            is_last.set(atomic_add(meeting.arrivals.address(task), 1).equals(parts - 1))
+            is_last.set(atomic_add(workspace.arrivals.address(task), 1).equals(parts - 1))
             with when(is_last.get()):
-                meeting.arrivals[task, 0] = 0
+                workspace.arrivals[task, 0] = 0
                 for segment in loop((block.pages + segment_pages - 1) // segment_pages, start=lowest):
                     _fold(running, shared(segment), block.rows)
         with when(is_last.get()):
-            _write(out, running, block, heads, traits.sinks)
+            _write(out, running, block, heads, weights.sinks)
 
 
 def _copy(out: Array, result: Array, rows: Value) -> None:
@@ -170,9 +179,9 @@ def _fold(running: Array, result: Array, rows: Value) -> None:
             )
 
 
-def _write(out: Array, running: Array, block: Block, heads: Heads, sinks: Array | None) -> None:
+def _write(out: Array, running: Array, block: QueryBlock, heads: Heads, sinks: Array | None) -> None:
     for row, token, head in block.each_row(heads):
-        weight = total(running[row, lanes(TOTALS)])
+        weight = reduce_sum(running[row, lanes(TOTALS)])
         inverse = 1.0 / (weight if sinks is None else weight + exp(sinks[head] - running[row, PEAK]))
         for start, count in vector_spans(heads.head_dim):
             mixed = running[row, lanes(TOTALS + LANES + start)] * inverse

@@ -6,8 +6,8 @@ from itertools import product
 from typing import NamedTuple
 
 from corewise._jit import (
+    CACHE_LINE,
     LANES,
-    LINE,
     TILE_ROWS,
     Array,
     Value,
@@ -15,10 +15,10 @@ from corewise._jit import (
     dot8,
     i8,
     i32,
+    interleave,
     lanes,
     loop,
     minimum,
-    riffle,
     scratch,
     select,
     shuffle,
@@ -55,7 +55,7 @@ class _Blocked:
 
     def __init__(self, operands: Operands, height: int, across: int) -> None:
         self.operands, self.format, self.height, self.across = operands, operands.format, height, across
-        slabs = max(1, target().l1_bytes // 2 // (across * SLAB_STEPS * LINE))
+        slabs = max(1, target().l1_bytes // 2 // (across * SLAB_STEPS * CACHE_LINE))
         self.depth = slabs * operands.slab_groups
 
     @contextmanager
@@ -132,7 +132,7 @@ class _Paired(_Blocked):
 
 
 def _riffle(a: Value, b: Value) -> list[Value]:
-    return riffle(a.view(i32), b.view(i32))
+    return interleave(a.view(i32), b.view(i32))
 
 
 class _Tiled(_Blocked):
@@ -174,7 +174,7 @@ class _Tiled(_Blocked):
             slab, first = (block.start * steps + step) // SLAB_STEPS, step % SLAB_STEPS
             for i in range(2):
                 unit.load(self._INPUTS + i, words.address(slab, row + i * TILE_ROWS, first), SLAB_BYTES)
-                unit.load(self._WEIGHTS + i, block.vectors.address(i, step), LINE)
+                unit.load(self._WEIGHTS + i, block.vectors.address(i, step), CACHE_LINE)
             for tile in range(4):
                 unit.multiply(
                     tile, self._INPUTS + tile // 2, self._WEIGHTS + tile % 2, self.format.input_type

@@ -5,9 +5,9 @@ from functools import reduce
 from operator import add
 
 from corewise._jit import LANES, Array, Index, Value, lanes, loop, minimum, select, var, when
-from corewise._kernels.activations import Effects, apply
-from corewise._kernels.links import Link, Word, transfer
-from corewise._runtime import Member, kernel
+from corewise._kernels.activations import UnaryOps, apply_unary
+from corewise._kernels.links import CommField, CommHandle, transfer
+from corewise._runtime import ThreadContext, kernel
 
 _TASK_WIDTH = 512
 
@@ -17,16 +17,16 @@ _ONE_HOP_TOKENS = 8
 
 @kernel
 def all_reduce(
-    team: Member,
+    team: ThreadContext,
     out: Array,
     slots: Array,
-    link: Link[Array],
+    link: CommHandle[Array],
     count: Array,
     residual: Array | None,
     *,
     ranks: int,
     senders: int,
-    effects: Effects,
+    unary_ops: UnaryOps,
 ) -> None:
     """`out[token] = effects(Σ slots[rank, token]) + residual[token]`, over the first `senders` in order.
 
@@ -37,7 +37,7 @@ def all_reduce(
 
     def finish(terms: range) -> None:
         for token, start in _vectors(team, 0, tokens, out.width):
-            place, result = (token, lanes(start)), apply(effects, _total(slots, terms, token, start))
+            place, result = (token, lanes(start)), apply_unary(unary_ops, _total(slots, terms, token, start))
             out[place] = result if residual is None else result + residual[place]
 
     def stretch(rank: Value, slot: Index) -> tuple[Value, Value]:
@@ -55,7 +55,7 @@ def all_reduce(
         with when(is_many.get()):
             team.barrier()  # there may be only one split between two
             transfer(team, link, slots, lambda sender, receiver: stretch(receiver, sender), ranks)
-            for token, start in _vectors(team, *stretch(link.words[Word.RANK], 0), out.width):
+            for token, start in _vectors(team, *stretch(link.words[CommField.RANK], 0), out.width):
                 slots[ranks, token, lanes(start)] = _total(slots, range(senders), token, start)
             team.barrier()
             transfer(team, link, slots, lambda sender, _: stretch(sender, ranks), ranks)
@@ -63,7 +63,7 @@ def all_reduce(
 
 
 @kernel
-def gather(team: Member, slots: Array, link: Link[Array], count: Array, *, ranks: int) -> None:
+def gather(team: ThreadContext, slots: Array, link: CommHandle[Array], count: Array, *, ranks: int) -> None:
     """Brings the first `count[0]` rows of every rank's slot to rank 0."""
 
     def route(sender: Value, receiver: Value) -> tuple[Value, Value]:
@@ -77,10 +77,10 @@ def _total(slots: Array, terms: range, token: Value, start: Value) -> Value:
     return reduce(add, (slots[term, token, lanes(start)] for term in terms))
 
 
-def _vectors(team: Member, first: Index, tokens: Value, width: int) -> Iterator[tuple[Value, Value]]:
+def _vectors(team: ThreadContext, first: Index, tokens: Value, width: int) -> Iterator[tuple[Value, Value]]:
     """This thread's share of some tokens' vectors. A row is cut up, so that even one is shared."""
     parts = -(-width // _TASK_WIDTH)
-    for task in team.split(tokens * parts):
+    for task in team.parallel_for(tokens * parts):
         begin = task % parts * _TASK_WIDTH
         for start in loop(minimum(begin + _TASK_WIDTH, width), start=begin, step=LANES):
             yield first + task // parts, start

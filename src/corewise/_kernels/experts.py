@@ -19,25 +19,25 @@ from corewise._jit import (
     i64,
     iota,
     lanes,
-    largest,
     loop,
     maximum,
     minimum,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
     scratch,
     select,
-    smallest,
-    total,
     var,
     when,
     zeros,
 )
 from corewise._kernels.blocked import BLOCK_PANELS
-from corewise._kernels.inputs import Inset, Prepared, Source, prepare
-from corewise._kernels.matmul import Ending, Epilogue, Product, chunk_tokens
-from corewise._kernels.norms import Norming
+from corewise._kernels.inputs import ColumnSlice, MatmulInput, PackedInput, pack_input
+from corewise._kernels.matmul import Epilogue, MatmulTasks, OutputWriter, chunk_tokens
+from corewise._kernels.norms import NormSpec
 from corewise._kernels.streamed import few_tokens
-from corewise._quant import Stored, WeightFormat
-from corewise._runtime import Member, Spec, kernel, round_up
+from corewise._quant import MatrixArrays, WeightFormat
+from corewise._runtime import ArraySpec, ThreadContext, kernel, round_up
 
 A = TypeVar("A")
 
@@ -57,28 +57,28 @@ class Routing(NamedTuple, Generic[A]):
     """How many rows and runs there are."""
 
 
-def routing_layout(tokens: int, chosen: int) -> dict[str, Spec]:
+def routing_layout(tokens: int, top_k: int) -> dict[str, ArraySpec]:
     return {
-        "shares": Spec(f32, (tokens, chosen)),
-        "rows": Spec(i64, (tokens, chosen)),
-        "origins": Spec(i64, (tokens * chosen, 2)),
-        "runs": Spec(i64, (tokens * chosen, 3)),
-        "sizes": Spec(i64, (2,)),
+        "shares": ArraySpec(f32, (tokens, top_k)),
+        "rows": ArraySpec(i64, (tokens, top_k)),
+        "origins": ArraySpec(i64, (tokens * top_k, 2)),
+        "runs": ArraySpec(i64, (tokens * top_k, 3)),
+        "sizes": ArraySpec(i64, (2,)),
     }
 
 
 @kernel
-def route(
-    team: Member, out: Routing[Array], scores: Array, count: Array, *, experts: int, renormalizes: bool
+def moe_route(
+    team: ThreadContext, out: Routing[Array], scores: Array, count: Array, *, experts: int, renormalize: bool
 ) -> None:
-    for token in team.split(count[0]):
-        _choose(out.rows.at(token), out.shares.at(token), scores.at(token), experts, renormalizes)
+    for token in team.parallel_for(count[0]):
+        _choose(out.rows.at(token), out.shares.at(token), scores.at(token), experts, renormalize)
     team.barrier()
     with when(team.index.equals(0)):
         _sort(out, count[0], experts)
 
 
-def _choose(choices: Array, shares: Array, scores: Array, experts: int, renormalizes: bool) -> None:
+def _choose(choices: Array, shares: Array, scores: Array, experts: int, renormalize: bool) -> None:
     """Of equal scores the first wins. Whatever the scores hold, the choices are distinct experts."""
     left = scratch(f32, round_up(experts, LANES))
     for start in loop(left.width, step=LANES):
@@ -91,13 +91,13 @@ def _choose(choices: Array, shares: Array, scores: Array, experts: int, renormal
             first.set(
                 minimum(select(left[lanes(start)].equals(best), iota() + start.to(i32), experts), first)
             )
-        choices[choice] = expert = smallest(first).to(i64)
+        choices[choice] = expert = reduce_min(first).to(i64)
         shares[choice] = share = exp(best - peak)
         left[expert] = _TAKEN
         whole.set(whole + share)
-    if not renormalizes:
+    if not renormalize:
         for start in loop(left.width, step=LANES):
-            whole.set(whole + total(exp(left[lanes(start)] - peak)))
+            whole.set(whole + reduce_sum(exp(left[lanes(start)] - peak)))
     for choice in loop(choices.width):
         shares[choice] = shares[choice] / whole
 
@@ -106,16 +106,16 @@ def _greatest(row: Array) -> Value:
     peaks = var(zeros(f32) + _TAKEN)
     for start in loop(row.width, step=LANES):
         peaks.set(maximum(row[lanes(start)], peaks))
-    return largest(peaks)
+    return reduce_max(peaks)
 
 
 def _sort(routing: Routing[Array], tokens: Value, experts: int) -> None:
     """A counting sort. `routing.rows` comes holding each choice's expert, and leaves holding its row."""
-    chosen, cursors = routing.rows.width, scratch(i64, experts)
+    top_k, cursors = routing.rows.width, scratch(i64, experts)
     for expert in loop(experts):
         cursors[expert] = 0
-    for index in loop(tokens * chosen):
-        cursors[routing.rows[index // chosen, index % chosen]] += 1
+    for index in loop(tokens * top_k):
+        cursors[routing.rows[index // top_k, index % top_k]] += 1
     rows, runs = var(0), var(0)
     for expert in loop(experts):
         size, cursors[expert] = cursors[expert], rows
@@ -125,20 +125,20 @@ def _sort(routing: Routing[Array], tokens: Value, experts: int) -> None:
             runs.set(runs + 1)
         rows.set(rows + size)
     routing.sizes[0], routing.sizes[1] = rows, runs
-    for index in loop(tokens * chosen):
-        expert = routing.rows[index // chosen, index % chosen]
-        routing.rows[index // chosen, index % chosen] = row = cursors[expert]
-        routing.origins[row, 0], routing.origins[row, 1], cursors[expert] = index // chosen, expert, row + 1
+    for index in loop(tokens * top_k):
+        expert = routing.rows[index // top_k, index % top_k]
+        routing.rows[index // top_k, index % top_k] = row = cursors[expert]
+        routing.origins[row, 0], routing.origins[row, 1], cursors[expert] = index // top_k, expert, row + 1
 
 
 @kernel
-def expert_matmul(
-    team: Member,
+def moe_matmul(
+    team: ThreadContext,
     out: Array,
-    source: Source[Array],
-    x: Prepared[Array],
+    source: MatmulInput[Array],
+    x: PackedInput[Array],
     routing: Routing[Array],
-    weights: Stored,
+    weights: MatrixArrays,
     bias: Array | None,
     residual: Array | None,
     *,
@@ -146,37 +146,42 @@ def expert_matmul(
     width: int,
     experts: int,
     from_tokens: bool,
-    norming: Norming = Norming(),
-    ending: Ending = Ending(),
-    inset: Inset | None = None,
+    norm_spec: NormSpec = NormSpec(),
+    epilogue: Epilogue = Epilogue(),
+    column_slice: ColumnSlice | None = None,
 ) -> None:
     """`matmul`, with each row against its own expert's part of `weights`, `bias`, `channels` and `order`.
 
     The source has a row for each token if `from_tokens`, and otherwise one for each of the routing's.
     """
 
-    def source_of(row: Index) -> Source[Array]:
+    def source_of(row: Index) -> MatmulInput[Array]:
         token, expert = routing.origins[row, 0], routing.origins[row, 1]
         channels, order = (each and each.at(expert) for each in (source.channels, source.order))
         return source._replace(x=source.x.at(token if from_tokens else row), channels=channels, order=order)
 
     rows = routing.sizes[0]
-    first_row = prepare(team, x, source_of, rows, format, width, norming, inset)
-    product = Product(format, weights, x, first_row, width, Epilogue(out, bias, residual, ending))
+    first_row = pack_input(team, x, source_of, rows, format, width, norm_spec, column_slice)
+    product = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
     panels = weights["codes"].length // experts
     blocks = panels // BLOCK_PANELS
     with product.blocked.session(rows > few_tokens(format) * routing.rows.width):
-        for task in team.split(routing.sizes[1] * blocks):
+        for task in team.parallel_for(routing.sizes[1] * blocks):
             expert, first, size = (routing.runs[task // blocks, field] for field in range(3))
             product.run(expert * panels, task % blocks * BLOCK_PANELS, BLOCK_PANELS, first, size)
 
 
 @kernel
-def blend(
-    team: Member, out: Array, results: Array, routing: Routing[Array], count: Array, residual: Array | None
+def moe_combine(
+    team: ThreadContext,
+    out: Array,
+    results: Array,
+    routing: Routing[Array],
+    count: Array,
+    residual: Array | None,
 ) -> None:
     """`out[token]` is the sum of its rows' `results`, each times its share, plus `residual[token]`."""
-    for token in team.split(count[0]):
+    for token in team.parallel_for(count[0]):
         for start in loop(out.width, step=LANES):
             mixed = var(zeros(f32))
             for choice in loop(routing.rows.width):

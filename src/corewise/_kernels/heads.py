@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from corewise._jit import LANES, Array, Value, f32, lanes, scratch
 from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
-from corewise._kernels.norms import Norming, normalized
+from corewise._kernels.norms import NormSpec, normalized
 from corewise._kernels.rows import load_padded, store_first, vector_spans
 from corewise._runtime import round_up
 
@@ -30,7 +30,7 @@ class Heads:
         return round_up(self.head_dim, LANES)
 
 
-class Placement(NamedTuple, Generic[A]):
+class AttentionMetadata(NamedTuple, Generic[A]):
     """Where a step's tokens stand in their sequences. All are `i64`."""
 
     positions: A
@@ -42,20 +42,20 @@ class Placement(NamedTuple, Generic[A]):
     block_table: A
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     scale: float
     window: int | None = None
     soft_cap: float | None = None
     norm_eps: float = 0.0
 
 
-class Traits(NamedTuple, Generic[A]):
+class AttentionWeights(NamedTuple, Generic[A]):
     """What only some layers have. All are `f32`."""
 
     angles: A | None = None
     """RoPE's: `[position, stage, cosines or sines, rotary_dim / 2]`"""
-    query_gain: A | None = None
-    key_gain: A | None = None
+    query_norm: A | None = None
+    key_norm: A | None = None
     slopes: A | None = None
     sinks: A | None = None
     key_bias: A | None = None
@@ -65,49 +65,51 @@ class Traits(NamedTuple, Generic[A]):
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class AttentionLayer:
     """One layer's queries, keys and values, inside a kernel."""
 
     heads: Heads
     format: KVFormat
-    scoring: Scoring
+    params: AttentionParams
     qkv: Array
     cache: Page
     """The format's arrays, each `[page, head, ...]`."""
-    placement: Placement[Array]
-    traits: Traits[Array]
+    metadata: AttentionMetadata[Array]
+    weights: AttentionWeights[Array]
 
     def page(self, token: Value, index: Value, kv_head: Value) -> Page:
         """A head's part of the `index`-th page of a token's sequence."""
-        page = self.placement.block_table[self.placement.table_starts[token] + index]
+        page = self.metadata.block_table[self.metadata.table_starts[token] + index]
         return {name: array.at(page, kv_head) for name, array in self.cache.items()}
 
     def query(self, token: Value, head: Value) -> list[Value]:
-        query = self._normalized(self._head(token, head), self.traits.query_gain)
-        return self.turned(query, token, self.placement.positions[token])
+        query = self._normalized(self._head(token, head), self.weights.query_norm)
+        return self.apply_rope(query, token, self.metadata.positions[token])
 
     def store(self, token: Value, kv_head: Value) -> None:
-        position, key_head = self.placement.positions[token], self.heads.num_heads + kv_head
-        key = self._normalized(self._head(token, key_head), self.traits.key_gain)
-        if self.traits.key_bias is not None:
+        position, key_head = self.metadata.positions[token], self.heads.num_heads + kv_head
+        key = self._normalized(self._head(token, key_head), self.weights.key_norm)
+        if self.weights.key_bias is not None:
             biased, key = key, scratch(f32, self.heads.padded_dim)
             for start, count in vector_spans(self.heads.head_dim):
-                bias = load_padded(self.traits.key_bias.at(kv_head), start, count)
+                bias = load_padded(self.weights.key_bias.at(kv_head), start, count)
                 key[lanes(start)] = load_padded(biased, start, count) - bias
         page, slot = self.page(token, position // PAGE_TOKENS, kv_head), position % PAGE_TOKENS
-        self.format.store_key(page, slot, self.turned(key, token, position))
+        self.format.store_key(page, slot, self.apply_rope(key, token, position))
         value = self._head(token, key_head + self.heads.num_kv_heads)
         self.format.store_value(page, slot, self._vectors(value))
 
     def rope_stage(self, token: Value) -> Value | int:
-        angles = self.traits.angles
-        return 0 if angles is None or angles.item_shape[0] == 1 else self.placement.rope_stages[token]
+        angles = self.weights.angles
+        return 0 if angles is None or angles.item_shape[0] == 1 else self.metadata.rope_stages[token]
 
-    def turned(self, source: Array, token: Value, position: Value, *, backwards: bool = False) -> list[Value]:
+    def apply_rope(
+        self, source: Array, token: Value, position: Value, *, backwards: bool = False
+    ) -> list[Value]:
         """A query's or key's vectors, after RoPE with the frequencies of the token's sequence."""
-        if self.traits.angles is None:
+        if self.weights.angles is None:
             return self._vectors(source)
-        angles = self.traits.angles.at(position, self.rope_stage(token))
+        angles = self.weights.angles.at(position, self.rope_stage(token))
         half, turned = angles.width, scratch(f32, self.heads.padded_dim)
         for start, count in vector_spans(half):
             a, b = load_padded(source, start, count), load_padded(source, half + start, count)
@@ -119,11 +121,13 @@ class Layer:
             turned[lanes(2 * half + start, count)] = source[lanes(2 * half + start, count)]
         return self._vectors(turned)
 
-    def _normalized(self, head: Array, gain: Array | None) -> Array:
-        if gain is None:
+    def _normalized(self, head: Array, weight: Array | None) -> Array:
+        if weight is None:
             return head
         result = scratch(f32, self.heads.padded_dim)
-        for start, value in normalized(head, self.heads.head_dim, gain, None, Norming(self.scoring.norm_eps)):
+        for start, value in normalized(
+            head, self.heads.head_dim, weight, None, NormSpec(self.params.norm_eps)
+        ):
             result[lanes(start)] = value
         return result
 

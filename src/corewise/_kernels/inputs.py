@@ -16,21 +16,21 @@ from corewise._jit import (
     lanes,
     loop,
     maximum,
-    nearest,
+    reduce_sum,
+    round_to_int,
     scratch,
     select,
     split,
     target,
     to_bf16,
-    total,
     var,
     when,
     zeros,
 )
-from corewise._kernels.norms import Norming, normalized
+from corewise._kernels.norms import NormSpec, normalized
 from corewise._kernels.rows import byte_scale, magnitude_bits, rotate, spans
-from corewise._quant import Grouped, WeightFormat
-from corewise._runtime import Member, Spec, round_up
+from corewise._quant import GroupedFormat, WeightFormat
+from corewise._runtime import ArraySpec, ThreadContext, round_up
 
 A = TypeVar("A")
 
@@ -44,12 +44,12 @@ _SPARE_ROWS = 33
 """The matmul reads, and ignores, up to a tile of rows too many. An odd count spreads slabs over L1's sets."""
 
 
-class Source(NamedTuple, Generic[A]):
+class MatmulInput(NamedTuple, Generic[A]):
     x: A
     """`f32[token, width]`"""
-    gain: A | None = None
+    norm_weight: A | None = None
     """If there is one, rows are normalised and multiplied by it."""
-    shift: A | None = None
+    norm_bias: A | None = None
     """Added after the gain."""
     channels: A | None = None
     """For a rotated format. Rows are multiplied by these, rotated, and rounded to bytes with one scale."""
@@ -57,7 +57,7 @@ class Source(NamedTuple, Generic[A]):
     """`i32[width]`: the input that each column of the weights meets, if they are not in order."""
 
 
-class Inset(NamedTuple):
+class ColumnSlice(NamedTuple):
     """For some columns of a wider matrix. The source meets a stretch of them, and zeros meet the rest."""
 
     start: int
@@ -66,7 +66,7 @@ class Inset(NamedTuple):
     """That of the wider matrix."""
 
 
-class Prepared(NamedTuple, Generic[A]):
+class PackedInput(NamedTuple, Generic[A]):
     """Each row's entry in each array has cache lines of its own."""
 
     values: A
@@ -83,29 +83,31 @@ class Prepared(NamedTuple, Generic[A]):
     """`f32[slab, row, part]`: the sum of a part's bytes, times their scale."""
 
 
-def prepared_layout(format: WeightFormat, width: int, *, tokens: int, threads: int) -> dict[str, Spec]:
+def packed_input_layout(
+    format: WeightFormat, width: int, *, tokens: int, threads: int
+) -> dict[str, ArraySpec]:
     slab = SLAB_BYTES // format.input_type.size
     slabs = -(-width // slab)
     rows = round_up(max(tokens, threads), 512) + _SPARE_ROWS  # rounded, so that most sizes share a kernel
     return {
-        "values": Spec(format.input_type, (slabs, rows, slab)),
-        "scales": Spec(f32, (rows, LANES)),
-        "totals": Spec(i32, (rows, LANES)),
-        "group_totals": Spec(i32, (slabs, rows, LANES)),
-        "group_scales": Spec(f32, (slabs, rows, LANES)),
-        "group_sums": Spec(f32, (slabs, rows, LANES)),
+        "values": ArraySpec(format.input_type, (slabs, rows, slab)),
+        "scales": ArraySpec(f32, (rows, LANES)),
+        "totals": ArraySpec(i32, (rows, LANES)),
+        "group_totals": ArraySpec(i32, (slabs, rows, LANES)),
+        "group_scales": ArraySpec(f32, (slabs, rows, LANES)),
+        "group_sums": ArraySpec(f32, (slabs, rows, LANES)),
     }
 
 
-def prepare(
-    team: Member,
-    out: Prepared[Array],
-    source_of: Callable[[Index], Source[Array]],
+def pack_input(
+    team: ThreadContext,
+    out: PackedInput[Array],
+    source_of: Callable[[Index], MatmulInput[Array]],
     rows: Value,
     format: WeightFormat,
     width: int,
-    norming: Norming,
-    inset: Inset | None = None,
+    norm_spec: NormSpec,
+    column_slice: ColumnSlice | None = None,
 ) -> Value:
     """`source_of(row)` has that one row as its `x`. Returns the row of `out` that holds the first.
 
@@ -113,23 +115,25 @@ def prepare(
     one thread do it, and saves the barrier.
     """
     with when(rows.equals(1)):
-        _store(out, team.index, _floats(source_of(0), width, norming, inset), format)
+        _store(out, team.index, _floats(source_of(0), width, norm_spec, column_slice), format)
     with when(rows > 1):
-        for row in team.split(rows):
-            _store(out, row, _floats(source_of(row), width, norming, inset), format)
+        for row in team.parallel_for(rows):
+            _store(out, row, _floats(source_of(row), width, norm_spec, column_slice), format)
         team.barrier()
     return select(rows > 1, 0, team.index)
 
 
-def _floats(source: Source[Array], width: int, norming: Norming, inset: Inset | None) -> Array:
-    if inset and inset.length < width:
-        source = source._replace(x=_among_zeros(source.x, width, inset))
+def _floats(
+    source: MatmulInput[Array], width: int, norm_spec: NormSpec, column_slice: ColumnSlice | None
+) -> Array:
+    if column_slice and column_slice.length < width:
+        source = source._replace(x=_among_zeros(source.x, width, column_slice))
     row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
     row[lanes(row.width - LANES)] = 0.0
-    for start, value in normalized(source.x, width, source.gain, source.shift, norming):
+    for start, value in normalized(source.x, width, source.norm_weight, source.norm_bias, norm_spec):
         row[lanes(start)] = value if source.channels is None else value * source.channels[lanes(start)]
     if source.channels is not None:
-        rotate(row, inset.rotation_block if inset else None)
+        rotate(row, column_slice.rotation_block if column_slice else None)
     if source.order is None:
         return row
     ordered = scratch(f32, row.width)
@@ -138,17 +142,17 @@ def _floats(source: Source[Array], width: int, norming: Norming, inset: Inset | 
     return ordered
 
 
-def _among_zeros(x: Array, width: int, inset: Inset) -> Array:
+def _among_zeros(x: Array, width: int, column_slice: ColumnSlice) -> Array:
     row = scratch(f32, round_up(width, LANES))
     for start in loop(row.width, step=LANES):
         row[lanes(start)] = 0.0
-    for first, count in spans(inset.length):
-        row[lanes(inset.start + first, count)] = x[lanes(first, count)]
+    for first, count in spans(column_slice.length):
+        row[lanes(column_slice.start + first, count)] = x[lanes(first, count)]
     return row
 
 
-def _store(out: Prepared[Array], place: Value, row: Array, format: WeightFormat) -> None:
-    if isinstance(format, Grouped):
+def _store(out: PackedInput[Array], place: Value, row: Array, format: WeightFormat) -> None:
+    if isinstance(format, GroupedFormat):
         return _quantize_groups(out, place, row, format)
     if format.is_rotated:
         return _quantize(out, place, row)
@@ -161,20 +165,20 @@ def _store(out: Prepared[Array], place: Value, row: Array, format: WeightFormat)
     return None
 
 
-def _quantize_groups(out: Prepared[Array], place: Value, row: Array, format: Grouped) -> None:
+def _quantize_groups(out: PackedInput[Array], place: Value, row: Array, format: GroupedFormat) -> None:
     for start in loop(row.width, step=format.group):
         slab, column, values = start // SLAB_BYTES, start % SLAB_BYTES, row[lanes(start, format.group)]
         out.group_scales[slab, place, column // format.group] = scale = byte_scale(magnitude_bits(values))
-        codes = nearest(values * (1.0 / scale))
+        codes = round_to_int(values * (1.0 / scale))
         out.values[slab, place, lanes(column, format.group)] = codes.to(i8)
-        for part, each in enumerate(map(total, split(codes, format.group // format.part))):
+        for part, each in enumerate(map(reduce_sum, split(codes, format.group // format.part))):
             if format.excess():
                 out.group_totals[slab, place, column // format.part + part] = each * -format.excess()
             if format.scheme.offset:
                 out.group_sums[slab, place, column // format.part + part] = each.to(f32) * scale
 
 
-def _quantize(out: Prepared[Array], place: Value, row: Array) -> None:
+def _quantize(out: PackedInput[Array], place: Value, row: Array) -> None:
     peaks = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
         peaks.set(maximum(magnitude_bits(row[lanes(start, WIDTH_MULTIPLE)]), peaks))
@@ -183,9 +187,9 @@ def _quantize(out: Prepared[Array], place: Value, row: Array) -> None:
     sums = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
         slab, column = start // SLAB_BYTES, start % SLAB_BYTES
-        codes = nearest(row[lanes(start, WIDTH_MULTIPLE)] * inverse)
+        codes = round_to_int(row[lanes(start, WIDTH_MULTIPLE)] * inverse)
         out.values[slab, place, lanes(column, WIDTH_MULTIPLE)] = codes.to(i8)
         sums.set(sums + codes)
         if target().prefers_dot2:
-            out.group_totals[slab, place, column // WIDTH_MULTIPLE] = total(codes)
-    out.scales[place, 0], out.totals[place, 0] = scale, total(sums)
+            out.group_totals[slab, place, column // WIDTH_MULTIPLE] = reduce_sum(codes)
+    out.scales[place, 0], out.totals[place, 0] = scale, reduce_sum(sums)

@@ -15,8 +15,8 @@ from operator import add
 from typing import NamedTuple, TypeAlias
 
 from corewise._jit import (
+    CACHE_LINE,
     LANES,
-    LINE,
     Array,
     Index,
     Type,
@@ -32,18 +32,18 @@ from corewise._jit import (
     i32,
     lane,
     lanes,
-    largest,
     maximum,
     narrow,
-    nearest,
-    total,
+    reduce_max,
+    reduce_sum,
+    round_to_int,
     u8,
     u32,
     widen,
 )
 from corewise._kernels.rows import hadamard, rotation_block, to_bytes
-from corewise._quant import CENTRE, TINY
-from corewise._runtime import Spec
+from corewise._quant import TINY, ZERO_POINT
+from corewise._runtime import ArraySpec
 
 PAGE_TOKENS = 64
 PAGE_VECTORS = PAGE_TOKENS // LANES
@@ -51,7 +51,7 @@ PAGE_VECTORS = PAGE_TOKENS // LANES
 Page: TypeAlias = dict[str, Array]
 
 
-class Row(NamedTuple):
+class EncodedRow(NamedTuple):
     """A query, or a page's probabilities, encoded as the broadcast side of a product."""
 
     words: Sequence[Value]
@@ -71,7 +71,7 @@ class KVFormat(ABC):
         return self.name
 
     @abstractmethod
-    def layout(self, dim: int) -> dict[str, Spec]:
+    def layout(self, dim: int) -> dict[str, ArraySpec]:
         """One head's part of a page. `dim` is a multiple of `LANES`."""
 
     @abstractmethod
@@ -82,10 +82,10 @@ class KVFormat(ABC):
     def store_value(self, page: Page, slot: Value, value: Sequence[Value]) -> None: ...
 
     @abstractmethod
-    def encode_query(self, query: Sequence[Value]) -> Row: ...
+    def encode_query(self, query: Sequence[Value]) -> EncodedRow: ...
 
     @abstractmethod
-    def encode_weights(self, page: Page, weights: Sequence[Value]) -> Row: ...
+    def encode_weights(self, page: Page, weights: Sequence[Value]) -> EncodedRow: ...
 
     @abstractmethod
     def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
@@ -102,10 +102,10 @@ class FloatKV(KVFormat):
     def __init__(self, name: str, type: Type) -> None:
         self.name, self._type = name, type
 
-    def layout(self, dim: int) -> dict[str, Spec]:
+    def layout(self, dim: int) -> dict[str, ArraySpec]:
         return {
-            "keys": Spec(self._type, (dim, PAGE_VECTORS, LANES)),
-            "values": Spec(self._type, (PAGE_TOKENS, dim // LANES, LANES)),
+            "keys": ArraySpec(self._type, (dim, PAGE_VECTORS, LANES)),
+            "values": ArraySpec(self._type, (PAGE_TOKENS, dim // LANES, LANES)),
         }
 
     def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
@@ -118,10 +118,10 @@ class FloatKV(KVFormat):
         for index, vector in enumerate(value):
             page["values"][slot, index, :] = narrow(vector, self._type)
 
-    def encode_query(self, query: Sequence[Value]) -> Row:
-        return Row(query, constant(f32, 1.0), constant(f32, 0.0))
+    def encode_query(self, query: Sequence[Value]) -> EncodedRow:
+        return EncodedRow(query, constant(f32, 1.0), constant(f32, 0.0))
 
-    def encode_weights(self, page: Page, weights: Sequence[Value]) -> Row:
+    def encode_weights(self, page: Page, weights: Sequence[Value]) -> EncodedRow:
         return self.encode_query(weights)
 
     def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
@@ -141,19 +141,19 @@ class Int8KV(KVFormat):
 
     name, word, step = "int8", i32, 4
 
-    def layout(self, dim: int) -> dict[str, Spec]:
+    def layout(self, dim: int) -> dict[str, ArraySpec]:
         return {
-            "key_scales": Spec(f32, (PAGE_TOKENS,)),
-            "keys": Spec(u8, (dim // 4, PAGE_VECTORS, LINE)),
-            "value_scales": Spec(f32, (PAGE_TOKENS,)),
-            "values": Spec(i8, (PAGE_TOKENS // 4, dim // LANES, LINE)),
+            "key_scales": ArraySpec(f32, (PAGE_TOKENS,)),
+            "keys": ArraySpec(u8, (dim // 4, PAGE_VECTORS, CACHE_LINE)),
+            "value_scales": ArraySpec(f32, (PAGE_TOKENS,)),
+            "values": ArraySpec(i8, (PAGE_TOKENS // 4, dim // LANES, CACHE_LINE)),
         }
 
     def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
         codes, scale = to_bytes(hadamard(key))
         page["key_scales"][slot] = narrow(scale, f32)
         for index, vector in enumerate(codes):
-            words = (vector ^ CENTRE).view(i32)
+            words = (vector ^ ZERO_POINT).view(i32)
             for i in range(4):
                 page["keys"].view(i32)[4 * index + i, slot // LANES, slot % LANES] = lane(words, i)
 
@@ -167,17 +167,19 @@ class Int8KV(KVFormat):
                 vector.view(u8).to(u32) << shift
             )
 
-    def encode_query(self, query: Sequence[Value]) -> Row:
+    def encode_query(self, query: Sequence[Value]) -> EncodedRow:
         codes, scale = to_bytes(hadamard(query))
-        start = total(reduce(add, (vector.to(i32) for vector in codes))) * -CENTRE
-        return Row([vector.view(i32) for vector in codes], scale / rotation_block(LANES * len(query)), start)
+        start = reduce_sum(reduce(add, (vector.to(i32) for vector in codes))) * -ZERO_POINT
+        return EncodedRow(
+            [vector.view(i32) for vector in codes], scale / rotation_block(LANES * len(query)), start
+        )
 
-    def encode_weights(self, page: Page, weights: Sequence[Value]) -> Row:
+    def encode_weights(self, page: Page, weights: Sequence[Value]) -> EncodedRow:
         scaled = [w * page["value_scales"][lanes(i * LANES)] for i, w in enumerate(weights)]
-        top = maximum(largest(reduce(maximum, scaled)), TINY)
+        top = maximum(reduce_max(reduce(maximum, scaled)), TINY)
         inverse = 255.0 / top
-        codes = concat([nearest(w * inverse).to(u8) for w in scaled])
-        return Row([codes.view(i32)], top * (1 / 255), constant(i32, 0))
+        codes = concat([round_to_int(w * inverse).to(u8) for w in scaled])
+        return EncodedRow([codes.view(i32)], top * (1 / 255), constant(i32, 0))
 
     def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
         if vector.type.scalar == u8:  # keys are the unsigned side of their product, values the signed one

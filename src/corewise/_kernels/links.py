@@ -9,8 +9,8 @@ from enum import IntEnum
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from corewise import _jit as jit
-from corewise._jit import Array, Index, Value, i32, i64, loop, pointer, repeat_while, scratch, var, when
-from corewise._runtime import Member
+from corewise._jit import Array, Index, Value, i32, i64, loop, pointer, scratch, var, when, while_loop
+from corewise._runtime import ThreadContext
 
 A = TypeVar("A")
 
@@ -26,7 +26,7 @@ _YIELDS = 1 << 12
 _NAP_MICROSECONDS = 50
 
 
-class Word(IntEnum):
+class CommField(IntEnum):
     """Addresses of C functions, and MPI's handles."""
 
     RANK = 0
@@ -38,7 +38,7 @@ class Word(IntEnum):
     ROW_TYPE = 6
 
 
-class Link(NamedTuple, Generic[A]):
+class CommHandle(NamedTuple, Generic[A]):
     """All are `i64`. Only a shared window has the last two."""
 
     words: A
@@ -48,7 +48,7 @@ class Link(NamedTuple, Generic[A]):
     """`[thread, 0]`: the same, as each thread of this rank counts it."""
 
 
-def transfer(team: Member, link: Link[Array], slots: Array, route: Route, ranks: int) -> None:
+def transfer(team: ThreadContext, link: CommHandle[Array], slots: Array, route: Route, ranks: int) -> None:
     """Every thread calls this, after a barrier. On return it may read what the route brings to its rank."""
     if link.arrivals is not None and link.turns is not None:
         _meet(team, link.words, link.arrivals, link.turns, ranks)
@@ -58,11 +58,11 @@ def transfer(team: Member, link: Link[Array], slots: Array, route: Route, ranks:
     team.barrier()
 
 
-def _meet(team: Member, words: Array, arrivals: Array, turns: Array, ranks: int) -> None:
+def _meet(team: ThreadContext, words: Array, arrivals: Array, turns: Array, ranks: int) -> None:
     """Each thread watches for itself, which saves the team a barrier."""
     turns[team.index, 0] = turn = turns[team.index, 0] + 1
     with when(team.index.equals(0)):
-        jit.atomic_swap(arrivals.address(words[Word.RANK]), turn)
+        jit.atomic_swap(arrivals.address(words[CommField.RANK]), turn)
     for rank in loop(ranks):
         _wait_while(lambda: jit.atomic_load(arrivals.address(rank)) < turn, words)  # noqa: B023 (traced once)
 
@@ -72,7 +72,7 @@ def _send(words: Array, slots: Array, route: Route, ranks: int) -> None:
 
     A handle is an `int` or a pointer, depending on the MPI. Either is passed as a whole word.
     """
-    rank, functions = words[Word.RANK], _functions(words)
+    rank, functions = words[CommField.RANK], _functions(words)
     sides = scratch(i32, 2, 2, ranks)  # [out or in, counts or displacements, peer]
     for peer in loop(ranks):
         for side, (first, count) in enumerate((route(rank, peer), route(peer, rank))):
@@ -80,28 +80,35 @@ def _send(words: Array, slots: Array, route: Route, ranks: int) -> None:
             sides[side, 1, peer] = var(first).to(i32)
     request, status, is_done = scratch(i64, 1), scratch(i64, 8), scratch(i32, 1)
     out, in_ = (
-        (slots.base, sides.address(i, 0), sides.address(i, 1), words[Word.ROW_TYPE]) for i in range(2)
+        (slots.base, sides.address(i, 0), sides.address(i, 1), words[CommField.ROW_TYPE]) for i in range(2)
     )
-    jit.call(functions[Word.IALLTOALLV], *out, *in_, words[Word.COMMUNICATOR], request.base, returns_int=True)
+    jit.call(
+        functions[CommField.IALLTOALLV],
+        *out,
+        *in_,
+        words[CommField.COMMUNICATOR],
+        request.base,
+        returns_int=True,
+    )
 
     def is_pending() -> Value:
-        jit.call(functions[Word.TEST], request.base, is_done.base, status.base, returns_int=True)
+        jit.call(functions[CommField.TEST], request.base, is_done.base, status.base, returns_int=True)
         return is_done[0].equals(0)
 
     _wait_while(is_pending, words)
 
 
 def _functions(words: Array) -> Array:
-    return words.first(len(Word)).view(pointer)
+    return words.first(len(CommField)).view(pointer)
 
 
 def _wait_while(condition: Callable[[], Value], words: Array) -> None:
     """Spins, then yields, then naps: the awaited rank may need this very core."""
     tries, functions = var(0), _functions(words)
-    for _ in repeat_while(condition):
+    for _ in while_loop(condition):
         jit.spin_hint()
         with when((tries >= _SPINS) & (tries < _YIELDS)):
-            jit.call(functions[Word.SCHED_YIELD], returns_int=True)
+            jit.call(functions[CommField.SCHED_YIELD], returns_int=True)
         with when(tries >= _YIELDS):
-            jit.call(functions[Word.USLEEP], jit.constant(i32, _NAP_MICROSECONDS), returns_int=True)
+            jit.call(functions[CommField.USLEEP], jit.constant(i32, _NAP_MICROSECONDS), returns_int=True)
         tries.set(tries + 1)

@@ -3,17 +3,17 @@
 from corewise._jit import LANES, Array, f32, lanes, loop, scratch
 from corewise._kernels.inputs import WIDTH_MULTIPLE
 from corewise._kernels.rows import rotate
-from corewise._quant import PANEL, Stored, TableFormat
-from corewise._runtime import Member, kernel, round_up
+from corewise._quant import PANEL, MatrixArrays, TableFormat
+from corewise._runtime import ThreadContext, kernel, round_up
 
 
 @kernel
 def embed(
-    team: Member,
+    team: ThreadContext,
     out: Array,
     ids: Array,
     count: Array,
-    table: Stored,
+    table: MatrixArrays,
     channels: Array | None,
     *,
     format: TableFormat,
@@ -24,7 +24,7 @@ def embed(
     `channels` are those that `prepare` would apply to an input of the table.
     """
     row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
-    for token in team.split(count[0]):
+    for token in team.parallel_for(count[0]):
         id = ids[token]
         for column in loop(row.width):
             row[column] = format.element(table, id // PANEL, id % PANEL, column)
@@ -36,8 +36,8 @@ def embed(
 
 
 @kernel
-def take(team: Member, out: Array, x: Array, rows: Array, count: Array) -> None:
+def take(team: ThreadContext, out: Array, x: Array, rows: Array, count: Array) -> None:
     """`out[i] = x[rows[i]]`"""
-    for index in team.split(count[0]):
+    for index in team.parallel_for(count[0]):
         for start in loop(x.width, step=LANES):
             out[index, lanes(start)] = x[rows[index], lanes(start)]

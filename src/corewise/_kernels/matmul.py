@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from corewise._jit import LANES, Array, Index, Value, lanes, loop, scratch, select, target, when
-from corewise._kernels.activations import Effects, apply
+from corewise._kernels.activations import UnaryOps, apply_unary
 from corewise._kernels.blocked import BLOCK_PANELS, blocked_product
-from corewise._kernels.inputs import WIDTH_MULTIPLE, Inset, Prepared, Source, prepare
-from corewise._kernels.norms import Norming
+from corewise._kernels.inputs import WIDTH_MULTIPLE, ColumnSlice, MatmulInput, PackedInput, pack_input
+from corewise._kernels.norms import NormSpec
 from corewise._kernels.operands import Operands
 from corewise._kernels.streamed import few_tokens, streamed_product
-from corewise._quant import PANEL, Stored, WeightFormat
-from corewise._runtime import Member, kernel, round_up
+from corewise._quant import PANEL, MatrixArrays, WeightFormat
+from corewise._runtime import ThreadContext, kernel, round_up
 
 BLOCK_ROWS = BLOCK_PANELS * PANEL
 """Matrices are padded with zero rows to a multiple of this."""
@@ -20,11 +20,11 @@ _FEW_PANELS = 2
 """Panels in a task when tokens are few: a gate and its value, and small enough to share out evenly."""
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """What becomes of a product once its bias is added."""
 
-    effects: Effects = ()
-    gate: Effects | None = None
+    unary_ops: UnaryOps = ()
+    gate: UnaryOps | None = None
     """With this, panels alternate between gates and values: the result is `gate(a) * effects(b)`."""
     multiplies: bool = False
     """Whether the result is multiplied by the residual, where otherwise that is added."""
@@ -40,57 +40,64 @@ def chunk_tokens() -> int:
 
 @kernel
 def matmul(
-    team: Member,
+    team: ThreadContext,
     out: Array,
-    source: Source[Array],
-    x: Prepared[Array],
+    source: MatmulInput[Array],
+    x: PackedInput[Array],
     count: Array,
-    weights: Stored,
+    weights: MatrixArrays,
     bias: Array | None,
     residual: Array | None,
     *,
     format: WeightFormat,
     width: int,
-    norming: Norming = Norming(),
-    ending: Ending = Ending(),
-    inset: Inset | None = None,
+    norm_spec: NormSpec = NormSpec(),
+    epilogue: Epilogue = Epilogue(),
+    column_slice: ColumnSlice | None = None,
 ) -> None:
     """`out[token] = ending(weights @ source[token] + bias) + residual[token]`, for `count[0]` tokens.
 
     `x` is room to prepare the source in.
     """
     tokens = count[0]
-    first_row = prepare(
-        team, x, lambda row: source._replace(x=source.x.at(row)), tokens, format, width, norming, inset
+    first_row = pack_input(
+        team,
+        x,
+        lambda row: source._replace(x=source.x.at(row)),
+        tokens,
+        format,
+        width,
+        norm_spec,
+        column_slice,
     )
-    product = Product(format, weights, x, first_row, width, Epilogue(out, bias, residual, ending))
+    product = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
     few = tokens <= few_tokens(format)
     panels = select(few, _FEW_PANELS, BLOCK_PANELS)
     blocks = weights["codes"].length // panels
     chunks = (tokens + chunk_tokens() - 1) // chunk_tokens()
 
     with product.blocked.session(~few):
-        for task in team.split(chunks * blocks):
+        for task in team.parallel_for(chunks * blocks):
             chunk, panel = task // blocks, task % blocks * panels
             first = chunk * tokens // chunks
             product.run(0, panel, panels, first, (chunk + 1) * tokens // chunks - first)
 
 
-class Epilogue(NamedTuple):
+class OutputWriter(NamedTuple):
     out: Array
     bias: Array | None
     residual: Array | None
-    ending: Ending
+    epilogue: Epilogue
 
     def write(self, token: Value, origin: Index, panel: Value, a: Value, b: Value) -> None:
         """`a` and `b` are a token's products with a panel and the one after it."""
-        effects, gate, multiplies = self.ending
+        unary_ops, gate, multiplies = self.epilogue
         if self.bias is not None:
             a, b = (x + self.bias[lanes((origin + panel + i) * PANEL)] for i, x in enumerate((a, b)))
         if gate is None:
-            results = [(panel, apply(effects, a)), (panel + 1, apply(effects, b))]
+            results = [(panel, apply_unary(unary_ops, a)), (panel + 1, apply_unary(unary_ops, b))]
         else:
-            results = [(panel // 2, apply(gate, a) * apply(effects, b))]
+            results = [(panel // 2, apply_unary(gate, a) * apply_unary(unary_ops, b))]
         for index, result in results:
             place = token, lanes(index * PANEL)
             if self.residual is not None:
@@ -98,20 +105,20 @@ class Epilogue(NamedTuple):
             self.out[place] = result
 
 
-class Product:
+class MatmulTasks:
     """A thread's tasks, each a few panels against a chunk of the prepared rows."""
 
     def __init__(
         self,
         format: WeightFormat,
-        weights: Stored,
-        x: Prepared[Array],
+        weights: MatrixArrays,
+        x: PackedInput[Array],
         first_row: Value,
         width: int,
-        epilogue: Epilogue,
+        writer: OutputWriter,
     ) -> None:
         self._operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
-        self._first_row, self._epilogue = first_row, epilogue
+        self._first_row, self._writer = first_row, writer
         self._sums = scratch(format.sum_type, chunk_tokens(), BLOCK_PANELS, LANES)
         self.blocked = blocked_product(self._operands)
 
@@ -129,7 +136,7 @@ class Product:
                 operands.finish(sums[token, pair + i, :], row + token, origin + panel + pair + i)
                 for i in range(2)
             )
-            self._epilogue.write(first + token, origin, panel + pair, a, b)
+            self._writer.write(first + token, origin, panel + pair, a, b)
 
 
 def _pairs(tokens: Value, panels: Index) -> Iterator[tuple[Value, Value]]:

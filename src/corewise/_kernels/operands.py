@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from corewise._jit import (
-    LINE,
+    CACHE_LINE,
     Array,
     Value,
     bf16,
@@ -22,8 +22,8 @@ from corewise._jit import (
     splat,
     target,
 )
-from corewise._kernels.inputs import SLAB_BYTES, Prepared
-from corewise._quant import Grouped, Inputs, Stored, WeightFormat
+from corewise._kernels.inputs import SLAB_BYTES, PackedInput
+from corewise._quant import GroupedFormat, GroupInputs, MatrixArrays, WeightFormat
 
 SLAB_STEPS = SLAB_BYTES // 4
 
@@ -31,8 +31,8 @@ SLAB_STEPS = SLAB_BYTES // 4
 @dataclass
 class Operands:
     format: WeightFormat
-    weights: Stored
-    x: Prepared[Array]
+    weights: MatrixArrays
+    x: PackedInput[Array]
     groups: int
 
     @property
@@ -46,7 +46,7 @@ class Operands:
 
     def each_group(
         self, row: Value, start: Value | int, count: Value | int
-    ) -> Iterator[tuple[Value, Inputs]]:
+    ) -> Iterator[tuple[Value, GroupInputs]]:
         """Counts groups from `start`, where a slab begins, each with its inputs from `row` on."""
         for first in loop(count, step=self.slab_groups):
             slab = (start + first) // self.slab_groups
@@ -63,7 +63,7 @@ class Operands:
             if name != "scales":
                 common = math.gcd(array.strides[0], self.groups)
                 size, groups = array.strides[0] // common, self.groups // common
-                for offset in range(0, -(-size // groups), LINE):
+                for offset in range(0, -(-size // groups), CACHE_LINE):
                     prefetch(array.address(panel), group * size // groups + offset)
 
     def finish(self, sums: Value, row: Value, panel: Value) -> Value:
@@ -81,7 +81,7 @@ class _GroupInputs(NamedTuple):
 
     def note(self, kind: str, token: int, part: int = 0) -> Value:
         format = self.format
-        parts = format.group // format.part if isinstance(format, Grouped) and kind != "scales" else 1
+        parts = format.group // format.part if isinstance(format, GroupedFormat) and kind != "scales" else 1
         return self._load(kind, parts, token, part)
 
     def _load(self, kind: str, per_group: int, token: int, index: int) -> Value:

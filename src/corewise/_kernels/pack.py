@@ -2,17 +2,17 @@
 
 from corewise._jit import LANES, Array, f32, fma, lanes, loop, scratch, transpose, widen
 from corewise._kernels.rows import rotate
-from corewise._quant import PANEL, Feedback, Gridded, Stored, WeightFormat
-from corewise._runtime import Member, kernel
+from corewise._quant import PANEL, ErrorFeedback, MatrixArrays, TwoLevelFormat, WeightFormat
+from corewise._runtime import ThreadContext, kernel
 
 
 @kernel
 def pack(
-    team: Member,
-    out: Stored,
+    team: ThreadContext,
+    out: MatrixArrays,
     matrix: Array,
     channels: Array | None,
-    feedback: Feedback | None = None,
+    feedback: ErrorFeedback | None = None,
     *,
     format: WeightFormat,
 ) -> None:
@@ -23,7 +23,7 @@ def pack(
     width = matrix.width
     rows = scratch(f32, PANEL, width + LANES)  # the odd stride spreads a column over the cache's sets
     columns = scratch(f32, width, PANEL)
-    for panel in team.split(matrix.length // PANEL):
+    for panel in team.parallel_for(matrix.length // PANEL):
         for index in loop(PANEL):
             row = rows.at(index).first(width)
             for start in loop(width, step=LANES):
@@ -34,16 +34,16 @@ def pack(
         for start in loop(width, step=LANES):
             for offset, column in enumerate(transpose([rows[i, lanes(start)] for i in range(PANEL)])):
                 columns[start + offset, :] = column
-        if isinstance(format, Gridded):
+        if isinstance(format, TwoLevelFormat):
             format.pack(out, panel, columns, feedback)
         else:
             format.pack(out, panel, columns)
 
 
 @kernel
-def column_energy(team: Member, out: Array, matrix: Array) -> None:
+def column_energy(team: ThreadContext, out: Array, matrix: Array) -> None:
     """`out[part]` gains the column sums of squares of an equal part of the rows."""
-    for part in team.split(out.length):
+    for part in team.parallel_for(out.length):
         for row in loop((part + 1) * matrix.length // out.length, start=part * matrix.length // out.length):
             for start in loop(matrix.width, step=LANES):
                 value = widen(matrix[row, lanes(start)])

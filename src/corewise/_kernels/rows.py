@@ -15,11 +15,11 @@ from corewise._jit import (
     i8,
     i32,
     lanes,
-    largest,
     loop,
     maximum,
-    nearest,
+    reduce_max,
     resize,
+    round_to_int,
     shuffle,
     widen,
 )
@@ -88,11 +88,11 @@ def magnitude_bits(x: Value) -> Value:
 
 def byte_scale(peaks: Value) -> Value:
     """The scale that takes the largest of these `magnitude_bits` to 127. Never zero."""
-    return maximum(largest(peaks), constant(f32, TINY).view(i32)).view(f32) * (1 / 127)
+    return maximum(reduce_max(peaks), constant(f32, TINY).view(i32)).view(f32) * (1 / 127)
 
 
 def to_bytes(vectors: Sequence[Value]) -> tuple[list[Value], Value]:
     """Vectors of `i8` within ±127, and the scale that restores them."""
     scale = byte_scale(reduce(maximum, map(magnitude_bits, vectors)))
     inverse = 1.0 / scale
-    return [nearest(x * inverse).to(i8) for x in vectors], scale
+    return [round_to_int(x * inverse).to(i8) for x in vectors], scale

@@ -13,31 +13,31 @@ from corewise._jit import (
     Array,
     Value,
     constant,
+    count_trailing_zeros,
     exp,
     f32,
     i32,
     i64,
-    lane_bits,
     lanes,
-    largest,
     log,
     log1p,
     loop,
-    lowest_bit,
     maximum,
     minimum,
-    repeat_while,
+    movemask,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
     scratch,
     select,
-    smallest,
-    total,
     u32,
     u64,
     var,
     when,
+    while_loop,
     zeros,
 )
-from corewise._runtime import Member, kernel, round_up
+from corewise._runtime import ThreadContext, kernel, round_up
 
 A = TypeVar("A")
 
@@ -53,7 +53,7 @@ STRIPES = 8 * LANES
 """A top-k up to this is found without a look at most tokens' odds."""
 
 
-class Draws(NamedTuple, Generic[A]):
+class SamplingMetadata(NamedTuple, Generic[A]):
     """How to draw each token. The first axis of each array is the draw, unless it says otherwise."""
 
     rows: A
@@ -78,17 +78,23 @@ class Draws(NamedTuple, Generic[A]):
 
 @kernel
 def sample(
-    team: Member, out: Array, logits: Array, count: Array, draws: Draws[Array], *, vocab_size: int
+    team: ThreadContext,
+    out: Array,
+    logits: Array,
+    count: Array,
+    draws: SamplingMetadata[Array],
+    *,
+    vocab_size: int,
 ) -> None:
     """Edits, mask, temperature, top-k, top-p and min-p, in that order. Ties at a cut stay in."""
     row = scratch(f32, round_up(vocab_size, STRIPES))
-    field = Field(row.width)
-    for index in team.split(count[0]):
+    field = Candidates(row.width)
+    for index in team.parallel_for(count[0]):
         sound = edit(row, logits.at(draws.rows[index]), draws, index, range(vocab_size))
         stripes = stripe_peaks(row)
         temperature, top_p, min_p = (draws.shaping[index, i] for i in range(3))
         out[index] = NO_TOKEN
-        with when(sound & (largest(stripes) > _NEVER)):
+        with when(sound & (reduce_max(stripes) > _NEVER)):
             field.admit(row, stripes, temperature, draws.top_k[index])
             with when(top_p < 1.0):
                 field.keep_best(top_p * field.weight(lambda odds: odds), lambda odds: odds)
@@ -96,7 +102,7 @@ def sample(
             out[index] = select(temperature > 0.0, field.race(draws.keys[index]), field.ids[0].to(i64))
 
 
-def edit(row: Array, logits: Array, draws: Draws[Array], index: Value, ids: range) -> Value:
+def edit(row: Array, logits: Array, draws: SamplingMetadata[Array], index: Value, ids: range) -> Value:
     """Copies the logits of `ids`, which log-probabilities need, and changes them. True if all were finite."""
     poison = var(zeros(f32))
     for start in loop(len(ids), step=LANES):
@@ -113,7 +119,7 @@ def edit(row: Array, logits: Array, draws: Draws[Array], index: Value, ids: rang
         for start in loop(len(ids), step=LANES):
             allowed = (bits & draws.masks[index, (ids.start + start) // LANES].to(i32)) > 0
             row[lanes(start)] = select(allowed, row[lanes(start)], _NEVER)
-    return total(poison).equals(0.0)
+    return reduce_sum(poison).equals(0.0)
 
 
 def stripe_peaks(row: Array) -> Value:
@@ -124,7 +130,7 @@ def stripe_peaks(row: Array) -> Value:
     return peaks.get()
 
 
-class Field:
+class Candidates:
     """The tokens that are in the race, in order of id, each with its odds against the best one."""
 
     def __init__(self, capacity: int) -> None:
@@ -133,9 +139,9 @@ class Field:
 
     def admit(self, row: Array, stripes: Value, temperature: Value, top_k: Value) -> None:
         """Those of the top k that could win."""
-        best, top_k = largest(stripes), select(temperature > 0.0, top_k, 1)
+        best, top_k = reduce_max(stripes), select(temperature > 0.0, top_k, 1)
         # Each stripe holds a token at least as good as the least of their peaks.
-        floor = select(top_k <= STRIPES, smallest(stripes), _NEVER)
+        floor = select(top_k <= STRIPES, reduce_min(stripes), _NEVER)
         self._enter(row, maximum(floor, best - _REACH * temperature), best, temperature)
         with when(top_k < self.size):
             self.keep_best(top_k.to(f32), lambda odds: odds * 0.0 + 1.0)
@@ -144,9 +150,9 @@ class Field:
         self.size.set(0)
         self.least_odds.set(1e-30)
         for start in loop(row.width, step=LANES):
-            bits = var(lane_bits(row[lanes(start)] >= floor))
-            for _ in repeat_while(lambda: bits > 0):  # noqa: B023 (the loop is traced once)
-                id = start + lowest_bit(bits).to(i64)
+            bits = var(movemask(row[lanes(start)] >= floor))
+            for _ in while_loop(lambda: bits > 0):  # noqa: B023 (the loop is traced once)
+                id = start + count_trailing_zeros(bits).to(i64)
                 self.ids[self.size], self.odds[self.size] = id.to(i32), row[id]
                 self.size.set(self.size + 1)
                 bits.set(bits & (bits - 1))
@@ -161,12 +167,12 @@ class Field:
         for start in loop(self.size, step=LANES):
             odds = self.odds[lanes(start)]
             sums.set(sums + select(odds >= least, weigh(odds), 0.0))
-        return total(sums)
+        return reduce_sum(sums)
 
     def keep_best(self, wanted: Value, weigh: Callable[[Value], Value]) -> None:
         """Raises `least_odds` as far as leaves the wanted weight. Positive floats order as their bits do."""
         low, high = var(self.least_odds.view(i32)), var(constant(f32, 1.0).view(i32))
-        for _ in repeat_while(lambda: low < high):
+        for _ in while_loop(lambda: low < high):
             middle = (low + high + 1) >> 1
             enough = self.weight(weigh, middle.view(f32)) >= wanted
             low.set(select(enough, middle, low))
@@ -180,7 +186,7 @@ class Field:
             speed = select(odds >= self.least_odds, odds / _waiting_time(key, ids), 0.0)
             winners.set(select(speed > speeds, ids, winners))
             speeds.set(maximum(speed, speeds))
-        return smallest(select(speeds.equals(largest(speeds)), winners, 0x7FFFFFFF)).to(i64)
+        return reduce_min(select(speeds.equals(reduce_max(speeds)), winners, 0x7FFFFFFF)).to(i64)
 
 
 def _waiting_time(key: Value, ids: Value) -> Value:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from corewise._jit import (
+    CACHE_LINE,
     LANES,
-    LINE,
     Array,
     Index,
     Value,
@@ -23,11 +23,11 @@ from corewise._jit import (
     i64,
     iota,
     lanes,
-    largest,
     loop,
     maximum,
     minimum,
     prefetch,
+    reduce_max,
     scratch,
     select,
     splat,
@@ -35,8 +35,8 @@ from corewise._jit import (
     var,
 )
 from corewise._kernels.activations import soft_cap
-from corewise._kernels.heads import Heads, Layer
-from corewise._kernels.kv_formats import KV_FORMATS, PAGE_TOKENS, PAGE_VECTORS, KVFormat, Page, Row
+from corewise._kernels.heads import AttentionLayer, Heads
+from corewise._kernels.kv_formats import KV_FORMATS, PAGE_TOKENS, PAGE_VECTORS, EncodedRow, KVFormat, Page
 
 PEAK, TOTALS, _MIXED = 0, LANES, 2 * LANES
 _NEVER = float("-inf")
@@ -44,7 +44,7 @@ _FLOATS = KV_FORMATS["fp32"]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class QueryBlock:
     """Consecutive tokens of a sequence, one KV head, and the segments that this thread is to do."""
 
     kv_head: Value
@@ -61,17 +61,17 @@ class Block:
     @classmethod
     def of(
         cls,
-        layer: Layer,
+        layer: AttentionLayer,
         kv_head: Value,
         first: Value,
         tokens: Value,
         part: Value,
         parts: Value,
         segment_pages: int,
-    ) -> "Block":
-        position = layer.placement.positions[first]
+    ) -> "QueryBlock":
+        position = layer.metadata.positions[first]
         pages = (position + tokens - 1) // PAGE_TOKENS + 1
-        window = layer.scoring.window
+        window = layer.params.window
         first_page = maximum(position - window + 1, 0) // PAGE_TOKENS if window else constant(i64, 0)
         lowest = first_page // segment_pages
         segments = (pages + segment_pages - 1) // segment_pages - lowest
@@ -100,7 +100,7 @@ class _Rows:
         self.scales = scratch(f32, capacity)
         self.starts = scratch(format.word, capacity)
 
-    def store(self, index: Value, row: Row) -> None:
+    def store(self, index: Value, row: EncodedRow) -> None:
         for place, words in enumerate(row.words):
             self.words[index, lanes(place * words.type.lanes, words.type.lanes)] = words
         self.scales[index], self.starts[index] = row.scale, row.start
@@ -109,25 +109,25 @@ class _Rows:
 class Segments:
     """A thread's scratch for blocks of up to `capacity` rows."""
 
-    def __init__(self, layer: Layer, capacity: int, segment_pages: int) -> None:
+    def __init__(self, layer: AttentionLayer, capacity: int, segment_pages: int) -> None:
         self._layer, self._format, self._segment_pages = layer, layer.format, segment_pages
         self._capacity = capacity
         self._queries = _Rows(layer.format, capacity, layer.heads.padded_dim)
-        has_bias = layer.traits.key_bias is not None
+        has_bias = layer.weights.key_bias is not None
         self._float_queries = _Rows(_FLOATS, capacity, layer.heads.padded_dim) if has_bias else None
         self._weights = _Rows(layer.format, capacity, PAGE_TOKENS)
         self.result = scratch(f32, capacity, _MIXED + layer.heads.padded_dim)
         self._scores = scratch(f32, segment_pages, capacity, PAGE_VECTORS, LANES)
 
-    def load_queries(self, block: Block) -> None:
+    def load_queries(self, block: QueryBlock) -> None:
         for row, token, head in block.each_row(self._layer.heads):
             query = self._layer.query(token, head)
             encoded = self._format.encode_query(query)
-            self._queries.store(row, encoded._replace(scale=encoded.scale * self._layer.scoring.scale))
+            self._queries.store(row, encoded._replace(scale=encoded.scale * self._layer.params.scale))
             if self._float_queries:
                 self._float_queries.store(row, _FLOATS.encode_query(query))
 
-    def attend(self, block: Block, segment: Value, following: Block) -> Array:
+    def attend(self, block: QueryBlock, segment: Value, following: QueryBlock) -> Array:
         """Pages lie far apart, so each product fetches a later one's operand: a page's values while its keys
         are scored, and the next segment's keys, be they the `following` block's, while values are mixed.
         """
@@ -137,7 +137,7 @@ class Segments:
         for index in loop(count):
             self._score(block, first + index, self._scores.at(index))
         for row in loop(block.rows):
-            self.result[row, lanes(PEAK)] = largest(self.result[row, lanes(PEAK)])
+            self.result[row, lanes(PEAK)] = reduce_max(self.result[row, lanes(PEAK)])
 
         goes_on = segment + 1 < block.end_segment
         next_first = select(goes_on, segment + 1, following.first_segment) * self._segment_pages
@@ -150,7 +150,7 @@ class Segments:
             self._mix(block, first + index, self._scores.at(index), ahead)
         return self.result
 
-    def _score(self, block: Block, index: Value, scores: Array) -> None:
+    def _score(self, block: QueryBlock, index: Value, scores: Array) -> None:
         layer, group = self._layer, self._layer.heads.group
         page = layer.page(block.first_token, index, block.kv_head)
         self._score_bias(block, index, scores)
@@ -161,7 +161,7 @@ class Segments:
             for i, vector in enumerate(sums):
                 scaled = self._format.scores(page, first + i, vector) * self._queries.scales[row]
                 if self._float_queries:
-                    scaled = fma(scores[row, first + i, :], layer.scoring.scale, scaled)
+                    scaled = fma(scores[row, first + i, :], layer.params.scale, scaled)
                 head = block.kv_head * group + row % group
                 scores[row, first + i, :] = masked = _shaped(layer, scaled, head, iota() + i * LANES, own_key)
                 peak = maximum(masked, peak)
@@ -169,14 +169,14 @@ class Segments:
 
         self._multiply(self._queries, block.rows, page["keys"], finish, _side(page, "value"))
 
-    def _score_bias(self, block: Block, index: Value, scores: Array) -> None:
+    def _score_bias(self, block: QueryBlock, index: Value, scores: Array) -> None:
         """Turning a query back by where a page begins makes that page the first, whose bias is at hand."""
         layer, queries = self._layer, self._float_queries
-        if queries is None or layer.traits.bias_pages is None:
+        if queries is None or layer.weights.bias_pages is None:
             return
         turned = _Rows(_FLOATS, self._capacity, layer.heads.padded_dim)
         for row in loop(block.rows):
-            query = layer.turned(
+            query = layer.apply_rope(
                 queries.words.at(row), block.first_token, index * PAGE_TOKENS, backwards=True
             )
             turned.store(row, _FLOATS.encode_query(query))
@@ -185,10 +185,10 @@ class Segments:
             for i, vector in enumerate(sums):
                 scores[row, first + i, :] = vector
 
-        bias_page = layer.traits.bias_pages.at(layer.rope_stage(block.first_token), block.kv_head)
+        bias_page = layer.weights.bias_pages.at(layer.rope_stage(block.first_token), block.kv_head)
         self._multiply(turned, block.rows, bias_page, finish, [])
 
-    def _mix(self, block: Block, index: Value, scores: Array, ahead: Page) -> None:
+    def _mix(self, block: QueryBlock, index: Value, scores: Array, ahead: Page) -> None:
         page = self._layer.page(block.first_token, index, block.kv_head)
         for row in loop(block.rows):
             peak = self.result[row, lanes(PEAK)]
@@ -236,13 +236,13 @@ class Segments:
                         finish(first + row, column, [sums.get() for sums in line])
 
 
-def _shaped(layer: Layer, scores: Value, head: Value, keys: Value, own_key: Value) -> Value:
+def _shaped(layer: AttentionLayer, scores: Value, head: Value, keys: Value, own_key: Value) -> Value:
     """Scaled scores after the cap, ALiBi and the mask. `own_key` is the query's place among the `keys`."""
-    _, window, cap, _ = layer.scoring
+    _, window, cap, _ = layer.params
     if cap:
         scores = soft_cap(scores, cap)
-    if layer.traits.slopes is not None:
-        scores = fma((keys - own_key).to(f32), layer.traits.slopes[head], scores)
+    if layer.weights.slopes is not None:
+        scores = fma((keys - own_key).to(f32), layer.weights.slopes[head], scores)
     is_seen = (keys <= own_key) & (keys > own_key - window) if window else keys <= own_key
     return select(is_seen, scores, _NEVER)
 
@@ -253,5 +253,5 @@ def _side(page: Page, side: str) -> list[Array]:
 
 
 def _fetch(array: Array, start: Index, size: int) -> None:
-    for offset in range(0, size, LINE):
+    for offset in range(0, size, CACHE_LINE):
         prefetch(array.base, start + offset)

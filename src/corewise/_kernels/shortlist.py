@@ -4,9 +4,9 @@ The best k tokens of the vocabulary are among the best k of the stretches. So ea
 and the usual sampler draws the same token from a row in which every other logit is hopeless.
 """
 
-from corewise._jit import LANES, Array, constant, f32, i32, i64, lanes, largest, loop, scratch, var, when
-from corewise._kernels.sample import STRIPES, Draws, Field, edit, stripe_peaks
-from corewise._runtime import Member, kernel, round_up
+from corewise._jit import LANES, Array, constant, f32, i32, i64, lanes, loop, reduce_max, scratch, var, when
+from corewise._kernels.sample import STRIPES, Candidates, SamplingMetadata, edit, stripe_peaks
+from corewise._runtime import ThreadContext, kernel, round_up
 
 MAX_TOP_K = STRIPES
 
@@ -25,20 +25,27 @@ _NAN = float("nan")
 
 @kernel
 def shortlist(
-    team: Member, out: Array, logits: Array, lists: Array, count: Array, draws: Draws[Array], *, ids: range
+    team: ThreadContext,
+    out: Array,
+    logits: Array,
+    lists: Array,
+    count: Array,
+    draws: SamplingMetadata[Array],
+    *,
+    ids: range,
 ) -> None:
     """Fills `out[entry]`, an id and the bits of its unedited logit, for `lists[i]`: a draw and its entries.
 
     A list that cannot stand for its stretch holds a NaN, so that the draw gives `NO_TOKEN`.
     """
     row = scratch(f32, round_up(len(ids), STRIPES))
-    field = Field(row.width)
-    for index in team.split(count[0]):
+    field = Candidates(row.width)
+    for index in team.parallel_for(count[0]):
         draw, first, end = (lists[index, i] for i in range(3))
         raw, entry = logits.at(draws.rows[draw]), var(first)
         sound = edit(row, raw, draws, draw, ids)
         stripes = stripe_peaks(row)
-        with when(sound & (largest(stripes) > float("-inf"))):
+        with when(sound & (reduce_max(stripes) > float("-inf"))):
             field.admit(row, stripes, draws.shaping[draw, 0], draws.top_k[draw])
             for place in loop(field.size):
                 with when(field.odds[place] >= field.least_odds * _NEARLY):
@@ -54,10 +61,17 @@ def shortlist(
 
 @kernel
 def merge_shortlists(
-    team: Member, out: Array, entries: Array, lists: Array, count: Array, rows: Array, *, vocab_size: int
+    team: ThreadContext,
+    out: Array,
+    entries: Array,
+    lists: Array,
+    count: Array,
+    rows: Array,
+    *,
+    vocab_size: int,
 ) -> None:
     """`out[rows[draw]]` from `entries[stretch, entry]`."""
-    for index in team.split(count[0]):
+    for index in team.parallel_for(count[0]):
         row, found = out.at(rows[lists[index, 0]]), var(0)
         for start in loop(vocab_size, step=LANES):
             row[lanes(start)] = _HOPELESS
@@ -72,11 +86,17 @@ def merge_shortlists(
 
 
 @kernel
-def join_stretches(
-    team: Member, out: Array, parts: Array, rows: Array, count: Array, *, stretches: tuple[range, ...]
+def concat_logits(
+    team: ThreadContext,
+    out: Array,
+    parts: Array,
+    rows: Array,
+    count: Array,
+    *,
+    vocab_ranges: tuple[range, ...],
 ) -> None:
     """`out[rows[i]]` is `parts[stretch, i]` of each stretch in turn. Each begins at a whole vector."""
-    for index in team.split(count[0]):
-        for stretch, ids in enumerate(stretches):
+    for index in team.parallel_for(count[0]):
+        for stretch, ids in enumerate(vocab_ranges):
             for start in loop(len(ids), step=LANES):
                 out[rows[index], lanes(ids.start + start)] = parts[stretch, index, lanes(start)]

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._jit import LANES, Array, f32, fma, lanes, loop, prefetch, var, zeros
-from corewise._kernels.inputs import Prepared, Source, prepared_layout
+from corewise._kernels.inputs import MatmulInput, PackedInput, packed_input_layout
 from corewise._kernels.matmul import matmul
 from corewise._quant import INT4, PANEL
-from corewise._runtime import Member, Program, Spec, Team, allocate, kernel
+from corewise._runtime import ArraySpec, Program, Team, ThreadContext, allocate, kernel
 
 _TASK_FLOATS = 1 << 14
 _TRIES, _LEAST_S = 3, 0.05
@@ -26,14 +26,14 @@ class Bandwidth(NamedTuple):
 
 def stream_arrays(size: int) -> NDArray[np.float32]:
     """Three of about `size` bytes each, touched by the calling thread."""
-    arrays = Spec(f32, (3, max(1, size // (4 * _TASK_FLOATS)), _TASK_FLOATS)).allocate()
+    arrays = ArraySpec(f32, (3, max(1, size // (4 * _TASK_FLOATS)), _TASK_FLOATS)).allocate()
     arrays[:] = 1
     return arrays
 
 
 def measure_bandwidth(team: Team, arrays: NDArray[np.float32]) -> Bandwidth:
     a, b, c = arrays
-    sink = Spec(f32, (team.size, 2 * LANES)).allocate()
+    sink = ArraySpec(f32, (team.size, 2 * LANES)).allocate()
     whole = arrays.reshape(-1, _TASK_FLOATS)
     calls = _sum.bind(team.isa, sink, whole), _copy.bind(team.isa, a, b), _triad.bind(team.isa, a, b, c)
     moved = 3 * a.nbytes, 2 * a.nbytes, 3 * a.nbytes
@@ -48,9 +48,11 @@ def measure_matmul(team: Team, width: int, token_counts: list[int]) -> list[floa
     weights = allocate(INT4.layout(width // PANEL, width))
     for array in weights.values():
         array[:] = 1
-    source = Source(random.standard_normal((tokens, width), np.float32), channels=np.ones(width, np.float32))
-    prepared = Prepared(**allocate(prepared_layout(INT4, width, tokens=tokens, threads=team.size)))
-    out: NDArray[Any] = Spec(f32, (tokens, width + LANES)).allocate()[:, :width]
+    source = MatmulInput(
+        random.standard_normal((tokens, width), np.float32), channels=np.ones(width, np.float32)
+    )
+    prepared = PackedInput(**allocate(packed_input_layout(INT4, width, tokens=tokens, threads=team.size)))
+    out: NDArray[Any] = ArraySpec(f32, (tokens, width + LANES)).allocate()[:, :width]
     arguments = out, source, prepared, count, weights, None, None
     program = Program([matmul.bind(team.isa, *arguments, format=INT4.on(team.isa), width=width)])
     rates = []
@@ -72,9 +74,9 @@ def _best_s(team: Team, program: Program) -> float:
 
 
 @kernel
-def _sum(team: Member, sink: Array, a: Array) -> None:
+def _sum(team: ThreadContext, sink: Array, a: Array) -> None:
     sums = [var(zeros(f32)) for _ in range(4)]
-    for task in team.split(a.length):
+    for task in team.parallel_for(a.length):
         for start in loop(a.width, step=len(sums) * LANES):
             for index, each in enumerate(sums):
                 prefetch(a.address(task, start + index * LANES), 4096)
@@ -83,14 +85,14 @@ def _sum(team: Member, sink: Array, a: Array) -> None:
 
 
 @kernel
-def _copy(team: Member, a: Array, b: Array) -> None:
-    for task in team.split(a.length):
+def _copy(team: ThreadContext, a: Array, b: Array) -> None:
+    for task in team.parallel_for(a.length):
         for start in loop(a.width, step=LANES):
             a[task, lanes(start)] = b[task, lanes(start)]
 
 
 @kernel
-def _triad(team: Member, a: Array, b: Array, c: Array) -> None:
-    for task in team.split(a.length):
+def _triad(team: ThreadContext, a: Array, b: Array, c: Array) -> None:
+    for task in team.parallel_for(a.length):
         for start in loop(a.width, step=LANES):
             a[task, lanes(start)] = fma(c[task, lanes(start)], zeros(f32) + 3.0, b[task, lanes(start)])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._jit import Isa
-from corewise._kernels.inputs import Prepared, Source, prepared_layout
+from corewise._kernels.inputs import MatmulInput, PackedInput, packed_input_layout
 from corewise._kernels.matmul import BLOCK_ROWS, matmul
 from corewise._kernels.pack import pack
 from corewise._quant import BF16, INT8, PANEL, WeightFormat
@@ -44,9 +44,9 @@ def _product(isa: Isa, format: WeightFormat) -> NDArray[Any]:
     matrix, x = np.split(
         np.random.default_rng(0).standard_normal((_ROWS + _TOKENS, _WIDTH), np.float32), [_ROWS]
     )
-    source = Source(x, channels=np.ones(_WIDTH, np.float32) if format.is_rotated else None)
+    source = MatmulInput(x, channels=np.ones(_WIDTH, np.float32) if format.is_rotated else None)
     weights, out = allocate(format.layout(_ROWS // PANEL, _WIDTH)), np.zeros((_TOKENS, _ROWS), np.float32)
-    prepared = Prepared(**allocate(prepared_layout(format, _WIDTH, tokens=_TOKENS, threads=2)))
+    prepared = PackedInput(**allocate(packed_input_layout(format, _WIDTH, tokens=_TOKENS, threads=2)))
     arguments = out, source, prepared, np.array([_TOKENS], np.int64), weights, None, None
     with Team(isa, detect_topology(), threads=2) as team:
         packing = pack.bind(isa, weights, matrix, None, format=format)

@@ -1,6 +1,6 @@
 """Model families: one short file each, over shared blocks. Nothing outside this package names a family."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph import Graph
 from corewise._models import (
     baichuan,
@@ -51,5 +51,5 @@ FAMILIES = {
 """By the `model_type` of config.json."""
 
 
-def record(config: Config) -> Graph:
+def record(config: PretrainedConfig) -> Graph:
     return Graph(FAMILIES[config.family].forward(config))

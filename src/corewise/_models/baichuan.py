@@ -3,11 +3,11 @@
 Only their own code says so, and the config does not, so its sizes have to tell them apart.
 """
 
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._graph.ops import Tensor
 from corewise._models import blocks, llama
-from corewise._models.blocks import Decoder, Layer
+from corewise._models.blocks import DecoderConfig, DecoderLayer
 from corewise._models.family import Family
 
 _SECOND_VOCABULARY = 125_696
@@ -15,22 +15,24 @@ _USES_ALIBI = {4096: False, 5120: True}
 """By the hidden size of the 7B and of the 13B."""
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model = layer.model
     qkv = blocks.stacked_qkv(f"{layer}.self_attn.W_pack", model)
     positions = blocks.alibi(model) if model.config.flag("alibi", False) else blocks.rotary(model)
     return blocks.attention(x, qkv, blocks.output(f"{layer}.self_attn.o_proj", model), layer, positions)
 
 
-def forward(config: Config) -> Tensor:
-    return llama.stack(Decoder.read(config), attention, unit_head=config.vocab_size == _SECOND_VOCABULARY)
+def forward(config: PretrainedConfig) -> Tensor:
+    return llama.stack(
+        DecoderConfig.read(config), attention, unit_head=config.vocab_size == _SECOND_VOCABULARY
+    )
 
 
-def _prepare(config: Fields) -> Fields:
+def _prepare(config: ConfigReader) -> ConfigReader:
     """At any other size, the 13B's code shows in the lack of `max_position_embeddings`."""
     hidden_size = config.integer("hidden_size", 4096, high=2**31)
     alibi = _USES_ALIBI.get(hidden_size, "max_position_embeddings" not in config)
-    return Fields({"alibi": alibi, **config.members}, config.source)
+    return ConfigReader({"alibi": alibi, **config.members}, config.source)
 
 
 BAICHUAN = Family(

@@ -1,14 +1,14 @@
 """BLOOM: ALiBi, and a norm on the embedding."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, layer_norm
+from corewise._models.blocks import DecoderConfig, layer_norm
 from corewise._models.family import Family, sizes
 
 
-def forward(config: Config) -> Tensor:
-    model = Decoder.read(config, activation="gelu_tanh")
+def forward(config: PretrainedConfig) -> Tensor:
+    model = DecoderConfig.read(config, activation="gelu_tanh")
     keeps_normed = config.flag("apply_residual_connection_post_layernorm", False)
     embedding, head = blocks.vocabulary("transformer.word_embeddings", "lm_head", model)
     x = layer_norm(Embed(embedding), "transformer.word_embeddings_layernorm", model)

@@ -1,20 +1,20 @@
 """ChatGLM2, ChatGLM3 and GLM-4 as their own code keeps them: `glm` under other names, with stacked QKV."""
 
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, rms_norm
+from corewise._models.blocks import DecoderConfig, rms_norm
 from corewise._models.family import Family, sizes
 
 
-def forward(config: Config) -> Tensor:
+def forward(config: PretrainedConfig) -> Tensor:
     config.require("position_encoding_2d", None, "the first ChatGLM")
     config.require("pre_seq_len", None, "a tuned prefix")
     config.require("rmsnorm", True, "LayerNorm in this family")
     config.require("post_layer_norm", True, "leaving out the final norm")
     config.require("apply_residual_connection_post_layernorm", False, "normed residuals in this family")
-    model, bias = Decoder.read(config, activation="silu"), config.flag("add_bias_linear", False)
+    model, bias = DecoderConfig.read(config, activation="silu"), config.flag("add_bias_linear", False)
     qkv_bias = bias or config.flag("add_qkv_bias", False)
     split = blocks.stacked_qkv if config.flag("multi_query_attention", False) else blocks.grouped_qkv
     positions = blocks.partly_rotary(model, model.head_dim // 2, interleaved=True)
@@ -32,7 +32,7 @@ def forward(config: Config) -> Tensor:
     return Linear(rms_norm(x, "transformer.encoder.final_layernorm", model), head)
 
 
-def _prepare(config: Fields) -> Fields:
+def _prepare(config: ConfigReader) -> ConfigReader:
     """`rope_ratio` multiplies theta, except in ChatGLM2-32K, whose code divides positions by it instead."""
     ratio = config.number("rope_ratio", 1, low=1e-3, high=1e6)
     members = dict(config.members)
@@ -42,7 +42,7 @@ def _prepare(config: Fields) -> Fields:
         members["rope_theta"] = 10_000 * ratio
     is_grouped = config.flag("multi_query_attention", False)
     members["multi_query_group_num"] = config.get("multi_query_group_num", 1) if is_grouped else None
-    return Fields(members, config.source)
+    return ConfigReader(members, config.source)
 
 
 _EMBEDDING = "transformer.embedding.word_embeddings"

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, Layer, layer_norm
+from corewise._models.blocks import DecoderConfig, DecoderLayer, layer_norm
 from corewise._models.family import Family, sizes
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("bias", False)
     qkv = blocks.grouped_qkv(f"{layer}.self_attention.query_key_value", model, bias=bias)
     out = blocks.output(f"{layer}.self_attention.dense", model, bias=bias)
@@ -19,8 +19,8 @@ def attention(x: Tensor, layer: Layer) -> Tensor:
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model))
 
 
-def forward(config: Config) -> Tensor:
-    model, bias = Decoder.read(config), config.flag("bias", False)
+def forward(config: PretrainedConfig) -> Tensor:
+    model, bias = DecoderConfig.read(config), config.flag("bias", False)
     is_new, is_parallel = config.flag("new_decoder_architecture", False), config.flag("parallel_attn", True)
     has_two_norms = is_new and config.integer("num_ln_in_parallel_attn", 2, high=2) == 2
     if is_new:
@@ -39,7 +39,7 @@ def forward(config: Config) -> Tensor:
     return Linear(layer_norm(x, "transformer.ln_f", model), head)
 
 
-def _with_kv_heads(config: Fields) -> Fields:
+def _with_kv_heads(config: ConfigReader) -> ConfigReader:
     """`num_kv_heads` counts only in the new architecture. The old has one, or one for each query head."""
     if config.flag("new_decoder_architecture", False):
         return config

@@ -5,31 +5,33 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._graph.ops import Tensor
 
 
 @dataclass(frozen=True)
 class Family:
-    forward: Callable[[Config], Tensor]
+    forward: Callable[[PretrainedConfig], Tensor]
     """Records the logits, `[tokens, vocabulary]`."""
     defaults: Mapping[str, Any]
     """For what config.json leaves out, by standard name. A null there means no value, not the default."""
     spellings: Mapping[str, str] = field(default_factory=dict)
     """The family's own word for each standard name of config.json."""
-    prepare: Callable[[Fields], Fields] = lambda config: config
+    prepare: Callable[[ConfigReader], ConfigReader] = lambda config: config
     """Whatever else it takes to put config.json in the standard form. It sees the file as written."""
     prefixes: tuple[tuple[str, str], ...] = (("model.", ""),)
     """How a name in `forward` begins, and how it may begin in a checkpoint instead."""
     unused: str | None = None
     """A pattern for the stored tensors that have no part in the logits of text."""
 
-    def standardize(self, config: Fields) -> Fields:
+    def standardize(self, config: ConfigReader) -> ConfigReader:
         config = self.prepare(config)
         spellings = {key: own for key, own in self.spellings.items() if own in config}
         renamed = {key: config.get(own) for key, own in spellings.items()}
-        return Fields({**self.defaults, **config.members, **renamed}, config.source, spellings=spellings)
+        return ConfigReader(
+            {**self.defaults, **config.members, **renamed}, config.source, spellings=spellings
+        )
 
     def find(self, name: str, stored: Container[str]) -> str | None:
         """The name under which a weight is stored, if it is."""

@@ -1,19 +1,19 @@
 """Gemma 1 and 2: a scaled embedding, and gains stored less one. Gemma 2 adds norms, windows and soft caps."""
 
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
-from corewise._graph.ops import Embed, Linear, Norm, Normalizer, SoftCap, Tensor
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
+from corewise._graph.ops import Embed, Linear, Norm, NormWeights, SoftCap, Tensor
 from corewise._graph.views import Weight
 from corewise._models import blocks, llama
-from corewise._models.blocks import Decoder, Layer
+from corewise._models.blocks import DecoderConfig, DecoderLayer
 from corewise._models.family import Family, sizes
 
 
-def normalizer(path: str, width: int, model: Decoder) -> Normalizer:
-    return Normalizer(Weight(f"{path}.weight", (width,)).plus(1), model.norm_eps)
+def normalizer(path: str, width: int, model: DecoderConfig) -> NormWeights:
+    return NormWeights(Weight(f"{path}.weight", (width,)).plus(1), model.norm_eps)
 
 
-def stack(model: Decoder, attention: llama.Block, *, norms_outputs: bool) -> Tensor:
+def stack(model: DecoderConfig, attention: llama.Block, *, norms_outputs: bool) -> Tensor:
     def norm(x: Tensor, path: str) -> Tensor:
         return Norm(x, normalizer(path, model.hidden_size, model))
 
@@ -32,34 +32,34 @@ def stack(model: Decoder, attention: llama.Block, *, norms_outputs: bool) -> Ten
     return SoftCap(logits, cap) if (cap := _cap(model.config, "final_logit_softcapping")) else logits
 
 
-def score_scale(config: Config) -> float:
+def score_scale(config: PretrainedConfig) -> float:
     return float(config.number("query_pre_attn_scalar", 256, low=1e-3, high=1e9) ** -0.5)
 
 
-def _cap(config: Config, key: str) -> float | None:
+def _cap(config: PretrainedConfig, key: str) -> float | None:
     return config.number(key, low=1e-3, high=1e9) if key in config else None
 
 
-def _capped_attention(x: Tensor, layer: Layer) -> Tensor:
+def _capped_attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, path, bias = layer.model, f"{layer}.self_attn", layer.model.config.flag("attention_bias", False)
     qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.output(f"{path}.o_proj", model, bias=bias)
     scale, cap = score_scale(model.config), _cap(model.config, "attn_logit_softcapping")
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model), scale=scale, soft_cap=cap)
 
 
-def gemma(config: Config) -> Tensor:
-    return stack(Decoder.read(config), llama.attention, norms_outputs=False)
+def gemma(config: PretrainedConfig) -> Tensor:
+    return stack(DecoderConfig.read(config), llama.attention, norms_outputs=False)
 
 
-def gemma2(config: Config) -> Tensor:
-    model = Decoder.read(config, slides=lambda index: index % 2 == 0)
+def gemma2(config: PretrainedConfig) -> Tensor:
+    model = DecoderConfig.read(config, slides=lambda index: index % 2 == 0)
     return stack(model, _capped_attention, norms_outputs=True)
 
 
-def _with_tanh_gelu(config: Fields) -> Fields:
+def _with_tanh_gelu(config: ConfigReader) -> ConfigReader:
     """The first releases say `gelu`, but were trained with its approximation."""
     corrected = {"hidden_act": "gelu_pytorch_tanh"} if config.get("hidden_act") == "gelu" else {}
-    return Fields({**config.members, **corrected}, config.source)
+    return ConfigReader({**config.members, **corrected}, config.source)
 
 
 _SHARED = {"head_dim": 256, "hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6}

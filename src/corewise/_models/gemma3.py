@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from corewise._checkpoints import Config
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._graph.ops import Tensor
 from corewise._models import blocks, gemma
-from corewise._models.blocks import Decoder, Layer
+from corewise._models.blocks import DecoderConfig, DecoderLayer
 from corewise._models.blocks.decoder import MAX_LAYERS
 from corewise._models.family import Family
 
 
-def forward(config: Config) -> Tensor:
+def forward(config: PretrainedConfig) -> Tensor:
     config.require("attn_logit_softcapping", None, "a soft cap on scores in this family")
     period, bias = (
         config.integer("sliding_window_pattern", 6, high=MAX_LAYERS),
@@ -21,11 +21,11 @@ def forward(config: Config) -> Tensor:
     def slides(index: int) -> bool:
         return (index + 1) % period > 0
 
-    model, scale = Decoder.read(config, slides=slides), gemma.score_scale(config)
+    model, scale = DecoderConfig.read(config, slides=slides), gemma.score_scale(config)
     is_local = blocks.sliding_layers(config, len(model.windows), slides)
     local, full = (blocks.rotary(model, settings) for settings in _rope_settings(config))
 
-    def attention(x: Tensor, layer: Layer) -> Tensor:
+    def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
         path, positions = f"{layer}.self_attn", local if is_local[layer.index] else full
         qkv = blocks.separate_qkv(path, model, bias=bias)
         out = blocks.output(f"{path}.o_proj", model, bias=bias)
@@ -35,7 +35,7 @@ def forward(config: Config) -> Tensor:
     return gemma.stack(model, attention, norms_outputs=True)
 
 
-def _rope_settings(config: Config) -> tuple[Fields, Fields]:
+def _rope_settings(config: PretrainedConfig) -> tuple[ConfigReader, ConfigReader]:
     """For the sliding layers and for the others. transformers 5 has a table for each."""
     tables = config.section("rope_parameters")
     if not set(tables.members) <= {"sliding_attention", "full_attention"}:
@@ -44,14 +44,16 @@ def _rope_settings(config: Config) -> tuple[Fields, Fields]:
     local["rope_parameters"] = tables.get("sliding_attention")
     full = {"rope_parameters": tables.get("full_attention")}
     return (
-        Fields({**config.members, **local}, config.source, spellings={"rope_theta": "rope_local_base_freq"}),
-        Fields({**config.members, **full}, config.source),
+        ConfigReader(
+            {**config.members, **local}, config.source, spellings={"rope_theta": "rope_local_base_freq"}
+        ),
+        ConfigReader({**config.members, **full}, config.source),
     )
 
 
-def _text_part(config: Fields) -> Fields:
+def _text_part(config: ConfigReader) -> ConfigReader:
     text, tied = config.section("text_config"), config.flag("tie_word_embeddings", True)
-    return Fields({**text.members, "tie_word_embeddings": tied}, text.source)
+    return ConfigReader({**text.members, "tie_word_embeddings": tied}, text.source)
 
 
 GEMMA3_TEXT = Family(

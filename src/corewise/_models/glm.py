@@ -1,25 +1,25 @@
 """GLM-4 as transformers keeps it: interleaved RoPE on half a head. `glm4` also norms blocks' outputs."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Tensor
 from corewise._models import blocks, llama, phi3
-from corewise._models.blocks import Decoder, Layer, rms_norm
+from corewise._models.blocks import DecoderConfig, DecoderLayer, rms_norm
 from corewise._models.family import Family, sizes
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model = layer.model
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=model.config.flag("attention_bias", True))
     out = blocks.output(f"{layer}.self_attn.o_proj", model)
     return blocks.attention(x, qkv, out, layer, blocks.partly_rotary(model, interleaved=True))
 
 
-def glm(config: Config) -> Tensor:
-    return llama.stack(Decoder.read(config), attention, phi3.mlp)
+def glm(config: PretrainedConfig) -> Tensor:
+    return llama.stack(DecoderConfig.read(config), attention, phi3.mlp)
 
 
-def glm4(config: Config) -> Tensor:
-    model = Decoder.read(config)
+def glm4(config: PretrainedConfig) -> Tensor:
+    model = DecoderConfig.read(config)
     return llama.stack(
         model,
         lambda x, layer: rms_norm(attention(x, layer), f"{layer}.post_self_attn_layernorm", model),

@@ -1,13 +1,13 @@
 """GPT-2: learned positions, LayerNorm, a plain MLP, and matrices stored transposed."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, Layer, layer_norm
+from corewise._models.blocks import DecoderConfig, DecoderLayer, layer_norm
 from corewise._models.family import Family, sizes
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, config = layer.model, layer.model.config
     scale = model.head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     if config.flag("scale_attn_by_inverse_layer_idx", False):
@@ -17,9 +17,9 @@ def attention(x: Tensor, layer: Layer) -> Tensor:
     return blocks.attention(x, qkv, out, layer, blocks.LEARNED, scale=scale)
 
 
-def forward(config: Config) -> Tensor:
+def forward(config: PretrainedConfig) -> Tensor:
     config.require("add_cross_attention", False, "cross-attention")
-    model = Decoder.read(config)
+    model = DecoderConfig.read(config)
     embedding, head = blocks.vocabulary("transformer.wte", "lm_head", model)
     x = Embed(embedding) + blocks.embed_positions("transformer.wpe", model)
     for layer in model.layers("transformer.h"):

@@ -1,14 +1,14 @@
 """GPT-NeoX and Pythia: RoPE on part of a head, and attention and the MLP usually side by side."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, layer_norm
+from corewise._models.blocks import DecoderConfig, layer_norm
 from corewise._models.family import Family, sizes
 
 
-def forward(config: Config) -> Tensor:
-    model, bias = Decoder.read(config), config.flag("attention_bias", True)
+def forward(config: PretrainedConfig) -> Tensor:
+    model, bias = DecoderConfig.read(config), config.flag("attention_bias", True)
     positions, is_parallel = blocks.partly_rotary(model), config.flag("use_parallel_residual", True)
     embedding, head = blocks.vocabulary("gpt_neox.embed_in", "embed_out", model)
     x: Tensor = Embed(embedding)

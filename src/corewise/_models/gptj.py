@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._graph.views import Weight
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, layer_norm
+from corewise._models.blocks import DecoderConfig, layer_norm
 from corewise._models.family import sizes
 from corewise._models.gpt2 import GPT2
 
 
-def forward(config: Config) -> Tensor:
-    model = Decoder.read(config)
+def forward(config: PretrainedConfig) -> Tensor:
+    model = DecoderConfig.read(config)
     positions = blocks.partly_rotary(
         model, config.integer("rotary_dim", high=model.head_dim), interleaved=True
     )

@@ -3,29 +3,29 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, Layer, rms_norm
+from corewise._models.blocks import DecoderConfig, DecoderLayer, rms_norm
 from corewise._models.family import Family, sizes
 
-Block: TypeAlias = Callable[[Tensor, Layer], Tensor]
+Block: TypeAlias = Callable[[Tensor, DecoderLayer], Tensor]
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("attention_bias", False)
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=bias)
     out = blocks.output(f"{layer}.self_attn.o_proj", model, bias=bias)
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model))
 
 
-def mlp(x: Tensor, layer: Layer) -> Tensor:
+def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("mlp_bias", False)
     return blocks.gated_mlp(x, blocks.separate_gate(f"{layer}.mlp", model, bias=bias), model)
 
 
 def stack(
-    model: Decoder, attention: Block = attention, mlp: Block = mlp, *, unit_head: bool = False
+    model: DecoderConfig, attention: Block = attention, mlp: Block = mlp, *, unit_head: bool = False
 ) -> Tensor:
     """The skeleton, which many families fill with blocks of their own."""
     embedding, head = blocks.vocabulary("model.embed_tokens", "lm_head", model)
@@ -36,8 +36,8 @@ def stack(
     return Linear(rms_norm(x, "model.norm", model), head.unit_rows() if unit_head else head)
 
 
-def forward(config: Config) -> Tensor:
-    return stack(Decoder.read(config))
+def forward(config: PretrainedConfig) -> Tensor:
+    return stack(DecoderConfig.read(config))
 
 
 LLAMA = Family(

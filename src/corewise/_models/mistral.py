@@ -1,26 +1,26 @@
 """Mistral and Mixtral: Llama with an optional sliding window, and in Mixtral a mixture of experts."""
 
-from corewise._checkpoints import Config
-from corewise._graph.ops import Mixture, Tensor
+from corewise._checkpoints import PretrainedConfig
+from corewise._graph.ops import MoE, Tensor
 from corewise._models import blocks, llama
-from corewise._models.blocks import Decoder, Layer
+from corewise._models.blocks import DecoderConfig, DecoderLayer
 from corewise._models.family import Family, sizes
 
 
-def mistral(config: Config) -> Tensor:
-    return llama.stack(Decoder.read(config, slides=lambda index: True))
+def mistral(config: PretrainedConfig) -> Tensor:
+    return llama.stack(DecoderConfig.read(config, slides=lambda index: True))
 
 
-def mixture(x: Tensor, layer: Layer) -> Tensor:
+def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, path = layer.model, f"{layer}.block_sparse_moe"
-    count, chosen = blocks.expert_counts(model)
+    count, top_k = blocks.expert_counts(model)
     scores = blocks.linear(x, blocks.affine(f"{path}.gate", model.hidden_size, count))
     experts = (blocks.separate_gate(f"{path}.experts.{i}", model, ("w1", "w3", "w2")) for i in range(count))
-    return Mixture(x, scores, tuple(experts), chosen, renormalizes=True, function=model.activation)
+    return MoE(x, scores, tuple(experts), top_k, renormalize=True, function=model.activation)
 
 
-def mixtral(config: Config) -> Tensor:
-    return llama.stack(Decoder.read(config, slides=lambda index: True), mlp=mixture)
+def mixtral(config: PretrainedConfig) -> Tensor:
+    return llama.stack(DecoderConfig.read(config, slides=lambda index: True), mlp=mixture)
 
 
 _DEFAULTS = sizes(vocab=32_000, context=131_072, hidden=4096, layers=32, heads=32)

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, Layer, layer_norm
+from corewise._models.blocks import DecoderConfig, DecoderLayer, layer_norm
 from corewise._models.family import Family, sizes
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, settings = layer.model, layer.model.config.section("attn_config")
     qkv, out = blocks.stacked_qkv(f"{layer}.attn.Wqkv", model), blocks.output(f"{layer}.attn.out_proj", model)
     positions = blocks.alibi(model, max_bias=settings.number("alibi_bias_max", 8, low=0, high=64))
@@ -18,9 +18,9 @@ def attention(x: Tensor, layer: Layer) -> Tensor:
     return blocks.attention(x, qkv, out, layer, positions, scale=scale, limit=limit)
 
 
-def forward(config: Config) -> Tensor:
+def forward(config: PretrainedConfig) -> Tensor:
     _refuse_variants(config)
-    model = Decoder.read(config, activation="gelu")
+    model = DecoderConfig.read(config, activation="gelu")
     if "expansion_ratio" in config:
         ratio = config.number("expansion_ratio", low=1, high=8)
         model = replace(model, intermediate_size=int(ratio * model.hidden_size))
@@ -33,7 +33,7 @@ def forward(config: Config) -> Tensor:
     return Linear(layer_norm(x, "transformer.norm_f", model, bias=False), head)
 
 
-def _refuse_variants(config: Config) -> None:
+def _refuse_variants(config: PretrainedConfig) -> None:
     """MPT's own code has many more settings than its published models use."""
     config.require("no_bias", True, "biases in this family")
     for key in ("logit_scale", "final_logit_softcapping", "block_overrides"):

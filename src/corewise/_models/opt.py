@@ -1,28 +1,28 @@
 """OPT: learned positions and ReLU. The 350M norms after each block, and has a narrower embedding."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Embed, Linear, Tensor
 from corewise._models import blocks
-from corewise._models.blocks import Decoder, Layer, affine, layer_norm, linear
+from corewise._models.blocks import DecoderConfig, DecoderLayer, affine, layer_norm, linear
 from corewise._models.blocks.decoder import MAX_HIDDEN_SIZE
 from corewise._models.family import Family, sizes
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("enable_bias", True)
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=bias)
     out = blocks.output(f"{layer}.self_attn.out_proj", model, bias=bias)
     return blocks.attention(x, qkv, out, layer, blocks.LEARNED)
 
 
-def mlp(x: Tensor, layer: Layer) -> Tensor:
+def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:
     bias = layer.model.config.flag("enable_bias", True)
     return blocks.mlp(x, f"{layer}.fc1", f"{layer}.fc2", layer.model, bias=bias)
 
 
-def forward(config: Config) -> Tensor:
+def forward(config: PretrainedConfig) -> Tensor:
     config.require("layer_norm_elementwise_affine", True, "norms without gains")
-    model, norms_first = Decoder.read(config), config.flag("do_layer_norm_before", True)
+    model, norms_first = DecoderConfig.read(config), config.flag("do_layer_norm_before", True)
     hidden = model.hidden_size
     width = config.integer("word_embed_proj_dim", hidden, high=MAX_HIDDEN_SIZE)
     embedding, head = blocks.vocabulary("model.decoder.embed_tokens", "lm_head", model, width)

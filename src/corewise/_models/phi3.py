@@ -1,25 +1,25 @@
 """Phi-3 and Phi-4: Llama with stacked matrices, an optional sliding window, and RoPE on part of a head."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Tensor
 from corewise._models import blocks, llama
-from corewise._models.blocks import Decoder, Layer
+from corewise._models.blocks import DecoderConfig, DecoderLayer
 from corewise._models.family import Family, sizes
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     qkv = blocks.stacked_qkv(f"{layer}.self_attn.qkv_proj", layer.model)
     out = blocks.output(f"{layer}.self_attn.o_proj", layer.model)
     return blocks.attention(x, qkv, out, layer, blocks.partly_rotary(layer.model))
 
 
-def mlp(x: Tensor, layer: Layer) -> Tensor:
+def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:
     weights = blocks.stacked_gate(f"{layer}.mlp.gate_up_proj", f"{layer}.mlp.down_proj", layer.model)
     return blocks.gated_mlp(x, weights, layer.model)
 
 
-def forward(config: Config) -> Tensor:
-    return llama.stack(Decoder.read(config, slides=lambda index: True), attention, mlp)
+def forward(config: PretrainedConfig) -> Tensor:
+    return llama.stack(DecoderConfig.read(config, slides=lambda index: True), attention, mlp)
 
 
 PHI3 = Family(

@@ -1,24 +1,24 @@
 """Qwen2 and Qwen2.5: Llama with biased queries, keys and values, and optional windows in the later layers."""
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._graph.ops import Tensor
 from corewise._models import blocks, llama
-from corewise._models.blocks import Decoder, Layer
+from corewise._models.blocks import DecoderConfig, DecoderLayer
 from corewise._models.family import Family, sizes
 
 
-def read(config: Config) -> Decoder:
+def read(config: PretrainedConfig) -> DecoderConfig:
     full_layers = config.integer("max_window_layers", 28, low=0, high=2**31)
-    return Decoder.read(config, slides=lambda index: index >= full_layers)
+    return DecoderConfig.read(config, slides=lambda index: index >= full_layers)
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     qkv = blocks.separate_qkv(f"{layer}.self_attn", layer.model, bias=True)
     out = blocks.output(f"{layer}.self_attn.o_proj", layer.model)
     return blocks.attention(x, qkv, out, layer, blocks.rotary(layer.model))
 
 
-def forward(config: Config) -> Tensor:
+def forward(config: PretrainedConfig) -> Tensor:
     return llama.stack(read(config), attention)
 
 

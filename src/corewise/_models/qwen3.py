@@ -2,23 +2,23 @@
 
 from dataclasses import replace
 
-from corewise._checkpoints import Config
-from corewise._graph.ops import Mixture, Normalizer, Tensor
+from corewise._checkpoints import PretrainedConfig
+from corewise._graph.ops import MoE, NormWeights, Tensor
 from corewise._graph.views import Weight
 from corewise._models import blocks, llama, qwen2
-from corewise._models.blocks import Decoder, Layer
+from corewise._models.blocks import DecoderConfig, DecoderLayer
 from corewise._models.blocks.decoder import MAX_INTERMEDIATE_SIZE, MAX_LAYERS
 from corewise._models.family import Family
 
 
-def attention(x: Tensor, layer: Layer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, path, bias = layer.model, f"{layer}.self_attn", layer.model.config.flag("attention_bias", False)
     qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.output(f"{path}.o_proj", model, bias=bias)
-    q, k = (Normalizer(Weight(f"{path}.{of}_norm.weight", (model.head_dim,)), model.norm_eps) for of in "qk")
+    q, k = (NormWeights(Weight(f"{path}.{of}_norm.weight", (model.head_dim,)), model.norm_eps) for of in "qk")
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model), query_norm=q, key_norm=k)
 
 
-def mixture(x: Tensor, layer: Layer) -> Tensor:
+def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, config = layer.model, layer.model.config
     dense_layers = config.get("mlp_only_layers", [])
     if not isinstance(dense_layers, list) or any(type(index) is not int for index in dense_layers):
@@ -26,20 +26,20 @@ def mixture(x: Tensor, layer: Layer) -> Tensor:
     step = config.integer("decoder_sparse_step", 1, high=MAX_LAYERS)
     if layer.index in dense_layers or (layer.index + 1) % step:
         return llama.mlp(x, layer)
-    count, chosen = blocks.expert_counts(model)
+    count, top_k = blocks.expert_counts(model)
     inner = config.integer("moe_intermediate_size", 768, high=MAX_INTERMEDIATE_SIZE)
     narrow = replace(model, intermediate_size=inner)
     scores = blocks.linear(x, blocks.affine(f"{layer}.mlp.gate", model.hidden_size, count))
     experts = tuple(blocks.separate_gate(f"{layer}.mlp.experts.{i}", narrow) for i in range(count))
-    return Mixture(x, scores, experts, chosen, config.flag("norm_topk_prob", False), model.activation)
+    return MoE(x, scores, experts, top_k, config.flag("norm_topk_prob", False), model.activation)
 
 
-def qwen3(config: Config) -> Tensor:
+def qwen3(config: PretrainedConfig) -> Tensor:
     return llama.stack(qwen2.read(config), attention)
 
 
-def qwen3_moe(config: Config) -> Tensor:
-    return llama.stack(Decoder.read(config, slides=lambda index: True), attention, mixture)
+def qwen3_moe(config: PretrainedConfig) -> Tensor:
+    return llama.stack(DecoderConfig.read(config, slides=lambda index: True), attention, mixture)
 
 
 QWEN3 = Family(qwen3, qwen2.DEFAULTS | {"head_dim": 128})

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
-from corewise._jit import LINE, Type, i64
-from corewise._kernels.links import FLAG_WORDS, Link, Word
+from corewise._jit import CACHE_LINE, Type, i64
+from corewise._kernels.links import FLAG_WORDS, CommField, CommHandle
 from corewise._parallel.waiting import Heartbeat, wait
-from corewise._runtime import Spec
+from corewise._runtime import ArraySpec
 
 _MAX_THREADS = 4096
 """More than any team has. Only the counters that are used take memory."""
@@ -29,7 +29,7 @@ _INSTALL = "Install it with `pip install '.[mpi]'` in a clone of corewise."
 class Slots(NamedTuple):
     rows: NDArray[Any]
     """`[slot, row, ...]`. A rank writes the slot of its own number."""
-    link: Link[NDArray[Any]]
+    link: CommHandle[NDArray[Any]]
 
 
 def require_mpi() -> None:
@@ -76,20 +76,20 @@ class World:
 
     def slots(self, type: Type, shape: tuple[int, int, int], *, may_share: bool) -> Slots:
         """In a shared window, if all ranks are on one machine and it has room."""
-        spec, flags = Spec(type, shape), Spec(i64, (self.size, FLAG_WORDS))
+        spec, flags = ArraySpec(type, shape), ArraySpec(i64, (self.size, FLAG_WORDS))
         words = self._words(row_bytes=type.size * shape[2])
-        size = flags.nbytes + spec.nbytes + LINE
+        size = flags.nbytes + spec.nbytes + CACHE_LINE
         if not (may_share and self.shares_memory and all(self.exchange(size < _shared_room()))):
-            return Slots(spec.allocate(), Link(words))
+            return Slots(spec.allocate(), CommHandle(words))
         window = self._mpi.Win.Allocate_shared(0 if self.rank else size, comm=self._all)
         self._resources.append(window)
         block = np.frombuffer(window.Shared_query(0)[0], np.uint8)
-        block = block[-block.ctypes.data % LINE :]
+        block = block[-block.ctypes.data % CACHE_LINE :]
         arrivals = block[: flags.nbytes].view(np.int64).reshape(flags.shape)
         rows = block[flags.nbytes :][: spec.nbytes].view(type.dtype).reshape(shape)
         arrivals[self.rank] = rows[self.rank] = 0  # which also puts each slot in its writer's NUMA node
         wait(self._all.Ibarrier())
-        return Slots(rows, Link(words, arrivals, Spec(i64, (_MAX_THREADS, FLAG_WORDS)).allocate()))
+        return Slots(rows, CommHandle(words, arrivals, ArraySpec(i64, (_MAX_THREADS, FLAG_WORDS)).allocate()))
 
     def free_slots(self) -> None:
         while self._resources:
@@ -114,15 +114,15 @@ class World:
             return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
         words = {
-            Word.RANK: self.rank,
-            Word.SCHED_YIELD: address("sched_yield"),
-            Word.USLEEP: address("usleep"),
-            Word.IALLTOALLV: address("MPI_Ialltoallv"),
-            Word.TEST: address("MPI_Test"),
-            Word.COMMUNICATOR: self._all.handle,
-            Word.ROW_TYPE: row_type.handle,
+            CommField.RANK: self.rank,
+            CommField.SCHED_YIELD: address("sched_yield"),
+            CommField.USLEEP: address("usleep"),
+            CommField.IALLTOALLV: address("MPI_Ialltoallv"),
+            CommField.TEST: address("MPI_Test"),
+            CommField.COMMUNICATOR: self._all.handle,
+            CommField.ROW_TYPE: row_type.handle,
         }
-        return np.array([words[word] for word in Word], np.uint64).view(np.int64)
+        return np.array([words[word] for word in CommField], np.uint64).view(np.int64)
 
 
 def _import_mpi() -> Any:

@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from corewise._api.settings import Settings
-from corewise._convert.forms import KEPT
-from corewise._engine import Needs, Paging
-from corewise._graph import Forms, Graph, KVCache, Weights, buffer_bytes
+from corewise._api.settings import EngineConfig
+from corewise._convert.forms import NATIVE
+from corewise._engine import MemoryRequirements, PagingSpec
+from corewise._graph import Graph, KVCache, PackedWeights, QuantSpecs, buffer_bytes
 from corewise._graph.partition import split_heads
 from corewise._graph.sharding import staging_bytes, table_bytes
-from corewise._graph.steps import Mix, Project
+from corewise._graph.steps import FusedLinear, FusedMoE
 from corewise._graph.weights import stack_bytes
 from corewise._jit import f32, i8
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS, KVFormat
 from corewise._plan.forms import planned_forms
-from corewise._plan.schedule import Floats, Steps
-from corewise._plan.shapes import Shape
+from corewise._plan.schedule import Floats, StepTrace
+from corewise._plan.shapes import ModelShape
 from corewise._quant import BF16, INT8, PANEL, WeightFormat
 from corewise._quant.formats import MXFP8
 from corewise._runtime import packed_size
@@ -27,15 +27,15 @@ _SETUP_KEYS = 100
 """A token's RoPE, its write to the cache and its last, part-filled page cost about as much as these keys."""
 
 
-class Traffic(NamedTuple):
+class KernelCost(NamedTuple):
     """Of one kind of kernel, in each of some steps."""
 
     arithmetic: str
     bytes: Floats
     operations: Floats
 
-    def scaled(self, share: float) -> "Traffic":
-        return Traffic(self.arithmetic, self.bytes * share, self.operations * share)
+    def scaled(self, share: float) -> "KernelCost":
+        return KernelCost(self.arithmetic, self.bytes * share, self.operations * share)
 
 
 class _Matmuls(NamedTuple):
@@ -47,8 +47,8 @@ class _Matmuls(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Demand:
-    shape: Shape
+class ModelCost:
+    shape: ModelShape
     weights: str
     """The name of the format, or of each format that a file has."""
     kv: KVFormat
@@ -65,7 +65,7 @@ class Demand:
     matmul_operations: Counter[_Matmuls]
 
     @classmethod
-    def of(cls, shape: Shape, settings: Settings) -> Self:
+    def of(cls, shape: ModelShape, settings: EngineConfig) -> Self:
         graph, kv = shape.graph, KV_FORMATS[settings.kv]
         name, forms, conversion_bytes = planned_forms(shape, settings.weights)
         sizes: Counter[_Matmuls] = Counter()
@@ -76,14 +76,14 @@ class Demand:
         formats = dict.fromkeys(kind.format for kind, _ in sizes.most_common())
         return cls(
             shape=shape,
-            weights=", ".join(formats) if name == KEPT else name,
+            weights=", ".join(formats) if name == NATIVE else name,
             kv=kv,
-            weight_bytes=Weights.size(graph, forms),
+            weight_bytes=PackedWeights.size(graph, forms),
             table_bytes=table_bytes(graph, forms),
             divided_bytes=sum(
                 stack_bytes(stack, forms)
-                for step in graph.steps
-                if isinstance(step, Project | Mix)
+                for step in graph.fused_ops
+                if isinstance(step, FusedLinear | FusedMoE)
                 for stack in step.stacks
             ),
             staging_bytes=staging_bytes(graph, forms),
@@ -97,13 +97,14 @@ class Demand:
     @property
     def exchanges(self) -> list[int]:
         """The width of each sum that ranks must add up: the last product of attention and of every MLP."""
-        steps = self.shape.graph.steps[:-1]
-        divided = {step.output for step in steps if isinstance(step, Project) and not step.residual}
+        steps = self.shape.graph.fused_ops[:-1]
+        divided = {step.output for step in steps if isinstance(step, FusedLinear) and not step.residual}
         divided |= {step.output for step in self.shape.graph.attentions}
         return [
             step.output.width
             for step in steps
-            if isinstance(step, Mix) or (isinstance(step, Project) and step.x in divided and not step.norm)
+            if isinstance(step, FusedMoE)
+            or (isinstance(step, FusedLinear) and step.x in divided and not step.norm)
         ]
 
     def kv_share(self, ranks: int) -> float:
@@ -111,25 +112,25 @@ class Demand:
         heads = self.shape.graph.attentions[0].heads
         return max(len(share.keys) for share in split_heads(heads, [1] * ranks)) / heads.num_kv_heads
 
-    def needs(self, step_tokens: int, ranks: int = 1) -> Needs:
+    def needs(self, step_tokens: int, ranks: int = 1) -> MemoryRequirements:
         """Of one rank, as the engine counts them before it loads a model."""
         loading_bytes = max(self.conversion_bytes, self.staging_bytes * (ranks > 1))
-        return Needs(
+        return MemoryRequirements(
             weights=math.ceil(self.divided_bytes / ranks) + self.table_bytes
             if ranks > 1
             else self.weight_bytes,
             buffers=max(buffer_bytes(self.shape.graph, step_tokens, ranks), loading_bytes),
             page=math.ceil(self.page_bytes * self.kv_share(ranks)),
-            paging=Paging(self.windows, step_tokens),
+            paging=PagingSpec(self.windows, step_tokens),
         )
 
-    def traffic(self, steps: Steps, ranks: int = 1) -> Iterator[Traffic]:
+    def traffic(self, steps: StepTrace, ranks: int = 1) -> Iterator[KernelCost]:
         """Of one rank. Tokens are taken to choose their experts evenly."""
         for kind, size in self.matmul_bytes.items():
             rows = steps.logit_rows if kind.logit_rows_only else steps.tokens
             touched = 1 - (1 - kind.chosen_share) ** rows
             operations = self.matmul_operations[kind] * kind.chosen_share * rows
-            yield Traffic(kind.arithmetic, size * touched, operations).scaled(1 / ranks)
+            yield KernelCost(kind.arithmetic, size * touched, operations).scaled(1 / ranks)
         arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
         layers = Counter((layer.heads, layer.output.window) for layer in self.shape.graph.attentions)
         for (heads, window), count in layers.items():
@@ -137,17 +138,17 @@ class Demand:
             keys = steps.keys[window] + _SETUP_KEYS * steps.sequences
             pairs = steps.pairs[window] + _SETUP_KEYS * steps.tokens
             operations = count * 4 * heads.num_heads * heads.head_dim * pairs
-            yield Traffic(arithmetic, count * key_bytes * keys * self.kv_share(ranks), operations / ranks)
+            yield KernelCost(arithmetic, count * key_bytes * keys * self.kv_share(ranks), operations / ranks)
 
 
-def _matmuls(graph: Graph, forms: Forms) -> Iterator[tuple[_Matmuls, int, int]]:
+def _matmuls(graph: Graph, forms: QuantSpecs) -> Iterator[tuple[_Matmuls, int, int]]:
     """Each part of each stack, with its bytes and its count of weights."""
     logit_rows_only = False
-    for step in graph.steps:
+    for step in graph.fused_ops:
         logit_rows_only |= step is graph.attentions[-1]
-        for stack in step.stacks if isinstance(step, Project | Mix) else ():
+        for stack in step.stacks if isinstance(step, FusedLinear | FusedMoE) else ():
             matrix, (rows, width) = stack[0], stack[0].padded_shape
-            share = step.mixture.chosen / len(stack) if isinstance(step, Mix) else 1
+            share = step.moe.top_k / len(stack) if isinstance(step, FusedMoE) else 1
             for part in matrix.parts:
                 format, own_rows = forms(matrix, part.weight).format, len(stack) * part.weight.shape[0]
                 size = packed_size(format.layout(rows // PANEL, width)) * own_rows // matrix.rows

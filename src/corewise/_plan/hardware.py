@@ -7,7 +7,7 @@ _CORE_BANDWIDTH = 25e9
 """The most that one core reads, however much its socket could."""
 
 
-class Peaks(NamedTuple):
+class PeakOps(NamedTuple):
     """Operations, of which a multiply-add is two."""
 
     int8: float
@@ -18,18 +18,18 @@ class Peaks(NamedTuple):
 
 
 PEAKS_PER_CYCLE = {
-    "generic": Peaks(16, 16, 8, 8),
-    "neon": Peaks(128, 128, 32, 32),
-    "avx2": Peaks(96, 96, 32, 32),
-    "avx512": Peaks(128, 128, 64, 64),
-    "avxvnni": Peaks(128, 128, 32, 32),
-    "avx512vnni": Peaks(256, 256, 64, 64),
-    "amx": Peaks(2048, 256, 1024, 64),
+    "generic": PeakOps(16, 16, 8, 8),
+    "neon": PeakOps(128, 128, 32, 32),
+    "avx2": PeakOps(96, 96, 32, 32),
+    "avx512": PeakOps(128, 128, 64, 64),
+    "avxvnni": PeakOps(128, 128, 32, 32),
+    "avx512vnni": PeakOps(256, 256, 64, 64),
+    "amx": PeakOps(2048, 256, 1024, 64),
 }
 """Of a core with two full-width vector units, or on Arm four."""
 
 
-class Memory(NamedTuple):
+class MemorySpec(NamedTuple):
     name: str
     size: float
     bandwidth: float
@@ -38,44 +38,44 @@ class Memory(NamedTuple):
     """Whether it holds copies of what the other tiers hold, and so adds no room."""
 
 
-class Link(NamedTuple):
+class LinkSpec(NamedTuple):
     bandwidth: float
     """Nominal, in each direction."""
     latency_s: float
 
 
-class Gpu(NamedTuple):
+class GpuSpec(NamedTuple):
     name: str
-    memory: Memory
+    memory: MemorySpec
     bf16: float
-    link: Link
+    link: LinkSpec
     cards: int = 1
     """They take a step's layers in turn, so more of them add room but not speed."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware:
+class HardwareSpec:
     """`cores`, `int8` and `memory` are those of one socket, and `sockets` those of one host."""
 
     name: str
     isa: str
     cores: int
     int8: float
-    memory: tuple[Memory, ...]
+    memory: tuple[MemorySpec, ...]
     sockets: int = 1
-    socket_link: Link | None = None
+    socket_link: LinkSpec | None = None
     hosts: int = 1
-    host_link: Link | None = None
-    gpu: Gpu | None = None
+    host_link: LinkSpec | None = None
+    gpu: GpuSpec | None = None
     price: float | None = None
     source: str = ""
     derived: str = ""
     assumed: str = ""
 
     @property
-    def peaks(self) -> Peaks:
+    def peaks(self) -> PeakOps:
         per_cycle = PEAKS_PER_CYCLE[self.isa]
-        return Peaks(*(self.int8 * each / per_cycle.int8 for each in per_cycle))
+        return PeakOps(*(self.int8 * each / per_cycle.int8 for each in per_cycle))
 
     @property
     def room(self) -> float:
@@ -86,7 +86,7 @@ class Hardware:
         if cores >= self.cores:
             return self
 
-        def slowed(tier: Memory) -> Memory:
+        def slowed(tier: MemorySpec) -> MemorySpec:
             per_core = max(_CORE_BANDWIDTH, tier.bandwidth / self.cores)
             return tier._replace(bandwidth=min(tier.bandwidth, cores * per_core))
 

@@ -12,7 +12,7 @@ from typing import Any
 from corewise import _checks as check
 from corewise._errors import CorewiseError
 from corewise._files import is_file, read_text
-from corewise._plan.hardware import PEAKS_PER_CYCLE, Gpu, Hardware, Link, Memory
+from corewise._plan.hardware import PEAKS_PER_CYCLE, GpuSpec, HardwareSpec, LinkSpec, MemorySpec
 
 _MAX_FILE_BYTES = 100_000
 _SUSTAINED = 0.76
@@ -39,7 +39,7 @@ class _Table:
 
     def __init__(self, members: object, where: str, *keys: str) -> None:
         if not isinstance(members, dict):
-            raise check.refusal(where, members, f"a table of {', '.join(keys)}")
+            raise check.invalid(where, members, f"a table of {', '.join(keys)}")
         self.members, self.where = members, where
         for key in members:
             if key not in keys:
@@ -65,7 +65,7 @@ class _Table:
     def text(self, key: str, default: str) -> str:
         name, value = self.get(key, default)
         if not isinstance(value, str) or _CONTROL.search(value):
-            raise check.refusal(name, value, "text with no control characters")
+            raise check.invalid(name, value, "text with no control characters")
         return " ".join(value.split())
 
     def quantity(self, key: str, units: Mapping[str, float], default: str | None = None) -> float:
@@ -73,7 +73,7 @@ class _Table:
         name, value = self.get(key, default)
         match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
         if not match or not float(match[1]):
-            raise check.refusal(
+            raise check.invalid(
                 name, value, f"a number above zero and a unit ({', '.join(units)}), in quotes"
             )
         if match[2] not in units:
@@ -86,7 +86,7 @@ def hardware_presets() -> dict[str, dict[str, Any]]:
     return tomllib.loads(Path(__file__).with_name("machines.toml").read_text(encoding="utf-8"))
 
 
-def open_hardware(name: str) -> Hardware:
+def open_hardware(name: str) -> HardwareSpec:
     """A file, or else a preset."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
     if not is_file(path) and name.lower() in hardware_presets():
@@ -103,7 +103,7 @@ def open_hardware(name: str) -> Hardware:
     return parse_hardware(members, name, path.stem)
 
 
-def parse_hardware(members: dict[str, Any], where: str, name: str) -> Hardware:
+def parse_hardware(members: dict[str, Any], where: str, name: str) -> HardwareSpec:
     table = _Table(_with_base(members, where), where, *_KEYS)
     isa, cores = check.choice(*table.get("isa"), PEAKS_PER_CYCLE), check.integer(*table.get("cores"), 1, 4096)
     sockets, hosts = (check.integer(*table.get(key, 1), 1, 1024) for key in ("sockets", "hosts"))
@@ -112,7 +112,7 @@ def parse_hardware(members: dict[str, Any], where: str, name: str) -> Hardware:
     else:
         int8 = cores * table.quantity("clock", _CLOCK) * PEAKS_PER_CYCLE[isa].int8
     source, derived, assumed = (table.text(key, "") for key in _NOTES)
-    return Hardware(
+    return HardwareSpec(
         name=table.text("name", name) or name,
         isa=isa,
         cores=cores,
@@ -144,7 +144,7 @@ def _with_base(members: dict[str, Any], where: str) -> dict[str, Any]:
     return base | members | notes
 
 
-def _memory(where: str, value: object) -> tuple[Memory, ...]:
+def _memory(where: str, value: object) -> tuple[MemorySpec, ...]:
     tiers = []
     for number, members in enumerate(value if isinstance(value, list) else [value], 1):
         table = _Table(
@@ -156,18 +156,18 @@ def _memory(where: str, value: object) -> tuple[Memory, ...]:
     return tuple(sorted(tiers, key=lambda tier: -tier.bandwidth))
 
 
-def _tier(table: _Table, name: str) -> Memory:
+def _tier(table: _Table, name: str) -> MemorySpec:
     key = table.either("bandwidth", "nominal_bandwidth")
     bandwidth = table.quantity(key, _BANDWIDTH) * (1 if key == "bandwidth" else _SUSTAINED)
-    return Memory(table.text("name", name), table.quantity("size", _BYTES), bandwidth)
+    return MemorySpec(table.text("name", name), table.quantity("size", _BYTES), bandwidth)
 
 
-def _link(where: str, members: object) -> Link:
+def _link(where: str, members: object) -> LinkSpec:
     table = _Table(members, where, "bandwidth", "latency")
-    return Link(table.quantity("bandwidth", _LINK_RATE), table.quantity("latency", _TIME))
+    return LinkSpec(table.quantity("bandwidth", _LINK_RATE), table.quantity("latency", _TIME))
 
 
-def _gpu(where: str, members: object) -> Gpu:
+def _gpu(where: str, members: object) -> GpuSpec:
     table = _Table(members, where, "name", "size", "bandwidth", "nominal_bandwidth", "bf16", "link", "count")
     memory, cards = _tier(table, "GPU"), check.integer(*table.get("count", 1), 1, 1024)
-    return Gpu(memory.name, memory, table.quantity("bf16", _OPERATIONS), _link(*table.get("link")), cards)
+    return GpuSpec(memory.name, memory, table.quantity("bf16", _OPERATIONS), _link(*table.get("link")), cards)

@@ -7,12 +7,12 @@ from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
-from corewise._cache import ceilings_file, source_digest, write_atomically
-from corewise._checkpoints.fields import Fields
+from corewise._cache import roofline_file, source_digest, write_atomically
+from corewise._checkpoints.fields import ConfigReader
 from corewise._errors import CorewiseError
 from corewise._files import read_json
-from corewise._kernels import Ceilings, measure_ceilings, trusted_isa
-from corewise._plan.hardware import Hardware, Memory
+from corewise._kernels import Roofline, measure_roofline, trusted_isa
+from corewise._plan.hardware import HardwareSpec, MemorySpec
 from corewise._runtime import Team, detect_topology, place, reserve
 
 _log = logging.getLogger("corewise")
@@ -29,7 +29,7 @@ _CACHE_GAIN = 1.3
 """How much faster than memory a block must read, to count as lying in a cache and not as noise."""
 
 
-class Measured(NamedTuple):
+class HostRoofline(NamedTuple):
     int8: float
     bandwidth: float
     cache_bytes: float
@@ -37,7 +37,7 @@ class Measured(NamedTuple):
     cache_bandwidth: float
 
 
-def this_machine(threads: int | None = None, *, measure: bool = False) -> Hardware:
+def this_machine(threads: int | None = None, *, measure: bool = False) -> HardwareSpec:
     """It counts as one socket, since it is measured with the one team that `LLM` would start."""
     isa, placement = trusted_isa(), place(detect_topology(), threads=threads)
     topology = placement.topology
@@ -53,9 +53,9 @@ def this_machine(threads: int | None = None, *, measure: bool = False) -> Hardwa
         else:
             _keep(key, *kept)
     found, when = kept
-    cache = Memory("cache", found.cache_bytes, found.cache_bandwidth, is_cache=True)
-    memory = Memory("memory", topology.memory_bytes, found.bandwidth)
-    return Hardware(
+    cache = MemorySpec("cache", found.cache_bytes, found.cache_bandwidth, is_cache=True)
+    memory = MemorySpec("memory", topology.memory_bytes, found.bandwidth)
+    return HardwareSpec(
         name=HERE,
         isa=isa.name,
         cores=threads,
@@ -65,14 +65,14 @@ def this_machine(threads: int | None = None, *, measure: bool = False) -> Hardwa
     )
 
 
-def summarize(int8: float, bandwidths: dict[int, float]) -> Measured:
+def summarize(int8: float, bandwidths: dict[int, float]) -> HostRoofline:
     """From the speed of reading blocks of several sizes over and over. The largest lies in no cache."""
     floor = _CACHE_GAIN * bandwidths[max(bandwidths)]
     slow = min(size for size, bandwidth in bandwidths.items() if bandwidth < floor)
     cached = max((size for size in bandwidths if size < slow), default=0)
     within = [bandwidth for size, bandwidth in bandwidths.items() if size <= cached]
     beyond = [bandwidth for size, bandwidth in bandwidths.items() if size > 2 * cached]
-    return Measured(int8, median(beyond or [bandwidths[slow]]), cached, min(within, default=0))
+    return HostRoofline(int8, median(beyond or [bandwidths[slow]]), cached, min(within, default=0))
 
 
 def _idle_cpus(cpus: frozenset[int]) -> float:
@@ -83,39 +83,39 @@ def _idle_cpus(cpus: frozenset[int]) -> float:
     return sum(idle[cpu] for cpu in cpus) if max(cpus) < len(idle) else sum(idle)
 
 
-def _measure(team: Team, most_bytes: int) -> Measured:
+def _measure(team: Team, most_bytes: int) -> HostRoofline:
     sizes = [_SMALLEST_BYTES << step for step in range(max(1, (most_bytes // _SMALLEST_BYTES).bit_length()))]
     block = reserve(sizes[-1])
     block[:] = 1  # untouched pages are all one page of zeros
     # The sizes take turns, so that a busy moment does not pass for the edge of a cache.
-    rounds: list[dict[int, Ceilings]] = []
+    rounds: list[dict[int, Roofline]] = []
     end = time.monotonic() + _LEAST_S
     while len(rounds) < _ROUNDS or time.monotonic() < end:
-        rounds.append({size: measure_ceilings(team, block[:size]) for size in sizes})
+        rounds.append({size: measure_roofline(team, block[:size]) for size in sizes})
     int8 = median(float(each.int8_operations_per_s) for sized in rounds for each in sized.values())
     return summarize(int8, {n: median(float(sized[n].read_bytes_per_s) for sized in rounds) for n in sizes})
 
 
-def _entries() -> Fields:
+def _entries() -> ConfigReader:
     with suppress(CorewiseError):
-        kept = Fields(read_json(ceilings_file()), "the cache")
+        kept = ConfigReader(read_json(roofline_file()), "the cache")
         if kept.get("version") == _version():
             return kept
-    return Fields({}, "the cache")
+    return ConfigReader({}, "the cache")
 
 
-def _recall(key: str) -> tuple[Measured, str] | None:
+def _recall(key: str) -> tuple[HostRoofline, str] | None:
     with suppress(CorewiseError):
         entry = _entries().section(key)
-        found = Measured(*entry.numbers("ceilings", len(Measured._fields), low=0, high=1e18))
+        found = HostRoofline(*entry.numbers("ceilings", len(HostRoofline._fields), low=0, high=1e18))
         if found.int8 and found.bandwidth and bool(found.cache_bytes) == bool(found.cache_bandwidth):
             return found, entry.text("when")
     return None
 
 
-def _keep(key: str, found: Measured, when: str) -> None:
+def _keep(key: str, found: HostRoofline, when: str) -> None:
     entries = {**_entries().members, "version": _version(), key: {"ceilings": found, "when": when}}
-    with suppress(OSError), write_atomically(ceilings_file()) as file:
+    with suppress(OSError), write_atomically(roofline_file()) as file:
         file.write(json.dumps(entries).encode())
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from corewise._graph import buffer_bytes
-from corewise._plan.demand import Demand
-from corewise._plan.hardware import Gpu, Hardware
+from corewise._plan.demand import ModelCost
+from corewise._plan.hardware import GpuSpec, HardwareSpec
 from corewise._plan.roofline import (
-    Time,
+    StepTime,
     all_reduce_s,
     bytes_read,
     cpu_device,
@@ -17,7 +17,7 @@ from corewise._plan.roofline import (
     overlapped,
     transfer_s,
 )
-from corewise._plan.schedule import Steps
+from corewise._plan.schedule import StepTrace
 
 _GPU_ROOM = 0.9
 """Of a GPU's memory, what its driver and its allocator leave."""
@@ -28,7 +28,7 @@ class OnCpu:
     """`instances` copies of the model, each split over `ranks` teams, each of which has `sockets`."""
 
     kind: ClassVar = "cpu"
-    hardware: Hardware
+    hardware: HardwareSpec
     sockets: int = 1
     ranks: int = 1
     instances: int = 1
@@ -46,7 +46,7 @@ class OnCpu:
         """For each rank."""
         return self.sockets * self.hardware.room
 
-    def time(self, demand: Demand, steps: Steps) -> Time:
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
         hardware, ranks = self.hardware, self.ranks
         resident = demand.weight_bytes / ranks + steps.peak_pages * demand.page_bytes * demand.kv_share(ranks)
         time = cpu_device(hardware, self.sockets).time(demand.traffic(steps, ranks), resident)
@@ -55,7 +55,9 @@ class OnCpu:
         local, sums = min(ranks, hardware.sockets), demand.exchanges
         size = 4 * steps.tokens * sum(sums) / len(sums)
         each = all_reduce_s(hardware.socket_link, local, size)
-        return time + Time(link=len(sums) * (each + all_reduce_s(hardware.host_link, ranks // local, size)))
+        return time + StepTime(
+            link=len(sums) * (each + all_reduce_s(hardware.host_link, ranks // local, size))
+        )
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,14 @@ class OnGpu:
     label: ClassVar = "GPU"
     ranks: ClassVar = 1
     instances: ClassVar = 1
-    hardware: Hardware
-    gpu: Gpu
+    hardware: HardwareSpec
+    gpu: GpuSpec
 
     @property
     def room(self) -> float:
         return _GPU_ROOM * self.gpu.cards * self.gpu.memory.size
 
-    def time(self, demand: Demand, steps: Steps) -> Time:
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
         return gpu_device(self.gpu).time(demand.traffic(steps), _state_bytes(demand, steps))
 
 
@@ -83,7 +85,7 @@ class _Spilling(OnGpu):
     def room(self) -> float:
         return super().room + self.hardware.room
 
-    def share_on_gpu(self, demand: Demand, steps: Steps) -> float:
+    def share_on_gpu(self, demand: ModelCost, steps: StepTrace) -> float:
         spare = super().room - buffer_bytes(demand.shape.graph, int(steps.tokens.max()))
         return min(1, max(0, spare) / _state_bytes(demand, steps))
 
@@ -95,7 +97,7 @@ class Offloaded(_Spilling):
     kind: ClassVar = "offload"
     label: ClassVar = "GPU with offloading"
 
-    def time(self, demand: Demand, steps: Steps) -> Time:
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
         own = super().time(demand, steps)
         fetched = (1 - self.share_on_gpu(demand, steps)) * bytes_read(demand.traffic(steps))
         waiting = overlapped(own.total, transfer_s(self.gpu.link, fetched)) - own.total
@@ -103,13 +105,13 @@ class Offloaded(_Spilling):
 
 
 @dataclass(frozen=True)
-class Split(_Spilling):
+class LayerSplit(_Spilling):
     """Each computes the layers that it holds, one after the other. Only activations cross the link."""
 
     kind: ClassVar = "split"
     label: ClassVar = "CPU-GPU layer split"
 
-    def time(self, demand: Demand, steps: Steps) -> Time:
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
         graph = demand.shape.graph
         share = math.floor(self.share_on_gpu(demand, steps) * len(graph.attentions)) / len(graph.attentions)
         on_gpu = super().time(demand, steps) * share
@@ -117,14 +119,14 @@ class Split(_Spilling):
             return on_gpu
         rest = [kind.scaled(1 - share) for kind in demand.traffic(steps)]
         resident = min(self.hardware.room, _state_bytes(demand, steps) * (1 - share))
-        crossing = Time(link=transfer_s(self.gpu.link, 4 * steps.tokens * graph.head.matrix.width))
+        crossing = StepTime(link=transfer_s(self.gpu.link, 4 * steps.tokens * graph.head.matrix.width))
         return on_gpu + crossing + cpu_device(self.hardware).time(rest, resident)
 
 
-Placement = OnCpu | OnGpu
+ModelPlacement = OnCpu | OnGpu
 
 
-def placements(hardware: Hardware) -> Iterator[Placement]:
+def placements(hardware: HardwareSpec) -> Iterator[ModelPlacement]:
     """The simplest first, so that it wins a tie."""
     yield OnCpu(hardware)
     if hardware.sockets > 1:
@@ -133,8 +135,8 @@ def placements(hardware: Hardware) -> Iterator[Placement]:
         yield OnCpu(hardware, ranks=count)
         yield OnCpu(hardware, instances=count)
     if hardware.gpu:
-        yield from (kind(hardware, hardware.gpu) for kind in (OnGpu, Offloaded, Split))
+        yield from (kind(hardware, hardware.gpu) for kind in (OnGpu, Offloaded, LayerSplit))
 
 
-def _state_bytes(demand: Demand, steps: Steps) -> int:
+def _state_bytes(demand: ModelCost, steps: StepTrace) -> int:
     return demand.weight_bytes + steps.peak_pages * demand.page_bytes

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from corewise import _checks as check
-from corewise._api.settings import MAX_BATCH_TOKENS, Settings
-from corewise._engine import Limits, Needs, plan_memory
+from corewise._api.settings import MAX_BATCH_TOKENS, EngineConfig
+from corewise._engine import BatchLimits, MemoryRequirements, plan_memory
 from corewise._errors import CorewiseError
 from corewise._graph import buffer_bytes
-from corewise._plan.demand import Demand
-from corewise._plan.placements import Offloaded, Placement
-from corewise._plan.roofline import Time, overhead
-from corewise._plan.schedule import Floats, Steps, Workload, schedule
+from corewise._plan.demand import ModelCost
+from corewise._plan.placements import ModelPlacement, Offloaded
+from corewise._plan.roofline import StepTime, overhead
+from corewise._plan.schedule import BurstWorkload, Floats, StepTrace, schedule
 from corewise._stats import Percentiles, percentiles
 
 MAX_USERS = 1024
@@ -36,8 +36,8 @@ class Footprint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Prediction:
-    placement: Placement
+class PerfPrediction:
+    placement: ModelPlacement
     footprint: Footprint
     room_for: int
     """Sequences of the workload's whole length."""
@@ -59,12 +59,12 @@ class Prediction:
         return [name for name, limit in slo.items() if (times := getattr(self, name)) and times.p95 > limit]
 
 
-class Skipped(NamedTuple):
-    placement: Placement
+class Infeasible(NamedTuple):
+    placement: ModelPlacement
     reason: str
 
 
-def check_workload(workload: Workload, demand: Demand, settings: Settings) -> None:
+def check_workload(workload: BurstWorkload, demand: ModelCost, settings: EngineConfig) -> None:
     check.integer("--users", workload.users, 1, MAX_USERS)
     check.integer("--prompt-tokens", workload.prompt_tokens, 1, _MAX_TOKENS)
     check.integer("--output-tokens", workload.output_tokens, 1, _MAX_TOKENS)
@@ -81,7 +81,9 @@ def check_workload(workload: Workload, demand: Demand, settings: Settings) -> No
         )
 
 
-def predict(demand: Demand, workload: Workload, settings: Settings, on: Placement) -> Prediction | Skipped:
+def predict(
+    demand: ModelCost, workload: BurstWorkload, settings: EngineConfig, on: ModelPlacement
+) -> PerfPrediction | Infeasible:
     own = workload._replace(users=math.ceil(workload.users / on.instances))
     step_tokens = settings.limits.max_tokens
     if isinstance(on, Offloaded):  # every step pays for the link, so prompts go in as few as may be
@@ -91,20 +93,20 @@ def predict(demand: Demand, workload: Workload, settings: Settings, on: Placemen
         pool = _Pool(demand.shape.name, needs, int(on.room), workload.context, settings.limits.max_sequences)
         given = pool.sequences(settings.kv_memory)
     except CorewiseError as error:
-        return Skipped(on, str(error).partition(" Use a ")[0])
+        return Infeasible(on, str(error).partition(" Use a ")[0])
     room_for = given if settings.kv_memory else pool.most_sequences()
     at_once = min(own.users, room_for, settings.limits.max_sequences)
     # The scheduler admits a request only if those that are running each have a row of pages to spare.
     kv_memory = at_once * (pool.sequence_bytes + len(demand.windows) * needs.page)
-    steps = schedule(own, Limits(step_tokens, at_once, settings.limits.static), demand.windows)
-    time = on.time(demand, steps) + overhead(steps, len(demand.shape.graph.steps))
+    steps = schedule(own, BatchLimits(step_tokens, at_once, settings.limits.static), demand.windows)
+    time = on.time(demand, steps) + overhead(steps, len(demand.shape.graph.fused_ops))
     ends = np.cumsum(time.total * steps.repeats)
     first, last, later_tokens = ends[steps.first], ends[steps.last], workload.output_tokens - 1
     ttft, e2e = percentiles(first.tolist()), percentiles(last.tolist())
     assert ttft
     assert e2e
     prefills = steps.tokens > steps.decoding
-    return Prediction(
+    return PerfPrediction(
         placement=on,
         footprint=_footprint(demand, steps, needs, on),
         room_for=room_for * on.instances,
@@ -123,7 +125,7 @@ class _Pool(NamedTuple):
     """Asks the engine's own budget, so that what fits here is what it would load."""
 
     name: str
-    needs: Needs
+    needs: MemoryRequirements
     available: int
     context: int
     max_sequences: int
@@ -154,7 +156,9 @@ class _Pool(NamedTuple):
         return bisect_left(range(1, self.available // self.sequence_bytes + 1), True, key=is_refused)
 
 
-def _footprint(demand: Demand, steps: Steps, needs: Needs, on: Placement) -> Footprint:
+def _footprint(
+    demand: ModelCost, steps: StepTrace, needs: MemoryRequirements, on: ModelPlacement
+) -> Footprint:
     graph, processes = demand.shape.graph, on.ranks * on.instances
     logits = 4 * graph.vocab_size * int(steps.logit_rows.max())
     return Footprint(
@@ -165,7 +169,7 @@ def _footprint(demand: Demand, steps: Steps, needs: Needs, on: Placement) -> Foo
     )
 
 
-def _shares(time: Time, counts: Floats) -> dict[str, float]:
+def _shares(time: StepTime, counts: Floats) -> dict[str, float]:
     """The largest first. Empty if there is no such step."""
     seconds = {bound: float((each * counts).sum()) for bound, each in vars(time).items()}
     ordered = sorted(seconds.items(), key=lambda item: -item[1])

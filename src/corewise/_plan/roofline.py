@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from corewise._plan.demand import Traffic
-from corewise._plan.hardware import Gpu, Hardware, Link, Memory
-from corewise._plan.schedule import Floats, Steps
+from corewise._plan.demand import KernelCost
+from corewise._plan.hardware import GpuSpec, HardwareSpec, LinkSpec, MemorySpec
+from corewise._plan.schedule import Floats, StepTrace
 
 # The share of read bandwidth that kernels reach.
 _MATMUL_READ = 0.95
@@ -34,7 +34,7 @@ _KERNEL_S = 3e-6
 
 
 @dataclass(frozen=True)
-class Time:
+class StepTime:
     """Seconds for each step, by what sets the pace."""
 
     memory: Floats | float = 0.0
@@ -42,11 +42,11 @@ class Time:
     link: Floats | float = 0.0
     overhead: Floats | float = 0.0
 
-    def __add__(self, other: "Time") -> "Time":
-        return Time(**{bound: seconds + getattr(other, bound) for bound, seconds in vars(self).items()})
+    def __add__(self, other: "StepTime") -> "StepTime":
+        return StepTime(**{bound: seconds + getattr(other, bound) for bound, seconds in vars(self).items()})
 
-    def __mul__(self, share: float) -> "Time":
-        return Time(**{bound: seconds * share for bound, seconds in vars(self).items()})
+    def __mul__(self, share: float) -> "StepTime":
+        return StepTime(**{bound: seconds * share for bound, seconds in vars(self).items()})
 
     @property
     def total(self) -> Floats:
@@ -54,19 +54,19 @@ class Time:
 
 
 class Device(NamedTuple):
-    memory: tuple[Memory, ...]
+    memory: tuple[MemorySpec, ...]
     """Fastest first."""
     rates: Mapping[str, float]
     """The operations a second that each kind of arithmetic sustains."""
 
-    def time(self, traffic: Iterable[Traffic], resident_bytes: float) -> Time:
+    def time(self, traffic: Iterable[KernelCost], resident_bytes: float) -> StepTime:
         kinds = list(traffic)
-        byte_s, time = self._byte_seconds(resident_bytes, bytes_read(kinds)), Time()
+        byte_s, time = self._byte_seconds(resident_bytes, bytes_read(kinds)), StepTime()
         for arithmetic, size, operations in kinds:
             reading = size * byte_s / (_ATTENTION_READ if "attention" in arithmetic else _MATMUL_READ)
             computing = operations / self.rates[arithmetic]
             both = overlapped(reading, computing)
-            time += Time(memory=both * (reading >= computing), compute=both * (reading < computing))
+            time += StepTime(memory=both * (reading >= computing), compute=both * (reading < computing))
         return time
 
     def _byte_seconds(self, resident_bytes: float, read_bytes: Floats) -> Floats:
@@ -85,7 +85,7 @@ class Device(NamedTuple):
         return seconds
 
 
-def cpu_device(hardware: Hardware, sockets: int = 1) -> Device:
+def cpu_device(hardware: HardwareSpec, sockets: int = 1) -> Device:
     """One team of threads. On several sockets its pages are interleaved, so some reads cross the link."""
     peaks, has_tiles = hardware.peaks, hardware.isa == "amx"
     int4, int8 = (_DOT2_INT4, _DOT2_INT8) if hardware.isa in ("avx2", "avx512") else (_DOT4, _DOT4)
@@ -108,12 +108,12 @@ def cpu_device(hardware: Hardware, sockets: int = 1) -> Device:
     return Device(memory, {arithmetic: sockets * rate for arithmetic, rate in rates.items()})
 
 
-def gpu_device(gpu: Gpu) -> Device:
+def gpu_device(gpu: GpuSpec) -> Device:
     """Every format is multiplied at the BF16 rate, as engines that unpack weights in their kernels do."""
     return Device((gpu.memory._replace(size=math.inf),), defaultdict(lambda: gpu.bf16 * _GPU))
 
 
-def bytes_read(traffic: Iterable[Traffic]) -> Floats:
+def bytes_read(traffic: Iterable[KernelCost]) -> Floats:
     return np.asarray(sum(kind.bytes for kind in traffic), np.float64)
 
 
@@ -122,16 +122,16 @@ def overlapped(a: Floats, b: Floats) -> Floats:
     return np.asarray(np.cbrt(a**3 + b**3), np.float64)
 
 
-def overhead(steps: Steps, kernels: int) -> Time:
+def overhead(steps: StepTrace, kernels: int) -> StepTime:
     """Python and sampling, and a barrier or launch for each kernel."""
-    return Time(overhead=_STEP_S + _SEQUENCE_S * steps.sequences + _KERNEL_S * kernels)
+    return StepTime(overhead=_STEP_S + _SEQUENCE_S * steps.sequences + _KERNEL_S * kernels)
 
 
-def transfer_s(link: Link, size: Floats) -> Floats:
+def transfer_s(link: LinkSpec, size: Floats) -> Floats:
     return link.latency_s + size / (_LINK * link.bandwidth)
 
 
-def all_reduce_s(link: Link | None, members: int, size: Floats) -> Floats:
+def all_reduce_s(link: LinkSpec | None, members: int, size: Floats) -> Floats:
     """A reduce-scatter by halving and an all-gather by doubling."""
     if members == 1 or link is None:
         return np.zeros_like(size)

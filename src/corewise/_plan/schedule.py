@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine import Limits, Paging, Scope
+from corewise._engine import BatchLimits, CacheNamespace, PagingSpec
 from corewise._engine.pages import PagePool, pages_for
-from corewise._engine.scheduler import Scheduler, Sequence
+from corewise._engine.scheduler import ScheduledSequence, Scheduler
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -18,7 +18,7 @@ _LONGEST_STRETCH = 32
 """Decode steps that differ only by a key more are costed as one, in stretches of up to so many."""
 
 
-class Workload(NamedTuple):
+class BurstWorkload(NamedTuple):
     """Requests that all arrive at once."""
 
     users: int
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepTrace:
     """The arrays of floats have an entry for each stretch of like steps, which describes its mean step."""
 
     repeats: Floats
@@ -51,19 +51,21 @@ class Steps:
 
 
 @dataclass(eq=False)
-class _Request(Sequence):
+class _Request(ScheduledSequence):
     first: int | None = None
     last: int | None = None
 
 
 @lru_cache(maxsize=16)
-def schedule(workload: Workload, limits: Limits, windows: tuple[int | None, ...]) -> Steps:
+def schedule(workload: BurstWorkload, limits: BatchLimits, windows: tuple[int | None, ...]) -> StepTrace:
     """There are pages for `limits.max_sequences` whole contexts, so no request is preempted."""
-    paging, stretches, peak_pages = Paging(windows, limits.max_tokens), [], 0
-    pool = PagePool(limits.max_sequences * (pages_for(workload.context) + 1), Paging())
+    paging, stretches, peak_pages = PagingSpec(windows, limits.max_tokens), [], 0
+    pool = PagePool(limits.max_sequences * (pages_for(workload.context) + 1), PagingSpec())
     scheduler: Scheduler[_Request] = Scheduler(pool, limits)
     prompt = workload.prompt_tokens
-    requests = [_Request([0] * prompt, Scope(False), first_logit=prompt - 1) for _ in range(workload.users)]
+    requests = [
+        _Request([0] * prompt, CacheNamespace(False), first_logit=prompt - 1) for _ in range(workload.users)
+    ]
     for request in requests:
         scheduler.add(request)
     while not scheduler.is_idle:
@@ -71,7 +73,7 @@ def schedule(workload: Workload, limits: Limits, windows: tuple[int | None, ...]
         repeats = 1
         if all(request.first is not None for request, _ in step):  # nothing changes until one finishes
             repeats = min(_LONGEST_STRETCH, *(workload.context - len(each.tokens) for each, _ in step))
-        held = sum(paging.footprint(each.computed + count * repeats) for each, count in step)
+        held = sum(paging.footprint(each.num_computed_tokens + count * repeats) for each, count in step)
         peak_pages = max(peak_pages, held)
         stretches.append(_totals(step, repeats, set(windows)))
         for request, count in step:
@@ -80,7 +82,7 @@ def schedule(workload: Workload, limits: Limits, windows: tuple[int | None, ...]
     def column(name: object) -> Floats:
         return np.array([stretch[name] for stretch in stretches], np.float64)
 
-    return Steps(
+    return StepTrace(
         repeats=column("repeats"),
         tokens=column("tokens"),
         sequences=column("sequences"),
@@ -97,7 +99,7 @@ def schedule(workload: Workload, limits: Limits, windows: tuple[int | None, ...]
 def _totals(step: list[tuple[_Request, int]], repeats: int, windows: set[int | None]) -> Counter[object]:
     totals = Counter[object]({"repeats": repeats, "sequences": len(step)})
     for request, count in step:
-        position = request.computed + repeats // 2
+        position = request.num_computed_tokens + repeats // 2
         totals["tokens"] += count
         totals["decoding"] += request.first is not None
         totals["logit_rows"] += count == request.pending
@@ -116,5 +118,8 @@ def _advance(
         request.first = stretch if request.first is None else request.first
     scheduler.advance(request, count * repeats)
     if len(request.tokens) == context:
-        request.last, request.computed = stretch, 0  # so that the pool has no prefix to enter in its tree
+        request.last, request.num_computed_tokens = (
+            stretch,
+            0,
+        )  # so that the pool has no prefix to enter in its tree
         scheduler.remove(request)

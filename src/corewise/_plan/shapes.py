@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from corewise._api.assembly import Model
-from corewise._checkpoints import Checkpoint, Config
-from corewise._checkpoints.fields import Fields
+from corewise._api.assembly import ModelSource
+from corewise._checkpoints import Checkpoint, PretrainedConfig
+from corewise._checkpoints.fields import ConfigReader
 from corewise._errors import CorewiseError
 from corewise._files import is_file, read_json
 from corewise._graph import Graph
@@ -57,41 +57,41 @@ MODEL_PRESETS = {
 """Each is its model's config.json, less what the family's defaults supply."""
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     name: str
-    config: Config
+    config: PretrainedConfig
     graph: Graph
     checkpoint: Checkpoint | None = None
     """None for a preset or a bare config, which have neither weights nor a tokenizer."""
 
 
-def open_shape(model: str, revision: str | None = None) -> Shape:
+def open_shape(model: str, revision: str | None = None) -> ModelShape:
     """What is on disk wins over a preset."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
     exists = os.path.exists(path)  # noqa: PTH110
     if not exists and model.lower() in MODEL_PRESETS:
-        fields = Fields(MODEL_PRESETS[model.lower()], model)
+        fields = ConfigReader(MODEL_PRESETS[model.lower()], model)
     elif path.suffix.lower() == ".json" and not os.path.isdir(path):  # noqa: PTH112
-        fields = Fields(read_json(path), model)
+        fields = ConfigReader(read_json(path), model)
     elif is_file(path / "config.json") and _has_only_small_files(path):
-        fields = Fields(read_json(path / "config.json"), str(path / "config.json"))
+        fields = ConfigReader(read_json(path / "config.json"), str(path / "config.json"))
     else:
         return _of_model(model, revision, may_be_preset=not exists and "/" not in model)
     if revision is not None:
         raise CorewiseError(f"{model} is not on the hub, so it has no revisions. Leave out the revision.")
-    config = Config.parse(fields, FAMILIES)
-    return Shape(model, config, record(config))
+    config = PretrainedConfig.parse(fields, FAMILIES)
+    return ModelShape(model, config, record(config))
 
 
 def _has_only_small_files(folder: Path) -> bool:
     return not any(file.suffix in (".safetensors", ".bin", ".gguf") for file in folder.glob("*"))
 
 
-def _of_model(name: str, revision: str | None, *, may_be_preset: bool) -> Shape:
+def _of_model(name: str, revision: str | None, *, may_be_preset: bool) -> ModelShape:
     try:
-        model = Model.open(name, revision)
+        model = ModelSource.open(name, revision)
     except CorewiseError as error:
         if may_be_preset:
             raise CorewiseError(f"{error} The presets are {', '.join(MODEL_PRESETS)}.") from None
         raise
-    return Shape(model.checkpoint.name, model.checkpoint.config, model.graph, model.checkpoint)
+    return ModelShape(model.checkpoint.name, model.checkpoint.config, model.graph, model.checkpoint)

@@ -12,25 +12,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._jit import LANES, Array, Index, Isa, Type, Value, Var, target
-from corewise._runtime import Spec
+from corewise._runtime import ArraySpec
 
 PANEL = LANES
 
-Stored: TypeAlias = dict[str, Array]
+MatrixArrays: TypeAlias = dict[str, Array]
 """A matrix's arrays, inside a kernel. The first axis of each is the panel."""
 
 Sums: TypeAlias = Sequence[Sequence[Var]]
 """Running sums, by token and then panel."""
 
 
-class Inputs(Protocol):
+class GroupInputs(Protocol):
     """The inputs that meet one group of weights. Each comes in every lane of a vector."""
 
     def word(self, token: int, step: int) -> Value:
         """The 32 bits that meet the group's `step`-th vector."""
 
     def note(self, kind: Literal["totals", "scales", "sums"], token: int, part: int = 0) -> Value:
-        """What was worked out about a part of the group when it was quantized. See `Prepared`."""
+        """What was worked out about a part of the group when it was quantized. See `PackedInput`."""
 
 
 class WeightFormat(ABC):
@@ -67,23 +67,23 @@ class WeightFormat(ABC):
         return self.group * self.input_type.size // 4
 
     @abstractmethod
-    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
         """The arrays of a matrix. `codes` comes first, and holds the bulk."""
 
     @abstractmethod
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         """Stores a panel, given as `f32[width, PANEL]`."""
 
     @abstractmethod
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         """A group's vectors, in the order `multiply` takes them. Lazy, so that few are live at once."""
 
     @abstractmethod
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
         """Adds one group's products to `sums`."""
 
     @abstractmethod
-    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+    def finish(self, stored: MatrixArrays, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
         """A panel's finished sums as `f32`. `total()` is the sum of all the token's inputs."""
 
     @abstractmethod
@@ -95,12 +95,15 @@ class TableFormat(WeightFormat):
     """A format whose rows can also be read back singly, as an embedding's are."""
 
     @abstractmethod
-    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
         """One weight, as `f32`."""
 
 
 def accumulate(
-    dot: Callable[[Value, Value, Value], Value], sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs
+    dot: Callable[[Value, Value, Value], Value],
+    sums: Sums,
+    panels: Sequence[Iterator[Value]],
+    inputs: GroupInputs,
 ) -> None:
     """`sum = dot(sum, weights, input)` for each step, token and panel, loading each operand once."""
     for step, weights in enumerate(zip(*panels, strict=True)):

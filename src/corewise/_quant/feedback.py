@@ -16,7 +16,7 @@ from corewise._quant.base import PANEL
 _CHAINS = 4
 
 
-class Feedback(NamedTuple):
+class ErrorFeedback(NamedTuple):
     """Arrays, outside a kernel or inside."""
 
     pull: Any
@@ -25,19 +25,19 @@ class Feedback(NamedTuple):
     """`f32[groups, rank, group]`: from a group's errors to what they add to the drift."""
 
 
-def plan_feedback(directions: NDArray[Any], group: int) -> Feedback:
+def plan_feedback(directions: NDArray[Any], group: int) -> ErrorFeedback:
     """`directions` is Vᵀ. The least cost comes of each group's doing its share of what those left can do."""
     rank = len(directions)
     push = directions.astype(np.float64).reshape(rank, -1, group).transpose(1, 0, 2)
     reach = np.cumsum((push @ push.mT)[::-1], axis=0)[::-1]  # VᵀV of each group and all after it
     pull = -np.linalg.solve(np.eye(rank) + reach, push).mT
-    return Feedback(*(np.ascontiguousarray(each, np.float32) for each in (pull, push)))
+    return ErrorFeedback(*(np.ascontiguousarray(each, np.float32) for each in (pull, push)))
 
 
 class Drift:
     """Of one panel's rows, inside a kernel. A group's values are `f32[group, PANEL]`."""
 
-    def __init__(self, feedback: Feedback) -> None:
+    def __init__(self, feedback: ErrorFeedback) -> None:
         self._feedback, self._sums = feedback, scratch(f32, feedback.pull.width, PANEL)
         for direction in loop(self._sums.length):
             self._sums[direction, :] = zeros(f32)

@@ -23,21 +23,30 @@ from corewise._jit import (
     u32,
     widen,
 )
-from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, WeightFormat, accumulate, rows_of
-from corewise._runtime import Spec
+from corewise._quant.base import (
+    PANEL,
+    GroupInputs,
+    MatrixArrays,
+    Sums,
+    TableFormat,
+    WeightFormat,
+    accumulate,
+    rows_of,
+)
+from corewise._runtime import ArraySpec
 
 
 class FloatFormat(TableFormat):
     group = 4
     input_type, sum_type = f32, f32
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
         if self.input_type == bf16:
             accumulate(lambda running, w, x: dot2_bf16(running, w, x.view(bf16)), sums, panels, inputs)
         else:
             accumulate(lambda running, w, x: fma(w, x, running), sums, panels, inputs)
 
-    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+    def finish(self, stored: MatrixArrays, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
         return sums
 
 
@@ -47,18 +56,18 @@ class Fp32(FloatFormat):
     name = "fp32"
     _stored_as = f32
 
-    def layout(self, panels: int, width: int) -> dict[str, Spec]:
-        return {"codes": Spec(self._stored_as, (panels, width, PANEL))}
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
+        return {"codes": ArraySpec(self._stored_as, (panels, width, PANEL))}
 
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         for column in loop(columns.length):
             stored["codes"][panel, column, :] = narrow(columns[column, :], self._stored_as)
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         for step in range(self.steps):
             yield widen(stored["codes"][panel, group * self.steps + step, :])
 
-    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
         return widen(stored["codes"][panel, column, lane])
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
@@ -78,19 +87,19 @@ class Bf16(FloatFormat):
     def on(self, isa: Isa) -> WeightFormat:
         return Bf16Pairs() if isa.has_bf16_dot else self
 
-    def layout(self, panels: int, width: int) -> dict[str, Spec]:
-        return {"codes": Spec(bf16, (panels, width // 2, 2 * PANEL))}
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
+        return {"codes": ArraySpec(bf16, (panels, width // 2, 2 * PANEL))}
 
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         for pair in loop(columns.length // 2):
             even, odd = (narrow(columns[2 * pair + half, :], bf16).view(u16).to(u32) for half in range(2))
             stored["codes"][panel, pair, :] = (even | (odd << 16)).view(bf16)
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         for pair in range(self.steps // 2):
             yield from split_bf16(stored["codes"][panel, group * (self.steps // 2) + pair, :])
 
-    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
         return widen(stored["codes"][panel, column // 2, 2 * lane + column % 2])
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
@@ -104,6 +113,6 @@ class Bf16Pairs(Bf16):
     group = 16
     input_type = bf16
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         for step in range(self.steps):
             yield stored["codes"][panel, group * self.steps + step, :]

@@ -3,17 +3,17 @@
 from functools import cache
 from typing import NamedTuple
 
-from corewise._checkpoints import Scheme
+from corewise._checkpoints import QuantScheme
 from corewise._quant.base import TableFormat, WeightFormat
 from corewise._quant.floats import Bf16, Fp16, Fp32
-from corewise._quant.gridded import Gridded
-from corewise._quant.grouped import Grouped
+from corewise._quant.gridded import TwoLevelFormat
+from corewise._quant.grouped import GroupedFormat
 from corewise._quant.int8 import Int8
 from corewise._quant.mx import MxFp4, MxFp8, MxInt8
 from corewise._quant.rtn import Int4Rtn
 
 FP32, FP16, BF16 = Fp32(), Fp16(), Bf16()
-INT4, INT5, INT6, INT8 = Gridded(4), Gridded(5), Gridded(6), Int8()
+INT4, INT5, INT6, INT8 = TwoLevelFormat(4), TwoLevelFormat(5), TwoLevelFormat(6), Int8()
 RTN_G32, RTN_G128, MXFP4, MXFP8, MXINT8 = Int4Rtn(32), Int4Rtn(128), MxFp4(), MxFp8(), MxInt8()
 
 FORMATS: dict[str, WeightFormat] = {
@@ -47,6 +47,10 @@ WEIGHTS = {
 
 
 @cache
-def kept_format(scheme: Scheme | str) -> TableFormat:
+def lossless_format(scheme: QuantScheme | str) -> TableFormat:
     """The format that holds a tensor's values exactly, at about its size in the file."""
-    return Grouped(scheme) if isinstance(scheme, Scheme) else {"F32": FP32, "F16": FP16, "BF16": BF16}[scheme]
+    return (
+        GroupedFormat(scheme)
+        if isinstance(scheme, QuantScheme)
+        else {"F32": FP32, "F16": FP16, "BF16": BF16}[scheme]
+    )

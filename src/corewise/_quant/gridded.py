@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._jit import (
-    LINE,
+    CACHE_LINE,
     Array,
     Index,
     Value,
@@ -29,12 +29,12 @@ from corewise._jit import (
     i8,
     i16,
     i32,
-    in_order,
     loop,
     maximum,
     minimum,
-    nearest,
-    rounded,
+    reassociation_barrier,
+    rint,
+    round_to_int,
     scratch,
     select,
     shuffle,
@@ -45,10 +45,10 @@ from corewise._jit import (
     zeros,
 )
 from corewise._quant import planes
-from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat
-from corewise._quant.feedback import Drift, Feedback
-from corewise._quant.int8 import CENTRE, TINY, ByteFormat, interleave, row_peaks
-from corewise._runtime import Spec
+from corewise._quant.base import PANEL, GroupInputs, MatrixArrays, Sums, TableFormat
+from corewise._quant.feedback import Drift, ErrorFeedback
+from corewise._quant.int8 import TINY, ZERO_POINT, ByteFormat, interleave, row_peaks
+from corewise._runtime import ArraySpec
 
 _GROUP = 32
 _BASE = 104
@@ -57,7 +57,7 @@ _SHIFTS_TRIED = range(-2, 3)
 """The search about the grid that just spans a group. Finer steps may win by clipping an end."""
 
 
-class Gridded(ByteFormat, TableFormat):
+class TwoLevelFormat(ByteFormat, TableFormat):
     group = _GROUP
 
     def __init__(self, bits: Literal[4, 5, 6]) -> None:
@@ -70,14 +70,16 @@ class Gridded(ByteFormat, TableFormat):
     def offset(self, step: Any, shift: Any) -> Any:
         return _BASE - (self.top + 1) // 2 * step + 4 * shift
 
-    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
         return {
-            "codes": Spec(u8, (panels, width // _GROUP, self.bits, LINE)),
-            "grids": Spec(u8, (panels, width // _GROUP, PANEL)),
-            "scales": Spec(f32, (panels, PANEL)),
+            "codes": ArraySpec(u8, (panels, width // _GROUP, self.bits, CACHE_LINE)),
+            "grids": ArraySpec(u8, (panels, width // _GROUP, PANEL)),
+            "scales": ArraySpec(f32, (panels, PANEL)),
         }
 
-    def pack(self, stored: Stored, panel: Value, columns: Array, feedback: Feedback | None = None) -> None:
+    def pack(
+        self, stored: MatrixArrays, panel: Value, columns: Array, feedback: ErrorFeedback | None = None
+    ) -> None:
         scales = row_peaks(columns) / 127.0
         inverse = 1.0 / scales
         ideal = scratch(f32, _GROUP, PANEL)  # the bytes that a group would like to be
@@ -86,7 +88,7 @@ class Gridded(ByteFormat, TableFormat):
         energy, kept = var(zeros(f32) + TINY), var(zeros(f32) + TINY)
         for group in loop(columns.length // _GROUP):
             for i in loop(_GROUP):
-                ideal[i, :] = fma(columns[group * _GROUP + i, :], inverse, CENTRE)
+                ideal[i, :] = fma(columns[group * _GROUP + i, :], inverse, ZERO_POINT)
             if drift:
                 drift.steer(group, ideal)
             self._round(stored, panel, group, ideal, levels)
@@ -100,27 +102,29 @@ class Gridded(ByteFormat, TableFormat):
         # The nearest grid shrinks a row a little. Unlike noise, that would add up from layer to layer.
         stored["scales"][panel, :] = scales * energy / kept
 
-    def _round(self, stored: Stored, panel: Value, group: Value, ideal: Array, levels: Array) -> None:
+    def _round(self, stored: MatrixArrays, panel: Value, group: Value, ideal: Array, levels: Array) -> None:
         """Stores a group, and gives in `levels` what its codes mean, about the centre."""
         step, shift = _best_grid(ideal, self)
         stored["grids"][panel, group, :] = ((step - 1) | (shift << 4)).to(u8)
         spacing, offset = step.to(f32), self.offset(step, shift).to(f32)
-        codes = scratch(u8, self.steps, LINE)
+        codes = scratch(u8, self.steps, CACHE_LINE)
         for vector in loop(self.steps):
             four = [4 * vector + i for i in range(4)]
-            chosen = [nearest(clamp((ideal[i, :] - offset) / spacing, 0.0, float(self.top))) for i in four]
+            chosen = [
+                round_to_int(clamp((ideal[i, :] - offset) / spacing, 0.0, float(self.top))) for i in four
+            ]
             codes[vector, :] = interleave(chosen)
             for i, code in zip(four, chosen, strict=True):
-                levels[i, :] = fma(code.to(f32), spacing, offset - CENTRE)
+                levels[i, :] = fma(code.to(f32), spacing, offset - ZERO_POINT)
         planes.store(stored["codes"].at(panel, group), [codes[i, :] for i in range(self.steps)])
 
     def is_signed(self) -> bool:
         return target().prefers_signed and not target().prefers_dot2
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         grids = stored["grids"][panel, group, :].to(i32)
         step = (grids & 15) + 1
-        steps, offset = _repeat_low(step, u16), self.offset(step, grids >> 4) - CENTRE * self.is_signed()
+        steps, offset = _repeat_low(step, u16), self.offset(step, grids >> 4) - ZERO_POINT * self.is_signed()
         for index in range(self.steps):
             codes = planes.load(stored["codes"].at(panel, group), index)
             if not target().prefers_dot2:  # no product passes 255, so one 16-bit multiply serves two bytes
@@ -133,7 +137,7 @@ class Gridded(ByteFormat, TableFormat):
         if target().prefers_dot2:
             yield offset.view(u8)
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
         if not target().prefers_dot2:
             return super().multiply(sums, panels, inputs)
         # The same integer, as step * Σ(code * x) + offset * Σx, since a run's products fit 16 bits.
@@ -143,7 +147,10 @@ class Gridded(ByteFormat, TableFormat):
                 codes = [next(panel) for panel in panels]
                 for token, row in enumerate(partial):
                     x = inputs.word(token, step).view(i8)
-                    row[:] = [in_order(each + dot2(code, x)) for each, code in zip(row, codes, strict=True)]
+                    row[:] = [
+                        reassociation_barrier(each + dot2(code, x))
+                        for each, code in zip(row, codes, strict=True)
+                    ]
             for column, panel in enumerate(panels):
                 steps = next(panel).view(i16)
                 offset = next(panel).view(i16) if first + self._run == self.steps else None
@@ -151,14 +158,14 @@ class Gridded(ByteFormat, TableFormat):
                     result = wide[column] + dot2_words(short[column], steps)
                     if offset is not None:
                         result += dot2_words(offset, inputs.note("totals", token).view(i16))
-                    wide[column].set(in_order(result))
+                    wide[column].set(reassociation_barrier(result))
         return None
 
-    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
         grid = stored["grids"][panel, column // _GROUP, lane].to(i32)
         code = planes.element(stored["codes"].at(panel, column // _GROUP), lane, column)
         step = (grid & 15) + 1
-        level: Value = code * step + self.offset(step, grid >> 4) - CENTRE
+        level: Value = code * step + self.offset(step, grid >> 4) - ZERO_POINT
         return level.to(f32) * stored["scales"][panel, lane]
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
@@ -166,7 +173,7 @@ class Gridded(ByteFormat, TableFormat):
         grids = np.repeat(arrays["grids"].astype(np.int32), 4, axis=-1)[:, :, None]
         step = (grids & 15) + 1
         levels = codes * step + self.offset(step, grids >> 4)
-        return self.scaled_rows(levels.reshape(len(codes), -1, LINE), arrays["scales"])
+        return self.scaled_rows(levels.reshape(len(codes), -1, CACHE_LINE), arrays["scales"])
 
 
 def _repeat_low(lanes: Value, part: Any) -> Value:
@@ -175,19 +182,19 @@ def _repeat_low(lanes: Value, part: Any) -> Value:
     return shuffle(lanes.view(part), (index - index % copies for index in range(PANEL * copies)))
 
 
-def _best_grid(ideal: Array, format: Gridded) -> tuple[Value, Value]:
+def _best_grid(ideal: Array, format: TwoLevelFormat) -> tuple[Value, Value]:
     """For each row, the step and shift whose levels lie nearest to the group, in squared error."""
     top = format.top
     values = [ideal[i, :] for i in range(_GROUP)]
     low, high = reduce(minimum, values), reduce(maximum, values)
     # Offsets stay near the centre, so a narrow group far from it needs longer steps than would span it.
     reach = maximum((high - format.offset(0, 15)) / float(top // 2), (_BASE - low) / float(top // 2 + 1))
-    spanning_step = nearest(maximum((high - low) / float(top), reach))
+    spanning_step = round_to_int(maximum((high - low) / float(top), reach))
     least, best_step, best_shift = var(zeros(f32) + float("inf")), var(zeros(i32) + 1), var(zeros(i32) + 6)
     for step_change in loop(_STEPS_TRIED.stop, start=_STEPS_TRIED.start):
         step = clamp(spanning_step + step_change.to(i32), 1, 256 // (top + 1))
         spacing, lowest = step.to(f32), format.offset(step, 0)
-        centred_shift = nearest(((low + high) * 0.5 - fma(spacing, top / 2, lowest.to(f32))) * 0.25)
+        centred_shift = round_to_int(((low + high) * 0.5 - fma(spacing, top / 2, lowest.to(f32))) * 0.25)
         first, last = maximum((3 - lowest) >> 2, 0), minimum((255 - top * step - lowest) >> 2, 15)
         inverse = 1.0 / spacing
         for shift_change in loop(_SHIFTS_TRIED.stop, start=_SHIFTS_TRIED.start):
@@ -206,6 +213,6 @@ def _misfit(ideal: Array, slope: Value, intercept: Value, top: int) -> Value:
     for start in loop(_GROUP, step=8):
         for i in range(8):
             wanted = fma(ideal[start + i, :], slope, intercept)
-            miss = wanted - rounded(clamp(wanted, 0.0, float(top)))
+            miss = wanted - rint(clamp(wanted, 0.0, float(top)))
             halves[i % 2].set(fma(miss, miss, halves[i % 2]))
     return halves[0] + halves[1]

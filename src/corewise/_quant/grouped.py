@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints import Factor, Quantized, Scheme
+from corewise._checkpoints import GroupFactor, QuantizedTensor, QuantScheme
 from corewise._jit import (
-    LINE,
+    CACHE_LINE,
     Array,
     Index,
     Type,
@@ -31,30 +31,30 @@ from corewise._jit import (
     i8,
     i16,
     i32,
-    in_order,
-    look_up,
     loop,
     maximum,
+    reassociation_barrier,
     resize,
     splat,
+    table_lookup,
     target,
     u8,
     widen,
     zeros,
 )
 from corewise._quant import planes
-from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, rows_of
-from corewise._runtime import Spec
+from corewise._quant.base import PANEL, GroupInputs, MatrixArrays, Sums, TableFormat, rows_of
+from corewise._runtime import ArraySpec
 
 Dot: TypeAlias = Callable[[Value, Value, Value], Value]
 
 
-class Grouped(TableFormat):
+class GroupedFormat(TableFormat):
     group = 32
     input_type, sum_type = i8, f32
     packs_codes = True
 
-    def __init__(self, scheme: Scheme) -> None:
+    def __init__(self, scheme: QuantScheme) -> None:
         self.scheme, self.name = scheme, scheme.name
         self.part = min(self.group, *(factor.span for factor in scheme.arrays.values()))
         """Inputs that are summed in integers."""
@@ -69,14 +69,17 @@ class Grouped(TableFormat):
         tokens, panels = target().tile
         return tokens, max(1, panels // 2)  # each float sum has an integer one beside it
 
-    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
         factors = {
-            f"factor {name}": Spec(Type.of(factor.dtype), (panels, -(-width // factor.span), PANEL))
+            f"factor {name}": ArraySpec(Type.of(factor.dtype), (panels, -(-width // factor.span), PANEL))
             for name, factor in self.scheme.arrays.items()
         }
-        return {"codes": Spec(u8, (panels, width // self.group, self.scheme.bits, LINE)), **factors}
+        return {
+            "codes": ArraySpec(u8, (panels, width // self.group, self.scheme.bits, CACHE_LINE)),
+            **factors,
+        }
 
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         """Here each of the `columns` holds the codes of four inputs. `pack_factors` stores the rest."""
         for group in loop(stored["codes"].item_shape[0]):
             steps = [columns[group * self.steps + step, :] for step in range(self.steps)]
@@ -94,12 +97,12 @@ class Grouped(TableFormat):
         """How far above its level a weight is unpacked, in the kernel being traced."""
         return self._zero - self._centre()
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         lines = stored["codes"].at(panel, group)
         for step in range(self.steps):
             codes = planes.load(lines, step).view(u8)
             if codebook := self.scheme.codebook:
-                yield look_up([level + self.excess() for level in codebook], codes)
+                yield table_lookup([level + self.excess() for level in codebook], codes)
             else:
                 yield codes - self._centre()
             if 4 * (step + 1) % self.part == 0:
@@ -108,7 +111,7 @@ class Grouped(TableFormat):
                         u8
                     )
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
         for part in range(self.group // self.part):
             exact = self._integer_sums(len(sums), panels, inputs, part)
             for column, panel in enumerate(panels):
@@ -119,10 +122,10 @@ class Grouped(TableFormat):
                     result = fma(exact[token][column].to(f32), both, row[column])
                     if offsets is not None:
                         result = fma(offsets, inputs.note("sums", token, part), result)
-                    row[column].set(in_order(result))
+                    row[column].set(reassociation_barrier(result))
 
     def _integer_sums(
-        self, tokens: int, panels: Sequence[Iterator[Value]], inputs: Inputs, part: int
+        self, tokens: int, panels: Sequence[Iterator[Value]], inputs: GroupInputs, part: int
     ) -> list[list[Value]]:
         """Σ level × input over one part, by token and panel."""
         steps = range(part * self.part // 4, (part + 1) * self.part // 4)
@@ -148,21 +151,23 @@ class Grouped(TableFormat):
         wide = [[zeros(i32)] * len(panels)] * tokens
         for first in range(0, len(steps), length):
             short = run(
-                lambda sums, w, x: in_order(sums + dot2(w, x)), lambda _: nothing, steps[first:][:length]
+                lambda sums, w, x: reassociation_barrier(sums + dot2(w, x)),
+                lambda _: nothing,
+                steps[first:][:length],
             )
             wide = [
-                [in_order(a + dot2_words(b, nothing + 1)) for a, b in zip(*rows, strict=True)]
+                [reassociation_barrier(a + dot2_words(b, nothing + 1)) for a, b in zip(*rows, strict=True)]
                 for rows in zip(wide, short, strict=True)
             ]
         return [[each + start(token) for each in row] for token, row in enumerate(wide)]
 
-    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+    def finish(self, stored: MatrixArrays, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
         return sums
 
-    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
         code = planes.element(stored["codes"].at(panel, column // self.group), lane, column)
         if codebook := self.scheme.codebook:
-            level = resize(look_up(codebook, splat(code.to(u8), LINE)), 1).view(i8).to(i32)
+            level = resize(table_lookup(codebook, splat(code.to(u8), CACHE_LINE)), 1).view(i8).to(i32)
         else:
             level = code - self.scheme.zero
         value = level.to(f32) * _product(self.scheme.scale, stored, panel, column, lane)
@@ -172,12 +177,12 @@ class Grouped(TableFormat):
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
         steps = planes.codes(arrays["codes"])
-        codes = rows_of(steps.reshape(len(steps), -1, LINE)).astype(np.uint8)
+        codes = rows_of(steps.reshape(len(steps), -1, CACHE_LINE)).astype(np.uint8)
         factors = {
             name: arrays[f"factor {name}"].swapaxes(1, 2).reshape(len(codes), -1)
             for name in self.scheme.arrays
         }
-        return Quantized(self.scheme, codes, factors).astype(np.float32)
+        return QuantizedTensor(self.scheme, codes, factors).astype(np.float32)
 
 
 def power_of_two(biased: Value) -> Value:
@@ -186,13 +191,13 @@ def power_of_two(biased: Value) -> Value:
 
 
 def _product(
-    factors: Sequence[Factor], stored: Stored, panel: Index, column: Index, rows: Value | slice
+    factors: Sequence[GroupFactor], stored: MatrixArrays, panel: Index, column: Index, rows: Value | slice
 ) -> Value:
     held = (stored[f"factor {factor.array}"][panel, column // factor.span, rows] for factor in factors)
     return reduce(mul, map(_meaning, factors, held))
 
 
-def _meaning(factor: Factor, held: Value) -> Value:
+def _meaning(factor: GroupFactor, held: Value) -> Value:
     if not held.type.is_integer:
         return widen(held)
     number = held.to(i32)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._jit import (
-    LINE,
+    CACHE_LINE,
     Array,
     Index,
     Value,
@@ -23,16 +23,25 @@ from corewise._jit import (
     i32,
     loop,
     maximum,
-    nearest,
+    round_to_int,
     target,
     u8,
     var,
     zeros,
 )
-from corewise._quant.base import PANEL, Inputs, Stored, Sums, TableFormat, WeightFormat, accumulate, rows_of
-from corewise._runtime import Spec
+from corewise._quant.base import (
+    PANEL,
+    GroupInputs,
+    MatrixArrays,
+    Sums,
+    TableFormat,
+    WeightFormat,
+    accumulate,
+    rows_of,
+)
+from corewise._runtime import ArraySpec
 
-CENTRE = 128
+ZERO_POINT = 128
 """The byte that means zero. Weights are the unsigned operand, since only the other can be broadcast."""
 
 TINY = 1e-30
@@ -40,7 +49,7 @@ TINY = 1e-30
 
 
 class ByteFormat(WeightFormat):
-    """A format whose every weight is exactly a byte about `CENTRE`, times its row's scale."""
+    """A format whose every weight is exactly a byte about `ZERO_POINT`, times its row's scale."""
 
     input_type, sum_type = i8, i32
     is_rotated = True
@@ -49,17 +58,17 @@ class ByteFormat(WeightFormat):
         """Whether, in the kernel being traced, `unpack` takes the centre off and yields `i8`."""
         return target().prefers_signed
 
-    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: Inputs) -> None:
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
         dot = dot4_signed if self.is_signed() else dot4
         accumulate(lambda running, w, x: dot(running, w, x.view(i8)), sums, panels, inputs)
 
-    def finish(self, stored: Stored, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
-        centred = sums if self.is_signed() else sums - total() * CENTRE
+    def finish(self, stored: MatrixArrays, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+        centred = sums if self.is_signed() else sums - total() * ZERO_POINT
         return centred.to(f32) * stored["scales"][panel, :]
 
     @staticmethod
     def scaled_rows(panels: NDArray[Any], scales: NDArray[np.float32]) -> NDArray[np.float32]:
-        return (rows_of(panels) - CENTRE) * scales.reshape(-1, 1)
+        return (rows_of(panels) - ZERO_POINT) * scales.reshape(-1, 1)
 
 
 def row_peaks(columns: Array) -> Value:
@@ -78,25 +87,28 @@ class Int8(ByteFormat, TableFormat):
     name = "int8"
     group = 16
 
-    def layout(self, panels: int, width: int) -> dict[str, Spec]:
-        return {"codes": Spec(u8, (panels, width // 4, LINE)), "scales": Spec(f32, (panels, PANEL))}
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
+        return {
+            "codes": ArraySpec(u8, (panels, width // 4, CACHE_LINE)),
+            "scales": ArraySpec(f32, (panels, PANEL)),
+        }
 
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         scales = row_peaks(columns) / 127.0
         stored["scales"][panel, :] = scales
         inverse = 1.0 / scales
         for step in loop(columns.length // 4):
-            four = [nearest(columns[4 * step + place, :] * inverse) + CENTRE for place in range(4)]
+            four = [round_to_int(columns[4 * step + place, :] * inverse) + ZERO_POINT for place in range(4)]
             stored["codes"][panel, step, :] = interleave(four)
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         for step in range(self.steps):
             codes = stored["codes"][panel, group * self.steps + step, :]
-            yield (codes ^ CENTRE).view(i8) if self.is_signed() else codes
+            yield (codes ^ ZERO_POINT).view(i8) if self.is_signed() else codes
 
-    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
         code = stored["codes"][panel, column // 4, 4 * lane + column % 4]
-        return (code.to(i32) - CENTRE).to(f32) * stored["scales"][panel, lane]
+        return (code.to(i32) - ZERO_POINT).to(f32) * stored["scales"][panel, lane]
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
         return self.scaled_rows(arrays["codes"], arrays["scales"])

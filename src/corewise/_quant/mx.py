@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints import Factor, Scheme
+from corewise._checkpoints import GroupFactor, QuantScheme
 from corewise._jit import (
     Array,
     Index,
@@ -27,17 +27,17 @@ from corewise._jit import (
     loop,
     maximum,
     minimum,
-    nearest,
+    round_to_int,
     select,
     u8,
     u32,
     widen,
 )
-from corewise._quant.base import PANEL, Stored, WeightFormat, rows_of
+from corewise._quant.base import PANEL, MatrixArrays, WeightFormat, rows_of
 from corewise._quant.floats import FloatFormat
 from corewise._quant.grouped import power_of_two
-from corewise._quant.rtn import Rounded, Rounding, blocks, extremes
-from corewise._runtime import Spec
+from corewise._quant.rtn import Rounding, RoundToNearestFormat, blocks, extremes
+from corewise._runtime import ArraySpec
 
 _BLOCK = 32
 _BIAS = 127
@@ -69,7 +69,7 @@ class _Minifloat(NamedTuple):
         """The bits of the nearest one. A mantissa that rounds up carries into the exponent by itself."""
         magnitude, least = minimum(abs(x), self.largest), _BIAS + 1 - self.bias
         exponent = maximum(magnitude.view(i32) >> 23, least)
-        steps = nearest(magnitude * power_of_two(2 * _BIAS - exponent + self.mantissa_bits))
+        steps = round_to_int(magnitude * power_of_two(2 * _BIAS - exponent + self.mantissa_bits))
         sign = (x.view(i32) >> 31) & (1 << (self.exponent_bits + self.mantissa_bits))
         return sign | (((exponent - least) << self.mantissa_bits) + steps)
 
@@ -81,26 +81,33 @@ class _Minifloat(NamedTuple):
 _E2M1, _E4M3 = _Minifloat(2, 1, 6.0), _Minifloat(4, 3, 448.0)
 
 
-class MxFp4(Rounded):
+class MxFp4(RoundToNearestFormat):
     """Twice an E2M1 is an integer, so these multiply as bytes."""
 
     def __init__(self) -> None:
         levels = tuple(sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12))
-        super().__init__(Scheme("mxfp4", 4, (Factor("exponents", "exponent", _BLOCK),), codebook=levels))
+        super().__init__(
+            QuantScheme("mxfp4", 4, (GroupFactor("exponents", "exponent", _BLOCK),), codebook=levels)
+        )
 
     def rounding(self, block: Array) -> Rounding:
         return _E2M1.rounding(block)
 
 
-class MxInt8(Rounded):
+class MxInt8(RoundToNearestFormat):
     """An element counts 64ths. As the specification allows, -128 goes unused, which keeps it symmetric."""
 
     def __init__(self) -> None:
-        super().__init__(Scheme("mxint8", 8, (Factor("exponents", "small exponent", _BLOCK),), zero=128))
+        super().__init__(
+            QuantScheme("mxint8", 8, (GroupFactor("exponents", "small exponent", _BLOCK),), zero=128)
+        )
 
     def rounding(self, block: Array) -> Rounding:
         exponents, inverse = _shared_exponents(block, 127 / 64)
-        return exponents, lambda column: clamp(nearest(column * inverse * 64.0), -127, 127) + self.scheme.zero
+        return (
+            exponents,
+            lambda column: clamp(round_to_int(column * inverse * 64.0), -127, 127) + self.scheme.zero,
+        )
 
 
 class MxFp8(FloatFormat):
@@ -116,13 +123,13 @@ class MxFp8(FloatFormat):
     def on(self, isa: Isa) -> WeightFormat:
         return MxFp8Pairs() if isa.has_bf16_dot else self
 
-    def layout(self, panels: int, width: int) -> dict[str, Spec]:
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
         return {
-            "codes": Spec(i8, (panels, width // 2, 2 * PANEL)),
-            "exponents": Spec(u8, (panels, width // _BLOCK, PANEL)),
+            "codes": ArraySpec(i8, (panels, width // 2, 2 * PANEL)),
+            "exponents": ArraySpec(u8, (panels, width // _BLOCK, PANEL)),
         }
 
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         for index, block in blocks(columns, _BLOCK):
             exponents, encode = _E4M3.rounding(block)
             stored["exponents"][panel, index, :] = exponents
@@ -130,7 +137,7 @@ class MxFp8(FloatFormat):
                 even, odd = (encode(block[2 * pair + half, :]) for half in range(2))
                 stored["codes"][panel, index * (_BLOCK // 2) + pair, :] = (even | (odd << 8)).to(i16).view(i8)
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         exponents = stored["exponents"][panel, group // (_BLOCK // self.group), :]
         pairs = stored["codes"].at(panel).after(group * (self.group // 2))
         for pair in range(self.group // 2):
@@ -138,7 +145,7 @@ class MxFp8(FloatFormat):
             yield _decode_high_byte(both << 8, exponents)
             yield _decode_high_byte(both, exponents)
 
-    def element(self, stored: Stored, panel: Value, lane: Value, column: Value) -> Value:
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
         code = stored["codes"][panel, column // 2, 2 * lane + column % 2]
         return _decode_high_byte(code.to(i16) << 8, stored["exponents"][panel, column // _BLOCK, lane])
 
@@ -154,7 +161,7 @@ class MxFp8Pairs(MxFp8):
     name = "mxfp8 pairs"
     input_type = bf16
 
-    def unpack(self, stored: Stored, panel: Index, group: Index) -> Iterator[Value]:
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         floats = super().unpack(stored, panel, group)
         for even, odd in zip(floats, floats, strict=True):
             yield ((even.view(u32) >> 16) | (odd.view(u32) & 0xFFFF0000)).view(bf16)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._jit import LINE, Array, Value, i32, u8, u16, zeros
+from corewise._jit import CACHE_LINE, Array, Value, i32, u8, u16, zeros
 
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 _STEPS = 8
@@ -20,7 +20,7 @@ _STEPS = 8
 
 def store(lines: Array, steps: Sequence[Value]) -> None:
     """`steps` have a code to a byte."""
-    packed = [zeros(u16, LINE // 2)] * _bits(lines)
+    packed = [zeros(u16, CACHE_LINE // 2)] * _bits(lines)
     for step, vector in enumerate(steps):
         for line, shift, mask in _fields(step, len(packed)):
             packed[line] |= _shifted(vector.view(u16) & (mask * 0x0101), -shift)

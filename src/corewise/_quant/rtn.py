@@ -4,10 +4,23 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from corewise._checkpoints import Factor, Scheme
-from corewise._jit import Array, Value, f32, i32, loop, maximum, minimum, nearest, scratch, select, var, zeros
-from corewise._quant.base import PANEL, Stored
-from corewise._quant.grouped import Grouped
+from corewise._checkpoints import GroupFactor, QuantScheme
+from corewise._jit import (
+    Array,
+    Value,
+    f32,
+    i32,
+    loop,
+    maximum,
+    minimum,
+    round_to_int,
+    scratch,
+    select,
+    var,
+    zeros,
+)
+from corewise._quant.base import PANEL, MatrixArrays
+from corewise._quant.grouped import GroupedFormat
 from corewise._quant.int8 import TINY, interleave
 
 Rounding: TypeAlias = tuple[Value, Callable[[Value], Value]]
@@ -29,7 +42,7 @@ def extremes(block: Array) -> tuple[Value, Value]:
     return below.get(), above.get()
 
 
-class Rounded(Grouped):
+class RoundToNearestFormat(GroupedFormat):
     """A scheme of one factor, whose codes are made here, from floats."""
 
     packs_codes = False
@@ -38,7 +51,7 @@ class Rounded(Grouped):
     def rounding(self, block: Array) -> Rounding:
         """`block` is `f32[span, PANEL]`."""
 
-    def pack(self, stored: Stored, panel: Value, columns: Array) -> None:
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         (factor,) = self.scheme.scale
         words = scratch(f32, stored["codes"].item_shape[0] * self.steps, PANEL)
         for index, block in blocks(columns, factor.span):
@@ -50,7 +63,7 @@ class Rounded(Grouped):
         super().pack(stored, panel, words)
 
 
-class Int4Rtn(Rounded):
+class Int4Rtn(RoundToNearestFormat):
     """Neural Speed's symmetric `int4_clip`, with its default `f32` scales: levels -8 to 7.
 
     A block that reaches further on one side, by an eighth or more, puts that end at -8, so its scale may be
@@ -58,7 +71,7 @@ class Int4Rtn(Rounded):
     """
 
     def __init__(self, span: int) -> None:
-        super().__init__(Scheme(f"int4-rtn-g{span}", 4, (Factor("scales", "f32", span),), zero=8))
+        super().__init__(QuantScheme(f"int4-rtn-g{span}", 4, (GroupFactor("scales", "f32", span),), zero=8))
 
     def rounding(self, block: Array) -> Rounding:
         below, above = extremes(block)
@@ -69,7 +82,7 @@ class Int4Rtn(Rounded):
 
 
 def _nearest_away(x: Value) -> Value:
-    """`nearest`, with ties away from zero. Weights of few bits, such as `bf16`, often tie."""
-    even = nearest(abs(x))
+    """`round_to_int`, with ties away from zero. Weights of few bits, such as `bf16`, often tie."""
+    even = round_to_int(abs(x))
     magnitude = even + (abs(x) - even.to(f32)).equals(0.5).to(i32)
     return select(x < 0.0, -magnitude, magnitude)

@@ -11,23 +11,25 @@ from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError, EngineError
 from corewise._ranks.joined import joined
-from corewise._ranks.layout import Layout
-from corewise._ranks.rank import Seat, code_digest
+from corewise._ranks.layout import RankLayout
+from corewise._ranks.rank import RankInfo, code_digest
 from corewise._ranks.service import STEP
-from corewise._ranks.spawned import Spawned
+from corewise._ranks.spawned import SpawnedRanks
 from corewise._ranks.wire import Bytes, Channel, pack, unpack, wait_for_hangup
 
 
 class Driver:
     """For one thread at a time. Its ranks end when it is closed, and when this process does."""
 
-    def __init__(self, layout: Layout, *, cores: str | None, numa: str, threads: int | None) -> None:
-        self._job = world.session() if (world := joined()) else Spawned(layout)
+    def __init__(self, layout: RankLayout, *, cores: str | None, numa: str, threads: int | None) -> None:
+        self._job = world.session() if (world := joined()) else SpawnedRanks(layout)
         self._channel, self._closing = Channel(self._job.connection), threading.Event()
         self._watcher: threading.Thread | None = None
-        self.seats: list[Seat] = []
+        self.rank_infos: list[RankInfo] = []
         try:
-            self.seats = [Seat(*each) for each in self.ask("sit", cores=cores, numa=numa, threads=threads)]
+            self.rank_infos = [
+                RankInfo(*each) for each in self.ask("init_worker", cores=cores, numa=numa, threads=threads)
+            ]
             self._check_code()
         except BaseException:
             self.close()
@@ -53,7 +55,7 @@ class Driver:
         return reply
 
     def name(self, rank: int) -> str:
-        return f"Rank {rank} on {self.seats[rank].host}" if self.seats else f"Rank {rank}"
+        return f"Rank {rank} on {self.rank_infos[rank].host}" if self.rank_infos else f"Rank {rank}"
 
     def watch(self, on_failure: Callable[[EngineError], None]) -> None:
         """So that an idle engine learns of a death too."""
@@ -73,7 +75,7 @@ class Driver:
             self._job.end()
 
     def _check_code(self) -> None:
-        for rank, seat in enumerate(self.seats):
+        for rank, seat in enumerate(self.rank_infos):
             if seat.code_digest != code_digest():
                 raise CorewiseError(
                     f"{self.name(rank)} has another version of corewise than this process. "

@@ -10,23 +10,23 @@ from contextlib import suppress
 from corewise._errors import CorewiseError
 from corewise._parallel import World
 from corewise._ranks.launcher import launched, note_joining
-from corewise._ranks.layout import Layout
+from corewise._ranks.layout import RankLayout
 from corewise._ranks.service import dismiss, follow, lead
 from corewise._ranks.wire import Channel
 
-_joined: "Joined | None" = None
+_joined: "JoinedRanks | None" = None
 """MPI can be initialized only once in a process."""
 
 
-def joined() -> "Joined | None":
+def joined() -> "JoinedRanks | None":
     return _joined
 
 
-def join(layout: Layout | None = None) -> None:
+def join(layout: RankLayout | None = None) -> None:
     """If a launcher started several processes, only rank 0 returns. The others serve it, and then exit."""
     global _joined
     if not _joined and (size := launched().size) > 1:
-        _joined = Joined(_as_rank_zero(size))
+        _joined = JoinedRanks(_as_rank_zero(size))
     if _joined and layout and layout.ranks != _joined.size:
         raise CorewiseError(
             f"The model is to have {layout.ranks} ranks, but the launcher started {_joined.size}. "
@@ -56,7 +56,7 @@ def _lead(world: World, connection: socket.socket) -> None:
         lead(world, Channel(connection))
 
 
-class Session:
+class DriverSession:
     """Rank 0's thread, for one model."""
 
     def __init__(self, world: World) -> None:
@@ -74,18 +74,18 @@ class Session:
         return "This process is exiting, and has dismissed its ranks."
 
 
-class Joined:
+class JoinedRanks:
     """Rank 0's hold on the job. It serves one model at a time, and dismisses the others when it exits."""
 
     def __init__(self, world: World) -> None:
         self._world, self.size = world, world.size
-        self._session: Session | None = None
+        self._session: DriverSession | None = None
         atexit.register(self._dismiss)
 
-    def session(self) -> Session:
+    def session(self) -> DriverSession:
         if self._session and self._session.thread.is_alive():
             raise CorewiseError("The launcher's ranks already hold a model. Close that LLM first.")
-        self._session = Session(self._world)
+        self._session = DriverSession(self._world)
         return self._session
 
     def _dismiss(self) -> None:

@@ -12,17 +12,17 @@ _VARIABLES = (
 _joined_size: int | None = None
 
 
-class Launched(NamedTuple):
+class LauncherInfo(NamedTuple):
     rank: int = 0
     size: int = 1
 
 
-def launched() -> Launched:
+def launched() -> LauncherInfo:
     for names in _VARIABLES:
         values = [os.environ.get(name, "") for name in names]
         if all(value.isdecimal() for value in values):
-            return Launched(*map(int, values))
-    return Launched()
+            return LauncherInfo(*map(int, values))
+    return LauncherInfo()
 
 
 def joined_size() -> int | None:

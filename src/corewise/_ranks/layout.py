@@ -14,7 +14,7 @@ _NODE = re.compile(r"([A-Za-z0-9_][\w.-]{0,252})(?::([1-9]\d{0,3}))?(?:=(\d{1,9}
 _SPELLING = "a list of HOST[:RANKS][=WEIGHT], such as a,b or a:2,b:2=1.5"
 
 
-class Node(NamedTuple):
+class HostSlots(NamedTuple):
     host: str | None
     """None for this machine, or for wherever a launcher has put the ranks."""
     ranks: int
@@ -22,8 +22,8 @@ class Node(NamedTuple):
     """Its part of the model, relative to the others'."""
 
 
-class Layout(NamedTuple):
-    nodes: tuple[Node, ...]
+class RankLayout(NamedTuple):
+    nodes: tuple[HostSlots, ...]
 
     @property
     def ranks(self) -> int:
@@ -34,11 +34,11 @@ class Layout(NamedTuple):
         return [node.weight / node.ranks for node in self.nodes for _ in range(node.ranks)]
 
 
-def check_layout(ranks: object, nodes: object) -> Layout | None:
+def check_layout(ranks: object, nodes: object) -> RankLayout | None:
     """None for a model that stays in this process."""
     count = None if ranks is None else check.integer("ranks", ranks, 1, MAX_RANKS)
     if nodes is None:
-        return Layout((Node(None, count, count),)) if count and count > 1 else None
+        return RankLayout((HostSlots(None, count, count),)) if count and count > 1 else None
     hosts, stated, weights = zip(*_entries(nodes), strict=True)
     if len(set(map(str.lower, hosts))) < len(hosts):
         raise CorewiseError("nodes names a host twice. Name it once, as HOST:RANKS.")
@@ -47,19 +47,19 @@ def check_layout(ranks: object, nodes: object) -> Layout | None:
         raise CorewiseError(f"nodes must hold from 2 to {MAX_RANKS:,} ranks in all, not {sum(counts):,}.")
     if any(weights) and not all(weights):
         raise CorewiseError("nodes gives only some hosts a weight. Weights are relative, so give each one.")
-    return Layout(tuple(map(Node, hosts, counts, weights if all(weights) else counts)))
+    return RankLayout(tuple(map(HostSlots, hosts, counts, weights if all(weights) else counts)))
 
 
 def _entries(nodes: object) -> list[tuple[str, int, float]]:
     """Zero stands for a number that was left out."""
     texts = nodes.split(",") if isinstance(nodes, str) else nodes
     if not isinstance(texts, Sequence) or not 0 < len(texts) <= MAX_RANKS:
-        raise check.refusal("nodes", nodes, _SPELLING)
+        raise check.invalid("nodes", nodes, _SPELLING)
     entries = []
     for text in texts:
         match = _NODE.fullmatch(text.strip()) if isinstance(text, str) else None
         if not match or (match[3] and not float(match[3])):
-            raise check.refusal("nodes", nodes, _SPELLING)
+            raise check.invalid("nodes", nodes, _SPELLING)
         entries.append((match[1], int(match[2] or 0), float(match[3] or 0)))
     return entries
 

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 from corewise._cache import source_digest
 from corewise._checkpoints import open_checkpoint
-from corewise._convert import Loader
-from corewise._graph import Capacity, KVCache, Weights
-from corewise._graph.shard_lowering import Savings
+from corewise._convert import WeightLoader
+from corewise._graph import BatchCapacity, KVCache, PackedWeights
+from corewise._graph.shard_lowering import CommOptions
 from corewise._graph.sharding import Shard, ShardWeights
-from corewise._kernels import KV_FORMATS, measure_ceilings, trusted_isa
+from corewise._kernels import KV_FORMATS, measure_roofline, trusted_isa
 from corewise._models import FAMILIES, record
 from corewise._parallel import World
 from corewise._ranks.shard_runner import ShardRunner
-from corewise._runtime import Team, detect_topology, place, split
+from corewise._runtime import Team, detect_topology, partition_machine, place
 from corewise._text import Tokenizer
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """Where a rank has ended up."""
 
     host: str
@@ -29,24 +29,24 @@ class Seat(NamedTuple):
     numa: str
     threads: int
     memory_bytes: int
-    crowded: bool
+    oversubscribed: bool
     code_digest: str
 
 
-class Wanted(NamedTuple):
+class ModelSpec(NamedTuple):
     """A model for the ranks to load."""
 
     name: str
     revision: str | None
     pages: int
-    capacity: Capacity
+    capacity: BatchCapacity
 
 
-class _Held(NamedTuple):
+class _LoadedShard(NamedTuple):
     shard: Shard
-    weights: Weights
+    weights: PackedWeights
     kv: KVCache
-    capacity: Capacity
+    capacity: BatchCapacity
 
 
 class Rank(ExitStack):
@@ -58,22 +58,22 @@ class Rank(ExitStack):
     def __init__(self, world: World) -> None:
         super().__init__()
         self._world = world
-        self._models: list[_Held] = []
+        self._models: list[_LoadedShard] = []
         self.runners: list[ShardRunner] = []
 
-    def sit(self, cores: str | None, numa: str, threads: int | None) -> Seat:
+    def init_worker(self, cores: str | None, numa: str, threads: int | None) -> RankInfo:
         """Ranks divide the CPUs that they have in common. Those that a launcher has bound keep theirs."""
         world, machine = self._world, detect_topology()
         hosts, masks = zip(*world.exchange([world.host, sorted(machine.cpus)]), strict=True)
         neighbours = [rank for rank in range(world.size) if hosts[rank] == world.host]
         rivals = [rank for rank in neighbours if masks[rank] == masks[world.rank]]
-        own = split(machine, len(rivals), cores=cores, numa=numa)[rivals.index(world.rank)]
+        own = partition_machine(machine, len(rivals), cores=cores, numa=numa)[rivals.index(world.rank)]
         self._threads = threads or own.threads
         self._placement = place(machine, cores=own.cores, numa=own.numa, threads=self._threads)
         memory_bytes = min(own.memory_bytes, machine.memory_bytes // len(neighbours))
         where = socket.gethostname(), os.getpid(), own.cores, own.numa
-        crowded = own.crowded or self._threads > own.threads
-        return Seat(*where, self._threads, memory_bytes, crowded, code_digest())
+        oversubscribed = own.oversubscribed or self._threads > own.threads
+        return RankInfo(*where, self._threads, memory_bytes, oversubscribed, code_digest())
 
     def load(self, models: list[Any], weights: str, kv: str, shares: list[float]) -> list[str]:
         """Returns a digest of each model."""
@@ -81,27 +81,27 @@ class Rank(ExitStack):
             self.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         self.enter_context(self._placement.applied())
         self._team = self.enter_context(Team(trusted_isa(), self._placement.topology, self._threads))
-        return [self._hold(Wanted(*each), weights, kv, shares) for each in models]
+        return [self._hold(ModelSpec(*each), weights, kv, shares) for each in models]
 
     def bind(self, savings: list[bool]) -> list[Any]:
         """Returns each model's work."""
         self._team.pin_leader()  # only now, since the threads that check a file would inherit it
         self.runners = [
-            ShardRunner(*each, self._team, self._world, Savings(*savings)) for each in self._models
+            ShardRunner(*each, self._team, self._world, CommOptions(*savings)) for each in self._models
         ]
         return [runner.work for runner in self.runners]
 
     def ceilings(self, model: int) -> list[float]:
-        return list(map(float, measure_ceilings(self._team, self._models[model].weights.block)))
+        return list(map(float, measure_roofline(self._team, self._models[model].weights.block)))
 
-    def _hold(self, wanted: Wanted, weights: str, kv: str, shares: list[float]) -> str:
+    def _hold(self, wanted: ModelSpec, weights: str, kv: str, shares: list[float]) -> str:
         checkpoint = open_checkpoint(wanted.name, wanted.revision, families=FAMILIES)
         graph = record(checkpoint.config)
-        loader = Loader(checkpoint, graph, weights)
-        shard = Shard(graph, loader.forms, shares, self._world.rank)
+        loader = WeightLoader(checkpoint, graph, weights)
+        shard = Shard(graph, loader.quant_specs, shares, self._world.rank)
         own = ShardWeights(shard, loader.view(Tokenizer.load(checkpoint.text), self._team))
         cache = KVCache(shard, KV_FORMATS[kv], wanted.pages)
-        self._models.append(_Held(shard, own, cache, Capacity(*wanted.capacity)))
+        self._models.append(_LoadedShard(shard, own, cache, BatchCapacity(*wanted.capacity)))
         return loader.digest
 
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from corewise._errors import CorewiseError
 from corewise._parallel import World
 from corewise._ranks.rank import Rank
-from corewise._ranks.wire import Bytes, Channel, Order, pack, unpack
+from corewise._ranks.wire import Bytes, Channel, StepMessage, pack, unpack
 
 STEP = b""
 _CLOSE, _LEAVE = b"close", b"leave"
-_CALLS = {call.__name__.encode(): call for call in (Rank.sit, Rank.load, Rank.bind, Rank.ceilings)}
+_CALLS = {call.__name__.encode(): call for call in (Rank.init_worker, Rank.load, Rank.bind, Rank.ceilings)}
 
 
 def lead(world: World, channel: Channel) -> None:
@@ -22,7 +22,7 @@ def lead(world: World, channel: Channel) -> None:
             while True:
                 verb, *arguments = unpack(world.broadcast(channel.receive()))
                 if verb.tobytes() == STEP:
-                    order = Order.decode(arguments[0])
+                    order = StepMessage.decode(arguments[0])
                     runner = rank.runners[order.model]
                     times = runner.step(order, arguments[1:])
                     channel.send(pack([runner.tokens(), *times]), runner.logits(order.wanted_rows))
@@ -50,7 +50,7 @@ def _follow_one(world: World) -> bool:
         while True:
             verb, *arguments = unpack(world.broadcast())
             if verb.tobytes() == STEP:
-                order = Order.decode(arguments[0])
+                order = StepMessage.decode(arguments[0])
                 rank.runners[order.model].step(order, arguments[1:])
             elif arguments:
                 _call(world, rank, verb, *arguments)

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._engine.sampling import DrawArrays, Sampler, most_draws
-from corewise._graph import Capacity, KVCache, Weights, Work
-from corewise._graph.shard_lowering import Savings, ShardLowered
+from corewise._engine.sampling import Sampler, SamplingArrays, max_sample_requests
+from corewise._graph import BatchCapacity, KernelWork, KVCache, PackedWeights
+from corewise._graph.shard_lowering import CommOptions, LoweredShard
 from corewise._graph.sharding import Shard
 from corewise._jit import LANES, Call, f32, i32
-from corewise._kernels.shortlist import MAX_TOP_K, SPARE_ENTRIES, join_stretches, merge_shortlists, shortlist
+from corewise._kernels.shortlist import MAX_TOP_K, SPARE_ENTRIES, concat_logits, merge_shortlists, shortlist
 from corewise._parallel import World
-from corewise._ranks.wire import Bytes, Order
-from corewise._runtime import Program, Spec, Team, round_up
+from corewise._ranks.wire import Bytes, StepMessage
+from corewise._runtime import ArraySpec, Program, Team, round_up
 
 
 class ShardRunner:
@@ -24,30 +24,34 @@ class ShardRunner:
     def __init__(
         self,
         shard: Shard,
-        weights: Weights,
+        weights: PackedWeights,
         kv: KVCache,
-        capacity: Capacity,
+        capacity: BatchCapacity,
         team: Team,
         world: World,
-        savings: Savings,
+        savings: CommOptions,
     ) -> None:
         self._shard, self._kv, self._team, self._world = shard, kv, team, world
-        self._model = ShardLowered(shard, weights, kv, capacity, team, world, savings)
-        self._logits = Spec(f32, (capacity.tokens, round_up(shard.vocab_size, LANES))).allocate()
-        draws = most_draws(capacity)
+        self._model = LoweredShard(shard, weights, kv, capacity, team, world, savings)
+        self._logits = ArraySpec(f32, (capacity.tokens, round_up(shard.vocab_size, LANES))).allocate()
+        draws = max_sample_requests(capacity)
         self._sampler = None if world.rank else Sampler(self._logits, shard.vocab_size, draws, team.isa)
-        self._draws = self._sampler or DrawArrays(capacity.tokens, shard.vocab_size, draws)
+        self._draws = self._sampler or SamplingArrays(capacity.tokens, shard.vocab_size, draws)
         self._lists, self._rows = np.zeros((draws, 3), np.int64), np.zeros(capacity.tokens, np.int64)
         self._most_entries = draws * (MAX_TOP_K + SPARE_ENTRIES)
         self._counts = np.zeros(3, np.int64)
         list_count, entry_count, row_count = np.split(self._counts, 3)
         ending = [*self._by_shortlists(list_count, entry_count, savings.window), *self._in_full(row_count)]
-        self.work = [*self._model.work, *[Work("logits to rank 0")] * len(ending), Work("sampling")]
+        self.work = [
+            *self._model.work,
+            *[KernelWork("logits to rank 0")] * len(ending),
+            KernelWork("sampling"),
+        ]
         self._program = Program(
             [*self._model.calls, *ending, *([self._sampler.call] if self._sampler else [])]
         )
 
-    def step(self, order: Order, draws: Sequence[Bytes]) -> Sequence[NDArray[np.float64]]:
+    def step(self, order: StepMessage, draws: Sequence[Bytes]) -> Sequence[NDArray[np.float64]]:
         """Returns what `Team.run_timed` does, if that was asked for."""
         for source, destination in order.copies:
             self._kv.copy(source, destination)
@@ -74,7 +78,7 @@ class ShardRunner:
         slots = world.slots(i32, (world.size, self._most_entries, 2), may_share=may_share)
         own = slots.rows[world.rank], self._model.logits, self._lists, count, draws
         calls = [
-            shortlist.bind(isa, *own, ids=self._shard.stretches[world.rank]),
+            shortlist.bind(isa, *own, ids=self._shard.vocab_ranges[world.rank]),
             kernels.gather.bind(isa, *slots, entry_count, ranks=world.size),
         ]
         if world.rank == 0:
@@ -84,8 +88,8 @@ class ShardRunner:
 
     def _in_full(self, count: NDArray[Any]) -> list[Call]:
         """Never in a window, which would have to be resident at the size of a whole step's logits."""
-        world, isa, stretches = self._world, self._team.isa, self._shard.stretches
-        width = round_up(max(map(len, stretches)), LANES)
+        world, isa, vocab_ranges = self._world, self._team.isa, self._shard.vocab_ranges
+        width = round_up(max(map(len, vocab_ranges)), LANES)
         slots = world.slots(f32, (world.size, len(self._rows), width), may_share=False)
         calls = [
             kernels.take.bind(isa, slots.rows[world.rank], self._model.logits[:, :width], self._rows, count),
@@ -93,6 +97,8 @@ class ShardRunner:
         ]
         if world.rank == 0:
             calls.append(
-                join_stretches.bind(isa, self._logits, slots.rows, self._rows, count, stretches=stretches)
+                concat_logits.bind(
+                    isa, self._logits, slots.rows, self._rows, count, vocab_ranges=vocab_ranges
+                )
             )
         return calls

@@ -16,7 +16,7 @@ import psutil
 
 from corewise._errors import CorewiseError
 from corewise._parallel import require_mpi
-from corewise._ranks.layout import Layout
+from corewise._ranks.layout import RankLayout
 from corewise._web.access import KEYS_VARIABLE
 
 START_S = 60
@@ -24,10 +24,10 @@ _END_S = 4
 _CREDENTIAL = re.compile(r"(?:\A|_)(?:TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS|JWT)\Z", re.IGNORECASE)
 
 
-class Spawned:
+class SpawnedRanks:
     """Its socket lies in a folder that only this user may enter, and only until rank 0 has come."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: RankLayout) -> None:
         require_mpi()
         self._layout = layout
         with ExitStack() as starting, ExitStack() as on_failure:
@@ -111,7 +111,7 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
-def command(layout: Layout, address: str) -> list[str]:
+def command(layout: RankLayout, address: str) -> list[str]:
     """For MPICH's mpiexec. Ranks pin themselves, and `-P` keeps the working directory off their path."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if not (mpiexec := shutil.which("mpiexec", path=folders)):
@@ -128,7 +128,7 @@ def command(layout: Layout, address: str) -> list[str]:
     return [mpiexec, *where, "-bind-to", "none", "-hosts", hosts, "-n", str(layout.ranks), *program]
 
 
-def _environment(layout: Layout) -> dict[str, str]:
+def _environment(layout: RankLayout) -> dict[str, str]:
     """mpiexec sends it to other machines unencrypted, so credentials stay behind."""
     inherited = {name: value for name, value in os.environ.items() if name != KEYS_VARIABLE}
     if layout.nodes[1:]:
@@ -136,7 +136,7 @@ def _environment(layout: Layout) -> dict[str, str]:
     return {"UCX_TLS": "self,sm"} | inherited  # so MPI's transport does not listen on the network
 
 
-def _advice(layout: Layout) -> str:
+def _advice(layout: RankLayout) -> str:
     if not layout.nodes[1:]:
         return "See any lines above, and load the model again."
     return f"Check that every node is up, takes ssh without a password, and has {sys.executable}."

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._graph import Batch, Span
+from corewise._graph import Batch, SequenceChunk
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -62,7 +62,7 @@ def wait_for_hangup(connection: socket.socket) -> None:
     watcher.poll()
 
 
-class Order(NamedTuple):
+class StepMessage(NamedTuple):
     """A step, but for its draws."""
 
     model: int
@@ -99,7 +99,9 @@ class Order(NamedTuple):
         model, timed, spans = islice(words, 3)
         places = [tuple(islice(words, 3)) for _ in range(spans)]
         copies, shortlists, whole, wanted = (following() for _ in range(4))
-        batch = [Span(following(), position, following(), rows, stage) for position, rows, stage in places]
+        batch = [
+            SequenceChunk(following(), position, following(), rows, stage) for position, rows, stage in places
+        ]
         return cls(model, bool(timed), batch, _rows(copies, 2), _rows(shortlists, 3), whole, wanted)
 
     def check(self, *, draws: int, entries: int, rows: int) -> None:

@@ -11,7 +11,7 @@ from corewise._errors import CorewiseError
 _SUFFIXES = (".json", ".csv", ".html")
 
 
-class Results(Protocol):
+class Renderable(Protocol):
     def as_json(self) -> str: ...
     def as_csv(self) -> str: ...
     def as_html(self) -> str: ...
@@ -29,7 +29,7 @@ def check_output(path: Path) -> None:
         raise CorewiseError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
 
 
-def write_output(path: Path, results: Results, *, remedy: str) -> None:
+def write_output(path: Path, results: Renderable, *, remedy: str) -> None:
     forms = dict(zip(_SUFFIXES, (results.as_json, results.as_csv, results.as_html), strict=True))
     text = forms[path.suffix.lower()]()
     try:

@@ -10,7 +10,7 @@ from corewise._reports.tables import Table
 from corewise._stats import format_number
 
 
-class Figure(NamedTuple):
+class Headline(NamedTuple):
     """A headline number."""
 
     label: str
@@ -26,7 +26,7 @@ class Report:
     findings: Sequence[str] = ()
     command: str | None = None
     """What the findings recommend running."""
-    figures: Sequence[Figure] = ()
+    figures: Sequence[Headline] = ()
     plots: Sequence[Plot] = ()
     facts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Names and values, under headings. These, the figures and the plots are on the page only."""

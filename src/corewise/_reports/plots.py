@@ -25,7 +25,7 @@ class Series(NamedTuple):
     """A `limit` is a grey line that the others are held against."""
 
 
-class Scale(NamedTuple):
+class AxisScale(NamedTuple):
     """An axis from its first tick to its last."""
 
     ticks: list[float]
@@ -61,7 +61,7 @@ class Plot:
         return [each for each in kept if each.points]
 
     @cached_property
-    def scales(self) -> tuple[Scale, Scale]:
+    def scales(self) -> tuple[AxisScale, AxisScale]:
         xs, ys = zip(*(point for each in self.drawn for point in each.points), strict=True)
         return _scale(self.x, xs), _scale(self.y, ys)
 
@@ -77,16 +77,18 @@ def _fits(value: float, axis: Axis) -> bool:
     return math.isfinite(value) and (value > 0 if axis.base else value >= 0)
 
 
-def _scale(axis: Axis, values: Sequence[float]) -> Scale:
+def _scale(axis: Axis, values: Sequence[float]) -> AxisScale:
     if axis.base is None:
-        return Scale(_linear_ticks(max(values) or 1), is_log=False)
+        return AxisScale(_linear_ticks(max(values) or 1), is_log=False)
     if axis.base == 10 and len(ticks := _round_numbers_around(min(values), max(values))) <= _MOST_TICKS:
-        return Scale(ticks, is_log=True)
+        return AxisScale(ticks, is_log=True)
     low, high = (round(math.log(end(values), axis.base), 9) for end in (min, max))
     first = math.floor(low)
     powers = max(1, math.ceil(high) - first)
     stride = math.ceil(powers / _MOST_TICKS)
-    return Scale([axis.base**power for power in range(first, first + powers + stride, stride)], is_log=True)
+    return AxisScale(
+        [axis.base**power for power in range(first, first + powers + stride, stride)], is_log=True
+    )
 
 
 def _linear_ticks(top: float) -> list[float]:

@@ -21,40 +21,42 @@ _NUMBERS = {
 }
 
 
-class Mode(IntEnum):
+class PolicyMode(IntEnum):
     DEFAULT = 0
     PREFERRED = 1
     BIND = 2
     INTERLEAVE = 3
 
 
-class Policy(NamedTuple):
+class MemoryPolicy(NamedTuple):
     """Where a page goes when it is first touched. Only `BIND` fails rather than use another node."""
 
-    mode: int = Mode.DEFAULT
+    mode: int = PolicyMode.DEFAULT
     nodes: frozenset[int] = frozenset()
 
     @property
     def is_strict(self) -> bool:
-        return self.mode & _MODE_BITS == Mode.BIND
+        return self.mode & _MODE_BITS == PolicyMode.BIND
 
     @property
     def mask(self) -> NDArray[np.uint8]:
         return np.packbits([node in self.nodes for node in range(_MASK_BITS)], bitorder="little")
 
 
-def thread_policy() -> Policy:
-    mode, mask = np.zeros(1, np.int32), Policy().mask
+def thread_policy() -> MemoryPolicy:
+    mode, mask = np.zeros(1, np.int32), MemoryPolicy().mask
     _call("get_mempolicy", mode, mask, _MASK_BITS + 1, 0, 0)
-    return Policy(int(mode[0]), frozenset(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()))
+    return MemoryPolicy(
+        int(mode[0]), frozenset(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist())
+    )
 
 
-def set_thread_policy(policy: Policy) -> None:
+def set_thread_policy(policy: MemoryPolicy) -> None:
     """For the calling thread, and those that it starts from now on."""
     _call("set_mempolicy", policy.mode, policy.mask, _MASK_BITS + 1)  # the kernel reads one bit fewer
 
 
-def bind(block: NDArray[Any], policy: Policy) -> None:
+def bind(block: NDArray[Any], policy: MemoryPolicy) -> None:
     """For the pages of a contiguous array, whichever thread touches them. Those in use stay put."""
     start = block.ctypes.data - block.ctypes.data % os.sysconf("SC_PAGE_SIZE")
     _call(

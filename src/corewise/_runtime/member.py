@@ -9,11 +9,11 @@ from functools import wraps
 from typing import Any
 
 from corewise import _jit as jit
-from corewise._jit import Call, Index, Isa, Value, i32, i64, loop, pointer, repeat_while, var, when
+from corewise._jit import Call, Index, Isa, Value, i32, i64, loop, pointer, var, when, while_loop
 from corewise._runtime.state import ROW_WORDS, STOP, Own, Shared
 
 
-class Member:
+class ThreadContext:
     """A thread's view of its team, inside a kernel."""
 
     def __init__(self) -> None:
@@ -24,7 +24,7 @@ class Member:
         self._shared = self._members.after(-len(Shared))
         self._has_split = False
 
-    def split(self, tasks: Index) -> Iterator[Value]:
+    def parallel_for(self, tasks: Index) -> Iterator[Value]:
         """Shares `range(tasks)` over the team. Allowed once between barriers.
 
         A thread works through its own stretch, which keeps its reads in order and its counter in its own
@@ -40,7 +40,7 @@ class Member:
             counter = self._members.address(owner, turn + Own.CLAIMED)
             with when(start + jit.atomic_load(counter) < stop):  # reading first leaves the line shared
                 task = var(start + jit.atomic_add(counter, 1))
-                for _ in repeat_while(lambda: task < stop):  # noqa: B023 (the loop is traced once)
+                for _ in while_loop(lambda: task < stop):  # noqa: B023 (the loop is traced once)
                     yield task.get()
                     task.set(start + jit.atomic_add(counter, 1))
 
@@ -60,10 +60,10 @@ class Member:
             return jit.atomic_load(self._shared.address(Shared.RELEASED)) < phase
 
         spins = var(self._shared[Shared.SPINS, 0])
-        for _ in repeat_while(lambda: waiting() & (spins > 0)):
+        for _ in while_loop(lambda: waiting() & (spins > 0)):
             jit.spin_hint()
             spins.set(spins - 1)
-        for _ in repeat_while(waiting):
+        for _ in while_loop(waiting):
             self._sleep(waiting)
         self._own[Own.WAITED] += self._clock() - arrived
 
@@ -113,19 +113,19 @@ class Member:
 
 def serve() -> None:
     """The leader, member 0, runs one program and returns. The others run every program until `STOP`."""
-    member = Member()
+    member = ThreadContext()
     staying = var(1)
-    for _ in repeat_while(lambda: staying > 0):
+    for _ in while_loop(lambda: staying > 0):
         staying.set(jit.select(member._run_program() > STOP, member.index, 0))
 
 
 class Kernel:
-    """A function that every thread of a team runs, with its `Member` as the first argument."""
+    """A function that every thread of a team runs, with its `ThreadContext` as the first argument."""
 
     def __init__(self, body: Callable[..., None]) -> None:
         @wraps(body)
         def entry(*arguments: Any, **constants: Any) -> None:
-            body(Member(), *arguments, **constants)
+            body(ThreadContext(), *arguments, **constants)
 
         self.entry = entry
 

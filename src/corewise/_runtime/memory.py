@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError, format_bytes
-from corewise._jit import LINE, Type
+from corewise._jit import CACHE_LINE, Type
 
 _HUGE_PAGE = 2 << 20
 
@@ -20,7 +20,7 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
     """An array that has no memory yet."""
 
     type: Type
@@ -55,19 +55,19 @@ def reserve(size: int) -> NDArray[np.uint8]:
     return block[start : start + size]
 
 
-def packed_size(specs: Mapping[str, Spec]) -> int:
-    return sum(round_up(spec.nbytes, LINE) for spec in specs.values())
+def packed_size(specs: Mapping[str, ArraySpec]) -> int:
+    return sum(round_up(spec.nbytes, CACHE_LINE) for spec in specs.values())
 
 
-def carve(block: NDArray[np.uint8], specs: Mapping[str, Spec]) -> dict[str, NDArray[Any]]:
+def carve(block: NDArray[np.uint8], specs: Mapping[str, ArraySpec]) -> dict[str, NDArray[Any]]:
     """Lays arrays along the last axis of `block`, each from a cache line. Earlier axes are kept."""
     arrays, offset = {}, 0
     for name, spec in specs.items():
         piece = block[..., offset : offset + spec.nbytes].view(spec.type.dtype)
         arrays[name] = piece.reshape(*block.shape[:-1], *spec.shape)
-        offset += round_up(spec.nbytes, LINE)
+        offset += round_up(spec.nbytes, CACHE_LINE)
     return arrays
 
 
-def allocate(specs: Mapping[str, Spec]) -> dict[str, NDArray[Any]]:
+def allocate(specs: Mapping[str, ArraySpec]) -> dict[str, NDArray[Any]]:
     return carve(reserve(packed_size(specs)), specs)

@@ -11,13 +11,13 @@ from typing import TypeAlias
 
 from corewise._errors import CorewiseError
 from corewise._runtime import binding
-from corewise._runtime.binding import Mode, Policy
-from corewise._runtime.nodes import Node
-from corewise._runtime.sysfs import format_list, parse_list
+from corewise._runtime.binding import MemoryPolicy, PolicyMode
+from corewise._runtime.nodes import NumaNode
+from corewise._runtime.sysfs import format_cpu_list, parse_cpu_list
 from corewise._runtime.topology import Topology
 from corewise._runtime.wishes import POLICIES, check_cores, check_numa
 
-Tier: TypeAlias = tuple[Node, ...]
+Tier: TypeAlias = tuple[NumaNode, ...]
 """Nodes that serve a team equally well."""
 
 _log = logging.getLogger("corewise")
@@ -34,12 +34,14 @@ class Placement:
     memory_reason: str
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> MemoryPolicy:
         """For hot data. Every thread reads all of it, so several nodes each hold a share of everything."""
         nodes = frozenset(node.id for node in self.tiers[0])
         if len(nodes) > 1:
-            return Policy(Mode.INTERLEAVE, nodes)
-        return Policy(Mode.PREFERRED if self.numa in POLICIES or self.tiers[1:] else Mode.BIND, nodes)
+            return MemoryPolicy(PolicyMode.INTERLEAVE, nodes)
+        return MemoryPolicy(
+            PolicyMode.PREFERRED if self.numa in POLICIES or self.tiers[1:] else PolicyMode.BIND, nodes
+        )
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -88,33 +90,35 @@ def choose_cores(machine: Topology, cores: str | None, numa: str) -> tuple[Topol
     if cores is not None:
         if not machine.can_pin:
             raise CorewiseError("This system cannot keep threads on given cores. Leave cores out.")
-        if missing := parse_list(cores) - machine.cpus:
+        if missing := parse_cpu_list(cores) - machine.cpus:
             raise CorewiseError(
-                f"cores names CPU {format_list(missing)}, but this process may use only "
-                f"{format_list(machine.cpus)}. Choose among those."
+                f"cores names CPU {format_cpu_list(missing)}, but this process may use only "
+                f"{format_cpu_list(machine.cpus)}. Choose among those."
             )
-        return machine.within(parse_list(cores)), "set by cores"
+        return machine.restricted_to(parse_cpu_list(cores)), "set by cores"
     if numa in POLICIES:
         return machine, "all that this process may use"
-    homes = {home for node in named_nodes(machine, numa) for home in node.homes}
-    if cpus := machine.cpus & {cpu for node in machine.nodes if node.id in homes for cpu in node.cpus}:
-        return machine.within(cpus), f"those of node {numa}"
+    nearest_cpu_nodes = {home for node in named_nodes(machine, numa) for home in node.nearest_cpu_nodes}
+    if cpus := machine.cpus & {
+        cpu for node in machine.nodes if node.id in nearest_cpu_nodes for cpu in node.cpus
+    }:
+        return machine.restricted_to(cpus), f"those of node {numa}"
     raise CorewiseError(
         f"This process may use none of the CPUs of node {numa}. Choose another node, or name the cores too."
     )
 
 
-def named_nodes(machine: Topology, numa: str) -> list[Node]:
+def named_nodes(machine: Topology, numa: str) -> list[NumaNode]:
     """Those that `numa` lists or, for a policy, all whose memory may be used."""
     usable = {node.id: node for node in machine.nodes if node.is_usable}
     if not usable and numa not in ("auto", "off"):
         raise CorewiseError(f"numa is {numa!r}, but this system reports no NUMA nodes. Leave numa out.")
-    if missing := parse_list(numa) - set(usable):
+    if missing := parse_cpu_list(numa) - set(usable):
         raise CorewiseError(
-            f"numa names node {format_list(missing)}, but this process may use the memory only of node "
-            f"{format_list(usable)}. Choose among those."
+            f"numa names node {format_cpu_list(missing)}, but this process may use the memory only of node "
+            f"{format_cpu_list(usable)}. Choose among those."
         )
-    return [usable[id] for id in sorted(parse_list(numa) or usable)]
+    return [usable[id] for id in sorted(parse_cpu_list(numa) or usable)]
 
 
 def best_sockets(machine: Topology) -> list[Topology]:
@@ -123,16 +127,16 @@ def best_sockets(machine: Topology) -> list[Topology]:
     def merit(socket: Topology) -> tuple[int, int]:
         return len(socket.cores), sum(node.available_bytes for node in socket.local_nodes if node.is_usable)
 
-    return sorted(machine.divided(machine.sockets), key=merit, reverse=True)
+    return sorted(machine.split_by(machine.sockets), key=merit, reverse=True)
 
 
 def _default_cores(machine: Topology, threads: int | None) -> tuple[Topology, str]:
     sockets = best_sockets(machine)
     totals = accumulate(len(socket.cores) for socket in sockets)
     count = next((count for count, total in enumerate(totals, 1) if total >= (threads or 1)), len(sockets))
-    team = machine.within({cpu for socket in sockets[:count] for cpu in socket.cpus})
+    team = machine.restricted_to({cpu for socket in sockets[:count] for cpu in socket.cpus})
     if team.cpus & team.slow_cpus:
-        fast = team.within(team.cpus - team.slow_cpus)
+        fast = team.restricted_to(team.cpus - team.slow_cpus)
         if len(fast.cores) >= (threads or team.threads):
             return fast, "the fast ones, which are enough for the threads"
     if count > 1:
@@ -142,7 +146,7 @@ def _default_cores(machine: Topology, threads: int | None) -> tuple[Topology, st
     return team, "all that this process may use"
 
 
-def _choose_nodes(machine: Topology, numa: str) -> tuple[list[Node], bool, str]:
+def _choose_nodes(machine: Topology, numa: str) -> tuple[list[NumaNode], bool, str]:
     """The nodes that may be used, whether to bind to them, and why."""
     nodes, is_asked = named_nodes(machine, numa), numa not in ("auto", "off")
     has_choice = sum(node.is_usable for node in machine.nodes) > 1
@@ -160,16 +164,16 @@ def _choose_nodes(machine: Topology, numa: str) -> tuple[list[Node], bool, str]:
         nodes = [node for node in nodes if node.id in inherited.nodes] or nodes
     if numa == "off":
         return nodes, False, "numa is off"
-    if inherited != Policy():
+    if inherited != MemoryPolicy():
         return nodes, False, "this process was started with a memory policy"
     return nodes, True, "the fastest that is local comes first"
 
 
-def _tiers(team: Topology, nodes: list[Node]) -> tuple[Tier, ...]:
+def _tiers(team: Topology, nodes: list[NumaNode]) -> tuple[Tier, ...]:
     local = {node.id for node in team.local_nodes}
     seats = [node for node in team.nodes if node.cpus & team.cpus] or team.nodes
 
-    def cost(node: Node) -> tuple[int, bool]:
+    def cost(node: NumaNode) -> tuple[int, bool]:
         if node.id in local and node.kind != "slow":
             return 0, node.kind != "fast"
         return min(seat.distances[node.id] for seat in seats), node.kind == "slow"

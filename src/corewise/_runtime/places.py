@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from corewise import _checks as check
 from corewise._runtime.placement import best_sockets, choose_cores, place
-from corewise._runtime.sysfs import format_list
+from corewise._runtime.sysfs import format_cpu_list
 from corewise._runtime.topology import Topology
 from corewise._runtime.wishes import POLICIES, check_cores, check_numa
 
@@ -16,14 +16,14 @@ T = TypeVar("T")
 MAX_PLACES = 1024
 
 
-class Place(NamedTuple):
+class Partition(NamedTuple):
     """The first three are keywords of `LLM` and `place`."""
 
     cores: str | None  # None on a system that cannot pin
     numa: str
     threads: int
     memory_bytes: int  # its share of the memory that it would find available
-    crowded: bool  # whether it takes turns on its cores with other places
+    oversubscribed: bool  # whether it takes turns on its cores with other places
 
     @property
     def flags(self) -> list[str]:
@@ -31,9 +31,9 @@ class Place(NamedTuple):
         return [*cores, "--numa", self.numa, "--threads", str(self.threads)]
 
 
-def split(
+def partition_machine(
     machine: Topology, count: int | str = "auto", *, cores: object = None, numa: object = "auto"
-) -> list[Place]:
+) -> list[Partition]:
     """`count` places within `cores` and `numa`. With `auto`, one for each NUMA node that has cores.
 
     Cuts fall between sockets, then nodes, then L3 caches. With fewer places than sockets, each has one
@@ -43,12 +43,12 @@ def split(
     whole, _ = choose_cores(machine, cores, numa)
     by_node = [node.cpus for node in whole.nodes]
     if count == "auto":
-        count = min(len(whole.divided(by_node)), whole.threads)
+        count = min(len(whole.split_by(by_node)), whole.threads)
     count = check.integer("The number of processes", count, 1, MAX_PLACES)
     if cores is None and numa == "auto" and count < len(sockets := best_sockets(whole)):
-        whole = whole.within({cpu for socket in sockets[:count] for cpu in socket.cpus})
+        whole = whole.restricted_to({cpu for socket in sockets[:count] for cpu in socket.cpus})
     parts = _cut(whole, count, [whole.sockets, by_node])
-    names = [format_list(part.cpus) if machine.can_pin else None for part in parts]
+    names = [format_cpu_list(part.cpus) if machine.can_pin else None for part in parts]
     nodes = [_numa_of(machine, name, numa) for name in names]
     rooms = [place(machine, cores=name, numa=its).topology for name, its in zip(names, nodes, strict=True)]
     most_threads = max(1, math.floor(whole.quota / count)) if whole.quota else len(whole.cores)
@@ -57,7 +57,9 @@ def split(
         shares_cores = parts.count(part) > 1
         threads = 1 if shares_cores else min(len(part.cores), most_threads)
         memory_bytes = min(room.memory_bytes // nodes.count(its_nodes), machine.memory_bytes // count)
-        places.append(Place(name, its_nodes, threads, memory_bytes, shares_cores or count > whole.threads))
+        places.append(
+            Partition(name, its_nodes, threads, memory_bytes, shares_cores or count > whole.threads)
+        )
     return places
 
 
@@ -68,15 +70,17 @@ def _numa_of(machine: Topology, cores: str | None, numa: str) -> str:
     own = allowed & {node.id for node in placement.topology.local_nodes}
     if numa == "interleave" or not own or (own == allowed and numa in POLICIES):
         return numa
-    return format_list(own)
+    return format_cpu_list(own)
 
 
 def _cut(whole: Topology, count: int, levels: Sequence[Sequence[frozenset[int]]]) -> list[Topology]:
     if not levels:
         return _cut_cores(whole, count)
-    groups = whole.divided(levels[0])
+    groups = whole.split_by(levels[0])
     if count < len(groups):
-        return [whole.within({cpu for each in run for cpu in each.cpus}) for run in _runs(groups, count)]
+        return [
+            whole.restricted_to({cpu for each in run for cpu in each.cpus}) for run in _runs(groups, count)
+        ]
     shares = [1] * len(groups)
     for _ in range(count - len(groups)):
         shares[max(range(len(groups)), key=lambda i: len(groups[i].cores) / (shares[i] + 1))] += 1
@@ -89,10 +93,12 @@ def _cut_cores(whole: Topology, count: int) -> list[Topology]:
     """Each part gets its share of the fast cores, and of the slow."""
     if count > len(whole.cores):
         return [whole] * count
-    cores = [core for group in whole.divided(whole.l3_groups) for core in group.cores]
+    cores = [core for group in whole.split_by(whole.l3_groups) for core in group.cores]
     fast = _runs([core for core in cores if core[0] not in whole.slow_cpus], count)
     slow = _runs([core for core in reversed(cores) if core[0] in whole.slow_cpus], count)[::-1]
-    return [whole.within({cpu for core in a + b for cpu in core}) for a, b in zip(fast, slow, strict=True)]
+    return [
+        whole.restricted_to({cpu for core in a + b for cpu in core}) for a, b in zip(fast, slow, strict=True)
+    ]
 
 
 def _runs(items: list[T], count: int) -> list[list[T]]:

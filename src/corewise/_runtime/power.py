@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from corewise._runtime.sysfs import read
+from corewise._runtime.sysfs import read_sysfs
 
 _SELF_GOVERNING_DRIVERS = ("intel_pstate", "amd-pstate-epp")
 """Their `powersave` follows the load, steered by a preference. Any other driver's holds the lowest clock."""
@@ -38,5 +38,5 @@ def read_governors(cpus: Iterable[int], root: Path = Path("/")) -> list[Governor
     """Each setting that some of these CPUs have. Virtual machines usually have none."""
     files = "scaling_governor", "scaling_driver", "energy_performance_preference"
     folders = (root / f"sys/devices/system/cpu/cpu{cpu}/cpufreq" for cpu in cpus)
-    found = {Governor(*(read(folder / file) for file in files)) for folder in folders}
+    found = {Governor(*(read_sysfs(folder / file) for file in files)) for folder in folders}
     return sorted(governor for governor in found if governor.name)

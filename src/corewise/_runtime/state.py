@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._jit import i64
-from corewise._runtime.memory import Spec
+from corewise._runtime.memory import ArraySpec
 
 ROW_WORDS = 32
 _FAR = 16
@@ -45,7 +45,7 @@ class Own(IntEnum):
 
 def new_state(size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The shared words, and the threads' rows. A kernel finds both from the address of its thread's row."""
-    rows = Spec(i64, (len(Shared) + size, ROW_WORDS)).allocate()
+    rows = ArraySpec(i64, (len(Shared) + size, ROW_WORDS)).allocate()
     members = rows[len(Shared) :]
     members[:, Own.INDEX], members[:, Own.TEAM_SIZE] = range(size), size
     return rows[: len(Shared), 0], members

@@ -18,7 +18,7 @@ _INERTIA = 1.25  # how much hotter a frame must be than one that it displaces
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall evenly between whole numbers
 
 
-class Block(NamedTuple):
+class MemoryRegion(NamedTuple):
     """Contiguous memory, in parts that are read more and less often."""
 
     memory: NDArray[Any]
@@ -29,7 +29,7 @@ class Block(NamedTuple):
 class Tiering:
     """Ranks frames by their hottest part, and fills the tiers in that order."""
 
-    def __init__(self, tiers: Sequence[Tier], blocks: Sequence[Block]) -> None:
+    def __init__(self, tiers: Sequence[Tier], blocks: Sequence[MemoryRegion]) -> None:
         self._tiers, self._blocks = tiers, blocks
         self._edges = [_frame_edges(block.memory) for block in blocks]
         self._starts = np.concatenate([edges[:-1] for edges in self._edges])

@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from corewise._runtime.nodes import Node, read_nodes
-from corewise._runtime.sysfs import read, read_list, read_number
+from corewise._runtime.nodes import NumaNode, read_nodes
+from corewise._runtime.sysfs import read_list, read_number, read_sysfs
 
 # For when the system does not say: small enough that tiles sized by them fit nearly any CPU.
 _FALLBACK_CACHE_BYTES = {1: 32 * 1024, 2: 512 * 1024}
@@ -34,28 +34,28 @@ class Topology:
     sockets: tuple[frozenset[int], ...] = ()  # as logical CPUs, like the next two
     l3_groups: tuple[frozenset[int], ...] = ()
     slow_cpus: frozenset[int] = frozenset()
-    nodes: tuple[Node, ...] = ()  # all of the machine's; sub-NUMA clusters are several in one socket
+    nodes: tuple[NumaNode, ...] = ()  # all of the machine's; sub-NUMA clusters are several in one socket
 
     @cached_property
     def cpus(self) -> frozenset[int]:
         return frozenset(cpu for core in self.cores for cpu in core)
 
     @property
-    def local_nodes(self) -> list[Node]:
+    def local_nodes(self) -> list[NumaNode]:
         """The nodes of these cores, and those without CPUs that are nearest to them."""
         own = {node.id for node in self.nodes if node.cpus & self.cpus}
-        return [node for node in self.nodes if node.homes & own]
+        return [node for node in self.nodes if node.nearest_cpu_nodes & own]
 
-    def within(self, cpus: Set[int]) -> Self:
+    def restricted_to(self, cpus: Set[int]) -> Self:
         cores = (tuple(cpu for cpu in core if cpu in cpus) for core in self.cores)
         return replace(self, cores=tuple(core for core in cores if core))
 
-    def divided(self, groups: Iterable[frozenset[int]]) -> list[Self]:
+    def split_by(self, groups: Iterable[frozenset[int]]) -> list[Self]:
         """A part for each group of CPUs that has some of these cores, and one for any that are left."""
         parts, left = [], self.cpus
         for group in (*groups, self.cpus):
             if shared := group & left:
-                parts.append(self.within(shared))
+                parts.append(self.restricted_to(shared))
                 left -= shared
         return parts
 
@@ -147,8 +147,11 @@ def _read_caches(cpu: Path) -> dict[int, int]:
     sizes = dict(_FALLBACK_CACHE_BYTES)
     siblings = len(read_list(cpu / "topology/thread_siblings_list")) or 1
     for cache in cpu.glob("cache/index*"):
-        level, size = read_number(cache / "level"), re.fullmatch(r"([1-9]\d*)([KM])", read(cache / "size"))
-        if level and size and read(cache / "type") != "Instruction":
+        level, size = (
+            read_number(cache / "level"),
+            re.fullmatch(r"([1-9]\d*)([KM])", read_sysfs(cache / "size")),
+        )
+        if level and size and read_sysfs(cache / "type") != "Instruction":
             sharers = len(read_list(cache / "shared_cpu_list")) // siblings or 1
             sizes[level] = int(size[1]) * (2**10 if size[2] == "K" else 2**20) // sharers
     return sizes
@@ -156,12 +159,12 @@ def _read_caches(cpu: Path) -> dict[int, int]:
 
 def _read_cpu_name(root: Path) -> str:
     # The kernel writes this file as it is read, slowly on a large machine; the first CPU is enough.
-    name = re.search(r"^model name\s*: *(.+)", read(root / "proc/cpuinfo", 1024), re.MULTILINE)
+    name = re.search(r"^model name\s*: *(.+)", read_sysfs(root / "proc/cpuinfo", 1024), re.MULTILINE)
     return " ".join(name[1].split()) if name else platform.machine() or "unknown CPU"
 
 
 def _read_available_bytes(root: Path) -> int:
-    if kilobytes := re.search(r"^MemAvailable: *(\d+)", read(root / "proc/meminfo"), re.MULTILINE):
+    if kilobytes := re.search(r"^MemAvailable: *(\d+)", read_sysfs(root / "proc/meminfo"), re.MULTILINE):
         return int(kilobytes[1]) * 1024
     import psutil
 
@@ -170,7 +173,7 @@ def _read_available_bytes(root: Path) -> int:
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's control group and of its visible ancestors, whose limits all apply."""
-    memberships = re.findall(r"^\d+:([^:]*):(.*)", read(root / "proc/self/cgroup"), re.MULTILINE)
+    memberships = re.findall(r"^\d+:([^:]*):(.*)", read_sysfs(root / "proc/self/cgroup"), re.MULTILINE)
     groups = {name: PurePosixPath(path) for names, path in memberships for name in names.split(",")}
     version_1 = controller in groups  # a controller is in one version at a time, and version 2 has no name
     if (group := groups.get(controller if version_1 else "")) is None:
@@ -185,7 +188,7 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 def _mounts(root: Path, controller: str | None) -> Iterator[tuple[str, Path]]:
     """The topmost group and the folder of each mount of a version 1 controller or, for None, of version 2."""
-    for line in read(root / "proc/self/mountinfo").splitlines():
+    for line in read_sysfs(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
         if (kind == "cgroup" and controller in options) if controller else kind == "cgroup2":
@@ -198,14 +201,16 @@ def _unescape(field: str) -> str:
 
 
 def _read_quota(group: Path) -> float | None:
-    text = read(group / "cpu.max") or " ".join(read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period"))
+    text = read_sysfs(group / "cpu.max") or " ".join(
+        read_sysfs(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")
+    )
     limit = re.fullmatch(r"(\d+) ([1-9]\d*)", text)  # no limit is "max" in version 2, and -1 in version 1
     return int(limit[1]) / int(limit[2]) if limit else None
 
 
 def _read_headrooms(group: Path) -> list[int]:
     """The bytes left under each of a group's limits. Cached files count as free: the kernel drops them."""
-    stat = {key: int(value) for key, value in re.findall(r"(\w+) (\d+)", read(group / "memory.stat"))}
+    stat = {key: int(value) for key, value in re.findall(r"(\w+) (\d+)", read_sysfs(group / "memory.stat"))}
     if (used := read_number(group / "memory.current")) is not None:
         limits = [read_number(group / "memory.max"), read_number(group / "memory.high")]
         reclaimable = ["active_file", "inactive_file", "slab_reclaimable"]

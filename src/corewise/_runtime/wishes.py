@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from corewise import _checks as check
-from corewise._runtime.sysfs import format_list, parse_list
+from corewise._runtime.sysfs import format_cpu_list, parse_cpu_list
 
 POLICIES = ("auto", "interleave", "off")
 _LAST_NUMBER = 8191  # Linux can be built for no more CPUs
@@ -29,7 +29,7 @@ def _check_list(name: str, value: object, wanted: str) -> str:
     if isinstance(value, str):
         spans = [_SPAN.fullmatch(span) for span in set(value.split(",", _LAST_NUMBER))]
         if all(span and int(span[1]) <= int(span[2] or span[1]) <= _LAST_NUMBER for span in spans):
-            return format_list(parse_list("".join(value.split())))
+            return format_cpu_list(parse_cpu_list("".join(value.split())))
     elif isinstance(value, Collection) and not isinstance(value, bytes) and len(value):
-        return format_list(check.integer(f"each of {name}", each, 0, _LAST_NUMBER) for each in value)
-    raise check.refusal(name, value, wanted)
+        return format_cpu_list(check.integer(f"each of {name}", each, 0, _LAST_NUMBER) for each in value)
+    raise check.invalid(name, value, wanted)

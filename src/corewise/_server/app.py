@@ -14,29 +14,29 @@ from corewise._server import tokens
 from corewise._server.chat import ChatRequest, ChatWriter
 from corewise._server.completions import CompletionRequest, CompletionWriter
 from corewise._server.errors import as_failure
-from corewise._server.fields import Fields
+from corewise._server.fields import RequestFields
 from corewise._server.parsing import JsonRoute
-from corewise._server.reply import Reply
+from corewise._server.reply import GenerationResponse
 from corewise._server.responses import ResponseRequest, ResponseWriter
-from corewise._server.service import Service
-from corewise._web import Access, App, Guard, Site
+from corewise._server.service import GenerationService
+from corewise._web import Access, App, Guard, StaticSite
 from corewise._web.asgi import Receive, Scope, Send, dumps_yielding
-from corewise._web.journal import Journal, Log
+from corewise._web.journal import AccessLog, Log
 from corewise._web.offload import in_thread
 from corewise._web.routes import add_model_routes, add_polled_routes
 
 
-def create_app(service: Service, access: Access, *, log: Log) -> App:
-    return Journal(guarded(create_api(service), access), service.metrics, log)
+def create_app(service: GenerationService, access: Access, *, log: Log) -> App:
+    return AccessLog(guarded(create_api(service), access), service.metrics, log)
 
 
 def guarded(api: App, access: Access) -> App:
     """Puts the chat page beside the routes, and the guards in front of both."""
-    site = Site(api, resources.files("corewise._server") / "static")
+    site = StaticSite(api, resources.files("corewise._server") / "static")
     return Guard(site, access, open_paths={"/health", *site.paths})
 
 
-def create_api(service: Service) -> FastAPI:
+def create_api(service: GenerationService) -> FastAPI:
     api = FastAPI(
         title="corewise",
         version=__version__,
@@ -51,17 +51,17 @@ def create_api(service: Service) -> FastAPI:
     @api.post("/v1/chat/completions")
     async def chat(request: ChatRequest) -> Response:
         service.check_model(request.model)
-        return Reply(ChatWriter(service, request))
+        return GenerationResponse(ChatWriter(service, request))
 
     @api.post("/v1/completions")
     async def complete(request: CompletionRequest) -> Response:
         service.check_model(request.model)
-        return Reply(CompletionWriter(service, request))
+        return GenerationResponse(CompletionWriter(service, request))
 
     @api.post("/v1/responses")
     async def respond(request: ResponseRequest) -> Response:
         service.check_model(request.model)
-        return Reply(ResponseWriter(service, request))
+        return GenerationResponse(ResponseWriter(service, request))
 
     @api.post("/tokenize")
     async def tokenize(request: tokens.TokenizeRequest) -> Response:
@@ -81,7 +81,12 @@ def create_api(service: Service) -> FastAPI:
 class _Computed(Response):
     """An answer that takes the tokenizer and not the engine."""
 
-    def __init__(self, service: Service, answer: Callable[[Service, Any], object], request: Fields) -> None:
+    def __init__(
+        self,
+        service: GenerationService,
+        answer: Callable[[GenerationService, Any], object],
+        request: RequestFields,
+    ) -> None:
         super().__init__()
         self._service, self._body = service, lambda: dumps_yielding(answer(service, request))
 

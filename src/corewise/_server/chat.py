@@ -7,19 +7,19 @@ from pydantic import ConfigDict, Field, SkipValidation
 from corewise._api import Piece, ToolCall
 from corewise._api.options import CHAT_OPTIONS
 from corewise._server.choices import ChoicesRequest, ChoicesWriter
-from corewise._server.fields import Fields, Object, TopLogprobs, Whole
+from corewise._server.fields import Object, RequestFields, TopLogprobs, Whole
 from corewise._server.logprobs import chat_logprobs
-from corewise._server.service import Order, Service
+from corewise._server.service import GenerationRequest, GenerationService
 from corewise._web.asgi import dumps
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 
-class TextPart(Fields):
+class TextPart(RequestFields):
     type: Literal["text"]
     text: str
 
 
-class Message(Fields):
+class Message(RequestFields):
     """Further fields go to the chat template."""
 
     model_config = ConfigDict(extra="allow")
@@ -28,7 +28,7 @@ class Message(Fields):
     content: str | list[TextPart] | None = None
 
 
-class TurnFields(Fields):
+class TurnFields(RequestFields):
     """What shapes the prompt of a chat or a response, apart from its messages."""
 
     tools: SkipValidation[list[Object] | None] = None
@@ -41,7 +41,7 @@ class TurnFields(Fields):
         return {name: getattr(self, name) for name in CHAT_OPTIONS}
 
 
-class NamedFunction(Fields):
+class NamedFunction(RequestFields):
     name: str
 
 
@@ -62,9 +62,9 @@ class ChatRequest(ChoicesRequest, TurnFields):
     def keywords(self) -> dict[str, Any]:
         limits = {self.max_completion_tokens, self.max_tokens} - {None}
         if len(limits) > 1:
-            raise Failure("max_tokens and max_completion_tokens differ. Give only one.", param="max_tokens")
+            raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", param="max_tokens")
         if self.top_logprobs and not self.logprobs:
-            raise Failure("top_logprobs needs logprobs to be true.", param="top_logprobs")
+            raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         logprobs = self.top_logprobs if self.logprobs else None
         own = {"max_tokens": next(iter(limits), None), "logprobs": logprobs}
         return super().keywords() | self.turn_keywords() | self._function_keywords() | own
@@ -74,7 +74,7 @@ class ChatRequest(ChoicesRequest, TurnFields):
         if not self.functions and choice in (None, "none", "auto"):
             return {}
         if self.tools or self.tool_choice:
-            raise Failure("Give tools and tool_choice, or their older forms, not both.", param="functions")
+            raise ApiError("Give tools and tool_choice, or their older forms, not both.", param="functions")
         if isinstance(choice, dict):
             choice = {"type": "function", "function": choice}
         return {"tool_choice": choice, "parallel_tool_calls": False}
@@ -83,17 +83,17 @@ class ChatRequest(ChoicesRequest, TurnFields):
 class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, request: ChatRequest) -> None:
+    def __init__(self, service: GenerationService, request: ChatRequest) -> None:
         super().__init__(service, request)
         self._request, self._keywords = request, request.keywords()
         self._tools = request.functions or request.tools
         self._named_calls: set[str] = set()
         self._has_begun = False
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         request, keywords = self._request, self._keywords
         prompt = self.service.encode_chat(request.messages, self._tools, keywords)
-        return Order([prompt], keywords, request.caller(), request.n)
+        return GenerationRequest([prompt], keywords, request.caller(), request.n)
 
     def choice(self, place: int, output: Piece) -> Object:
         content = output.text or (None if output.tool_calls else "")

@@ -9,15 +9,15 @@ from pydantic import Field
 
 from corewise._api import Piece
 from corewise._server.encoding import DONE, event
-from corewise._server.fields import MAX_SAMPLES, Generation, ResponseFormat, Whole
-from corewise._server.reply import Writer
-from corewise._server.service import Service
-from corewise._server.usage import Usage
+from corewise._server.fields import MAX_SAMPLES, GenerationFields, ResponseFormat, Whole
+from corewise._server.reply import ResponseFormatter
+from corewise._server.service import GenerationService
+from corewise._server.usage import TokenUsage
 from corewise._web.asgi import dumps
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 
-class ChoicesRequest(Generation):
+class ChoicesRequest(GenerationFields):
     n: Annotated[Whole, Field(ge=1, le=MAX_SAMPLES)] = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
     best_of: Whole | None = None
@@ -25,15 +25,15 @@ class ChoicesRequest(Generation):
 
     def keywords(self) -> dict[str, Any]:
         if self.best_of not in (None, 1, self.n):
-            raise Failure("best_of is not supported. Ask for n samples with logprobs.", param="best_of")
+            raise ApiError("best_of is not supported. Ask for n samples with logprobs.", param="best_of")
         return super().keywords() | {"json_schema": self.response_format.output_schema()}
 
 
-class ChoicesWriter(Writer):
+class ChoicesWriter(ResponseFormatter):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, request: ChoicesRequest, prompts: int = 1) -> None:
+    def __init__(self, service: GenerationService, request: ChoicesRequest, prompts: int = 1) -> None:
         super().__init__(service, samples=prompts * request.n, streams=request.stream)
         self._includes_usage = request.stream_options.include_usage
         self._envelope = {"id": self.id, "created": int(time.time()), "model": service.name}
@@ -62,7 +62,7 @@ class ChoicesWriter(Writer):
 
 
 def _usage(ends: Sequence[Piece]) -> dict[str, Any]:
-    usage = Usage.of(ends)
+    usage = TokenUsage.of(ends)
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.generated,

@@ -8,11 +8,11 @@ from corewise._api import Piece
 from corewise._api.prompts import is_batch
 from corewise._server.choices import ChoicesRequest, ChoicesWriter
 from corewise._server.fields import MAX_SAMPLES, TopLogprobs, Whole
-from corewise._server.logprobs import Ruler, completion_logprobs
-from corewise._server.service import Order, Service
+from corewise._server.logprobs import TextOffsets, completion_logprobs
+from corewise._server.service import GenerationRequest, GenerationService
 from corewise._server.tokens import spell
 from corewise._web.asgi import dumps
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 
 class CompletionRequest(ChoicesRequest):
@@ -30,22 +30,22 @@ class CompletionRequest(ChoicesRequest):
 class CompletionWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, request: CompletionRequest) -> None:
+    def __init__(self, service: GenerationService, request: CompletionRequest) -> None:
         self._given: list[Any] = list(request.prompt) if is_batch(request.prompt) else [request.prompt]
         super().__init__(service, request, len(self._given))
         if self.samples > MAX_SAMPLES:
             message = (
                 f"The prompts ask for {self.samples:,} samples, and the limit is {MAX_SAMPLES}. Split them."
             )
-            raise Failure(message, param="prompt")
+            raise ApiError(message, param="prompt")
         self._request, self._keywords = request, request.keywords()
         self._prompts: list[list[int]] = []
-        self._rulers: dict[int, Ruler] = {}  # of the samples that have begun
+        self._rulers: dict[int, TextOffsets] = {}  # of the samples that have begun
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         prompts = self.service.encode_prompts(self._request.prompt, self._keywords)
         self._prompts = [prompt.tokens for prompt in prompts]
-        return Order(prompts, self._keywords, self._request.caller(), self._request.n)
+        return GenerationRequest(prompts, self._keywords, self._request.caller(), self._request.n)
 
     def events(self, place: int, piece: Piece) -> str:
         if piece.finish_reason or piece.logprobs or place not in self._rulers:
@@ -63,7 +63,7 @@ class CompletionWriter(ChoicesWriter):
         echo = (given if isinstance(given, str) else spell(tokenizer, prompt)) if echoes else ""
         if place not in self._rulers:
             drops_space = tokenizer.drops_leading_space and prompt[-1] in tokenizer.special_token_ids
-            self._rulers[place] = Ruler(tokenizer, len(echo), drops_space=drops_space)
+            self._rulers[place] = TextOffsets(tokenizer, len(echo), drops_space=drops_space)
         logprobs = None
         if output.logprobs is not None:
             tokens, offsets = (
@@ -85,7 +85,7 @@ class CompletionWriter(ChoicesWriter):
         tokenizer = self.service.tokenizer
         first = tokenizer.token_bytes(prompt[0]).decode(errors="replace")
         added = int(prompt[0] == tokenizer.bos_token_id and not text.startswith(first))
-        ruler = Ruler(tokenizer, 0, drops_space=tokenizer.drops_leading_space)
+        ruler = TextOffsets(tokenizer, 0, drops_space=tokenizer.drops_leading_space)
         return [0] * added + [
             min(offset, len(text)) for offset in ruler.offsets(prompt[added:], shows_ends=True)
         ]

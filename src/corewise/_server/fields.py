@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
 
 from corewise._api.options import int_if_whole
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 MAX_SAMPLES = 128
 """Of one request: `n` for each of its prompts."""
@@ -21,7 +21,7 @@ TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), Before
 Object: TypeAlias = dict[str, Any]
 
 
-class Fields(BaseModel):
+class RequestFields(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     @model_validator(mode="before")
@@ -36,7 +36,7 @@ class Fields(BaseModel):
         return kept if stray is None else kept | {stray: given[stray]}
 
 
-class Sampling(Fields):
+class SamplingFields(RequestFields):
     """These have the names and meanings of the Python keywords."""
 
     temperature: float | None = None
@@ -54,7 +54,7 @@ class Sampling(Fields):
     choice: SkipValidation[list[str] | None] = None
 
     def keywords(self) -> dict[str, Any]:
-        keywords = {name: getattr(self, name) for name in Sampling.model_fields}
+        keywords = {name: getattr(self, name) for name in SamplingFields.model_fields}
         if self.stop == "":  # a form's empty box
             keywords["stop"] = None
         if self.top_k == -1:  # how other servers spell "no limit"
@@ -64,12 +64,12 @@ class Sampling(Fields):
         return keywords
 
 
-class StreamOptions(Fields):
+class StreamOptions(RequestFields):
     include_usage: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class Generation(Sampling):
+class GenerationFields(SamplingFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -94,7 +94,7 @@ class Generation(Sampling):
         ).digest()
 
 
-class JsonSchema(Fields):
+class JsonSchema(RequestFields):
     """The output fits the schema whether or not it is `strict`. The model sees none of this."""
 
     name: str | None = None
@@ -106,7 +106,7 @@ class JsonSchema(Fields):
 FormatType: TypeAlias = Literal["text", "json_object", "json_schema"]
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestFields):
     type: FormatType
     json_schema: JsonSchema = JsonSchema()
 
@@ -116,5 +116,5 @@ class ResponseFormat(Fields):
 
 def output_schema(kind: FormatType, schema: Object | None, param: str) -> Object | None:
     if (kind == "json_schema") != (schema is not None):
-        raise Failure(f"{param} and the type json_schema go together. Give both or neither.", param=param)
+        raise ApiError(f"{param} and the type json_schema go together. Give both or neither.", param=param)
     return {"type": "object"} if kind == "json_object" else schema

@@ -47,7 +47,7 @@ def completion_logprobs(
     }
 
 
-class Ruler:
+class TextOffsets:
     """Tells where in a text each of its tokens begins, in characters."""
 
     def __init__(self, tokenizer: Tokenizer, start: int, *, drops_space: bool) -> None:

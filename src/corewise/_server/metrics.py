@@ -6,7 +6,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from corewise._engine import Load, Stats
+from corewise._engine import EngineLoad, Stats
 from corewise._web.metrics import ProcessMetrics
 
 ROUTES = (
@@ -17,8 +17,8 @@ _WAITS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 
 _STEPS_S = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
 
-class Metrics(ProcessMetrics):
-    def __init__(self, load: Callable[[], Load]) -> None:
+class GenerationMetrics(ProcessMetrics):
+    def __init__(self, load: Callable[[], EngineLoad]) -> None:
         super().__init__(ROUTES)
         self.registry.register(_EngineCollector(load))
         counter, histogram = self.counter, self.histogram
@@ -47,7 +47,7 @@ class Metrics(ProcessMetrics):
 
 
 class _EngineCollector(Collector):
-    def __init__(self, load: Callable[[], Load]) -> None:
+    def __init__(self, load: Callable[[], EngineLoad]) -> None:
         self._load = load
 
     def collect(self) -> Iterator[Metric]:

@@ -12,7 +12,7 @@ from corewise._api.arguments import settings_of, within_memory
 from corewise._errors import CorewiseError, EngineError
 from corewise._server.app import create_app
 from corewise._server.liveness import EngineWatch
-from corewise._server.service import Service
+from corewise._server.service import GenerationService
 from corewise._web import Access, App
 from corewise._web.asgi import Message, Receive, Scope, Send
 from corewise._web.listening import favour_the_engine
@@ -31,7 +31,7 @@ class Replica:
             )
         if memory_bytes := reserved.get("memory"):
             arguments = within_memory(arguments, int(memory_bytes), "each replica")
-        self._service = Service(LLM(**arguments), name, max_queue=max_queue)
+        self._service = GenerationService(LLM(**arguments), name, max_queue=max_queue)
         self._app = create_app(self._service, access, log=logging.getLogger("ray.serve").info)
         self._watch = EngineWatch(self._service.engine, settings_of(arguments).batch_window_s)
         favour_the_engine()

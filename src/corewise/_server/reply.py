@@ -17,11 +17,11 @@ from corewise._engine import joined
 from corewise._errors import EngineError
 from corewise._server.encoding import KEEP_ALIVE
 from corewise._server.errors import as_failure, failure_events
-from corewise._server.service import Order, Service
+from corewise._server.service import GenerationRequest, GenerationService
 from corewise._server.usage import log_details
 from corewise._web.asgi import dumps_yielding, hang_up
-from corewise._web.errors import Failure
-from corewise._web.journal import HUNG_UP, Entry
+from corewise._web.errors import ApiError
+from corewise._web.journal import HUNG_UP, AccessLogEntry
 from corewise._web.offload import in_thread
 
 KEEP_ALIVE_S = 10.0
@@ -33,17 +33,17 @@ _STREAM_HEADERS = [
 ]
 
 
-class Writer(ABC):
+class ResponseFormatter(ABC):
     """One request in one of the three dialects. `place` counts the samples of all its prompts."""
 
     id_prefix: ClassVar[str]
 
-    def __init__(self, service: Service, *, samples: int, streams: bool) -> None:
+    def __init__(self, service: GenerationService, *, samples: int, streams: bool) -> None:
         self.service, self.samples, self.streams = service, samples, streams
         self.id = self.id_prefix + secrets.token_hex(12)
 
     @abstractmethod
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         """Tokenizes, so it is called on a worker thread. Nothing else is called before it."""
 
     @abstractmethod
@@ -59,23 +59,23 @@ class Writer(ABC):
     @abstractmethod
     def closing(self, ends: list[Piece]) -> str: ...
 
-    def failing(self, failure: Failure) -> str:
+    def failing(self, failure: ApiError) -> str:
         """How a stream ends if something goes wrong after its status has been sent."""
         return failure_events(failure)
 
 
-class Reply(Response):
-    def __init__(self, writer: Writer) -> None:
+class GenerationResponse(Response):
+    def __init__(self, writer: ResponseFormatter) -> None:
         super().__init__()
         self._writer, self._service = writer, writer.service
         self._hung_up = False
         self._ends: list[Piece] = []  # each sample's last piece
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry: Entry = scope["state"]["entry"]
+        entry: AccessLogEntry = scope["state"]["entry"]
         writer, service, tenant = self._writer, self._service, scope["state"]["key_index"]
 
-        def prepare(order: Order) -> Submit:
+        def prepare(order: GenerationRequest) -> Submit:
             return service.prepare(order, streams=writer.streams, tenant=tenant, started=entry.started)
 
         try:
@@ -112,7 +112,7 @@ class Reply(Response):
         body = await asyncio.to_thread(lambda: dumps_yielding(self._writer.whole(in_order)))
         return Response(body, media_type="application/json")
 
-    async def _stream(self, stream: AsyncStream, entry: Entry, send: Send) -> None:
+    async def _stream(self, stream: AsyncStream, entry: AccessLogEntry, send: Send) -> None:
         writer = self._writer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:

@@ -21,7 +21,7 @@ def numbered_event(kind: str, number: int, fields: Object) -> str:
     return f"event: {kind}\n" + event({"type": kind, "sequence_number": number, **fields})
 
 
-class Items:
+class OutputItems:
     """One item is open at a time. Methods return their events, which a plain answer throws away."""
 
     def __init__(self) -> None:

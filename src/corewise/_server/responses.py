@@ -8,14 +8,22 @@ from pydantic import Field, SkipValidation
 from corewise import _checks as check
 from corewise._api import Piece
 from corewise._server.chat import TurnFields
-from corewise._server.fields import Fields, FormatType, Generation, JsonSchema, Object, Whole, output_schema
-from corewise._server.reply import Writer
-from corewise._server.response_items import Items
-from corewise._server.service import Order, Service
-from corewise._server.usage import Usage
+from corewise._server.fields import (
+    FormatType,
+    GenerationFields,
+    JsonSchema,
+    Object,
+    RequestFields,
+    Whole,
+    output_schema,
+)
+from corewise._server.reply import ResponseFormatter
+from corewise._server.response_items import OutputItems
+from corewise._server.service import GenerationRequest, GenerationService
+from corewise._server.usage import TokenUsage
 from corewise._text import join_parts
 from corewise._web.asgi import dumps
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text")
 
@@ -24,19 +32,19 @@ class TextFormat(JsonSchema):
     type: FormatType
 
 
-class Text(Fields):
+class Text(RequestFields):
     format: TextFormat = TextFormat(type="text")
     verbosity: Literal["medium"] = "medium"
 
 
-class Reasoning(Fields):
+class Reasoning(RequestFields):
     """The reasoning comes whole, so where the choice of a summary is ours there is none."""
 
     effort: str | None = None
     summary: Literal["auto"] | None = None
 
 
-class ResponseRequest(Generation, TurnFields):
+class ResponseRequest(GenerationFields, TurnFields):
     input: SkipValidation[str | list[Object]]
     instructions: str | None = None
     max_output_tokens: Annotated[Whole, Field(ge=0)] | None = None
@@ -54,18 +62,18 @@ class ResponseRequest(Generation, TurnFields):
         own: Object = {"max_tokens": self.max_output_tokens, "json_schema": schema}
         if (effort := self.reasoning.effort) is not None:
             if self.reasoning_effort not in (None, effort):
-                raise Failure("reasoning.effort and reasoning_effort differ. Give one.", param="reasoning")
+                raise ApiError("reasoning.effort and reasoning_effort differ. Give one.", param="reasoning")
             own["reasoning_effort"] = effort
         return super().keywords() | self.turn_keywords() | own
 
 
-class ResponseWriter(Writer):
+class ResponseWriter(ResponseFormatter):
     id_prefix = "resp_"
 
-    def __init__(self, service: Service, request: ResponseRequest) -> None:
+    def __init__(self, service: GenerationService, request: ResponseRequest) -> None:
         super().__init__(service, samples=1, streams=request.stream)
         self._request, self._keywords = request, request.keywords()
-        self._items = Items()
+        self._items = OutputItems()
         self._constant = {
             "id": self.id,
             "object": "response",
@@ -80,15 +88,15 @@ class ResponseWriter(Writer):
             **request.model_dump(include={"instructions", "max_output_tokens", "temperature", "top_p"}),
         }
 
-    def order(self) -> Order:
+    def order(self) -> GenerationRequest:
         request = self._request
         try:
             dumps(self._constant)
         except ValueError:
-            raise Failure("The request holds NaN or an infinity, which JSON does not have.") from None
+            raise ApiError("The request holds NaN or an infinity, which JSON does not have.") from None
         messages = _instructed(_messages(request.input), request.instructions)
         prompt = self.service.encode_chat(messages, request.tools, self._keywords)
-        return Order([prompt], self._keywords, request.caller())
+        return GenerationRequest([prompt], self._keywords, request.caller())
 
     def whole(self, outputs: list[Piece]) -> Object:
         self._items.add(outputs[0])
@@ -105,11 +113,11 @@ class ResponseWriter(Writer):
         response = self._finished(ends[0])
         return self._items.event(response["status"], response=response)
 
-    def failing(self, failure: Failure) -> str:
+    def failing(self, failure: ApiError) -> str:
         return self._items.event("failed", **failed_fields(self._response("in_progress"), failure))
 
     def _finished(self, end: Piece) -> Object:
-        counts = Usage.of([end])
+        counts = TokenUsage.of([end])
         usage = {
             "input_tokens": counts.prompt,
             "input_tokens_details": {"cached_tokens": counts.cached, "cache_write_tokens": 0},
@@ -128,7 +136,7 @@ class ResponseWriter(Writer):
         return self._constant | unset | {"status": status, "output": self._items.finished, **fields}
 
 
-def failed_fields(response: Object, failure: Failure) -> Object:
+def failed_fields(response: Object, failure: ApiError) -> Object:
     """The official clients raise at an event that has `error`, and others wait for `response.failed`."""
     error = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": str(failure)}
     return {"response": response | {"status": "failed", "error": error}, **failure.body}
@@ -149,7 +157,7 @@ def _messages(given: object) -> list[Object]:
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
     if not isinstance(given, list) or not given:
-        raise check.refusal("input", given, "text, or a list of messages, function calls and their outputs")
+        raise check.invalid("input", given, "text, or a list of messages, function calls and their outputs")
     messages: list[Object] = []
 
     def turn(*unused: str) -> Object:
@@ -182,7 +190,7 @@ def _messages(given: object) -> list[Object]:
             case {"role": "user" | "system" | "developer" as role, "content": content}:
                 messages.append({"role": role, "content": _text(content, f"{where}.content")})
             case _:
-                raise check.refusal(where, item, "a message, reasoning, a function_call or its output")
+                raise check.invalid(where, item, "a message, reasoning, a function_call or its output")
     return messages
 
 
@@ -190,7 +198,7 @@ def _text(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise check.refusal(where, content, "text or a list of text parts")
+        raise check.invalid(where, content, "text or a list of text parts")
     texts = []
     for index, part in enumerate(content):
         match part:
@@ -199,5 +207,5 @@ def _text(content: object, where: str) -> str:
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
-                raise check.refusal(f"{where}[{index}]", part, 'a text part like {"type": "input_text", ...}')
+                raise check.invalid(f"{where}[{index}]", part, 'a text part like {"type": "input_text", ...}')
     return join_parts(texts)

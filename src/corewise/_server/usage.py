@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from corewise._engine import Piece
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
     """In tokens."""
 
     prompt: int
@@ -30,7 +30,7 @@ class Usage(NamedTuple):
 def log_details(ends: Sequence[Piece]) -> dict[str, object]:
     if not ends:
         return {}
-    usage = Usage.of(ends)
+    usage = TokenUsage.of(ends)
     ttfts_s = [end.stats.ttft_s for end in ends if end.stats and end.stats.ttft_s is not None]
     return {
         "prompt_tokens": usage.prompt,

@@ -27,7 +27,7 @@ class OverBudgetError(Exception):
     pass
 
 
-class Budget:
+class RenderBudget:
     def __init__(self, inputs: object) -> None:
         self._max_size = BASE_SIZE + 8 * size_of(inputs)
         self._left = 256 * self._max_size  # templates that append to a string pay for all of it each time

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
-from corewise._text.key_guard import KeyGuard, Position
-from corewise._text.lark import KeyCheck, Language, Source, check_regex, literal, regex, start_parser
+from corewise._text.key_guard import JsonPosition, KeyGuard
+from corewise._text.lark import KeyCheck, Language, LarkSource, check_regex, literal, regex, start_parser
 from corewise._text.schema import SizeLimit, parse_schema, schema_source, schema_text
 from corewise._text.tokenizer import Tokenizer, check_unicode
 from corewise._text.trie import token_trie
@@ -21,13 +21,13 @@ MAX_GRAMMAR_CHARACTERS = 100_000
 
 
 class Grammar:
-    """A compiled constraint. Any number of sequences may share it, each with its own `Matcher`."""
+    """A compiled constraint. Any number of sequences may share it, each with its own `GrammarMatcher`."""
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        source: Source,
-        parts: Mapping[str, Source] | None = None,
+        source: LarkSource,
+        parts: Mapping[str, LarkSource] | None = None,
         *,
         vocab_size: int,
         eos_token_ids: Collection[int],
@@ -55,14 +55,14 @@ class Grammar:
         source = constraint_source(**constraint)
         return cls(tokenizer, source, vocab_size=vocab_size, eos_token_ids=eos_token_ids)
 
-    def matcher(self) -> "Matcher":
-        return Matcher(self._start.deep_copy(), self)
+    def matcher(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._start.deep_copy(), self)
 
     def _new_parser(self) -> "LLMatcher":
         return start_parser(self._trie.native, self._source)
 
 
-class Matcher:
+class GrammarMatcher:
     """One sequence's place in a grammar.
 
     The mask alone decides what is allowed. Where a grammar forces the text, llguidance's mask has only the
@@ -75,7 +75,7 @@ class Matcher:
         self._trie = grammar._trie
         self._guard = grammar._guard
         self._tokens: list[int] = []
-        self._positions = [Position()]  # for the guard: at the start, and after each of those
+        self._positions = [JsonPosition()]  # for the guard: at the start, and after each of those
         self._end_tokens = 0  # these follow the text, and the parser never sees them
         self._mask: NDArray[np.int32] | None = None
 
@@ -149,7 +149,7 @@ class Matcher:
         return mask, self._parser.is_accepting()
 
 
-def constraint_source(**constraint: object) -> Source:
+def constraint_source(**constraint: object) -> LarkSource:
     """The grammar of a `json_schema`, `regex` or `choice`."""
     given = [(kind, value) for kind, value in constraint.items() if value is not None]
     if len(given) != 1:
@@ -164,14 +164,14 @@ def constraint_source(**constraint: object) -> Source:
         language = Language(rules, "regex")
         if "" not in language and not language.count(1):
             raise CorewiseError("regex matches no text. Correct it.")
-        return Source(rules)
+        return LarkSource(rules)
     if not isinstance(value, list | tuple) or not value or not all(isinstance(text, str) for text in value):
         raise CorewiseError('choice must be a list of one or more strings, like ["yes", "no"].')
     _bounded(kind, "|".join(value))
-    return Source(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
+    return LarkSource(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
 
 
-def json_source(schema: object, size: SizeLimit, *, any_order: bool = False) -> Source:
+def json_source(schema: object, size: SizeLimit, *, any_order: bool = False) -> LarkSource:
     return schema_source(
         parse_schema(_bounded("json_schema", schema_text(schema))), size, any_order=any_order
     )

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 _QUOTE, _BACKSLASH, _COMMA, _OPEN_BRACE, _OPEN_BRACKET = b'"\\,{['
 
 
-class Position(NamedTuple):
+class JsonPosition(NamedTuple):
     """A place in JSON text."""
 
-    outer: "Position | None" = None
+    outer: "JsonPosition | None" = None
     keys: tuple[bytes, ...] | None = None
     """Those of the innermost container so far, quoted and sorted, if that is an object."""
     key: bytes | None = None
@@ -32,7 +32,7 @@ class Position(NamedTuple):
     quoted: bool = False
     escaped: bool = False
 
-    def after(self, data: bytes) -> "Position | None":
+    def after(self, data: bytes) -> "JsonPosition | None":
         """None if `data` repeats a key."""
         outer, keys, key, quoted, escaped = self
         for byte in data:
@@ -50,12 +50,12 @@ class Position(NamedTuple):
             elif byte == _COMMA and keys is not None:
                 key = b""
             elif byte in (_OPEN_BRACE, _OPEN_BRACKET):
-                outer = Position(outer, keys)
+                outer = JsonPosition(outer, keys)
                 keys, key = ((), b"") if byte == _OPEN_BRACE else (None, None)
             elif byte in b"}]" and outer:
                 keys, key = outer.keys, None
                 outer = outer.outer
-        return Position(outer, keys, key, quoted, escaped)
+        return JsonPosition(outer, keys, key, quoted, escaped)
 
     def repeats(self) -> Iterator[bytes]:
         """Each text that would turn the key under way into an earlier one."""
@@ -78,17 +78,17 @@ class KeyGuard:
             _indexes[trie] = _TokenIndex([tokenizer.token_bytes(token) for token in range(trie.size)])
         self._index, self._lookahead = _indexes[trie], lookahead
 
-    def advance(self, position: Position, token: int, mask: NDArray[np.int32]) -> Position:
+    def advance(self, position: JsonPosition, token: int, mask: NDArray[np.int32]) -> JsonPosition:
         """`mask` is the one that allowed `token`."""
         data = self._index.tokens[token]
         if self._in_free_text(mask):  # JSON can only begin at a brace in this very token
-            position, data = Position(), b"".join(data.partition(b"{")[1:])
-        return position.after(data) or Position()
+            position, data = JsonPosition(), b"".join(data.partition(b"{")[1:])
+        return position.after(data) or JsonPosition()
 
-    def restrict(self, mask: NDArray[np.int32], position: Position, parser: "LLMatcher") -> None:
+    def restrict(self, mask: NDArray[np.int32], position: JsonPosition, parser: "LLMatcher") -> None:
         if position.outer is None or self._in_free_text(mask):
             return
-        viable: dict[Position, bool] = {}
+        viable: dict[JsonPosition, bool] = {}
         for token, reached in self._suspects(position, mask).items():
             if reached is None or not self._has_new_key(parser, token, reached, viable):
                 mask.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
@@ -97,7 +97,7 @@ class KeyGuard:
         """Reasoning and plain answers may hold control characters, and JSON may not."""
         return _allowed(self._index.control, mask).size > 0
 
-    def _suspects(self, position: Position, mask: NDArray[np.int32]) -> dict[int, Position | None]:
+    def _suspects(self, position: JsonPosition, mask: NDArray[np.int32]) -> dict[int, JsonPosition | None]:
         """The allowed tokens that repeat a key or, with lookahead, may lead to that, and where each ends."""
         index = self._index
         if not self._lookahead:
@@ -114,13 +114,13 @@ class KeyGuard:
         return {t: end for t, end in reached.items() if end is None or (self._lookahead and end.may_repeat)}
 
     def _has_new_key(
-        self, parser: "LLMatcher", token: int, start: Position, viable: dict[Position, bool]
+        self, parser: "LLMatcher", token: int, start: JsonPosition, viable: dict[JsonPosition, bool]
     ) -> bool:
         """Searches the grammar, depth first, for a way on from `token` that leaves the earlier keys."""
         twice = start.after(self._index.tokens[token])
         if twice and not twice.may_repeat and parser.validate_tokens([token, token]) == 2:
             return True  # a guess that is right for most patterns, and far cheaper than a mask
-        pending, path, found = [(0, token, start)], list[Position](), False
+        pending, path, found = [(0, token, start)], list[JsonPosition](), False
         while pending and not found:
             depth, token, position = pending.pop()
             if len(path) > depth:

@@ -29,7 +29,7 @@ class KeyCheck(IntEnum):
     """An object can run out of keys, so tokens that lead only to repeats must be banned too."""
 
 
-class Source(NamedTuple):
+class LarkSource(NamedTuple):
     lark: str
     key_check: KeyCheck = KeyCheck.NONE
 

@@ -1,4 +1,4 @@
-"""Runs a stranger's Jinja in the dialect of transformers, with no way out and within a `Budget`."""
+"""Runs a stranger's Jinja in the dialect of transformers, with no way out and within a `RenderBudget`."""
 
 import functools
 import inspect
@@ -18,12 +18,12 @@ from jinja2.visitor import NodeTransformer
 
 from corewise._errors import CorewiseError
 from corewise._text import traced, tracer
-from corewise._text.budget import Budget
+from corewise._text.budget import RenderBudget
 from corewise._text.tracer import Tracer, filtered
 
 # Jinja hands its hooks nothing that belongs to one rendering. While a template compiles this is unset,
 # so that filters fail, and Jinja leaves them for run time instead of folding them unmetered.
-_budget: ContextVar[Budget] = ContextVar("budget")
+_budget: ContextVar[RenderBudget] = ContextVar("budget")
 
 # These have no use in a prompt, and no cheap bound on their work.
 _REMOVED_FILTERS = {"pprint", "striptags", "urlize", "wordwrap"}
@@ -58,7 +58,7 @@ class SandboxedTemplate:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """The output is `Traced`: the template's literals are trusted, and whatever variables were."""
-        previous = _budget.set(Budget(variables))
+        previous = _budget.set(RenderBudget(variables))
         try:
             return self._template.render(variables)
         except _RefusalError as error:

@@ -16,7 +16,7 @@ _FROM_LATIN_1 = {byte: code for code, byte in _TO_LATIN_1.items()}
 _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
-def spell_bytes(data: bytes) -> str:
+def bytes_to_unicode(data: bytes) -> str:
     """As byte-level BPE writes them."""
     return data.decode("latin-1").translate(_FROM_LATIN_1)
 

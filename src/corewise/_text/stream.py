@@ -7,7 +7,7 @@ from corewise._errors import CorewiseError
 from corewise._text.tokenizer import Tokenizer
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Turns one sequence's tokens into pieces of text that never have to be taken back.
 
     It keeps only an unfinished character and the text that may yet become a stop string, so a token costs

@@ -75,7 +75,7 @@ class ChatTemplate:
         if override is None:
             sources, tokens = _own_template(source)
             return cls(sources, tokens, "The model's chat template") if sources else None
-        tokens = _tokens_of(source)
+        tokens = template_tokens(source)
         if isinstance(override, str) and override in _BUILT_IN:
             jinja, stop = _BUILT_IN[override]
             return cls({"default": jinja}, tokens, f"The {override} template", stop)
@@ -169,10 +169,10 @@ class ChatTemplate:
 def saved_text(folder: Path) -> tuple[bytes, dict[str, Any]]:
     """The `tokenizer` and the `settings` with which a file reads as this folder does."""
     definition, (sources, tokens) = define(folder), _own_template(folder)
-    return definition.text.encode(), saved.settings_of(definition, sources, _tokens_of(folder) | tokens)
+    return definition.text.encode(), saved.settings_of(definition, sources, template_tokens(folder) | tokens)
 
 
-def _tokens_of(source: Source) -> dict[str, str]:
+def template_tokens(source: Source) -> dict[str, str]:
     if not isinstance(source, Mapping):
         return named_tokens(read_config(source))
     return saved.templates(source)[1] if saved.is_saved(source) else gguf.named_tokens(source)

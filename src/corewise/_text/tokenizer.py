@@ -13,7 +13,7 @@ from corewise._text.config import named_tokens
 from corewise._text.control import ControlNames, is_marker
 from corewise._text.spelling import Spelling
 from corewise._text.traced import plain, shadow_of
-from corewise._text.vocabularies import Definition, Source, define
+from corewise._text.vocabularies import Source, TokenizerSpec, define
 
 # Before 1.0, the library frees the GIL only for a batch. Text this long would hold it for a millisecond.
 _LONG_TEXT_CHARACTERS = 2000
@@ -25,7 +25,7 @@ _TOKENS_PER_CUT = 256
 class Tokenizer:
     """A model's tokenizer. Whatever walks the whole vocabulary is lazy, to keep start-up short."""
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: TokenizerSpec) -> None:
         self._name, config = definition.name, definition.config
         with _faults("load", self._name):
             backend = open_backend(definition.text, config)

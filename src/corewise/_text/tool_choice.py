@@ -73,7 +73,7 @@ def check_tools(tools: object, tool_choice: object = None, parallel_tool_calls: 
             if not named:
                 raise CorewiseError(f"tool_choice names {name!r:.140}, which is not in tools. Add it there.")
             return ToolChoice(checked, named, required=True, parallel=False)
-    raise check.refusal("tool_choice", tool_choice, _CHOICES)
+    raise check.invalid("tool_choice", tool_choice, _CHOICES)
 
 
 def _tools(tools: object) -> list[Tool]:
@@ -95,10 +95,10 @@ def _tools(tools: object) -> list[Tool]:
 
 def _tool(tool: Mapping[str, Any], where: str) -> Tool:
     if tool.get("type", "function") != "function":
-        raise check.refusal(f"{where}.type", tool["type"], "function")
+        raise check.invalid(f"{where}.type", tool["type"], "function")
     given = tool.get("function", tool)
     if not isinstance(given, dict):
-        raise check.refusal(f"{where}.function", given, "an object")
+        raise check.invalid(f"{where}.function", given, "an object")
     function = {key: value for key, value in given.items() if value is not None and key != "type"}
     function.setdefault("description", "")  # some templates cannot do without this or the parameters
     if function.get("parameters", {}) == {}:
@@ -106,10 +106,10 @@ def _tool(tool: Mapping[str, Any], where: str) -> Tool:
     name, parameters = function.get("name"), function["parameters"]
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         wanted = f"1 to {MAX_NAME_CHARACTERS} letters, digits and marks from _-.:/"
-        raise check.refusal(f"The name of {where}", name, wanted)
+        raise check.invalid(f"The name of {where}", name, wanted)
     if not isinstance(function["description"], str):
-        raise check.refusal(f"The description of {where}", function["description"], "a string")
+        raise check.invalid(f"The description of {where}", function["description"], "a string")
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
-        raise check.refusal(f"The parameters of {where}", parameters, "a JSON Schema of type object")
+        raise check.invalid(f"The parameters of {where}", parameters, "a JSON Schema of type object")
     check.flag(f"strict in {where}", function.get("strict", True))
     return Tool(name, function)

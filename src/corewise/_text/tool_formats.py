@@ -106,7 +106,7 @@ _HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outline:
+class ReplyFormat:
     """What one reply may hold: first reasoning, then an answer or calls."""
 
     think: ThinkTags | None = None

@@ -14,7 +14,7 @@ from corewise._text.tool_formats import (
     HARMONY_NEXT,
     SPACES,
     WHITESPACE,
-    Outline,
+    ReplyFormat,
     bare_heads,
 )
 
@@ -25,7 +25,7 @@ _Reason = TypeVar("_Reason", bound=str | None)
 
 
 @dataclass(frozen=True)
-class Delta:
+class ReplyDelta:
     """More reasoning, more content, the start of a call, or more of the arguments of the latest call."""
 
     kind: Kind
@@ -38,7 +38,7 @@ class Delta:
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ParsedToolCall:
     id: str
     name: str
     arguments: str
@@ -46,13 +46,13 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ParsedReply:
     reasoning: str
     content: str
-    calls: list[ToolCall]
+    calls: list[ParsedToolCall]
 
     @classmethod
-    def of(cls, deltas: Iterable[Delta]) -> "Reply":
+    def of(cls, deltas: Iterable[ReplyDelta]) -> "ParsedReply":
         """What a client gets by joining a stream."""
         texts: dict[tuple[Kind, int], list[str]] = {}
         starts = []
@@ -64,7 +64,7 @@ class Reply:
         def joined(kind: Kind, index: int = 0) -> str:
             return "".join(texts.get((kind, index), ()))
 
-        calls = [ToolCall(start.id, start.text, joined("arguments", start.index)) for start in starts]
+        calls = [ParsedToolCall(start.id, start.text, joined("arguments", start.index)) for start in starts]
         return cls(joined("reasoning"), joined("content"), calls)
 
 
@@ -74,36 +74,40 @@ class ReplyParser:
     Each state is a method. What may yet turn out to be a marker, or the whitespace next to one, is held back.
     """
 
-    def __init__(self, outline: Outline) -> None:
-        self._outline, self._format = outline, outline.format
-        naming = f"(?P<naming>{self._format.naming(outline.names)}){SPACES}\\{{"
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._outline, self._format = reply_format, reply_format.format
+        naming = f"(?P<naming>{self._format.naming(reply_format.names)}){SPACES}\\{{"
         self._head = re.compile(self._format.before_name + naming)
         self._link = re.compile(SPACES + self._format.link + naming) if self._format.link else None
         self._tail = re.compile(SPACES + self._format.tail)
-        self._bare = ["".join(head) for name in outline.names for head in bare_heads(name)]
-        self._trigger = self._format.trigger if outline.names else ""
-        self._open, self._close = outline.think or ("", "")
+        self._bare = ["".join(head) for name in reply_format.names for head in bare_heads(name)]
+        self._trigger = self._format.trigger if reply_format.names else ""
+        self._open, self._close = reply_format.think or ("", "")
         # gpt-oss may go on to another message, unless its answer is bound to a schema or the like.
-        self._next = HARMONY_NEXT if outline.think == HARMONY and not outline.constrained else ""
+        self._next = HARMONY_NEXT if reply_format.think == HARMONY and not reply_format.constrained else ""
         self._paragraph = ""  # what goes before the content of such a message
-        first = self._header if outline.think == HARMONY else self._start
-        self._state: Callable[[str], None] = self._reasoning if outline.thinking else first
-        self._out: list[Delta] = []
+        first = self._header if reply_format.think == HARMONY else self._start
+        self._state: Callable[[str], None] = self._reasoning if reply_format.thinking else first
+        self._out: list[ReplyDelta] = []
         self._spaces: list[str] = []
         self._held = ""
-        self._trims = outline.thinking  # whether whitespace here would start the reasoning or follow a call
+        self._trims = (
+            reply_format.thinking
+        )  # whether whitespace here would start the reasoning or follow a call
         self._calls = self._newlines = 0
         self._arguments = _JsonObject()
 
-    def push(self, text: str) -> list[Delta]:
+    def push(self, text: str) -> list[ReplyDelta]:
         """What this piece of the reply makes certain."""
         for character in text:
             self._state(character)
         out, self._out = self._out, []
         runs = [list(run) for _, run in groupby(out, lambda delta: (delta.kind, delta.index))]
-        return [Delta(run[0].kind, "".join(d.text for d in run), run[0].index, run[0].id) for run in runs]
+        return [
+            ReplyDelta(run[0].kind, "".join(d.text for d in run), run[0].index, run[0].id) for run in runs
+        ]
 
-    def flush(self) -> list[Delta]:
+    def flush(self) -> list[ReplyDelta]:
         """What is still held when the reply ends. A call that was cut before its arguments is left out."""
         if self._state == self._bare_head and not self._outline.required:
             self._read_again(self._content)
@@ -184,7 +188,7 @@ class ReplyParser:
             self._give_up_if_long(self._trigger)
 
     def _in_arguments(self, character: str) -> None:
-        self._out.append(Delta("arguments", character, self._calls - 1))
+        self._out.append(ReplyDelta("arguments", character, self._calls - 1))
         if self._arguments.ends_with(character):
             self._enter(self._in_tail if self._format.tail else self._content)
 
@@ -199,7 +203,7 @@ class ReplyParser:
         """Starts a call if what is held is its head, up to the brace that opens its arguments."""
         if not (match := head.fullmatch(self._held)):
             return False
-        self._out.append(Delta("call", match[head.groupindex["naming"] + 1], self._calls, _new_id()))
+        self._out.append(ReplyDelta("call", match[head.groupindex["naming"] + 1], self._calls, _new_id()))
         self._calls += 1
         self._enter(self._in_arguments)
         self._in_arguments("{")
@@ -224,7 +228,7 @@ class ReplyParser:
 
     def _release(self, kind: Kind, text: str) -> None:
         if text := "".join(self._spaces) + text:
-            self._out.append(Delta(kind, text))
+            self._out.append(ReplyDelta(kind, text))
         self._spaces, self._trims = [], False
 
     def _enter(self, state: Callable[[str], None]) -> None:

@@ -10,7 +10,7 @@
     deltas += parser.flush()                          # after the last
     finish_reason = parser.finish_reason(piece.finish_reason)
 
-A server sends each `Delta` on, or joins them all with `Reply.of(deltas)`. Every chat goes this way, with
+A server sends each `ReplyDelta` on, or joins them all with `GenerationResponse.of(deltas)`. Every chat goes this way, with
 tools or without, since any may start with reasoning. Faults of the request are raised by `turn`.
 """
 
@@ -22,14 +22,14 @@ from typing import Any
 
 from corewise._errors import CorewiseError
 from corewise._text.grammar import Grammar, constraint_source, json_source
-from corewise._text.lark import Source
+from corewise._text.lark import LarkSource
 from corewise._text.messages import clean_messages
 from corewise._text.schema import SizeLimit
-from corewise._text.stream import TextStream
+from corewise._text.stream import IncrementalDetokenizer
 from corewise._text.template import ChatTemplate
 from corewise._text.tokenizer import Tokenizer
 from corewise._text.tool_choice import Tool, ToolChoice, check_tools
-from corewise._text.tool_formats import HARMONY, HARMONY_FINAL, HERMES, THINK_TAGS, Outline, ThinkTags
+from corewise._text.tool_formats import HARMONY, HARMONY_FINAL, HERMES, THINK_TAGS, ReplyFormat, ThinkTags
 from corewise._text.tool_grammar import reply_rules
 from corewise._text.tool_parser import ReplyParser
 from corewise._text.tool_prompt import ToolPrompter
@@ -37,25 +37,25 @@ from corewise._text.variables import template_variables
 
 
 @dataclass(frozen=True)
-class Turn:
+class PreparedChat:
     """One request's prompt and grammar, which its samples share."""
 
     prompt: list[int]
     grammar: Grammar | None
-    outline: Outline
+    reply_format: ReplyFormat
     tokenizer: Tokenizer
     """The model's, but with the reply's markers as text even where they are special tokens."""
     stop: tuple[str, ...]
     """Stop strings that the template implies."""
 
-    def text_stream(self, stop: Sequence[str] = ()) -> TextStream:
-        return TextStream(self.tokenizer, (*stop, *self.stop))
+    def text_stream(self, stop: Sequence[str] = ()) -> IncrementalDetokenizer:
+        return IncrementalDetokenizer(self.tokenizer, (*stop, *self.stop))
 
     def parser(self) -> ReplyParser:
-        return ReplyParser(self.outline)
+        return ReplyParser(self.reply_format)
 
 
-class Dialect:
+class ChatFormatter:
     """How one model reasons and calls tools. It finds out when first asked, and threads may share it."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Dialect:
         chat_template_kwargs: object = None,
         constraint: Mapping[str, Any] | None = None,
         limit: int | None = None,
-    ) -> Turn:
+    ) -> PreparedChat:
         """`constraint` has `json_schema`, `regex` or `choice`, and binds only the answer.
 
         `limit` is as for `Tokenizer.encode`: the caller still has the prompt's length to check.
@@ -90,28 +90,32 @@ class Dialect:
                 self._template, self._think_tags, reasoning_effort, chat_template_kwargs
             )
         prompt = self._template.encode(self._tokenizer, chat, tools=shown, variables=variables, limit=limit)
-        outline = self._outline(prompt, choice, constrained=bool(constraint))
-        tokenizer = self._showing(outline.markers)
-        grammar = self._grammar(outline, choice.allowed, constraint or {}, tokenizer)
-        return Turn(prompt, grammar, outline, tokenizer, self._template.stop)
+        reply_format = self._outline(prompt, choice, constrained=bool(constraint))
+        tokenizer = self._showing(reply_format.markers)
+        grammar = self._grammar(reply_format, choice.allowed, constraint or {}, tokenizer)
+        return PreparedChat(prompt, grammar, reply_format, tokenizer, self._template.stop)
 
     def _grammar(
-        self, outline: Outline, tools: Sequence[Tool], constraint: Mapping[str, Any], tokenizer: Tokenizer
+        self,
+        reply_format: ReplyFormat,
+        tools: Sequence[Tool],
+        constraint: Mapping[str, Any],
+        tokenizer: Tokenizer,
     ) -> Grammar | None:
         answer = constraint_source(**constraint) if constraint else None
-        if not tools and not (answer and outline.think):
+        if not tools and not (answer and reply_format.think):
             return answer and Grammar(tokenizer, answer, **self._vocabulary)
         size = SizeLimit()
         parts = {f"arguments_{index}": _arguments(tool, size) for index, tool in enumerate(tools)}
         if answer:
             parts["answer"] = answer
-        exact_gap = outline.constrained and "json_schema" not in constraint
-        return Grammar(tokenizer, reply_rules(outline, exact_gap=exact_gap), parts, **self._vocabulary)
+        exact_gap = reply_format.constrained and "json_schema" not in constraint
+        return Grammar(tokenizer, reply_rules(reply_format, exact_gap=exact_gap), parts, **self._vocabulary)
 
-    def _outline(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> Outline:
+    def _outline(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> ReplyFormat:
         think = self._think_tags
         ending = b"".join(map(self._tokenizer.token_bytes, prompt[-32:])).decode(errors="replace").rstrip()
-        return Outline(
+        return ReplyFormat(
             think=None if think and ending.endswith(think.close) else think,
             thinking=think is not None and ending.endswith(think.open),
             format=self._prompter.format if choice.allowed else HERMES,
@@ -154,7 +158,7 @@ class Dialect:
         return self._views[shown]
 
 
-def _arguments(tool: Tool, size: SizeLimit) -> Source:
+def _arguments(tool: Tool, size: SizeLimit) -> LarkSource:
     """A model writes a call's arguments in the order that it likes, and must not lose one by that."""
     try:
         return json_source(tool.schema, size, any_order=True)

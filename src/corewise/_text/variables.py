@@ -19,7 +19,7 @@ def template_variables(
 ) -> dict[str, Any]:
     """From `reasoning_effort` and `chat_template_kwargs`. What the template would not read is an error."""
     if not isinstance(given, Mapping | None):
-        raise check.refusal("chat_template_kwargs", given, f'an object like {{"{_SWITCH}": false}}')
+        raise check.invalid("chat_template_kwargs", given, f'an object like {{"{_SWITCH}": false}}')
     cleaned = as_json_values(given or {}, "chat_template_kwargs")
     variables = {name: value for name, value in cleaned.items() if value is not None}
     if effort is not None:

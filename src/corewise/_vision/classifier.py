@@ -9,11 +9,11 @@ from corewise import _checks as check
 from corewise._errors import EngineError
 from corewise._vision.model import Array, Prediction
 from corewise._vision.pipeline import Result, Source, predictions, read_sample, results
-from corewise._vision.pool import Pool
-from corewise._vision.settings import Wishes
-from corewise._vision.sources import Name, open_model
-from corewise._vision.whole import Whole
-from corewise._vision.winners import check_tuned, choose
+from corewise._vision.pool import DynamicBatcher
+from corewise._vision.settings import CnnOverrides
+from corewise._vision.sources import Name, open_onnx_model
+from corewise._vision.whole import RawSession
+from corewise._vision.winners import apply_tuning, check_tuned
 
 
 class Classifier:
@@ -37,13 +37,13 @@ class Classifier:
         instances: int | None = None,
         batch: int | None = None,
     ) -> None:
-        (wishes := Wishes(engine, precision, threads, instances, batch)).checked()
+        (wishes := CnnOverrides(engine, precision, threads, instances, batch)).checked()
         check_tuned(tuned)
-        opened = open_model(model, revision=revision, labels=labels, preprocessor=preprocessor)
-        self._model, self._settings, self._goal = choose(opened, wishes, tuned)
+        opened = open_onnx_model(model, revision=revision, labels=labels, preprocessor=preprocessor)
+        self._model, self._settings, self._goal = apply_tuning(opened, wishes, tuned)
         self._lock, self._is_closed = threading.Lock(), False
-        self._pool: Pool | None = None
-        self._whole: Whole | None = None
+        self._pool: DynamicBatcher | None = None
+        self._whole: RawSession | None = None
 
     @property
     def labels(self) -> tuple[str, ...] | None:
@@ -68,7 +68,7 @@ class Classifier:
         """The raw outputs of any model by name, for whole arrays, batch axis included."""
         with self._lock:
             self._require_open()
-            self._whole = self._whole or Whole(self._model, self._settings)
+            self._whole = self._whole or RawSession(self._model, self._settings)
             return self._whole.run(inputs)
 
     def close(self) -> None:
@@ -83,12 +83,12 @@ class Classifier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _started(self) -> Pool:
+    def _started(self) -> DynamicBatcher:
         with self._lock:
             self._require_open()
             if self._pool is None:
                 self._model.check_classifies()
-                self._pool = Pool(self._model, self._settings)
+                self._pool = DynamicBatcher(self._model, self._settings)
                 self._close_pool = weakref.finalize(self, self._pool.close)
             return self._pool
 
@@ -96,6 +96,8 @@ class Classifier:
         if self._is_closed:
             raise EngineError(f"{self._model.name} was closed.")
 
-    def _results(self, pool: Pool, sources: Source | Iterable[Source], top_k: int) -> Iterator[Result]:
+    def _results(
+        self, pool: DynamicBatcher, sources: Source | Iterable[Source], top_k: int
+    ) -> Iterator[Result]:
         """It holds on to the classifier, whose pool would close once the caller had dropped it."""
         yield from results(pool, sources, top_k)

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from corewise._errors import CorewiseError
-from corewise._runtime import Placement, detect_topology, place, split
+from corewise._runtime import Placement, detect_topology, partition_machine, place
 from corewise._runtime.team import pin_thread
 from corewise._vision import onnx_files
-from corewise._vision.model import Array, Model
+from corewise._vision.model import Array, OnnxModel
 from corewise._vision.runtimes import onnxruntime, openvino, openvino_core
-from corewise._vision.settings import Settings
+from corewise._vision.settings import CnnSettings
 
 Session: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
 """From the inputs by name to the outputs in order. It lets go of the GIL, and serves one thread at a time."""
@@ -25,8 +25,8 @@ _SOURCE_LINES = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
 
 
 @dataclass(frozen=True)
-class Instance:
-    model: Model
+class InferenceInstance:
+    model: OnnxModel
     engine: str
     session: Session
     placement: Placement | None = None  # OpenVINO pins its own threads
@@ -45,7 +45,7 @@ class Instance:
         count = len(samples)
         if missing := (self.model.fixed_batch or count) - count:
             samples = np.concatenate([samples, np.zeros_like(samples, shape=(missing, *samples.shape[1:]))])
-        with explaining(self.engine, "run", self.model):
+        with translate_errors(self.engine, "run", self.model):
             found = self.session({self.model.inputs[0].name: samples})
         outputs = self.model.heads[0].read(found) if self.model.heads else found[0]
         if outputs.shape[:1] != (len(samples),):
@@ -56,17 +56,17 @@ class Instance:
         return outputs[:count]
 
 
-def load(model: Model, settings: Settings) -> list[Instance]:
+def load_instances(model: OnnxModel, settings: CnnSettings) -> list[InferenceInstance]:
     """Ready for batches of `model.sample`."""
     with _loading(settings.engine, model):
         if settings.engine == "openvino":
             compiled = compile_openvino(model, settings)
             sessions = [_request(compiled, settings) for _ in range(settings.instances)]
-            return [Instance(model, settings.engine, session) for session in sessions]
+            return [InferenceInstance(model, settings.engine, session) for session in sessions]
         return [_ort_instance(model, settings, placement) for placement in _placements(settings)]
 
 
-def load_whole(model: Model, settings: Settings) -> Session:
+def load_raw_session(model: OnnxModel, settings: CnnSettings) -> Session:
     """One session that takes whatever shapes the file allows."""
     settings = settings._replace(instances=1)
     with _loading(settings.engine, model):
@@ -76,17 +76,17 @@ def load_whole(model: Model, settings: Settings) -> Session:
 
 
 @contextmanager
-def _loading(engine: str, model: Model) -> Iterator[None]:
+def _loading(engine: str, model: OnnxModel) -> Iterator[None]:
     """An engine reads the file for itself, perhaps long after its labels and preprocessing were read."""
     try:
-        with explaining(engine, "load", model):
+        with translate_errors(engine, "load", model):
             yield
     finally:
         model.check_unchanged(onnx_files.read(model.path)[1])
 
 
 @contextmanager
-def explaining(engine: str, verb: str, model: Model) -> Iterator[None]:
+def translate_errors(engine: str, verb: str, model: OnnxModel) -> Iterator[None]:
     try:
         yield
     except CorewiseError:
@@ -132,13 +132,17 @@ def _for_ort(path: Path) -> tuple[str | bytes, dict[str, Any]]:
     return str(path), {name: as_value(array) for name, array in onnx_files.external_arrays(proto, path)}
 
 
-def _placements(settings: Settings) -> list[Placement]:
+def _placements(settings: CnnSettings) -> list[Placement]:
     machine = detect_topology()
     if settings.instances == 1:
         return [place(machine, threads=settings.threads)]
-    places = split(machine, settings.instances)  # which keeps each to a socket, unless told not to
+    places = partition_machine(
+        machine, settings.instances
+    )  # which keeps each to a socket, unless told not to
     if any(each.threads < settings.threads for each in places):
-        places = split(machine, settings.instances, cores=machine.cpus if machine.can_pin else None)
+        places = partition_machine(
+            machine, settings.instances, cores=machine.cpus if machine.can_pin else None
+        )
     return [place(machine, cores=each.cores, numa=each.numa) for each in places]
 
 
@@ -151,14 +155,18 @@ def _pins(placement: Placement, threads: int) -> tuple[tuple[int, ...], ...]:
     return own.cores if own.can_pin and threads == len(own.cores) else ()
 
 
-def _ort_instance(model: Model, settings: Settings, placement: Placement) -> Instance:
+def _ort_instance(model: OnnxModel, settings: CnnSettings, placement: Placement) -> InferenceInstance:
     leader, *workers = _pins(placement, settings.threads) or [()]
     with placement.applied():  # which the session's threads and its weights keep
         session = open_ort(model.path, settings.threads, workers)
-    return Instance(model, settings.engine, lambda feeds: session.run(None, feeds), placement, leader)
+    return InferenceInstance(
+        model, settings.engine, lambda feeds: session.run(None, feeds), placement, leader
+    )
 
 
-def compile_openvino(model: Model, settings: Settings, *, for_samples: bool = True, **config: object) -> Any:
+def compile_openvino(
+    model: OnnxModel, settings: CnnSettings, *, for_samples: bool = True, **config: object
+) -> Any:
     """Its threads come from one pool for the whole process, so instances are its streams, which it pins."""
     network = openvino_core().read_model(model.path)
     if for_samples:
@@ -175,7 +183,7 @@ def compile_openvino(model: Model, settings: Settings, *, for_samples: bool = Tr
     return openvino_core().compile_model(network, "CPU", config)
 
 
-def _request(compiled: Any, settings: Settings) -> Session:
+def _request(compiled: Any, settings: CnnSettings) -> Session:
     request = compiled.create_infer_request()
 
     def infer(feeds: Mapping[str, Array]) -> list[Array]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from corewise._cache import unwritable_cache, vision_folder
-from corewise._checkpoints.folder import Folder
+from corewise._checkpoints.folder import LocalFolder
 from corewise._checkpoints.hub import Snapshot
 from corewise._checkpoints.tensors import changed
 from corewise._errors import CorewiseError
@@ -27,7 +27,7 @@ _RECIPE = 1  # to be raised when exports must be made again. Not the source's di
 _NEEDED = ("torch", "transformers", "onnxscript")
 
 
-def exported(name: str, source: Folder | Snapshot) -> Path:
+def exported(name: str, source: LocalFolder | Snapshot) -> Path:
     # A commit tells the content, so nothing is asked of files that the user may have deleted since.
     if isinstance(source, Snapshot) and is_file(path := _cached_path(source, ())):
         return path
@@ -54,7 +54,7 @@ def exported(name: str, source: Folder | Snapshot) -> Path:
     return path
 
 
-def _files(name: str, source: Folder | Snapshot) -> list[str]:
+def _files(name: str, source: LocalFolder | Snapshot) -> list[str]:
     if missing := [file for file in FILES if not source.has(file)]:
         raise CorewiseError(
             f"{name} has no {missing[0]}, so it is not an image classifier in the transformers format. "
@@ -66,7 +66,7 @@ def _files(name: str, source: Folder | Snapshot) -> list[str]:
     raise CorewiseError(f"{name} has no model.safetensors. If it has an ONNX file, name that.")
 
 
-def _cached_path(source: Folder | Snapshot, files: Sequence[str]) -> Path:
+def _cached_path(source: LocalFolder | Snapshot, files: Sequence[str]) -> Path:
     identity = hashlib.sha256(os.fsencode(f"{source.folder} {source.identify(files)}")).hexdigest()[:32]
     return vision_folder() / f"{identity}-export{_RECIPE}.onnx"
 

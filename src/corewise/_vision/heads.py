@@ -15,7 +15,7 @@ _SHAPERS = {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze",
 _CONVERSIONS = {"Cast", "QuantizeLinear", "DequantizeLinear"}
 
 
-class Head(NamedTuple):
+class ScoreHead(NamedTuple):
     position: int  # among the outputs
     name: str
     classes: int | None  # if the file says
@@ -27,7 +27,7 @@ class Head(NamedTuple):
         return values if self.grid is None else (values.astype(np.float32) - self.grid[1]) * self.grid[0]
 
 
-def find_heads(graph: GraphProto, classes: int | None) -> tuple[Head, ...]:
+def find_heads(graph: GraphProto, classes: int | None) -> tuple[ScoreHead, ...]:
     """In the file's order. If some have this many classes, only those."""
     heads = tuple(_heads(graph))
     return tuple(head for head in heads if classes and head.classes == classes) or heads
@@ -38,7 +38,7 @@ def holds_scores(sides: tuple[int | None, ...]) -> bool:
     return sum(side != 1 for side in sides) <= 1
 
 
-def _heads(graph: GraphProto) -> Iterator[Head]:
+def _heads(graph: GraphProto) -> Iterator[ScoreHead]:
     """Integers with no scale, such as the winner's index, are not scores."""
     makers = {name: node for node in graph.node for name in node.output}
     for position, (name, shape, dtype) in enumerate(onnx_files.ports(graph.output)):
@@ -48,7 +48,9 @@ def _heads(graph: GraphProto) -> Iterator[Head]:
         grid = _grid(graph, nodes) if dtype.kind in "iu" else None
         if dtype.kind == "f" or grid:
             classes = math.prod(side or 0 for side in shape[1:]) if shape else 0
-            yield Head(position, name, classes or None, any(n.op_type in _SQUASHERS for n in nodes), grid)
+            yield ScoreHead(
+                position, name, classes or None, any(n.op_type in _SQUASHERS for n in nodes), grid
+            )
 
 
 def _last_nodes(makers: Mapping[str, NodeProto], tensor: str) -> list[NodeProto]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from corewise._errors import CorewiseError, format_bytes
-from corewise._files import given_path, open_regular
+from corewise._files import open_regular, user_path
 
 Picture: TypeAlias = Image.Image | NDArray[Any]
 
@@ -48,7 +48,7 @@ _log = logging.getLogger("corewise")
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Each folder gives its images at any depth, by name. Anything else stays, to be read or refused."""
     found = []
-    for path in (given_path("An image", name) for name in paths):
+    for path in (user_path("An image", name) for name in paths):
         if not os.path.isdir(path):  # noqa: PTH112  (pathlib's raises on a long name)
             found.append(path)
             continue

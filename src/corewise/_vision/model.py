@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from corewise._errors import CorewiseError
-from corewise._vision.heads import Head, holds_scores
+from corewise._vision.heads import ScoreHead, holds_scores
 from corewise._vision.images import Picture, clean
-from corewise._vision.onnx_files import Port
+from corewise._vision.onnx_files import PortSpec
 from corewise._vision.preprocessing import Preprocessing, imagenet_config
 
 Array: TypeAlias = NDArray[Any]
-Scoring: TypeAlias = Literal["softmax", "sigmoid", "none"]
+ScoreActivation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 
 _USUAL_SIDE = 224
 _MAX_SAMPLE = 2**28
@@ -33,7 +33,7 @@ class Prediction(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
-class Sample(NamedTuple):
+class SampleSpec(NamedTuple):
     """One item of a batch."""
 
     shape: tuple[int, ...]
@@ -41,20 +41,20 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Model:
+class OnnxModel:
     name: str
     path: Path
     digest: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[PortSpec, ...]
+    outputs: tuple[PortSpec, ...]
     is_quantized: bool
-    heads: tuple[Head, ...]  # the first is the one that classifies
+    heads: tuple[ScoreHead, ...]  # the first is the one that classifies
     is_multi_label: bool
     labels: tuple[str, ...] | None
     preprocessor: Mapping[str, Any] | None  # the config, if the model came with one
 
     @property
-    def scoring(self) -> Scoring:
+    def scoring(self) -> ScoreActivation:
         if self.heads and self.heads[0].are_probabilities:
             return "none"
         return "sigmoid" if self.is_multi_label else "softmax"
@@ -64,7 +64,7 @@ class Model:
         return self.inputs[0].shape[0] if self.inputs and self.inputs[0].shape else None
 
     @cached_property
-    def sample(self) -> Sample:
+    def sample(self) -> SampleSpec:
         """Raises for a model that does not take a batch of like items."""
         if len(self.inputs) != 1 or len(declared := self.inputs[0].shape or ()) < 2:
             raise self._only_on_arrays(f"takes {' and '.join(map(str, self.inputs)) or 'nothing'}")
@@ -76,7 +76,7 @@ class Model:
         shape = tuple(side or 0 for side in sides)
         if not 0 < math.prod(shape) * (self.fixed_batch or 1) <= _MAX_SAMPLE:
             raise self._only_on_arrays(f"takes {self.inputs[0]}, which is of no usable size")
-        return Sample(shape, self.inputs[0].dtype)
+        return SampleSpec(shape, self.inputs[0].dtype)
 
     @cached_property
     def preprocessing(self) -> Preprocessing:

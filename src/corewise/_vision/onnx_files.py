@@ -19,7 +19,7 @@ MAX_BYTES = 2**31 - 1
 _INTEGER_OPS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger"}
 
 
-class Port(NamedTuple):
+class PortSpec(NamedTuple):
     """An input or output. A side that may vary is None, and so is a shape that the file does not give."""
 
     name: str
@@ -92,13 +92,13 @@ def annotate(model: onnx.ModelProto, entries: Mapping[str, str]) -> None:
     onnx.helper.set_model_props(model, metadata(model) | dict(entries))
 
 
-def inputs(graph: onnx.GraphProto) -> tuple[Port, ...]:
+def inputs(graph: onnx.GraphProto) -> tuple[PortSpec, ...]:
     """Older files list their weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     return ports(value for value in graph.input if value.name not in weights)
 
 
-def ports(values: Iterable[onnx.ValueInfoProto]) -> tuple[Port, ...]:
+def ports(values: Iterable[onnx.ValueInfoProto]) -> tuple[PortSpec, ...]:
     return tuple(map(_port, values))
 
 
@@ -106,7 +106,7 @@ def is_quantized(graph: onnx.GraphProto) -> bool:
     return any(node.op_type in _INTEGER_OPS for node in graph.node)
 
 
-def _port(value: onnx.ValueInfoProto) -> Port:
+def _port(value: onnx.ValueInfoProto) -> PortSpec:
     tensor = value.type.tensor_type
     if not tensor.elem_type:
         raise CorewiseError(
@@ -114,7 +114,7 @@ def _port(value: onnx.ValueInfoProto) -> Port:
         )
     shape = tuple(side.dim_value if side.dim_value > 0 else None for side in tensor.shape.dim)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return Port(value.name, shape if tensor.HasField("shape") else None, dtype)
+    return PortSpec(value.name, shape if tensor.HasField("shape") else None, dtype)
 
 
 def _other_files(model: onnx.ModelProto) -> set[str]:

@@ -14,10 +14,10 @@ from PIL import Image
 
 from corewise import _checks as check
 from corewise._errors import CorewiseError, EngineError
-from corewise._files import given_path
+from corewise._files import user_path
 from corewise._vision import images
-from corewise._vision.model import Array, Model, Prediction
-from corewise._vision.pool import Pool
+from corewise._vision.model import Array, OnnxModel, Prediction
+from corewise._vision.pool import DynamicBatcher
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | Array
 """An image's path or content, a Pillow image, uint8 [height, width, 3], or an array that the model takes."""
@@ -43,18 +43,18 @@ class _Pending(NamedTuple):
     decoded: Future[Future[Array]]  # the inner one is the pool's
 
 
-def read_sample(model: Model, source: Source) -> Array:
+def read_sample(model: OnnxModel, source: Source) -> Array:
     return _reader(model, source)()
 
 
-def predictions(model: Model, outputs: Future[Array], top_k: int) -> list[Prediction]:
+def predictions(model: OnnxModel, outputs: Future[Array], top_k: int) -> list[Prediction]:
     try:
         return model.top(outputs.result(), top_k)
     except CancelledError:
         raise EngineError(f"{model.name} was closed.") from None
 
 
-def results(pool: Pool, sources: Source | Iterable[Source], top_k: int) -> Iterator[Result]:
+def results(pool: DynamicBatcher, sources: Source | Iterable[Source], top_k: int) -> Iterator[Result]:
     """Threads decode ahead, far enough to keep every instance's next batch ready and no further."""
     model, (_, _, threads, instances, batch) = pool.model, pool.settings
     decoders = ThreadPoolExecutor(min(threads * instances, _MOST_DECODERS), "corewise-decode")
@@ -78,7 +78,7 @@ def results(pool: Pool, sources: Source | Iterable[Source], top_k: int) -> Itera
                 decoded.result().cancel()
 
 
-def _result(model: Model, pending: _Pending, top_k: int) -> Result:
+def _result(model: OnnxModel, pending: _Pending, top_k: int) -> Result:
     try:
         return Result(pending.file, predictions(model, pending.decoded.result(), top_k))
     except EngineError:
@@ -87,7 +87,7 @@ def _result(model: Model, pending: _Pending, top_k: int) -> Result:
         return Result(pending.file, [], str(error))
 
 
-def _listed(model: Model, sources: Any) -> Iterable[Source]:
+def _listed(model: OnnxModel, sources: Any) -> Iterable[Source]:
     """Text, bytes, an open file and the array of one image can be iterated too, but list no images."""
     is_one = isinstance(sources, str | bytes | bytearray | io.IOBase) or not isinstance(sources, Iterable)
     if isinstance(sources, np.ndarray):
@@ -95,7 +95,7 @@ def _listed(model: Model, sources: Any) -> Iterable[Source]:
     return [sources] if is_one else sources
 
 
-def _readers(model: Model, source: Source) -> list[tuple[str | None, Callable[[], Array]]]:
+def _readers(model: OnnxModel, source: Source) -> list[tuple[str | None, Callable[[], Array]]]:
     """One for each image of a folder. What is wrong with a source is raised in its turn, by its reader."""
     file = None
     try:
@@ -107,10 +107,10 @@ def _readers(model: Model, source: Source) -> list[tuple[str | None, Callable[[]
         return [(file, partial(_raise, error))]
 
 
-def _reader(model: Model, source: Source) -> Callable[[], Array]:
+def _reader(model: OnnxModel, source: Source) -> Callable[[], Array]:
     """It may be called later, when a camera has refilled its buffer or the caller has closed an image."""
     if isinstance(source, str | os.PathLike):
-        path = given_path("An image", source)
+        path = user_path("An image", source)
         return lambda: model.prepare(images.read(path), str(path))
     if isinstance(source, bytes | bytearray):
         data = bytes(source)
@@ -120,7 +120,7 @@ def _reader(model: Model, source: Source) -> Callable[[], Array]:
         return partial(model.prepare, source.copy() if cleaned is source else cleaned)
     if isinstance(source, np.ndarray):
         return partial(model.prepare, source.copy())
-    raise check.refusal("An image", source, "a path, bytes, a Pillow image or an array")
+    raise check.invalid("An image", source, "a path, bytes, a Pillow image or an array")
 
 
 def _raise(error: CorewiseError) -> Array:

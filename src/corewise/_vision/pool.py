@@ -12,24 +12,24 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from corewise._errors import EngineError
-from corewise._vision.engines import Instance, load
-from corewise._vision.model import Array, Model
-from corewise._vision.settings import Settings
+from corewise._vision.engines import InferenceInstance, load_instances
+from corewise._vision.model import Array, OnnxModel
+from corewise._vision.settings import CnnSettings
 
 
-class Batch(NamedTuple):
+class BatchStats(NamedTuple):
     size: int
     waits_s: list[float]
     seconds: float
 
 
-class _Job(NamedTuple):
+class _QueuedSample(NamedTuple):
     sample: Array
     future: Future[Array]
     arrival: float
 
 
-class Pool:
+class DynamicBatcher:
     """A batch starts when it is full, or when its oldest sample has waited for `window_s`.
 
     In the second case idle instances share what waits, since on a CPU two half batches take half as long.
@@ -37,20 +37,20 @@ class Pool:
 
     def __init__(
         self,
-        model: Model,
-        settings: Settings,
+        model: OnnxModel,
+        settings: CnnSettings,
         *,
         window_s: float = 0.0,
-        on_batch: Callable[[Batch], None] | None = None,
+        on_batch: Callable[[BatchStats], None] | None = None,
     ) -> None:
         self.model, self.settings = model, settings
         self._window_s, self._on_batch = window_s, on_batch
-        self._jobs: deque[_Job] = deque()
+        self._jobs: deque[_QueuedSample] = deque()
         self._changed = threading.Condition()
         self._is_closed, self._idle, self._pid = False, 0, os.getpid()
         self._threads = [
             threading.Thread(target=self._work, args=(instance,), name="corewise-vision", daemon=True)
-            for instance in load(model, settings)
+            for instance in load_instances(model, settings)
         ]
         for thread in self._threads:
             thread.start()
@@ -60,11 +60,11 @@ class Pool:
         return len(self._jobs)
 
     def submit(self, sample: Array) -> Future[Array]:
-        """`sample` comes from `Model.prepare`. If the future is cancelled in time, it is never computed."""
+        """`sample` comes from `OnnxModel.prepare`. If the future is cancelled in time, it is never computed."""
         assert (sample.shape, sample.dtype) == self.model.sample
         if os.getpid() != self._pid:
             raise EngineError("A Classifier's threads do not survive a fork. Create it in the child process.")
-        job = _Job(sample, Future(), perf_counter())
+        job = _QueuedSample(sample, Future(), perf_counter())
         with self._changed:
             if self._is_closed:
                 raise EngineError(f"{self.model.name} was closed.")
@@ -91,13 +91,13 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _work(self, instance: Instance) -> None:
+    def _work(self, instance: InferenceInstance) -> None:
         with instance.placed():
             while jobs := self._take():
                 if jobs := [job for job in jobs if job.future.set_running_or_notify_cancel()]:
                     self._run(instance, jobs)
 
-    def _take(self) -> list[_Job]:
+    def _take(self) -> list[_QueuedSample]:
         """Empty once closed."""
         with self._changed:
             self._idle += 1
@@ -113,7 +113,7 @@ class Pool:
                 self._changed.wait(left_s if self._jobs else None)
         return []
 
-    def _run(self, instance: Instance, jobs: list[_Job]) -> None:
+    def _run(self, instance: InferenceInstance, jobs: list[_QueuedSample]) -> None:
         outcomes = self._attempt(instance, jobs)
         if len(jobs) > 1 and isinstance(error := outcomes[0], Exception):  # one sample may be to blame
             outcomes = [self._attempt(instance, [job])[0] for job in jobs]
@@ -126,13 +126,13 @@ class Pool:
             else:
                 job.future.set_result(outcome)
 
-    def _attempt(self, instance: Instance, jobs: list[_Job]) -> list[Array | Exception]:
+    def _attempt(self, instance: InferenceInstance, jobs: list[_QueuedSample]) -> list[Array | Exception]:
         start = perf_counter()
         try:
             outputs = instance.run(np.stack([job.sample for job in jobs]))
             if self._on_batch:
                 waits_s = [start - job.arrival for job in jobs]
-                self._on_batch(Batch(len(jobs), waits_s, perf_counter() - start))
+                self._on_batch(BatchStats(len(jobs), waits_s, perf_counter() - start))
         except Exception as error:
             return [error] * len(jobs)
         return list(outputs)

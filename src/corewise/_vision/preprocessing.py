@@ -120,7 +120,7 @@ def _size(name: str, value: object) -> int | Size:
             return check.integer(name, side, 1, _MAX_SIDE)
         case int():
             return check.integer(name, value, 1, _MAX_SIDE)
-    raise check.refusal(name, value, "a number, or an object with shortest_edge, or with height and width")
+    raise check.invalid(name, value, "a number, or an object with shortest_edge, or with height and width")
 
 
 def _both(size: int | Size) -> Size:
@@ -144,7 +144,7 @@ def _channels(config: Mapping[str, Any], key: str, lowest: float) -> NDArray[np.
     values = config.get(key)
     values = values if isinstance(values, list | tuple) else [values]
     if len(values) not in (1, 3):
-        raise check.refusal(key, values, "one number or three")
+        raise check.invalid(key, values, "one number or three")
     return np.array([check.number(key, value, lowest, 1e4) for value in values])
 
 

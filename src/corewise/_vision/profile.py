@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import onnx
 
-from corewise._vision.engines import compile_openvino, explaining, open_ort
-from corewise._vision.model import Array, Model
-from corewise._vision.settings import Settings
+from corewise._vision.engines import compile_openvino, open_ort, translate_errors
+from corewise._vision.model import Array, OnnxModel
+from corewise._vision.settings import CnnSettings
 
-Kind: TypeAlias = Literal["1x1", "3x3", "depthwise", "layout", "other"]
+ConvKind: TypeAlias = Literal["1x1", "3x3", "depthwise", "layout", "other"]
 
 _LAYOUT_OPS = {"Transpose", "Reorder", "ReorderInput", "ReorderOutput"}
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "FakeQuantize", "Convert"}
@@ -24,21 +24,21 @@ _ORT_CONVOLUTIONS = {"Conv": 1, "FusedConv": 1, "NhwcFusedConv": 1, "ConvInteger
 
 class OpTime(NamedTuple):
     name: str
-    kind: Kind
+    kind: ConvKind
     op: str
     is_float: bool
     seconds: float  # in one run
 
 
-def profile(model: Model, settings: Settings, runs: int = 10) -> list[OpTime]:
+def profile(model: OnnxModel, settings: CnnSettings, runs: int = 10) -> list[OpTime]:
     """One instance, at the settings' batch, in the order that the ops run. Profiling costs a little."""
     samples, settings = model.noise(model.fixed_batch or settings.batch), settings._replace(instances=1)
-    with explaining(settings.engine, "profile", model):
+    with translate_errors(settings.engine, "profile", model):
         timed = _openvino if settings.engine == "openvino" else _onnxruntime
         return list(timed(model, settings, samples, runs))
 
 
-def leftovers(ops: Sequence[OpTime]) -> dict[str, list[dict[str, Any]]]:
+def non_int8_ops(ops: Sequence[OpTime]) -> dict[str, list[dict[str, Any]]]:
     """What a quantized model does other than compute in integers, with each op's share of the time."""
     total = sum(op.seconds for op in ops) or 1
     found: dict[str, list[dict[str, Any]]] = {"float_ops": [], "conversions": [], "layout_changes": []}
@@ -49,13 +49,13 @@ def leftovers(ops: Sequence[OpTime]) -> dict[str, list[dict[str, Any]]]:
     return found
 
 
-def convolution_kind(inputs_per_group: int, groups: int, kernel: Sequence[int]) -> Kind:
+def convolution_kind(inputs_per_group: int, groups: int, kernel: Sequence[int]) -> ConvKind:
     if groups > 1 and inputs_per_group == 1:
         return "depthwise"
     return "1x1" if set(kernel) == {1} else "3x3" if list(kernel) == [3, 3] else "other"
 
 
-def _onnxruntime(model: Model, settings: Settings, samples: Array, runs: int) -> Iterator[OpTime]:
+def _onnxruntime(model: OnnxModel, settings: CnnSettings, samples: Array, runs: int) -> Iterator[OpTime]:
     with TemporaryDirectory() as folder:
         optimized, prefix = Path(folder, "optimized.onnx"), Path(folder, "profile")
         files: dict[str, Any] = {
@@ -78,7 +78,7 @@ def _onnxruntime(model: Model, settings: Settings, samples: Array, runs: int) ->
         yield OpTime(name, kind, op, is_float, median(event["dur"] for event in its[1:] or its) * 1e-6)
 
 
-def _ort_kinds(graph: onnx.GraphProto) -> dict[str, Kind]:
+def _ort_kinds(graph: onnx.GraphProto) -> dict[str, ConvKind]:
     shapes, kinds = {tensor.name: tensor.dims for tensor in graph.initializer}, {}
     for index, node in enumerate(graph.node):
         if node.op_type in _ORT_CONVOLUTIONS and (
@@ -89,7 +89,7 @@ def _ort_kinds(graph: onnx.GraphProto) -> dict[str, Kind]:
     return kinds
 
 
-def _openvino(model: Model, settings: Settings, samples: Array, runs: int) -> Iterator[OpTime]:
+def _openvino(model: OnnxModel, settings: CnnSettings, samples: Array, runs: int) -> Iterator[OpTime]:
     compiled = compile_openvino(model, settings, PERF_COUNT=True)
     request = compiled.create_infer_request()
 
@@ -112,7 +112,7 @@ def _openvino(model: Model, settings: Settings, samples: Array, runs: int) -> It
             yield OpTime(name, _openvino_kind(node, op), op, "f" in precision.lower(), seconds)
 
 
-def _openvino_kind(node: Any, op: str) -> Kind:
+def _openvino_kind(node: Any, op: str) -> ConvKind:
     if op != "Convolution":
         return "layout" if op in _LAYOUT_OPS else "other"
     shape = list(node.input(1).get_partial_shape().get_max_shape())

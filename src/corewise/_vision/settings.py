@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from corewise import _checks as check
 from corewise._errors import CorewiseError
 from corewise._runtime import detect_topology, place
-from corewise._vision.model import Model
+from corewise._vision.model import OnnxModel
 from corewise._vision.runtimes import ENGINES, openvino_core
 
 PRECISIONS = ("fp32", "bf16", "int8")
@@ -13,7 +13,7 @@ MAX_BATCH = 256
 MAX_THREADS = 1024
 
 
-class Settings(NamedTuple):
+class CnnSettings(NamedTuple):
     engine: str
     precision: str
     threads: int  # of each instance
@@ -26,7 +26,7 @@ class Settings(NamedTuple):
         return f"{self.engine}, {self.precision}, {team}, batch {self.batch}"
 
 
-class Wishes(NamedTuple):
+class CnnOverrides(NamedTuple):
     """The settings that a caller gave."""
 
     engine: str | None = None
@@ -46,7 +46,7 @@ class Wishes(NamedTuple):
         }
 
 
-def precisions(model: Model, engine: str) -> list[str]:
+def precisions(model: OnnxModel, engine: str) -> list[str]:
     """Those that this CPU really computes in. ONNX Runtime has no BF16 convolutions."""
     if model.is_quantized:
         return ["int8"]
@@ -56,7 +56,7 @@ def precisions(model: Model, engine: str) -> list[str]:
     return ["fp32", "bf16"] if has_bf16 else ["fp32"]
 
 
-def settle(model: Model, wishes: Wishes) -> Settings:
+def resolve_settings(model: OnnxModel, wishes: CnnOverrides) -> CnnSettings:
     """Fills in what was not asked for, and refuses what cannot be had."""
     machine = detect_topology()
     precision = wishes.precision or ("int8" if model.is_quantized else "fp32")
@@ -75,10 +75,10 @@ def settle(model: Model, wishes: Wishes) -> Settings:
         raise CorewiseError(
             f"{model.name} was exported for batches of {model.fixed_batch}, and takes no more."
         )
-    return Settings(engine, precision, threads, instances, wishes.batch or model.fixed_batch or 1)
+    return CnnSettings(engine, precision, threads, instances, wishes.batch or model.fixed_batch or 1)
 
 
-def _why_not(model: Model, engine: str, precision: str) -> str:
+def _why_not(model: OnnxModel, engine: str, precision: str) -> str:
     if model.is_quantized:
         return f"{model.name} is quantized, so it runs only in int8. For {precision}, name the original."
     if precision == "int8":

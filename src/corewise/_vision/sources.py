@@ -8,38 +8,38 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from corewise import _checks as check
-from corewise._checkpoints.folder import Folder
+from corewise._checkpoints.folder import LocalFolder
 from corewise._checkpoints.hub import Snapshot, is_repo_id
 from corewise._errors import CorewiseError
-from corewise._files import given_path, is_file, parse_json, read_json, read_text
+from corewise._files import is_file, parse_json, read_json, read_text, user_path
 from corewise._vision import onnx_files
 from corewise._vision.export import DESCRIPTION_KEY, DESCRIPTION_VERSION, FILES, exported
 from corewise._vision.heads import find_heads
-from corewise._vision.model import Model
+from corewise._vision.model import OnnxModel
 
 Name: TypeAlias = str | os.PathLike[str]
 
 _MAX_TEXT_BYTES = 16_000_000
 
 
-def open_model(
+def open_onnx_model(
     model: Name,
     *,
     revision: str | None = None,
     labels: Name | Sequence[str] | None = None,
     preprocessor: Name | Mapping[str, Any] | None = None,
-) -> Model:
+) -> OnnxModel:
     """An ONNX file, or a folder or hub id in the transformers format. What is on disk wins."""
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or "\0" in name:
-        raise check.refusal("The model", name, "an ONNX file, a folder or a hub id")
+        raise check.invalid("The model", name, "an ONNX file, a folder or a hub id")
     given = {"labels": _given_labels(labels), "preprocessor": _given_preprocessor(preprocessor)}
     path = _locate(name, revision, may_be_hub_id=isinstance(model, str))
     proto, digest = onnx_files.read(path)
     described = _description(onnx_files.metadata(proto), name) or _description_beside(path)
     described |= {key: value for key, value in given.items() if value}
     names = tuple(described.get("labels") or ())
-    opened = Model(
+    opened = OnnxModel(
         name=name,
         path=path,
         digest=digest,
@@ -55,7 +55,7 @@ def open_model(
     return opened
 
 
-def description_of(model: Model) -> dict[str, str]:
+def description_of(model: OnnxModel) -> dict[str, str]:
     """The metadata that makes a file of this model self-contained."""
     described = {
         "version": DESCRIPTION_VERSION,
@@ -67,7 +67,7 @@ def description_of(model: Model) -> dict[str, str]:
 
 
 def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> Path:
-    path = given_path("The model", name)
+    path = user_path("The model", name)
     is_local = os.path.lexists(path) or path.suffix.lower() == ".onnx"
     if may_be_hub_id and not is_local and is_repo_id(name):
         path = exported(name, snapshot := Snapshot(name, revision))
@@ -75,7 +75,7 @@ def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> Path:
         return path
     if revision is not None:
         raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
-    return exported(name, Folder(path)) if os.path.isdir(path) else path.absolute()  # noqa: PTH112
+    return exported(name, LocalFolder(path)) if os.path.isdir(path) else path.absolute()  # noqa: PTH112
 
 
 def _description(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
@@ -105,16 +105,16 @@ def _description_beside(path: Path) -> dict[str, Any]:
 
 def _given_preprocessor(preprocessor: object) -> Mapping[str, Any] | None:
     if isinstance(preprocessor, str | os.PathLike):
-        preprocessor = read_json(given_path("preprocessor", preprocessor), _MAX_TEXT_BYTES)
+        preprocessor = read_json(user_path("preprocessor", preprocessor), _MAX_TEXT_BYTES)
     if preprocessor is None or (isinstance(preprocessor, Mapping) and preprocessor):
         return preprocessor and dict(preprocessor)
-    raise check.refusal("preprocessor", preprocessor, "a preprocessor_config.json, or what one holds")
+    raise check.invalid("preprocessor", preprocessor, "a preprocessor_config.json, or what one holds")
 
 
 def _given_labels(labels: object) -> list[str] | None:
     if not isinstance(labels, str | os.PathLike):
         return None if labels is None else _checked_labels(labels, "labels")
-    path = given_path("labels", labels)
+    path = user_path("labels", labels)
     text, name = read_text(path, _MAX_TEXT_BYTES), str(path)
     if name.lower().endswith(".json"):
         return _checked_labels(_list_or_object(text, name), name)

@@ -14,9 +14,9 @@ from corewise._errors import CorewiseError
 from corewise._files import is_file, read_json
 from corewise._runtime import detect_topology
 from corewise._vision import onnx_files
-from corewise._vision.model import Model
+from corewise._vision.model import OnnxModel
 from corewise._vision.runtimes import installed_engines
-from corewise._vision.settings import Settings, Wishes, settle
+from corewise._vision.settings import CnnOverrides, CnnSettings, resolve_settings
 
 GOALS = ("latency", "throughput")
 
@@ -27,29 +27,31 @@ def check_tuned(tuned: object) -> str:
     return check.choice("tuned", tuned, ("auto", *GOALS, "off"))
 
 
-def choose(model: Model, wishes: Wishes, tuned: str = "auto") -> tuple[Model, Settings, str | None]:
+def apply_tuning(
+    model: OnnxModel, wishes: CnnOverrides, tuned: str = "auto"
+) -> tuple[OnnxModel, CnnSettings, str | None]:
     """What to run and how, and the goal of the tuning that had a say. Wishes go before it."""
     given = wishes.checked()
     goals = _goals(model, check_tuned(tuned))
-    if not goals or not (found := recall(model, goals[0])):
+    if not goals or not (found := load_tuning(model, goals[0])):
         if tuned in GOALS:
             raise CorewiseError(
                 f"{model.name} has not been tuned for {tuned} here. "
                 f"Run `corewise vision bench --tune {tuned}`."
             )
-        return model, settle(model, wishes), None
+        return model, resolve_settings(model, wishes), None
     winner, settings = found
     kept = settings._asdict()
     if wishes.precision not in (None, settings.precision):  # for which nothing was learned
-        return model, settle(model, wishes), None
+        return model, resolve_settings(model, wishes), None
     if wishes.engine == "onnxruntime" and settings.precision == "bf16":
         del kept["precision"]
     if wishes.threads or wishes.instances:  # which share the cores
         del kept["threads"], kept["instances"]
-    return winner, settle(winner, Wishes(**kept | given)), goals[0]
+    return winner, resolve_settings(winner, CnnOverrides(**kept | given)), goals[0]
 
 
-def remember(model: Model, goal: str, winner: Model, settings: Settings) -> None:
+def save_tuning(model: OnnxModel, goal: str, winner: OnnxModel, settings: CnnSettings) -> None:
     """`winner` is the model itself, or its INT8 form at `int8_path(winner.digest)`."""
     record = {
         "settings": settings._asdict(),
@@ -63,12 +65,12 @@ def remember(model: Model, goal: str, winner: Model, settings: Settings) -> None
         raise CorewiseError(f"Cannot save the tuning in {path.parent}: {error.strerror}.") from None
 
 
-def recall(model: Model, goal: str) -> tuple[Model, Settings] | None:
+def load_tuning(model: OnnxModel, goal: str) -> tuple[OnnxModel, CnnSettings] | None:
     if not is_file(path := _record_path(model, goal)):
         return None
     with suppress(CorewiseError, KeyError, TypeError):
         record = read_json(path)
-        settings, winner = Settings(**Wishes(**record["settings"]).checked()), model
+        settings, winner = CnnSettings(**CnnOverrides(**record["settings"]).checked()), model
         if record["int8"]:
             file = int8_path(record["int8"])
             winner = replace(model, path=file, digest=onnx_files.read(file)[1], is_quantized=True)
@@ -83,14 +85,14 @@ def int8_path(digest: str) -> Path:
     return vision_folder() / f"{digest}-int8.onnx"
 
 
-def _goals(model: Model, tuned: str) -> list[str]:
+def _goals(model: OnnxModel, tuned: str) -> list[str]:
     """Those that may apply and have a record, the latest first."""
     paths = {goal: _record_path(model, goal) for goal in GOALS if tuned in ("auto", goal)}
     times = {goal: path.stat().st_mtime_ns for goal, path in paths.items() if is_file(path)}
     return sorted(times, key=times.__getitem__, reverse=True)
 
 
-def _record_path(model: Model, goal: str) -> Path:
+def _record_path(model: OnnxModel, goal: str) -> Path:
     """INT8 was calibrated and checked with one preprocessing. Speeds hold for these cores and engines."""
     machine = detect_topology()
     engines = [(engine, _version(engine)) for engine in installed_engines()]

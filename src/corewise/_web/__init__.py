@@ -20,6 +20,6 @@ from corewise._web.access import Access, environment_keys
 from corewise._web.asgi import App, error_body
 from corewise._web.body import BodyLimits
 from corewise._web.guard import Guard
-from corewise._web.site import Site
+from corewise._web.site import StaticSite
 
-__all__ = ["Access", "App", "BodyLimits", "Guard", "Site", "environment_keys", "error_body"]
+__all__ = ["Access", "App", "BodyLimits", "Guard", "StaticSite", "environment_keys", "error_body"]

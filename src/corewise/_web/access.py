@@ -8,7 +8,7 @@ import re
 import socket
 from collections.abc import Iterable
 
-from corewise._checks import refusal
+from corewise._checks import invalid
 from corewise._errors import CorewiseError
 from corewise._web.asgi import Refusal
 
@@ -151,7 +151,7 @@ def _checked_host(host: str) -> str:
         return host.lower()
     if name := _host_name(host.removeprefix("*.")):
         return f"*.{name}" if host.startswith("*.") else name
-    raise refusal("An allowed host", host, "a name such as chat.example.com or *.example.com")
+    raise invalid("An allowed host", host, "a name such as chat.example.com or *.example.com")
 
 
 def _checked_origin(origin: str) -> str:
@@ -159,4 +159,4 @@ def _checked_origin(origin: str) -> str:
     scheme, _, authority = canonical.partition("://")
     if origin == "*" or (scheme and _host_name(authority)):
         return canonical
-    raise refusal("An allowed origin", origin, "a scheme and a host, such as https://app.example.com")
+    raise invalid("An allowed origin", origin, "a scheme and a host, such as https://app.example.com")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 
 class Admission:
@@ -16,7 +16,7 @@ class Admission:
     def check(self, count: int) -> None:
         if self.held and self.held + count > self._capacity:
             message = f"The server is full: it has {self.held:,} {self._unit} to finish. Try again shortly."
-            raise Failure(message, status=429, code="rate_limit_exceeded", headers={"retry-after": "1"})
+            raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"retry-after": "1"})
 
     @contextmanager
     def holding(self, count: int) -> Iterator[None]:

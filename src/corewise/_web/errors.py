@@ -14,7 +14,7 @@ ENGINE_STOPPED = "engine_stopped"
 _log = logging.getLogger("corewise")
 
 
-class Failure(CorewiseError):
+class ApiError(CorewiseError):
     def __init__(
         self,
         message: str,
@@ -32,20 +32,20 @@ class Failure(CorewiseError):
         return Response(dumps(self.body), self.status, self.headers, "application/json")
 
 
-def as_failure(error: Exception) -> Failure:
+def as_failure(error: Exception) -> ApiError:
     match error:
-        case Failure():
+        case ApiError():
             return error
         case EngineError():  # its own message is for the operator, who has it in the log
             message = "The engine has stopped. Try again once it has been restarted."
-            return Failure(message, status=503, code=ENGINE_STOPPED)
+            return ApiError(message, status=503, code=ENGINE_STOPPED)
         case WeightsError():
-            return Failure(str(error), status=500, code="model_error")
+            return ApiError(str(error), status=500, code="model_error")
         case CorewiseError():
-            return Failure(str(error))
+            return ApiError(str(error))
         case HTTPException(status_code=404):
-            return Failure("There is no such path.", status=404)
+            return ApiError("There is no such path.", status=404)
         case HTTPException(status_code=405):
-            return Failure("This path does not take that method.", status=405, headers=error.headers)
+            return ApiError("This path does not take that method.", status=405, headers=error.headers)
     _log.error("A request has failed.", exc_info=error)
-    return Failure("The server has failed on this request. Its log has the cause.", status=500)
+    return ApiError("The server has failed on this request. Its log has the cause.", status=500)

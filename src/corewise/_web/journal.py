@@ -15,7 +15,7 @@ Log = Callable[[str], None]
 
 
 @dataclass
-class Entry:
+class AccessLogEntry:
     """What handlers find under `scope["state"]["entry"]`, and add to."""
 
     started: float = field(default_factory=time.perf_counter)
@@ -27,7 +27,7 @@ class Entry:
     """Another process has the request, and accounts for it."""
 
 
-class Journal:
+class AccessLog:
     def __init__(self, app: App, metrics: ProcessMetrics, log: Log) -> None:
         self._app, self._metrics, self._log = app, metrics, log
 
@@ -35,7 +35,7 @@ class Journal:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        entry = Entry()
+        entry = AccessLogEntry()
 
         async def sending(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -48,13 +48,13 @@ class Journal:
             if not entry.is_passed_on:
                 self._record(scope, entry)
 
-    def _record(self, scope: Scope, entry: Entry) -> None:
+    def _record(self, scope: Scope, entry: AccessLogEntry) -> None:
         self._metrics.count_request(scope["path"], entry.status)
         if scope["path"] not in POLLED or entry.status != 200:
             self._log(_line(scope, entry))
 
 
-def _line(scope: Scope, entry: Entry) -> str:
+def _line(scope: Scope, entry: AccessLogEntry) -> str:
     fields = {
         "client": _printable((scope.get("client") or "-")[0]),
         "status": entry.status,

@@ -53,7 +53,7 @@ def listen(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     """It stops, as it would on SIGTERM, once `check` raises. `on_stop` is told when it begins to."""
 
     def __init__(
@@ -117,7 +117,7 @@ class Server(uvicorn.Server):
         return stops
 
 
-def run(server: Server, listener: socket.socket, on_ready: _Hook) -> None:
+def run(server: HttpServer, listener: socket.socket, on_ready: _Hook) -> None:
     """Serves until SIGTERM or Ctrl-C, and then until running requests finish or Ctrl-C comes again.
 
     A server whose check has failed raises that error, so that whatever started it can start another.

@@ -11,16 +11,16 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from corewise._checks import refusal
+from corewise._checks import invalid
 from corewise._errors import CorewiseError
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 from corewise._web.metrics import ProcessMetrics
 
 
 def served_name(keyword: str, given: object, model: str) -> str:
     """What clients call the model: by default, what its operator did."""
     if given is not None and not (isinstance(given, str) and given):
-        raise refusal(keyword, given, "a name")
+        raise invalid(keyword, given, "a name")
     if re.search("[\ud800-\udfff]", name := given or model):  # what Python makes of undecodable arguments
         raise CorewiseError(f"The model's name is not valid Unicode. Give {keyword} one in UTF-8.")
     return name
@@ -29,7 +29,7 @@ def served_name(keyword: str, given: object, model: str) -> str:
 def check_model(asked: str | None, name: str) -> None:
     if asked and asked != name:
         message = f"There is no model {asked!r:.100} here. Ask for {name!r}."
-        raise Failure(message, status=404, code="model_not_found", param="model")
+        raise ApiError(message, status=404, code="model_not_found", param="model")
 
 
 def add_model_routes(api: FastAPI, served: str, facts: Mapping[str, Any]) -> None:

@@ -20,7 +20,7 @@ _POLICY = (
 )
 
 
-class Site:
+class StaticSite:
     """Serves `folder`'s files at `/NAME`, and index.html also at `/`. Other requests go on to `app`.
 
     The files are read once, here, so no request's path ever reaches the file system.

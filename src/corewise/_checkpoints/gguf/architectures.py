@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from corewise._checkpoints.gguf.settings import Settings
-from corewise._checkpoints.gguf.tensors import Order, Original
+from corewise._checkpoints.gguf.settings import GgufHparams
+from corewise._checkpoints.gguf.tensors import HfMapping, RowOrder
 
 
-def _original(file: Settings, family: str, names: Mapping[str, str], **config: Any) -> Original:
-    return Original({"model_type": family} | file.shared() | config, {"output": "lm_head", **names})
+def _original(file: GgufHparams, family: str, names: Mapping[str, str], **config: Any) -> HfMapping:
+    return HfMapping({"model_type": family} | file.shared() | config, {"output": "lm_head", **names})
 
 
 def _under(prefix: str, **names: str) -> dict[str, str]:
@@ -30,8 +30,8 @@ _FUSED_GATE = _LLAMA | _under(_LAYER, ffn_up="mlp.gate_up_proj")
 
 
 def _like_llama(
-    file: Settings, family: str, names: Mapping[str, str] = _LLAMA, *, partial: bool = False, **config: Any
-) -> Original:
+    file: GgufHparams, family: str, names: Mapping[str, str] = _LLAMA, *, partial: bool = False, **config: Any
+) -> HfMapping:
     rope, bias = file.rope(may_be_partial=partial), "blk.0.attn_q.bias" in file.tensors
     return _original(file, family, names, attention_bias=bias, **rope, **config)
 
@@ -44,16 +44,16 @@ def _megatron(layer: str, attention: str = "self_attention") -> dict[str, str]:
     }
 
 
-def _experts(file: Settings) -> dict[str, Any]:
+def _experts(file: GgufHparams) -> dict[str, Any]:
     return {"num_local_experts": file.experts, "num_experts_per_tok": file.get("expert_used_count", 0)}
 
 
-def _halves(heads: int, dim: int) -> Order:
+def _halves(heads: int, dim: int) -> RowOrder:
     """llama.cpp's Llama turns neighbouring channels together, where transformers' pairs a head's halves."""
     return np.arange(heads * (dim // 2) * 2).reshape(heads, dim // 2, 2).swapaxes(1, 2).ravel()
 
 
-def _by_head(file: Settings) -> dict[str, Order]:
+def _by_head(file: GgufHparams) -> dict[str, RowOrder]:
     """From all queries, all keys and all values, to each KV head's queries, key and value in turn."""
     dim, groups = file.head_dim, file.kv_heads
     if file.heads % groups:
@@ -62,7 +62,7 @@ def _by_head(file: Settings) -> dict[str, Order]:
     return {"attn_qkv": np.hstack([part.reshape(groups, -1) for part in rows]).ravel()}
 
 
-def llama(file: Settings) -> Original:
+def llama(file: GgufHparams) -> HfMapping:
     """Mistral too, whose window the converter drops, and Mixtral."""
     if file.experts:
         moe = f"{_LAYER}.block_sparse_moe"
@@ -75,7 +75,7 @@ def llama(file: Settings) -> Original:
     return replace(original, orders=orders)
 
 
-def qwen3moe(file: Settings) -> Original:
+def qwen3moe(file: GgufHparams) -> HfMapping:
     names = _LLAMA | _under(_LAYER, ffn_gate_inp="mlp.gate")
     names |= {f"ffn_{part}_exps": f"{_LAYER}.mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")}
     file.expect("expert_weights_norm", True)
@@ -87,12 +87,12 @@ def qwen3moe(file: Settings) -> Original:
 
 
 def gemma(
-    file: Settings, family: str = "gemma", names: Mapping[str, str] = _LLAMA, **config: Any
-) -> Original:
+    file: GgufHparams, family: str = "gemma", names: Mapping[str, str] = _LLAMA, **config: Any
+) -> HfMapping:
     return replace(_like_llama(file, family, names, **config), gain_addend=1.0)
 
 
-def _later_gemma(file: Settings, family: str, layers_of_27b: int, **config: Any) -> Original:
+def _later_gemma(file: GgufHparams, family: str, layers_of_27b: int, **config: Any) -> HfMapping:
     """Files omit the scale of the scores. As in llama.cpp, the one model that differs goes by its depth."""
     names = _LLAMA | _under(_LAYER, post_attention_norm="post_attention_layernorm")
     names |= _under(_LAYER, ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
@@ -100,7 +100,7 @@ def _later_gemma(file: Settings, family: str, layers_of_27b: int, **config: Any)
     return gemma(file, family, names, query_pre_attn_scalar=scalar, **config)
 
 
-def gemma2(file: Settings) -> Original:
+def gemma2(file: GgufHparams) -> HfMapping:
     file.expect("rope.freq_base_swa", file.get("rope.freq_base", 10_000.0))
     caps = {
         key: file.get(key) for key in ("attn_logit_softcapping", "final_logit_softcapping") if key in file
@@ -108,7 +108,7 @@ def gemma2(file: Settings) -> Original:
     return _later_gemma(file, "gemma2", 46, **caps, **file.windows(2, 4096))
 
 
-def gemma3(file: Settings) -> Original:
+def gemma3(file: GgufHparams) -> HfMapping:
     config = file.windows(6, 0) | {
         "rope_local_base_freq": file.get("rope.freq_base_swa", 10_000.0),
         "final_logit_softcapping": file.get("final_logit_softcapping") or None,
@@ -116,7 +116,7 @@ def gemma3(file: Settings) -> Original:
     return _later_gemma(file, "gemma3_text", 62, **config)
 
 
-def phi3(file: Settings) -> Original:
+def phi3(file: GgufHparams) -> HfMapping:
     config = {
         "sliding_window": file.get("attention.sliding_window"),
         "original_max_position_embeddings": file.get("rope.scaling.original_context_length", file.context),
@@ -125,7 +125,7 @@ def phi3(file: Settings) -> Original:
     return _like_llama(file, "phi3", names, partial=True, **config)
 
 
-def gpt_oss(file: Settings) -> Original:
+def gpt_oss(file: GgufHparams) -> HfMapping:
     """The original has each expert's gate and up rows in turn in one matrix."""
     names = _LLAMA | _under(_LAYER, post_attention_norm="post_attention_layernorm", ffn_gate_inp="mlp.router")
     del names["ffn_norm"]
@@ -143,12 +143,12 @@ def gpt_oss(file: Settings) -> Original:
     return replace(original, orders=orders, transposed=(*orders, "ffn_down_exps"))
 
 
-def glm4(file: Settings) -> Original:
+def glm4(file: GgufHparams) -> HfMapping:
     norms = _under(_LAYER, post_attention_norm="post_self_attn_layernorm", post_ffw_norm="post_mlp_layernorm")
     return _like_llama(file, "glm4", _FUSED_GATE | norms, partial=True)
 
 
-def chatglm(file: Settings) -> Original:
+def chatglm(file: GgufHparams) -> HfMapping:
     """Converted either from transformers' own GLM, or from the remote-code model with its fused QKV."""
     if "blk.0.attn_qkv.weight" not in file.tensors:
         return _like_llama(file, "glm", _FUSED_GATE, partial=True)
@@ -161,7 +161,7 @@ def chatglm(file: Settings) -> Original:
     return _like_llama(file, "chatglm", names, partial=True, **config)
 
 
-def baichuan(file: Settings) -> Original:
+def baichuan(file: GgufHparams) -> HfMapping:
     """As in llama.cpp, the 13B and its ALiBi go by its depth."""
     stems, file_rows = ("attn_q", "attn_k", "attn_v"), np.arange(3 * file.heads * file.head_dim)
     order = np.hstack([_halves(2 * file.heads, file.head_dim), np.split(file_rows, 3)[2]])
@@ -170,7 +170,7 @@ def baichuan(file: Settings) -> Original:
     return replace(original, orders=dict.fromkeys(stems, order))
 
 
-def gpt2(file: Settings) -> Original:
+def gpt2(file: GgufHparams) -> HfMapping:
     names = {
         **_under("transformer", token_embd="wte", position_embd="wpe", output_norm="ln_f"),
         **_under("transformer.h.{}", attn_norm="ln_1", attn_qkv="attn.c_attn", attn_output="attn.c_proj"),
@@ -181,14 +181,14 @@ def gpt2(file: Settings) -> Original:
     )
 
 
-def gptneox(file: Settings) -> Original:
+def gptneox(file: GgufHparams) -> HfMapping:
     names = _under("gpt_neox", token_embd="embed_in", output_norm="final_layer_norm")
     names |= _megatron("gpt_neox.layers.{}", "attention") | {"output": "embed_out"}
     config = file.rope(may_be_partial=True) | {"use_parallel_residual": file.get("use_parallel_residual")}
     return replace(_original(file, "gpt_neox", names, **config), orders=_by_head(file))
 
 
-def falcon(file: Settings) -> Original:
+def falcon(file: GgufHparams) -> HfMapping:
     """Falcon-7B's layout is the later one with one norm and one KV head."""
     names = _under("transformer", token_embd="word_embeddings", output_norm="ln_f")
     names |= _megatron("transformer.h.{}")
@@ -198,13 +198,13 @@ def falcon(file: Settings) -> Original:
     return replace(_original(file, "falcon", names, **file.rope(), **config), orders=_by_head(file))
 
 
-def bloom(file: Settings) -> Original:
+def bloom(file: GgufHparams) -> HfMapping:
     names = _under("transformer", token_embd="word_embeddings", token_embd_norm="word_embeddings_layernorm")
     names |= _under("transformer", output_norm="ln_f") | _megatron("transformer.h.{}")
     return replace(_original(file, "bloom", names), orders=_by_head(file))
 
 
-def mpt(file: Settings) -> Original:
+def mpt(file: GgufHparams) -> HfMapping:
     layer, bias = "transformer.blocks.{}", file.get("attention.max_alibi_bias", 0)
     names = {
         **_under("transformer", token_embd="wte", output_norm="norm_f"),
@@ -215,7 +215,7 @@ def mpt(file: Settings) -> Original:
     return _original(file, "mpt", names, attn_config=attention)
 
 
-ARCHITECTURES: dict[str, Callable[[Settings], Original]] = {
+ARCHITECTURES: dict[str, Callable[[GgufHparams], HfMapping]] = {
     "qwen2": lambda file: _like_llama(file, "qwen2"),
     "qwen3": lambda file: _like_llama(file, "qwen3"),
     "gpt-oss": gpt_oss,

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.quantized import Factor, Quantized, Scheme
+from corewise._checkpoints.quantized import GroupFactor, QuantizedTensor, QuantScheme
 
 _CHUNK_WEIGHTS = 2**19  # few enough that a chunk's temporaries stay in the cache
 
@@ -23,8 +23,8 @@ Unpacked = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Block:
-    scheme: Scheme
+class GgmlType:
+    scheme: QuantScheme
     weights: int
     field_bytes: dict[str, int]
     unpack: Callable[[Fields], Unpacked]
@@ -34,7 +34,7 @@ class Block:
     def nbytes(self) -> int:
         return sum(self.field_bytes.values())
 
-    def decode(self, data: Bytes) -> Quantized:
+    def decode(self, data: Bytes) -> QuantizedTensor:
         """`data` is `[..., row, bytes of a row]`."""
         blocks = data.reshape(-1).view([(name, f"V{size}") for name, size in self.field_bytes.items()])
         arrays = {"codes": np.empty((len(blocks), self.weights), np.uint8)}
@@ -52,7 +52,7 @@ class Block:
         *rows, row_bytes = data.shape
         per_row = row_bytes // self.nbytes
         factors = {name: array.reshape(*rows, per_row * array.shape[1]) for name, array in arrays.items()}
-        return Quantized(self.scheme, factors.pop("codes"), factors)
+        return QuantizedTensor(self.scheme, factors.pop("codes"), factors)
 
 
 def _spread(packed: Bytes, bits: int, run: int) -> Bytes:
@@ -126,13 +126,17 @@ def _iq4_xs(block: Fields) -> Unpacked:
     return _nibbles(block) | {"scales": scales}
 
 
-_D, _M, _E = (Factor("d", "f16", 32),), (Factor("m", "f16", 32),), (Factor("e", "exponent", 32),)
-_SUPER_D, _SUPER_MIN = Factor("d", "f16", 256), Factor("dmin", "f16", 256)
-_PER_16, _PER_32 = (_SUPER_D, Factor("scales", "i8", 16)), (_SUPER_D, Factor("scales", "i8", 32))
-_MINS = (_SUPER_MIN, Factor("mins", "i8", 32))
+_D, _M, _E = (
+    (GroupFactor("d", "f16", 32),),
+    (GroupFactor("m", "f16", 32),),
+    (GroupFactor("e", "exponent", 32),),
+)
+_SUPER_D, _SUPER_MIN = GroupFactor("d", "f16", 256), GroupFactor("dmin", "f16", 256)
+_PER_16, _PER_32 = (_SUPER_D, GroupFactor("scales", "i8", 16)), (_SUPER_D, GroupFactor("scales", "i8", 32))
+_MINS = (_SUPER_MIN, GroupFactor("mins", "i8", 32))
 _LOW, _HIGH = (
-    (_SUPER_D, Factor("scales", "low nibble", 16)),
-    (_SUPER_MIN, Factor("scales", "high nibble", 16)),
+    (_SUPER_D, GroupFactor("scales", "low nibble", 16)),
+    (_SUPER_MIN, GroupFactor("scales", "high nibble", 16)),
 )
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -140,34 +144,40 @@ _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 BLOCKS = {
     block.scheme.name: block
     for block in (
-        Block(Scheme("Q4_0", 4, _D, zero=8), 32, {"d": 2, "qs": 16}, _nibbles),
-        Block(Scheme("Q4_1", 4, _D, _M), 32, {"d": 2, "m": 2, "qs": 16}, _nibbles),
-        Block(Scheme("Q5_0", 5, _D, zero=16), 32, {"d": 2, "qh": 4, "qs": 16}, _five_bits),
-        Block(Scheme("Q5_1", 5, _D, _M), 32, {"d": 2, "m": 2, "qh": 4, "qs": 16}, _five_bits),
-        Block(Scheme("Q8_0", 8, _D, zero=128), 32, {"d": 2, "qs": 32}, _signed_bytes),
-        Block(Scheme("Q2_K", 2, _LOW, _HIGH), 256, {"scales": 16, "qs": 64, "d": 2, "dmin": 2}, _q2_k),
-        Block(
-            Scheme("Q3_K", 3, _PER_16, zero=4),
+        GgmlType(QuantScheme("Q4_0", 4, _D, zero=8), 32, {"d": 2, "qs": 16}, _nibbles),
+        GgmlType(QuantScheme("Q4_1", 4, _D, _M), 32, {"d": 2, "m": 2, "qs": 16}, _nibbles),
+        GgmlType(QuantScheme("Q5_0", 5, _D, zero=16), 32, {"d": 2, "qh": 4, "qs": 16}, _five_bits),
+        GgmlType(QuantScheme("Q5_1", 5, _D, _M), 32, {"d": 2, "m": 2, "qh": 4, "qs": 16}, _five_bits),
+        GgmlType(QuantScheme("Q8_0", 8, _D, zero=128), 32, {"d": 2, "qs": 32}, _signed_bytes),
+        GgmlType(
+            QuantScheme("Q2_K", 2, _LOW, _HIGH), 256, {"scales": 16, "qs": 64, "d": 2, "dmin": 2}, _q2_k
+        ),
+        GgmlType(
+            QuantScheme("Q3_K", 3, _PER_16, zero=4),
             256,
             {"hmask": 32, "qs": 64, "scales_l": 8, "scales_h": 4, "d": 2},
             _q3_k,
         ),
-        Block(Scheme("Q4_K", 4, _PER_32, _MINS), 256, {"d": 2, "dmin": 2, "scales": 12, "qs": 128}, _q4_k),
-        Block(
-            Scheme("Q5_K", 5, _PER_32, _MINS),
+        GgmlType(
+            QuantScheme("Q4_K", 4, _PER_32, _MINS), 256, {"d": 2, "dmin": 2, "scales": 12, "qs": 128}, _q4_k
+        ),
+        GgmlType(
+            QuantScheme("Q5_K", 5, _PER_32, _MINS),
             256,
             {"d": 2, "dmin": 2, "scales": 12, "qh": 32, "qs": 128},
             _q5_k,
         ),
-        Block(Scheme("Q6_K", 6, _PER_16, zero=32), 256, {"ql": 128, "qh": 64, "scales": 16, "d": 2}, _q6_k),
-        Block(Scheme("IQ4_NL", 4, _D, codebook=_NON_LINEAR), 32, {"d": 2, "qs": 16}, _nibbles),
-        Block(
-            Scheme("IQ4_XS", 4, _PER_32, codebook=_NON_LINEAR),
+        GgmlType(
+            QuantScheme("Q6_K", 6, _PER_16, zero=32), 256, {"ql": 128, "qh": 64, "scales": 16, "d": 2}, _q6_k
+        ),
+        GgmlType(QuantScheme("IQ4_NL", 4, _D, codebook=_NON_LINEAR), 32, {"d": 2, "qs": 16}, _nibbles),
+        GgmlType(
+            QuantScheme("IQ4_XS", 4, _PER_32, codebook=_NON_LINEAR),
             256,
             {"d": 2, "scales_h": 2, "scales_l": 4, "qs": 128},
             _iq4_xs,
         ),
-        Block(Scheme("MXFP4", 4, _E, codebook=_TWICE_E2M1), 32, {"e": 1, "qs": 16}, _nibbles),
+        GgmlType(QuantScheme("MXFP4", 4, _E, codebook=_TWICE_E2M1), 32, {"e": 1, "qs": 16}, _nibbles),
     )
 }
 SCHEMES = {name: block.scheme for name, block in BLOCKS.items()}

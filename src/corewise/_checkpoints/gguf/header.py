@@ -10,13 +10,13 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.arrays import Damage
+from corewise._checkpoints.arrays import CorruptFileError
 from corewise._checkpoints.fields import quote
 from corewise._checkpoints.gguf.blocks import BLOCKS
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.tensors import StampedFile
 from corewise._errors import CorewiseError
-from corewise._files import open_regular, without_repeats
+from corewise._files import open_regular, reject_duplicate_keys
 
 MAGIC = b"GGUF"
 # Several times what any published model needs, yet little enough to parse in a second or two.
@@ -36,7 +36,7 @@ _STRING, _ARRAY = 8, 9
 
 
 @dataclass(frozen=True)
-class Stored:
+class GgufTensorInfo:
     """A tensor in its file. `shape` is row-major, the reverse of ggml's, and `kind` is such as `Q4_K`."""
 
     file: StampedFile | RemoteFile
@@ -66,38 +66,38 @@ class Stored:
         return self.file.read(offset, shape, f"f{FLOAT_BYTES[self.kind]}")
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     """Each tensor is known to lie inside its file and clear of the others."""
 
     metadata: dict[str, Any]
     """Numbers, strings, lists of strings and NumPy arrays."""
-    tensors: dict[str, Stored]
+    tensors: dict[str, GgufTensorInfo]
 
 
-def read_header(files: Sequence[Path | RemoteFile]) -> Header:
+def read_header(files: Sequence[Path | RemoteFile]) -> GgufHeader:
     """Of one file, or of all the parts of a split one, whose first has the metadata."""
-    whole = Header({}, {})
+    whole = GgufHeader({}, {})
     for index, file in enumerate(files):
         path = file if isinstance(file, Path) else file.path
         try:
             metadata, tensors = _read_part(StampedFile(file) if isinstance(file, Path) else file)
             _check_place(metadata, index, len(files))
             if repeated := tensors.keys() & whole.tensors.keys():
-                raise Damage(f"its tensor {quote(min(repeated))} is in an earlier part too")
-        except Damage as damage:
+                raise CorruptFileError(f"its tensor {quote(min(repeated))} is in an earlier part too")
+        except CorruptFileError as damage:
             raise CorewiseError(f"{path} is not a valid GGUF file: {damage}. Fetch it again.") from None
         except OSError as error:
             raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
-        whole = Header(whole.metadata or metadata, whole.tensors | tensors)
+        whole = GgufHeader(whole.metadata or metadata, whole.tensors | tensors)
     return whole
 
 
 def _check_place(metadata: dict[str, Any], index: int, count: int) -> None:
     number, parts = metadata.get("split.no", 0), metadata.get("split.count", 1)
     if type(number) is not int or type(parts) is not int:
-        raise Damage("its split.no or split.count is no whole number")
+        raise CorruptFileError("its split.no or split.count is no whole number")
     if (number, max(parts, 1)) != (index, count):  # a merged file has a count of 0
-        raise Damage(
+        raise CorruptFileError(
             f"it is part {number + 1} of {max(parts, 1)}, but is named as part {index + 1} of {count}, "
             "and parts are found by names such as model-00001-of-00002.gguf"
         )
@@ -125,7 +125,7 @@ class _Cursor:
         self._reach(self.position + 8 * count)
         self._strings_left -= count
         if self._strings_left < 0:
-            raise Damage(f"it has more than {MAX_STRINGS:,} strings")
+            raise CorruptFileError(f"it has more than {MAX_STRINGS:,} strings")
         data, end, length_at, strings = self._data, self.position, struct.Struct("<Q").unpack_from, []
         for _ in range(count):
             if (start := end + 8) > len(data):
@@ -138,44 +138,46 @@ class _Cursor:
 
     def _reach(self, end: int) -> bytes:
         if MAX_HEADER_BYTES < end <= self._file_bytes:
-            raise Damage(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
+            raise CorruptFileError(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
         while end > len(self._data):
             wanted = min(max(2 * end, 2**16), MAX_HEADER_BYTES) - len(self._data)
             if end > self._file_bytes or not (more := self._stream.read(wanted)):
-                raise Damage(f"it is truncated, as its header runs past its {self._file_bytes:,} bytes")
+                raise CorruptFileError(
+                    f"it is truncated, as its header runs past its {self._file_bytes:,} bytes"
+                )
             self._data += more
         return self._data
 
 
-def _read_part(file: StampedFile | RemoteFile) -> Header:
+def _read_part(file: StampedFile | RemoteFile) -> GgufHeader:
     size = file.size if isinstance(file, RemoteFile) else file.stamp.size
     with file.open() if isinstance(file, RemoteFile) else open_regular(file.path) as stream:
         cursor = _Cursor(stream, size)
         _check_signature(cursor.take(8))
         tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
         if max(tensor_count, key_count) > MAX_ENTRIES:
-            raise Damage(f"it claims more than {MAX_ENTRIES:,} tensors or keys")
+            raise CorruptFileError(f"it claims more than {MAX_ENTRIES:,} tensors or keys")
         values = [(cursor.strings(1)[0], _read_value(cursor)) for _ in range(key_count)]
         entries = [_read_tensor(cursor, file) for _ in range(tensor_count)]
     try:
-        metadata, tensors = without_repeats(values), without_repeats(entries)
+        metadata, tensors = reject_duplicate_keys(values), reject_duplicate_keys(entries)
     except ValueError as error:
-        raise Damage(str(error)) from None
+        raise CorruptFileError(str(error)) from None
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-        raise Damage("its alignment is no power of two")
-    return Header(metadata, _placed(tensors, cursor.position, alignment, size))
+        raise CorruptFileError("its alignment is no power of two")
+    return GgufHeader(metadata, _placed(tensors, cursor.position, alignment, size))
 
 
 def _check_signature(signature: bytes) -> None:
     if signature == b"version ":
-        raise Damage("it is a Git LFS pointer, which `git lfs pull` replaces with the weights")
+        raise CorruptFileError("it is a Git LFS pointer, which `git lfs pull` replaces with the weights")
     if not signature.startswith(MAGIC):
-        raise Damage("it is of another format")
+        raise CorruptFileError("it is of another format")
     if int.from_bytes(signature[4:], "big") in (2, 3):
-        raise Damage("it is big-endian, and only the usual little-endian files are supported")
+        raise CorruptFileError("it is big-endian, and only the usual little-endian files are supported")
     if (version := int.from_bytes(signature[4:], "little")) not in (2, 3):
-        raise Damage(f"it has version {version}, not 2 or 3")
+        raise CorruptFileError(f"it has version {version}, not 2 or 3")
 
 
 def _read_value(cursor: _Cursor) -> Any:
@@ -185,7 +187,9 @@ def _read_value(cursor: _Cursor) -> Any:
     if kind == _STRING:
         return cursor.strings(count) if is_array else cursor.strings(1)[0]
     if kind not in _NUMBER_TYPES:
-        raise Damage(f"its metadata has a value of type {kind}, which is neither a number nor a string")
+        raise CorruptFileError(
+            f"its metadata has a value of type {kind}, which is neither a number nor a string"
+        )
     dtype = np.dtype(_NUMBER_TYPES[kind])
     numbers = np.frombuffer(cursor.take(count * dtype.itemsize), dtype)
     if is_array:
@@ -193,10 +197,10 @@ def _read_value(cursor: _Cursor) -> Any:
     return float(str(numbers[0])) if dtype.kind == "f" else numbers.item()  # 0.7 rather than 0.699999988
 
 
-def _read_tensor(cursor: _Cursor, file: StampedFile | RemoteFile) -> tuple[str, Stored]:
+def _read_tensor(cursor: _Cursor, file: StampedFile | RemoteFile) -> tuple[str, GgufTensorInfo]:
     name = cursor.strings(1)[0]
     if not 1 <= (rank := cursor.number("I")) <= 4:
-        raise Damage(f"tensor {quote(name)} has {rank:,} dimensions")
+        raise CorruptFileError(f"tensor {quote(name)} has {rank:,} dimensions")
     shape = tuple(cursor.number("Q") for _ in range(rank))[::-1]
     number, offset = cursor.number("I"), cursor.number("Q")
     kind = _TENSOR_TYPES.get(number, f"type {number}")
@@ -206,22 +210,22 @@ def _read_tensor(cursor: _Cursor, file: StampedFile | RemoteFile) -> tuple[str, 
             f"Choose a file that has only these types: {', '.join([*FLOAT_BYTES, *BLOCKS])}."
         )
     if 0 in shape or (kind in BLOCKS and shape[-1] % BLOCKS[kind].weights):
-        raise Damage(f"tensor {quote(name)} has the shape {list(shape)}, which {kind} cannot have")
-    return name, Stored(file, offset, shape, kind)
+        raise CorruptFileError(f"tensor {quote(name)} has the shape {list(shape)}, which {kind} cannot have")
+    return name, GgufTensorInfo(file, offset, shape, kind)
 
 
 def _placed(
-    tensors: dict[str, Stored], header_bytes: int, alignment: int, file_bytes: int
-) -> dict[str, Stored]:
+    tensors: dict[str, GgufTensorInfo], header_bytes: int, alignment: int, file_bytes: int
+) -> dict[str, GgufTensorInfo]:
     """With offsets from the start of the file, instead of from the end of the header's padding."""
     start, end = header_bytes + -header_bytes % alignment, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
         # ggml leaves no gaps either. One would mean that a type or a shape is not the one written.
         if tensor.offset != end + -end % alignment:
-            raise Damage(f"tensor {quote(name)} does not begin where the one before it ends")
+            raise CorruptFileError(f"tensor {quote(name)} does not begin where the one before it ends")
         end = tensor.offset + tensor.nbytes
     if tensors and start + end > file_bytes:
-        raise Damage(f"it is truncated, with {file_bytes:,} of its {start + end:,} bytes")
+        raise CorruptFileError(f"it is truncated, with {file_bytes:,} of its {start + end:,} bytes")
     if start + end + -end % alignment < file_bytes:
-        raise Damage(f"it has {file_bytes:,} bytes, but its header accounts for {start + end:,}")
+        raise CorruptFileError(f"it has {file_bytes:,} bytes, but its header accounts for {start + end:,}")
     return {name: replace(tensor, offset=start + tensor.offset) for name, tensor in tensors.items()}

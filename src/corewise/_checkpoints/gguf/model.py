@@ -6,12 +6,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from corewise._checkpoints.fields import Fields, quote
+from corewise._checkpoints.fields import ConfigReader, quote
 from corewise._checkpoints.gguf.architectures import ARCHITECTURES
 from corewise._checkpoints.gguf.header import read_header
-from corewise._checkpoints.gguf.settings import Settings, plain
+from corewise._checkpoints.gguf.settings import GgufHparams, plain
 from corewise._checkpoints.gguf.tensors import GgufTensors
-from corewise._checkpoints.quantized import Quantized, Storage
+from corewise._checkpoints.quantized import QuantizedTensor, StoredFormat
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.tensors import Tensors
 from corewise._errors import CorewiseError
@@ -40,17 +40,19 @@ class Gguf:
     def __init__(self, name: str, files: Sequence[Path | RemoteFile]) -> None:
         header = read_header(files)
         self.metadata: Mapping[str, Any] = header.metadata
-        general = Fields({key: plain(value) for key, value in header.metadata.items()}, name)
+        general = ConfigReader({key: plain(value) for key, value in header.metadata.items()}, name)
         architecture = _architecture(general)
-        settings = Settings.of(header, f"{architecture}.", name)
+        settings = GgufHparams.of(header, f"{architecture}.", name)
         original = ARCHITECTURES[architecture](settings)
         self.tensors = GgufTensors(settings, original)
         settings.refuse_unread()
-        self.config = Fields(original.config, name)
+        self.config = ConfigReader(original.config, name)
         generation = {theirs: general.get(f"general.sampling.{ours}") for theirs, ours in _SAMPLING.items()}
-        self.generation = Fields(generation | {"eos_token_id": self._end_tokens(general, architecture)}, name)
+        self.generation = ConfigReader(
+            generation | {"eos_token_id": self._end_tokens(general, architecture)}, name
+        )
 
-    def _end_tokens(self, general: Fields, architecture: str) -> list[Any]:
+    def _end_tokens(self, general: ConfigReader, architecture: str) -> list[Any]:
         named = [general.get(f"tokenizer.ggml.{kind}_token_id", -1) for kind in ("eos", "eot", "eom")]
         tokens, ends = self.metadata.get("tokenizer.ggml.tokens"), _END_TOKENS.get(architecture, ())
         if not isinstance(tokens, list):
@@ -65,14 +67,14 @@ class RemoteTensors(Tensors):
         super().__init__(headers.model, headers)
         self._headers, self._download = headers, download
 
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
         return self._download().tensors.read(name, rows)
 
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> StoredFormat:
         return self._headers.storage(name)
 
 
-def _architecture(general: Fields) -> str:
+def _architecture(general: ConfigReader) -> str:
     if general.text("general.type", "model") != "model":
         raise general.unsupported("general.type", "files that are not whole models")
     if (architecture := general.text("general.architecture")) not in ARCHITECTURES:

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from corewise._checkpoints.fields import Fields, quote
-from corewise._checkpoints.gguf.header import FLOAT_BYTES, Header, Stored
+from corewise._checkpoints.fields import ConfigReader, quote
+from corewise._checkpoints.gguf.header import FLOAT_BYTES, GgufHeader, GgufTensorInfo
 from corewise._checkpoints.rope import MAX_POSITIONS, yarn_gain
 from corewise._errors import CorewiseError
 
@@ -28,15 +28,15 @@ _NEUTRAL = {
 
 
 @dataclass(frozen=True)
-class Settings(Fields):
+class GgufHparams(ConfigReader):
     """The keys under `<architecture>.`. It notes which have been read, so that the others can be refused."""
 
-    tensors: dict[str, Stored]
+    tensors: dict[str, GgufTensorInfo]
     """Those that are really settings are removed as they are read."""
     _read: set[str] = field(default_factory=lambda: set(_NOTES))
 
     @classmethod
-    def of(cls, header: Header, prefix: str, source: str) -> Self:
+    def of(cls, header: GgufHeader, prefix: str, source: str) -> Self:
         members = {
             key.removeprefix(prefix): plain(value)
             for key, value in header.metadata.items()
@@ -169,7 +169,9 @@ class Settings(Fields):
 
     def _factors(self, name: str) -> Any:
         match self.tensors.pop(f"{name}.weight", None):
-            case Stored(shape=(count,)) as stored if stored.kind in FLOAT_BYTES and count < _MAX_COUNT:
+            case GgufTensorInfo(shape=(count,)) as stored if (
+                stored.kind in FLOAT_BYTES and count < _MAX_COUNT
+            ):
                 return stored.read(range(count)).tolist()
         raise CorewiseError(
             f"{self.source} needs {name}.weight, with a float for each pair of RoPE channels."

@@ -9,36 +9,36 @@ from numpy.typing import NDArray
 
 from corewise._checkpoints.fields import quote
 from corewise._checkpoints.gguf.blocks import BLOCKS
-from corewise._checkpoints.gguf.header import Stored
-from corewise._checkpoints.gguf.settings import Settings
-from corewise._checkpoints.quantized import Quantized, Storage
+from corewise._checkpoints.gguf.header import GgufTensorInfo
+from corewise._checkpoints.gguf.settings import GgufHparams
+from corewise._checkpoints.quantized import QuantizedTensor, StoredFormat
 from corewise._checkpoints.tensors import Tensors, consecutive
 from corewise._errors import CorewiseError
 
-Order = NDArray[np.integer[Any]]
+RowOrder = NDArray[np.integer[Any]]
 """For each row of the original, the row of the file that holds it."""
 
 
 @dataclass(frozen=True)
-class Original:
+class HfMapping:
     """The checkpoint that a GGUF was converted from. Tensors go by their stems, such as `attn_q`."""
 
     config: dict[str, Any]
     names: Mapping[str, str]
     """`.weight` or `.bias` is added unless the key has it. One `{}` is the layer, a second the expert."""
-    orders: Mapping[str, Order] = field(default_factory=dict)
+    orders: Mapping[str, RowOrder] = field(default_factory=dict)
     transposed: Collection[str] = ()
     gain_addend: float = 0.0
     """What conversion added to the weights of every norm."""
 
 
 @dataclass(frozen=True)
-class View:
+class GgufTensorView:
     """The rows of `parts`, one after another, then put in `order`. In a stack, rows are the second axis."""
 
-    parts: tuple[Stored, ...]
+    parts: tuple[GgufTensorInfo, ...]
     is_stack: bool
-    order: Order | None
+    order: RowOrder | None
     is_transposed: bool
     addend: float
 
@@ -57,7 +57,7 @@ class View:
     def kind(self) -> str:
         return "F32" if self.addend else self.parts[0].kind
 
-    def read(self, rows: range) -> NDArray[Any] | Quantized:
+    def read(self, rows: range) -> NDArray[Any] | QuantizedTensor:
         is_across = self.is_transposed and not self.is_stack
         data = self._gather(range(self.stored_shape[0]) if is_across else rows)
         if block := BLOCKS.get(self.kind):
@@ -85,8 +85,8 @@ class View:
 
 
 class GgufTensors(Tensors):
-    def __init__(self, settings: Settings, original: Original) -> None:
-        self._views: dict[str, View] = {}
+    def __init__(self, settings: GgufHparams, original: HfMapping) -> None:
+        self._views: dict[str, GgufTensorView] = {}
         super().__init__(settings.source, self._views)
         self._experts = settings.experts
         stored = dict(settings.tensors)
@@ -94,7 +94,7 @@ class GgufTensors(Tensors):
             stem = key.partition(".")[0]
             for layer, suffix, name in _candidates(key, target, settings.layers):
                 if tensor := stored.pop(name, None):
-                    view = View(
+                    view = GgufTensorView(
                         (tensor,),
                         is_stack=stem.endswith("_exps"),
                         order=original.orders.get(stem),
@@ -111,15 +111,17 @@ class GgufTensors(Tensors):
             if view.order is not None and len(view.order) != view.stored_shape[view.is_stack]:
                 raise self.inconsistent(f"its metadata implies {len(view.order):,} rows for {quote(name)}")
 
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | Quantized:
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
         view = self._views[name]
         return view.read(consecutive(rows, view.shape[0]))
 
-    def storage(self, name: str) -> Storage:
+    def storage(self, name: str) -> StoredFormat:
         kind = self._views[name].kind
-        return Storage(BLOCKS[kind].scheme if kind in BLOCKS else cast(Literal["F32", "F16", "BF16"], kind))
+        return StoredFormat(
+            BLOCKS[kind].scheme if kind in BLOCKS else cast(Literal["F32", "F16", "BF16"], kind)
+        )
 
-    def _add(self, name: str, view: View) -> None:
+    def _add(self, name: str, view: GgufTensorView) -> None:
         (tensor,) = view.parts
         if tensor.kind in BLOCKS and (view.addend or len(tensor.shape) - view.is_stack < 2):
             raise self.inconsistent(f"{quote(name)} is stored as {tensor.kind}, which only matrices can be")

@@ -13,11 +13,11 @@ from corewise._cli import terminal
 from corewise._cli.bench import OutputFlag, ending_cleanly
 from corewise._cli.bench_settings import listed, numbers
 from corewise._cli.flags import JsonFlag, option, with_flag_groups
-from corewise._cli.vision.flags import ModelFlags
+from corewise._cli.vision.flags import CnnModelFlags
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._vision.bench.plan import Plan
+    from corewise._vision.bench.plan import CnnBenchJob
 
 NO_WINNER = 1
 
@@ -25,7 +25,7 @@ _rows, _tuning = partial(option, "Rows"), partial(option, "Accuracy and tuning")
 
 
 @dataclass(frozen=True)
-class PlanFlags:
+class CnnBenchFlags:
     engine: Annotated[list[str] | None, _rows("NAME,NAME", "onnxruntime, openvino. By default both.")] = None
     precision: Annotated[list[str] | None, _rows("NAME,NAME", "fp32, bf16, int8. By default all.")] = None
     batch: Annotated[list[str] | None, _rows("N,N", "By default 1,2,4,8.")] = None
@@ -42,12 +42,12 @@ class PlanFlags:
         str | None, _tuning("GOAL", "latency or throughput: find the best settings, for `run` and `serve`.")
     ] = None
 
-    def plan(self) -> "Plan":
-        from corewise._vision.bench.plan import Plan
+    def plan(self) -> "CnnBenchJob":
+        from corewise._vision.bench.plan import CnnBenchJob
 
         if self.min_agreement is not None and not self.calibration:
             raise CorewiseError("--min-agreement is scored on your images. Give --calibration too.")
-        return Plan(
+        return CnnBenchJob(
             engines=listed(self.engine),
             precisions=listed(self.precision),
             threads=numbers("--threads", self.threads, int),
@@ -55,20 +55,22 @@ class PlanFlags:
             batches=numbers("--batch", self.batch, int),
             seconds=self.seconds,
             calibration=self.calibration,
-            min_agreement=Plan.min_agreement if self.min_agreement is None else self.min_agreement,
+            min_agreement=CnnBenchJob.min_agreement if self.min_agreement is None else self.min_agreement,
             goal=self.tune,
         )
 
 
 @with_flag_groups
-def bench(model: ModelFlags, flags: PlanFlags, output: OutputFlag = None, as_json: JsonFlag = False) -> None:
+def bench(
+    model: CnnModelFlags, flags: CnnBenchFlags, output: OutputFlag = None, as_json: JsonFlag = False
+) -> None:
     """Measure each engine and precision, and with --tune remember the fastest that is accurate.
 
     The exit status is 1 if a tuning has no winner.
     """
     from corewise._reports import check_output, write_output
     from corewise._vision.bench.job import run
-    from corewise._vision.bench.outcome import Outcome
+    from corewise._vision.bench.outcome import CnnOutcome
 
     plan, paths = flags.plan(), list(dict.fromkeys(output or []))
     for path in paths:
@@ -76,7 +78,7 @@ def bench(model: ModelFlags, flags: PlanFlags, output: OutputFlag = None, as_jso
         if os.path.lexists(path):
             raise CorewiseError(f"{path} exists. Remove it, or choose another --output.")
     with ending_cleanly():
-        outcome = Outcome(run(model.open(), plan), _run_line(model, plan.goal))
+        outcome = CnnOutcome(run(model.open(), plan), _run_line(model, plan.goal))
     try:
         for path in paths:
             write_output(path, outcome, remedy="The results are on stdout.")
@@ -86,7 +88,7 @@ def bench(model: ModelFlags, flags: PlanFlags, output: OutputFlag = None, as_jso
         raise typer.Exit(NO_WINNER)
 
 
-def _run_line(model: ModelFlags, goal: str | None) -> str:
+def _run_line(model: CnnModelFlags, goal: str | None) -> str:
     """A tuning is kept under the model's preprocessing too, so its flags are repeated."""
     given = {name: value for name, value in vars(model).items() if name != "model"} | {"tuned": goal}
     flags = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]

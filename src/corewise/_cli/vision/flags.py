@@ -13,8 +13,8 @@ from corewise._cli.flags import option
 from corewise._files import check_output
 
 if TYPE_CHECKING:
-    from corewise._vision.model import Model
-    from corewise._vision.settings import Settings, Wishes
+    from corewise._vision.model import OnnxModel
+    from corewise._vision.settings import CnnOverrides, CnnSettings
 
 _model, _engine = partial(option, "Model"), partial(option, "Engine")
 
@@ -22,7 +22,7 @@ ForceFlag = Annotated[bool, option("Output", None, "Replace the file if it exist
 
 
 @dataclass(frozen=True)
-class ModelFlags:
+class CnnModelFlags:
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="An ONNX file, a hub id or a folder.", show_default=False)
     ]
@@ -30,10 +30,10 @@ class ModelFlags:
     labels: Annotated[Path | None, _model("FILE", "The classes' names: one a line, or JSON.")] = None
     preprocessor: Annotated[Path | None, _model("FILE", "A preprocessor_config.json.")] = None
 
-    def open(self) -> "Model":
-        from corewise._vision.sources import open_model
+    def open(self) -> "OnnxModel":
+        from corewise._vision.sources import open_onnx_model
 
-        return open_model(**asdict(self))
+        return open_onnx_model(**asdict(self))
 
     def check_output(self, path: Path, inputs: Iterable[Path], *, replace: bool) -> None:
         """Not even with `replace` is anything lost that the command reads."""
@@ -51,7 +51,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class EngineFlags:
+class CnnEngineFlags:
     tuned: Annotated[str, _engine("GOAL", "latency, throughput, off, or auto: the latest tuning.")] = "auto"
     engine: Annotated[str | None, _engine("NAME", "onnxruntime or openvino.")] = None
     precision: Annotated[str | None, _engine("NAME", "fp32, bf16, or int8 for a quantized model.")] = None
@@ -59,16 +59,18 @@ class EngineFlags:
     instances: Annotated[int | None, _engine("N", "Copies that run at once, on cores of their own.")] = None
     batch: Annotated[int | None, _engine("N", "The most images that an instance runs at once.")] = None
 
-    def check(self) -> "Wishes":
+    def check(self) -> "CnnOverrides":
         """No file is opened."""
-        from corewise._vision.settings import Wishes
+        from corewise._vision.settings import CnnOverrides
         from corewise._vision.winners import check_tuned
 
         check_tuned(self.tuned)
-        (wishes := Wishes(self.engine, self.precision, self.threads, self.instances, self.batch)).checked()
+        (
+            wishes := CnnOverrides(self.engine, self.precision, self.threads, self.instances, self.batch)
+        ).checked()
         return wishes
 
-    def choose(self, model: "Model") -> "tuple[Model, Settings, str | None]":
-        from corewise._vision.winners import choose
+    def choose(self, model: "OnnxModel") -> "tuple[OnnxModel, CnnSettings, str | None]":
+        from corewise._vision.winners import apply_tuning
 
-        return choose(model, self.check(), self.tuned)
+        return apply_tuning(model, self.check(), self.tuned)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from corewise import _checks as check
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option, with_flag_groups
-from corewise._cli.vision.flags import ForceFlag, ModelFlags
+from corewise._cli.vision.flags import CnnModelFlags, ForceFlag
 from corewise._errors import CorewiseError, format_bytes
 
 if TYPE_CHECKING:
     from corewise._reports import Table
-    from corewise._vision.int8 import Outcome
+    from corewise._vision.int8 import Int8Result
 
 _CAUSES = {"float_ops": "float", "conversions": "conversion", "layout_changes": "layout"}
 
@@ -20,7 +20,7 @@ _CAUSES = {"float_ops": "float", "conversions": "conversion", "layout_changes": 
 @with_flag_groups
 def quantize(
     *,
-    model: ModelFlags,
+    model: CnnModelFlags,
     calibration: Annotated[
         Path, option("Calibration", "FOLDER", "Images like those that it will see. Half are held out.")
     ],
@@ -35,10 +35,10 @@ def quantize(
     """Quantize a classifier to INT8, keeping in float the layers that would cost too much accuracy."""
     from corewise._vision import int8
     from corewise._vision.images import find_images
-    from corewise._vision.settings import Wishes
+    from corewise._vision.settings import CnnOverrides
 
     check.number("--min-agreement", min_agreement, 0, 1)
-    Wishes(threads=threads).checked()
+    CnnOverrides(threads=threads).checked()
     if not os.path.isdir(calibration):  # noqa: PTH112  (pathlib's raises on a long name)
         raise CorewiseError(f"There is no folder {calibration}. --calibration names one that holds images.")
     images, opened = find_images([calibration]), model.open()
@@ -48,13 +48,13 @@ def quantize(
     terminal.write(terminal.json_line(record) if as_json else _as_text(record, len(outcome.kinds)))
 
 
-def _record(path: Path, outcome: "Outcome", threads: int | None) -> dict[str, Any]:
+def _record(path: Path, outcome: "Int8Result", threads: int | None) -> dict[str, Any]:
     from corewise._vision.int8.scoring import wilson_interval
-    from corewise._vision.profile import leftovers, profile
-    from corewise._vision.settings import Wishes, settle
-    from corewise._vision.sources import open_model
+    from corewise._vision.profile import non_int8_ops, profile
+    from corewise._vision.settings import CnnOverrides, resolve_settings
+    from corewise._vision.sources import open_onnx_model
 
-    model = open_model(path)
+    model = open_onnx_model(path)
     return {
         "path": str(path),
         "bytes": path.stat().st_size,
@@ -67,7 +67,7 @@ def _record(path: Path, outcome: "Outcome", threads: int | None) -> dict[str, An
         "engines": {
             engine: {
                 "agreement": share,
-                **leftovers(profile(model, settle(model, Wishes(engine, None, threads)))),
+                **non_int8_ops(profile(model, resolve_settings(model, CnnOverrides(engine, None, threads)))),
             }
             for engine, share in outcome.agreements.items()
         },

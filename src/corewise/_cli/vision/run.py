@@ -11,14 +11,14 @@ from corewise import _checks as check
 from corewise._cache import write_atomically
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option, with_flag_groups
-from corewise._cli.vision.flags import EngineFlags, ForceFlag, ModelFlags
+from corewise._cli.vision.flags import CnnEngineFlags, CnnModelFlags, ForceFlag
 from corewise._errors import CorewiseError
 from corewise._files import unwritable
 
 if TYPE_CHECKING:
-    from corewise._vision.model import Array, Model
+    from corewise._vision.model import Array, OnnxModel
     from corewise._vision.pipeline import Result
-    from corewise._vision.settings import Settings
+    from corewise._vision.settings import CnnSettings
 
 SOME_FAILED = 1
 
@@ -26,7 +26,7 @@ SOME_FAILED = 1
 @with_flag_groups
 def run(
     *,
-    model: ModelFlags,
+    model: CnnModelFlags,
     images: Annotated[
         list[str],
         typer.Argument(metavar="IMAGE...", help="Images, .npy arrays or folders.", show_default=False),
@@ -38,12 +38,12 @@ def run(
     ] = None,
     force: ForceFlag = False,
     as_json: JsonFlag = False,
-    engine: EngineFlags,
+    engine: CnnEngineFlags,
 ) -> None:
     """Give the likeliest labels of images, or any CNN's outputs for arrays."""
     from corewise._vision.images import find_images
     from corewise._vision.pipeline import results
-    from corewise._vision.pool import Pool
+    from corewise._vision.pool import DynamicBatcher
 
     check.integer("--top-k", top_k, 1)
     engine.check()
@@ -57,7 +57,7 @@ def run(
         _save_outputs(_run_whole(chosen, settings, files), output, summary)
         return
     chosen.check_classifies()
-    with Pool(chosen, settings) as pool:
+    with DynamicBatcher(chosen, settings) as pool:
         if _show_labels(results(pool, files, top_k), summary):
             raise typer.Exit(SOME_FAILED)
 
@@ -84,17 +84,17 @@ def _as_text(result: "Result") -> str:
     return "".join(f"{' '.join(line.splitlines())}\n" for line in lines)
 
 
-def _run_whole(model: "Model", settings: "Settings", files: list[Path]) -> "dict[str, Array]":
+def _run_whole(model: "OnnxModel", settings: "CnnSettings", files: list[Path]) -> "dict[str, Array]":
     import numpy as np
 
     from corewise._vision.images import read
-    from corewise._vision.whole import Whole
+    from corewise._vision.whole import RawSession
 
     names = [port.name for port in model.inputs]
     arrays = [each for each in map(read, files[: len(names)]) if isinstance(each, np.ndarray)]
     if not len(files) == len(arrays) == len(names):
         raise CorewiseError(f"With --output, give a .npy file for each input, in order: {', '.join(names)}.")
-    return Whole(model, settings).run(dict(zip(names, arrays, strict=True)))
+    return RawSession(model, settings).run(dict(zip(names, arrays, strict=True)))
 
 
 def _save_outputs(outputs: "dict[str, Array]", path: Path, summary: dict[str, Any] | None) -> None:

@@ -11,13 +11,13 @@ from corewise import _checks as check
 from corewise._cli import terminal
 from corewise._cli.flags import option, with_flag_groups
 from corewise._cli.server_flags import ServerFlags
-from corewise._cli.vision.flags import EngineFlags, ModelFlags
+from corewise._cli.vision.flags import CnnEngineFlags, CnnModelFlags
 from corewise._errors import CorewiseError
 from corewise._stats import format_seconds, parse_duration
 
 if TYPE_CHECKING:
     from corewise._web import Access
-    from corewise._web.listening import Server
+    from corewise._web.listening import HttpServer
 
 MAX_WINDOW_S = 10
 
@@ -25,9 +25,9 @@ MAX_WINDOW_S = 10
 @with_flag_groups
 def serve(
     *,
-    model: ModelFlags,
+    model: CnnModelFlags,
     server: ServerFlags,
-    engine: EngineFlags,
+    engine: CnnEngineFlags,
     window: Annotated[
         str, option("Engine", "TIME", "How long an image waits for its batch to fill. By default 2ms.")
     ] = "2ms",
@@ -40,19 +40,21 @@ def serve(
 
 @contextmanager
 def _started(
-    flags: ModelFlags, engine: EngineFlags, window_s: float, max_queue: int, name: str, access: "Access"
-) -> Iterator["Server"]:
+    flags: CnnModelFlags, engine: CnnEngineFlags, window_s: float, max_queue: int, name: str, access: "Access"
+) -> Iterator["HttpServer"]:
     from corewise._vision.server.app import create_app
-    from corewise._vision.server.service import Service
-    from corewise._web.listening import Server
+    from corewise._vision.server.service import ClassifyService
+    from corewise._web.listening import HttpServer
 
     model, settings, goal = engine.choose(flags.open())
     model = replace(model, name=name)  # for the errors that clients get
     may_batch = engine.batch is None and goal is None
-    with Service(model, settings, window_s=window_s, max_queue=max_queue, may_batch=may_batch) as service:
+    with ClassifyService(
+        model, settings, window_s=window_s, max_queue=max_queue, may_batch=may_batch
+    ) as service:
         origin = f"Tuned for {goal}" if goal else "Settings"
         terminal.note(f"{origin}: {service.settings}, window {format_seconds(window_s)}")
-        yield Server(create_app(service, access, log=terminal.note, tuned=goal))
+        yield HttpServer(create_app(service, access, log=terminal.note, tuned=goal))
 
 
 def _window_s(text: str) -> float:
@@ -61,4 +63,4 @@ def _window_s(text: str) -> float:
     with suppress(CorewiseError):
         if (seconds := parse_duration("--window", text)) <= MAX_WINDOW_S:
             return seconds
-    raise check.refusal("--window", text, f"0, or a time of up to {MAX_WINDOW_S}s with its unit, such as 2ms")
+    raise check.invalid("--window", text, f"0, or a time of up to {MAX_WINDOW_S}s with its unit, such as 2ms")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from corewise._checkpoints import Config
+from corewise._checkpoints import PretrainedConfig
 from corewise._checkpoints.rope import MAX_POSITIONS
 from corewise._errors import CorewiseError
 
@@ -27,8 +27,8 @@ _ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
-class Decoder:
-    config: Config
+class DecoderConfig:
+    config: PretrainedConfig
     hidden_size: int
     intermediate_size: int
     num_heads: int
@@ -41,7 +41,11 @@ class Decoder:
 
     @classmethod
     def read(
-        cls, config: Config, *, slides: Callable[[int], bool] | None = None, activation: str | None = None
+        cls,
+        config: PretrainedConfig,
+        *,
+        slides: Callable[[int], bool] | None = None,
+        activation: str | None = None,
     ) -> Self:
         """A family with sliding windows says which layers have one when `layer_types` does not.
 
@@ -70,15 +74,15 @@ class Decoder:
             windows=_windows(config, config.integer("num_hidden_layers", high=most_layers), slides),
         )
 
-    def layers(self, path: str) -> list["Layer"]:
-        return [Layer(self, index, f"{path}.{index}") for index in range(len(self.windows))]
+    def layers(self, path: str) -> list["DecoderLayer"]:
+        return [DecoderLayer(self, index, f"{path}.{index}") for index in range(len(self.windows))]
 
 
 @dataclass(frozen=True)
-class Layer:
+class DecoderLayer:
     """In a format string it is its `path`, where the checkpoint keeps its weights."""
 
-    model: Decoder
+    model: DecoderConfig
     index: int
     path: str
 
@@ -90,7 +94,7 @@ class Layer:
         return self.model.windows[self.index]
 
 
-def sliding_layers(config: Config, layers: int, slides: Callable[[int], bool]) -> list[bool]:
+def sliding_layers(config: PretrainedConfig, layers: int, slides: Callable[[int], bool]) -> list[bool]:
     if "layer_types" not in config:
         return [slides(index) for index in range(layers)]
     kinds = config.get("layer_types")
@@ -101,7 +105,9 @@ def sliding_layers(config: Config, layers: int, slides: Callable[[int], bool]) -
     return [kind == "sliding_attention" for kind in kinds]
 
 
-def _windows(config: Config, layers: int, slides: Callable[[int], bool] | None) -> tuple[int | None, ...]:
+def _windows(
+    config: PretrainedConfig, layers: int, slides: Callable[[int], bool] | None
+) -> tuple[int | None, ...]:
     window, sliding = _span(config, "sliding_window"), sliding_layers(config, layers, slides or _no_layer)
     if slides is None and (window or any(sliding)):
         raise config.unsupported("sliding_window" if window else "layer_types", "windows in this family")
@@ -112,14 +118,14 @@ def _no_layer(index: int) -> bool:
     return False
 
 
-def _span(config: Config, key: str) -> int | None:
+def _span(config: PretrainedConfig, key: str) -> int | None:
     """A limit on how far attention reaches, unless it is switched off or the context is within it."""
     span = config.integer(key, 0, low=0, high=MAX_POSITIONS)
     is_on = config.flag(f"use_{key}", f"use_{key}" not in config.members)
     return span if is_on and 0 < span < config.max_positions else None
 
 
-def _activation(config: Config) -> str:
+def _activation(config: PretrainedConfig) -> str:
     if (name := config.text("hidden_act", "silu")) not in _ACTIVATIONS:
         raise CorewiseError(
             f"{config.source}: the activation {name!r:.80} is not supported. "
@@ -128,7 +134,7 @@ def _activation(config: Config) -> str:
     return _ACTIVATIONS[name]
 
 
-def _refuse_other_attention(config: Config) -> None:
+def _refuse_other_attention(config: PretrainedConfig) -> None:
     """Settings that leave no trace in the tensors, so that ignoring one would give wrong logits silently."""
     config.require("is_causal", True, "bidirectional attention")
     config.require("use_bidirectional_attention", False, "bidirectional attention")

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from corewise._checkpoints import Rope
-from corewise._checkpoints.fields import Fields
+from corewise._checkpoints.fields import ConfigReader
 from corewise._checkpoints.rope import rotary_dim
 from corewise._errors import CorewiseError
 from corewise._graph.ops import EmbedPositions, Tensor
 from corewise._graph.views import Weight
-from corewise._models.blocks.decoder import Decoder
+from corewise._models.blocks.decoder import DecoderConfig
 
 MAX_LEARNED_POSITIONS = 2**20
 
 
 @dataclass(frozen=True)
-class Positions:
+class PositionEncoding:
     rope: Rope | None = None
     rotary_dim: int | None = None
     """None for the whole head."""
@@ -23,20 +23,22 @@ class Positions:
     slopes: tuple[float, ...] | None = None
 
 
-LEARNED = Positions()
+LEARNED = PositionEncoding()
 
 
-def rotary(model: Decoder, settings: Fields | None = None) -> Positions:
+def rotary(model: DecoderConfig, settings: ConfigReader | None = None) -> PositionEncoding:
     """RoPE over whole heads, by the model's config unless it has several `settings`."""
     settings = settings or model.config
     if rotary_dim(settings, model.head_dim) != model.head_dim:
         raise settings.unsupported("partial_rotary_factor", "rotating only part of a head in this family")
     if model.head_dim % 2:
         raise CorewiseError(f"{settings.source}: head_dim is {model.head_dim}, but must be even for RoPE.")
-    return Positions(Rope.parse(settings, model.head_dim))
+    return PositionEncoding(Rope.parse(settings, model.head_dim))
 
 
-def partly_rotary(model: Decoder, dim: int | None = None, *, interleaved: bool = False) -> Positions:
+def partly_rotary(
+    model: DecoderConfig, dim: int | None = None, *, interleaved: bool = False
+) -> PositionEncoding:
     """RoPE over the first `dim` channels of each head, by default those of `partial_rotary_factor`."""
     dim = dim or rotary_dim(model.config, model.head_dim)
     if dim % 2 or not dim:
@@ -44,17 +46,17 @@ def partly_rotary(model: Decoder, dim: int | None = None, *, interleaved: bool =
             f"{model.config.source}: RoPE turns {dim} channels of each head, but needs whole pairs. "
             "Choose another model."
         )
-    return Positions(Rope.parse(model.config, dim), dim if dim < model.head_dim else None, interleaved)
+    return PositionEncoding(Rope.parse(model.config, dim), dim if dim < model.head_dim else None, interleaved)
 
 
-def alibi(model: Decoder, *, max_bias: float = 8, scale: float = 1) -> Positions:
+def alibi(model: DecoderConfig, *, max_bias: float = 8, scale: float = 1) -> PositionEncoding:
     """Slopes fall geometrically to `2 ** -max_bias`. Heads past a power of two take values in between."""
     regular = 1 << model.num_heads.bit_length() - 1
     steps = [*range(2, 2 * regular + 1, 2), *range(1, 2 * regular, 2)][: model.num_heads]
-    return Positions(slopes=tuple(scale * 2 ** (-max_bias * step / (2 * regular)) for step in steps))
+    return PositionEncoding(slopes=tuple(scale * 2 ** (-max_bias * step / (2 * regular)) for step in steps))
 
 
-def embed_positions(path: str, model: Decoder, *, offset: int = 0) -> Tensor:
+def embed_positions(path: str, model: DecoderConfig, *, offset: int = 0) -> Tensor:
     """From a table whose first `offset` rows stand for no position."""
     rows = model.config.integer("max_position_embeddings", high=MAX_LEARNED_POSITIONS) + offset
     if model.config.max_positions > rows - offset:

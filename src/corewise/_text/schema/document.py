@@ -136,10 +136,10 @@ def parse_schema(text: str) -> Schema:
             f"json_schema has {objects:,} objects, over the limit of {MAX_SCHEMA_OBJECTS:,}. Shorten it."
         )
     check_unicode(schema_text(root), "json_schema")  # the text may have spelled a NaN or a lone surrogate
-    return _Reader(root).schema
+    return _SchemaParser(root).schema
 
 
-class _Reader:
+class _SchemaParser:
     def __init__(self, root: dict[str, Any]) -> None:
         self._id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
         self._by_uri: dict[tuple[str, str], Schema] = {}

@@ -70,7 +70,7 @@ class _Progression(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberSet:
     integer: bool = False
     lower: tuple[Bound, ...] = ()
     upper: tuple[Bound, ...] = ()
@@ -124,7 +124,7 @@ class NumberWriter:
         self._states: dict[tuple[_Progression, int], str] = {}
         self._remainder_states = 0
 
-    def terminal(self, number: Number) -> str:
+    def terminal(self, number: NumberSet) -> str:
         spellings = [*self._signed(number.integers()), *self._signed(number.decimals())]
         if not (number.integer or number.divisors):
             low, high = number.double_range()

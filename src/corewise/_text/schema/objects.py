@@ -12,7 +12,7 @@ from typing import NamedTuple
 from corewise._text.lark import ALWAYS, NEVER, Definitions, KeyCheck
 from corewise._text.schema.document import MAX_COUNT
 from corewise._text.schema.strings import key_literal
-from corewise._text.schema.values import Object, Value
+from corewise._text.schema.values import ObjectSet, ValueSet
 
 
 class _Member(NamedTuple):
@@ -35,7 +35,7 @@ class _Order(NamedTuple):
 
 class ObjectWriter:
     def __init__(
-        self, definitions: Definitions, name: str, option: Object, symbol: Callable[[Value], str]
+        self, definitions: Definitions, name: str, option: ObjectSet, symbol: Callable[[ValueSet], str]
     ) -> None:
         self._definitions, self._name, self._object, self._symbol = definitions, name, option, symbol
         self._optional = len(option.properties) - len(option.required)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from corewise._errors import CorewiseError
 from corewise._files import MAX_JSON_DEPTH
 from corewise._text.schema.document import Count, Scalar, Schema
-from corewise._text.schema.numbers import Number
+from corewise._text.schema.numbers import NumberSet
 from corewise._text.schema.size import SizeLimit
-from corewise._text.schema.strings import String
-from corewise._text.schema.values import Array, Exclusion, Object, Option, Value
+from corewise._text.schema.strings import StringSet
+from corewise._text.schema.values import ArraySet, Exclusion, ObjectSet, Option, ValueSet
 
 
 def check_exclusive(exclusions: Iterable[Exclusion], size: SizeLimit) -> None:
@@ -45,19 +45,19 @@ class _Prover:
         return self._known[schema, option]
 
     def _own_rules_do(self, schema: Schema, option: Option, depth: int) -> bool:
-        def rules_out(part: Schema | None, value: Value) -> bool:
+        def rules_out(part: Schema | None, value: ValueSet) -> bool:
             return part is not None and all(self.rules_out(part, each, depth) for each in value.options)
 
         match option:
             case Scalar(type="integer" | "number"):
-                bounds = Number(lower=tuple(schema.lower), upper=tuple(schema.upper))
+                bounds = NumberSet(lower=tuple(schema.lower), upper=tuple(schema.upper))
                 return option.type not in schema.types or option.value not in bounds
             case Scalar(type="string"):
                 length = Count(len(option.value), len(option.value))
                 return "string" not in schema.types or Count.common([schema.length, length]).empty
             case Scalar():
                 return option.type not in schema.types
-            case Number():
+            case NumberSet():
                 if schema.scalars is not None:
                     numbers = (each.value for each in schema.scalars if each.type in ("integer", "number"))
                     return not any(number in replace(option, divisors=()) for number in numbers)
@@ -66,11 +66,11 @@ class _Prover:
                     not (a.admits(b.value) and b.negated().admits(-a.value)) for a in lower for b in upper
                 )
                 return apart or "integer" not in schema.types
-            case String():
+            case StringSet():
                 if schema.scalars is not None:
                     return not any(each.value in option for each in schema.scalars if each.type == "string")
                 return "string" not in schema.types or Count.common([schema.length, option.length]).empty
-            case Array():
+            case ArraySet():
                 count = Count.common([schema.item_count, option.count])
                 values = enumerate([*option.prefix, option.rest][: count.least])
                 return (
@@ -78,7 +78,7 @@ class _Prover:
                     or count.empty
                     or any(rules_out(schema.item(index), value) for index, value in values)
                 )
-            case Object():
+            case ObjectSet():
                 lacks = not option.unlisted and any(name not in option.properties for name in schema.required)
                 others = None if schema.pattern_properties else schema.additional_properties
                 return (

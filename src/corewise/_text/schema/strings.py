@@ -41,7 +41,7 @@ _OUTSIDE_CLASS = {r"\<": "<", r"\>": ">"}  # and takes these for word boundaries
 
 
 @dataclass(frozen=True)
-class String:
+class StringSet:
     length: Count = field(default_factory=Count)
     patterns: tuple[str, ...] = ()
     """In Rust's syntax. Each must match somewhere in the string."""

@@ -15,13 +15,13 @@ from corewise._errors import CorewiseError
 from corewise._text.schema.document import MAX_COUNT, TYPES, Clause, Count, Scalar, Schema
 from corewise._text.schema.formats import FORMATS, MAX_LENGTHS
 from corewise._text.schema.keys import key_classes
-from corewise._text.schema.numbers import Number
+from corewise._text.schema.numbers import NumberSet
 from corewise._text.schema.size import MAX_PARTS, PATTERN_PARTS, SizeLimit
-from corewise._text.schema.strings import String, reading
+from corewise._text.schema.strings import StringSet, reading
 
 
 @dataclass(eq=False, repr=False)
-class Value:
+class ValueSet:
     """Any of its options. With none, nothing can be written here."""
 
     where: str
@@ -29,36 +29,36 @@ class Value:
 
 
 @dataclass(eq=False)
-class Array:
-    prefix: list[Value]
-    rest: Value
+class ArraySet:
+    prefix: list[ValueSet]
+    rest: ValueSet
     count: Count
 
     @property
-    def needed(self) -> list[Value]:
+    def needed(self) -> list[ValueSet]:
         return [*self.prefix, self.rest][: self.count.least]
 
 
 class UnlistedKeys(NamedTuple):
     terminal: str
-    value: Value
+    value: ValueSet
     supply: int
 
 
 @dataclass(eq=False)
-class Object:
-    properties: dict[str, Value]
+class ObjectSet:
+    properties: dict[str, ValueSet]
     required: frozenset[str]
     unlisted: list[UnlistedKeys]
     count: Count
     has_patterns: bool
 
     @property
-    def needed(self) -> list[Value]:
+    def needed(self) -> list[ValueSet]:
         return [value for name, value in self.properties.items() if name in self.required]
 
 
-Option: TypeAlias = Scalar | Number | String | Array | Object
+Option: TypeAlias = Scalar | NumberSet | StringSet | ArraySet | ObjectSet
 
 
 class Conjunction(NamedTuple):
@@ -85,9 +85,9 @@ class Expansion:
         self.exclusions: list[Exclusion] = []
         self._size = size
         self._normal_forms: dict[Schema, list[Conjunction]] = {}
-        self._values: dict[tuple[Conjunction, ...], Value] = {}
-        self._pending: list[tuple[Value, tuple[Conjunction, ...]]] = []
-        self._strings: dict[String, String] = {}
+        self._values: dict[tuple[Conjunction, ...], ValueSet] = {}
+        self._pending: list[tuple[ValueSet, tuple[Conjunction, ...]]] = []
+        self._strings: dict[StringSet, StringSet] = {}
         self.root = self._value([schema], "#")
         while self._pending:
             value, conjunctions = self._pending.pop()
@@ -97,12 +97,12 @@ class Expansion:
                 self.exclusions += (Exclusion(options, s.clauses[c], b, s.where) for s, c, b in taken)
         self._prune()
 
-    def _value(self, schemas: Iterable[Schema | None], where: str) -> Value:
+    def _value(self, schemas: Iterable[Schema | None], where: str) -> ValueSet:
         """The value that satisfies all of `schemas`. Its options come later, since it may contain itself."""
         given = [schema for schema in schemas if schema]
         conjunctions = tuple(self._product([self._normal_form(schema) for schema in given]))
         if conjunctions not in self._values:
-            self._values[conjunctions] = Value(given[0].where if given else where)
+            self._values[conjunctions] = ValueSet(given[0].where if given else where)
             self._pending.append((self._values[conjunctions], conjunctions))
         return self._values[conjunctions]
 
@@ -154,13 +154,13 @@ class Expansion:
     def _options(self, schemas: tuple[Schema, ...], where: str) -> Iterator[Option]:
         self._size.add(1 + len(schemas) / 10)
         types = _types(schemas)
-        number = Number(
+        number = NumberSet(
             integer="number" not in types,
             lower=tuple(bound for schema in schemas for bound in schema.lower),
             upper=tuple(bound for schema in schemas for bound in schema.upper),
             divisors=tuple(schema.multiple_of for schema in schemas if schema.multiple_of),
         )
-        string = self._string(schemas, where) if "string" in types else String()
+        string = self._string(schemas, where) if "string" in types else StringSet()
         if enums := [schema.scalars for schema in schemas if schema.scalars is not None]:
             self._size.add(len(enums[0]) * len(enums) / 10)
             rules: dict[str, Container[Any]] = {"string": string, "integer": number, "number": number}
@@ -179,7 +179,7 @@ class Expansion:
         if "object" in types:
             yield self._object(schemas, where)
 
-    def _string(self, schemas: tuple[Schema, ...], where: str) -> String:
+    def _string(self, schemas: tuple[Schema, ...], where: str) -> StringSet:
         patterns = [reading(schema.pattern) for schema in schemas if schema.pattern]
         lengths = [schema.length for schema in schemas]
         for schema in schemas:
@@ -192,28 +192,28 @@ class Expansion:
                 )
             patterns.append(f"^({FORMATS[schema.format]})$")
             lengths.append(Count(most=MAX_LENGTHS.get(schema.format, MAX_COUNT)))
-        return self._intern(String(Count.common(lengths), tuple(patterns), where))
+        return self._intern(StringSet(Count.common(lengths), tuple(patterns), where))
 
-    def _intern(self, string: String) -> String:
+    def _intern(self, string: StringSet) -> StringSet:
         """An equal string from before has compiled its patterns already."""
         if string not in self._strings:
             self._size.add(sum(PATTERN_PARTS + len(pattern) / 50 for pattern in string.patterns))
         return self._strings.setdefault(string, string)
 
-    def _array(self, schemas: tuple[Schema, ...], where: str) -> Array:
+    def _array(self, schemas: tuple[Schema, ...], where: str) -> ArraySet:
         length = max((len(schema.prefix_items) for schema in schemas), default=0)
         self._size.add(length * len(schemas) / 10)
         *prefix, rest = (self._value((each.item(i) for each in schemas), where) for i in range(length + 1))
-        return Array(prefix, rest, Count.common(schema.item_count for schema in schemas))
+        return ArraySet(prefix, rest, Count.common(schema.item_count for schema in schemas))
 
-    def _object(self, schemas: tuple[Schema, ...], where: str) -> Object:
+    def _object(self, schemas: tuple[Schema, ...], where: str) -> ObjectSet:
         required = [name for schema in schemas for name in schema.required]
         names = dict.fromkeys([*(name for schema in schemas for name in schema.properties), *required])
         patterns = dict.fromkeys(pattern for schema in schemas for pattern in schema.pattern_properties)
         count = Count.common(schema.property_count for schema in schemas)
         self._size.add(len(names) * (len(schemas) + sum(5 + len(key) for key in patterns)) / 10)
 
-        def value(name: str | None, surely: Set[str], possibly: Set[str]) -> Value:
+        def value(name: str | None, surely: Set[str], possibly: Set[str]) -> ValueSet:
             """For a key in which some patterns surely match, and some may, depending on the validator."""
             parts: list[Schema | None] = []
             for schema in schemas:
@@ -225,7 +225,7 @@ class Expansion:
             return self._value(parts, where)
 
         def matches(name: str, *, wide: bool) -> set[str]:
-            strings = (String(patterns=(reading(key, wide=wide),), where=where) for key in patterns)
+            strings = (StringSet(patterns=(reading(key, wide=wide),), where=where) for key in patterns)
             return {key for key, each in zip(patterns, strings, strict=True) if name in self._intern(each)}
 
         properties = {
@@ -244,11 +244,11 @@ class Expansion:
             )
             if matched or not closed
         ]
-        return Object(properties, frozenset(required), unlisted, count, bool(patterns))
+        return ObjectSet(properties, frozenset(required), unlisted, count, bool(patterns))
 
     def _prune(self) -> None:
         """Removes whatever has no finite value, so that no output can walk into a dead end."""
-        live: set[Value] = set()
+        live: set[ValueSet] = set()
         waiting = list(reversed(self._values.values()))
         while waiting:
             before = len(live)
@@ -274,33 +274,35 @@ def _types(schemas: Iterable[Schema]) -> frozenset[str]:
     return TYPES.intersection(*(schema.types for schema in schemas))
 
 
-def _is_possible(option: Option, live: set[Value]) -> bool:
-    if not isinstance(option, Array | Object):
+def _is_possible(option: Option, live: set[ValueSet]) -> bool:
+    if not isinstance(option, ArraySet | ObjectSet):
         return True
     if option.count.empty or not live.issuperset(option.needed):
         return False
-    if isinstance(option, Array):
+    if isinstance(option, ArraySet):
         return True
     supply = sum(value in live for value in option.properties.values())
     supply += sum(keys.supply for keys in option.unlisted if keys.value in live)
     return option.count.least <= supply and len(option.required) <= option.count.most
 
 
-def _trim(option: Option, live: set[Value]) -> None:
-    if isinstance(option, Object):
+def _trim(option: Option, live: set[ValueSet]) -> None:
+    if isinstance(option, ObjectSet):
         option.properties = {name: value for name, value in option.properties.items() if value in live}
         option.unlisted = [keys for keys in option.unlisted if keys.value in live]
-    elif isinstance(option, Array):
+    elif isinstance(option, ArraySet):
         dead = (index for index, value in enumerate([*option.prefix, option.rest]) if value not in live)
         option.count = Count.common([option.count, Count(most=next(dead, MAX_COUNT))])
         del option.prefix[option.count.most :]
 
 
-def _culprit(value: Value, live: set[Value]) -> Value:
+def _culprit(value: ValueSet, live: set[ValueSet]) -> ValueSet:
     """The innermost value that a dead one cannot do without."""
     seen = {value}
     while True:
-        needed = (part for each in value.options if isinstance(each, Array | Object) for part in each.needed)
+        needed = (
+            part for each in value.options if isinstance(each, ArraySet | ObjectSet) for part in each.needed
+        )
         if (inner := next((part for part in needed if part not in live and part not in seen), None)) is None:
             return value
         seen.add(value := inner)

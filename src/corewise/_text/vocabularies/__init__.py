@@ -5,15 +5,15 @@ from pathlib import Path
 
 from corewise._text.vocabularies import folder, gguf, saved
 from corewise._text.vocabularies.folder import implied_template
-from corewise._text.vocabularies.vocabulary import Definition
+from corewise._text.vocabularies.vocabulary import TokenizerSpec
 
-__all__ = ["Definition", "Source", "define", "gguf", "implied_template", "saved"]
+__all__ = ["Source", "TokenizerSpec", "define", "gguf", "implied_template", "saved"]
 
 Source = Path | gguf.Metadata
 """A model's folder, a GGUF's metadata, or a saved file's `name`, `settings` and `tokenizer`."""
 
 
-def define(source: Source) -> Definition:
+def define(source: Source) -> TokenizerSpec:
     if not isinstance(source, Mapping):
         return folder.define(source)
     return saved.define(source) if saved.is_saved(source) else gguf.define(source)

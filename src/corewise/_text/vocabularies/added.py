@@ -5,24 +5,24 @@ from pathlib import Path
 from typing import Any
 
 from corewise._text.config import named_tokens, read_optional
-from corewise._text.vocabularies.vocabulary import Kind, Vocabulary
+from corewise._text.vocabularies.vocabulary import TokenType, Vocabulary
 
 _FLAGS = ("single_word", "lstrip", "rstrip")
 
 
 def add_tokens(vocabulary: Vocabulary, folder: Path, config: Mapping[str, Any]) -> None:
     """An added token may also rename one that the vocabulary holds in reserve."""
-    unknown = [index for index, kind in enumerate(vocabulary.kinds) if kind == Kind.UNKNOWN]
+    unknown = [index for index, kind in enumerate(vocabulary.kinds) if kind == TokenType.UNKNOWN]
     for token_id, entry in _listed(folder, config):
         token = entry["content"]
-        vocabulary.put(token_id, token, Kind.CONTROL if entry.get("special") else Kind.USER_DEFINED)
+        vocabulary.put(token_id, token, TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED)
         vocabulary.flags[token] = {flag: bool(entry.get(flag)) for flag in _FLAGS}
     special = {*named_tokens(config).values(), *_additional(config)}
     for index, token in enumerate(vocabulary.tokens):
         if token in special:
-            vocabulary.kinds[index] = Kind.CONTROL
+            vocabulary.kinds[index] = TokenType.CONTROL
     for index in unknown:
-        vocabulary.kinds[index] = Kind.UNKNOWN
+        vocabulary.kinds[index] = TokenType.UNKNOWN
 
 
 def wrap(vocabulary: Vocabulary, config: Mapping[str, Any], *, bos_by_default: bool) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from corewise._text.config import read_optional
-from corewise._text.vocabularies.vocabulary import Kind, Vocabulary
+from corewise._text.vocabularies.vocabulary import TokenType, Vocabulary
 
 TEMPLATE = """\
 {% for message in messages %}
@@ -36,5 +36,5 @@ def mark_roles(vocabulary: Vocabulary, ids: Mapping[str, Any]) -> dict[str, str]
     for role, token_id in ids.items():
         if type(token_id) is not int or not 0 <= token_id < len(vocabulary.tokens):
             raise ValueError(f"{_KEYS[role]} in generation_config.json names none of its tokens")
-        vocabulary.kinds[token_id] = Kind.CONTROL
+        vocabulary.kinds[token_id] = TokenType.CONTROL
     return {role: vocabulary.tokens[token_id] for role, token_id in ids.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from corewise._text.config import read_optional
-from corewise._text.vocabularies.vocabulary import Definition, Kind, Replacement, Vocabulary
+from corewise._text.vocabularies.vocabulary import Replacement, TokenizerSpec, TokenType, Vocabulary
 
 SENTENCEPIECE_CLASS, TIKTOKEN_CLASS = "ChatGLMTokenizer", "ChatGLM4Tokenizer"
 PREFIX = ("[gMASK]", "<sop>")
@@ -30,17 +30,17 @@ _TEMPLATE = """\
 def append_specials(vocabulary: Vocabulary) -> None:
     """ChatGLM3's special tokens are in no file. They follow the pieces."""
     for token in _SPECIALS:
-        vocabulary.put(len(vocabulary.tokens), token, Kind.CONTROL)
+        vocabulary.put(len(vocabulary.tokens), token, TokenType.CONTROL)
 
 
 def mark_specials(vocabulary: Vocabulary) -> None:
     for index, token in enumerate(vocabulary.tokens):
-        if token in _SPECIALS and vocabulary.kinds[index] != Kind.NORMAL:
-            vocabulary.put(index, _RENAMED.get(token, token), Kind.CONTROL)
+        if token in _SPECIALS and vocabulary.kinds[index] != TokenType.NORMAL:
+            vocabulary.put(index, _RENAMED.get(token, token), TokenType.CONTROL)
     vocabulary.prefix, vocabulary.suffix = PREFIX, ()
 
 
-def finish(definition: Definition) -> Definition:
+def finish(definition: TokenizerSpec) -> TokenizerSpec:
     """An answer ends where the model opens the next turn."""
     ends = {*definition.ends, "<|user|>", "<|observation|>"}
     return replace(definition, ends=ends, rewrite=Replacement("[gMASK]sop", "".join(PREFIX)))

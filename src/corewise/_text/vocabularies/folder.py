@@ -10,12 +10,12 @@ from typing import Any
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, read_json, read_text
 from corewise._text.config import named_tokens, read_config
-from corewise._text.spelling import spell_bytes
+from corewise._text.spelling import bytes_to_unicode
 from corewise._text.vocabularies import added, baichuan, byte_level, chatglm, pieces
 from corewise._text.vocabularies.sentencepiece import SentencePiece
 from corewise._text.vocabularies.vocabulary import (
-    Definition,
     Json,
+    TokenizerSpec,
     Vocabulary,
     faults_of,
     merges_by_score,
@@ -28,7 +28,7 @@ _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endofte
 _WORDS_BY_CLASS = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 
 
-def define(folder: Path) -> Definition:
+def define(folder: Path) -> TokenizerSpec:
     config = read_config(folder)
     readers = {
         "tokenizer.json": _from_json,
@@ -57,11 +57,11 @@ def implied_template(folder: Path, config: Mapping[str, Any]) -> tuple[str | Non
         return baichuan.TEMPLATE, baichuan.mark_roles(SentencePiece(_read_bytes(path)).vocabulary, ids)
 
 
-def _from_json(path: Path, config: Json) -> Definition:
-    return Definition(str(path), read_text(path, MAX_TOKENIZER_BYTES), config)
+def _from_json(path: Path, config: Json) -> TokenizerSpec:
+    return TokenizerSpec(str(path), read_text(path, MAX_TOKENIZER_BYTES), config)
 
 
-def _from_sentencepiece(path: Path, config: Json) -> Definition:
+def _from_sentencepiece(path: Path, config: Json) -> TokenizerSpec:
     model = SentencePiece(_read_bytes(path))
     vocabulary, config = model.vocabulary, config | model.named_tokens() | named_tokens(config)
     is_chatglm = _class(config) == chatglm.SENTENCEPIECE_CLASS
@@ -84,14 +84,14 @@ def _space_prefix(model: SentencePiece, config: Json) -> pieces.Prefix:
     return "first" if _class(config) == "LlamaTokenizer" and not config.get("legacy") else "always"
 
 
-def _from_tiktoken(path: Path, config: Json) -> Definition:
+def _from_tiktoken(path: Path, config: Json) -> TokenizerSpec:
     """Each line has a token's bytes in Base64, and its id, which is also its rank among the merges."""
     vocabulary = Vocabulary([], [], prefix=chatglm.PREFIX)
     for number, line in enumerate(read_text(path, MAX_VOCABULARY_BYTES).split("\n"), start=1):
         if line.strip():
             try:
                 data, rank = line.split()
-                token, token_id = spell_bytes(base64.b64decode(data, validate=True)), int(rank)
+                token, token_id = bytes_to_unicode(base64.b64decode(data, validate=True)), int(rank)
             except ValueError:
                 raise ValueError(f"line {number:,} is not a token in Base64 and its id") from None
             vocabulary.add(token_id, token)
@@ -101,7 +101,7 @@ def _from_tiktoken(path: Path, config: Json) -> Definition:
     return chatglm.finish(_definition(path, vocabulary, pipeline, config))
 
 
-def _from_merges(path: Path, config: Json) -> Definition:
+def _from_merges(path: Path, config: Json) -> TokenizerSpec:
     """A vocab.json and the merges.txt beside it. Only the config's class says how words are cut."""
     name = _class(config) or "GPT2Tokenizer"
     if name not in _WORDS_BY_CLASS:
@@ -128,9 +128,9 @@ def _from_merges(path: Path, config: Json) -> Definition:
     return _definition(path, vocabulary, pipeline, config)
 
 
-def _definition(path: Path, vocabulary: Vocabulary, pipeline: Json, config: Json) -> Definition:
+def _definition(path: Path, vocabulary: Vocabulary, pipeline: Json, config: Json) -> TokenizerSpec:
     """The rest of the config has been applied, and must not be applied again."""
-    return Definition(str(path), vocabulary.to_json(pipeline), named_tokens(config))
+    return TokenizerSpec(str(path), vocabulary.to_json(pipeline), named_tokens(config))
 
 
 def _class(config: Mapping[str, Any]) -> str:

@@ -9,7 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._text.vocabularies import byte_level, chatglm, pieces
-from corewise._text.vocabularies.vocabulary import MAX_TOKENS, Definition, Json, Kind, Vocabulary, faults_of
+from corewise._text.vocabularies.vocabulary import (
+    MAX_TOKENS,
+    Json,
+    TokenizerSpec,
+    TokenType,
+    Vocabulary,
+    faults_of,
+)
 
 Metadata = Mapping[str, Any]
 
@@ -28,7 +35,7 @@ _ENDS = {
 
 
 @faults_of(_NAME)
-def define(metadata: Metadata) -> Definition:
+def define(metadata: Metadata) -> TokenizerSpec:
     model = _text(metadata, "model")
     if model not in ("gpt2", "llama"):
         raise ValueError(f"{_PREFIX}model is {model!r:.80}, and only gpt2 and llama are supported")
@@ -41,7 +48,7 @@ def define(metadata: Metadata) -> Definition:
         chatglm.mark_specials(vocabulary)
     pipeline = _byte_level(metadata, vocabulary) if model == "gpt2" else _sentencepiece(metadata, vocabulary)
     config = {role: token for role, token in named.items() if role in ("bos_token", "eos_token")}
-    definition = Definition(
+    definition = TokenizerSpec(
         _NAME, vocabulary.to_json(pipeline), config, ends, _phi3_rewrite(metadata, vocabulary)
     )
     return chatglm.finish(definition) if is_chatglm3 else definition
@@ -76,13 +83,13 @@ def chat_templates(metadata: Metadata) -> dict[str, str]:
 
 def _vocabulary(metadata: Metadata) -> Vocabulary:
     tokens = _strings(metadata, "tokens", MAX_TOKENS)
-    kinds = _numbers(metadata, "token_type", len(tokens), default=Kind.NORMAL)
-    if kinds.dtype.kind == "f" or not np.isin(kinds, [0, *Kind]).all():
+    kinds = _numbers(metadata, "token_type", len(tokens), default=TokenType.NORMAL)
+    if kinds.dtype.kind == "f" or not np.isin(kinds, [0, *TokenType]).all():
         raise ValueError(f"{_PREFIX}token_type holds a number that is no type of token")
-    vocabulary = Vocabulary(list(tokens), np.where(kinds == 0, Kind.UNUSED, kinds).tolist())
-    for index in np.flatnonzero(kinds != Kind.NORMAL).tolist():
+    vocabulary = Vocabulary(list(tokens), np.where(kinds == 0, TokenType.UNUSED, kinds).tolist())
+    for index in np.flatnonzero(kinds != TokenType.NORMAL).tolist():
         if tokens[index] == f"[PAD{index}]":  # older converters gave their padding other types
-            vocabulary.kinds[index] = Kind.UNUSED
+            vocabulary.kinds[index] = TokenType.UNUSED
     return vocabulary
 
 
@@ -90,16 +97,16 @@ def _mark_ends(vocabulary: Vocabulary, named: Mapping[str, str]) -> set[str]:
     """The tokens that end an answer. Many files give them the wrong type, which is put right here."""
     found = {token: index for index, token in enumerate(vocabulary.tokens) if token in _ENDS}
     for index in found.values():
-        vocabulary.kinds[index] = Kind.CONTROL
+        vocabulary.kinds[index] = TokenType.CONTROL
     ends = {*found, *(named[role] for role in ("eot_token", "eom_token") if role in named)}
     if {"<|return|>", "<|call|>"} <= ends:  # gpt-oss answers in several messages, and this closes each
         ends.discard("<|end|>")
     if "</s>" in vocabulary.tokens:  # in Qwen and Gemma it is an HTML tag, which is matched whole and is text
         index = vocabulary.tokens.index("</s>")
-        if vocabulary.kinds[index] == Kind.CONTROL:
+        if vocabulary.kinds[index] == TokenType.CONTROL:
             ends.add("</s>")
         else:
-            vocabulary.kinds[index] = Kind.USER_DEFINED
+            vocabulary.kinds[index] = TokenType.USER_DEFINED
     return ends
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from corewise._text.vocabularies.vocabulary import Json, Kind, Vocabulary, merges_by_score
+from corewise._text.vocabularies.vocabulary import Json, TokenType, Vocabulary, merges_by_score
 
 SPACE = "▁"
 
@@ -42,7 +42,7 @@ def has_bytes(ids: Mapping[str, int]) -> bool:
 def bpe(vocabulary: Vocabulary, scores: Mapping[str, float]) -> Json:
     """A model that merges the pieces in `scores`."""
     ids, kinds = vocabulary.ids(), vocabulary.kinds
-    unknown = vocabulary.tokens[kinds.index(Kind.UNKNOWN)] if Kind.UNKNOWN in kinds else None
+    unknown = vocabulary.tokens[kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
     if not has_bytes(ids) and unknown not in ids:
         raise ValueError("it has neither a token for every byte nor one for unknown text")
     merges = merges_by_score({piece: score for piece, score in scores.items() if piece in ids})

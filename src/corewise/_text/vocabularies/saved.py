@@ -6,7 +6,7 @@ from typing import Any
 from corewise._errors import CorewiseError
 from corewise._text.backend import SETTINGS
 from corewise._text.config import named_tokens
-from corewise._text.vocabularies.vocabulary import Definition, Json, Replacement, faults_of
+from corewise._text.vocabularies.vocabulary import Json, Replacement, TokenizerSpec, faults_of
 
 _MAX_REPLACEMENT_CHARACTERS = 100
 
@@ -16,7 +16,7 @@ def is_saved(source: Mapping[str, Any]) -> bool:
     return isinstance(source.get("settings"), dict)
 
 
-def settings_of(definition: Definition, templates: Mapping[str, str], tokens: Mapping[str, str]) -> Json:
+def settings_of(definition: TokenizerSpec, templates: Mapping[str, str], tokens: Mapping[str, str]) -> Json:
     """Only what we read of a config: the rest often names paths on its author's machine."""
     config = {key: definition.config[key] for key in SETTINGS if key in definition.config}
     rewrite = definition.rewrite
@@ -31,14 +31,14 @@ def settings_of(definition: Definition, templates: Mapping[str, str], tokens: Ma
     }
 
 
-def define(source: Mapping[str, Any]) -> Definition:
+def define(source: Mapping[str, Any]) -> TokenizerSpec:
     name = f"the tokenizer in {source['name']}"
     with faults_of(name):
         match {"markers": []} | source["settings"]:
             case {"config": dict(config), "ends": [*ends], "markers": [*markers], "replace": pair}:
                 if _are_texts([*ends, *markers]):
                     text = source["tokenizer"].decode()
-                    return Definition(name, text, config, ends, _replacement(pair), markers)
+                    return TokenizerSpec(name, text, config, ends, _replacement(pair), markers)
         raise ValueError("its settings are incomplete")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from corewise._text.control import is_marker
 from corewise._text.vocabularies import pieces
 from corewise._text.vocabularies.protobuf import fields, get
-from corewise._text.vocabularies.vocabulary import Json, Kind, Vocabulary, split
+from corewise._text.vocabularies.vocabulary import Json, TokenType, Vocabulary, split
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3
@@ -61,16 +61,16 @@ class SentencePiece:
         return pieces.spacing(prefix, self._normalizers(), self._splits()) | {"model": model}
 
     def _add_piece(self, piece: Mapping[int, int | bytes]) -> None:
-        text, kind = get(piece, _TEXT, b"").decode(), Kind(get(piece, _KIND, 1))
+        text, kind = get(piece, _TEXT, b"").decode(), TokenType(get(piece, _KIND, 1))
         packed = get(piece, _SCORE, bytes(4))
         score = struct.unpack("<f", packed)[0] if len(packed) == 4 else math.nan
         if not (text and math.isfinite(score)):
             raise ValueError(f"piece {len(self.vocabulary.tokens)} lacks its text or a finite score")
-        if kind == Kind.NORMAL:
+        if kind == TokenType.NORMAL:
             self._scores[text] = score
-        elif kind == Kind.USER_DEFINED:
+        elif kind == TokenType.USER_DEFINED:
             self._whole.append(text)
-            kind = Kind.NORMAL
+            kind = TokenType.NORMAL
         self.vocabulary.put(len(self.vocabulary.tokens), text, kind)
 
     def _normalizers(self) -> list[Json]:
@@ -93,7 +93,7 @@ class SentencePiece:
     def _unigram(self) -> Json:
         """The library may cut text into any piece that it has, so the others get a score that never wins."""
         vocabulary = self.vocabulary
-        if Kind.UNKNOWN not in vocabulary.kinds:
+        if TokenType.UNKNOWN not in vocabulary.kinds:
             raise ValueError("it has no piece for unknown text")
         ids, lowest = vocabulary.ids(), min(-1.0, *self._scores.values())
         scores = self._scores | {text: 0.1 * (len(text.encode()) - 1) for text in self._whole}
@@ -101,6 +101,6 @@ class SentencePiece:
         return {
             "type": "Unigram",
             "vocab": [(name, scores.get(name, lowest * (len(name) + 1))) for name in names],
-            "unk_id": vocabulary.kinds.index(Kind.UNKNOWN),
+            "unk_id": vocabulary.kinds.index(TokenType.UNKNOWN),
             "byte_fallback": pieces.has_bytes(ids),
         }

@@ -19,7 +19,7 @@ MAX_MERGE_WORK = 100_000_000  # the sum of the squares of the tokens' lengths
 Json = dict[str, Any]
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """Numbered as in SentencePiece and GGUF."""
 
     NORMAL = 1
@@ -42,7 +42,7 @@ class Replacement:
 
 
 @dataclass(frozen=True)
-class Definition:
+class TokenizerSpec:
     """A tokenizer in the terms of the `tokenizers` library, and what those cannot say."""
 
     name: str  # of the file, for errors
@@ -67,19 +67,19 @@ class Vocabulary:
         """An ordinary token, at an id that must be free."""
         if 0 <= token_id < len(self.tokens) and self.tokens[token_id]:
             raise ValueError(f"two tokens have the id {token_id}")
-        self.put(token_id, token, Kind.NORMAL)
+        self.put(token_id, token, TokenType.NORMAL)
 
-    def put(self, token_id: int, token: str, kind: Kind) -> None:
+    def put(self, token_id: int, token: str, kind: TokenType) -> None:
         if not 0 <= token_id < MAX_TOKENS:
             raise ValueError(f"the id of {token!r:.80} is not between 0 and {MAX_TOKENS:,}")
         while len(self.tokens) <= token_id:
             self.tokens.append("")
-            self.kinds.append(Kind.UNUSED)
+            self.kinds.append(TokenType.UNUSED)
         self.tokens[token_id], self.kinds[token_id] = token, kind
 
     def ids(self) -> dict[str, int]:
         """Unused tokens are left out, so a padded vocabulary equals the same one unpadded."""
-        unused = Kind.UNUSED.value
+        unused = TokenType.UNUSED.value
         used = [index for index, kind in enumerate(self.kinds) if kind != unused and self.tokens[index]]
         ids = {self.tokens[index]: index for index in used}
         if not ids:
@@ -93,7 +93,7 @@ class Vocabulary:
 
     def added_ids(self) -> list[int]:
         """Of the tokens that are matched whole, before the rest of a text is cut up."""
-        whole = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+        whole = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
         return [index for index, kind in enumerate(self.kinds) if kind in whole and self.tokens[index]]
 
     def to_json(self, pipeline: Json) -> str:
@@ -103,7 +103,7 @@ class Vocabulary:
         return json.dumps(spec, check_circular=False)
 
     def _added(self, token_id: int) -> Json:
-        token, special = self.tokens[token_id], self.kinds[token_id] != Kind.USER_DEFINED
+        token, special = self.tokens[token_id], self.kinds[token_id] != TokenType.USER_DEFINED
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         return {"id": token_id, "content": token, "special": special} | flags | self.flags.get(token, {})
 

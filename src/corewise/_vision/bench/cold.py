@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._vision.model import Model
-    from corewise._vision.settings import Settings
+    from corewise._vision.model import OnnxModel
+    from corewise._vision.settings import CnnSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColdStart:
+class CnnColdStart:
     imports_s: float
     """From starting Python to having corewise and the engine imported."""
     load_s: float
@@ -34,7 +34,7 @@ class ColdStart:
         return self.imports_s + self.load_s + self.first_run_s
 
 
-def cold_start(model: "Model", settings: "Settings", largest_batch: int) -> ColdStart:
+def cold_start(model: "OnnxModel", settings: "CnnSettings", largest_batch: int) -> CnnColdStart:
     """The times are those of `settings`. The memory is that of its largest batch, which is run afterwards."""
     from corewise._runtime.processes import death, python_process
 
@@ -46,24 +46,24 @@ def cold_start(model: "Model", settings: "Settings", largest_batch: int) -> Cold
     found = json.loads(reply.splitlines()[-1])
     if isinstance(found, str):
         raise CorewiseError(found.replace(str(model.path), model.name))
-    return ColdStart(**found)
+    return CnnColdStart(**found)
 
 
 def _measure(
     path: str, preprocessor: Any, settings: list[Any], largest_batch: int, started: float
-) -> ColdStart:
+) -> CnnColdStart:
     """`started` is the parent's reading of a clock that all processes share."""
     from corewise._runtime.processes import peak_rss_bytes
     from corewise._vision import runtimes
-    from corewise._vision.engines import load
-    from corewise._vision.settings import Settings
-    from corewise._vision.sources import open_model
+    from corewise._vision.engines import load_instances
+    from corewise._vision.settings import CnnSettings
+    from corewise._vision.sources import open_onnx_model
 
-    first = Settings(*settings)
+    first = CnnSettings(*settings)
     getattr(runtimes, first.engine)()
     imports_s, bare_bytes, start = perf_counter() - started, peak_rss_bytes(os.getpid()), perf_counter()
-    model = open_model(path, preprocessor=preprocessor)
-    instances = load(model, first)
+    model = open_onnx_model(path, preprocessor=preprocessor)
+    instances = load_instances(model, first)
     load_s, samples, start = perf_counter() - start, model.noise(first.batch), perf_counter()
     with instances[0].placed():
         instances[0].run(samples)
@@ -71,9 +71,9 @@ def _measure(
     if largest_batch > first.batch:
         del instances
         with suppress(CorewiseError):  # its own row will say why
-            load(model, first._replace(batch=largest_batch))[0].run(model.noise(largest_batch))
+            load_instances(model, first._replace(batch=largest_batch))[0].run(model.noise(largest_batch))
     peak = peak_rss_bytes(os.getpid())
-    return ColdStart(
+    return CnnColdStart(
         imports_s=imports_s,
         load_s=load_s,
         first_run_s=first_run_s,

@@ -10,13 +10,13 @@ from corewise._cache import unwritable_cache, vision_folder
 from corewise._errors import CorewiseError
 from corewise._progress import progress
 from corewise._vision import int8, onnx_files
-from corewise._vision.bench.plan import Plan
-from corewise._vision.bench.results import Calibration, Findings, Form
+from corewise._vision.bench.plan import CnnBenchJob
+from corewise._vision.bench.results import AccuracyCheck, CnnBenchRun, EngineVariant
 from corewise._vision.images import find_images
-from corewise._vision.int8.halves import divide
-from corewise._vision.model import Model
+from corewise._vision.int8.halves import split_images
+from corewise._vision.model import OnnxModel
 from corewise._vision.runtimes import ENGINES, installed_engines
-from corewise._vision.settings import PRECISIONS, Wishes, precisions, settle
+from corewise._vision.settings import PRECISIONS, CnnOverrides, precisions, resolve_settings
 from corewise._vision.winners import int8_path
 
 _NO_BF16 = {
@@ -25,7 +25,9 @@ _NO_BF16 = {
 }
 
 
-def prepare_forms(model: Model, plan: Plan, found: Findings, scratch: Path) -> dict[str, Model]:
+def prepare_variants(
+    model: OnnxModel, plan: CnnBenchJob, found: CnnBenchRun, scratch: Path
+) -> dict[str, OnnxModel]:
     """Adds the forms to `found`, and returns the model for each precision. One may lie in `scratch`."""
     found.forms = list(_possible(model, plan, found.skipped))
     models, outcome = dict.fromkeys(PRECISIONS, model), None
@@ -53,12 +55,12 @@ def check_cache() -> None:
         raise unwritable_cache(vision_folder(), error) from None
 
 
-def _possible(model: Model, plan: Plan, skipped: dict[str, str]) -> Iterator[Form]:
+def _possible(model: OnnxModel, plan: CnnBenchJob, skipped: dict[str, str]) -> Iterator[EngineVariant]:
     """The file's own precision needs no proof of its accuracy."""
     own = "int8" if model.is_quantized else "fp32"
     offered = plan.precisions or (["int8"] if model.is_quantized else PRECISIONS)
     for engine, precision in product(plan.engines or ENGINES, sorted(offered, key=PRECISIONS.index)):
-        form = Form(engine=engine, precision=precision, may_win=precision == own)
+        form = EngineVariant(engine=engine, precision=precision, may_win=precision == own)
         if engine not in installed_engines():
             skipped[engine] = "It is not installed."
         elif precision == "int8" or precision in precisions(model, engine):
@@ -68,11 +70,11 @@ def _possible(model: Model, plan: Plan, skipped: dict[str, str]) -> Iterator[For
 
 
 def _quantized(
-    model: Model, images: Sequence[Path], min_agreement: float, path: Path
-) -> tuple[Model, int8.Outcome | None]:
+    model: OnnxModel, images: Sequence[Path], min_agreement: float, path: Path
+) -> tuple[OnnxModel, int8.Int8Result | None]:
     """With no images it is calibrated on noise, and stays at `path`."""
     if not images:
-        int8.quantize_blindly(model, path)
+        int8.quantize_on_noise(model, path)
         return replace(model, path=path, digest=onnx_files.read(path)[1], is_quantized=True), None
     outcome = int8.quantize(model, images, path, min_agreement=min_agreement)
     proto, digest = onnx_files.read(path)
@@ -81,16 +83,16 @@ def _quantized(
 
 
 def _judge(
-    models: Mapping[str, Model],
+    models: Mapping[str, OnnxModel],
     images: Sequence[Path],
-    outcome: int8.Outcome | None,
+    outcome: int8.Int8Result | None,
     min_agreement: float,
-    found: Findings,
+    found: CnnBenchRun,
 ) -> None:
     """Quantization has scored its file in each engine. BF16 is scored on the same images."""
     models["fp32"].check_classifies()
-    held_out = outcome.held_out if outcome else divide(models["fp32"], images).held_out_files
-    found.calibration = Calibration(
+    held_out = outcome.held_out if outcome else split_images(models["fp32"], images).held_out_files
+    found.calibration = AccuracyCheck(
         min_agreement=min_agreement,
         held_out=len(held_out),
         int8_path=str(models["int8"].path) if outcome else None,
@@ -101,15 +103,18 @@ def _judge(
             form.agreement = outcome.agreements.get(form.engine)
         elif form.precision == "bf16":
             try:
-                form.agreement = _agreement(models["bf16"], Wishes(form.engine, "bf16"), held_out)
+                form.agreement = _agreement(models["bf16"], CnnOverrides(form.engine, "bf16"), held_out)
             except CorewiseError as error:
                 found.skipped[f"{form}, agreement"] = str(error)
         if form.agreement is not None:
             form.may_win = form.agreement >= min_agreement
 
 
-def _agreement(model: Model, wishes: Wishes, images: Sequence[Path]) -> float:
+def _agreement(model: OnnxModel, wishes: CnnOverrides, images: Sequence[Path]) -> float:
     with progress(f"Scoring {wishes.precision} on {len(images):,} images", 1):
         samples = int8.read_samples(model, images)
-        exact, outputs = (int8.outputs_of(model, settle(model, each), samples) for each in (Wishes(), wishes))
+        exact, outputs = (
+            int8.outputs_of(model, resolve_settings(model, each), samples)
+            for each in (CnnOverrides(), wishes)
+        )
         return int8.agreement(exact, outputs)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from corewise._reports import Axis, Figure, Plot, Report, Series, as_csv
+from corewise._reports import Axis, Headline, Plot, Report, Series, as_csv
 from corewise._runtime.facts import summarize_machine
 from corewise._stats import format_number, format_seconds
-from corewise._vision.bench.results import Findings, Row
+from corewise._vision.bench.results import CnnBenchRun, CnnMeasurement
 from corewise._vision.bench.search import FINAL
 from corewise._vision.bench.tables import tables
 
@@ -17,8 +17,8 @@ FORMAT = "corewise vision bench 1"
 
 
 @dataclass(frozen=True)
-class Outcome:
-    found: Findings
+class CnnOutcome:
+    found: CnnBenchRun
     command: str
     """The one that uses a tuning's winner."""
 
@@ -88,18 +88,18 @@ class Outcome:
         elif found.goal:
             yield "Nothing was both accurate enough and able to run, so no tuning was saved."
 
-    def _figures(self) -> Iterator[Figure]:
+    def _figures(self) -> Iterator[Headline]:
         """Of the rows that could be used, and a tuning's final."""
         usable = [row for row in self.found.rows if self.found.form_of(row.settings).may_win]
         if rows := [*usable, *(row for row in self.found.trials if row.stage == FINAL)]:
             quickest = min(rows, key=lambda row: row.latency_s.p50)
             busiest = max(rows, key=lambda row: row.images_per_s)
-            yield Figure("Lowest median latency", _p50(quickest), str(quickest.settings))
-            yield Figure("Most throughput", _rate(busiest), str(busiest.settings))
+            yield Headline("Lowest median latency", _p50(quickest), str(quickest.settings))
+            yield Headline("Most throughput", _rate(busiest), str(busiest.settings))
 
     def _plots(self) -> list[Plot]:
         """A line for each form and layout, through its batches."""
-        lines: defaultdict[str, list[Row]] = defaultdict(list)
+        lines: defaultdict[str, list[CnnMeasurement]] = defaultdict(list)
         has_layouts = len({(row.settings.threads, row.settings.instances) for row in self.found.rows}) > 1
         for row in self.found.rows:
             form, layout = (
@@ -122,9 +122,9 @@ class Outcome:
         ]
 
 
-def _p50(row: Row) -> str:
+def _p50(row: CnnMeasurement) -> str:
     return format_seconds(row.latency_s.p50)
 
 
-def _rate(row: Row) -> str:
+def _rate(row: CnnMeasurement) -> str:
     return f"{format_number(row.images_per_s)} images/s"

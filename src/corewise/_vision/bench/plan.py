@@ -9,9 +9,9 @@ from typing import Any
 
 from corewise import _checks as check
 from corewise._errors import CorewiseError
-from corewise._vision.model import Model
+from corewise._vision.model import OnnxModel
 from corewise._vision.runtimes import ENGINES
-from corewise._vision.settings import PRECISIONS, Wishes
+from corewise._vision.settings import PRECISIONS, CnnOverrides
 from corewise._vision.winners import GOALS
 
 MAX_ROWS = 1000
@@ -20,7 +20,7 @@ _USUAL_BATCHES = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class CnnBenchJob:
     """An empty list narrows nothing."""
 
     engines: Sequence[str] = ()
@@ -35,10 +35,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         lists = self.engines, self.precisions, self.threads, self.instances, self.batches
-        for name, values in zip(Wishes._fields, lists, strict=True):
+        for name, values in zip(CnnOverrides._fields, lists, strict=True):
             for value in values:
                 wish: dict[str, Any] = {name: value}
-                Wishes(**wish).checked()
+                CnnOverrides(**wish).checked()
         check.number("--seconds", self.seconds, 0, 3600, above_low=True)
         check.number("--min-agreement", self.min_agreement, 0, 1)
         if self.calibration and not os.path.isdir(self.calibration):  # noqa: PTH112 (a long name)
@@ -54,7 +54,7 @@ class Plan:
         if rows > MAX_ROWS:
             raise CorewiseError(f"That is {rows:,} combinations. Measure at most {MAX_ROWS:,}.")
 
-    def check_against(self, model: Model) -> None:
+    def check_against(self, model: OnnxModel) -> None:
         _ = model.sample  # which raises for a model that takes no batch of like items
         if self.calibration and model.is_quantized:
             raise CorewiseError(
@@ -67,7 +67,7 @@ class Plan:
                 "Add --calibration with a folder of your images."
             )
 
-    def batches_of(self, model: Model) -> list[int]:
+    def batches_of(self, model: OnnxModel) -> list[int]:
         """From the smallest."""
         if self.batches or not (fixed := model.fixed_batch):
             return sorted(self.batches or _USUAL_BATCHES)

@@ -6,14 +6,14 @@ from statistics import median
 from typing import Any, Self
 
 from corewise._stats import Percentiles, percentiles
-from corewise._vision.bench.cold import ColdStart
-from corewise._vision.bench.search import Verdict
-from corewise._vision.bench.track import Turn
-from corewise._vision.settings import Settings
+from corewise._vision.bench.cold import CnnColdStart
+from corewise._vision.bench.search import TuningResult
+from corewise._vision.bench.track import TimedInterval
+from corewise._vision.settings import CnnSettings
 
 
 @dataclass(kw_only=True)
-class Form:
+class EngineVariant:
     """The model in one precision on one engine."""
 
     engine: str
@@ -23,7 +23,7 @@ class Form:
     agreement: float | None = None
     """With the FP32 model's top-1, if that was measured."""
     may_win: bool
-    cold_start: ColdStart | None = None
+    cold_start: CnnColdStart | None = None
     ops_s: dict[str, float] | None = None
     """Of one run, by kind of op."""
 
@@ -32,18 +32,18 @@ class Form:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class CnnMeasurement:
     stage: str
     """`warm`, or a stage of tuning."""
     race: int
     """Rows with one number took turns with each other."""
-    settings: Settings
+    settings: CnnSettings
     latency_s: Percentiles
     """Of a batch."""
     images_per_s: float
 
     @classmethod
-    def of(cls, stage: str, race: int, settings: Settings, turns: Sequence[Turn]) -> Self:
+    def of(cls, stage: str, race: int, settings: CnnSettings, turns: Sequence[TimedInterval]) -> Self:
         latency_s = percentiles(latency for turn in turns for latency in turn.latencies_s)
         assert latency_s
         rate = median(turn.images_per_s for turn in turns)
@@ -54,7 +54,7 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Calibration:
+class AccuracyCheck:
     min_agreement: float
     held_out: int
     """How many images agreement was scored on."""
@@ -63,18 +63,18 @@ class Calibration:
 
 
 @dataclass(kw_only=True)
-class Findings:
+class CnnBenchRun:
     model: dict[str, Any]
     machine: dict[str, Any]
     measured_at: str
-    forms: list[Form] = field(default_factory=list)
-    calibration: Calibration | None = None
-    rows: list[Row] = field(default_factory=list)
+    forms: list[EngineVariant] = field(default_factory=list)
+    calibration: AccuracyCheck | None = None
+    rows: list[CnnMeasurement] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """What has no row, and why."""
     goal: str | None = None
-    trials: list[Row] = field(default_factory=list)
-    verdict: Verdict | None = None
+    trials: list[CnnMeasurement] = field(default_factory=list)
+    verdict: TuningResult | None = None
 
-    def form_of(self, settings: Settings) -> Form:
+    def form_of(self, settings: CnnSettings) -> EngineVariant:
         return next(each for each in self.forms if (each.engine, each.precision) == settings[:2])

@@ -4,30 +4,30 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import NamedTuple, TypeAlias
 
-from corewise._vision.bench.layouts import Layout
-from corewise._vision.bench.track import Turn, speedups
-from corewise._vision.settings import Settings
+from corewise._vision.bench.layouts import ThreadLayout
+from corewise._vision.bench.track import TimedInterval, speedups
+from corewise._vision.settings import CnnSettings
 
 HEAT = 4
 """How many candidates are in memory at once. The final also holds the first one, which is small."""
 FINAL = "final"
 
-Race: TypeAlias = Callable[[str, Sequence[Settings]], dict[Settings, list[Turn]]]
+Race: TypeAlias = Callable[[str, Sequence[CnnSettings]], dict[CnnSettings, list[TimedInterval]]]
 """From a stage's name and its entrants, to the turns of those that could run."""
 
 
-class Field(NamedTuple):
+class SearchSpace(NamedTuple):
     """What one engine may try. The first of each is where it begins."""
 
     engine: str
     precisions: Sequence[str]
-    layouts: Sequence[Layout]
+    layouts: Sequence[ThreadLayout]
     batches: Sequence[int]
 
 
-class Verdict(NamedTuple):
-    winner: Settings
-    baseline: Settings
+class TuningResult(NamedTuple):
+    winner: CnnSettings
+    baseline: CnnSettings
     """The first candidate that ran. Unless flags narrowed the search, that is what runs with no tuning."""
     speedup: float
 
@@ -37,13 +37,13 @@ class _Ladder:
 
     def __init__(self, goal: str, race: Race) -> None:
         self._goal, self._race = goal, race
-        self.speeds: dict[Settings, float] = {}
+        self.speeds: dict[CnnSettings, float] = {}
 
     @property
-    def ranking(self) -> list[Settings]:
+    def ranking(self) -> list[CnnSettings]:
         return sorted(self.speeds, key=self.speeds.__getitem__, reverse=True)
 
-    def challenge(self, stage: str, candidates: Iterable[Settings], heat: int = HEAT) -> None:
+    def challenge(self, stage: str, candidates: Iterable[CnnSettings], heat: int = HEAT) -> None:
         waiting = [each for each in dict.fromkeys(candidates) if each not in self.speeds]
         while waiting:
             leader = self.ranking[:1]
@@ -55,7 +55,7 @@ class _Ladder:
                     self.speeds[settings] = pace * median(speedups(self._goal, own, turns[pacer]))
 
 
-def search(goal: str, fields: Sequence[Field], race: Race) -> Verdict | None:
+def search(goal: str, fields: Sequence[SearchSpace], race: Race) -> TuningResult | None:
     """None if nothing could run."""
     ladders = [ladder for field in fields if (ladder := _climb(field, _Ladder(goal, race))).speeds]
     firsts = [next(iter(ladder.speeds)) for ladder in ladders]
@@ -63,11 +63,13 @@ def search(goal: str, fields: Sequence[Field], race: Race) -> Verdict | None:
     (final := _Ladder(goal, race)).challenge(FINAL, finalists, heat=len(finalists))
     if not final.speeds:
         return None
-    return Verdict(winner := final.ranking[0], next(iter(final.speeds)), final.speeds[winner])
+    return TuningResult(winner := final.ranking[0], next(iter(final.speeds)), final.speeds[winner])
 
 
-def _climb(field: Field, ladder: _Ladder) -> _Ladder:
-    starts = (Settings(field.engine, each, *field.layouts[0], field.batches[0]) for each in field.precisions)
+def _climb(field: SearchSpace, ladder: _Ladder) -> _Ladder:
+    starts = (
+        CnnSettings(field.engine, each, *field.layouts[0], field.batches[0]) for each in field.precisions
+    )
     ladder.challenge("precision", starts)
     if not (by_precision := ladder.ranking):
         return ladder

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from corewise._errors import format_bytes
 from corewise._reports import Column, Table
 from corewise._stats import format_number
-from corewise._vision.bench.results import Findings, Form, Row
+from corewise._vision.bench.results import CnnBenchRun, CnnMeasurement, EngineVariant
 
 _FORM = [Column("Engine", is_number=False), Column("Precision", is_number=False)]
 _ROW = [
@@ -17,7 +17,7 @@ _ROW = [
 _KINDS = {"1x1": "1×1", "3x3": "3×3", "depthwise": "Depthwise", "other": "Other", "layout": "Layout"}
 
 
-def tables(found: Findings) -> list[Table]:
+def tables(found: CnnBenchRun) -> list[Table]:
     skipped = [Column("What", is_number=False), Column("Reason", is_number=False)]
     every = (
         _warm(found),
@@ -30,7 +30,7 @@ def tables(found: Findings) -> list[Table]:
     return [table for table in every if table.rows]
 
 
-def _warm(found: Findings) -> Table:
+def _warm(found: CnnBenchRun) -> Table:
     def notes() -> Iterator[str]:
         if any(form.is_timing_only for form in found.forms):
             yield "* Timing only: calibrated on noise. --calibration FOLDER makes an int8 that can be used."
@@ -41,7 +41,7 @@ def _warm(found: Findings) -> Table:
     return Table("Warm", _ROW, [_row_cells(found, row) for row in rows], list(notes()))
 
 
-def _cold(forms: Sequence[Form]) -> Table:
+def _cold(forms: Sequence[EngineVariant]) -> Table:
     phases = [Column(title, "Time (ms)") for title in ("Imports", "Load", "First run", "In all")]
     rows = [
         [
@@ -55,7 +55,7 @@ def _cold(forms: Sequence[Form]) -> Table:
     return Table("Cold start", [*_FORM, *phases, Column("Peak RSS")], rows)
 
 
-def _ops(forms: Sequence[Form]) -> Table:
+def _ops(forms: Sequence[EngineVariant]) -> Table:
     rows = [
         [*_form_cells(form), *(f"{form.ops_s[kind] / total_s:.0%}" for kind in _KINDS), _ms(total_s)]
         for form in forms
@@ -65,7 +65,7 @@ def _ops(forms: Sequence[Form]) -> Table:
     return Table("Time by op", [*_FORM, *shares, Column("In all (ms)")], rows)
 
 
-def _agreement(found: Findings) -> Table:
+def _agreement(found: CnnBenchRun) -> Table:
     notes, rows = [], []
     if calibration := found.calibration:
         notes.append(f"Equal top-1, on {calibration.held_out:,} images that calibration did not see.")
@@ -84,17 +84,17 @@ def _agreement(found: Findings) -> Table:
     )
 
 
-def _trials(found: Findings) -> Table:
+def _trials(found: CnnBenchRun) -> Table:
     columns = [Column("Race"), Column("Stage", is_number=False), *_ROW]
     rows = [[str(row.race), row.stage, *_row_cells(found, row)] for row in found.trials]
     return Table(f"Tuning for {found.goal}", columns, rows, ["Only the rows of one race can be compared."])
 
 
-def _form_cells(form: Form) -> list[str]:
+def _form_cells(form: EngineVariant) -> list[str]:
     return [form.engine, form.precision + "*" * form.is_timing_only]
 
 
-def _row_cells(found: Findings, row: Row) -> list[str]:
+def _row_cells(found: CnnBenchRun, row: CnnMeasurement) -> list[str]:
     settings, times = row.settings, row.latency_s
     return [
         *_form_cells(found.form_of(settings)),

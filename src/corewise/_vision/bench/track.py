@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 from corewise._errors import CorewiseError
 from corewise._progress import progress
-from corewise._vision.settings import Settings
+from corewise._vision.settings import CnnSettings
 
 K = TypeVar("K")
 
@@ -21,24 +21,26 @@ _GLANCE_S = 0.02  # longer than a tick of any system's CPU clock
 _MOST_GLANCES = 25
 
 
-class Turn(NamedTuple):
+class TimedInterval(NamedTuple):
     latencies_s: list[float]
     images_per_s: float
 
 
-Contender: TypeAlias = Callable[[float], Turn]
+TimedLoop: TypeAlias = Callable[[float], TimedInterval]
 """Warms up, and then works for about so many seconds: at least once."""
 
 
-class Track:
+class InterleavedTimer:
     """Holds in memory only the contenders of its latest race."""
 
-    def __init__(self, enter: Callable[[Settings], AbstractContextManager[Contender]]) -> None:
+    def __init__(self, enter: Callable[[CnnSettings], AbstractContextManager[TimedLoop]]) -> None:
         self._enter = enter
-        self._held: dict[Settings, tuple[Contender, ExitStack]] = {}
-        self.failures: dict[Settings, str] = {}
+        self._held: dict[CnnSettings, tuple[TimedLoop, ExitStack]] = {}
+        self.failures: dict[CnnSettings, str] = {}
 
-    def race(self, title: str, entrants: Sequence[Settings], seconds: float) -> dict[Settings, list[Turn]]:
+    def race(
+        self, title: str, entrants: Sequence[CnnSettings], seconds: float
+    ) -> dict[CnnSettings, list[TimedInterval]]:
         """`seconds` for each. One that cannot start is left out, with its reason in `failures`."""
         self._keep_only(entrants)
         rounds = max(_FEWEST_ROUNDS, math.ceil(seconds / _LONGEST_TURN_S))
@@ -62,7 +64,7 @@ class Track:
     def __exit__(self, *_: object) -> None:
         self._keep_only(())
 
-    def _load(self, settings: Settings) -> None:
+    def _load(self, settings: CnnSettings) -> None:
         try:
             with ExitStack() as stack:
                 contender = stack.enter_context(self._enter(settings))
@@ -71,12 +73,14 @@ class Track:
         except CorewiseError as error:
             self.failures[settings] = str(error)
 
-    def _keep_only(self, wanted: Sequence[Settings]) -> None:
+    def _keep_only(self, wanted: Sequence[CnnSettings]) -> None:
         for settings in [each for each in self._held if each not in wanted]:
             self._held.pop(settings)[1].close()
 
 
-def alternate(contenders: Mapping[K, Contender], rounds: int, turn_s: float) -> Iterator[dict[K, Turn]]:
+def alternate(
+    contenders: Mapping[K, TimedLoop], rounds: int, turn_s: float
+) -> Iterator[dict[K, TimedInterval]]:
     """Every other round runs backwards, so that a steady drift favours nobody."""
     for index in range(rounds):
         turns = {}
@@ -95,7 +99,7 @@ def await_quiet() -> None:
             return
 
 
-def speedups(goal: str, turns: Sequence[Turn], others: Sequence[Turn]) -> list[float]:
+def speedups(goal: str, turns: Sequence[TimedInterval], others: Sequence[TimedInterval]) -> list[float]:
     """How many times as fast as `others`, round by round."""
     pairs = zip(turns, others, strict=True)
     if goal == "latency":

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto
 
-from corewise._vision.int8.network import Floats, Layer, Network
+from corewise._vision.int8.network import ConvLayer, FloatGraph, Floats
 from corewise._vision.int8.observation import Bounds
 
 _PASSING = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Add"}
@@ -27,11 +27,11 @@ class _Stream:
     """Tensors whose channels can only be scaled together."""
 
     tensors: set[str]
-    writers: list[Layer] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
+    writers: list[ConvLayer] = field(default_factory=list)
+    readers: list[ConvLayer] = field(default_factory=list)
 
 
-def balance(network: Network, bounds: Bounds) -> None:
+def equalize_channels(network: FloatGraph, bounds: Bounds) -> None:
     """Changes the layers' weights, and the bounds to match."""
     for stream in _streams(network):
         if not stream.readers or len({len(layer.bias) for layer in stream.writers}) > 1:  # a sum broadcasts
@@ -47,7 +47,7 @@ def balance(network: Network, bounds: Bounds) -> None:
             each /= divisors
 
 
-def _divisors(seen: list[Floats], readers: list[Layer]) -> Floats:
+def _divisors(seen: list[Floats], readers: list[ConvLayer]) -> Floats:
     """A depthwise reader has a scale for each channel, so it loses nothing by them."""
     peaks = _floored(np.max([_relative(each) for each in seen], axis=0))
     dense = [np.abs(layer.grouped) for layer in readers if layer.kind != "depthwise"]
@@ -68,7 +68,7 @@ def _floored(values: Floats) -> Floats:
     return np.maximum(_relative(values), _FLOOR)
 
 
-def _streams(network: Network) -> Iterator[_Stream]:
+def _streams(network: FloatGraph) -> Iterator[_Stream]:
     makers = {name: node for node in network.nodes for name in node.output}
     done: set[str] = set()
     for layer in network.layers.values():
@@ -79,7 +79,7 @@ def _streams(network: Network) -> Iterator[_Stream]:
                 yield stream
 
 
-def _follow(network: Network, makers: Mapping[str, NodeProto], start: str) -> tuple[_Stream, bool]:
+def _follow(network: FloatGraph, makers: Mapping[str, NodeProto], start: str) -> tuple[_Stream, bool]:
     """All that is joined to a tensor, and whether only layers write and read it."""
     stream, pending, is_closed = _Stream({start}), [start], True
     while pending:

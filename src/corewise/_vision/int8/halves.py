@@ -11,7 +11,7 @@ import xxhash
 
 from corewise._errors import CorewiseError
 from corewise._progress import progress
-from corewise._vision.model import Array, Model
+from corewise._vision.model import Array, OnnxModel
 from corewise._vision.pipeline import read_sample
 
 MIN_IMAGES = 4
@@ -21,13 +21,13 @@ _MAX_BYTES = 2**30  # of samples, which are all held in memory
 _log = logging.getLogger("corewise")
 
 
-class Halves(NamedTuple):
+class ImageSplit(NamedTuple):
     calibration: Array
     held_out: Array
     held_out_files: list[Path]
 
 
-def divide(model: Model, images: Sequence[Path]) -> Halves:
+def split_images(model: OnnxModel, images: Sequence[Path]) -> ImageSplit:
     """At random, since folders are often sorted by class, but the same way each time."""
     most = max(MIN_IMAGES, min(MAX_IMAGES, _MAX_BYTES // model.noise(1).nbytes))
     chosen = random.Random(0).sample(list(images), min(len(images), most))
@@ -43,10 +43,10 @@ def divide(model: Model, images: Sequence[Path]) -> Halves:
             "Give a few hundred that are like those that the model will see."
         )
     half = len(files) // 2
-    return Halves(np.stack(samples[:half]), np.stack(samples[half:]), files[half:])
+    return ImageSplit(np.stack(samples[:half]), np.stack(samples[half:]), files[half:])
 
 
-def _distinct(model: Model, images: Sequence[Path]) -> list[tuple[Path, Array]]:
+def _distinct(model: OnnxModel, images: Sequence[Path]) -> list[tuple[Path, Array]]:
     """A copy on each side would be judged as if it were unseen."""
     found: dict[bytes, tuple[Path, Array]] = {}
     readable = 0

@@ -14,9 +14,9 @@ from onnx import NodeProto, helper, numpy_helper, version_converter
 
 from corewise._errors import CorewiseError, format_bytes
 from corewise._vision import onnx_files
-from corewise._vision.engines import explaining, open_ort
-from corewise._vision.model import Model
-from corewise._vision.profile import Kind, convolution_kind
+from corewise._vision.engines import open_ort, translate_errors
+from corewise._vision.model import OnnxModel
+from corewise._vision.profile import ConvKind, convolution_kind
 from corewise._vision.runtimes import onnxruntime
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -26,7 +26,7 @@ _OPSET, _IR_VERSION = 13, 7
 
 
 @dataclass(eq=False)
-class Layer:
+class ConvLayer:
     """A convolution, or a dense layer as one with no window."""
 
     node: NodeProto
@@ -44,7 +44,7 @@ class Layer:
         return str(self.node.input[0])
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> ConvKind:
         _, inputs, *window = self.weight.shape
         return convolution_kind(inputs, self.groups, window) if window else "other"
 
@@ -55,10 +55,10 @@ class Layer:
         return self.weight.reshape(self.groups, outputs // self.groups, inputs, -1)
 
 
-class Network:
+class FloatGraph:
     """`layers` own their weights, which may be changed. Every node has a name of its own."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: OnnxModel) -> None:
         self._model = _simplified(model)
         graph = self._model.graph
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -88,7 +88,7 @@ class Network:
         model.metadata_props.extend(self._model.metadata_props)
         return model
 
-    def _as_layer(self, node: NodeProto) -> Layer | None:
+    def _as_layer(self, node: NodeProto) -> ConvLayer | None:
         if node.op_type not in ("Conv", "Gemm") or node.domain or node.input[0] in self.constants:
             return None
         if not all(name in self.constants for name in node.input[1:] if name):
@@ -106,16 +106,16 @@ class Network:
             node.attribute.append(helper.make_attribute("transB", 1))
         biases = np.zeros(len(weight), np.float32) + (bias[0].ravel() if bias else 0)
         dilations = attributes.get("dilations", [1] * (weight.ndim - 2))
-        return Layer(node, np.array(weight, order="C"), biases, attributes.get("group", 1), dilations)
+        return ConvLayer(node, np.array(weight, order="C"), biases, attributes.get("group", 1), dilations)
 
 
-def _simplified(model: Model) -> onnx.ModelProto:
+def _simplified(model: OnnxModel) -> onnx.ModelProto:
     """ONNX Runtime's basic level folds constants and batch norms, and keeps to standard ops."""
     proto, digest = onnx_files.read(model.path, with_weights=True)
     model.check_unchanged(digest)
     if any(each.HasField("g") for node in proto.graph.node for each in node.attribute):
         raise CorewiseError(f"{model.name} has loops or branches, which cannot be quantized.")
-    with explaining("onnx", "simplify", model), TemporaryDirectory() as folder:
+    with translate_errors("onnx", "simplify", model), TemporaryDirectory() as folder:
         if max(opset.version for opset in proto.opset_import if opset.domain in ("", "ai.onnx")) < _OPSET:
             proto = version_converter.convert_version(proto, _OPSET)
         # Weights that are listed as inputs too could be overridden, so they would not be folded.

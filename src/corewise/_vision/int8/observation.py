@@ -8,11 +8,11 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from corewise._errors import CorewiseError
-from corewise._vision.engines import explaining, open_ort
-from corewise._vision.int8.network import Floats, Network
-from corewise._vision.int8.patches import Patches
+from corewise._vision.engines import open_ort, translate_errors
+from corewise._vision.int8.network import FloatGraph, Floats
+from corewise._vision.int8.patches import PatchStats
 from corewise._vision.int8.writing import as_float
-from corewise._vision.model import Array, Model
+from corewise._vision.model import Array, OnnxModel
 
 Bounds: TypeAlias = dict[str, Floats]
 """By tensor, [2, channels]: the lowest and the highest value that matters. They include zero."""
@@ -25,8 +25,8 @@ PATCHED_IMAGES = 64
 class Observer:
     """It runs the network as it is at each call, and advances by images."""
 
-    model: Model
-    network: Network
+    model: OnnxModel
+    network: FloatGraph
     samples: Array
     threads: int
     advance: Callable[[float], None]
@@ -46,10 +46,10 @@ class Observer:
             raise CorewiseError(f"{self.model.name} is damaged: it computes NaN or infinity at {broken[0]}.")
         return bounds
 
-    def patches(self) -> dict[str, Patches]:
+    def patches(self) -> dict[str, PatchStats]:
         """By layer."""
         layers = self.network.layers
-        patches = {name: Patches(layer) for name, layer in layers.items()}
+        patches = {name: PatchStats(layer) for name, layer in layers.items()}
         for found in self._values({layer.input for layer in layers.values()}, self.samples[:PATCHED_IMAGES]):
             for name, layer in layers.items():
                 patches[name].add(found[layer.input])
@@ -68,13 +68,13 @@ class Observer:
         network, inner = self.network, sorted({*tensors, *self.network.outputs} - {self.network.input})
         proto = as_float(network)
         proto.graph.output.extend(ValueInfoProto(name=name) for name in inner if name not in network.outputs)
-        with explaining("onnxruntime", "load", self.model):
+        with translate_errors("onnxruntime", "load", self.model):
             session = open_ort(proto.SerializeToString(), self.threads)
         size = self.model.fixed_batch or 1
         for start in range(0, len(samples), size):
             batch = samples[start : start + size]
             feeds = {network.input: np.resize(batch, (size, *batch.shape[1:]))}
-            with explaining("onnxruntime", "run", self.model):
+            with translate_errors("onnxruntime", "run", self.model):
                 found = feeds | dict(zip(inner, session.run(inner, feeds), strict=True))
             yield {name: found[name] for name in tensors}
             self.advance(len(batch))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from corewise._vision.int8.network import Floats, Layer
+from corewise._vision.int8.network import ConvLayer, Floats
 
 _MOST_PATCHES = 256
 """From one image, whose patches are much alike."""
@@ -14,10 +14,10 @@ _MOST_COLUMNS = 640
 """Covariance is kept only within blocks of whole channels, so that memory and time grow as the weights do."""
 
 
-class Patches:
+class PatchStats:
     """Arrays are [blocks, ...], a block being some channels of one group with all their taps."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: ConvLayer) -> None:
         _, _, channels, taps = layer.grouped.shape
         step = 1 if channels % 2 else 2  # neighbours stay together
         sizes = range(step, channels + 1, step)

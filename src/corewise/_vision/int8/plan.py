@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from onnx import NodeProto
 
-from corewise._vision.int8.network import Network
+from corewise._vision.int8.network import FloatGraph
 
 _CLAMPS = ("Relu", "Clip")
 _JOINTS = ("Add", "Concat", "MaxPool")
 
 
 @dataclass
-class Plan:
+class QdqPlan:
     integer: set[str] = field(default_factory=set)
     """The names of nodes."""
     rounded: set[str] = field(default_factory=set)
@@ -21,12 +21,12 @@ class Plan:
     """Those that they write, which exist in no other form. Float nodes read the others unrounded."""
 
 
-def plan(network: Network, layers: Set[str]) -> Plan:
+def plan(network: FloatGraph, layers: Set[str]) -> QdqPlan:
     """A sum or the like is integer where all that it reads is rounded anyway.
 
     Nothing is rounded after the last layers, where it would cost accuracy and save no time.
     """
-    chosen, upstream = Plan(), _upstream_of_layers(network)
+    chosen, upstream = QdqPlan(), _upstream_of_layers(network)
     chosen.rounded = {network.layers[name].input for name in layers}
     for node in network.nodes:
         result = _clamped(network, node)
@@ -39,7 +39,7 @@ def plan(network: Network, layers: Set[str]) -> Plan:
     return chosen
 
 
-def _clamped(network: Network, node: NodeProto) -> str:
+def _clamped(network: FloatGraph, node: NodeProto) -> str:
     """A node's output, or that of a ReLU which alone reads it. Rounding then does the ReLU's work."""
     match network.readers[node.output[0]]:
         case [reader] if reader.op_type in _CLAMPS and node.output[0] not in network.outputs:
@@ -47,7 +47,7 @@ def _clamped(network: Network, node: NodeProto) -> str:
     return str(node.output[0])
 
 
-def _upstream_of_layers(network: Network) -> set[str]:
+def _upstream_of_layers(network: FloatGraph) -> set[str]:
     tensors: set[str] = set()
     for node in reversed(network.nodes):
         if node.name in network.layers or not tensors.isdisjoint(node.output):

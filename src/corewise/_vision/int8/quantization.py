@@ -12,13 +12,13 @@ from corewise import _checks as check
 from corewise._errors import CorewiseError
 from corewise._progress import progress
 from corewise._vision import onnx_files
-from corewise._vision.int8.calibration import Calibrated
+from corewise._vision.int8.calibration import CalibratedGraph
 from corewise._vision.int8.guard import fewest
-from corewise._vision.int8.halves import Halves, divide
+from corewise._vision.int8.halves import ImageSplit, split_images
 from corewise._vision.int8.scoring import agreement, disturbance, outputs_of
-from corewise._vision.model import Array, Model
+from corewise._vision.model import Array, OnnxModel
 from corewise._vision.runtimes import installed_engines
-from corewise._vision.settings import Wishes, settle
+from corewise._vision.settings import CnnOverrides, resolve_settings
 from corewise._vision.sources import description_of
 
 _REFERENCE = "onnxruntime"
@@ -29,7 +29,7 @@ _log = logging.getLogger("corewise")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Int8Result:
     agreements: dict[str, float]  # by engine
     unguarded_agreement: float  # with every layer in integers
     calibration_images: int
@@ -43,24 +43,24 @@ class Outcome:
 
 
 def quantize(
-    model: Model,
+    model: OnnxModel,
     images: Sequence[Path],
     output: Path,
     *,
     min_agreement: float = 0.98,
     threads: int | None = None,
-) -> Outcome:
+) -> Int8Result:
     """Writes nothing unless every engine that can run it reaches `min_agreement` on held-out images."""
     target = check.number("--min-agreement", min_agreement, 0, 1)
     _check_float(model)
     model.check_classifies()
-    threads = settle(model, Wishes(threads=threads)).threads
-    halves = divide(model, images)
+    threads = resolve_settings(model, CnnOverrides(threads=threads)).threads
+    halves = split_images(model, images)
     if target < 1 and len(halves.held_out) * (1 - target) < 1 - 1e-9:
         _log.warning(
             f"{len(halves.held_out)} held-out images are too few to measure {target:.1%}. Give more."
         )
-    calibrated = Calibrated(model, halves.calibration, threads)
+    calibrated = CalibratedGraph(model, halves.calibration, threads)
     with TemporaryDirectory() as folder:
         outcome = _Trials(model, calibrated, halves, threads, Path(folder, "trial.onnx")).search(target)
     how = {
@@ -76,21 +76,21 @@ def quantize(
     return outcome
 
 
-def quantize_blindly(model: Model, output: Path) -> None:
+def quantize_on_noise(model: OnnxModel, output: Path) -> None:
     """Calibrated on noise, so it is as fast as a real one, and of no other use."""
     _check_float(model)
-    calibrated = Calibrated(model, model.noise(1), settle(model, Wishes()).threads)
+    calibrated = CalibratedGraph(model, model.noise(1), resolve_settings(model, CnnOverrides()).threads)
     onnx_files.write(calibrated.with_integer(calibrated.layers.keys()), output)
 
 
-def _check_float(model: Model) -> None:
+def _check_float(model: OnnxModel) -> None:
     if model.is_quantized:
         raise CorewiseError(f"{model.name} is quantized already. Name the float model.")
 
 
 class _Trials:
     def __init__(
-        self, model: Model, calibrated: Calibrated, halves: Halves, threads: int, path: Path
+        self, model: OnnxModel, calibrated: CalibratedGraph, halves: ImageSplit, threads: int, path: Path
     ) -> None:
         self._model, self._calibrated, self._halves, self._threads = model, calibrated, halves, threads
         self._trial = replace(model, path=path, is_quantized=True)
@@ -98,7 +98,7 @@ class _Trials:
         with progress("Running the held-out images in FP32", 1):
             self._exact = self._run(model, halves.held_out)
 
-    def search(self, target: float) -> Outcome:
+    def search(self, target: float) -> Int8Result:
         ranked: list[str] = []
         found = {0: self._score(ranked, target)}
 
@@ -119,7 +119,7 @@ class _Trials:
             )
         kinds: dict[str, str] = {name: layer.kind for name, layer in self._calibrated.layers.items()}
         calibration, _, held_out = self._halves
-        return Outcome(found[count], unguarded, len(calibration), held_out, kinds, ranked[:count])
+        return Int8Result(found[count], unguarded, len(calibration), held_out, kinds, ranked[:count])
 
     def _score(self, float_layers: list[str], target: float) -> dict[str, float]:
         """By engine, up to the first that falls short."""
@@ -161,5 +161,7 @@ class _Trials:
         onnx_files.write(self._calibrated.with_integer(integer_layers), self._trial.path)
         self._trial = replace(self._trial, digest=onnx_files.read(self._trial.path)[1])
 
-    def _run(self, model: Model, samples: Array, engine: str = _REFERENCE) -> Array:
-        return outputs_of(model, settle(model, Wishes(engine, threads=self._threads)), samples)
+    def _run(self, model: OnnxModel, samples: Array, engine: str = _REFERENCE) -> Array:
+        return outputs_of(
+            model, resolve_settings(model, CnnOverrides(engine, threads=self._threads)), samples
+        )

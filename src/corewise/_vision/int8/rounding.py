@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._vision.int8.network import Floats, Layer
-from corewise._vision.int8.patches import Patches
+from corewise._vision.int8.network import ConvLayer, Floats
+from corewise._vision.int8.patches import PatchStats
 
 _TINY = 1e-12
 _MOST_BIAS = 2**30  # which leaves the products room in an int32
@@ -20,26 +20,26 @@ It cannot if their two codes add up to no more than this, which costs less than 
 """
 
 
-class Range(NamedTuple):
+class ActivationScale(NamedTuple):
     """value = (byte - zero) * scale"""
 
     scale: float
     zero: int
 
     @classmethod
-    def spanning(cls, low: float, high: float) -> "Range":
+    def spanning(cls, low: float, high: float) -> "ActivationScale":
         """`low` ≤ 0 ≤ `high`. Zero must be exact, since it is what padding adds."""
         scale = (high - low) / 255 if high - low > _TINY else 1.0
         return cls(scale, round(-low / scale))
 
 
-class Rounded(NamedTuple):
+class QuantizedLayer(NamedTuple):
     codes: NDArray[np.int8]
     scales: Floats  # for each output
     bias: NDArray[np.int32]  # in units of the input's scale times those
 
 
-def round_layer(layer: Layer, inputs: Range, patches: Patches) -> Rounded:
+def round_layer(layer: ConvLayer, inputs: ActivationScale, patches: PatchStats) -> QuantizedLayer:
     """The bias takes back what rounding adds to an average output."""
     weights, (groups, outputs, channels, taps) = layer.grouped, layer.grouped.shape
     has_pairs = channels % 2 == 0
@@ -57,10 +57,10 @@ def round_layer(layer: Layer, inputs: Range, patches: Patches) -> Rounded:
     drift = (patches.mean[:, None] @ (codes - blocks)).reshape(groups, -1, outputs).sum(axis=1).ravel()
     bias = np.rint((layer.bias / scales.astype(np.float64) - drift) / inputs.scale)
     rows = codes.reshape(groups, -1, outputs).mT.reshape(layer.weight.shape)
-    return Rounded(rows.astype(np.int8), scales, bias.clip(-_MOST_BIAS, _MOST_BIAS).astype(np.int32))
+    return QuantizedLayer(rows.astype(np.int8), scales, bias.clip(-_MOST_BIAS, _MOST_BIAS).astype(np.int32))
 
 
-def _spreading(patches: Patches) -> Floats:
+def _spreading(patches: PatchStats) -> Floats:
     """[blocks, j, i]: how much of column i's error a later column j should make up for, as in GPTQ."""
     covariance, columns = patches.covariance.astype(np.float64), patches.columns
     variances = np.einsum("bii->bi", covariance)

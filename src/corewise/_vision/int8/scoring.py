@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from corewise._vision.model import Array, Model
+from corewise._vision.model import Array, OnnxModel
 from corewise._vision.pipeline import read_sample
-from corewise._vision.pool import Pool
-from corewise._vision.settings import Settings
+from corewise._vision.pool import DynamicBatcher
+from corewise._vision.settings import CnnSettings
 
 
-def read_samples(model: Model, images: Sequence[Path]) -> Array:
+def read_samples(model: OnnxModel, images: Sequence[Path]) -> Array:
     return np.stack([read_sample(model, image) for image in images])
 
 
-def outputs_of(model: Model, settings: Settings, samples: Array) -> Array:
+def outputs_of(model: OnnxModel, settings: CnnSettings, samples: Array) -> Array:
     """Logits, [samples, classes]. A model with one output has two classes."""
-    with Pool(model, settings) as pool:
+    with DynamicBatcher(model, settings) as pool:
         futures = [pool.submit(sample) for sample in samples]
         outputs = np.stack([model.flat_scores(future.result()) for future in futures])
     are_probabilities = model.scoring == "none"

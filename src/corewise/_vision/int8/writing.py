@@ -8,17 +8,20 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 
-from corewise._vision.int8.network import Layer, Network
-from corewise._vision.int8.plan import Plan
-from corewise._vision.int8.rounding import Range, Rounded
+from corewise._vision.int8.network import ConvLayer, FloatGraph
+from corewise._vision.int8.plan import QdqPlan
+from corewise._vision.int8.rounding import ActivationScale, QuantizedLayer
 
 
-def as_float(network: Network) -> onnx.ModelProto:
-    return as_planned(network, Plan(), {}, {})
+def as_float(network: FloatGraph) -> onnx.ModelProto:
+    return as_planned(network, QdqPlan(), {}, {})
 
 
 def as_planned(
-    network: Network, plan: Plan, ranges: Mapping[str, Range], rounded: Mapping[str, Rounded]
+    network: FloatGraph,
+    plan: QdqPlan,
+    ranges: Mapping[str, ActivationScale],
+    rounded: Mapping[str, QuantizedLayer],
 ) -> onnx.ModelProto:
     writer = _Writer(plan, ranges)
     writer.round(network.input)
@@ -34,7 +37,7 @@ def as_planned(
 
 
 class _Writer:
-    def __init__(self, plan: Plan, ranges: Mapping[str, Range]) -> None:
+    def __init__(self, plan: QdqPlan, ranges: Mapping[str, ActivationScale]) -> None:
         self._plan, self._ranges = plan, ranges
         self.nodes: list[NodeProto] = []
         self.arrays: dict[str, NDArray[Any]] = {}
@@ -56,10 +59,10 @@ class _Writer:
             codes = self._op("QuantizeLinear", f"{tensor}:codes", [tensor, *grid])
             self._op("DequantizeLinear", f"{tensor}:rounded", [codes, *grid])
 
-    def floats(self, layer: Layer) -> list[str]:
+    def floats(self, layer: ConvLayer) -> list[str]:
         return self._constants(layer.name, weight=layer.weight, bias=layer.bias)
 
-    def codes(self, layer: Layer, rounded: Rounded) -> list[str]:
+    def codes(self, layer: ConvLayer, rounded: QuantizedLayer) -> list[str]:
         bias_scales = rounded.scales * np.float32(self._ranges[layer.input].scale)
         names = []
         for role, codes, scales in (

@@ -8,18 +8,18 @@ from starlette.routing import Route
 
 from corewise._errors import CorewiseError
 from corewise._vision.pipeline import Result
-from corewise._vision.server.service import Service
+from corewise._vision.server.service import ClassifyService
 from corewise._vision.server.uploads import read_top_k, read_uploads
 from corewise._web import Access, App, BodyLimits, Guard, error_body
 from corewise._web.asgi import Receive, Scope, Send, dumps_yielding, header, while_connected
 from corewise._web.errors import as_failure
-from corewise._web.journal import Journal, Log
+from corewise._web.journal import AccessLog, Log
 from corewise._web.routes import add_model_routes, add_polled_routes
 
 LIMITS = BodyLimits(max_bytes=128 * 2**20, is_json=False, memory_bytes=512 * 2**20)
 
 
-def create_app(service: Service, access: Access, *, log: Log, tuned: str | None = None) -> App:
+def create_app(service: ClassifyService, access: Access, *, log: Log, tuned: str | None = None) -> App:
     """`tuned` is the goal of the tuning that the settings came from."""
     api = FastAPI(
         openapi_url=None,
@@ -32,13 +32,13 @@ def create_app(service: Service, access: Access, *, log: Log, tuned: str | None 
     facts = {"input": {"shape": shape, "dtype": dtype.name}, "settings": settings}
     add_model_routes(api, service.model.name, facts)
     add_polled_routes(api, service.metrics)
-    return Journal(Guard(api, access, open_paths={"/health"}, limits=LIMITS), service.metrics, log)
+    return AccessLog(Guard(api, access, open_paths={"/health"}, limits=LIMITS), service.metrics, log)
 
 
 class _Classify:
     """Raw ASGI, so that it sees a client hang up."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: ClassifyService) -> None:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -11,14 +11,14 @@ from PIL.Image import Image
 
 from corewise._errors import CorewiseError
 from corewise._vision import images
-from corewise._vision.model import Array, Model
+from corewise._vision.model import Array, OnnxModel
 from corewise._vision.pipeline import Result
-from corewise._vision.pool import Batch, Pool
-from corewise._vision.server.metrics import Metrics
+from corewise._vision.pool import BatchStats, DynamicBatcher
+from corewise._vision.server.metrics import CnnMetrics
 from corewise._vision.server.uploads import Upload
-from corewise._vision.settings import Settings
+from corewise._vision.settings import CnnSettings
 from corewise._web.admission import Admission
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 USUAL_BATCH = 8
 _MOST_DECODERS = 8
@@ -28,11 +28,17 @@ _LARGE_PIXELS = 16_000_000
 _log = logging.getLogger("corewise")
 
 
-class Service:
+class ClassifyService:
     """With `may_batch`, the settings' batch of 1 is nobody's choice, and is raised if the model allows."""
 
     def __init__(
-        self, model: Model, settings: Settings, *, window_s: float, max_queue: int, may_batch: bool = False
+        self,
+        model: OnnxModel,
+        settings: CnnSettings,
+        *,
+        window_s: float,
+        max_queue: int,
+        may_batch: bool = False,
     ) -> None:
         model.check_classifies()
         self.model, self.window_s, self._is_warm = model, window_s, False
@@ -46,7 +52,7 @@ class Service:
         self._large_decoder = ThreadPoolExecutor(1, "corewise-decode-large")
         self._ahead = asyncio.Semaphore(2 * running + decoders)  # enough to keep each next batch ready
         self.admission = Admission(running + max_queue, "images")
-        self.metrics = Metrics(lambda: self.admission.held, lambda: self._pool.waiting)
+        self.metrics = CnnMetrics(lambda: self.admission.held, lambda: self._pool.waiting)
         self._is_warm = True
 
     def __enter__(self) -> Self:
@@ -75,7 +81,7 @@ class Service:
                 sample = await asyncio.wrap_future(self._decoders.submit(self._decode, upload))
                 outputs = await self._infer(sample)
             return Result(upload.file, self.model.top(outputs, top_k))
-        except Failure:
+        except ApiError:
             raise
         except CorewiseError as error:
             return Result(upload.file, [], str(error))
@@ -101,7 +107,7 @@ class Service:
         except CorewiseError as error:
             _log.error(error)
             message = "The model has failed on this request's batch. The server's log has the cause."
-            raise Failure(message, status=500, code="model_error") from None
+            raise ApiError(message, status=500, code="model_error") from None
 
     def _count(self, task: asyncio.Task[Result]) -> None:
         if task.cancelled():
@@ -109,11 +115,11 @@ class Service:
         else:
             self.metrics.images["error" if task.exception() or task.result().error else "classified"].inc()
 
-    def _observe(self, batch: Batch) -> None:
+    def _observe(self, batch: BatchStats) -> None:
         if self._is_warm:
             self.metrics.observe(batch)
 
-    def _batching(self, settings: Settings) -> Pool:
+    def _batching(self, settings: CnnSettings) -> DynamicBatcher:
         """Some files declare a free batch axis, and yet have a 1 built into a Reshape."""
         try:
             return self._start(settings._replace(batch=USUAL_BATCH))
@@ -122,9 +128,9 @@ class Service:
         _log.warning(f"{self.model.name} fails on batches, so it runs one image at a time.")
         return pool
 
-    def _start(self, settings: Settings) -> Pool:
+    def _start(self, settings: CnnSettings) -> DynamicBatcher:
         """A batch for each instance takes the slow first run, and finds faults that requests would meet."""
-        pool = Pool(self.model, settings, window_s=self.window_s, on_batch=self._observe)
+        pool = DynamicBatcher(self.model, settings, window_s=self.window_s, on_batch=self._observe)
         try:
             sample = self.model.noise(1)[0]
             for future in [pool.submit(sample) for _ in range(settings.instances * settings.batch)]:

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
-from corewise._web.errors import Failure
+from corewise._web.errors import ApiError
 
 MAX_IMAGES = 256
 MAX_TOP_K = 1000
@@ -29,14 +29,14 @@ def read_top_k(query: bytes) -> int:
     pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
     if unknown := [name for name, _ in pairs if name != "top_k"]:
         message = f"{unknown[0]!r:.100} is not supported. The only parameter is top_k."
-        raise Failure(message, code="unsupported_parameter", param=unknown[0][:100])
+        raise ApiError(message, code="unsupported_parameter", param=unknown[0][:100])
     match [value for _, value in pairs]:
         case []:
             return _TOP_K
         case [value] if value.isdecimal() and len(value) < 10 and 1 <= int(value) <= MAX_TOP_K:
             return int(value)
     message = f"top_k must be given once, as a whole number from 1 to {MAX_TOP_K:,}."
-    raise Failure(message, code="invalid_value", param="top_k")
+    raise ApiError(message, code="invalid_value", param="top_k")
 
 
 def read_uploads(content_type: str, body: bytes) -> list[Upload]:
@@ -45,13 +45,13 @@ def read_uploads(content_type: str, body: bytes) -> list[Upload]:
     if kind == b"multipart/form-data":
         uploads = _read_form(body, options.get(b"boundary"))
     elif kind == b"application/json" and body.lstrip().startswith((b"{", b"[")):
-        raise Failure(
+        raise ApiError(
             f"JSON is not read, nor are URLs or base64. {_HOW}", status=415, code="unsupported_body"
         )
     else:
         uploads = [Upload(None, body)] if body else []
     if not uploads:
-        raise Failure(f"The request has no image. {_HOW}", code="no_image")
+        raise ApiError(f"The request has no image. {_HOW}", code="no_image")
     return uploads
 
 
@@ -88,7 +88,7 @@ class _Form:
         self._parts += 1
         if self._parts > MAX_IMAGES:
             message = f"A request may have up to {MAX_IMAGES} files. Send the rest in another."
-            raise Failure(message, status=413, code="too_many_images")
+            raise ApiError(message, status=413, code="too_many_images")
         if file.file_name or file.size:  # browsers send a part with neither for an input that was left empty
             file.file_object.seek(0)
             self.uploads.append(Upload(_text(file.file_name), file.file_object.read()))
@@ -99,7 +99,7 @@ class _Form:
             f"The form's field {name!r} is not a file. Give each image a file name, as `curl -F image=@FILE` "
             "does, and put top_k in the query."
         )
-        raise Failure(message, code="unsupported_parameter", param=name)
+        raise ApiError(message, code="unsupported_parameter", param=name)
 
     def _end(self) -> None:
         self.has_ended = True
@@ -109,5 +109,5 @@ def _text(name: bytes | None) -> str:
     return (name or b"").decode(errors="replace")
 
 
-def _malformed(cause: str) -> Failure:
-    return Failure(f"The body is not valid multipart/form-data. {cause}", code="invalid_form")
+def _malformed(cause: str) -> ApiError:
+    return ApiError(f"The body is not valid multipart/form-data. {cause}", code="invalid_form")
