@@ -11,20 +11,14 @@ import numpy as np
 from benchmarks import report
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
-from corewise._graph import BatchCapacity, SequenceChunk
-from corewise._graph.batch import BatchArrays
-from corewise._graph.rope import rope_angles
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS, Heads
-from corewise._runtime import (
-    Program,
-    Team,
-    allocate,
-    carve,
-    choose_isa,
-    detect_topology,
-    packed_size,
-    reserve,
-)
+from corewise._models.graph import BatchCapacity, SequenceChunk
+from corewise._models.graph.batch import BatchArrays
+from corewise._models.graph.rope import rope_angles
+from corewise._runtime.cpu import choose_isa
+from corewise._runtime.memory import allocate, carve, packed_size, reserve
+from corewise._runtime.team import Program, Team
+from corewise._runtime.topology import detect_topology
 
 LENGTHS = [256 << doubling for doubling in range(8)]
 _HEADS, _FORMAT = Heads(32, 8, 128), KV_FORMATS["int8"]

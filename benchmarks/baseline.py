@@ -8,8 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
-from corewise._api.assembly import ModelSource
-from corewise._runtime import detect_topology
+from corewise._engine.api.loading import ModelSource
+from corewise._runtime.topology import detect_topology
 
 VERSION = "0.3.38"
 """Of llama-cpp-python, whose source distribution holds a whole llama.cpp."""

@@ -27,7 +27,7 @@ from benchmarks.contenders import (
 )
 from benchmarks.random_model import LLAMA_8B, QWEN_MIXTURE
 from benchmarks.report import SMOL, spread
-from corewise._runtime import host_isas
+from corewise._runtime.cpu import host_isas
 
 FOUR_BIT = ["Q4_0", "IQ4_XS", "IQ4_NL", "Q4_K_M"]
 _PREFILL, _DECODE = Work(512, 0), Work(1, 32)

@@ -15,9 +15,9 @@ from benchmarks import report
 from benchmarks.server_client import serving
 from benchmarks.tasks import TASKS
 from corewise._cli.terminal import write_table
-from corewise._evaluate.harness import CorewiseLM
-from corewise._evaluate.scores import TaskResult
-from corewise._evaluate.tasks import load_tasks, run_task
+from corewise._measure.evaluate.harness import CorewiseLM
+from corewise._measure.evaluate.metrics import TaskResult
+from corewise._measure.evaluate.tasks import load_tasks, run_task
 
 
 def agreement(ours: TaskResult, theirs: TaskResult) -> tuple[int, float]:

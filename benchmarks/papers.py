@@ -9,15 +9,14 @@ from functools import cache
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from corewise._api.settings import MAX_BATCH_TOKENS
-from corewise._cli.model_flags import ModelFlags
-from corewise._plan.demand import ModelCost
-from corewise._plan.hardware import HardwareSpec
-from corewise._plan.hardware_file import open_hardware
-from corewise._plan.placements import ModelPlacement, Offloaded, OnCpu, OnGpu
-from corewise._plan.prediction import PerfPrediction, predict
-from corewise._plan.schedule import BurstWorkload
-from corewise._plan.shapes import open_shape
+from corewise._cli.flags import ModelFlags
+from corewise._engine.api.settings import MAX_BATCH_TOKENS
+from corewise._measure.plan.cost import ModelCost
+from corewise._measure.plan.hardware import HardwareSpec, open_hardware
+from corewise._measure.plan.prediction import PerfPrediction, predict
+from corewise._measure.plan.roofline import ModelPlacement, Offloaded, OnCpu, OnGpu
+from corewise._measure.plan.schedule import BurstWorkload
+from corewise._measure.plan.shapes import open_shape
 
 MODELS = ("opt-1.3b", "opt-6.7b", "llama2-7b", "opt-13b", "llama2-13b", "opt-30b", "opt-66b", "llama2-70b")
 BATCHES = (1, 2, 4, 8, 16, 32)

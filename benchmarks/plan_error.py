@@ -13,16 +13,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from corewise._cli.model_flags import ModelFlags
+from corewise._cli.flags import ModelFlags
 from corewise._cli.plan import PlannedFlags
 from corewise._errors import format_bytes
-from corewise._plan.demand import ModelCost
-from corewise._plan.hardware import HardwareSpec, MemorySpec
-from corewise._plan.host import this_machine
-from corewise._plan.placements import OnCpu
-from corewise._plan.prediction import PerfPrediction, predict
-from corewise._plan.schedule import BurstWorkload
-from corewise._plan.shapes import open_shape
+from corewise._measure.plan.cost import ModelCost
+from corewise._measure.plan.hardware import HardwareSpec, MemorySpec
+from corewise._measure.plan.host import this_machine
+from corewise._measure.plan.prediction import PerfPrediction, predict
+from corewise._measure.plan.roofline import OnCpu
+from corewise._measure.plan.schedule import BurstWorkload
+from corewise._measure.plan.shapes import open_shape
 from corewise._stats import format_seconds
 
 Result = dict[str, Any]

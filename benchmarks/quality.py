@@ -18,8 +18,8 @@ from benchmarks import report
 from benchmarks.baseline import HOME, THREADS, gguf, run, tool
 from benchmarks.report import SMOL
 from corewise import LLM
-from corewise._api.assembly import ModelSource
-from corewise._evaluate.text import (
+from corewise._engine.api.loading import ModelSource
+from corewise._measure.evaluate.perplexity import (
     Chunks,
     ReferenceLogits,
     cut_chunks,

@@ -15,10 +15,10 @@ from safetensors.numpy import save_file
 
 from benchmarks.baseline import HOME
 from benchmarks.report import SMOL
-from corewise._api.assembly import ModelSource
 from corewise._checkpoints import PretrainedConfig
-from corewise._checkpoints.fields import ConfigReader
-from corewise._models import FAMILIES, record
+from corewise._checks import ConfigReader
+from corewise._engine.api.loading import ModelSource
+from corewise._models.families import FAMILIES, record
 
 LLAMA_8B, QWEN_MIXTURE = str(HOME / "Llama-3-8B-random"), str(HOME / "Qwen3-30B-A3B-8-layers-random")
 

@@ -7,7 +7,8 @@ from statistics import median
 from typing import Any
 
 from benchmarks.baseline import HOME
-from corewise._runtime import choose_isa, detect_topology
+from corewise._runtime.cpu import choose_isa
+from corewise._runtime.topology import detect_topology
 
 SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 

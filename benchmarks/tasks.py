@@ -10,9 +10,9 @@ from time import perf_counter
 
 from benchmarks import report
 from corewise._cli.terminal import write_table
-from corewise._evaluate.harness import CorewiseLM
-from corewise._evaluate.scores import TaskResult, compare, score_table
-from corewise._evaluate.tasks import load_tasks, run_task
+from corewise._measure.evaluate.harness import CorewiseLM
+from corewise._measure.evaluate.metrics import TaskResult, compare, score_table
+from corewise._measure.evaluate.tasks import load_tasks, run_task
 
 TASKS = ["lambada_openai", "piqa", "hellaswag", "winogrande"]
 

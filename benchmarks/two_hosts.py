@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.report import SMOL
 from corewise import LLM
-from corewise._graph.shard_lowering import CommOptions
+from corewise._engine.parallel.shard_lowering import CommOptions
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 LINK = "link0"
@@ -82,7 +82,7 @@ def measure(model: str, tokens: int) -> None:
     print(f"{'':<30}{'bytes a token':>14}{'of payload':>12}{'copies':>8}  the same answer as on one host")
     for title, savings in CASES.items():
         with (
-            patch("corewise._api.distribution.COMM_OPTIONS", savings),
+            patch("corewise._engine.api.distribution.COMM_OPTIONS", savings),
             LLM(model, nodes=ADDRESSES, **settings) as llm,
         ):
             answer(llm, 2)  # connections are made as they are first used

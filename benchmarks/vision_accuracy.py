@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from corewise._vision.images import find_images
-from corewise._vision.int8.scoring import wilson_interval
-from corewise._vision.runtimes import installed_engines
+from corewise._cnn.images import find_images
+from corewise._cnn.int8.accuracy import wilson_interval
+from corewise._cnn.runtimes import installed_engines
 from corewise.vision import Classifier
 
 RESNET = "microsoft/resnet-50"

@@ -18,16 +18,24 @@ from typing import Any
 from benchmarks import report
 from benchmarks.baseline import THREADS
 from benchmarks.report import spread
-from corewise._vision.bench import job
-from corewise._vision.bench.contenders import BatchRates, full_queue, one_at_a_time, time_calls
-from corewise._vision.bench.plan import CnnBenchJob
-from corewise._vision.bench.track import TimedInterval, TimedLoop, alternate, speedups
-from corewise._vision.model import OnnxModel
-from corewise._vision.pool import BatchStats
-from corewise._vision.runtimes import onnxruntime, openvino, openvino_core
-from corewise._vision.settings import CnnOverrides, CnnSettings, resolve_settings
-from corewise._vision.sources import open_onnx_model
-from corewise._vision.winners import load_tuning
+from corewise._cnn.batcher import BatchStats
+from corewise._cnn.loading import open_onnx_model
+from corewise._cnn.model import OnnxModel
+from corewise._cnn.runtimes import onnxruntime, openvino, openvino_core
+from corewise._cnn.settings import CnnOverrides, CnnSettings, resolve_settings
+from corewise._cnn.tuning_cache import load_tuning
+from corewise._measure.bench.cnn import job
+from corewise._measure.bench.cnn.job import CnnBenchJob
+from corewise._measure.bench.cnn.timing import (
+    BatchRates,
+    TimedInterval,
+    TimedLoop,
+    alternate,
+    full_queue,
+    one_at_a_time,
+    speedups,
+    time_calls,
+)
 
 PARTS = ("int8", "latency", "throughput")
 TURN_S = 0.25

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from corewise import LLM
-from corewise._jit import ISAS
-from corewise._runtime import Team, detect_topology, host_isas
+from corewise._runtime.cpu import host_isas
+from corewise._runtime.jit import ISAS
+from corewise._runtime.team import Team
+from corewise._runtime.topology import detect_topology
 from support.kernels import TARGETS, Guarded, runnable
 from support.models import write_model
 from support.qemu import QemuTeam

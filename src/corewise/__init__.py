@@ -10,7 +10,17 @@ from typing import TYPE_CHECKING, Any
 from corewise._errors import CorewiseError, EngineError
 
 if TYPE_CHECKING:
-    from corewise._api import LLM, AsyncStream, Logprob, Output, Piece, Profile, Stats, Stream, ToolCall
+    from corewise._engine.api import (
+        LLM,
+        AsyncStream,
+        Logprob,
+        Output,
+        Piece,
+        Profile,
+        Stats,
+        Stream,
+        ToolCall,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,7 +32,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Loads NumPy and LLVM on first use, so that `corewise --help` need not."""
     if name in __all__:
-        return getattr(import_module("corewise._api"), name)
+        return getattr(import_module("corewise._engine.api"), name)
     raise AttributeError(f"module 'corewise' has no attribute {name!r}")
 
 

@@ -5,10 +5,10 @@ lm-eval loads no plug-ins. Import this module before calling it, or run its comm
     python -m corewise.harness run --model corewise --model_args pretrained=MODEL --tasks piqa
 """
 
-from corewise._evaluate import needing_lm_eval
+from corewise._measure.evaluate import needing_lm_eval
 
 with needing_lm_eval():
-    from corewise._evaluate.harness import CorewiseLM
+    from corewise._measure.evaluate.harness import CorewiseLM
 
 __all__ = ["CorewiseLM"]
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from pydantic import TypeAdapter
 
 from corewise import _checks as check
-from corewise._api import LLM
-from corewise._api.arguments import settings_of
+from corewise._engine.api import LLM
+from corewise._engine.api.arguments import settings_of
 from corewise._errors import CorewiseError
-from corewise._server.replica import Replica
-from corewise._web import Access, environment_keys
-from corewise._web.routes import served_name
+from corewise._server.http import Access, environment_keys
+from corewise._server.http.routes import served_name
+from corewise._server.replicas.ray import Replica
 
 if TYPE_CHECKING:
     from ray.serve import Application

@@ -2,8 +2,8 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._checkpoints import GenerationConfig, PretrainedConfig
-from corewise._checkpoints.fields import ConfigReader
-from corewise._models import FAMILIES
+from corewise._checks import ConfigReader
+from corewise._models.families import FAMILIES
 
 TRAINED = "original_max_position_embeddings"
 

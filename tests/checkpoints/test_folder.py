@@ -111,5 +111,5 @@ def test_bad_index(sharded, shard, message):
 
 def test_the_fingerprint_stays_as_stored_batch_results_have_it(model, monkeypatch):
     status = SimpleNamespace(st_size=1, st_mtime_ns=2, st_ino=3, st_ctime_ns=4)
-    monkeypatch.setattr("corewise._checkpoints.folder.stat_weights", lambda _: status)
+    monkeypatch.setattr("corewise._checkpoints.source.stat_weights", lambda _: status)
     assert open_checkpoint(model, families=["llama"]).fingerprint[:16] == "3a9a38ee0ab3d499"

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._api.assembly import ModelSource
 from corewise._checkpoints.gguf import header, parts_of
-from corewise._convert.inventory import checked_tensors
+from corewise._engine.api.loading import ModelSource
+from corewise._models.convert.inventory import checked_tensors
 from support.gguf_files import random_blocks, write_file, write_gguf
 
 MATRIX = np.arange(15, dtype=np.float32).reshape(5, 3)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._api.assembly import ModelSource
 from corewise._checkpoints.gguf import SCHEMES
-from corewise._convert.inventory import checked_tensors
-from corewise._graph import NumpyReference
+from corewise._engine.api.loading import ModelSource
+from corewise._models.convert.inventory import checked_tensors
+from corewise._models.graph import NumpyReference
 from support.gguf_files import KINDS, write_gguf
 from support.models import random_tokens
 

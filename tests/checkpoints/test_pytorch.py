@@ -145,7 +145,7 @@ BOMBS = {
 @both_formats
 @pytest.mark.parametrize("name", BOMBS)
 def test_bombs_are_refused_in_little_memory(load, monkeypatch, name, legacy):
-    monkeypatch.setattr("corewise._checkpoints.pickles.MAX_STEPS", 20_000)
+    monkeypatch.setattr("corewise._checkpoints.pytorch.MAX_STEPS", 20_000)
     table, message = BOMBS[name]
     data = archive(table, STORAGES, legacy=legacy)
     tracemalloc.start()

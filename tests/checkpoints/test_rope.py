@@ -3,7 +3,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._checkpoints import Rope
-from corewise._checkpoints.fields import ConfigReader
+from corewise._checks import ConfigReader
 
 MAX_POSITIONS = 131_072
 TRAINED = "original_max_position_embeddings"

@@ -5,10 +5,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from corewise import CorewiseError
-from corewise._checkpoints.fields import ConfigReader
-from corewise._checkpoints.folder import LocalFolder
-from corewise._checkpoints.quantization import Quantization, declared_quantization
+from corewise._checkpoints.packed import Quantization, declared_quantization
+from corewise._checkpoints.source import LocalFolder
 from corewise._checkpoints.weight_files import WeightFiles
+from corewise._checks import ConfigReader
 from support.pytorch_files import save_state_dict
 from support.quantized_models import write_quantized
 

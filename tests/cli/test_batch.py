@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
+from corewise import _files as json_lines
 from corewise._cli.batch_results import RunStamp, open_results
 from corewise._cli.window import WINDOW, in_order
-from corewise._engine import LocalRunner
+from corewise._engine.runner import LocalRunner
 from corewise._errors import CorewiseError
-from corewise._files import JsonLine, json_lines, read_json_lines
+from corewise._files import JsonLine, read_json_lines
 from support.models import write_model
 from support.saved_files import FIXTURE
 

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from corewise._bench.counters import PerfEvents
+from corewise._measure.bench.llm.perf_events import PerfEvents
 from support.server import MODEL, serving
 
 

@@ -18,8 +18,8 @@ URL = "http://127.0.0.1:8000/v1"
 def time(monkeypatch):
     time = VirtualTime()
     monkeypatch.setattr(asyncio.events, "new_event_loop", time.new_loop)
-    for module in ("arrivals", "endpoint", "remote"):
-        monkeypatch.setattr(f"corewise._bench.{module}.perf_counter", lambda: time.now)
+    for module in ("load_generator", "targets"):
+        monkeypatch.setattr(f"corewise._measure.bench.llm.{module}.perf_counter", lambda: time.now)
     return time
 
 

@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import ModelSource
-from corewise._convert import conversion
-from corewise._convert.inventory import checked_tensors
-from corewise._convert.sensitivity import exact_logits
-from corewise._evaluate import budget
-from corewise._evaluate.budget import BudgetedQuantizer, BudgetResult, BudgetTexts, QuantBudget
-from corewise._evaluate.metrics import Estimate
-from corewise._runtime import detect_topology
+from corewise._engine.api.loading import ModelSource
+from corewise._measure.evaluate import budget
+from corewise._measure.evaluate.budget import BudgetedQuantizer, BudgetResult, BudgetTexts, QuantBudget
+from corewise._measure.evaluate.metrics import Estimate
+from corewise._models.convert import conversion
+from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.sensitivity import exact_logits
+from corewise._runtime.topology import detect_topology
 from support.models import kl_divergence, random_tokens, write_model
 from support.saved_files import split
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from corewise._cache import roofline_file, sweeps_folder, write_atomically
+from corewise._cache import roofline_file, sweeps_folder
 from corewise._checkpoints.container import ContainerWriter
+from corewise._runtime.atomic import write_atomically
 
 HEX = "0123456789abcdef"
 

@@ -4,9 +4,12 @@ import tempfile
 import numpy as np
 
 from corewise import LLM
-from corewise._api import measurement, selftest
-from corewise._graph import reference
-from corewise._runtime import choose_isa, detect_topology, place
+from corewise._measure import hardware_limits as measurement
+from corewise._measure import selftest
+from corewise._models.graph import reference
+from corewise._runtime.cpu import choose_isa
+from corewise._runtime.placement import place
+from corewise._runtime.topology import detect_topology
 
 
 def verdicts(out):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import ModelSource
+from corewise._engine.api.loading import ModelSource
 from support.models import kl_divergence, log_softmax, write_model
 from support.quantized_models import write_quantized
 
@@ -125,7 +125,7 @@ def test_a_disk_that_is_too_small_or_fills_up(evaluate, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(
-        "corewise._evaluate.spill.tempfile", SimpleNamespace(TemporaryFile=lambda dir: Full())
+        "corewise._measure.evaluate.logits.tempfile", SimpleNamespace(TemporaryFile=lambda dir: Full())
     )
     filled = evaluate()
     assert (filled.status, filled.out) == (2, "")
@@ -136,7 +136,7 @@ def test_a_disk_that_is_too_small_or_fills_up(evaluate, monkeypatch):
 
 def test_what_to_give_and_what_to_install(corewise, tiny_model, monkeypatch):
     assert "--text FILE" in corewise("eval", tiny_model).refusal
-    for name in ("corewise._cli.evaluate_tasks", "corewise._evaluate.harness"):
+    for name in ("corewise._cli.evaluate_tasks", "corewise._measure.evaluate.harness"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     monkeypatch.setitem(sys.modules, "lm_eval.models", None)

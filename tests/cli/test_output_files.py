@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from corewise._cache import write_atomically
-from corewise._evaluate import budget
+from corewise._measure.evaluate import budget
+from corewise._runtime.atomic import write_atomically
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="modes, ACLs and O_TMPFILE")
 
@@ -97,7 +97,7 @@ def test_an_acl_is_kept_and_none_is_added(out):
 KILLED = """
 import os, signal, sys
 from corewise._cli import main
-from corewise._convert import conversion
+from corewise._models.convert import conversion
 if sys.argv[1] == "named":
     os.O_TMPFILE = os.O_DIRECTORY
 conversion.pack_matrix = lambda *_: os.kill(os.getpid(), signal.SIGKILL)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from corewise._plan import host
+from corewise._measure.plan import host
 
 SHAPE = ("opt-1.3b", "--prompt-tokens", 128, "--output-tokens", 16)
 RIVALS = ("--hardware", "ryzen-9950x", "--hardware", "graviton4", "--hardware", "xeon-6980p")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from corewise._convert import conversion, saving
+from corewise._models.convert import conversion, saving
 from support.gguf_files import write_gguf
 from support.models import write_model
 from support.quantized_models import write_quantized

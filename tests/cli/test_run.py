@@ -11,10 +11,9 @@ from dataclasses import fields
 import pytest
 
 from corewise import LLM, __version__
-from corewise._api.options import Keywords
 from corewise._cli import prompts, terminal
-from corewise._cli.model_flags import ModelFlags
-from corewise._cli.sampling_flags import SamplingFlags
+from corewise._cli.flags import ModelFlags, SamplingFlags
+from corewise._engine.api.options import Keywords
 from support.models import write_model
 from support.replies import THOUGHT, TOOLS, saying, thinker
 

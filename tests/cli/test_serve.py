@@ -41,8 +41,8 @@ def test_a_dead_engine_ends_the_server(corewise, tiny_model, monkeypatch):
     def fail(engine):
         raise EngineError("It has failed.")
 
-    monkeypatch.setattr("corewise._engine.Engine.check", fail)
-    monkeypatch.setattr("corewise._web.listening.favour_the_engine", lambda: None)
+    monkeypatch.setattr("corewise._engine.engine.Engine.check", fail)
+    monkeypatch.setattr("corewise._server.http.listening.favour_the_engine", lambda: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     status, _, err = corewise("serve", tiny_model, "--port", 0, "--threads", 1)
     assert status == 1
@@ -51,7 +51,7 @@ def test_a_dead_engine_ends_the_server(corewise, tiny_model, monkeypatch):
 
 def test_a_server_that_strangers_could_use_says_so(corewise, tiny_model, monkeypatch):
     monkeypatch.delenv("COREWISE_API_KEY", raising=False)
-    monkeypatch.setattr("corewise._web.listening.run", lambda *_, on_ready: on_ready())
+    monkeypatch.setattr("corewise._server.http.listening.run", lambda *_, on_ready: on_ready())
     flags = ("serve", tiny_model, "--port", 0, "--allow-origin", "*")
     assert corewise(*flags).err.startswith("warning: With * allowed and no API key")
     assert corewise(*flags, "--api-key", "secret").err.startswith(

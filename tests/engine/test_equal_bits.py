@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import ModelSource
-from corewise._graph import KVCache
+from corewise._engine.api.loading import ModelSource
 from corewise._kernels import KV_FORMATS
+from corewise._models.graph import KVCache
 from support.engine import engine_of, held, start_watched
 from support.models import random_tokens, write_model
 
@@ -35,7 +35,7 @@ def run(llm, together):
     return [wait() for wait in waits]
 
 
-@pytest.fixture(namespace="module")
+@pytest.fixture(scope="module")
 def draft(tmp_path_factory):
     """Near enough to the target that its drafts are sometimes kept and sometimes not."""
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import ModelSource
-from corewise._convert.inventory import checked_tensors
-from corewise._evaluate.likelihood import likelihoods
-from corewise._graph import KVCache, NumpyReference
+from corewise._engine.api.loading import ModelSource
 from corewise._kernels import KV_FORMATS
+from corewise._measure.evaluate.likelihood import likelihoods
+from corewise._models.convert.inventory import checked_tensors
+from corewise._models.graph import KVCache, NumpyReference
 from support.engine import engine_of, held, start_watched
 from support.models import kl_divergence, random_tokens, write_model
 from support.stored_logits import transformers_logits
@@ -25,7 +25,7 @@ EXACT = {"weights": "fp32", "kv": "fp32"}
 TOKENS = random_tokens(400)
 
 
-@pytest.fixture(namespace="module", params=SCALINGS)
+@pytest.fixture(scope="module", params=SCALINGS)
 def model(request, tmp_path_factory):
     return write_model(tmp_path_factory.mktemp(request.param), **SCALINGS[request.param])
 

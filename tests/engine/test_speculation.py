@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._engine.costs import DecodeCostModel, PrefillChunker
-from corewise._engine.ngrams import NgramIndex
-from corewise._engine.speculation import Speculator
+from corewise._engine.scheduler import DecodeCostModel, PrefillChunker
+from corewise._engine.speculation import NgramIndex, Speculator
 from support.engine import engine_of
 from support.models import random_tokens, write_model
 from support.tokenizer import write_sentencepiece_tokenizer
@@ -28,7 +27,7 @@ def test_ngram_guesses(tokens, matched, guess):
     assert index.propose(tokens, 4) == (matched, guess)
 
 
-@pytest.fixture(namespace="module")
+@pytest.fixture(scope="module")
 def twin(tiny_model):
     """Drafts for itself, so every draft is kept."""
     with LLM(tiny_model, draft=tiny_model, speculate=6) as llm:

@@ -3,12 +3,13 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._engine import CacheNamespace, MemoryRequirements, PagingSpec, plan_memory
+from corewise._engine.memory import MemoryRequirements, plan_memory
+from corewise._engine.pages import CacheNamespace, PagingSpec
 from corewise._engine.profile import _attended
 from corewise._engine.scheduler import BatchLimits, TokenBudget
-from corewise._graph import BatchCapacity, SequenceChunk
-from corewise._graph.batch import BatchArrays
-from corewise._graph.kv_cache import group_size
+from corewise._models.graph import BatchCapacity, SequenceChunk
+from corewise._models.graph.batch import BatchArrays
+from corewise._models.graph.kv_cache import group_size
 from support.simulation import Simulation
 
 MIXED, WINDOWED = (128, 128, None), (128,)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._api.assembly import ModelSource
-from corewise._engine import PagingSpec
-from corewise._graph import KVCache, NumpyReference
+from corewise._engine.api.loading import ModelSource
+from corewise._engine.pages import PagingSpec
 from corewise._kernels import KV_FORMATS
+from corewise._models.graph import KVCache, NumpyReference
 from support.engine import engine_of, held, start_watched, wait_until
 from support.models import kl_divergence, random_tensors, random_tokens, write_model
 
@@ -40,17 +40,17 @@ def write_windowed(folder, pattern, window=70, **changes):
     )
 
 
-@pytest.fixture(namespace="module", params=PATTERNS)
+@pytest.fixture(scope="module", params=PATTERNS)
 def pattern(request):
     return PATTERNS[request.param]
 
 
-@pytest.fixture(namespace="module")
+@pytest.fixture(scope="module")
 def model(tmp_path_factory, pattern):
     return write_windowed(tmp_path_factory.mktemp("target"), pattern)
 
 
-@pytest.fixture(namespace="module")
+@pytest.fixture(scope="module")
 def draft(tmp_path_factory, pattern):
     """The target's weights under other windows, so that its drafts are sometimes kept and sometimes not."""
     return write_windowed(tmp_path_factory.mktemp("draft"), pattern[:-1] + "f", window=64)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise import _jit as jit
 from corewise import _kernels as kernels
-from corewise._jit.tiles import _Emulated
-from corewise._kernels import trust
-from corewise._quant import BF16, INT4, INT8
-from corewise._runtime import allocate
+from corewise._kernels import amx_check as trust
+from corewise._kernels.formats import BF16, INT4, INT8
+from corewise._runtime import jit
+from corewise._runtime.jit.dots import _Emulated
+from corewise._runtime.memory import allocate
 from support.kernels import counted, runnable
 from support.models import random_tokens
 
@@ -68,7 +68,7 @@ def test_a_whole_model_on_tiles_has_the_bits_of_the_vector_path(tiny_model, llm,
 
 def test_tiles_that_multiply_wrongly_are_dropped_with_a_warning(emulated, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path))
-    monkeypatch.setattr("corewise._jit.compiler._loaded", {})
+    monkeypatch.setattr("corewise._runtime.jit.compiler._loaded", {})
     multiply = _Emulated.multiply
     monkeypatch.setattr(
         _Emulated, "multiply", lambda self, sums, *rest: sums == 3 or multiply(self, sums, *rest)

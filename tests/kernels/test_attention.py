@@ -9,16 +9,16 @@ import pytest
 
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
-from corewise._graph import BatchCapacity, SequenceChunk, ops
-from corewise._graph.batch import BatchArrays
-from corewise._graph.reference import NumpyReference
-from corewise._graph.rope import RopeTable
-from corewise._graph.steps import PagedAttention
-from corewise._graph.traits import attention_params, attention_weights
-from corewise._graph.views import Weight
-from corewise._jit import ISAS
 from corewise._kernels import KV_FORMATS, Heads
-from corewise._runtime import ArraySpec
+from corewise._models.graph import BatchCapacity, SequenceChunk, ops
+from corewise._models.graph.batch import BatchArrays
+from corewise._models.graph.ops import PagedAttention
+from corewise._models.graph.reference import NumpyReference
+from corewise._models.graph.rope import RopeTable
+from corewise._models.graph.traits import attention_params, attention_weights
+from corewise._models.graph.views import Weight
+from corewise._runtime.jit import ISAS
+from corewise._runtime.memory import ArraySpec
 from support.kernels import counted, launch
 
 CONTEXT, PAGES = 700, 16

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from corewise import _kernels as kernels
-from corewise._quant import BF16, FP32, INT4
+from corewise._kernels.formats import BF16, FP32, INT4
 from support.kernels import counted, hadamard_matrix, launch
 
 EXPERTS, CHOSEN, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 96

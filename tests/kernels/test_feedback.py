@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from corewise import _kernels as kernels
-from corewise._convert.directions import RANK, feedback_for, main_directions
 from corewise._kernels import trusted_isa
-from corewise._quant import INT4, plan_feedback
-from corewise._runtime import Team, allocate, detect_topology
+from corewise._kernels.formats import INT4, plan_feedback
+from corewise._models.convert.packing import RANK, feedback_for, main_directions
+from corewise._runtime.memory import allocate
+from corewise._runtime.team import Team
+from corewise._runtime.topology import detect_topology
 from support.kernels import hadamard_matrix, launch
 
 ROWS, WIDTH = 64, 320

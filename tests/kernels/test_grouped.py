@@ -5,12 +5,12 @@ import re
 import numpy as np
 import pytest
 
-from corewise import _jit as jit
 from corewise import _kernels as kernels
 from corewise._checkpoints import GroupFactor, QuantizedTensor, QuantScheme
 from corewise._checkpoints.gguf.blocks import SCHEMES
-from corewise._quant import GroupedFormat
-from corewise._runtime import allocate, round_up
+from corewise._kernels.formats import GroupedFormat
+from corewise._runtime import jit
+from corewise._runtime.memory import allocate, round_up
 from support.kernels import counted, launch
 
 ROWS, WIDTH, TOKENS = 64, 1312, 40  # deeper than an unpacked block, with a ragged last span

@@ -6,8 +6,8 @@ import pytest
 
 from corewise import _kernels as kernels
 from corewise._kernels import Epilogue, NormSpec, UnaryOp
-from corewise._quant import BF16, FP16, FP32, INT4, INT5, INT6, INT8
-from corewise._runtime import round_up
+from corewise._kernels.formats import BF16, FP16, FP32, INT4, INT5, INT6, INT8
+from corewise._runtime.memory import round_up
 from support.kernels import counted, hadamard_matrix, launch
 
 FORMATS = [FP32, FP16, BF16, INT8, INT4]

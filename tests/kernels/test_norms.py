@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from corewise import _kernels as kernels
-from corewise._graph.reference import ACTIVATIONS
 from corewise._kernels import NormSpec, UnaryOp
+from corewise._models.graph.reference import ACTIVATIONS
 from support.kernels import counted, launch
 
 WIDTH, _NO_NORM = 75, NormSpec()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from corewise import _kernels as kernels
-from corewise._quant import FORMATS
+from corewise._kernels.formats import FORMATS
 from support.kernels import counted, launch
 
 ROWS, WIDTH, TOKENS = 128, 1376, 40  # deeper than an unpacked block, and 128 does not divide it

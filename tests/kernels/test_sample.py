@@ -5,7 +5,7 @@ import pytest
 
 from corewise._engine.sampling import Sampler, SampleRequest, SamplerState, SamplingParams
 from corewise._kernels import NO_TOKEN
-from corewise._runtime import Program
+from corewise._runtime.team import Program
 
 VOCAB = 1003
 ROWS = 500

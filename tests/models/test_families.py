@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._models import FAMILIES
+from corewise._models.families import FAMILIES
 from support.engine import held, start_watched
 from support.families import VARIANTS, WINDOW, reference_logits, sample, stored, write_variant
 from support.models import kl_divergence, median_divergence

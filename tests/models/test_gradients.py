@@ -5,10 +5,10 @@ import io
 import numpy as np
 import pytest
 
-from corewise._api.assembly import ModelSource
-from corewise._convert.inventory import checked_tensors
-from corewise._graph import NumpyReference
-from corewise._graph.gradients import NumpyBackprop
+from corewise._engine.api.loading import ModelSource
+from corewise._models.convert.inventory import checked_tensors
+from corewise._models.graph import NumpyReference
+from corewise._models.graph.reference import NumpyBackprop
 from support.families import VARIANTS
 from support.stored_logits import TOKENS
 

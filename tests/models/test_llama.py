@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._api.assembly import ModelSource
-from corewise._graph import NumpyReference
+from corewise._engine.api.loading import ModelSource
+from corewise._models.graph import NumpyReference
 from support.models import kl_divergence, write_model
 from support.stored_logits import MODELS, PATH, POSITIONS, TOKENS
 

@@ -7,10 +7,10 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._checkpoints import PretrainedConfig, Rope
-from corewise._checkpoints.fields import ConfigReader
 from corewise._checkpoints.rope import LinearScaling
-from corewise._graph import ops
-from corewise._models import FAMILIES
+from corewise._checks import ConfigReader
+from corewise._models.families import FAMILIES
+from corewise._models.graph import ops
 from support.families import VARIANTS
 
 

@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._runtime import binding, detect_topology, place, reserve
-from corewise._runtime.binding import MemoryPolicy
+from corewise._runtime import mempolicy as binding
+from corewise._runtime.memory import reserve
+from corewise._runtime.mempolicy import MemoryPolicy
+from corewise._runtime.placement import place
 from corewise._runtime.tiering import FRAME_BYTES, MemoryRegion, Tiering
+from corewise._runtime.topology import detect_topology
 from support.engine import engine_of
 from support.nodes import FakeNodes, tiers_of
 

@@ -3,8 +3,9 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._jit import ISAS, reported_features
-from corewise._runtime import choose_isa, cpu
+from corewise._runtime import cpu
+from corewise._runtime.cpu import choose_isa
+from corewise._runtime.jit import ISAS, reported_features
 
 AVX2 = {"avx", "avx2", "fma", "f16c"}
 AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -60,7 +61,7 @@ PALETTE = {(0, 0): [0x20, 0, 0, 0], (0x1D, 0): [1, 0, 0, 0], (0x1D, 1): [0x04002
     ],
 )
 def test_advertised_amx_needs_a_palette_and_permission(monkeypatch, leaves, permitted, usable):
-    monkeypatch.setattr("corewise._jit.reported_features", lambda: frozenset(AMX))
+    monkeypatch.setattr("corewise._runtime.jit.reported_features", lambda: frozenset(AMX))
     monkeypatch.setattr(cpu, "cpuid", lambda *leaf: leaves[leaf])
     monkeypatch.setattr(cpu, "_may_use_tiles", lambda: permitted)
     assert ("amx-tile" in cpu.host_features.__wrapped__()) == usable

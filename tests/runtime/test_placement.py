@@ -8,9 +8,11 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._cli.doctor_machine import describe_placement, describe_topology, examine_placement
-from corewise._runtime import binding, check_cores, check_numa, format_cpu_list, partition_machine, place
-from corewise._runtime.binding import MemoryPolicy, PolicyMode
-from corewise._runtime.power import read_governors
+from corewise._runtime import mempolicy as binding
+from corewise._runtime.host import read_governors
+from corewise._runtime.mempolicy import MemoryPolicy, PolicyMode
+from corewise._runtime.placement import check_cores, check_numa, partition_machine, place
+from corewise._runtime.topology import format_cpu_list
 from support import topologies
 from support.topologies import EPYC_NPS4, GIB, MAX_FLAT, MAX_SNC4, XEON_CXL, detect, write
 

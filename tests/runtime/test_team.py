@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 from corewise import CorewiseError
-from corewise import _jit as jit
-from corewise._runtime import Program, Team, detect_topology, kernel
+from corewise._runtime import jit
+from corewise._runtime.team import Program, Team
+from corewise._runtime.thread_context import kernel
+from corewise._runtime.topology import detect_topology
 
 ISA = jit.ISAS["generic"]
 

@@ -136,6 +136,6 @@ def accounted_for(served):
 
 
 def test_a_text_far_past_the_limit_is_never_tokenized_whole(served, monkeypatch):
-    monkeypatch.setattr("corewise._server.tokens.MAX_TOKENS", 200_000)
+    monkeypatch.setattr("corewise._server.openai.completions.MAX_TOKENS", 200_000)
     response = served.post("/tokenize", messages=[{"role": "user", "content": "a 1 " * 250_000}])
     assert re.search(r"at least 2\d\d,\d\d\d tokens", refusal(response)["message"])

@@ -16,8 +16,8 @@ import openai
 import pytest
 
 from corewise import LLM
-from corewise._api.prompts import PromptProcessor
-from corewise._server import reply
+from corewise._engine.api.prompts import PromptProcessor
+from corewise._server.openai import generation as reply
 from support.engine import engine_of, held, wait_until
 from support.models import random_tokens
 from support.server import MODEL, OLD_ROUTE, Served, events, refusal, serving

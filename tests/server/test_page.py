@@ -13,9 +13,10 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import uvicorn
 
-from corewise._server import GenerationService, create_app
-from corewise._web import Access, Guard, StaticSite, error_body
-from corewise._web.asgi import respond
+from corewise._server.app import create_app
+from corewise._server.http import Access, Guard, StaticSite, error_body
+from corewise._server.http.asgi import respond
+from corewise._server.service import GenerationService
 
 pytestmark = pytest.mark.outside
 

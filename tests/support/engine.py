@@ -4,8 +4,8 @@ import threading
 import time
 from contextlib import contextmanager
 
-from corewise._api.prompts import EncodedPrompt
-from corewise._api.streams import Stream
+from corewise._engine.api.prompts import EncodedPrompt
+from corewise._engine.api.streams import Stream
 
 
 def engine_of(llm):

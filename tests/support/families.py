@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from corewise._api.assembly import ModelSource
-from corewise._convert.inventory import checked_tensors
-from corewise._graph import NumpyReference
+from corewise._engine.api.loading import ModelSource
+from corewise._models.convert.inventory import checked_tensors
+from corewise._models.graph import NumpyReference
 from support import layouts
 from support.layouts import CONTEXT, EXPERT_INNER, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS
 from support.stored_logits import POSITIONS, TOKENS

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from corewise._jit import ISAS
-from corewise._runtime import Program, host_isas
+from corewise._runtime.cpu import host_isas
+from corewise._runtime.jit import ISAS
+from corewise._runtime.team import Program
 
 _ARM = "aarch64-unknown-linux-gnu"
 _FOREIGN = {

@@ -4,7 +4,7 @@ import mmap
 
 import numpy as np
 
-from corewise._runtime import NumaNode
+from corewise._runtime.topology import NumaNode
 
 
 def tiers_of(*sizes):

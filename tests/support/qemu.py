@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from corewise._jit import ISAS
-from corewise._runtime import round_up
-from corewise._runtime.state import ROW_WORDS, Own, Shared
+from corewise._runtime.jit import ISAS
+from corewise._runtime.memory import round_up
+from corewise._runtime.thread_context import ROW_WORDS, Own, Shared
 
 _BASE = 0x1000_0000
 

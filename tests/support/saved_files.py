@@ -11,12 +11,13 @@ import numpy as np
 import xxhash
 
 from corewise import LLM, __version__
-from corewise._api.assembly import ModelSource
-from corewise._convert import WeightLoader, save_model
-from corewise._graph import QuantSpec
+from corewise._engine.api.loading import ModelSource
 from corewise._kernels import trusted_isa
-from corewise._quant import FORMATS, INT8
-from corewise._runtime import Team, detect_topology
+from corewise._kernels.formats import FORMATS, INT8
+from corewise._models.convert import WeightLoader, save_model
+from corewise._models.graph import QuantSpec
+from corewise._runtime.team import Team
+from corewise._runtime.topology import detect_topology
 from support.models import random_tokens, write_model
 
 FIXTURE = Path(__file__).with_name("version_1.safetensors")

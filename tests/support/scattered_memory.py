@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from corewise import _jit as jit
+from corewise._runtime import jit
 
 _HOLES, _APART = 16, 5 << 30
 _libc = ctypes.CDLL(None)
@@ -43,7 +43,7 @@ def main(triple):
         call()
         assert out[0].tolist() == [1 + n * n for n in range(16)]
     else:
-        from corewise._jit.linker import Linkage, link
+        from corewise._runtime.jit.linker import Linkage, link
 
         symbol = "_corewise_entry" if "apple" in triple else "corewise_entry"
         assert link(call.code.image, symbol, Linkage.of(triple))[symbol]

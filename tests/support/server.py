@@ -10,8 +10,9 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from corewise._server import GenerationService, create_app
-from corewise._web import Access, listening
+from corewise._server.app import create_app
+from corewise._server.http import Access, listening
+from corewise._server.service import GenerationService
 
 MODEL = "tiny"
 OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated")  # the official client says so of completions

@@ -4,9 +4,9 @@ from itertools import accumulate
 
 from corewise._engine.pages import PagePool, PagingSpec
 from corewise._engine.scheduler import ScheduledSequence, Scheduler
-from corewise._graph import BatchCapacity, SequenceChunk
-from corewise._graph.batch import BatchArrays
 from corewise._kernels import PAGE_TOKENS
+from corewise._models.graph import BatchCapacity, SequenceChunk
+from corewise._models.graph.batch import BatchArrays
 
 _REFUSED = 9999
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from corewise._runtime import detect_topology, format_cpu_list
+from corewise._runtime.topology import detect_topology, format_cpu_list
 
 GIB = 1 << 30
 

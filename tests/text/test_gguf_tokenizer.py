@@ -9,7 +9,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._text import ChatTemplate, Tokenizer
-from corewise._text.spelling import BYTE_LEVEL_ALPHABET, bytes_to_unicode
+from corewise._text.backend import BYTE_LEVEL_ALPHABET, bytes_to_unicode
 from support.text_checks import SAMPLE, check_streams_and_grammars
 from support.tokenizer import as_gguf_metadata, write_sentencepiece_tokenizer, write_tokenizer
 

@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 from corewise import CorewiseError
-from corewise._text import budget
+from corewise._text import sandbox as budget
 from corewise._text.sandbox import SandboxedTemplate
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corewise._text import ParsedReply, ReplyDelta, ReplyParser
-from corewise._text.tool_formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST, THINK_TAGS, ReplyFormat
+from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST, THINK_TAGS, ReplyFormat
 
 TRICKY = json.dumps({"a": '}</tool_call>"[TOOL_CALLS]\\', "b": [{"é": {}}]}, ensure_ascii=False)
 CALLS = {

@@ -8,7 +8,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._text import ParsedReply
-from corewise._text.tool_formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
+from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
 from support.dialects import MODELS, write_dialect
 from support.tokenizer import CHATML
 

@@ -10,19 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from corewise._checkpoints import gguf, remote
-from corewise._checkpoints.config import PretrainedConfig
+from corewise._checkpoints.config import GenerationConfig, PretrainedConfig
 from corewise._checkpoints.container import VERSION, Container, checksum, is_container
-from corewise._checkpoints.fields import ConfigReader, quote
-from corewise._checkpoints.folder import LocalFolder
-from corewise._checkpoints.generation import GenerationConfig
 from corewise._checkpoints.gguf.header import MAGIC
 from corewise._checkpoints.gguf.model import RemoteTensors
 from corewise._checkpoints.hub import Snapshot, is_repo_id
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import SafetensorsHeader
-from corewise._checkpoints.source import Download, Source, offering_to_discard
+from corewise._checkpoints.source import Download, LocalFolder, Source, offering_to_discard
 from corewise._checkpoints.tensors import Tensors, changed
 from corewise._checkpoints.weight_files import WeightFiles
+from corewise._checks import ConfigReader, quote
 from corewise._errors import CorewiseError
 from corewise._files import is_file, parse_json, read_json
 

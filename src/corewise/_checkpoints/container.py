@@ -22,10 +22,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from corewise._checkpoints.arrays import TYPES
-from corewise._checkpoints.fields import quote
 from corewise._checkpoints.safetensors import read_header
-from corewise._checkpoints.tensors import changed, read_into
+from corewise._checkpoints.tensors import TYPES, changed, read_into
+from corewise._checks import quote
 from corewise._errors import CorewiseError, format_bytes
 from corewise._files import open_regular
 

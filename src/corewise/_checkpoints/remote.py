@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from corewise._checkpoints import pytorch, safetensors
-from corewise._checkpoints.arrays import CorruptFileError, TensorInfo
-from corewise._checkpoints.pickles import unpickle
+from corewise._checkpoints.pytorch import unpickle
+from corewise._checkpoints.tensors import CorruptFileError, TensorInfo
 from corewise._errors import CorewiseError
 
 _READ_AHEAD_BYTES = 2**16

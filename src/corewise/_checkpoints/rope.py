@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.fields import ConfigReader, quote
+from corewise._checks import ConfigReader, quote
 from corewise._errors import CorewiseError
 
 MAX_POSITIONS = 2**30

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from corewise._checkpoints.arrays import MAX_DIMENSIONS, TYPES, CorruptFileError, TensorInfo
-from corewise._checkpoints.fields import quote
+from corewise._checkpoints.tensors import MAX_DIMENSIONS, TYPES, CorruptFileError, TensorInfo
+from corewise._checks import quote
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, parse_json
 

@@ -9,13 +9,11 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from corewise._checkpoints import remote
-from corewise._checkpoints.arrays import TensorInfo, extent
-from corewise._checkpoints.fields import ConfigReader, quote
 from corewise._checkpoints.pytorch import read_state_dict
-from corewise._checkpoints.quantized import StoredFormat
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import read_header
-from corewise._checkpoints.tensors import StampedFile, Tensors, consecutive
+from corewise._checkpoints.tensors import StampedFile, StoredFormat, TensorInfo, Tensors, consecutive, extent
+from corewise._checks import ConfigReader, quote
 from corewise._errors import CorewiseError
 from corewise._files import read_json
 

@@ -6,12 +6,16 @@ Making a `WeightFiles` fetches only small files, and refuses what cannot run. `o
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from corewise._checkpoints.fields import ConfigReader
-from corewise._checkpoints.packed import PackedTensors
-from corewise._checkpoints.quantization import Quantization, declared_quantization, parse_quantization
+from corewise._checkpoints.packed import (
+    PackedTensors,
+    Quantization,
+    declared_quantization,
+    parse_quantization,
+)
 from corewise._checkpoints.shards import FILE_NAME, RemoteShards, Shards, read_index
 from corewise._checkpoints.source import Download, Source
 from corewise._checkpoints.tensors import Tensors
+from corewise._checks import ConfigReader
 from corewise._errors import CorewiseError
 from corewise._files import read_json
 

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _join_launcher(arguments: Sequence[str]) -> int:
     """Under mpiexec or srun only rank 0 runs the command, so that no other takes its stdin, port or files."""
-    from corewise._ranks.launcher import launched
+    from corewise._engine.parallel.launcher import launched
 
     is_alone = "--ranks=1" in arguments or ("--ranks", "1") in pairwise(arguments)
     if launched().size == 1 or not arguments or arguments[0] not in _ON_RANKS:
@@ -33,8 +33,8 @@ def _join_launcher(arguments: Sequence[str]) -> int:
     if is_alone and arguments[0] != "bench":  # which sweeps every --ranks that it is given
         return 0
     from corewise._cli import app, terminal
+    from corewise._engine.parallel.launch import join
     from corewise._errors import CorewiseError
-    from corewise._ranks.joined import join
 
     try:
         join()

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from corewise._api import LLM, Output, Piece, Stats
-from corewise._api.prompts import Messages
 from corewise._cli import terminal
+from corewise._engine.api import LLM, Output, Piece, Stats
+from corewise._engine.api.prompts import Messages
 
 
 def stream_answer(

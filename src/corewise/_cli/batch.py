@@ -14,16 +14,16 @@ from time import perf_counter
 import typer
 
 from corewise import __version__
-from corewise._api import LLM
 from corewise._checkpoints import Checkpoint
 from corewise._cli import terminal
 from corewise._cli.batch_requests import Defaults, answer_line, limiting_context
 from corewise._cli.batch_results import ResultsFile, Row, RowCounts, RunStamp, open_results, outputs_of
-from corewise._cli.model_flags import ModelFlags
+from corewise._cli.flags import ModelFlags
 from corewise._cli.prompts import as_request
 from corewise._cli.rehearsal import rehearse
 from corewise._cli.terminal import counted
 from corewise._cli.window import in_order
+from corewise._engine.api import LLM
 from corewise._errors import CorewiseError
 from corewise._files import JsonLine, is_file, read_json_lines, read_text
 from corewise._progress import progress

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from corewise import _checks as check
-from corewise._api import LLM, Output
-from corewise._api.options import CONSTRAINTS, Keywords, int_if_whole
-from corewise._api.prompts import is_batch, is_chat
 from corewise._cli.answer import as_record
 from corewise._cli.batch_results import Row, outputs_of
 from corewise._cli.prompts import as_request, opening
+from corewise._engine.api import LLM, Output
+from corewise._engine.api.options import CONSTRAINTS, Keywords, int_if_whole
+from corewise._engine.api.prompts import is_batch, is_chat
 from corewise._errors import ContextError, CorewiseError, EngineError
 from corewise._files import JsonLine
 

@@ -19,10 +19,10 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from corewise._cache import publish
 from corewise._cli.terminal import json_line
 from corewise._errors import CorewiseError
 from corewise._files import JsonLine
+from corewise._runtime.atomic import publish
 
 _HEAD = re.compile(rb'\{"line": \d+, "stamp": "(\w+)-(\w+)"')
 _HEAD_BYTES = 100

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Literal
 
 from corewise._cache import (
-    PARTIAL_NAME,
     cache_folder,
     kernels_folder,
     roofline_file,
@@ -19,6 +18,7 @@ from corewise._cache import (
 )
 from corewise._cli import terminal
 from corewise._errors import CorewiseError
+from corewise._runtime.atomic import PARTIAL_NAME
 
 Kind = Literal["weights", "cnn", "kernel", "measurement", "partial"]
 
@@ -36,7 +36,7 @@ class CacheEntry:
 
 def find_entries() -> list[CacheEntry]:
     """Most recently used first. Lock files are left out: they are empty, and deleting one would defeat it."""
-    from corewise._convert import SUFFIX, read_label
+    from corewise._models.convert import SUFFIX, read_label
 
     places: list[tuple[Kind, Path, str]] = [
         ("weights", weights_folder(), rf"[0-9a-f]{{16}}-[a-z0-9-]+{re.escape(SUFFIX)}"),

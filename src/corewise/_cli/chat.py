@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from corewise._api import LLM
-from corewise._api.options import CHAT_OPTIONS, picked
 from corewise._cli import terminal
 from corewise._cli.answer import stream_answer
 from corewise._cli.conversation import ChatExchange, Conversation
-from corewise._cli.model_flags import ModelFlags
+from corewise._cli.flags import ModelFlags
 from corewise._cli.prompts import as_request
 from corewise._cli.rehearsal import rehearse
+from corewise._engine.api import LLM
+from corewise._engine.api.options import CHAT_OPTIONS, picked
 from corewise._errors import CorewiseError, EngineError
 
 _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)

@@ -17,7 +17,9 @@ from corewise._cli.flags import JsonFlag
 from corewise._errors import format_bytes
 
 if TYPE_CHECKING:
-    from corewise._runtime import Placement, Team, Topology
+    from corewise._runtime.placement import Placement
+    from corewise._runtime.team import Team
+    from corewise._runtime.topology import Topology
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
@@ -38,8 +40,9 @@ def doctor(
 
     The exit status is 1 if the self-test fails.
     """
-    from corewise._api.selftest import self_test
-    from corewise._runtime import detect_topology, place
+    from corewise._measure.selftest import self_test
+    from corewise._runtime.placement import place
+    from corewise._runtime.topology import detect_topology
 
     machine = detect_topology()
     placement = place(machine, cores=cores, numa=numa)
@@ -62,7 +65,7 @@ def doctor(
 
 
 def _measure(machine: "Topology", placement: "Placement", *, shows: bool) -> dict[str, Any]:
-    from corewise._api.measurement import measure
+    from corewise._measure.hardware_limits import measure
 
     terminal.note("Measuring memory and the matmul...")
     measured = measure(machine, placement)
@@ -78,9 +81,10 @@ def _measure(machine: "Topology", placement: "Placement", *, shows: bool) -> dic
 
 
 def _examine(topology: "Topology", placement: "Placement") -> dict[str, Any]:
-    from corewise._jit import LLVM_VERSION
     from corewise._kernels import trusted_isa
-    from corewise._runtime import Team, choose_isa, host_isas
+    from corewise._runtime.cpu import choose_isa, host_isas
+    from corewise._runtime.jit import LLVM_VERSION
+    from corewise._runtime.team import Team
 
     isa = trusted_isa()
     reason = "set by COREWISE_ISA" if os.environ.get("COREWISE_ISA", "").strip() else "the fastest on offer"

@@ -7,12 +7,13 @@ from corewise._cli.terminal import counted
 from corewise._errors import format_bytes
 
 if TYPE_CHECKING:
-    from corewise._runtime import NumaNode, Placement, Topology
+    from corewise._runtime.placement import Placement
+    from corewise._runtime.topology import NumaNode, Topology
 
 
 def examine_placement(machine: "Topology", placement: "Placement") -> dict[str, Any]:
-    from corewise._runtime import format_cpu_list
-    from corewise._runtime.power import read_governors
+    from corewise._runtime.host import read_governors
+    from corewise._runtime.topology import format_cpu_list
 
     team = placement.topology
     governors = read_governors(core[0] for core in team.cores)
@@ -36,7 +37,7 @@ def examine_placement(machine: "Topology", placement: "Placement") -> dict[str, 
 
 
 def _examine_node(node: "NumaNode") -> dict[str, Any]:
-    from corewise._runtime import format_cpu_list
+    from corewise._runtime.topology import format_cpu_list
 
     return {
         "id": node.id,

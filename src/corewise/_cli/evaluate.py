@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from corewise import _checks as check
-from corewise._cli.flags import JsonFlag, option, with_flag_groups
-from corewise._cli.model_flags import ModelFlags
+from corewise._cli.flags import JsonFlag, ModelFlags, option, with_flag_groups
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from corewise._cli import terminal
 from corewise._cli.evaluate_variants import Variant
-from corewise._evaluate import needing_lm_eval
-from corewise._evaluate.scores import TaskResult, compare, score_table
+from corewise._measure.evaluate import needing_lm_eval
+from corewise._measure.evaluate.metrics import TaskResult, compare, score_table
 
 with needing_lm_eval():
-    from corewise._evaluate.harness import CorewiseLM
-    from corewise._evaluate.tasks import Tasks, load_tasks, run_task
+    from corewise._measure.evaluate.harness import CorewiseLM
+    from corewise._measure.evaluate.tasks import Tasks, load_tasks, run_task
 
 
 def evaluate_tasks(

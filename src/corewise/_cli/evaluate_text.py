@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from corewise._api import LLM
 from corewise._cli import terminal
 from corewise._cli.evaluate_variants import Variant
+from corewise._engine.api import LLM
 from corewise._errors import CorewiseError, format_bytes
-from corewise._evaluate.spill import open_logits_file
-from corewise._evaluate.text import (
+from corewise._files import read_text
+from corewise._measure.evaluate.logits import open_logits_file
+from corewise._measure.evaluate.perplexity import (
     Chunks,
     TextMetrics,
     cut_chunks,
@@ -19,7 +20,6 @@ from corewise._evaluate.text import (
     record_reference,
     scored_positions,
 )
-from corewise._files import read_text
 
 MAX_TEXT_BYTES = 50_000_000
 

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple, Self
 
-from corewise._api.assembly import ModelSource
-from corewise._cli.model_flags import ModelFlags
-from corewise._convert import WeightLoader
-from corewise._evaluate.metrics import Estimate
+from corewise._cli.flags import ModelFlags
+from corewise._engine.api.loading import ModelSource
+from corewise._measure.evaluate.metrics import Estimate
+from corewise._models.convert import WeightLoader
 
 
 class Variant(NamedTuple):

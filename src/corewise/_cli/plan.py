@@ -8,12 +8,11 @@ import typer
 
 from corewise import _checks as check
 from corewise._cli import terminal
-from corewise._cli.flags import JsonFlag, option, with_flag_groups
-from corewise._cli.model_flags import ModelFlags
+from corewise._cli.flags import JsonFlag, ModelFlags, option, with_flag_groups
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._plan.hardware import HardwareSpec
+    from corewise._measure.plan.hardware import HardwareSpec
 
 _work, _machine, _engine = (partial(option, panel) for panel in ("Workload", "Hardware", "Model and engine"))
 _ALL = "all"
@@ -62,12 +61,12 @@ def plan(
     status is 1 if the model fits nowhere, or if nothing meets the targets.
     """
     from corewise._cli.plan_output import as_dict, describe
-    from corewise._plan import comparison
-    from corewise._plan.demand import ModelCost
-    from corewise._plan.host import HERE
-    from corewise._plan.prediction import check_workload
-    from corewise._plan.schedule import BurstWorkload
-    from corewise._plan.shapes import open_shape
+    from corewise._measure.plan import prediction as comparison
+    from corewise._measure.plan.cost import ModelCost
+    from corewise._measure.plan.host import HERE
+    from corewise._measure.plan.prediction import check_workload
+    from corewise._measure.plan.schedule import BurstWorkload
+    from corewise._measure.plan.shapes import open_shape
     from corewise._stats import parse_slo
 
     settings = ModelFlags(**{field.name: getattr(flags, field.name) for field in fields(flags)}).check()
@@ -87,8 +86,8 @@ def plan(
 
 
 def _machines(names: list[str], threads: int | None, measure: bool) -> list["HardwareSpec"]:
-    from corewise._plan.hardware_file import hardware_presets, open_hardware
-    from corewise._plan.host import HERE, this_machine
+    from corewise._measure.plan.hardware import hardware_presets, open_hardware
+    from corewise._measure.plan.host import HERE, this_machine
 
     wanted = dict.fromkeys(
         each for name in names for each in (hardware_presets() if name == _ALL else [name])

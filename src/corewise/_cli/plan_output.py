@@ -4,15 +4,14 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from corewise._api.settings import EngineConfig
 from corewise._cli import terminal
+from corewise._engine.api.settings import EngineConfig
 from corewise._errors import format_bytes
-from corewise._plan.comparison import HardwarePlan
-from corewise._plan.demand import ModelCost
-from corewise._plan.hardware import HardwareSpec
-from corewise._plan.placements import OnCpu
-from corewise._plan.prediction import Infeasible, PerfPrediction
-from corewise._plan.schedule import BurstWorkload
+from corewise._measure.plan.cost import ModelCost
+from corewise._measure.plan.hardware import HardwareSpec
+from corewise._measure.plan.prediction import HardwarePlan, Infeasible, PerfPrediction
+from corewise._measure.plan.roofline import OnCpu
+from corewise._measure.plan.schedule import BurstWorkload
 from corewise._stats import Percentiles, format_number, format_seconds
 
 _Slo = dict[str, float]

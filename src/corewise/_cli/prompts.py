@@ -7,9 +7,9 @@ import threading
 from contextlib import suppress
 
 from corewise._cli import terminal
+from corewise._engine.parallel.launcher import joined_size
 from corewise._errors import CorewiseError, format_bytes
 from corewise._files import decode_text
-from corewise._ranks.launcher import joined_size
 
 MAX_STDIN_BYTES = 16_000_000
 _QUIET_WAIT_S = 2.0

@@ -13,16 +13,15 @@ import typer
 from corewise import __version__
 from corewise import _checks as check
 from corewise._cli import terminal
-from corewise._cli.flags import JsonFlag, option
-from corewise._cli.model_flags import ModelFlags
+from corewise._cli.flags import JsonFlag, ModelFlags, option
 from corewise._errors import CorewiseError, format_bytes
 
 if TYPE_CHECKING:
-    from corewise._api.assembly import ModelSource
-    from corewise._convert import WeightLoader
-    from corewise._convert.calibration import Sequences
-    from corewise._graph import QuantSpecs
-    from corewise._runtime import Team
+    from corewise._engine.api.loading import ModelSource
+    from corewise._models.convert import WeightLoader
+    from corewise._models.convert.calibration import Sequences
+    from corewise._models.graph import QuantSpecs
+    from corewise._runtime.team import Team
 
 
 def quantize(
@@ -52,8 +51,8 @@ def quantize(
     as_json: JsonFlag = False,
 ) -> None:
     """Quantize a model into one file, which every command accepts as a model."""
-    from corewise._api.assembly import ModelSource
-    from corewise._convert import WeightLoader, check_destination, is_calibrated, require_unquantized
+    from corewise._engine.api.loading import ModelSource
+    from corewise._models.convert import WeightLoader, check_destination, is_calibrated, require_unquantized
 
     settings = ModelFlags(model, weights=weights, threads=threads).check()
     if calibration_tokens is not None and calibration is None:
@@ -82,21 +81,21 @@ class _QuantizeJob(NamedTuple):
     sequences: "Sequences | None"
 
     def by_recipe(self, loader: "WeightLoader") -> tuple["QuantSpecs", dict[str, Any]]:
-        from corewise._convert import is_calibrated, save_model
-        from corewise._convert.calibration import CalibrationState
+        from corewise._models.convert import is_calibrated, save_model
+        from corewise._models.convert.calibration import CalibrationState
 
         source = self.source
         used = self._announce(self.sequences) if is_calibrated(source.graph, loader.quant_specs) else None
         with self._team() as team:
             save_model(
                 self.output, source.checkpoint, source.graph, source.tokenizer, team,
-                recipe=loader.name, quant_specs=loader.quant_specs, calibration=CalibrationState(self.sequences),
-                origin=_origin(used), replace=self.force,
+                recipe=loader.name, quant_specs=loader.quant_specs,
+                calibration=CalibrationState(self.sequences), origin=_origin(used), replace=self.force,
             )  # fmt: skip
         return loader.quant_specs, {"weights": loader.name, "calibration": used}
 
     def within(self, limits: dict[str, float]) -> tuple["QuantSpecs", dict[str, Any]]:
-        from corewise._evaluate.budget import RECIPE, BudgetedQuantizer, BudgetTexts, QuantBudget
+        from corewise._measure.evaluate.budget import RECIPE, BudgetedQuantizer, BudgetTexts, QuantBudget
 
         texts = (
             BudgetTexts.split(self.sequences, self.source)
@@ -124,7 +123,8 @@ class _QuantizeJob(NamedTuple):
     @contextmanager
     def _team(self) -> Iterator["Team"]:
         from corewise._kernels import trusted_isa
-        from corewise._runtime import Team, detect_topology
+        from corewise._runtime.team import Team
+        from corewise._runtime.topology import detect_topology
 
         with _interruptible(), Team(trusted_isa(), detect_topology(), self.threads) as team:
             yield team
@@ -146,7 +146,12 @@ def _limits(max_kl: float | None, max_size: str | None, weights: str) -> dict[st
 
 
 def _read_sequences(path: Path, limit: int | None, source: "ModelSource", output: Path) -> list[list[int]]:
-    from corewise._convert.samples import DEFAULT_TOKENS, MAX_TOKENS, MIN_TOKENS, read_calibration
+    from corewise._models.convert.calibration_data import (
+        DEFAULT_TOKENS,
+        MAX_TOKENS,
+        MIN_TOKENS,
+        read_calibration,
+    )
     from corewise._text import ChatTemplate
 
     limit = DEFAULT_TOKENS if limit is None else limit
@@ -161,7 +166,7 @@ def _read_sequences(path: Path, limit: int | None, source: "ModelSource", output
 def _report(
     path: Path, source: "ModelSource", quant_specs: "QuantSpecs", how: dict[str, Any], as_json: bool
 ) -> None:
-    from corewise._graph import PackedWeights
+    from corewise._models.graph import PackedWeights
 
     weight_bytes = PackedWeights.size(source.graph, quant_specs)
     size, parameters = path.stat().st_size, sum(math.prod(weight.shape) for weight in source.graph.weights)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from corewise._api.assembly import ModelSource
-from corewise._api.options import CHAT_OPTIONS, CONSTRAINTS, Keywords, check_options, picked
-from corewise._api.prompts import Messages, PromptProcessor
-from corewise._cli.model_flags import ModelFlags
+from corewise._cli.flags import ModelFlags
 from corewise._cli.prompts import message
+from corewise._engine.api.loading import ModelSource
+from corewise._engine.api.options import CHAT_OPTIONS, CONSTRAINTS, Keywords, check_options, picked
+from corewise._engine.api.prompts import Messages, PromptProcessor
 from corewise._text import ChatTemplate
 
 

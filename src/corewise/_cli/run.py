@@ -10,9 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from corewise._cli import prompts, terminal
-from corewise._cli.flags import JsonFlag, option, with_flag_groups
-from corewise._cli.model_flags import ModelFlags
-from corewise._cli.sampling_flags import SamplingFlags
+from corewise._cli.flags import JsonFlag, ModelFlags, SamplingFlags, option, with_flag_groups
 from corewise._errors import CorewiseError
 
 _SCORES = ("logprobs", "prompt_logprobs")

@@ -1,19 +1,71 @@
-"""`corewise serve`: all that can be refused is refused before the model loads."""
+"""`corewise serve`. All that can be refused is refused before the model loads."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
+import typer
+
 from corewise import _checks as check
 from corewise._cli import terminal
-from corewise._cli.flags import option, with_flag_groups
-from corewise._cli.model_flags import ModelFlags
-from corewise._cli.server_flags import ServerFlags
+from corewise._cli.flags import ModelFlags, option, with_flag_groups
+from corewise._errors import EngineError
 
 if TYPE_CHECKING:
-    from corewise._web import Access
-    from corewise._web.listening import HttpServer
+    from corewise._server.http import Access
+    from corewise._server.http.listening import HttpServer
+if TYPE_CHECKING:
+    from corewise._server.http import Access
+    from corewise._server.http.listening import HttpServer
+
+FAILED = 1
+"""The status of a server that can no longer serve, through no mistake of its user."""
+
+_server = partial(option, "Server")
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    host: Annotated[str, _server("ADDRESS", "Where to listen. By default 127.0.0.1.")] = "127.0.0.1"
+    port: Annotated[int, _server("N", "By default 8000. 0 takes any free one.")] = 8000
+    api_key: Annotated[
+        list[str] | None, _server("KEY", "Repeatable. By default those in COREWISE_API_KEY, if it is set.")
+    ] = None
+    served_model_name: Annotated[str | None, _server("NAME", "What clients call the model.")] = None
+    allow_host: Annotated[list[str] | None, _server("NAME", "Also answer to this Host. Repeatable.")] = None
+    allow_origin: Annotated[
+        list[str] | None, _server("ORIGIN", "Let pages from here call the server. Repeatable.")
+    ] = None
+    max_queue: Annotated[int, _server("N", "How many samples may wait their turn. By default 256.")] = 256
+
+    def run(self, model: str, start: Callable[[str, "Access"], AbstractContextManager["HttpServer"]]) -> None:
+        """Serves until told to stop. `start(name, access)` loads the model, once the port is ours."""
+        from corewise._server.http import listening
+        from corewise._server.http.routes import served_name
+
+        check.integer("--port", self.port, 0, 65_535)
+        check.integer("--max-queue", self.max_queue, 0)
+        name = served_name("--served-model-name", self.served_model_name, model)
+        access = self._access()
+        with listening.bind(self.host, self.port) as listener, start(name, access) as server:
+            url = listening.listen(listener)
+            try:
+                listening.run(server, listener, on_ready=partial(terminal.note, f"Serving {name} at {url}"))
+            except EngineError as error:
+                terminal.note(f"error: {error}")
+                raise typer.Exit(FAILED) from None
+
+    def _access(self) -> "Access":
+        from corewise._server.http import Access, environment_keys
+
+        keys = self.api_key or environment_keys()
+        access = Access(self.host, keys=keys, hosts=self.allow_host or (), origins=self.allow_origin or ())
+        if warning := access.warning():
+            terminal.note(f"warning: {warning}")
+        return access
+
 
 MAX_INSTANCES = 256
 
@@ -38,8 +90,9 @@ def serve(
 
 @contextmanager
 def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> Iterator["HttpServer"]:
-    from corewise._server import GenerationService, create_app
-    from corewise._web.listening import HttpServer
+    from corewise._server.app import create_app
+    from corewise._server.http.listening import HttpServer
+    from corewise._server.service import GenerationService
 
     with flags.load() as llm:
         service = GenerationService(llm, name, max_queue=max_queue)
@@ -50,9 +103,9 @@ def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> It
 def _behind_a_front(
     flags: ModelFlags, count: int | str, max_queue: int, name: str, access: "Access"
 ) -> Iterator["HttpServer"]:
-    from corewise._instances import Supervisor, create_front, plan_instances
-    from corewise._web.connections import connection_limit
-    from corewise._web.listening import HttpServer
+    from corewise._server.http.connections import connection_limit
+    from corewise._server.http.listening import HttpServer
+    from corewise._server.replicas import Supervisor, create_front, plan_instances
 
     orders = plan_instances(flags._arguments(), count, name=name, max_queue=max_queue)
     # A request also has a socket to its instance. Each instance has two pipes, and two probes at a time.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from corewise._engine.prefixes import NO_PAGE, PrefixNode, PrefixTree, Tokens
+from corewise._engine.prefix_tree import NO_PAGE, PrefixNode, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
 
 _RETENTION = 128

@@ -8,8 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from corewise._graph import Batch, KernelWork
 from corewise._kernels import Roofline
+from corewise._models.graph import Batch, KernelWork
 
 
 @dataclass

@@ -8,8 +8,8 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
+from corewise._engine.outputs import FinishReason, Logprob, Piece, Stats
 from corewise._engine.pages import CacheNamespace
-from corewise._engine.results import FinishReason, Logprob, Piece, Stats
 from corewise._engine.sampling import SampleRequest, SamplerState, SamplingParams
 from corewise._engine.scheduler import ScheduledSequence
 from corewise._errors import CorewiseError, WeightsError

@@ -9,9 +9,17 @@ from numpy.typing import NDArray
 
 from corewise._engine.pages import PagePool, PagingSpec
 from corewise._engine.sampling import Sampler, SampleRequest, max_sample_requests
-from corewise._graph import Batch, BatchCapacity, Graph, KernelWork, KVCache, LoweredGraph, PackedWeights
 from corewise._kernels import Roofline, measure_roofline
-from corewise._runtime import Program, Team
+from corewise._models.graph import (
+    Batch,
+    BatchCapacity,
+    Graph,
+    KernelWork,
+    KVCache,
+    LoweredGraph,
+    PackedWeights,
+)
+from corewise._runtime.team import Program, Team
 
 _ATTENTION_SLOWNESS = 2.5
 """How much longer attention takes than a matmul over as many multiplications."""

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._graph import BatchCapacity
-from corewise._jit import Isa, f32, i32, i64, u16, u64
-from corewise._runtime import ArraySpec, allocate
+from corewise._models.graph import BatchCapacity
+from corewise._runtime.jit import Isa, f32, i32, i64, u16, u64
+from corewise._runtime.memory import ArraySpec, allocate
 
 MAX_DEPTH = 15
 """The most drafts that a sequence may have in a step."""

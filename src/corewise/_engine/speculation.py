@@ -1,4 +1,4 @@
-"""Decides what to draft for each request, and from where.
+"""Speculative decoding: drafts from n-grams or a draft model, and how many of them to verify.
 
 Drafts never change an output, only how soon it arrives, so everything here is a bet on speed: `auto` takes
 the drafts that give the most expected tokens per second, which may be none.
@@ -6,16 +6,150 @@ the drafts that give the most expected tokens per second, which may be none.
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
+from itertools import accumulate, cycle, islice, takewhile
 from operator import mul
+from time import perf_counter
+from typing import NamedTuple
 
-from corewise._engine.costs import DecodeCostModel
-from corewise._engine.drafter import DraftModel
-from corewise._engine.ngrams import MATCH_LENGTHS, NgramIndex, NgramProposal
+from corewise._engine.pages import SequenceBlocks
 from corewise._engine.request import Request
-from corewise._engine.sampling import MAX_DEPTH
+from corewise._engine.runner import ModelRunner
+from corewise._engine.sampling import MAX_DEPTH, SampleRequest
+from corewise._engine.scheduler import DecodeCostModel
+from corewise._models.graph import SequenceChunk
+
+MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 20)
+
+_CODE_POINTS = 0x110000
+
+
+class NgramProposal(NamedTuple):
+    matched: int
+    """How many of the latest tokens had appeared before, in this order."""
+    tokens: list[int]
+
+
+class NgramIndex:
+    """Holds the tokens as the characters of a string, whose search runs in C and needs no upkeep."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def propose(self, tokens: Sequence[int], depth: int) -> NgramProposal:
+        """`tokens` must begin with those of the call before."""
+        self._text += "".join([chr(token % _CODE_POINTS) for token in tokens[len(self._text) :]])
+        matched, end = 0, len(tokens) - 1
+        for length in MATCH_LENGTHS:
+            start = self._text.rfind(self._text[-length:], 0, end)
+            if start < 0:
+                break
+            matched, end = length, start + length
+        # A match so near that what follows it runs into the present is a loop, which is taken to go on.
+        return NgramProposal(
+            matched, list(islice(cycle(tokens[end : end + depth]), depth)) if matched else []
+        )
+
+
+class DraftModel:
+    """Computes a request's context only once it is first asked for a draft of it."""
+
+    def __init__(self, runner: ModelRunner, target_vocab_size: int) -> None:
+        self.runner = runner
+        self.cost = DecodeCostModel()
+        self._vocab_size = min(runner.vocab_size, target_vocab_size)  # the two may be padded differently
+        self._blocks: dict[Request, SequenceBlocks] = {}
+        self._drafts: dict[Request, list[int]] = {}
+
+    def backlog(self, request: Request) -> int:
+        """Tokens to compute before the first draft, were nothing cached."""
+        return len(request.tokens) - (
+            self._blocks[request].num_computed_tokens if request in self._blocks else 0
+        )
+
+    def draft(self, depths: Mapping[Request, int]) -> dict[Request, list[int]]:
+        """Up to so many tokens for each request: fewer, if the draft model has no room for them.
+
+        A long backlog is worked off one step per call, with no drafts meanwhile, so that it stalls no stream.
+        """
+        self._drafts = {request: [] for request, depth in depths.items() if self._reserve(request, depth)}
+        active = list(self._drafts)
+        while active:
+            active = [
+                request for request in self._step(active) if len(self._drafts[request]) < depths[request]
+            ]
+        return dict(self._drafts)
+
+    def settle(self, request: Request) -> None:
+        """After verification, rolls back over the drafts that were refused."""
+        if request in self._drafts:
+            blocks = self._blocks[request]
+            blocks.num_computed_tokens = min(blocks.num_computed_tokens, len(request.tokens) - 1)
+            self.runner.pool.publish(blocks)
+            del self._drafts[request]
+
+    def forget(self, request: Request) -> None:
+        if blocks := self._blocks.pop(request, None):
+            blocks.num_computed_tokens = min(blocks.num_computed_tokens, len(request.tokens) - 1)
+            self.runner.pool.release(blocks)
+            self._drafts.pop(request, None)
+
+    def _reserve(self, request: Request, depth: int) -> bool:
+        if request in self._blocks and self.runner.pool.room_in_stage(self._blocks[request]) < 0:
+            self.forget(request)
+        length = len(request.tokens) + depth
+        blocks = self._blocks.get(request) or SequenceBlocks(
+            request.tokens, request.namespace, request.boundaries
+        )
+        if (
+            length > self.runner.capacity.context
+            or max(blocks.tokens[blocks.num_computed_tokens :]) >= self._vocab_size
+        ):
+            return False
+        if not blocks.block_table and not self.runner.pool.attach(blocks, len(blocks.tokens) - 1):
+            return False
+        self._blocks[request] = blocks
+        return True
+
+    def _step(self, requests: list[Request]) -> list[Request]:
+        """One step of the draft model. Returns the requests that can be drafted further."""
+        room = self.runner.capacity.tokens
+        spans: list[SequenceChunk] = []
+        draws: dict[Request, SampleRequest] = {}
+        for request in requests:
+            blocks, drafts = self._blocks[request], self._drafts[request]
+            pending = drafts[-1:] or blocks.tokens[blocks.num_computed_tokens :]
+            tokens = pending[:room]
+            if not tokens or not self.runner.pool.grow(blocks, blocks.num_computed_tokens + len(tokens)):
+                continue
+            if complete := len(tokens) == len(pending):
+                position = blocks.num_computed_tokens + len(tokens)
+                draws[request] = SampleRequest(
+                    len(draws), request.sampler_state, position, drafts, reads_logits=False
+                )
+            spans.append(
+                SequenceChunk(
+                    tokens, blocks.num_computed_tokens, blocks.block_table, int(complete), blocks.rope_stage
+                )
+            )
+            blocks.num_computed_tokens += len(tokens)
+            room -= len(tokens)
+        if not spans:
+            return []
+        start = perf_counter()
+        drawn = self.runner.step(spans, list(draws.values()))
+        if (count := self.runner.capacity.tokens - room) <= 2 * len(spans):
+            self.cost.observe(count, perf_counter() - start)
+        valid = {
+            request: token
+            for request, token in zip(draws, drawn, strict=True)
+            if 0 <= token < self._vocab_size
+        }
+        for request, token in valid.items():
+            self._drafts[request].append(token)
+        return [request for request, token in valid.items() if token not in request.spec.end_tokens]
+
 
 _NGRAM_PRIORS = (0.1, 0.25, 0.4, 0.5, 0.65, 0.75, 0.85, 0.92)
 """The chance that a guess is right, for each of `MATCH_LENGTHS`, until it has been measured."""

@@ -1,6 +1,6 @@
 """The kernels of a model's step, and of converting its weights. None knows a model family."""
 
-from corewise._kernels.activations import ACTIVATIONS, UnaryOp, UnaryOps
+from corewise._kernels.amx_check import trusted_isa
 from corewise._kernels.attention import (
     QueryBlocks,
     SplitKVWorkspace,
@@ -8,25 +8,24 @@ from corewise._kernels.attention import (
     paged_attention,
     split_kv_layout,
 )
+from corewise._kernels.attention_layer import AttentionMetadata, AttentionParams, AttentionWeights, Heads
 from corewise._kernels.collectives import all_reduce, gather
-from corewise._kernels.experts import Routing, moe_combine, moe_matmul, moe_route, routing_layout
-from corewise._kernels.heads import AttentionMetadata, AttentionParams, AttentionWeights, Heads
-from corewise._kernels.inputs import (
+from corewise._kernels.elementwise import ACTIVATIONS, NormSpec, UnaryOp, UnaryOps, elementwise
+from corewise._kernels.kv_formats import KV_FORMATS, PAGE_TOKENS, KVFormat
+from corewise._kernels.lookup import embed, take
+from corewise._kernels.matmul import BLOCK_ROWS, Epilogue, matmul
+from corewise._kernels.matmul_input import (
     WIDTH_MULTIPLE,
     ColumnSlice,
     MatmulInput,
     PackedInput,
     packed_input_layout,
 )
-from corewise._kernels.kv_formats import KV_FORMATS, PAGE_TOKENS, KVFormat
-from corewise._kernels.limits import Roofline, measure_roofline
-from corewise._kernels.lookup import embed, take
-from corewise._kernels.matmul import BLOCK_ROWS, Epilogue, matmul
-from corewise._kernels.norms import NormSpec, elementwise
+from corewise._kernels.moe import Routing, moe_combine, moe_matmul, moe_route, routing_layout
 from corewise._kernels.pack import column_energy, pack
+from corewise._kernels.roofline import Roofline, measure_roofline
 from corewise._kernels.rows import rotation_block
-from corewise._kernels.sample import NO_TOKEN, SamplingMetadata, sample
-from corewise._kernels.trust import trusted_isa
+from corewise._kernels.sampling import NO_TOKEN, SamplingMetadata, sample
 
 __all__ = [
     "ACTIVATIONS",

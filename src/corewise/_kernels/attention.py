@@ -11,7 +11,17 @@ bits depend neither on its block nor on whether its segments were shared among t
 
 from typing import Generic, NamedTuple, TypeVar
 
-from corewise._jit import (
+from corewise._kernels.attention_layer import (
+    AttentionLayer,
+    AttentionMetadata,
+    AttentionParams,
+    AttentionWeights,
+    Heads,
+)
+from corewise._kernels.attention_segment import PEAK, TOTALS, QueryBlock, Segments, clear_rows
+from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
+from corewise._kernels.rows import store_first, vector_spans
+from corewise._runtime.jit import (
     LANES,
     Array,
     Value,
@@ -31,17 +41,8 @@ from corewise._jit import (
     var,
     when,
 )
-from corewise._kernels.heads import (
-    AttentionLayer,
-    AttentionMetadata,
-    AttentionParams,
-    AttentionWeights,
-    Heads,
-)
-from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
-from corewise._kernels.rows import store_first, vector_spans
-from corewise._kernels.segment import PEAK, TOTALS, QueryBlock, Segments, clear_rows
-from corewise._runtime import ArraySpec, ThreadContext, kernel, round_up
+from corewise._runtime.memory import ArraySpec, round_up
+from corewise._runtime.thread_context import ThreadContext, kernel
 
 A = TypeVar("A")
 

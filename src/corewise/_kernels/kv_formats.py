@@ -14,7 +14,9 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple, TypeAlias
 
-from corewise._jit import (
+from corewise._kernels.formats import TINY, ZERO_POINT
+from corewise._kernels.rows import hadamard, rotation_block, to_bytes
+from corewise._runtime.jit import (
     CACHE_LINE,
     LANES,
     Array,
@@ -41,9 +43,7 @@ from corewise._jit import (
     u32,
     widen,
 )
-from corewise._kernels.rows import hadamard, rotation_block, to_bytes
-from corewise._quant import TINY, ZERO_POINT
-from corewise._runtime import ArraySpec
+from corewise._runtime.memory import ArraySpec
 
 PAGE_TOKENS = 64
 PAGE_VECTORS = PAGE_TOKENS // LANES

@@ -1,10 +1,11 @@
 """Kernels that fetch rows: an embedding's, and those of the tokens that need logits."""
 
-from corewise._jit import LANES, Array, f32, lanes, loop, scratch
-from corewise._kernels.inputs import WIDTH_MULTIPLE
+from corewise._kernels.formats import PANEL, MatrixArrays, TableFormat
+from corewise._kernels.matmul_input import WIDTH_MULTIPLE
 from corewise._kernels.rows import rotate
-from corewise._quant import PANEL, MatrixArrays, TableFormat
-from corewise._runtime import ThreadContext, kernel, round_up
+from corewise._runtime.jit import LANES, Array, f32, lanes, loop, scratch
+from corewise._runtime.memory import round_up
+from corewise._runtime.thread_context import ThreadContext, kernel
 
 
 @kernel

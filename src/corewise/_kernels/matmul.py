@@ -3,15 +3,19 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from corewise._jit import LANES, Array, Index, Value, lanes, loop, scratch, select, target, when
-from corewise._kernels.activations import UnaryOps, apply_unary
-from corewise._kernels.blocked import BLOCK_PANELS, blocked_product
-from corewise._kernels.inputs import WIDTH_MULTIPLE, ColumnSlice, MatmulInput, PackedInput, pack_input
-from corewise._kernels.norms import NormSpec
-from corewise._kernels.operands import Operands
-from corewise._kernels.streamed import few_tokens, streamed_product
-from corewise._quant import PANEL, MatrixArrays, WeightFormat
-from corewise._runtime import ThreadContext, kernel, round_up
+from corewise._kernels.elementwise import NormSpec, UnaryOps, apply_unary
+from corewise._kernels.formats import PANEL, MatrixArrays, WeightFormat
+from corewise._kernels.matmul_input import WIDTH_MULTIPLE, ColumnSlice, MatmulInput, PackedInput, pack_input
+from corewise._kernels.microkernels import (
+    BLOCK_PANELS,
+    Operands,
+    blocked_product,
+    few_tokens,
+    streamed_product,
+)
+from corewise._runtime.jit import LANES, Array, Index, Value, lanes, loop, scratch, select, target, when
+from corewise._runtime.memory import round_up
+from corewise._runtime.thread_context import ThreadContext, kernel
 
 BLOCK_ROWS = BLOCK_PANELS * PANEL
 """Matrices are padded with zero rows to a multiple of this."""

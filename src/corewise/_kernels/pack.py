@@ -1,9 +1,9 @@
 """Conversion's kernels: from a checkpoint's rows to a format's panels."""
 
-from corewise._jit import LANES, Array, f32, fma, lanes, loop, scratch, transpose, widen
+from corewise._kernels.formats import PANEL, ErrorFeedback, MatrixArrays, TwoLevelFormat, WeightFormat
 from corewise._kernels.rows import rotate
-from corewise._quant import PANEL, ErrorFeedback, MatrixArrays, TwoLevelFormat, WeightFormat
-from corewise._runtime import ThreadContext, kernel
+from corewise._runtime.jit import LANES, Array, f32, fma, lanes, loop, scratch, transpose, widen
+from corewise._runtime.thread_context import ThreadContext, kernel
 
 
 @kernel

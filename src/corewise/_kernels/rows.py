@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-from corewise._jit import (
+from corewise._kernels.formats import TINY
+from corewise._runtime.jit import (
     LANES,
     Array,
     Index,
@@ -23,7 +24,6 @@ from corewise._jit import (
     shuffle,
     widen,
 )
-from corewise._quant import TINY
 
 MAX_ROTATION = 256
 

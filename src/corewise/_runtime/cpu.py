@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from corewise import _jit as jit
 from corewise._errors import CorewiseError
-from corewise._jit import ISAS, Array, Isa
+from corewise._runtime import jit
+from corewise._runtime.jit import ISAS, Array, Isa
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError, format_bytes
-from corewise._jit import CACHE_LINE, Type
+from corewise._runtime.jit import CACHE_LINE, Type
 
 _HUGE_PAGE = 2 << 20
 

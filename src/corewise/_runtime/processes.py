@@ -12,6 +12,9 @@ import psutil
 
 from corewise._errors import CorewiseError
 
+KEYS_VARIABLE = "COREWISE_API_KEY"
+"""Holds a server's API keys, which no child process needs."""
+
 _GRACE_S = 10
 _SIGKILL = 9  # which Windows has no name for
 

@@ -15,11 +15,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise import _jit as jit
 from corewise._errors import CorewiseError
-from corewise._runtime.member import serve
+from corewise._runtime import jit
 from corewise._runtime.memory import reserve
-from corewise._runtime.state import STOP, Own, Shared, new_state
+from corewise._runtime.thread_context import STOP, Own, Shared, new_state, serve
 from corewise._runtime.topology import Topology
 
 _SPINS = 1 << 15

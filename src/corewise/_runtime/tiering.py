@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._runtime import binding
+from corewise._runtime import mempolicy as binding
 from corewise._runtime.placement import Tier
 
 FRAME_BYTES = 2 << 20

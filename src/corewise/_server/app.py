@@ -1,29 +1,65 @@
-"""The routes, and the layers in front of them."""
+"""A language model's routes, and the layers in front of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
 from importlib import resources
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from corewise import __version__
 from corewise._errors import CorewiseError
-from corewise._server import tokens
-from corewise._server.chat import ChatRequest, ChatWriter
-from corewise._server.completions import CompletionRequest, CompletionWriter
-from corewise._server.errors import as_failure
-from corewise._server.fields import RequestFields
-from corewise._server.parsing import JsonRoute
-from corewise._server.reply import GenerationResponse
-from corewise._server.responses import ResponseRequest, ResponseWriter
+from corewise._server.http import Access, App, Guard, StaticSite
+from corewise._server.http.access_log import AccessLog, Log
+from corewise._server.http.asgi import Receive, Scope, Send, dumps_yielding
+from corewise._server.http.body import in_thread, loads_yielding, scan
+from corewise._server.http.routes import add_model_routes, add_polled_routes
+from corewise._server.openai import completions as tokens
+from corewise._server.openai.chat import ChatRequest, ChatWriter
+from corewise._server.openai.completions import CompletionRequest, CompletionWriter
+from corewise._server.openai.generation import GenerationResponse
+from corewise._server.openai.protocol import RequestFields, as_failure
+from corewise._server.openai.responses import ResponseRequest, ResponseWriter
 from corewise._server.service import GenerationService
-from corewise._web import Access, App, Guard, StaticSite
-from corewise._web.asgi import Receive, Scope, Send, dumps_yielding
-from corewise._web.journal import AccessLog, Log
-from corewise._web.offload import in_thread
-from corewise._web.routes import add_model_routes, add_polled_routes
+
+MAX_VALUES = 400_000
+"""Beside token ids. These are copied and written out again on their way to a template or a grammar."""
+
+
+class JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handler
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        return await scan(partial(_parsed, values=self.state.json_values), await self.body())
+
+
+def _parsed(body: bytes, values: int) -> Any:
+    fields = loads_yielding(body)
+    if values > MAX_VALUES and (others := values - _count_token_ids(fields)) > MAX_VALUES:
+        del fields  # or the traceback would keep them
+        message = (
+            f"The request's JSON has {others:,} values beside token ids, and the limit is {MAX_VALUES:,}."
+        )
+        raise HTTPException(413, message)  # FastAPI reports any other exception as bad JSON
+    return fields
+
+
+def _count_token_ids(fields: object) -> int:
+    match fields:
+        case {"prompt": list(ids)} | {"tokens": list(ids)}:
+            return sum(len(each) if isinstance(each, list) else 1 for each in ids)
+    return 0
 
 
 def create_app(service: GenerationService, access: Access, *, log: Log) -> App:

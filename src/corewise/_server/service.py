@@ -1,17 +1,101 @@
-"""The model as the routes see it: who is let in, and how their prompts reach the engine."""
+"""A language model as the routes see it: admission, prompts, the engine, and its metrics."""
 
-from collections.abc import Hashable, Mapping
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
-from corewise._api import LLM
-from corewise._api.prompts import EncodedPrompt
-from corewise._api.streams import Submit
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from corewise._engine.api import LLM
+from corewise._engine.api.prompts import EncodedPrompt
+from corewise._engine.api.streams import Submit
+from corewise._engine.engine import Engine, EngineLoad
+from corewise._engine.outputs import Stats
 from corewise._errors import CorewiseError, EngineError
-from corewise._server.metrics import GenerationMetrics
-from corewise._web.admission import Admission
-from corewise._web.errors import ApiError
-from corewise._web.routes import check_model
+from corewise._server.http.access_log import ProcessMetrics
+from corewise._server.http.asgi import ApiError
+from corewise._server.http.routes import Admission, check_model
+
+ROUTES = (
+    "/", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/tokenize", "/detokenize",
+)  # fmt: skip
+
+_WAITS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_STEPS_S = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+
+
+class GenerationMetrics(ProcessMetrics):
+    def __init__(self, load: Callable[[], EngineLoad]) -> None:
+        super().__init__(ROUTES)
+        self.registry.register(_EngineCollector(load))
+        counter, histogram = self.counter, self.histogram
+        self._samples = counter("samples", "Samples that have ended.", "finish_reason")
+        self._prompt = counter("prompt_tokens", "Tokens of prompts that were begun.")
+        self._cached = counter("cached_tokens", "Prompt tokens that came from the prefix cache.")
+        self._generated = counter("generated_tokens", "Tokens that were generated.")
+        self._drafted = counter("drafted_tokens", "Tokens that speculation proposed.")
+        self._accepted = counter("accepted_tokens", "Drafted tokens that were kept.")
+        self._queue = histogram("queue", "From reaching the engine to the prompt's first step.", _WAITS_S)
+        self._ttft = histogram("ttft", "From a request's arrival to its first token.", _WAITS_S)
+        self._tpot = histogram("tpot", "A sample's mean time per token after the first.", _STEPS_S)
+
+    def observe(self, stats: Stats, finish_reason: str, *, is_first_sample: bool) -> None:
+        self._samples.labels(finish_reason).inc()
+        if is_first_sample and stats.queue_s is not None:  # the others share its prompt
+            self._prompt.inc(stats.prompt_tokens)
+            self._cached.inc(stats.cached_tokens)
+        self._generated.inc(stats.generated_tokens)
+        self._drafted.inc(stats.drafted_tokens)
+        self._accepted.inc(round(stats.drafted_tokens * (stats.acceptance_rate or 0)))
+        times = {self._queue: stats.queue_s, self._ttft: stats.ttft_s, self._tpot: stats.tpot_s}
+        for histogram, seconds in times.items():
+            if seconds is not None:
+                histogram.observe(seconds)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, load: Callable[[], EngineLoad]) -> None:
+        self._load = load
+
+    def collect(self) -> Iterator[Metric]:
+        load = self._load()
+        yield GaugeMetricFamily("corewise_running_samples", "Samples in the batch.", load.running)
+        yield GaugeMetricFamily("corewise_waiting_samples", "Samples that wait to join it.", load.waiting)
+        yield GaugeMetricFamily(
+            "corewise_kv_usage_ratio", "KV pages that running samples hold.", load.kv_share
+        )
+        yield CounterMetricFamily(
+            "corewise_preemptions", "Samples sent back for lack of pages.", load.preemptions
+        )
+
+
+class EngineWatch:
+    """Not for ranks, whose engine sleeps while other processes compute. Only Linux has the thread's clock."""
+
+    def __init__(self, engine: Engine, batch_window_s: float) -> None:
+        self._engine, self._window_s = engine, batch_window_s
+        self._cpu_ns, self._active_at = 0, time.monotonic()
+        if sys.platform == "linux":
+            self._clock = engine.between_steps(lambda: time.pthread_getcpuclockid(threading.get_ident()))
+
+    def is_stuck(self) -> bool:
+        """Whether it has requests and has not run since the last call, nor is waiting for a batch to fill."""
+        if sys.platform != "linux":
+            return False
+        try:
+            cpu_ns = time.clock_gettime_ns(self._clock)
+        except OSError:  # the thread has ended
+            return True
+        load, now = self._engine.load(), time.monotonic()
+        if cpu_ns != self._cpu_ns or not (load.running or load.waiting):
+            self._cpu_ns, self._active_at = cpu_ns, now
+        return now - self._active_at > self._window_s
+
 
 MAX_LOGPROBS = 4_000_000
 """In one answer. Each is a few Python objects until it has been sent."""

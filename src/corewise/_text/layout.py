@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from corewise._errors import CorewiseError
 from corewise._text.messages import SYSTEM_ROLES, Chat
-from corewise._text.tool_formats import MISTRAL_LIST, THINK_TAGS
-from corewise._text.traced import join, shadow_of
+from corewise._text.taint import join, shadow_of
+from corewise._text.tools.formats import MISTRAL_LIST, THINK_TAGS
 
 Render: TypeAlias = Callable[[Chat], str]
 

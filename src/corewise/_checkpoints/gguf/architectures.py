@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from corewise._checkpoints.gguf.settings import GgufHparams
+from corewise._checkpoints.gguf.hparams import GgufHparams
 from corewise._checkpoints.gguf.tensors import HfMapping, RowOrder
 
 

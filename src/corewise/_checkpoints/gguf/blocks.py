@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.quantized import GroupFactor, QuantizedTensor, QuantScheme
+from corewise._checkpoints.tensors import GroupFactor, QuantizedTensor, QuantScheme
 
 _CHUNK_WEIGHTS = 2**19  # few enough that a chunk's temporaries stay in the cache
 

@@ -10,11 +10,10 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.arrays import CorruptFileError
-from corewise._checkpoints.fields import quote
 from corewise._checkpoints.gguf.blocks import BLOCKS
 from corewise._checkpoints.remote import RemoteFile
-from corewise._checkpoints.tensors import StampedFile
+from corewise._checkpoints.tensors import CorruptFileError, StampedFile
+from corewise._checks import quote
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, reject_duplicate_keys
 

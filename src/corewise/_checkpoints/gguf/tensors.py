@@ -7,12 +7,11 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.fields import quote
 from corewise._checkpoints.gguf.blocks import BLOCKS
 from corewise._checkpoints.gguf.header import GgufTensorInfo
-from corewise._checkpoints.gguf.settings import GgufHparams
-from corewise._checkpoints.quantized import QuantizedTensor, StoredFormat
-from corewise._checkpoints.tensors import Tensors, consecutive
+from corewise._checkpoints.gguf.hparams import GgufHparams
+from corewise._checkpoints.tensors import QuantizedTensor, StoredFormat, Tensors, consecutive
+from corewise._checks import quote
 from corewise._errors import CorewiseError
 
 RowOrder = NDArray[np.integer[Any]]

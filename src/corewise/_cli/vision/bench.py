@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from corewise._cli import terminal
-from corewise._cli.bench import OutputFlag, ending_cleanly
-from corewise._cli.bench_settings import listed, numbers
+from corewise._cli.bench import OutputFlag, ending_cleanly, listed, numbers
 from corewise._cli.flags import JsonFlag, option, with_flag_groups
 from corewise._cli.vision.flags import CnnModelFlags
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._vision.bench.plan import CnnBenchJob
+    from corewise._measure.bench.cnn.job import CnnBenchJob
 
 NO_WINNER = 1
 
@@ -43,7 +42,7 @@ class CnnBenchFlags:
     ] = None
 
     def plan(self) -> "CnnBenchJob":
-        from corewise._vision.bench.plan import CnnBenchJob
+        from corewise._measure.bench.cnn.job import CnnBenchJob
 
         if self.min_agreement is not None and not self.calibration:
             raise CorewiseError("--min-agreement is scored on your images. Give --calibration too.")
@@ -68,9 +67,9 @@ def bench(
 
     The exit status is 1 if a tuning has no winner.
     """
-    from corewise._reports import check_output, write_output
-    from corewise._vision.bench.job import run
-    from corewise._vision.bench.outcome import CnnOutcome
+    from corewise._measure.bench.cnn.job import run
+    from corewise._measure.bench.cnn.report import CnnOutcome
+    from corewise._measure.reports import check_output, write_output
 
     plan, paths = flags.plan(), list(dict.fromkeys(output or []))
     for path in paths:

@@ -13,8 +13,8 @@ from corewise._cli.flags import option
 from corewise._files import check_output
 
 if TYPE_CHECKING:
-    from corewise._vision.model import OnnxModel
-    from corewise._vision.settings import CnnOverrides, CnnSettings
+    from corewise._cnn.model import OnnxModel
+    from corewise._cnn.settings import CnnOverrides, CnnSettings
 
 _model, _engine = partial(option, "Model"), partial(option, "Engine")
 
@@ -31,7 +31,7 @@ class CnnModelFlags:
     preprocessor: Annotated[Path | None, _model("FILE", "A preprocessor_config.json.")] = None
 
     def open(self) -> "OnnxModel":
-        from corewise._vision.sources import open_onnx_model
+        from corewise._cnn.loading import open_onnx_model
 
         return open_onnx_model(**asdict(self))
 
@@ -61,8 +61,8 @@ class CnnEngineFlags:
 
     def check(self) -> "CnnOverrides":
         """No file is opened."""
-        from corewise._vision.settings import CnnOverrides
-        from corewise._vision.winners import check_tuned
+        from corewise._cnn.settings import CnnOverrides
+        from corewise._cnn.tuning_cache import check_tuned
 
         check_tuned(self.tuned)
         (
@@ -71,6 +71,6 @@ class CnnEngineFlags:
         return wishes
 
     def choose(self, model: "OnnxModel") -> "tuple[OnnxModel, CnnSettings, str | None]":
-        from corewise._vision.winners import apply_tuning
+        from corewise._cnn.tuning_cache import apply_tuning
 
         return apply_tuning(model, self.check(), self.tuned)

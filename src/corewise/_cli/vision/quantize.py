@@ -11,8 +11,8 @@ from corewise._cli.vision.flags import CnnModelFlags, ForceFlag
 from corewise._errors import CorewiseError, format_bytes
 
 if TYPE_CHECKING:
-    from corewise._reports import Table
-    from corewise._vision.int8 import Int8Result
+    from corewise._cnn.int8 import Int8Result
+    from corewise._measure.reports import Table
 
 _CAUSES = {"float_ops": "float", "conversions": "conversion", "layout_changes": "layout"}
 
@@ -33,9 +33,9 @@ def quantize(
     as_json: JsonFlag = False,
 ) -> None:
     """Quantize a classifier to INT8, keeping in float the layers that would cost too much accuracy."""
-    from corewise._vision import int8
-    from corewise._vision.images import find_images
-    from corewise._vision.settings import CnnOverrides
+    from corewise._cnn import int8
+    from corewise._cnn.images import find_images
+    from corewise._cnn.settings import CnnOverrides
 
     check.number("--min-agreement", min_agreement, 0, 1)
     CnnOverrides(threads=threads).checked()
@@ -49,10 +49,10 @@ def quantize(
 
 
 def _record(path: Path, outcome: "Int8Result", threads: int | None) -> dict[str, Any]:
-    from corewise._vision.int8.scoring import wilson_interval
-    from corewise._vision.profile import non_int8_ops, profile
-    from corewise._vision.settings import CnnOverrides, resolve_settings
-    from corewise._vision.sources import open_onnx_model
+    from corewise._cnn.int8.accuracy import wilson_interval
+    from corewise._cnn.loading import open_onnx_model
+    from corewise._cnn.profile import non_int8_ops, profile
+    from corewise._cnn.settings import CnnOverrides, resolve_settings
 
     model = open_onnx_model(path)
     return {
@@ -75,7 +75,7 @@ def _record(path: Path, outcome: "Int8Result", threads: int | None) -> dict[str,
 
 
 def _as_text(record: dict[str, Any], layers: int) -> str:
-    from corewise._reports import Column, Table
+    from corewise._measure.reports import Column, Table
 
     (low, high), kept = record["agreement_interval"], record["float_layers"]
     parts = [
@@ -93,7 +93,7 @@ def _as_text(record: dict[str, Any], layers: int) -> str:
 
 
 def _leftovers_table(engine: str, found: dict[str, Any]) -> "Table":
-    from corewise._reports import Column, Table
+    from corewise._measure.reports import Column, Table
 
     ops = sorted(
         ((op["share"], cause, op["op"], op["name"]) for key, cause in _CAUSES.items() for op in found[key])

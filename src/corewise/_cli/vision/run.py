@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from corewise import _checks as check
-from corewise._cache import write_atomically
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option, with_flag_groups
 from corewise._cli.vision.flags import CnnEngineFlags, CnnModelFlags, ForceFlag
 from corewise._errors import CorewiseError
 from corewise._files import unwritable
+from corewise._runtime.atomic import write_atomically
 
 if TYPE_CHECKING:
-    from corewise._vision.model import Array, OnnxModel
-    from corewise._vision.pipeline import Result
-    from corewise._vision.settings import CnnSettings
+    from corewise._cnn.classifier import Result
+    from corewise._cnn.model import Array, OnnxModel
+    from corewise._cnn.settings import CnnSettings
 
 SOME_FAILED = 1
 
@@ -41,9 +41,9 @@ def run(
     engine: CnnEngineFlags,
 ) -> None:
     """Give the likeliest labels of images, or any CNN's outputs for arrays."""
-    from corewise._vision.images import find_images
-    from corewise._vision.pipeline import results
-    from corewise._vision.pool import DynamicBatcher
+    from corewise._cnn.batcher import DynamicBatcher
+    from corewise._cnn.classifier import results
+    from corewise._cnn.images import find_images
 
     check.integer("--top-k", top_k, 1)
     engine.check()
@@ -87,8 +87,8 @@ def _as_text(result: "Result") -> str:
 def _run_whole(model: "OnnxModel", settings: "CnnSettings", files: list[Path]) -> "dict[str, Array]":
     import numpy as np
 
-    from corewise._vision.images import read
-    from corewise._vision.whole import RawSession
+    from corewise._cnn.engines import RawSession
+    from corewise._cnn.images import read
 
     names = [port.name for port in model.inputs]
     arrays = [each for each in map(read, files[: len(names)]) if isinstance(each, np.ndarray)]

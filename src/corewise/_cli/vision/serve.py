@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 from corewise import _checks as check
 from corewise._cli import terminal
 from corewise._cli.flags import option, with_flag_groups
-from corewise._cli.server_flags import ServerFlags
+from corewise._cli.serve import ServerFlags
 from corewise._cli.vision.flags import CnnEngineFlags, CnnModelFlags
 from corewise._errors import CorewiseError
 from corewise._stats import format_seconds, parse_duration
 
 if TYPE_CHECKING:
-    from corewise._web import Access
-    from corewise._web.listening import HttpServer
+    from corewise._server.http import Access
+    from corewise._server.http.listening import HttpServer
 
 MAX_WINDOW_S = 10
 
@@ -42,9 +42,9 @@ def serve(
 def _started(
     flags: CnnModelFlags, engine: CnnEngineFlags, window_s: float, max_queue: int, name: str, access: "Access"
 ) -> Iterator["HttpServer"]:
-    from corewise._vision.server.app import create_app
-    from corewise._vision.server.service import ClassifyService
-    from corewise._web.listening import HttpServer
+    from corewise._server.cnn.app import create_app
+    from corewise._server.cnn.service import ClassifyService
+    from corewise._server.http.listening import HttpServer
 
     model, settings, goal = engine.choose(flags.open())
     model = replace(model, name=name)  # for the errors that clients get

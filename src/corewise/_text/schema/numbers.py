@@ -14,8 +14,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import Definitions
-from corewise._text.schema.size import SizeLimit
+from corewise._text.lark import Definitions, SizeLimit
 
 MAX_DIGIT_STATES = 20_000
 

@@ -12,12 +12,10 @@ from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from corewise._errors import CorewiseError
+from corewise._text.lark import MAX_PARTS, PATTERN_PARTS, SizeLimit
 from corewise._text.schema.document import MAX_COUNT, TYPES, Clause, Count, Scalar, Schema
-from corewise._text.schema.formats import FORMATS, MAX_LENGTHS
-from corewise._text.schema.keys import key_classes
 from corewise._text.schema.numbers import NumberSet
-from corewise._text.schema.size import MAX_PARTS, PATTERN_PARTS, SizeLimit
-from corewise._text.schema.strings import StringSet, reading
+from corewise._text.schema.strings import FORMATS, MAX_LENGTHS, StringSet, key_classes, reading
 
 
 @dataclass(eq=False, repr=False)

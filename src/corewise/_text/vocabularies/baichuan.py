@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from corewise._text.config import read_optional
+from corewise._text.backend import read_optional
 from corewise._text.vocabularies.vocabulary import TokenType, Vocabulary
 
 TEMPLATE = """\

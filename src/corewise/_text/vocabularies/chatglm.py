@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from corewise._text.config import read_optional
+from corewise._text.backend import read_optional
 from corewise._text.vocabularies.vocabulary import Replacement, TokenizerSpec, TokenType, Vocabulary
 
 SENTENCEPIECE_CLASS, TIKTOKEN_CLASS = "ChatGLMTokenizer", "ChatGLM4Tokenizer"

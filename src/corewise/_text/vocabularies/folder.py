@@ -2,24 +2,75 @@
 
 import base64
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, read_json, read_text
-from corewise._text.config import named_tokens, read_config
-from corewise._text.spelling import bytes_to_unicode
-from corewise._text.vocabularies import added, baichuan, byte_level, chatglm, pieces
+from corewise._text.backend import bytes_to_unicode, named_tokens, read_config, read_optional
+from corewise._text.vocabularies import baichuan, byte_level, chatglm, pieces
 from corewise._text.vocabularies.sentencepiece import SentencePiece
 from corewise._text.vocabularies.vocabulary import (
     Json,
     TokenizerSpec,
+    TokenType,
     Vocabulary,
     faults_of,
     merges_by_score,
 )
+
+_FLAGS = ("single_word", "lstrip", "rstrip")
+
+
+def add_tokens(vocabulary: Vocabulary, folder: Path, config: Mapping[str, Any]) -> None:
+    """An added token may also rename one that the vocabulary holds in reserve."""
+    unknown = [index for index, kind in enumerate(vocabulary.kinds) if kind == TokenType.UNKNOWN]
+    for token_id, entry in _listed(folder, config):
+        token = entry["content"]
+        vocabulary.put(token_id, token, TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED)
+        vocabulary.flags[token] = {flag: bool(entry.get(flag)) for flag in _FLAGS}
+    special = {*named_tokens(config).values(), *_additional(config)}
+    for index, token in enumerate(vocabulary.tokens):
+        if token in special:
+            vocabulary.kinds[index] = TokenType.CONTROL
+    for index in unknown:
+        vocabulary.kinds[index] = TokenType.UNKNOWN
+
+
+def wrap(vocabulary: Vocabulary, config: Mapping[str, Any], *, bos_by_default: bool) -> None:
+    named = named_tokens(config)
+    if config.get("add_bos_token", bos_by_default) and "bos_token" in named:
+        vocabulary.prefix = [named["bos_token"]]
+    if config.get("add_eos_token") and "eos_token" in named:
+        vocabulary.suffix = [named["eos_token"]]
+
+
+def _listed(folder: Path, config: Mapping[str, Any]) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """As in transformers, added_tokens.json counts only where the config has no list of its own."""
+    listed = config.get("added_tokens_decoder")
+    if listed is None:
+        for token, token_id in read_optional(folder / "added_tokens.json").items():
+            if type(token_id) is not int:
+                raise ValueError(f"added_tokens.json has no id for {token!r:.80}")
+            yield token_id, {"content": token}
+        return
+    if not isinstance(listed, dict):
+        raise ValueError("added_tokens_decoder in tokenizer_config.json is not an object")
+    for key, entry in listed.items():
+        if not (key.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)):
+            raise ValueError(f"added_tokens_decoder in tokenizer_config.json has a bad entry, {key!r:.80}")
+        yield int(key), entry
+
+
+def _additional(config: Mapping[str, Any]) -> list[str]:
+    listed = config.get("additional_special_tokens") or []
+    if not isinstance(listed, list):
+        raise ValueError("additional_special_tokens in its config is not a list")
+    texts = (token.get("content") if isinstance(token, dict) else token for token in listed)
+    return [text for text in texts if isinstance(text, str)]
+
 
 MAX_TOKENIZER_BYTES = 128_000_000  # a tokenizer.json of 262,000 tokens takes 33 MB
 MAX_VOCABULARY_BYTES = 16_000_000  # and in the other formats, 5 MB
@@ -67,8 +118,8 @@ def _from_sentencepiece(path: Path, config: Json) -> TokenizerSpec:
     is_chatglm = _class(config) == chatglm.SENTENCEPIECE_CLASS
     if is_chatglm:
         chatglm.append_specials(vocabulary)
-    added.add_tokens(vocabulary, path.parent, config)
-    added.wrap(vocabulary, config, bos_by_default=True)
+    add_tokens(vocabulary, path.parent, config)
+    wrap(vocabulary, config, bos_by_default=True)
     baichuan.mark_roles(vocabulary, baichuan.role_ids(path.parent, config))
     if is_chatglm:
         chatglm.mark_specials(vocabulary)
@@ -96,7 +147,7 @@ def _from_tiktoken(path: Path, config: Json) -> TokenizerSpec:
                 raise ValueError(f"line {number:,} is not a token in Base64 and its id") from None
             vocabulary.add(token_id, token)
     merges = merges_by_score({token: -rank for token, rank in vocabulary.ids().items()})
-    added.add_tokens(vocabulary, path.parent, config)
+    add_tokens(vocabulary, path.parent, config)
     pipeline = byte_level.pipeline(vocabulary.ids(), merges, byte_level.WORDS["glm4"])
     return chatglm.finish(_definition(path, vocabulary, pipeline, config))
 
@@ -111,8 +162,8 @@ def _from_merges(path: Path, config: Json) -> TokenizerSpec:
         if type(token_id) is not int:
             raise ValueError(f"it has no id for {token!r:.80}")
         vocabulary.add(token_id, token)
-    added.add_tokens(vocabulary, path.parent, config)
-    added.wrap(vocabulary, config, bos_by_default=False)
+    add_tokens(vocabulary, path.parent, config)
+    wrap(vocabulary, config, bos_by_default=False)
 
     lines = read_text(path.with_name("merges.txt"), MAX_VOCABULARY_BYTES).split("\n")
     merges = [merge for line in lines if (merge := line.strip()) and not line.startswith("#version")]

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corewise._errors import CorewiseError
-from corewise._text.backend import SETTINGS
-from corewise._text.config import named_tokens
+from corewise._text.backend import SETTINGS, named_tokens
 from corewise._text.vocabularies.vocabulary import Json, Replacement, TokenizerSpec, faults_of
 
 _MAX_REPLACEMENT_CHARACTERS = 100

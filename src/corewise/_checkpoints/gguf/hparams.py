@@ -1,0 +1,185 @@
+"""An architecture's metadata, under transformers' standard names."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from corewise._checkpoints.gguf.header import FLOAT_BYTES, GgufHeader, GgufTensorInfo
+from corewise._checkpoints.rope import MAX_POSITIONS, yarn_gain
+from corewise._checks import ConfigReader, quote
+from corewise._errors import CorewiseError
+
+# These bound the work done here. Each family has limits of its own.
+_MAX_COUNT = 2**10
+_MAX_WIDTH = 2**20
+_MAX_EXPERTS = 2**17  # in all layers together
+
+_NOTES = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
+_NEUTRAL = {
+    **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_feed_forward_length"), (0,)),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
+    **dict.fromkeys(("pooling_type", "nextn_predict_layers", "attention.sliding_window"), (0,)),
+    **dict.fromkeys(("attention.causal", "expert_gating_func", "rope.scaling.attn_factor"), (1,)),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+}
+"""Values that ask for nothing special."""
+
+
+@dataclass(frozen=True)
+class GgufHparams(ConfigReader):
+    """The keys under `<architecture>.`. It notes which have been read, so that the others can be refused."""
+
+    tensors: dict[str, GgufTensorInfo]
+    """Those that are really settings are removed as they are read."""
+    _read: set[str] = field(default_factory=lambda: set(_NOTES))
+
+    @classmethod
+    def of(cls, header: GgufHeader, prefix: str, source: str) -> Self:
+        members = {
+            key.removeprefix(prefix): plain(value)
+            for key, value in header.metadata.items()
+            if key.startswith((prefix, "prism."))  # the latter says that the weights have been rotated
+        }
+        return cls(members, source, dict(header.tensors))
+
+    def get(self, key: str, default: object = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def expect(self, key: str, value: object) -> None:
+        """For a setting that may be stated, but has only one supported value."""
+        if self.get(key, value) != value:
+            raise self.unsupported(key, f"any value but {quote(value)} for this architecture")
+
+    def refuse_unread(self) -> None:
+        for key, value in self.members.items():
+            if key not in self._read and value not in _NEUTRAL.get(key, ()):
+                raise CorewiseError(
+                    f"{self.source} sets {quote(key)} to {quote(value)}, which is not supported for its "
+                    "architecture. Choose another model."
+                )
+
+    @property
+    def layers(self) -> int:
+        return self.integer("block_count", high=_MAX_COUNT)
+
+    @property
+    def hidden(self) -> int:
+        return self.integer("embedding_length", high=_MAX_WIDTH)
+
+    @property
+    def expert_inner(self) -> int:
+        return self.integer("expert_feed_forward_length", high=_MAX_WIDTH)
+
+    @property
+    def heads(self) -> int:
+        return self.integer("attention.head_count", high=_MAX_COUNT)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.integer("attention.head_count_kv", self.heads, high=_MAX_COUNT)
+
+    @property
+    def head_dim(self) -> int:
+        dim = self.integer("attention.key_length", self.hidden // self.heads, high=_MAX_COUNT)
+        self.expect("attention.value_length", dim)
+        return dim
+
+    @property
+    def context(self) -> int:
+        return self.integer("context_length", high=MAX_POSITIONS)
+
+    @property
+    def experts(self) -> int:
+        return self.integer("expert_count", 0, low=0, high=_MAX_EXPERTS // self.layers)
+
+    def shared(self) -> dict[str, Any]:
+        """What every architecture has."""
+        if "token_embd.weight" not in self.tensors:
+            raise CorewiseError(f"{self.source} has no token_embd.weight, so it is not a whole model.")
+        epsilon = self.get("attention.layer_norm_epsilon")
+        return {
+            "vocab_size": self.tensors["token_embd.weight"].shape[0],
+            "tie_word_embeddings": "output.weight" not in self.tensors,
+            "max_position_embeddings": self.context,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.integer("feed_forward_length", high=_MAX_WIDTH),
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon", epsilon, low=0, high=1),
+        }
+
+    def windows(self, period: int, default: int | None) -> dict[str, Any]:
+        """The last of every `period` layers sees the whole context, unless the file marks each layer."""
+        key = "attention.sliding_window_pattern"
+        if not isinstance(slides := self.get(key), list):
+            period = self.integer(key, period, low=0, high=_MAX_COUNT)
+            slides = [not period or (index + 1) % period for index in range(self.layers)]
+        window = self.integer("attention.sliding_window", default, low=0, high=MAX_POSITIONS)
+        kinds = ["sliding_attention" if window and slide else "full_attention" for slide in slides]
+        return {"sliding_window": window or self.context, "layer_types": kinds}
+
+    def rope(self, *, may_be_partial: bool = False) -> dict[str, Any]:
+        rope = {"rope_theta": self.get("rope.freq_base", 10_000.0), "rope_scaling": self._rope_scaling()}
+        if not may_be_partial:
+            self.expect("rope.dimension_count", self.head_dim)
+            return rope
+        rotary_dim = self.integer("rope.dimension_count", self.head_dim, high=self.head_dim)
+        share = rotary_dim / self.head_dim
+        if int(share * self.head_dim) < rotary_dim:  # which is how the width is found again
+            share = float(np.nextafter(share, 1))
+        return rope | {"partial_rotary_factor": share}
+
+    def _rope_scaling(self) -> dict[str, Any]:
+        kind = self.text("rope.scaling.type", "linear")
+        factor = self.number("rope.scaling.factor", self.get("rope.scale_linear", 1), low=0, high=1e6) or 1
+        trained = {"original_max_position_embeddings": self.get("rope.scaling.original_context_length")}
+        if kind == "yarn":
+            given = {
+                key: self.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow", "truncate")
+            }
+            given["attn_factor"] = self._yarn_multiplier(factor)
+            return {"rope_type": kind, "factor": factor} | trained | given
+        if kind not in ("none", "linear", "longrope"):
+            raise self.invalid("rope.scaling.type", "none, linear, yarn or longrope")
+        if kind == "linear" and factor != 1:
+            return {"rope_type": kind, "factor": factor}
+        if kind == "longrope" or "rope_factors_long.weight" in self.tensors:
+            factors = {f"{span}_factor": self._factors(f"rope_factors_{span}") for span in ("long", "short")}
+            magnitude = self.get("rope.scaling.attn_factor", 1.0)
+            return {"rope_type": "longrope", "attention_factor": magnitude} | trained | factors
+        if "rope_freqs.weight" in self.tensors:
+            return {"rope_type": "factors", "factors": self._factors("rope_freqs")}
+        return {"rope_type": "default"}
+
+    def _yarn_multiplier(self, factor: float) -> float | None:
+        """llama.cpp's converter writes one key for both `attn_factor` and `attention_factor`.
+
+        The first scales YaRN's gain. The second replaces it, and configs use it to state that very gain.
+        """
+        key = "rope.scaling.yarn_attn_factor"
+        if self.get(key) is None:
+            return None
+        value = self.number(key, low=1e-3, high=1e6)
+        return None if math.isclose(value, yarn_gain(factor), rel_tol=1e-4) else value
+
+    def _factors(self, name: str) -> Any:
+        match self.tensors.pop(f"{name}.weight", None):
+            case GgufTensorInfo(shape=(count,)) as stored if (
+                stored.kind in FLOAT_BYTES and count < _MAX_COUNT
+            ):
+                return stored.read(range(count)).tolist()
+        raise CorewiseError(
+            f"{self.source} needs {name}.weight, with a float for each pair of RoPE channels."
+        )
+
+
+def plain(value: Any) -> Any:
+    """As JSON would hold it. No valid setting has more entries than a model can have layers."""
+    if isinstance(value, np.ndarray):
+        return value[: _MAX_COUNT + 1].tolist()
+    return value[: _MAX_COUNT + 1] if isinstance(value, list) else value

@@ -1,0 +1,220 @@
+"""`Classifier`, and its pipeline from images in any form to results in order."""
+
+import io
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from corewise import _checks as check
+from corewise._cnn import images
+from corewise._cnn.batcher import DynamicBatcher
+from corewise._cnn.engines import RawSession
+from corewise._cnn.loading import Name, open_onnx_model
+from corewise._cnn.model import Array, OnnxModel, Prediction
+from corewise._cnn.settings import CnnOverrides
+from corewise._cnn.tuning_cache import apply_tuning, check_tuned
+from corewise._errors import CorewiseError, EngineError
+from corewise._files import user_path
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | Array
+"""An image's path or content, a Pillow image, uint8 [height, width, 3], or an array that the model takes."""
+
+_MOST_DECODERS = 16
+
+
+@dataclass(frozen=True)
+class Result:
+    """For one image: its predictions, the likeliest first, or why there are none."""
+
+    file: str | None
+    top: list[Prediction]
+    error: str | None = None
+
+    def _record(self) -> dict[str, Any]:
+        found = {"file": self.file, "top": [prediction._asdict() for prediction in self.top]}
+        return found | {"error": self.error} if self.error else found
+
+
+class _Pending(NamedTuple):
+    file: str | None
+    decoded: Future[Future[Array]]  # the inner one is the pool's
+
+
+def read_sample(model: OnnxModel, source: Source) -> Array:
+    return _reader(model, source)()
+
+
+def predictions(model: OnnxModel, outputs: Future[Array], top_k: int) -> list[Prediction]:
+    try:
+        return model.top(outputs.result(), top_k)
+    except CancelledError:
+        raise EngineError(f"{model.name} was closed.") from None
+
+
+def results(pool: DynamicBatcher, sources: Source | Iterable[Source], top_k: int) -> Iterator[Result]:
+    """Threads decode ahead, far enough to keep every instance's next batch ready and no further."""
+    model, (_, _, threads, instances, batch) = pool.model, pool.settings
+    decoders = ThreadPoolExecutor(min(threads * instances, _MOST_DECODERS), "corewise-decode")
+    ahead: deque[_Pending] = deque()
+
+    def submit(read: Callable[[], Array]) -> Future[Array]:
+        return pool.submit(read())
+
+    try:
+        for source in _listed(model, sources):
+            for file, read in _readers(model, source):
+                ahead.append(_Pending(file, decoders.submit(submit, read)))
+                if len(ahead) > 2 * instances * batch + _MOST_DECODERS:
+                    yield _result(model, ahead.popleft(), top_k)
+        while ahead:
+            yield _result(model, ahead.popleft(), top_k)
+    finally:
+        decoders.shutdown(cancel_futures=True)
+        for _, decoded in ahead:
+            if not decoded.cancelled() and not decoded.exception():
+                decoded.result().cancel()
+
+
+def _result(model: OnnxModel, pending: _Pending, top_k: int) -> Result:
+    try:
+        return Result(pending.file, predictions(model, pending.decoded.result(), top_k))
+    except EngineError:
+        raise
+    except CorewiseError as error:
+        return Result(pending.file, [], str(error))
+
+
+def _listed(model: OnnxModel, sources: Any) -> Iterable[Source]:
+    """Text, bytes, an open file and the array of one image can be iterated too, but list no images."""
+    is_one = isinstance(sources, str | bytes | bytearray | io.IOBase) or not isinstance(sources, Iterable)
+    if isinstance(sources, np.ndarray):
+        is_one = sources.ndim <= len(model.sample.shape)
+    return [sources] if is_one else sources
+
+
+def _readers(model: OnnxModel, source: Source) -> list[tuple[str | None, Callable[[], Array]]]:
+    """One for each image of a folder. What is wrong with a source is raised in its turn, by its reader."""
+    file = None
+    try:
+        if not isinstance(source, str | os.PathLike):
+            return [(None, _reader(model, source))]
+        file = os.fspath(source)
+        return [(str(path), partial(read_sample, model, path)) for path in images.find_images([source])]
+    except CorewiseError as error:
+        return [(file, partial(_raise, error))]
+
+
+def _reader(model: OnnxModel, source: Source) -> Callable[[], Array]:
+    """It may be called later, when a camera has refilled its buffer or the caller has closed an image."""
+    if isinstance(source, str | os.PathLike):
+        path = user_path("An image", source)
+        return lambda: model.prepare(images.read(path), str(path))
+    if isinstance(source, bytes | bytearray):
+        data = bytes(source)
+        return lambda: model.prepare(images.decode(data, "The image"))
+    if isinstance(source, Image.Image):
+        cleaned = images.clean(source, "The image")
+        return partial(model.prepare, source.copy() if cleaned is source else cleaned)
+    if isinstance(source, np.ndarray):
+        return partial(model.prepare, source.copy())
+    raise check.invalid("An image", source, "a path, bytes, a Pillow image or an array")
+
+
+def _raise(error: CorewiseError) -> Array:
+    raise error
+
+
+class Classifier:
+    """A CNN on this CPU. Any number of threads may share one.
+
+    `model` is an ONNX file, or a hub id or folder in the transformers format. Settings that are left out come
+    from the latest `corewise vision bench --tune`, if `tuned` allows and there was one.
+    """
+
+    def __init__(
+        self,
+        model: Name,
+        *,
+        revision: str | None = None,
+        labels: Name | Sequence[str] | None = None,
+        preprocessor: Name | Mapping[str, Any] | None = None,
+        tuned: str = "auto",
+        engine: str | None = None,
+        precision: str | None = None,
+        threads: int | None = None,
+        instances: int | None = None,
+        batch: int | None = None,
+    ) -> None:
+        (wishes := CnnOverrides(engine, precision, threads, instances, batch)).checked()
+        check_tuned(tuned)
+        opened = open_onnx_model(model, revision=revision, labels=labels, preprocessor=preprocessor)
+        self._model, self._settings, self._goal = apply_tuning(opened, wishes, tuned)
+        self._lock, self._is_closed = threading.Lock(), False
+        self._pool: DynamicBatcher | None = None
+        self._whole: RawSession | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        return self._model.labels
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those in use, and as `tuned` the goal of the tuning that they came from, if any."""
+        return self._settings._asdict() | {"tuned": self._goal}
+
+    def classify(self, image: Source, *, top_k: int = 5) -> list[Prediction]:
+        """The likeliest classes of one image, which raises if it cannot be read."""
+        top_k = check.integer("top_k", top_k, 1)
+        return predictions(self._model, self._started().submit(read_sample(self._model, image)), top_k)
+
+    def classify_all(self, sources: Source | Iterable[Source], *, top_k: int = 5) -> Iterator[Result]:
+        """Results in order, as they come. A folder stands for its images, and a bad one stops no other."""
+        top_k = check.integer("top_k", top_k, 1)
+        return self._results(self._started(), sources, top_k)
+
+    def run(self, inputs: Array | Mapping[str, Array]) -> dict[str, Array]:
+        """The raw outputs of any model by name, for whole arrays, batch axis included."""
+        with self._lock:
+            self._require_open()
+            self._whole = self._whole or RawSession(self._model, self._settings)
+            return self._whole.run(inputs)
+
+    def close(self) -> None:
+        with self._lock:
+            pool, self._is_closed, self._pool, self._whole = self._pool, True, None, None
+        if pool:
+            self._close_pool()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _started(self) -> DynamicBatcher:
+        with self._lock:
+            self._require_open()
+            if self._pool is None:
+                self._model.check_classifies()
+                self._pool = DynamicBatcher(self._model, self._settings)
+                self._close_pool = weakref.finalize(self, self._pool.close)
+            return self._pool
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise EngineError(f"{self._model.name} was closed.")
+
+    def _results(
+        self, pool: DynamicBatcher, sources: Source | Iterable[Source], top_k: int
+    ) -> Iterator[Result]:
+        """It holds on to the classifier, whose pool would close once the caller had dropped it."""
+        yield from results(pool, sources, top_k)

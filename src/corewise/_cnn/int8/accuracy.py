@@ -1,0 +1,115 @@
+"""The accuracy guard: held-out images, top-1 agreement, and the fewest layers to keep in float."""
+
+import logging
+import math
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from corewise._cnn.batcher import DynamicBatcher
+from corewise._cnn.classifier import read_sample
+from corewise._cnn.model import Array, OnnxModel
+from corewise._cnn.settings import CnnSettings
+from corewise._errors import CorewiseError
+from corewise._progress import progress
+
+MIN_IMAGES = 4
+MAX_IMAGES = 1000
+_MAX_BYTES = 2**30  # of samples, which are all held in memory
+
+_log = logging.getLogger("corewise")
+
+
+class ImageSplit(NamedTuple):
+    calibration: Array
+    held_out: Array
+    held_out_files: list[Path]
+
+
+def split_images(model: OnnxModel, images: Sequence[Path]) -> ImageSplit:
+    """At random, since folders are often sorted by class, but the same way each time."""
+    most = max(MIN_IMAGES, min(MAX_IMAGES, _MAX_BYTES // model.noise(1).nbytes))
+    chosen = random.Random(0).sample(list(images), min(len(images), most))
+    if len(chosen) < len(images):
+        _log.warning(
+            f"Using {len(chosen):,} of the {len(images):,} images, drawn at random. That is the limit."
+        )
+    found = _distinct(model, chosen)
+    files, samples = [file for file, _ in found], [sample for _, sample in found]
+    if len(files) < MIN_IMAGES:
+        raise CorewiseError(
+            f"Calibration needs at least {MIN_IMAGES} different images, and found {len(files)}. "
+            "Give a few hundred that are like those that the model will see."
+        )
+    half = len(files) // 2
+    return ImageSplit(np.stack(samples[:half]), np.stack(samples[half:]), files[half:])
+
+
+def _distinct(model: OnnxModel, images: Sequence[Path]) -> list[tuple[Path, Array]]:
+    """A copy on each side would be judged as if it were unseen."""
+    found: dict[bytes, tuple[Path, Array]] = {}
+    readable = 0
+    with progress("Reading the images", len(images)) as advance:
+        for path in images:
+            try:
+                sample = read_sample(model, path)
+                found.setdefault(xxhash.xxh3_128_digest(sample.tobytes()), (path, sample))
+                readable += 1
+            except CorewiseError as error:
+                _log.warning(f"{error} It is left out.")
+            advance(1)
+    if readable > len(found):
+        _log.warning(f"Left out {readable - len(found):,} of the images, which are copies of others.")
+    return list(found.values())
+
+
+def read_samples(model: OnnxModel, images: Sequence[Path]) -> Array:
+    return np.stack([read_sample(model, image) for image in images])
+
+
+def outputs_of(model: OnnxModel, settings: CnnSettings, samples: Array) -> Array:
+    """Logits, [samples, classes]. A model with one output has two classes."""
+    with DynamicBatcher(model, settings) as pool:
+        futures = [pool.submit(sample) for sample in samples]
+        outputs = np.stack([model.flat_scores(future.result()) for future in futures])
+    are_probabilities = model.scoring == "none"
+    if outputs.shape[1] == 1:
+        outputs = np.hstack([1 - outputs if are_probabilities else 0 * outputs, outputs])
+    return np.log(outputs.clip(min=1e-30)) if are_probabilities else outputs
+
+
+def agreement(exact: Array, outputs: Array) -> float:
+    """The share of samples with the same likeliest class."""
+    return float(np.mean((exact.argmax(axis=1) == outputs.argmax(axis=1)) & ~np.isnan(outputs).any(axis=1)))
+
+
+def disturbance(exact: Array, outputs: Array) -> float:
+    """Unlike agreement, this tells small errors apart on few samples. A shift of all classes is none."""
+    return float(np.nan_to_num((outputs - exact).var(axis=1).mean(), nan=math.inf))
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """Where the share among all such samples lies, with 95% confidence."""
+    spread = 1.96**2 / count
+    centre, half = share + spread / 2, math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+    return max(0, (centre - half) / (1 + spread)), min(1, (centre + half) / (1 + spread))
+
+
+def fewest(holds: Callable[[int], bool], most: int) -> int | None:
+    """The least count from 1 to `most` that holds, if greater ones do too. None if none that was tried does.
+
+    A trial is a run over all held-out images, so counts double until one holds, and then the gap is halved.
+    """
+    failed, count = 0, 1
+    while failed < most and not holds(count):
+        failed, count = count, min(2 * count, most)
+    if failed == most:
+        return None
+    while count - failed > 1:
+        middle = (failed + count) // 2
+        failed, count = (failed, middle) if holds(middle) else (middle, count)
+    return count

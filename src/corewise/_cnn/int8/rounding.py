@@ -1,0 +1,140 @@
+"""Rounds activations and weights to INT8, with error feedback from the covariance of a layer's inputs."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from corewise._cnn.int8.network import ConvLayer, Floats
+
+_MOST_PATCHES = 256
+"""From one image, whose patches are much alike."""
+_MOST_COLUMNS = 640
+"""Covariance is kept only within blocks of whole channels, so that memory and time grow as the weights do."""
+
+
+class PatchStats:
+    """Arrays are [blocks, ...], a block being some channels of one group with all their taps."""
+
+    def __init__(self, layer: ConvLayer) -> None:
+        _, _, channels, taps = layer.grouped.shape
+        step = 1 if channels % 2 else 2  # neighbours stay together
+        sizes = range(step, channels + 1, step)
+        fitting = [size for size in sizes if channels % size == 0 and size * taps <= _MOST_COLUMNS]
+        self._layer, self._random = layer, np.random.default_rng(0)
+        self.columns = max(fitting, default=sizes[0]) * taps
+        blocks = layer.groups * channels * taps // self.columns
+        self._count, self._sum = 0, np.zeros((blocks, self.columns))
+        self._products = np.zeros((blocks, self.columns, self.columns), np.float32)
+
+    def add(self, values: Floats) -> None:
+        """One run's input, [rows, channels, *sides]. Strides only choose among like patches."""
+        layer, values = self._layer, np.moveaxis(values, 1, 0)
+        sides = values.shape[1:]  # with the rows as one, across which a window spans 1
+        spans = [
+            (taps - 1) * gap + 1 for taps, gap in zip(layer.weight.shape[2:], layer.dilations, strict=True)
+        ]
+        padded = np.pad(values, [(0, 0), (0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
+        windows: Any = sliding_window_view(padded, spans, tuple(range(2, values.ndim)))
+        places = self._random.permutation(math.prod(sides))[:_MOST_PATCHES]
+        gaps = (slice(None, None, gap) for gap in layer.dilations)
+        chosen = windows[:, *np.unravel_index(places, sides), *gaps]
+        rows = np.moveaxis(chosen, 1, 0).reshape(len(places), -1, self.columns).transpose(1, 0, 2)
+        self._count += len(places)
+        self._sum += rows.sum(axis=1)
+        self._products += rows.mT @ rows
+
+    @property
+    def mean(self) -> Floats:
+        return (self._sum / self._count).astype(np.float32)
+
+    @property
+    def covariance(self) -> Floats:
+        return self._products / self._count - self.mean[:, :, None] * self.mean[:, None]
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+
+_TINY = 1e-12
+_MOST_BIAS = 2**30  # which leaves the products room in an int32
+_DAMPING = 0.01
+_RUN = 32
+
+MOST_PAIR = 128
+"""Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates silently.
+
+It cannot if their two codes add up to no more than this, which costs less than the usual seven bits.
+"""
+
+
+class ActivationScale(NamedTuple):
+    """value = (byte - zero) * scale"""
+
+    scale: float
+    zero: int
+
+    @classmethod
+    def spanning(cls, low: float, high: float) -> "ActivationScale":
+        """`low` ≤ 0 ≤ `high`. Zero must be exact, since it is what padding adds."""
+        scale = (high - low) / 255 if high - low > _TINY else 1.0
+        return cls(scale, round(-low / scale))
+
+
+class QuantizedLayer(NamedTuple):
+    codes: NDArray[np.int8]
+    scales: Floats  # for each output
+    bias: NDArray[np.int32]  # in units of the input's scale times those
+
+
+def round_layer(layer: ConvLayer, inputs: ActivationScale, patches: PatchStats) -> QuantizedLayer:
+    """The bias takes back what rounding adds to an average output."""
+    weights, (groups, outputs, channels, taps) = layer.grouped, layer.grouped.shape
+    has_pairs = channels % 2 == 0
+    # An odd row's ends are paired with other taps. A depthwise layer is multiplied in 16 bits, without pairs.
+    limit = 127 if has_pairs or layer.kind == "depthwise" else MOST_PAIR // 2
+    peaks = np.abs(weights).max(axis=(2, 3)) / limit
+    if has_pairs:
+        sums = weights[:, :, ::2] + weights[:, :, 1::2]
+        peaks = np.maximum(peaks, np.abs(sums).max(axis=(2, 3)) / MOST_PAIR)
+    scales = np.maximum(peaks.ravel(), np.abs(layer.bias) / inputs.scale / _MOST_BIAS).clip(min=_TINY)
+
+    ideal = (weights / scales.reshape(groups, outputs, 1, 1)).reshape(groups, outputs, -1, patches.columns)
+    blocks = ideal.transpose(0, 2, 3, 1).reshape(-1, patches.columns, outputs)
+    codes = _round_with_feedback(blocks, _spreading(patches), limit, taps if has_pairs else 0)
+    drift = (patches.mean[:, None] @ (codes - blocks)).reshape(groups, -1, outputs).sum(axis=1).ravel()
+    bias = np.rint((layer.bias / scales.astype(np.float64) - drift) / inputs.scale)
+    rows = codes.reshape(groups, -1, outputs).mT.reshape(layer.weight.shape)
+    return QuantizedLayer(rows.astype(np.int8), scales, bias.clip(-_MOST_BIAS, _MOST_BIAS).astype(np.int32))
+
+
+def _spreading(patches: PatchStats) -> Floats:
+    """[blocks, j, i]: how much of column i's error a later column j should make up for, as in GPTQ."""
+    covariance, columns = patches.covariance.astype(np.float64), patches.columns
+    variances = np.einsum("bii->bi", covariance)
+    squares = np.abs(variances) + patches.mean**2
+    # The fewer the patches, the less their correlations count. The last term covers float32's cancellation.
+    variances += (_DAMPING + columns / patches.count) * np.abs(variances).mean(axis=1, keepdims=True)
+    variances += 1e-5 * squares.sum(axis=1, keepdims=True) + _TINY
+    upper = np.linalg.cholesky(covariance[:, ::-1, ::-1])[:, ::-1, ::-1]  # covariance = upper @ upperᵀ
+    return np.ascontiguousarray((upper / np.einsum("bii->bi", upper)[:, None]).mT, np.float32)
+
+
+def _round_with_feedback(ideal: Floats, spreading: Floats, limit: int, partner: int) -> Floats:
+    """[blocks, columns, outputs]. Each odd channel's neighbour lies `partner` columns before it, unless 0."""
+    codes, misses = np.empty_like(ideal, order="C"), np.empty_like(ideal, order="C")
+    for start in range(0, ideal.shape[1], _RUN):
+        run = slice(start, start + _RUN)
+        wanted = ideal[:, run] + spreading[:, run, :start] @ misses[:, :start]
+        for column, target in enumerate(wanted.transpose(1, 0, 2), start):
+            feedback = spreading[:, column, None, start:column] @ misses[:, start:column]
+            code = np.rint(target + feedback[:, 0])
+            if partner and column // partner % 2:
+                neighbour = codes[:, column - partner]
+                code = code.clip(-MOST_PAIR - neighbour, MOST_PAIR - neighbour)
+            codes[:, column] = code.clip(-limit, limit)
+            misses[:, column] = ideal[:, column] - codes[:, column]
+    return codes

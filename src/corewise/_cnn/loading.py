@@ -1,0 +1,215 @@
+"""Finds a model, and the preprocessing and labels that go with it."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from filelock import FileLock
+
+from corewise import _checks as check
+from corewise._cache import unwritable_cache, vision_folder
+from corewise._checkpoints.hub import Snapshot, is_repo_id
+from corewise._checkpoints.source import LocalFolder
+from corewise._checkpoints.tensors import changed
+from corewise._cnn import onnx_files
+from corewise._cnn.model import OnnxModel
+from corewise._cnn.onnx_files import find_heads
+from corewise._errors import CorewiseError
+from corewise._files import is_file, parse_json, read_json, read_text, user_path
+from corewise._progress import progress
+
+Name: TypeAlias = str | os.PathLike[str]
+
+_MAX_TEXT_BYTES = 16_000_000
+
+
+def open_onnx_model(
+    model: Name,
+    *,
+    revision: str | None = None,
+    labels: Name | Sequence[str] | None = None,
+    preprocessor: Name | Mapping[str, Any] | None = None,
+) -> OnnxModel:
+    """An ONNX file, or a folder or hub id in the transformers format. What is on disk wins."""
+    name = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
+        raise check.invalid("The model", name, "an ONNX file, a folder or a hub id")
+    given = {"labels": _given_labels(labels), "preprocessor": _given_preprocessor(preprocessor)}
+    path = _locate(name, revision, may_be_hub_id=isinstance(model, str))
+    proto, digest = onnx_files.read(path)
+    described = _description(onnx_files.metadata(proto), name) or _description_beside(path)
+    described |= {key: value for key, value in given.items() if value}
+    names = tuple(described.get("labels") or ())
+    opened = OnnxModel(
+        name=name,
+        path=path,
+        digest=digest,
+        inputs=onnx_files.inputs(proto.graph),
+        outputs=onnx_files.ports(proto.graph.output),
+        is_quantized=onnx_files.is_quantized(proto.graph),
+        heads=find_heads(proto.graph, len(names)),
+        is_multi_label=bool(described.get("is_multi_label")),
+        labels=names or None,
+        preprocessor=described.get("preprocessor"),
+    )
+    opened.check_fit()
+    return opened
+
+
+def description_of(model: OnnxModel) -> dict[str, str]:
+    """The metadata that makes a file of this model self-contained."""
+    described = {
+        "version": DESCRIPTION_VERSION,
+        "labels": model.labels,
+        "preprocessor": model.preprocessor,
+        "is_multi_label": model.is_multi_label,
+    }
+    return {DESCRIPTION_KEY: json.dumps(described)}
+
+
+def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> Path:
+    path = user_path("The model", name)
+    is_local = os.path.lexists(path) or path.suffix.lower() == ".onnx"
+    if may_be_hub_id and not is_local and is_repo_id(name):
+        path = exported(name, snapshot := Snapshot(name, revision))
+        snapshot.adopt()
+        return path
+    if revision is not None:
+        raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
+    return exported(name, LocalFolder(path)) if os.path.isdir(path) else path.absolute()  # noqa: PTH112
+
+
+def _description(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
+    if DESCRIPTION_KEY not in metadata:
+        return {}
+    match described := parse_json(metadata[DESCRIPTION_KEY], f"The metadata of {name}"):
+        case {"version": int(version)} if version > DESCRIPTION_VERSION:
+            raise CorewiseError(f"{name} was written by a newer corewise. Upgrade to open it.")
+        case {"labels": list() | None as labels, "preprocessor": dict() | None}:
+            return described | {"labels": labels and _checked_labels(labels, name)}
+    raise CorewiseError(f"The metadata of {name} is damaged. Make the file again.")
+
+
+def _description_beside(path: Path) -> dict[str, Any]:
+    """Optimum leaves these files beside its export, and hub repositories keep theirs in `onnx/`."""
+    is_apart = path.parent.name == "onnx" and not is_file(path.with_name(FILES[1]))
+    config_path, preprocessor_path = (path.parents[is_apart] / name for name in FILES)
+    if not is_file(preprocessor_path):
+        return {}
+    config = read_json(config_path) if is_file(config_path) else {}
+    return {
+        "preprocessor": read_json(preprocessor_path),
+        "labels": _checked_labels(config, str(config_path)) if "id2label" in config else None,
+        "is_multi_label": config.get("problem_type") == "multi_label_classification",
+    }
+
+
+def _given_preprocessor(preprocessor: object) -> Mapping[str, Any] | None:
+    if isinstance(preprocessor, str | os.PathLike):
+        preprocessor = read_json(user_path("preprocessor", preprocessor), _MAX_TEXT_BYTES)
+    if preprocessor is None or (isinstance(preprocessor, Mapping) and preprocessor):
+        return preprocessor and dict(preprocessor)
+    raise check.invalid("preprocessor", preprocessor, "a preprocessor_config.json, or what one holds")
+
+
+def _given_labels(labels: object) -> list[str] | None:
+    if not isinstance(labels, str | os.PathLike):
+        return None if labels is None else _checked_labels(labels, "labels")
+    path = user_path("labels", labels)
+    text, name = read_text(path, _MAX_TEXT_BYTES), str(path)
+    if name.lower().endswith(".json"):
+        return _checked_labels(_list_or_object(text, name), name)
+    return _checked_labels([line.strip() for line in text.split("\n") if line.strip()], name)
+
+
+def _list_or_object(text: str, name: str) -> object:
+    with suppress(ValueError, RecursionError):  # which `parse_json` explains
+        if isinstance(value := json.loads(text), list):
+            return value
+    return parse_json(text, name)
+
+
+def _checked_labels(labels: object, name: str) -> list[str]:
+    """From a list, an object whose keys count from 0, or a config that has one as `id2label`.
+
+    Keras' object gives a WordNet id before each label.
+    """
+    if isinstance(labels, dict):
+        labels = labels.get("id2label", labels)
+    if isinstance(labels, dict):
+        labels = [labels.get(str(index), labels.get(index)) for index in range(len(labels))]
+        labels = [each[-1] if isinstance(each, list) and each else each for each in labels]
+    if isinstance(labels, list | tuple) and labels and all(isinstance(label, str) for label in labels):
+        return list(labels)
+    raise CorewiseError(f"{name} must give one label, as text, for each class from 0 on.")
+
+
+DESCRIPTION_KEY = "corewise.vision"
+"""In an ONNX file's metadata: JSON with the labels and the preprocessing."""
+DESCRIPTION_VERSION = 1
+FILES = ("config.json", "preprocessor_config.json")
+
+_RECIPE = 1  # to be raised when exports must be made again. Not the source's digest, since that takes torch
+_NEEDED = ("torch", "transformers", "onnxscript")
+
+
+def exported(name: str, source: LocalFolder | Snapshot) -> Path:
+    # A commit tells the content, so nothing is asked of files that the user may have deleted since.
+    if isinstance(source, Snapshot) and is_file(path := _cached_path(source, ())):
+        return path
+    files = _files(name, source)
+    path = _cached_path(source, files)
+    if is_file(path):
+        return path
+    if missing := [package for package in _NEEDED if find_spec(package) is None]:
+        raise CorewiseError(
+            f"{name} must be exported to ONNX once, which needs {missing[0]}. "
+            "Run `pip install '.[vision-export]'` in a clone of corewise, or name an ONNX file."
+        )
+    source.fetch(files)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not is_file(path):
+                _export(name, source.folder, path)
+                if _cached_path(source, files) != path:
+                    path.unlink()
+                    raise changed(name)
+    except OSError as error:
+        raise unwritable_cache(path.parent, error) from None
+    return path
+
+
+def _files(name: str, source: LocalFolder | Snapshot) -> list[str]:
+    if missing := [file for file in FILES if not source.has(file)]:
+        raise CorewiseError(
+            f"{name} has no {missing[0]}, so it is not an image classifier in the transformers format. "
+            "Name one of those, or an ONNX file."
+        )
+    for weights in ("model.safetensors", "pytorch_model.bin"):
+        if source.has(weights):
+            return [*FILES, weights]
+    raise CorewiseError(f"{name} has no model.safetensors. If it has an ONNX file, name that.")
+
+
+def _cached_path(source: LocalFolder | Snapshot, files: Sequence[str]) -> Path:
+    identity = hashlib.sha256(os.fsencode(f"{source.folder} {source.identify(files)}")).hexdigest()[:32]
+    return vision_folder() / f"{identity}-export{_RECIPE}.onnx"
+
+
+def _export(name: str, folder: Path, path: Path) -> None:
+    command = [sys.executable, "-P", "-m", "corewise._cnn.exporter", str(folder), str(path)]
+    with progress(f"Exporting {name} to ONNX", 1):
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
+        )
+    if done.returncode:
+        last_words = done.stderr.strip().rpartition("\n")[2] or f"The exporter ended with {done.returncode}."
+        raise CorewiseError(f"Cannot export {name} to ONNX. {last_words}")

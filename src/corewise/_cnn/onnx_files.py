@@ -1,0 +1,199 @@
+"""ONNX files: reading and writing them, and what their graphs say of themselves."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import xxhash
+from numpy.typing import NDArray
+from onnx import GraphProto, NodeProto, numpy_helper
+
+from corewise._errors import CorewiseError, format_bytes
+from corewise._files import open_regular, unwritable
+from corewise._runtime.atomic import write_atomically
+
+MAX_BYTES = 2**31 - 1
+"""Protobuf's limit. Larger models keep their weights in files beside the graph."""
+
+_INTEGER_OPS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger"}
+
+
+class PortSpec(NamedTuple):
+    """An input or output. A side that may vary is None, and so is a shape that the file does not give."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: np.dtype[Any]
+
+    def __str__(self) -> str:
+        sides = "any shape" if self.shape is None else [side or "any" for side in self.shape]
+        return f"{self.dtype} {sides}".replace("'", "")
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(side in (None, given) for side, given in pairs)
+
+
+def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, str]:
+    """The model, and a digest that changes with it. Weights in other files are left there, unless wanted."""
+    try:
+        with open_regular(path) as file:
+            if (size := path.stat().st_size) > MAX_BYTES:
+                raise CorewiseError(f"{path} is {format_bytes(size)}, more than an ONNX file can be.")
+            data = file.read()
+        model, digest = onnx.load_from_string(data), xxhash.xxh3_128(data)
+        if not model.graph.node or not model.graph.output or not model.opset_import:
+            raise ValueError("it has no whole graph")
+        for name in sorted(_other_files(model)):
+            status = (path.parent / name).stat()
+            digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+        if with_weights:
+            onnx.load_external_data_for_model(model, str(path.parent))
+    except OSError as error:
+        raise CorewiseError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+    except CorewiseError:
+        raise
+    except Exception as error:  # protobuf's and the checker's
+        raise CorewiseError(f"{path} is not an ONNX model, or is damaged ({str(error)[:200]}).") from None
+    return model, digest.hexdigest()
+
+
+def external_bytes(model: onnx.ModelProto, path: Path) -> int:
+    """The size of the files beside `path` that hold the model's weights."""
+    return sum((path.parent / name).stat().st_size for name in _other_files(model))
+
+
+def external_arrays(model: onnx.ModelProto, path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The main graph's weights in those files, by name."""
+    for tensor in model.graph.initializer:
+        if tensor.external_data:
+            loaded = onnx.TensorProto()  # a copy, or the model would keep every weight a second time
+            loaded.CopyFrom(tensor)
+            yield tensor.name, onnx.numpy_helper.to_array(loaded, str(path.parent))
+
+
+def write(model: onnx.ModelProto, path: Path) -> None:
+    """Whole or not at all."""
+    try:
+        with write_atomically(path) as file:
+            file.write(model.SerializeToString())
+    except OSError as error:
+        raise unwritable(path, error) from None
+
+
+def metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def annotate(model: onnx.ModelProto, entries: Mapping[str, str]) -> None:
+    onnx.helper.set_model_props(model, metadata(model) | dict(entries))
+
+
+def inputs(graph: onnx.GraphProto) -> tuple[PortSpec, ...]:
+    """Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return ports(value for value in graph.input if value.name not in weights)
+
+
+def ports(values: Iterable[onnx.ValueInfoProto]) -> tuple[PortSpec, ...]:
+    return tuple(map(_port, values))
+
+
+def is_quantized(graph: onnx.GraphProto) -> bool:
+    return any(node.op_type in _INTEGER_OPS for node in graph.node)
+
+
+def _port(value: onnx.ValueInfoProto) -> PortSpec:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        raise CorewiseError(
+            f"The model's {value.name!r:.100} is not a tensor, and only tensors are supported."
+        )
+    shape = tuple(side.dim_value if side.dim_value > 0 else None for side in tensor.shape.dim)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return PortSpec(value.name, shape if tensor.HasField("shape") else None, dtype)
+
+
+def _other_files(model: onnx.ModelProto) -> set[str]:
+    entries = (entry for tensor in _tensors(model.graph) for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """Initializers and constants, those of branches and loops too."""
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)
+
+
+_SQUASHERS = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
+_SHAPERS = {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+_CONVERSIONS = {"Cast", "QuantizeLinear", "DequantizeLinear"}
+
+
+class ScoreHead(NamedTuple):
+    position: int  # among the outputs
+    name: str
+    classes: int | None  # if the file says
+    are_probabilities: bool
+    grid: tuple[float, int] | None  # the scale and zero of an output in integers, as TFLite's are
+
+    def read(self, outputs: list[NDArray[Any]]) -> NDArray[Any]:
+        values = outputs[self.position]
+        return values if self.grid is None else (values.astype(np.float32) - self.grid[1]) * self.grid[0]
+
+
+def find_heads(graph: GraphProto, classes: int | None) -> tuple[ScoreHead, ...]:
+    """In the file's order. If some have this many classes, only those."""
+    heads = tuple(_heads(graph))
+    return tuple(head for head in heads if classes and head.classes == classes) or heads
+
+
+def holds_scores(sides: tuple[int | None, ...]) -> bool:
+    """Of one sample's output. A map or a list of boxes has two long sides."""
+    return sum(side != 1 for side in sides) <= 1
+
+
+def _heads(graph: GraphProto) -> Iterator[ScoreHead]:
+    """Integers with no scale, such as the winner's index, are not scores."""
+    makers = {name: node for node in graph.node for name in node.output}
+    for position, (name, shape, dtype) in enumerate(ports(graph.output)):
+        if shape is not None and (len(shape) < 2 or not holds_scores(shape[1:])):
+            continue
+        nodes = _last_nodes(makers, name)
+        grid = _grid(graph, nodes) if dtype.kind in "iu" else None
+        if dtype.kind == "f" or grid:
+            classes = math.prod(side or 0 for side in shape[1:]) if shape else 0
+            yield ScoreHead(
+                position, name, classes or None, any(n.op_type in _SQUASHERS for n in nodes), grid
+            )
+
+
+def _last_nodes(makers: Mapping[str, NodeProto], tensor: str) -> list[NodeProto]:
+    """Backwards from a tensor, to the node that computes its values."""
+    nodes, unseen = [], dict(makers)
+    while node := unseen.pop(tensor, None):
+        nodes.append(node)
+        if node.op_type not in _SHAPERS | _CONVERSIONS or not node.input:
+            break
+        tensor = node.input[0]
+    return nodes
+
+
+def _grid(graph: GraphProto, nodes: list[NodeProto]) -> tuple[float, int] | None:
+    node = next((node for node in nodes if node.op_type not in _SHAPERS), None)
+    if node is None or node.op_type != "QuantizeLinear":
+        return None
+    scalars = {each.name: each for each in graph.initializer if math.prod(each.dims) == 1}
+    if not (names := [name for name in node.input[1:] if name]) or not scalars.keys() >= set(names):
+        return None
+    scale, *zero = (numpy_helper.to_array(scalars[name]).item() for name in names)
+    return scale, sum(zero)

@@ -1,0 +1,87 @@
+"""How a model is run, and where each setting comes from: the caller, a tuning, or the machine."""
+
+from typing import Any, NamedTuple
+
+from corewise import _checks as check
+from corewise._cnn.model import OnnxModel
+from corewise._cnn.runtimes import ENGINES, openvino_core
+from corewise._errors import CorewiseError
+from corewise._runtime.placement import place
+from corewise._runtime.topology import detect_topology
+
+PRECISIONS = ("fp32", "bf16", "int8")
+MAX_BATCH = 256
+MAX_THREADS = 1024
+
+
+class CnnSettings(NamedTuple):
+    engine: str
+    precision: str
+    threads: int  # of each instance
+    instances: int
+    batch: int  # the most that an instance runs at once
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
+        team = threads if self.instances == 1 else f"{self.instances} instances of {threads}"
+        return f"{self.engine}, {self.precision}, {team}, batch {self.batch}"
+
+
+class CnnOverrides(NamedTuple):
+    """The settings that a caller gave."""
+
+    engine: str | None = None
+    precision: str | None = None
+    threads: int | None = None
+    instances: int | None = None
+    batch: int | None = None
+
+    def checked(self) -> dict[str, Any]:
+        choices = {"engine": ENGINES, "precision": PRECISIONS}
+        return {
+            name: check.choice(name, value, choices[name])
+            if name in choices
+            else check.integer(name, value, 1, MAX_BATCH if name == "batch" else MAX_THREADS)
+            for name, value in self._asdict().items()
+            if value is not None
+        }
+
+
+def precisions(model: OnnxModel, engine: str) -> list[str]:
+    """Those that this CPU really computes in. ONNX Runtime has no BF16 convolutions."""
+    if model.is_quantized:
+        return ["int8"]
+    has_bf16 = engine == "openvino" and "BF16" in openvino_core().get_property(
+        "CPU", "OPTIMIZATION_CAPABILITIES"
+    )
+    return ["fp32", "bf16"] if has_bf16 else ["fp32"]
+
+
+def resolve_settings(model: OnnxModel, wishes: CnnOverrides) -> CnnSettings:
+    """Fills in what was not asked for, and refuses what cannot be had."""
+    machine = detect_topology()
+    precision = wishes.precision or ("int8" if model.is_quantized else "fp32")
+    engine = wishes.engine or ("openvino" if precision == "bf16" else "onnxruntime")
+    instances = wishes.instances or 1
+    cores = place(machine).topology.threads if instances == 1 else machine.threads
+    threads = wishes.threads or max(1, cores // instances)
+    if precision not in precisions(model, engine):
+        raise CorewiseError(_why_not(model, engine, precision))
+    if threads * instances > len(machine.cpus):
+        raise CorewiseError(
+            f"That is {threads * instances:,} threads, and this process may use {len(machine.cpus)} "
+            "CPUs. Ask for fewer threads or instances."
+        )
+    if model.fixed_batch and (wishes.batch or 1) > model.fixed_batch:
+        raise CorewiseError(
+            f"{model.name} was exported for batches of {model.fixed_batch}, and takes no more."
+        )
+    return CnnSettings(engine, precision, threads, instances, wishes.batch or model.fixed_batch or 1)
+
+
+def _why_not(model: OnnxModel, engine: str, precision: str) -> str:
+    if model.is_quantized:
+        return f"{model.name} is quantized, so it runs only in int8. For {precision}, name the original."
+    if precision == "int8":
+        return f"{model.name} is not quantized. Make an int8 file with `corewise vision quantize`."
+    return f"{engine} does not compute in {precision} on this CPU. Leave the precision out."

@@ -1,0 +1,212 @@
+"""Users' paths, and their text, JSON and JSON Lines files: bounded reads, with errors that name the file."""
+
+import codecs
+import io
+import json
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from corewise._errors import CorewiseError, format_bytes
+
+
+def user_path(role: str, name: str | os.PathLike[str]) -> Path:
+    """`~` is the home folder, unless it names a file. Empty text would mean the current folder."""
+    if not (text := os.fsdecode(name)) or "\0" in text:
+        raise CorewiseError(f"{role} must be a path, not {text!r:.100}.")
+    return Path(text if os.path.lexists(text) else os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises)
+
+
+def check_output(path: Path, *, replace: bool, source: str, belongs: Callable[[Path], bool]) -> None:
+    """Before the work that fills it. Whatever `belongs` to `source` is never replaced."""
+    try:
+        if not (target := path.resolve()).parent.is_dir():
+            raise CorewiseError(f"There is no folder {target.parent}. Create it, or write elsewhere.")
+        if target.exists() and not target.is_file():
+            raise CorewiseError(f"{path} is a folder or a device. Name a file to write.")
+        if belongs(target):
+            raise CorewiseError(f"{path} would overwrite or hide part of {source}. Write elsewhere.")
+        if target.exists() and not replace:
+            raise CorewiseError(f"{path} exists. Pass --force to replace it.")
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except (OSError, RuntimeError) as error:  # the second is for a loop of links
+        raise unwritable(path, error) from None
+
+
+def unwritable(path: Path, error: Exception) -> CorewiseError:
+    reason = getattr(error, "strerror", None) or error
+    return CorewiseError(f"Cannot write {path}: {reason}. Choose a writable folder with room.")
+
+
+MAX_JSON_BYTES = 64_000_000  # the shard index of a large mixture of experts is about 15 MB
+MAX_JSON_DEPTH = 64
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
+    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
+    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
+    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
+    (codecs.BOM_UTF8, "UTF-8"),
+)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """UTF-8, UTF-16 or UTF-32 as text, without its byte-order mark and with every line ending in LF."""
+    mark, encoding = detect_encoding(data)
+    try:
+        text = data[len(mark) :].decode(encoding)
+    except UnicodeDecodeError as error:
+        raise CorewiseError(
+            f"{name} is not valid {encoding} at byte {len(mark) + error.start}. Save it as UTF-8 text."
+        ) from None
+    if "\0" in text:
+        raise CorewiseError(f"{name} holds NUL bytes, so it is binary or damaged. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def detect_encoding(data: bytes) -> tuple[bytes, str]:
+    """The byte-order mark, if there is one, and the encoding."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return mark, encoding
+    # UTF-8 text has no NUL. In unmarked UTF-16, the high byte of every Latin letter is one.
+    even, odd = data[0:4096:2], data[1:4096:2]
+    for high, low, encoding in ((odd, even, "UTF-16-LE"), (even, odd, "UTF-16-BE")):
+        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 8:
+            return b"", encoding
+    return b"", "UTF-8"
+
+
+def is_file(path: Path) -> bool:
+    """As `Path.is_file`, but a name that is too long or out of reach gives False instead of an exception."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def open_regular(path: Path) -> io.FileIO:
+    """An unbuffered binary file. Pipes and devices are refused, since reading one may never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise OSError("it is not a regular file")
+    return path.open("rb", buffering=0)
+
+
+def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
+    """A text file of at most `limit_bytes`, cleaned as by `decode_text`."""
+    try:
+        with open_regular(Path(path)) as file:
+            if (size := os.fstat(file.fileno()).st_size) > limit_bytes:
+                raise CorewiseError(
+                    f"{path} is {format_bytes(size)}, over the limit of {format_bytes(limit_bytes)}. "
+                    "Check that it is the right file."
+                )
+            data = file.read()
+    except OSError as error:
+        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+    return decode_text(data, str(path))
+
+
+def read_json(
+    path: str | os.PathLike[str], limit_bytes: int = MAX_JSON_BYTES, *, unique_keys: bool = False
+) -> dict[str, Any]:
+    """The JSON object in a file."""
+    return parse_json(read_text(path, limit_bytes), str(path), unique_keys=unique_keys)
+
+
+def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, Any]:
+    """The JSON object in `text`. A repeated key keeps its last value, unless `unique_keys` forbids it."""
+    if not text.strip():
+        raise CorewiseError(f"{name} is empty. Fetch it again.")
+    too_deep = CorewiseError(f"{name} nests more than {MAX_JSON_DEPTH} levels deep. Fetch it again.")
+    try:
+        value = json.loads(text, object_pairs_hook=reject_duplicate_keys if unique_keys else None)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise CorewiseError(f"{name} is not valid JSON ({error}). Correct it or fetch it again.") from None
+    if not isinstance(value, dict):
+        raise CorewiseError(f"{name} must hold a JSON object, {{...}}. Check that it is the right file.")
+    if _deeper_than(value, MAX_JSON_DEPTH):
+        raise too_deep
+    return value
+
+
+def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key[:200]!r} appears twice")
+        members[key] = value
+    return members
+
+
+def _deeper_than(value: dict[str, Any], limit: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(limit):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    return bool(level)
+
+
+MAX_LINE_CHARACTERS = 4_000_000
+
+_BAD_BYTES = "\udfff"
+"""Stands for bytes that do not decode. No valid bytes give a lone surrogate."""
+codecs.register_error("corewise.mark", lambda error: (_BAD_BYTES, error.end))
+
+
+class JsonLine(NamedTuple):
+    number: int
+    """From 1, counting blank lines, as an editor does."""
+    text: str
+
+    def parse(self) -> Any:
+        if len(self.text) > MAX_LINE_CHARACTERS:
+            raise CorewiseError(f"The line is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
+        if (place := self.text.find(_BAD_BYTES)) >= 0:
+            raise CorewiseError(
+                f"The line has bytes that are not text at column {place + 1}. Save it as UTF-8."
+            )
+        try:
+            return json.loads(self.text, object_pairs_hook=reject_duplicate_keys)
+        except json.JSONDecodeError as error:
+            reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        except RecursionError:
+            reason = "it nests too deeply"
+        except ValueError as error:
+            reason = str(error)
+        raise CorewiseError(f"The line is not valid JSON: {reason}. Write one whole object or string a line.")
+
+
+def read_json_lines(path: Path) -> Iterator[JsonLine]:
+    """The lines that are not blank, in any usual encoding and with any line ending."""
+    try:
+        with io.BufferedReader(open_regular(path)) as file:
+            _, encoding = detect_encoding(file.peek())
+            with io.TextIOWrapper(file, encoding, "corewise.mark") as text:
+                yield from _lines(text, path)
+    except OSError as error:
+        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[JsonLine]:
+    def version() -> tuple[int, int]:
+        status = os.fstat(file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def read() -> str:
+        text = file.readline(MAX_LINE_CHARACTERS + 2)
+        if version() != opened:
+            raise CorewiseError(f"{path} changed while it was being read. Run again once it is complete.")
+        return text
+
+    opened = version()
+    for number, text in enumerate(iter(read, ""), 1):
+        rest = text
+        while rest and not rest.endswith("\n"):  # pass over what is beyond the limit without holding it
+            rest = read()
+        text = text.removesuffix("\n").removeprefix("\ufeff")  # files that were joined have several marks
+        if text.strip() or len(text) > MAX_LINE_CHARACTERS:
+            yield JsonLine(number, text)

@@ -1,0 +1,138 @@
+"""A layer's attention heads: where they lie in the QKV product, their RoPE, and their way into the cache."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from corewise._kernels.elementwise import NormSpec, normalized
+from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
+from corewise._kernels.rows import load_padded, store_first, vector_spans
+from corewise._runtime.jit import LANES, Array, Value, f32, lanes, scratch
+from corewise._runtime.memory import round_up
+
+A = TypeVar("A")
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A token's row of the QKV product holds every query head, then the keys, then the values."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def group(self) -> int:
+        """Query heads that share a key and value head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def padded_dim(self) -> int:
+        return round_up(self.head_dim, LANES)
+
+
+class AttentionMetadata(NamedTuple, Generic[A]):
+    """Where a step's tokens stand in their sequences. All are `i64`."""
+
+    positions: A
+    """`[token]`"""
+    rope_stages: A
+    """`[token]`: which of RoPE's sets of frequencies the token's sequence uses."""
+    table_starts: A
+    """`[token]`: where the pages of the token's sequence begin in `block_table`."""
+    block_table: A
+
+
+class AttentionParams(NamedTuple):
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    norm_eps: float = 0.0
+
+
+class AttentionWeights(NamedTuple, Generic[A]):
+    """What only some layers have. All are `f32`."""
+
+    angles: A | None = None
+    """RoPE's: `[position, stage, cosines or sines, rotary_dim / 2]`"""
+    query_norm: A | None = None
+    key_norm: A | None = None
+    slopes: A | None = None
+    sinks: A | None = None
+    key_bias: A | None = None
+    """`[kv head, head_dim]`: too large for bytes, so it is taken off the keys and scored apart, in floats."""
+    bias_pages: A | None = None
+    """For each RoPE stage and KV head, the `fp32` keys of a first page that holds nothing but that bias."""
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionLayer:
+    """One layer's queries, keys and values, inside a kernel."""
+
+    heads: Heads
+    format: KVFormat
+    params: AttentionParams
+    qkv: Array
+    cache: Page
+    """The format's arrays, each `[page, head, ...]`."""
+    metadata: AttentionMetadata[Array]
+    weights: AttentionWeights[Array]
+
+    def page(self, token: Value, index: Value, kv_head: Value) -> Page:
+        """A head's part of the `index`-th page of a token's sequence."""
+        page = self.metadata.block_table[self.metadata.table_starts[token] + index]
+        return {name: array.at(page, kv_head) for name, array in self.cache.items()}
+
+    def query(self, token: Value, head: Value) -> list[Value]:
+        query = self._normalized(self._head(token, head), self.weights.query_norm)
+        return self.apply_rope(query, token, self.metadata.positions[token])
+
+    def store(self, token: Value, kv_head: Value) -> None:
+        position, key_head = self.metadata.positions[token], self.heads.num_heads + kv_head
+        key = self._normalized(self._head(token, key_head), self.weights.key_norm)
+        if self.weights.key_bias is not None:
+            biased, key = key, scratch(f32, self.heads.padded_dim)
+            for start, count in vector_spans(self.heads.head_dim):
+                bias = load_padded(self.weights.key_bias.at(kv_head), start, count)
+                key[lanes(start)] = load_padded(biased, start, count) - bias
+        page, slot = self.page(token, position // PAGE_TOKENS, kv_head), position % PAGE_TOKENS
+        self.format.store_key(page, slot, self.apply_rope(key, token, position))
+        value = self._head(token, key_head + self.heads.num_kv_heads)
+        self.format.store_value(page, slot, self._vectors(value))
+
+    def rope_stage(self, token: Value) -> Value | int:
+        angles = self.weights.angles
+        return 0 if angles is None or angles.item_shape[0] == 1 else self.metadata.rope_stages[token]
+
+    def apply_rope(
+        self, source: Array, token: Value, position: Value, *, backwards: bool = False
+    ) -> list[Value]:
+        """A query's or key's vectors, after RoPE with the frequencies of the token's sequence."""
+        if self.weights.angles is None:
+            return self._vectors(source)
+        angles = self.weights.angles.at(position, self.rope_stage(token))
+        half, turned = angles.width, scratch(f32, self.heads.padded_dim)
+        for start, count in vector_spans(half):
+            a, b = load_padded(source, start, count), load_padded(source, half + start, count)
+            cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
+            sin = -sin if backwards else sin
+            store_first(turned, start, count, a * cos - b * sin)
+            store_first(turned, half + start, count, b * cos + a * sin)
+        for start, count in vector_spans(self.heads.head_dim - 2 * half):
+            turned[lanes(2 * half + start, count)] = source[lanes(2 * half + start, count)]
+        return self._vectors(turned)
+
+    def _normalized(self, head: Array, weight: Array | None) -> Array:
+        if weight is None:
+            return head
+        result = scratch(f32, self.heads.padded_dim)
+        for start, value in normalized(
+            head, self.heads.head_dim, weight, None, NormSpec(self.params.norm_eps)
+        ):
+            result[lanes(start)] = value
+        return result
+
+    def _head(self, token: Value, head: Value) -> Array:
+        return self.qkv.at(token).after(head * self.heads.head_dim)
+
+    def _vectors(self, row: Array) -> list[Value]:
+        return [load_padded(row, start, count) for start, count in vector_spans(self.heads.head_dim)]

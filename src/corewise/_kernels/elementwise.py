@@ -1,0 +1,141 @@
+"""Activations and norms: fused into other kernels, and as a kernel of their own."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+from corewise._kernels.rows import load_padded, spans
+from corewise._runtime.jit import (
+    Array,
+    Index,
+    Value,
+    exp,
+    f32,
+    fma,
+    lanes,
+    reduce_sum,
+    select,
+    sqrt,
+    var,
+    zeros,
+)
+from corewise._runtime.thread_context import ThreadContext, kernel
+
+ERFC_RATE = 0.3275911
+ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+"""erfc(z) = t·P(t)·exp(-z²) to 1.5e-7, with t = 1 / (1 + rate·z): Abramowitz and Stegun's 7.1.26."""
+
+
+def _gated_by(x: Value, logit: Value) -> Value:
+    return x / (1.0 + exp(-logit))
+
+
+def _gelu(x: Value) -> Value:
+    z = abs(x) * 0.5**0.5
+    t = 1.0 / fma(z, ERFC_RATE, 1.0)
+    first, second, *rest = ERFC_POLYNOMIAL
+    tail = 0.5 * t * reduce(lambda p, c: fma(p, t, c), rest, fma(t, first, second)) * exp(-z * z)
+    return x * select(x < 0.0, tail, 1.0 - tail)
+
+
+def _at_least(x: Value, bound: float) -> Value:
+    """Unlike `maximum`, this lets a NaN through, so that a broken model shows."""
+    return select(x < bound, bound, x)
+
+
+def _tanh(x: Value) -> Value:
+    """Near zero the quotient would cancel, so there it is the series."""
+    square, decay = x * x, exp(-2.0 * abs(x))
+    series = x * fma(square, fma(square, fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
+    quotient = (1.0 - decay) / (1.0 + decay)
+    return select(square >= 0.04, select(x < 0.0, -quotient, quotient), series)
+
+
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "silu": lambda x: _gated_by(x, x),
+    "relu": lambda x: _at_least(x, 0.0),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: _gated_by(x, math.sqrt(8 / math.pi) * fma(0.044715 * x * x, x, x)),
+    "quick_gelu": lambda x: _gated_by(x, 1.702 * x),
+}
+
+
+def soft_cap(x: Value, cap: float) -> Value:
+    return _tanh(x * (1 / cap)) * cap
+
+
+_WITH_NUMBER: dict[str, Callable[[Value, float], Value]] = {
+    "times": lambda x, factor: x * factor,
+    "plus": lambda x, addend: x + addend,
+    "at_least": _at_least,
+    "at_most": lambda x, bound: select(x > bound, bound, x),
+    "soft_cap": soft_cap,
+}
+
+
+class UnaryOp(NamedTuple):
+    """One of `ACTIVATIONS`, or a function that takes a number."""
+
+    name: str
+    number: float | None = None
+
+
+UnaryOps: TypeAlias = tuple[UnaryOp, ...]
+
+
+def apply_unary(unary_ops: UnaryOps, x: Value) -> Value:
+    for name, number in unary_ops:
+        x = ACTIVATIONS[name](x) if number is None else _WITH_NUMBER[name](x, number)
+    return x
+
+
+class NormSpec(NamedTuple):
+    eps: float = 0.0
+    subtract_mean: bool = False
+
+
+def normalized(
+    row: Array, width: int, weight: Array | None, bias: Array | None, norm_spec: NormSpec
+) -> Iterator[tuple[Index, Value]]:
+    """Each vector of a row with its start, and zeros past the end. With no `weight`, the row as it is."""
+    if weight is None:
+        yield from ((start, load_padded(row, start, size)) for start, size in spans(width))
+        return
+    mean = _mean(row, width) if norm_spec.subtract_mean else None
+    squares = var(zeros(f32))
+    for start, size in spans(width):
+        value = load_padded(row, start, size, less=mean)
+        squares.set(fma(value, value, squares))
+    inverse = 1.0 / sqrt(reduce_sum(squares) / width + norm_spec.eps)
+    for start, size in spans(width):
+        value = load_padded(row, start, size, less=mean) * inverse * load_padded(weight, start, size)
+        yield start, value if bias is None else value + load_padded(bias, start, size)
+
+
+def _mean(row: Array, width: int) -> Value:
+    sums = var(zeros(f32))
+    for start, size in spans(width):
+        sums.set(sums + load_padded(row, start, size))
+    return reduce_sum(sums) / width
+
+
+@kernel
+def elementwise(
+    team: ThreadContext,
+    out: Array,
+    x: Array,
+    count: Array,
+    weight: Array | None,
+    bias: Array | None,
+    residual: Array | None,
+    *,
+    width: int,
+    norm_spec: NormSpec,
+    unary_ops: UnaryOps,
+) -> None:
+    """`out[token] = effects(norm(x[token])) + residual[token]`"""
+    for token in team.parallel_for(count[0]):
+        for start, value in normalized(x.at(token), width, weight, bias, norm_spec):
+            place, result = (token, lanes(start)), apply_unary(unary_ops, value)
+            out[place] = result if residual is None else result + residual[place]

@@ -1,0 +1,119 @@
+"""What a weight format supplies to the one matmul skeleton.
+
+Every format stores a matrix in *panels* of sixteen rows, one row to a lane, so that a product needs no
+horizontal sums. Along the inputs a panel is cut into *groups*, the unit that is unpacked at once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._runtime.jit import LANES, Array, Index, Isa, Type, Value, Var, target
+from corewise._runtime.memory import ArraySpec
+
+PANEL = LANES
+
+MatrixArrays: TypeAlias = dict[str, Array]
+"""A matrix's arrays, inside a kernel. The first axis of each is the panel."""
+
+Sums: TypeAlias = Sequence[Sequence[Var]]
+"""Running sums, by token and then panel."""
+
+
+class GroupInputs(Protocol):
+    """The inputs that meet one group of weights. Each comes in every lane of a vector."""
+
+    def word(self, token: int, step: int) -> Value:
+        """The 32 bits that meet the group's `step`-th vector."""
+
+    def note(self, kind: Literal["totals", "scales", "sums"], token: int, part: int = 0) -> Value:
+        """What was worked out about a part of the group when it was quantized. See `PackedInput`."""
+
+
+class WeightFormat(ABC):
+    name: str
+
+    group: ClassVar[int]
+    """Inputs in a group."""
+
+    input_type: ClassVar[Type]
+    """A float type, or `i8` where inputs are quantized."""
+
+    sum_type: ClassVar[Type]
+
+    is_rotated: ClassVar[bool] = False
+    """Whether inputs are scaled and rotated, as the weights were, and then have one scale for each token."""
+
+    packs_codes: ClassVar[bool] = False
+    """Whether `pack` is given the codes that a file has, where otherwise it is given floats."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def on(self, isa: Isa) -> "WeightFormat":
+        """The format that multiplies these same arrays fastest on an instruction set."""
+        return self
+
+    def tile(self) -> tuple[int, int]:
+        """Tokens and panels of the largest block of sums that the registers hold."""
+        return target().tile
+
+    @property
+    def steps(self) -> int:
+        """Vectors of weights in a group."""
+        return self.group * self.input_type.size // 4
+
+    @abstractmethod
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
+        """The arrays of a matrix. `codes` comes first, and holds the bulk."""
+
+    @abstractmethod
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
+        """Stores a panel, given as `f32[width, PANEL]`."""
+
+    @abstractmethod
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
+        """A group's vectors, in the order `multiply` takes them. Lazy, so that few are live at once."""
+
+    @abstractmethod
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
+        """Adds one group's products to `sums`."""
+
+    @abstractmethod
+    def finish(self, stored: MatrixArrays, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
+        """A panel's finished sums as `f32`. `total()` is the sum of all the token's inputs."""
+
+    @abstractmethod
+    def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        """The matrix that the arrays mean, `[panels * PANEL, width]`."""
+
+
+class TableFormat(WeightFormat):
+    """A format whose rows can also be read back singly, as an embedding's are."""
+
+    @abstractmethod
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
+        """One weight, as `f32`."""
+
+
+def accumulate(
+    dot: Callable[[Value, Value, Value], Value],
+    sums: Sums,
+    panels: Sequence[Iterator[Value]],
+    inputs: GroupInputs,
+) -> None:
+    """`sum = dot(sum, weights, input)` for each step, token and panel, loading each operand once."""
+    for step, weights in enumerate(zip(*panels, strict=True)):
+        for token, row in enumerate(sums):
+            x = inputs.word(token, step)
+            for running, w in zip(row, weights, strict=True):
+                running.set(dot(running, w, x))
+
+
+def rows_of(panels: NDArray[Any]) -> NDArray[np.float32]:
+    """`[panel, vector, each row's inputs side by side]` as `[row, input]`."""
+    by_lane = panels.reshape(*panels.shape[:2], PANEL, -1)
+    return by_lane.transpose(0, 2, 1, 3).reshape(len(panels) * PANEL, -1).astype(np.float32)

@@ -1,0 +1,73 @@
+"""How a panel's group of 32 codes lies in as many cache lines as a code has bits.
+
+Codes are split into *planes* of 1, 2, 4 or 8 bits: five bits are a plane of four and a plane of one. Each of
+the group's eight *steps* is a vector with four inputs of each row, and takes the same bits of a line's bytes.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._runtime.jit import CACHE_LINE, Array, Value, i32, u8, u16, zeros
+
+_PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+_STEPS = 8
+
+
+def store(lines: Array, steps: Sequence[Value]) -> None:
+    """`steps` have a code to a byte."""
+    packed = [zeros(u16, CACHE_LINE // 2)] * _bits(lines)
+    for step, vector in enumerate(steps):
+        for line, shift, mask in _fields(step, len(packed)):
+            packed[line] |= _shifted(vector.view(u16) & (mask * 0x0101), -shift)
+    for line, vector in enumerate(packed):
+        lines[line, :] = vector.view(u8)
+
+
+def load(lines: Array, step: int) -> Value:
+    """A code to a byte, as `u16`."""
+    fields = _fields(step, _bits(lines))
+    return reduce(
+        or_, (_shifted(lines[line, :].view(u16), shift) & (mask * 0x0101) for line, shift, mask in fields)
+    )
+
+
+def element(lines: Array, lane: Value, column: Value) -> Value:
+    step, code, low = column // 4 % _STEPS, zeros(i32, 1), 0
+    for bits in _PLANES[_bits(lines)]:
+        byte = lines[low + step * bits // 8, 4 * lane + column % 4].to(i32)
+        code |= ((byte >> (step * bits % 8).to(i32)) & ((1 << bits) - 1)) << low
+        low += bits
+    return code
+
+
+def codes(packed: NDArray[Any]) -> NDArray[np.int32]:
+    """`[panel, group, line, LINE]` as `[panel, group, step, LINE]`."""
+    lines, bits = packed.astype(np.int32), packed.shape[2]
+    steps = [
+        sum((lines[:, :, line] << 8 >> (8 + shift)) & mask for line, shift, mask in _fields(step, bits))
+        for step in range(_STEPS)
+    ]
+    return np.stack(steps, axis=2)
+
+
+def _bits(lines: Array) -> int:
+    assert isinstance(lines.length, int)
+    return lines.length
+
+
+def _fields(step: int, code_bits: int) -> Iterator[tuple[int, int, int]]:
+    """For each plane of a step's codes: its line, how far left of their place its bits lie, and those."""
+    low = 0
+    for bits in _PLANES[code_bits]:
+        line, position = divmod(step * bits, 8)
+        yield low + line, position - low, ((1 << bits) - 1) << low
+        low += bits
+
+
+def _shifted(bits: Value, right: int) -> Value:
+    return bits >> right if right >= 0 else bits << -right

@@ -1,0 +1,1 @@
+"""Tools that measure or predict a model's speed and quality: both benches, the planner and evaluation."""

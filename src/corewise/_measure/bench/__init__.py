@@ -1,0 +1,1 @@
+"""The benches: `llm` is `corewise bench`, and `cnn` is `corewise vision bench`."""

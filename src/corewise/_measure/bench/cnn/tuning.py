@@ -1,0 +1,158 @@
+"""The search for a CNN's fastest settings: precision, thread layout and batch size."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import product
+from statistics import median
+from typing import NamedTuple, TypeAlias
+
+from corewise._cnn.settings import CnnSettings
+from corewise._measure.bench.cnn.timing import TimedInterval, speedups
+from corewise._runtime.placement import place
+from corewise._runtime.topology import Topology
+
+_HALVINGS = 3
+_INSTANCE_SIZES = 4
+
+
+class ThreadLayout(NamedTuple):
+    threads: int  # of each instance
+    instances: int
+
+
+def latency_layouts(machine: Topology) -> list[ThreadLayout]:
+    """One instance: on a socket, parts of it, the fast cores, all cores, and all hardware threads."""
+    usual = place(machine).topology.threads
+    counts = [usual >> halvings for halvings in range(_HALVINGS + 1)]
+    counts += [
+        min(usual, len(machine.restricted_to(machine.cpus - machine.slow_cpus).cores)),
+        machine.threads,
+    ]
+    if usual == machine.threads:
+        counts.append(_hardware_threads(machine))
+    return [ThreadLayout(threads, 1) for threads in dict.fromkeys(counts) if threads]
+
+
+def throughput_layouts(machine: Topology, most_instances: int) -> list[ThreadLayout]:
+    """One instance, the smallest instances that there is room for, and one for each node and each socket."""
+    cores, nodes = machine.threads, machine.split_by(node.cpus for node in machine.nodes)
+    sizes = _spaced_divisors(math.gcd(cores, *(len(node.cores) for node in nodes)))  # none spans two nodes
+    counts = [cores // size for size in sizes if cores // size <= most_instances][:_INSTANCE_SIZES]
+    counts += [len(nodes), len(machine.split_by(machine.sockets))]
+    layouts = [ThreadLayout(cores // count, count) for count in counts if count <= min(cores, most_instances)]
+    if layouts:  # a core's second thread can fill the gaps of its first
+        finest = layouts[0].instances
+        layouts.append(ThreadLayout(_hardware_threads(machine) // finest, finest))
+    return list(dict.fromkeys([ThreadLayout(place(machine).topology.threads, 1), *layouts]))
+
+
+def given_layouts(machine: Topology, threads: Sequence[int], instances: Sequence[int]) -> list[ThreadLayout]:
+    """Every combination. With no threads given, instances share the cores as they do in `vision run`."""
+    if threads:
+        return [ThreadLayout(*each) for each in product(threads, instances or [1])]
+    usual = place(machine).topology.threads
+    return [ThreadLayout(max(1, machine.threads // n) if n > 1 else usual, n) for n in instances or [1]]
+
+
+def candidate_layouts(
+    machine: Topology, goal: str, threads: Sequence[int], instances: Sequence[int], most_instances: int
+) -> list[ThreadLayout]:
+    """The user's own threads and instances take the place of a search."""
+    if not threads and not instances:
+        return latency_layouts(machine) if goal == "latency" else throughput_layouts(machine, most_instances)
+    layouts = given_layouts(machine, threads, instances)
+    if goal == "throughput" and not instances:
+        layouts += [
+            ThreadLayout(each, max(1, min(most_instances, machine.threads // each))) for each in threads
+        ]
+    return list(dict.fromkeys(layouts))
+
+
+def _hardware_threads(machine: Topology) -> int:
+    return min(len(machine.cpus), max(1, math.floor(machine.quota or len(machine.cpus))))
+
+
+def _spaced_divisors(number: int) -> list[int]:
+    """From 1, each at least twice the one before."""
+    divisors = [1]
+    for divisor in range(2, number + 1):
+        if not number % divisor and divisor >= 2 * divisors[-1]:
+            divisors.append(divisor)
+    return divisors
+
+
+HEAT = 4
+"""How many candidates are in memory at once. The final also holds the first one, which is small."""
+FINAL = "final"
+
+Race: TypeAlias = Callable[[str, Sequence[CnnSettings]], dict[CnnSettings, list[TimedInterval]]]
+"""From a stage's name and its entrants, to the turns of those that could run."""
+
+
+class SearchSpace(NamedTuple):
+    """What one engine may try. The first of each is where it begins."""
+
+    engine: str
+    precisions: Sequence[str]
+    layouts: Sequence[ThreadLayout]
+    batches: Sequence[int]
+
+
+class TuningResult(NamedTuple):
+    winner: CnnSettings
+    baseline: CnnSettings
+    """The first candidate that ran. Unless flags narrowed the search, that is what runs with no tuning."""
+    speedup: float
+
+
+class _Ladder:
+    """Every heat has the leader so far in it, through whom the speeds of different heats can be compared."""
+
+    def __init__(self, goal: str, race: Race) -> None:
+        self._goal, self._race = goal, race
+        self.speeds: dict[CnnSettings, float] = {}
+
+    @property
+    def ranking(self) -> list[CnnSettings]:
+        return sorted(self.speeds, key=self.speeds.__getitem__, reverse=True)
+
+    def challenge(self, stage: str, candidates: Iterable[CnnSettings], heat: int = HEAT) -> None:
+        waiting = [each for each in dict.fromkeys(candidates) if each not in self.speeds]
+        while waiting:
+            leader = self.ranking[:1]
+            entrants, waiting = waiting[: heat - len(leader)], waiting[heat - len(leader) :]
+            if turns := self._race(stage, [*leader, *entrants]):
+                pacer = next(iter(turns))
+                pace = self.speeds.get(pacer, 1.0)
+                for settings, own in turns.items():
+                    self.speeds[settings] = pace * median(speedups(self._goal, own, turns[pacer]))
+
+
+def search(goal: str, fields: Sequence[SearchSpace], race: Race) -> TuningResult | None:
+    """None if nothing could run."""
+    ladders = [ladder for field in fields if (ladder := _climb(field, _Ladder(goal, race))).speeds]
+    firsts = [next(iter(ladder.speeds)) for ladder in ladders]
+    finalists = [*firsts[:1], *(settings for ladder in ladders for settings in ladder.ranking[:2])]
+    (final := _Ladder(goal, race)).challenge(FINAL, finalists, heat=len(finalists))
+    if not final.speeds:
+        return None
+    return TuningResult(winner := final.ranking[0], next(iter(final.speeds)), final.speeds[winner])
+
+
+def _climb(field: SearchSpace, ladder: _Ladder) -> _Ladder:
+    starts = (
+        CnnSettings(field.engine, each, *field.layouts[0], field.batches[0]) for each in field.precisions
+    )
+    ladder.challenge("precision", starts)
+    if not (by_precision := ladder.ranking):
+        return ladder
+    ladder.challenge("layout", (by_precision[0]._replace(**layout._asdict()) for layout in field.layouts))
+    best, *others = (each for each in ladder.ranking if each.precision == by_precision[0].precision)
+    # Fewer and wider instances gain more from a batch, so the second layout gets a try with the largest.
+    batches = [best._replace(batch=batch) for batch in field.batches]
+    ladder.challenge("batch", [*batches, *(each._replace(batch=max(field.batches)) for each in others[:1])])
+    # Two precisions that were close at the start may have changed places.
+    ladder.challenge(
+        "precision", (ladder.ranking[0]._replace(precision=each.precision) for each in by_precision[1:2])
+    )
+    return ladder

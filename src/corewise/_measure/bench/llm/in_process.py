@@ -1,0 +1,204 @@
+"""Measures an `LLM` from within its own process."""
+
+import asyncio
+import inspect
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._engine.api import LLM
+from corewise._engine.api.options import Keywords
+from corewise._engine.outputs import Stats
+from corewise._engine.profile import Profile
+from corewise._engine.request import Request
+from corewise._engine.scheduler import Scheduler, TokenBudget
+from corewise._errors import CorewiseError
+from corewise._kernels import Roofline
+from corewise._measure.bench.llm.load_generator import generate_load
+from corewise._measure.bench.llm.results import PhaseMetrics, RequestTiming, Timing, Utilization
+from corewise._measure.bench.llm.workloads import WARM_UP, RequestLengths, RunLength, Workload
+from corewise._models.graph import Batch, KernelWork
+
+
+class LockstepScheduler(Scheduler[Request]):
+    """Holds back each prompt's last token until the whole batch can take its first step together."""
+
+    def schedule(self, allowance: TokenBudget | None = None) -> list[tuple[Request, int]]:
+        step = super().schedule(allowance)
+        if not self.waiting and sum(count for _, count in step) == sum(each.pending for each in self.running):
+            return step
+        return [(each, min(count, each.pending - 1)) for each, count in step if each.pending > 1] or step
+
+
+class StepTotals(Profile):
+    """A profile of whole steps. One of every kernel would slow a small model's by several per cent."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kinds: list[tuple[KernelWork, int | None]] = []
+        self._sequences: Counter[str] = Counter()
+
+    def _record(
+        self,
+        phase_name: str,
+        batch: Batch,
+        work: Iterable[tuple[KernelWork, int | None]],
+        times: tuple[NDArray[Any], NDArray[Any]],
+        **spent: float,
+    ) -> None:
+        self._kinds = self._kinds or _merged(work)
+        self._sequences[phase_name] += len(batch)
+        untimed = np.zeros(len(self._kinds))
+        super()._record(phase_name, batch, self._kinds, (untimed, untimed), **spent)
+
+    def usage(self, requests: Sequence[Stats], ceilings: Sequence[Roofline]) -> Utilization:
+        self._ceilings = list(ceilings)
+        found = self.as_dict()
+        read, multiply = found["limits"]["read_gb_per_s"], found["limits"]["int8_gop_per_s"]
+
+        def phase(name: str, tokens: float) -> PhaseMetrics:
+            totals = found[name]
+            return PhaseMetrics(
+                steps=totals["steps"],
+                seconds=totals["seconds"],
+                mean_sequences=self._sequences[name] / totals["steps"],
+                tokens_per_s=tokens / totals["seconds"],
+                gb_per_s=totals["gb_per_s"],
+                gop_per_s=totals["gop_per_s"],
+                bandwidth_share=totals["gb_per_s"] / read,
+                compute_share=totals["gop_per_s"] / multiply,
+            )
+
+        prefill = decode = None
+        if "prefill" in found:
+            prefill = phase("prefill", sum(each.prompt_tokens - each.cached_tokens for each in requests))
+        if "decode" in found:
+            drafts = found["decode"]["tokens"] - self._sequences["decode"]
+            decode = phase("decode", self._sequences["decode"] + drafts * _acceptance_rate(requests))
+        return Utilization(read_gb_per_s=read, int8_gop_per_s=multiply, prefill=prefill, decode=decode)
+
+
+def _merged(work: Iterable[tuple[KernelWork, int | None]]) -> list[tuple[KernelWork, int | None]]:
+    """Calls whose work grows alike, as one."""
+    kinds: dict[tuple[bool, bool, int | None], KernelWork] = {}
+    for each, window in work:
+        total = kinds.get(kind := (bool(each.key_bytes), each.logit_rows_only, window), KernelWork(""))
+        kinds[kind] = each._replace(
+            weight_bytes=total.weight_bytes + each.weight_bytes,
+            operations=total.operations + each.operations,
+            key_bytes=total.key_bytes + each.key_bytes,
+        )
+    return [(total, window) for (*_, window), total in kinds.items()]
+
+
+def _acceptance_rate(requests: Sequence[Stats]) -> float:
+    kept = sum(each.drafted_tokens * (each.acceptance_rate or 0) for each in requests)
+    return kept / (sum(each.drafted_tokens for each in requests) or 1)
+
+
+def all_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """With `LLM`'s defaults for the rest, and without the model, of which a result has its own record."""
+    defaults = {name: each.default for name, each in inspect.signature(LLM).parameters.items()}
+    return {name: value for name, value in {**defaults, **given}.items() if name != "model"}
+
+
+class InProcessBench:
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self.llm, self._arguments = LLM(**arguments), arguments
+        self._engine, self._random = self.llm._open().engine, random.Random(0)
+        self._tally = StepTotals()
+        self._requests: list[Stats] = []
+        self._ceilings: list[Roofline] = []
+
+    def settings(self) -> dict[str, Any]:
+        chosen = {
+            "max_context": self.llm.max_context,
+            "max_batch_sequences": self._engine.scheduler.limits.max_sequences,
+            "weight_bytes": self.llm.weight_bytes,
+        }
+        if driver := getattr(self._engine.runner, "driver", None):
+            chosen |= {"ranks": len(driver.seats), "threads": min(seat.threads for seat in driver.seats)}
+        elif team := getattr(self._engine.runner, "team", None):
+            chosen["threads"] = team.size
+        return all_settings({**self._arguments, **chosen})
+
+    def warm_up(self) -> Timing:
+        lengths = WARM_UP if self.llm.max_context >= sum(WARM_UP) else RequestLengths(1, 1)
+        timing = self._batches(Workload(*lengths, batch=1), RunLength(repeats=1))
+        self._measure_ceilings()
+        return timing
+
+    def prepare(self, workload: Workload) -> None:
+        """All that comes before `run` and must not be counted with it."""
+        self._check_room(workload)
+        self._tally, self._requests = StepTotals(), []
+        self._engine.between_steps(lambda: self._attach(self._tally, lockstep=workload.lockstep))
+
+    def run(self, workload: Workload, effort: RunLength) -> Timing:
+        if workload.batch:
+            return self._batches(workload, effort)
+        return asyncio.run(generate_load(lambda sent: self._stream(workload.lengths, sent), workload, effort))
+
+    def usage(self) -> Utilization:
+        self._measure_ceilings()  # which also waits for the last step's record
+        return self._tally.usage(self._requests, self._ceilings[-2:])
+
+    def _check_room(self, workload: Workload) -> None:
+        """A batch that the engine would have to take in turns is not that batch."""
+        if workload.context > self.llm.max_context:
+            raise CorewiseError(
+                f"It has {workload.context:,} tokens, and the context holds {self.llm.max_context:,}."
+            )
+        runner, batch, limits = self._engine.runner, workload.batch or 1, self._engine.scheduler.limits
+        if batch > limits.max_sequences:
+            raise CorewiseError(f"A step holds {limits.max_sequences:,} sequences, not {batch:,}.")
+        needed = batch * runner.paging.footprint(workload.context) + (batch - 1) * runner.pool.groups
+        if needed > runner.pool.size:
+            raise CorewiseError(f"It needs {needed:,} pages of KV cache, and there are {runner.pool.size:,}.")
+
+    def _measure_ceilings(self) -> None:
+        self._ceilings.append(self._engine.between_steps(self._engine.runner.measure_roofline))
+
+    def _attach(self, profile: Profile, *, lockstep: bool) -> None:
+        engine, kind = self._engine, LockstepScheduler if lockstep else Scheduler
+        engine.scheduler = engine.core.scheduler = kind(engine.runner.pool, engine.scheduler.limits)
+        engine.core.profile = profile
+
+    def _batches(self, workload: Workload, effort: RunLength) -> Timing:
+        """The engine's own clock readings serve, so that nothing else runs meanwhile."""
+        samples, seconds, done = [], 0.0, 0
+        while effort.allows(done, seconds + seconds / max(done, 1)):  # only if the next would end in time
+            prompts = [self._prompt(workload.prompt_tokens) for _ in range(workload.batch or 1)]
+            start = perf_counter()
+            outputs = self.llm.generate(prompts, **_sampling(workload.lengths))
+            seconds, done = seconds + perf_counter() - start, done + 1
+            for stats in (output.stats for output in outputs):
+                first, rest = stats.ttft_s or 0, (stats.tpot_s or 0) * (stats.generated_tokens - 1)
+                samples.append(self._sample(0, first, first + rest, stats))
+        return Timing.of(samples, [], seconds)
+
+    async def _stream(self, lengths: RequestLengths, sent: float) -> RequestTiming:
+        """As the server asks, since the engine paces prompts only beside streams."""
+        first = None
+        async for piece in self.llm.astream(self._prompt(lengths.prompt_tokens), **_sampling(lengths)):
+            first = first or perf_counter()
+            if piece.stats:
+                return self._sample(sent, first, perf_counter(), piece.stats)
+        raise AssertionError("a stream's last piece has its stats")
+
+    def _sample(self, sent: float, first: float, last: float, stats: Stats) -> RequestTiming:
+        self._requests.append(stats)
+        tokens = stats.generated_tokens
+        return RequestTiming(sent, first, last, stats.prompt_tokens, tokens, tokens - 1, stats.cached_tokens)
+
+    def _prompt(self, tokens: int) -> list[int]:
+        return self._random.choices(range(self.llm._vocab_size), k=tokens)
+
+
+def _sampling(lengths: RequestLengths) -> Keywords:
+    return {"max_tokens": lengths.output_tokens, "temperature": 0, "ignore_eos": True}

@@ -1,0 +1,360 @@
+"""A sweep's results as JSON, CSV, tables and plots."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import compress
+from math import prod
+from operator import attrgetter
+from statistics import median
+from typing import Any, TypeAlias
+
+from corewise._measure.bench.llm.results import (
+    UNAVAILABLE,
+    Measurement,
+    PerfCounters,
+    describe_arrivals,
+    describe_case,
+    describe_lengths,
+    describe_timing,
+    format_setting,
+    varying_settings,
+)
+from corewise._measure.bench.llm.search import SLO
+from corewise._measure.bench.llm.sweep import FORMAT
+from corewise._measure.bench.llm.workloads import MIXES, split_context
+from corewise._measure.reports import Axis, Column, Headline, Plot, Report, Series, Table, as_csv
+from corewise._runtime.host import summarize_machine
+from corewise._stats import format_number, format_seconds
+
+
+@dataclass(frozen=True)
+class SweepOutcome:
+    results: Sequence[Measurement]
+    goal: SLO
+    judges: bool = False
+    """Whether the best results were asked for."""
+    serve: str | None = None
+    """The command that tuning chose."""
+
+    @property
+    def best(self) -> list[Measurement]:
+        """For each size of request, since sizes are not to be chosen between."""
+        sizes = dict.fromkeys(result.workload.lengths for result in self.results)
+        groups = ([each for each in self.results if each.workload.lengths == size] for size in sizes)
+        return [best for group in groups if (best := self.goal.best(group))]
+
+    def as_dict(self) -> dict[str, Any]:
+        document: dict[str, Any] = {"format": FORMAT, "results": list(map(asdict, self.results))}
+        if self.judges:
+            document |= {"slo": asdict(self.goal), "best": list(map(asdict, self.best)), "serve": self.serve}
+        return document
+
+    def as_json(self) -> str:
+        return json.dumps(self.as_dict(), indent=1, allow_nan=False) + "\n"
+
+    def as_csv(self) -> str:
+        return as_csv(map(asdict, self.results))
+
+    def as_html(self) -> str:
+        return self.report().as_html()
+
+    def report(self) -> Report:
+        model, machine = self.results[-1].model, self.results[-1].machine
+        return Report(
+            title=model["name"] + " (random weights)" * bool(model.get("random_weights")),
+            subtitle=f"At {model['url']}" if "url" in model else summarize_machine(machine),
+            tables=list(tables(self.results, self.goal)),
+            findings=list(self._findings()) if self.judges else [],
+            command=self.serve,
+            figures=list(_figures(self.results)),
+            plots=list(charts(self.results)),
+            facts={
+                "Client machine" if "url" in model else "Machine": {
+                    k: format_setting(v) for k, v in machine.items() if v
+                },
+                "Settings of every row": _shared_settings([each for each in self.results if each.timing]),
+                "Run": {
+                    "first result": min(each.measured_at for each in self.results),
+                    "last result": max(each.measured_at for each in self.results),
+                    **{name: format_setting(value) for name, value in model.items() if value},
+                },
+            },
+        )
+
+    def _findings(self) -> Iterator[str]:
+        limits = [f"{name.upper()} ≤ {format_seconds(limit)}" for name, limit in self.goal.limits_s.items()]
+        within = f" with {' and '.join(limits)} at p{self.goal.percentile}" * bool(limits)
+        winners = {each.workload.lengths: each for each in self.best}
+        for size, workload in {each.workload.lengths: each.workload for each in self.results}.items():
+            if best := winners.get(size):
+                case = describe_case(best.asked, best.workload)
+                yield f"The most throughput{within}: {case}. It gave {describe_timing(best)}."
+            else:
+                yield f"Nothing ran{within} and no failure, for {describe_lengths(workload)}."
+
+
+def _figures(results: Sequence[Measurement]) -> Iterator[Headline]:
+    def rate(value: float) -> str:
+        return f"{format_number(value)} tokens/s"
+
+    has_phases = any(each.usage for each in results)
+    for label, path, choose, show in (
+        ("Fastest prefill", "usage.prefill.tokens_per_s", max, rate),
+        ("Fastest decode", "usage.decode.tokens_per_s", max, rate)
+        if has_phases
+        else ("Most throughput", "timing.output_tokens_per_s", max, rate),
+        ("Lowest median TTFT", "timing.ttft_s.p50", min, format_seconds),
+        ("Lowest median TPOT", "timing.tpot_s.p50", min, format_seconds),
+    ):
+        if found := {value: each for each in results if (value := lookup(each, path))}:
+            best = found[choose(found)]
+            yield Headline(label, show(choose(found)), describe_case(best.asked, best.workload))
+
+
+def _shared_settings(results: Sequence[Measurement]) -> dict[str, str]:
+    shared = results[0].settings if results else {}
+    return {
+        name: format_setting(value)
+        for name, value in shared.items()
+        if value is not None and all(each.settings.get(name) == value for each in results)
+    }
+
+
+_Field: TypeAlias = tuple[Column, Callable[[Measurement], str]]
+
+_LATENCIES = {"ttft_s": ("TTFT (ms)", 1e3), "tpot_s": ("TPOT (ms)", 1e3), "e2e_s": ("End to end (s)", 1)}
+_PHASES = ("prefill", "decode")
+
+
+def lookup(result: Measurement, path: str) -> Any:
+    """A field such as `timing.ttft_s.p50`, or None if any part on the way is."""
+    try:
+        return attrgetter(path)(result)
+    except AttributeError as error:
+        if error.obj is None:
+            return None
+        raise
+
+
+def tables(results: Sequence[Measurement], goal: SLO) -> Iterator[Table]:
+    keys, measured = list(_keys(results)), [each for each in results if each.timing]
+    skipped = [each for each in results if each.skipped]
+    reason = Column("Reason", is_number=False), lambda result: str(result.skipped)
+    for title, fields, rows, notes in (
+        ("Throughput", _throughput(measured, goal), measured, _caveats(measured)),
+        ("Latency", _latency(), measured, ()),
+        ("Resources", _resources(), measured, _counter_note(measured)),
+        ("Skipped", [reason], skipped, ()),
+    ):
+        if own := _filled(list(fields), rows):
+            shown = [*_filled(keys, rows), *own]
+            cells = [[cell(row) or "-" for _, cell in shown] for row in rows]
+            yield Table(title, [column for column, _ in shown], cells, list(notes))
+
+
+def _filled(fields: Sequence[_Field], rows: Sequence[Measurement]) -> list[_Field]:
+    return [(column, cell) for column, cell in fields if any(map(cell, rows))]
+
+
+def _field(title: str, group: str, path: str, show: Callable[[Any], str] = format_number) -> _Field:
+    def cell(result: Measurement) -> str:
+        value = lookup(result, path)
+        return "" if value is None or value == UNAVAILABLE else show(value)
+
+    return Column(title, group), cell
+
+
+def _keys(results: Sequence[Measurement]) -> Iterator[_Field]:
+    def setting(name: str) -> _Field:
+        return Column(name, is_number=False), lambda each: format_setting(
+            each.asked.get(name, each.settings.get(name))
+        )
+
+    yield from map(setting, varying_settings(results))
+    yield _field("Batch", "", "workload.batch", str)
+    yield _field("Lockstep", "", "workload.lockstep", lambda value: "yes" * value)
+    yield _field("Clients", "", "workload.concurrency", str)
+    yield _field("Rate", "", "workload.rate", "{:g}/s".format)
+    yield Column("In", "Tokens"), lambda result: _mean_tokens(result, "prompt_tokens")
+    yield Column("Out", "Tokens"), lambda result: _mean_tokens(result, "output_tokens")
+
+
+def _mean_tokens(result: Measurement, name: str) -> str:
+    """As they were counted, which for another server need not be as they were asked for."""
+    if result.timing and result.timing.ttft_s and (total := getattr(result.timing, name)):
+        return str(round(total / result.timing.ttft_s.count))
+    return str(getattr(result.workload, name))
+
+
+def _throughput(results: Sequence[Measurement], goal: SLO) -> Iterator[_Field]:
+    for phase in _PHASES:
+        yield _field(phase.title(), "Tokens/s", f"usage.{phase}.tokens_per_s")
+    yield _field("Overall out", "Tokens/s", "timing.output_tokens_per_s")
+    yield _field("Decoding together", "", "usage.decode.mean_sequences", "{:.1f}".format)
+    yield _field("Requests/s", "", "timing.requests_per_s")
+    if not all(each.workload.batch for each in results):
+        yield _field("Failed", "", "timing", lambda timing: f"{timing.failures} of {timing.requests}")
+    if goal.limits_s:
+        yield Column("SLO", is_number=False), lambda result: "met" if goal.is_met(result) else "missed"
+
+
+def _latency() -> Iterator[_Field]:
+    def scaled(scale: float) -> Callable[[float], str]:
+        return lambda seconds: format_number(seconds * scale)
+
+    yield _field("Samples", "", "timing.ttft_s.count", str)
+    for name, (group, scale) in _LATENCIES.items():
+        for rank in ("p50", "p95", "p99"):
+            yield _field(rank, group, f"timing.{name}.{rank}", scaled(scale))
+
+
+def _resources() -> Iterator[_Field]:
+    yield _field("Load", "Cold start (s)", "cold_start.load_s")
+    yield _field("TTFT", "Cold start (s)", "cold_start.ttft_s")
+    yield _field("Peak RSS", "", "peak_rss_bytes", lambda size: f"{size / 1e6:,.0f} MB")
+    for group, share in (("Of bandwidth", "bandwidth_share"), ("Of int8 peak", "compute_share")):
+        for phase in _PHASES:
+            yield _field(phase.title(), group, f"usage.{phase}.{share}", "{:.0%}".format)
+    yield _field("IPC", "", "counters.ipc")
+    yield _field("LLC misses", "Per 1,000 instructions", "counters.llc_misses_per_1k_instructions")
+    yield _field("Remote reads", "Per 1,000 instructions", "counters.remote_reads_per_1k_instructions")
+
+
+def _counter_note(results: Sequence[Measurement]) -> Iterator[str]:
+    names = dict(zip(vars(PerfCounters()), ("IPC", "LLC misses", "remote reads"), strict=True))
+    missing = [
+        names[key] for key in names if all(vars(each.counters)[key] == UNAVAILABLE for each in results)
+    ]
+    if missing:
+        yield f"Hardware counters ({', '.join(missing)}): {UNAVAILABLE}."
+
+
+def _caveats(results: Sequence[Measurement]) -> Iterator[str]:
+    if any(each.settings.get("ignore_eos") is False for each in results):
+        yield "The server refused ignore_eos, so its answers may be shorter than was asked."
+    for result in results:
+        assert result.timing
+        timing, case = result.timing, describe_case(result.asked, result.workload)
+        answered, paced = timing.requests - timing.failures, timing.tpot_s.count if timing.tpot_s else 0
+        yield from (f"{case}: {error}" for error in timing.errors)
+        if timing.output_tokens is None:
+            yield f"{case}: the server did not count its tokens, so there is no rate of them."
+        if paced < answered and result.workload.output_tokens > 1:
+            yield f"{case}: TPOT has {paced} samples of {answered}. The rest came in one chunk, or uncounted."
+        if timing.prompt_tokens and timing.cached_tokens > timing.prompt_tokens / 10:
+            yield f"{case}: {timing.cached_tokens / timing.prompt_tokens:.0%} of prompt tokens were cached."
+
+
+_OUTPUT = "timing.output_tokens_per_s"
+_PHASE_RATES = {"Decode": "usage.decode.tokens_per_s", "Prefill": "usage.prefill.tokens_per_s"}
+
+
+def charts(results: Sequence[Measurement]) -> Iterator[Plot]:
+    measured = [each for each in results if each.timing and each.timing.ttft_s]
+    yield from _latency_against_throughput(measured)
+    yield from _roofline(measured)
+    yield from _scaling(measured)
+
+
+def _latency_against_throughput(results: Sequence[Measurement]) -> Iterator[Plot]:
+    for name in ("TPOT", "TTFT"):
+        series = []
+        for label, group in _groups(results, apart_from={"load"}):
+            pairs = [(lookup(each, _OUTPUT), lookup(each, f"timing.{name.lower()}_s.p95")) for each in group]
+            series.append(Series(label, [(x, y * 1e3) for x, y in pairs if x and y]))
+        y, caption = Axis(f"{name} at p95 (ms)", 10), "Each line follows a rising load."
+        yield Plot(f"{name} against throughput", Axis("Output tokens/s"), y, series, caption)
+
+
+def _scaling(results: Sequence[Measurement]) -> Iterator[Plot]:
+    axes = (
+        (
+            "batch",
+            "Sequences at once",
+            {"load"},
+            lambda each: each.workload.batch or each.workload.concurrency,
+        ),
+        ("cores", "Threads in all", {"threads", "instances", "ranks", "cores"}, _threads),
+        ("context", "Context (tokens)", {"context"}, lambda each: each.workload.context),
+    )
+    rates = _PHASE_RATES if any(each.usage for each in results) else {"Output": _OUTPUT}
+    for name, label, apart_from, along in axes:
+        for phase, path in rates.items():
+            series = []
+            for legend, group in _groups(results, apart_from=apart_from):
+                points = sorted((x, y) for each in group if (x := along(each)) and (y := lookup(each, path)))
+                if len(dict(points)) > 1:
+                    series.append(Series(legend, points))
+            yield Plot(f"{phase} against {name}", Axis(label, 2), Axis("Tokens/s"), series)
+
+
+def _roofline(results: Sequence[Measurement]) -> Iterator[Plot]:
+    usages = [(_threads(each), each.usage) for each in results if each.usage]
+    dots = []
+    for name in _PHASE_RATES:
+        phases = filter(None, (getattr(usage, name.lower()) for _, usage in usages))
+        dots.append(
+            Series(name, [(each.gop_per_s / each.gb_per_s, each.gop_per_s) for each in phases], "dots")
+        )
+    if not (intensities := [x for series in dots for x, _ in series.points]):
+        return
+    roofs = []
+    for threads in dict.fromkeys(threads for threads, _ in usages):
+        read = median(usage.read_gb_per_s for count, usage in usages if count == threads)
+        peak = median(usage.int8_gop_per_s for count, usage in usages if count == threads)
+        corners = min(1, *intensities), peak / read, max(2 * peak / read, *intensities)
+        label = f"threads {threads}: " * bool(threads) + f"{read:,.0f} GB/s, {peak:,.0f} GOP/s"
+        roofs.append(Series(label, [(x, min(x * read, peak)) for x in corners], "limit"))
+    caption = (
+        "Bytes are those of weights and KV cache. The roof is measured read bandwidth and the int8 peak."
+    )
+    yield Plot("Roofline", Axis("Operations a byte", 10), Axis("GOP/s", 10), [*dots, *roofs], caption)
+
+
+def _threads(result: Measurement) -> int:
+    """0 if it is not known."""
+    settings = result.settings
+    counts = [settings.get("threads"), settings.get("instances", 1), settings.get("ranks") or 1]
+    return prod(each if isinstance(each, int) else 0 for each in counts)
+
+
+def _groups(
+    results: Sequence[Measurement], *, apart_from: set[str]
+) -> Iterator[tuple[str, list[Measurement]]]:
+    """Results that differ only in the traits named, by rising load, each with what sets it apart."""
+    settings = [name for name in varying_settings(results) if name not in apart_from]
+
+    def traits(result: Measurement) -> tuple[str, ...]:
+        work = result.workload
+        kind = (
+            "lockstep"
+            if work.lockstep
+            else "batches"
+            if work.batch
+            else "by rate"
+            if work.rate
+            else "clients"
+        )
+        lengths = f"{work.prompt_tokens}/{work.output_tokens} tokens"
+        mix = next(
+            (mix for mix in MIXES if split_context(work.context, mix) == work.lengths),
+            f"{work.output_tokens} out",
+        )
+        return (
+            *(f"{name} {format_setting(result.asked.get(name))}" for name in settings),
+            kind if "load" in apart_from else describe_arrivals(work),
+            mix if "context" in apart_from else lengths,
+        )
+
+    groups: defaultdict[tuple[str, ...], list[Measurement]] = defaultdict(list)
+    for result in sorted(results, key=_load):
+        groups[traits(result)].append(result)
+    telling = [len(set(column)) > 1 for column in zip(*groups, strict=True)]
+    for key in dict.fromkeys(map(traits, results)):
+        yield ", ".join(compress(key, telling)), groups[key]
+
+
+def _load(result: Measurement) -> float:
+    return result.workload.batch or result.workload.concurrency or result.workload.rate or 0

@@ -1,0 +1,119 @@
+"""What is being measured, and how it is started.
+
+Since it goes by a path, ranks and instances load it as they would any model.
+"""
+
+import json
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any
+
+from corewise._checkpoints import RANDOM_WEIGHTS, PretrainedConfig
+from corewise._engine.api.loading import ModelSource
+from corewise._engine.pages import PagingSpec
+from corewise._errors import CorewiseError
+from corewise._kernels import KV_FORMATS, PAGE_TOKENS
+from corewise._measure.bench.llm.in_process import all_settings
+from corewise._measure.bench.llm.targets import RemoteTarget, Target, start_target
+from corewise._measure.bench.llm.workloads import DEFAULTS, Setup, Workload
+from corewise._models.convert import WeightLoader
+from corewise._models.graph import KVCache
+from corewise._text.backend import BYTE_LEVEL_ALPHABET, bytes_to_unicode
+
+
+class Subject(ABC):
+    record: dict[str, Any]
+    """For the results. Its `name` is for people, and its `identity` tells it from any other."""
+
+    @abstractmethod
+    def start(self, setup: Setup) -> AbstractContextManager[Target]: ...
+
+    def fitted(self, setup: Setup, workload: Workload) -> Setup:
+        """With whatever else the workload needs. Raises `CorewiseError` if nothing can make it fit."""
+        return setup
+
+
+class RemoteModel(Subject):
+    def __init__(self, remote: RemoteTarget) -> None:
+        self._remote, model, address = remote, remote.endpoint.model, remote.endpoint.address
+        self.record = {"name": model, "identity": f"{model} at {address}", "url": address}
+
+    def start(self, setup: Setup) -> AbstractContextManager[Target]:
+        return nullcontext(self._remote)
+
+
+class LocalModel(Subject):
+    def __init__(self, source: str, revision: str | None, *, stands_for: str | None = None) -> None:
+        """If its weights are random, `stands_for` is the name of the model whose shape it has."""
+        self._opening, self._model = (
+            {"model": source, "revision": revision},
+            ModelSource.open(source, revision),
+        )
+        self.record = {
+            "name": stands_for or source,
+            "identity": self._model.checkpoint.fingerprint,
+            "revision": revision,
+            "family": self._model.checkpoint.config.family,
+            "random_weights": stands_for is not None,
+        }
+
+    @contextmanager
+    def start(self, setup: Setup) -> Iterator[Target]:
+        try:
+            with start_target({**self._opening, **DEFAULTS, **setup}, self._model.graph.vocab_size) as child:
+                if not (checkpoint := self._model.checkpoint).keeps_formats:  # so say what `auto` stood for
+                    child.settings["weights"] = WeightLoader(
+                        checkpoint, self._model.graph, child.settings["weights"]
+                    ).name
+                yield child
+        except CorewiseError as error:  # random weights go by the name of a temporary folder
+            raise CorewiseError(
+                str(error).replace(self._model.checkpoint.name, self.record["name"])
+            ) from None
+
+    def fitted(self, setup: Setup, workload: Workload) -> Setup:
+        """A load meets the defaults of `serve`. A batch gets the room to be in the engine all at once."""
+        limit = setup.get("max_context") or self._model.checkpoint.config.max_positions
+        if workload.context > limit:
+            raise CorewiseError(f"It has {workload.context:,} tokens, and the context holds {limit:,}.")
+        if not workload.batch:
+            return setup
+        context = setup.get("max_context", workload.context)
+        kv_bytes = self._kv_bytes(setup, workload.context + PAGE_TOKENS) * workload.batch
+        kv_bytes = max(kv_bytes, self._kv_bytes(setup, context))
+        return {"max_context": context, "kv_memory": kv_bytes, "max_batch_sequences": workload.batch, **setup}
+
+    def _kv_bytes(self, setup: Setup, tokens: int) -> int:
+        settings = all_settings(setup)
+        models = [self._model, ModelSource.open(setup["draft"])] if "draft" in setup else [self._model]
+        return sum(
+            KVCache.page_bytes(graph, KV_FORMATS[settings["kv"]])
+            * PagingSpec(KVCache.group_windows(graph), settings["max_batch_tokens"]).footprint(tokens)
+            for graph in (model.graph for model in models)
+        )
+
+
+@contextmanager
+def random_weights_folder(config: PretrainedConfig) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix="corewise-random-") as folder:
+        Path(folder, RANDOM_WEIGHTS).write_text(json.dumps({**config.members, "model_type": config.family}))
+        Path(folder, "tokenizer.json").write_text(json.dumps(_tokenizer(config)))
+        yield folder
+
+
+def _tokenizer(config: PretrainedConfig) -> dict[str, Any]:
+    """Every id has some text, so that decoding and streaming cost what they would."""
+    words = (bytes_to_unicode(b" %x" % number) for number in count())
+    tokens = islice(chain(BYTE_LEVEL_ALPHABET, words), config.vocab_size)
+    bytes_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": bytes_level,
+        "decoder": bytes_level,
+        "model": {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": []},
+    }

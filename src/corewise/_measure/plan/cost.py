@@ -1,0 +1,205 @@
+"""What a model asks of any machine: its memory, and the bytes and operations of a step's kernels."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self, cast
+
+from corewise._checkpoints import GroupFactor, QuantScheme, SavedCheckpoint
+from corewise._checkpoints.gguf.blocks import SCHEMES
+from corewise._checkpoints.packed import Quantization, declared_quantization
+from corewise._engine.api.settings import EngineConfig
+from corewise._engine.memory import MemoryRequirements
+from corewise._engine.pages import PagingSpec
+from corewise._errors import CorewiseError
+from corewise._kernels import KV_FORMATS, PAGE_TOKENS, KVFormat
+from corewise._kernels.formats import BF16, FP32, INT8, PANEL, WeightFormat, lossless_format
+from corewise._kernels.formats.registry import MXFP8
+from corewise._measure.plan.schedule import Floats, StepTrace
+from corewise._measure.plan.shapes import ModelShape
+from corewise._models.convert import WeightLoader
+from corewise._models.convert.conversion import working_bytes
+from corewise._models.convert.mixed_precision import NATIVE, choose_quant_specs
+from corewise._models.graph import Graph, KVCache, Matrix, PackedWeights, QuantSpec, QuantSpecs, buffer_bytes
+from corewise._models.graph.ops import FusedLinear, FusedMoE
+from corewise._models.graph.sharding import split_heads, staging_bytes, table_bytes
+from corewise._models.graph.views import Weight
+from corewise._models.graph.weights import stack_bytes
+from corewise._runtime.jit import f32, i8
+from corewise._runtime.memory import packed_size
+
+_SETUP_KEYS = 100
+"""A token's RoPE, its write to the cache and its last, part-filled page cost about as much as these keys."""
+
+
+class KernelCost(NamedTuple):
+    """Of one kind of kernel, in each of some steps."""
+
+    arithmetic: str
+    bytes: Floats
+    operations: Floats
+
+    def scaled(self, share: float) -> "KernelCost":
+        return KernelCost(self.arithmetic, self.bytes * share, self.operations * share)
+
+
+class _Matmuls(NamedTuple):
+    arithmetic: str
+    format: str
+    chosen_share: float
+    """Of the matrices, those that one token uses."""
+    logit_rows_only: bool
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    shape: ModelShape
+    weights: str
+    """The name of the format, or of each format that a file has."""
+    kv: KVFormat
+    weight_bytes: int
+    table_bytes: int
+    """Of the embedding and position tables, which every rank holds whole."""
+    divided_bytes: int
+    """Of the matrices that ranks divide."""
+    staging_bytes: int
+    page_bytes: int
+    windows: tuple[int | None, ...]
+    conversion_bytes: int
+    matmul_bytes: Counter[_Matmuls]
+    matmul_operations: Counter[_Matmuls]
+
+    @classmethod
+    def of(cls, shape: ModelShape, settings: EngineConfig) -> Self:
+        graph, kv = shape.graph, KV_FORMATS[settings.kv]
+        name, forms, conversion_bytes = planned_forms(shape, settings.weights)
+        sizes: Counter[_Matmuls] = Counter()
+        operations: Counter[_Matmuls] = Counter()
+        for kind, size, weights in _matmuls(graph, forms):
+            sizes[kind] += size
+            operations[kind] += 2 * weights
+        formats = dict.fromkeys(kind.format for kind, _ in sizes.most_common())
+        return cls(
+            shape=shape,
+            weights=", ".join(formats) if name == NATIVE else name,
+            kv=kv,
+            weight_bytes=PackedWeights.size(graph, forms),
+            table_bytes=table_bytes(graph, forms),
+            divided_bytes=sum(
+                stack_bytes(stack, forms)
+                for step in graph.fused_ops
+                if isinstance(step, FusedLinear | FusedMoE)
+                for stack in step.stacks
+            ),
+            staging_bytes=staging_bytes(graph, forms),
+            page_bytes=KVCache.page_bytes(graph, kv),
+            windows=tuple(KVCache.group_windows(graph)),
+            conversion_bytes=conversion_bytes,
+            matmul_bytes=sizes,
+            matmul_operations=operations,
+        )
+
+    @property
+    def exchanges(self) -> list[int]:
+        """The width of each sum that ranks must add up: the last product of attention and of every MLP."""
+        steps = self.shape.graph.fused_ops[:-1]
+        divided = {step.output for step in steps if isinstance(step, FusedLinear) and not step.residual}
+        divided |= {step.output for step in self.shape.graph.attentions}
+        return [
+            step.output.width
+            for step in steps
+            if isinstance(step, FusedMoE)
+            or (isinstance(step, FusedLinear) and step.x in divided and not step.norm)
+        ]
+
+    def kv_share(self, ranks: int) -> float:
+        """That of the rank with the most KV heads. Raises if the heads cannot be divided."""
+        heads = self.shape.graph.attentions[0].heads
+        return max(len(share.keys) for share in split_heads(heads, [1] * ranks)) / heads.num_kv_heads
+
+    def needs(self, step_tokens: int, ranks: int = 1) -> MemoryRequirements:
+        """Of one rank, as the engine counts them before it loads a model."""
+        loading_bytes = max(self.conversion_bytes, self.staging_bytes * (ranks > 1))
+        return MemoryRequirements(
+            weights=math.ceil(self.divided_bytes / ranks) + self.table_bytes
+            if ranks > 1
+            else self.weight_bytes,
+            buffers=max(buffer_bytes(self.shape.graph, step_tokens, ranks), loading_bytes),
+            page=math.ceil(self.page_bytes * self.kv_share(ranks)),
+            paging=PagingSpec(self.windows, step_tokens),
+        )
+
+    def traffic(self, steps: StepTrace, ranks: int = 1) -> Iterator[KernelCost]:
+        """Of one rank. Tokens are taken to choose their experts evenly."""
+        for kind, size in self.matmul_bytes.items():
+            rows = steps.logit_rows if kind.logit_rows_only else steps.tokens
+            touched = 1 - (1 - kind.chosen_share) ** rows
+            operations = self.matmul_operations[kind] * kind.chosen_share * rows
+            yield KernelCost(kind.arithmetic, size * touched, operations).scaled(1 / ranks)
+        arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
+        layers = Counter((layer.heads, layer.output.window) for layer in self.shape.graph.attentions)
+        for (heads, window), count in layers.items():
+            key_bytes = heads.num_kv_heads * packed_size(self.kv.layout(heads.padded_dim)) / PAGE_TOKENS
+            keys = steps.keys[window] + _SETUP_KEYS * steps.sequences
+            pairs = steps.pairs[window] + _SETUP_KEYS * steps.tokens
+            operations = count * 4 * heads.num_heads * heads.head_dim * pairs
+            yield KernelCost(arithmetic, count * key_bytes * keys * self.kv_share(ranks), operations / ranks)
+
+
+def _matmuls(graph: Graph, forms: QuantSpecs) -> Iterator[tuple[_Matmuls, int, int]]:
+    """Each part of each stack, with its bytes and its count of weights."""
+    logit_rows_only = False
+    for step in graph.fused_ops:
+        logit_rows_only |= step is graph.attentions[-1]
+        for stack in step.stacks if isinstance(step, FusedLinear | FusedMoE) else ():
+            matrix, (rows, width) = stack[0], stack[0].padded_shape
+            share = step.moe.top_k / len(stack) if isinstance(step, FusedMoE) else 1
+            for part in matrix.parts:
+                format, own_rows = forms(matrix, part.weight).format, len(stack) * part.weight.shape[0]
+                size = packed_size(format.layout(rows // PANEL, width)) * own_rows // matrix.rows
+                kind = _Matmuls(_arithmetic(format), format.name, share, logit_rows_only)
+                yield kind, size, own_rows * matrix.width
+
+
+def _arithmetic(format: WeightFormat) -> str:
+    if format.input_type != i8:
+        return "bf16" if format in (BF16, MXFP8) else "fp32"  # both have a form for BF16 instructions
+    return "grouped" if not format.is_rotated else "int8" if format is INT8 else "int4"
+
+
+def planned_forms(shape: ModelShape, weights: str) -> tuple[str, QuantSpecs, int]:
+    """A `WeightLoader`'s name, forms and working bytes. A config that declares a quantization is believed."""
+    graph, checkpoint = shape.graph, shape.checkpoint
+    quantization = None if isinstance(checkpoint, SavedCheckpoint) else declared_quantization(shape.config)
+    if checkpoint and not quantization:
+        loader = WeightLoader(checkpoint, graph, weights)
+        return loader.name, loader.quant_specs, loader.working_bytes
+    if quantization and weights != "auto":
+        raise CorewiseError(
+            f"{shape.name} is already quantized ({quantization.method}), so it cannot run as {weights}. "
+            "Leave weights at auto, or use the unquantized model."
+        )
+    name, forms = (
+        (NATIVE, _declared(quantization, shape)) if quantization else choose_quant_specs(weights, graph, None)
+    )
+    return name, forms, working_bytes(graph, forms, keeps_formats=name == NATIVE)
+
+
+def _declared(quantization: Quantization, shape: ModelShape) -> QuantSpecs:
+    """MXFP4 covers the experts, and GPTQ and AWQ every layer. The rest stays in floats."""
+    floats = FP32 if shape.config.get("dtype", shape.config.get("torch_dtype")) == "float32" else BF16
+    mixtures = [step for step in shape.graph.fused_ops if isinstance(step, FusedMoE)]
+    experts = {matrix for step in mixtures for matrix in (*step.ups, *step.downs)}
+
+    def form(matrix: Matrix, _: Weight) -> QuantSpec:
+        if matrix.role != "layer":
+            return QuantSpec(FP32 if matrix.role == "exact" else floats)
+        if quantization.method == "mxfp4":
+            return QuantSpec(lossless_format(SCHEMES["MXFP4"]) if matrix in experts else floats)
+        span = matrix.width if quantization.group_size == -1 else quantization.group_size
+        bits, scale = cast("Literal[2, 3, 4, 8]", quantization.bits), GroupFactor("scales", "f16", span)
+        offset = () if quantization.is_symmetric else (scale, GroupFactor("zeros", "i8", span))
+        return QuantSpec(lossless_format(QuantScheme(f"{quantization.method}{bits}", bits, (scale,), offset)))
+
+    return form

@@ -1,0 +1,264 @@
+"""What a machine is, as far as a prediction goes. Sizes are in bytes, and rates are for a second."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from corewise import _checks as check
+from corewise._errors import CorewiseError
+from corewise._files import is_file, read_text
+
+_CORE_BANDWIDTH = 25e9
+"""The most that one core reads, however much its socket could."""
+
+
+class PeakOps(NamedTuple):
+    """Operations, of which a multiply-add is two."""
+
+    int8: float
+    vector_int8: float
+    """Without AMX, which attention and grouped formats do not use."""
+    bf16: float
+    fp32: float
+
+
+PEAKS_PER_CYCLE = {
+    "generic": PeakOps(16, 16, 8, 8),
+    "neon": PeakOps(128, 128, 32, 32),
+    "avx2": PeakOps(96, 96, 32, 32),
+    "avx512": PeakOps(128, 128, 64, 64),
+    "avxvnni": PeakOps(128, 128, 32, 32),
+    "avx512vnni": PeakOps(256, 256, 64, 64),
+    "amx": PeakOps(2048, 256, 1024, 64),
+}
+"""Of a core with two full-width vector units, or on Arm four."""
+
+
+class MemorySpec(NamedTuple):
+    name: str
+    size: float
+    bandwidth: float
+    """As a loop that only reads would get it."""
+    is_cache: bool = False
+    """Whether it holds copies of what the other tiers hold, and so adds no room."""
+
+
+class LinkSpec(NamedTuple):
+    bandwidth: float
+    """Nominal, in each direction."""
+    latency_s: float
+
+
+class GpuSpec(NamedTuple):
+    name: str
+    memory: MemorySpec
+    bf16: float
+    link: LinkSpec
+    cards: int = 1
+    """They take a step's layers in turn, so more of them add room but not speed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareSpec:
+    """`cores`, `int8` and `memory` are those of one socket, and `sockets` those of one host."""
+
+    name: str
+    isa: str
+    cores: int
+    int8: float
+    memory: tuple[MemorySpec, ...]
+    sockets: int = 1
+    socket_link: LinkSpec | None = None
+    hosts: int = 1
+    host_link: LinkSpec | None = None
+    gpu: GpuSpec | None = None
+    price: float | None = None
+    source: str = ""
+    derived: str = ""
+    assumed: str = ""
+
+    @property
+    def peaks(self) -> PeakOps:
+        per_cycle = PEAKS_PER_CYCLE[self.isa]
+        return PeakOps(*(self.int8 * each / per_cycle.int8 for each in per_cycle))
+
+    @property
+    def room(self) -> float:
+        return sum(tier.size for tier in self.memory if not tier.is_cache)
+
+    def with_cores(self, cores: int) -> Self:
+        """Only so many cores of each socket at work."""
+        if cores >= self.cores:
+            return self
+
+        def slowed(tier: MemorySpec) -> MemorySpec:
+            per_core = max(_CORE_BANDWIDTH, tier.bandwidth / self.cores)
+            return tier._replace(bandwidth=min(tier.bandwidth, cores * per_core))
+
+        int8 = self.int8 * cores / self.cores
+        return replace(self, cores=cores, int8=int8, memory=tuple(map(slowed, self.memory)))
+
+
+_MAX_FILE_BYTES = 100_000
+_SUSTAINED = 0.76
+"""The share of its channels' nominal rate at which DRAM is read."""
+
+_BYTES = {"MB": 1e6, "GB": 1e9, "TB": 1e12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
+_BANDWIDTH = {f"{unit}/s": size for unit, size in _BYTES.items()}
+_LINK_RATE = _BANDWIDTH | {"Mbit/s": 1e6 / 8, "Gbit/s": 1e9 / 8}
+_OPERATIONS = {"GOP/s": 1e9, "TOP/s": 1e12, "TOPS": 1e12, "GFLOPS": 1e9, "TFLOPS": 1e12}
+_CLOCK = {"MHz": 1e6, "GHz": 1e9}
+_TIME = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3}
+_QUANTITY = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*([^\s\d.,]\S*)\s*")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
+
+_NOTES = ("source", "derived", "assumed")
+_KEYS = (
+    "base", "name", "price", "isa", "cores", "clock", "int8", "memory",
+    "sockets", "socket_link", "hosts", "host_link", "gpu", *_NOTES,
+)  # fmt: skip
+
+
+class _Table:
+    """A TOML table that may have only these keys."""
+
+    def __init__(self, members: object, where: str, *keys: str) -> None:
+        if not isinstance(members, dict):
+            raise check.invalid(where, members, f"a table of {', '.join(keys)}")
+        self.members, self.where = members, where
+        for key in members:
+            if key not in keys:
+                near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key, keys, 1))
+                raise CorewiseError(
+                    f"{where} has the unknown key {key[:80]!r}.{near} Its keys are {', '.join(keys)}."
+                )
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.members
+
+    def get(self, key: str, default: object = None) -> tuple[str, Any]:
+        """The key's name for messages, and its value."""
+        if key not in self and default is None:
+            raise CorewiseError(f"{self.where} has no {key}. Add it.")
+        return f"{self.where}: {key}", self.members.get(key, default)
+
+    def either(self, first: str, second: str) -> str:
+        if (first in self) == (second in self):
+            raise CorewiseError(f"{self.where} must have either {first} or {second}, and only one of them.")
+        return first if first in self else second
+
+    def text(self, key: str, default: str) -> str:
+        name, value = self.get(key, default)
+        if not isinstance(value, str) or _CONTROL.search(value):
+            raise check.invalid(name, value, "text with no control characters")
+        return " ".join(value.split())
+
+    def quantity(self, key: str, units: Mapping[str, float], default: str | None = None) -> float:
+        """Case matters, as it does between Gb and GB."""
+        name, value = self.get(key, default)
+        match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+        if not match or not float(match[1]):
+            raise check.invalid(
+                name, value, f"a number above zero and a unit ({', '.join(units)}), in quotes"
+            )
+        if match[2] not in units:
+            raise CorewiseError(f"{name} has the unit {match[2][:20]!r}. Use one of {', '.join(units)}.")
+        return float(match[1]) * units[match[2]]
+
+
+@cache
+def hardware_presets() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_name("machines.toml").read_text(encoding="utf-8"))
+
+
+def open_hardware(name: str) -> HardwareSpec:
+    """A file, or else a preset."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    if not is_file(path) and name.lower() in hardware_presets():
+        return parse_hardware({"base": name.lower()}, name.lower(), name.lower())
+    if not is_file(path) and path.suffix.lower() != ".toml":
+        raise CorewiseError(
+            f"The hardware {name!r:.200} is neither a file nor a preset. Name a TOML file, here, all, "
+            f"or one of {', '.join(hardware_presets())}."
+        )
+    try:
+        members = tomllib.loads(read_text(path, _MAX_FILE_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise CorewiseError(f"{name} is not valid TOML ({error}). Correct it.") from None
+    return parse_hardware(members, name, path.stem)
+
+
+def parse_hardware(members: dict[str, Any], where: str, name: str) -> HardwareSpec:
+    table = _Table(_with_base(members, where), where, *_KEYS)
+    isa, cores = check.choice(*table.get("isa"), PEAKS_PER_CYCLE), check.integer(*table.get("cores"), 1, 4096)
+    sockets, hosts = (check.integer(*table.get(key, 1), 1, 1024) for key in ("sockets", "hosts"))
+    if table.either("clock", "int8") == "int8":
+        int8 = table.quantity("int8", _OPERATIONS)
+    else:
+        int8 = cores * table.quantity("clock", _CLOCK) * PEAKS_PER_CYCLE[isa].int8
+    source, derived, assumed = (table.text(key, "") for key in _NOTES)
+    return HardwareSpec(
+        name=table.text("name", name) or name,
+        isa=isa,
+        cores=cores,
+        int8=int8,
+        memory=_memory(*table.get("memory")),
+        sockets=sockets,
+        socket_link=_link(*table.get("socket_link")) if sockets > 1 or "socket_link" in table else None,
+        hosts=hosts,
+        host_link=_link(*table.get("host_link")) if hosts > 1 or "host_link" in table else None,
+        gpu=_gpu(*table.get("gpu")) if "gpu" in table else None,
+        price=check.number(*table.get("price"), 0, 1e15, above_low=True) if "price" in table else None,
+        source=source,
+        derived=derived,
+        assumed=assumed,
+    )
+
+
+def _with_base(members: dict[str, Any], where: str) -> dict[str, Any]:
+    """A key replaces the base's whole, but notes add to the base's."""
+    if "base" not in members:
+        return members
+    presets = hardware_presets()
+    base = _with_base(presets[check.choice(f"{where}: base", members["base"], presets)], where)
+    if "clock" in members or "int8" in members:
+        base = {key: value for key, value in base.items() if key not in ("clock", "int8")}
+    elif "int8" in base and ("cores" in members or "isa" in members):
+        raise CorewiseError(f"{where} changes its base's cores or isa, so it must give clock or int8 too.")
+    notes = {key: f"{base[key]} {members[key]}" for key in _NOTES if key in base and key in members}
+    return base | members | notes
+
+
+def _memory(where: str, value: object) -> tuple[MemorySpec, ...]:
+    tiers = []
+    for number, members in enumerate(value if isinstance(value, list) else [value], 1):
+        table = _Table(
+            members, f"{where} {number}", "name", "size", "bandwidth", "nominal_bandwidth", "cache"
+        )
+        tiers.append(_tier(table, "memory")._replace(is_cache=check.flag(*table.get("cache", False))))
+    if all(tier.is_cache for tier in tiers):
+        raise CorewiseError(f"{where} has no tier that is not a cache. Add one.")
+    return tuple(sorted(tiers, key=lambda tier: -tier.bandwidth))
+
+
+def _tier(table: _Table, name: str) -> MemorySpec:
+    key = table.either("bandwidth", "nominal_bandwidth")
+    bandwidth = table.quantity(key, _BANDWIDTH) * (1 if key == "bandwidth" else _SUSTAINED)
+    return MemorySpec(table.text("name", name), table.quantity("size", _BYTES), bandwidth)
+
+
+def _link(where: str, members: object) -> LinkSpec:
+    table = _Table(members, where, "bandwidth", "latency")
+    return LinkSpec(table.quantity("bandwidth", _LINK_RATE), table.quantity("latency", _TIME))
+
+
+def _gpu(where: str, members: object) -> GpuSpec:
+    table = _Table(members, where, "name", "size", "bandwidth", "nominal_bandwidth", "bf16", "link", "count")
+    memory, cards = _tier(table, "GPU"), check.integer(*table.get("count", 1), 1, 1024)
+    return GpuSpec(memory.name, memory, table.quantity("bf16", _OPERATIONS), _link(*table.get("link")), cards)

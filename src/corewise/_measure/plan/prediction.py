@@ -1,0 +1,220 @@
+"""A model, a workload and a placement, to memory and latency."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from corewise import _checks as check
+from corewise._engine.api.settings import MAX_BATCH_TOKENS, EngineConfig
+from corewise._engine.memory import MemoryRequirements, plan_memory
+from corewise._engine.scheduler import BatchLimits
+from corewise._errors import CorewiseError
+from corewise._measure.plan.cost import ModelCost
+from corewise._measure.plan.hardware import HardwareSpec
+from corewise._measure.plan.roofline import ModelPlacement, Offloaded, StepTime, overhead, placements
+from corewise._measure.plan.schedule import BurstWorkload, Floats, StepTrace, schedule
+from corewise._models.graph import buffer_bytes
+from corewise._stats import Percentiles, percentiles
+
+MAX_USERS = 1024
+_MAX_TOKENS = 1 << 23
+_MAX_PROMPT_STEPS = 1 << 14
+
+_PROCESS_BYTES = 128_000_000
+"""Python, NumPy, LLVM, the kernels and a tokenizer of 49,152 tokens."""
+
+
+class Footprint(NamedTuple):
+    """The most bytes that are in use at once, over all ranks and instances."""
+
+    weights: int
+    kv: int
+    scratch: int
+    process: int
+
+
+@dataclass(frozen=True)
+class PerfPrediction:
+    placement: ModelPlacement
+    footprint: Footprint
+    room_for: int
+    """Sequences of the workload's whole length."""
+    at_once: int
+    """The most sequences that an instance runs together."""
+    kv_memory: int | None
+    """What an instance must be given for that, if the engine's default is less."""
+    ttft: Percentiles
+    tpot: Percentiles | None
+    e2e: Percentiles
+    tokens_per_s: float
+    """Output tokens, over the time from the requests' arrival to the last one's end."""
+    prefill_shares: dict[str, float]
+    """Of the time of steps that hold prompt tokens, by what sets the pace."""
+    decode_shares: dict[str, float]
+
+    def misses(self, slo: dict[str, float]) -> list[str]:
+        """The targets that the 95th percentile exceeds."""
+        return [name for name, limit in slo.items() if (times := getattr(self, name)) and times.p95 > limit]
+
+
+class Infeasible(NamedTuple):
+    placement: ModelPlacement
+    reason: str
+
+
+def check_workload(workload: BurstWorkload, demand: ModelCost, settings: EngineConfig) -> None:
+    check.integer("--users", workload.users, 1, MAX_USERS)
+    check.integer("--prompt-tokens", workload.prompt_tokens, 1, _MAX_TOKENS)
+    check.integer("--output-tokens", workload.output_tokens, 1, _MAX_TOKENS)
+    if workload.context > (most := demand.shape.config.max_positions):
+        raise CorewiseError(
+            f"The prompt and the output have {workload.context:,} tokens, but {demand.shape.name} holds "
+            f"{most:,}. Lower --prompt-tokens or --output-tokens."
+        )
+    steps = workload.users * workload.prompt_tokens / settings.limits.max_tokens
+    if workload.users * workload.context > _MAX_TOKENS or steps > _MAX_PROMPT_STEPS:
+        raise CorewiseError(
+            f"A plan can follow {_MAX_TOKENS:,} tokens in all, and prompts that fill {_MAX_PROMPT_STEPS:,} "
+            "steps. Plan for fewer users."
+        )
+
+
+def predict(
+    demand: ModelCost, workload: BurstWorkload, settings: EngineConfig, on: ModelPlacement
+) -> PerfPrediction | Infeasible:
+    own = workload._replace(users=math.ceil(workload.users / on.instances))
+    step_tokens = settings.limits.max_tokens
+    if isinstance(on, Offloaded):  # every step pays for the link, so prompts go in as few as may be
+        step_tokens = max(step_tokens, min(MAX_BATCH_TOKENS, own.users * own.prompt_tokens))
+    try:
+        needs = demand.needs(step_tokens, on.ranks)
+        pool = _Pool(demand.shape.name, needs, int(on.room), workload.context, settings.limits.max_sequences)
+        given = pool.sequences(settings.kv_memory)
+    except CorewiseError as error:
+        return Infeasible(on, str(error).partition(" Use a ")[0])
+    room_for = given if settings.kv_memory else pool.most_sequences()
+    at_once = min(own.users, room_for, settings.limits.max_sequences)
+    # The scheduler admits a request only if those that are running each have a row of pages to spare.
+    kv_memory = at_once * (pool.sequence_bytes + len(demand.windows) * needs.page)
+    steps = schedule(own, BatchLimits(step_tokens, at_once, settings.limits.static), demand.windows)
+    time = on.time(demand, steps) + overhead(steps, len(demand.shape.graph.fused_ops))
+    ends = np.cumsum(time.total * steps.repeats)
+    first, last, later_tokens = ends[steps.first], ends[steps.last], workload.output_tokens - 1
+    ttft, e2e = percentiles(first.tolist()), percentiles(last.tolist())
+    assert ttft
+    assert e2e
+    prefills = steps.tokens > steps.decoding
+    return PerfPrediction(
+        placement=on,
+        footprint=_footprint(demand, steps, needs, on),
+        room_for=room_for * on.instances,
+        at_once=at_once,
+        kv_memory=min(kv_memory, room_for * pool.sequence_bytes) if given < at_once else None,
+        ttft=ttft,
+        tpot=percentiles(((last - first) / later_tokens).tolist()) if later_tokens else None,
+        e2e=e2e,
+        tokens_per_s=workload.users * workload.output_tokens / float(ends[-1]),
+        prefill_shares=_shares(time, steps.repeats * prefills),
+        decode_shares=_shares(time, steps.repeats * ~prefills),
+    )
+
+
+class _Pool(NamedTuple):
+    """Asks the engine's own budget, so that what fits here is what it would load."""
+
+    name: str
+    needs: MemoryRequirements
+    available: int
+    context: int
+    max_sequences: int
+
+    @property
+    def sequence_bytes(self) -> int:
+        return self.needs.page * self.needs.paging.footprint(self.context)
+
+    def sequences(self, kv_memory: int | None) -> int:
+        budget = plan_memory(
+            self.name,
+            self.needs,
+            self.available,
+            model_context=self.context,
+            max_context=self.context,
+            kv_memory=kv_memory,
+            max_sequences=self.max_sequences,
+        )
+        return budget.pages // self.needs.paging.footprint(self.context)
+
+    def most_sequences(self) -> int:
+        def is_refused(count: int) -> bool:
+            try:
+                return self.sequences(count * self.sequence_bytes) < count
+            except CorewiseError:
+                return True
+
+        return bisect_left(range(1, self.available // self.sequence_bytes + 1), True, key=is_refused)
+
+
+def _footprint(
+    demand: ModelCost, steps: StepTrace, needs: MemoryRequirements, on: ModelPlacement
+) -> Footprint:
+    graph, processes = demand.shape.graph, on.ranks * on.instances
+    logits = 4 * graph.vocab_size * int(steps.logit_rows.max())
+    return Footprint(
+        weights=processes * needs.weights,
+        kv=processes * steps.peak_pages * needs.page,
+        scratch=processes * (buffer_bytes(graph, int(steps.tokens.max()), on.ranks) + logits),
+        process=processes * _PROCESS_BYTES,
+    )
+
+
+def _shares(time: StepTime, counts: Floats) -> dict[str, float]:
+    """The largest first. Empty if there is no such step."""
+    seconds = {bound: float((each * counts).sum()) for bound, each in vars(time).items()}
+    ordered = sorted(seconds.items(), key=lambda item: -item[1])
+    return {bound: each / sum(seconds.values()) for bound, each in ordered if each}
+
+
+class HardwarePlan(NamedTuple):
+    hardware: HardwareSpec
+    options: list[PerfPrediction | Infeasible]
+    best: PerfPrediction | None
+    """The highest throughput among those that meet the targets, or else among all that fit."""
+
+
+def plan(
+    demand: ModelCost,
+    workload: BurstWorkload,
+    settings: EngineConfig,
+    hardware: HardwareSpec,
+    slo: dict[str, float],
+) -> HardwarePlan:
+    check_workload(workload, demand, settings)
+    options: list[PerfPrediction | Infeasible] = []
+    wanted = min(workload.users, settings.limits.max_sequences)
+    for placement in placements(hardware):
+        option = predict(demand, workload, settings, placement)
+        options.append(option)
+        if placement.kind == "gpu" and isinstance(option, PerfPrediction) and option.at_once == wanted:
+            break  # the GPU holds it all, so there is nothing to offload or to split
+    fitting = [option for option in options if isinstance(option, PerfPrediction)]
+    return HardwarePlan(hardware, options, min(fitting, key=lambda each: _merit(each, slo), default=None))
+
+
+def ranked(plans: Iterable[HardwarePlan], slo: dict[str, float]) -> list[HardwarePlan]:
+    """First those that meet the targets, the cheapest first, and among equals the fastest."""
+
+    def order(each: HardwarePlan) -> tuple[float, ...]:
+        if each.best is None:
+            return (math.inf,)
+        misses, slowness = _merit(each.best, slo)
+        return misses, (not misses and each.hardware.price) or math.inf, slowness
+
+    return sorted(plans, key=order)
+
+
+def _merit(prediction: PerfPrediction, slo: dict[str, float]) -> tuple[bool, float]:
+    return bool(prediction.misses(slo)), -prediction.tokens_per_s

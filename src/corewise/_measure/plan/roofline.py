@@ -1,0 +1,263 @@
+"""The time of steps on a device. Every efficiency constant is here, and docs/planning.md gives its origin."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from corewise._measure.plan.cost import KernelCost, ModelCost
+from corewise._measure.plan.hardware import GpuSpec, HardwareSpec, LinkSpec, MemorySpec
+from corewise._measure.plan.schedule import Floats, StepTrace
+from corewise._models.graph import buffer_bytes
+
+# The share of read bandwidth that kernels reach.
+_MATMUL_READ = 0.95
+_ATTENTION_READ = 0.6
+_LINK = 0.85
+
+# The share of the matching peak that they reach.
+_DOT4 = 0.88
+_DOT2_INT4 = 0.61
+_DOT2_INT8 = 0.40
+_AMX = 0.2
+_GROUPED = 0.56
+_FLOAT = 0.8
+_INT8_ATTENTION = 0.2
+_FLOAT_ATTENTION = 0.5
+_GPU = 0.6
+
+_STEP_S = 300e-6
+_SEQUENCE_S = 100e-6
+_KERNEL_S = 3e-6
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Seconds for each step, by what sets the pace."""
+
+    memory: Floats | float = 0.0
+    compute: Floats | float = 0.0
+    link: Floats | float = 0.0
+    overhead: Floats | float = 0.0
+
+    def __add__(self, other: "StepTime") -> "StepTime":
+        return StepTime(**{bound: seconds + getattr(other, bound) for bound, seconds in vars(self).items()})
+
+    def __mul__(self, share: float) -> "StepTime":
+        return StepTime(**{bound: seconds * share for bound, seconds in vars(self).items()})
+
+    @property
+    def total(self) -> Floats:
+        return np.asarray(self.memory + self.compute + self.link + self.overhead, np.float64)
+
+
+class Device(NamedTuple):
+    memory: tuple[MemorySpec, ...]
+    """Fastest first."""
+    rates: Mapping[str, float]
+    """The operations a second that each kind of arithmetic sustains."""
+
+    def time(self, traffic: Iterable[KernelCost], resident_bytes: float) -> StepTime:
+        kinds = list(traffic)
+        byte_s, time = self._byte_seconds(resident_bytes, bytes_read(kinds)), StepTime()
+        for arithmetic, size, operations in kinds:
+            reading = size * byte_s / (_ATTENTION_READ if "attention" in arithmetic else _MATMUL_READ)
+            computing = operations / self.rates[arithmetic]
+            both = overlapped(reading, computing)
+            time += StepTime(memory=both * (reading >= computing), compute=both * (reading < computing))
+        return time
+
+    def _byte_seconds(self, resident_bytes: float, read_bytes: Floats) -> Floats:
+        """Data fills the fastest tier first.
+
+        A step reads everything once, in order. A cache serves all of that while it fits, and nothing once it
+        is twice too much, when every line is displaced before its next use.
+        """
+        seconds, left = np.zeros_like(read_bytes), resident_bytes
+        for tier in (tier for tier in self.memory if not tier.is_cache):
+            held = min(left, tier.size)
+            seconds, left = seconds + held / resident_bytes / tier.bandwidth, left - held
+        for cache in (tier for tier in reversed(self.memory) if tier.is_cache):
+            hits = np.clip(2 * cache.size / read_bytes - 1, 0, 1)
+            seconds = hits / cache.bandwidth + (1 - hits) * seconds
+        return seconds
+
+
+def cpu_device(hardware: HardwareSpec, sockets: int = 1) -> Device:
+    """One team of threads. On several sockets its pages are interleaved, so some reads cross the link."""
+    peaks, has_tiles = hardware.peaks, hardware.isa == "amx"
+    int4, int8 = (_DOT2_INT4, _DOT2_INT8) if hardware.isa in ("avx2", "avx512") else (_DOT4, _DOT4)
+    rates = {
+        "int4": peaks.int8 * (_AMX if has_tiles else int4),
+        "int8": peaks.int8 * (_AMX if has_tiles else int8),
+        "grouped": peaks.vector_int8 * _GROUPED,
+        "bf16": peaks.bf16 * (_AMX if has_tiles else _FLOAT),
+        "fp32": peaks.fp32 * _FLOAT,
+        "int8 attention": peaks.vector_int8 * _INT8_ATTENTION,
+        "float attention": peaks.fp32 * _FLOAT_ATTENTION,
+    }
+    most = math.inf
+    if sockets > 1 and hardware.socket_link:
+        most = _LINK * hardware.socket_link.bandwidth * sockets / (sockets - 1)
+    memory = tuple(
+        tier._replace(size=sockets * tier.size, bandwidth=sockets * min(tier.bandwidth, most))
+        for tier in hardware.memory
+    )
+    return Device(memory, {arithmetic: sockets * rate for arithmetic, rate in rates.items()})
+
+
+def gpu_device(gpu: GpuSpec) -> Device:
+    """Every format is multiplied at the BF16 rate, as engines that unpack weights in their kernels do."""
+    return Device((gpu.memory._replace(size=math.inf),), defaultdict(lambda: gpu.bf16 * _GPU))
+
+
+def bytes_read(traffic: Iterable[KernelCost]) -> Floats:
+    return np.asarray(sum(kind.bytes for kind in traffic), np.float64)
+
+
+def overlapped(a: Floats, b: Floats) -> Floats:
+    """The longer of two times, and a quarter more where they are equal: a roofline with a rounded ridge."""
+    return np.asarray(np.cbrt(a**3 + b**3), np.float64)
+
+
+def overhead(steps: StepTrace, kernels: int) -> StepTime:
+    """Python and sampling, and a barrier or launch for each kernel."""
+    return StepTime(overhead=_STEP_S + _SEQUENCE_S * steps.sequences + _KERNEL_S * kernels)
+
+
+def transfer_s(link: LinkSpec, size: Floats) -> Floats:
+    return link.latency_s + size / (_LINK * link.bandwidth)
+
+
+def all_reduce_s(link: LinkSpec | None, members: int, size: Floats) -> Floats:
+    """A reduce-scatter by halving and an all-gather by doubling."""
+    if members == 1 or link is None:
+        return np.zeros_like(size)
+    rounds = math.ceil(math.log2(members))
+    return 2 * rounds * transfer_s(link, size * (members - 1) / members / rounds)
+
+
+_GPU_ROOM = 0.9
+"""Of a GPU's memory, what its driver and its allocator leave."""
+
+
+@dataclass(frozen=True)
+class OnCpu:
+    """`instances` copies of the model, each split over `ranks` teams, each of which has `sockets`."""
+
+    kind: ClassVar = "cpu"
+    hardware: HardwareSpec
+    sockets: int = 1
+    ranks: int = 1
+    instances: int = 1
+
+    @property
+    def label(self) -> str:
+        if self.ranks > 1 or self.instances > 1:
+            return f"CPU, {self.ranks} ranks" if self.ranks > 1 else f"CPU, {self.instances} instances"
+        if self.sockets > 1:
+            return f"CPU, one team on {self.sockets} sockets"
+        return "CPU, one socket" if self.hardware.sockets * self.hardware.hosts > 1 else "CPU"
+
+    @property
+    def room(self) -> float:
+        """For each rank."""
+        return self.sockets * self.hardware.room
+
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
+        hardware, ranks = self.hardware, self.ranks
+        resident = demand.weight_bytes / ranks + steps.peak_pages * demand.page_bytes * demand.kv_share(ranks)
+        time = cpu_device(hardware, self.sockets).time(demand.traffic(steps, ranks), resident)
+        if ranks == 1:
+            return time
+        local, sums = min(ranks, hardware.sockets), demand.exchanges
+        size = 4 * steps.tokens * sum(sums) / len(sums)
+        each = all_reduce_s(hardware.socket_link, local, size)
+        return time + StepTime(
+            link=len(sums) * (each + all_reduce_s(hardware.host_link, ranks // local, size))
+        )
+
+
+@dataclass(frozen=True)
+class OnGpu:
+    kind: ClassVar = "gpu"
+    label: ClassVar = "GPU"
+    ranks: ClassVar = 1
+    instances: ClassVar = 1
+    hardware: HardwareSpec
+    gpu: GpuSpec
+
+    @property
+    def room(self) -> float:
+        return _GPU_ROOM * self.gpu.cards * self.gpu.memory.size
+
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
+        return gpu_device(self.gpu).time(demand.traffic(steps), _state_bytes(demand, steps))
+
+
+@dataclass(frozen=True)
+class _Spilling(OnGpu):
+    """What the GPU cannot hold lies in the memory of the socket that it hangs on."""
+
+    @property
+    def room(self) -> float:
+        return super().room + self.hardware.room
+
+    def share_on_gpu(self, demand: ModelCost, steps: StepTrace) -> float:
+        spare = super().room - buffer_bytes(demand.shape.graph, int(steps.tokens.max()))
+        return min(1, max(0, spare) / _state_bytes(demand, steps))
+
+
+@dataclass(frozen=True)
+class Offloaded(_Spilling):
+    """The GPU computes everything, and fetches the rest for every step while it does."""
+
+    kind: ClassVar = "offload"
+    label: ClassVar = "GPU with offloading"
+
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
+        own = super().time(demand, steps)
+        fetched = (1 - self.share_on_gpu(demand, steps)) * bytes_read(demand.traffic(steps))
+        waiting = overlapped(own.total, transfer_s(self.gpu.link, fetched)) - own.total
+        return replace(own, link=waiting)
+
+
+@dataclass(frozen=True)
+class LayerSplit(_Spilling):
+    """Each computes the layers that it holds, one after the other. Only activations cross the link."""
+
+    kind: ClassVar = "split"
+    label: ClassVar = "CPU-GPU layer split"
+
+    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
+        graph = demand.shape.graph
+        share = math.floor(self.share_on_gpu(demand, steps) * len(graph.attentions)) / len(graph.attentions)
+        on_gpu = super().time(demand, steps) * share
+        if share == 1:
+            return on_gpu
+        rest = [kind.scaled(1 - share) for kind in demand.traffic(steps)]
+        resident = min(self.hardware.room, _state_bytes(demand, steps) * (1 - share))
+        crossing = StepTime(link=transfer_s(self.gpu.link, 4 * steps.tokens * graph.head.matrix.width))
+        return on_gpu + crossing + cpu_device(self.hardware).time(rest, resident)
+
+
+ModelPlacement = OnCpu | OnGpu
+
+
+def placements(hardware: HardwareSpec) -> Iterator[ModelPlacement]:
+    """The simplest first, so that it wins a tie."""
+    yield OnCpu(hardware)
+    if hardware.sockets > 1:
+        yield OnCpu(hardware, sockets=hardware.sockets)
+    for count in sorted({hardware.sockets, hardware.sockets * hardware.hosts} - {1}):
+        yield OnCpu(hardware, ranks=count)
+        yield OnCpu(hardware, instances=count)
+    if hardware.gpu:
+        yield from (kind(hardware, hardware.gpu) for kind in (OnGpu, Offloaded, LayerSplit))
+
+
+def _state_bytes(demand: ModelCost, steps: StepTrace) -> int:
+    return demand.weight_bytes + steps.peak_pages * demand.page_bytes

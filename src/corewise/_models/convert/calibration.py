@@ -1,0 +1,173 @@
+"""Runs the unquantized model on a short, varied text, to learn what each matrix's inputs are like."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from importlib.resources import files
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise import _kernels as kernels
+from corewise._errors import CorewiseError
+from corewise._kernels.formats import FP32, PANEL
+from corewise._models.convert.packing import (
+    Directions,
+    InputSummary,
+    check_run,
+    float_rows,
+    main_directions,
+    padded,
+)
+from corewise._models.graph import Graph, NumpyReference, ops
+from corewise._models.graph.views import Read, Weight
+from corewise._runtime.jit import f32
+from corewise._runtime.memory import ArraySpec, allocate, round_up
+from corewise._runtime.team import Program, Team
+from corewise._text import ChatTemplate, Tokenizer
+
+_MAX_PASSAGE_TOKENS = 256
+_POOLED_TOKENS = 8
+_BATCH_TOKENS = 8192
+"""A batch holds a few arrays of tokens × the width of an MLP, and reads every weight again."""
+TODAY = datetime(2025, 1, 15)
+"""For templates that write the date, or each day's conversion would give other bits."""
+
+BuiltIn: TypeAlias = Literal["calibration", "held_out"]
+
+Sequences: TypeAlias = Sequence[Sequence[int]]
+
+
+@dataclass
+class CalibrationState:
+    """Conversions of one model that share this run the text only once."""
+
+    sequences: Sequences | None = None
+    """The built-in text, if there are none."""
+    inputs: dict[Weight, InputSummary] | None = None
+
+
+def token_count(sequences: Sequences) -> int:
+    return sum(map(len, sequences))
+
+
+def batches(sequences: Sequences, limit: int) -> Iterator[Sequences]:
+    """Runs of whole sequences, with up to `limit` tokens unless one alone has more."""
+    start, tokens = 0, 0
+    for end, sequence in enumerate(sequences):
+        if tokens and tokens + len(sequence) > limit:
+            yield sequences[start:end]
+            start, tokens = end, 0
+        tokens += len(sequence)
+    yield sequences[start:]
+
+
+def calibration_sequences(
+    tokenizer: Tokenizer, template: ChatTemplate | None, limit: int, text: BuiltIn = "calibration"
+) -> list[list[int]]:
+    """Each passage is a sequence of its own, because first tokens have activations that no others do."""
+    passages = files(__package__).joinpath(f"{text}.txt").read_text("utf-8").split("\n%%\n")
+    encoded = (_encode(passage, tokenizer, template) for passage in passages)
+    # A tokenizer with no byte fallback drops what it cannot spell, which may be a whole passage.
+    return [ids[: min(limit, _MAX_PASSAGE_TOKENS)] for ids in encoded if ids]
+
+
+def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
+    if passage.startswith("[{"):
+        messages = json.loads(passage)
+        if template:
+            with suppress(CorewiseError):  # some templates refuse a system message; plain text will do
+                return template.encode(tokenizer, messages, variables={"strftime_now": TODAY.strftime})
+        passage = "\n\n".join(message["content"] for message in messages)
+    return tokenizer.encode(passage, add_special_tokens=True)
+
+
+def summarize_inputs(
+    graph: Graph, read: Read, sequences: Sequences, team: Team, advance: Callable[[float], None]
+) -> dict[Weight, InputSummary]:
+    """For each weight that is multiplied. Advances by the weights that it has used."""
+    from threadpoolctl import threadpool_limits
+
+    tally, head = _Tally(directed_weights(graph)), graph.logits
+    while not isinstance(head, ops.Linear):
+        (head,) = head.inputs
+    for batch in batches(sequences, _BATCH_TOKENS):
+        share = token_count(batch) / token_count(sequences)
+        # Idle BLAS threads spin, and would take the team's cores.
+        with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
+            for node, value in _TeamReference(read, batch, team, tally).walk(head.x):
+                if isinstance(node, ops.Linear | ops.MoE):
+                    advance(share * sum(math.prod(weight.shape) for weight in node.weights))
+                if node is head.x:
+                    tally.note(value, head.weight)
+        check_run(tally.energies.values(), graph, read)
+    for stack in graph.stacks:
+        if len(stack) > 1:
+            tally.pool([matrix.parts[0].weight for matrix in stack])
+    return {
+        weight: InputSummary(sums, tally.directions.get(weight)) for weight, sums in tally.energies.items()
+    }
+
+
+def directed_weights(graph: Graph) -> set[Weight]:
+    """One for each matrix of a layer. Experts see too few tokens, and are too many, to have directions."""
+    return {
+        stack[0].parts[0].weight for stack in graph.stacks if len(stack) == 1 and stack[0].role == "layer"
+    }
+
+
+class _Tally:
+    def __init__(self, directed: set[Weight]) -> None:
+        self._directed = directed
+        self._tokens_seen: Counter[Weight] = Counter()
+        self.energies: dict[Weight, NDArray[np.float64]] = {}
+        self.directions: dict[Weight, Directions] = {}
+
+    def note(self, x: NDArray[np.float32], weight: Weight) -> None:
+        """An earlier sum goes in as a first row times one, so where the batches end changes no bit of it."""
+        factors = [x, x]
+        if (earlier := self.energies.get(weight)) is not None:
+            factors = [np.vstack([first, x], dtype=np.float32) for first in (earlier, np.ones_like(earlier))]
+        self.energies[weight] = np.einsum("tc,tc->c", *factors).astype(np.float64)
+        self._tokens_seen[weight] += len(x)
+        if weight in self._directed:
+            self.directions[weight] = main_directions(x, self.directions.get(weight))
+
+    def pool(self, experts: Sequence[Weight]) -> None:
+        """An expert sees few tokens or none, so each is also credited with a few of its layer's average."""
+        total = sum(self.energies.get(expert, 0) for expert in experts)
+        credit = np.asarray(total) * _POOLED_TOKENS / sum(self._tokens_seen[expert] for expert in experts)
+        self.energies |= {expert: self.energies.get(expert, 0) + credit for expert in experts}
+
+
+class _TeamReference(NumpyReference):
+    """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
+
+    def __init__(self, read: Read, sequences: Sequences, team: Team, tally: _Tally) -> None:
+        super().__init__(read, sequences)
+        self._team, self._tally = team, tally
+
+    def multiply(self, x: NDArray[np.float32], weight: Weight) -> NDArray[np.float32]:
+        self._tally.note(x, weight)
+        matrix = float_rows(weight.read(self.read))
+        (outputs, width), isa = matrix.shape, self._team.isa
+        shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
+        packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))
+        prepared = kernels.PackedInput(
+            **allocate(kernels.packed_input_layout(FP32, width, tokens=len(x), threads=self._team.size))
+        )
+        source, count = kernels.MatmulInput(np.ascontiguousarray(x)), np.array([len(x)], np.int64)
+        out = ArraySpec(f32, (len(x), shape[0])).allocate()
+        calls = [
+            kernels.pack.bind(isa, packed, padded(matrix, shape), None, format=FP32),
+            kernels.matmul.bind(
+                isa, out, source, prepared, count, packed, None, None, format=FP32, width=width
+            ),
+        ]
+        self._team.run(Program(calls))
+        return out[:, :outputs]

@@ -1,0 +1,147 @@
+"""A user's own calibration file, plain text or JSON records, as sequences of tokens."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from corewise._errors import CorewiseError
+from corewise._files import read_text, reject_duplicate_keys
+from corewise._models.convert.calibration import TODAY
+from corewise._text import ChatTemplate, Tokenizer
+from corewise._text.messages import clean_messages
+
+_log = logging.getLogger("corewise")
+
+MIN_TOKENS, DEFAULT_TOKENS, MAX_TOKENS = 256, 8192, 1 << 20
+MAX_FILE_BYTES = 100_000_000
+
+_SEQUENCE_TOKENS = 512
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_LOOKS_LIKE_RECORDS = re.compile(r'[\[\s]*\{\s*"(messages|text|role)"\s*:')
+_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have several byte-order marks
+_BLOCK = re.compile(r".{1,100000}\Z|.{1,100000}(?=\s)|.{1,100000}", re.DOTALL)
+"""Long text is tokenized a block at a time, so that what lies past the limit costs nothing."""
+
+
+class _Sample(NamedTuple):
+    place: str
+    text: str
+    """Of a chat, what its messages say."""
+    messages: list[dict[str, Any]] | None = None
+    tools: Any = None
+
+
+def read_calibration(
+    path: Path,
+    tokenizer: Tokenizer,
+    template: ChatTemplate | None,
+    *,
+    context: int,
+    limit: int = DEFAULT_TOKENS,
+) -> list[list[int]]:
+    """The first `limit` tokens, with a warning if there are more. Long samples become several sequences."""
+    samples = _samples(read_text(path, MAX_FILE_BYTES), path)
+    if template is None and any(sample.messages for sample in samples):
+        _log.warning(f"The model has no chat template, so the chats in {path} are used as plain text.")
+    sequences, room = [], limit
+    for sequence in _sequences(samples, tokenizer, template, min(context, _SEQUENCE_TOKENS)):
+        sequences += [sequence[:room]] if room else []
+        if len(sequence) > room:
+            _log.warning(
+                f"Only the first {limit:,} tokens of {path} are used. --calibration-tokens sets that."
+            )
+            return sequences
+        room -= len(sequence)
+    if limit - room < MIN_TOKENS:
+        raise CorewiseError(
+            f"{path} has {limit - room:,} tokens, and calibration needs at least {MIN_TOKENS:,}. "
+            "Give more text, or leave out --calibration to use the built-in text."
+        )
+    return sequences
+
+
+def _sequences(
+    samples: list[_Sample], tokenizer: Tokenizer, template: ChatTemplate | None, length: int
+) -> Iterator[list[int]]:
+    """Each begins as a prompt would, with any BOS."""
+    prefix = tokenizer.prefix_ids[: length - 1]
+    for sample in samples:
+        with _naming(sample.place):
+            text = sample.text
+            if sample.messages and template:
+                variables = {"strftime_now": TODAY.strftime}
+                text = template.render(sample.messages, tools=sample.tools, variables=variables)
+            for block in _BLOCK.finditer(text):
+                ids = tokenizer.encode(block[0], add_special_tokens=False)
+                ids = ids[len(prefix) :] if ids[: len(prefix)] == prefix else ids
+                step = length - len(prefix)
+                yield from (prefix + ids[start : start + step] for start in range(0, len(ids), step))
+
+
+def _samples(text: str, path: Path) -> list[_Sample]:
+    text = text.rstrip()
+    if path.suffix.lower() not in _JSON_SUFFIXES and not _begins_with_record(text.lstrip()):
+        return [_Sample(str(path), text.lstrip("\n"))]
+    samples = []
+    for line, value in _values(text, path):
+        place = f"{path}, line {line:,}"
+        if isinstance(value, list) and not _is_chat(value):
+            samples += [_sample(f"{place}, item {count:,}", item) for count, item in enumerate(value, 1)]
+        else:
+            samples.append(_sample(place, value))
+    return samples
+
+
+def _begins_with_record(text: str) -> bool:
+    """Prose and code may begin with a bracket too."""
+    with suppress(ValueError, RecursionError):
+        match json.JSONDecoder().raw_decode(text)[0]:
+            case {"messages": _} | {"text": _} | [{"messages": _} | {"text": _} | {"role": _}, *_]:
+                return True
+    return _LOOKS_LIKE_RECORDS.match(text) is not None
+
+
+def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """One JSON value or many, each with the line that it begins on."""
+    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=reject_duplicate_keys), 1, 0, 0
+    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise CorewiseError(
+                f"{path}, line {line:,}: the record is not valid JSON ({error}). Correct or remove it."
+            ) from None
+        yield line, value
+
+
+def _sample(place: str, record: object) -> _Sample:
+    with _naming(place):
+        match {"messages": record} if _is_chat(record) else record:
+            case {"messages": messages, **others} if messages is not None:
+                chat = clean_messages(messages)
+                return _Sample(
+                    place, "\n\n".join(turn["content"] for turn in chat), chat, others.get("tools")
+                )
+            case {"text": str(text)} | str(text):
+                return _Sample(place, text)
+        raise CorewiseError('A record must be {"text": "..."}, {"messages": [...]} or a string.')
+
+
+def _is_chat(value: object) -> bool:
+    match value:
+        case [{"role": _}, *_]:
+            return True
+    return False
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except CorewiseError as error:
+        raise CorewiseError(f"{place}: {error}") from None

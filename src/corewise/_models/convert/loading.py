@@ -1,0 +1,176 @@
+"""Gets a model's weights into memory: from a saved file or the cache, or else by conversion."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import TypeVar
+
+from corewise._checkpoints import Checkpoint, RandomCheckpoint, SavedCheckpoint, Tensors
+from corewise._checks import quote
+from corewise._errors import CorewiseError
+from corewise._models.convert import store
+from corewise._models.convert.cache import Converted, WeightCacheEntry
+from corewise._models.convert.conversion import convert, working_bytes
+from corewise._models.convert.inventory import ChecksummedReads, checked_tensors
+from corewise._models.convert.mixed_precision import NATIVE, choose_quant_specs
+from corewise._models.convert.random_weights import random_view, random_weights
+from corewise._models.convert.saving import stored_quant_specs
+from corewise._models.graph import Graph, PackedWeights
+from corewise._models.graph.sharding import WeightSource
+from corewise._runtime.team import Team
+from corewise._text import Tokenizer
+
+T = TypeVar("T")
+
+
+class WeightLoader:
+    """One model's weights, as `auto` or one of `WEIGHTS`.
+
+    Making one reads no weights, but for this: where a quantized checkpoint repeats its tied head, the two
+    are compared.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str) -> None:
+        self._config = checkpoint.config
+        self._source: _Saved | _Random | _Converted
+        if isinstance(checkpoint, SavedCheckpoint):
+            self._source = _Saved(checkpoint, graph, name)
+        elif isinstance(checkpoint, RandomCheckpoint):
+            self._source = _Random(graph, name)
+        else:
+            self._source = _Converted(checkpoint, graph, name)
+        self.name, self.quant_specs = self._source.name, self._source.quant_specs
+        self.weight_bytes = PackedWeights.size(graph, self.quant_specs)
+
+    @property
+    def working_bytes(self) -> int:
+        return self._source.working_bytes
+
+    @property
+    def digest(self) -> str:
+        """Of the config and of every weight, the same on any machine. Known after `load` or `view`."""
+        config = json.dumps(self._config.members, sort_keys=True)
+        return hashlib.sha256(f"{config}{self._source.checksum}".encode()).hexdigest()
+
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        """For kernels to run on. They are in this process's own memory, so no file can change them."""
+        return self._source.load(tokenizer, team)
+
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
+        """To copy a part from, without the whole being in memory."""
+        return self._source.view(tokenizer, team)
+
+
+class _Saved:
+    working_bytes = 0
+
+    def __init__(self, checkpoint: SavedCheckpoint, graph: Graph, name: str) -> None:
+        if name not in ("auto", checkpoint.recipe):
+            raise CorewiseError(
+                f"{checkpoint.name} was saved as {quote(checkpoint.recipe)}, so it cannot run as {name}. "
+                "Leave weights at auto, or use the unquantized model."
+            )
+        self.name, self.quant_specs = checkpoint.recipe, stored_quant_specs(checkpoint, graph)
+        self._checkpoint, self._graph, self.checksum = checkpoint, graph, checkpoint.fingerprint
+
+    @cached_property
+    def _stored(self) -> store.StoredWeights:
+        """Only now is a file on the hub downloaded, so one that does not fit never is."""
+        return store.StoredWeights(self._checkpoint.container, self._graph, self.quant_specs)
+
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        return self._stored.load(team.size)
+
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
+        return self._stored.view(team.size)
+
+
+class _Random:
+    working_bytes, checksum = 0, "random"
+
+    def __init__(self, graph: Graph, name: str) -> None:
+        self._graph = graph
+        self.name, self.quant_specs = choose_quant_specs(name, graph, None)
+
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        return random_weights(self._graph, self.quant_specs, team)
+
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
+        return random_view(self._graph, self.quant_specs, team)
+
+
+class _Converted:
+    """Of processes that ask at once, one converts. With no writable cache, each converts in memory."""
+
+    checksum: str
+
+    def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str) -> None:
+        self._checkpoint, self._graph = checkpoint, graph
+        self.name, self.quant_specs = choose_quant_specs(
+            name, graph, self._tensors if checkpoint.keeps_formats else None
+        )
+
+    @property
+    def working_bytes(self) -> int:
+        return working_bytes(self._graph, self.quant_specs, keeps_formats=self.name == NATIVE)
+
+    def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        if self.name == NATIVE:  # this only moves bits about, which is not worth a second copy on disk
+            return self._in_memory(tokenizer, team)
+        entry = self._entry(team)
+        with self._cached(entry, store.StoredWeights.load) as cached:
+            if cached:
+                return self._adopt(cached)
+            weights = self._in_memory(tokenizer, team)
+
+            def copy(out: PackedWeights) -> str:
+                weights.copy_to(out)
+                return self.checksum
+
+            entry.save(copy)
+            return weights
+
+    def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
+        entry = self._entry(team)
+        with self._cached(entry, store.StoredWeights.view) as cached:
+            if not cached:
+                entry.save(partial(self._convert, tokenizer, team))
+        cached = cached or entry.load(store.StoredWeights.view)
+        return self._adopt(cached) if cached else self._in_memory(tokenizer, team)
+
+    @contextmanager
+    def _cached(
+        self, entry: WeightCacheEntry, read: Callable[[store.StoredWeights, int], T]
+    ) -> Iterator[Converted[T] | None]:
+        """The entry's weights. If it has none, other processes wait while the block makes them."""
+        if cached := entry.load(read):
+            yield cached
+            return
+        _ = self._tensors  # a faulty checkpoint is refused before any wait for the lock
+        with entry.exclusive():
+            yield entry.load(read)  # another process may just have made them
+
+    def _adopt(self, cached: Converted[T]) -> T:
+        self.checksum = cached.source_checksum
+        return cached.weights
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return checked_tensors(self._checkpoint, self._graph)
+
+    def _entry(self, team: Team) -> WeightCacheEntry:
+        return WeightCacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, team.size)
+
+    def _in_memory(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        weights = PackedWeights(self._graph, self.quant_specs)
+        self.checksum = self._convert(tokenizer, team, weights)
+        return weights
+
+    def _convert(self, tokenizer: Tokenizer, team: Team, out: PackedWeights) -> str:
+        """Returns the source's checksum."""
+        model, reads = self._checkpoint.name, ChecksummedReads(self._tensors)
+        title = f"Loading {model}" if self.name == NATIVE else f"Converting {model} to {self.name}"
+        convert(self._checkpoint, reads.read, self._graph, out, tokenizer, team, title)
+        return reads.checksum

@@ -1,0 +1,171 @@
+"""Which format each matrix gets: by recipe, as its file has it, or within a budget.
+
+Measured sensitivities follow one pattern: the MLPs nearest either end matter most, their second matrix more
+than their first, and the last MLP most of all. Following it needs no measurement at load.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+from corewise._checkpoints import QuantScheme, Tensors
+from corewise._errors import CorewiseError
+from corewise._kernels.formats import (
+    FP32,
+    INT4,
+    INT5,
+    INT6,
+    INT8,
+    PANEL,
+    WEIGHTS,
+    WeightFormat,
+    lossless_format,
+)
+from corewise._models.graph import Graph, Matrix, QuantSpec, QuantSpecs
+from corewise._models.graph.ops import EmbeddingLookup, FusedLinear, FusedMoE, PagedAttention, Stack
+from corewise._models.graph.views import Weight
+from corewise._runtime.memory import packed_size
+
+_FIRST_MATRIX = 0.25
+"""An MLP's first matrix ranks with a second that lies this share of the depth further in."""
+_ATTENTION = 1.0
+
+
+def five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
+    """The best that have at most so many weights together."""
+    chosen: set[Matrix] = set()
+    ranks = dict(reversed(_ranks(graph).items()))  # of two that tie, the later is the better
+    for stack in sorted(ranks, key=ranks.__getitem__):
+        if (size := len(stack) * math.prod(stack[0].padded_shape)) <= weights:
+            chosen |= set(stack)
+            weights -= size
+    return chosen
+
+
+def _ranks(graph: Graph) -> dict[Stack, float]:
+    """The lower, the more sensitive."""
+    last = len(graph.attentions) - 1
+    of_attention = {tensor for step in graph.attentions for tensor in (step.qkv, step.output)}
+    ranks: dict[Stack, float] = {}
+    layer = -1
+    for step in graph.fused_ops:
+        layer += isinstance(step, PagedAttention)
+        depth = max(0, min(layer, last - layer)) / (last + 1)
+        first = depth + _FIRST_MATRIX * (layer < last)
+        if isinstance(step, FusedMoE):
+            ranks |= {step.ups: first, step.downs: depth}
+        elif isinstance(step, FusedLinear) and step.matrix.role == "layer":
+            if of_attention & {step.x, step.output}:
+                ranks[step.matrix,] = depth + _ATTENTION
+            else:
+                ranks[step.matrix,] = depth if step.matrix.outputs < step.matrix.width else first
+    return ranks
+
+
+NATIVE = "auto"
+
+_HEAD_BITS_SAVED = 2
+"""`int4` spends these on its layers, so that a token reads about as many bytes as with an `int8` head."""
+
+
+def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tuple[str, QuantSpecs]:
+    """`tensors` are given if `auto` is to keep their formats, and the name then comes back as `NATIVE`."""
+    if tensors is None:
+        return _recipe("int4" if name == "auto" else name, graph)
+    if name != "auto":
+        schemes = [tensors.storage(weight.name).scheme for weight in graph.weights]
+        if names := sorted({scheme.name for scheme in schemes if isinstance(scheme, QuantScheme)}):
+            raise CorewiseError(
+                f"{tensors.model} is already quantized ({', '.join(names)}), so it cannot run as {name}. "
+                "Leave weights at auto, or use the unquantized model."
+            )
+        return _recipe(name, graph)
+
+    tables = {step.output.table for step in graph.fused_ops if isinstance(step, EmbeddingLookup)}
+
+    def kept(matrix: Matrix, weight: Weight) -> QuantSpec:
+        scheme, order = weight.storage(tensors.storage(weight.name))
+        if matrix.role == "exact" or (order and weight in tables):  # a lookup cannot undo an order
+            return QuantSpec(FP32)
+        return QuantSpec(lossless_format(scheme), order)
+
+    return NATIVE, kept
+
+
+def _recipe(name: str, graph: Graph) -> tuple[str, QuantSpecs]:
+    recipe = WEIGHTS[name]
+    by_role = {"layer": recipe.layers, "vocabulary": recipe.vocabulary, "exact": FP32}
+    favoured: set[Matrix] = set()
+    if recipe.layers is INT4:
+        favoured = five_bit_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
+    return name, lambda matrix, _: QuantSpec(INT5 if matrix in favoured else by_role[matrix.role])
+
+
+ERRORS: dict[WeightFormat, float] = {INT4: 0.0056, INT5: 0.0016, INT6: 0.0005, INT8: 0.00007}
+"""The relative squared error of each format on rotated weights, from the smallest format up."""
+
+
+class _Unit(NamedTuple):
+    """Tensors that one kernel multiplies, and that therefore share a format."""
+
+    weights: tuple[Weight, ...]
+    shape: tuple[int, int]
+
+    def size(self, format: WeightFormat) -> int:
+        return packed_size(format.layout(self.shape[0] // PANEL, self.shape[1]))
+
+
+class _Upgrade(NamedTuple):
+    unit: _Unit
+    old: WeightFormat
+    new: WeightFormat
+    gain: float
+    cost: int
+
+
+class BitAllocation(NamedTuple):
+    formats: Mapping[Weight, WeightFormat]
+    extra_bytes: int
+    """Over the smallest allocation."""
+    kl: float
+    """Predicted."""
+
+    @property
+    def quant_specs(self) -> QuantSpecs:
+        return lambda _, weight: QuantSpec(self.formats.get(weight, FP32))
+
+
+class BitAllocator:
+    """Each further bit of a tensor gains less than the last, so the best value is simply taken first."""
+
+    def __init__(self, graph: Graph, sensitivities: Mapping[Weight, float]) -> None:
+        units = {unit: sum(sensitivities.get(each, 0.0) for each in unit.weights) for unit in _units(graph)}
+        self._weights = [weight for unit in units for weight in unit.weights]
+        self._smallest_kl = ERRORS[INT4] * sum(units.values())
+        upgrades = (
+            _Upgrade(unit, old, new, (ERRORS[old] - ERRORS[new]) * total, unit.size(new) - unit.size(old))
+            for unit, total in units.items()
+            for old, new in pairwise(ERRORS)
+        )
+        self._upgrades = sorted(upgrades, key=lambda each: -each.gain / each.cost)
+
+    def allocate(self, extra_bytes: float = math.inf, kl: float = -math.inf) -> BitAllocation:
+        """Upgrades tensors until the prediction is down to `kl`, passing over those that do not fit."""
+        formats: dict[Weight, WeightFormat] = dict.fromkeys(self._weights, INT4)
+        spent, predicted = 0, self._smallest_kl
+        for unit, old, new, gain, cost in self._upgrades:
+            if predicted > kl and spent + cost <= extra_bytes and formats[unit.weights[0]] is old:
+                formats |= dict.fromkeys(unit.weights, new)
+                spent, predicted = spent + cost, predicted - gain
+        return BitAllocation(formats, spent, predicted)
+
+
+def _units(graph: Graph) -> Iterator[_Unit]:
+    """Q, K and V stay together. Apart, they would cost each layer further kernels and barriers."""
+    for stack in graph.stacks:
+        if stack[0].role != "exact":
+            rows, width = stack[0].padded_shape
+            yield _Unit(
+                tuple(part.weight for each in stack for part in each.parts), (len(stack) * rows, width)
+            )

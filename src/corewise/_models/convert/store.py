@@ -1,0 +1,130 @@
+"""A model's weights in a `Container`, each array under the name that `weight_layout` gives it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import MappingProxyType
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._checkpoints.container import Container, ContainerWriter, Shapes
+from corewise._checks import quote
+from corewise._models.graph import Graph, PackedStack, PackedWeights, QuantSpecs
+from corewise._models.graph.ops import Stack
+from corewise._models.graph.views import Weight
+from corewise._models.graph.weights import weight_layout
+from corewise._runtime.memory import ArraySpec, reserve
+
+_KINDS = {"float": "F", "half": "F", "bfloat": "BF", "int": "I", "uint": "U"}
+
+
+class StoredWeights:
+    """A container that holds just the arrays that the graph would have allocated, as kernels trust them."""
+
+    def __init__(self, container: Container, graph: Graph, quant_specs: QuantSpecs) -> None:
+        self._container, self._graph, self._forms = container, graph, quant_specs
+        self._layout = weight_layout(graph, quant_specs)
+        _check(container, self._layout)
+
+    def load(self, threads: int) -> PackedWeights:
+        container = self._container
+        block = reserve(container.data_bytes)
+        container.copy(block, threads)
+        offsets = {name: info.offset - container.start for name, info in container.tensors.items()}
+        return PackedWeights(self._graph, self._forms, _cut(block, self._layout, offsets.__getitem__), block)
+
+    def view(self, threads: int) -> "LazyWeights":
+        return LazyWeights(self._graph, self._forms, self._container.reader(threads))
+
+
+class LazyWeights:
+    """A `WeightSource` that holds nothing in memory. Each call reads new arrays from the file."""
+
+    def __init__(
+        self, graph: Graph, quant_specs: QuantSpecs, read: Callable[[str], NDArray[np.uint8]]
+    ) -> None:
+        placeholders = {
+            name: np.broadcast_to(np.empty((), spec.type.dtype), spec.shape)
+            for name, spec in weight_layout(graph, quant_specs).items()
+        }
+        self._placeholders = PackedWeights(graph, quant_specs, placeholders, np.empty(0, np.uint8))
+        self._names, self._read = {id(array): name for name, array in placeholders.items()}, read
+
+    def vector(self, weight: Weight) -> NDArray[Any]:
+        return self._fetch(self._placeholders.vector(weight))
+
+    def pieces(self, stack: Stack) -> list[PackedStack]:
+        return [piece.map(self._fetch) for piece in self._placeholders.pieces(stack)]
+
+    def _fetch(self, placeholder: NDArray[Any]) -> NDArray[Any]:
+        return self._read(self._names[id(placeholder)]).view(placeholder.dtype).reshape(placeholder.shape)
+
+
+def _check(container: Container, layout: Mapping[str, ArraySpec]) -> None:
+    for name, spec in layout.items():
+        if (info := container.tensors.get(name)) is None:
+            raise container.damaged(f"it lacks the tensor {quote(name)}")
+        if (info.code, info.shape) != (_code(spec), spec.shape):
+            raise container.damaged(
+                f"the tensor {quote(name)} is {info.code} {list(info.shape)}, "
+                f"but its config implies {_code(spec)} {list(spec.shape)}"
+            )
+    if others := [name for name in container.tensors if ":" in name and name not in layout]:
+        raise container.damaged(f"its config has no place for the tensor {quote(others[0])}")
+
+
+def write(
+    file: BinaryIO,
+    graph: Graph,
+    quant_specs: QuantSpecs,
+    fill: Callable[[PackedWeights], None],
+    *,
+    metadata: Mapping[str, str],
+    attachments: Mapping[str, bytes] = MappingProxyType({}),
+    threads: int,
+) -> None:
+    """`fill` gets weights that hold nothing in memory: what it puts into them goes to the file."""
+    writer = ContainerWriter(file, shapes(graph, quant_specs, attachments), metadata)
+    for name, data in attachments.items():
+        writer.write(writer.offset(name), data)
+    fill(_Draft(graph, quant_specs, writer))
+    writer.finish(threads)
+
+
+def shapes(graph: Graph, quant_specs: QuantSpecs, attachments: Mapping[str, bytes]) -> Shapes:
+    arrays = {name: (_code(spec), spec.shape) for name, spec in weight_layout(graph, quant_specs).items()}
+    return arrays | {name: ("U8", (len(data),)) for name, data in attachments.items()}
+
+
+class _Draft(PackedWeights):
+    """Its arrays are read-only views of the file that is being written."""
+
+    def __init__(self, graph: Graph, quant_specs: QuantSpecs, writer: ContainerWriter) -> None:
+        block, self._writer = writer.map(), writer
+        super().__init__(
+            graph, quant_specs, _cut(block, weight_layout(graph, quant_specs), writer.offset), block
+        )
+
+    def put(self, array: NDArray[Any], values: NDArray[Any]) -> None:
+        assert (array.dtype, array.shape) == (values.dtype, values.shape)
+        self._writer.write(array.ctypes.data - self.block.ctypes.data, values.reshape(-1).view(np.uint8).data)
+
+    @contextmanager
+    def _filling(self, array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        blank = reserve(array.nbytes).view(array.dtype).reshape(array.shape)
+        yield blank
+        self.put(array, blank)
+
+
+def _cut(
+    block: NDArray[np.uint8], layout: Mapping[str, ArraySpec], offset: Callable[[str], int]
+) -> dict[str, NDArray[Any]]:
+    return {
+        name: block[offset(name) :][: spec.nbytes].view(spec.type.dtype).reshape(spec.shape)
+        for name, spec in layout.items()
+    }
+
+
+def _code(spec: ArraySpec) -> str:
+    return f"{_KINDS[spec.type.kind]}{spec.type.bits}"

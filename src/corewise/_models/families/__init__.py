@@ -1,0 +1,55 @@
+"""Model families: one short file each, over shared blocks. Nothing outside this package names a family."""
+
+from corewise._checkpoints import PretrainedConfig
+from corewise._models.families import (
+    baichuan,
+    bloom,
+    chatglm,
+    falcon,
+    gemma,
+    gemma3,
+    glm,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    gptj,
+    llama,
+    mistral,
+    mpt,
+    opt,
+    phi3,
+    qwen2,
+    qwen3,
+)
+from corewise._models.graph import Graph
+
+FAMILIES = {
+    "baichuan": baichuan.BAICHUAN,
+    "bloom": bloom.BLOOM,
+    "chatglm": chatglm.CHATGLM,
+    "falcon": falcon.FALCON,
+    "gemma": gemma.GEMMA,
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3_TEXT,
+    "glm": glm.GLM,
+    "glm4": glm.GLM4,
+    "gpt2": gpt2.GPT2,
+    "gpt_neox": gpt_neox.GPT_NEOX,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "gptj": gptj.GPTJ,
+    "llama": llama.LLAMA,
+    "mistral": mistral.MISTRAL,
+    "mixtral": mistral.MIXTRAL,
+    "mpt": mpt.MPT,
+    "opt": opt.OPT,
+    "phi3": phi3.PHI3,
+    "qwen2": qwen2.QWEN2,
+    "qwen3": qwen3.QWEN3,
+    "qwen3_moe": qwen3.QWEN3_MOE,
+}
+"""By the `model_type` of config.json."""
+
+
+def record(config: PretrainedConfig) -> Graph:
+    return Graph(FAMILIES[config.family].forward(config))

@@ -1,0 +1,43 @@
+"""Baichuan 1 and 2: Llama with stacked QKV. The 13B models use ALiBi, and Baichuan 2 has a head of unit rows.
+
+Only their own code says so, and the config does not, so its sizes have to tell them apart.
+"""
+
+from corewise._checkpoints import PretrainedConfig
+from corewise._checks import ConfigReader
+from corewise._models.families import blocks, llama
+from corewise._models.families.decoder import DecoderConfig, DecoderLayer
+from corewise._models.families.family import Family
+from corewise._models.graph.ops import Tensor
+
+_SECOND_VOCABULARY = 125_696
+_USES_ALIBI = {4096: False, 5120: True}
+"""By the hidden size of the 7B and of the 13B."""
+
+
+def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
+    model = layer.model
+    qkv = blocks.stacked_qkv(f"{layer}.self_attn.W_pack", model)
+    positions = blocks.alibi(model) if model.config.flag("alibi", False) else blocks.rotary(model)
+    return blocks.attention(x, qkv, blocks.output(f"{layer}.self_attn.o_proj", model), layer, positions)
+
+
+def forward(config: PretrainedConfig) -> Tensor:
+    return llama.stack(
+        DecoderConfig.read(config), attention, unit_head=config.vocab_size == _SECOND_VOCABULARY
+    )
+
+
+def _prepare(config: ConfigReader) -> ConfigReader:
+    """At any other size, the 13B's code shows in the lack of `max_position_embeddings`."""
+    hidden_size = config.integer("hidden_size", 4096, high=2**31)
+    alibi = _USES_ALIBI.get(hidden_size, "max_position_embeddings" not in config)
+    return ConfigReader({"alibi": alibi, **config.members}, config.source)
+
+
+BAICHUAN = Family(
+    forward,
+    {**llama.LLAMA.defaults, "vocab_size": 64_000, "max_position_embeddings": 4096},
+    {"max_position_embeddings": "model_max_length"},
+    _prepare,
+)

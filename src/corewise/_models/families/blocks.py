@@ -1,0 +1,247 @@
+"""The blocks that families are built from: weights, norms, position encodings, attention and MLPs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypedDict, Unpack
+
+from corewise._checkpoints import Rope
+from corewise._checkpoints.rope import rotary_dim
+from corewise._checks import ConfigReader
+from corewise._errors import CorewiseError
+from corewise._models.families.decoder import DecoderConfig, DecoderLayer
+from corewise._models.graph.ops import (
+    Activation,
+    Attention,
+    Clamp,
+    EmbedPositions,
+    Linear,
+    LinearWeights,
+    MLPWeights,
+    Norm,
+    NormWeights,
+    Tensor,
+)
+from corewise._models.graph.views import Weight
+
+
+def affine(
+    path: str, inputs: int, outputs: int, *, bias: bool = False, transposed: bool = False
+) -> LinearWeights:
+    """A `transposed` matrix is stored as `[inputs, outputs]`."""
+    weight = Weight(f"{path}.weight", (inputs, outputs) if transposed else (outputs, inputs))
+    return LinearWeights(
+        weight.transposed() if transposed else weight, Weight(f"{path}.bias", (outputs,)) if bias else None
+    )
+
+
+def outputs_of(whole: LinearWeights, rows: Sequence[int]) -> LinearWeights:
+    return LinearWeights(whole.weight.rows(rows), whole.bias.rows(rows) if whole.bias else None)
+
+
+def linear(x: Tensor, by: LinearWeights) -> Tensor:
+    return Linear(x, *by)
+
+
+def rms_norm(x: Tensor, path: str, model: DecoderConfig) -> Tensor:
+    return Norm(x, NormWeights(Weight(f"{path}.weight", (model.hidden_size,)), model.norm_eps))
+
+
+def layer_norm(x: Tensor, path: str, model: DecoderConfig, *, bias: bool = True) -> Tensor:
+    weight, shift = (Weight(f"{path}.{part}", (model.hidden_size,)) for part in ("weight", "bias"))
+    return Norm(x, NormWeights(weight, model.norm_eps, subtract_mean=True, bias=shift if bias else None))
+
+
+def vocabulary(
+    embedding: str, head: str, model: DecoderConfig, width: int | None = None
+) -> tuple[Weight, Weight]:
+    """The embedding table and the output head, which may be one matrix."""
+    shape = (model.config.vocab_size, width or model.hidden_size)
+    if model.config.flag("tie_word_embeddings", False):
+        table = Weight(f"{embedding}.weight", shape, copies=(f"{head}.weight",))
+        return table, table
+    return Weight(f"{embedding}.weight", shape), Weight(f"{head}.weight", shape)
+
+
+MAX_LEARNED_POSITIONS = 2**20
+
+
+@dataclass(frozen=True)
+class PositionEncoding:
+    rope: Rope | None = None
+    rotary_dim: int | None = None
+    """None for the whole head."""
+    interleaved: bool = False
+    """The checkpoint turns each even channel with the next one."""
+    slopes: tuple[float, ...] | None = None
+
+
+LEARNED = PositionEncoding()
+
+
+def rotary(model: DecoderConfig, settings: ConfigReader | None = None) -> PositionEncoding:
+    """RoPE over whole heads, by the model's config unless it has several `settings`."""
+    settings = settings or model.config
+    if rotary_dim(settings, model.head_dim) != model.head_dim:
+        raise settings.unsupported("partial_rotary_factor", "rotating only part of a head in this family")
+    if model.head_dim % 2:
+        raise CorewiseError(f"{settings.source}: head_dim is {model.head_dim}, but must be even for RoPE.")
+    return PositionEncoding(Rope.parse(settings, model.head_dim))
+
+
+def partly_rotary(
+    model: DecoderConfig, dim: int | None = None, *, interleaved: bool = False
+) -> PositionEncoding:
+    """RoPE over the first `dim` channels of each head, by default those of `partial_rotary_factor`."""
+    dim = dim or rotary_dim(model.config, model.head_dim)
+    if dim % 2 or not dim:
+        raise CorewiseError(
+            f"{model.config.source}: RoPE turns {dim} channels of each head, but needs whole pairs. "
+            "Choose another model."
+        )
+    return PositionEncoding(Rope.parse(model.config, dim), dim if dim < model.head_dim else None, interleaved)
+
+
+def alibi(model: DecoderConfig, *, max_bias: float = 8, scale: float = 1) -> PositionEncoding:
+    """Slopes fall geometrically to `2 ** -max_bias`. Heads past a power of two take values in between."""
+    regular = 1 << model.num_heads.bit_length() - 1
+    steps = [*range(2, 2 * regular + 1, 2), *range(1, 2 * regular, 2)][: model.num_heads]
+    return PositionEncoding(slopes=tuple(scale * 2 ** (-max_bias * step / (2 * regular)) for step in steps))
+
+
+def embed_positions(path: str, model: DecoderConfig, *, offset: int = 0) -> Tensor:
+    """From a table whose first `offset` rows stand for no position."""
+    rows = model.config.integer("max_position_embeddings", high=MAX_LEARNED_POSITIONS) + offset
+    if model.config.max_positions > rows - offset:
+        raise model.config.unsupported("rope_scaling", "scaling a table of positions")
+    table = Weight(f"{path}.weight", (rows, model.hidden_size))
+    return EmbedPositions(table.rows(range(offset, rows)) if offset else table)
+
+
+class QKV(NamedTuple):
+    queries: LinearWeights
+    keys: LinearWeights
+    values: LinearWeights
+
+
+class AttentionOptions(TypedDict, total=False):
+    """As in `ops.Attention`."""
+
+    soft_cap: float | None
+    sinks: Weight
+    query_norm: NormWeights
+    key_norm: NormWeights
+
+
+def separate_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> QKV:
+    counts = {"q": model.num_heads, "k": model.num_kv_heads, "v": model.num_kv_heads}
+    return QKV._make(
+        affine(f"{path}.{part}_proj", model.hidden_size, heads * model.head_dim, bias=bias)
+        for part, heads in counts.items()
+    )
+
+
+def stacked_qkv(path: str, model: DecoderConfig, *, bias: bool = False, transposed: bool = False) -> QKV:
+    """One matrix: all the queries, then the keys, then the values."""
+    q, kv = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
+    whole = affine(path, model.hidden_size, q + 2 * kv, bias=bias, transposed=transposed)
+    return QKV._make(outputs_of(whole, range(*span)) for span in ((0, q), (q, q + kv), (q + kv, q + 2 * kv)))
+
+
+def grouped_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> QKV:
+    """One matrix: for each key head, the queries that share it, then its key, then its value."""
+    dim, q = model.head_dim, model.num_heads // model.num_kv_heads * model.head_dim
+    groups = range(0, model.num_kv_heads * (q + 2 * dim), q + 2 * dim)
+    whole = affine(path, model.hidden_size, groups.stop, bias=bias)
+    return QKV._make(
+        outputs_of(whole, [group + row for group in groups for row in range(*span)])
+        for span in ((0, q), (q, q + dim), (q + dim, q + 2 * dim))
+    )
+
+
+def output(path: str, model: DecoderConfig, *, bias: bool = False, transposed: bool = False) -> LinearWeights:
+    return affine(path, model.num_heads * model.head_dim, model.hidden_size, bias=bias, transposed=transposed)
+
+
+def attention(
+    x: Tensor,
+    qkv: QKV,
+    out: LinearWeights,
+    layer: DecoderLayer,
+    positions: PositionEncoding,
+    *,
+    scale: float | None = None,
+    limit: float | None = None,
+    **options: Unpack[AttentionOptions],
+) -> Tensor:
+    """Queries, keys and values are held within ± `limit`."""
+    dim = layer.model.head_dim
+    if positions.interleaved:
+        turned = (_in_halves(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys))
+        qkv = QKV._make((*turned, qkv.values))
+    queries, keys, values = (Clamp(linear(x, part), limit) if limit else linear(x, part) for part in qkv)
+    mixed = Attention(
+        queries,
+        keys,
+        values,
+        dim,
+        scale or dim**-0.5,
+        positions.rope,
+        positions.rotary_dim,
+        layer.window,
+        positions.slopes,
+        **options,
+    )
+    return linear(mixed, out)
+
+
+def _in_halves(heads: LinearWeights, head_dim: int, rotary_dim: int) -> LinearWeights:
+    """Moves interleaved pairs to where RoPE expects them. Done to queries and keys alike, it keeps scores."""
+    order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head_dim)]
+    return outputs_of(heads, [head + i for head in range(0, heads.weight.shape[0], head_dim) for i in order])
+
+
+MAX_EXPERTS = 2**10
+MAX_EXPERTS_IN_ALL = 2**16
+
+
+def mlp(
+    x: Tensor, up: str, down: str, model: DecoderConfig, *, bias: bool = True, transposed: bool = False
+) -> Tensor:
+    hidden, inner = model.hidden_size, model.intermediate_size
+    x = Activation(linear(x, affine(up, hidden, inner, bias=bias, transposed=transposed)), model.activation)
+    return linear(x, affine(down, inner, hidden, bias=bias, transposed=transposed))
+
+
+def gated_mlp(x: Tensor, weights: MLPWeights, model: DecoderConfig) -> Tensor:
+    return linear(Activation(linear(x, weights.gate), model.activation) * linear(x, weights.up), weights.down)
+
+
+def separate_gate(
+    path: str,
+    model: DecoderConfig,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    *,
+    bias: bool = False,
+) -> MLPWeights:
+    gate, up, down = (f"{path}.{name}" for name in names)
+    hidden, inner = model.hidden_size, model.intermediate_size
+    return MLPWeights(
+        affine(gate, hidden, inner, bias=bias),
+        affine(up, hidden, inner, bias=bias),
+        affine(down, inner, hidden, bias=bias),
+    )
+
+
+def stacked_gate(gate_up: str, down: str, model: DecoderConfig, *, bias: bool = False) -> MLPWeights:
+    """The gate is the first half of one matrix."""
+    hidden, inner = model.hidden_size, model.intermediate_size
+    whole = affine(gate_up, hidden, 2 * inner, bias=bias)
+    gate, up = outputs_of(whole, range(inner)), outputs_of(whole, range(inner, 2 * inner))
+    return MLPWeights(gate, up, affine(down, inner, hidden, bias=bias))
+
+
+def expert_counts(model: DecoderConfig) -> tuple[int, int]:
+    """How many experts a layer has, and how many of them a token goes through."""
+    most = min(MAX_EXPERTS, MAX_EXPERTS_IN_ALL // len(model.windows))
+    experts = model.config.integer("num_local_experts", high=most)
+    return experts, model.config.integer("num_experts_per_tok", high=experts)

@@ -1,0 +1,188 @@
+"""A model's weights as kernels read them: named arrays, laid out by the graph and the formats."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain, groupby
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corewise._errors import CorewiseError
+from corewise._kernels.formats import FP32, PANEL, WeightFormat
+from corewise._models.graph.fusion import Graph
+from corewise._models.graph.ops import Matrix, Stack
+from corewise._models.graph.views import Weight
+from corewise._runtime.jit import f32, i32
+from corewise._runtime.memory import ArraySpec, carve, packed_size, reserve
+
+_MAX_INTEGER_WIDTH = 1 << 17
+"""So many products of 128 and 127 still fit 32 bits."""
+
+_VECTOR = "values"
+
+
+class QuantSpec(NamedTuple):
+    format: WeightFormat
+    order: bytes | None = None
+    """As in `StoredFormat`."""
+
+
+QuantSpecs: TypeAlias = Callable[[Matrix, Weight], QuantSpec]
+"""How each part of each matrix is to be held."""
+
+
+class PackedStack(NamedTuple):
+    """A stack in one format. The first axis of every array runs through all of its matrices."""
+
+    stack: Stack
+    format: WeightFormat
+    arrays: dict[str, NDArray[Any]]
+    channels: NDArray[Any] | None
+    """`[matrix, input]`: for a rotated format, what each input is multiplied by first."""
+    order: NDArray[Any] | None
+    """`[matrix, column]`: the input that each column meets."""
+    bias: NDArray[Any] | None
+
+    def at(self, index: int) -> "PackedStack":
+        shares = self.map(lambda array: array.reshape(len(self.stack), -1, *array.shape[1:])[index])
+        return shares._replace(stack=(self.stack[index],))
+
+    def map(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "PackedStack":
+        arrays = {name: change(array) for name, array in self.arrays.items()}
+        extras = (None if array is None else change(array) for array in self[3:])
+        return PackedStack(self.stack, self.format, arrays, *extras)
+
+
+class _Piece(NamedTuple):
+    stack: Stack
+    format: WeightFormat
+    specs: dict[str, ArraySpec]
+    """By role."""
+
+
+class PackedWeights:
+    """Zeros for conversion to fill, unless the `arrays` of `weight_layout` are given."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        quant_specs: QuantSpecs,
+        arrays: Mapping[str, NDArray[Any]] | None = None,
+        block: NDArray[np.uint8] | None = None,
+    ) -> None:
+        """Given arrays must each begin a cache line and be readable to the end of their last."""
+        pieces = _all_pieces(graph, quant_specs)
+        layout = _named_specs(graph, pieces)
+        if arrays is None:
+            block = reserve(packed_size(layout))
+            arrays = carve(block, layout)
+        for name, spec in layout.items():
+            assert (arrays[name].dtype, arrays[name].shape) == (spec.type.dtype, spec.shape), name
+        self.arrays = {name: arrays[name] for name in layout}
+        if block is None:
+            block = max(arrays.values(), key=lambda array: array.nbytes).reshape(-1).view(np.uint8)
+        self.block = block
+        """The memory that the arrays lie in, or else the largest of them."""
+        self._packed = {stack: [*map(self._pack, each)] for stack, each in pieces.items()}
+        self._vectors = {vector: arrays[_array_name(vector, _VECTOR)] for vector in graph.vectors}
+
+    @staticmethod
+    def size(graph: Graph, quant_specs: QuantSpecs) -> int:
+        return packed_size(weight_layout(graph, quant_specs))
+
+    def vector(self, weight: Weight) -> NDArray[Any]:
+        return self._vectors[weight]
+
+    def pieces(self, stack: Stack) -> list[PackedStack]:
+        """One, unless a file gave its parts different formats, as Q4_K_M does keys and values."""
+        return self._packed[stack]
+
+    def put(self, array: NDArray[Any], values: NDArray[Any]) -> None:
+        """Sets one of its arrays. Conversion writes only by this and `filling`, so it can write to a file."""
+        array[:] = values
+
+    @contextmanager
+    def filling(self, packed: PackedStack) -> Iterator[PackedStack]:
+        """One of its matrices, to be written within the block."""
+        with ExitStack() as stack:
+            yield packed.map(lambda array: stack.enter_context(self._filling(array)))
+
+    def copy_to(self, other: "PackedWeights") -> None:
+        for name, array in self.arrays.items():
+            other.put(other.arrays[name], array)
+
+    def _filling(self, array: NDArray[Any]) -> AbstractContextManager[NDArray[Any]]:
+        return nullcontext(array)
+
+    def _pack(self, piece: _Piece) -> PackedStack:
+        first = piece.stack[0].parts[0].weight
+        arrays = {role: self.arrays[_array_name(first, role)] for role in piece.specs}
+        extras = [arrays.pop(role, None) for role in ("channels", "order", "bias")]
+        return PackedStack(piece.stack, piece.format, arrays, *extras)
+
+
+def weight_layout(graph: Graph, quant_specs: QuantSpecs) -> dict[str, ArraySpec]:
+    """Every array of a model's weights, in order, under the name that files know it by."""
+    return _named_specs(graph, _all_pieces(graph, quant_specs))
+
+
+def stack_bytes(stack: Stack, quant_specs: QuantSpecs) -> int:
+    return sum(packed_size(piece.specs) for piece in _pieces(stack, quant_specs))
+
+
+def piece_formats(graph: Graph, quant_specs: QuantSpecs) -> dict[Stack, WeightFormat]:
+    """What `PackedWeights.pieces` would give for all of the stacks, without the arrays."""
+    return {piece.stack: piece.format for each in _all_pieces(graph, quant_specs).values() for piece in each}
+
+
+def view_name(weight: Weight) -> str:
+    """The checkpoint's own name. The views of a fused tensor are told apart by their first rows."""
+    first = np.frombuffer(weight.selection, np.int32)[0] if weight.selection else 0
+    return f"{weight.name}@{first}" if first else weight.name
+
+
+def _array_name(first: Weight, role: str) -> str:
+    return f"{view_name(first)}:{role}"
+
+
+def _named_specs(graph: Graph, pieces: Mapping[Stack, list[_Piece]]) -> dict[str, ArraySpec]:
+    specs = [(_array_name(vector, _VECTOR), ArraySpec(f32, vector.shape)) for vector in graph.vectors]
+    for piece in chain.from_iterable(pieces.values()):
+        first = piece.stack[0].parts[0].weight
+        specs += [(_array_name(first, role), spec) for role, spec in piece.specs.items()]
+    assert len(dict(specs)) == len(specs), "two views of a tensor begin at the same row"
+    return dict(specs)
+
+
+def _all_pieces(graph: Graph, quant_specs: QuantSpecs) -> dict[Stack, list[_Piece]]:
+    return {stack: list(_pieces(stack, quant_specs)) for stack in graph.stacks}
+
+
+def _pieces(stack: Stack, quant_specs: QuantSpecs) -> Iterator[_Piece]:
+    def forms_of(part: int) -> list[QuantSpec]:
+        each = [quant_specs(matrix, matrix.parts[part].weight) for matrix in stack]
+        # One kernel serves a whole stack, and only floats hold the values of two formats.
+        return each if len({form.format for form in each}) == 1 else [QuantSpec(FP32)]
+
+    for shared, run in groupby(range(len(stack[0].parts)), forms_of):
+        parts = list(run)
+        piece = tuple(matrix.only(slice(parts[0], parts[-1] + 1)) for matrix in stack)
+        yield _Piece(piece, shared[0].format, _layout(piece, shared))
+
+
+def _layout(stack: Stack, quant_specs: list[QuantSpec]) -> dict[str, ArraySpec]:
+    format, count, (rows, width) = quant_specs[0].format, len(stack), stack[0].padded_shape
+    specs = format.layout(count * rows // PANEL, width)
+    if format.is_rotated:
+        if width > _MAX_INTEGER_WIDTH:
+            raise CorewiseError(
+                f"{stack[0].parts[0].weight.name} has {width:,} inputs, and {format.name} sums hold "
+                f"{_MAX_INTEGER_WIDTH:,}. Use bf16 weights."
+            )
+        specs["channels"] = ArraySpec(f32, (count, width))
+    if any(form.order for form in quant_specs):
+        specs["order"] = ArraySpec(i32, (count, width))
+    if any(part.bias for part in stack[0].parts):
+        specs["bias"] = ArraySpec(f32, (count * rows,))
+    return specs

@@ -1,0 +1,141 @@
+"""`/v1/completions`, `/tokenize` and `/detokenize`."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation
+
+from corewise import _checks as check
+from corewise._engine.api import Piece
+from corewise._engine.api.prompts import is_batch
+from corewise._server.http.asgi import ApiError, dumps
+from corewise._server.openai.chat import Message, TurnFields
+from corewise._server.openai.choices import ChoicesRequest, ChoicesWriter, TextOffsets, completion_logprobs
+from corewise._server.openai.protocol import MAX_SAMPLES, RequestFields, TopLogprobs, Whole
+from corewise._server.service import GenerationRequest, GenerationService
+from corewise._text import Tokenizer
+
+
+class CompletionRequest(ChoicesRequest):
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    max_tokens: Whole = 16
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    suffix: Literal[""] = ""
+
+    def keywords(self) -> dict[str, Any]:
+        scores = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
+        return super().keywords() | {"max_tokens": self.max_tokens, **scores}
+
+
+class CompletionWriter(ChoicesWriter):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, service: GenerationService, request: CompletionRequest) -> None:
+        self._given: list[Any] = list(request.prompt) if is_batch(request.prompt) else [request.prompt]
+        super().__init__(service, request, len(self._given))
+        if self.samples > MAX_SAMPLES:
+            message = (
+                f"The prompts ask for {self.samples:,} samples, and the limit is {MAX_SAMPLES}. Split them."
+            )
+            raise ApiError(message, param="prompt")
+        self._request, self._keywords = request, request.keywords()
+        self._prompts: list[list[int]] = []
+        self._rulers: dict[int, TextOffsets] = {}  # of the samples that have begun
+
+    def order(self) -> GenerationRequest:
+        prompts = self.service.encode_prompts(self._request.prompt, self._keywords)
+        self._prompts = [prompt.tokens for prompt in prompts]
+        return GenerationRequest(prompts, self._keywords, self._request.caller(), self._request.n)
+
+    def events(self, place: int, piece: Piece) -> str:
+        if piece.finish_reason or piece.logprobs or place not in self._rulers:
+            return self.chunk(dumps(self.choice(place, piece)))
+        text = piece.text
+        return text and self.chunk(
+            f'{{"index":{place},"text":{dumps(text)},"logprobs":null,"finish_reason":null}}'
+        )
+
+    def choice(self, place: int, output: Piece) -> dict[str, Any]:
+        """With `echo`, a sample's first piece begins with its prompt."""
+        tokenizer, request = self.service.tokenizer, self._request
+        given, prompt = self._given[place // request.n], self._prompts[place // request.n]
+        echoes = request.echo and place not in self._rulers
+        echo = (given if isinstance(given, str) else spell(tokenizer, prompt)) if echoes else ""
+        if place not in self._rulers:
+            drops_space = tokenizer.drops_leading_space and prompt[-1] in tokenizer.special_token_ids
+            self._rulers[place] = TextOffsets(tokenizer, len(echo), drops_space=drops_space)
+        logprobs = None
+        if output.logprobs is not None:
+            tokens, offsets = (
+                output.token_ids,
+                self._rulers[place].offsets(output.token_ids, shows_ends=False),
+            )
+            if echoes:
+                tokens, offsets = prompt + tokens, self._prompt_offsets(prompt, echo) + offsets
+            scores = [*(output.prompt_logprobs or () if echoes else ()), *output.logprobs]
+            logprobs = completion_logprobs(tokenizer, tokens, scores, offsets)
+        return {
+            "index": place,
+            "text": echo + output.text,
+            "logprobs": logprobs,
+            "finish_reason": output.finish_reason,
+        }
+
+    def _prompt_offsets(self, prompt: list[int], text: str) -> list[int]:
+        tokenizer = self.service.tokenizer
+        first = tokenizer.token_bytes(prompt[0]).decode(errors="replace")
+        added = int(prompt[0] == tokenizer.bos_token_id and not text.startswith(first))
+        ruler = TextOffsets(tokenizer, 0, drops_space=tokenizer.drops_leading_space)
+        return [0] * added + [
+            min(offset, len(text)) for offset in ruler.offsets(prompt[added:], shows_ends=True)
+        ]
+
+
+MAX_TOKENS = 1_000_000
+MAX_CHARACTERS = 1_000_000
+
+
+class TokenizeRequest(TurnFields):
+    model: str | None = None
+    prompt: Annotated[str, Field(max_length=MAX_CHARACTERS)] | None = None
+    add_special_tokens: bool | None = None
+    messages: SkipValidation[list[Message] | None] = None
+
+
+class DetokenizeRequest(RequestFields):
+    model: str | None = None
+    tokens: Annotated[
+        list[Any], Field(max_length=MAX_TOKENS, json_schema_extra={"items": {"type": "integer"}})
+    ]
+
+
+def tokenize(service: GenerationService, request: TokenizeRequest) -> dict[str, Any]:
+    """Clients count tokens to learn what to cut, so text beyond the context is counted too."""
+    if (request.prompt is None) == (request.messages is None):
+        raise ApiError("Give either prompt or messages, and not both.", param="prompt")
+    if request.prompt is None:
+        if request.add_special_tokens is not None:
+            raise ApiError("The template decides the special tokens of messages.", param="add_special_tokens")
+        tokens = service.encoder.chat(
+            request.messages, request.tools, MAX_TOKENS, request.turn_keywords()
+        ).tokens
+    elif name := next((name for name in TurnFields.model_fields if getattr(request, name)), None):
+        raise ApiError(f"{name} goes with the chat template, so it needs messages.", param=name)
+    else:
+        tokens = service.tokenizer.encode(
+            request.prompt, add_special_tokens=request.add_special_tokens is not False
+        )
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": service.context}
+
+
+def detokenize(service: GenerationService, request: DetokenizeRequest) -> dict[str, Any]:
+    high = service.vocab_size - 1
+    tokens = [check.integer(f"tokens[{place}]", token, 0, high) for place, token in enumerate(request.tokens)]
+    return {"prompt": spell(service.tokenizer, tokens)}
+
+
+def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    """The text of tokens, with the names of special ones."""
+    text = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+    return text.removeprefix(" ") if tokenizer.drops_leading_space else text

@@ -1,0 +1,211 @@
+"""What OpenAI's routes share: request fields, server-sent events, errors and usage.
+
+Messages, prompts and ranges are only described here. The Python API checks them, in the same words for all.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
+from starlette.exceptions import HTTPException
+
+from corewise._engine.api.options import int_if_whole
+from corewise._engine.outputs import Piece
+from corewise._errors import ContextError
+from corewise._server.http import asgi as errors
+from corewise._server.http.asgi import ApiError, dumps
+
+MAX_SAMPLES = 128
+"""Of one request: `n` for each of its prompts."""
+MAX_TOP_LOGPROBS = 20
+
+Whole: TypeAlias = Annotated[int, BeforeValidator(int_if_whole)]
+TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(int_if_whole)]
+Object: TypeAlias = dict[str, Any]
+
+
+class RequestFields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        """Of the undeclared fields only one is kept, as a million would each become an error."""
+        if not isinstance(given, dict):
+            return given
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {name: given[name] for name in declared if given.get(name) is not None}
+        stray = next((name for name, value in given.items() if value is not None and name not in kept), None)
+        return kept if stray is None else kept | {stray: given[stray]}
+
+
+class SamplingFields(RequestFields):
+    """These have the names and meanings of the Python keywords."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Whole | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None
+    seed: Whole | None = None
+    stop: SkipValidation[str | list[str] | None] = None
+    ignore_eos: bool | None = None
+    regex: str | None = None
+    choice: SkipValidation[list[str] | None] = None
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        if self.stop == "":  # a form's empty box
+            keywords["stop"] = None
+        if self.top_k == -1:  # how other servers spell "no limit"
+            keywords["top_k"] = 0
+        if self.top_p == 0:  # OpenAI keeps the likeliest token
+            keywords |= {"top_p": None, "temperature": 0}
+        return keywords
+
+
+class StreamOptions(RequestFields):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class GenerationFields(SamplingFields):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    # Each of these separates prefix caches, as an API key does.
+    user: str | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
+
+    # These are about billing, storage and routing at OpenAI. They cannot change an answer.
+    metadata: SkipValidation[dict[str, str] | None] = None
+    store: bool | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: Object | None = None
+
+    def caller(self) -> bytes:
+        """A digest, since it outlives the request and the fields may be long."""
+        return hashlib.sha256(
+            json.dumps([self.user, self.safety_identifier, self.cache_salt]).encode()
+        ).digest()
+
+
+class JsonSchema(RequestFields):
+    """The output fits the schema whether or not it is `strict`. The model sees none of this."""
+
+    name: str | None = None
+    description: str | None = None
+    schema_: Object | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+
+FormatType: TypeAlias = Literal["text", "json_object", "json_schema"]
+
+
+class ResponseFormat(RequestFields):
+    type: FormatType
+    json_schema: JsonSchema = JsonSchema()
+
+    def output_schema(self) -> Object | None:
+        return output_schema(self.type, self.json_schema.schema_, "response_format.json_schema.schema")
+
+
+def output_schema(kind: FormatType, schema: Object | None, param: str) -> Object | None:
+    if (kind == "json_schema") != (schema is not None):
+        raise ApiError(f"{param} and the type json_schema go together. Give both or neither.", param=param)
+    return {"type": "object"} if kind == "json_object" else schema
+
+
+DONE = "data: [DONE]\n\n"
+KEEP_ALIVE = ": keep-alive\n\n"
+
+
+def event(data: object) -> str:
+    return f"data: {dumps(data)}\n\n"
+
+
+_NOT_JSON = "The body must be a JSON object, sent with the header Content-Type: application/json."
+_NO_PATH = "There is no such path. OpenAI's clients need a base URL that ends in /v1."
+
+
+def as_failure(error: Exception) -> ApiError:
+    match error:
+        case ContextError():  # LiteLLM knows this fault by the words of the first sentence, not by its code
+            message = f"The input is longer than the model's context length. {error}"
+            return ApiError(message, code="context_length_exceeded")
+        case RequestValidationError():
+            return _invalid(error.errors()[0], error.body)
+        case HTTPException(status_code=400) if type(error.__cause__) is ValueError:  # from `int`
+            return ApiError("The body has a number with too many digits.")
+        case HTTPException(status_code=400):
+            return ApiError(_NOT_JSON)
+        case HTTPException(status_code=404):
+            return ApiError(_NO_PATH, status=404)
+        case HTTPException(status_code=413):
+            return ApiError(error.detail, status=413, code="request_too_large")
+    return errors.as_failure(error)
+
+
+def failure_events(failure: ApiError) -> str:
+    """The end of a stream of a chat or a completion."""
+    return event(failure.body) + DONE
+
+
+def _invalid(problem: Mapping[str, Any], body: object) -> ApiError:
+    kind, path = problem["type"], problem["loc"][1:]
+    if kind == "json_invalid":
+        return ApiError(f"The body is not JSON: {problem['ctx']['error']} at character {path[0]:,}.")
+    if not isinstance(body, dict):
+        return ApiError(_NOT_JSON)
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in path)[1:]
+    if kind == "missing":
+        return ApiError(f"{param} is required.", code="missing_required_parameter", param=param)
+    if kind == "extra_forbidden":
+        return ApiError(f"{param} is not supported. Leave it out.", code="unsupported_parameter", param=param)
+    message = f"{param or 'The body'} is not valid. {problem['msg']:.300}."
+    return ApiError(message, code="invalid_value", param=param or None)
+
+
+class TokenUsage(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    cached: int
+    generated: int
+    reasoning: int
+
+    @classmethod
+    def of(cls, ends: Sequence[Piece]) -> Self:
+        """A prompt counts once, however many samples share it."""
+        samples = [end.stats for end in ends if end.stats]
+        prompts = [end.stats for end in ends if end.stats and not end.index]
+        return cls(
+            sum(stats.prompt_tokens for stats in prompts),
+            sum(stats.cached_tokens for stats in prompts),
+            sum(stats.generated_tokens for stats in samples),
+            sum(stats.reasoning_tokens for stats in samples),
+        )
+
+
+def log_details(ends: Sequence[Piece]) -> dict[str, object]:
+    if not ends:
+        return {}
+    usage = TokenUsage.of(ends)
+    ttfts_s = [end.stats.ttft_s for end in ends if end.stats and end.stats.ttft_s is not None]
+    return {
+        "prompt_tokens": usage.prompt,
+        "cached_tokens": usage.cached,
+        "generated_tokens": usage.generated,
+        "ttft_s": f"{min(ttfts_s):.3f}" if ttfts_s else None,
+        "finish": ",".join(sorted({str(end.finish_reason) for end in ends})),
+    }

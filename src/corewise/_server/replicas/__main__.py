@@ -1,0 +1,105 @@
+"""An instance's process, from inside. `process` describes its stdin and stdout."""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import socket
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from corewise._engine.api import LLM
+from corewise._engine.api.arguments import settings_of
+from corewise._errors import CorewiseError
+from corewise._runtime.placement import place
+from corewise._runtime.topology import detect_topology
+from corewise._server.http.listening import HttpServer, run
+from corewise._server.replicas.config import ReplicaConfig
+from corewise._server.replicas.link import instance_app, listen_privately
+from corewise._server.replicas.supervisor import HEARTBEAT_S
+from corewise._server.service import EngineWatch, GenerationService
+
+
+class Reporter(logging.Handler):
+    """Takes stdout for itself. Whatever else is printed goes to stderr."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._pipe = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+
+    def report(self, kind: str, value: object = None) -> None:
+        assert self.lock
+        with self.lock, suppress(OSError):  # the front has gone, and this process is about to
+            print(json.dumps([kind, value]), file=self._pipe, flush=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.report("logged", [record.levelno, self.format(record)])
+
+
+class InstanceServer(HttpServer):
+    """Its heartbeat, which goes on while it drains, shows that both the event loop and the engine run."""
+
+    def __init__(self, order: ReplicaConfig, token: str, reporter: Reporter) -> None:
+        llm = LLM(**order.arguments)
+        reporter.report("loaded", llm._digest)
+        service = GenerationService(llm, order.name, max_queue=order.max_queue)
+        app = instance_app(service, token, partial(reporter.report, "request"))
+        super().__init__(app, service.check, on_stop=partial(reporter.report, "stopping"))
+        self._reporter = reporter
+        self._watch = EngineWatch(service.engine, settings_of(order.arguments).batch_window_s)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._beating = asyncio.create_task(self._beat(self._listener.getsockname()))
+
+    async def _beat(self, address: object) -> NoReturn:
+        while True:
+            is_reachable = not isinstance(address, str) or Path(address).exists()  # /tmp may be cleaned
+            if not self._watch.is_stuck() and (is_reachable or self.should_exit):
+                self._reporter.report("heartbeat")
+            await asyncio.sleep(HEARTBEAT_S)
+
+
+def serve(order: ReplicaConfig, token: str, folder: Path, reporter: Reporter) -> None:
+    server = InstanceServer(order, token, reporter)
+    listener, address = listen_privately(folder)
+    # `LLM` places only its own threads. Those that tokenize and write must keep off others' cores too.
+    with place(detect_topology(), cores=order.arguments["cores"], numa=order.arguments["numa"]).applied():
+        run(server, listener, on_ready=partial(reporter.report, "ready", address))
+
+
+def leave(folder: str, status: int) -> NoReturn:
+    """At once, whatever the other threads are doing: an instance has nothing to save."""
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(status)
+
+
+def follow_the_front(folder: str) -> None:
+    while os.read(0, 1):
+        pass
+    leave(folder, 0)
+
+
+def main() -> None:
+    if not (line := sys.stdin.readline()).endswith("\n"):
+        return
+    order, token, folder = json.loads(line)
+    threading.Thread(target=follow_the_front, args=(folder,), daemon=True).start()
+    reporter = Reporter()
+    logging.getLogger("corewise").addHandler(reporter)
+    try:
+        serve(ReplicaConfig(*order), token, Path(folder), reporter)
+    except CorewiseError as error:
+        reporter.report("error", str(error))
+        leave(folder, 1)
+    leave(folder, 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,256 @@
+"""One request's way through the front: to an instance, and to another if that one dies first."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import aclosing
+from time import monotonic
+from typing import Any, Protocol
+
+import httpx2
+
+from corewise._server.http.access_log import AccessLogEntry
+from corewise._server.http.asgi import ENGINE_STOPPED, ApiError, Scope, Send, dumps, respond
+from corewise._server.openai.protocol import DONE, failure_events
+from corewise._server.openai.responses import failed_fields, numbered_event
+from corewise._server.replicas.link import InstanceHandle
+from corewise._server.replicas.routing import Prefix, Router
+
+_END = b"\n\n"
+_OPENING = (b"event: response.created\n", b"event: response.in_progress\n")
+_FINISHED_ITEM = b"event: response.output_item.done\n"
+_LAST = (
+    DONE.encode().removesuffix(_END),
+    *(b"event: response.%b\n" % status for status in (b"completed", b"incomplete", b"failed")),
+)
+
+
+class EngineStopped(Exception):
+    """An instance's engine died before it had any of the answer."""
+
+
+class Transcript:
+    """Only whole events pass. Those that open a response wait for the first token, since they hold its id."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        """The client has some of the answer, so no other instance can give the rest."""
+        self.has_ended = False
+        self._partial = bytearray()
+        self._opening: list[bytes] = []
+        self._finished_items: list[bytes] = []
+        self._count = 0
+
+    def restart(self) -> None:
+        """Another instance's stream follows."""
+        assert not self.has_begun
+        self._partial.clear()
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns what may go to the client now."""
+        self._partial += data
+        if b"\n" not in data:  # one event may be megabytes of log-probabilities
+            return b""
+        *events, self._partial = self._partial.split(_END)
+        return b"".join(self._passed(bytes(event)) for event in events)
+
+    def failing(self, failure: ApiError) -> bytes:
+        if not self._opening:
+            return failure_events(failure).encode()
+        output = [_data(event)["item"] for event in self._finished_items]
+        fields = failed_fields(_data(self._opening[0])["response"] | {"output": output}, failure)
+        held = b"" if self.has_begun else self._begin()
+        return held + numbered_event("failed", self._count, fields).encode()
+
+    def _passed(self, event: bytes) -> bytes:
+        if event.startswith(b":"):  # a comment
+            return event + _END
+        if event.startswith(_OPENING):
+            self._opening = [event] if event.startswith(_OPENING[0]) else [*self._opening, event]
+            return b""
+        if not self.has_begun and ENGINE_STOPPED.encode() in event and is_engine_stopped(_data(event)):
+            raise EngineStopped
+        held = b"" if self.has_begun else self._begin()
+        if event.startswith(_FINISHED_ITEM):
+            self._finished_items.append(event)
+        self._count += 1
+        self.has_ended = event.startswith(_LAST)
+        return held + event + _END
+
+    def _begin(self) -> bytes:
+        self.has_begun, self._count = True, len(self._opening)
+        return b"".join(event + _END for event in self._opening)
+
+
+def is_engine_stopped(body: Any) -> bool:
+    return bool(body.get("error", {}).get("code") == ENGINE_STOPPED)
+
+
+def _data(event: bytes) -> Any:
+    return json.loads(event.partition(b"data: ")[2])
+
+
+WAIT_S = 60.0
+"""The longest that a request waits for an instance to be restarted."""
+_POLL_S = 0.05
+
+_BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, EngineStopped)
+_HOP_HEADERS = (b"connection", b"date", b"transfer-encoding")
+
+
+class Fleet(Protocol):
+    """What the front needs of a `Supervisor`."""
+
+    @property
+    def restarts(self) -> list[int]:
+        """Of each instance."""
+
+    def ready(self) -> list[InstanceHandle]: ...
+
+    def expects_more(self) -> bool: ...
+
+
+class Exchange:
+    """A request may be what crashed its instance, so it is sent again only once, and with care."""
+
+    def __init__(
+        self, fleet: Fleet, router: Router[InstanceHandle], scope: Scope, body: bytes, send: Send
+    ) -> None:
+        self._fleet, self._router = fleet, router
+        self._scope, self._body, self._send = scope, body, send
+        self._entry: AccessLogEntry = scope["state"]["entry"]
+        self._transcript = Transcript()
+        self._has_sent_head = False
+        self._crashed: InstanceHandle | None = None
+        self._declined: dict[InstanceHandle, httpx2.Response | None] = {}  # a 429, or None for no connection
+        self._deadline = monotonic() + WAIT_S
+
+    @property
+    def was_lost(self) -> bool:
+        """Whether an instance stopped with the request, before the client had any of the answer."""
+        return self._crashed is not None
+
+    async def run(self, prefix: Prefix) -> None:
+        try:
+            while True:
+                with self._router.route(prefix, await self._candidates()) as instance:
+                    self._entry.is_passed_on = True
+                    if await self._attempt(instance):
+                        return
+                    self._entry.is_passed_on = False
+        except ApiError as failure:
+            await self._fail(failure)
+
+    async def _candidates(self) -> Sequence[InstanceHandle]:
+        while True:
+            ready = [instance for instance in self._fleet.ready() if instance is not self._crashed]
+            untried = [instance for instance in ready if instance not in self._declined]
+            if untried and not self._must_spare(ready):
+                return untried
+            if refusal := next(filter(None, self._declined.values()), None):
+                self._entry.is_passed_on = True
+                raise _as_failure(refusal)
+            if monotonic() > self._deadline or not (ready or self._fleet.expects_more()):
+                raise self._unavailable()
+            await asyncio.sleep(_POLL_S)
+            self._declined.clear()
+
+    def _must_spare(self, ready: Sequence[InstanceHandle]) -> bool:
+        """After a fault that the request may have caused, it does not get the only instance that is left."""
+        is_suspect = self._crashed is not None and not self._crashed.was_killed
+        return is_suspect and len(ready) == 1 < len(self._fleet.restarts)
+
+    async def _attempt(self, instance: InstanceHandle) -> bool:
+        """Whether the client has been answered."""
+        try:
+            async with aclosing(await instance.send(self._scope, self._body)) as response:
+                if response.headers.get("content-type", "").startswith("text/event-stream"):
+                    await self._pass_stream(response)
+                    return True
+                return await self._pass_whole(instance, response)
+        except httpx2.ConnectError:
+            self._declined[instance] = None
+        except _BROKEN:
+            if self._transcript.has_ended:
+                await self._write(b"", is_last=True)
+                return True
+            self._note_crash(instance)
+        return False
+
+    def _note_crash(self, instance: InstanceHandle) -> None:
+        self._entry.is_passed_on = False
+        if self._transcript.has_begun:
+            raise _crash("The instance that was answering has stopped. Send the request again.")
+        if self._crashed:
+            raise _crash("Two instances have stopped while they had this request, so no other was tried.")
+        self._crashed, self._deadline = instance, monotonic() + WAIT_S
+        self._transcript.restart()
+
+    async def _pass_stream(self, response: httpx2.Response) -> None:
+        async for data in response.aiter_raw():
+            if events := self._transcript.feed(data):
+                await self._write_head(response)
+                await self._write(events)
+        await self._write_head(response)
+        await self._write(b"", is_last=True)
+
+    async def _pass_whole(self, instance: InstanceHandle, response: httpx2.Response) -> bool:
+        body = await response.aread()
+        if response.status_code == 429:
+            self._declined[instance] = response
+            return False
+        if response.status_code == 503 and body and is_engine_stopped(response.json()):
+            raise EngineStopped
+        if self._has_sent_head:  # a stream's, with comments from the instance that crashed
+            raise _as_failure(response)
+        await self._write_head(response)
+        await self._write(body, is_last=True)
+        return True
+
+    def _unavailable(self) -> ApiError:
+        if self._crashed:
+            return _crash("The instance that had this request has stopped, and no other could take it.")
+        return no_instance()
+
+    async def _fail(self, failure: ApiError) -> None:
+        if self._has_sent_head:
+            self._entry.status = failure.status
+            await self._write(self._transcript.failing(failure), is_last=True)
+        else:
+            headers = {"content-type": "application/json", **(failure.headers or {})}
+            await respond(self._send, failure.status, headers, dumps(failure.body).encode())
+
+    async def _write_head(self, response: httpx2.Response) -> None:
+        if not self._has_sent_head:
+            self._has_sent_head = True
+            headers = [
+                (name, value) for name, value in response.headers.raw if name.lower() not in _HOP_HEADERS
+            ]
+            await self._send(
+                {"type": "http.response.start", "status": response.status_code, "headers": headers}
+            )
+
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
+def no_instance() -> ApiError:
+    message = "No instance is running. Try again shortly."
+    return ApiError(message, status=503, code="no_instance", headers={"retry-after": "5"})
+
+
+def _crash(message: str) -> ApiError:
+    """The header keeps OpenAI's clients from taking the request to yet more instances by themselves."""
+    return ApiError(message, status=503, code="instance_stopped", headers={"x-should-retry": "false"})
+
+
+def _as_failure(response: httpx2.Response) -> ApiError:
+    error = response.json()["error"]
+    headers = {name: value for name, value in response.headers.items() if name == "retry-after"}
+    return ApiError(
+        error["message"],
+        status=response.status_code,
+        code=error["code"],
+        param=error["param"],
+        headers=headers,
+    )

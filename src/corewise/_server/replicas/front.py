@@ -1,0 +1,118 @@
+"""The application on the public port. It has the guards, the page, `/health` and `/metrics`."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from starlette.responses import JSONResponse, Response
+
+from corewise._server.app import guarded
+from corewise._server.http import Access, App
+from corewise._server.http.access_log import HUNG_UP, AccessLog, Log, ProcessMetrics
+from corewise._server.http.asgi import Receive, Scope, Send, while_connected
+from corewise._server.http.body import scan
+from corewise._server.replicas.forwarding import Exchange, Fleet, no_instance
+from corewise._server.replicas.link import InstanceHandle
+from corewise._server.replicas.routing import Router, prefix_of
+from corewise._server.service import ROUTES
+
+
+def create_front(fleet: Fleet, access: Access, *, log: Log, by_prefix: bool = True) -> App:
+    """Without `by_prefix`, as for instances that cache none, requests go by load alone."""
+    front = _Front(fleet, by_prefix)
+    return AccessLog(guarded(front, access), front.metrics, log)
+
+
+class _Front:
+    def __init__(self, fleet: Fleet, by_prefix: bool) -> None:
+        self.metrics = ProcessMetrics(ROUTES)
+        meaning = "Requests that an instance lost before it had begun to answer."
+        self._retries = self.metrics.counter("retries", meaning)
+        self._fleet, self._by_prefix = fleet, by_prefix
+        self._router: Router[InstanceHandle] = Router()
+        self._probes: dict[str, asyncio.Task[list[str | None]]] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        match scope["method"], scope["path"]:
+            case "GET" | "HEAD", "/health":
+                await (await self._health())(scope, receive, send)
+            case "GET" | "HEAD", "/metrics":
+                await (await self._metrics())(scope, receive, send)
+            case _:
+                await self._forward(scope, receive, send)
+
+    async def _health(self) -> Response:
+        """The server is of use, and so not to be restarted, while any instance is."""
+        answers = await self._probe("/health")
+        if not (healthy := sum(answer is not None for answer in answers)):
+            return no_instance().response()
+        status = "ok" if healthy == len(answers) else "degraded"
+        return JSONResponse({"status": status, "instances": len(answers), "healthy": healthy})
+
+    async def _metrics(self) -> Response:
+        pages = await self._probe("/metrics")
+        page = merged(generate_latest(self.metrics.registry), pages, self._fleet.restarts)
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
+
+    async def _probe(self, path: str) -> list[str | None]:
+        """Each instance's answer, in order. Callers share a probe, so many cannot use up the sockets."""
+        if path not in self._probes or self._probes[path].done():
+            self._probes[path] = asyncio.create_task(self._probe_all(path))
+        return await self._probes[path]
+
+    async def _probe_all(self, path: str) -> list[str | None]:
+        ready = self._fleet.ready()
+        answers = await asyncio.gather(*(instance.probe(path) for instance in ready))
+        by_index = {instance.index: answer for instance, answer in zip(ready, answers, strict=True)}
+        return [by_index.get(index) for index in range(len(self._fleet.restarts))]
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A hang-up cancels the exchange, which closes its connection, which stops the instance's work."""
+        body = (await receive())["body"]
+        tenant = scope["state"]["key_index"]
+        prefix = await scan(partial(prefix_of, tenant=tenant), body) if self._by_prefix else []
+        exchange = Exchange(self._fleet, self._router, scope, body, send)
+        if not await while_connected(exchange.run(prefix), receive):
+            scope["state"]["entry"].status = HUNG_UP
+        self._retries.inc(exchange.was_lost)
+
+
+LABEL = "instance_id"
+"""Not `instance`, which Prometheus gives to the address that it scrapes."""
+
+
+def merged(front: bytes, instances: list[str | None], restarts: list[int]) -> bytes:
+    """Series stay apart, since a sum of counters would fall when an instance is restarted.
+
+    `instances` has each one's page, or None if it gave none.
+    """
+    up = GaugeMetricFamily("corewise_instance_up", "Whether the instance answers.", labels=[LABEL])
+    restarted = CounterMetricFamily("corewise_instance_restarts", "Starts after the first.", labels=[LABEL])
+    pages = {"front": front.decode()}
+    for index, (page, count) in enumerate(zip(instances, restarts, strict=True)):
+        up.add_metric([str(index)], page is not None)
+        restarted.add_metric([str(index)], count)
+        pages[str(index)] = page or ""
+    return generate_latest(_Families([up, restarted, *_labelled(pages)]))
+
+
+def _labelled(pages: Mapping[str, str]) -> Iterable[Metric]:
+    """A family may stand only once on a page."""
+    families: dict[str, Metric] = {}
+    for name, page in pages.items():
+        for family in text_string_to_metric_families(page):
+            whole = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            whole.samples += (each._replace(labels=each.labels | {LABEL: name}) for each in family.samples)
+    return families.values()
+
+
+class _Families(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families)

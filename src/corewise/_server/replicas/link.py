@@ -1,0 +1,121 @@
+"""Both ends of the private HTTP connection from the front to an instance.
+
+An instance listens on a Unix socket in a folder that only its user can enter or, where there can be none, on
+loopback. Either way it answers only to a token that came through its stdin.
+"""
+
+import socket
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import httpx2
+
+from corewise._server.app import create_api
+from corewise._server.http import Access, App
+from corewise._server.http.access_log import POLLED, AccessLog, Log
+from corewise._server.http.asgi import Receive, Refusal, Scope, Send, header
+from corewise._server.http.body import BodyLimits, WholeBodies
+from corewise._server.http.listening import BACKLOG, bind
+from corewise._server.service import GenerationService
+
+_LOOPBACK = "127.0.0.1"
+_TENANT, _CLIENT = "corewise-tenant", "corewise-client"
+_PROBE_TIMEOUT_S = 5
+
+
+@dataclass(eq=False)
+class InstanceHandle:
+    """One life of one instance's process, as the front knows it."""
+
+    index: int
+    address: str | int
+    """A socket's path, or a port."""
+    token: str
+    was_killed: bool = False
+    """It has ended, by a signal from outside and not by a fault of its own."""
+
+    async def send(self, scope: Scope, body: bytes) -> httpx2.Response:
+        """Passes on a request that the guards have let in. The caller reads and closes the response."""
+        tenant = scope["state"]["key_index"]
+        headers = {
+            "content-type": quote(header(scope, "content-type").strip(), safe='/;=+" '),
+            _TENANT: "" if tenant is None else str(tenant),
+            _CLIENT: quote((scope.get("client") or "-")[0]),
+        }
+        return await self._request(scope["method"], scope["path"], headers, body)
+
+    async def probe(self, path: str) -> str | None:
+        """The body of a GET. None unless that is a 200 that comes in time."""
+        with suppress(httpx2.TransportError):
+            response = await self._request("GET", path, {}, b"", _PROBE_TIMEOUT_S)
+            await response.aread()
+            return response.text if response.status_code == 200 else None
+        return None
+
+    async def _request(
+        self, method: str, path: str, headers: dict[str, str], body: bytes, timeout_s: float | None = None
+    ) -> httpx2.Response:
+        request = httpx2.Request(
+            method,
+            httpx2.URL(scheme="http", host=_LOOPBACK, port=None if self._socket_path else self.address),
+            headers=headers | {"authorization": f"Bearer {self.token}"},
+            content=body,
+            # As a target, the path stays the one that the guards saw. In a URL it would be normalised.
+            extensions={"target": quote(path).encode(), "timeout": httpx2.Timeout(timeout_s).as_dict()},
+        )
+        return await self._transport.handle_async_request(request)
+
+    @property
+    def _socket_path(self) -> str | None:
+        return self.address if isinstance(self.address, str) else None
+
+    @cached_property
+    def _transport(self) -> httpx2.AsyncHTTPTransport:
+        """No connection is reused, so one that breaks is never just a stale one. There is no TLS."""
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+        return httpx2.AsyncHTTPTransport(verify=False, trust_env=False, limits=limits, uds=self._socket_path)
+
+
+def listen_privately(folder: Path) -> tuple[socket.socket, str | int]:
+    """Returns a listening socket and its address."""
+    if sys.platform != "win32":
+        listener, path = socket.socket(socket.AF_UNIX), str(folder / "http")
+        try:
+            listener.bind(path)
+            listener.listen(BACKLOG)
+            return listener, path
+        except OSError:  # the path is too long, or the file system has no sockets
+            listener.close()
+    listener = bind(_LOOPBACK, 0)
+    listener.listen(BACKLOG)
+    return listener, listener.getsockname()[1]
+
+
+def instance_app(service: GenerationService, token: str, log: Log) -> App:
+    """The routes without the guards, for callers whom the front vouches for.
+
+    Bodies have a budget here too: after a hang-up the front forgets one that is still being tokenized.
+    """
+    api, access = create_api(service), Access(keys=[token])
+
+    async def as_tenant(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["state"]["key_index"] = header(scope, _TENANT) or None
+        await api(scope, receive, send)
+
+    journal = AccessLog(WholeBodies(as_tenant, BodyLimits()), service.metrics, log)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            access.key_index(header(scope, "authorization"))
+        except Refusal as refusal:
+            await refusal.answer(send)
+            return
+        client = unquote(header(scope, _CLIENT))
+        is_probe = not client and scope["path"] in POLLED  # the front accounts for what caused it
+        await (api if is_probe else journal)({**scope, "client": (client, 0)}, receive, send)
+
+    return app

@@ -1,0 +1,139 @@
+"""Which instance gets a request: the one that has seen its prompt's start, unless it is too busy.
+
+A caller can tell which instance answered, by `cached_tokens` or by the time taken. So hashes end only where a
+sentence, a line, a message or a page of token ids does. One that ended inside a secret would confirm a guess
+of its first characters.
+
+The router only guesses what an instance has cached, and a wrong guess costs a prefill, never a wrong answer.
+"""
+
+import hashlib
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count, takewhile
+from typing import Generic, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
+
+from corewise._kernels import PAGE_TOKENS
+from corewise._server.http.body import loads_yielding
+
+Prefix: TypeAlias = Sequence[int]
+"""For each whole block of a prompt, a hash of the cache namespace and the text up to a later boundary."""
+
+BLOCK_BYTES = 256
+"""About a page of tokens."""
+_MAX_PROMPT_BYTES = 2048 * BLOCK_BYTES
+
+_NAMESPACE_FIELDS = ("user", "safety_identifier", "cache_salt")
+"""Each separates prefix caches, as a key does."""
+_PROMPT_FIELDS = ("tools", "functions", "instructions", "messages", "input", "prompt")
+"""Of all three ways to generate, with what stays the same through a conversation first."""
+_BOUNDARY = re.compile(r"\n|\\n|[.!?] |。|！|？".encode())
+"""In JSON, where a real newline can only be the one that `_prompt_text` puts after each part."""
+
+_encoder = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
+
+
+def prefix_of(body: bytes, tenant: int | None) -> Prefix:
+    """Empty for a body that is no JSON object or has no valid namespace, which the instance will refuse."""
+    try:
+        request = loads_yielding(body)
+    except ValueError:
+        return []
+    if not isinstance(request, dict):
+        return []
+    namespace = [request.get(name) for name in _NAMESPACE_FIELDS]
+    if not all(isinstance(each, str | None) for each in namespace):
+        return []
+    text = _prompt_text([request[name] for name in _PROMPT_FIELDS if request.get(name)])
+    # Cryptographic, or a caller could make up a text that collides with a guess in another namespace.
+    running = hashlib.blake2b(json.dumps([tenant, *namespace]).encode(), digest_size=8)
+    hashes: list[int] = []
+    start = 0
+    while boundary := _BOUNDARY.search(text, start + BLOCK_BYTES):
+        running.update(text[start : boundary.end()])
+        start, digest = boundary.end(), int.from_bytes(running.digest())
+        hashes += [digest + block for block in range(len(hashes), start // BLOCK_BYTES)]
+    return hashes
+
+
+def _prompt_text(fields: list[object]) -> bytearray:
+    text = bytearray()
+    for part in _parts(fields):
+        for piece in _encoder.iterencode(part):
+            text += piece[:_MAX_PROMPT_BYTES].encode(errors="replace")
+            if len(text) >= _MAX_PROMPT_BYTES:
+                return text[:_MAX_PROMPT_BYTES]
+        text += b"\n"
+    return text
+
+
+def _parts(value: object) -> Iterator[object]:
+    """Each tool, message, prompt, or page of token ids."""
+    match value:
+        case list([int(), *_]):
+            for start in range(0, len(value), PAGE_TOKENS):
+                yield value[start : start + PAGE_TOKENS]
+        case list():
+            for each in value:
+                yield from _parts(each)
+        case _:
+            yield value
+
+
+T = TypeVar("T")
+
+BLOCKS_PER_REQUEST = 4
+"""An instance may have one more request than another for each so many blocks that only it has seen."""
+MAX_LEAD = 4
+"""In requests. Past it a popular prefix spreads to another instance, and then both have it."""
+_REMEMBERED_BLOCKS = 32_768
+
+
+@dataclass
+class _Record:
+    requests: int = 0
+    last_turn: int = 0
+    blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the least recently sent first
+
+    def shared_blocks(self, prefix: Prefix) -> int:
+        return sum(1 for _ in takewhile(self.blocks.__contains__, prefix))
+
+    def remember(self, prefix: Prefix) -> None:
+        for block in reversed(prefix):  # so that a prompt is forgotten from its end
+            self.blocks[block] = None
+            self.blocks.move_to_end(block)
+        while len(self.blocks) > _REMEMBERED_BLOCKS:
+            self.blocks.popitem(last=False)
+
+
+class Router(Generic[T]):
+    """An instance that has been restarted is a new object, of which nothing is known."""
+
+    def __init__(self) -> None:
+        self._records: WeakKeyDictionary[T, _Record] = WeakKeyDictionary()
+        self._turns = count(1)
+
+    @contextmanager
+    def route(self, prefix: Prefix, among: Sequence[T]) -> Iterator[T]:
+        """Chooses an instance, which counts as having one more request until the block ends."""
+        records = [self._records.setdefault(instance, _Record()) for instance in among]
+        shared = [record.shared_blocks(prefix) for record in records]
+
+        def cost(place: int) -> tuple[float, int]:
+            lead = min((shared[place] - min(shared)) / BLOCKS_PER_REQUEST, MAX_LEAD)
+            return records[place].requests - lead, records[place].last_turn
+
+        chosen = min(range(len(among)), key=cost)
+        record = records[chosen]
+        record.remember(prefix)
+        record.last_turn = next(self._turns)
+        record.requests += 1
+        try:
+            yield among[chosen]
+        finally:
+            record.requests -= 1

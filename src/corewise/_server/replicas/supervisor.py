@@ -1,0 +1,300 @@
+"""Starts the instances' processes and keeps them running, with a thread for each.
+
+It reads its order from stdin, so that no command line shows a secret, and ends as soon as stdin does, so that
+it never outlives the front. On stdout it reports, as one JSON array `[kind, value]` a line.
+"""
+
+import json
+import logging
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Self
+
+import psutil
+
+from corewise._errors import CorewiseError, EngineError
+from corewise._runtime.processes import KEYS_VARIABLE
+from corewise._server.http.access_log import Log
+from corewise._server.replicas.config import ReplicaConfig
+from corewise._server.replicas.link import InstanceHandle
+
+COMMAND = [sys.executable, "-P", "-m", "corewise._server.replicas"]
+_EXIT_S = 5
+
+
+class InstanceProcess:
+    def __init__(self, order: ReplicaConfig) -> None:
+        self.token, self._folder = secrets.token_urlsafe(32), tempfile.mkdtemp(prefix="corewise-")
+        try:
+            # In a group of its own it gets no Ctrl-C, which is for the front to act on.
+            self._popen = subprocess.Popen(
+                COMMAND,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={name: value for name, value in os.environ.items() if name != KEYS_VARIABLE},
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+        except OSError:
+            shutil.rmtree(self._folder)
+            raise
+        assert self._popen.stdin
+        assert self._popen.stdout
+        self.pid, self._stdin, self._stdout = self._popen.pid, self._popen.stdin, self._popen.stdout
+        self._first_line = json.dumps([order, self.token, self._folder]).encode() + b"\n"
+
+    def reports(self) -> Iterator[tuple[str, Any]]:
+        """Gives the order, and then yields until the process ends."""
+        with suppress(OSError, ValueError):  # it has ended already, or been stopped
+            self._stdin.write(self._first_line)
+            self._stdin.flush()
+        with self._stdout:
+            for line in self._stdout:
+                with suppress(ValueError):  # cut short by its end
+                    yield json.loads(line)
+
+    def stop(self) -> None:
+        """Abandons its requests. Any thread may call this, at any time."""
+        with suppress(OSError):
+            self._stdin.close()
+        try:
+            self._popen.wait(_EXIT_S)
+        except subprocess.TimeoutExpired:
+            self._popen.kill()
+            self._popen.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def kill(self) -> None:
+        self._popen.kill()
+
+    @property
+    def is_stopped(self) -> bool:
+        """As by SIGSTOP. A process that a debugger holds has another status."""
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    @property
+    def was_killed(self) -> bool:
+        return sys.platform != "win32" and self._popen.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+
+    @property
+    def ending(self) -> str:
+        status = self._popen.returncode
+        if status >= 0:
+            return f"It exited with status {status}."
+        return f"It was ended by signal {-status} ({signal.strsignal(-status)})."
+
+
+HEARTBEAT_S = 1.0
+UNRESPONSIVE_BEATS = 5
+"""After so many missed in a row, an instance gets no new requests and does not count as healthy."""
+FROZEN_BEATS = 20
+
+
+class Watchdog(threading.Thread):
+    """It counts missed heartbeats and not seconds, so time in which the front did not run either is free.
+
+    An instance has no heartbeat while it loads, which may take hours. Then it only must not be stopped.
+    """
+
+    def __init__(self, process: InstanceProcess) -> None:
+        super().__init__(name="corewise-watchdog", daemon=True)
+        self._process, self._done = process, threading.Event()
+        self._is_loading, self._missed = True, 0
+        self.has_killed = False
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._done.set()
+        self.join()
+
+    @property
+    def is_responsive(self) -> bool:
+        return self._missed < UNRESPONSIVE_BEATS
+
+    def beat(self) -> None:
+        self._is_loading, self._missed = False, 0
+
+    def run(self) -> None:
+        while not self._done.wait(HEARTBEAT_S):
+            self._missed = 0 if self._is_loading and not self._process.is_stopped else self._missed + 1
+            if self._missed >= FROZEN_BEATS:
+                self.has_killed = True
+                self._process.kill()
+                return
+
+
+FIRST_DELAY_S = 0.5
+"""Before a restart. It doubles each time, until an instance has run for `_STEADY_S`."""
+_MAX_DELAY_S = 30.0
+_STEADY_S = 60.0
+MAX_FAILED_STARTS = 5
+"""In a row. Crashes after a good start do not count, or a client could end an instance for good."""
+
+_log = logging.getLogger("corewise")
+
+
+class Supervisor:
+    """Entering it returns once every instance is ready, and leaving it ends them all at once."""
+
+    def __init__(self, orders: Sequence[ReplicaConfig], *, log: Log = lambda line: None) -> None:
+        """`log` gets the line of each request that an instance has ended, on one of the threads."""
+        self._retired = threading.Event()
+        digests: list[str] = []
+        self._keepers = [
+            _InstanceMonitor(index, order, log, self._retired, digests) for index, order in enumerate(orders)
+        ]
+
+    def __enter__(self) -> Self:
+        try:
+            # The first goes alone, so that one downloads, converts and compiles, and one tells of a mistake.
+            for wave in (self._keepers[:1], self._keepers[1:]):
+                for keeper in wave:
+                    keeper.start()
+                for start in as_completed(keeper.first_start for keeper in wave):
+                    start.result()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.retire()
+        for keeper in self._keepers:
+            keeper.stop()
+
+    @property
+    def restarts(self) -> list[int]:
+        return [keeper.restarts for keeper in self._keepers]
+
+    @property
+    def pids(self) -> list[int]:
+        """Of each instance's latest process."""
+        return [keeper.process.pid for keeper in self._keepers if keeper.process]
+
+    def ready(self) -> list[InstanceHandle]:
+        return [instance for keeper in self._keepers if (instance := keeper.instance)]
+
+    def expects_more(self) -> bool:
+        """Whether an instance that is down may yet come back."""
+        return not self._retired.is_set() and any(keeper.is_alive() for keeper in self._keepers)
+
+    def retire(self) -> None:
+        """From now on, an instance that ends is not replaced."""
+        self._retired.set()
+
+    def check(self) -> None:
+        if not self._retired.is_set() and not self.expects_more():
+            raise EngineError(
+                "No instance is left, since none could be started again. The log has the causes."
+            )
+
+
+class _InstanceMonitor(threading.Thread):
+    def __init__(
+        self, index: int, order: ReplicaConfig, log: Log, retired: threading.Event, digests: list[str]
+    ) -> None:
+        """`digests` is shared, and gets that of the model which the first instance loads."""
+        super().__init__(name=f"corewise-instance-{index}", daemon=True)
+        self._index, self._order, self._log, self._retired = index, order, log, retired
+        self._digests, self._launching = digests, threading.Lock()
+        self.first_start: Future[None] = Future()
+        self.process: InstanceProcess | None = None
+        self._serving: tuple[InstanceHandle, Watchdog] | None = None
+        self.restarts = 0
+
+    @property
+    def instance(self) -> InstanceHandle | None:
+        """If it takes requests now."""
+        serving = self._serving
+        return serving[0] if serving and serving[1].is_responsive else None
+
+    def run(self) -> None:
+        delay_s, failed_starts = FIRST_DELAY_S, 0
+        while True:
+            served_s, cause = self._live()
+            if not self.first_start.done():
+                self.first_start.set_exception(CorewiseError(f"Instance {self._index} cannot start. {cause}"))
+                return
+            if self._retired.is_set():
+                return
+            failed_starts = failed_starts + 1 if served_s is None else 0
+            if failed_starts == MAX_FAILED_STARTS:
+                _log.error(f"Instance {self._index} is given up after {failed_starts} failed starts. {cause}")
+                return
+            delay_s = FIRST_DELAY_S if (served_s or 0) > _STEADY_S else delay_s
+            _log.warning(f"Instance {self._index} has stopped, and starts again in {delay_s:g} s. {cause}")
+            if self._retired.wait(delay_s):
+                return
+            delay_s = min(2 * delay_s, _MAX_DELAY_S)
+            self.restarts += 1
+
+    def stop(self) -> None:
+        with self._launching:
+            if self.process:
+                self.process.stop()
+        if self.is_alive():
+            self.join()
+
+    def _live(self) -> tuple[float | None, str]:
+        """Runs a process to its end. Returns for how long it served, if it came to that, and why it ended."""
+        with self._launching:
+            if self._retired.is_set():
+                return None, "The server is stopping."
+            try:
+                process = self.process = InstanceProcess(self._order)
+            except OSError as error:
+                return None, f"The system refused it a process or a temporary folder: {error}."
+        instance, ready_at, cause = None, None, None
+        with Watchdog(process) as watchdog:
+            for report in process.reports():
+                match report:
+                    case "loaded", digest if not self._digests:
+                        self._digests.append(digest)
+                    case "loaded", digest if digest not in self._digests:
+                        cause = (
+                            "The model has changed since the server started. Restart the server to serve it."
+                        )
+                        break
+                    case "ready", address:
+                        instance, ready_at = InstanceHandle(self._index, address, process.token), monotonic()
+                        self._announce(instance, watchdog)
+                    case "heartbeat", _:
+                        watchdog.beat()
+                    case "stopping", _:
+                        self._serving = None
+                    case "request", line:
+                        self._log(f"{line} instance={self._index}")
+                    case "logged", (level, text):
+                        _log.log(level, f"Instance {self._index}: {text}")
+                    case "error", message:
+                        cause = message
+        self._serving = None
+        process.stop()
+        if watchdog.has_killed:  # one of its requests may have frozen it, so this counts as its own fault
+            cause = f"It was frozen for {FROZEN_BEATS * HEARTBEAT_S:g} s, and has been killed."
+        elif instance:
+            instance.was_killed = process.was_killed
+        return None if ready_at is None else monotonic() - ready_at, cause or process.ending
+
+    def _announce(self, instance: InstanceHandle, watchdog: Watchdog) -> None:
+        watchdog.beat()
+        self._serving = instance, watchdog
+        if self.first_start.done():
+            _log.warning(f"Instance {self._index} is running again.")
+        else:
+            self.first_start.set_result(None)

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from corewise._engine.api.loading import ModelSource
+from corewise._kernels.formats import INT4, INT5, INT6, INT8
+from corewise._measure.plan.shapes import open_shape
+from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.mixed_precision import BitAllocator, choose_quant_specs
+from corewise._models.convert.packing import balancing_factors
+from corewise._models.convert.sensitivity import exact_logits, sensitivities
+from corewise._models.graph import NumpyReference, PackedWeights
+from support.models import kl_divergence, random_tokens
+
+SEQUENCES = [random_tokens(100, seed) for seed in range(8)]
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return ModelSource.open(tiny_model)
+
+
+class Noisy(NumpyReference):
+    """One matrix has the errors that rounding after scaling and rotation would give it."""
+
+    def multiply(self, x, weight):
+        if weight != self.victim:
+            return super().multiply(x, weight)
+        matrix = self._floats(weight)
+        factors = balancing_factors((x * x).sum(axis=0), (matrix * matrix).sum(axis=0))
+        spread = np.sqrt(self.error * ((matrix * factors) ** 2).mean(axis=1, keepdims=True))
+        noise = np.random.default_rng(0).standard_normal(matrix.shape) * spread / factors
+        return x @ (matrix + noise).T.astype(np.float32)
+
+
+@pytest.mark.parametrize("part", ["0.mlp.down_proj", "1.mlp.gate_proj", "0.self_attn.k_proj"])
+def test_a_sensitivity_predicts_the_divergence_that_errors_cause(model, tmp_path, part):
+    read = checked_tensors(model.checkpoint, model.graph).read
+    measured = sensitivities(model.graph, read, SEQUENCES, tmp_path, lambda _: None)
+    noisy = Noisy(read, SEQUENCES)
+    (noisy.victim,), noisy.error = [weight for weight in measured if part in weight.name], 0.005
+    exact = np.stack([*exact_logits(model.graph, read, SEQUENCES)])
+    found = kl_divergence(exact, noisy.run(model.graph.logits))
+    assert found == pytest.approx(noisy.error * measured[noisy.victim], rel=0.25)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_bits_go_where_they_gain_most_and_are_counted_exactly(model):
+    graph = model.graph
+    fragile = graph.matrices[3].parts[0].weight
+    allocator = BitAllocator(graph, dict.fromkeys(graph.weights, 1.0) | {fragile: 1e4})
+    smallest, largest = allocator.allocate(0), allocator.allocate()
+    assert (set(smallest.formats.values()), set(largest.formats.values())) == ({INT4}, {INT8})
+    upgraded = allocator.allocate(kl=smallest.kl / 2)
+    assert {weight: each for weight, each in upgraded.formats.items() if each is not INT4} == {fragile: INT5}
+    for room in range(0, largest.extra_bytes, 3001):
+        each = allocator.allocate(room)
+        assert (
+            PackedWeights.size(graph, each.quant_specs) - PackedWeights.size(graph, smallest.quant_specs)
+            == each.extra_bytes
+            <= room
+        )
+        assert largest.kl < each.kl <= smallest.kl
+
+
+def test_int4_spends_what_its_head_saves_on_the_outermost_mlps():
+    graph = open_shape("llama2-7b", None).graph
+    _, forms = choose_quant_specs("int4", graph, None)
+    formats = {matrix.parts[0].weight.name: forms(matrix, None).format for matrix in graph.matrices}
+    assert (formats["lm_head.weight"], formats["model.embed_tokens.weight"]) == (INT6, INT6)
+    assert {name.removeprefix("model.layers.") for name, each in formats.items() if each is INT5} == {
+        *("31.mlp.gate_proj.weight", "31.mlp.down_proj.weight"),
+        *("0.mlp.down_proj.weight", "30.mlp.down_proj.weight"),
+        *("31.self_attn.o_proj.weight", "0.self_attn.o_proj.weight"),
+    }

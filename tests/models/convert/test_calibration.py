@@ -1,0 +1,48 @@
+"""The text that conversion measures a model on."""
+
+from datetime import datetime
+
+import pytest
+
+from corewise._engine.api.loading import ModelSource
+from corewise._kernels import trusted_isa
+from corewise._models.convert import calibration
+from corewise._models.convert.calibration import calibration_sequences, summarize_inputs
+from corewise._models.convert.inventory import checked_tensors
+from corewise._runtime.team import Team
+from corewise._runtime.topology import detect_topology
+from corewise._text import ChatTemplate, Tokenizer
+from support.families import write_variant
+from support.models import random_tokens, write_model
+
+
+def test_a_template_that_writes_the_date_always_gets_the_same_one(tmp_path):
+    source = "{{ strftime_now('%d.%m.%Y') }}{% for message in messages %}{{ message.content }}{% endfor %}"
+    folder = write_model(tmp_path, chat_template=source)
+    tokenizer = Tokenizer.load(folder)
+    sequences = calibration_sequences(tokenizer, ChatTemplate.load(folder), 64)
+    text = " ".join(map(tokenizer.decode, sequences))
+    assert "15.01.2025" in text
+    assert datetime.now().strftime("%d.%m.%Y") not in text
+
+
+def test_a_long_text_runs_in_batches_and_gives_the_sums_of_one(tmp_path, monkeypatch):
+    model = ModelSource.open(write_variant(tmp_path, "qwen3_moe"))
+    read, sequences = (
+        checked_tensors(model.checkpoint, model.graph).read,
+        [[5], *map(random_tokens, [9, 30, 7])],
+    )
+    rows, note = [], calibration._Tally.note
+    monkeypatch.setattr(
+        calibration._Tally, "note", lambda self, x, w: rows.append(len(x)) or note(self, x, w)
+    )
+
+    def run(limit):
+        monkeypatch.setattr(calibration, "_BATCH_TOKENS", limit)
+        rows.clear()
+        with Team(trusted_isa(), detect_topology(), threads=1) as team:
+            energies = summarize_inputs(model.graph, read, sequences, team, (steps := []).append)
+        return max(rows), {weight: each.energy.tobytes() for weight, each in energies.items()}, sum(steps)
+
+    _, energies, progress = run(47)
+    assert run(30) == (30, energies, pytest.approx(progress))
