@@ -3,12 +3,11 @@
 import hashlib
 import json
 import os
-import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import Any, TypeAlias
 
 from filelock import FileLock
@@ -24,6 +23,7 @@ from corewise._cnn.onnx_files import find_heads
 from corewise._errors import CorewiseError
 from corewise._files import is_file, parse_json, read_json, read_text, user_path
 from corewise._progress import progress
+from corewise._runtime.processes import ChildProcess, python_command
 
 Name: TypeAlias = str | os.PathLike[str]
 
@@ -205,11 +205,13 @@ def _cached_path(source: LocalFolder | Snapshot, files: Sequence[str]) -> Path:
 
 
 def _export(name: str, folder: Path, path: Path) -> None:
-    command = [sys.executable, "-P", "-m", "corewise._cnn.exporter", str(folder), str(path)]
-    with progress(f"Exporting {name} to ONNX", 1):
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL
-        )
-    if done.returncode:
-        last_words = done.stderr.strip().rpartition("\n")[2] or f"The exporter ended with {done.returncode}."
+    command = python_command("corewise._cnn.exporter", str(folder), str(path))
+    with (
+        progress(f"Exporting {name} to ONNX", 1),
+        ChildProcess(command, stdout=DEVNULL, stderr=PIPE) as exporter,
+    ):
+        _, log = exporter.communicate()
+    if exporter.returncode:
+        last_line = log.decode(errors="replace").strip().rpartition("\n")[2]
+        last_words = last_line or f"The exporter {exporter.exit_reason()}."
         raise CorewiseError(f"Cannot export {name} to ONNX. {last_words}")

@@ -266,6 +266,6 @@ def test_a_server_and_its_ranks_end_together(tiny_model, victim, number, status)
 
 
 def test_too_many_ranks_are_refused_before_any_starts(tiny_model, monkeypatch):
-    monkeypatch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("mpiexec was started"))
+    monkeypatch.setattr("subprocess.Popen.__init__", lambda *_, **__: pytest.fail("mpiexec was started"))
     with pytest.raises(CorewiseError, match="Use at most 4"):
         LLM(tiny_model, ranks=5)

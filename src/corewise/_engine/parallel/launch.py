@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -23,7 +22,7 @@ from corewise._engine.parallel.mpi import World, require_mpi
 from corewise._engine.parallel.protocol import Channel
 from corewise._engine.parallel.worker import dismiss, follow, lead
 from corewise._errors import CorewiseError
-from corewise._runtime.processes import KEYS_VARIABLE
+from corewise._runtime.processes import ChildProcess, environment_without_keys, python_command
 
 START_S = 60
 _END_S = 4
@@ -40,13 +39,13 @@ class SpawnedRanks:
             folder = starting.enter_context(tempfile.TemporaryDirectory(prefix="corewise-"))
             listener = starting.enter_context(_listen(address := str(Path(folder, "driver"))))
             self._output = on_failure.enter_context(tempfile.TemporaryFile())
-            # In a session of its own, Ctrl-C does not reach it: the caller may wish to go on.
-            self._process = subprocess.Popen(
+            # Detached, since the caller may catch a Ctrl-C and go on.
+            self._process = ChildProcess(
                 command(layout, address),
-                stdin=subprocess.DEVNULL,
+                detached=True,
+                grace_s=_END_S,
                 stdout=self._output,
                 env=_environment(layout),
-                start_new_session=True,
             )
             on_failure.callback(self.end)
             on_failure.callback(self._process.terminate)
@@ -55,7 +54,7 @@ class SpawnedRanks:
 
     def explain(self) -> str:
         """Why the ranks have gone, or never came: in a rank's own words, or else in mpiexec's."""
-        status = self._wait()
+        status = self._process.wait_briefly()
         text = os.pread(self._output.fileno(), 1 << 16, 0).decode(errors="replace")
         if refusal := re.search(r"^error: (.+)", text, re.MULTILINE):
             return refusal[1]
@@ -71,10 +70,7 @@ class SpawnedRanks:
 
     def end(self) -> None:
         """The ranks leave once the driver has hung up. mpiexec takes along any that do not."""
-        for insist in (self._process.terminate, self._process.kill):
-            if self._wait() is None:
-                insist()
-        self._process.wait()
+        self._process.stop()
         self._output.close()
 
     def _accept(self, listener: socket.socket) -> socket.socket:
@@ -99,11 +95,6 @@ class SpawnedRanks:
                         ranks |= {child.pid} if address in child.cmdline() else set()
         return ranks
 
-    def _wait(self) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
-            return self._process.wait(_END_S)
-        return None
-
 
 def _listen(address: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
@@ -118,7 +109,7 @@ def _listen(address: str) -> socket.socket:
 
 
 def command(layout: RankLayout, address: str) -> list[str]:
-    """For MPICH's mpiexec. Ranks pin themselves, and `-P` keeps the working directory off their path."""
+    """For MPICH's mpiexec. It binds nothing, since ranks pin themselves."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if not (mpiexec := shutil.which("mpiexec", path=folders)):
         raise CorewiseError(
@@ -130,13 +121,13 @@ def command(layout: RankLayout, address: str) -> list[str]:
         where = [] if first == "localhost" else ["-localhost", first]
     else:
         where = ["-launcher", "fork"] if first == "localhost" else []
-    program = [sys.executable, "-P", "-m", "corewise._engine.parallel", address]
+    program = python_command("corewise._engine.parallel", address)
     return [mpiexec, *where, "-bind-to", "none", "-hosts", hosts, "-n", str(layout.ranks), *program]
 
 
 def _environment(layout: RankLayout) -> dict[str, str]:
     """mpiexec sends it to other machines unencrypted, so credentials stay behind."""
-    inherited = {name: value for name, value in os.environ.items() if name != KEYS_VARIABLE}
+    inherited = environment_without_keys()
     if layout.nodes[1:]:
         return {name: value for name, value in inherited.items() if not _CREDENTIAL.search(name)}
     return {"UCX_TLS": "self,sm"} | inherited  # so MPI's transport does not listen on the network

@@ -6,29 +6,24 @@ it never outlives the front. On stdout it reports, as one JSON array `[kind, val
 
 import json
 import logging
-import os
 import secrets
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import suppress
+from subprocess import PIPE
 from time import monotonic
 from typing import Any, Self
 
-import psutil
-
 from corewise._errors import CorewiseError, EngineError
-from corewise._runtime.processes import KEYS_VARIABLE
+from corewise._runtime.processes import ChildProcess, environment_without_keys, python_command
 from corewise._server.http.access_log import Log
 from corewise._server.replicas.config import ReplicaConfig
 from corewise._server.replicas.link import InstanceHandle
 
-COMMAND = [sys.executable, "-P", "-m", "corewise._server.replicas"]
+COMMAND = python_command("corewise._server.replicas")
 _EXIT_S = 5
 
 
@@ -36,21 +31,20 @@ class InstanceProcess:
     def __init__(self, order: ReplicaConfig) -> None:
         self.token, self._folder = secrets.token_urlsafe(32), tempfile.mkdtemp(prefix="corewise-")
         try:
-            # In a group of its own it gets no Ctrl-C, which is for the front to act on.
-            self._popen = subprocess.Popen(
+            self.child = ChildProcess(
                 COMMAND,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={name: value for name, value in os.environ.items() if name != KEYS_VARIABLE},
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                detached=True,
+                grace_s=_EXIT_S,
+                stdin=PIPE,
+                stdout=PIPE,
+                env=environment_without_keys(),
             )
         except OSError:
             shutil.rmtree(self._folder)
             raise
-        assert self._popen.stdin
-        assert self._popen.stdout
-        self.pid, self._stdin, self._stdout = self._popen.pid, self._popen.stdin, self._popen.stdout
+        assert self.child.stdin
+        assert self.child.stdout
+        self.pid, self._stdin, self._stdout = self.child.pid, self.child.stdin, self.child.stdout
         self._first_line = json.dumps([order, self.token, self._folder]).encode() + b"\n"
 
     def reports(self) -> Iterator[tuple[str, Any]]:
@@ -65,35 +59,8 @@ class InstanceProcess:
 
     def stop(self) -> None:
         """Abandons its requests. Any thread may call this, at any time."""
-        with suppress(OSError):
-            self._stdin.close()
-        try:
-            self._popen.wait(_EXIT_S)
-        except subprocess.TimeoutExpired:
-            self._popen.kill()
-            self._popen.wait()
+        self.child.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
-
-    def kill(self) -> None:
-        self._popen.kill()
-
-    @property
-    def is_stopped(self) -> bool:
-        """As by SIGSTOP. A process that a debugger holds has another status."""
-        with suppress(psutil.Error):
-            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        return False
-
-    @property
-    def was_killed(self) -> bool:
-        return sys.platform != "win32" and self._popen.returncode in (-signal.SIGKILL, -signal.SIGTERM)
-
-    @property
-    def ending(self) -> str:
-        status = self._popen.returncode
-        if status >= 0:
-            return f"It exited with status {status}."
-        return f"It was ended by signal {-status} ({signal.strsignal(-status)})."
 
 
 HEARTBEAT_S = 1.0
@@ -131,10 +98,12 @@ class Watchdog(threading.Thread):
 
     def run(self) -> None:
         while not self._done.wait(HEARTBEAT_S):
-            self._missed = 0 if self._is_loading and not self._process.is_stopped else self._missed + 1
+            self._missed = (
+                0 if self._is_loading and not self._process.child.is_suspended else self._missed + 1
+            )
             if self._missed >= FROZEN_BEATS:
                 self.has_killed = True
-                self._process.kill()
+                self._process.child.kill()
                 return
 
 
@@ -288,8 +257,11 @@ class _InstanceMonitor(threading.Thread):
         if watchdog.has_killed:  # one of its requests may have frozen it, so this counts as its own fault
             cause = f"It was frozen for {FROZEN_BEATS * HEARTBEAT_S:g} s, and has been killed."
         elif instance:
-            instance.was_killed = process.was_killed
-        return None if ready_at is None else monotonic() - ready_at, cause or process.ending
+            instance.was_killed = process.child.was_killed
+        return (
+            None if ready_at is None else monotonic() - ready_at,
+            cause or f"It {process.child.exit_reason()}.",
+        )
 
     def _announce(self, instance: InstanceHandle, watchdog: Watchdog) -> None:
         watchdog.beat()

@@ -36,13 +36,13 @@ class CnnColdStart:
 
 def cold_start(model: "OnnxModel", settings: "CnnSettings", largest_batch: int) -> CnnColdStart:
     """The times are those of `settings`. The memory is that of its largest batch, which is run afterwards."""
-    from corewise._runtime.processes import death, python_process
+    from corewise._runtime.processes import ChildProcess, python_command
 
     order = str(model.path), model.preprocessor, settings, largest_batch, perf_counter()
-    with python_process([__name__], stdin=PIPE, stdout=PIPE) as process:
+    with ChildProcess(python_command(__name__), stdin=PIPE, stdout=PIPE) as process:
         reply, _ = process.communicate(json.dumps(order).encode())
         if process.returncode or not reply:
-            raise death(process)
+            raise process.exit_error()
     found = json.loads(reply.splitlines()[-1])
     if isinstance(found, str):
         raise CorewiseError(found.replace(str(model.path), model.name))

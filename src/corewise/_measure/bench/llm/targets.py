@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from subprocess import DEVNULL, PIPE, Popen
+from subprocess import DEVNULL, PIPE
 from time import perf_counter
 from typing import Any
 
@@ -24,7 +24,7 @@ from corewise._measure.bench.llm.perf_events import PerfEvents, ratios
 from corewise._measure.bench.llm.results import ColdStart, Measurement, RequestTiming, Timing
 from corewise._measure.bench.llm.workloads import WARM_UP, RequestLengths
 from corewise._runtime.placement import partition_machine, place
-from corewise._runtime.processes import death, peak_rss_bytes, python_process
+from corewise._runtime.processes import ChildProcess, peak_rss_bytes, python_command
 from corewise._runtime.topology import Topology, detect_topology
 
 
@@ -37,7 +37,7 @@ class Target(ABC):
 class ProcessTarget(Target):
     """A process that has just been started, and has answered one short request."""
 
-    process: "Popen[bytes]"
+    process: ChildProcess
     settings: dict[str, Any]
     warm_up: Timing
     cold_start: ColdStart
@@ -82,7 +82,7 @@ class WorkerTarget(ProcessTarget):
 
     def _start(self, stack: ExitStack, arguments: Mapping[str, Any]) -> None:
         self.process = stack.enter_context(
-            python_process(["corewise._measure.bench.llm.worker"], stdin=PIPE, stdout=PIPE)
+            ChildProcess(python_command("corewise._measure.bench.llm.worker"), stdin=PIPE, stdout=PIPE)
         )
         self.settings = self._ask(dict(arguments))
 
@@ -102,7 +102,7 @@ class WorkerTarget(ProcessTarget):
             self.process.stdin.flush()
             reply = pickle.load(self.process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            raise death(self.process) from None
+            raise self.process.exit_error() from None
         if isinstance(reply, CorewiseError):
             raise reply
         return reply
@@ -117,8 +117,10 @@ class ServeTarget(ProcessTarget):
 
     def _start(self, stack: ExitStack, arguments: Mapping[str, Any]) -> None:
         key, command = secrets.token_hex(), ["corewise", "serve", "--port", "0", *serve_arguments(arguments)]
-        options = {"stdin": DEVNULL, "stdout": DEVNULL, "env": os.environ | {"COREWISE_API_KEY": key}}
-        self.process = stack.enter_context(python_process(command, stderr=PIPE, **options))
+        environment = os.environ | {"COREWISE_API_KEY": key}
+        self.process = stack.enter_context(
+            ChildProcess(python_command(*command), stdout=DEVNULL, stderr=PIPE, env=environment)
+        )
         self._endpoint, self.settings = OpenAIEndpoint(self._await_address(), key), all_settings(arguments)
         self.settings["threads"] = served_threads(self.settings, detect_topology())
 
@@ -134,7 +136,7 @@ class ServeTarget(ProcessTarget):
                 raise CorewiseError(line.removeprefix("error: "))
             if not line.startswith("Instance "):
                 print(line, file=sys.stderr)
-        raise death(self.process)
+        raise self.process.exit_error()
 
     def _warm_up(self) -> Timing:
         async def once() -> list[RequestTiming]:
