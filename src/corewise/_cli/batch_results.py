@@ -10,7 +10,6 @@ import json
 import os
 import re
 import stat
-import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 from corewise._cli.terminal import json_line
 from corewise._errors import CorewiseError
 from corewise._files import JsonLine
+from corewise._runtime import system
 from corewise._runtime.atomic import publish
 
 _HEAD = re.compile(rb'\{"line": \d+, "stamp": "(\w+)-(\w+)"')
@@ -130,7 +130,7 @@ class ResultsFile:
         draft.sync()
         draft.close()
         with _explaining(self._path):
-            if sys.platform == "win32":  # which cannot rename over an open file
+            if not system.CAN_REPLACE_OPEN_FILES:
                 self.close()
             publish(draft._path, self._path)
         self.close()
@@ -194,27 +194,10 @@ def _open_locked(path: Path, mode: int) -> io.FileIO:
             raise CorewiseError(f"{path} is not a regular file, which --output needs in order to resume.")
         file = on_failure.enter_context(io.FileIO(path, "a+", opener=partial(os.open, mode=mode)))
         # Another run may have renamed its draft over this file since it was opened.
-        if not _try_lock(file) or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+        if not system.try_lock(file) or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
             raise CorewiseError(f"Another run is writing {path}. Wait for it, or name another --output.")
         on_failure.pop_all()
     return file
-
-
-def _try_lock(file: io.FileIO) -> bool:
-    """The lock is on the file itself, so it holds under any of its names, and ends with the process."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            file.seek(2**31 - 2)  # Windows locks bytes against readers too, so this one is far from the start
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
 
 
 @contextmanager

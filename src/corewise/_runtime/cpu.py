@@ -8,11 +8,11 @@ from functools import cache
 import numpy as np
 
 from corewise._errors import CorewiseError
-from corewise._runtime import jit
+from corewise._runtime import jit, system
 from corewise._runtime.jit import ISAS, Array, Isa
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
-_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+_ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 0x1023, 18
 _TILE_LEAF = 0x1D
 
 
@@ -48,7 +48,7 @@ def choose_isa() -> Isa:
 def _arm_features() -> frozenset[str]:
     """LLVM's own detection leaves the dot products out on most systems."""
     if sys.platform == "linux":
-        getauxval = ctypes.CDLL(None).getauxval
+        getauxval = system.libc().getauxval
         getauxval.restype = ctypes.c_ulong
         first, second = getauxval(_AT_HWCAP), getauxval(_AT_HWCAP2)
         found = {"lse": first >> 8 & 1, "dotprod": first >> 20 & 1, "i8mm": second >> 13 & 1}
@@ -65,7 +65,7 @@ def _arm_features() -> frozenset[str]:
 
 def _sysctl(name: str) -> int:
     value, size = ctypes.c_int(0), ctypes.c_size_t(4)
-    ctypes.CDLL(None).sysctlbyname(
+    system.libc().sysctlbyname(
         name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
     )
     return value.value
@@ -96,5 +96,8 @@ def _may_use_tiles() -> bool:
     """Linux kills a process that touches a tile without having asked. Windows grants them on first use."""
     if sys.platform != "linux":
         return True
-    arguments = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
-    return bool(ctypes.CDLL(None).syscall(*arguments) == 0)
+    try:
+        system.syscall("arch_prctl", _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA)
+    except OSError:
+        return False
+    return True

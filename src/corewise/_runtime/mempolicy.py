@@ -1,24 +1,17 @@
 """Linux's calls that say on which nodes memory lies. Each raises OSError where the system refuses."""
 
-import ctypes
-import errno
 import os
-import platform
-import sys
 from enum import IntEnum
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from corewise._runtime import system
+
 _MASK_BITS = 1024  # the most nodes that Linux can be built for
 _MODE_BITS = 0xFF  # flags lie above them
 _MOVE_OWN_PAGES = 1 << 1
-_NUMBERS = {
-    "x86_64": {"mbind": 237, "set_mempolicy": 238, "get_mempolicy": 239, "move_pages": 279},
-    "aarch64": {"mbind": 235, "get_mempolicy": 236, "set_mempolicy": 237, "move_pages": 239},
-}
 
 
 class PolicyMode(IntEnum):
@@ -73,14 +66,6 @@ def move_pages(addresses: NDArray[np.int64], nodes: NDArray[np.int32] | None = N
 
 
 def _call(name: str, *arguments: int | NDArray[Any]) -> None:
-    if sys.platform != "linux" or platform.machine() not in _NUMBERS:
-        raise OSError(errno.ENOSYS, f"{name}: not on this system")
+    """Arrays are passed by address."""
     assert all(each.flags.c_contiguous for each in arguments if isinstance(each, np.ndarray))
-    words = [each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments]
-    if _libc().syscall(*map(ctypes.c_long, (_NUMBERS[platform.machine()][name], *words))) < 0:
-        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
+    system.syscall(name, *(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))

@@ -1,7 +1,5 @@
 """A language model as the routes see it: admission, prompts, the engine, and its metrics."""
 
-import sys
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -17,6 +15,7 @@ from corewise._engine.api.streams import Submit
 from corewise._engine.engine import Engine, EngineLoad
 from corewise._engine.outputs import Stats
 from corewise._errors import CorewiseError, EngineError
+from corewise._runtime import system
 from corewise._server.http.access_log import ProcessMetrics
 from corewise._server.http.asgi import ApiError
 from corewise._server.http.routes import Admission, check_model
@@ -80,15 +79,14 @@ class EngineWatch:
     def __init__(self, engine: Engine, batch_window_s: float) -> None:
         self._engine, self._window_s = engine, batch_window_s
         self._cpu_ns, self._active_at = 0, time.monotonic()
-        if sys.platform == "linux":
-            self._clock = engine.between_steps(lambda: time.pthread_getcpuclockid(threading.get_ident()))
+        self._clock = engine.between_steps(system.thread_cpu_clock)
 
     def is_stuck(self) -> bool:
         """Whether it has requests and has not run since the last call, nor is waiting for a batch to fill."""
-        if sys.platform != "linux":
+        if self._clock is None:
             return False
         try:
-            cpu_ns = time.clock_gettime_ns(self._clock)
+            cpu_ns = self._clock()
         except OSError:  # the thread has ended
             return True
         load, now = self._engine.load(), time.monotonic()

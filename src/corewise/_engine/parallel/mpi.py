@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shutil
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
 from corewise._kernels.collectives import FLAG_WORDS, CommField, CommHandle
+from corewise._runtime import system
 from corewise._runtime.jit import CACHE_LINE, Type, i64
 from corewise._runtime.memory import ArraySpec
 
@@ -90,7 +90,7 @@ class Slots(NamedTuple):
 
 def require_mpi() -> None:
     """Imports nothing."""
-    if sys.platform == "win32":
+    if not system.HAS_UNIX_SOCKETS:
         raise CorewiseError("Ranks do not run on Windows. Leave out ranks and nodes.")
     if not find_spec("mpi4py"):
         raise CorewiseError(f"Ranks need MPI. {_INSTALL}")

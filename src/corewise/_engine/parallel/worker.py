@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -84,8 +83,6 @@ class Rank(ExitStack):
 
     def load(self, models: list[Any], weights: str, kv: str, shares: list[float]) -> list[str]:
         """Returns a digest of each model."""
-        if sys.platform == "linux":
-            self.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         self.enter_context(self._placement.applied())
         self._team = self.enter_context(Team(trusted_isa(), self._placement.topology, self._threads))
         return [self._hold(ModelSpec(*each), weights, kv, shares) for each in models]

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from corewise._errors import CorewiseError
+from corewise._runtime import system
 
 _serials = count()
 _lock = threading.Lock()
@@ -64,16 +65,11 @@ def _check_executable_memory() -> None:
         return
     with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
-        if _libc().mprotect(address, ctypes.c_size_t(len(page)), mmap.PROT_READ | mmap.PROT_EXEC):
+        if system.libc().mprotect(address, ctypes.c_size_t(len(page)), mmap.PROT_READ | mmap.PROT_EXEC):
             raise CorewiseError(
                 f"A compiled kernel could not be loaded ({os.strerror(ctypes.get_errno())}). corewise needs "
                 "executable memory, which systemd's MemoryDenyWriteExecute and SELinux can forbid."
             )
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
 
 
 @cache

@@ -8,8 +8,6 @@ import asyncio
 import logging
 import math
 import socket
-import sys
-from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
@@ -17,6 +15,7 @@ from typing import Any, NoReturn
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from corewise._runtime import system
 from corewise._server.http.asgi import App, Message, Receive, Scope, Send, header
 
 HEADERS_TIMEOUT_S = 20.0
@@ -38,22 +37,9 @@ _log = logging.getLogger("corewise")
 
 def connection_limit(files_per_connection: int = 1, reserved_files: int = 0) -> int:
     """First raises the soft limit on open files, often 1,024, as far as is useful and allowed."""
-    if sys.platform == "win32":  # where sockets are not files
-        return MAX_CONNECTIONS
-    import resource
-
     spare = _SPARE_FILES + reserved_files
-    wanted = MAX_CONNECTIONS * files_per_connection + spare
-    soft, hard = (
-        wanted if limit == resource.RLIM_INFINITY else limit
-        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
-    )
-    if soft < min(wanted, hard):
-        with suppress(OSError, ValueError):  # macOS has a further limit
-            _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), ceiling))
-            soft = min(wanted, hard)
-    return max((min(soft, wanted) - spare) // files_per_connection, _MIN_CONNECTIONS)
+    open_files = system.raise_open_file_limit(MAX_CONNECTIONS * files_per_connection + spare)
+    return max((open_files - spare) // files_per_connection, _MIN_CONNECTIONS)
 
 
 class Connections:

@@ -13,6 +13,7 @@ from functools import partial
 import uvicorn
 
 from corewise._errors import CorewiseError, EngineError
+from corewise._runtime import system
 from corewise._server.http.asgi import App
 from corewise._server.http.connections import KEEP_ALIVE_S, Connections, connection_limit, run_on_connection
 
@@ -34,10 +35,7 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         listener = socket.socket(family, kind, protocol)
         try:
-            if sys.platform != "win32":  # there it would allow two servers on one port
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if sys.platform == "linux":
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_S * 1000)
+            system.configure_listener(listener, _STALLED_S)
             listener.bind(address)
         except OSError:
             listener.close()

@@ -5,7 +5,6 @@ loopback. Either way it answers only to a token that came through its stdin.
 """
 
 import socket
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from urllib.parse import quote, unquote
 
 import httpx2
 
+from corewise._runtime import system
 from corewise._server.app import create_api
 from corewise._server.http import Access, App
 from corewise._server.http.access_log import POLLED, AccessLog, Log
@@ -82,7 +82,7 @@ class InstanceHandle:
 
 def listen_privately(folder: Path) -> tuple[socket.socket, str | int]:
     """Returns a listening socket and its address."""
-    if sys.platform != "win32":
+    if system.HAS_UNIX_SOCKETS:
         listener, path = socket.socket(socket.AF_UNIX), str(folder / "http")
         try:
             listener.bind(path)

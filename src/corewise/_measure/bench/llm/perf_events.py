@@ -2,16 +2,14 @@
 
 import ctypes
 import os
-import platform
 import struct
-import sys
 from collections.abc import Mapping
 from typing import NamedTuple, Self, TypeAlias
 
 from corewise._measure.bench.llm.results import UNAVAILABLE, PerfCounters, Ratio
+from corewise._runtime import system
 
-# The numbers are those of linux/perf_event.h and asm/unistd.h.
-_SYSTEM_CALLS = {"x86_64": 298, "aarch64": 241}
+# The numbers are those of linux/perf_event.h.
 _HARDWARE, _CACHE = 0, 3
 _NODE_READ_MISSES = 6 | 1 << 16
 _WITH_TIMES = 0b11
@@ -81,12 +79,14 @@ def ratios(totals: Mapping[str, float]) -> PerfCounters:
 
 def _open(kind: int, config: int) -> int:
     """A file descriptor, or -1."""
-    if sys.platform != "linux" or (call := _SYSTEM_CALLS.get(platform.machine())) is None:
-        return -1
     flags = _DISABLED | _INHERIT | _EXCLUDE_KERNEL | _EXCLUDE_HYPERVISOR | _ENABLE_ON_EXEC
     attributes = ctypes.create_string_buffer(
         _ATTRIBUTES.pack(kind, _ATTRIBUTES.size, config, _WITH_TIMES, flags)
     )
     this_thread, any_cpu, no_group = 0, -1, -1
-    rest = map(ctypes.c_long, (this_thread, any_cpu, no_group, _CLOSE_ON_EXEC))
-    return int(ctypes.CDLL(None).syscall(ctypes.c_long(call), attributes, *rest))
+    try:
+        return system.syscall(
+            "perf_event_open", ctypes.addressof(attributes), this_thread, any_cpu, no_group, _CLOSE_ON_EXEC
+        )
+    except OSError:
+        return -1
