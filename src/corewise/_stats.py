@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from corewise import _checks as check
 from corewise._errors import CorewiseError
 
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*(us|µs|ms|s|min)", re.ASCII)
@@ -41,9 +42,7 @@ def parse_duration(name: str, text: str) -> float:
     """Seconds, from `250ms` or `1.5 s`. A bare number is refused, since both units are in common use."""
     match = _DURATION.fullmatch(text.strip().lower())
     if not match or not float(match[1]):
-        raise CorewiseError(
-            f"{name} must be a time above zero with its unit, such as 250ms, 1.5s or 2min, not {text!r:.40}."
-        )
+        raise check.invalid(name, text, "a time above zero with its unit, such as 250ms, 1.5s or 2min")
     return float(match[1]) * _SECONDS[match[2]]
 
 
@@ -54,9 +53,7 @@ def parse_slo(text: str, names: Collection[str] = ("ttft", "tpot", "e2e")) -> di
         name, equals, time = item.partition("=")
         name = name.strip().lower()
         if not equals or name not in names:
-            raise CorewiseError(
-                f"Each part of --slo must be NAME=TIME with one of {', '.join(names)}, not {item!r:.40}."
-            )
+            raise check.invalid("Each part of --slo", item, f"NAME=TIME with one of {', '.join(names)}")
         if name in limits:
             raise CorewiseError(f"--slo gives {name} twice. Keep one.")
         limits[name] = parse_duration(f"{name} in --slo", time)

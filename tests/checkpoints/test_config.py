@@ -45,8 +45,11 @@ def test_limits(members, vocab_size, max_positions):
         ({"model_type": "mamba"}, '"mamba" is not supported.*: baichuan, bloom, .*, qwen3_moe'),
         ({"model_type": None}, "model_type is missing"),
         ({"model_type": ["llama"]}, "must be a string"),
-        ({"model_type": "gpt2", "n_positions": 0}, "n_positions is 0"),
-        ({"model_type": "gemma3", "text_config": {"vocab_size": 0}}, "text_config: vocab_size is 0"),
+        ({"model_type": "gpt2", "n_positions": 0}, "n_positions must be .* not 0"),
+        (
+            {"model_type": "gemma3", "text_config": {"vocab_size": 0}},
+            "text_config: vocab_size must be .* not 0",
+        ),
         ({"compression_config": {"format": "pack-quantized"}}, "already quantized"),
         ({"model_type": "chatglm", "quantization_bit": 4}, "already quantized"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "do not generate text"),
@@ -84,5 +87,5 @@ def test_sampling(members, sampling):
     [("temperature", -1), ("top_p", 0), ("top_k", 1.5), ("eos_token_id", "</s>"), ("eos_token_id", [True])],
 )
 def test_bad_generation_values(key, value):
-    with pytest.raises(CorewiseError, match=f"generation: {key} is"):
+    with pytest.raises(CorewiseError, match=f"generation: {key} must be"):
         parse_generation({key: value})

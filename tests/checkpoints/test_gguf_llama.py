@@ -77,7 +77,7 @@ def test_yarns_attention_factor(tmp_path, factor, stated, magnitude):
         ({".block_count": None}, "block_count is missing"),
         ({".block_count": 3}, "lacks the tensor"),
         ({".block_count": 1}, 'has the tensor "blk.1'),
-        ({".attention.head_count": [4, 2]}, r"head_count is \[4, 2\]"),
+        ({".attention.head_count": [4, 2]}, r"head_count must be .* not \[4, 2\]"),
         ({".attention.head_count_kv": 4}, "implies 256 rows"),
         ({".attention.value_length": 32}, "any value but 64"),
         ({".rope.dimension_count": 32}, "any value but 64"),

@@ -126,12 +126,15 @@ def test_attn_factor_multiplies_yarns_own_gain():
         ({"rope_scaling": YARN | {"beta_slow": 64}}, "at least beta_slow"),
         ({"rope_scaling": YARN, "rope_parameters": {"rope_type": "default"}}, 'disagree on "rope_type"'),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, '"full_attention" is not supported'),
-        ({"rope_scaling": LONGROPE | {"long_factor": [1.0] * 7}}, "long_factor is .*a list of 8 numbers"),
-        ({"rope_scaling": {"rope_type": "factors", "factors": [0] * 8}}, "a list of 8 numbers from 0.001"),
+        ({"rope_scaling": LONGROPE | {"long_factor": [1.0] * 7}}, "long_factor must be a list of 8 numbers"),
+        (
+            {"rope_scaling": {"rope_type": "factors", "factors": [0] * 8}},
+            r"factors\[0\] must be a number from 0.001",
+        ),
         ({"rope_scaling": {"factors": [1] * 8}}, "rope_type is missing"),
         ({"rope_scaling": LLAMA3 | {"attn_factor": 0.9}}, "attn_factor.*any type but yarn"),
-        ({"rope_theta": 1}, "rope_theta is 1"),
-        ({"rope_theta": float("nan")}, "rope_theta is NaN"),
+        ({"rope_theta": 1}, "rope_theta must be .* not 1"),
+        ({"rope_theta": float("nan")}, "rope_theta must be .* not nan"),
     ],
 )
 def test_refusals(members, message):

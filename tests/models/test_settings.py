@@ -42,7 +42,7 @@ def attentions(name, **changes):
         ("llama", {"mlp_bias": "false"}, "must be true or false"),
         ("llama", {"num_key_value_heads": 3}, "divisor of the 4"),
         ("llama", {"hidden_size": 101, "head_dim": None}, "4 heads do not divide 101"),
-        ("llama", {"head_dim": 3}, "head_dim is 3, but must be even"),
+        ("llama", {"head_dim": 3}, "head_dim must be even for RoPE, not 3"),
         ("llama", {"hidden_act": "relu2"}, "'relu2' is not supported.*silu"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("llama", {"rope_interleaved": True}, "interleaved"),
@@ -56,14 +56,14 @@ def attentions(name, **changes):
         ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "other than full or sliding"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual chunk"),
         ("qwen3_moe", {"num_experts_per_tok": 7}, "from 1 to 6"),
-        ("qwen3_moe", {"num_experts": 1000, "num_hidden_layers": 1000}, "num_experts is 1000"),
+        ("qwen3_moe", {"num_experts": 1000, "num_hidden_layers": 1000}, "num_experts must be .* not 1000"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma3_text", {"attn_logit_softcapping": 50}, "soft cap"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 500}}, "a table for sliding_attention"),
         ("phi3", {"partial_rotary_factor": 0.5}, "a list of 4 numbers"),
         ("gpt_neox", {"rotary_pct": 0.2}, "turns 3 channels"),
-        ("gpt_neox", {"rotary_emb_base": 0}, "rotary_emb_base is 0"),
-        ("gptj", {"rotary_dim": 32}, "rotary_dim is 32"),
+        ("gpt_neox", {"rotary_emb_base": 0}, "rotary_emb_base must be .* not 0"),
+        ("gptj", {"rotary_dim": 32}, "rotary_dim must be .* not 32"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("gpt2", {"n_positions": 2**30}, "n_positions is"),
         ("gpt2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "table of positions"),
@@ -148,7 +148,7 @@ ABSURD = (True, "8", [8], {"a": 8}, 0, -8, 8.5, 10**30, float("nan"), float("inf
 )
 def test_sizes_are_checked(key):
     for value in ABSURD:
-        with pytest.raises(CorewiseError, match=rf"config\.json: {key} is .*, but must be"):
+        with pytest.raises(CorewiseError, match=rf"config\.json: {key} (is missing, and )?must be"):
             nodes(VARIANTS["llama"] | {key: value})
 
 

@@ -101,7 +101,7 @@ def test_some_families_take_a_whole_word_without_merges(gpt2, pre, expected):
     [
         ("llama", {}, "<s>| Hello|</s>| world"),
         ("llama", {"bos_token_id": None, "eos_token_id": None}, "<s>| Hello|</s>| world"),
-        ("llama", {"add_bos_token": False, "add_eos_token": np.True_}, " Hello|</s>| world|</s>"),
+        ("llama", {"add_bos_token": False, "add_eos_token": True}, " Hello|</s>| world|</s>"),
         ("llama", {"add_space_prefix": False}, "<s>|H|ell|o|</s>|w|or|ld"),
         ("gpt2", {"pre": "llama-bpe"}, "<|im_start|>|Hello|<|/|s|>|w|or|ld"),
         ("gpt2", {"pre": "llama-bpe", "add_bos_token": False}, "Hello|<|/|s|>|w|or|ld"),
@@ -179,7 +179,7 @@ def test_templates(llama):
         ("gpt2", {"token_type": np.full(324, 7)}, "no type of token"),
         ("gpt2", {"eos_token_id": 324}, "eos_token_id names none of its 324 tokens"),
         ("gpt2", {"add_bos_token": True, "bos_token_id": None}, "no tokenizer.ggml.bos_token_id"),
-        ("llama", {"add_bos_token": "no"}, "not true or false"),
+        ("llama", {"add_bos_token": "no"}, "must be true or false"),
         ("llama", {"scores": np.full(282, np.nan)}, "NaN"),
     ],
 )

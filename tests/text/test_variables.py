@@ -72,7 +72,7 @@ def test_asking_for_what_the_model_does_anyway(dialects, model, keywords):
         ("harmony", effort("none"), "one of low, medium, high,"),
         ("switched", effort("hard"), "one of none, minimal"),
         ("switched", effort("low") | variables(enable_thinking=False), "contradicts enable_thinking"),
-        ("switched", variables(enable_thinking="false"), "must be True or False"),
+        ("switched", variables(enable_thinking="false"), "must be true or false"),
         ("switched", variables(enable_thinkng=False), "no variable 'enable_thinkng'"),
         ("switched", variables(enable_thinking=print), "only JSON values"),
         ("switched", {"chat_template_kwargs": [1]}, "must be an object"),

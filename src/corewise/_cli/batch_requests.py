@@ -11,7 +11,7 @@ from corewise._cli.answer import as_record
 from corewise._cli.batch_results import Row, outputs_of
 from corewise._cli.prompts import as_request, opening
 from corewise._engine.api import LLM, Output
-from corewise._engine.api.options import CONSTRAINTS, Keywords, int_if_whole
+from corewise._engine.api.options import CONSTRAINTS, Keywords
 from corewise._engine.api.prompts import is_batch, is_chat
 from corewise._errors import ContextError, CorewiseError, EngineError
 from corewise._files import JsonLine
@@ -62,7 +62,7 @@ def _fields(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise check.invalid("A line", value, 'an object like {"prompt": "Hello"}, or a string')
     return {
-        key: member if key == "id" else int_if_whole(member)
+        key: member if key == "id" else check.int_if_whole(member)
         for key, member in value.items()
         if member is not None
     }
@@ -92,12 +92,11 @@ async def _generate(llm: LLM, fields: dict[str, Any], defaults: Defaults) -> Out
     return result
 
 
-def _request(prompt: Any, messages: Any, raw: object, defaults: Defaults) -> Any:
+def _request(prompt: Any, messages: Any, raw_field: object, defaults: Defaults) -> Any:
     """Text to continue, token ids, or messages."""
     if (prompt is None) == (messages is None):
         raise CorewiseError("A line needs either prompt or messages, and not both.")
-    if raw is not None and not isinstance(raw, bool):
-        raise check.invalid("raw", raw, "true or false")
+    raw = None if raw_field is None else check.flag("raw", raw_field)
     if isinstance(prompt, str):
         return as_request(prompt, system=defaults.system, raw=defaults.raw if raw is None else raw)
     if prompt is not None:

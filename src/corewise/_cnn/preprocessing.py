@@ -88,8 +88,8 @@ def _kind(config: Mapping[str, Any]) -> str:
 
 def _check_keys(config: Mapping[str, Any]) -> None:
     """transformers writes keys that change nothing. In a config by hand, one is a slip such as `mean`."""
-    if not _kind(config) and (unknown := [key for key in config if key not in _KEYS]):
-        raise CorewiseError(f"{unknown[0]!s:.100} is not a known key. Those are {', '.join(sorted(_KEYS))}.")
+    if not _kind(config):
+        check.known_keys("the config", config, sorted(_KEYS))
 
 
 def _geometry(config: Mapping[str, Any]) -> tuple[int | Size, Size]:

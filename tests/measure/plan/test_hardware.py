@@ -62,7 +62,7 @@ def test_a_base_supplies_what_a_file_leaves_out(read):
         ("cores = 32", 'cores = 32\nname = "\\u001b[2J"', "no control characters"),
         ("cores = 32", "cores = 32\ngpu = 1", "gpu must be a table"),
         ("cores = 32", 'cores = 32\nbase = "z80"', "base must be one of"),
-        ("sockets = 2", "hosts = 2", "has no host_link"),
+        ("sockets = 2", "hosts = 2", "host_link is missing"),
         ('"amx"', '"sse"', "isa must be one of"),
         ("size =", "cache = true\nsize =", "no tier that is not a cache"),
         ("cores = 32", "cores 32", "not valid TOML .*line 2"),

@@ -102,11 +102,6 @@ def picked(keywords: Mapping[str, Any], names: Collection[str]) -> dict[str, Any
     return {name: value for name, value in keywords.items() if name in names and value is not None}
 
 
-def int_if_whole(value: object) -> object:
-    """JSON does not tell 16 from 16.0. Beyond 53 bits, a float may not be the number that was written."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
 def _top_logprobs(name: str, value: object, high: int) -> int | None:
     if isinstance(value, bool):
         return 0 if value else None

@@ -1,6 +1,5 @@
 """What a machine is, as far as a prediction goes. Sizes are in bytes, and rates are for a second."""
 
-import difflib
 import os
 import re
 import tomllib
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from corewise import _checks as check
+from corewise._checks import ConfigReader
 from corewise._errors import CorewiseError
 from corewise._files import is_file, read_text
 
@@ -125,43 +125,31 @@ _KEYS = (
 )  # fmt: skip
 
 
-class _Table:
-    """A TOML table that may have only these keys."""
+class _Table(ConfigReader):
+    """A TOML table of a hardware file."""
 
-    def __init__(self, members: object, where: str, *keys: str) -> None:
+    @classmethod
+    def of(cls, members: object, where: str, *keys: str) -> Self:
+        """It may have only these keys."""
         if not isinstance(members, dict):
             raise check.invalid(where, members, f"a table of {', '.join(keys)}")
-        self.members, self.where = members, where
-        for key in members:
-            if key not in keys:
-                near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key, keys, 1))
-                raise CorewiseError(
-                    f"{where} has the unknown key {key[:80]!r}.{near} Its keys are {', '.join(keys)}."
-                )
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.members
-
-    def get(self, key: str, default: object = None) -> tuple[str, Any]:
-        """The key's name for messages, and its value."""
-        if key not in self and default is None:
-            raise CorewiseError(f"{self.where} has no {key}. Add it.")
-        return f"{self.where}: {key}", self.members.get(key, default)
+        check.known_keys(where, members, keys)
+        return cls(members, where)
 
     def either(self, first: str, second: str) -> str:
         if (first in self) == (second in self):
-            raise CorewiseError(f"{self.where} must have either {first} or {second}, and only one of them.")
+            raise CorewiseError(f"{self.source} must have either {first} or {second}, and only one of them.")
         return first if first in self else second
 
-    def text(self, key: str, default: str) -> str:
-        name, value = self.get(key, default)
+    def line(self, key: str, default: str) -> str:
+        name, value = self.entry(key, default)
         if not isinstance(value, str) or _CONTROL.search(value):
             raise check.invalid(name, value, "text with no control characters")
         return " ".join(value.split())
 
     def quantity(self, key: str, units: Mapping[str, float], default: str | None = None) -> float:
         """Case matters, as it does between Gb and GB."""
-        name, value = self.get(key, default)
+        name, value = self.entry(key, default)
         match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
         if not match or not float(match[1]):
             raise check.invalid(
@@ -195,26 +183,26 @@ def open_hardware(name: str) -> HardwareSpec:
 
 
 def parse_hardware(members: dict[str, Any], where: str, name: str) -> HardwareSpec:
-    table = _Table(_with_base(members, where), where, *_KEYS)
-    isa, cores = check.choice(*table.get("isa"), PEAKS_PER_CYCLE), check.integer(*table.get("cores"), 1, 4096)
-    sockets, hosts = (check.integer(*table.get(key, 1), 1, 1024) for key in ("sockets", "hosts"))
+    table = _Table.of(_with_base(members, where), where, *_KEYS)
+    isa, cores = table.choice("isa", PEAKS_PER_CYCLE), table.integer("cores", high=4096)
+    sockets, hosts = (table.integer(key, 1, high=1024) for key in ("sockets", "hosts"))
     if table.either("clock", "int8") == "int8":
         int8 = table.quantity("int8", _OPERATIONS)
     else:
         int8 = cores * table.quantity("clock", _CLOCK) * PEAKS_PER_CYCLE[isa].int8
-    source, derived, assumed = (table.text(key, "") for key in _NOTES)
+    source, derived, assumed = (table.line(key, "") for key in _NOTES)
     return HardwareSpec(
-        name=table.text("name", name) or name,
+        name=table.line("name", name) or name,
         isa=isa,
         cores=cores,
         int8=int8,
-        memory=_memory(*table.get("memory")),
+        memory=_memory(*table.entry("memory")),
         sockets=sockets,
-        socket_link=_link(*table.get("socket_link")) if sockets > 1 or "socket_link" in table else None,
+        socket_link=_link(*table.entry("socket_link")) if sockets > 1 or "socket_link" in table else None,
         hosts=hosts,
-        host_link=_link(*table.get("host_link")) if hosts > 1 or "host_link" in table else None,
-        gpu=_gpu(*table.get("gpu")) if "gpu" in table else None,
-        price=check.number(*table.get("price"), 0, 1e15, above_low=True) if "price" in table else None,
+        host_link=_link(*table.entry("host_link")) if hosts > 1 or "host_link" in table else None,
+        gpu=_gpu(*table.entry("gpu")) if "gpu" in table else None,
+        price=check.number(*table.entry("price"), 0, 1e15, above_low=True) if "price" in table else None,
         source=source,
         derived=derived,
         assumed=assumed,
@@ -238,10 +226,10 @@ def _with_base(members: dict[str, Any], where: str) -> dict[str, Any]:
 def _memory(where: str, value: object) -> tuple[MemorySpec, ...]:
     tiers = []
     for number, members in enumerate(value if isinstance(value, list) else [value], 1):
-        table = _Table(
+        table = _Table.of(
             members, f"{where} {number}", "name", "size", "bandwidth", "nominal_bandwidth", "cache"
         )
-        tiers.append(_tier(table, "memory")._replace(is_cache=check.flag(*table.get("cache", False))))
+        tiers.append(_tier(table, "memory")._replace(is_cache=table.flag("cache", False)))
     if all(tier.is_cache for tier in tiers):
         raise CorewiseError(f"{where} has no tier that is not a cache. Add one.")
     return tuple(sorted(tiers, key=lambda tier: -tier.bandwidth))
@@ -250,15 +238,19 @@ def _memory(where: str, value: object) -> tuple[MemorySpec, ...]:
 def _tier(table: _Table, name: str) -> MemorySpec:
     key = table.either("bandwidth", "nominal_bandwidth")
     bandwidth = table.quantity(key, _BANDWIDTH) * (1 if key == "bandwidth" else _SUSTAINED)
-    return MemorySpec(table.text("name", name), table.quantity("size", _BYTES), bandwidth)
+    return MemorySpec(table.line("name", name), table.quantity("size", _BYTES), bandwidth)
 
 
 def _link(where: str, members: object) -> LinkSpec:
-    table = _Table(members, where, "bandwidth", "latency")
+    table = _Table.of(members, where, "bandwidth", "latency")
     return LinkSpec(table.quantity("bandwidth", _LINK_RATE), table.quantity("latency", _TIME))
 
 
 def _gpu(where: str, members: object) -> GpuSpec:
-    table = _Table(members, where, "name", "size", "bandwidth", "nominal_bandwidth", "bf16", "link", "count")
-    memory, cards = _tier(table, "GPU"), check.integer(*table.get("count", 1), 1, 1024)
-    return GpuSpec(memory.name, memory, table.quantity("bf16", _OPERATIONS), _link(*table.get("link")), cards)
+    table = _Table.of(
+        members, where, "name", "size", "bandwidth", "nominal_bandwidth", "bf16", "link", "count"
+    )
+    memory, cards = _tier(table, "GPU"), table.integer("count", 1, high=1024)
+    return GpuSpec(
+        memory.name, memory, table.quantity("bf16", _OPERATIONS), _link(*table.entry("link")), cards
+    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict, Unpack
 
+from corewise import _checks as check
 from corewise._checkpoints import Rope
 from corewise._checkpoints.rope import rotary_dim
 from corewise._checks import ConfigReader
@@ -84,7 +85,7 @@ def rotary(model: DecoderConfig, settings: ConfigReader | None = None) -> Positi
     if rotary_dim(settings, model.head_dim) != model.head_dim:
         raise settings.unsupported("partial_rotary_factor", "rotating only part of a head in this family")
     if model.head_dim % 2:
-        raise CorewiseError(f"{settings.source}: head_dim is {model.head_dim}, but must be even for RoPE.")
+        raise check.invalid(f"{settings.source}: head_dim", model.head_dim, "even for RoPE")
     return PositionEncoding(Rope.parse(settings, model.head_dim))
 
 

@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
 from starlette.exceptions import HTTPException
 
-from corewise._engine.api.options import int_if_whole
+from corewise import _checks as check
 from corewise._engine.outputs import Piece
 from corewise._errors import ContextError
 from corewise._server.http import asgi as errors
@@ -22,8 +22,8 @@ MAX_SAMPLES = 128
 """Of one request: `n` for each of its prompts."""
 MAX_TOP_LOGPROBS = 20
 
-Whole: TypeAlias = Annotated[int, BeforeValidator(int_if_whole)]
-TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(int_if_whole)]
+Whole: TypeAlias = Annotated[int, BeforeValidator(check.int_if_whole)]
+TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(check.int_if_whole)]
 Object: TypeAlias = dict[str, Any]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corewise import _checks as check
 from corewise._text.vocabularies import byte_level, chatglm, pieces
 from corewise._text.vocabularies.vocabulary import (
     MAX_TOKENS,
@@ -151,17 +152,11 @@ def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> Json:
 
 
 def _text(metadata: Metadata, key: str) -> str:
-    value = metadata.get(_PREFIX + key, "")
-    if not isinstance(value, str):
-        raise ValueError(f"{_PREFIX}{key} is not a string")
-    return value
+    return check.text(f"The GGUF's {_PREFIX}{key}", metadata.get(_PREFIX + key, ""))
 
 
 def _flag(metadata: Metadata, key: str, *, default: bool) -> bool:
-    value = metadata.get(_PREFIX + key, default)
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{_PREFIX}{key} is not true or false")
-    return bool(value)
+    return check.flag(f"The GGUF's {_PREFIX}{key}", metadata.get(_PREFIX + key, default))
 
 
 def _list(metadata: Metadata, key: str, limit: int) -> list[Any]:
