@@ -44,41 +44,24 @@ def unwritable(path: Path, error: Exception) -> CorewiseError:
 MAX_JSON_BYTES = 64_000_000  # the shard index of a large mixture of experts is about 15 MB
 MAX_JSON_DEPTH = 64
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-    (codecs.BOM_UTF8, "UTF-8"),
-)
-
 
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, UTF-16 or UTF-32 as text, without its byte-order mark and with every line ending in LF."""
-    mark, encoding = detect_encoding(data)
     try:
-        text = data[len(mark) :].decode(encoding)
+        text = _text_reader(io.BufferedReader(io.BytesIO(data)), "strict").read()
     except UnicodeDecodeError as error:
+        offset = len(data) - len(error.object) + error.start  # a codec may have dropped the mark
         raise CorewiseError(
-            f"{name} is not valid {encoding} at byte {len(mark) + error.start}. Save it as UTF-8 text."
+            f"{name} is not valid {error.encoding.upper()} at byte {offset}. Save it as UTF-8 text."
         ) from None
     if "\0" in text:
         raise CorewiseError(f"{name} holds NUL bytes, so it is binary or damaged. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
-def detect_encoding(data: bytes) -> tuple[bytes, str]:
-    """The byte-order mark, if there is one, and the encoding."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return mark, encoding
-    # UTF-8 text has no NUL. In unmarked UTF-16, the high byte of every Latin letter is one.
-    even, odd = data[0:4096:2], data[1:4096:2]
-    for high, low, encoding in ((odd, even, "UTF-16-LE"), (even, odd, "UTF-16-BE")):
-        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 8:
-            return b"", encoding
-    return b"", "UTF-8"
+def _text_reader(file: "io.BufferedReader[Any]", errors: str) -> io.TextIOWrapper:
+    """Decodes as `json.loads` does, which reads UTF-8 unless a byte-order mark or a NUL comes first."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
 
 
 def is_file(path: Path) -> bool:
@@ -183,10 +166,8 @@ class JsonLine(NamedTuple):
 def read_json_lines(path: Path) -> Iterator[JsonLine]:
     """The lines that are not blank, in any usual encoding and with any line ending."""
     try:
-        with io.BufferedReader(open_regular(path)) as file:
-            _, encoding = detect_encoding(file.peek())
-            with io.TextIOWrapper(file, encoding, "corewise.mark") as text:
-                yield from _lines(text, path)
+        with io.BufferedReader(open_regular(path)) as file, _text_reader(file, "corewise.mark") as text:
+            yield from _lines(text, path)
     except OSError as error:
         raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
 

@@ -1,4 +1,5 @@
 import os
+from itertools import product
 
 import pytest
 
@@ -7,17 +8,35 @@ from corewise._files import decode_text, read_json, read_text
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("encoding", "mark"),
-    [(encoding, mark) for encoding in ("utf-8", "utf-16-le", "utf-16-be") for mark in ("", "\ufeff")]
-    + [("utf-32-le", "\ufeff"), ("utf-32-be", "\ufeff")],
-)
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_every_usual_encoding_reads_as_clean(tmp_path, encoding, mark, newline):
     text = '{\n "name": "Grüße 世界 🙂"\n}\n'
     path = tmp_path / "a.json"
     path.write_bytes((mark + text.replace("\n", newline)).encode(encoding))
     assert read_text(path, 1000) == text
     assert read_json(path) == {"name": "Grüße 世界 🙂"}
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding():
+    """Only the first four bytes decide, so these cover each kind of byte in each of those places."""
+    characters = "\x01 a\x7f\x80þÿ\u07ff一\ufffe\uffff🙂"
+    for length in range(1, 5):
+        for text in map("".join, product(characters, repeat=length)):
+            assert decode_text(text.encode(), "It") == text
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\xef\xbb\xbfab\xe9", "UTF-8 at byte 5"),
+        ("ab\ud800c".encode("utf-16", "surrogatepass"), "UTF-16.* at byte 6"),
+        ("abc".encode("utf-32-be")[:-1], "UTF-32-BE at byte 8"),
+    ],
+)
+def test_bad_bytes_are_located_in_the_file(data, message):
+    with pytest.raises(CorewiseError, match=f"It is not valid {message}"):
+        decode_text(data, "It")
 
 
 def test_empty_text_is_text():
