@@ -112,7 +112,7 @@ def test_the_end_tokens_that_conversion_loses(tmp_path, case, ends):
         ("qwen2", lambda t: t.update({"output_norm.weight": (np.ones(68, "u1"), "Q8_0")}), "only matrices"),
         ("qwen2", lambda t: t.pop("token_embd.weight"), "not a whole model"),
         ("qwen2", lambda t: t.pop("blk.1.attn_q.bias"), "lacks the tensor"),
-        ("factors", lambda t: t["rope_freqs.weight"].fill(0), "factors is"),
+        ("factors", lambda t: t["rope_freqs.weight"].fill(0), r"factors\[0\] must be"),
     ],
 )
 def test_tensors_that_do_not_fit(tmp_path, case, edit, message):

@@ -73,5 +73,5 @@ def test_channels_can_be_flipped():
     ids=str,
 )
 def test_what_cannot_be_honoured_is_named(change):
-    with pytest.raises(CorewiseError, match=f"In it, {next(iter(change))} "):
+    with pytest.raises(CorewiseError, match=rf"In it, (.*unknown key ')?{next(iter(change))}\b"):
         Preprocessing.parse(PREPROCESSOR | change, "it")

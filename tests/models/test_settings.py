@@ -65,7 +65,7 @@ def attentions(name, **changes):
         ("gpt_neox", {"rotary_emb_base": 0}, "rotary_emb_base must be .* not 0"),
         ("gptj", {"rotary_dim": 32}, "rotary_dim must be .* not 32"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
-        ("gpt2", {"n_positions": 2**30}, "n_positions is"),
+        ("gpt2", {"n_positions": 2**30}, "n_positions must be"),
         ("gpt2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "table of positions"),
         ("opt", {"layer_norm_elementwise_affine": False}, "without gains"),
         ("falcon-40b", {"parallel_attn": False}, "parallel_attn is false"),

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from corewise import CorewiseError, EngineError
+from corewise._runtime.processes import ChildProcess
 from corewise._server.replicas import Supervisor, supervisor
 from corewise._server.replicas import supervisor as process
 from corewise._server.replicas import supervisor as watchdog
@@ -102,10 +103,8 @@ def test_a_silent_instance_gets_no_requests_until_it_recovers(orders, tmp_path, 
 
 @pytest.mark.usefixtures("quick_watchdog")
 def test_a_slow_load_is_waited_for_unless_it_is_stopped(orders, tmp_path, monkeypatch):
-    looks, is_stopped = [], process.InstanceProcess.is_stopped.fget
-    monkeypatch.setattr(
-        process.InstanceProcess, "is_stopped", property(lambda p: looks.append(p) or is_stopped(p))
-    )
+    looks, is_stopped = [], ChildProcess.is_suspended.fget
+    monkeypatch.setattr(ChildProcess, "is_suspended", property(lambda p: looks.append(p) or is_stopped(p)))
     with Supervisor(orders[:1]) as fleet:
         (tmp_path / "a.loading").touch()
         os.kill(fleet.pids[0], signal.SIGKILL)
