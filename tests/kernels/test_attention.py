@@ -1,6 +1,6 @@
 """RoPE, the paged cache and attention, against NumPy."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -15,7 +15,6 @@ from corewise._models.graph.batch import BatchArrays
 from corewise._models.graph.ops import PagedAttention
 from corewise._models.graph.reference import NumpyReference
 from corewise._models.graph.rope import RopeTable
-from corewise._models.graph.traits import attention_params, attention_weights
 from corewise._models.graph.views import Weight
 from corewise._runtime.jit import ISAS
 from corewise._runtime.memory import ArraySpec
@@ -53,16 +52,16 @@ class Layer:
             {n: ArraySpec(s.type, (PAGES, heads.num_kv_heads, *s.shape)) for n, s in layout}
         )
         self.workspace = kernels.SplitKVWorkspace(**guarded.allocate(kernels.split_kv_layout(team.size)))
-        self.node = node = replace(
-            ops.Attention(None, None, None, heads.head_dim, 0.2, ROPE), **TRAITS[traits]
-        )
+        queries, keys = (ops.Embed(Weight("", (1, count * heads.head_dim))) for count in astuple(heads)[:2])
+        plain = ops.Attention(queries, keys, keys, heads.head_dim, 0.2, ROPE)
+        self.node = node = replace(plain, **TRAITS[traits])
         self.vectors = {"gain": np.linspace(0.5, 1.5, 24, dtype="f4"), "sinks": np.arange(6, dtype="f4")}
         rope = node.rope and RopeTable(node.rope, node.rotary_dim or node.head_dim, CONTEXT)
         if rope:
             rope.cover(CONTEXT)
         step = PagedAttention(node, None, heads, None if key_bias is None else _BIAS)
         weights = SimpleNamespace(vector=lambda weight: self.vectors.get(weight.name, key_bias))
-        self.params, self.traits = attention_params(step), attention_weights(step, weights, rope, self.format)
+        self.params, self.traits = step.params, step.kernel_weights(weights, rope, self.format)
         self.width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         stale = np.full((512, self.width), 1e30, np.float32)
         stale[::3] = np.nan
@@ -107,8 +106,8 @@ class Layer:
         queries, keys = (
             count * self.heads.head_dim for count in (self.heads.num_heads, self.heads.num_kv_heads)
         )
-        return NumpyReference(self.vectors.get, [[0]])._attend(
-            self.node, *np.split(qkv, [queries, queries + keys], axis=1)
+        return self.node.attend(
+            NumpyReference(self.vectors.get, [[0]]), *np.split(qkv, [queries, queries + keys], axis=1)
         )
 
 

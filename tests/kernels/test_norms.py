@@ -7,11 +7,12 @@ import pytest
 
 from corewise import _kernels as kernels
 from corewise._kernels import NormSpec, UnaryOp
-from corewise._models.graph.reference import ACTIVATIONS
+from corewise._models.graph.ops.elementwise import ACTIVATIONS
 from support.kernels import counted, launch
 
 WIDTH, _NO_NORM = 75, NormSpec()
 MEANINGS = {
+    UnaryOp("sigmoid"): lambda x: 1 / (1 + math.exp(-x)),
     UnaryOp("silu"): lambda x: x / (1 + math.exp(-x)),
     UnaryOp("relu"): lambda x: max(x, 0),
     UnaryOp("gelu"): lambda x: x * math.erfc(-x / 2**0.5) / 2,

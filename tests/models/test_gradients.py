@@ -9,6 +9,7 @@ from corewise._engine.api.loading import ModelSource
 from corewise._models.convert.inventory import checked_tensors
 from corewise._models.graph import NumpyReference
 from corewise._models.graph.reference import NumpyBackprop
+from support.custom_families import FORWARDS, write_custom
 from support.families import VARIANTS
 from support.stored_logits import TOKENS
 
@@ -34,9 +35,10 @@ class Slopes(NumpyBackprop):
         return super().multiply_back(gradient, x, weight)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_the_gradients_of_all_matrices_predict_a_small_change_of_them(variant, name):
-    model = ModelSource.open(variant(name))
+@pytest.mark.parametrize("name", [*VARIANTS, *FORWARDS])
+def test_the_gradients_of_all_matrices_predict_a_small_change_of_them(variant, tmp_path, monkeypatch, name):
+    folder = variant(name) if name in VARIANTS else write_custom(tmp_path, monkeypatch, FORWARDS[name])
+    model = ModelSource.open(folder)
     read, logits = checked_tensors(model.checkpoint, model.graph).read, model.graph.logits
     seed = np.random.default_rng(0).standard_normal((20, model.graph.vocab_size), np.float32)
     backward, forward = Slopes(read, SEQUENCES), Nudged(read, SEQUENCES)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from corewise._engine.runner import LocalRunner
 from corewise._models.graph import Graph, KVCache, PackedWeights
-from corewise._models.graph.ops import EmbeddingLookup, FusedMoE
 from corewise._runtime import mempolicy as binding
 from corewise._runtime.placement import Placement
 from corewise._runtime.tiering import MemoryRegion, Tiering
@@ -88,14 +87,10 @@ class _AccessFrequencies:
         self, graph: Graph, weights: PackedWeights
     ) -> Iterator[tuple[NDArray[np.generic], NDArray[np.float64]]]:
         """Arrays that not every step reads, each with the heats of its equal parts."""
-        for step in graph.fused_ops:
-            if isinstance(step, FusedMoE):
-                heat = self._shares[step]
-            elif isinstance(step, EmbeddingLookup) and step.matrix != graph.head.matrix:
-                heat = np.array([_EMBEDDING])
-            else:
-                continue
-            for piece in (piece for stack in step.stacks for piece in weights.pieces(stack)):
+        heats = {stack: self._shares[op] for op in graph.moes for stack in op.matmuls}
+        heats |= {(table,): np.array([_EMBEDDING]) for table in graph.tables if table != graph.head.matrix}
+        for stack, heat in heats.items():
+            for piece in weights.pieces(stack):
                 yield from ((array, heat) for array in piece.arrays.values())
 
     def _of_weights(self) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Activations and norms: fused into other kernels, and as a kernel of their own."""
+"""Activations and norms, which other kernels fuse in, and the unfused kernels that any graph can run on."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from corewise._runtime.jit import (
     f32,
     fma,
     lanes,
+    loop,
     reduce_sum,
     select,
     sqrt,
@@ -45,7 +46,7 @@ def _at_least(x: Value, bound: float) -> Value:
 
 
 def _tanh(x: Value) -> Value:
-    """Near zero the quotient would cancel, so there it is the series."""
+    """Uses the Taylor series near zero, where the quotient would lose its digits to cancellation."""
     square, decay = x * x, exp(-2.0 * abs(x))
     series = x * fma(square, fma(square, fma(square, -17 / 315, 2 / 15), -1 / 3), 1.0)
     quotient = (1.0 - decay) / (1.0 + decay)
@@ -53,6 +54,7 @@ def _tanh(x: Value) -> Value:
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "sigmoid": lambda x: 1.0 / (1.0 + exp(-x)),
     "silu": lambda x: _gated_by(x, x),
     "relu": lambda x: _at_least(x, 0.0),
     "gelu": _gelu,
@@ -75,7 +77,7 @@ _WITH_NUMBER: dict[str, Callable[[Value, float], Value]] = {
 
 
 class UnaryOp(NamedTuple):
-    """One of `ACTIVATIONS`, or a function that takes a number."""
+    """One of `ACTIVATIONS`, or one of `_WITH_NUMBER` and its constant."""
 
     name: str
     number: float | None = None
@@ -98,7 +100,7 @@ class NormSpec(NamedTuple):
 def normalized(
     row: Array, width: int, weight: Array | None, bias: Array | None, norm_spec: NormSpec
 ) -> Iterator[tuple[Index, Value]]:
-    """Each vector of a row with its start, and zeros past the end. With no `weight`, the row as it is."""
+    """Yields the start and value of each vector of the normed row, zero-padded. No `weight` means no norm."""
     if weight is None:
         yield from ((start, load_padded(row, start, size)) for start, size in spans(width))
         return
@@ -133,9 +135,32 @@ def elementwise(
     width: int,
     norm_spec: NormSpec,
     unary_ops: UnaryOps,
+    multiplies: bool = False,
+    norm_width: int | None = None,
 ) -> None:
-    """`out[token] = effects(norm(x[token])) + residual[token]`"""
+    """`out[token] = unary_ops(norm(x[token])) + residual[token]`, or with `multiplies` times the residual.
+
+    A `norm_width` below the width norms each head of that many channels on its own. Whole vectors are
+    written, so rows of `out` and `residual` need a vector of padding.
+    """
+    head_dim = norm_width or width
     for token in team.parallel_for(count[0]):
-        for start, value in normalized(x.at(token), width, weight, bias, norm_spec):
-            place, result = (token, lanes(start)), apply_unary(unary_ops, value)
-            out[place] = result if residual is None else result + residual[place]
+        for head in loop(width, step=head_dim) if head_dim < width else [0]:
+            for start, value in normalized(x.at(token).after(head), head_dim, weight, bias, norm_spec):
+                place, result = (token, lanes(start + head)), apply_unary(unary_ops, value)
+                if residual is not None:
+                    result = result * residual[place] if multiplies else result + residual[place]
+                out[place] = result
+
+
+@kernel
+def copy_columns(
+    team: ThreadContext, out: Array, sources: tuple[Array, ...], count: Array, *, columns: tuple[range, ...]
+) -> None:
+    """Slices and concatenates: `out[token]` is `source[token, its columns]` of each source in turn."""
+    for token in team.parallel_for(count[0]):
+        done = 0
+        for source, own in zip(sources, columns, strict=True):
+            for start, size in spans(len(own)):
+                out[token, lanes(done + start, size)] = source[token, lanes(own.start + start, size)]
+            done += len(own)

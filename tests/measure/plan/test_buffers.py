@@ -30,7 +30,7 @@ def allocated(graph, ranks):
     sizes, reserve = [], memory.reserve
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "reserve", lambda size: sizes.append(size) or reserve(size))
-        patch.setattr(LoweredGraph, "_call", lambda *_, **__: None)
+        patch.setattr(LoweredGraph, "call", lambda *_, **__: None)
         logits = lower(graph, weights, kv, BatchCapacity(TOKENS, 1, 64), team, *rest).logits
     return sum(sizes) - logits.nbytes
 

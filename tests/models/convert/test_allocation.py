@@ -25,7 +25,7 @@ class Noisy(NumpyReference):
     def multiply(self, x, weight):
         if weight != self.victim:
             return super().multiply(x, weight)
-        matrix = self._floats(weight)
+        matrix = self.floats(weight)
         factors = balancing_factors((x * x).sum(axis=0), (matrix * matrix).sum(axis=0))
         spread = np.sqrt(self.error * ((matrix * factors) ** 2).mean(axis=1, keepdims=True))
         noise = np.random.default_rng(0).standard_normal(matrix.shape) * spread / factors

@@ -28,7 +28,7 @@ def logits(model, tokens=TOKENS, **settings):
 def test_the_bias_costs_no_accuracy(model, monkeypatch):
     wanted = reference_logits(model)
     apart = kl_divergence(wanted, logits(model))
-    monkeypatch.setattr("corewise._models.graph.traits._OUTSIZED_BIAS", np.inf)
+    monkeypatch.setattr("corewise._models.graph.ops.attention._OUTSIZED_BIAS", np.inf)
     assert apart < min(3e-3, kl_divergence(wanted, logits(model)) / 10)
 
 

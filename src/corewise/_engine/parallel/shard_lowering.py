@@ -8,10 +8,10 @@ from corewise import _kernels as kernels
 from corewise._engine.parallel.mpi import Slots, World
 from corewise._kernels import NormSpec
 from corewise._models.graph.batch import BatchCapacity
-from corewise._models.graph.buffers import sum_shape
 from corewise._models.graph.kv_cache import KVCache
-from corewise._models.graph.lowering import KernelWork, LoweredGraph
-from corewise._models.graph.ops import Elementwise, EmbeddingLookup, FusedOp
+from corewise._models.graph.lowering import LoweredGraph, all_reduce_shape
+from corewise._models.graph.ops import FusedOp
+from corewise._models.graph.ops.base import KernelWork
 from corewise._models.graph.sharding import AllReduce, Shard
 from corewise._models.graph.weights import PackedWeights
 from corewise._runtime.jit import f32
@@ -49,25 +49,25 @@ class LoweredShard(LoweredGraph):
         self._slots: dict[int, list[Slots]] = {}
         super().__init__(shard, weights, kv, capacity, team)
 
-    def _lower(self, step: FusedOp, out: NDArray[Any]) -> None:
+    def _emit(self, step: FusedOp, out: NDArray[Any]) -> None:
         if isinstance(step, AllReduce):
             self._reduce(out, self._world.size, step)
         elif step.output in self._terms:
             self._contribute(step, out)
-        elif isinstance(step, EmbeddingLookup) and not self._savings.token_ids:
+        elif step.tables and not self._savings.token_ids:
             if self._world.rank == 0:
                 self._contribute(step, out)
             self._reduce(out, senders=1)
         else:
-            super()._lower(step, out)
+            super()._emit(step, out)
 
     def _contribute(self, step: FusedOp, spare: NDArray[Any]) -> None:
         width = spare.shape[1]
         slot = self._pair(width)[0].rows[self._world.rank, :, :width]
-        super()._lower(step, slot if self._savings.zero_copy else spare)
+        super()._emit(step, slot if self._savings.zero_copy else spare)
         if not self._savings.zero_copy:
-            arguments = slot, spare, self._count, None, None, None
-            self._call(
+            arguments = slot, spare, self.count, None, None, None
+            self.call(
                 KernelWork("copy"),
                 kernels.elementwise,
                 *arguments,
@@ -76,21 +76,21 @@ class LoweredShard(LoweredGraph):
                 unary_ops=(),
             )
 
-    def _reduce(self, out: NDArray[Any], senders: int, step: Elementwise | None = None) -> None:
+    def _reduce(self, out: NDArray[Any], senders: int, step: AllReduce | None = None) -> None:
         pair = self._pair(out.shape[1])
-        arguments = out, *pair[0], self._count, self._residual(step) if step else None
+        arguments = out, *pair[0], self.count, step.residual_buffer(self) if step else None
         constants = {
             "ranks": self._world.size,
             "senders": senders,
             "unary_ops": step.unary_ops if step else (),
         }
-        self._call(KernelWork("all-reduce"), kernels.all_reduce, *arguments, **constants)
+        self.call(KernelWork("all-reduce"), kernels.all_reduce, *arguments, **constants)
         pair.reverse()
 
     def _pair(self, width: int) -> list[Slots]:
         """Used in turn, so that a rank may write its next term while another still reads its last."""
         if width not in self._slots:
-            shape = sum_shape(self._world.size, self._capacity.tokens, width)
+            shape = all_reduce_shape(self._world.size, self.capacity.tokens, width)
             self._slots[width] = [
                 self._world.slots(f32, shape, may_share=self._savings.window) for _ in range(2)
             ]

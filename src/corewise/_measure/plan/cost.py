@@ -22,8 +22,7 @@ from corewise._models.convert import WeightLoader
 from corewise._models.convert.conversion import working_bytes
 from corewise._models.convert.mixed_precision import NATIVE, choose_quant_specs
 from corewise._models.graph import Graph, KVCache, Matrix, PackedWeights, QuantSpec, QuantSpecs, buffer_bytes
-from corewise._models.graph.ops import FusedLinear, FusedMoE
-from corewise._models.graph.sharding import split_heads, staging_bytes, table_bytes
+from corewise._models.graph.sharding import all_reduce_widths, split_heads, staging_bytes, table_bytes
 from corewise._models.graph.views import Weight
 from corewise._models.graph.weights import stack_bytes
 from corewise._runtime.jit import f32, i8
@@ -86,12 +85,7 @@ class ModelCost:
             kv=kv,
             weight_bytes=PackedWeights.size(graph, forms),
             table_bytes=table_bytes(graph, forms),
-            divided_bytes=sum(
-                stack_bytes(stack, forms)
-                for step in graph.fused_ops
-                if isinstance(step, FusedLinear | FusedMoE)
-                for stack in step.stacks
-            ),
+            divided_bytes=sum(stack_bytes(stack, forms) for op in graph.fused_ops for stack in op.matmuls),
             staging_bytes=staging_bytes(graph, forms),
             page_bytes=KVCache.page_bytes(graph, kv),
             windows=tuple(KVCache.group_windows(graph)),
@@ -103,15 +97,7 @@ class ModelCost:
     @property
     def exchanges(self) -> list[int]:
         """The width of each sum that ranks must add up: the last product of attention and of every MLP."""
-        steps = self.shape.graph.fused_ops[:-1]
-        divided = {step.output for step in steps if isinstance(step, FusedLinear) and not step.residual}
-        divided |= {step.output for step in self.shape.graph.attentions}
-        return [
-            step.output.width
-            for step in steps
-            if isinstance(step, FusedMoE)
-            or (isinstance(step, FusedLinear) and step.x in divided and not step.norm)
-        ]
+        return all_reduce_widths(self.shape.graph)
 
     def kv_share(self, ranks: int) -> float:
         """That of the rank with the most KV heads. Raises if the heads cannot be divided."""
@@ -138,7 +124,7 @@ class ModelCost:
             operations = self.matmul_operations[kind] * kind.chosen_share * rows
             yield KernelCost(kind.arithmetic, size * touched, operations).scaled(1 / ranks)
         arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
-        layers = Counter((layer.heads, layer.output.window) for layer in self.shape.graph.attentions)
+        layers = Counter(filter(None, (op.cost().attention for op in self.shape.graph.fused_ops)))
         for (heads, window), count in layers.items():
             key_bytes = heads.num_kv_heads * packed_size(self.kv.layout(heads.padded_dim)) / PAGE_TOKENS
             keys = steps.keys[window] + _SETUP_KEYS * steps.sequences
@@ -150,16 +136,16 @@ class ModelCost:
 def _matmuls(graph: Graph, forms: QuantSpecs) -> Iterator[tuple[_Matmuls, int, int]]:
     """Each part of each stack, with its bytes and its count of weights."""
     logit_rows_only = False
-    for step in graph.fused_ops:
-        logit_rows_only |= step is graph.attentions[-1]
-        for stack in step.stacks if isinstance(step, FusedLinear | FusedMoE) else ():
+    for op in graph.fused_ops:
+        cost = op.cost()
+        for stack in cost.matmuls:
             matrix, (rows, width) = stack[0], stack[0].padded_shape
-            share = step.moe.top_k / len(stack) if isinstance(step, FusedMoE) else 1
             for part in matrix.parts:
                 format, own_rows = forms(matrix, part.weight).format, len(stack) * part.weight.shape[0]
                 size = packed_size(format.layout(rows // PANEL, width)) * own_rows // matrix.rows
-                kind = _Matmuls(_arithmetic(format), format.name, share, logit_rows_only)
+                kind = _Matmuls(_arithmetic(format), format.name, cost.active_share, logit_rows_only)
                 yield kind, size, own_rows * matrix.width
+        logit_rows_only |= op is graph.last_token_mixer
 
 
 def _arithmetic(format: WeightFormat) -> str:
@@ -189,8 +175,7 @@ def planned_forms(shape: ModelShape, weights: str) -> tuple[str, QuantSpecs, int
 def _declared(quantization: Quantization, shape: ModelShape) -> QuantSpecs:
     """MXFP4 covers the experts, and GPTQ and AWQ every layer. The rest stays in floats."""
     floats = FP32 if shape.config.get("dtype", shape.config.get("torch_dtype")) == "float32" else BF16
-    mixtures = [step for step in shape.graph.fused_ops if isinstance(step, FusedMoE)]
-    experts = {matrix for step in mixtures for matrix in (*step.ups, *step.downs)}
+    experts = {matrix for op in shape.graph.moes for matrix in (*op.ups, *op.downs)}
 
     def form(matrix: Matrix, _: Weight) -> QuantSpec:
         if matrix.role != "layer":

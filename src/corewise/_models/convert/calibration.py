@@ -24,7 +24,7 @@ from corewise._models.convert.packing import (
     main_directions,
     padded,
 )
-from corewise._models.graph import Graph, NumpyReference, ops
+from corewise._models.graph import Graph, NumpyReference
 from corewise._models.graph.views import Read, Weight
 from corewise._runtime.jit import f32
 from corewise._runtime.memory import ArraySpec, allocate, round_up
@@ -93,16 +93,16 @@ def summarize_inputs(
     """For each weight that is multiplied. Advances by the weights that it has used."""
     from threadpoolctl import threadpool_limits
 
-    tally, head = _Tally(directed_weights(graph)), graph.logits
-    while not isinstance(head, ops.Linear):
-        (head,) = head.inputs
+    tally, head = _Tally(directed_weights(graph)), graph.head_node
     for batch in batches(sequences, _BATCH_TOKENS):
         share = token_count(batch) / token_count(sequences)
         # Idle BLAS threads spin, and would take the team's cores.
         with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
             for node, value in _TeamReference(read, batch, team, tally).walk(head.x):
-                if isinstance(node, ops.Linear | ops.MoE):
-                    advance(share * sum(math.prod(weight.shape) for weight in node.weights))
+                if node.inputs:  # a table is only looked up
+                    advance(
+                        share * sum(math.prod(weight.shape) for weight in node.weights if weight.shape[1:])
+                    )
                 if node is head.x:
                     tally.note(value, head.weight)
         check_run(tally.energies.values(), graph, read)

@@ -23,7 +23,7 @@ from corewise._kernels.formats import (
     lossless_format,
 )
 from corewise._models.graph import Graph, Matrix, QuantSpec, QuantSpecs
-from corewise._models.graph.ops import EmbeddingLookup, FusedLinear, FusedMoE, PagedAttention, Stack
+from corewise._models.graph.ops import Stack
 from corewise._models.graph.views import Weight
 from corewise._runtime.memory import packed_size
 
@@ -46,20 +46,19 @@ def five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
 def _ranks(graph: Graph) -> dict[Stack, float]:
     """The lower, the more sensitive."""
     last = len(graph.attentions) - 1
-    of_attention = {tensor for step in graph.attentions for tensor in (step.qkv, step.output)}
+    of_attention = {tensor for op in graph.attentions for tensor in (op.qkv, op.output)}
+    attentions, expert_ups = set(graph.attentions), {op.ups for op in graph.moes}
     ranks: dict[Stack, float] = {}
     layer = -1
-    for step in graph.fused_ops:
-        layer += isinstance(step, PagedAttention)
+    for op in graph.fused_ops:
+        layer += op in attentions
         depth = max(0, min(layer, last - layer)) / (last + 1)
-        first = depth + _FIRST_MATRIX * (layer < last)
-        if isinstance(step, FusedMoE):
-            ranks |= {step.ups: first, step.downs: depth}
-        elif isinstance(step, FusedLinear) and step.matrix.role == "layer":
-            if of_attention & {step.x, step.output}:
-                ranks[step.matrix,] = depth + _ATTENTION
+        for stack in (stack for stack in op.matmuls if stack[0].role == "layer"):
+            if of_attention & {op.inputs[0], op.output}:
+                ranks[stack] = depth + _ATTENTION
             else:
-                ranks[step.matrix,] = depth if step.matrix.outputs < step.matrix.width else first
+                is_first = stack in expert_ups if op in graph.moes else stack[0].outputs >= stack[0].width
+                ranks[stack] = depth + _FIRST_MATRIX * (is_first and layer < last)
     return ranks
 
 
@@ -82,7 +81,7 @@ def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tupl
             )
         return _recipe(name, graph)
 
-    tables = {step.output.table for step in graph.fused_ops if isinstance(step, EmbeddingLookup)}
+    tables = {table.parts[0].weight for table in graph.tables}
 
     def kept(matrix: Matrix, weight: Weight) -> QuantSpec:
         scheme, order = weight.storage(tensors.storage(weight.name))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from corewise._kernels.formats import PANEL, WeightFormat
 from corewise._models.convert.packing import pack_matrix
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
-from corewise._models.graph.ops import EmbeddingLookup, LinearWeights
+from corewise._models.graph.ops import LinearWeights
 from corewise._models.graph.views import Weight
 from corewise._models.graph.weights import weight_layout
 from corewise._runtime.memory import ArraySpec, allocate
@@ -50,7 +50,6 @@ def _filled(weights: PackedWeights, graph: Graph, team: Team) -> PackedWeights:
     random = np.random.default_rng(0)
     for vector in graph.vectors:
         weights.vector(vector)[:] = not vector.name.endswith("bias")
-    tables = {step.matrix for step in graph.fused_ops if isinstance(step, EmbeddingLookup)}
 
     @cache
     def sample(format: WeightFormat, width: int, is_table: bool) -> PackedStack:
@@ -59,7 +58,7 @@ def _filled(weights: PackedWeights, graph: Graph, team: Team) -> PackedWeights:
     copies = []
     pieces = {id(piece.arrays["codes"]): piece for stack in graph.stacks for piece in weights.pieces(stack)}
     for piece in pieces.values():
-        source = sample(piece.format, piece.stack[0].width, piece.stack[0] in tables)
+        source = sample(piece.format, piece.stack[0].width, piece.stack[0] in graph.tables)
         rounds = np.tile(np.arange(_PANELS), (-(-len(piece.arrays["codes"]) // _PANELS), 1))
         order = random.permuted(rounds, axis=1).ravel()
         copies += [(source.arrays[name], order[: len(array)], array) for name, array in piece.arrays.items()]

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from corewise._models.convert.calibration import Sequences, batches, token_count
 from corewise._models.convert.packing import balancing_factors, check_run
 from corewise._models.graph import Graph, NumpyReference
-from corewise._models.graph.reference import Floats, NumpyBackprop
+from corewise._models.graph.ops.base import Floats
+from corewise._models.graph.reference import NumpyBackprop
 from corewise._models.graph.views import Read, Weight
 
 _BATCH_TOKENS = 512

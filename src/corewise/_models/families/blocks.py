@@ -141,6 +141,17 @@ def separate_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> QKV:
     )
 
 
+def gated_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> tuple[QKV, LinearWeights]:
+    """`separate_qkv` and an output gate, where `q_proj` holds each head's query and then that head's gate."""
+    dim, width = model.head_dim, model.num_heads * model.head_dim
+    both = affine(f"{path}.q_proj", model.hidden_size, 2 * width, bias=bias)
+    queries, gate = (
+        outputs_of(both, [head + row for head in range(first, 2 * width, 2 * dim) for row in range(dim)])
+        for first in (0, dim)
+    )
+    return separate_qkv(path, model, bias=bias)._replace(queries=queries), gate
+
+
 def stacked_qkv(path: str, model: DecoderConfig, *, bias: bool = False, transposed: bool = False) -> QKV:
     """One matrix: all the queries, then the keys, then the values."""
     q, kv = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
@@ -172,9 +183,10 @@ def attention(
     *,
     scale: float | None = None,
     limit: float | None = None,
+    gate: LinearWeights | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Tensor:
-    """Queries, keys and values are held within ± `limit`."""
+    """`limit` clamps Q, K and V. With a `gate`, heads are multiplied by `sigmoid(gate(x))` before `out`."""
     dim = layer.model.head_dim
     if positions.interleaved:
         turned = (_in_halves(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys))
@@ -192,11 +204,11 @@ def attention(
         positions.slopes,
         **options,
     )
-    return linear(mixed, out)
+    return linear(mixed * Activation(linear(x, gate), "sigmoid") if gate else mixed, out)
 
 
 def _in_halves(heads: LinearWeights, head_dim: int, rotary_dim: int) -> LinearWeights:
-    """Moves interleaved pairs to where RoPE expects them. Done to queries and keys alike, it keeps scores."""
+    """Permutes interleaved RoPE pairs into halves. Done to both queries and keys, it changes no score."""
     order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head_dim)]
     return outputs_of(heads, [head + i for head in range(0, heads.weight.shape[0], head_dim) for i in order])
 

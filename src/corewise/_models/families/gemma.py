@@ -9,13 +9,13 @@ from corewise._models.graph.ops import Embed, Linear, Norm, NormWeights, SoftCap
 from corewise._models.graph.views import Weight
 
 
-def normalizer(path: str, width: int, model: DecoderConfig) -> NormWeights:
+def norm_weights(path: str, width: int, model: DecoderConfig) -> NormWeights:
     return NormWeights(Weight(f"{path}.weight", (width,)).plus(1), model.norm_eps)
 
 
 def stack(model: DecoderConfig, attention: llama.Block, *, norms_outputs: bool) -> Tensor:
     def norm(x: Tensor, path: str) -> Tensor:
-        return Norm(x, normalizer(path, model.hidden_size, model))
+        return Norm(x, norm_weights(path, model.hidden_size, model))
 
     embedding, head = blocks.vocabulary("model.embed_tokens", "lm_head", model)
     x = Embed(embedding) * model.hidden_size**0.5

@@ -28,7 +28,7 @@ def forward(config: PretrainedConfig) -> Tensor:
         path, positions = f"{layer}.self_attn", local if is_local[layer.index] else full
         qkv = blocks.separate_qkv(path, model, bias=bias)
         out = blocks.output(f"{path}.o_proj", model, bias=bias)
-        q, k = (gemma.normalizer(f"{path}.{of}_norm", model.head_dim, model) for of in "qk")
+        q, k = (gemma.norm_weights(f"{path}.{of}_norm", model.head_dim, model) for of in "qk")
         return blocks.attention(x, qkv, out, layer, positions, scale=scale, query_norm=q, key_norm=k)
 
     return gemma.stack(model, attention, norms_outputs=True)

@@ -1,11 +1,10 @@
-"""A model as recorded operations: their meaning in NumPy, their fusion, and their lowering to kernels."""
+"""A model as a graph of ops: their NumPy reference, fusion, sharding, and lowering to kernel calls."""
 
 from corewise._models.graph.batch import Batch, BatchCapacity, SequenceChunk
-from corewise._models.graph.buffers import buffer_bytes
 from corewise._models.graph.fusion import Graph
 from corewise._models.graph.kv_cache import KVCache
-from corewise._models.graph.lowering import KernelWork, LoweredGraph
-from corewise._models.graph.ops import Matrix
+from corewise._models.graph.lowering import LoweredGraph, buffer_bytes
+from corewise._models.graph.ops.base import KernelWork, Matrix
 from corewise._models.graph.reference import NumpyReference
 from corewise._models.graph.weights import PackedStack, PackedWeights, QuantSpec, QuantSpecs
 

@@ -1,80 +1,96 @@
-"""Groups a recorded model's operations into the few steps that kernels carry out."""
+"""Turns a recorded model into fused ops. A node that no pattern matches is lowered on its own.
 
+Fusion decides which weights share a matrix, and so is part of the saved file's format. A new pattern must
+leave the matrices of existing families as they are.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeAlias
 
 from corewise._errors import CorewiseError
-from corewise._kernels import ACTIVATIONS, Epilogue, Heads, UnaryOp, UnaryOps
-from corewise._models.graph import ops
-from corewise._models.graph.ops import (
+from corewise._kernels import Epilogue, UnaryOps
+from corewise._models.graph.ops.attention import Attention, PagedAttention
+from corewise._models.graph.ops.base import FusedOp, LinearWeights, Matrix, Role, Stack, Tensor, nodes_of
+from corewise._models.graph.ops.elementwise import (
+    Add,
+    Concat,
     Elementwise,
-    EmbeddingLookup,
-    FusedLinear,
-    FusedMoE,
-    FusedOp,
-    LinearWeights,
-    Matrix,
-    PagedAttention,
-    Stack,
-    Tensor,
-    Term,
+    Multiply,
+    Norm,
+    NormWeights,
+    ResidualBranch,
+    Unary,
 )
+from corewise._models.graph.ops.linear import EmbeddingLookup, FusedLinear, Linear
+from corewise._models.graph.ops.moe import FusedMoE, MoE
 from corewise._models.graph.views import Weight
 
 
 class Graph:
-    """A model: the node of its logits, and the steps that compute it."""
+    """A model: the node of its logits, and the fused ops that compute it, in the order in which they run."""
 
     def __init__(self, logits: Tensor) -> None:
-        self.logits = logits
-        made: dict[Tensor, FusedOp] = {}
-        pending = [logits]
-        while pending:
-            if (node := pending.pop()) not in made:
-                steps = _steps_for(node)
-                made |= {step.output: step for step in steps}
-                pending += [source for step in steps for source in step.inputs]
-        *body, head = sorted(made.values(), key=lambda step: step.output.serial)
-        assert isinstance(head, FusedLinear)
-        self.head = replace(head, matrix=replace(head.matrix, role="vocabulary"))
-        self.fused_ops = [self._tied(step) for step in [*body, self.head]]
+        uses = Counter(source for node in nodes_of(logits) for source in node.inputs)
+        if not (found := _linear_under(logits, uses)):
+            raise CorewiseError("The model's logits do not come from a linear head, so it cannot be loaded.")
+        self.logits, self.head_node = logits, found[0]
+        self.head = _with_role(_fused_linear(logits, [self.head_node], Epilogue(found[1])), "vocabulary")
+        self.fused_ops = [*map(self._tied, _fuse(self.head.x, uses)), self.head]
+        if len({layer.heads for layer in self.attentions}) != 1:
+            raise CorewiseError(
+                "The model has no attention, or heads that differ between layers. "
+                "The KV cache has one layout, so it cannot be loaded."
+            )
 
-    def _tied(self, step: FusedOp) -> FusedOp:
-        """A tied embedding is read back from the head, not stored twice."""
-        if isinstance(step, EmbeddingLookup) and step.output.table == self.head.matrix.parts[0].weight:
-            return replace(step, matrix=self.head.matrix)
-        return step
+    def _tied(self, op: FusedOp) -> FusedOp:
+        """A tied embedding is read from the head's matrix, so that it is stored once."""
+        if isinstance(op, EmbeddingLookup) and op.matrix.parts[0].weight == self.head_node.weight:
+            return replace(op, matrix=self.head.matrix)
+        return op
 
     @property
     def vocab_size(self) -> int:
-        return self.head.matrix.outputs
+        return self.logits.width
 
     @cached_property
     def weights(self) -> list[Weight]:
-        return list(dict.fromkeys(weight for node in ops.nodes_of(self.logits) for weight in node.weights))
+        return list(dict.fromkeys(weight for node in nodes_of(self.logits) for weight in node.weights))
 
     @cached_property
     def stacks(self) -> list[Stack]:
-        """In order of their last use, so a tied embedding comes as the head."""
-        backwards = dict.fromkeys(
-            stack for step in reversed(self.fused_ops) for stack in reversed(step.stacks)
-        )
-        return list(reversed(backwards))
+        """All packed weights, in order of their last use, so a tied embedding comes as the head."""
+        uses = [stack for op in self.fused_ops for stack in op.stacks]
+        return list(reversed(dict.fromkeys(reversed(uses))))
 
     @cached_property
     def matrices(self) -> list[Matrix]:
         return [matrix for stack in self.stacks for matrix in stack]
 
     @cached_property
+    def tables(self) -> list[Matrix]:
+        """The matrices whose rows are looked up. With tied embeddings, the head is one."""
+        return [table for op in self.fused_ops for table in op.tables]
+
+    @cached_property
     def vectors(self) -> list[Weight]:
         """The weights that kernels read as plain floats."""
-        nodes = [node for node in ops.nodes_of(self.logits) if isinstance(node, ops.Norm | ops.Attention)]
-        key_biases = [layer.key_bias for layer in self.attentions if layer.key_bias]
-        return list(dict.fromkeys([*(weight for node in nodes for weight in node.weights), *key_biases]))
+        return list(dict.fromkeys(weight for op in self.fused_ops for weight in op.vectors))
 
     @cached_property
     def attentions(self) -> list[PagedAttention]:
-        return [step for step in self.fused_ops if isinstance(step, PagedAttention)]
+        return [op for op in self.fused_ops if isinstance(op, PagedAttention)]
+
+    @cached_property
+    def moes(self) -> list[FusedMoE]:
+        return [op for op in self.fused_ops if isinstance(op, FusedMoE)]
+
+    @cached_property
+    def last_token_mixer(self) -> FusedOp:
+        """The ops after this one are computed only for the rows that need logits."""
+        return next(op for op in reversed(self.fused_ops) if op.mixes_tokens)
 
     @cached_property
     def rope_thresholds(self) -> tuple[int, ...]:
@@ -83,98 +99,122 @@ class Graph:
         return tuple(sorted({threshold for rope in ropes for threshold in rope.thresholds}))
 
 
-def _steps_for(node: Tensor) -> list[FusedOp]:
-    match node:
-        case ops.Embed(table=table):
-            return [EmbeddingLookup(node, Matrix((LinearWeights(table),), "vocabulary"))]
-        case ops.EmbedPositions(table=table):
-            return [EmbeddingLookup(node, Matrix((LinearWeights(table),), "exact"))]
-        case ops.Attention():
-            return _attend(node)
-        case ops.Add(a=a, b=b):
-            # The later term takes the sum in. The earlier is the residual stream, which others read too.
-            residual, term = sorted((a, b), key=lambda each: each.serial)
-            *before, last = _term(term)
-            assert isinstance(last, Term)
-            return [*before, replace(last, output=node, residual=residual)]
-    return _term(node)
+Uses: TypeAlias = Counter[Tensor]
+"""How many times each node is read. A pattern absorbs only nodes that are read once, and norms."""
+
+Pattern: TypeAlias = Callable[[Tensor, Uses], Sequence[FusedOp]]
+"""Gives fused ops of which the last computes the node, or none if the node does not match."""
 
 
-def _term(node: Tensor) -> list[FusedOp]:
-    """Steps of which the last gives the node, and could add a residual to it."""
-    source, unary_ops = _peel(node)
-    match source:
-        case ops.Linear():
-            return [_project(node, [source], Epilogue(unary_ops))]
-        case ops.Multiply(a=a, b=b) if not unary_ops:
-            (gate, gate_effects), (value, value_effects) = _peel(a), _peel(b)
-            return [_project(node, [gate, value], Epilogue(value_effects, gate_effects))]
-        case ops.MoE() if not unary_ops:
-            return _mix(source)
-    return [Elementwise(node, *_unnormed(source), unary_ops)]
+def _fuse(output: Tensor, uses: Uses) -> list[FusedOp]:
+    groups: dict[Tensor, Sequence[FusedOp]] = {}
+    pending = [output]
+    while pending:
+        if (node := pending.pop()) not in groups:
+            group = groups[node] = _first_match(_PATTERNS, node, uses) or node.lower()
+            pending += {source for op in group for source in op.inputs} - {op.output for op in group}
+    return [op for node in sorted(groups, key=lambda node: node.serial) for op in groups[node]]
 
 
-def _peel(node: Tensor) -> tuple[Tensor, UnaryOps]:
-    """The node below any that work on each number alone, and what those do."""
-    match node:
-        case ops.Activation():
-            unary_ops: UnaryOps = (_activation(node.function),)
-        case ops.Scale():
-            unary_ops = (UnaryOp("times", node.factor),)
-        case ops.SoftCap():
-            unary_ops = (UnaryOp("soft_cap", node.cap),)
-        case ops.Clamp():
-            unary_ops = _clamp(node.limit)
-        case _:
-            return node, ()
-    source, earlier = _peel(node.x)
-    return source, earlier + unary_ops
+def _first_match(patterns: Sequence[Pattern], node: Tensor, uses: Uses) -> Sequence[FusedOp]:
+    return next(filter(None, (pattern(node, uses) for pattern in patterns)), [])
 
 
-def _activation(function: str) -> UnaryOp:
-    if function not in ACTIVATIONS:
-        raise CorewiseError(
-            f"The activation {function!r:.80} is not supported. Choose a model with one of: "
-            f"{', '.join(ACTIVATIONS)}."
-        )
-    return UnaryOp(function)
+def _linear(node: Tensor, uses: Uses) -> list[FusedLinear]:
+    """`unary_ops(linear(norm(x)))`"""
+    found = _linear_under(node, uses)
+    return [_fused_linear(node, [found[0]], Epilogue(found[1]))] if found else []
 
 
-def _clamp(limit: float | None) -> UnaryOps:
-    return (UnaryOp("at_most", limit), UnaryOp("at_least", -limit)) if limit else ()
+def _gated_linear(node: Tensor, uses: Uses) -> list[FusedLinear]:
+    """`f(gate(x)) * g(up(x))`, as one matrix."""
+    if not isinstance(node, Multiply) or not (siblings := _sibling_linears(node.inputs, uses)):
+        return []
+    (gate, gate_ops), (up, up_ops) = siblings
+    return [_fused_linear(node, [gate, up], Epilogue(up_ops, gate_ops))]
 
 
-def _unnormed(node: Tensor) -> tuple[Tensor, ops.NormWeights | None]:
-    return (node.x, node.by) if isinstance(node, ops.Norm) else (node, None)
+def _concatenated_linears(node: Tensor, uses: Uses) -> list[FusedLinear]:
+    """`concat(f(a(x)), f(b(x)), ...)`, as one matrix."""
+    siblings = _sibling_linears(node.inputs, uses) if isinstance(node, Concat) else []
+    if len({unary_ops for _, unary_ops in siblings}) != 1:
+        return []
+    return [_fused_linear(node, [linear for linear, _ in siblings], Epilogue(siblings[0][1]))]
 
 
-def _project(output: Tensor, nodes: list[Tensor], epilogue: Epilogue) -> FusedLinear:
-    linears = [node for node in nodes if isinstance(node, ops.Linear)]
-    assert len(linears) == len(nodes), f"no kernel computes this use of {type(output).__name__}"
-    (source,) = {linear.x for linear in linears}
+def _attention(node: Tensor, uses: Uses) -> list[FusedOp]:
+    """Q, K and V as one matrix, which then writes them side by side with no copy."""
+    if not isinstance(node, Attention):
+        return []
+    concat, attention = node.lower()
+    (qkv,) = _first_match([_concatenated_linears], concat.output, uses) or [concat]
+    return [qkv, attention]
+
+
+def _moe(node: Tensor, uses: Uses) -> list[FusedOp]:
+    """`moe(norm(x))`, with a router that is never quantized."""
+    if not isinstance(node, MoE):
+        return []
+    routers = _linear(node.scores, uses) if uses[node.scores] == 1 else []
+    return [*(_with_role(router, "exact") for router in routers), node.fused(*_without_norm(node.x))]
+
+
+def _elementwise(node: Tensor, uses: Uses) -> list[Elementwise]:
+    """`unary_ops(norm(x))`, with either left out."""
+    source, unary_ops = _peel(node, uses)
+    if isinstance(source, Norm):
+        return [Elementwise(node, source.x, source.by, unary_ops)]
+    return [Elementwise(node, source, None, unary_ops)] if unary_ops else []
+
+
+def _residual_add(node: Tensor, uses: Uses) -> list[FusedOp]:
+    """`residual + branch`, in the branch's last kernel."""
+    if not isinstance(node, Add):
+        return []
+    residual, branch = node.residual_and_branch
+    if uses[branch] > 1 or not (ops := _first_match((_linear, _moe, _elementwise), branch, uses)):
+        return []
+    *before, last = ops
+    assert isinstance(last, ResidualBranch)
+    return [*before, replace(last, output=node, residual=residual)]
+
+
+_PATTERNS: Sequence[Pattern] = (
+    _residual_add, _linear, _gated_linear, _concatenated_linears, _attention, _moe, _elementwise,
+)  # fmt: skip
+
+
+def _peel(node: Tensor, uses: Uses) -> tuple[Tensor, UnaryOps]:
+    """The node as `unary_ops(source)`."""
+    source: Tensor = node
+    unary_ops: UnaryOps = ()
+    while isinstance(source, Unary) and (source is node or uses[source] == 1):
+        unary_ops, source = source.unary_ops + unary_ops, source.x
+    return source, unary_ops
+
+
+def _linear_under(node: Tensor, uses: Uses) -> tuple[Linear, UnaryOps] | None:
+    source, unary_ops = _peel(node, uses)
+    is_private = source is node or uses[source] == 1
+    return (source, unary_ops) if isinstance(source, Linear) and is_private else None
+
+
+def _sibling_linears(nodes: list[Tensor], uses: Uses) -> list[tuple[Linear, UnaryOps]]:
+    """The linear under each node, if all of them have one input and nothing else reads them."""
+    found = [each for node in nodes if uses[node] == 1 and (each := _linear_under(node, uses))]
+    return found if len(found) == len(nodes) and len({linear.x for linear, _ in found}) == 1 else []
+
+
+def _without_norm(node: Tensor) -> tuple[Tensor, NormWeights | None]:
+    """A matmul norms whole rows as it packs them. That is cheap, so each of several readers repeats it."""
+    return (node.x, node.by) if isinstance(node, Norm) and node.by.width == node.width else (node, None)
+
+
+def _fused_linear(output: Tensor, linears: list[Linear], epilogue: Epilogue) -> FusedLinear:
     parts = tuple(LinearWeights(linear.weight, linear.bias) for linear in linears)
-    return FusedLinear(output, *_unnormed(source), Matrix(parts, gated=epilogue.gate is not None), epilogue)
+    matrix = Matrix(parts, gated=epilogue.gate is not None)
+    return FusedLinear(output, *_without_norm(linears[0].x), matrix, epilogue)
 
 
-def _attend(node: ops.Attention) -> list[FusedOp]:
-    linears, chains = zip(*map(_peel, (node.queries, node.keys, node.values)), strict=True)
-    (unary_ops,) = set(chains)
-    product = _project(node.queries, list(linears), Epilogue(unary_ops))
-    heads = Heads(node.queries.width // node.head_dim, node.keys.width // node.head_dim, node.head_dim)
-    return [
-        product,
-        PagedAttention(node, product.output, heads, None if node.key_norm else product.matrix.parts[1].bias),
-    ]
-
-
-def _mix(node: ops.MoE) -> list[FusedOp]:
-    (router,) = _term(node.scores)
-    assert isinstance(router, FusedLinear)
-    value = _clamp(node.limit) + ((UnaryOp("plus", node.value_addend),) if node.value_addend else ())
-    epilogue = Epilogue(value, gate=(*_clamp(node.limit)[:1], _activation(node.function)))
-    ups = tuple(Matrix((expert.gate, expert.up), gated=True) for expert in node.experts)
-    downs = tuple(Matrix((expert.down,)) for expert in node.experts)
-    return [
-        replace(router, matrix=replace(router.matrix, role="exact")),
-        FusedMoE(node, *_unnormed(node.x), node, ups, epilogue, downs),
-    ]
+def _with_role(op: FusedLinear, role: Role) -> FusedLinear:
+    return replace(op, matrix=replace(op.matrix, role=role))

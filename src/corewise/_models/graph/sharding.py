@@ -1,12 +1,12 @@
 """Tensor parallelism, as a transform of a graph.
 
-Nothing is quantized again, so the ranks together hold the very weights that one rank would. This relies on
-what all layouts have in common: an array's first axis is the panel and its last holds the panel's rows in
-turn, and if its size depends on the width, then its second axis runs along the inputs.
+As in Megatron-LM, a rank takes some rows of a block's first matrix and the matching columns of its second,
+and an all-reduce adds up the ranks' partial sums. The head is split by vocabulary, and all else is
+replicated. Each op's `shard` says what it does; this module supplies the partition and cuts the weights.
 
-A rank takes some rows of the first matrix of attention or of an MLP, and the matching columns of the second.
-What it then has is a term of the block's output, and the ranks' terms are summed. All else is repeated on
-every rank, but for the head, of which each has a stretch of the vocabulary.
+Nothing is quantized again, so the ranks together hold the very weights that one rank would. Cutting relies on
+what all formats' layouts share: an array's first axis is the panel, its last holds the panel's rows in turn,
+and if its size depends on the width, its second axis runs along the inputs.
 """
 
 import math
@@ -16,29 +16,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
-from corewise._kernels import WIDTH_MULTIPLE, ColumnSlice, Epilogue, Heads, rotation_block
-from corewise._kernels.formats import PANEL, WeightFormat
+from corewise._kernels import WIDTH_MULTIPLE, ColumnSlice, Heads, UnaryOps, rotation_block
+from corewise._kernels.formats import FP32, PANEL, WeightFormat
 from corewise._models.graph.fusion import Graph
-from corewise._models.graph.ops import (
-    Elementwise,
-    EmbeddingLookup,
-    FusedLinear,
-    FusedMoE,
-    FusedOp,
-    LinearWeights,
-    Matrix,
-    PagedAttention,
-    Stack,
-    Tensor,
-)
+from corewise._models.graph.ops.base import FusedOp, LinearWeights, Matrix, Stack, Tensor, op
+from corewise._models.graph.ops.elementwise import Elementwise, ResidualBranch
 from corewise._models.graph.views import Weight
 from corewise._models.graph.weights import PackedStack, PackedWeights, QuantSpec, QuantSpecs, stack_bytes
 from corewise._runtime.memory import round_up
+
+_PADDING = -1
+_CHUNK_PANELS = 256
 
 
 class HeadShare(NamedTuple):
@@ -47,7 +41,7 @@ class HeadShare(NamedTuple):
 
 
 def apportion(count: int, shares: Sequence[float]) -> list[range]:
-    """`range(count)` in stretches of about these relative lengths, and none empty."""
+    """Splits `range(count)` into ranges of about these relative lengths, none of them empty."""
     assert count >= len(shares)
     ends = [0]
     for done, so_far in enumerate(accumulate(shares), 1):
@@ -57,10 +51,10 @@ def apportion(count: int, shares: Sequence[float]) -> list[range]:
 
 
 def split_heads(heads: Heads, shares: Sequence[float]) -> list[HeadShare]:
-    """Whole KV groups. Where ranks outnumber those, several hold one KV head and divide its query heads."""
+    """Each rank's heads, in whole GQA groups. With more ranks than groups, ranks share a KV head."""
     _refuse_excess(len(shares), heads.num_heads, f"{heads.num_heads} attention heads")
     if len(shares) <= heads.num_kv_heads:
-        return [HeadShare(scaled(keys, heads.group), keys) for keys in apportion(heads.num_kv_heads, shares)]
+        return [HeadShare(_scaled(keys, heads.group), keys) for keys in apportion(heads.num_kv_heads, shares)]
     return [
         HeadShare(
             range(key * heads.group, (key + 1) * heads.group)[own.start : own.stop], range(key, key + 1)
@@ -71,13 +65,13 @@ def split_heads(heads: Heads, shares: Sequence[float]) -> list[HeadShare]:
 
 
 def split_rows(rows: int, shares: Sequence[float]) -> list[range]:
-    """Of a matrix, in whole panels."""
+    """Each rank's rows of a matrix, in whole panels."""
     panels = -(-rows // PANEL)
     _refuse_excess(len(shares), panels, f"a matrix of only {rows} rows")
     return [range(own.start * PANEL, min(own.stop * PANEL, rows)) for own in apportion(panels, shares)]
 
 
-def scaled(span: range, factor: int) -> range:
+def _scaled(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
 
 
@@ -88,19 +82,17 @@ def _refuse_excess(ranks: int, most: int, reason: str) -> None:
         )
 
 
-_PADDING = -1
-_CHUNK_PANELS = 256
-
-
 @dataclass(frozen=True, kw_only=True)
 class MatrixShard(Matrix):
+    """One rank's rows or columns of a matrix."""
+
     whole: Matrix
     own_rows: tuple[range, ...]
-    """Of each part."""
+    """This rank's rows of each part."""
     inputs: range
-    """Those that the rank has."""
+    """The input channels that this rank has."""
     columns: range
-    """Those that it holds: its inputs, out to where the format can be cut.
+    """The columns that it holds: those of its inputs, widened to where the format can be cut.
 
     Two ranks may then hold the same block. Each puts zeros for the other's inputs, and since rotations and
     products are linear, the sum of their results is still the whole product.
@@ -113,7 +105,7 @@ class MatrixShard(Matrix):
             whole.parts, whole.role, whole.gated, whole=whole, own_rows=rows, inputs=every, columns=every
         )
 
-    def meeting(self, inputs: range, unit: int) -> Self:
+    def with_inputs(self, inputs: range, unit: int) -> Self:
         """Narrowed to the columns of these inputs, in multiples of `unit`."""
         columns = range(inputs.start // unit * unit, min(round_up(inputs.stop, unit), self.whole.width))
         return replace(self, inputs=inputs, columns=columns)
@@ -137,22 +129,22 @@ class MatrixShard(Matrix):
         return replace(super().only(parts), whole=self.whole.only(parts), own_rows=self.own_rows[parts])
 
 
-def column_unit(form: QuantSpec, width: int) -> int:
-    """The fewest columns after which a matrix of this padded width can be cut."""
-    if form.order:  # any column may meet any input
+def _column_unit(spec: QuantSpec, width: int) -> int:
+    """The columns of a matrix of this padded width can be cut at multiples of the result."""
+    if spec.order:  # act-order: any column may belong to any input
         return width
-    step = max(WIDTH_MULTIPLE, rotation_block(width) * form.format.is_rotated)
-    least, whole = _entries(form.format, WIDTH_MULTIPLE), _entries(form.format, width)
+    step = max(WIDTH_MULTIPLE, rotation_block(width) * spec.format.is_rotated)
+    least, whole = _entries(spec.format, WIDTH_MULTIPLE), _entries(spec.format, width)
 
     def begins_anew(column: int) -> bool:
-        before, after = _entries(form.format, column), _entries(form.format, column + WIDTH_MULTIPLE)
+        before, after = _entries(spec.format, column), _entries(spec.format, column + WIDTH_MULTIPLE)
         return all(before[name] + least[name] == after[name] for name in least if least[name] < whole[name])
 
     return next(filter(begins_anew, range(step, width, step)), width)
 
 
-def copy_cut(out: PackedStack, whole: PackedStack) -> None:
-    """Both hold one matrix. `out` comes as zeros, which its padding stays."""
+def _copy_shard(out: PackedStack, whole: PackedStack) -> None:
+    """Both hold a single matrix. `out` must be zeros, which its padding stays."""
     (cut,) = out.stack
     assert isinstance(cut, MatrixShard)
     sources, first = _source_rows(cut), cut.columns.start
@@ -174,7 +166,7 @@ def _entries(format: WeightFormat, width: int) -> dict[str, int]:
 
 
 def _source_rows(cut: MatrixShard) -> NDArray[np.int64]:
-    """`[panel, lane]`: where each of the cut's rows lies in the whole."""
+    """`[panel, lane]`: the row of the whole matrix behind each of the shard's."""
     sources = np.full(cut.padded_shape[0], _PADDING)
     for part, rows in enumerate(cut.own_rows):
         sources[_places(cut, part, range(len(rows)))] = _places(cut.whole, part, rows)
@@ -187,7 +179,7 @@ def _places(matrix: Matrix, part: int, rows: range) -> NDArray[np.int64]:
 
 
 def _copy_rows(out: NDArray[Any], whole: NDArray[Any], sources: NDArray[np.int64]) -> None:
-    """Whole panels where the rows stay together, and otherwise lane by lane."""
+    """Copies whole panels where their rows stay together, and otherwise lane by lane."""
     panels, lanes = np.divmod(sources, PANEL)
     is_intact = (sources == panels[:, :1] * PANEL + np.arange(PANEL)).all(axis=1) & (panels[:, 0] >= 0)
     intact = np.flatnonzero(is_intact)
@@ -198,108 +190,108 @@ def _copy_rows(out: NDArray[Any], whole: NDArray[Any], sources: NDArray[np.int64
     out[panel, ..., lane, :] = whole[panels[panel, lane], ..., lanes[panel, lane], :]
 
 
-@dataclass(frozen=True)
+@op
 class AllReduce(Elementwise):
-    """`output = effects(Σ x) + residual`, over the ranks in order."""
+    """`output = unary_ops(Σ x) + residual`, summed over the ranks in order. `LoweredShard` emits the sum."""
 
 
 class Shard(Graph):
-    """One rank's steps. `shares` are the relative sizes of all the ranks."""
+    """One rank's fused ops. `shares` are the relative sizes of all the ranks.
+
+    While it is being built, it is the context that each op's `shard` is given.
+    """
 
     def __init__(self, whole: Graph, quant_specs: QuantSpecs, shares: Sequence[float], rank: int) -> None:
-        self.logits, self._whole, self._whole_forms = whole.logits, whole, quant_specs
-        self._shares, self._rank = shares, rank
+        self.logits, self._whole_specs, self._shares, self._rank = whole.logits, quant_specs, shares, rank
         self.vocab_ranges = tuple(split_rows(whole.vocab_size, shares))
-        """Each rank's tokens."""
+        """The token ids whose logits each rank computes."""
+        self.splits: dict[Tensor, tuple[range, ...]] = {}
+        """This rank's channels of each tensor that is split. One of several parts has a range for each."""
         self._readers: defaultdict[Tensor, list[FusedOp]] = defaultdict(list)
-        for step in whole.fused_ops:
-            for source in step.inputs:
-                self._readers[source].append(step)
-        self._held: dict[Tensor, range] = {}
-        """Of the tensors that are divided, this rank's channels."""
-        self.head = replace(whole.head, matrix=MatrixShard.of(whole.head.matrix, (self.vocab_ranges[rank],)))
-        self.fused_ops = [*(own for step in whole.fused_ops[:-1] for own in self._divided(step)), self.head]
-
-    @property
-    def vocab_size(self) -> int:
-        return self._whole.vocab_size
+        for each in whole.fused_ops:
+            for source in each.inputs:
+                self._readers[source].append(each)
+        body = [own for each in whole.fused_ops[:-1] for own in each.shard(self)]
+        self.require_whole(whole.head)
+        self.head = replace(whole.head, matrix=self.rows(whole.head.matrix, (self.vocab_ranges[rank],)))
+        self.fused_ops = [*body, self.head]
 
     @cached_property
     def stacks(self) -> list[Stack]:
-        """Without the tables of lookups, which stay whole."""
-        return [
-            stack for step in self.fused_ops if not isinstance(step, EmbeddingLookup) for stack in step.stacks
-        ]
-
-    @cached_property
-    def tables(self) -> list[Stack]:
-        """Every rank looks tokens and positions up for itself, so it holds these whole."""
-        return _tables(self)
+        """Without the lookup tables, which stay whole."""
+        return [stack for each in self.fused_ops for stack in each.matmuls]
 
     def quant_specs(self, matrix: Matrix, weight: Weight) -> QuantSpec:
         assert isinstance(matrix, MatrixShard)
-        return self._whole_forms(matrix.whole, weight)
+        return self._whole_specs(matrix.whole, weight)
 
-    def _divided(self, step: FusedOp) -> list[FusedOp]:
-        match step:
-            case PagedAttention():
-                queries, keys = split_heads(step.heads, self._shares)[self._rank]
-                self._held[step.output] = scaled(queries, step.heads.head_dim)
-                heads = Heads(len(queries), len(keys), step.heads.head_dim)
-                return [replace(step, heads=heads, first_head=queries.start, first_kv_head=keys.start)]
-            case FusedLinear() if step.x in self._held:
-                (matrix,) = self._columns((step.matrix,), self._held[step.x])
-                return _summed(replace(step, matrix=matrix, epilogue=Epilogue()), step.epilogue)
-            case FusedLinear():
-                return [replace(step, matrix=MatrixShard.of(step.matrix, self._rows(step)))]
-            case FusedMoE():
-                own = split_rows(step.ups[0].outputs, self._shares)[self._rank]
-                ups = tuple(MatrixShard.of(up, (own, own)) for up in step.ups)
-                return _summed(replace(step, ups=ups, downs=self._columns(step.downs, own)), Epilogue())
-        assert self._held.keys().isdisjoint(step.inputs)
-        return [step]
+    def own_heads(self, heads: Heads) -> HeadShare:
+        return split_heads(heads, self._shares)[self._rank]
 
-    def _rows(self, step: FusedLinear) -> tuple[range, ...] | None:
-        """This rank's rows of each part, if the product opens a block."""
-        match self._readers[step.output]:
-            case [PagedAttention(heads=heads)]:
-                queries, keys = split_heads(heads, self._shares)[self._rank]
-                return tuple(scaled(own, heads.head_dim) for own in (queries, keys, keys))
-            case [FusedLinear(norm=None, epilogue=Epilogue(gate=None)) as reader] if (
-                reader.x is step.output and reader is not self._whole.head and not step.residual
-            ):
-                own = self._held[step.output] = split_rows(step.matrix.outputs, self._shares)[self._rank]
-                return (own,) * len(step.matrix.parts)
-        return None
+    def own_channels(self, width: int) -> range:
+        return split_rows(width, self._shares)[self._rank]
 
-    def _columns(self, stack: Stack, inputs: range) -> Stack:
-        """Only the first rank adds the bias."""
-        quant_specs = {self._whole_forms(matrix, matrix.parts[0].weight) for matrix in stack}
-        unit = math.lcm(*(column_unit(form, stack[0].padded_shape[1]) for form in quant_specs))
-        cuts = [MatrixShard.of(matrix).meeting(inputs, unit) for matrix in stack]
-        return tuple(
-            replace(cut, parts=(LinearWeights(cut.parts[0].weight),)) if self._rank else cut for cut in cuts
-        )
+    def wanted_by_reader(self, tensor: Tensor) -> tuple[range, ...] | None:
+        """The channels that suffice on this rank, if the tensor has one reader and that can take a split."""
+        readers = self._readers[tensor]
+        return readers[0].wanted_split(self, tensor) if len(readers) == 1 else None
+
+    def rows(self, matrix: Matrix, own: tuple[range, ...] | None = None) -> Matrix:
+        """These rows of each of the matrix's parts, or all of them."""
+        return MatrixShard.of(matrix, own)
+
+    def columns(self, stack: Stack, inputs: range) -> Stack:
+        """The columns for these inputs. Only rank 0 keeps the bias, so that the sum has it once."""
+        specs = {self._whole_specs(matrix, matrix.parts[0].weight) for matrix in stack}
+        unit = math.lcm(*(_column_unit(spec, stack[0].padded_shape[1]) for spec in specs))
+        shards = [MatrixShard.of(matrix).with_inputs(inputs, unit) for matrix in stack]
+        if self._rank:
+            shards = [replace(each, parts=(LinearWeights(each.parts[0].weight),)) for each in shards]
+        return tuple(shards)
+
+    def all_reduce(self, partial: ResidualBranch, unary_ops: UnaryOps = ()) -> list[FusedOp]:
+        """An op that gives this rank's partial sum, and the all-reduce, which takes over its residual."""
+        own = replace(partial, output=replace(partial.output), residual=None)
+        total = AllReduce(partial.output, own.output, None, unary_ops, residual=partial.residual)
+        self.require_whole(total)
+        return [own, total]
+
+    def replicate(self, whole: FusedOp) -> list[FusedOp]:
+        """Every rank computes all of the op."""
+        self.require_whole(whole)
+        return [whole]
+
+    def require_whole(self, reader: FusedOp) -> None:
+        if not self.splits.keys().isdisjoint(reader.inputs):
+            raise reader.output.missing(
+                "sharding rule for an input that is split by heads",
+                "it cannot be split between ranks",
+                " Use one rank.",
+            )
 
 
-def _summed(step: FusedLinear | FusedMoE, epilogue: Epilogue) -> list[FusedOp]:
-    assert epilogue.gate is None
-    term = replace(step, output=replace(step.output), residual=None)
-    return [term, AllReduce(step.output, term.output, None, epilogue.unary_ops, residual=step.residual)]
+def all_reduce_widths(graph: Graph) -> list[int]:
+    """The width of each all-reduce in a step, whatever the number of ranks."""
+    if graph not in _all_reduce_widths:
+        shard = graph if isinstance(graph, Shard) else Shard(graph, lambda *_: QuantSpec(FP32), [1], 0)
+        _all_reduce_widths[graph] = [
+            each.output.width for each in shard.fused_ops if isinstance(each, AllReduce)
+        ]
+    return _all_reduce_widths[graph]
+
+
+_all_reduce_widths: WeakKeyDictionary[Graph, list[int]] = WeakKeyDictionary()
+"""The planner asks for each of its many placements."""
 
 
 def table_bytes(whole: Graph, quant_specs: QuantSpecs) -> int:
-    """What every rank holds beside its share of the matrices."""
-    return sum(stack_bytes(stack, quant_specs) for stack in _tables(whole))
+    """The embedding tables, which every rank holds whole so that it can look tokens up for itself."""
+    return sum(stack_bytes((table,), quant_specs) for table in whole.tables)
 
 
 def staging_bytes(whole: Graph, quant_specs: QuantSpecs) -> int:
     """What a rank needs while it loads: each stack is read whole, and its part is copied out."""
     return max(stack_bytes(stack, quant_specs) for stack in whole.stacks)
-
-
-def _tables(graph: Graph) -> list[Stack]:
-    return [stack for step in graph.fused_ops if isinstance(step, EmbeddingLookup) for stack in step.stacks]
 
 
 class WeightSource(Protocol):
@@ -310,14 +302,14 @@ class WeightSource(Protocol):
 
 
 class ShardWeights(PackedWeights):
-    """A rank's own copy of its part, made by the calling thread so that it lies in that thread's memory."""
+    """A rank's own copy of its weights, first touched by the calling thread, and so on its NUMA node."""
 
     def __init__(self, shard: Shard, whole: WeightSource) -> None:
         super().__init__(shard, shard.quant_specs)
         for vector in shard.vectors:
             self.vector(vector)[:] = whole.vector(vector)
-        self._tables = {
-            stack: [piece.map(np.copy) for piece in whole.pieces(stack)] for stack in shard.tables
+        self._tables: dict[Stack, list[PackedStack]] = {
+            (table,): [piece.map(np.copy) for piece in whole.pieces((table,))] for table in shard.tables
         }
         for stack in shard.stacks:
             self._copy(stack, whole.pieces(_whole_stack(stack)))
@@ -328,8 +320,8 @@ class ShardWeights(PackedWeights):
     def _copy(self, stack: Stack, sources: list[PackedStack]) -> None:
         for own, source in zip(super().pieces(stack), sources, strict=True):
             for index in range(len(stack)):
-                copy_cut(own.at(index), source.at(index))
+                _copy_shard(own.at(index), source.at(index))
 
 
 def _whole_stack(stack: Stack) -> Stack:
-    return tuple(cut.whole for cut in stack if isinstance(cut, MatrixShard))
+    return tuple(each.whole for each in stack if isinstance(each, MatrixShard))

@@ -1,0 +1,252 @@
+"""Causal attention over the paged KV cache."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from corewise import _kernels as kernels
+from corewise._checkpoints import Rope
+from corewise._kernels import KV_FORMATS, PAGE_TOKENS, AttentionParams, AttentionWeights, Heads, KVFormat
+from corewise._models.graph.ops.base import Buffer, Floats, FusedOp, KernelWork, OpCost, Tensor, op
+from corewise._models.graph.ops.elementwise import Concat, CopyColumns, NormWeights
+from corewise._models.graph.ops.linear import Linear
+from corewise._models.graph.rope import RopeTable, rope_angles
+from corewise._models.graph.views import Weight
+from corewise._runtime.jit import LANES
+
+if TYPE_CHECKING:
+    from corewise._models.graph.lowering import LoweredGraph
+    from corewise._models.graph.reference import NumpyBackprop, NumpyReference
+    from corewise._models.graph.sharding import Shard
+    from corewise._models.graph.weights import PackedWeights
+
+_OUTSIZED_BIAS = 4.0
+"""The root mean square of a key bias beyond which it would take most of an 8-bit key's range."""
+
+
+@op
+class Attention(Tensor):
+    """Causal grouped-query attention."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    head_dim: int
+    scale: float
+    rope: Rope | None
+    rotary_dim: int | None = None
+    """RoPE rotates only this many of a head's channels, pairing channel `i` with `i + rotary_dim / 2`."""
+    window: int | None = None
+    """The sliding window: the most keys that a query sees, its own included."""
+    slopes: tuple[float, ...] | None = None
+    """ALiBi's slope for each head, which applies to scaled scores."""
+    soft_cap: float | None = None
+    """Applies to scaled scores."""
+    sinks: Weight | None = None
+    """For each head, the score of one more key, whose value is zero."""
+    query_norm: NormWeights | None = None
+    """An RMSNorm of each head, before RoPE. For any other norm, pass the result of a `Norm`."""
+    key_norm: NormWeights | None = None
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.queries.width // self.head_dim, self.keys.width // self.head_dim, self.head_dim)
+
+    @property
+    def norms(self) -> list[NormWeights]:
+        return [norm for norm in (self.query_norm, self.key_norm) if norm]
+
+    def infer_width(self) -> int:
+        assert self.keys.width == self.values.width
+        assert self.queries.width % self.keys.width == self.keys.width % self.head_dim == 0
+        assert all(norm[1:] == (self.norms[0].eps, False, None) for norm in self.norms), "one plain RMSNorm"
+        return self.queries.width
+
+    def reference(self, ctx: "NumpyReference") -> Floats:
+        sequences = ctx.by_sequence(*(ctx[source] for source in self.inputs))
+        return np.concatenate([self.attend(ctx, *sequence) for sequence in sequences])
+
+    def gradient(self, ctx: "NumpyBackprop", grad: Floats) -> list[Floats]:
+        sequences = ctx.by_sequence(grad, *(ctx[source] for source in self.inputs))
+        grads = zip(*(self._attend_back(ctx, *sequence) for sequence in sequences), strict=True)
+        return [np.concatenate(each) for each in grads]
+
+    def lower(self) -> list[FusedOp]:
+        qkv = Concat((self.queries, self.keys, self.values))
+        key_bias = self.keys.bias if isinstance(self.keys, Linear) and not self.key_norm else None
+        return [*qkv.lower(), PagedAttention(self, qkv, self.heads, key_bias)]
+
+    def attend(self, ctx: "NumpyReference", queries: Floats, keys: Floats, values: Floats) -> Floats:
+        """The reference, for one sequence."""
+        queries, keys, values = self._by_head(queries, keys, values)
+        queries, keys = self._encode(ctx, queries, self.query_norm), self._encode(ctx, keys, self.key_norm)
+        return _by_token(self._probabilities(ctx, self._scores(queries, keys)) @ values)
+
+    def _attend_back(self, ctx: "NumpyReference", *arrays: Floats) -> list[Floats]:
+        grad, raw_queries, raw_keys, values = self._by_head(*arrays)
+        queries = self._encode(ctx, raw_queries, self.query_norm)
+        keys = self._encode(ctx, raw_keys, self.key_norm)
+        scores = self._scores(queries, keys)
+        probabilities = self._probabilities(ctx, scores)
+        grad_scores = softmax_gradient(grad @ values.swapaxes(-1, -2), probabilities) * np.float32(self.scale)
+        if self.soft_cap:
+            grad_scores *= 1 - (scores / self.soft_cap) ** 2
+        grad_keys = (grad_scores.swapaxes(-1, -2) @ queries).sum(axis=1, keepdims=True)
+        return [
+            _by_token(self._encode_back(ctx, grad_scores @ keys, raw_queries, self.query_norm)),
+            _by_token(self._encode_back(ctx, grad_keys, raw_keys, self.key_norm)),
+            _by_token((probabilities.swapaxes(-1, -2) @ grad).sum(axis=1, keepdims=True)),
+        ]
+
+    def _by_head(self, *arrays: Floats) -> list[Floats]:
+        """Each as `[kv head, head of its group, token, dimension]`."""
+        shape = self.heads.num_kv_heads, -1, self.head_dim
+        return [x.reshape(len(x), *shape).transpose(1, 2, 0, 3) for x in arrays]
+
+    def _encode(self, ctx: "NumpyReference", x: Floats, norm: NormWeights | None) -> Floats:
+        return self._apply_rope(norm.apply(ctx, x) if norm else x)
+
+    def _encode_back(
+        self, ctx: "NumpyReference", grad: Floats, x: Floats, norm: NormWeights | None
+    ) -> Floats:
+        grad = self._apply_rope(grad, direction=-1)
+        return norm.gradient(ctx, grad, x) if norm else grad
+
+    def _apply_rope(self, x: Floats, direction: int = 1) -> Floats:
+        """A direction of -1 gives its transpose."""
+        if self.rope is None:
+            return x
+        dim = self.rotary_dim or self.head_dim
+        cos, sin = rope_angles(self.rope, dim, range(x.shape[-2])).transpose(1, 0, 2)
+        sin = direction * sin
+        a, b, rest = np.split(x, [dim // 2, dim], axis=-1)
+        return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+
+    def _scores(self, queries: Floats, keys: Floats) -> Floats:
+        scores = queries @ keys.swapaxes(-1, -2) * np.float32(self.scale)
+        return np.asarray(self.soft_cap * np.tanh(scores / self.soft_cap) if self.soft_cap else scores)
+
+    def _probabilities(self, ctx: "NumpyReference", scores: Floats) -> Floats:
+        def per_head(numbers: Any) -> Floats:
+            return np.asarray(numbers, np.float32).reshape(len(scores), -1, 1, 1)
+
+        tokens = scores.shape[-1]
+        distances = np.subtract.outer(*[np.arange(tokens, dtype=np.float32)] * 2)
+        if self.slopes:
+            scores = scores - per_head(self.slopes) * distances
+        scores = np.where((distances >= 0) & (distances < (self.window or tokens)), scores, -np.inf)
+        sinks = per_head(ctx.floats(self.sinks)) if self.sinks else np.float32(-np.inf)
+        peaks = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+        weights = np.exp(scores - peaks)
+        return np.asarray(weights / (weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peaks)))
+
+
+def _by_token(x: Floats) -> Floats:
+    return x.transpose(2, 0, 1, 3).reshape(x.shape[2], -1)
+
+
+def softmax_gradient(grad: Floats, probabilities: Floats) -> Floats:
+    return np.asarray(probabilities * (grad - (grad * probabilities).sum(axis=-1, keepdims=True)))
+
+
+@op
+class PagedAttention(FusedOp):
+    """The Q and K norms, RoPE, the write to the KV cache and attention, in one kernel."""
+
+    output: Attention
+    qkv: Tensor
+    """Each token's query heads, then its key heads, then its value heads."""
+    heads: Heads
+    key_bias: Weight | None
+    """The bias within the keys. An 8-bit cache stores them without it, if it is large."""
+    first_head: int = 0
+    """Where this rank's `heads` begin among the layer's."""
+    first_kv_head: int = 0
+
+    mixes_tokens = True
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.qkv]
+
+    @property
+    def vectors(self) -> list[Weight]:
+        return [*self.output.weights, self.key_bias] if self.key_bias else self.output.weights
+
+    @property
+    def params(self) -> AttentionParams:
+        node = self.output
+        return AttentionParams(
+            node.scale, node.window, node.soft_cap, node.norms[0].eps if node.norms else 0.0
+        )
+
+    def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
+        node, heads, pages, format = self.output, self.heads, ctx.kv.layer(self), ctx.kv.format
+        rope = ctx.rope_table(node.rope, node.rotary_dim or node.head_dim) if node.rope else None
+        key_bytes = sum(array[0].nbytes for array in pages.values()) // PAGE_TOKENS
+        ctx.call(
+            KernelWork("attention", operations=4 * heads.num_heads * heads.head_dim, key_bytes=key_bytes),
+            kernels.paged_attention,
+            *(out, ctx[self.qkv], ctx.count, pages, ctx.batch.metadata[ctx.kv.group(self)]),
+            *(self.kernel_weights(ctx.weights, rope, format), ctx.batch.blocks, ctx.split_kv_workspace),
+            heads=heads,
+            format=format,
+            params=self.params,
+        )
+
+    def kernel_weights(
+        self, weights: "PackedWeights", rope: RopeTable | None, format: KVFormat
+    ) -> AttentionWeights[Buffer]:
+        node, own = self.output, slice(self.first_head, self.first_head + self.heads.num_heads)
+        result = AttentionWeights(
+            angles=rope.angles if rope else None,
+            query_norm=weights.vector(node.query_norm.weight) if node.query_norm else None,
+            key_norm=weights.vector(node.key_norm.weight) if node.key_norm else None,
+            slopes=np.array(node.slopes[own], np.float32) if node.slopes else None,
+            sinks=weights.vector(node.sinks)[own] if node.sinks else None,
+        )
+        if self.key_bias and format in (KV_FORMATS["int8"], KV_FORMATS["bf16"]):  # 8 significant bits each
+            biases = weights.vector(self.key_bias).reshape(-1, self.heads.head_dim)
+            bias = biases[self.first_kv_head :][: self.heads.num_kv_heads]
+            if np.square(biases, dtype=np.float64).mean(axis=1).max() > _OUTSIZED_BIAS**2:
+                return result._replace(key_bias=bias, bias_pages=_bias_pages(bias, self.heads, rope))
+        return result
+
+    def shard(self, ctx: "Shard") -> list[FusedOp]:
+        """By heads. If every rank has computed all of `qkv`, each first picks its own heads out."""
+        (queries, keys), dim = ctx.own_heads(self.heads), self.heads.head_dim
+        wanted = self.wanted_split(ctx, self.qkv)
+        ctx.splits[self.output] = wanted[:1]
+        heads = Heads(len(queries), len(keys), dim)
+        own = replace(self, heads=heads, first_head=queries.start, first_kv_head=keys.start)
+        if self.qkv in ctx.splits:
+            return [own]
+        starts = 0, self.output.width, self.output.width + self.output.keys.width
+        columns = (range(at + each.start, at + each.stop) for at, each in zip(starts, wanted, strict=True))
+        picked = CopyColumns(replace(self.qkv), (self.qkv,) * 3, tuple(columns))
+        return [picked, replace(own, qkv=picked.output)]
+
+    def wanted_split(self, ctx: "Shard", source: Tensor) -> tuple[range, ...]:
+        (queries, keys), dim = ctx.own_heads(self.heads), self.heads.head_dim
+        return tuple(range(own.start * dim, own.stop * dim) for own in (queries, keys, keys))
+
+    def cost(self) -> OpCost:
+        return OpCost(attention=(self.heads, self.output.window))
+
+
+def _bias_pages(bias: Buffer, heads: Heads, rope: RopeTable | None) -> Floats:
+    """A first page of keys that hold only the bias, after RoPE. RoPE's magnitude is left to the query.
+
+    `[RoPE stage, kv head, dimension, vector of tokens, lane]`
+    """
+    stages = rope.angles.shape[1] if rope else 1
+    keys = np.zeros((stages, heads.num_kv_heads, heads.padded_dim, PAGE_TOKENS), np.float32)
+    keys[:, :, : heads.head_dim] = bias[..., None]
+    if rope:
+        rope.cover(1)
+        cos, sin = rope.angles[:PAGE_TOKENS].transpose(2, 1, 3, 0)[:, :, None] / rope.angles[0, 0, 0, 0]
+        half, tokens = cos.shape[2:]
+        a, b = bias[:, :half, None], bias[:, half : 2 * half, None]
+        keys[:, :, : 2 * half, :tokens] = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
+    return keys.reshape(*keys.shape[:3], -1, LANES)

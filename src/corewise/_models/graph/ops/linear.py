@@ -1,0 +1,212 @@
+"""Ops on one packed matrix: the product with it, and the lookup of its rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from corewise import _kernels as kernels
+from corewise._kernels import Epilogue, MatmulInput, NormSpec, Routing
+from corewise._kernels.formats import TableFormat
+from corewise._models.graph.ops.base import (
+    Buffer,
+    Floats,
+    FusedOp,
+    KernelWork,
+    LinearWeights,
+    Matrix,
+    OpCost,
+    Stack,
+    Tensor,
+    op,
+)
+from corewise._models.graph.ops.elementwise import ResidualBranch
+from corewise._models.graph.views import Weight
+
+if TYPE_CHECKING:
+    from corewise._models.graph.lowering import LoweredGraph
+    from corewise._models.graph.reference import NumpyBackprop, NumpyReference
+    from corewise._models.graph.sharding import Shard
+    from corewise._models.graph.weights import PackedStack
+
+
+@op
+class Linear(Tensor):
+    """`x @ weight.T + bias`"""
+
+    x: Tensor
+    weight: Weight
+    bias: Weight | None = None
+
+    def infer_width(self) -> int:
+        outputs, inputs = self.weight.shape
+        assert inputs == self.x.width
+        return outputs
+
+    def reference(self, ctx: "NumpyReference") -> Floats:
+        return ctx.linear(ctx[self.x], self.weight, self.bias)
+
+    def gradient(self, ctx: "NumpyBackprop", grad: Floats) -> list[Floats]:
+        return [ctx.multiply_back(grad, ctx[self.x], self.weight)]
+
+    def lower(self) -> list[FusedOp]:
+        return [FusedLinear(self, self.x, None, Matrix((LinearWeights(self.weight, self.bias),)), Epilogue())]
+
+
+@op
+class FusedLinear(ResidualBranch):
+    """`output = epilogue(matrix @ norm(x) + bias) + residual`. A matrix of several parts has no residual."""
+
+    matrix: Matrix
+    epilogue: Epilogue
+
+    @property
+    def matmuls(self) -> list[Stack]:
+        return [(self.matrix,)]
+
+    @property
+    def buffer_width(self) -> int:
+        return self.matrix.buffer_width
+
+    def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
+        source, norm_spec = self.normed_input(ctx)
+        emit_matmul(ctx, (self.matrix,), out, source, norm_spec, self.epilogue, self.residual_buffer(ctx))
+
+    def shard(self, ctx: "Shard") -> list[FusedOp]:
+        """By input channels if `x` is split, else by output channels if the reader can take those."""
+        if self.x in ctx.splits and self._can_split_inputs:
+            (matrix,) = ctx.columns((self.matrix,), *ctx.splits[self.x])
+            return ctx.all_reduce(replace(self, matrix=matrix, epilogue=Epilogue()), self.epilogue.unary_ops)
+        ctx.require_whole(self)
+        own = None if self.residual else ctx.wanted_by_reader(self.output)
+        if own is None or len(own) != len(self.matrix.parts) - self.matrix.gated:
+            return [replace(self, matrix=ctx.rows(self.matrix))]
+        ctx.splits[self.output] = own
+        return [replace(self, matrix=ctx.rows(self.matrix, own * 2 if self.matrix.gated else own))]
+
+    def wanted_split(self, ctx: "Shard", source: Tensor) -> tuple[range, ...] | None:
+        return (ctx.own_channels(source.width),) if source is self.x and self._can_split_inputs else None
+
+    def cost(self) -> OpCost:
+        return OpCost(self.matmuls)
+
+    @property
+    def _can_split_inputs(self) -> bool:
+        return not self.norm and len(self.matrix.parts) == 1 and self.matrix.role != "vocabulary"
+
+
+def emit_matmul(
+    ctx: "LoweredGraph",
+    stack: Stack,
+    out: Buffer,
+    source: MatmulInput[Buffer],
+    norm_spec: NormSpec,
+    epilogue: Epilogue,
+    residual: Buffer | None = None,
+    routing: Routing[Buffer] | None = None,
+) -> None:
+    """One call for each format among the matrix's parts. With a `routing`, the stack is of experts."""
+    width, top_k = stack[0].width, routing.rows.shape[1] if routing else 1
+    for piece, target, its_epilogue, operand in _calls(ctx.weights.pieces(stack), out, epilogue, residual):
+        format, rows = piece.format.on(ctx.isa), piece.stack[0].rows
+        size = sum(array.nbytes for array in piece.arrays.values()) * top_k // len(stack)
+        name = f"{'experts' if routing else 'matmul'} {rows}×{width} {piece.format.name}"
+        constants = {"format": format, "width": width, "norm_spec": norm_spec, "epilogue": its_epilogue}
+        constants["column_slice"] = stack[0].column_slice
+        if routing:
+            kernel, own = kernels.moe_matmul, [piece.channels, piece.order]
+            constants |= {"experts": len(stack), "from_tokens": stack[0].gated}
+        else:
+            kernel = kernels.matmul
+            own = [None if array is None else array[0] for array in (piece.channels, piece.order)]
+        x = MatmulInput(*source[:3], *own), ctx.buffers.packed_input(format, len(out), width)
+        arguments = target, *x, routing or ctx.count, piece.arrays, piece.bias, operand
+        ctx.call(KernelWork(name, size, 2 * top_k * rows * width), kernel, *arguments, **constants)
+
+
+def _calls(
+    pieces: list["PackedStack"], out: Buffer, epilogue: Epilogue, residual: Buffer | None
+) -> Iterator[tuple["PackedStack", Buffer, Epilogue, Buffer | None]]:
+    """Each piece of a matrix with its output buffer, epilogue and residual."""
+    if len(pieces) == 1:
+        yield pieces[0], out, epilogue, residual
+        return
+    assert residual is None
+    if epilogue.gate is not None:
+        yield pieces[0], out, Epilogue(epilogue.gate), None
+        yield pieces[1], out, Epilogue(epilogue.unary_ops, multiplies=True), out
+        return
+    for piece in pieces:  # in order, so that each overwrites the padding of the one before
+        yield piece, out, epilogue, None
+        out = out[:, piece.stack[0].outputs :]
+
+
+@op
+class Embed(Tensor):
+    """The table's row for each token's id."""
+
+    table: Weight
+
+    def infer_width(self) -> int:
+        return self.table.shape[1]
+
+    def reference(self, ctx: "NumpyReference") -> Floats:
+        return self.table.read(ctx.read)[ctx.tokens].astype(np.float32)
+
+    def gradient(self, ctx: "NumpyBackprop", grad: Floats) -> list[Floats]:
+        ctx.embed_back(grad, self.table)
+        return []
+
+    def lower(self) -> list[FusedOp]:
+        return [EmbeddingLookup(self, Matrix((LinearWeights(self.table),), "vocabulary"))]
+
+
+@op
+class EmbedPositions(Tensor):
+    """The table's row for each token's position."""
+
+    table: Weight
+
+    def infer_width(self) -> int:
+        return self.table.shape[1]
+
+    def reference(self, ctx: "NumpyReference") -> Floats:
+        return self.table.read(ctx.read)[ctx.positions].astype(np.float32)
+
+    def gradient(self, ctx: "NumpyBackprop", grad: Floats) -> list[Floats]:
+        return []
+
+    def lower(self) -> list[FusedOp]:
+        return [EmbeddingLookup(self, Matrix((LinearWeights(self.table),), "exact"), by_position=True)]
+
+
+@op
+class EmbeddingLookup(FusedOp):
+    matrix: Matrix
+    by_position: bool = False
+
+    mixes_tokens = True  # it reads the batch's ids, which are not among the rows that can be dropped
+
+    @property
+    def vectors(self) -> list[Weight]:
+        return []
+
+    @property
+    def tables(self) -> list[Matrix]:
+        return [self.matrix]
+
+    def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
+        ((_, format, table, channels, order, _),) = ctx.weights.pieces((self.matrix,))
+        assert isinstance(format, TableFormat)
+        assert order is None
+        assert not self.by_position or ctx.capacity.context <= self.matrix.rows
+        ids = ctx.batch.metadata[0].positions if self.by_position else ctx.batch.tokens
+        arguments = out, ids, ctx.count, table, None if channels is None else channels[0]
+        ctx.call(KernelWork("embedding"), kernels.embed, *arguments, format=format, width=self.matrix.width)
+
+    def shard(self, ctx: "Shard") -> list[FusedOp]:
+        return ctx.replicate(self)
+
+    def cost(self) -> OpCost:
+        return OpCost()
