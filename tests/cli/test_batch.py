@@ -271,7 +271,7 @@ def test_a_row_that_fills_the_models_own_context_is_done(batch, source, forbid_l
 def test_the_results_of_the_first_release_resume(corewise, source, target):
     """Its rows are those that 0.1.0 wrote for the saved model, with room for a context of 64."""
     write(source, *UNEVEN)
-    stored = FIXTURE.with_name("version_1_results.jsonl").read_bytes()
+    stored = FIXTURE.with_name("batch_results.jsonl").read_bytes()
     target.write_bytes(stored)
     flags = "--temperature=0", "--max-tokens=6", "--ignore-eos", "--json"
     summary = corewise("run", FIXTURE, "--input", source, "--output", target, *flags).json

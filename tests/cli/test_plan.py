@@ -1,10 +1,10 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from corewise._measure.plan import host
+from support.saved_files import FIXTURE
 
 SHAPE = ("opt-1.3b", "--prompt-tokens", 128, "--output-tokens", 16)
 RIVALS = ("--hardware", "ryzen-9950x", "--hardware", "graviton4", "--hardware", "xeon-6980p")
@@ -58,8 +58,7 @@ def test_the_flags_for_several_hosts_do_not_crowd_one(corewise, tmp_path):
 
 
 def test_a_saved_file_is_planned_in_its_own_format(corewise):
-    saved = Path(__file__).parents[1] / "support/version_1.safetensors"
-    arguments = "plan", saved, "--prompt-tokens", 8, "--output-tokens", 8
+    arguments = "plan", FIXTURE, "--prompt-tokens", 8, "--output-tokens", 8
     assert "It fits: " in corewise(*arguments).out
     assert "cannot run as fp32" in corewise(*arguments, "--weights", "fp32").refusal
 

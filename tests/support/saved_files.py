@@ -1,37 +1,27 @@
-"""Saved models for tests, and the version-1 fixture: `PYTHONPATH=tests python -m support.saved_files`.
-
-Once a release has written version 1, the fixture stands for users' files, and must never be made again.
-"""
+"""Saving models in tests, and taking a saved file apart."""
 
 import json
-import tempfile
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
-from corewise import LLM, __version__
+from corewise import LLM
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import trusted_isa
-from corewise._kernels.formats import FORMATS, INT8
 from corewise._models.convert import WeightLoader, save_model
-from corewise._models.graph import QuantSpec
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
-from support.models import random_tokens, write_model
+from support.models import random_tokens
 
-FIXTURE = Path(__file__).with_name("version_1.safetensors")
-FIXTURE_LOGITS = FIXTURE.with_suffix(".npy")
+VERSION_1 = Path(__file__).with_name("version_1")
+"""Files that release 0.1.0 wrote. They stand for users' files, so they must never be written again."""
+FIXTURE = VERSION_1 / "all_formats.safetensors"
 TOKENS = random_tokens(12)
 
 
-def save(folder, path, recipe="int4", *, choose_forms=None, **keywords):
+def save(folder, path, recipe="int4", *, quant_specs=None, **keywords):
     model = ModelSource.open(folder)
-    quant_specs = (
-        choose_forms(model.graph)
-        if choose_forms
-        else WeightLoader(model.checkpoint, model.graph, recipe).quant_specs
-    )
+    quant_specs = quant_specs or WeightLoader(model.checkpoint, model.graph, recipe).quant_specs
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
         save_model(
             path,
@@ -69,33 +59,3 @@ def join(header, data):
     opening, rest = (text + b" " * (-(8 + len(text)) % 64)).split(metadata["header_checksum"].encode())
     text = opening + xxhash.xxh3_128_hexdigest(rest).encode() + rest
     return len(text).to_bytes(8, "little") + text + data
-
-
-def _every_format(graph):
-    """The later formats, which have groups, get the matrices that are two groups wide."""
-    layers = [matrix for matrix in graph.matrices if matrix.role == "layer"]
-    formats = [format for format in reversed(FORMATS.values()) if format is not INT8]
-    chosen = dict(zip(sorted(layers, key=lambda matrix: -matrix.width), formats, strict=False))
-    return lambda matrix, _: QuantSpec(chosen.get(matrix, INT8))
-
-
-def write_fixture():
-    sizes = {"head_dim": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    layers = -(-(len(FORMATS) - 1) // 4)
-    with tempfile.TemporaryDirectory() as name:
-        folder = write_model(
-            Path(name, "tiny"), num_hidden_layers=layers, attention_bias=True, mlp_bias=True, **sizes
-        )
-        save(
-            folder,
-            FIXTURE,
-            "mixed",
-            choose_forms=_every_format,
-            origin={"corewise": __version__},
-            replace=True,
-        )
-    np.save(FIXTURE_LOGITS, logits(FIXTURE, kv="fp32").astype(np.float16))
-
-
-if __name__ == "__main__":
-    write_fixture()

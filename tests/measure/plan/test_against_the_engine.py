@@ -1,7 +1,5 @@
 """What a plan says of sizes and steps is held against the code that really loads and runs a model."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -15,6 +13,7 @@ from corewise._models.graph import SequenceChunk
 from support.engine import engine_of, recorded_steps
 from support.gguf_files import write_gguf
 from support.quantized_models import write_quantized
+from support.saved_files import FIXTURE
 
 
 @pytest.mark.parametrize("batching", ["continuous", "static"])
@@ -76,9 +75,8 @@ def test_a_gguf_is_planned_in_its_own_formats(tmp_path, demand_of):
 
 
 def test_a_saved_file_is_planned_as_it_is_and_needs_no_room_to_convert(demand_of):
-    path = Path(__file__).parents[2] / "support/version_1.safetensors"
-    demand, _ = demand_of(path)
-    assert (demand.weight_bytes, demand.conversion_bytes) == (loaded_bytes(path), 0)
+    demand, _ = demand_of(FIXTURE)
+    assert (demand.weight_bytes, demand.conversion_bytes) == (loaded_bytes(FIXTURE), 0)
 
 
 @pytest.mark.parametrize("settings", [{"symmetric": True}, {"method": "awq"}])

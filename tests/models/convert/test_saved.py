@@ -74,10 +74,10 @@ def test_every_family_can_be_described():
 
 
 def test_the_parts_of_one_product_may_differ_in_format(tiny_model, tmp_path):
-    def choose(_):
-        return lambda matrix, weight: QuantSpec(FP32 if "k_proj" in weight.name else INT8)
+    def quant_specs(matrix, weight):
+        return QuantSpec(FP32 if "k_proj" in weight.name else INT8)
 
-    model = ModelSource.open(path := save(tiny_model, tmp_path / "file", "mixed", choose_forms=choose))
+    model = ModelSource.open(path := save(tiny_model, tmp_path / "file", "mixed", quant_specs=quant_specs))
     pieces = weights_of(path).pieces(model.graph.stacks[0])
     assert [piece.format for piece in pieces] == [INT8, FP32, INT8]
 

@@ -1,17 +1,28 @@
-"""Every release must open the files of every earlier one. If this fails, mend the reader, not the fixture."""
+"""Every release must open what release 0.1.0 wrote. If this fails, mend the reader, not the fixtures.
+
+Fusion decides which tensors share a matrix, so a change to it could orphan one family's saved files.
+"""
+
+import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from corewise import LLM
+from corewise import LLM, CorewiseError
+from corewise._checks import ConfigReader
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels.formats import FORMATS
 from corewise._models.convert import WeightLoader, store
+from corewise._models.convert.saving import stored_quant_specs
 from corewise._models.graph import NumpyReference
 from corewise._text import ChatTemplate
-from support.models import kl_divergence
-from support.saved_files import FIXTURE, FIXTURE_LOGITS, TOKENS, split
+from support.families import write_variant
+from support.models import kl_divergence, median_divergence
+from support.saved_files import FIXTURE, TOKENS, VERSION_1, split
 
+FIXTURE_LOGITS = FIXTURE.with_suffix(".npy")
+MANIFESTS = json.loads((VERSION_1 / "manifests.json").read_text())
 METADATA = split(FIXTURE.read_bytes())[0]["__metadata__"]
 VERSION_1_FORMATS = {
     *("fp32", "fp16", "bf16", "int8", "int4", "int5", "int6"),
@@ -45,8 +56,8 @@ def test_the_fixture_holds_the_formats_of_version_1():
 
 def test_the_fixture_opens_and_means_its_stored_logits():
     model = ModelSource.open(FIXTURE)
-    forms = WeightLoader(model.checkpoint, model.graph, "auto").quant_specs
-    arrays = store.StoredWeights(model.checkpoint.container, model.graph, forms).load(threads=1).arrays
+    quant_specs = WeightLoader(model.checkpoint, model.graph, "auto").quant_specs
+    arrays = store.StoredWeights(model.checkpoint.container, model.graph, quant_specs).load(threads=1).arrays
     tensors = {key: arrays[f"{key}:values"] for key in METADATA["vectors"]}
     for key, entry in METADATA["matrices"].items():
         tensors |= tensors_of(key, entry, arrays)
@@ -62,3 +73,29 @@ def test_the_fixture_opens_and_means_its_stored_logits():
 def test_the_kernels_give_the_stored_logits():
     with LLM(FIXTURE, kv="fp32", threads=1) as llm:
         assert kl_divergence(np.load(FIXTURE_LOGITS), llm.logits(TOKENS)) < TOLERANCE
+
+
+def read_manifest(manifest, folder):
+    """The format of each matrix, as the reader of saved files finds it."""
+    checkpoint = SimpleNamespace(location="the file", fields=lambda kind: ConfigReader(manifest[kind], kind))
+    graph = ModelSource.open(folder).graph
+    quant_specs = stored_quant_specs(checkpoint, graph)
+    return [quant_specs(stack[0], stack[0].parts[0].weight).format.name for stack in graph.stacks]
+
+
+@pytest.mark.parametrize("name", MANIFESTS)
+def test_every_familys_manifest_is_read(tmp_path, name):
+    formats = read_manifest(MANIFESTS[name], write_variant(tmp_path, name))
+    assert formats == [matrix["format"] for matrix in MANIFESTS[name]["matrices"].values()]
+
+
+def test_a_manifest_of_another_fusion_is_refused(tmp_path):
+    with pytest.raises(CorewiseError, match="as this release arranges it"):
+        read_manifest(MANIFESTS["phi3"], write_variant(tmp_path, "llama"))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gpt2"], ids=["experts", "fused and transposed"])
+def test_a_file_gives_the_logits_that_it_gave(name):
+    """They were stored in half precision, and each CPU rounds a matmul's inputs in its own way."""
+    with LLM(VERSION_1 / f"{name}.safetensors", kv="fp32", threads=1) as llm:
+        assert median_divergence(np.load(VERSION_1 / f"{name}.npy"), llm.logits(TOKENS)) < TOLERANCE
