@@ -30,13 +30,13 @@ def output_gate(config):
         path, bias = f"{layer}.self_attn", config.flag("attention_bias", False)
         qkv, gate = blocks.gated_qkv(path, model, bias=bias)
         q, k = (gemma.norm_weights(f"{path}.{of}_norm", model.head_dim, model) for of in "qk")
-        out, positions = blocks.output(f"{path}.o_proj", model, bias=bias), blocks.partly_rotary(model)
+        out, positions = blocks.o_proj(f"{path}.o_proj", model, bias=bias), blocks.partly_rotary(model)
         return blocks.attention(x, qkv, out, layer, positions, gate=gate, query_norm=q, key_norm=k)
 
     def zero_centred_norm(x, path):
         return Norm(x, gemma.norm_weights(path, model.hidden_size, model))
 
-    embedding, head = blocks.vocabulary("model.embed_tokens", "lm_head", model)
+    embedding, head = blocks.embedding_and_head("model.embed_tokens", "lm_head", model)
     x = Embed(embedding)
     for layer in model.layers("model.layers"):
         x = x + attention(zero_centred_norm(x, f"{layer}.input_layernorm"), layer)

@@ -19,12 +19,12 @@ def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model = layer.model
     qkv = blocks.stacked_qkv(f"{layer}.self_attn.W_pack", model)
     positions = blocks.alibi(model) if model.config.flag("alibi", False) else blocks.rotary(model)
-    return blocks.attention(x, qkv, blocks.output(f"{layer}.self_attn.o_proj", model), layer, positions)
+    return blocks.attention(x, qkv, blocks.o_proj(f"{layer}.self_attn.o_proj", model), layer, positions)
 
 
 def forward(config: PretrainedConfig) -> Tensor:
     return llama.stack(
-        DecoderConfig.read(config), attention, unit_head=config.vocab_size == _SECOND_VOCABULARY
+        DecoderConfig.read(config), attention, normalize_head=config.vocab_size == _SECOND_VOCABULARY
     )
 
 

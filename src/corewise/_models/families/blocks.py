@@ -25,7 +25,7 @@ from corewise._models.graph.ops import (
 from corewise._models.graph.views import Weight
 
 
-def affine(
+def linear_weights(
     path: str, inputs: int, outputs: int, *, bias: bool = False, transposed: bool = False
 ) -> LinearWeights:
     """A `transposed` matrix is stored as `[inputs, outputs]`."""
@@ -35,7 +35,7 @@ def affine(
     )
 
 
-def outputs_of(whole: LinearWeights, rows: Sequence[int]) -> LinearWeights:
+def select_outputs(whole: LinearWeights, rows: Sequence[int]) -> LinearWeights:
     return LinearWeights(whole.weight.rows(rows), whole.bias.rows(rows) if whole.bias else None)
 
 
@@ -52,7 +52,7 @@ def layer_norm(x: Tensor, path: str, model: DecoderConfig, *, bias: bool = True)
     return Norm(x, NormWeights(weight, model.norm_eps, subtract_mean=True, bias=shift if bias else None))
 
 
-def vocabulary(
+def embedding_and_head(
     embedding: str, head: str, model: DecoderConfig, width: int | None = None
 ) -> tuple[Weight, Weight]:
     """The embedding table and the output head, which may be one matrix."""
@@ -136,7 +136,7 @@ class AttentionOptions(TypedDict, total=False):
 def separate_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> QKV:
     counts = {"q": model.num_heads, "k": model.num_kv_heads, "v": model.num_kv_heads}
     return QKV._make(
-        affine(f"{path}.{part}_proj", model.hidden_size, heads * model.head_dim, bias=bias)
+        linear_weights(f"{path}.{part}_proj", model.hidden_size, heads * model.head_dim, bias=bias)
         for part, heads in counts.items()
     )
 
@@ -144,9 +144,9 @@ def separate_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> QKV:
 def gated_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> tuple[QKV, LinearWeights]:
     """`separate_qkv` and an output gate, where `q_proj` holds each head's query and then that head's gate."""
     dim, width = model.head_dim, model.num_heads * model.head_dim
-    both = affine(f"{path}.q_proj", model.hidden_size, 2 * width, bias=bias)
+    both = linear_weights(f"{path}.q_proj", model.hidden_size, 2 * width, bias=bias)
     queries, gate = (
-        outputs_of(both, [head + row for head in range(first, 2 * width, 2 * dim) for row in range(dim)])
+        select_outputs(both, [head + row for head in range(first, 2 * width, 2 * dim) for row in range(dim)])
         for first in (0, dim)
     )
     return separate_qkv(path, model, bias=bias)._replace(queries=queries), gate
@@ -155,23 +155,27 @@ def gated_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> tuple[Q
 def stacked_qkv(path: str, model: DecoderConfig, *, bias: bool = False, transposed: bool = False) -> QKV:
     """One matrix: all the queries, then the keys, then the values."""
     q, kv = model.num_heads * model.head_dim, model.num_kv_heads * model.head_dim
-    whole = affine(path, model.hidden_size, q + 2 * kv, bias=bias, transposed=transposed)
-    return QKV._make(outputs_of(whole, range(*span)) for span in ((0, q), (q, q + kv), (q + kv, q + 2 * kv)))
+    whole = linear_weights(path, model.hidden_size, q + 2 * kv, bias=bias, transposed=transposed)
+    return QKV._make(
+        select_outputs(whole, range(*span)) for span in ((0, q), (q, q + kv), (q + kv, q + 2 * kv))
+    )
 
 
 def grouped_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> QKV:
     """One matrix: for each key head, the queries that share it, then its key, then its value."""
     dim, q = model.head_dim, model.num_heads // model.num_kv_heads * model.head_dim
     groups = range(0, model.num_kv_heads * (q + 2 * dim), q + 2 * dim)
-    whole = affine(path, model.hidden_size, groups.stop, bias=bias)
+    whole = linear_weights(path, model.hidden_size, groups.stop, bias=bias)
     return QKV._make(
-        outputs_of(whole, [group + row for group in groups for row in range(*span)])
+        select_outputs(whole, [group + row for group in groups for row in range(*span)])
         for span in ((0, q), (q, q + dim), (q + dim, q + 2 * dim))
     )
 
 
-def output(path: str, model: DecoderConfig, *, bias: bool = False, transposed: bool = False) -> LinearWeights:
-    return affine(path, model.num_heads * model.head_dim, model.hidden_size, bias=bias, transposed=transposed)
+def o_proj(path: str, model: DecoderConfig, *, bias: bool = False, transposed: bool = False) -> LinearWeights:
+    return linear_weights(
+        path, model.num_heads * model.head_dim, model.hidden_size, bias=bias, transposed=transposed
+    )
 
 
 def attention(
@@ -189,10 +193,12 @@ def attention(
     """`limit` clamps Q, K and V. With a `gate`, heads are multiplied by `sigmoid(gate(x))` before `out`."""
     dim = layer.model.head_dim
     if positions.interleaved:
-        turned = (_in_halves(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys))
-        qkv = QKV._make((*turned, qkv.values))
+        permuted = (
+            _deinterleaved(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys)
+        )
+        qkv = QKV._make((*permuted, qkv.values))
     queries, keys, values = (Clamp(linear(x, part), limit) if limit else linear(x, part) for part in qkv)
-    mixed = Attention(
+    attended = Attention(
         queries,
         keys,
         values,
@@ -204,13 +210,15 @@ def attention(
         positions.slopes,
         **options,
     )
-    return linear(mixed * Activation(linear(x, gate), "sigmoid") if gate else mixed, out)
+    return linear(attended * Activation(linear(x, gate), "sigmoid") if gate else attended, out)
 
 
-def _in_halves(heads: LinearWeights, head_dim: int, rotary_dim: int) -> LinearWeights:
+def _deinterleaved(heads: LinearWeights, head_dim: int, rotary_dim: int) -> LinearWeights:
     """Permutes interleaved RoPE pairs into halves. Done to both queries and keys, it changes no score."""
     order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head_dim)]
-    return outputs_of(heads, [head + i for head in range(0, heads.weight.shape[0], head_dim) for i in order])
+    return select_outputs(
+        heads, [head + i for head in range(0, heads.weight.shape[0], head_dim) for i in order]
+    )
 
 
 MAX_EXPERTS = 2**10
@@ -221,15 +229,17 @@ def mlp(
     x: Tensor, up: str, down: str, model: DecoderConfig, *, bias: bool = True, transposed: bool = False
 ) -> Tensor:
     hidden, inner = model.hidden_size, model.intermediate_size
-    x = Activation(linear(x, affine(up, hidden, inner, bias=bias, transposed=transposed)), model.activation)
-    return linear(x, affine(down, inner, hidden, bias=bias, transposed=transposed))
+    x = Activation(
+        linear(x, linear_weights(up, hidden, inner, bias=bias, transposed=transposed)), model.activation
+    )
+    return linear(x, linear_weights(down, inner, hidden, bias=bias, transposed=transposed))
 
 
 def gated_mlp(x: Tensor, weights: MLPWeights, model: DecoderConfig) -> Tensor:
     return linear(Activation(linear(x, weights.gate), model.activation) * linear(x, weights.up), weights.down)
 
 
-def separate_gate(
+def separate_gate_up(
     path: str,
     model: DecoderConfig,
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
@@ -239,18 +249,18 @@ def separate_gate(
     gate, up, down = (f"{path}.{name}" for name in names)
     hidden, inner = model.hidden_size, model.intermediate_size
     return MLPWeights(
-        affine(gate, hidden, inner, bias=bias),
-        affine(up, hidden, inner, bias=bias),
-        affine(down, inner, hidden, bias=bias),
+        linear_weights(gate, hidden, inner, bias=bias),
+        linear_weights(up, hidden, inner, bias=bias),
+        linear_weights(down, inner, hidden, bias=bias),
     )
 
 
-def stacked_gate(gate_up: str, down: str, model: DecoderConfig, *, bias: bool = False) -> MLPWeights:
+def stacked_gate_up(gate_up: str, down: str, model: DecoderConfig, *, bias: bool = False) -> MLPWeights:
     """The gate is the first half of one matrix."""
     hidden, inner = model.hidden_size, model.intermediate_size
-    whole = affine(gate_up, hidden, 2 * inner, bias=bias)
-    gate, up = outputs_of(whole, range(inner)), outputs_of(whole, range(inner, 2 * inner))
-    return MLPWeights(gate, up, affine(down, inner, hidden, bias=bias))
+    whole = linear_weights(gate_up, hidden, 2 * inner, bias=bias)
+    gate, up = select_outputs(whole, range(inner)), select_outputs(whole, range(inner, 2 * inner))
+    return MLPWeights(gate, up, linear_weights(down, inner, hidden, bias=bias))
 
 
 def expert_counts(model: DecoderConfig) -> tuple[int, int]:

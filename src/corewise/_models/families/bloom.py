@@ -10,17 +10,19 @@ from corewise._models.graph.ops import Embed, Linear, Tensor
 
 def forward(config: PretrainedConfig) -> Tensor:
     model = DecoderConfig.read(config, activation="gelu_tanh")
-    keeps_normed = config.flag("apply_residual_connection_post_layernorm", False)
-    embedding, head = blocks.vocabulary("transformer.word_embeddings", "lm_head", model)
+    normed_residual = config.flag("apply_residual_connection_post_layernorm", False)
+    embedding, head = blocks.embedding_and_head("transformer.word_embeddings", "lm_head", model)
     x = layer_norm(Embed(embedding), "transformer.word_embeddings_layernorm", model)
     for layer in model.layers("transformer.h"):
         qkv = blocks.grouped_qkv(f"{layer}.self_attention.query_key_value", model, bias=True)
-        out = blocks.output(f"{layer}.self_attention.dense", model, bias=True)
+        out = blocks.o_proj(f"{layer}.self_attention.dense", model, bias=True)
         normed = layer_norm(x, f"{layer}.input_layernorm", model)
-        x = (normed if keeps_normed else x) + blocks.attention(normed, qkv, out, layer, blocks.alibi(model))
+        x = (normed if normed_residual else x) + blocks.attention(
+            normed, qkv, out, layer, blocks.alibi(model)
+        )
         normed = layer_norm(x, f"{layer}.post_attention_layernorm", model)
-        fed = blocks.mlp(normed, f"{layer}.mlp.dense_h_to_4h", f"{layer}.mlp.dense_4h_to_h", model)
-        x = (normed if keeps_normed else x) + fed
+        mlp_out = blocks.mlp(normed, f"{layer}.mlp.dense_h_to_4h", f"{layer}.mlp.dense_4h_to_h", model)
+        x = (normed if normed_residual else x) + mlp_out
     return Linear(layer_norm(x, "transformer.ln_f", model), head)
 
 

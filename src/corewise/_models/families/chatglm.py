@@ -20,13 +20,13 @@ def forward(config: PretrainedConfig) -> Tensor:
     split = blocks.stacked_qkv if config.flag("multi_query_attention", False) else blocks.grouped_qkv
     positions = blocks.partly_rotary(model, model.head_dim // 2, interleaved=True)
 
-    embedding, head = blocks.vocabulary(_EMBEDDING, "transformer.output_layer", model)
+    embedding, head = blocks.embedding_and_head(_EMBEDDING, "transformer.output_layer", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("transformer.encoder.layers"):
         qkv = split(f"{layer}.self_attention.query_key_value", model, bias=qkv_bias)
-        out = blocks.output(f"{layer}.self_attention.dense", model, bias=bias)
+        out = blocks.o_proj(f"{layer}.self_attention.dense", model, bias=bias)
         x = x + blocks.attention(rms_norm(x, f"{layer}.input_layernorm", model), qkv, out, layer, positions)
-        mlp = blocks.stacked_gate(
+        mlp = blocks.stacked_gate_up(
             f"{layer}.mlp.dense_h_to_4h", f"{layer}.mlp.dense_4h_to_h", model, bias=bias
         )
         x = x + blocks.gated_mlp(rms_norm(x, f"{layer}.post_attention_layernorm", model), mlp, model)

@@ -108,7 +108,10 @@ def sliding_layers(config: PretrainedConfig, layers: int, slides: Callable[[int]
 def _windows(
     config: PretrainedConfig, layers: int, slides: Callable[[int], bool] | None
 ) -> tuple[int | None, ...]:
-    window, sliding = _span(config, "sliding_window"), sliding_layers(config, layers, slides or _no_layer)
+    window, sliding = (
+        _attention_span(config, "sliding_window"),
+        sliding_layers(config, layers, slides or _no_layer),
+    )
     if slides is None and (window or any(sliding)):
         raise config.unsupported("sliding_window" if window else "layer_types", "windows in this family")
     return tuple(window if has_window else None for has_window in sliding)
@@ -118,7 +121,7 @@ def _no_layer(index: int) -> bool:
     return False
 
 
-def _span(config: PretrainedConfig, key: str) -> int | None:
+def _attention_span(config: PretrainedConfig, key: str) -> int | None:
     """A limit on how far attention reaches, unless it is switched off or the context is within it."""
     span = config.integer(key, 0, low=0, high=MAX_POSITIONS)
     is_on = config.flag(f"use_{key}", f"use_{key}" not in config.members)
@@ -141,5 +144,5 @@ def _refuse_other_attention(config: PretrainedConfig) -> None:
     config.require("rope_interleaved", False, "interleaved RoPE in this family")
     config.require("per_layer_config", {}, "layers that differ from each other")
     config.require("dual_chunk_attention_config", {}, "dual chunk attention")
-    if _span(config, "attention_chunk_size"):
+    if _attention_span(config, "attention_chunk_size"):
         raise config.unsupported("attention_chunk_size", "attention in chunks")

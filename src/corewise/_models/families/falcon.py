@@ -14,7 +14,7 @@ from corewise._models.graph.ops import Embed, Linear, Tensor
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("bias", False)
     qkv = blocks.grouped_qkv(f"{layer}.self_attention.query_key_value", model, bias=bias)
-    out = blocks.output(f"{layer}.self_attention.dense", model, bias=bias)
+    out = blocks.o_proj(f"{layer}.self_attention.dense", model, bias=bias)
     if model.config.flag("alibi", False):  # it is added before the scores are scaled
         return blocks.attention(x, qkv, out, layer, blocks.alibi(model, scale=model.head_dim**-0.5))
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model))
@@ -26,7 +26,7 @@ def forward(config: PretrainedConfig) -> Tensor:
     has_two_norms = is_new and config.integer("num_ln_in_parallel_attn", 2, high=2) == 2
     if is_new:
         config.require("parallel_attn", True, "blocks in turn with new_decoder_architecture")
-    embedding, head = blocks.vocabulary("transformer.word_embeddings", "lm_head", model)
+    embedding, head = blocks.embedding_and_head("transformer.word_embeddings", "lm_head", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("transformer.h"):
         normed = layer_norm(x, f"{layer}.ln_attn" if has_two_norms else f"{layer}.input_layernorm", model)

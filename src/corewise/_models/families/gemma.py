@@ -13,18 +13,18 @@ def norm_weights(path: str, width: int, model: DecoderConfig) -> NormWeights:
     return NormWeights(Weight(f"{path}.weight", (width,)).plus(1), model.norm_eps)
 
 
-def stack(model: DecoderConfig, attention: llama.Block, *, norms_outputs: bool) -> Tensor:
+def stack(model: DecoderConfig, attention: llama.Block, *, post_norms: bool) -> Tensor:
     def norm(x: Tensor, path: str) -> Tensor:
         return Norm(x, norm_weights(path, model.hidden_size, model))
 
-    embedding, head = blocks.vocabulary("model.embed_tokens", "lm_head", model)
+    embedding, head = blocks.embedding_and_head("model.embed_tokens", "lm_head", model)
     x = Embed(embedding) * model.hidden_size**0.5
     for layer in model.layers("model.layers"):
         attended = attention(norm(x, f"{layer}.input_layernorm"), layer)
-        if norms_outputs:
+        if post_norms:
             x = x + norm(attended, f"{layer}.post_attention_layernorm")
-            fed = llama.mlp(norm(x, f"{layer}.pre_feedforward_layernorm"), layer)
-            x = x + norm(fed, f"{layer}.post_feedforward_layernorm")
+            mlp_out = llama.mlp(norm(x, f"{layer}.pre_feedforward_layernorm"), layer)
+            x = x + norm(mlp_out, f"{layer}.post_feedforward_layernorm")
         else:
             x = x + attended
             x = x + llama.mlp(norm(x, f"{layer}.post_attention_layernorm"), layer)
@@ -42,18 +42,18 @@ def _cap(config: PretrainedConfig, key: str) -> float | None:
 
 def _capped_attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, path, bias = layer.model, f"{layer}.self_attn", layer.model.config.flag("attention_bias", False)
-    qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.output(f"{path}.o_proj", model, bias=bias)
+    qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.o_proj(f"{path}.o_proj", model, bias=bias)
     scale, cap = score_scale(model.config), _cap(model.config, "attn_logit_softcapping")
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model), scale=scale, soft_cap=cap)
 
 
 def gemma(config: PretrainedConfig) -> Tensor:
-    return stack(DecoderConfig.read(config), llama.attention, norms_outputs=False)
+    return stack(DecoderConfig.read(config), llama.attention, post_norms=False)
 
 
 def gemma2(config: PretrainedConfig) -> Tensor:
     model = DecoderConfig.read(config, slides=lambda index: index % 2 == 0)
-    return stack(model, _capped_attention, norms_outputs=True)
+    return stack(model, _capped_attention, post_norms=True)
 
 
 def _with_tanh_gelu(config: ConfigReader) -> ConfigReader:

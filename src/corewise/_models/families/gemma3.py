@@ -27,11 +27,11 @@ def forward(config: PretrainedConfig) -> Tensor:
     def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
         path, positions = f"{layer}.self_attn", local if is_local[layer.index] else full
         qkv = blocks.separate_qkv(path, model, bias=bias)
-        out = blocks.output(f"{path}.o_proj", model, bias=bias)
+        out = blocks.o_proj(f"{path}.o_proj", model, bias=bias)
         q, k = (gemma.norm_weights(f"{path}.{of}_norm", model.head_dim, model) for of in "qk")
         return blocks.attention(x, qkv, out, layer, positions, scale=scale, query_norm=q, key_norm=k)
 
-    return gemma.stack(model, attention, norms_outputs=True)
+    return gemma.stack(model, attention, post_norms=True)
 
 
 def _rope_settings(config: PretrainedConfig) -> tuple[ConfigReader, ConfigReader]:

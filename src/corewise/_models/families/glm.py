@@ -11,7 +11,7 @@ from corewise._models.graph.ops import Tensor
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model = layer.model
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=model.config.flag("attention_bias", True))
-    out = blocks.output(f"{layer}.self_attn.o_proj", model)
+    out = blocks.o_proj(f"{layer}.self_attn.o_proj", model)
     return blocks.attention(x, qkv, out, layer, blocks.partly_rotary(model, interleaved=True))
 
 

@@ -14,14 +14,14 @@ def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     if config.flag("scale_attn_by_inverse_layer_idx", False):
         scale /= layer.index + 1
     qkv = blocks.stacked_qkv(f"{layer}.attn.c_attn", model, bias=True, transposed=True)
-    out = blocks.output(f"{layer}.attn.c_proj", model, bias=True, transposed=True)
+    out = blocks.o_proj(f"{layer}.attn.c_proj", model, bias=True, transposed=True)
     return blocks.attention(x, qkv, out, layer, blocks.LEARNED, scale=scale)
 
 
 def forward(config: PretrainedConfig) -> Tensor:
     config.require("add_cross_attention", False, "cross-attention")
     model = DecoderConfig.read(config)
-    embedding, head = blocks.vocabulary("transformer.wte", "lm_head", model)
+    embedding, head = blocks.embedding_and_head("transformer.wte", "lm_head", model)
     x = Embed(embedding) + blocks.embed_positions("transformer.wpe", model)
     for layer in model.layers("transformer.h"):
         x = x + attention(layer_norm(x, f"{layer}.ln_1", model), layer)

@@ -11,11 +11,11 @@ from corewise._models.graph.ops import Embed, Linear, Tensor
 def forward(config: PretrainedConfig) -> Tensor:
     model, bias = DecoderConfig.read(config), config.flag("attention_bias", True)
     positions, is_parallel = blocks.partly_rotary(model), config.flag("use_parallel_residual", True)
-    embedding, head = blocks.vocabulary("gpt_neox.embed_in", "embed_out", model)
+    embedding, head = blocks.embedding_and_head("gpt_neox.embed_in", "embed_out", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("gpt_neox.layers"):
         qkv = blocks.grouped_qkv(f"{layer}.attention.query_key_value", model, bias=bias)
-        out = blocks.output(f"{layer}.attention.dense", model, bias=bias)
+        out = blocks.o_proj(f"{layer}.attention.dense", model, bias=bias)
         normed = layer_norm(x, f"{layer}.input_layernorm", model)
         attended = x + blocks.attention(normed, qkv, out, layer, positions)
         normed = layer_norm(x if is_parallel else attended, f"{layer}.post_attention_layernorm", model)

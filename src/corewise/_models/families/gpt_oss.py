@@ -11,12 +11,12 @@ from corewise._models.graph.views import Weight
 
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, path, bias = layer.model, f"{layer}.self_attn", layer.model.config.flag("attention_bias", True)
-    qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.output(f"{path}.o_proj", model, bias=bias)
+    qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.o_proj(f"{path}.o_proj", model, bias=bias)
     sinks = Weight(f"{path}.sinks", (model.num_heads,))
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model), sinks=sinks)
 
 
-def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
+def moe(x: Tensor, layer: DecoderLayer) -> Tensor:
     hidden, inner = layer.model.hidden_size, layer.model.intermediate_size
     count, top_k = blocks.expert_counts(layer.model)
 
@@ -31,7 +31,7 @@ def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
         MLPWeights._make(LinearWeights(weight.at(i), bias.at(i)) for weight, bias in parts)
         for i in range(count)
     )
-    scores = blocks.linear(x, blocks.affine(f"{layer}.mlp.router", hidden, count, bias=True))
+    scores = blocks.linear(x, blocks.linear_weights(f"{layer}.mlp.router", hidden, count, bias=True))
     limit = layer.model.config.number("swiglu_limit", 7.0, low=1e-3, high=1e9)
     return MoE(x, scores, tuple(experts), top_k, True, layer.model.activation, limit, up_addend=1.0)
 
@@ -39,7 +39,7 @@ def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
 def forward(config: PretrainedConfig) -> Tensor:
     config.require("swiglu_alpha", 1.702, "another slope in the experts' activation")
     model = DecoderConfig.read(config, slides=lambda index: index % 2 == 0, activation="quick_gelu")
-    return llama.stack(model, attention, mixture)
+    return llama.stack(model, attention, moe)
 
 
 def _with_default_yarn(config: ConfigReader) -> ConfigReader:

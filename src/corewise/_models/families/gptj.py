@@ -17,11 +17,11 @@ def forward(config: PretrainedConfig) -> Tensor:
     positions = blocks.partly_rotary(
         model, config.integer("rotary_dim", high=model.head_dim), interleaved=True
     )
-    embedding, head = blocks.vocabulary("transformer.wte", "lm_head", model)
+    embedding, head = blocks.embedding_and_head("transformer.wte", "lm_head", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("transformer.h"):
         normed = layer_norm(x, f"{layer}.ln_1", model)
-        qkv, out = blocks.separate_qkv(f"{layer}.attn", model), blocks.output(f"{layer}.attn.out_proj", model)
+        qkv, out = blocks.separate_qkv(f"{layer}.attn", model), blocks.o_proj(f"{layer}.attn.out_proj", model)
         x = x + blocks.attention(normed, qkv, out, layer, positions)
         x = x + blocks.mlp(normed, f"{layer}.mlp.fc_in", f"{layer}.mlp.fc_out", model)
     return Linear(

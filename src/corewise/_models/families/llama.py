@@ -16,25 +16,25 @@ Block: TypeAlias = Callable[[Tensor, DecoderLayer], Tensor]
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("attention_bias", False)
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=bias)
-    out = blocks.output(f"{layer}.self_attn.o_proj", model, bias=bias)
+    out = blocks.o_proj(f"{layer}.self_attn.o_proj", model, bias=bias)
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model))
 
 
 def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("mlp_bias", False)
-    return blocks.gated_mlp(x, blocks.separate_gate(f"{layer}.mlp", model, bias=bias), model)
+    return blocks.gated_mlp(x, blocks.separate_gate_up(f"{layer}.mlp", model, bias=bias), model)
 
 
 def stack(
-    model: DecoderConfig, attention: Block = attention, mlp: Block = mlp, *, unit_head: bool = False
+    model: DecoderConfig, attention: Block = attention, mlp: Block = mlp, *, normalize_head: bool = False
 ) -> Tensor:
     """The skeleton, which many families fill with blocks of their own."""
-    embedding, head = blocks.vocabulary("model.embed_tokens", "lm_head", model)
+    embedding, head = blocks.embedding_and_head("model.embed_tokens", "lm_head", model)
     x: Tensor = Embed(embedding)  # [tokens, hidden]
     for layer in model.layers("model.layers"):
         x = x + attention(rms_norm(x, f"{layer}.input_layernorm", model), layer)
         x = x + mlp(rms_norm(x, f"{layer}.post_attention_layernorm", model), layer)
-    return Linear(rms_norm(x, "model.norm", model), head.unit_rows() if unit_head else head)
+    return Linear(rms_norm(x, "model.norm", model), head.unit_rows() if normalize_head else head)
 
 
 def forward(config: PretrainedConfig) -> Tensor:

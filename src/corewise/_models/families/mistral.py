@@ -11,16 +11,18 @@ def mistral(config: PretrainedConfig) -> Tensor:
     return llama.stack(DecoderConfig.read(config, slides=lambda index: True))
 
 
-def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
+def moe(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, path = layer.model, f"{layer}.block_sparse_moe"
     count, top_k = blocks.expert_counts(model)
-    scores = blocks.linear(x, blocks.affine(f"{path}.gate", model.hidden_size, count))
-    experts = (blocks.separate_gate(f"{path}.experts.{i}", model, ("w1", "w3", "w2")) for i in range(count))
+    scores = blocks.linear(x, blocks.linear_weights(f"{path}.gate", model.hidden_size, count))
+    experts = (
+        blocks.separate_gate_up(f"{path}.experts.{i}", model, ("w1", "w3", "w2")) for i in range(count)
+    )
     return MoE(x, scores, tuple(experts), top_k, renormalize=True, function=model.activation)
 
 
 def mixtral(config: PretrainedConfig) -> Tensor:
-    return llama.stack(DecoderConfig.read(config, slides=lambda index: True), mlp=mixture)
+    return llama.stack(DecoderConfig.read(config, slides=lambda index: True), mlp=moe)
 
 
 _DEFAULTS = sizes(vocab=32_000, context=131_072, hidden=4096, layers=32, heads=32)

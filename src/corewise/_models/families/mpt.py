@@ -12,7 +12,7 @@ from corewise._models.graph.ops import Embed, Linear, Tensor
 
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, settings = layer.model, layer.model.config.section("attn_config")
-    qkv, out = blocks.stacked_qkv(f"{layer}.attn.Wqkv", model), blocks.output(f"{layer}.attn.out_proj", model)
+    qkv, out = blocks.stacked_qkv(f"{layer}.attn.Wqkv", model), blocks.o_proj(f"{layer}.attn.out_proj", model)
     positions = blocks.alibi(model, max_bias=settings.number("alibi_bias_max", 8, low=0, high=64))
     scale = settings.number("softmax_scale", model.head_dim**-0.5, low=1e-6, high=1e3)
     limit = settings.number("clip_qkv", 0, low=0, high=1e9)
@@ -25,7 +25,7 @@ def forward(config: PretrainedConfig) -> Tensor:
     if "expansion_ratio" in config:
         ratio = config.number("expansion_ratio", low=1, high=8)
         model = replace(model, intermediate_size=int(ratio * model.hidden_size))
-    embedding, head = blocks.vocabulary("transformer.wte", "lm_head", model)
+    embedding, head = blocks.embedding_and_head("transformer.wte", "lm_head", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("transformer.blocks"):
         x = x + attention(layer_norm(x, f"{layer}.norm_1", model, bias=False), layer)

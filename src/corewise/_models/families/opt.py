@@ -2,7 +2,7 @@
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._models.families import blocks
-from corewise._models.families.blocks import affine, layer_norm, linear
+from corewise._models.families.blocks import linear_weights, layer_norm, linear
 from corewise._models.families.decoder import MAX_HIDDEN_SIZE, DecoderConfig, DecoderLayer
 from corewise._models.families.family import Family, sizes
 from corewise._models.graph.ops import Embed, Linear, Tensor
@@ -11,7 +11,7 @@ from corewise._models.graph.ops import Embed, Linear, Tensor
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("enable_bias", True)
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=bias)
-    out = blocks.output(f"{layer}.self_attn.out_proj", model, bias=bias)
+    out = blocks.o_proj(f"{layer}.self_attn.out_proj", model, bias=bias)
     return blocks.attention(x, qkv, out, layer, blocks.LEARNED)
 
 
@@ -22,24 +22,24 @@ def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:
 
 def forward(config: PretrainedConfig) -> Tensor:
     config.require("layer_norm_elementwise_affine", True, "norms without gains")
-    model, norms_first = DecoderConfig.read(config), config.flag("do_layer_norm_before", True)
+    model, pre_norm = DecoderConfig.read(config), config.flag("do_layer_norm_before", True)
     hidden = model.hidden_size
     width = config.integer("word_embed_proj_dim", hidden, high=MAX_HIDDEN_SIZE)
-    embedding, head = blocks.vocabulary("model.decoder.embed_tokens", "lm_head", model, width)
+    embedding, head = blocks.embedding_and_head("model.decoder.embed_tokens", "lm_head", model, width)
     x: Tensor = Embed(embedding)
     if width != hidden:
-        x = linear(x, affine("model.decoder.project_in", width, hidden))
+        x = linear(x, linear_weights("model.decoder.project_in", width, hidden))
     x = blocks.embed_positions("model.decoder.embed_positions", model, offset=2) + x
     for layer in model.layers("model.decoder.layers"):
         for block, norm in ((attention, f"{layer}.self_attn_layer_norm"), (mlp, f"{layer}.final_layer_norm")):
-            if norms_first:
+            if pre_norm:
                 x = x + block(layer_norm(x, norm, model), layer)
             else:
                 x = layer_norm(x + block(x, layer), norm, model)
-    if norms_first and not config.flag("_remove_final_layer_norm", False):
+    if pre_norm and not config.flag("_remove_final_layer_norm", False):
         x = layer_norm(x, "model.decoder.final_layer_norm", model)
     if width != hidden:
-        x = linear(x, affine("model.decoder.project_out", hidden, width))
+        x = linear(x, linear_weights("model.decoder.project_out", hidden, width))
     return Linear(x, head)
 
 

@@ -9,12 +9,12 @@ from corewise._models.graph.ops import Tensor
 
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     qkv = blocks.stacked_qkv(f"{layer}.self_attn.qkv_proj", layer.model)
-    out = blocks.output(f"{layer}.self_attn.o_proj", layer.model)
+    out = blocks.o_proj(f"{layer}.self_attn.o_proj", layer.model)
     return blocks.attention(x, qkv, out, layer, blocks.partly_rotary(layer.model))
 
 
 def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:
-    weights = blocks.stacked_gate(f"{layer}.mlp.gate_up_proj", f"{layer}.mlp.down_proj", layer.model)
+    weights = blocks.stacked_gate_up(f"{layer}.mlp.gate_up_proj", f"{layer}.mlp.down_proj", layer.model)
     return blocks.gated_mlp(x, weights, layer.model)
 
 

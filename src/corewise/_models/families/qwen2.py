@@ -14,7 +14,7 @@ def read(config: PretrainedConfig) -> DecoderConfig:
 
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     qkv = blocks.separate_qkv(f"{layer}.self_attn", layer.model, bias=True)
-    out = blocks.output(f"{layer}.self_attn.o_proj", layer.model)
+    out = blocks.o_proj(f"{layer}.self_attn.o_proj", layer.model)
     return blocks.attention(x, qkv, out, layer, blocks.rotary(layer.model))
 
 

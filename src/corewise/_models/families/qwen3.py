@@ -12,12 +12,12 @@ from corewise._models.graph.views import Weight
 
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, path, bias = layer.model, f"{layer}.self_attn", layer.model.config.flag("attention_bias", False)
-    qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.output(f"{path}.o_proj", model, bias=bias)
+    qkv, out = blocks.separate_qkv(path, model, bias=bias), blocks.o_proj(f"{path}.o_proj", model, bias=bias)
     q, k = (NormWeights(Weight(f"{path}.{of}_norm.weight", (model.head_dim,)), model.norm_eps) for of in "qk")
     return blocks.attention(x, qkv, out, layer, blocks.rotary(model), query_norm=q, key_norm=k)
 
 
-def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
+def moe(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, config = layer.model, layer.model.config
     dense_layers = config.get("mlp_only_layers", [])
     if not isinstance(dense_layers, list) or any(type(index) is not int for index in dense_layers):
@@ -28,8 +28,8 @@ def mixture(x: Tensor, layer: DecoderLayer) -> Tensor:
     count, top_k = blocks.expert_counts(model)
     inner = config.integer("moe_intermediate_size", 768, high=MAX_INTERMEDIATE_SIZE)
     narrow = replace(model, intermediate_size=inner)
-    scores = blocks.linear(x, blocks.affine(f"{layer}.mlp.gate", model.hidden_size, count))
-    experts = tuple(blocks.separate_gate(f"{layer}.mlp.experts.{i}", narrow) for i in range(count))
+    scores = blocks.linear(x, blocks.linear_weights(f"{layer}.mlp.gate", model.hidden_size, count))
+    experts = tuple(blocks.separate_gate_up(f"{layer}.mlp.experts.{i}", narrow) for i in range(count))
     return MoE(x, scores, experts, top_k, config.flag("norm_topk_prob", False), model.activation)
 
 
@@ -38,7 +38,7 @@ def qwen3(config: PretrainedConfig) -> Tensor:
 
 
 def qwen3_moe(config: PretrainedConfig) -> Tensor:
-    return llama.stack(DecoderConfig.read(config, slides=lambda index: True), attention, mixture)
+    return llama.stack(DecoderConfig.read(config, slides=lambda index: True), attention, moe)
 
 
 QWEN3 = Family(qwen3, qwen2.DEFAULTS | {"head_dim": 128})

@@ -67,20 +67,20 @@ class BatchArrays:
         stages: list[int] = []
         logit_rows: list[int] = []
         blocks: list[tuple[int, int]] = []
-        for span in batch:
-            first, count = len(tokens), len(span.tokens)
-            end = span.position + count
-            room = len(span.pages) // len(self._windows) * PAGE_TOKENS
-            if not (0 <= span.position < end <= self._capacity.context and end <= room):
+        for chunk in batch:
+            first, count = len(tokens), len(chunk.tokens)
+            end = chunk.position + count
+            room = len(chunk.pages) // len(self._windows) * PAGE_TOKENS
+            if not (0 <= chunk.position < end <= self._capacity.context and end <= room):
                 raise AssertionError(
-                    f"positions {span.position} to {end} are outside the context or the pages"
+                    f"positions {chunk.position} to {end} are outside the context or the pages"
                 )
-            if not 0 <= span.rope_stage < self._rope_stages:
-                raise AssertionError(f"there is no RoPE stage {span.rope_stage}")
-            stages += [span.rope_stage] * count
-            tokens += span.tokens
-            positions += range(span.position, end)
-            logit_rows += range(first, len(tokens))[count - span.logit_rows :]
+            if not 0 <= chunk.rope_stage < self._rope_stages:
+                raise AssertionError(f"there is no RoPE stage {chunk.rope_stage}")
+            stages += [chunk.rope_stage] * count
+            tokens += chunk.tokens
+            positions += range(chunk.position, end)
+            logit_rows += range(first, len(tokens))[count - chunk.logit_rows :]
             step = self._block_tokens
             blocks += ((start, min(step, len(tokens) - start)) for start in range(first, len(tokens), step))
         if min(tokens) < 0 or max(tokens) >= self._vocab_size:
@@ -91,7 +91,7 @@ class BatchArrays:
         for array, values in zip(arrays, lists, strict=True):
             array[: len(values)] = values  # NumPy refuses more than the array holds
         self._fill_tables(batch)
-        longest = max(len(span.tokens) for span in batch)
+        longest = max(len(chunk.tokens) for chunk in batch)
         self._counts[:] = len(tokens), len(logit_rows), len(blocks), longest, max(positions)
 
     def _fill_tables(self, batch: Batch) -> None:

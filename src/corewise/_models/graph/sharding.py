@@ -145,9 +145,9 @@ def _column_unit(spec: QuantSpec, width: int) -> int:
 
 def _copy_shard(out: PackedStack, whole: PackedStack) -> None:
     """Both hold a single matrix. `out` must be zeros, which its padding stays."""
-    (cut,) = out.stack
-    assert isinstance(cut, MatrixShard)
-    sources, first = _source_rows(cut), cut.columns.start
+    (shard,) = out.stack
+    assert isinstance(shard, MatrixShard)
+    sources, first = _source_rows(shard), shard.columns.start
     skipped = _entries(out.format, first) if first else {}
     for name, array in out.arrays.items():
         source = whole.arrays[name]
@@ -165,15 +165,15 @@ def _entries(format: WeightFormat, width: int) -> dict[str, int]:
     return {name: spec.shape[1] for name, spec in format.layout(1, width).items()}
 
 
-def _source_rows(cut: MatrixShard) -> NDArray[np.int64]:
+def _source_rows(shard: MatrixShard) -> NDArray[np.int64]:
     """`[panel, lane]`: the row of the whole matrix behind each of the shard's."""
-    sources = np.full(cut.padded_shape[0], _PADDING)
-    for part, rows in enumerate(cut.own_rows):
-        sources[_places(cut, part, range(len(rows)))] = _places(cut.whole, part, rows)
+    sources = np.full(shard.padded_shape[0], _PADDING)
+    for part, rows in enumerate(shard.own_rows):
+        sources[_packed_rows(shard, part, range(len(rows)))] = _packed_rows(shard.whole, part, rows)
     return sources.reshape(-1, PANEL)
 
 
-def _places(matrix: Matrix, part: int, rows: range) -> NDArray[np.int64]:
+def _packed_rows(matrix: Matrix, part: int, rows: range) -> NDArray[np.int64]:
     each = np.arange(rows.start, rows.stop)
     return each + (each // PANEL + part) * PANEL if matrix.gated else each + sum(matrix.heights[:part])
 

@@ -160,12 +160,12 @@ def _all_pieces(graph: Graph, quant_specs: QuantSpecs) -> dict[Stack, list[_Piec
 
 
 def _pieces(stack: Stack, quant_specs: QuantSpecs) -> Iterator[_Piece]:
-    def forms_of(part: int) -> list[QuantSpec]:
+    def specs_of(part: int) -> list[QuantSpec]:
         each = [quant_specs(matrix, matrix.parts[part].weight) for matrix in stack]
         # One kernel serves a whole stack, and only floats hold the values of two formats.
-        return each if len({form.format for form in each}) == 1 else [QuantSpec(FP32)]
+        return each if len({spec.format for spec in each}) == 1 else [QuantSpec(FP32)]
 
-    for shared, run in groupby(range(len(stack[0].parts)), forms_of):
+    for shared, run in groupby(range(len(stack[0].parts)), specs_of):
         parts = list(run)
         piece = tuple(matrix.only(slice(parts[0], parts[-1] + 1)) for matrix in stack)
         yield _Piece(piece, shared[0].format, _layout(piece, shared))
@@ -181,7 +181,7 @@ def _layout(stack: Stack, quant_specs: list[QuantSpec]) -> dict[str, ArraySpec]:
                 f"{_MAX_INTEGER_WIDTH:,}. Use bf16 weights."
             )
         specs["channels"] = ArraySpec(f32, (count, width))
-    if any(form.order for form in quant_specs):
+    if any(spec.order for spec in quant_specs):
         specs["order"] = ArraySpec(i32, (count, width))
     if any(part.bias for part in stack[0].parts):
         specs["bias"] = ArraySpec(f32, (count * rows,))
