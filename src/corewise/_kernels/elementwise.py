@@ -28,6 +28,11 @@ ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.25482
 """erfc(z) = t·P(t)·exp(-z²) to 1.5e-7, with t = 1 / (1 + rate·z): Abramowitz and Stegun's 7.1.26."""
 
 
+def _sigmoid(x: Value) -> Value:
+    """`exp` clamps a NaN away, so it is put back, and a broken model shows."""
+    return select(x.equals(x), 1.0 / (1.0 + exp(-x)), x)
+
+
 def _gated_by(x: Value, logit: Value) -> Value:
     return x / (1.0 + exp(-logit))
 
@@ -54,7 +59,7 @@ def _tanh(x: Value) -> Value:
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "sigmoid": lambda x: 1.0 / (1.0 + exp(-x)),
+    "sigmoid": _sigmoid,
     "silu": lambda x: _gated_by(x, x),
     "relu": lambda x: _at_least(x, 0.0),
     "gelu": _gelu,
