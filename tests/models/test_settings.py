@@ -1,6 +1,6 @@
 """What a family makes of config.json: defaults, spellings, refusals and absurd values."""
 
-from contextlib import suppress
+import math
 from dataclasses import fields
 
 import pytest
@@ -61,7 +61,7 @@ def attentions(name, **changes):
         ("gemma3_text", {"attn_logit_softcapping": 50}, "soft cap"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 500}}, "a table for sliding_attention"),
         ("phi3", {"partial_rotary_factor": 0.5}, "a list of 4 numbers"),
-        ("gpt_neox", {"rotary_pct": 0.2}, "turns 3 channels"),
+        ("gpt_neox", {"rotary_pct": 0.2}, "rotates 3 channels"),
         ("gpt_neox", {"rotary_emb_base": 0}, "rotary_emb_base must be .* not 0"),
         ("gptj", {"rotary_dim": 32}, "rotary_dim must be .* not 32"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
@@ -154,11 +154,27 @@ def test_sizes_are_checked(key):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_any_value_of_any_setting_gives_a_model_or_a_refusal(name):
-    config = VARIANTS[name]
+    """The tiny model's own values must give a model, and some others another. Malformed ones never do."""
+    config, accepted = VARIANTS[name], []
+    own = meaning(config)
     for key in {*config, *FAMILIES[config["model_type"]].defaults}:
         for value in (*ABSURD, None, 1):
-            with suppress(CorewiseError):
-                assert nodes(config | {key: value})
+            found = meaning_or_refusal(config | {key: value})
+            if isinstance(found, str):
+                assert "config.json" in found
+            elif found != own:
+                accepted.append((key, value))
+    assert accepted
+    is_baichuan = config["model_type"] == "baichuan"  # which uses RoPE if this key is there at all
+    values = [value for key, value in accepted if not (is_baichuan and key == "max_position_embeddings")]
+    assert all(value is None or (isinstance(value, int | float) and math.isfinite(value)) for value in values)
+
+
+def meaning_or_refusal(members):
+    try:
+        return meaning(members)
+    except CorewiseError as error:
+        return str(error)
 
 
 _IN_TRANSFORMERS = sorted(set(FAMILIES) - {"baichuan", "chatglm"})

@@ -1,6 +1,6 @@
-"""Baichuan 1 and 2: Llama with stacked QKV. The 13B models use ALiBi, and Baichuan 2 has a head of unit rows.
+"""Baichuan 1 and 2: Llama with stacked QKV. The 13B models use ALiBi, and Baichuan 2 normalises its head.
 
-Only their own code says so, and the config does not, so its sizes have to tell them apart.
+Only their remote code says so, and the config does not, so the variants are told apart by their sizes.
 """
 
 from corewise._checkpoints import PretrainedConfig
@@ -29,7 +29,7 @@ def forward(config: PretrainedConfig) -> Tensor:
 
 
 def _prepare(config: ConfigReader) -> ConfigReader:
-    """At any other size, the 13B's code shows in the lack of `max_position_embeddings`."""
+    """Sets `alibi`. At an unknown size, a config without `max_position_embeddings` is of the 13B's kind."""
     hidden_size = config.integer("hidden_size", 4096, high=2**31)
     alibi = _USES_ALIBI.get(hidden_size, "max_position_embeddings" not in config)
     return ConfigReader({"alibi": alibi, **config.members}, config.source)

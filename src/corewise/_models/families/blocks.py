@@ -1,4 +1,7 @@
-"""The blocks that families are built from: weights, norms, position encodings, attention and MLPs."""
+"""The blocks that families are built from: weights, norms, position encodings, attention and MLPs.
+
+A `path` is a tensor's name in the checkpoint, without `.weight` or `.bias`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +27,10 @@ from corewise._models.graph.ops import (
 )
 from corewise._models.graph.views import Weight
 
+MAX_LEARNED_POSITIONS = 2**20
+MAX_EXPERTS = 2**10
+MAX_EXPERTS_IN_ALL = 2**16
+
 
 def linear_weights(
     path: str, inputs: int, outputs: int, *, bias: bool = False, transposed: bool = False
@@ -48,8 +55,8 @@ def rms_norm(x: Tensor, path: str, model: DecoderConfig) -> Tensor:
 
 
 def layer_norm(x: Tensor, path: str, model: DecoderConfig, *, bias: bool = True) -> Tensor:
-    weight, shift = (Weight(f"{path}.{part}", (model.hidden_size,)) for part in ("weight", "bias"))
-    return Norm(x, NormWeights(weight, model.norm_eps, subtract_mean=True, bias=shift if bias else None))
+    weight, its_bias = (Weight(f"{path}.{part}", (model.hidden_size,)) for part in ("weight", "bias"))
+    return Norm(x, NormWeights(weight, model.norm_eps, subtract_mean=True, bias=its_bias if bias else None))
 
 
 def embedding_and_head(
@@ -63,16 +70,15 @@ def embedding_and_head(
     return Weight(f"{embedding}.weight", shape), Weight(f"{head}.weight", shape)
 
 
-MAX_LEARNED_POSITIONS = 2**20
-
-
 @dataclass(frozen=True)
 class PositionEncoding:
+    """How attention sees positions: by RoPE, by ALiBi's `slopes`, or not at all if they are embedded."""
+
     rope: Rope | None = None
     rotary_dim: int | None = None
     """None for the whole head."""
     interleaved: bool = False
-    """The checkpoint turns each even channel with the next one."""
+    """Whether RoPE pairs each even channel with the next, as GPT-J does."""
     slopes: tuple[float, ...] | None = None
 
 
@@ -80,7 +86,7 @@ LEARNED = PositionEncoding()
 
 
 def rotary(model: DecoderConfig, settings: ConfigReader | None = None) -> PositionEncoding:
-    """RoPE over whole heads, by the model's config unless it has several `settings`."""
+    """RoPE over whole heads. `settings` replace the config, for a model with several RoPEs."""
     settings = settings or model.config
     if rotary_dim(settings, model.head_dim) != model.head_dim:
         raise settings.unsupported("partial_rotary_factor", "rotating only part of a head in this family")
@@ -96,7 +102,7 @@ def partly_rotary(
     dim = dim or rotary_dim(model.config, model.head_dim)
     if dim % 2 or not dim:
         raise CorewiseError(
-            f"{model.config.source}: RoPE turns {dim} channels of each head, but needs whole pairs. "
+            f"{model.config.source}: RoPE rotates {dim} channels of each head, but needs whole pairs. "
             "Choose another model."
         )
     return PositionEncoding(Rope.parse(model.config, dim), dim if dim < model.head_dim else None, interleaved)
@@ -110,7 +116,7 @@ def alibi(model: DecoderConfig, *, max_bias: float = 8, scale: float = 1) -> Pos
 
 
 def embed_positions(path: str, model: DecoderConfig, *, offset: int = 0) -> Tensor:
-    """From a table whose first `offset` rows stand for no position."""
+    """Learned position embeddings. Position 0 is row `offset` of the table."""
     rows = model.config.integer("max_position_embeddings", high=MAX_LEARNED_POSITIONS) + offset
     if model.config.max_positions > rows - offset:
         raise model.config.unsupported("rope_scaling", "scaling a table of positions")
@@ -173,9 +179,8 @@ def grouped_qkv(path: str, model: DecoderConfig, *, bias: bool = False) -> QKV:
 
 
 def o_proj(path: str, model: DecoderConfig, *, bias: bool = False, transposed: bool = False) -> LinearWeights:
-    return linear_weights(
-        path, model.num_heads * model.head_dim, model.hidden_size, bias=bias, transposed=transposed
-    )
+    inputs = model.num_heads * model.head_dim
+    return linear_weights(path, inputs, model.hidden_size, bias=bias, transposed=transposed)
 
 
 def attention(
@@ -193,10 +198,8 @@ def attention(
     """`limit` clamps Q, K and V. With a `gate`, heads are multiplied by `sigmoid(gate(x))` before `out`."""
     dim = layer.model.head_dim
     if positions.interleaved:
-        permuted = (
-            _deinterleaved(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys)
-        )
-        qkv = QKV._make((*permuted, qkv.values))
+        q, k = (_deinterleaved(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys))
+        qkv = qkv._replace(queries=q, keys=k)
     queries, keys, values = (Clamp(linear(x, part), limit) if limit else linear(x, part) for part in qkv)
     attended = Attention(
         queries,
@@ -216,23 +219,17 @@ def attention(
 def _deinterleaved(heads: LinearWeights, head_dim: int, rotary_dim: int) -> LinearWeights:
     """Permutes interleaved RoPE pairs into halves. Done to both queries and keys, it changes no score."""
     order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head_dim)]
-    return select_outputs(
-        heads, [head + i for head in range(0, heads.weight.shape[0], head_dim) for i in order]
-    )
-
-
-MAX_EXPERTS = 2**10
-MAX_EXPERTS_IN_ALL = 2**16
+    starts = range(0, heads.weight.shape[0], head_dim)
+    return select_outputs(heads, [start + index for start in starts for index in order])
 
 
 def mlp(
     x: Tensor, up: str, down: str, model: DecoderConfig, *, bias: bool = True, transposed: bool = False
 ) -> Tensor:
     hidden, inner = model.hidden_size, model.intermediate_size
-    x = Activation(
-        linear(x, linear_weights(up, hidden, inner, bias=bias, transposed=transposed)), model.activation
-    )
-    return linear(x, linear_weights(down, inner, hidden, bias=bias, transposed=transposed))
+    first = linear_weights(up, hidden, inner, bias=bias, transposed=transposed)
+    second = linear_weights(down, inner, hidden, bias=bias, transposed=transposed)
+    return linear(Activation(linear(x, first), model.activation), second)
 
 
 def gated_mlp(x: Tensor, weights: MLPWeights, model: DecoderConfig) -> Tensor:
@@ -256,7 +253,7 @@ def separate_gate_up(
 
 
 def stacked_gate_up(gate_up: str, down: str, model: DecoderConfig, *, bias: bool = False) -> MLPWeights:
-    """The gate is the first half of one matrix."""
+    """One matrix: the gate's rows, then those of `up`."""
     hidden, inner = model.hidden_size, model.intermediate_size
     whole = linear_weights(gate_up, hidden, 2 * inner, bias=bias)
     gate, up = select_outputs(whole, range(inner)), select_outputs(whole, range(inner, 2 * inner))
@@ -264,7 +261,7 @@ def stacked_gate_up(gate_up: str, down: str, model: DecoderConfig, *, bias: bool
 
 
 def expert_counts(model: DecoderConfig) -> tuple[int, int]:
-    """How many experts a layer has, and how many of them a token goes through."""
+    """The number of experts in a layer, and the top k."""
     most = min(MAX_EXPERTS, MAX_EXPERTS_IN_ALL // len(model.windows))
     experts = model.config.integer("num_local_experts", high=most)
     return experts, model.config.integer("num_experts_per_tok", high=experts)

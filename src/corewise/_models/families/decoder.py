@@ -37,7 +37,7 @@ class DecoderConfig:
     norm_eps: float
     activation: str
     windows: tuple[int | None, ...]
-    """For each layer, the most keys that a query sees, unless it sees them all."""
+    """Each layer's sliding window, or None for full attention."""
 
     @classmethod
     def read(
@@ -47,9 +47,9 @@ class DecoderConfig:
         slides: Callable[[int], bool] | None = None,
         activation: str | None = None,
     ) -> Self:
-        """A family with sliding windows says which layers have one when `layer_types` does not.
+        """`slides(index)` says which layers have a sliding window, where the config has no `layer_types`.
 
-        One whose code has a fixed `activation` names it, since its configs may state another to no effect.
+        `activation` overrides the config's, for a family whose own code ignores that key.
         """
         _refuse_other_attention(config)
         hidden_size = config.integer("hidden_size", high=MAX_HIDDEN_SIZE)
@@ -80,7 +80,7 @@ class DecoderConfig:
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    """In a format string it is its `path`, where the checkpoint keeps its weights."""
+    """One layer. It formats as its `path`, the prefix of its tensors' names."""
 
     model: DecoderConfig
     index: int
@@ -122,7 +122,7 @@ def _no_layer(index: int) -> bool:
 
 
 def _attention_span(config: PretrainedConfig, key: str) -> int | None:
-    """A limit on how far attention reaches, unless it is switched off or the context is within it."""
+    """A window or chunk size, or None if it is switched off or covers the whole context."""
     span = config.integer(key, 0, low=0, high=MAX_POSITIONS)
     is_on = config.flag(f"use_{key}", f"use_{key}" not in config.members)
     return span if is_on and 0 < span < config.max_positions else None

@@ -1,4 +1,4 @@
-"""Falcon: attention and the MLP side by side, on one norm or two. Falcon-RW has them in turn, and ALiBi."""
+"""Falcon: parallel attention and MLP, after one norm or two. Falcon-RW is sequential, with ALiBi."""
 
 from dataclasses import replace
 

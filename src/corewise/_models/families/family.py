@@ -1,4 +1,4 @@
-"""What corewise knows of a family: its operations, and how its checkpoints spell things."""
+"""A model family: its forward pass, its config's defaults, and the names that its checkpoints use."""
 
 import re
 from collections.abc import Callable, Container, Mapping
@@ -15,15 +15,15 @@ class Family:
     forward: Callable[[PretrainedConfig], Tensor]
     """Records the logits, `[tokens, vocabulary]`."""
     defaults: Mapping[str, Any]
-    """For what config.json leaves out, by standard name. A null there means no value, not the default."""
+    """Defaults for keys that config.json lacks, by standard name. A null there overrides the default."""
     spellings: Mapping[str, str] = field(default_factory=dict)
-    """The family's own word for each standard name of config.json."""
+    """From a standard config key to the family's own, like transformers' `attribute_map`."""
     prepare: Callable[[ConfigReader], ConfigReader] = lambda config: config
-    """Whatever else it takes to put config.json in the standard form. It sees the file as written."""
+    """Any other normalisation of config.json. It runs first, on the file as written."""
     prefixes: tuple[tuple[str, str], ...] = (("model.", ""),)
-    """How a name in `forward` begins, and how it may begin in a checkpoint instead."""
+    """Pairs of a tensor name's prefix in `forward` and one that a checkpoint may use instead."""
     unused: str | None = None
-    """A pattern for the stored tensors that have no part in the logits of text."""
+    """A regex for stored tensors that the text model does not use, such as masks or a vision tower."""
 
     def standardize(self, config: ConfigReader) -> ConfigReader:
         config = self.prepare(config)
@@ -39,7 +39,7 @@ class Family:
         return next((candidate for candidate in (name, *others) if candidate in stored), None)
 
     def ignores(self, name: str) -> bool:
-        """RoPE's frequencies follow from the config, in every family."""
+        """Whether a stored tensor may go unused. RoPE's frequencies are always computed from the config."""
         return name.endswith("emb.inv_freq") or bool(self.unused and re.search(self.unused, name))
 
 

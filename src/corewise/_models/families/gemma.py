@@ -1,4 +1,4 @@
-"""Gemma 1 and 2: a scaled embedding, and gains stored less one. Gemma 2 adds norms, windows and soft caps."""
+"""Gemma 1 and 2: a scaled embedding and `1 + weight` norms. Gemma 2 adds post-norms, windows and caps."""
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._checks import ConfigReader

@@ -35,7 +35,7 @@ def forward(config: PretrainedConfig) -> Tensor:
 
 
 def _rope_settings(config: PretrainedConfig) -> tuple[ConfigReader, ConfigReader]:
-    """For the sliding layers and for the others. transformers 5 has a table for each."""
+    """RoPE's settings for the sliding layers and for the full ones. transformers 5 has a table for each."""
     tables = config.section("rope_parameters")
     if not set(tables.members) <= {"sliding_attention", "full_attention"}:
         raise config.invalid("rope_parameters", "a table for sliding_attention and one for full_attention")

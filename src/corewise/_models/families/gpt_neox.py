@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: RoPE on part of a head, and attention and the MLP usually side by side."""
+"""GPT-NeoX and Pythia: partial RoPE, and usually parallel attention and MLP."""
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._models.families import blocks

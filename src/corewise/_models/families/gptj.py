@@ -1,4 +1,4 @@
-"""GPT-J: attention and MLP side by side on one norm, interleaved RoPE on part of a head, biased logits."""
+"""GPT-J: parallel attention and MLP after one norm, partial interleaved RoPE, and a head with a bias."""
 
 from dataclasses import replace
 

@@ -28,7 +28,7 @@ def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:
 def stack(
     model: DecoderConfig, attention: Block = attention, mlp: Block = mlp, *, normalize_head: bool = False
 ) -> Tensor:
-    """The skeleton, which many families fill with blocks of their own."""
+    """A pre-norm decoder with Llama's tensor names. Many families pass it blocks of their own."""
     embedding, head = blocks.embedding_and_head("model.embed_tokens", "lm_head", model)
     x: Tensor = Embed(embedding)  # [tokens, hidden]
     for layer in model.layers("model.layers"):

@@ -1,8 +1,8 @@
-"""OPT: learned positions and ReLU. The 350M norms after each block, and has a narrower embedding."""
+"""OPT: learned positions and ReLU. The 350M is post-norm, and has a narrower embedding."""
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._models.families import blocks
-from corewise._models.families.blocks import linear_weights, layer_norm, linear
+from corewise._models.families.blocks import layer_norm, linear, linear_weights
 from corewise._models.families.decoder import MAX_HIDDEN_SIZE, DecoderConfig, DecoderLayer
 from corewise._models.families.family import Family, sizes
 from corewise._models.graph.ops import Embed, Linear, Tensor

@@ -1,4 +1,4 @@
-"""A step's only argument, and the arrays through which kernels see it."""
+"""A step's batch, and the arrays through which kernels see it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,10 +13,10 @@ class SequenceChunk(NamedTuple):
 
     tokens: Sequence[int]
     position: int
-    """That of the first token. Keys and values before it are already in the pages."""
+    """The first token's position. All earlier tokens are already in the KV cache."""
     pages: Sequence[int]
-    """A row for every `PAGE_TOKENS` positions, of one page for each group of layers, row after row. A group's
-    entries are not read in rows that lie wholly before the first token's window."""
+    """Block table, flattened from `[logical block, KV group]` to page ids. The entries of blocks that lie
+    wholly before the first token's sliding window are not read."""
     logit_rows: int
     """How many of the last tokens need logits."""
     rope_stage: int = 0
@@ -27,6 +27,8 @@ Batch: TypeAlias = Sequence[SequenceChunk]
 
 
 class BatchCapacity(NamedTuple):
+    """The most tokens and sequences in one step, and the longest sequence."""
+
     tokens: int
     sequences: int
     context: int
@@ -37,6 +39,8 @@ class BatchCapacity(NamedTuple):
 
 
 class BatchArrays:
+    """The kernels' view of a batch. Kernels are bound to these arrays once, and each step refills them."""
+
     def __init__(
         self,
         capacity: BatchCapacity,
@@ -55,7 +59,7 @@ class BatchArrays:
             AttentionMetadata(self._positions, self._stages, table_starts, self._block_table)
             for table_starts in np.zeros((len(windows), capacity.tokens), np.int64)
         ]
-        """One for each group of layers."""
+        """One for each KV group."""
         self._counts = np.zeros(5, np.int64)
         self.token_count, self.logit_count, block_count, extremes = np.split(self._counts, [1, 2, 3])
         self.blocks = QueryBlocks(np.zeros((capacity.tokens, 2), np.int64), block_count, extremes)
@@ -95,7 +99,7 @@ class BatchArrays:
         self._counts[:] = len(tokens), len(logit_rows), len(blocks), longest, max(positions)
 
     def _fill_tables(self, batch: Batch) -> None:
-        """Rows before a span's window are left out, so a table may start before the array does."""
+        """Blocks before a chunk's window are left out, so a `table_starts` entry may be negative."""
         table: list[int] = []
         groups = len(self._windows)
         for group, window in enumerate(self._windows):

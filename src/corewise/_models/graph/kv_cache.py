@@ -1,4 +1,4 @@
-"""The memory of the KV cache. Who holds which page is the engine's business."""
+"""The memory of the paged KV cache. The engine decides which sequence holds which page."""
 
 from collections import defaultdict
 from typing import Any
@@ -14,10 +14,10 @@ _MOST_PADDING = 0.1
 
 
 class KVCache:
-    """Equal pages, each of which can hold some tokens for any one group of layers.
+    """A pool of equal pages, each of which holds `PAGE_TOKENS` tokens of any one KV group.
 
-    A group's layers have one window and share block tables. A page is contiguous across its layers and
-    heads, so resident memory follows the pages in use and a page is copied in one piece.
+    A KV group is some layers with the same sliding window, which share a block table. A page is contiguous
+    across its layers and heads, so only pages in use are resident, and a page is copied in one piece.
     """
 
     def __init__(self, graph: Graph, format: KVFormat, pages: int) -> None:
@@ -53,9 +53,9 @@ class KVCache:
 
 
 def group_size(counts: list[int]) -> int:
-    """How many layers a page holds, given how many have each window.
+    """The layers in a KV group, given how many layers have each window.
 
-    Every group costs each step some Python, and one that is short of layers wastes part of its pages.
+    Each group costs a block table in every step, and a group that is short of layers wastes page space.
     """
     return max(
         size

@@ -18,7 +18,7 @@ _BLOCK = 512
 
 
 def rope_angles(rope: Rope, dim: int, positions: range, length: int | None = None) -> NDArray[np.float32]:
-    """`[position, cosines or sines, dim / 2]`. Angles are rounded to floats, as in training.
+    """`[position, cosines or sines, dim / 2]`. Angles are rounded to `float32`, as in training.
 
     `length` is the sequence's, which by default ends where `positions` do.
     """

@@ -52,7 +52,7 @@ class Weight:
         return replace(self, addend=self.addend + addend)
 
     def unit_rows(self) -> Self:
-        """Each row divided by its length."""
+        """Each row divided by its L2 norm."""
         return replace(self, has_unit_rows=True)
 
     @property
@@ -61,7 +61,7 @@ class Weight:
         return shape if self.selection is None else (len(self.selection) // 4, *shape[1:])
 
     def storage(self, stored: StoredFormat) -> StoredFormat:
-        """How `read` gives the view of a tensor that is `stored` so."""
+        """The format in which `read` returns this view, given the format of the stored tensor."""
         if not self.addend and not self.has_unit_rows:
             return stored
         if self.addend or not isinstance(stored.scheme, QuantScheme):
@@ -92,7 +92,7 @@ def read_together(weights: Sequence[Weight], read: Read) -> list[Values]:
 
 
 def _unit_rows(values: Values) -> Values:
-    """Codes stay as they are and gain a factor, since a head in floats would be many times their size."""
+    """Quantized rows keep their codes and gain a scale, since a head in floats is many times larger."""
     rows, width = values.shape
     blocks = (values[start : start + _BLOCK_ROWS].astype(np.float32) for start in range(0, rows, _BLOCK_ROWS))
     lengths = np.concatenate([np.linalg.norm(block, axis=1, keepdims=True) for block in blocks]).clip(1e-12)

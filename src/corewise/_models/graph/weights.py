@@ -17,19 +17,21 @@ from corewise._runtime.jit import f32, i32
 from corewise._runtime.memory import ArraySpec, carve, packed_size, reserve
 
 _MAX_INTEGER_WIDTH = 1 << 17
-"""So many products of 128 and 127 still fit 32 bits."""
+"""The most int8 products whose sum is sure to fit in an int32."""
 
 _VECTOR = "values"
 
 
 class QuantSpec(NamedTuple):
+    """How one weight is held."""
+
     format: WeightFormat
     order: bytes | None = None
-    """As in `StoredFormat`."""
+    """GPTQ's act-order: the input channel of each column, as `int32`."""
 
 
 QuantSpecs: TypeAlias = Callable[[Matrix, Weight], QuantSpec]
-"""How each part of each matrix is to be held."""
+"""The spec of each part of each matrix."""
 
 
 class PackedStack(NamedTuple):
@@ -39,9 +41,9 @@ class PackedStack(NamedTuple):
     format: WeightFormat
     arrays: dict[str, NDArray[Any]]
     channels: NDArray[Any] | None
-    """`[matrix, input]`: for a rotated format, what each input is multiplied by first."""
+    """`[matrix, input]`: for a rotated format, the scale of each input channel before the rotation."""
     order: NDArray[Any] | None
-    """`[matrix, column]`: the input that each column meets."""
+    """`[matrix, column]`: with act-order, the input channel of each column."""
     bias: NDArray[Any] | None
 
     def at(self, index: int) -> "PackedStack":
@@ -58,11 +60,11 @@ class _Piece(NamedTuple):
     stack: Stack
     format: WeightFormat
     specs: dict[str, ArraySpec]
-    """By role."""
+    """By the array's role: `codes`, `scales`, `bias` and so on."""
 
 
 class PackedWeights:
-    """Zeros for conversion to fill, unless the `arrays` of `weight_layout` are given."""
+    """All of a model's packed arrays. They are zeros for conversion to fill, unless `arrays` are given."""
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class PackedWeights:
         arrays: Mapping[str, NDArray[Any]] | None = None,
         block: NDArray[np.uint8] | None = None,
     ) -> None:
-        """Given arrays must each begin a cache line and be readable to the end of their last."""
+        """`arrays` follow `weight_layout`. Each must be aligned, and readable to the end of a cache line."""
         pieces = _all_pieces(graph, quant_specs)
         layout = _named_specs(graph, pieces)
         if arrays is None:
@@ -83,7 +85,7 @@ class PackedWeights:
         if block is None:
             block = max(arrays.values(), key=lambda array: array.nbytes).reshape(-1).view(np.uint8)
         self.block = block
-        """The memory that the arrays lie in, or else the largest of them."""
+        """The memory that holds all the arrays, or the largest array if they were allocated apart."""
         self._packed = {stack: [*map(self._pack, each)] for stack, each in pieces.items()}
         self._vectors = {vector: arrays[_array_name(vector, _VECTOR)] for vector in graph.vectors}
 
@@ -95,16 +97,16 @@ class PackedWeights:
         return self._vectors[weight]
 
     def pieces(self, stack: Stack) -> list[PackedStack]:
-        """One, unless a file gave its parts different formats, as Q4_K_M does keys and values."""
+        """One piece for each run of parts in one format. Q4_K_M, for one, gives K and V different formats."""
         return self._packed[stack]
 
     def put(self, array: NDArray[Any], values: NDArray[Any]) -> None:
-        """Sets one of its arrays. Conversion writes only by this and `filling`, so it can write to a file."""
+        """Sets one array. Conversion writes only by this and `filling`, so a subclass can write a file."""
         array[:] = values
 
     @contextmanager
     def filling(self, packed: PackedStack) -> Iterator[PackedStack]:
-        """One of its matrices, to be written within the block."""
+        """Yields writable arrays for one matrix, which are stored when the `with` block ends."""
         with ExitStack() as stack:
             yield packed.map(lambda array: stack.enter_context(self._filling(array)))
 
@@ -162,7 +164,7 @@ def _all_pieces(graph: Graph, quant_specs: QuantSpecs) -> dict[Stack, list[_Piec
 def _pieces(stack: Stack, quant_specs: QuantSpecs) -> Iterator[_Piece]:
     def specs_of(part: int) -> list[QuantSpec]:
         each = [quant_specs(matrix, matrix.parts[part].weight) for matrix in stack]
-        # One kernel serves a whole stack, and only floats hold the values of two formats.
+        # One kernel serves a whole stack, so experts in different formats are all held in fp32.
         return each if len({spec.format for spec in each}) == 1 else [QuantSpec(FP32)]
 
     for shared, run in groupby(range(len(stack[0].parts)), specs_of):
