@@ -16,7 +16,7 @@ from corewise._text import ChatTemplate, Tokenizer, saved_text
 from support.text_checks import SAMPLE, check_streams_and_grammars
 from support.tokenizer import write_tokenizer
 
-CORPUS = (files("corewise") / "_convert" / "calibration.txt").read_text(encoding="utf-8")
+CORPUS = (files("corewise") / "_models" / "convert" / "calibration.txt").read_text(encoding="utf-8")
 SIZE = 700
 LIKE_LLAMA = {
     "model_type": "bpe",

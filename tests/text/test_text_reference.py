@@ -12,7 +12,7 @@ from support.tokenizer import write_sentencepiece_tokenizer
 pytestmark = pytest.mark.reference
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CALIBRATION = (files("corewise") / "_convert" / "calibration.txt").read_text(encoding="utf-8")
+CALIBRATION = (files("corewise") / "_models" / "convert" / "calibration.txt").read_text(encoding="utf-8")
 MESSAGES = [
     {"role": "system", "content": " Be brief. "},
     {"role": "user", "content": "Wie spät ist es in 東京?"},

@@ -34,7 +34,7 @@ def parse(reply_format, pieces, reason="stop"):
 
 
 @pytest.mark.parametrize(
-    ("outline", "text", "reasoning", "content"),
+    ("reply_format", "text", "reasoning", "content"),
     [
         (ReplyFormat(), " <think>a</think> <tool_call> ", "", " <think>a</think> <tool_call> "),
         (THINKER, "\n<think>\n a \n\nb\n</think>\n\n    c\n", "a \n\nb", "    c\n"),
