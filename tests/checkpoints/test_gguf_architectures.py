@@ -10,7 +10,7 @@ from corewise import CorewiseError
 from corewise._checkpoints.gguf.architectures import ARCHITECTURES
 from corewise._checkpoints.gguf.header import read_header
 from corewise._engine.api.loading import ModelSource
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors
 from corewise._models.graph import NumpyReference
 from support.families import VARIANTS, WINDOW, write_checkpoint
 from support.gguf_cases import CASES, converted, quantize, write_case

@@ -11,7 +11,7 @@ import pytest
 from corewise import CorewiseError
 from corewise._checkpoints.gguf import header, parts_of
 from corewise._engine.api.loading import ModelSource
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors
 from support.gguf_files import random_blocks, write_file, write_gguf
 
 MATRIX = np.arange(15, dtype=np.float32).reshape(5, 3)

@@ -6,7 +6,7 @@ import pytest
 from corewise import CorewiseError
 from corewise._checkpoints.gguf import SCHEMES
 from corewise._engine.api.loading import ModelSource
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors
 from corewise._models.graph import NumpyReference
 from support.gguf_files import KINDS, write_gguf
 from support.models import random_tokens

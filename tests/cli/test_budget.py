@@ -17,8 +17,8 @@ from corewise._measure.evaluate import budget
 from corewise._measure.evaluate.budget import BudgetedQuantizer, BudgetResult, BudgetTexts, QuantBudget
 from corewise._measure.evaluate.metrics import Estimate
 from corewise._models.convert import conversion
-from corewise._models.convert.inventory import checked_tensors
-from corewise._models.convert.sensitivity import exact_logits
+from corewise._models.convert.conversion import checked_tensors
+from corewise._models.convert.mixed_precision import exact_logits
 from corewise._runtime.topology import detect_topology
 from support.models import kl_divergence, random_tokens, write_model
 from support.saved_files import split

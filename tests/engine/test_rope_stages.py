@@ -7,7 +7,7 @@ from corewise import LLM
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import KV_FORMATS
 from corewise._measure.evaluate.likelihood import likelihoods
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors
 from corewise._models.graph import KVCache, NumpyReference
 from support.engine import engine_of, held, start_watched
 from support.models import kl_divergence, random_tokens, write_model

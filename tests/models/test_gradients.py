@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from corewise._engine.api.loading import ModelSource
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors
 from corewise._models.graph import NumpyReference
 from corewise._models.graph.reference import NumpyBackprop
 from support.custom_families import FORWARDS, write_custom

@@ -5,7 +5,7 @@ import pytest
 
 from corewise import LLM
 from corewise._engine.api.loading import ModelSource
-from corewise._models.convert.calibration import calibration_sequences
+from corewise._models.convert.calibration_data import calibration_sequences
 from support.families import VARIANTS, sample, stored
 from support.models import kl_divergence, median_divergence, write_model
 from support.oracle import oracle_logits

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from corewise._engine.api.loading import ModelSource
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors
 from corewise._models.graph import NumpyReference
 from support import layouts
 from support.layouts import CONTEXT, EXPERT_INNER, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS

@@ -19,7 +19,7 @@ from corewise._errors import CorewiseError, format_bytes
 if TYPE_CHECKING:
     from corewise._engine.api.loading import ModelSource
     from corewise._models.convert import WeightLoader
-    from corewise._models.convert.calibration import Sequences
+    from corewise._models.convert.calibration_data import Sequences
     from corewise._models.graph import QuantSpecs
     from corewise._runtime.team import Team
 

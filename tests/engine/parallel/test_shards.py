@@ -9,8 +9,7 @@ import pytest
 from corewise._checkpoints.gguf.blocks import SCHEMES
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import rotation_block
-from corewise._kernels.formats import FP32, INT4, INT8, PANEL, lossless_format
-from corewise._kernels.formats.registry import FORMATS
+from corewise._kernels.formats import FORMATS, FP32, INT4, INT8, PANEL, lossless_format
 from corewise._models.graph import Graph, PackedWeights, QuantSpec, ops
 from corewise._models.graph.sharding import AllReduce, Shard, ShardWeights
 from corewise._models.graph.views import Weight

@@ -4,10 +4,14 @@ import pytest
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels.formats import INT4, INT5, INT6, INT8
 from corewise._measure.plan.shapes import open_shape
-from corewise._models.convert.inventory import checked_tensors
-from corewise._models.convert.mixed_precision import BitAllocator, choose_quant_specs
+from corewise._models.convert.conversion import checked_tensors
+from corewise._models.convert.mixed_precision import (
+    BitAllocator,
+    choose_quant_specs,
+    exact_logits,
+    sensitivities,
+)
 from corewise._models.convert.packing import balancing_factors
-from corewise._models.convert.sensitivity import exact_logits, sensitivities
 from corewise._models.graph import NumpyReference, PackedWeights
 from support.models import kl_divergence, random_tokens
 

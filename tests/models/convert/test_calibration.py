@@ -7,8 +7,9 @@ import pytest
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import trusted_isa
 from corewise._models.convert import calibration
-from corewise._models.convert.calibration import calibration_sequences, summarize_inputs
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.calibration import summarize_inputs
+from corewise._models.convert.calibration_data import calibration_sequences
+from corewise._models.convert.conversion import checked_tensors
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
 from corewise._text import ChatTemplate, Tokenizer

@@ -7,8 +7,7 @@ from corewise import LLM, CorewiseError
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import trusted_isa
 from corewise._kernels.formats import FORMATS
-from corewise._models.convert.conversion import convert
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors, convert
 from corewise._models.convert.packing import read_rows
 from corewise._models.graph import PackedWeights, QuantSpec
 from corewise._runtime.team import Team

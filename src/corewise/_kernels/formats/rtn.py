@@ -1,17 +1,33 @@
-"""Round-to-nearest: each few weights of a row get a scale from their own extremes, and nothing else."""
+"""Round-to-nearest formats, which need no calibration: `int4-rtn` and OCP Microscaling (MX).
 
+It brings the block's peak into the elements' highest binade. They round to nearest, ties to even, and
+saturate.
+"""
+
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from corewise._checkpoints import GroupFactor, QuantScheme
-from corewise._kernels.formats.base import PANEL, MatrixArrays
-from corewise._kernels.formats.grouped import GroupedFormat
+from corewise._kernels.formats.base import PANEL, MatrixArrays, WeightFormat, rows_of
+from corewise._kernels.formats.floats import FloatFormat
+from corewise._kernels.formats.grouped import GroupedFormat, power_of_two
 from corewise._kernels.formats.int8 import TINY, interleave
 from corewise._runtime.jit import (
     Array,
+    Index,
+    Isa,
     Value,
+    bf16,
+    clamp,
+    f16,
     f32,
+    i8,
+    i16,
     i32,
     loop,
     maximum,
@@ -19,9 +35,13 @@ from corewise._runtime.jit import (
     round_to_int,
     scratch,
     select,
+    u8,
+    u32,
     var,
+    widen,
     zeros,
 )
+from corewise._runtime.memory import ArraySpec
 
 Rounding: TypeAlias = tuple[Value, Callable[[Value], Value]]
 """A block's scales as they are stored, and what turns each of its columns into `i32` codes."""
@@ -86,3 +106,136 @@ def _nearest_away(x: Value) -> Value:
     even = round_to_int(abs(x))
     magnitude = even + (abs(x) - even.to(f32)).equals(0.5).to(i32)
     return select(x < 0.0, -magnitude, magnitude)
+
+
+_BLOCK = 32
+_BIAS = 127
+"""Of E8M0's exponent, and of `f32`'s."""
+
+
+def _shared_exponents(block: Array, largest: float) -> tuple[Value, Value]:
+    """Each row's E8M0 and its inverse, for elements up to `largest`.
+
+    Zeros get a scale of one, where the least would be subnormal and so slow to multiply by.
+    """
+    peak = maximum(*extremes(block))
+    exponents = select(peak > 0.0, maximum((peak.view(i32) >> 23) - int(math.log2(largest)), 0), _BIAS)
+    return exponents.to(u8), power_of_two(2 * _BIAS - exponents)
+
+
+class _Minifloat(NamedTuple):
+    """A float with subnormals and no infinity."""
+
+    exponent_bits: int
+    mantissa_bits: int
+    largest: float
+
+    @property
+    def bias(self) -> int:
+        return (1 << (self.exponent_bits - 1)) - 1
+
+    def encode(self, x: Value) -> Value:
+        """The bits of the nearest one. A mantissa that rounds up carries into the exponent by itself."""
+        magnitude, least = minimum(abs(x), self.largest), _BIAS + 1 - self.bias
+        exponent = maximum(magnitude.view(i32) >> 23, least)
+        steps = round_to_int(magnitude * power_of_two(2 * _BIAS - exponent + self.mantissa_bits))
+        sign = (x.view(i32) >> 31) & (1 << (self.exponent_bits + self.mantissa_bits))
+        return sign | (((exponent - least) << self.mantissa_bits) + steps)
+
+    def rounding(self, block: Array) -> Rounding:
+        exponents, inverse = _shared_exponents(block, self.largest)
+        return exponents, lambda column: self.encode(column * inverse)
+
+
+_E2M1, _E4M3 = _Minifloat(2, 1, 6.0), _Minifloat(4, 3, 448.0)
+
+
+class MxFp4(RoundToNearestFormat):
+    """Twice an E2M1 is an integer, so these multiply as bytes."""
+
+    def __init__(self) -> None:
+        levels = tuple(sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12))
+        super().__init__(
+            QuantScheme("mxfp4", 4, (GroupFactor("exponents", "exponent", _BLOCK),), codebook=levels)
+        )
+
+    def rounding(self, block: Array) -> Rounding:
+        return _E2M1.rounding(block)
+
+
+class MxInt8(RoundToNearestFormat):
+    """An element counts 64ths. As the specification allows, -128 goes unused, which keeps it symmetric."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            QuantScheme("mxint8", 8, (GroupFactor("exponents", "small exponent", _BLOCK),), zero=128)
+        )
+
+    def rounding(self, block: Array) -> Rounding:
+        exponents, inverse = _shared_exponents(block, 127 / 64)
+        return (
+            exponents,
+            lambda column: clamp(round_to_int(column * inverse * 64.0), -127, 127) + self.scheme.zero,
+        )
+
+
+class MxFp8(FloatFormat):
+    """E4M3 elements, which no byte can hold as integers, so they multiply as floats.
+
+    Each row has two inputs side by side. An element's bits, with a zero put after the sign, are the `f16` of
+    a 256th of its value. That holds for subnormals too, and CPUs widen those at full speed.
+    """
+
+    name = "mxfp8"
+    group = 16
+
+    def on(self, isa: Isa) -> WeightFormat:
+        return MxFp8Pairs() if isa.has_bf16_dot else self
+
+    def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
+        return {
+            "codes": ArraySpec(i8, (panels, width // 2, 2 * PANEL)),
+            "exponents": ArraySpec(u8, (panels, width // _BLOCK, PANEL)),
+        }
+
+    def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
+        for index, block in blocks(columns, _BLOCK):
+            exponents, encode = _E4M3.rounding(block)
+            stored["exponents"][panel, index, :] = exponents
+            for pair in loop(_BLOCK // 2):
+                even, odd = (encode(block[2 * pair + half, :]) for half in range(2))
+                stored["codes"][panel, index * (_BLOCK // 2) + pair, :] = (even | (odd << 8)).to(i16).view(i8)
+
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
+        exponents = stored["exponents"][panel, group // (_BLOCK // self.group), :]
+        pairs = stored["codes"].at(panel).after(group * (self.group // 2))
+        for pair in range(self.group // 2):
+            both = pairs[pair, :].view(i16)
+            yield _decode_high_byte(both << 8, exponents)
+            yield _decode_high_byte(both, exponents)
+
+    def element(self, stored: MatrixArrays, panel: Value, lane: Value, column: Value) -> Value:
+        code = stored["codes"][panel, column // 2, 2 * lane + column % 2]
+        return _decode_high_byte(code.to(i16) << 8, stored["exponents"][panel, column // _BLOCK, lane])
+
+    def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
+        halves = ((arrays["codes"].astype(np.int16) << 7) & ~0x4000).view(np.float16)
+        exponents = np.repeat(rows_of(arrays["exponents"]).astype(np.int32), _BLOCK, axis=1)
+        return np.ldexp(rows_of(halves), exponents + 8 - _BIAS)
+
+
+class MxFp8Pairs(MxFp8):
+    """The same weights, which `bf16` holds exactly, with inputs rounded to it as for `Bf16Pairs`."""
+
+    name = "mxfp8 pairs"
+    input_type = bf16
+
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
+        floats = super().unpack(stored, panel, group)
+        for even, odd in zip(floats, floats, strict=True):
+            yield ((even.view(u32) >> 16) | (odd.view(u32) & 0xFFFF0000)).view(bf16)
+
+
+def _decode_high_byte(words: Value, exponents: Value) -> Value:
+    """The E4M3 at the top of each `i16`, scaled. 256 times the scale of finite weights is a normal `f32`."""
+    return widen(((words >> 1) & 0xBF80).view(f16)) * ((exponents.to(i32) + 8) << 23).view(f32)

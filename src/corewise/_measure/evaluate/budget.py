@@ -21,13 +21,11 @@ from corewise._errors import CorewiseError, format_bytes
 from corewise._files import unwritable
 from corewise._measure.evaluate.logits import LogitsFile, open_logits_file, run_passes
 from corewise._measure.evaluate.metrics import Estimate, kl_divergence
-from corewise._models.convert.calibration import CalibrationState, Sequences, token_count
-from corewise._models.convert.calibration_data import MIN_TOKENS
-from corewise._models.convert.conversion import built_in_sequences, check_ids
-from corewise._models.convert.inventory import checked_tensors
-from corewise._models.convert.mixed_precision import BitAllocation, BitAllocator
+from corewise._models.convert.calibration import CalibrationState, token_count
+from corewise._models.convert.calibration_data import MIN_TOKENS, Sequences, built_in_sequences, check_ids
+from corewise._models.convert.conversion import checked_tensors
+from corewise._models.convert.mixed_precision import BitAllocation, BitAllocator, exact_logits, sensitivities
 from corewise._models.convert.saving import check_destination, save_model, saved_size
-from corewise._models.convert.sensitivity import exact_logits, sensitivities
 from corewise._progress import progress
 from corewise._runtime.atomic import partial_folder, publish
 from corewise._runtime.team import Team

@@ -14,8 +14,7 @@ from corewise._engine.memory import MemoryRequirements
 from corewise._engine.pages import PagingSpec
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS, KVFormat
-from corewise._kernels.formats import BF16, FP32, INT8, PANEL, WeightFormat, lossless_format
-from corewise._kernels.formats.registry import MXFP8
+from corewise._kernels.formats import BF16, FP32, INT8, MXFP8, PANEL, WeightFormat, lossless_format
 from corewise._measure.plan.schedule import Floats, StepTrace
 from corewise._measure.plan.shapes import ModelShape
 from corewise._models.convert import WeightLoader

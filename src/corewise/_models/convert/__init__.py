@@ -1,8 +1,7 @@
 """Calibrates a model, converts its weights a matrix at a time, and caches or saves the result."""
 
-from corewise._models.convert.cache import SUFFIX, read_label
 from corewise._models.convert.conversion import is_calibrated
-from corewise._models.convert.loading import WeightLoader
+from corewise._models.convert.loading import SUFFIX, WeightLoader, read_label
 from corewise._models.convert.saving import check_destination, require_unquantized, save_model
 
 __all__ = [

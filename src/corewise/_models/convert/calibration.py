@@ -1,21 +1,16 @@
 """Runs the unquantized model on a short, varied text, to learn what each matrix's inputs are like."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
-from importlib.resources import files
-from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._errors import CorewiseError
 from corewise._kernels.formats import FP32, PANEL
+from corewise._models.convert.calibration_data import Sequences
 from corewise._models.convert.packing import (
     Directions,
     InputSummary,
@@ -29,18 +24,10 @@ from corewise._models.graph.views import Read, Weight
 from corewise._runtime.jit import f32
 from corewise._runtime.memory import ArraySpec, allocate, round_up
 from corewise._runtime.team import Program, Team
-from corewise._text import ChatTemplate, Tokenizer
 
-_MAX_PASSAGE_TOKENS = 256
 _POOLED_TOKENS = 8
 _BATCH_TOKENS = 8192
 """A batch holds a few arrays of tokens × the width of an MLP, and reads every weight again."""
-TODAY = datetime(2025, 1, 15)
-"""For templates that write the date, or each day's conversion would give other bits."""
-
-BuiltIn: TypeAlias = Literal["calibration", "held_out"]
-
-Sequences: TypeAlias = Sequence[Sequence[int]]
 
 
 @dataclass
@@ -65,26 +52,6 @@ def batches(sequences: Sequences, limit: int) -> Iterator[Sequences]:
             start, tokens = end, 0
         tokens += len(sequence)
     yield sequences[start:]
-
-
-def calibration_sequences(
-    tokenizer: Tokenizer, template: ChatTemplate | None, limit: int, text: BuiltIn = "calibration"
-) -> list[list[int]]:
-    """Each passage is a sequence of its own, because first tokens have activations that no others do."""
-    passages = files(__package__).joinpath(f"{text}.txt").read_text("utf-8").split("\n%%\n")
-    encoded = (_encode(passage, tokenizer, template) for passage in passages)
-    # A tokenizer with no byte fallback drops what it cannot spell, which may be a whole passage.
-    return [ids[: min(limit, _MAX_PASSAGE_TOKENS)] for ids in encoded if ids]
-
-
-def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
-    if passage.startswith("[{"):
-        messages = json.loads(passage)
-        if template:
-            with suppress(CorewiseError):  # some templates refuse a system message; plain text will do
-                return template.encode(tokenizer, messages, variables={"strftime_now": TODAY.strftime})
-        passage = "\n\n".join(message["content"] for message in messages)
-    return tokenizer.encode(passage, add_special_tokens=True)
 
 
 def summarize_inputs(

@@ -3,14 +3,16 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from corewise._checkpoints import Checkpoint
 from corewise._errors import CorewiseError
 from corewise._files import read_text, reject_duplicate_keys
-from corewise._models.convert.calibration import TODAY
 from corewise._text import ChatTemplate, Tokenizer
 from corewise._text.messages import clean_messages
 
@@ -19,12 +21,59 @@ _log = logging.getLogger("corewise")
 MIN_TOKENS, DEFAULT_TOKENS, MAX_TOKENS = 256, 8192, 1 << 20
 MAX_FILE_BYTES = 100_000_000
 
+_MAX_PASSAGE_TOKENS = 256
 _SEQUENCE_TOKENS = 512
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _LOOKS_LIKE_RECORDS = re.compile(r'[\[\s]*\{\s*"(messages|text|role)"\s*:')
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have several byte-order marks
 _BLOCK = re.compile(r".{1,100000}\Z|.{1,100000}(?=\s)|.{1,100000}", re.DOTALL)
 """Long text is tokenized a block at a time, so that what lies past the limit costs nothing."""
+
+
+TODAY = datetime(2025, 1, 15)
+"""For templates that write the date, or each day's conversion would give other bits."""
+
+BuiltIn: TypeAlias = Literal["calibration", "held_out"]
+
+Sequences: TypeAlias = Sequence[Sequence[int]]
+
+
+def built_in_sequences(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, text: BuiltIn = "calibration"
+) -> list[list[int]]:
+    """With the model's own template, whichever the user chose, since the cached result serves them all."""
+    template = None
+    with suppress(CorewiseError):
+        template = ChatTemplate.load(checkpoint.text)
+    return calibration_sequences(tokenizer, template, checkpoint.config.max_positions, text)
+
+
+def check_ids(checkpoint: Checkpoint, sequences: Sequences) -> None:
+    if (largest := max(map(max, sequences), default=0)) >= checkpoint.config.vocab_size:
+        raise CorewiseError(
+            f"{checkpoint.name} is inconsistent: its tokenizer gives the id {largest:,}, but the model has "
+            f"only {checkpoint.config.vocab_size:,} tokens. Check that all of its files come from one model."
+        )
+
+
+def calibration_sequences(
+    tokenizer: Tokenizer, template: ChatTemplate | None, limit: int, text: BuiltIn = "calibration"
+) -> list[list[int]]:
+    """Each passage is a sequence of its own, because first tokens have activations that no others do."""
+    passages = files(__package__).joinpath(f"{text}.txt").read_text("utf-8").split("\n%%\n")
+    encoded = (_encode(passage, tokenizer, template) for passage in passages)
+    # A tokenizer with no byte fallback drops what it cannot spell, which may be a whole passage.
+    return [ids[: min(limit, _MAX_PASSAGE_TOKENS)] for ids in encoded if ids]
+
+
+def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -> list[int]:
+    if passage.startswith("[{"):
+        messages = json.loads(passage)
+        if template:
+            with suppress(CorewiseError):  # some templates refuse a system message; plain text will do
+                return template.encode(tokenizer, messages, variables={"strftime_now": TODAY.strftime})
+        passage = "\n\n".join(message["content"] for message in messages)
+    return tokenizer.encode(passage, add_special_tokens=True)
 
 
 class _Sample(NamedTuple):

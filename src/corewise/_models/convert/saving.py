@@ -24,8 +24,7 @@ from corewise._kernels import rotation_block
 from corewise._kernels.formats import FORMATS, WeightFormat
 from corewise._models.convert import store
 from corewise._models.convert.calibration import CalibrationState
-from corewise._models.convert.conversion import convert
-from corewise._models.convert.inventory import checked_tensors
+from corewise._models.convert.conversion import checked_tensors, convert
 from corewise._models.graph import Graph, PackedWeights, QuantSpec, QuantSpecs
 from corewise._models.graph.ops import Stack
 from corewise._models.graph.views import Weight
