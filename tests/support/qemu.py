@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from corewise._runtime.jit import ISAS
 from corewise._runtime.memory import round_up
-from corewise._runtime.thread_context import ROW_WORDS, Own, Shared
+from corewise._runtime.thread_context import ROW_WORDS, SharedWord, ThreadWord
 
 _BASE = 0x1000_0000
 
@@ -60,8 +60,8 @@ def run_once(isa, call):
     if isa.triple == ISAS["generic"].triple:
         call()
         return
-    state = np.zeros((len(Shared) + 1, ROW_WORDS), np.uint64)
-    state[-1, Own.TEAM_SIZE] = 1
+    state = np.zeros((len(SharedWord) + 1, ROW_WORDS), np.uint64)
+    state[-1, ThreadWord.TEAM_SIZE] = 1
     header, words, scratch = (
         np.zeros(8, np.uint64),
         call.words.copy(),

@@ -164,8 +164,8 @@ class SavedCheckpoint(Checkpoint):
         if isinstance(peeked := source.peek(file), RemoteFile):
             header = _saved_header(name, peeked)
             self._metadata, self.fingerprint = header.metadata, header.metadata.get("header_checksum", "")
-            place = header.tensors.get(TOKENIZER_TENSOR)
-            tokenizer = peeked.read_range(place.offset, place.offset + place.nbytes) if place else None
+            info = header.tensors.get(TOKENIZER_TENSOR)
+            tokenizer = peeked.read_range(info.offset, info.offset + info.nbytes) if info else None
             self.text = self._text(tokenizer)
         else:
             container = self.container
@@ -212,11 +212,11 @@ class SavedCheckpoint(Checkpoint):
     def _text(self, tokenizer: bytes | None) -> dict[str, Any]:
         settings = self.fields("text")
         if tokenizer is None or checksum(tokenizer) != settings.get("tokenizer_checksum"):
-            fault = (
+            reason = (
                 "it has no tokenizer" if tokenizer is None else "its tokenizer does not match its checksum"
             )
             raise CorewiseError(
-                f"{self.location} is damaged: {fault}. Fetch it again, or quantize the original model again."
+                f"{self.location} is damaged: {reason}. Fetch it again, or quantize the original model again."
             )
         return {"name": self.name, "settings": settings.members, "tokenizer": tokenizer}
 
@@ -268,7 +268,7 @@ def open_checkpoint(
     if revision is not None and isinstance(source, LocalFolder):
         raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
     if file:
-        is_saved, is_gguf = _kind(source.peek(file))
+        is_saved, is_gguf = _sniff_format(source.peek(file))
         if is_saved:
             return SavedCheckpoint(name, source, file, families)
         if not is_gguf:
@@ -289,16 +289,16 @@ def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[So
     path = _expanded(name)
     if _is_folder(path):
         return LocalFolder(path), None
-    place, _, choice = name.rpartition(":")
-    if place and not is_file(path):
-        if _is_folder(_expanded(place)):
-            folder = LocalFolder(_expanded(place))
-            return folder, _choose(place, folder.files(), choice)
-        if may_be_hub_id and "/" in place and is_repo_id(place):
-            snapshot = Snapshot(place, revision)
+    repo, _, choice = name.rpartition(":")
+    if repo and not is_file(path):
+        if _is_folder(_expanded(repo)):
+            folder = LocalFolder(_expanded(repo))
+            return folder, _choose(repo, folder.files(), choice)
+        if may_be_hub_id and "/" in repo and is_repo_id(repo):
+            snapshot = Snapshot(repo, revision)
             fetched = snapshot.fetched_files()  # which needs no network
             is_fetched = choice in fetched or len(gguf.matching(fetched, choice)) == 1
-            return snapshot, _choose(place, fetched if is_fetched else snapshot.files(), choice)
+            return snapshot, _choose(repo, fetched if is_fetched else snapshot.files(), choice)
     if is_container(path) or gguf.is_gguf(path):
         if not is_file(path):
             raise CorewiseError(f"There is no file {path}. Name a GGUF by its path, or as owner/name:FILE.")
@@ -308,7 +308,7 @@ def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[So
     return LocalFolder(path), None
 
 
-def _kind(file: Path | RemoteFile) -> tuple[bool, bool]:
+def _sniff_format(file: Path | RemoteFile) -> tuple[bool, bool]:
     """Whether it is a saved file, and whether it is a GGUF."""
     if isinstance(file, Path):
         return is_container(file), gguf.is_gguf(file)
@@ -316,15 +316,15 @@ def _kind(file: Path | RemoteFile) -> tuple[bool, bool]:
     return b'"format":"corewise"' in head, head.startswith(MAGIC) or file.path.suffix.lower() == ".gguf"
 
 
-def _choose(place: str, files: list[str], choice: str) -> str:
+def _choose(repo: str, files: list[str], choice: str) -> str:
     """A saved file goes by its whole name. It may have any suffix, so no list of them can be offered."""
     if choice in files and not gguf.matching(files, choice):
         return choice
     if not gguf.models_among(files):
         raise CorewiseError(
-            f"{place} has no GGUF files, and no file {quote(choice)}. Correct that or leave it out."
+            f"{repo} has no GGUF files, and no file {quote(choice)}. Correct that or leave it out."
         )
-    return gguf.choose(place, files, choice)
+    return gguf.choose(repo, files, choice)
 
 
 def _only_ggufs(source: Source) -> list[str]:

@@ -32,8 +32,8 @@ VERSION = 1
 ALIGNMENT = 64
 
 _MAGIC = b'{"__metadata__":{"format":"corewise","version":"'
-_OPENING = re.compile(rb'.{8}%b(\d{1,9})"(?:,"header_checksum":"(\w{32}))?' % re.escape(_MAGIC), re.DOTALL)
-_OPENING_BYTES = 128
+_PREFIX = re.compile(rb'.{8}%b(\d{1,9})"(?:,"header_checksum":"(\w{32}))?' % re.escape(_MAGIC), re.DOTALL)
+_PREFIX_BYTES = 128
 _BLANK = "0" * 32
 _PADDING = ":padding"
 _PAGE_BYTES = 4096
@@ -73,10 +73,10 @@ class Container:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._opened() as file:
-            self._head = head = file.read(_OPENING_BYTES)
-            if not (opening := _OPENING.match(head)):
+            self._head = head = file.read(_PREFIX_BYTES)
+            if not (prefix := _PREFIX.match(head)):
                 raise self.damaged("its header has no version")
-            if (version := int(opening[1])) > VERSION:
+            if (version := int(prefix[1])) > VERSION:
                 raise CorewiseError(
                     f"{path} is in version {version} of corewise's file format, and this release reads up to "
                     f"version {VERSION}. Upgrade corewise, or quantize the original model again."
@@ -85,10 +85,10 @@ class Container:
             self.start = 8 + int.from_bytes(head[:8], "little")
             """Where the data begins in the file."""
             self.data_bytes = os.fstat(file.fileno()).st_size - self.start
-            file.seek(opening.end())
-            self.identity = checksum(file.read(max(self.start - opening.end(), 0)))
+            file.seek(prefix.end())
+            self.identity = checksum(file.read(max(self.start - prefix.end(), 0)))
             """Covers the header, and so the data's checksum too."""
-        if version < 1 or self.identity.encode() != opening[2]:
+        if version < 1 or self.identity.encode() != prefix[2]:
             raise self.damaged("its header does not match its checksum")
         self.metadata = header.metadata
         self.tensors = {name: info for name, info in header.tensors.items() if not name.endswith(_PADDING)}
@@ -147,7 +147,7 @@ class Container:
         if checksum(b"".join(digests)) == self.metadata.get("data_checksum"):
             return digests
         with self._opened() as file:
-            if file.read(_OPENING_BYTES) != self._head:
+            if file.read(_PREFIX_BYTES) != self._head:
                 raise changed(self.path)
         raise self.damaged("its weights do not match their checksum")
 
@@ -187,8 +187,8 @@ class ContainerLayout:
         metadata = {**own, "data_checksum": data_checksum, **self._metadata}
         text = json.dumps({"__metadata__": metadata, **self._entries}, separators=(",", ":")).encode()
         text += b" " * (-(8 + len(text)) % _PAGE_BYTES)
-        opening, _, rest = text.partition(_BLANK.encode())
-        return len(text).to_bytes(8, "little") + opening + checksum(rest).encode() + rest
+        prefix, _, rest = text.partition(_BLANK.encode())
+        return len(text).to_bytes(8, "little") + prefix + checksum(rest).encode() + rest
 
 
 class ContainerWriter(ContainerLayout):

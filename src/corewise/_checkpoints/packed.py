@@ -62,7 +62,7 @@ def declared_quantization(config: ConfigReader) -> Quantization | None:
 
 def parse_quantization(settings: ConfigReader) -> Quantization:
     """From `quantization_config`, or from the file in which AutoGPTQ and AutoAWQ kept it, with no method."""
-    key = _spelling(settings, "quant_method", "method")
+    key = _first_key(settings, "quant_method", "method")
     match settings.text(key, "awq" if "zero_point" in settings or "version" in settings else "gptq").lower():
         case "gptq":
             return _gptq(settings)
@@ -100,27 +100,27 @@ def _awq(settings: ConfigReader) -> Quantization:
 def _packing(settings: ConfigReader, supported: tuple[str, ...], *keys: str) -> str:
     if settings.text("pack_dtype", "int32").removeprefix("torch.") != "int32":
         raise _unsupported(settings, "pack_dtype")
-    key = _spelling(settings, *keys)
+    key = _first_key(settings, *keys)
     if (packing := settings.text(key, supported[0]).lower()) not in supported:
         raise _unsupported(settings, key)
     return packing
 
 
 def _bits(settings: ConfigReader, supported: tuple[int, ...]) -> int:
-    key = _spelling(settings, "bits", "w_bit", "wbits")
+    key = _first_key(settings, "bits", "w_bit", "wbits")
     if (bits := settings.integer(key, high=32)) not in supported:
         raise _unsupported(settings, key)
     return bits
 
 
 def _group_size(settings: ConfigReader, default: int) -> int:
-    key = _spelling(settings, "group_size", "q_group_size")
+    key = _first_key(settings, "group_size", "q_group_size")
     if (size := settings.integer(key, default, low=-1, high=1 << 20)) != -1 and (size == 0 or size % 32):
         raise settings.invalid(key, "-1 or a multiple of 32")
     return size
 
 
-def _spelling(settings: ConfigReader, *keys: str) -> str:
+def _first_key(settings: ConfigReader, *keys: str) -> str:
     return next((key for key in keys if key in settings), keys[0])
 
 
@@ -141,7 +141,7 @@ def unpack(packed: NDArray[Any], bits: int, order: NDArray[np.int32] | None = No
     """Each row of a matrix is a stream of codes, lowest bits first. `order` picks the result's columns."""
     stream = packed.view(np.uint8)
     codes = np.empty((len(stream), stream.shape[1] * 8 // bits), np.uint8)
-    for rows in blocks(codes):
+    for rows in row_blocks(codes):
         if order is None:
             codes[rows] = _spread(stream[rows], bits)
         else:
@@ -149,7 +149,7 @@ def unpack(packed: NDArray[Any], bits: int, order: NDArray[np.int32] | None = No
     return codes
 
 
-def blocks(matrix: NDArray[Any]) -> Iterator[slice]:
+def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
     step = max(1, _BLOCK_BYTES * len(matrix) // max(1, matrix.nbytes))
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
@@ -310,7 +310,7 @@ def _unpack_awq(packed: NDArray[np.int32]) -> NDArray[np.uint8]:
     """From `[n, outputs / 8]` to `[outputs, n]`."""
     words = transposed(packed).view(np.uint32)
     codes = np.empty((len(words), 8, words.shape[1]), np.uint8)
-    for rows in blocks(codes):
+    for rows in row_blocks(codes):
         np.right_shift(words[rows, None], _AWQ_SHIFTS, out=codes[rows], casting="unsafe")
         codes[rows] &= 15
     return codes.reshape(-1, words.shape[1])
@@ -364,9 +364,9 @@ class PackedTensors(Tensors):
         return self._packed[name].storage if name in self._packed else self._shards.storage(name)
 
     def check(self, expected: Mapping[str, tuple[int, ...]], *, ignorable: Callable[[str], bool]) -> None:
-        super().check(expected, ignorable=lambda name: ignorable(name) or self._is_blank_bias(name))
+        super().check(expected, ignorable=lambda name: ignorable(name) or self._is_zero_bias(name))
 
-    def _is_blank_bias(self, name: str) -> bool:
+    def _is_zero_bias(self, name: str) -> bool:
         """AutoGPTQ gives every module a bias, of zeros if it had none."""
         module, _, part = name.rpartition(".")
         is_bias = part == "bias" and f"{module}.weight" in self._packed and name in self._shards

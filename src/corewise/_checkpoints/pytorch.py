@@ -64,7 +64,7 @@ class PickledStorage:
 class PickledTensor:
     """A tensor as the file claims it. `start` and `strides` count items."""
 
-    buffer: PickledStorage
+    storage: PickledStorage
     start: int
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -72,19 +72,19 @@ class PickledTensor:
 
 def unpickle(stream: BinaryIO) -> object:
     """The next pickle, made of dicts, lists, tuples, plain values and the classes above."""
-    machine = _Machine()
+    unpickler = _Unpickler()
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count == MAX_STEPS:
                 raise CorruptFileError(f"its pickle has over {MAX_STEPS:,} instructions, the limit")
-            machine.step(opcode.name, argument)
-        (result,) = machine.stack
+            unpickler.step(opcode.name, argument)
+        (result,) = unpickler.stack
     except (ValueError, LookupError, OverflowError, DeprecationWarning):  # the last is for a bad escape
         raise CorruptFileError("its pickle is truncated or malformed") from None
     return result
 
 
-class _Machine:
+class _Unpickler:
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self._marked: list[list[Any]] = []
@@ -137,7 +137,7 @@ class _Machine:
             case "STACK_GLOBAL":
                 return _global(*self._pop(2))
             case "BINPERSID":
-                return _buffer(*self._pop(1))
+                return _storage(*self._pop(1))
             case "REDUCE":
                 return _call(*self._pop(2))
             case _ if opcode in _CONSTANTS:
@@ -169,7 +169,7 @@ def _global(module: object, name: object) -> Global:
     return Global(path)
 
 
-def _buffer(identity: object) -> PickledStorage:
+def _storage(identity: object) -> PickledStorage:
     match identity:
         # The fourth member is a device. Only the legacy format has a sixth.
         case ("storage", Global(kind), str(key), _, int(length)) | (
@@ -185,8 +185,8 @@ def _call(function: object, arguments: object) -> object:
         case () if name == _TABLE:
             return {}
         # The last two concern gradients. A seventh would flag the values as negated or conjugated.
-        case (PickledStorage() as buffer, int(start), tuple(shape), tuple(strides), _, _) if name == _TENSOR:
-            return PickledTensor(buffer, start, shape, strides)
+        case (PickledStorage() as storage, int(start), tuple(shape), tuple(strides), _, _) if name == _TENSOR:
+            return PickledTensor(storage, start, shape, strides)
         case (PickledTensor() as view, *_) if name in _PARAMETERS:
             return view
     raise CorruptFileError("its pickle makes something other than a plain tensor")
@@ -199,7 +199,7 @@ _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_VERSION = 1001
 _MEMBER_HEADER = struct.Struct("<4s22xHH")  # the magic, then the lengths of the name and of the padding
 
-_Places = dict[str, range]
+_ByteRanges = dict[str, range]
 """The bytes of the file that each buffer takes, by its key."""
 
 
@@ -207,28 +207,28 @@ def read_state_dict(path: Path) -> dict[str, TensorInfo]:
     """A file's tensors, each known to lie inside it. They may overlap, as tied weights do."""
     try:
         with open_regular(path) as raw:
-            file = _File(raw)
+            file = _BoundedFile(raw)
             head = file.read(32)
             if head.startswith(_ZIP_MAGIC):
-                views, places = _read_zip(file)
+                views, ranges = _read_zip(file)
             elif _LEGACY_MAGIC.to_bytes(10, "little") in head:
-                views, places = _read_legacy(file)
+                views, ranges = _read_legacy(file)
             elif head.startswith(b"version "):
                 raise CorruptFileError(
                     "it is a Git LFS pointer, which `git lfs pull` replaces with the weights"
                 )
             else:
                 raise CorruptFileError("it is truncated or of another format")
-        return {name: _locate(name, view, places) for name, view in views.items()}
-    except CorruptFileError as damage:
+        return {name: _locate(name, view, ranges) for name, view in views.items()}
+    except CorruptFileError as error:
         raise CorewiseError(
-            f"{path} cannot be read as PyTorch weights: {damage}. Fetch it again, or use a safetensors copy."
+            f"{path} cannot be read as PyTorch weights: {error}. Fetch it again, or use a safetensors copy."
         ) from None
     except OSError as error:
         raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-class _File(io.BufferedReader):
+class _BoundedFile(io.BufferedReader):
     """Refuses a long read, which is how `zipfile` would swallow a directory of any size."""
 
     def __init__(self, raw: io.FileIO) -> None:
@@ -242,21 +242,21 @@ class _File(io.BufferedReader):
             )
         return super().read(size)
 
-    def place(self, start: int, length: int) -> range:
+    def byte_range(self, start: int, length: int) -> range:
         if start < 0 or start + length > self.size:
             raise CorruptFileError(
                 f"it is truncated, with {self.size:,} of at least {start + length:,} bytes"
             )
         return range(start, start + length)
 
-    def bytes_at(self, place: range) -> bytes:
-        self.seek(place.start)
-        if len(data := self.read(len(place))) < len(place):
+    def bytes_at(self, byte_range: range) -> bytes:
+        self.seek(byte_range.start)
+        if len(data := self.read(len(byte_range))) < len(byte_range):
             raise CorruptFileError("it was truncated while it was being read")
         return data
 
 
-def _read_zip(file: _File) -> tuple[dict[str, PickledTensor], _Places]:
+def _read_zip(file: _BoundedFile) -> tuple[dict[str, PickledTensor], _ByteRanges]:
     try:
         with zipfile.ZipFile(file) as archive:
             # Every member is in one folder, named after the file as it was first saved.
@@ -264,51 +264,51 @@ def _read_zip(file: _File) -> tuple[dict[str, PickledTensor], _Places]:
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error):
         raise CorruptFileError("it is truncated, or its zip directory is damaged") from None
 
-    def place(name: str) -> range:
+    def byte_range(name: str) -> range:
         if name not in members:
             raise CorruptFileError(f"its archive lacks {quote(name)}")
-        return _member_place(file, members[name])
+        return _member_range(file, members[name])
 
-    if "byteorder" in members and file.bytes_at(place("byteorder")) != b"little":
+    if "byteorder" in members and file.bytes_at(byte_range("byteorder")) != b"little":
         raise CorruptFileError("it is not little-endian")
-    views = views_of(unpickle(io.BytesIO(file.bytes_at(place("data.pkl")))))
-    return views, {key: place(f"data/{key}") for key in _buffers(views.values())}
+    views = views_of(unpickle(io.BytesIO(file.bytes_at(byte_range("data.pkl")))))
+    return views, {key: byte_range(f"data/{key}") for key in _storages(views.values())}
 
 
-def _member_place(file: _File, member: zipfile.ZipInfo) -> range:
+def _member_range(file: _BoundedFile, member: zipfile.ZipInfo) -> range:
     if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 1:
         raise CorruptFileError(
             f"{quote(member.filename)} is compressed or encrypted, which torch.save never does"
         )
-    header = file.place(member.header_offset, _MEMBER_HEADER.size)
+    header = file.byte_range(member.header_offset, _MEMBER_HEADER.size)
     magic, name_bytes, padding_bytes = _MEMBER_HEADER.unpack(file.bytes_at(header))
     # The member's own header is all that places its values, so check what can be checked of it.
-    name = file.bytes_at(file.place(header.stop, name_bytes))
+    name = file.bytes_at(file.byte_range(header.stop, name_bytes))
     if magic != _ZIP_MAGIC or name.decode("utf-8" if member.flag_bits & 0x800 else "cp437", "replace") != (
         member.orig_filename
     ):
         raise CorruptFileError(f"{quote(member.filename)} is not where its zip directory says")
-    return file.place(header.stop + name_bytes + padding_bytes, member.file_size)
+    return file.byte_range(header.stop + name_bytes + padding_bytes, member.file_size)
 
 
-def _read_legacy(file: _File) -> tuple[dict[str, PickledTensor], _Places]:
+def _read_legacy(file: _BoundedFile) -> tuple[dict[str, PickledTensor], _ByteRanges]:
     head = io.BytesIO(file.bytes_at(range(min(file.size, MAX_TABLE_BYTES))))
     match unpickle(head), unpickle(head), unpickle(head):
         case magic, version, {"little_endian": True} if (magic, version) == (_LEGACY_MAGIC, _LEGACY_VERSION):
             views, keys = views_of(unpickle(head)), unpickle(head)
         case _:
             raise CorruptFileError("it is of an unknown version, or not little-endian")
-    buffers, places, end = _buffers(views.values()), {}, head.tell()
+    storages, ranges, end = _storages(views.values()), {}, head.tell()
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise CorruptFileError("it lacks its list of storages")
-    if len(keys) != len(buffers) or set(keys) != set(buffers):
+    if len(keys) != len(storages) or set(keys) != set(storages):
         raise CorruptFileError("its list of storages is not that of its tensors")
-    for buffer in map(buffers.__getitem__, keys):
-        if int.from_bytes(file.bytes_at(file.place(end, 8)), "little") != buffer.length:
-            raise CorruptFileError(f"storage {quote(buffer.key)} is not as long as its tensors say")
-        places[buffer.key] = file.place(end + 8, buffer.length * TYPES[buffer.code][1])
-        end = places[buffer.key].stop
-    return views, places
+    for storage in map(storages.__getitem__, keys):
+        if int.from_bytes(file.bytes_at(file.byte_range(end, 8)), "little") != storage.length:
+            raise CorruptFileError(f"storage {quote(storage.key)} is not as long as its tensors say")
+        ranges[storage.key] = file.byte_range(end + 8, storage.length * TYPES[storage.code][1])
+        end = ranges[storage.key].stop
+    return views, ranges
 
 
 def views_of(table: object) -> dict[str, PickledTensor]:
@@ -322,19 +322,19 @@ def views_of(table: object) -> dict[str, PickledTensor]:
     return table
 
 
-def _buffers(views: Iterable[PickledTensor]) -> dict[str, PickledStorage]:
-    buffers: dict[str, PickledStorage] = {}
+def _storages(views: Iterable[PickledTensor]) -> dict[str, PickledStorage]:
+    storages: dict[str, PickledStorage] = {}
     for view in views:
-        if buffers.setdefault(view.buffer.key, view.buffer) != view.buffer:
-            raise CorruptFileError(f"its tensors disagree about storage {quote(view.buffer.key)}")
-    return buffers
+        if storages.setdefault(view.storage.key, view.storage) != view.storage:
+            raise CorruptFileError(f"its tensors disagree about storage {quote(view.storage.key)}")
+    return storages
 
 
-def _locate(name: str, view: PickledTensor, places: _Places) -> TensorInfo:
-    buffer, shape, strides = view.buffer, view.shape, view.strides
-    place, (_, item_bytes) = places[buffer.key], TYPES[buffer.code]
-    if len(place) != buffer.length * item_bytes:
-        raise CorruptFileError(f"storage {quote(buffer.key)} is not as long as its tensors say")
+def _locate(name: str, view: PickledTensor, ranges: _ByteRanges) -> TensorInfo:
+    storage, shape, strides = view.storage, view.shape, view.strides
+    byte_range, (_, item_bytes) = ranges[storage.key], TYPES[storage.code]
+    if len(byte_range) != storage.length * item_bytes:
+        raise CorruptFileError(f"storage {quote(storage.key)} is not as long as its tensors say")
     if (
         not len(shape) == len(strides) <= MAX_DIMENSIONS
         or not all(type(count) is int and 0 <= count < 2**56 for count in (view.start, *shape, *strides))
@@ -342,8 +342,8 @@ def _locate(name: str, view: PickledTensor, places: _Places) -> TensorInfo:
     ):
         raise CorruptFileError(f"tensor {quote(name)} has an impossible shape, offset or stride")
     # The second limit keeps a stride of 0 from making a small file ask for any amount of memory.
-    if view.start + extent(shape, strides) > buffer.length or (count := math.prod(shape)) > buffer.length:
+    if view.start + extent(shape, strides) > storage.length or (count := math.prod(shape)) > storage.length:
         raise CorruptFileError(f"tensor {quote(name)} does not fit in its storage")
     is_row_major = count == 0 or strides == tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
-    offset = place.start + view.start * item_bytes
-    return TensorInfo(shape, buffer.code, offset, count * item_bytes, None if is_row_major else strides)
+    offset = byte_range.start + view.start * item_bytes
+    return TensorInfo(shape, storage.code, offset, count * item_bytes, None if is_row_major else strides)

@@ -81,8 +81,8 @@ def read_state_dict(file: RemoteFile) -> dict[str, TensorInfo] | None:
         for _ in range(0 if member else 3):  # before PyTorch 1.6: a magic number, a version and the machine
             unpickle(head)
         views = pytorch.views_of(unpickle(head))
-    except CorruptFileError as damage:
-        raise CorewiseError(f"{file.path} cannot be read as PyTorch weights: {damage}.") from None
+    except CorruptFileError as error:
+        raise CorewiseError(f"{file.path} cannot be read as PyTorch weights: {error}.") from None
     if not all(type(length) is int for view in views.values() for length in view.shape):
         return None
-    return {name: TensorInfo(view.shape, view.buffer.code, 0, 0) for name, view in views.items()}
+    return {name: TensorInfo(view.shape, view.storage.code, 0, 0) for name, view in views.items()}

@@ -32,21 +32,21 @@ class LinearScaling:
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Slows the pairs that turned fewer than `low_turns` times in the trained context.
+    """Slows the pairs that turned fewer than `low_rotations` times in the trained context.
 
-    Those that turned more than `high_turns` times are kept, and the ones between are blended.
+    Those that turned more than `high_rotations` times are kept, and the ones between are blended.
     """
 
     factor: float
     trained_positions: int
-    low_turns: float
-    high_turns: float
+    low_rotations: float
+    high_rotations: float
 
     def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
         plain = 1 / periods
         wavelengths = 1 / plain * math.tau
-        turns = 1 / wavelengths * self.trained_positions
-        kept = np.clip((turns - self.low_turns) / (self.high_turns - self.low_turns), 0, 1)
+        rotations = 1 / wavelengths * self.trained_positions
+        kept = np.clip((rotations - self.low_rotations) / (self.high_rotations - self.low_rotations), 0, 1)
         return (1 - kept) * plain / self.factor + kept * plain
 
 
@@ -56,15 +56,15 @@ class YarnScaling:
 
     factor: float
     trained_positions: int
-    low_turns: float
-    high_turns: float
+    low_rotations: float
+    high_rotations: float
     truncate: bool
 
     def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
         pairs = len(periods)
         first, last = (
-            pairs * math.log(self.trained_positions / (turns * math.tau)) / math.log(theta)
-            for turns in (self.high_turns, self.low_turns)
+            pairs * math.log(self.trained_positions / (rotations * math.tau)) / math.log(theta)
+            for rotations in (self.high_rotations, self.low_rotations)
         )
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
@@ -158,26 +158,28 @@ class Rope:
         """For `dim` turning channels, from config.json in the spelling of any version of transformers."""
         rope = _gather_parameters(config)
         theta, kind = rope.number("rope_theta", 10_000.0, low=2, high=1e15), _kind(rope)
-        stated = config.integer("max_position_embeddings", high=MAX_POSITIONS)
-        trained = rope.integer("original_max_position_embeddings", stated, low=2, high=MAX_POSITIONS)
+        max_positions = config.integer("max_position_embeddings", high=MAX_POSITIONS)
+        trained = rope.integer("original_max_position_embeddings", max_positions, low=2, high=MAX_POSITIONS)
         match kind:
             case "linear":
-                return cls(theta, LinearScaling(_ratio(rope, "factor")))
+                return cls(theta, LinearScaling(_positive(rope, "factor")))
             case "dynamic":
-                return cls(theta, DynamicNtkScaling(_ratio(rope, "factor"), stated))
+                return cls(theta, DynamicNtkScaling(_positive(rope, "factor"), max_positions))
             case "llama3":
                 return cls(theta, _llama3(rope, trained))
             case "yarn":
-                yarn = _yarn(rope, _ratio(rope, "factor", stated / trained), trained)
+                yarn = _yarn(rope, _positive(rope, "factor", max_positions / trained), trained)
                 return cls(theta, yarn, _yarn_magnitude(rope, yarn.factor))
             case "longrope":
                 short, long = (_factors(rope, f"{reach}_factor", dim) for reach in ("short", "long"))
-                gain = math.sqrt(1 + math.log(max(_ratio(rope, "factor", stated / trained), 1), trained))
+                gain = math.sqrt(
+                    1 + math.log(max(_positive(rope, "factor", max_positions / trained), 1), trained)
+                )
                 return cls(
-                    theta, LongRopeScaling(short, long, trained), _ratio(rope, "attention_factor", gain)
+                    theta, LongRopeScaling(short, long, trained), _positive(rope, "attention_factor", gain)
                 )
             case "factors":
-                return cls(theta, _factors(rope, "factors", dim), _ratio(rope, "attention_factor", 1.0))
+                return cls(theta, _factors(rope, "factors", dim), _positive(rope, "attention_factor", 1.0))
         return cls(theta)
 
 
@@ -186,14 +188,14 @@ def rotary_dim(config: ConfigReader, head_dim: int) -> int:
     return int(head_dim * _gather_parameters(config).number("partial_rotary_factor", 1.0, low=0, high=1))
 
 
-def extended_context(config: ConfigReader, stated: int) -> int:
+def extended_context(config: ConfigReader, max_positions: int) -> int:
     """Dynamic scaling and YaRN reach `factor` times the trained context, which configs often leave unsaid."""
     rope = _gather_parameters(config)
     if rope.get("rope_type") not in ("dynamic", "yarn") or "factor" not in rope:
-        return stated
-    trained = rope.integer("original_max_position_embeddings", stated, high=MAX_POSITIONS)
-    reach = _ratio(rope, "factor") * (trained if rope.get("rope_type") == "yarn" else stated)
-    return min(max(stated, int(reach)), MAX_POSITIONS)
+        return max_positions
+    trained = rope.integer("original_max_position_embeddings", max_positions, high=MAX_POSITIONS)
+    reach = _positive(rope, "factor") * (trained if rope.get("rope_type") == "yarn" else max_positions)
+    return min(max(max_positions, int(reach)), MAX_POSITIONS)
 
 
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "factors")
@@ -254,20 +256,20 @@ def _kind(rope: ConfigReader) -> str:
 
 
 def _llama3(rope: ConfigReader, trained: int) -> Llama3Scaling:
-    low, high = _ratio(rope, "low_freq_factor"), _ratio(rope, "high_freq_factor")
+    low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
     if high <= low:
         raise rope.invalid("high_freq_factor", "above low_freq_factor")
-    return Llama3Scaling(_ratio(rope, "factor"), trained, low, high)
+    return Llama3Scaling(_positive(rope, "factor"), trained, low, high)
 
 
 def _yarn(rope: ConfigReader, factor: float, trained: int) -> YarnScaling:
-    low, high = _ratio(rope, "beta_slow", 1.0), _ratio(rope, "beta_fast", 32.0)
+    low, high = _positive(rope, "beta_slow", 1.0), _positive(rope, "beta_fast", 32.0)
     if high < low:
         raise rope.invalid("beta_fast", "at least beta_slow")
     return YarnScaling(factor, trained, low, high, rope.flag("truncate", True))
 
 
-def _ratio(rope: ConfigReader, key: str, default: float | None = None) -> float:
+def _positive(rope: ConfigReader, key: str, default: float | None = None) -> float:
     return rope.number(key, default, low=1e-3, high=1e6)
 
 
@@ -284,4 +286,4 @@ def _yarn_magnitude(rope: ConfigReader, factor: float) -> float:
     """transformers' `attention_factor` replaces the gain. `attn_factor`, from YaRN's own code, scales it."""
     rotary, overall = (rope.number(key, 0.0, low=0, high=1e3) for key in ("mscale", "mscale_all_dim"))
     gain = yarn_gain(factor, rotary) / yarn_gain(factor, overall) if rotary and overall else yarn_gain(factor)
-    return _ratio(rope, "attention_factor", gain * _ratio(rope, "attn_factor", 1.0))
+    return _positive(rope, "attention_factor", gain * _positive(rope, "attn_factor", 1.0))

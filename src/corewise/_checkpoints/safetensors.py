@@ -38,8 +38,8 @@ def parse_header(file: BinaryIO, file_bytes: int, source: str) -> SafetensorsHea
         metadata = _parse_metadata(entries.pop("__metadata__", None))
         tensors = {name: _parse_entry(name, entry, start) for name, entry in entries.items()}
         _check_layout(tensors, start, file_bytes)
-    except CorruptFileError as damage:
-        raise CorewiseError(f"{source} is not a valid safetensors file: {damage}. Fetch it again.") from None
+    except CorruptFileError as error:
+        raise CorewiseError(f"{source} is not a valid safetensors file: {error}. Fetch it again.") from None
     return SafetensorsHeader(tensors, metadata)
 
 

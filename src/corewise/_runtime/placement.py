@@ -18,31 +18,31 @@ from corewise._runtime.mempolicy import MemoryPolicy, PolicyMode
 from corewise._runtime.topology import NumaNode, Topology, format_cpu_list, parse_cpu_list
 
 POLICIES = ("auto", "interleave", "off")
-_LAST_NUMBER = 8191  # Linux can be built for no more CPUs
+_MAX_CPU = 8191  # Linux can be built for no more CPUs
 _SPAN = re.compile(r"\s*(\d{1,4})\s*(?:-\s*(\d{1,4})\s*)?", re.ASCII)
 
 
 def check_cores(value: object) -> str | None:
     if value is None:
         return None
-    return _check_list("cores", value, "CPU numbers such as '0-15,32' (for how many, use threads)")
+    return _check_cpu_list("cores", value, "CPU numbers such as '0-15,32' (for how many, use threads)")
 
 
 def check_numa(value: object) -> str:
     if isinstance(value, str) and value in POLICIES:
         return value
     nodes = [value] if type(value) is int else value
-    return _check_list("numa", nodes, f"{', '.join(POLICIES)} or node numbers such as '0' or '0-3,8'")
+    return _check_cpu_list("numa", nodes, f"{', '.join(POLICIES)} or node numbers such as '0' or '0-3,8'")
 
 
-def _check_list(name: str, value: object, wanted: str) -> str:
+def _check_cpu_list(name: str, value: object, wanted: str) -> str:
     """Text or a collection of numbers, as the kernel would write it."""
     if isinstance(value, str):
-        spans = [_SPAN.fullmatch(span) for span in set(value.split(",", _LAST_NUMBER))]
-        if all(span and int(span[1]) <= int(span[2] or span[1]) <= _LAST_NUMBER for span in spans):
+        spans = [_SPAN.fullmatch(span) for span in set(value.split(",", _MAX_CPU))]
+        if all(span and int(span[1]) <= int(span[2] or span[1]) <= _MAX_CPU for span in spans):
             return format_cpu_list(parse_cpu_list("".join(value.split())))
     elif isinstance(value, Collection) and not isinstance(value, bytes) and len(value):
-        return format_cpu_list(check.integer(f"each of {name}", each, 0, _LAST_NUMBER) for each in value)
+        return format_cpu_list(check.integer(f"each of {name}", each, 0, _MAX_CPU) for each in value)
     raise check.invalid(name, value, wanted)
 
 
@@ -79,22 +79,22 @@ class Placement:
             if sys.platform == "linux":  # also undoes `Team.pin_leader`
                 undo.callback(_restore_affinity, os.sched_getaffinity(0))
             if self.confines and sys.platform == "linux":
-                with self._refusable(asked=self.cores is not None or self.numa not in POLICIES):
+                with self._binding_errors(explicit=self.cores is not None or self.numa not in POLICIES):
                     os.sched_setaffinity(0, self.topology.cpus)
             if self.tiers:
-                with self._refusable(asked=self.numa != "auto"):
+                with self._binding_errors(explicit=self.numa != "auto"):
                     policy = binding.thread_policy()
                     binding.set_thread_policy(self.policy)
                     undo.callback(binding.set_thread_policy, policy)
             yield
 
     @contextmanager
-    def _refusable(self, *, asked: bool) -> Iterator[None]:
+    def _binding_errors(self, *, explicit: bool) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if asked:
-                raise _refusal(error) from error
+            if explicit:
+                raise _binding_error(error) from error
             _log.info(f"Going on unplaced, since the system refused ({error.strerror}).")
 
 
@@ -108,8 +108,8 @@ def place(
         team, cores_reason = _default_cores(machine, threads)
     nodes, binds, memory_reason = _choose_nodes(machine, numa)
     if len(nodes) < sum(node.total_bytes > 0 for node in machine.nodes):
-        room = sum(node.available_bytes for node in nodes)
-        team = replace(team, memory_bytes=min(team.memory_bytes, room))
+        free_bytes = sum(node.available_bytes for node in nodes)
+        team = replace(team, memory_bytes=min(team.memory_bytes, free_bytes))
     tiers = _tiers(team, nodes) if binds else ()
     return Placement(team, tiers, cores, numa, team.cpus != machine.cpus, cores_reason, memory_reason)
 
@@ -153,10 +153,10 @@ def named_nodes(machine: Topology, numa: str) -> list[NumaNode]:
 def best_sockets(machine: Topology) -> list[Topology]:
     """By their cores, and then by their free memory, which sends a second process to another socket."""
 
-    def merit(socket: Topology) -> tuple[int, int]:
+    def rank(socket: Topology) -> tuple[int, int]:
         return len(socket.cores), sum(node.available_bytes for node in socket.local_nodes if node.is_usable)
 
-    return sorted(machine.split_by(machine.sockets), key=merit, reverse=True)
+    return sorted(machine.split_by(machine.sockets), key=rank, reverse=True)
 
 
 def _default_cores(machine: Topology, threads: int | None) -> tuple[Topology, str]:
@@ -177,17 +177,17 @@ def _default_cores(machine: Topology, threads: int | None) -> tuple[Topology, st
 
 def _choose_nodes(machine: Topology, numa: str) -> tuple[list[NumaNode], bool, str]:
     """The nodes that may be used, whether to bind to them, and why."""
-    nodes, is_asked = named_nodes(machine, numa), numa not in ("auto", "off")
+    nodes, is_explicit = named_nodes(machine, numa), numa not in ("auto", "off")
     has_choice = sum(node.is_usable for node in machine.nodes) > 1
-    if not has_choice and not is_asked:  # no call is made, since some sandboxes end a process that tries
+    if not has_choice and not is_explicit:  # no call is made, since some sandboxes end a process that tries
         return nodes, False, "there is only one node to use"
     try:
         inherited = binding.thread_policy()
     except OSError as error:
-        if is_asked and has_choice:
-            raise _refusal(error) from error
+        if is_explicit and has_choice:
+            raise _binding_error(error) from error
         return nodes, False, f"the system refuses {error.strerror}"
-    if is_asked:
+    if is_explicit:
         return nodes, True, "set by numa"
     if inherited.is_strict:
         nodes = [node for node in nodes if node.id in inherited.nodes] or nodes
@@ -200,12 +200,12 @@ def _choose_nodes(machine: Topology, numa: str) -> tuple[list[NumaNode], bool, s
 
 def _tiers(team: Topology, nodes: list[NumaNode]) -> tuple[Tier, ...]:
     local = {node.id for node in team.local_nodes}
-    seats = [node for node in team.nodes if node.cpus & team.cpus] or team.nodes
+    cpu_nodes = [node for node in team.nodes if node.cpus & team.cpus] or team.nodes
 
     def cost(node: NumaNode) -> tuple[int, bool]:
         if node.id in local and node.kind != "slow":
             return 0, node.kind != "fast"
-        return min(seat.distances[node.id] for seat in seats), node.kind == "slow"
+        return min(seat.distances[node.id] for seat in cpu_nodes), node.kind == "slow"
 
     return tuple(tuple(tier) for _, tier in groupby(sorted(nodes, key=cost), cost))
 
@@ -216,7 +216,7 @@ def _restore_affinity(cpus: set[int]) -> None:
             os.sched_setaffinity(0, cpus)
 
 
-def _refusal(error: OSError) -> CorewiseError:
+def _binding_error(error: OSError) -> CorewiseError:
     return CorewiseError(
         f"The system refused the placement that cores or numa asks for ({error.strerror}). "
         "Leave them out or, in a container, grant SYS_NICE."
@@ -225,7 +225,7 @@ def _refusal(error: OSError) -> CorewiseError:
 
 T = TypeVar("T")
 
-MAX_PLACES = 1024
+MAX_PARTITIONS = 1024
 
 
 class Partition(NamedTuple):
@@ -252,30 +252,35 @@ def partition_machine(
     socket unless the keywords ask for more. With more places than cores, each has one thread and is crowded.
     """
     cores, numa = check_cores(cores), check_numa(numa)
-    whole, _ = choose_cores(machine, cores, numa)
-    by_node = [node.cpus for node in whole.nodes]
+    allowed_cpus, _ = choose_cores(machine, cores, numa)
+    by_node = [node.cpus for node in allowed_cpus.nodes]
     if count == "auto":
-        count = min(len(whole.split_by(by_node)), whole.threads)
-    count = check.integer("The number of processes", count, 1, MAX_PLACES)
-    if cores is None and numa == "auto" and count < len(sockets := best_sockets(whole)):
-        whole = whole.restricted_to({cpu for socket in sockets[:count] for cpu in socket.cpus})
-    parts = _cut(whole, count, [whole.sockets, by_node])
+        count = min(len(allowed_cpus.split_by(by_node)), allowed_cpus.threads)
+    count = check.integer("The number of processes", count, 1, MAX_PARTITIONS)
+    if cores is None and numa == "auto" and count < len(sockets := best_sockets(allowed_cpus)):
+        allowed_cpus = allowed_cpus.restricted_to({cpu for socket in sockets[:count] for cpu in socket.cpus})
+    parts = _split_by_level(allowed_cpus, count, [allowed_cpus.sockets, by_node])
     names = [format_cpu_list(part.cpus) if machine.can_pin else None for part in parts]
-    nodes = [_numa_of(machine, name, numa) for name in names]
-    rooms = [place(machine, cores=name, numa=its).topology for name, its in zip(names, nodes, strict=True)]
-    most_threads = max(1, math.floor(whole.quota / count)) if whole.quota else len(whole.cores)
-    places = []
-    for part, name, its_nodes, room in zip(parts, names, nodes, rooms, strict=True):
+    nodes = [_nodes_of_partition(machine, name, numa) for name in names]
+    shares = [
+        place(machine, cores=name, numa=own_nodes).topology
+        for name, own_nodes in zip(names, nodes, strict=True)
+    ]
+    max_threads = (
+        max(1, math.floor(allowed_cpus.quota / count)) if allowed_cpus.quota else len(allowed_cpus.cores)
+    )
+    partitions = []
+    for part, name, own_nodes, share in zip(parts, names, nodes, shares, strict=True):
         shares_cores = parts.count(part) > 1
-        threads = 1 if shares_cores else min(len(part.cores), most_threads)
-        memory_bytes = min(room.memory_bytes // nodes.count(its_nodes), machine.memory_bytes // count)
-        places.append(
-            Partition(name, its_nodes, threads, memory_bytes, shares_cores or count > whole.threads)
+        threads = 1 if shares_cores else min(len(part.cores), max_threads)
+        memory_bytes = min(share.memory_bytes // nodes.count(own_nodes), machine.memory_bytes // count)
+        partitions.append(
+            Partition(name, own_nodes, threads, memory_bytes, shares_cores or count > allowed_cpus.threads)
         )
-    return places
+    return partitions
 
 
-def _numa_of(machine: Topology, cores: str | None, numa: str) -> str:
+def _nodes_of_partition(machine: Topology, cores: str | None, numa: str) -> str:
     """A place keeps to its own nodes, so that no two count on the same memory, if the system will bind."""
     placement = place(machine, cores=cores, numa=numa)
     allowed = {node.id for tier in placement.tiers for node in tier}
@@ -285,35 +290,41 @@ def _numa_of(machine: Topology, cores: str | None, numa: str) -> str:
     return format_cpu_list(own)
 
 
-def _cut(whole: Topology, count: int, levels: Sequence[Sequence[frozenset[int]]]) -> list[Topology]:
+def _split_by_level(
+    allowed_cpus: Topology, count: int, levels: Sequence[Sequence[frozenset[int]]]
+) -> list[Topology]:
     if not levels:
-        return _cut_cores(whole, count)
-    groups = whole.split_by(levels[0])
+        return _split_cores(allowed_cpus, count)
+    groups = allowed_cpus.split_by(levels[0])
     if count < len(groups):
         return [
-            whole.restricted_to({cpu for each in run for cpu in each.cpus}) for run in _runs(groups, count)
+            allowed_cpus.restricted_to({cpu for each in run for cpu in each.cpus})
+            for run in _even_chunks(groups, count)
         ]
     shares = [1] * len(groups)
     for _ in range(count - len(groups)):
         shares[max(range(len(groups)), key=lambda i: len(groups[i].cores) / (shares[i] + 1))] += 1
     return [
-        part for group, share in zip(groups, shares, strict=True) for part in _cut(group, share, levels[1:])
+        part
+        for group, share in zip(groups, shares, strict=True)
+        for part in _split_by_level(group, share, levels[1:])
     ]
 
 
-def _cut_cores(whole: Topology, count: int) -> list[Topology]:
+def _split_cores(allowed_cpus: Topology, count: int) -> list[Topology]:
     """Each part gets its share of the fast cores, and of the slow."""
-    if count > len(whole.cores):
-        return [whole] * count
-    cores = [core for group in whole.split_by(whole.l3_groups) for core in group.cores]
-    fast = _runs([core for core in cores if core[0] not in whole.slow_cpus], count)
-    slow = _runs([core for core in reversed(cores) if core[0] in whole.slow_cpus], count)[::-1]
+    if count > len(allowed_cpus.cores):
+        return [allowed_cpus] * count
+    cores = [core for group in allowed_cpus.split_by(allowed_cpus.l3_groups) for core in group.cores]
+    fast = _even_chunks([core for core in cores if core[0] not in allowed_cpus.slow_cpus], count)
+    slow = _even_chunks([core for core in reversed(cores) if core[0] in allowed_cpus.slow_cpus], count)[::-1]
     return [
-        whole.restricted_to({cpu for core in a + b for cpu in core}) for a, b in zip(fast, slow, strict=True)
+        allowed_cpus.restricted_to({cpu for core in a + b for cpu in core})
+        for a, b in zip(fast, slow, strict=True)
     ]
 
 
-def _runs(items: list[T], count: int) -> list[list[T]]:
+def _even_chunks(items: list[T], count: int) -> list[list[T]]:
     """Consecutive and nearly equal, the longer first."""
     size, longer = divmod(len(items), count)
     ends = accumulate((size + (index < longer) for index in range(count)), initial=0)

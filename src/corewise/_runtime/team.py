@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from corewise._errors import CorewiseError
 from corewise._runtime import jit
 from corewise._runtime.memory import reserve
-from corewise._runtime.thread_context import STOP, Own, Shared, new_state, serve
+from corewise._runtime.thread_context import STOP, SharedWord, ThreadWord, allocate_team_state, worker_loop
 from corewise._runtime.topology import Topology
 
 _SPINS = 1 << 15
 """About a millisecond: longer than Python takes between two steps, shorter than anyone notices."""
 
-_CROWDED_SPINS = 1 << 4
+_OVERSUBSCRIBED_SPINS = 1 << 4
 """With more threads than CPUs, spinning only keeps the awaited thread from running."""
 
 
@@ -55,15 +55,17 @@ class Team:
         self._pid = os.getpid()
         self._scratch: list[np.ndarray[Any, Any]] = []
 
-        self._shared, self._members = new_state(self.size)
+        self._shared, self._rows = allocate_team_state(self.size)
         cpus = min(sum(map(len, topology.cores)), topology.quota or self.size)
-        self._shared[Shared.SPINS] = _SPINS if self.size <= cpus else _CROWDED_SPINS
-        self._shared[Shared.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
-        self._shared[Shared.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
-        self._serve = jit.bind(serve, isa)
-        _ = self._serve.code.address  # if it cannot be loaded, the caller is to learn that, not a worker
+        self._shared[SharedWord.SPINS] = _SPINS if self.size <= cpus else _OVERSUBSCRIBED_SPINS
+        self._shared[SharedWord.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
+        self._shared[SharedWord.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
+        self._worker_loop = jit.bind(worker_loop, isa)
+        _ = (
+            self._worker_loop.code.address
+        )  # if it cannot be loaded, the caller is to learn that, not a worker
 
-        workers = _Workers(self._serve, self._shared, self._members, self._lock)
+        workers = _Workers(self._worker_loop, self._shared, self._rows, self._lock)
         self._finalizer = weakref.finalize(self, workers.stop)  # also runs when the interpreter exits
         workers.start(self._cores if self.pinned else None)
 
@@ -81,13 +83,13 @@ class Team:
         """Each kernel's seconds, and of those the mean that a thread spent at barriers."""
         clocks = np.zeros((self.size, len(program.calls) + 8, 2), np.int64)  # the spare rows keep lines apart
         with self._turn():
-            self._members[:, Own.CLOCKS] = [rows.ctypes.data for rows in clocks]
+            self._rows[:, ThreadWord.CLOCKS] = [rows.ctypes.data for rows in clocks]
             try:
                 start = perf_counter()
                 self._run(program)
                 seconds = perf_counter() - start
             finally:
-                self._members[:, Own.CLOCKS] = 0
+                self._rows[:, ThreadWord.CLOCKS] = 0
         ticks, waits = clocks[0, :-8, 0], clocks[:, :-8, 1].mean(axis=0)
         return ticks * (seconds / ticks.sum()), np.minimum(waits, ticks) * (seconds / ticks.sum())
 
@@ -113,11 +115,11 @@ class Team:
         assert os.getpid() == self._pid, "threads do not survive a fork"
         if not self._scratch or len(self._scratch[0]) < program.scratch_bytes:
             scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
-            self._members[:, Own.SCRATCH] = [block.ctypes.data for block in scratch]
+            self._rows[:, ThreadWord.SCRATCH] = [block.ctypes.data for block in scratch]
             self._scratch = scratch
-        self._shared[Shared.PROGRAM] = program.table.ctypes.data
-        self._shared[Shared.PROGRAM_LENGTH] = len(program.table)
-        self._serve(context=self._members.ctypes.data)
+        self._shared[SharedWord.PROGRAM] = program.table.ctypes.data
+        self._shared[SharedWord.PROGRAM_LENGTH] = len(program.table)
+        self._worker_loop(context=self._rows.ctypes.data)
 
 
 class _Workers:
@@ -125,54 +127,54 @@ class _Workers:
 
     def __init__(
         self,
-        serve: jit.Call,
+        worker_loop: jit.Call,
         shared: np.ndarray[Any, Any],
-        members: np.ndarray[Any, Any],
+        rows: np.ndarray[Any, Any],
         lock: threading.Lock,
     ) -> None:
-        self._serve, self._shared, self._members, self._lock = serve, shared, members, lock
+        self._worker_loop, self._shared, self._rows, self._lock = worker_loop, shared, rows, lock
         self._pid = os.getpid()
         self._threads: list[threading.Thread] = []
-        self._decided = threading.Event()
-        self._complete = False
-        for member in members:
-            member[Own.LOCK] = _lock_api("allocate")()
-            _lock_api("acquire")(int(member[Own.LOCK]), 1)
+        self._startup_over = threading.Event()
+        self._all_started = False
+        for row in rows:
+            row[ThreadWord.LOCK] = _lock_api("allocate")()
+            _lock_api("acquire")(int(row[ThreadWord.LOCK]), 1)
 
     def start(self, cores: tuple[tuple[int, ...], ...] | None) -> None:
         try:
-            for index in range(1, len(self._members)):
+            for index in range(1, len(self._rows)):
                 arguments = (index, cores[index] if cores else None)
                 thread = threading.Thread(
                     target=self._work, args=arguments, name=f"corewise-{index}", daemon=True
                 )
                 thread.start()
                 self._threads.append(thread)
-            self._complete = True
+            self._all_started = True
         except RuntimeError as error:
             raise CorewiseError(
-                f"The system refused to start {len(self._members)} threads ({error}). Ask for fewer threads."
+                f"The system refused to start {len(self._rows)} threads ({error}). Ask for fewer threads."
             ) from error
         finally:
-            self._decided.set()
+            self._startup_over.set()
 
     def _work(self, index: int, cpus: tuple[int, ...] | None) -> None:
-        self._decided.wait()
-        if self._complete:  # a barrier that some member never reaches could not be left
+        self._startup_over.wait()
+        if self._all_started:  # a barrier that some member never reaches could not be left
             if cpus:
                 pin_thread(cpus)
-            self._serve(context=self._members[index].ctypes.data)
+            self._worker_loop(context=self._rows[index].ctypes.data)
 
     def stop(self) -> None:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if self._complete:
-                self._shared[Shared.PROGRAM_LENGTH] = STOP
-                self._serve(context=self._members.ctypes.data)
+            if self._all_started:
+                self._shared[SharedWord.PROGRAM_LENGTH] = STOP
+                self._worker_loop(context=self._rows.ctypes.data)
             for thread in self._threads:
                 thread.join()
-            for lock in self._members[:, Own.LOCK].tolist():
+            for lock in self._rows[:, ThreadWord.LOCK].tolist():
                 _lock_api("release")(lock)
                 _lock_api("free")(lock)
 

@@ -17,14 +17,14 @@ from corewise._runtime.jit import Call, Index, Isa, Value, i32, i64, loop, point
 from corewise._runtime.memory import ArraySpec
 
 ROW_WORDS = 32
-_FAR = 16
+_FALSE_SHARING_WORDS = 16
 """Words that different threads write lie this far apart: two cache lines, which are fetched as a pair."""
 
 STOP = -1
 """The program length that sends the workers home."""
 
 
-class Shared(IntEnum):
+class SharedWord(IntEnum):
     """Rows, of which only the first word is used."""
 
     ARRIVALS = 0
@@ -37,38 +37,42 @@ class Shared(IntEnum):
     RELEASE = 7
 
 
-class Own(IntEnum):
-    """Words of a thread's row. Other threads touch only those from `CLAIMED` on."""
+class ThreadWord(IntEnum):
+    """Words of a thread's row. Other threads touch only those from `NEXT_TASK` on."""
 
     INDEX = 0
     TEAM_SIZE = 1
     PHASE = 2
     SCRATCH = 3
     CLOCKS = 4  # while profiling, the address of [kernel, (ticks in all, ticks at barriers)]
-    WAITED = 5
-    CLAIMED = _FAR  # two counters, used in turn, so that one can be cleared while the other is read
-    ASLEEP = _FAR + 2
-    LOCK = _FAR + 3
+    BARRIER_TICKS = 5
+    NEXT_TASK = (
+        _FALSE_SHARING_WORDS  # two counters, used in turn, so that one can be cleared while the other is read
+    )
+    ASLEEP = _FALSE_SHARING_WORDS + 2
+    LOCK = _FALSE_SHARING_WORDS + 3
 
 
-def new_state(size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def allocate_team_state(size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The shared words, and the threads' rows. A kernel finds both from the address of its thread's row."""
-    rows = ArraySpec(i64, (len(Shared) + size, ROW_WORDS)).allocate()
-    members = rows[len(Shared) :]
-    members[:, Own.INDEX], members[:, Own.TEAM_SIZE] = range(size), size
-    return rows[: len(Shared), 0], members
+    rows = ArraySpec(i64, (len(SharedWord) + size, ROW_WORDS)).allocate()
+    thread_rows = rows[len(SharedWord) :]
+    thread_rows[:, ThreadWord.INDEX], thread_rows[:, ThreadWord.TEAM_SIZE] = range(size), size
+    return rows[: len(SharedWord), 0], thread_rows
 
 
 class ThreadContext:
     """A thread's view of its team, inside a kernel."""
 
     def __init__(self) -> None:
-        self._own = jit.dense(jit.context(), i64, ROW_WORDS)
-        self.index = self._own[Own.INDEX]
-        self.size = self._own[Own.TEAM_SIZE]
-        self._members = jit.dense(jit.context(), i64, self.size - self.index, ROW_WORDS).after(-self.index)
-        self._shared = self._members.after(-len(Shared))
-        self._has_split = False
+        self._row = jit.dense(jit.context(), i64, ROW_WORDS)
+        self.index = self._row[ThreadWord.INDEX]
+        self.size = self._row[ThreadWord.TEAM_SIZE]
+        self._thread_rows = jit.dense(jit.context(), i64, self.size - self.index, ROW_WORDS).after(
+            -self.index
+        )
+        self._shared = self._thread_rows.after(-len(SharedWord))
+        self._counters_used = False
 
     def parallel_for(self, tasks: Index) -> Iterator[Value]:
         """Shares `range(tasks)` over the team. Allowed once between barriers.
@@ -76,14 +80,14 @@ class ThreadContext:
         A thread works through its own stretch, which keeps its reads in order and its counter in its own
         cache, and then helps each of the others with what is left of theirs.
         """
-        if self._has_split:
+        if self._counters_used:
             raise jit.TraceError("work can be split only once between barriers")
-        self._has_split = True
-        turn = self._own[Own.PHASE] & 1
-        for ahead in loop(self.index + self.size, start=self.index):
-            owner = jit.select(ahead < self.size, ahead, ahead - self.size)
+        self._counters_used = True
+        parity = self._row[ThreadWord.PHASE] & 1
+        for position in loop(self.index + self.size, start=self.index):
+            owner = jit.select(position < self.size, position, position - self.size)
             start, stop = owner * tasks // self.size, (owner + 1) * tasks // self.size
-            counter = self._members.address(owner, turn + Own.CLAIMED)
+            counter = self._thread_rows.address(owner, parity + ThreadWord.NEXT_TASK)
             with when(start + jit.atomic_load(counter) < stop):  # reading first leaves the line shared
                 task = var(start + jit.atomic_add(counter, 1))
                 for _ in while_loop(lambda: task < stop):  # noqa: B023 (the loop is traced once)
@@ -92,77 +96,82 @@ class ThreadContext:
 
     def barrier(self) -> None:
         """Waits until every thread has come, spinning briefly and then asleep. One follows each kernel."""
-        self._has_split = False
+        self._counters_used = False
         arrived = self._clock()
-        phase = self._own[Own.PHASE] + 1
-        self._own[Own.PHASE] = phase
-        self._own[(phase & 1) + Own.CLAIMED] = 0
-        with when((jit.atomic_add(self._shared.address(Shared.ARRIVALS), 1) + 1).equals(phase * self.size)):
-            jit.atomic_swap(self._shared.address(Shared.RELEASED), phase)
-            with when(jit.atomic_load(self._shared.address(Shared.SLEEPERS)) > 0):
+        phase = self._row[ThreadWord.PHASE] + 1
+        self._row[ThreadWord.PHASE] = phase
+        self._row[(phase & 1) + ThreadWord.NEXT_TASK] = 0
+        with when(
+            (jit.atomic_add(self._shared.address(SharedWord.ARRIVALS), 1) + 1).equals(phase * self.size)
+        ):
+            jit.atomic_swap(self._shared.address(SharedWord.RELEASED), phase)
+            with when(jit.atomic_load(self._shared.address(SharedWord.SLEEPERS)) > 0):
                 self._wake_all()
 
         def waiting() -> Value:
-            return jit.atomic_load(self._shared.address(Shared.RELEASED)) < phase
+            return jit.atomic_load(self._shared.address(SharedWord.RELEASED)) < phase
 
-        spins = var(self._shared[Shared.SPINS, 0])
+        spins = var(self._shared[SharedWord.SPINS, 0])
         for _ in while_loop(lambda: waiting() & (spins > 0)):
             jit.spin_hint()
             spins.set(spins - 1)
         for _ in while_loop(waiting):
             self._sleep(waiting)
-        self._own[Own.WAITED] += self._clock() - arrived
+        self._row[ThreadWord.BARRIER_TICKS] += self._clock() - arrived
 
     def _sleep(self, waiting: Callable[[], Value]) -> None:
         """Any other thread that clears this one's `ASLEEP` flag owes it one release of its lock."""
-        flag, sleepers = self._own.address(Own.ASLEEP), self._shared.address(Shared.SLEEPERS)
+        flag, sleepers = self._row.address(ThreadWord.ASLEEP), self._shared.address(SharedWord.SLEEPERS)
         jit.atomic_swap(flag, 1)
         jit.atomic_add(sleepers, 1)
         withdrew = var(0)
         with when(~waiting()):
             withdrew.set(jit.atomic_swap(flag, 0))
         with when(withdrew.equals(0)):
-            acquire, lock = self._shared.view(pointer)[Shared.ACQUIRE, 0], self._own.view(pointer)[Own.LOCK]
+            acquire, lock = (
+                self._shared.view(pointer)[SharedWord.ACQUIRE, 0],
+                self._row.view(pointer)[ThreadWord.LOCK],
+            )
             jit.call(acquire, lock, jit.constant(i32, 1), returns_int=True)
         jit.atomic_add(sleepers, -1)
 
     def _wake_all(self) -> None:
-        release = self._shared.view(pointer)[Shared.RELEASE, 0]
+        release = self._shared.view(pointer)[SharedWord.RELEASE, 0]
         for other in loop(self.size):
-            with when(jit.atomic_swap(self._members.address(other, Own.ASLEEP), 0) > 0):
-                jit.call(release, self._members.view(pointer)[other, Own.LOCK])
+            with when(jit.atomic_swap(self._thread_rows.address(other, ThreadWord.ASLEEP), 0) > 0):
+                jit.call(release, self._thread_rows.view(pointer)[other, ThreadWord.LOCK])
 
     def _clock(self) -> Value:
         """Zero, unless profiling."""
         now = var(0)
-        with when(self._own[Own.CLOCKS] > 0):
+        with when(self._row[ThreadWord.CLOCKS] > 0):
             now.set(jit.ticks())
         return now.get()
 
     def _run_program(self) -> Value:
         """Waits for the leader, then runs its program. Returns the program's length."""
         self.barrier()
-        own = self._own.view(pointer)
-        length = self._shared[Shared.PROGRAM_LENGTH, 0]
-        program = jit.dense(self._shared.view(pointer)[Shared.PROGRAM, 0], pointer, length, 2)
+        row = self._row.view(pointer)
+        length = self._shared[SharedWord.PROGRAM_LENGTH, 0]
+        program = jit.dense(self._shared.view(pointer)[SharedWord.PROGRAM, 0], pointer, length, 2)
         for step in loop(length):
-            clocks, start = jit.dense(own[Own.CLOCKS], i64, length, 2), self._clock()
-            self._own[Own.WAITED] = 0
-            jit.call(program[step, 0], program[step, 1], own[Own.SCRATCH], jit.context())
+            clocks, start = jit.dense(row[ThreadWord.CLOCKS], i64, length, 2), self._clock()
+            self._row[ThreadWord.BARRIER_TICKS] = 0
+            jit.call(program[step, 0], program[step, 1], row[ThreadWord.SCRATCH], jit.context())
             self.barrier()
             with when(start > 0):
-                clocks[step, 0], clocks[step, 1] = self._clock() - start, self._own[Own.WAITED]
-        with when((self._own[Own.CLOCKS] > 0) & (length > STOP)):
+                clocks[step, 0], clocks[step, 1] = self._clock() - start, self._row[ThreadWord.BARRIER_TICKS]
+        with when((self._row[ThreadWord.CLOCKS] > 0) & (length > STOP)):
             self.barrier()  # the leader is about to read everyone's clocks
         return length
 
 
-def serve() -> None:
+def worker_loop() -> None:
     """The leader, member 0, runs one program and returns. The others run every program until `STOP`."""
-    member = ThreadContext()
-    staying = var(1)
-    for _ in while_loop(lambda: staying > 0):
-        staying.set(jit.select(member._run_program() > STOP, member.index, 0))
+    thread = ThreadContext()
+    running = var(1)
+    for _ in while_loop(lambda: running > 0):
+        running.set(jit.select(thread._run_program() > STOP, thread.index, 0))
 
 
 class Kernel:

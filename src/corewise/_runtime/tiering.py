@@ -14,7 +14,7 @@ FRAME_BYTES = 2 << 20
 """What is moved as one. The kernel moves the whole of a huge page in any case."""
 
 _USABLE_SHARE = 0.9  # of a node's available memory; the rest is for activations and new KV pages
-_INERTIA = 1.25  # how much hotter a frame must be than one that it displaces
+_HYSTERESIS = 1.25  # how much hotter a frame must be than one that it displaces
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall evenly between whole numbers
 
 
@@ -29,9 +29,9 @@ class MemoryRegion(NamedTuple):
 class Tiering:
     """Ranks frames by their hottest part, and fills the tiers in that order."""
 
-    def __init__(self, tiers: Sequence[Tier], blocks: Sequence[MemoryRegion]) -> None:
-        self._tiers, self._blocks = tiers, blocks
-        self._edges = [_frame_edges(block.memory) for block in blocks]
+    def __init__(self, tiers: Sequence[Tier], regions: Sequence[MemoryRegion]) -> None:
+        self._tiers, self._regions = tiers, regions
+        self._edges = [_frame_edges(region.memory) for region in regions]
         self._starts = np.concatenate([edges[:-1] for edges in self._edges])
         self._stops = np.concatenate([edges[1:] for edges in self._edges])
         self._limits = _USABLE_SHARE * np.cumsum([sum(n.available_bytes for n in tier) for tier in tiers])
@@ -44,30 +44,30 @@ class Tiering:
         """Whether some of the memory will have to lie outside the fastest tier."""
         return bool(self._tiers[1:] and (self._stops - self._starts).sum() > self._limits[0])
 
-    def rebalance(self, most_frames: int | None = None) -> None:
+    def rebalance(self, max_frames: int | None = None) -> None:
         """Moves down the coldest frames that lie too high, which makes room, and then up the hottest."""
         nodes = binding.move_pages(self._starts)
         present = self._tier_of[np.clip(nodes, -1, len(self._tier_of) - 1)]  # the last stands for any other
-        order = np.argsort(-self._heat() / _INERTIA**present, kind="stable")
+        order = np.argsort(-self._heat() / _HYSTERESIS**present, kind="stable")
         wanted = np.searchsorted(self._limits[:-1], np.cumsum((self._stops - self._starts)[order]))
         change = np.where(nodes[order] < 0, 0, wanted - present[order])  # an untouched frame is nowhere
         down, up = np.flatnonzero(change > 0)[::-1], np.flatnonzero(change < 0)
-        for rank in (*down[:most_frames], *up[:most_frames]):
+        for rank in (*down[:max_frames], *up[:max_frames]):
             self._move(order[rank], self._tiers[wanted[rank]])
 
     def _heat(self) -> NDArray[np.float64]:
         frames = []
-        for block, edges in zip(self._blocks, self._edges, strict=True):
-            offsets, heat = edges - edges[0], block.heat()
-            first = np.searchsorted(block.starts, offsets[:-1], side="right") - 1
-            last = np.searchsorted(block.starts, offsets[1:]) - 1
+        for region, edges in zip(self._regions, self._edges, strict=True):
+            offsets, heat = edges - edges[0], region.heat()
+            first = np.searchsorted(region.starts, offsets[:-1], side="right") - 1
+            last = np.searchsorted(region.starts, offsets[1:]) - 1
             frames.append(np.maximum(np.maximum.reduceat(heat, first), heat[last]))
         return np.concatenate(frames)
 
     def _move(self, frame: int, tier: Tier) -> None:
         """A tier's nodes take frames in proportion to their room."""
-        room = np.cumsum([node.available_bytes for node in tier])
-        node = tier[np.searchsorted(room, frame * _GOLDEN_RATIO % 1 * room[-1])]
+        free_bytes = np.cumsum([node.available_bytes for node in tier])
+        node = tier[np.searchsorted(free_bytes, frame * _GOLDEN_RATIO % 1 * free_bytes[-1])]
         start = self._starts[frame] // mmap.PAGESIZE * mmap.PAGESIZE
         pages = np.arange(start, self._stops[frame], mmap.PAGESIZE, dtype=np.int64)
         binding.move_pages(pages, np.full(len(pages), node.id, np.int32))

@@ -78,7 +78,7 @@ def read_nodes(root: Path, cpu_name: str) -> tuple[NumaNode, ...]:
     }
     nodes = [_read_node(folder / f"node{id}", id, online, id in allowed, tiers.get(id)) for id in online]
     with_cpus = [node for node in nodes if node.cpus]
-    return tuple(_housed(node, with_cpus, cpu_name) for node in nodes) if with_cpus else ()
+    return tuple(_with_locality(node, with_cpus, cpu_name) for node in nodes) if with_cpus else ()
 
 
 def _read_node(folder: Path, id: int, online: list[int], allowed: bool, tier: int | None) -> NumaNode:
@@ -105,7 +105,7 @@ def _read_node(folder: Path, id: int, online: list[int], allowed: bool, tier: in
     )
 
 
-def _housed(node: NumaNode, with_cpus: list[NumaNode], cpu_name: str) -> NumaNode:
+def _with_locality(node: NumaNode, with_cpus: list[NumaNode], cpu_name: str) -> NumaNode:
     if node.cpus:
         return replace(node, nearest_cpu_nodes=frozenset({node.id}))
     distance = min(other.distances[node.id] for other in with_cpus)
@@ -127,7 +127,7 @@ def _is_faster(node: NumaNode, home: NumaNode, cpu_name: str) -> bool:
 
 # For when the system does not say: small enough that tiles sized by them fit nearly any CPU.
 _FALLBACK_CACHE_BYTES = {1: 32 * 1024, 2: 512 * 1024}
-_MOST_HYBRID_CORES = 64
+_MAX_HYBRID_CORES = 64
 _SLOW_CAPACITY = 0.8  # of the fastest core's; cores of one kind differ by less
 
 
@@ -188,8 +188,8 @@ def detect_topology(root: Path = Path("/")) -> Topology:
     cores = _read_cores(cpus) if hasattr(os, "sched_getaffinity") else _guess_cores()
     # A CPU with two kinds of core numbers one kind first and the other last.
     caches = [_read_caches(cpus / f"cpu{core[0]}") for core in (cores[0], cores[-1])]
-    quotas = [quota for group in _control_groups(root, "cpu") if (quota := _read_quota(group))]
-    headrooms = [room for group in _control_groups(root, "memory") for room in _read_headrooms(group)]
+    quotas = [quota for group in _cgroups(root, "cpu") if (quota := _read_quota(group))]
+    headrooms = [room for group in _cgroups(root, "memory") for room in _read_headrooms(group)]
     name, slow = _read_cpu_name(root), _read_slow_cpus(root, cores)
     return Topology(
         cpu_name=name,
@@ -219,13 +219,13 @@ def _read_groups(cpus: Path, cores: tuple[tuple[int, ...], ...], file: str) -> t
 
 def _read_slow_cpus(root: Path, cores: tuple[tuple[int, ...], ...]) -> frozenset[int]:
     """Intel's efficiency cores have counters of their own. Other hybrids give each core a capacity."""
-    if (atoms := read_list(root / "sys/devices/cpu_atom/cpus")) or len(cores) > _MOST_HYBRID_CORES:
+    if (atoms := read_list(root / "sys/devices/cpu_atom/cpus")) or len(cores) > _MAX_HYBRID_CORES:
         return atoms
     capacities = {
         core: read_number(root / f"sys/devices/system/cpu/cpu{core[0]}/cpu_capacity") or 0 for core in cores
     }
-    least = _SLOW_CAPACITY * max(capacities.values())
-    return frozenset(cpu for core in cores if capacities[core] < least for cpu in core)
+    threshold = _SLOW_CAPACITY * max(capacities.values())
+    return frozenset(cpu for core in cores if capacities[core] < threshold for cpu in core)
 
 
 def _read_cores(cpus: Path) -> tuple[tuple[int, ...], ...]:
@@ -282,7 +282,7 @@ def _read_available_bytes(root: Path) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's control group and of its visible ancestors, whose limits all apply."""
     memberships = re.findall(r"^\d+:([^:]*):(.*)", read_sysfs(root / "proc/self/cgroup"), re.MULTILINE)
     groups = {name: PurePosixPath(path) for names, path in memberships for name in names.split(",")}

@@ -16,7 +16,7 @@ from corewise._checkpoints.tensors import GroupFactor, QuantizedTensor, QuantSch
 _CHUNK_WEIGHTS = 2**19  # few enough that a chunk's temporaries stay in the cache
 
 Bytes = NDArray[np.uint8]
-Fields = dict[str, Bytes]
+BlockFields = dict[str, Bytes]
 """Each field of some blocks, contiguous and flat, under ggml's name for it."""
 Unpacked = dict[str, NDArray[Any]]
 """The `codes` and each factor's array, flat. A factor may be given as its bytes."""
@@ -27,7 +27,7 @@ class GgmlType:
     scheme: QuantScheme
     weights: int
     field_bytes: dict[str, int]
-    unpack: Callable[[Fields], Unpacked]
+    unpack: Callable[[BlockFields], Unpacked]
     """Fields that are factors as they stand need no mention."""
 
     @property
@@ -74,30 +74,30 @@ def _negated(halves: Bytes) -> NDArray[np.uint16]:
     return halves.view(np.uint16) ^ np.uint16(0x8000)
 
 
-def _nibbles(block: Fields) -> Unpacked:
+def _nibbles(block: BlockFields) -> Unpacked:
     return {"codes": _spread(block["qs"], 4, 16)}
 
 
-def _five_bits(block: Fields) -> Unpacked:
+def _five_bits(block: BlockFields) -> Unpacked:
     return {"codes": _join(_spread(block["qs"], 4, 16), np.unpackbits(block["qh"], bitorder="little"), 4)}
 
 
-def _signed_bytes(block: Fields) -> Unpacked:
+def _signed_bytes(block: BlockFields) -> Unpacked:
     return {"codes": block["qs"] ^ 128}
 
 
-def _q2_k(block: Fields) -> Unpacked:
+def _q2_k(block: BlockFields) -> Unpacked:
     return {"codes": _spread(block["qs"], 2, 32), "dmin": _negated(block["dmin"])}
 
 
-def _q3_k(block: Fields) -> Unpacked:
+def _q3_k(block: BlockFields) -> Unpacked:
     return {
         "codes": _join(_spread(block["qs"], 2, 32), _spread(block["hmask"], 1, 32), 2),
         "scales": _join(_spread(block["scales_l"], 4, 8), _spread(block["scales_h"], 2, 4), 4) - 32,
     }
 
 
-def _q4_k(block: Fields) -> Unpacked:
+def _q4_k(block: BlockFields) -> Unpacked:
     """Of eight 6-bit scales and minima, four of each have a byte. The others fill the bits left over."""
     first_scales, first_mins, rest = block["scales"].view(np.uint32).reshape(-1, 3).T
 
@@ -112,16 +112,16 @@ def _q4_k(block: Fields) -> Unpacked:
     }
 
 
-def _q5_k(block: Fields) -> Unpacked:
+def _q5_k(block: BlockFields) -> Unpacked:
     low = _q4_k(block)
     return low | {"codes": _join(low["codes"], _spread(block["qh"], 1, 32), 4)}
 
 
-def _q6_k(block: Fields) -> Unpacked:
+def _q6_k(block: BlockFields) -> Unpacked:
     return {"codes": _join(_spread(block["ql"], 4, 64), _spread(block["qh"], 2, 32), 4)}
 
 
-def _iq4_xs(block: Fields) -> Unpacked:
+def _iq4_xs(block: BlockFields) -> Unpacked:
     scales = _join(_spread(block["scales_l"], 4, 1), _spread(block["scales_h"], 2, 1), 4) - 32
     return _nibbles(block) | {"scales": scales}
 

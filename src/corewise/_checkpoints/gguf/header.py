@@ -80,18 +80,18 @@ def read_header(files: Sequence[Path | RemoteFile]) -> GgufHeader:
         path = file if isinstance(file, Path) else file.path
         try:
             metadata, tensors = _read_part(StampedFile(file) if isinstance(file, Path) else file)
-            _check_place(metadata, index, len(files))
+            _check_split(metadata, index, len(files))
             if repeated := tensors.keys() & whole.tensors.keys():
                 raise CorruptFileError(f"its tensor {quote(min(repeated))} is in an earlier part too")
-        except CorruptFileError as damage:
-            raise CorewiseError(f"{path} is not a valid GGUF file: {damage}. Fetch it again.") from None
+        except CorruptFileError as error:
+            raise CorewiseError(f"{path} is not a valid GGUF file: {error}. Fetch it again.") from None
         except OSError as error:
             raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
         whole = GgufHeader(whole.metadata or metadata, whole.tensors | tensors)
     return whole
 
 
-def _check_place(metadata: dict[str, Any], index: int, count: int) -> None:
+def _check_split(metadata: dict[str, Any], index: int, count: int) -> None:
     number, parts = metadata.get("split.no", 0), metadata.get("split.count", 1)
     if type(number) is not int or type(parts) is not int:
         raise CorruptFileError("its split.no or split.count is no whole number")
@@ -112,7 +112,7 @@ class _Cursor:
         self._strings_left = MAX_STRINGS
 
     def take(self, count: int) -> bytes:
-        self._reach(self.position + count)
+        self._read_to(self.position + count)
         self.position += count
         return self._data[self.position - count : self.position]
 
@@ -121,21 +121,21 @@ class _Cursor:
 
     def strings(self, count: int) -> list[str]:
         """A vocabulary has hundreds of thousands, so this loop calls nothing of ours."""
-        self._reach(self.position + 8 * count)
+        self._read_to(self.position + 8 * count)
         self._strings_left -= count
         if self._strings_left < 0:
             raise CorruptFileError(f"it has more than {MAX_STRINGS:,} strings")
         data, end, length_at, strings = self._data, self.position, struct.Struct("<Q").unpack_from, []
         for _ in range(count):
             if (start := end + 8) > len(data):
-                data = self._reach(start)
+                data = self._read_to(start)
             if (end := start + length_at(data, end)[0]) > len(data):
-                data = self._reach(end)
+                data = self._read_to(end)
             strings.append(data[start:end].decode(errors="replace"))
         self.position = end
         return strings
 
-    def _reach(self, end: int) -> bytes:
+    def _read_to(self, end: int) -> bytes:
         if MAX_HEADER_BYTES < end <= self._file_bytes:
             raise CorruptFileError(f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes")
         while end > len(self._data):
@@ -165,7 +165,7 @@ def _read_part(file: StampedFile | RemoteFile) -> GgufHeader:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise CorruptFileError("its alignment is no power of two")
-    return GgufHeader(metadata, _placed(tensors, cursor.position, alignment, size))
+    return GgufHeader(metadata, _with_file_offsets(tensors, cursor.position, alignment, size))
 
 
 def _check_signature(signature: bytes) -> None:
@@ -213,7 +213,7 @@ def _read_tensor(cursor: _Cursor, file: StampedFile | RemoteFile) -> tuple[str, 
     return name, GgufTensorInfo(file, offset, shape, kind)
 
 
-def _placed(
+def _with_file_offsets(
     tensors: dict[str, GgufTensorInfo], header_bytes: int, alignment: int, file_bytes: int
 ) -> dict[str, GgufTensorInfo]:
     """With offsets from the start of the file, instead of from the end of the header's padding."""

@@ -16,7 +16,7 @@ _MAX_COUNT = 2**10
 _MAX_WIDTH = 2**20
 _MAX_EXPERTS = 2**17  # in all layers together
 
-_NOTES = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
+_INFORMATIONAL = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
 _NEUTRAL = {
     **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_feed_forward_length"), (0,)),
     **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
@@ -33,7 +33,7 @@ class GgufHparams(ConfigReader):
 
     tensors: dict[str, GgufTensorInfo]
     """Those that are really settings are removed as they are read."""
-    _read: set[str] = field(default_factory=lambda: set(_NOTES))
+    _read: set[str] = field(default_factory=lambda: set(_INFORMATIONAL))
 
     @classmethod
     def of(cls, header: GgufHeader, prefix: str, source: str) -> Self:

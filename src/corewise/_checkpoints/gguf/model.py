@@ -53,18 +53,18 @@ def matching(files: Iterable[str], choice: str) -> list[str]:
     return [model for model in models if choice and tag.search(model)]
 
 
-def choose(place: str, files: Iterable[str], choice: str) -> str:
+def choose(repo: str, files: Iterable[str], choice: str) -> str:
     """The first file of the one model that `choice` picks in a repository or a folder."""
     models = models_among(files)
     if len(matches := matching(models, choice)) != 1:
         found = "several GGUF files that match" if matches else "no GGUF file that matches"
-        raise CorewiseError(f"{place} has {found} {quote(choice)}. {offer(place, matches or models)}")
+        raise CorewiseError(f"{repo} has {found} {quote(choice)}. {offer(repo, matches or models)}")
     return matches[0]
 
 
-def offer(place: str, models: list[str]) -> str:
+def offer(repo: str, models: list[str]) -> str:
     rest = f" and {len(models) - _MAX_LISTED:,} more" if len(models) > _MAX_LISTED else ""
-    return f"Name one of these, as {place}:FILE: {', '.join(map(quote, models[:_MAX_LISTED]))}{rest}."
+    return f"Name one of these, as {repo}:FILE: {', '.join(map(quote, models[:_MAX_LISTED]))}{rest}."
 
 
 def _part(file: str, number: int) -> str:
@@ -98,11 +98,11 @@ class Gguf:
         self.metadata: Mapping[str, Any] = header.metadata
         general = ConfigReader({key: plain(value) for key, value in header.metadata.items()}, name)
         architecture = _architecture(general)
-        settings = GgufHparams.of(header, f"{architecture}.", name)
-        original = ARCHITECTURES[architecture](settings)
-        self.tensors = GgufTensors(settings, original)
-        settings.refuse_unread()
-        self.config = ConfigReader(original.config, name)
+        hparams = GgufHparams.of(header, f"{architecture}.", name)
+        mapping = ARCHITECTURES[architecture](hparams)
+        self.tensors = GgufTensors(hparams, mapping)
+        hparams.refuse_unread()
+        self.config = ConfigReader(mapping.config, name)
         generation = {theirs: general.get(f"general.sampling.{ours}") for theirs, ours in _SAMPLING.items()}
         self.generation = ConfigReader(
             generation | {"eos_token_id": self._end_tokens(general, architecture)}, name

@@ -27,7 +27,7 @@ class HfMapping:
     """`.weight` or `.bias` is added unless the key has it. One `{}` is the layer, a second the expert."""
     orders: Mapping[str, RowOrder] = field(default_factory=dict)
     transposed: Collection[str] = ()
-    gain_addend: float = 0.0
+    norm_offset: float = 0.0
     """What conversion added to the weights of every norm."""
 
 
@@ -84,21 +84,21 @@ class GgufTensorView:
 
 
 class GgufTensors(Tensors):
-    def __init__(self, settings: GgufHparams, original: HfMapping) -> None:
+    def __init__(self, hparams: GgufHparams, mapping: HfMapping) -> None:
         self._views: dict[str, GgufTensorView] = {}
-        super().__init__(settings.source, self._views)
-        self._experts = settings.experts
-        stored = dict(settings.tensors)
-        for key, target in original.names.items():
+        super().__init__(hparams.source, self._views)
+        self._experts = hparams.experts
+        stored = dict(hparams.tensors)
+        for key, target in mapping.names.items():
             stem = key.partition(".")[0]
-            for layer, suffix, name in _candidates(key, target, settings.layers):
+            for layer, suffix, name in _candidates(key, target, hparams.layers):
                 if tensor := stored.pop(name, None):
                     view = GgufTensorView(
                         (tensor,),
                         is_stack=stem.endswith("_exps"),
-                        order=original.orders.get(stem),
-                        is_transposed=stem in original.transposed and name.endswith(".weight"),
-                        addend=original.gain_addend if stem.endswith("norm") else 0.0,
+                        order=mapping.orders.get(stem),
+                        is_transposed=stem in mapping.transposed and name.endswith(".weight"),
+                        addend=mapping.norm_offset if stem.endswith("norm") else 0.0,
                     )
                     self._add(target.replace("{}", str(layer), 1) + suffix, view)
         if stored:

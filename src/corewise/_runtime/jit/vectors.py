@@ -85,7 +85,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     return result
 
 
-def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+def _reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Halves the vector down to one lane: the same order of operations on every instruction set."""
     while vector.type.lanes > 1:
         vector = combine(*split(vector, 2))
@@ -93,15 +93,15 @@ def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
 
 
 def reduce_sum(vector: Value) -> Value:
-    return _fold(vector, operator.add)
+    return _reduce(vector, operator.add)
 
 
 def reduce_max(vector: Value) -> Value:
-    return _fold(vector, maximum)
+    return _reduce(vector, maximum)
 
 
 def reduce_min(vector: Value) -> Value:
-    return _fold(vector, minimum)
+    return _reduce(vector, minimum)
 
 
 def movemask(mask: Value) -> Value:
@@ -114,22 +114,22 @@ def count_trailing_zeros(bits: Value) -> Value:
     return intrinsic(bits.type, f"llvm.cttz.{bits.type.suffix}", bits, constant(Type("bool", 1), 0))
 
 
-_ROUNDER = 1.5 * 2**23
+_MAGIC = 1.5 * 2**23
 """Adding this leaves a float's nearest integer in the low bits of the sum."""
-_ROUNDER_BITS = 0x4B400000
+_MAGIC_BITS = 0x4B400000
 _LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_LARGEST = {f32: 3.4028234e38, bf16: 3.3895313e38, f16: 65504.0}
+_MAX_FINITE = {f32: 3.4028234e38, bf16: 3.3895313e38, f16: 65504.0}
 
 
 def round_to_int(x: Value) -> Value:
     """The nearest `i32`, ties to even, for |x| < 2²². Other inputs give some integer, never a trap."""
-    return (x + _ROUNDER).view(i32) - _ROUNDER_BITS
+    return (x + _MAGIC).view(i32) - _MAGIC_BITS
 
 
 def rint(x: Value) -> Value:
     """`round_to_int`, as a float."""
-    return (x + _ROUNDER) - _ROUNDER
+    return (x + _MAGIC) - _MAGIC
 
 
 def sqrt(x: Value) -> Value:
@@ -147,8 +147,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     """Relative error under 3e-7. Exactly 0 at or below -88, and e⁸⁸ from 88 up."""
     x = clamp(x, -88.0, 88.0)
-    shifted = fma(x, 1 / math.log(2), _ROUNDER + 127)  # its low bits are the biased exponent
-    exponent = shifted - (_ROUNDER + 127)
+    shifted = fma(x, 1 / math.log(2), _MAGIC + 127)  # its low bits are the biased exponent
+    exponent = shifted - (_MAGIC + 127)
     rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
     series = _polynomial(rest, [1 / math.factorial(power) for power in range(7)])
     return series * (shifted.view(i32) << 23).view(f32)
@@ -188,7 +188,7 @@ def widen(x: Value) -> Value:
 
 def narrow(x: Value, scalar: Type) -> Value:
     """The nearest *finite* `f32`, `bf16` or `f16`, ties to even. A NaN becomes the lowest one."""
-    x = clamp(x, -_LARGEST[scalar], _LARGEST[scalar])
+    x = clamp(x, -_MAX_FINITE[scalar], _MAX_FINITE[scalar])
     if scalar == f32:
         return x
     bits = x.view(u32)
