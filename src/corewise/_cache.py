@@ -24,12 +24,12 @@ def weights_folder() -> Path:
 
 
 def sweeps_folder() -> Path:
-    """Of the results of `corewise bench` runs that have not finished."""
+    """Holds the results of `corewise bench` runs that have not finished."""
     return cache_folder() / "bench"
 
 
 def vision_folder() -> Path:
-    """Of CNNs' exports, and the winners of their tunings."""
+    """Holds CNNs' ONNX exports and their tuning results."""
     return cache_folder() / "vision"
 
 
@@ -40,6 +40,7 @@ def unwritable_cache(folder: Path, error: OSError) -> CorewiseError:
 
 
 def roofline_file() -> Path:
+    """Holds this machine's measured peak compute and bandwidth."""
     return cache_folder() / "ceilings.json"
 
 

@@ -18,7 +18,7 @@ class ContextError(CorewiseError):
 
 
 class WeightsError(CorewiseError):
-    """The model computed what no sound weights would."""
+    """The model's output is not finite, so its weights are corrupt."""
 
 
 def format_bytes(count: float) -> str:

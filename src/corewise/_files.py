@@ -14,14 +14,14 @@ from corewise._errors import CorewiseError, format_bytes
 
 
 def user_path(role: str, name: str | os.PathLike[str]) -> Path:
-    """`~` is the home folder, unless it names a file. Empty text would mean the current folder."""
+    """Expands `~`, unless a file has that very name. Refuses the empty string, which would mean `.`."""
     if not (text := os.fsdecode(name)) or "\0" in text:
         raise CorewiseError(f"{role} must be a path, not {text!r:.100}.")
     return Path(text if os.path.lexists(text) else os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises)
 
 
 def check_output(path: Path, *, replace: bool, source: str, belongs: Callable[[Path], bool]) -> None:
-    """Before the work that fills it. Whatever `belongs` to `source` is never replaced."""
+    """Fails early if `path` cannot be written. A file that `belongs` to `source` is never replaced."""
     try:
         if not (target := path.resolve()).parent.is_dir():
             raise CorewiseError(f"There is no folder {target.parent}. Create it, or write elsewhere.")
@@ -117,6 +117,7 @@ def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, 
 
 
 def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for `json.loads`."""
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:
@@ -141,6 +142,8 @@ codecs.register_error("corewise.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 class JsonLine(NamedTuple):
+    """One line of a JSON Lines file. Its faults are raised by `parse`, so it spoils only itself."""
+
     number: int
     """From 1, counting blank lines, as an editor does."""
     text: str
@@ -164,7 +167,7 @@ class JsonLine(NamedTuple):
 
 
 def read_json_lines(path: Path) -> Iterator[JsonLine]:
-    """The lines that are not blank, in any usual encoding and with any line ending."""
+    """Streams the lines that are not blank, in any encoding and line ending that `decode_text` takes."""
     try:
         with io.BufferedReader(open_regular(path)) as file, _text_reader(file, "corewise.mark") as text:
             yield from _lines(text, path)

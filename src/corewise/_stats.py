@@ -14,7 +14,7 @@ _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 
 @dataclass(frozen=True)
 class Percentiles:
-    """With few samples the tail is little more than the largest, so the count always goes with them."""
+    """Includes the sample count, since with few samples the tail percentiles are just the maximum."""
 
     count: int
     mean: float

@@ -59,7 +59,7 @@ class Checkpoint(ABC):
 
     @property
     def origin(self) -> dict[str, str | None]:
-        """Where it came from, in words that say nothing of this machine."""
+        """The source and revision for a saved file's metadata, with no local path in them."""
         if isinstance(self._source, Snapshot):
             return {"source": self._source.repo_id, "revision": self._source.commit}
         return {"source": self.location.resolve().name, "revision": None}
@@ -142,7 +142,7 @@ class _GgufCheckpoint(Checkpoint):
 
     @property
     def location(self) -> Path:
-        """Downloaded first: in the hub's cache it is a link, and callers go by what that resolves to."""
+        """Downloads the file first, since callers resolve its symlink in the hub's cache."""
         self.download()
         return self.folder / self._parts[0]
 
@@ -232,15 +232,14 @@ def _saved_header(name: str, file: RemoteFile) -> SafetensorsHeader:
 
 
 class RandomCheckpoint(Checkpoint):
-    """A folder that `corewise bench` made, with a tokenizer and a config. Its weights are made up."""
+    """A folder that `corewise bench` made, with a tokenizer and a config. Its weights are random."""
 
     def __init__(self, name: str, source: LocalFolder, families: Collection[str]) -> None:
         config = ConfigReader(read_json(source.folder / RANDOM_WEIGHTS), name)
         super().__init__(name, source)
         self.text = source.folder
-        self.config = PretrainedConfig.parse(
-            config, tuple(families)
-        )  # its members have their standard names already
+        # The keys are standardized already, so only the families' names are passed.
+        self.config = PretrainedConfig.parse(config, tuple(families))
         self.generation = GenerationConfig(frozenset(), {})
         self.keeps_formats, self.fingerprint = False, _digest(config.members)
 
@@ -256,7 +255,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Opens a folder, a hub id, a GGUF or a saved file, whose `model_type` must be one of `families`.
 
-    `PLACE:CHOICE` picks a saved file or one of the GGUFs in a folder or on the hub. What is on disk wins over
+    `REPO:CHOICE` picks a saved file or one of the GGUFs in a folder or on the hub. What is on disk wins over
     a hub id of the same name, and a path object is never a hub id.
     """
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
@@ -317,7 +316,7 @@ def _sniff_format(file: Path | RemoteFile) -> tuple[bool, bool]:
 
 
 def _choose(repo: str, files: list[str], choice: str) -> str:
-    """A saved file goes by its whole name. It may have any suffix, so no list of them can be offered."""
+    """The file that `choice` selects. A saved file needs its whole name, since it may have any suffix."""
     if choice in files and not gguf.matching(files, choice):
         return choice
     if not gguf.models_among(files):
@@ -328,7 +327,7 @@ def _choose(repo: str, files: list[str], choice: str) -> str:
 
 
 def _only_ggufs(source: Source) -> list[str]:
-    """The GGUF models of a place that has no other weights. Many such repositories keep a config.json."""
+    """The GGUF models of a source that has no other weights. Many such repositories keep a config.json."""
     files = source.find("*")
     return [] if any(file.endswith((".safetensors", ".bin")) for file in files) else gguf.models_among(files)
 

@@ -14,7 +14,7 @@ MAX_VOCAB_SIZE = 2**22
 
 @dataclass(frozen=True)
 class PretrainedConfig(ConfigReader):
-    """The members have transformers' standard names and their family's defaults. The family checks them."""
+    """config.json under transformers' standard names, with its family's defaults. The family checks it."""
 
     family: str
     vocab_size: int
@@ -40,7 +40,7 @@ class PretrainedConfig(ConfigReader):
 
 
 def _refuse_other_weights(config: ConfigReader) -> None:
-    """What the tensors would reveal only after they had been downloaded."""
+    """Refuses by the config what the tensors would reveal only after their download."""
     for key in ("compression_config", "quantization", "quantization_bit"):
         if config.get(key):
             raise CorewiseError(

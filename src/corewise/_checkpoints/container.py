@@ -161,7 +161,7 @@ class Container:
 
 
 class ContainerLayout:
-    """Where tensors would lie in a file, in order."""
+    """The header of a container with these tensors in this order, and so their offsets and its size."""
 
     def __init__(self, shapes: Shapes, metadata: Mapping[str, str]) -> None:
         self._metadata, self._data_bytes = metadata, 0

@@ -81,7 +81,7 @@ class Snapshot:
         return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if is_file(path)]
 
     def peek(self, name: str) -> Path | RemoteFile:
-        """A file to read a header from, without downloading it where that can be helped."""
+        """A file to read a header from: the cached copy, or else range requests if the hub serves them."""
         if not is_file(self.folder / name) and (size := self._size_of(name)):
             return RemoteFile(Path(self.repo_id, name), size, partial(self._read_range, name))
         self.fetch([name])
@@ -173,13 +173,13 @@ class Snapshot:
         return self._published
 
     def _ask(self, revision: str) -> str:
-        """Returns the revision's commit."""
+        """Lists a revision on the hub, and returns its commit."""
         with self._explaining_failures():
             commit, self._published = _list_files(self.repo_id, revision, reconnects=True)
         return commit
 
     def _ask_briefly(self, revision: str) -> str | None:
-        """As `_ask`, where the cache can stand in for a hub that is slow or out of reach."""
+        """As `_ask`, with a short deadline. None if the hub is unreachable, and the cache must do."""
         from huggingface_hub import constants
 
         if constants.HF_HUB_OFFLINE:

@@ -1,14 +1,4 @@
-"""GPTQ, AWQ and MXFP4 checkpoints, under the names and shapes of the unquantized model.
-
-GPTQ                            AWQ
-qweight  [inputs × bits / 32, outputs]   [inputs, outputs / 8]   32-bit words of codes
-qzeros   [groups, outputs × bits / 32]   [groups, outputs / 8]   and of zero points
-scales   [groups, outputs]               [groups, outputs]
-g_idx    [inputs]                                                the group of each input
-
-…_blocks  [experts, outputs, inputs / 32, 16]
-…_scales  [experts, outputs, inputs / 32]      each 2^(byte - 127)
-"""
+"""GPTQ, AWQ and MXFP4 checkpoints, under the names and shapes of the unquantized model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -37,6 +27,8 @@ GPTQ_BITS = (2, 3, 4, 8)
 
 @dataclass(frozen=True)
 class Quantization:
+    """A checkpoint's `quantization_config`. Its repr is in the fingerprint that batch results store."""
+
     method: Literal["gptq", "gptq_v2", "awq", "mxfp4"]
     bits: int = 4
     group_size: int = 32
@@ -48,7 +40,7 @@ class Quantization:
 
 
 def declared_quantization(config: ConfigReader) -> Quantization | None:
-    """From config.json."""
+    """The quantization that config.json declares, if any."""
     for key in ("compression_config", "quantization", "quantization_bit"):  # the last two: MLX's, ChatGLM's
         if config.get(key):
             raise _unsupported(config, key)
@@ -138,7 +130,7 @@ _TILE = 64
 
 
 def unpack(packed: NDArray[Any], bits: int, order: NDArray[np.int32] | None = None) -> NDArray[np.uint8]:
-    """Each row of a matrix is a stream of codes, lowest bits first. `order` picks the result's columns."""
+    """One code to a byte. Each row is a little-endian bit stream, and `order` permutes the columns."""
     stream = packed.view(np.uint8)
     codes = np.empty((len(stream), stream.shape[1] * 8 // bits), np.uint8)
     for rows in row_blocks(codes):
@@ -150,6 +142,7 @@ def unpack(packed: NDArray[Any], bits: int, order: NDArray[np.int32] | None = No
 
 
 def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
+    """Slices of rows that each fit in the L2 cache."""
     step = max(1, _BLOCK_BYTES * len(matrix) // max(1, matrix.nbytes))
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
@@ -167,7 +160,7 @@ def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
 
 
 def _spread(stream: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Loads a few codes into a word with a byte for each, then moves its halves apart, its quarters..."""
+    """SWAR unpacking: widens a few codes to a word with a byte for each, then moves them apart by halves."""
     if bits == 8:
         return stream
     words: NDArray[Any]
@@ -189,7 +182,16 @@ _AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)[:, None]
 
 
 class GroupedMatrix(ABC):
-    """One module's weight. A Conv1D's is packed as any other, but stands for its transpose."""
+    """One module's weight in GPTQ or AWQ: `scale × (code - zero point)`, by groups of inputs.
+
+                 GPTQ                            AWQ
+        qweight  [inputs × bits / 32, outputs]   [inputs, outputs / 8]   32-bit words of codes
+        qzeros   [groups, outputs × bits / 32]   [groups, outputs / 8]   32-bit words of zero points
+        scales   [groups, outputs]               [groups, outputs]
+        g_idx    [inputs]                                                the group of each input
+
+    A Conv1D's weight is packed like any other, but stands for its transpose.
+    """
 
     def __init__(self, shards: Shards, module: str, settings: Quantization, *, is_conv1d: bool) -> None:
         self._shards, self._module, self._settings, self._is_conv1d = shards, module, settings, is_conv1d
@@ -233,7 +235,7 @@ class GroupedMatrix(ABC):
         name = f"{self._settings.method.removesuffix('_v2')}{bits}"
         is_half = self._shards[f"{self._module}.scales"].code == "F16"
         scale = GroupFactor("scales", "f16" if is_half else "f32", self._span)
-        # The makers' own readers go by the zero points, whatever the settings say.
+        # The reference implementations use the stored zero points, even if the config says symmetric.
         if self._settings.is_symmetric and (self._zero_points() == middle).all():
             return QuantScheme(name, bits, (scale,), zero=middle)
         return QuantScheme(
@@ -242,7 +244,7 @@ class GroupedMatrix(ABC):
 
     @cached_property
     def _order(self) -> NDArray[np.int32] | None:
-        """The inputs sorted by group, unless that is how they lie."""
+        """The act-order permutation that sorts inputs by group. None if they are sorted already."""
         name, regular = f"{self._module}.g_idx", np.arange(self._width) // self._span
         is_act_order = self._settings.is_act_order and self._span < self._width
         if name not in self._shards and not is_act_order:
@@ -287,7 +289,7 @@ class GptqMatrix(GroupedMatrix):
         words, bits = self._read("qzeros").view(np.uint32), self._bits
         if self._settings.method == "gptq_v2":
             return unpack(words, bits).T
-        # The first format stores each one less 1. GPTQModel subtracts that from whole words, so that a
+        # GPTQ v1 stores zero points minus 1. GPTQModel subtracts that from whole words, so that a
         # zero point of 0 borrows from its neighbour, except at 3 bits, where codes straddle the words.
         if bits == 3:
             return ((unpack(words, bits) + np.uint8(1)) & np.uint8(7)).T
@@ -321,7 +323,13 @@ _MAX_EXPONENT = 252  # with any more, the largest code overflows a float; 255 me
 
 
 class Mxfp4Stack:
-    """It stands for `[experts, inputs, outputs]`, which is how the unquantized model holds them."""
+    """gpt-oss's experts: 4-bit floats, two to a byte, with a power-of-two scale for every 32.
+
+        NAME_blocks  [experts, outputs, inputs / 32, 16]
+        NAME_scales  [experts, outputs, inputs / 32]      each 2^(byte - 127)
+
+    Its shape is `[experts, inputs, outputs]`, as in the unquantized model.
+    """
 
     storage = StoredFormat(_SCHEME)
 
@@ -345,7 +353,7 @@ _Packed: TypeAlias = GroupedMatrix | Mxfp4Stack
 
 
 class PackedTensors(Tensors):
-    """The files show which modules are quantized. All the others pass through."""
+    """A quantized checkpoint's tensors. Modules that have no packed parts pass through."""
 
     def __init__(self, shards: Shards, settings: Quantization, *, has_conv1d: bool) -> None:
         """`has_conv1d` says that every matrix but the head is `[inputs, outputs]`, as in GPT-2."""

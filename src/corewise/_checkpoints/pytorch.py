@@ -1,11 +1,11 @@
 """Reads pytorch_model.bin without torch, and without running its pickle.
 
-Nothing is imported or called: a name in the file becomes an inert `Global`, and a call is a pattern to match.
-Python's own unpickler would not do even with an allow-list, since a few bytes can make it allocate gigabytes
-or hash for ever. Here every step takes bounded time, as only short strings are ever hashed or compared.
+Since PyTorch 1.6 the file is an uncompressed zip of `data.pkl` and a member for each storage. Before that it
+was five pickles (magic number, version, system, state dict, keys), then each storage after its length.
 
-Since PyTorch 1.6 it is an uncompressed zip of `data.pkl` and a member for each buffer. Before that it was
-five pickles (magic number, version, machine, table, order of buffers), then each buffer after its length.
+Nothing is imported or called: a pickled name becomes an inert `Global`, and a call is a pattern to match.
+Python's own unpickler would not do even with an allow-list, since a few bytes can make it allocate gigabytes
+or hash for ever. Here every opcode takes bounded time, as only short strings are ever hashed or compared.
 """
 
 import io
@@ -53,7 +53,7 @@ class Global:
 
 @dataclass(frozen=True)
 class PickledStorage:
-    """What PyTorch calls a storage: `length` items of the type `code`, filed under `key`."""
+    """A `torch.Storage`: `length` elements of the type `code`, stored under `key`."""
 
     key: str
     code: str
@@ -62,7 +62,7 @@ class PickledStorage:
 
 @dataclass(frozen=True, eq=False)
 class PickledTensor:
-    """A tensor as the file claims it. `start` and `strides` count items."""
+    """A tensor as the pickle describes it, unchecked. `start` and `strides` count elements."""
 
     storage: PickledStorage
     start: int
@@ -200,7 +200,7 @@ _LEGACY_VERSION = 1001
 _MEMBER_HEADER = struct.Struct("<4s22xHH")  # the magic, then the lengths of the name and of the padding
 
 _ByteRanges = dict[str, range]
-"""The bytes of the file that each buffer takes, by its key."""
+"""Each storage's byte range in the file, by its key."""
 
 
 def read_state_dict(path: Path) -> dict[str, TensorInfo]:

@@ -1,4 +1,4 @@
-"""A file of weights that is still on the hub. Its header is read by ranges, to refuse it unfetched."""
+"""Weights that are still on the hub. Range requests read their headers, to check them before a download."""
 
 import io
 import math
@@ -25,7 +25,7 @@ _FIRST_MEMBER = re.compile(rb"PK\x03\x04.{4}\0\0.{16}(.{4})", re.DOTALL)
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """The counterpart of `StampedFile`."""
+    """A file on the hub, with the `read` of a `StampedFile`."""
 
     path: Path
     """owner/name/file, for messages."""

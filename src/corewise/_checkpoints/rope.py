@@ -22,7 +22,7 @@ Floats = NDArray[np.floating[Any]]
 
 @dataclass(frozen=True)
 class LinearScaling:
-    """Every pair of channels turns `factor` times more slowly."""
+    """Position interpolation: every frequency is divided by `factor`."""
 
     factor: float
 
@@ -32,9 +32,9 @@ class LinearScaling:
 
 @dataclass(frozen=True)
 class Llama3Scaling:
-    """Slows the pairs that turned fewer than `low_rotations` times in the trained context.
+    """Divides by `factor` the frequencies that make fewer than `low_rotations` in the trained context.
 
-    Those that turned more than `high_rotations` times are kept, and the ones between are blended.
+    Those that make more than `high_rotations` are kept, and the ones between are blended.
     """
 
     factor: float
@@ -52,7 +52,7 @@ class Llama3Scaling:
 
 @dataclass(frozen=True)
 class YarnScaling:
-    """As `Llama3Scaling`, but the blend is linear in a pair's index, between whole indices if `truncate`."""
+    """As `Llama3Scaling`, but the ramp is linear in a pair's index, between whole indices if `truncate`."""
 
     factor: float
     trained_positions: int
@@ -99,7 +99,7 @@ class DynamicNtkScaling:
 
 @dataclass(frozen=True)
 class FactorScaling:
-    """Each pair is slowed by a factor of its own."""
+    """Divides each frequency by its own factor, as a GGUF's `rope_freqs` does."""
 
     factors: tuple[float, ...]
 
@@ -126,7 +126,7 @@ class LongRopeScaling:
 
 @dataclass(frozen=True)
 class Rope:
-    """At position p, pair i turns by `p * frequencies[i]`, with cos and sin multiplied by `magnitude`."""
+    """At position p, pair i rotates by `p * frequencies[i]`, with cos and sin scaled by `magnitude`."""
 
     theta: float = 10_000.0
     scaling: (
@@ -155,7 +155,7 @@ class Rope:
 
     @classmethod
     def parse(cls, config: ConfigReader, dim: int) -> Self:
-        """For `dim` turning channels, from config.json in the spelling of any version of transformers."""
+        """For `dim` rotary channels, from config.json in the spelling of any version of transformers."""
         rope = _gather_parameters(config)
         theta, kind = rope.number("rope_theta", 10_000.0, low=2, high=1e15), _kind(rope)
         max_positions = config.integer("max_position_embeddings", high=MAX_POSITIONS)
@@ -184,7 +184,7 @@ class Rope:
 
 
 def rotary_dim(config: ConfigReader, head_dim: int) -> int:
-    """How many of a head's channels turn."""
+    """How many of a head's channels RoPE rotates."""
     return int(head_dim * _gather_parameters(config).number("partial_rotary_factor", 1.0, low=0, high=1))
 
 
@@ -209,7 +209,7 @@ _PARAMETERS = {
 
 
 def _periods(theta: float, dim: int) -> Floats:
-    """Positions per radian, before any scaling."""
+    """The inverse frequencies `theta ** (2i / dim)`, before any scaling."""
     exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
     # A float64 power, rounded once, has the same bits on every CPU; vectorised float32 ones differ.
     periods: Floats = np.power(np.float32(min(theta, 1e30)), exponents, dtype=np.float64).astype(np.float32)

@@ -15,7 +15,7 @@ from corewise._files import is_file
 
 
 class LocalFolder:
-    """The counterpart of `hub.Snapshot` for files that are all in place already."""
+    """A model in a local folder, with the interface of `hub.Snapshot`."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -69,7 +69,7 @@ _Opened = TypeVar("_Opened")
 
 
 class Download(Generic[_Opened]):
-    """Files of weights, which the first call fetches and opens. Threads that read may call it at once."""
+    """Lazily fetched weight files: the first call downloads and opens them. Thread-safe."""
 
     def __init__(self, source: Source, names: Sequence[str], opener: Callable[[list[Path]], _Opened]) -> None:
         self._source, self._names, self._opener = source, names, opener
@@ -96,7 +96,7 @@ class Download(Generic[_Opened]):
 
 @contextmanager
 def offering_to_discard(source: Source) -> Iterator[None]:
-    """The hub's client never fetches a file again that it already has, however damaged."""
+    """Adds to an error how to delete the cached copy: huggingface-hub never refetches a damaged file."""
     try:
         yield
     except CorewiseError as error:

@@ -1,9 +1,4 @@
-"""A checkpoint's tensors by name, plain or quantized, whatever kind of file holds them.
-
-weight = scale × (level of its code) + offset
-
-where the scale and the offset are each a product of small numbers that neighbouring weights of a row share.
-"""
+"""A checkpoint's tensors by name, plain or quantized, whatever kind of file holds them."""
 
 import math
 import os
@@ -44,7 +39,7 @@ class TensorInfo:
     offset: int
     nbytes: int
     strides: tuple[int, ...] | None = None
-    """In items, unless it is row-major."""
+    """In elements. None if it is row-major."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -56,23 +51,25 @@ class TensorInfo:
 
 
 class CorruptFileError(Exception):
-    """What is wrong with a file, as the end of a sentence."""
+    """Raised within a reader with the reason alone, such as "it is truncated". The reader names the file."""
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many items lie from a view's first to its last."""
+    """The number of elements that a strided view spans, from its first to its last."""
     if 0 in shape:
         return 0
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
 class GroupFactor(NamedTuple):
+    """One factor of a scale or an offset, stored once for each group of consecutive inputs."""
+
     array: str
-    """Its name in `QuantizedTensor.factors`. Two factors may read one array."""
+    """Its key in `QuantizedTensor.factors`. Two factors may read one array."""
     kind: Literal["f32", "f16", "i16", "i8", "low nibble", "high nibble", "exponent", "small exponent"]
     """The last four are held as `u8`. An exponent stands for 2^(byte - `bias`)."""
     span: int
-    """How many inputs share it: 16, or a multiple of 32."""
+    """The group size: 16, or a multiple of 32."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -93,6 +90,13 @@ class GroupFactor(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantScheme:
+    """The one description of every pre-quantized format, whether GGUF, GPTQ, AWQ or MXFP4.
+
+        weight = scale × level(code) + offset
+
+    The scale and the offset are each a product of `GroupFactor`s.
+    """
+
     name: str
     bits: Literal[2, 3, 4, 5, 6, 8]
     scale: tuple[GroupFactor, ...]
@@ -118,7 +122,7 @@ class StoredFormat(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """A matrix or a stack of them. It answers to the little of NumPy's interface that weights need."""
+    """An unpacked quantized matrix, or a stack of them, with the part of NumPy's interface that we need."""
 
     scheme: QuantScheme
     codes: NDArray[np.uint8]
@@ -138,13 +142,13 @@ class QuantizedTensor:
         return replace(self, is_transposed=not self.is_transposed)
 
     def __getitem__(self, index: int | slice | NDArray[np.integer[Any]]) -> Self:
-        """Along the first axis, which must not be the inputs."""
+        """Indexes the first axis, which must not be the input axis."""
         assert self.codes.ndim > 2 or not (self.is_transposed or isinstance(index, int))
         factors = {name: array[index] for name, array in self.factors.items()}
         return replace(self, codes=self.codes[index], factors=factors)
 
     def astype(self, dtype: type[np.float32]) -> NDArray[np.float32]:
-        """The values that it means."""
+        """Dequantizes."""
         scheme = self.scheme
         levels = np.array(scheme.codebook or range(-scheme.zero, 256 - scheme.zero), dtype)
         values = self._product(scheme.scale) * levels[self.codes]
@@ -163,7 +167,7 @@ class QuantizedTensor:
 class Shaped(Protocol):
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the values that a tensor means, however they are packed."""
+        """The logical shape, however the values are packed."""
 
 
 class Tensors(Mapping[str, Shaped]):
@@ -171,7 +175,7 @@ class Tensors(Mapping[str, Shaped]):
 
     def __init__(self, model: str, entries: Mapping[str, Shaped]) -> None:
         self.model = model
-        """What errors call the checkpoint."""
+        """The checkpoint's name, for messages."""
         self._entries = entries
 
     def __getitem__(self, name: str) -> Shaped:
@@ -264,7 +268,7 @@ def changed(name: str | Path) -> CorewiseError:
 
 
 def consecutive(rows: slice, length: int) -> range:
-    """The indices that `rows` picks along an axis of that length."""
+    """The indices that the slice `rows` selects on an axis of `length`."""
     span = range(length)[rows]
     assert span.step == 1, "rows must be consecutive"
     return range(span.start, span.start + len(span))

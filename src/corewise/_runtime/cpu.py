@@ -1,4 +1,4 @@
-"""Which instruction sets this process may really use, and which one it will."""
+"""CPU feature detection, and the choice of instruction set."""
 
 import ctypes
 import os
@@ -18,6 +18,7 @@ _TILE_LEAF = 0x1D
 
 @cache
 def host_features() -> frozenset[str]:
+    """LLVM's names for the features that both the CPU and the operating system support."""
     features = jit.reported_features()
     if ISAS["generic"].is_arm:
         return features | _arm_features()
@@ -93,7 +94,7 @@ def _has_tile_palette() -> bool:
 
 
 def _may_use_tiles() -> bool:
-    """Linux kills a process that touches a tile without having asked. Windows grants them on first use."""
+    """Requests AMX permission. Linux kills a process that uses tiles without it; Windows needs none."""
     if sys.platform != "linux":
         return True
     try:

@@ -13,7 +13,7 @@ from corewise._runtime.topology import detect_topology, read_sysfs
 
 
 def describe_machine() -> dict[str, Any]:
-    """Only what stays the same from one run to the next, and nothing that names the host."""
+    """The hardware and software for a report. Nothing in it varies between runs or identifies the host."""
     topology = detect_topology()
     return {
         "cpu": topology.cpu_name,
@@ -41,6 +41,8 @@ _NUMERIC_BALANCE = 128  # Intel takes a preference from 0, for performance, to 2
 
 
 class Governor(NamedTuple):
+    """A cpufreq governor, with its driver and energy-performance preference."""
+
     name: str
     driver: str
     preference: str
@@ -63,7 +65,7 @@ class Governor(NamedTuple):
 
 
 def read_governors(cpus: Iterable[int], root: Path = Path("/")) -> list[Governor]:
-    """Each setting that some of these CPUs have. Virtual machines usually have none."""
+    """The distinct governors of these CPUs. Virtual machines usually have none."""
     files = "scaling_governor", "scaling_driver", "energy_performance_preference"
     folders = (root / f"sys/devices/system/cpu/cpu{cpu}/cpufreq" for cpu in cpus)
     found = {Governor(*(read_sysfs(folder / file) for file in files)) for folder in folders}

@@ -1,4 +1,4 @@
-"""Large blocks of memory, and typed arrays cut from them."""
+"""Anonymous memory mappings, and arenas of typed arrays laid out in them."""
 
 import math
 import mmap
@@ -21,7 +21,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 class ArraySpec(NamedTuple):
-    """An array that has no memory yet."""
+    """The element type and shape of an array that is not allocated yet."""
 
     type: Type
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class ArraySpec(NamedTuple):
 
 
 def reserve(size: int) -> NDArray[np.uint8]:
-    """Aligned zeros that take no RAM until touched; in huge pages if large, which read faster."""
+    """Zeroed, page-aligned memory that takes no RAM until touched. Large blocks ask for huge pages."""
     slack = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else 0
     try:
         if sys.platform == "win32":
@@ -56,11 +56,12 @@ def reserve(size: int) -> NDArray[np.uint8]:
 
 
 def packed_size(specs: Mapping[str, ArraySpec]) -> int:
+    """The bytes that `carve` needs for these arrays."""
     return sum(round_up(spec.nbytes, CACHE_LINE) for spec in specs.values())
 
 
 def carve(block: NDArray[np.uint8], specs: Mapping[str, ArraySpec]) -> dict[str, NDArray[Any]]:
-    """Lays arrays along the last axis of `block`, each from a cache line. Earlier axes are kept."""
+    """Views along the last axis of `block`, each aligned to a cache line. Leading axes are kept."""
     arrays, offset = {}, 0
     for name, spec in specs.items():
         piece = block[..., offset : offset + spec.nbytes].view(spec.type.dtype)

@@ -1,4 +1,4 @@
-"""Linux's calls that say on which nodes memory lies. Each raises OSError where the system refuses."""
+"""Linux's NUMA memory policy calls, as in libnuma. Each raises OSError where the system refuses."""
 
 import os
 from enum import IntEnum
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from corewise._runtime import system
 
 _MASK_BITS = 1024  # the most nodes that Linux can be built for
-_MODE_BITS = 0xFF  # flags lie above them
+_MODE_BITS = 0xFF  # mode flags occupy the higher bits
 _MOVE_OWN_PAGES = 1 << 1
 
 
@@ -22,7 +22,7 @@ class PolicyMode(IntEnum):
 
 
 class MemoryPolicy(NamedTuple):
-    """Where a page goes when it is first touched. Only `BIND` fails rather than use another node."""
+    """The nodes on which first touch allocates a page. Only `BIND` fails rather than use another node."""
 
     mode: int = PolicyMode.DEFAULT
     nodes: frozenset[int] = frozenset()
@@ -45,12 +45,12 @@ def thread_policy() -> MemoryPolicy:
 
 
 def set_thread_policy(policy: MemoryPolicy) -> None:
-    """For the calling thread, and those that it starts from now on."""
+    """Sets the policy of the calling thread, which the threads that it starts inherit."""
     _call("set_mempolicy", policy.mode, policy.mask, _MASK_BITS + 1)  # the kernel reads one bit fewer
 
 
 def bind(block: NDArray[Any], policy: MemoryPolicy) -> None:
-    """For the pages of a contiguous array, whichever thread touches them. Those in use stay put."""
+    """Sets the policy of a contiguous array's pages. Pages that are already resident do not move."""
     start = block.ctypes.data - block.ctypes.data % os.sysconf("SC_PAGE_SIZE")
     _call(
         "mbind", start, block.ctypes.data + block.nbytes - start, policy.mode, policy.mask, _MASK_BITS + 1, 0
@@ -58,7 +58,7 @@ def bind(block: NDArray[Any], policy: MemoryPolicy) -> None:
 
 
 def move_pages(addresses: NDArray[np.int64], nodes: NDArray[np.int32] | None = None) -> NDArray[np.int32]:
-    """Moves each page to its node, if `nodes` are given. Returns where each is, or less than 0 if unknown."""
+    """Migrates each page to its node, if `nodes` are given. Returns each page's node, or a negative errno."""
     assert nodes is None or nodes.shape == addresses.shape
     found = np.full(len(addresses), -1, np.int32)
     _call("move_pages", 0, len(addresses), addresses, 0 if nodes is None else nodes, found, _MOVE_OWN_PAGES)

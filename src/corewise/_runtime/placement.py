@@ -36,7 +36,7 @@ def check_numa(value: object) -> str:
 
 
 def _check_cpu_list(name: str, value: object, wanted: str) -> str:
-    """Text or a collection of numbers, as the kernel would write it."""
+    """Normalizes a string or a collection of numbers to Linux's list format."""
     if isinstance(value, str):
         spans = [_SPAN.fullmatch(span) for span in set(value.split(",", _MAX_CPU))]
         if all(span and int(span[1]) <= int(span[2] or span[1]) <= _MAX_CPU for span in spans):
@@ -47,16 +47,18 @@ def _check_cpu_list(name: str, value: object, wanted: str) -> str:
 
 
 Tier: TypeAlias = tuple[NumaNode, ...]
-"""Nodes that serve a team equally well."""
+"""NUMA nodes with the same access cost from a team's cores."""
 
 _log = logging.getLogger("corewise")
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The cores that a thread team runs on, and the NUMA nodes that its memory comes from."""
+
     topology: Topology  # only the cores and the memory that may be used
     tiers: tuple[Tier, ...]  # the fastest first; none if memory is left to the system
-    cores: str | None  # as asked for, like `numa`
+    cores: str | None  # as the caller gave it, as is `numa`
     numa: str
     confines: bool  # whether some CPUs of the affinity mask are left out
     cores_reason: str
@@ -64,7 +66,7 @@ class Placement:
 
     @property
     def policy(self) -> MemoryPolicy:
-        """For hot data. Every thread reads all of it, so several nodes each hold a share of everything."""
+        """The memory policy for hot data: the fastest tier, interleaved if that has several nodes."""
         nodes = frozenset(node.id for node in self.tiers[0])
         if len(nodes) > 1:
             return MemoryPolicy(PolicyMode.INTERLEAVE, nodes)
@@ -74,7 +76,7 @@ class Placement:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Binds the calling thread meanwhile, and for good the threads that it starts meanwhile. No other."""
+        """Sets the calling thread's affinity and memory policy in the block. New threads keep them."""
         with ExitStack() as undo:
             if sys.platform == "linux":  # also undoes `Team.pin_leader`
                 undo.callback(_restore_affinity, os.sched_getaffinity(0))
@@ -95,13 +97,13 @@ class Placement:
         except OSError as error:
             if explicit:
                 raise _binding_error(error) from error
-            _log.info(f"Going on unplaced, since the system refused ({error.strerror}).")
+            _log.info(f"Running without CPU or NUMA binding, which the system refused ({error.strerror}).")
 
 
 def place(
     machine: Topology, *, cores: object = None, numa: object = "auto", threads: int | None = None
 ) -> Placement:
-    """What was asked for is honoured or refused. Only the defaults give way to the system."""
+    """Resolves `cores` and `numa`. Explicit values are honoured or refused; defaults fall back silently."""
     cores, numa = check_cores(cores), check_numa(numa)
     team, cores_reason = choose_cores(machine, cores, numa)
     if cores is None and numa == "auto" and machine.can_pin:
@@ -115,7 +117,7 @@ def place(
 
 
 def choose_cores(machine: Topology, cores: str | None, numa: str) -> tuple[Topology, str]:
-    """All that the keywords allow, and why."""
+    """Every core that `cores` and `numa` allow, and the reason for `doctor` to show."""
     if cores is not None:
         if not machine.can_pin:
             raise CorewiseError("This system cannot keep threads on given cores. Leave cores out.")
@@ -138,7 +140,7 @@ def choose_cores(machine: Topology, cores: str | None, numa: str) -> tuple[Topol
 
 
 def named_nodes(machine: Topology, numa: str) -> list[NumaNode]:
-    """Those that `numa` lists or, for a policy, all whose memory may be used."""
+    """The nodes that `numa` lists or, for a policy, all whose memory may be used."""
     usable = {node.id: node for node in machine.nodes if node.is_usable}
     if not usable and numa not in ("auto", "off"):
         raise CorewiseError(f"numa is {numa!r}, but this system reports no NUMA nodes. Leave numa out.")
@@ -151,7 +153,7 @@ def named_nodes(machine: Topology, numa: str) -> list[NumaNode]:
 
 
 def best_sockets(machine: Topology) -> list[Topology]:
-    """By their cores, and then by their free memory, which sends a second process to another socket."""
+    """Sockets by core count and then by free memory, so that a second process picks another socket."""
 
     def rank(socket: Topology) -> tuple[int, int]:
         return len(socket.cores), sum(node.available_bytes for node in socket.local_nodes if node.is_usable)
@@ -199,6 +201,7 @@ def _choose_nodes(machine: Topology, numa: str) -> tuple[list[NumaNode], bool, s
 
 
 def _tiers(team: Topology, nodes: list[NumaNode]) -> tuple[Tier, ...]:
+    """Groups nodes by access cost from the team's cores, cheapest first."""
     local = {node.id for node in team.local_nodes}
     cpu_nodes = [node for node in team.nodes if node.cpus & team.cpus] or team.nodes
 
@@ -229,13 +232,13 @@ MAX_PARTITIONS = 1024
 
 
 class Partition(NamedTuple):
-    """The first three are keywords of `LLM` and `place`."""
+    """One process's share of a machine. The first three fields are keywords of `LLM` and `place`."""
 
     cores: str | None  # None on a system that cannot pin
     numa: str
     threads: int
     memory_bytes: int  # its share of the memory that it would find available
-    oversubscribed: bool  # whether it takes turns on its cores with other places
+    oversubscribed: bool  # whether it shares cores with other partitions
 
     @property
     def flags(self) -> list[str]:
@@ -246,10 +249,10 @@ class Partition(NamedTuple):
 def partition_machine(
     machine: Topology, count: int | str = "auto", *, cores: object = None, numa: object = "auto"
 ) -> list[Partition]:
-    """`count` places within `cores` and `numa`. With `auto`, one for each NUMA node that has cores.
+    """`count` partitions within `cores` and `numa`. With `auto`, one for each NUMA node that has cores.
 
-    Cuts fall between sockets, then nodes, then L3 caches. With fewer places than sockets, each has one
-    socket unless the keywords ask for more. With more places than cores, each has one thread and is crowded.
+    Boundaries follow sockets, then nodes, then L3 caches. With fewer partitions than sockets, each gets one
+    socket unless the keywords ask for more. With more partitions than cores, each has one thread.
     """
     cores, numa = check_cores(cores), check_numa(numa)
     allowed_cpus, _ = choose_cores(machine, cores, numa)
@@ -281,7 +284,7 @@ def partition_machine(
 
 
 def _nodes_of_partition(machine: Topology, cores: str | None, numa: str) -> str:
-    """A place keeps to its own nodes, so that no two count on the same memory, if the system will bind."""
+    """A partition's `numa`: its local nodes, so that no two budget the same memory, if binding works."""
     placement = place(machine, cores=cores, numa=numa)
     allowed = {node.id for tier in placement.tiers for node in tier}
     own = allowed & {node.id for node in placement.topology.local_nodes}
@@ -312,7 +315,7 @@ def _split_by_level(
 
 
 def _split_cores(allowed_cpus: Topology, count: int) -> list[Topology]:
-    """Each part gets its share of the fast cores, and of the slow."""
+    """Gives each part an equal share of the performance cores and of the efficiency cores."""
     if count > len(allowed_cpus.cores):
         return [allowed_cpus] * count
     cores = [core for group in allowed_cpus.split_by(allowed_cpus.l3_groups) for core in group.cores]
@@ -325,7 +328,7 @@ def _split_cores(allowed_cpus: Topology, count: int) -> list[Topology]:
 
 
 def _even_chunks(items: list[T], count: int) -> list[list[T]]:
-    """Consecutive and nearly equal, the longer first."""
+    """Consecutive chunks of nearly equal length, the longer first."""
     size, longer = divmod(len(items), count)
     ends = accumulate((size + (index < longer) for index in range(count)), initial=0)
     return [items[start:end] for start, end in pairwise(ends)]

@@ -29,7 +29,7 @@ _OVERSUBSCRIBED_SPINS = 1 << 4
 
 
 class Program:
-    """Kernels to run in order. The thread team needs only their addresses."""
+    """Kernels to run in order, with a barrier after each."""
 
     def __init__(self, calls: Iterable[jit.Call]) -> None:
         self.calls = list(calls)
@@ -38,11 +38,12 @@ class Program:
 
     @cached_property
     def table(self) -> NDArray[np.uint64]:
+        """`[kernel, (code address, arguments address)]`, which the worker loop reads."""
         return np.array([(call.code.address, call.words.ctypes.data) for call in self.calls], np.uint64)
 
 
 class Team:
-    """Whichever thread calls `run` leads, as member 0. The workers stay in native code until `close`."""
+    """The thread that calls `run` leads, as thread 0. The workers stay in native code until `close`."""
 
     def __init__(self, isa: jit.Isa, topology: Topology, threads: int | None = None) -> None:
         self.isa = replace(isa, l1_bytes=topology.l1_bytes, l2_bytes=topology.l2_bytes)
@@ -61,16 +62,14 @@ class Team:
         self._shared[SharedWord.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
         self._shared[SharedWord.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
         self._worker_loop = jit.bind(worker_loop, isa)
-        _ = (
-            self._worker_loop.code.address
-        )  # if it cannot be loaded, the caller is to learn that, not a worker
+        _ = self._worker_loop.code.address  # links it now, so a failure is raised here and not in a worker
 
         workers = _Workers(self._worker_loop, self._shared, self._rows, self._lock)
         self._finalizer = weakref.finalize(self, workers.stop)  # also runs when the interpreter exits
         workers.start(self._cores if self.pinned else None)
 
     def pin_leader(self) -> None:
-        """Moves the calling thread to the core that the workers leave free. Never for a user's thread."""
+        """Pins the calling thread to the core that the workers leave free. Not for a user's thread."""
         if self.pinned:
             pin_thread(self._cores[0])
 
@@ -80,8 +79,8 @@ class Team:
             self._run(program)
 
     def run_timed(self, program: Program) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Each kernel's seconds, and of those the mean that a thread spent at barriers."""
-        clocks = np.zeros((self.size, len(program.calls) + 8, 2), np.int64)  # the spare rows keep lines apart
+        """Runs a program. Returns each kernel's seconds, and the mean seconds of those spent at barriers."""
+        clocks = np.zeros((self.size, len(program.calls) + 8, 2), np.int64)  # padded against false sharing
         with self._turn():
             self._rows[:, ThreadWord.CLOCKS] = [rows.ctypes.data for rows in clocks]
             try:
@@ -104,7 +103,7 @@ class Team:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """A waiting leader holds the turnstile, so the one that is running cannot take two turns in a row."""
+        """A fair lock: a waiting leader holds the turnstile, so the running one cannot go twice in a row."""
         with ExitStack() as held:
             with self._turnstile:
                 held.enter_context(self._lock)
@@ -160,7 +159,7 @@ class _Workers:
 
     def _work(self, index: int, cpus: tuple[int, ...] | None) -> None:
         self._startup_over.wait()
-        if self._all_started:  # a barrier that some member never reaches could not be left
+        if self._all_started:  # with a thread missing, the first barrier would deadlock
             if cpus:
                 pin_thread(cpus)
             self._worker_loop(context=self._rows[index].ctypes.data)
@@ -181,7 +180,7 @@ class _Workers:
 
 def pin_thread(cpus: tuple[int, ...]) -> None:
     if sys.platform == "linux":
-        with suppress(OSError):  # the mask has changed since it was read; floating is still correct
+        with suppress(OSError):  # the mask has changed since it was read; unpinned is still correct
             os.sched_setaffinity(0, cpus)
 
 

@@ -1,7 +1,7 @@
 """The native side of the thread team: its shared state, work stealing, the barrier and the worker loop.
 
-Threads sleep on CPython's own locks, called through C pointers. Those need no GIL and exist on every
-platform, so one barrier serves them all.
+The state is `int64[shared word + thread, ROW_WORDS]`: a row for each `SharedWord`, then one for each thread.
+Threads sleep on CPython's locks, called through C pointers. Those need no GIL and exist on every platform.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,11 +21,11 @@ _FALSE_SHARING_WORDS = 16
 """Words that different threads write lie this far apart: two cache lines, which are fetched as a pair."""
 
 STOP = -1
-"""The program length that sends the workers home."""
+"""The program length that makes the workers exit."""
 
 
 class SharedWord(IntEnum):
-    """Rows, of which only the first word is used."""
+    """Rows of team-wide state. Only the first word of each is used, to avoid false sharing."""
 
     ARRIVALS = 0
     RELEASED = 1
@@ -38,16 +38,16 @@ class SharedWord(IntEnum):
 
 
 class ThreadWord(IntEnum):
-    """Words of a thread's row. Other threads touch only those from `NEXT_TASK` on."""
+    """Columns of a thread's row. Other threads touch only those from `NEXT_TASK` on."""
 
     INDEX = 0
     TEAM_SIZE = 1
     PHASE = 2
     SCRATCH = 3
-    CLOCKS = 4  # while profiling, the address of [kernel, (ticks in all, ticks at barriers)]
+    CLOCKS = 4  # while profiling, the address of int64[kernel, (total ticks, barrier ticks)]
     BARRIER_TICKS = 5
     NEXT_TASK = (
-        _FALSE_SHARING_WORDS  # two counters, used in turn, so that one can be cleared while the other is read
+        _FALSE_SHARING_WORDS  # double-buffered by phase, so one counter is reset while the other is in use
     )
     ASLEEP = _FALSE_SHARING_WORDS + 2
     LOCK = _FALSE_SHARING_WORDS + 3
@@ -62,7 +62,7 @@ def allocate_team_state(size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]
 
 
 class ThreadContext:
-    """A thread's view of its team, inside a kernel."""
+    """A kernel's handle on its thread and team: `index`, `size`, `parallel_for` and `barrier`."""
 
     def __init__(self) -> None:
         self._row = jit.dense(jit.context(), i64, ROW_WORDS)
@@ -75,27 +75,27 @@ class ThreadContext:
         self._counters_used = False
 
     def parallel_for(self, tasks: Index) -> Iterator[Value]:
-        """Shares `range(tasks)` over the team. Allowed once between barriers.
+        """Distributes `range(tasks)` over the team, with work stealing. Allowed once between barriers.
 
-        A thread works through its own stretch, which keeps its reads in order and its counter in its own
-        cache, and then helps each of the others with what is left of theirs.
+        Each thread first runs its own contiguous range, which keeps its reads sequential and its counter in
+        its own cache. It then steals from each other thread's range in turn.
         """
         if self._counters_used:
-            raise jit.TraceError("work can be split only once between barriers")
+            raise jit.TraceError("parallel_for may be used only once between barriers")
         self._counters_used = True
         parity = self._row[ThreadWord.PHASE] & 1
         for position in loop(self.index + self.size, start=self.index):
             owner = jit.select(position < self.size, position, position - self.size)
             start, stop = owner * tasks // self.size, (owner + 1) * tasks // self.size
             counter = self._thread_rows.address(owner, parity + ThreadWord.NEXT_TASK)
-            with when(start + jit.atomic_load(counter) < stop):  # reading first leaves the line shared
+            with when(start + jit.atomic_load(counter) < stop):  # a load keeps the cache line shared
                 task = var(start + jit.atomic_add(counter, 1))
                 for _ in while_loop(lambda: task < stop):  # noqa: B023 (the loop is traced once)
                     yield task.get()
                     task.set(start + jit.atomic_add(counter, 1))
 
     def barrier(self) -> None:
-        """Waits until every thread has come, spinning briefly and then asleep. One follows each kernel."""
+        """Waits for the whole team, spinning briefly and then sleeping. One follows every kernel."""
         self._counters_used = False
         arrived = self._clock()
         phase = self._row[ThreadWord.PHASE] + 1
@@ -120,7 +120,7 @@ class ThreadContext:
         self._row[ThreadWord.BARRIER_TICKS] += self._clock() - arrived
 
     def _sleep(self, waiting: Callable[[], Value]) -> None:
-        """Any other thread that clears this one's `ASLEEP` flag owes it one release of its lock."""
+        """Blocks on this thread's lock. Any other thread that clears `ASLEEP` must release that lock once."""
         flag, sleepers = self._row.address(ThreadWord.ASLEEP), self._shared.address(SharedWord.SLEEPERS)
         jit.atomic_swap(flag, 1)
         jit.atomic_add(sleepers, 1)
@@ -142,7 +142,7 @@ class ThreadContext:
                 jit.call(release, self._thread_rows.view(pointer)[other, ThreadWord.LOCK])
 
     def _clock(self) -> Value:
-        """Zero, unless profiling."""
+        """The cycle counter while profiling, and otherwise zero."""
         now = var(0)
         with when(self._row[ThreadWord.CLOCKS] > 0):
             now.set(jit.ticks())
@@ -167,7 +167,7 @@ class ThreadContext:
 
 
 def worker_loop() -> None:
-    """The leader, member 0, runs one program and returns. The others run every program until `STOP`."""
+    """The leader, thread 0, runs one program and returns. Workers run every program until `STOP`."""
     thread = ThreadContext()
     running = var(1)
     for _ in while_loop(lambda: running > 0):
@@ -175,7 +175,7 @@ def worker_loop() -> None:
 
 
 class Kernel:
-    """A function that every thread of a team runs, with its `ThreadContext` as the first argument."""
+    """Decorates a function that every thread of a team runs, with a `ThreadContext` as its first argument."""
 
     def __init__(self, body: Callable[..., None]) -> None:
         @wraps(body)

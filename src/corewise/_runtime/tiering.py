@@ -1,4 +1,4 @@
-"""Keeps the most read memory on the fastest nodes, by moving it a huge page at a time."""
+"""Memory tiering: keeps the hottest data on the fastest NUMA nodes, by migrating huge pages."""
 
 import mmap
 from collections.abc import Callable, Sequence
@@ -11,19 +11,19 @@ from corewise._runtime import mempolicy as binding
 from corewise._runtime.placement import Tier
 
 FRAME_BYTES = 2 << 20
-"""What is moved as one. The kernel moves the whole of a huge page in any case."""
+"""The unit of migration: one huge page, which the kernel moves whole in any case."""
 
 _USABLE_SHARE = 0.9  # of a node's available memory; the rest is for activations and new KV pages
 _HYSTERESIS = 1.25  # how much hotter a frame must be than one that it displaces
-_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall evenly between whole numbers
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples modulo 1 are a low-discrepancy sequence
 
 
 class MemoryRegion(NamedTuple):
-    """Contiguous memory, in parts that are read more and less often."""
+    """A contiguous array, divided into parts with their own access frequencies."""
 
     memory: NDArray[Any]
     starts: NDArray[np.int64]  # each part's offset in bytes, rising from 0
-    heat: Callable[[], NDArray[np.float64]]  # of each part, now; above 0
+    heat: Callable[[], NDArray[np.float64]]  # each part's current access frequency, above 0
 
 
 class Tiering:
@@ -45,17 +45,18 @@ class Tiering:
         return bool(self._tiers[1:] and (self._stops - self._starts).sum() > self._limits[0])
 
     def rebalance(self, max_frames: int | None = None) -> None:
-        """Moves down the coldest frames that lie too high, which makes room, and then up the hottest."""
+        """Demotes the coldest misplaced frames, which makes room, and then promotes the hottest."""
         nodes = binding.move_pages(self._starts)
-        present = self._tier_of[np.clip(nodes, -1, len(self._tier_of) - 1)]  # the last stands for any other
+        present = self._tier_of[np.clip(nodes, -1, len(self._tier_of) - 1)]  # the last is for unknown nodes
         order = np.argsort(-self._heat() / _HYSTERESIS**present, kind="stable")
         wanted = np.searchsorted(self._limits[:-1], np.cumsum((self._stops - self._starts)[order]))
-        change = np.where(nodes[order] < 0, 0, wanted - present[order])  # an untouched frame is nowhere
+        change = np.where(nodes[order] < 0, 0, wanted - present[order])  # an untouched frame has no node
         down, up = np.flatnonzero(change > 0)[::-1], np.flatnonzero(change < 0)
         for rank in (*down[:max_frames], *up[:max_frames]):
             self._move(order[rank], self._tiers[wanted[rank]])
 
     def _heat(self) -> NDArray[np.float64]:
+        """Each frame's access frequency: that of the hottest part that overlaps it."""
         frames = []
         for region, edges in zip(self._regions, self._edges, strict=True):
             offsets, heat = edges - edges[0], region.heat()
@@ -65,7 +66,7 @@ class Tiering:
         return np.concatenate(frames)
 
     def _move(self, frame: int, tier: Tier) -> None:
-        """A tier's nodes take frames in proportion to their room."""
+        """Frames are spread over a tier's nodes in proportion to their free memory."""
         free_bytes = np.cumsum([node.available_bytes for node in tier])
         node = tier[np.searchsorted(free_bytes, frame * _GOLDEN_RATIO % 1 * free_bytes[-1])]
         start = self._starts[frame] // mmap.PAGESIZE * mmap.PAGESIZE

@@ -14,7 +14,7 @@ from typing import Literal, Self
 
 
 def read_sysfs(path: Path, limit_bytes: int = -1) -> str:
-    """Empty where the file is missing or hidden."""
+    """A small file of /sys or /proc. Empty where it is missing, as many are in sandboxes."""
     try:
         with path.open("rb", buffering=0) as file:
             return os.fsdecode(file.read(limit_bytes)).strip()
@@ -31,7 +31,7 @@ def read_list(path: Path) -> frozenset[int]:
 
 
 def parse_cpu_list(text: str) -> frozenset[int]:
-    """A list such as `0-3,8`."""
+    """Parses Linux's list format for CPUs and nodes, such as `0-3,8`."""
     spans = re.findall(r"(\d+)(?:-(\d+))?", text)
     return frozenset(each for first, last in spans for each in range(int(first), int(last or first) + 1))
 
@@ -42,23 +42,23 @@ def format_cpu_list(numbers: Iterable[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-_LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20  # ACPI's, for a node itself and for any other if nothing is known
+_LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20  # ACPI SLIT defaults
 _XEON_MAX_HBM_DISTANCE = 13
 
 
 @dataclass(frozen=True)
 class NumaNode:
     id: int
-    cpus: frozenset[int]  # all of them, in the affinity mask or not; none for HBM and CXL
+    cpus: frozenset[int]  # regardless of the affinity mask; empty for HBM and CXL
     distances: Mapping[int, int]
     total_bytes: int
-    available_bytes: int  # cached files count, since the kernel drops them
+    available_bytes: int  # including the page cache, which the kernel can drop
     allowed: bool  # by the cpuset
     rated_bandwidth: int | None  # MB/s for reads by the nearest CPUs, if the firmware has an HMAT
-    tier: int | None  # the kernel's; less is faster
-    cache_bytes: int  # of memory that caches this node's, as HBM does in cache mode
-    nearest_cpu_nodes: frozenset[int] = frozenset()  # the nodes whose CPUs are nearest
-    kind: Literal["fast", "plain", "slow"] = "plain"  # beside the memory of those nodes
+    tier: int | None  # the kernel's memory tier; lower is faster
+    cache_bytes: int  # of a memory-side cache, such as HBM in cache mode
+    nearest_cpu_nodes: frozenset[int] = frozenset()  # itself, if it has CPUs
+    kind: Literal["fast", "plain", "slow"] = "plain"  # relative to the memory of those nodes
 
     @property
     def is_usable(self) -> bool:
@@ -66,7 +66,7 @@ class NumaNode:
 
 
 def read_nodes(root: Path, cpu_name: str) -> tuple[NumaNode, ...]:
-    """None on a system that does not tell."""
+    """The online NUMA nodes. Empty on a system that does not report them."""
     folder = root / "sys/devices/system/node"
     online = sorted(read_list(folder / "online"))
     mems = re.search(r"^Mems_allowed_list:(.*)", read_sysfs(root / "proc/self/status"), re.MULTILINE)
@@ -89,7 +89,7 @@ def _read_node(folder: Path, id: int, online: list[int], allowed: bool, tier: in
         kilobytes.get(name, 0) for name in ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
     )
     guesses = {other: _LOCAL_DISTANCE if other == id else _REMOTE_DISTANCE for other in online}
-    # Class 1 is rated from CPUs. Class 0, which older kernels have alone, may be from a GPU.
+    # Access class 1 has only CPUs as initiators. Class 0, the only one in older kernels, may have a GPU.
     ratings = (read_number(folder / f"access{each}/initiators/read_bandwidth") for each in (1, 0))
     return NumaNode(
         id=id,
@@ -106,6 +106,7 @@ def _read_node(folder: Path, id: int, online: list[int], allowed: bool, tier: in
 
 
 def _with_locality(node: NumaNode, with_cpus: list[NumaNode], cpu_name: str) -> NumaNode:
+    """Fills in `nearest_cpu_nodes` and `kind`, which depend on the other nodes."""
     if node.cpus:
         return replace(node, nearest_cpu_nodes=frozenset({node.id}))
     distance = min(other.distances[node.id] for other in with_cpus)
@@ -115,7 +116,7 @@ def _with_locality(node: NumaNode, with_cpus: list[NumaNode], cpu_name: str) -> 
 
 
 def _is_faster(node: NumaNode, home: NumaNode, cpu_name: str) -> bool:
-    """Distances stand for latency, in which HBM is no better than DDR, so they alone cannot tell."""
+    """Whether a CPU-less node is HBM. Distances alone cannot tell: they model latency, not bandwidth."""
     if home.distances[node.id] >= _REMOTE_DISTANCE:  # a GPU's memory, however it is rated
         return False
     if re.search(r"Xeon.* Max ", cpu_name) and home.distances[node.id] <= _XEON_MAX_HBM_DISTANCE:
@@ -133,16 +134,17 @@ _SLOW_CAPACITY = 0.8  # of the fastest core's; cores of one kind differ by less
 
 @dataclass(frozen=True)
 class Topology:
+    """The hardware available to a process, within its affinity mask and cgroup limits."""
+
     cpu_name: str
-    cores: tuple[
-        tuple[int, ...], ...
-    ]  # physical, the fast first; each as its logical CPUs in the affinity mask
-    quota: float | None  # CPUs' worth of time that the control groups allow
+    cores: tuple[tuple[int, ...], ...]
+    """Physical cores, performance cores first. Each is its logical CPUs that are in the affinity mask."""
+    quota: float | None  # the cgroup CPU quota, in CPUs
     l1_bytes: int  # data cache per core
     l2_bytes: int  # per core, also where several share one
     memory_bytes: int  # what can still be allocated
     can_pin: bool
-    sockets: tuple[frozenset[int], ...] = ()  # as logical CPUs, like the next two
+    sockets: tuple[frozenset[int], ...] = ()  # sets of logical CPUs, as are the next two
     l3_groups: tuple[frozenset[int], ...] = ()
     slow_cpus: frozenset[int] = frozenset()
     nodes: tuple[NumaNode, ...] = ()  # all of the machine's; sub-NUMA clusters are several in one socket
@@ -153,16 +155,17 @@ class Topology:
 
     @property
     def local_nodes(self) -> list[NumaNode]:
-        """The nodes of these cores, and those without CPUs that are nearest to them."""
+        """The NUMA nodes of these cores, and the CPU-less nodes nearest to them."""
         own = {node.id for node in self.nodes if node.cpus & self.cpus}
         return [node for node in self.nodes if node.nearest_cpu_nodes & own]
 
     def restricted_to(self, cpus: Set[int]) -> Self:
+        """The same machine with only these logical CPUs."""
         cores = (tuple(cpu for cpu in core if cpu in cpus) for core in self.cores)
         return replace(self, cores=tuple(core for core in cores if core))
 
     def split_by(self, groups: Iterable[frozenset[int]]) -> list[Self]:
-        """A part for each group of CPUs that has some of these cores, and one for any that are left."""
+        """One topology for each group of CPUs that overlaps these cores, and one for any cores left over."""
         parts, left = [], self.cpus
         for group in (*groups, self.cpus):
             if shared := group & left:
@@ -218,7 +221,7 @@ def _read_groups(cpus: Path, cores: tuple[tuple[int, ...], ...], file: str) -> t
 
 
 def _read_slow_cpus(root: Path, cores: tuple[tuple[int, ...], ...]) -> frozenset[int]:
-    """Intel's efficiency cores have counters of their own. Other hybrids give each core a capacity."""
+    """Efficiency cores. Intel lists them under the `cpu_atom` PMU; other hybrids report `cpu_capacity`."""
     if (atoms := read_list(root / "sys/devices/cpu_atom/cpus")) or len(cores) > _MAX_HYBRID_CORES:
         return atoms
     capacities = {
@@ -283,7 +286,7 @@ def _read_available_bytes(root: Path) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's control group and of its visible ancestors, whose limits all apply."""
+    """The folders of this process's cgroup and of its visible ancestors, whose limits all apply."""
     memberships = re.findall(r"^\d+:([^:]*):(.*)", read_sysfs(root / "proc/self/cgroup"), re.MULTILINE)
     groups = {name: PurePosixPath(path) for names, path in memberships for name in names.split(",")}
     version_1 = controller in groups  # a controller is in one version at a time, and version 2 has no name
@@ -292,13 +295,13 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     mounts = list(_mounts(root, controller if version_1 else None))
     below = [(point, group.relative_to(top)) for top, point in mounts if group.is_relative_to(top)]
     below = [(point, path) for point, path in below if ".." not in path.parts]
-    # In a namespace the two files can name the group differently. What is mounted is then our own.
+    # In a namespace the two files can name the group differently. The mount's root is then our cgroup.
     for point, path in below or [(point, PurePosixPath()) for _, point in mounts]:
         yield from (point / ancestor for ancestor in (path, *path.parents))
 
 
 def _mounts(root: Path, controller: str | None) -> Iterator[tuple[str, Path]]:
-    """The topmost group and the folder of each mount of a version 1 controller or, for None, of version 2."""
+    """The root cgroup and mount point of each mount of a cgroup v1 controller or, for None, of cgroup v2."""
     for line in read_sysfs(root / "proc/self/mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
@@ -320,7 +323,7 @@ def _read_quota(group: Path) -> float | None:
 
 
 def _read_headrooms(group: Path) -> list[int]:
-    """The bytes left under each of a group's limits. Cached files count as free: the kernel drops them."""
+    """The bytes left under each of a cgroup's memory limits. The page cache counts as free."""
     stat = {key: int(value) for key, value in re.findall(r"(\w+) (\d+)", read_sysfs(group / "memory.stat"))}
     if (used := read_number(group / "memory.current")) is not None:
         limits = [read_number(group / "memory.max"), read_number(group / "memory.high")]

@@ -1,4 +1,4 @@
-"""For each of llama.cpp's architectures, what its converter did to the transformers checkpoint."""
+"""For each of llama.cpp's architectures, how to undo its conversion from the transformers checkpoint."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -54,12 +54,12 @@ def _experts(hparams: GgufHparams) -> dict[str, Any]:
 
 
 def _unpermute_rope(heads: int, dim: int) -> RowOrder:
-    """llama.cpp's Llama turns neighbouring channels together, where transformers' pairs a head's halves."""
+    """Undoes the Q/K permutation: llama.cpp rotates adjacent channels, and transformers a head's halves."""
     return np.arange(heads * (dim // 2) * 2).reshape(heads, dim // 2, 2).swapaxes(1, 2).ravel()
 
 
 def _group_qkv_by_head(hparams: GgufHparams) -> dict[str, RowOrder]:
-    """From all queries, all keys and all values, to each KV head's queries, key and value in turn."""
+    """The row order from `[all Q, all K, all V]` to `[Q group, K, V]` for each KV head."""
     dim, groups = hparams.head_dim, hparams.kv_heads
     if hparams.heads % groups:
         raise hparams.invalid("attention.head_count_kv", f"a divisor of the {hparams.heads} attention heads")
@@ -101,7 +101,7 @@ def gemma(
 
 
 def _gemma2_or_3(hparams: GgufHparams, family: str, layers_of_27b: int, **config: Any) -> HfMapping:
-    """Files omit the scale of the scores. As in llama.cpp, the one model that differs goes by its depth."""
+    """Files omit `query_pre_attn_scalar`. As in llama.cpp, the 27B is recognized by its depth."""
     names = _LLAMA | _under(_LAYER, post_attention_norm="post_attention_layernorm")
     names |= _under(_LAYER, ffn_norm="pre_feedforward_layernorm", post_ffw_norm="post_feedforward_layernorm")
     scalar = hparams.hidden // hparams.heads if hparams.layers == layers_of_27b else hparams.head_dim
@@ -138,7 +138,7 @@ def phi3(hparams: GgufHparams) -> HfMapping:
 
 
 def gpt_oss(hparams: GgufHparams) -> HfMapping:
-    """The original has each expert's gate and up rows in turn in one matrix."""
+    """transformers interleaves each expert's gate and up rows in one matrix."""
     names = _LLAMA | _under(_LAYER, post_attention_norm="post_attention_layernorm", ffn_gate_inp="mlp.router")
     del names["ffn_norm"]
     names["attn_sinks.weight"] = f"{_LAYER}.self_attn.sinks"
@@ -176,7 +176,7 @@ def chatglm(hparams: GgufHparams) -> HfMapping:
 
 
 def baichuan(hparams: GgufHparams) -> HfMapping:
-    """As in llama.cpp, the 13B and its ALiBi go by its depth."""
+    """As in llama.cpp, the 13B, which uses ALiBi, is recognized by its depth."""
     stems, file_rows = ("attn_q", "attn_k", "attn_v"), np.arange(3 * hparams.heads * hparams.head_dim)
     order = np.hstack([_unpermute_rope(2 * hparams.heads, hparams.head_dim), np.split(file_rows, 3)[2]])
     names = _LLAMA | dict.fromkeys(stems, f"{_LAYER}.self_attn.W_pack")

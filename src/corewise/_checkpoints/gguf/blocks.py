@@ -24,11 +24,13 @@ Unpacked = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class GgmlType:
+    """A quantized ggml type: a block of `weights` values, stored as the fields of `field_bytes`."""
+
     scheme: QuantScheme
     weights: int
     field_bytes: dict[str, int]
     unpack: Callable[[BlockFields], Unpacked]
-    """Fields that are factors as they stand need no mention."""
+    """It may omit the factors that are stored as plain fields."""
 
     @property
     def nbytes(self) -> int:

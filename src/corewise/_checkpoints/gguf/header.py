@@ -50,7 +50,7 @@ class GgufTensorInfo:
         return count // block.weights * block.nbytes if block else count * FLOAT_BYTES[self.kind]
 
     def at(self, index: int) -> Self:
-        """One of a stack."""
+        """The matrix at `index` in a stack of experts."""
         return replace(self, offset=self.offset + index * self.nbytes // self.shape[0], shape=self.shape[1:])
 
     def read(self, rows: range) -> NDArray[Any]:
@@ -66,7 +66,7 @@ class GgufTensorInfo:
 
 
 class GgufHeader(NamedTuple):
-    """Each tensor is known to lie inside its file and clear of the others."""
+    """A checked header: each tensor lies inside its file, and none overlaps another."""
 
     metadata: dict[str, Any]
     """Numbers, strings, lists of strings and NumPy arrays."""

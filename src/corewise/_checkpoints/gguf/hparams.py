@@ -1,4 +1,4 @@
-"""An architecture's metadata, under transformers' standard names."""
+"""A GGUF's hyperparameters, translated to transformers' standard config keys."""
 
 import math
 from dataclasses import dataclass, field
@@ -24,15 +24,15 @@ _NEUTRAL = {
     **dict.fromkeys(("attention.causal", "expert_gating_func", "rope.scaling.attn_factor"), (1,)),
     "rope.scaling.yarn_ext_factor": (-1, 1),
 }
-"""Values that ask for nothing special."""
+"""The values at which an unread key has no effect."""
 
 
 @dataclass(frozen=True)
 class GgufHparams(ConfigReader):
-    """The keys under `<architecture>.`. It notes which have been read, so that the others can be refused."""
+    """The keys under `<architecture>.`. It records which are read, so that the others can be refused."""
 
     tensors: dict[str, GgufTensorInfo]
-    """Those that are really settings are removed as they are read."""
+    """Tensors that hold hyperparameters, such as `rope_freqs`, are removed as they are read."""
     _read: set[str] = field(default_factory=lambda: set(_INFORMATIONAL))
 
     @classmethod
@@ -96,7 +96,7 @@ class GgufHparams(ConfigReader):
         return self.integer("expert_count", 0, low=0, high=_MAX_EXPERTS // self.layers)
 
     def shared(self) -> dict[str, Any]:
-        """What every architecture has."""
+        """The config keys that every architecture has."""
         if "token_embd.weight" not in self.tensors:
             raise CorewiseError(f"{self.source} has no token_embd.weight, so it is not a whole model.")
         epsilon = self.get("attention.layer_norm_epsilon")
@@ -114,7 +114,7 @@ class GgufHparams(ConfigReader):
         }
 
     def windows(self, period: int, default: int | None) -> dict[str, Any]:
-        """The last of every `period` layers sees the whole context, unless the file marks each layer."""
+        """`layer_types`: the last of every `period` layers has full attention, unless the file lists them."""
         key = "attention.sliding_window_pattern"
         if not isinstance(slides := self.get(key), list):
             period = self.integer(key, period, low=0, high=_MAX_COUNT)
@@ -130,7 +130,7 @@ class GgufHparams(ConfigReader):
             return rope
         rotary_dim = self.integer("rope.dimension_count", self.head_dim, high=self.head_dim)
         share = rotary_dim / self.head_dim
-        if int(share * self.head_dim) < rotary_dim:  # which is how the width is found again
+        if int(share * self.head_dim) < rotary_dim:  # as `rope.rotary_dim` will compute it
             share = float(np.nextafter(share, 1))
         return rope | {"partial_rotary_factor": share}
 
@@ -179,7 +179,7 @@ class GgufHparams(ConfigReader):
 
 
 def plain(value: Any) -> Any:
-    """As JSON would hold it. No valid setting has more entries than a model can have layers."""
+    """A metadata value as JSON would hold it, cut just past the length of the longest valid list."""
     if isinstance(value, np.ndarray):
         return value[: _MAX_COUNT + 1].tolist()
     return value[: _MAX_COUNT + 1] if isinstance(value, list) else value

@@ -39,7 +39,7 @@ def parts_of(file: str) -> list[str]:
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """The first file of each model. Vision projectors and importance matrices are GGUFs, but no models."""
+    """The first file of each model. Vision projectors and importance matrices are left out."""
     ggufs = (file for file in files if file.lower().endswith(".gguf"))
     return sorted({_part(file, 1) for file in ggufs if not re.search(r"mmproj|(^|\.)imatrix\.", file)})
 
@@ -63,6 +63,7 @@ def choose(repo: str, files: Iterable[str], choice: str) -> str:
 
 
 def offer(repo: str, models: list[str]) -> str:
+    """The end of an error message, listing the models to choose from."""
     rest = f" and {len(models) - _MAX_LISTED:,} more" if len(models) > _MAX_LISTED else ""
     return f"Name one of these, as {repo}:FILE: {', '.join(map(quote, models[:_MAX_LISTED]))}{rest}."
 

@@ -15,12 +15,12 @@ from corewise._checks import quote
 from corewise._errors import CorewiseError
 
 RowOrder = NDArray[np.integer[Any]]
-"""For each row of the original, the row of the file that holds it."""
+"""For each row of the transformers tensor, the GGUF row that holds it."""
 
 
 @dataclass(frozen=True)
 class HfMapping:
-    """The checkpoint that a GGUF was converted from. Tensors go by their stems, such as `attn_q`."""
+    """How a GGUF maps to its transformers checkpoint. Tensors are keyed by stems such as `attn_q`."""
 
     config: dict[str, Any]
     names: Mapping[str, str]
@@ -33,7 +33,7 @@ class HfMapping:
 
 @dataclass(frozen=True)
 class GgufTensorView:
-    """The rows of `parts`, one after another, then put in `order`. In a stack, rows are the second axis."""
+    """A transformers tensor: the rows of `parts`, concatenated and permuted. A stack's rows are axis 1."""
 
     parts: tuple[GgufTensorInfo, ...]
     is_stack: bool
@@ -69,7 +69,7 @@ class GgufTensorView:
         return data.astype(np.float32) - np.float32(self.addend) if self.addend else data
 
     def _gather(self, rows: range) -> NDArray[Any]:
-        """Rows move while they are still packed."""
+        """Permutes rows while they are still packed."""
         if self.order is None or not rows:
             return self.parts[0].read(rows)
         if self.is_stack:

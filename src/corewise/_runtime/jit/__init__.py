@@ -1,6 +1,6 @@
 """The kernel language and its compiler. The only package that imports llvmlite.
 
-A kernel is a Python function that is run once, on stand-ins for its arrays, and writes LLVM IR as it goes.
+A kernel is a Python function that is run once, on symbolic arrays, and emits LLVM IR as it goes.
 """
 
 from corewise._runtime.jit.compiler import LLVM_VERSION, Call, assembly, bind, context, trace

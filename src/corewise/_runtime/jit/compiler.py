@@ -54,7 +54,7 @@ _loaded: dict[str, Code] = {}
 
 
 def load(name: str, description: str, trace: Callable[[], Trace]) -> Code:
-    """The code for a function. `description` must hold all that its trace depends on."""
+    """A function's code, from memory, the disk cache or the compiler. `description` is its cache key."""
     toolchain = (LLVM_VERSION, llvm.get_host_cpu_name())
     key = f"{name}-{hashlib.sha256(f'{toolchain}{description}'.encode()).hexdigest()[:32]}"
     with _lock:
@@ -109,7 +109,7 @@ def _initialize(triple: str) -> None:
 
 
 def _machine(isa: Isa) -> Any:
-    """The baseline CPU plus the set's features, so that naming a set rules out every later instruction."""
+    """The baseline CPU plus the ISA's features, so that choosing an ISA rules out every later instruction."""
     _initialize(isa.triple)
     linkage = Linkage.of(isa.triple)
     features = ",".join(f"+{feature}" for feature in (*isa.features, *linkage.features))
@@ -124,7 +124,7 @@ def _optimized(trace: Trace, machine: Any) -> Any:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
-    # Kernels say for themselves what is unrolled and what is a vector.
+    # Kernels unroll and vectorize explicitly.
     options.loop_unrolling = options.loop_vectorization = False
     options.loop_interleaving = options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
@@ -142,13 +142,13 @@ def _compile(trace: Trace, key: str) -> Code:
 
 
 _SOURCES = ("_runtime/**/*.py", "_kernels/**/*.py")
-"""All that a trace may call. Hashing the source is far quicker than tracing it."""
+"""Every file that a trace may call into. Hashing the source is far quicker than tracing it."""
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Layout(NamedTuple):
-    """What is compiled in about an array: all but its address and the length of its first axis."""
+    """The part of an array that is compiled in: all but its address and the length of its first axis."""
 
     type: Type
     item_shape: tuple[int, ...]
@@ -182,6 +182,7 @@ def context() -> Value:
 
 
 def bind(function: Callable[..., None], isa: Isa, /, *arguments: Any, **constants: Any) -> Call:
+    """Compiles `function` for the layouts of these arrays, or loads it from the cache, and binds them."""
     source = inspect.unwrap(function)
     if source.__closure__:
         raise TraceError(f"{source.__name__} is a closure, which the cache cannot see into; pass constants")
@@ -204,6 +205,7 @@ def bind(function: Callable[..., None], isa: Isa, /, *arguments: Any, **constant
 
 
 def trace(function: Callable[..., None], isa: Isa, /, *arguments: Any, **constants: Any) -> Trace:
+    """Runs `function` on symbolic arrays, to record its IR."""
     result = Trace(isa)
     with result.recording():
         words = dense(Value(pointer, "%arguments"), i64, 1 << 16, 2)

@@ -1,6 +1,6 @@
 """The primitives that an instruction set supplies: dot products, table look-ups and AMX tiles.
 
-Each has a plain form, which is its meaning and runs on any CPU, and uses an instruction where there is one.
+Each has a portable fallback, which defines its meaning, and uses a native instruction where there is one.
 """
 
 from abc import ABC, abstractmethod
@@ -67,10 +67,10 @@ def dot2(unsigned: Value, signed: Value) -> Value:
 
 
 def reassociation_barrier(sums: Value) -> Value:
-    """The same vector, worked out by now. It emits nothing.
+    """The same vector, through an empty `asm` that stops LLVM from reassociating sums across it.
 
-    Integer additions may be regrouped, and LLVM puts them all off until their products no longer fit the
-    registers. A dot product that is one instruction needs no such help.
+    LLVM otherwise defers integer additions until their products spill from the registers. A dot product
+    that is one instruction needs no barrier.
     """
     if not target().prefers_dot2:
         return sums
@@ -93,9 +93,8 @@ def dot4(sums: Value, unsigned: Value, signed: Value) -> Value:
         return _x86("avx512.vpdpbusd.256", "avx512.vpdpbusd.512", i32, sums, unsigned, signed)
     if "i8mm" in target().features:
         return _neon("usdot", sums, unsigned, signed)
-    if (
-        "dotprod" in target().features
-    ):  # as a signed byte, a top bit is worth -128, so its product is taken away
+    if "dotprod" in target().features:
+        # `sdot` reads the top bit as -128 and not +128, so that bit's product is subtracted.
         top = _neon("sdot", zeros(i32), unsigned & 0x80, signed)
         return _neon("sdot", sums, unsigned & 0x7F, signed) - top
     # Two products of full-range bytes overflow `dot2`, so even and odd bytes are widened first.
@@ -163,15 +162,15 @@ _TILES = 8
 
 
 class Tiles(ABC):
-    """Tiles are named by number. In memory, one is a vector every `stride` bytes."""
+    """AMX's eight tile registers, by number. In memory a tile is 16 vectors, `stride` bytes apart."""
 
     @abstractmethod
     def configure(self) -> None:
-        """Each thread must, before it uses a tile."""
+        """`ldtilecfg`, which each thread must run before it uses a tile."""
 
     @abstractmethod
     def release(self) -> None:
-        """Spares the system saving 8 kB of registers at every switch."""
+        """`tilerelease`, which spares the system saving 8 kB of registers at every context switch."""
 
     @abstractmethod
     def load(self, tile: int, address: Value, stride: int) -> None: ...
@@ -214,7 +213,7 @@ class _Native(Tiles):
 
 
 class _Emulated(Tiles):
-    """Where the hardware would fault on tiles that are not configured, this has tiles of no rows."""
+    """AMX in plain IR, for tests. Unconfigured tiles have no rows here, where the hardware would fault."""
 
     def __init__(self) -> None:
         self._tiles = scratch(i32, _TILES, TILE_ROWS, LANES)

@@ -10,7 +10,7 @@ HOST_TRIPLE = str(llvm.get_process_triple())
 
 @dataclass(frozen=True)
 class Isa:
-    """All that code is compiled for."""
+    """A compilation target: CPU features, the register file and cache sizes."""
 
     name: str
     features: tuple[str, ...]
@@ -37,7 +37,7 @@ class Isa:
 
     @property
     def tile(self) -> tuple[int, int]:
-        """Rows and vectors of the largest block of sums that leaves registers for its operands."""
+        """The register tile, `(rows, vectors)`: the most accumulators that leave room for the operands."""
         if self.prefers_dot2:  # its products pass through registers of their own
             return (4, 4) if self.vectors >= 32 else (4, 1)
         return (6, 4) if self.vectors >= 32 else (6, 1) if self.vectors >= 8 else (2, 1)
@@ -104,7 +104,7 @@ ISAS = {
 
 @cache
 def reported_features() -> frozenset[str]:
-    """What LLVM finds that this CPU has. On x86 it checks that the system has switched each one on."""
+    """LLVM's view of this CPU's features. On x86 it checks that the operating system has enabled each."""
     try:
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # it cannot ask on every platform

@@ -54,7 +54,7 @@ class Array:
         return address
 
     def at(self, *indices: Index) -> "Array":
-        """The array that is left when the first axes are fixed."""
+        """The subarray at these leading indices, as NumPy's `x[i, j]`."""
         self._check(indices, 1)
         length, *item_shape = self.item_shape[len(indices) - 1 :]
         return Array(
@@ -62,19 +62,19 @@ class Array:
         )
 
     def first(self, length: Index) -> "Array":
-        """The start of the first axis."""
+        """`x[:length]`"""
         return replace(self, length=length)
 
     def after(self, start: Index) -> "Array":
-        """The rest of the first axis."""
+        """`x[start:]`"""
         return replace(self, base=self.address(start), length=self.length - start)
 
     def as_rows(self, width: int) -> "Array":
-        """A flat array, cut into rows."""
+        """`x.reshape(-1, width)`, for a flat array."""
         return dense(self.base, self.type, self.length // width, width)
 
     def view(self, type: Type) -> "Array":
-        """The same bytes, with the last axis cut into elements of another type."""
+        """The same bytes, with the last axis reinterpreted as elements of another type."""
         width = self.width * self.type.size // type.size
         viewed = replace(self, type=type, strides=(*self.strides[:-1], type.size))
         if not self.item_shape:
@@ -115,13 +115,13 @@ def dense(base: Value, type: Type, length: Index, *item_shape: int) -> Array:
 
 
 def scratch(type: Type, *shape: int) -> Array:
-    """Line-aligned memory of this thread's own, holding rubbish until it is written."""
+    """Uninitialized thread-local memory, aligned to a cache line."""
     name = current().reserve_scratch(type.size * math.prod(shape))
     return dense(Value(pointer, name, everywhere=True), type, *shape)
 
 
 def prefetch(address: Value, offset: Index = 0) -> None:
-    """Asks for the cache line `offset` bytes past `address`. Never faults."""
+    """Prefetches the cache line `offset` bytes past `address` for reading. Never faults."""
     line = instruction(pointer, f"getelementptr i8, {address}, {coerce(offset, i64)}")
     for_reading, keep_close, is_data = (constant(i32, flag) for flag in (0, 3, 1))
     effect("llvm.prefetch.p0", line, for_reading, keep_close, is_data)
@@ -133,7 +133,7 @@ def atomic_load(address: Value) -> Value:
 
 
 def atomic_add(address: Value, amount: Index) -> Value:
-    """Returns the earlier content."""
+    """Fetch-and-add: returns the previous value."""
     return instruction(i64, f"atomicrmw add {address}, {coerce(amount, i64)} seq_cst, align 8")
 
 
@@ -142,7 +142,7 @@ def atomic_swap(address: Value, value: Index) -> Value:
 
 
 def spin_hint() -> None:
-    """Idles for some tens of cycles, in which a sibling thread has the core."""
+    """The pause instruction of a spin-wait loop, which yields the core to an SMT sibling."""
     if target().is_x86:
         effect("llvm.x86.sse2.pause")
     elif target().is_arm:  # `yield` does nothing on most cores
@@ -150,7 +150,7 @@ def spin_hint() -> None:
 
 
 def ticks() -> Value:
-    """A counter that rises at some steady rate."""
+    """The CPU's cycle counter, which has a constant but unspecified rate."""
     return intrinsic(i64, "llvm.readcyclecounter")
 
 

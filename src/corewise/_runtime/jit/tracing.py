@@ -20,7 +20,7 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Type:
-    """`half` and `bfloat` are for storage: they convert to and from `f32` and do no arithmetic."""
+    """A scalar or vector type. `half` and `bfloat` only convert to and from `f32`, and do no arithmetic."""
 
     kind: Literal["float", "half", "bfloat", "int", "uint", "bool", "pointer"]
     bits: int
@@ -86,7 +86,7 @@ class TraceError(Exception):
 
 
 class Trace:
-    """One function, `void entry(ptr arguments, ptr scratch, ptr context)`."""
+    """The IR of one function, `void entry(ptr arguments, ptr scratch, ptr context)`, as it is written."""
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
@@ -108,7 +108,7 @@ class Trace:
         self._declarations[f"declare {signature}"] = None
 
     def stack_slot(self, type: Type) -> str:
-        """Slots go at the top of the function, where LLVM turns them into registers."""
+        """An `alloca` in the entry block, where LLVM's mem2reg promotes it to a register."""
         slot = self.name("%slot")
         self._slots.append(f"{slot} = alloca {type}")
         return slot

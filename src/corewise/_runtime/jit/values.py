@@ -1,4 +1,8 @@
-"""Run-time values: arithmetic, mutable variables and control flow."""
+"""Run-time values: arithmetic, mutable variables and control flow.
+
+Python numbers and scalars broadcast, and types never mix silently. Python's own `for` and `if` act at trace
+time, and so unroll; `loop`, `while_loop` and `when` act at run time.
+"""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -102,7 +106,7 @@ class Value:
                 "bitcast" if source.bits == result.bits else widen if source.bits < result.bits else "trunc"
             )
         else:
-            raise TraceError(f"no conversion from {source!r} to {scalar!r}; see nearest, widen and narrow")
+            raise TraceError(f"no conversion from {source!r} to {scalar!r}; see round_to_int, widen, narrow")
         return instruction(result, f"{opcode} {self} to {result}")
 
     def view(self, scalar: Type) -> "Value":
@@ -112,6 +116,7 @@ class Value:
 
 
 def instruction(type: Type, text: str) -> Value:
+    """Emits one line of IR, and returns its result."""
     trace = current()
     name = trace.name("%v")
     trace.emit(f"{name} = {text}")
@@ -202,9 +207,9 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 
 class Var(Value):
-    """A value that can change, and so cross from one block or iteration to the next.
+    """A mutable value, which can cross from one block or iteration to the next.
 
-    Each use reads its latest content; `get` keeps the present one.
+    Each use loads its latest content. `get` takes a snapshot.
     """
 
     def __init__(self, initial: Value) -> None:
@@ -240,6 +245,7 @@ def _branch(condition: Value, *, then_go_to: str | None = None) -> Iterator[None
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """`with when(x < y):` is a run-time `if`."""
     with _branch(condition):
         yield
 

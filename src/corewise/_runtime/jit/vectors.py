@@ -72,13 +72,13 @@ def concat(parts: Sequence[Value]) -> Value:
 
 
 def interleave(a: Value, b: Value) -> list[Value]:
-    """Lanes of `a` and `b` in turn: a vector from their first halves, and one from their second."""
+    """Alternates the lanes of `a` and `b`: one vector from their low halves, and one from their high."""
     size = a.type.lanes
     return [shuffle(a, (first + i // 2 + size * (i % 2) for i in range(size)), b) for first in (0, size // 2)]
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square of vectors. Each round of riffles rotates the bits of (row, lane) by one."""
+    """Transposes a square of vectors. Each round of interleaves rotates the bits of (row, lane) by one."""
     result, half = list(rows), len(rows) // 2
     for _ in range(len(rows).bit_length() - 1):
         result = [vector for row in range(half) for vector in interleave(result[row], result[row + half])]
@@ -86,7 +86,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 
 
 def _reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Halves the vector down to one lane: the same order of operations on every instruction set."""
+    """A tree reduction, with the same order of operations on every instruction set."""
     while vector.type.lanes > 1:
         vector = combine(*split(vector, 2))
     return vector
@@ -105,12 +105,12 @@ def reduce_min(vector: Value) -> Value:
 
 
 def movemask(mask: Value) -> Value:
-    """A vector of truths as one `i32`, with lane 0 in the lowest bit."""
+    """A boolean vector as the bits of an `i32`, with lane 0 in the lowest."""
     return mask.view(Type("uint", mask.type.lanes)).to(i32)
 
 
 def count_trailing_zeros(bits: Value) -> Value:
-    """The position of the lowest bit that is set, or the type's width if there is none."""
+    """The index of the lowest set bit, or the type's width if there is none."""
     return intrinsic(bits.type, f"llvm.cttz.{bits.type.suffix}", bits, constant(Type("bool", 1), 0))
 
 
@@ -162,7 +162,7 @@ def log1p(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     """The natural logarithm of a positive, normal float."""
-    exponent = (x.view(i32) - 0x3F3504F3) >> 23  # that of x over √½, so the rest is within √½ and √2
+    exponent = (x.view(i32) - 0x3F3504F3) >> 23  # of x / √½, so the mantissa is in [√½, √2)
     rest = (x.view(i32) - (exponent << 23)).view(f32)
     return fma(exponent.to(f32), math.log(2), log1p(rest - 1.0))
 
