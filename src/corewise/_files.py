@@ -13,11 +13,24 @@ from typing import Any, NamedTuple
 from corewise._errors import CorewiseError, format_bytes
 
 
+# pathlib's own versions of these three raise on an over-long name, a forbidden folder or an unknown user.
+def is_file(path: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_folder(path: str | os.PathLike[str]) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def expand_user(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def user_path(role: str, name: str | os.PathLike[str]) -> Path:
     """Expands `~`, unless a file has that very name. Refuses the empty string, which would mean `.`."""
     if not (text := os.fsdecode(name)) or "\0" in text:
         raise CorewiseError(f"{role} must be a path, not {text!r:.100}.")
-    return Path(text if os.path.lexists(text) else os.path.expanduser(text))  # noqa: PTH111  (pathlib's raises)
+    return Path(text) if os.path.lexists(text) else expand_user(text)
 
 
 def check_output(path: Path, *, replace: bool, source: str, belongs: Callable[[Path], bool]) -> None:
@@ -34,6 +47,10 @@ def check_output(path: Path, *, replace: bool, source: str, belongs: Callable[[P
         tempfile.TemporaryFile(dir=target.parent).close()
     except (OSError, RuntimeError) as error:  # the second is for a loop of links
         raise unwritable(path, error) from None
+
+
+def unreadable(path: str | os.PathLike[str], error: OSError) -> CorewiseError:
+    return CorewiseError(f"Cannot read {path}: {error.strerror or error}.")
 
 
 def unwritable(path: Path, error: Exception) -> CorewiseError:
@@ -64,11 +81,6 @@ def _text_reader(file: "io.BufferedReader[Any]", errors: str) -> io.TextIOWrappe
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
 
 
-def is_file(path: Path) -> bool:
-    """As `Path.is_file`, but a name that is too long or out of reach gives False instead of an exception."""
-    return os.path.isfile(path)  # noqa: PTH113
-
-
 def open_regular(path: Path) -> io.FileIO:
     """An unbuffered binary file. Pipes and devices are refused, since reading one may never end."""
     if not stat.S_ISREG(path.stat().st_mode):
@@ -87,7 +99,7 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
                 )
             data = file.read()
     except OSError as error:
-        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise unreadable(path, error) from None
     return decode_text(data, str(path))
 
 
@@ -172,7 +184,7 @@ def read_json_lines(path: Path) -> Iterator[JsonLine]:
         with io.BufferedReader(open_regular(path)) as file, _text_reader(file, "corewise.mark") as text:
             yield from _lines(text, path)
     except OSError as error:
-        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise unreadable(path, error) from None
 
 
 def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[JsonLine]:

@@ -1,7 +1,5 @@
 """Each family's tiny model, converted as llama.cpp would, against its safetensors original."""
 
-from contextlib import suppress
-
 import gguf
 import numpy as np
 import pytest
@@ -126,15 +124,18 @@ def test_odd_metadata_and_shapes_load_or_are_refused(tmp_path, case):
     config, rng = VARIANTS[variant] | changes, np.random.default_rng(0)
     tensors = converted(architecture, metadata, config, random_tensors(config))
     odd = [None, 0, 1, 3, -1, 2**31 - 1, 0.5, float("nan"), True, "text", [1, 2], ["a"]]
-    edits = [({key: odd[rng.integers(len(odd))]}, {}) for key in metadata]
-    shapes = [(1,), (EXPERTS, 1), (EXPERTS, 2, 1, 3)]
-    edits += [({}, {str(rng.choice(list(tensors))): np.ones(shape, "f4")}) for shape in shapes]
-    loaded = 0
-    for odd_metadata, odd_tensors in edits:
+
+    def loads(odd_metadata, odd_tensors):
         path = write_file(tmp_path / "a.gguf", architecture, metadata | odd_metadata, tensors | odd_tensors)
-        with suppress(CorewiseError):
+        try:
             model = ModelSource.open(path)
             checked_tensors(model.checkpoint, model.graph)
-            assert not odd_tensors
-            loaded += 1
-    assert loaded < len(metadata)
+        except CorewiseError:
+            return False
+        return True
+
+    assert loads({}, {})
+    loaded = [key for key in metadata if loads({key: odd[rng.integers(len(odd))]}, {})]
+    assert len(loaded) < len(metadata)
+    for shape in [(1,), (EXPERTS, 1), (EXPERTS, 2, 1, 3)]:
+        assert not loads({}, {str(rng.choice(list(tensors))): np.ones(shape, "f4")})

@@ -22,7 +22,7 @@ from corewise._checkpoints.tensors import Tensors, changed
 from corewise._checkpoints.weight_files import WeightFiles
 from corewise._checks import ConfigReader, quote
 from corewise._errors import CorewiseError
-from corewise._files import is_file, parse_json, read_json
+from corewise._files import expand_user, is_file, is_folder, parse_json, read_json
 
 _CONFIG = "config.json"
 _GENERATION = "generation_config.json"
@@ -285,13 +285,13 @@ def open_checkpoint(
 
 def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[Source, str | None]:
     """Where a model is, and its file there if it is a GGUF or a saved one."""
-    path = _expanded(name)
-    if _is_folder(path):
+    path = expand_user(name)
+    if is_folder(path):
         return LocalFolder(path), None
     repo, _, choice = name.rpartition(":")
     if repo and not is_file(path):
-        if _is_folder(_expanded(repo)):
-            folder = LocalFolder(_expanded(repo))
+        if is_folder(expand_user(repo)):
+            folder = LocalFolder(expand_user(repo))
             return folder, _choose(repo, folder.files(), choice)
         if may_be_hub_id and "/" in repo and is_repo_id(repo):
             snapshot = Snapshot(repo, revision)
@@ -330,15 +330,6 @@ def _only_ggufs(source: Source) -> list[str]:
     """The GGUF models of a source that has no other weights. Many such repositories keep a config.json."""
     files = source.find("*")
     return [] if any(file.endswith((".safetensors", ".bin")) for file in files) else gguf.models_among(files)
-
-
-# Unlike pathlib's, these two do not raise on an unknown user or an over-long name.
-def _expanded(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111
-
-
-def _is_folder(path: Path) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112
 
 
 def _digest(*identity: object) -> str:

@@ -26,7 +26,7 @@ from corewise._checkpoints.safetensors import read_header
 from corewise._checkpoints.tensors import TYPES, changed, read_into
 from corewise._checks import quote
 from corewise._errors import CorewiseError, format_bytes
-from corewise._files import open_regular
+from corewise._files import open_regular, unreadable
 
 VERSION = 1
 ALIGNMENT = 64
@@ -157,7 +157,7 @@ class Container:
             with open_regular(self.path) as file:
                 yield file
         except OSError as error:
-            raise CorewiseError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+            raise unreadable(self.path, error) from None
 
 
 class ContainerLayout:

@@ -22,7 +22,7 @@ from typing import Any, BinaryIO
 from corewise._checkpoints.tensors import MAX_DIMENSIONS, TYPES, CorruptFileError, TensorInfo, extent
 from corewise._checks import quote
 from corewise._errors import CorewiseError
-from corewise._files import open_regular
+from corewise._files import open_regular, unreadable
 
 MAX_STEPS = 500_000  # a tensor takes about 40
 MAX_TEXT = 1000
@@ -225,7 +225,7 @@ def read_state_dict(path: Path) -> dict[str, TensorInfo]:
             f"{path} cannot be read as PyTorch weights: {error}. Fetch it again, or use a safetensors copy."
         ) from None
     except OSError as error:
-        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise unreadable(path, error) from None
 
 
 class _BoundedFile(io.BufferedReader):

@@ -9,7 +9,7 @@ from typing import BinaryIO
 from corewise._checkpoints.tensors import MAX_DIMENSIONS, TYPES, CorruptFileError, TensorInfo
 from corewise._checks import quote
 from corewise._errors import CorewiseError
-from corewise._files import open_regular, parse_json
+from corewise._files import open_regular, parse_json, unreadable
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -27,7 +27,7 @@ def read_header(path: str | os.PathLike[str]) -> SafetensorsHeader:
         with open_regular(Path(path)) as file:
             return parse_header(file, os.fstat(file.fileno()).st_size, str(path))
     except OSError as error:
-        raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise unreadable(path, error) from None
 
 
 def parse_header(file: BinaryIO, file_bytes: int, source: str) -> SafetensorsHeader:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from corewise._checks import quote
 from corewise._errors import CorewiseError
-from corewise._files import open_regular
+from corewise._files import open_regular, unreadable
 
 MAX_DIMENSIONS = 8
 
@@ -248,7 +248,7 @@ class StampedFile:
                 is_whole = read_into(file, offset, array.reshape(-1).view(np.uint8))
                 status = os.fstat(file.fileno())
         except OSError as error:
-            raise CorewiseError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+            raise unreadable(self.path, error) from None
         if not is_whole or (FileStamp.of(status), status.st_ctime_ns) != (self.stamp, self._changed_ns):
             raise changed(self.path)
         return array

@@ -155,10 +155,10 @@ def named_nodes(machine: Topology, numa: str) -> list[NumaNode]:
 def best_sockets(machine: Topology) -> list[Topology]:
     """Sockets by core count and then by free memory, so that a second process picks another socket."""
 
-    def rank(socket: Topology) -> tuple[int, int]:
+    def preference(socket: Topology) -> tuple[int, int]:
         return len(socket.cores), sum(node.available_bytes for node in socket.local_nodes if node.is_usable)
 
-    return sorted(machine.split_by(machine.sockets), key=rank, reverse=True)
+    return sorted(machine.split_by(machine.sockets), key=preference, reverse=True)
 
 
 def _default_cores(machine: Topology, threads: int | None) -> tuple[Topology, str]:
@@ -208,7 +208,7 @@ def _tiers(team: Topology, nodes: list[NumaNode]) -> tuple[Tier, ...]:
     def cost(node: NumaNode) -> tuple[int, bool]:
         if node.id in local and node.kind != "slow":
             return 0, node.kind != "fast"
-        return min(seat.distances[node.id] for seat in cpu_nodes), node.kind == "slow"
+        return min(home.distances[node.id] for home in cpu_nodes), node.kind == "slow"
 
     return tuple(tuple(tier) for _, tier in groupby(sorted(nodes, key=cost), cost))
 
@@ -255,30 +255,28 @@ def partition_machine(
     socket unless the keywords ask for more. With more partitions than cores, each has one thread.
     """
     cores, numa = check_cores(cores), check_numa(numa)
-    allowed_cpus, _ = choose_cores(machine, cores, numa)
-    by_node = [node.cpus for node in allowed_cpus.nodes]
+    allowed, _ = choose_cores(machine, cores, numa)
+    by_node = [node.cpus for node in allowed.nodes]
     if count == "auto":
-        count = min(len(allowed_cpus.split_by(by_node)), allowed_cpus.threads)
+        count = min(len(allowed.split_by(by_node)), allowed.threads)
     count = check.integer("The number of processes", count, 1, MAX_PARTITIONS)
-    if cores is None and numa == "auto" and count < len(sockets := best_sockets(allowed_cpus)):
-        allowed_cpus = allowed_cpus.restricted_to({cpu for socket in sockets[:count] for cpu in socket.cpus})
-    parts = _split_by_level(allowed_cpus, count, [allowed_cpus.sockets, by_node])
+    if cores is None and numa == "auto" and count < len(sockets := best_sockets(allowed)):
+        allowed = allowed.restricted_to({cpu for socket in sockets[:count] for cpu in socket.cpus})
+    parts = _split_by_level(allowed, count, [allowed.sockets, by_node])
     names = [format_cpu_list(part.cpus) if machine.can_pin else None for part in parts]
     nodes = [_nodes_of_partition(machine, name, numa) for name in names]
     shares = [
         place(machine, cores=name, numa=own_nodes).topology
         for name, own_nodes in zip(names, nodes, strict=True)
     ]
-    max_threads = (
-        max(1, math.floor(allowed_cpus.quota / count)) if allowed_cpus.quota else len(allowed_cpus.cores)
-    )
+    max_threads = max(1, math.floor(allowed.quota / count)) if allowed.quota else len(allowed.cores)
     partitions = []
     for part, name, own_nodes, share in zip(parts, names, nodes, shares, strict=True):
         shares_cores = parts.count(part) > 1
         threads = 1 if shares_cores else min(len(part.cores), max_threads)
         memory_bytes = min(share.memory_bytes // nodes.count(own_nodes), machine.memory_bytes // count)
         partitions.append(
-            Partition(name, own_nodes, threads, memory_bytes, shares_cores or count > allowed_cpus.threads)
+            Partition(name, own_nodes, threads, memory_bytes, shares_cores or count > allowed.threads)
         )
     return partitions
 
@@ -294,14 +292,14 @@ def _nodes_of_partition(machine: Topology, cores: str | None, numa: str) -> str:
 
 
 def _split_by_level(
-    allowed_cpus: Topology, count: int, levels: Sequence[Sequence[frozenset[int]]]
+    allowed: Topology, count: int, levels: Sequence[Sequence[frozenset[int]]]
 ) -> list[Topology]:
     if not levels:
-        return _split_cores(allowed_cpus, count)
-    groups = allowed_cpus.split_by(levels[0])
+        return _split_cores(allowed, count)
+    groups = allowed.split_by(levels[0])
     if count < len(groups):
         return [
-            allowed_cpus.restricted_to({cpu for each in run for cpu in each.cpus})
+            allowed.restricted_to({cpu for each in run for cpu in each.cpus})
             for run in _even_chunks(groups, count)
         ]
     shares = [1] * len(groups)
@@ -314,15 +312,15 @@ def _split_by_level(
     ]
 
 
-def _split_cores(allowed_cpus: Topology, count: int) -> list[Topology]:
+def _split_cores(allowed: Topology, count: int) -> list[Topology]:
     """Gives each part an equal share of the performance cores and of the efficiency cores."""
-    if count > len(allowed_cpus.cores):
-        return [allowed_cpus] * count
-    cores = [core for group in allowed_cpus.split_by(allowed_cpus.l3_groups) for core in group.cores]
-    fast = _even_chunks([core for core in cores if core[0] not in allowed_cpus.slow_cpus], count)
-    slow = _even_chunks([core for core in reversed(cores) if core[0] in allowed_cpus.slow_cpus], count)[::-1]
+    if count > len(allowed.cores):
+        return [allowed] * count
+    cores = [core for group in allowed.split_by(allowed.l3_groups) for core in group.cores]
+    fast = _even_chunks([core for core in cores if core[0] not in allowed.slow_cpus], count)
+    slow = _even_chunks([core for core in reversed(cores) if core[0] in allowed.slow_cpus], count)[::-1]
     return [
-        allowed_cpus.restricted_to({cpu for core in a + b for cpu in core})
+        allowed.restricted_to({cpu for core in a + b for cpu in core})
         for a, b in zip(fast, slow, strict=True)
     ]
 

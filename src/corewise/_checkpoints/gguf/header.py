@@ -15,7 +15,7 @@ from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.tensors import CorruptFileError, StampedFile
 from corewise._checks import quote
 from corewise._errors import CorewiseError
-from corewise._files import open_regular, reject_duplicate_keys
+from corewise._files import open_regular, reject_duplicate_keys, unreadable
 
 MAGIC = b"GGUF"
 # Several times what any published model needs, yet little enough to parse in a second or two.
@@ -86,7 +86,7 @@ def read_header(files: Sequence[Path | RemoteFile]) -> GgufHeader:
         except CorruptFileError as error:
             raise CorewiseError(f"{path} is not a valid GGUF file: {error}. Fetch it again.") from None
         except OSError as error:
-            raise CorewiseError(f"Cannot read {path}: {error.strerror or error}.") from None
+            raise unreadable(path, error) from None
         whole = GgufHeader(whole.metadata or metadata, whole.tensors | tensors)
     return whole
 
