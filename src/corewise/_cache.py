@@ -33,15 +33,15 @@ def vision_folder() -> Path:
     return cache_folder() / "vision"
 
 
+def roofline_file() -> Path:
+    """Holds this machine's measured peak compute and bandwidth."""
+    return cache_folder() / "ceilings.json"
+
+
 def unwritable_cache(folder: Path, error: OSError) -> CorewiseError:
     return CorewiseError(
         f"Cannot write in {folder}: {error.strerror}. Set COREWISE_CACHE to a writable folder."
     )
-
-
-def roofline_file() -> Path:
-    """Holds this machine's measured peak compute and bandwidth."""
-    return cache_folder() / "ceilings.json"
 
 
 @cache
@@ -51,7 +51,7 @@ def file_digest(path: str | Path) -> str:
 
 @cache
 def source_digest(*patterns: str) -> str:
-    """Of the package's own files. A cache that is keyed on the code that fills it cannot go stale."""
+    """A digest of the package's files that match, so that a cache keyed on it cannot outlive that code."""
     package = Path(__file__).parent
     matches = {pattern: list(package.glob(pattern)) for pattern in patterns}
     if unmatched := [pattern for pattern, found in matches.items() if not found]:

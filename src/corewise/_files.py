@@ -12,6 +12,15 @@ from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError, format_bytes
 
+MAX_JSON_BYTES = 64_000_000  # the shard index of a large mixture of experts is about 15 MB
+MAX_JSON_DEPTH = 64
+
+MAX_LINE_CHARACTERS = 4_000_000
+
+_BAD_BYTES = "\udfff"
+"""Stands for bytes that do not decode. No valid bytes give a lone surrogate."""
+codecs.register_error("corewise.mark", lambda error: (_BAD_BYTES, error.end))
+
 
 # pathlib's own versions of these three raise on an over-long name, a forbidden folder or an unknown user.
 def is_file(path: str | os.PathLike[str]) -> bool:
@@ -56,10 +65,6 @@ def unreadable(path: str | os.PathLike[str], error: OSError) -> CorewiseError:
 def unwritable(path: Path, error: Exception) -> CorewiseError:
     reason = getattr(error, "strerror", None) or error
     return CorewiseError(f"Cannot write {path}: {reason}. Choose a writable folder with room.")
-
-
-MAX_JSON_BYTES = 64_000_000  # the shard index of a large mixture of experts is about 15 MB
-MAX_JSON_DEPTH = 64
 
 
 def decode_text(data: bytes, name: str) -> str:
@@ -146,13 +151,6 @@ def _deeper_than(value: dict[str, Any], limit: int) -> bool:
     return bool(level)
 
 
-MAX_LINE_CHARACTERS = 4_000_000
-
-_BAD_BYTES = "\udfff"
-"""Stands for bytes that do not decode. No valid bytes give a lone surrogate."""
-codecs.register_error("corewise.mark", lambda error: (_BAD_BYTES, error.end))
-
-
 class JsonLine(NamedTuple):
     """One line of a JSON Lines file. Its faults are raised by `parse`, so it spoils only itself."""
 
@@ -163,9 +161,9 @@ class JsonLine(NamedTuple):
     def parse(self) -> Any:
         if len(self.text) > MAX_LINE_CHARACTERS:
             raise CorewiseError(f"The line is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
-        if (place := self.text.find(_BAD_BYTES)) >= 0:
+        if (column := self.text.find(_BAD_BYTES)) >= 0:
             raise CorewiseError(
-                f"The line has bytes that are not text at column {place + 1}. Save it as UTF-8."
+                f"The line has bytes that are not text at column {column + 1}. Save it as UTF-8."
             )
         try:
             return json.loads(self.text, object_pairs_hook=reject_duplicate_keys)

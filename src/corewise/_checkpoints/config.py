@@ -11,6 +11,8 @@ from corewise._errors import CorewiseError
 
 MAX_VOCAB_SIZE = 2**22
 
+_RANGES = {"temperature": (0, 1e3), "top_p": (1e-9, 1), "min_p": (0, 1), "repetition_penalty": (1e-3, 1e3)}
+
 
 @dataclass(frozen=True)
 class PretrainedConfig(ConfigReader):
@@ -51,9 +53,6 @@ def _refuse_other_weights(config: ConfigReader) -> None:
         raise config.unsupported("architectures", "models that do not generate text")
     if "transformers_weights" in config:
         raise config.unsupported("transformers_weights", "weights under another file name")
-
-
-_RANGES = {"temperature": (0, 1e3), "top_p": (1e-9, 1), "min_p": (0, 1), "repetition_penalty": (1e-3, 1e3)}
 
 
 @dataclass(frozen=True)

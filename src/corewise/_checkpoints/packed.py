@@ -24,6 +24,15 @@ from corewise._errors import CorewiseError
 
 GPTQ_BITS = (2, 3, 4, 8)
 
+_BLOCK_BYTES = 1 << 18
+_TILE = 64
+
+_AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)[:, None]
+"""Where each of eight outputs is in its word: the even ones come first."""
+
+_SCHEME = SCHEMES["MXFP4"]  # GGUF packs them otherwise, but its codes and scales mean the same
+_MAX_EXPONENT = 252  # with any more, the largest code overflows a float; 255 means NaN
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -125,10 +134,6 @@ def _unsupported(settings: ConfigReader, key: str) -> CorewiseError:
     )
 
 
-_BLOCK_BYTES = 1 << 18
-_TILE = 64
-
-
 def unpack(packed: NDArray[Any], bits: int, order: NDArray[np.int32] | None = None) -> NDArray[np.uint8]:
     """One code to a byte. Each row is a little-endian bit stream, and `order` permutes the columns."""
     stream = packed.view(np.uint8)
@@ -175,10 +180,6 @@ def _spread(stream: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
         words |= words << count * (8 - bits)
         words &= sum((2 ** (count * bits) - 1) << 8 * byte for byte in range(0, words.itemsize, count))
     return words.view(np.uint8)
-
-
-_AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)[:, None]
-"""Where each of eight outputs is in its word: the even ones come first."""
 
 
 class GroupedMatrix(ABC):
@@ -316,10 +317,6 @@ def _unpack_awq(packed: NDArray[np.int32]) -> NDArray[np.uint8]:
         np.right_shift(words[rows, None], _AWQ_SHIFTS, out=codes[rows], casting="unsafe")
         codes[rows] &= 15
     return codes.reshape(-1, words.shape[1])
-
-
-_SCHEME = SCHEMES["MXFP4"]  # GGUF packs them otherwise, but its codes and scales mean the same
-_MAX_EXPONENT = 252  # with any more, the largest code overflows a float; 255 means NaN
 
 
 class Mxfp4Stack:

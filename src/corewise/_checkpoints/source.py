@@ -13,6 +13,8 @@ from corewise._checkpoints.tensors import stat_weights
 from corewise._errors import CorewiseError
 from corewise._files import is_file
 
+_Opened = TypeVar("_Opened")
+
 
 class LocalFolder:
     """A model in a local folder, with the interface of `hub.Snapshot`."""
@@ -64,8 +66,6 @@ def _version(status: os.stat_result) -> str:
 
 
 Source: TypeAlias = LocalFolder | Snapshot
-
-_Opened = TypeVar("_Opened")
 
 
 class Download(Generic[_Opened]):

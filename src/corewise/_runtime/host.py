@@ -11,6 +11,11 @@ from corewise import __version__
 from corewise._runtime.cpu import choose_isa
 from corewise._runtime.topology import detect_topology, read_sysfs
 
+_SELF_GOVERNING_DRIVERS = ("intel_pstate", "amd-pstate-epp")
+"""Their `powersave` follows the load, steered by a preference. Any other driver's holds the lowest clock."""
+
+_NUMERIC_BALANCE = 128  # Intel takes a preference from 0, for performance, to 255
+
 
 def describe_machine() -> dict[str, Any]:
     """The hardware and software for a report. Nothing in it varies between runs or identifies the host."""
@@ -32,12 +37,6 @@ def describe_machine() -> dict[str, Any]:
 
 def summarize_machine(machine: Mapping[str, Any]) -> str:
     return "{cpu}, {physical_cores} cores, {isa}, {memory_gb} GB".format_map(machine)
-
-
-_SELF_GOVERNING_DRIVERS = ("intel_pstate", "amd-pstate-epp")
-"""Their `powersave` follows the load, steered by a preference. Any other driver's holds the lowest clock."""
-
-_NUMERIC_BALANCE = 128  # Intel takes a preference from 0, for performance, to 255
 
 
 class Governor(NamedTuple):

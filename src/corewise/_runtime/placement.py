@@ -21,6 +21,15 @@ POLICIES = ("auto", "interleave", "off")
 _MAX_CPU = 8191  # Linux can be built for no more CPUs
 _SPAN = re.compile(r"\s*(\d{1,4})\s*(?:-\s*(\d{1,4})\s*)?", re.ASCII)
 
+Tier: TypeAlias = tuple[NumaNode, ...]
+"""NUMA nodes with the same access cost from a team's cores."""
+
+_log = logging.getLogger("corewise")
+
+T = TypeVar("T")
+
+MAX_PARTITIONS = 1024
+
 
 def check_cores(value: object) -> str | None:
     if value is None:
@@ -44,12 +53,6 @@ def _check_cpu_list(name: str, value: object, wanted: str) -> str:
     elif isinstance(value, Collection) and not isinstance(value, bytes) and len(value):
         return format_cpu_list(check.integer(f"each of {name}", each, 0, _MAX_CPU) for each in value)
     raise check.invalid(name, value, wanted)
-
-
-Tier: TypeAlias = tuple[NumaNode, ...]
-"""NUMA nodes with the same access cost from a team's cores."""
-
-_log = logging.getLogger("corewise")
 
 
 @dataclass(frozen=True)
@@ -224,11 +227,6 @@ def _binding_error(error: OSError) -> CorewiseError:
         f"The system refused the placement that cores or numa asks for ({error.strerror}). "
         "Leave them out or, in a container, grant SYS_NICE."
     )
-
-
-T = TypeVar("T")
-
-MAX_PARTITIONS = 1024
 
 
 class Partition(NamedTuple):

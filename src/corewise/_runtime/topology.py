@@ -12,6 +12,14 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Literal, Self
 
+_LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20  # ACPI SLIT defaults
+_XEON_MAX_HBM_DISTANCE = 13
+
+# For when the system does not say: small enough that tiles sized by them fit nearly any CPU.
+_FALLBACK_CACHE_BYTES = {1: 32 * 1024, 2: 512 * 1024}
+_MAX_HYBRID_CORES = 64
+_SLOW_CAPACITY = 0.8  # of the fastest core's; cores of one kind differ by less
+
 
 def read_sysfs(path: Path, limit_bytes: int = -1) -> str:
     """A small file of /sys or /proc. Empty where it is missing, as many are in sandboxes."""
@@ -40,10 +48,6 @@ def format_cpu_list(numbers: Iterable[int]) -> str:
     runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
-
-
-_LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20  # ACPI SLIT defaults
-_XEON_MAX_HBM_DISTANCE = 13
 
 
 @dataclass(frozen=True)
@@ -124,12 +128,6 @@ def _is_faster(node: NumaNode, home: NumaNode, cpu_name: str) -> bool:
     if node.rated_bandwidth and home.rated_bandwidth:
         return node.rated_bandwidth > home.rated_bandwidth
     return node.tier is not None and home.tier is not None and node.tier < home.tier
-
-
-# For when the system does not say: small enough that tiles sized by them fit nearly any CPU.
-_FALLBACK_CACHE_BYTES = {1: 32 * 1024, 2: 512 * 1024}
-_MAX_HYBRID_CORES = 64
-_SLOW_CAPACITY = 0.8  # of the fastest core's; cores of one kind differ by less
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,23 @@ from corewise._files import open_regular
 _PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
 _MAX_LISTED = 40
 
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+# The converter keeps only one of a model's end tokens, so the others go by their text, as in llama.cpp.
+_END_TOKENS = {
+    "llama": {"<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"},
+    "phi3": {"<|endoftext|>", "<|end|>", "<|im_end|>"},
+    "gpt-oss": {"<|endoftext|>", "<|return|>", "<|call|>"},
+    **{name: {"<|endoftext|>", "<|im_end|>"} for name in ("qwen2", "qwen3", "qwen3moe")},
+    **{name: {"<eos>", "<end_of_turn>"} for name in ("gemma", "gemma2", "gemma3")},
+    **{name: {"<|endoftext|>", "<|user|>", "<|observation|>"} for name in ("glm4", "chatglm")},
+}
+
 
 def is_gguf(path: Path) -> bool:
     """By its suffix or, as Ollama's files have none, by its first bytes."""
@@ -71,24 +88,6 @@ def offer(repo: str, models: list[str]) -> str:
 def _part(file: str, number: int) -> str:
     split = _PART.fullmatch(file)
     return f"{split[1]}-{number:05}-of-{split[2]}{split[3]}" if split else file
-
-
-_SAMPLING = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
-# The converter keeps only one of a model's end tokens, so the others go by their text, as in llama.cpp.
-_END_TOKENS = {
-    "llama": {"<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"},
-    "phi3": {"<|endoftext|>", "<|end|>", "<|im_end|>"},
-    "gpt-oss": {"<|endoftext|>", "<|return|>", "<|call|>"},
-    **{name: {"<|endoftext|>", "<|im_end|>"} for name in ("qwen2", "qwen3", "qwen3moe")},
-    **{name: {"<eos>", "<end_of_turn>"} for name in ("gemma", "gemma2", "gemma3")},
-    **{name: {"<|endoftext|>", "<|user|>", "<|observation|>"} for name in ("glm4", "chatglm")},
-}
 
 
 class Gguf:

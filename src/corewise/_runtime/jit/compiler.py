@@ -32,6 +32,11 @@ from corewise._runtime.jit.values import Value
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 _DIGEST_BYTES = 32
 
+_SOURCES = ("_runtime/**/*.py", "_kernels/**/*.py")
+"""Every file that a trace may call into. Hashing the source is far quicker than tracing it."""
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+
 
 @dataclass(frozen=True)
 class Code:
@@ -139,12 +144,6 @@ def _compile(trace: Trace, key: str) -> Code:
         Path(folder, f"{key}.ll").write_text(str(_optimized(trace, machine)))
         Path(folder, f"{key}.s").write_text(assembly(trace))
     return Code(bytes(machine.emit_object(_optimized(trace, machine))), trace.scratch_bytes)
-
-
-_SOURCES = ("_runtime/**/*.py", "_kernels/**/*.py")
-"""Every file that a trace may call into. Hashing the source is far quicker than tracing it."""
-
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Layout(NamedTuple):

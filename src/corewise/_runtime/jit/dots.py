@@ -38,6 +38,9 @@ from corewise._runtime.jit.values import (
 )
 from corewise._runtime.jit.vectors import concat, shuffle, splat, split, zeros
 
+TILE_ROWS = 16
+_TILES = 8
+
 
 def _per_register(name: str, scalar: Type, *operands: Value) -> Value:
     """Applies an intrinsic to each register's worth of 512-bit operands."""
@@ -155,10 +158,6 @@ def split_bf16(pairs: Value) -> tuple[Value, Value]:
     """The even and the odd lanes of a `bf16[32]`, as `f32`."""
     bits = pairs.view(u32)
     return (bits << 16).view(f32), (bits & 0xFFFF0000).view(f32)
-
-
-TILE_ROWS = 16
-_TILES = 8
 
 
 class Tiles(ABC):

@@ -17,6 +17,10 @@ LANES = 16
 CACHE_LINE = 64
 """Bytes in a cache line, and in a vector."""
 
+ENTRY = "corewise_entry"
+
+_current: ContextVar["Trace"] = ContextVar("trace")
+
 
 @dataclass(frozen=True)
 class Type:
@@ -74,11 +78,6 @@ _BY_DTYPE: dict[np.dtype[Any], Type] = {
     np.dtype([("bfloat16", np.uint16)]): bf16,  # a stand-in, since ml_dtypes takes half a second to import
     **{np.dtype(f"{type.kind}{type.bits}"): type for type in (i8, i16, i32, i64, u8, u16, u32, u64)},
 }
-
-
-ENTRY = "corewise_entry"
-
-_current: ContextVar["Trace"] = ContextVar("trace")
 
 
 class TraceError(Exception):

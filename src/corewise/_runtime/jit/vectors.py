@@ -18,6 +18,13 @@ from corewise._runtime.jit.values import (
     select,
 )
 
+_MAGIC = 1.5 * 2**23
+"""Adding this leaves a float's nearest integer in the low bits of the sum."""
+_MAGIC_BITS = 0x4B400000
+_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_MAX_FINITE = {f32: 3.4028234e38, bf16: 3.3895313e38, f16: 65504.0}
+
 
 def zeros(scalar: Type, count: int = LANES) -> Value:
     return constant(scalar[count], 0)
@@ -112,14 +119,6 @@ def movemask(mask: Value) -> Value:
 def count_trailing_zeros(bits: Value) -> Value:
     """The index of the lowest set bit, or the type's width if there is none."""
     return intrinsic(bits.type, f"llvm.cttz.{bits.type.suffix}", bits, constant(Type("bool", 1), 0))
-
-
-_MAGIC = 1.5 * 2**23
-"""Adding this leaves a float's nearest integer in the low bits of the sum."""
-_MAGIC_BITS = 0x4B400000
-_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_MAX_FINITE = {f32: 3.4028234e38, bf16: 3.3895313e38, f16: 65504.0}
 
 
 def round_to_int(x: Value) -> Value:
