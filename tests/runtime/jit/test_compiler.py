@@ -93,7 +93,9 @@ def test_forbidden_executable_memory_is_a_clear_error():
     script = """
 import ctypes, sys
 from corewise import CorewiseError
-from corewise._runtime import Team, choose_isa, detect_topology
+from corewise._runtime.cpu import choose_isa
+from corewise._runtime.team import Team
+from corewise._runtime.topology import detect_topology
 if sys.platform != "linux" or ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):  # PR_SET_MDWE, since Linux 6.3
     sys.exit(77)
 try:
