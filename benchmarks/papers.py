@@ -10,7 +10,7 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from corewise._cli.flags import ModelFlags
-from corewise._engine.api.settings import MAX_BATCH_TOKENS
+from corewise._engine.config import MAX_BATCH_TOKENS
 from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.hardware import HardwareSpec, open_hardware
 from corewise._measure.plan.prediction import PerfPrediction, predict

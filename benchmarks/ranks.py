@@ -12,6 +12,7 @@ import psutil
 from benchmarks import report
 from benchmarks.report import SMOL, spread
 from corewise import LLM
+from corewise._engine.api.llm import model_of
 
 
 def rates(llm: LLM, prompt: list[int], decoded: int) -> tuple[float, float]:
@@ -38,8 +39,8 @@ def speed(options: argparse.Namespace) -> None:
                 f"ratio of adjacent runs {spread(b / a)}"
             )
         print(f"1 rank: {alone.weight_bytes / 1e6:,.0f} MB of weights")
-        for rank, seat in enumerate(shared._submitter.engine.runner.driver.rank_infos):
-            held, memory = shared._rank_bytes[rank], psutil.Process(seat.pid).memory_info()
+        for rank, seat in enumerate(model_of(shared).engine.runner.driver.rank_infos):
+            held, memory = model_of(shared).rank_bytes[rank], psutil.Process(seat.pid).memory_info()
             print(
                 f"rank {rank}, on CPUs {seat.cores}: {held / 1e6:,.0f} MB of weights "
                 f"({held / alone.weight_bytes:.1%}), {memory.rss / 1e6:,.0f} MB resident, "

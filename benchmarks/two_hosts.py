@@ -19,6 +19,7 @@ import psutil
 
 from benchmarks.report import SMOL
 from corewise import LLM
+from corewise._engine.api.llm import model_of
 from corewise._engine.parallel.shard_lowering import CommOptions
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
@@ -90,7 +91,7 @@ def measure(model: str, tokens: int) -> None:
             for count in (1, tokens + 1):
                 answered = answer(llm, count)
                 marks.append(link_bytes())
-            copies = sum(work.name == "copy" for work in llm._submitter.engine.runner.work)
+            copies = sum(work.name == "copy" for work in model_of(llm).engine.runner.work)
         whole, payload = (marks[2] - 2 * marks[1] + marks[0]) / tokens
         print(f"{title:<30}{whole:>14,.0f}{payload:>12,.0f}{copies:>8}  {answered == expected}", flush=True)
 

@@ -1,17 +1,15 @@
 """The server as a Ray Serve application, for replicas across a cluster. docs/replicas.md is the guide."""
 
-import inspect
 import json
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from pydantic import TypeAdapter
 
 from corewise import _checks as check
-from corewise._engine.api import LLM
-from corewise._engine.api.arguments import settings_of
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._server.http import Access, environment_keys
 from corewise._server.http.routes import served_name
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = ["build_app"]
 
-_LLM_KEYWORDS = {name: each.annotation for name, each in inspect.signature(LLM).parameters.items()}
+_LLM_KEYWORDS = {name: hint for name, hint in get_type_hints(EngineConfig).items() if name != "_"}
 _OWN_KEYWORDS = {
     "served_model_name": str,
     "max_queue": int,
@@ -45,18 +43,18 @@ def build_app(args: Mapping[str, Any]) -> "Application":
     """
     arguments = _parsed(args)
     own = {name: arguments.pop(name) for name in _OWN_KEYWORDS if name in arguments}
-    settings = settings_of(arguments)
+    config = EngineConfig(**arguments)
     name = served_name("served_model_name", own.get("served_model_name"), str(arguments["model"]))
     max_queue = check.integer("max_queue", own.get("max_queue", 256), 0)
     access = _access(own.get("allow_host", []), own.get("allow_origin", []))
     options = _options(
-        own.get("deployment", {}), arguments["threads"], settings.limits.max_sequences + max_queue
+        own.get("deployment", {}), arguments["threads"], config.limits.max_sequences + max_queue
     )
     try:
         from ray import serve
     except ImportError:
         raise CorewiseError("corewise.ray needs Ray Serve. In a clone, run: pip install '.[ray]'") from None
-    application: Application = serve.deployment(Replica, **options).bind(arguments, name, max_queue, access)
+    application: Application = serve.deployment(Replica, **options).bind(config, name, max_queue, access)
     return application
 
 

@@ -59,5 +59,5 @@ def quantize(corewise, tiny_model, out):
 @pytest.fixture
 def forbid_loading(monkeypatch):
     return lambda: monkeypatch.setattr(
-        "corewise._engine.api.llm.assemble", lambda *_: pytest.fail("the weights were loaded")
+        "corewise._engine.api.model.start_in_process", lambda *_: pytest.fail("the weights were loaded")
     )

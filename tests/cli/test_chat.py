@@ -3,6 +3,7 @@ import pytest
 from corewise import CorewiseError
 from corewise._cli.chat import Chat
 from corewise._cli.conversation import ChatExchange, Conversation
+from corewise._engine.api.llm import model_of
 
 
 def characters(messages):
@@ -46,7 +47,10 @@ def test_a_turn_sees_the_history_and_reuses_its_kv(chat, llm, capsys):
     expected = llm.chat(messages, temperature=0, max_tokens=8, regex="[a-z]{4}")
     assert out == expected.text
     assert f"[{expected.stats.prompt_tokens} prompt tokens (" in err
-    assert int(err.split("(")[1].split()[0]) > len(llm._encoder.chat(messages[:2], None, 512).tokens) - 2
+    assert (
+        int(err.split("(")[1].split()[0])
+        > len(model_of(llm).prompts.chat(messages[:2], None, 512).tokens) - 2
+    )
 
 
 def test_a_full_context_drops_turns_but_not_the_system_message(chat, capsys):

@@ -4,6 +4,7 @@ import tempfile
 import numpy as np
 
 from corewise import LLM
+from corewise._engine.api.llm import model_of
 from corewise._measure import hardware_limits as measurement
 from corewise._measure import selftest
 from corewise._models.graph import reference
@@ -43,7 +44,7 @@ def test_one_bit_that_depends_on_threads_fails(corewise, monkeypatch, tmp_path):
 
     def logits(self, tokens):
         result = real(self, tokens)
-        result.view(np.uint32)[0, 0] ^= self._open().engine.runner.team.size == 1
+        result.view(np.uint32)[0, 0] ^= model_of(self).engine.runner.team.size == 1
         return result
 
     monkeypatch.setattr(LLM, "logits", logits)

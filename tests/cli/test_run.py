@@ -13,7 +13,7 @@ import pytest
 from corewise import LLM, __version__
 from corewise._cli import prompts, terminal
 from corewise._cli.flags import ModelFlags, SamplingFlags
-from corewise._engine.api.options import Keywords
+from corewise._engine.request_options import Keywords
 from support.models import write_model
 from support.replies import THOUGHT, TOOLS, saying, thinker
 

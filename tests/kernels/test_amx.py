@@ -8,6 +8,7 @@ import pytest
 
 from corewise import LLM
 from corewise import _kernels as kernels
+from corewise._engine.api.llm import model_of
 from corewise._kernels import amx_check as trust
 from corewise._kernels.formats import BF16, INT4, INT8
 from corewise._runtime import jit
@@ -62,7 +63,7 @@ def test_a_whole_model_on_tiles_has_the_bits_of_the_vector_path(tiny_model, llm,
         pytest.skip("the generic set rounds floats otherwise")
     tokens = random_tokens(100)
     with LLM(tiny_model) as tiled:
-        assert tiled._submitter.engine.runner.team.isa.has_tiles
+        assert model_of(tiled).engine.runner.team.isa.has_tiles
         assert np.array_equal(tiled.logits(tokens), llm.logits(tokens))
 
 

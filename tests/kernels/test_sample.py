@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from corewise._engine.sampling import Sampler, SampleRequest, SamplerState, SamplingParams
+from corewise._engine.request_options import SamplingParams
+from corewise._engine.sampling import Sampler, SampleRequest, SamplerState
 from corewise._kernels import NO_TOKEN
 from corewise._runtime.team import Program
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
+from corewise._engine.api.llm import model_of
 from corewise._engine.api.loading import ModelSource
 from corewise._models.convert.calibration_data import calibration_sequences
 from support.families import VARIANTS, sample, stored
@@ -86,7 +87,7 @@ def test_smollm_gives_the_same_greedy_text(exact):
 
 
 def test_smollm_at_the_defaults_stays_close_on_its_own_answer(exact):
-    prompt = exact._encoder.chat(QUESTION, None, 100).tokens
+    prompt = model_of(exact).prompts.chat(QUESTION, None, 100).tokens
     tokens = prompt + exact.generate(prompt, max_tokens=200, temperature=0, ignore_eos=True).token_ids
     with LLM(SMOL) as llm:
         assert kl_divergence(exact.logits(tokens)[len(prompt) :], llm.logits(tokens)[len(prompt) :]) < 0.1

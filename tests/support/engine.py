@@ -4,12 +4,13 @@ import threading
 import time
 from contextlib import contextmanager
 
+from corewise._engine.api.llm import model_of
 from corewise._engine.api.prompts import EncodedPrompt
 from corewise._engine.api.streams import Stream
 
 
 def engine_of(llm):
-    return llm._submitter.engine
+    return model_of(llm).engine
 
 
 def start_watched(llm, prompt, **keywords):
@@ -20,7 +21,7 @@ def start_watched(llm, prompt, **keywords):
         assert position not in rows
         rows[position] = logits.copy()
 
-    stream = Stream(llm._submitter.prepare(llm, [EncodedPrompt(prompt)], keywords, started=0, on_logits=keep))
+    stream = Stream(model_of(llm).prepare([EncodedPrompt(prompt)], keywords, started=0, on_logits=keep))
     return lambda: (stream._outputs()[0], [rows[position] for position in sorted(rows)])
 
 

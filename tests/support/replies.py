@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 from corewise import LLM
+from corewise._engine.api.llm import model_of
 from support.engine import engine_of
 from support.models import write_model
 from support.tokenizer import CHATML
@@ -26,7 +27,7 @@ def thinker(folder):
 
 
 def tokens_of(llm, text):
-    return llm._submitter.tokenizer.encode(text, add_special_tokens=False)
+    return model_of(llm).tokenizer.encode(text, add_special_tokens=False)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from corewise._engine.api.llm import model_of
 from corewise._server.app import create_app
 from corewise._server.http import Access, listening
 from corewise._server.service import GenerationService
@@ -52,7 +53,9 @@ class Served:
 @contextmanager
 def serving(llm, *, keys=(), max_queue=256):
     log = []
-    app = create_app(GenerationService(llm, MODEL, max_queue=max_queue), Access(keys=keys), log=log.append)
+    app = create_app(
+        GenerationService(model_of(llm), MODEL, max_queue=max_queue), Access(keys=keys), log=log.append
+    )
     with serving_app(app, log, keys) as served:
         yield served
 

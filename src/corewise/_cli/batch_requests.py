@@ -11,8 +11,8 @@ from corewise._cli.answer import as_record
 from corewise._cli.batch_results import Row, outputs_of
 from corewise._cli.prompts import as_request, opening
 from corewise._engine.api import LLM, Output
-from corewise._engine.api.options import CONSTRAINTS, Keywords
 from corewise._engine.api.prompts import is_batch, is_chat
+from corewise._engine.request_options import CONSTRAINTS, Keywords
 from corewise._errors import ContextError, CorewiseError, EngineError
 from corewise._files import JsonLine
 

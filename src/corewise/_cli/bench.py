@@ -103,7 +103,7 @@ def _values(name: str, texts: list[str]) -> list[Any]:
 def _checked(setup: dict[str, Any]) -> dict[str, Any]:
     flags = replace(ModelFlags(""), **{name: value for name, value in setup.items() if name != "instances"})
     flags.check()
-    return {name: flags._arguments().get(name, value) for name, value in setup.items()}
+    return {name: flags.arguments().get(name, value) for name, value in setup.items()}
 
 
 _KEY_VARIABLE = "COREWISE_BENCH_API_KEY"

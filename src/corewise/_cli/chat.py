@@ -13,7 +13,8 @@ from corewise._cli.flags import ModelFlags
 from corewise._cli.prompts import as_request
 from corewise._cli.rehearsal import rehearse
 from corewise._engine.api import LLM
-from corewise._engine.api.options import CHAT_OPTIONS, picked
+from corewise._engine.api.llm import model_of
+from corewise._engine.request_options import CHAT_OPTIONS, picked
 from corewise._errors import CorewiseError, EngineError
 
 _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
@@ -98,11 +99,11 @@ class Chat:
         conversation.record(ChatExchange(question, "".join(shown)), dropped)
 
     def _check_fits(self, messages: object) -> None:
-        self._llm._encoder.chat(messages, None, self._llm.max_context, self._options)
+        model_of(self._llm).prompts.chat(messages, None, self._llm.max_context, self._options)
 
     def _count_tokens(self, messages: object) -> int:
         """With no limit, which is safe because the history and the question have each been held to one."""
-        return len(self._llm._encoder.chat(messages, None, sys.maxsize, self._options).tokens)
+        return len(model_of(self._llm).prompts.chat(messages, None, sys.maxsize, self._options).tokens)
 
 
 def _enable_line_editing() -> None:

@@ -24,14 +24,14 @@ _List = list[str] | None
 class ComparedFlags(ModelFlags):
     """A model's flags, with lists in place of its two formats."""
 
-    weights: Annotated[_List, _model("FORMAT,...", "The weight formats to compare.")] = None  # type: ignore[assignment]
-    kv: Annotated[_List, _model("FORMAT,...", "The KV formats to try with each.")] = None  # type: ignore[assignment]
+    weights: Annotated[_List, _model("FORMAT,...", "The weight formats to compare.")] = None
+    kv: Annotated[_List, _model("FORMAT,...", "The KV formats to try with each.")] = None
 
     def combinations(self) -> list[ModelFlags]:
         weights: Sequence[str | None] = _items("--weights", self.weights)
         kv: Sequence[str | None] = _items("--kv", self.kv)
         flags = ModelFlags(**asdict(self))
-        return [replace(flags, weights=w, kv=k) for w, k in product(weights or [None], kv or [None])]
+        return [replace(flags, weights=w, kv=k) for w, k in product(weights or [None], kv or [None])]  # type: ignore[call-arg]
 
 
 @with_flag_groups
@@ -81,9 +81,9 @@ def _variants(
     variants = [Variant.open(each) for each in flags.combinations()]
     if model is None and weights is None and (variants[0].model.checkpoint.keeps_formats or not for_text):
         return variants
-    reference = replace(variants[0].flags, weights=exact, kv="fp32")
+    reference = replace(variants[0].flags, weights=exact, kv="fp32")  # type: ignore[call-arg]
     if model is not None:
-        reference = replace(reference, model=model, revision=None)
+        reference = replace(reference, model=model, revision=None)  # type: ignore[call-arg]
     return [Variant.open(reference, is_reference=True), *variants]
 
 

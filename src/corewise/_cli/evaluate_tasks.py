@@ -35,7 +35,7 @@ def evaluate_tasks(
 
 
 def _results(variant: Variant, tasks: Tasks, limit: int | None) -> dict[str, TaskResult]:
-    arguments = variant.flags._arguments()
+    arguments = variant.flags.arguments()
     model, results = CorewiseLM(arguments.pop("model"), **arguments), {}
     with model.llm:
         for name, task in tasks.items():

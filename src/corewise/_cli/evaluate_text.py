@@ -78,7 +78,7 @@ def _measured(variants: list[Variant], chunks: Chunks) -> Iterator[TextResult]:
 def _load(variant: Variant, context: int) -> LLM:
     """No chunk reuses another's, so a prefix cache would only fill memory."""
     flags = variant.flags
-    return replace(
+    return replace(  # type: ignore[call-arg]
         flags, max_context=flags.max_context or context, prefix_cache=bool(flags.prefix_cache)
     ).load()
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from corewise._cli import terminal
-from corewise._engine.api.settings import EngineConfig
+from corewise._engine.config import EngineConfig
 from corewise._errors import format_bytes
 from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.hardware import HardwareSpec

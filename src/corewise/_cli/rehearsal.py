@@ -6,8 +6,8 @@ from typing import Any
 from corewise._cli.flags import ModelFlags
 from corewise._cli.prompts import message
 from corewise._engine.api.loading import ModelSource
-from corewise._engine.api.options import CHAT_OPTIONS, CONSTRAINTS, Keywords, check_options, picked
 from corewise._engine.api.prompts import Messages, PromptProcessor
+from corewise._engine.request_options import CHAT_OPTIONS, CONSTRAINTS, Keywords, check_options, picked
 from corewise._text import ChatTemplate
 
 

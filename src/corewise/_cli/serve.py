@@ -90,12 +90,13 @@ def serve(
 
 @contextmanager
 def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> Iterator["HttpServer"]:
+    from corewise._engine.api.model import LoadedModel
     from corewise._server.app import create_app
     from corewise._server.http.listening import HttpServer
     from corewise._server.service import GenerationService
 
-    with flags.load() as llm:
-        service = GenerationService(llm, name, max_queue=max_queue)
+    with LoadedModel(flags.check()) as model:
+        service = GenerationService(model, name, max_queue=max_queue)
         yield HttpServer(create_app(service, access, log=terminal.note), service.check)
 
 
@@ -107,7 +108,7 @@ def _behind_a_front(
     from corewise._server.http.listening import HttpServer
     from corewise._server.replicas import Supervisor, create_front, plan_instances
 
-    orders = plan_instances(flags._arguments(), count, name=name, max_queue=max_queue)
+    orders = plan_instances(flags.arguments(), count, name=name, max_queue=max_queue)
     # A request also has a socket to its instance. Each instance has two pipes, and two probes at a time.
     max_connections = connection_limit(files_per_connection=2, reserved_files=4 * len(orders))
     with Supervisor(orders, log=terminal.note) as supervisor:

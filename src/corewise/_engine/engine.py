@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -170,7 +170,9 @@ class EngineLoad(NamedTuple):
 class Engine:
     """Only its own thread touches the scheduler and the kernels, so Ctrl-C in a caller harms neither."""
 
-    def __init__(self, core: EngineCore, window_s: float) -> None:
+    def __init__(self, core: EngineCore, window_s: float, resources: ExitStack) -> None:
+        """`resources` are the threads or ranks that run its kernels. They are closed after its last step."""
+        self._resources = resources
         self.core, self.runner, self.scheduler = core, core.runner, core.scheduler
         self._window_s = window_s
         self._changed = threading.Condition()
@@ -270,7 +272,7 @@ class Engine:
             else:
                 request.finish_reason = "cancelled"
                 request.report()
-        self.runner.close()
+        self._resources.close()
 
     def _drain_inbox(self) -> bool:
         """Waits until there is something to do. False once the engine is closed."""

@@ -108,6 +108,8 @@ class PagePool:
         self._holders = [0] * size
         self._tree = PrefixTree()
         self._copies: list[tuple[int, int]] = []
+        self.untouched = size
+        """How many pages have never been used, and so take no memory yet."""
         self._taken = 0  # the clock of expiry
         self._expiring: list[tuple[int, int, list[PrefixNode]]] = []  # a heap by deadline
 
@@ -298,6 +300,7 @@ class PagePool:
             if not self._free:
                 self._forget(next(iter(self._idle)))
             pages.append(self._hold(self._free.pop()))
+        self.untouched = min(self.untouched, len(self._free))
         return pages
 
     def _hold(self, page: int) -> int:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from corewise._engine.outputs import FinishReason, Logprob, Piece, Stats
 from corewise._engine.pages import CacheNamespace
-from corewise._engine.sampling import SampleRequest, SamplerState, SamplingParams
+from corewise._engine.request_options import SamplingParams
+from corewise._engine.sampling import SampleRequest, SamplerState
 from corewise._engine.scheduler import ScheduledSequence
 from corewise._errors import CorewiseError, WeightsError
 from corewise._kernels import NO_TOKEN

@@ -60,10 +60,6 @@ class ModelRunner(ABC):
     def lead(self) -> None:
         """Called first by the thread that will take the steps."""
 
-    @abstractmethod
-    def close(self) -> None:
-        """Ends the threads or processes, which a draft model shares."""
-
 
 class LocalRunner(ModelRunner):
     """On threads of this process. A step is one native call."""
@@ -109,6 +105,3 @@ class LocalRunner(ModelRunner):
 
     def lead(self) -> None:
         self.team.pin_leader()
-
-    def close(self) -> None:
-        self.team.close()

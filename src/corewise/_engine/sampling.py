@@ -3,36 +3,20 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
+from corewise._engine.config import MAX_DEPTH
+from corewise._engine.request_options import SamplingParams
 from corewise._models.graph import BatchCapacity
 from corewise._runtime.jit import Isa, f32, i32, i64, u16, u64
 from corewise._runtime.memory import ArraySpec, allocate
 
-MAX_DEPTH = 15
-"""The most drafts that a sequence may have in a step."""
-
 _MASK_64 = (1 << 64) - 1
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    temperature: float = 0.7
-    top_p: float = 0.9
-    top_k: int = 50
-    """0 keeps every token."""
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    """Applies to tokens of the prompt and of the output. The next two count the output only."""
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
 class LogitPenalties(NamedTuple):

@@ -9,8 +9,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from corewise._engine.pages import PagePool, SequenceBlocks
 
-POLICIES = ("continuous", "static")
-
 MAX_PROMPT_LOGIT_ROWS = 512
 """In a step, beyond one for each prompt. A row is as wide as the vocabulary, so many would take GBs."""
 

@@ -13,10 +13,11 @@ from operator import mul
 from time import perf_counter
 from typing import NamedTuple
 
+from corewise._engine.config import MAX_DEPTH
 from corewise._engine.pages import SequenceBlocks
 from corewise._engine.request import Request
 from corewise._engine.runner import ModelRunner
-from corewise._engine.sampling import MAX_DEPTH, SampleRequest
+from corewise._engine.sampling import SampleRequest
 from corewise._engine.scheduler import DecodeCostModel
 from corewise._models.graph import SequenceChunk
 

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from corewise._engine.api import LLM
+from corewise._engine.api.model import LoadedModel
 from corewise._engine.api.prompts import EncodedPrompt
 from corewise._engine.api.streams import Submit
 from corewise._engine.engine import Engine, EngineLoad
@@ -110,11 +110,10 @@ class GenerationRequest(NamedTuple):
 
 
 class GenerationService:
-    def __init__(self, llm: LLM, name: str, *, max_queue: int) -> None:
-        self.name, self.context = name, llm.max_context
-        self._llm, self._submitter, self.encoder = llm, llm._open(), llm._encoder
-        self.engine, self.tokenizer = self._submitter.engine, self._submitter.tokenizer
-        self.vocab_size = self._submitter.vocab_size
+    def __init__(self, model: LoadedModel, name: str, *, max_queue: int) -> None:
+        self.name, self.context, self._model = name, model.max_context, model
+        self.engine, self.encoder = model.engine, model.prompts
+        self.tokenizer, self.vocab_size = model.tokenizer, model.vocab_size
         self.metrics = GenerationMetrics(self.engine.load)
         self._admission = Admission(self.engine.scheduler.limits.max_sequences + max_queue, "samples")
         self._warm_up()
@@ -143,8 +142,8 @@ class GenerationService:
 
     def prepare(self, order: GenerationRequest, *, streams: bool, tenant: Hashable, started: float) -> Submit:
         tenant = tenant, order.caller
-        submit = self._submitter.prepare(
-            self, order.prompts, order.keywords, started=started, n=order.n, streams=streams, tenant=tenant
+        submit = self._model.prepare(
+            order.prompts, order.keywords, started=started, n=order.n, streams=streams, tenant=tenant
         )
         if (count := self._most_logprobs(order)) > MAX_LOGPROBS:
             raise ApiError(

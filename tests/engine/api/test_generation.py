@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
+from corewise._engine.api.llm import model_of
 from support.engine import held, recorded_steps, wait_until
 from support.models import log_softmax, random_tokens, write_model
 from support.tokenizer import VOCAB_SIZE
@@ -25,7 +26,7 @@ def test_greedy_generation_follows_the_logits(llm):
 
 def test_text_ids_and_messages_are_the_same_prompt(llm):
     text = "<|im_start|>user\nHello world<|im_end|>\n<|im_start|>assistant\n"
-    ids = llm._encoder.prompt(text, 100).tokens
+    ids = model_of(llm).prompts.prompt(text, 100).tokens
     outputs = [
         llm.chat(CHAT, seed=1, **LONG),
         *llm.generate([text, ids, np.array(ids), tuple(ids)], seed=1, **LONG),

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from corewise import LLM, CorewiseError, EngineError
+from corewise._engine.api.llm import model_of
 from support.engine import corewise_threads, engine_of, held, recorded_steps, wait_until
 
 ENDLESS = {"ignore_eos": True, "temperature": 2}
@@ -51,8 +52,10 @@ def test_asyncio(llm):
 
 
 def test_an_async_stream_is_prepared_off_the_loop_and_can_be_cancelled_meanwhile(llm, monkeypatch):
-    may_go_on, prompts = threading.Event(), llm._encoder.prompts
-    monkeypatch.setattr(llm._encoder, "prompts", lambda *given: may_go_on.wait(60) and prompts(*given))
+    may_go_on, prompts = threading.Event(), model_of(llm).prompts.prompts
+    monkeypatch.setattr(
+        model_of(llm).prompts, "prompts", lambda *given: may_go_on.wait(60) and prompts(*given)
+    )
 
     async def main():
         with held(llm):
@@ -185,7 +188,7 @@ def test_exit_is_clean_with_work_in_flight(tiny_model, llm):
 def test_a_stream_read_in_a_forked_child_raises(tiny_model, llm):
     script = """
 import signal, warnings; warnings.simplefilter("ignore")
-with llm._submitter.engine.runner.team._lock:
+with llm._model.engine.runner.team._lock:
     stream = llm.stream([5], max_tokens=3, ignore_eos=True)
     if not os.fork():
         signal.alarm(20)

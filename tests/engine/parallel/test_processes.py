@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from corewise import LLM, CorewiseError, EngineError
+from corewise._engine.api.llm import model_of
 from corewise._engine.parallel.launch import START_S
 from support.engine import engine_of, wait_until
 
@@ -136,7 +137,9 @@ def test_two_hosts_of_unequal_weight(tiny_model, tmp_path, monkeypatch):
     keywords = {"max_tokens": 12, "seed": 1}
     with LLM(tiny_model, **EXACT) as alone, LLM(tiny_model, **EXACT, nodes="127.0.0.1=1,127.0.0.2=3") as llm:
         assert llm.generate("Hi", **keywords).token_ids == alone.generate("Hi", **keywords).token_ids
-        small, large = (held - 4 * 320 * 64 for held in llm._rank_bytes)  # each has the whole embedding
+        small, large = (
+            held - 4 * 320 * 64 for held in model_of(llm).rank_bytes
+        )  # each has the whole embedding
         assert 1.5 * small < large
     ssh.write_text("#!/bin/sh\nexit 255\n")
     with pytest.raises(CorewiseError, match="takes ssh without a password"):

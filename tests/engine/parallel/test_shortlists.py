@@ -5,7 +5,8 @@ import pytest
 
 from corewise._engine.parallel.driver import shortlists_for
 from corewise._engine.parallel.protocol import StepMessage, pack, unpack
-from corewise._engine.sampling import Sampler, SampleRequest, SamplerState, SamplingArrays, SamplingParams
+from corewise._engine.request_options import SamplingParams
+from corewise._engine.sampling import Sampler, SampleRequest, SamplerState, SamplingArrays
 from corewise._kernels import NO_TOKEN
 from corewise._kernels.sampling import merge_shortlists, shortlist
 from corewise._models.graph import SequenceChunk

@@ -3,6 +3,7 @@
 import pytest
 
 from corewise import CorewiseError
+from corewise._engine.api.llm import model_of
 from corewise._measure.bench.llm.in_process import InProcessBench
 from corewise._measure.bench.llm.subjects import LocalModel
 from corewise._measure.bench.llm.workloads import DEFAULTS, RunLength, Workload
@@ -41,7 +42,7 @@ def test_whole_steps_count_the_work_that_a_profile_of_every_kernel_does(start):
     workload = Workload(300, 5, batch=2)
     local = start(workload)
     local.run(workload, RunLength(repeats=1))
-    usage, local.llm._open().engine.core.profile = local.usage(), None
+    usage, model_of(local.llm).engine.core.profile = local.usage(), None
     with local.llm.profile() as profile:
         local.run(workload, RunLength(repeats=1))
     for name, tokens in (("prefill", 600), ("decode", 7)):

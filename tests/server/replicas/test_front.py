@@ -14,6 +14,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from corewise._engine.api.llm import model_of
 from corewise._server.http import Access
 from corewise._server.http.access_log import POLLED
 from corewise._server.http.asgi import ApiError
@@ -102,7 +103,7 @@ def real(llm):
             instance = InstanceHandle(0, address, f"token{len(instances)}")
             instance.log = []
             app = instance_app(
-                GenerationService(llm, MODEL, max_queue=8), instance.token, instance.log.append
+                GenerationService(model_of(llm), MODEL, max_queue=8), instance.token, instance.log.append
             )
             stack.enter_context(running(app, listener))
             instances.append(instance)

@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._engine.api.arguments import within_memory
+from corewise._engine.api.loading import within_memory
+from corewise._engine.config import EngineConfig
 from corewise._runtime.topology import detect_topology
 from corewise._server.replicas import config as orders
 from corewise._server.replicas import plan_instances
@@ -32,7 +33,7 @@ def test_each_instance_plans_for_its_share_of_memory(plan):
 
 
 def test_with_room_to_spare_the_plan_is_that_of_a_single_server(tiny_model, llm):
-    with LLM(**within_memory({"model": tiny_model, "threads": 1}, 10**10, "one")) as fixed:
+    with LLM(**within_memory(EngineConfig(tiny_model, threads=1), 10**10, "one").as_dict()) as fixed:
         assert fixed.max_context == llm.max_context
         assert engine_of(fixed).runner.pool.size == engine_of(llm).runner.pool.size
 

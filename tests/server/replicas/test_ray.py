@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from corewise import CorewiseError, EngineError
+from corewise._engine.config import EngineConfig
 from corewise._server.http import Access
 from corewise._server.replicas.ray import Handover, Replica
 from corewise.ray import build_app
@@ -82,7 +83,7 @@ def test_a_replica_whose_engine_is_stuck_fails_its_health_check(llm, monkeypatch
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get_runtime_context=lambda: context))
     monkeypatch.setattr("corewise._server.replicas.ray.LLM", lambda **_: llm)
     monkeypatch.setattr("corewise._server.replicas.ray.favour_the_engine", lambda: None)
-    replica = Replica(ARGS, "tiny", 0, Access())
+    replica = Replica(EngineConfig(**ARGS), "tiny", 0, Access())
     with held(llm):
         assert is_healthy()
         stream = llm.stream([{"role": "user", "content": "Hi"}], max_tokens=2)

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from corewise._engine.api.loading import Assembled, ModelSource, plan_budget
-from corewise._engine.api.settings import EngineConfig
+from corewise._engine.api.loading import ModelSource, StartedEngine, plan_budget
+from corewise._engine.config import EngineConfig
 from corewise._engine.engine import Engine, EngineCore
+from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements
 from corewise._engine.parallel.driver import Driver, RemoteRunner
 from corewise._engine.parallel.shard_lowering import CommOptions
@@ -18,7 +19,6 @@ from corewise._models.convert import WeightLoader
 from corewise._models.graph import KernelWork, PackedWeights
 from corewise._models.graph.sharding import Shard, staging_bytes, table_bytes
 from corewise._runtime.placement import place
-from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
 
 _log = logging.getLogger("corewise")
@@ -27,27 +27,27 @@ COMM_OPTIONS = CommOptions()
 """Benchmarks and tests patch this."""
 
 
-def distribute(models: list[ModelSource], settings: EngineConfig) -> Assembled:
+def start_on_ranks(models: list[ModelSource], config: EngineConfig, machine: Machine) -> StartedEngine:
     """`models` are the target and any draft model."""
-    assert settings.layout
-    loaders = [WeightLoader(model.checkpoint, model.graph, settings.weights) for model in models]
-    shares = settings.layout.shares
+    assert config.layout
+    loaders = [model.loader(config) for model in models]
+    shares = config.layout.shares
     needs = [
-        [_needs(model, loader, settings, shares, rank) for model, loader in zip(models, loaders, strict=True)]
+        [_needs(model, loader, config, shares, rank) for model, loader in zip(models, loaders, strict=True)]
         for rank in range(len(shares))
     ]
-    with ExitStack() as on_failure:
-        driver = Driver(settings.layout, cores=settings.cores, numa=settings.numa, threads=settings.threads)
-        on_failure.callback(driver.close)
+    with ExitStack() as resources:
+        driver = Driver(config.layout, cores=config.cores, numa=config.numa, threads=config.threads)
+        resources.callback(driver.close)
         if any(seat.oversubscribed for seat in driver.rank_infos):
             _log.warning("The ranks have more threads than cores, which is slow. Use fewer of either.")
-        budget = _plan(models[0], needs, driver, settings)
-        _convert(models, loaders, settings)
+        budget = _plan(models[0], needs, driver, config)
+        _convert(models, loaders, config, machine)
         wanted = [
-            _wanted(model, budget.pages_of(its, needs[0][0]), budget, settings)
+            _wanted(model, budget.pages_of(its, needs[0][0]), budget, config)
             for model, its in zip(models, needs[0], strict=True)
         ]
-        digests = driver.ask("load", models=wanted, weights=settings.weights, kv=settings.kv, shares=shares)
+        digests = driver.ask("load", models=wanted, weights=config.weights, kv=config.kv, shares=shares)
         _check_same(digests, [loader.digest for loader in loaders], driver)
         works = [[KernelWork(*each) for each in work] for work in driver.ask("bind", savings=COMM_OPTIONS)[0]]
         runners = [
@@ -56,18 +56,17 @@ def distribute(models: list[ModelSource], settings: EngineConfig) -> Assembled:
             )
             for index, model in enumerate(models)
         ]
-        core = EngineCore(*runners, limits=settings.limits, speculate=settings.speculate)
-        engine = Engine(core, settings.batch_window_s)
-        driver.watch(engine.fail)
-        on_failure.pop_all()
-    return Assembled(engine, [sum(each.weights for each in its) for its in needs], loaders[0].digest)
+        core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)
+        engine = Engine(core, config.batch_window_ms / 1000, resources.pop_all())
+    driver.watch(engine.fail)
+    return StartedEngine(engine, [sum(each.weights for each in its) for its in needs], loaders[0].digest)
 
 
 def _needs(
-    model: ModelSource, loader: WeightLoader, settings: EngineConfig, shares: list[float], rank: int
+    model: ModelSource, loader: WeightLoader, config: EngineConfig, shares: list[float], rank: int
 ) -> MemoryRequirements:
     shard = Shard(model.graph, loader.quant_specs, shares, rank)
-    needs = replace(model, graph=shard).needs(loader, settings, len(shares))
+    needs = replace(model, graph=shard).memory_requirements(loader, config, len(shares))
     return needs._replace(
         weights=PackedWeights.size(shard, shard.quant_specs) + table_bytes(model.graph, loader.quant_specs),
         buffers=max(needs.buffers, staging_bytes(model.graph, loader.quant_specs)),
@@ -75,23 +74,25 @@ def _needs(
 
 
 def _plan(
-    target: ModelSource, needs: list[list[MemoryRequirements]], driver: Driver, settings: EngineConfig
+    target: ModelSource, needs: list[list[MemoryRequirements]], driver: Driver, config: EngineConfig
 ) -> KVBudget:
     """One scheduler hands out the pages of all ranks, so each has as many as the one with the least room."""
     name, context, pages = target.checkpoint.name, target.checkpoint.config.max_positions, []
     for rank, (own, seat) in enumerate(zip(needs, driver.rank_infos, strict=True)):
         try:
-            context, count = plan_budget(name, context, own, seat.memory_bytes, settings)
+            context, count = plan_budget(name, context, own, seat.memory_bytes, config)
         except CorewiseError as error:
             raise CorewiseError(f"{driver.name(rank)}: {error}") from None
         pages.append(count)
     return KVBudget(context, min(pages))
 
 
-def _convert(models: list[ModelSource], loaders: list[WeightLoader], settings: EngineConfig) -> None:
+def _convert(
+    models: list[ModelSource], loaders: list[WeightLoader], config: EngineConfig, machine: Machine
+) -> None:
     """Here, where the user sees the progress. The ranks of this machine then find the result in the cache."""
-    placement = place(detect_topology(), cores=settings.cores, numa=settings.numa)
-    with placement.applied(), Team(trusted_isa(), placement.topology) as team:
+    placement = place(detect_topology(), cores=config.cores, numa=config.numa)
+    with placement.applied(), machine.team(trusted_isa(), placement, None) as team:
         for model, loader in zip(models, loaders, strict=True):
             loader.view(model.tokenizer, team)
 
@@ -105,9 +106,9 @@ def _check_same(digests: list[list[str]], own: list[str], driver: Driver) -> Non
             )
 
 
-def _wanted(model: ModelSource, pages: int, budget: KVBudget, settings: EngineConfig) -> ModelSpec:
+def _wanted(model: ModelSource, pages: int, budget: KVBudget, config: EngineConfig) -> ModelSpec:
     name = model.checkpoint.name
     from_anywhere = str(Path(name).absolute()) if Path(name).exists() else name
     return ModelSpec(
-        from_anywhere, model.checkpoint.origin["revision"], pages, model.capacity(budget, settings)
+        from_anywhere, model.checkpoint.origin["revision"], pages, model.capacity(budget, config)
     )

@@ -1,97 +1,60 @@
 """The `LLM` class."""
 
-import os
-import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import Any, Self, Unpack, overload
+from typing import Any, Concatenate, ParamSpec, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine.api.loading import ModelSource, assemble
-from corewise._engine.api.options import Keywords
-from corewise._engine.api.prompts import Messages, Prompt, PromptProcessor, Tools, is_batch, is_chat
-from corewise._engine.api.settings import check_settings
+from corewise._engine.api.model import LoadedModel, ScoringPass
+from corewise._engine.api.prompts import Messages, Prompt, Tools, is_batch, is_chat
 from corewise._engine.api.streams import AsyncStream, Stream, Submit
-from corewise._engine.api.submission import Submitter
+from corewise._engine.config import EngineConfig
 from corewise._engine.outputs import Output
 from corewise._engine.profile import Profile
+from corewise._engine.request_options import Keywords
 from corewise._errors import CorewiseError, EngineError
 
-_Path = str | os.PathLike[str]
+P = ParamSpec("P")
+
+
+def _with_signature_of(
+    config: Callable[P, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Gives a method the parameters of a dataclass, for type checkers and for `help`."""
+
+    def decorate(method: Any) -> Any:
+        method.__signature__ = inspect.signature(config.__init__)
+        return method
+
+    return decorate
 
 
 class LLM:
     """A loaded model. Any number of threads and tasks may call it at once; their requests share its steps.
 
-    docs/python.md describes every keyword.
+    docs/usage.md describes every keyword.
     """
 
-    def __init__(
-        self,
-        model: _Path,
-        *,
-        weights: str = "auto",
-        kv: str = "int8",
-        threads: int | None = None,
-        cores: str | Collection[int] | None = None,
-        numa: str | int | Collection[int] = "auto",
-        ranks: int | None = None,
-        nodes: str | Sequence[str] | None = None,
-        max_context: int | None = None,
-        revision: str | None = None,
-        template: _Path | None = None,
-        draft: _Path | None = None,
-        speculate: str | int = "auto",
-        prefix_cache: bool = True,
-        max_batch_tokens: int = 512,
-        max_batch_sequences: int | None = None,
-        batching: str = "continuous",
-        batch_window_ms: float = 0,
-        kv_memory: int | str | None = None,
-    ) -> None:
-        settings = check_settings(
-            weights=weights,
-            kv=kv,
-            threads=threads,
-            cores=cores,
-            numa=numa,
-            ranks=ranks,
-            nodes=nodes,
-            max_context=max_context,
-            kv_memory=kv_memory,
-            speculate=speculate,
-            prefix_cache=prefix_cache,
-            max_batch_tokens=max_batch_tokens,
-            max_batch_sequences=max_batch_sequences,
-            batching=batching,
-            batch_window_ms=batch_window_ms,
-        )
-        if settings.layout:
-            from corewise._engine.parallel.launch import join
-
-            join(settings.layout)  # under the user's own launcher, only rank 0 goes on
-        target = ModelSource.open(model, revision)
-        self._encoder = PromptProcessor(target, template)
-        draft_model = None if draft is None else ModelSource.open(draft)
-        engine, self._rank_bytes, digest = assemble(target, draft_model, settings)
-        self._digest = digest + target.checkpoint.text_fingerprint()  # which instances compare
-        self._finalizer = weakref.finalize(self, engine.close)  # also runs when the interpreter exits
-        self._submitter: Submitter | None = Submitter(target, engine, prefix_cache=settings.prefix_cache)
-        self._context, self._vocab_size = engine.runner.capacity.context, target.graph.vocab_size
+    @_with_signature_of(EngineConfig)
+    def __init__(self, *model: Any, **options: Any) -> None:
+        loaded = LoadedModel(EngineConfig(*model, **options))
+        self._model: LoadedModel | None = loaded
+        self._weight_bytes, self._max_context = loaded.weight_bytes, loaded.max_context
 
     @property
     def weight_bytes(self) -> int:
         """All weights as they are held in memory, a draft model's and every rank's included."""
-        return sum(self._rank_bytes)
+        return self._weight_bytes
 
     @property
     def max_context(self) -> int:
         """The most tokens that a prompt and its output may have together."""
-        return self._context
+        return self._max_context
 
     @overload
     def generate(self, prompt: Prompt, *, n: None = None, **keywords: Unpack[Keywords]) -> Output: ...  # type: ignore[overload-overlap]
@@ -162,12 +125,10 @@ class LLM:
 
     def logits(self, token_ids: Prompt) -> NDArray[np.float32]:
         """`[len(token_ids), vocabulary]`, through the same kernels and KV cache as generation."""
-        prompt = self._encoder.prompt(token_ids, self._context, room=0)
-        result = np.empty((len(prompt.tokens), self._vocab_size), np.float32)
-        keywords = {"max_tokens": 0}
-        submit = self._open().prepare(
-            self, [prompt], keywords, started=perf_counter(), on_logits=result.__setitem__, scores_prompt=True
-        )
+        model = model_of(self)
+        prompt = model.prompts.prompt(token_ids, model.max_context, room=0)
+        result = np.empty((len(prompt.tokens), model.vocab_size), np.float32)
+        submit = model.prepare_passes([ScoringPass(prompt.tokens, 0, result.__setitem__)])
         (output,) = Stream(submit)._outputs()
         if output.finish_reason == "cancelled":
             raise EngineError(_CLOSED)
@@ -176,7 +137,7 @@ class LLM:
     @contextmanager
     def profile(self) -> Iterator[Profile]:
         """Times every kernel of the steps taken meanwhile. The machine is measured before and after."""
-        engine, profile = self._open().engine, Profile()
+        engine, profile = model_of(self).engine, Profile()
 
         def switch(to: Profile | None) -> None:
             profile._ceilings.append(engine.runner.measure_roofline())
@@ -192,8 +153,9 @@ class LLM:
 
     def close(self) -> None:
         """Cancels unfinished requests, ends the threads and frees the memory."""
-        self._finalizer()
-        self._submitter = None
+        if model := self._model:
+            model.close()
+        self._model = None
 
     def __enter__(self) -> Self:
         return self
@@ -201,24 +163,19 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> Submitter:
-        if (submitter := self._submitter) is None:
-            raise EngineError(_CLOSED)
-        return submitter
-
     def _prepare(
         self, prompts: Any, n: int | None, keywords: Mapping[str, Any], *, streams: bool = False
     ) -> Submit:
-        started, submitter = perf_counter(), self._open()
-        encoded = self._encoder.prompts(prompts, keywords, self._context)
-        return submitter.prepare(self, encoded, keywords, started=started, n=n, streams=streams)
+        started, model = perf_counter(), model_of(self)
+        encoded = model.prompts.prompts(prompts, keywords, model.max_context)
+        return model.prepare(encoded, keywords, started=started, n=n, streams=streams)
 
     def _prepare_chat(
         self, chats: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any], *, streams: bool = False
     ) -> Submit:
-        started, submitter = perf_counter(), self._open()
-        encoded = self._encoder.chats(chats, tools, keywords, self._context)
-        return submitter.prepare(self, encoded, keywords, started=started, n=n, streams=streams)
+        started, model = perf_counter(), model_of(self)
+        encoded = model.prompts.chats(chats, tools, keywords, model.max_context)
+        return model.prepare(encoded, keywords, started=started, n=n, streams=streams)
 
     def _prepare_stream(self, given: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any]) -> Submit:
         if is_batch(given):
@@ -231,6 +188,13 @@ class LLM:
 
 
 _CLOSED = "This LLM is closed. Create another."
+
+
+def model_of(llm: LLM) -> LoadedModel:
+    """For corewise's own code, where it needs more of an `LLM` than its public calls."""
+    if (model := llm._model) is None:
+        raise EngineError(_CLOSED)
+    return model
 
 
 def _shaped(outputs: list[Output], given: Any, n: int | None) -> Any:

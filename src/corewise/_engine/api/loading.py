@@ -2,13 +2,14 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 from corewise._checkpoints import Checkpoint, open_checkpoint
-from corewise._engine.api.settings import EngineConfig
+from corewise._engine.config import EngineConfig
 from corewise._engine.engine import Engine, EngineCore
+from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements, plan_memory
 from corewise._engine.pages import PagingSpec
 from corewise._engine.runner import LocalRunner
@@ -19,7 +20,6 @@ from corewise._models.convert import WeightLoader
 from corewise._models.families import FAMILIES, record
 from corewise._models.graph import BatchCapacity, Graph, KVCache, buffer_bytes
 from corewise._runtime.placement import place
-from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
 from corewise._text import Tokenizer
 
@@ -45,21 +45,26 @@ class ModelSource:
         """The rows of the head, mostly padding, for which the tokenizer has no token."""
         return self.tokenizer.missing_ids(self.graph.vocab_size)
 
-    def needs(self, loader: WeightLoader, settings: EngineConfig, ranks: int = 1) -> MemoryRequirements:
-        buffers = buffer_bytes(self.graph, settings.limits.max_tokens, ranks)
+    def loader(self, config: EngineConfig) -> WeightLoader:
+        return WeightLoader(self.checkpoint, self.graph, config.weights)
+
+    def memory_requirements(
+        self, loader: WeightLoader, config: EngineConfig, ranks: int = 1
+    ) -> MemoryRequirements:
+        buffers = buffer_bytes(self.graph, config.limits.max_tokens, ranks)
         return MemoryRequirements(
             weights=loader.weight_bytes,
             buffers=max(buffers, loader.working_bytes),
-            page=KVCache.page_bytes(self.graph, KV_FORMATS[settings.kv]),
-            paging=PagingSpec(KVCache.group_windows(self.graph), settings.limits.max_tokens),
+            page=KVCache.page_bytes(self.graph, KV_FORMATS[config.kv]),
+            paging=PagingSpec(KVCache.group_windows(self.graph), config.limits.max_tokens),
         )
 
-    def capacity(self, budget: KVBudget, settings: EngineConfig) -> BatchCapacity:
+    def capacity(self, budget: KVBudget, config: EngineConfig) -> BatchCapacity:
         context = min(budget.context, self.checkpoint.config.max_positions)
-        return BatchCapacity(settings.limits.max_tokens, settings.limits.max_sequences, context)
+        return BatchCapacity(config.limits.max_tokens, config.limits.max_sequences, context)
 
 
-class Assembled(NamedTuple):
+class StartedEngine(NamedTuple):
     engine: Engine
     weight_bytes: list[int]
     """In each rank."""
@@ -67,25 +72,24 @@ class Assembled(NamedTuple):
     """Of the target's config and weights."""
 
 
-def models_to_run(
-    target: ModelSource, draft: ModelSource | None, settings: EngineConfig
-) -> list[ModelSource]:
+def with_draft(target: ModelSource, config: EngineConfig) -> list[ModelSource]:
     """The target, and the draft model if it will be used."""
     name, model_context = target.checkpoint.name, target.checkpoint.config.max_positions
-    if settings.max_context and settings.max_context > model_context:
+    draft = None if config.draft is None else ModelSource.open(config.draft)
+    if config.max_context and config.max_context > model_context:
         raise CorewiseError(
-            f"max_context is {settings.max_context:,}, but {name} holds {model_context:,} tokens. Lower it."
+            f"max_context is {config.max_context:,}, but {name} holds {model_context:,} tokens. Lower it."
         )
     if draft and draft.tokenizer.fingerprint != target.tokenizer.fingerprint:
         raise CorewiseError(
             f"{draft.checkpoint.name} cannot draft for {name}, because their tokenizers differ. "
             "Choose a smaller model of the same series."
         )
-    return [target, draft] if draft and settings.speculate != "off" else [target]
+    return [target, draft] if draft and config.speculate != "off" else [target]
 
 
 def plan_budget(
-    name: str, context: int, needs: list[MemoryRequirements], memory_bytes: int, settings: EngineConfig
+    name: str, context: int, needs: list[MemoryRequirements], memory_bytes: int, config: EngineConfig
 ) -> KVBudget:
     """`context` is the longest that could be used. `needs` are the target's, and then any draft model's."""
     return plan_memory(
@@ -94,37 +98,54 @@ def plan_budget(
         memory_bytes,
         draft=needs[1] if needs[1:] else None,
         model_context=context,
-        max_context=settings.max_context,
-        kv_memory=settings.kv_memory,
-        max_sequences=settings.limits.max_sequences,
+        max_context=config.max_context,
+        kv_memory=config.kv_bytes,
+        max_sequences=config.limits.max_sequences,
     )
 
 
-def assemble(target: ModelSource, draft: ModelSource | None, settings: EngineConfig) -> Assembled:
-    models = models_to_run(target, draft, settings)
-    if settings.layout:
-        from corewise._engine.api.distribution import distribute
+def within_memory(config: EngineConfig, memory_bytes: int, who: str) -> EngineConfig:
+    """Fixes `max_context` and `kv_memory` at what a load would choose on a machine with only that much.
 
-        return distribute(models, settings)
-    isa, limits = trusted_isa(), settings.limits
-    placement = place(detect_topology(), cores=settings.cores, numa=settings.numa, threads=settings.threads)
-    loaders = [WeightLoader(model.checkpoint, model.graph, settings.weights) for model in models]
-    needs = [model.needs(loader, settings) for model, loader in zip(models, loaders, strict=True)]
-    name, context = target.checkpoint.name, target.checkpoint.config.max_positions
-    budget = plan_budget(name, context, needs, placement.topology.memory_bytes, settings)
+    `who` is named in the message if it is too little.
+    """
+    target = ModelSource.open(config.model, config.revision)
+    needs = [each.memory_requirements(each.loader(config), config) for each in with_draft(target, config)]
+    name, context = f"{who} of {target.checkpoint.name}", target.checkpoint.config.max_positions
+    budget = plan_budget(name, context, needs, memory_bytes, config)
+    kv_bytes = sum(each.page * budget.pages_of(each, needs[0]) for each in needs)
+    return replace(config, max_context=budget.context, kv_memory=kv_bytes)
 
-    with placement.applied(), ExitStack() as on_failure:  # the threads that start here inherit it
-        team = on_failure.enter_context(Team(isa, placement.topology, settings.threads))
+
+def start_in_process(models: list[ModelSource], config: EngineConfig, machine: Machine) -> StartedEngine:
+    """`models` are the target and any draft model."""
+    isa, checkpoint = trusted_isa(), models[0].checkpoint
+    placement = place(detect_topology(), cores=config.cores, numa=config.numa, threads=config.threads)
+    loaders = [model.loader(config) for model in models]
+    needs = [model.memory_requirements(loader, config) for model, loader in zip(models, loaders, strict=True)]
+
+    with placement.applied(), ExitStack() as resources:  # the threads that start here inherit the placement
+        with machine.memory.planning:
+            available = machine.memory.available_bytes(placement.topology.memory_bytes)
+            budget = plan_budget(checkpoint.name, checkpoint.config.max_positions, needs, available, config)
+            promised = sum(each.weights + each.buffers for each in needs) + (config.kv_bytes or 0)
+            reservation = resources.enter_context(machine.memory.reserving(promised))
+        team = resources.enter_context(machine.team(isa, placement, config.threads))
         residents = []
         for model, loader, its_needs in zip(models, loaders, needs, strict=True):
             weights = loader.load(model.tokenizer, team)
-            kv = KVCache(model.graph, KV_FORMATS[settings.kv], budget.pages_of(its_needs, needs[0]))
+            kv = KVCache(model.graph, KV_FORMATS[config.kv], budget.pages_of(its_needs, needs[0]))
             runner = LocalRunner(
-                model.graph, weights, kv, model.capacity(budget, settings), team, model.missing_ids
+                model.graph, weights, kv, model.capacity(budget, config), team, model.missing_ids
             )
             residents.append(ResidentModel(model.graph, weights, kv, runner))
         place_in_tiers(placement, residents)
-        core = EngineCore(*(each.runner for each in residents), limits=limits, speculate=settings.speculate)
-        engine = Engine(core, settings.batch_window_s)
-        on_failure.pop_all()
-    return Assembled(engine, [sum(each.weights for each in needs)], loaders[0].digest)
+        runners = [each.runner for each in residents]
+        # A KV cache of the default size is only a ceiling, so it is promised nothing.
+        pools = [
+            (runner.pool, each.page) for runner, each in zip(runners, needs, strict=True) if config.kv_bytes
+        ]
+        reservation.untouched_bytes = lambda: sum(pool.untouched * page_bytes for pool, page_bytes in pools)
+        core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)
+        engine = Engine(core, config.batch_window_ms / 1000, resources.pop_all())
+    return StartedEngine(engine, [sum(each.weights for each in needs)], loaders[0].digest)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from corewise import _checks as check
 from corewise._engine.api.loading import ModelSource
-from corewise._engine.api.options import CHAT_OPTIONS, CONSTRAINTS, picked
+from corewise._engine.request_options import CHAT_OPTIONS, CONSTRAINTS, picked
 from corewise._errors import ContextError, CorewiseError
 from corewise._text import ChatFormatter, ChatTemplate, Grammar, PreparedChat, Tokenizer
 from corewise._text.messages import SYSTEM_ROLES, clean_messages

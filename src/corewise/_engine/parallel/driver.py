@@ -29,7 +29,7 @@ from corewise._runtime.memory import ArraySpec
 class Driver:
     """For one thread at a time. Its ranks end when it is closed, and when this process does."""
 
-    def __init__(self, layout: RankLayout, *, cores: str | None, numa: str, threads: int | None) -> None:
+    def __init__(self, layout: RankLayout, *, cores: object, numa: object, threads: int | None) -> None:
         self._job = world.session() if (world := joined()) else SpawnedRanks(layout)
         self._channel, self._closing = Channel(self._job.connection), threading.Event()
         self._watcher: threading.Thread | None = None
@@ -140,9 +140,6 @@ class RemoteRunner(ModelRunner):
 
     def lead(self) -> None:
         """The ranks pin their own threads."""
-
-    def close(self) -> None:
-        self.driver.close()
 
     def _run(self, order: StepMessage) -> list[int]:
         start = perf_counter()

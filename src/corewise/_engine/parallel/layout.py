@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from corewise import _checks as check
+from corewise._engine.config import MAX_RANKS
 from corewise._errors import CorewiseError
 from corewise._models.graph.sharding import apportion
-
-MAX_RANKS = 1024
 
 _NODE = re.compile(r"([A-Za-z0-9_][\w.-]{0,252})(?::([1-9]\d{0,3}))?(?:=(\d{1,9}(?:\.\d{1,9})?))?", re.ASCII)
 _SPELLING = "a list of HOST[:RANKS][=WEIGHT], such as a,b or a:2,b:2=1.5"
@@ -34,15 +33,14 @@ class RankLayout(NamedTuple):
         return [node.weight / node.ranks for node in self.nodes for _ in range(node.ranks)]
 
 
-def check_layout(ranks: object, nodes: object) -> RankLayout | None:
+def check_layout(ranks: int | None, nodes: object) -> RankLayout | None:
     """None for a model that stays in this process."""
-    count = None if ranks is None else check.integer("ranks", ranks, 1, MAX_RANKS)
     if nodes is None:
-        return RankLayout((HostSlots(None, count, count),)) if count and count > 1 else None
+        return RankLayout((HostSlots(None, ranks, ranks),)) if ranks and ranks > 1 else None
     hosts, stated, weights = zip(*_entries(nodes), strict=True)
     if len(set(map(str.lower, hosts))) < len(hosts):
         raise CorewiseError("nodes names a host twice. Name it once, as HOST:RANKS.")
-    counts = _counts(stated, count)
+    counts = _counts(stated, ranks)
     if not 1 < sum(counts) <= MAX_RANKS:
         raise CorewiseError(f"nodes must hold from 2 to {MAX_RANKS:,} ranks in all, not {sum(counts):,}.")
     if any(weights) and not all(weights):

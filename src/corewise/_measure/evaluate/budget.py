@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from corewise._checkpoints.container import check_room
 from corewise._engine.api import LLM
 from corewise._engine.api.loading import ModelSource
-from corewise._engine.api.submission import ScoringPass
+from corewise._engine.api.model import ScoringPass
 from corewise._errors import CorewiseError, format_bytes
 from corewise._files import unwritable
 from corewise._measure.evaluate.logits import LogitsFile, open_logits_file, run_passes

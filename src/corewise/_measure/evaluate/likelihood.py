@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._engine.api import LLM
-from corewise._engine.api.submission import ScoringPass
+from corewise._engine.api.llm import model_of
+from corewise._engine.api.model import ScoringPass
 from corewise._engine.prefix_tree import common_length
 from corewise._errors import ContextError, CorewiseError
 from corewise._measure.evaluate.logits import run_passes
@@ -61,7 +62,7 @@ def likelihoods(llm: LLM, pairs: Sequence[Pair], description: str = "Scoring") -
             terms[pair].append(float(logprobs[token]))
             greedy[pair] &= token == best
 
-    scheduler = llm._open().engine.scheduler
+    scheduler = model_of(llm).engine.scheduler
     order = list(_spaced(branches(pairs, scheduler.pool.rope_stage), scheduler.limits.max_tokens))
     places: dict[Branch | None, int] = {branch: place for place, branch in enumerate(order)}
     passes = [ScoringPass(b.tokens, min(b.targets), partial(observe, b), places.get(b.parent)) for b in order]
@@ -117,4 +118,4 @@ def _check(llm: LLM, context: list[int], continuation: list[int]) -> None:
             f"An item needs a context of {length:,} tokens, and the model's holds {llm.max_context:,}. "
             "Use fewer examples, or raise max_context if you have lowered it."
         )
-    llm._encoder.prompt(context + continuation, length + 1, room=0)
+    model_of(llm).prompts.prompt(context + continuation, length + 1, room=0)

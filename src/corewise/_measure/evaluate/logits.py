@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from corewise._cache import cache_folder
 from corewise._engine.api import LLM, Stream
-from corewise._engine.api.submission import ScoringPass
+from corewise._engine.api.llm import model_of
+from corewise._engine.api.model import ScoringPass
 from corewise._errors import CorewiseError, EngineError, format_bytes
 from corewise._progress import progress
 
@@ -24,7 +25,7 @@ def run_passes(llm: LLM, passes: Sequence[ScoringPass], costs: Sequence[int], de
     computed = 0
     with (
         progress(description, sum(costs)) as advance,
-        Stream(llm._open().prepare_passes(llm, passes)) as stream,
+        Stream(model_of(llm).prepare_passes(passes)) as stream,
     ):
         for _ in passes:
             place, piece = stream._receive()

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._engine.api import LLM
-from corewise._engine.api.submission import ScoringPass
+from corewise._engine.api.llm import model_of
+from corewise._engine.api.model import ScoringPass
 from corewise._errors import CorewiseError
 from corewise._measure.evaluate.logits import LogitsFile, run_passes
 from corewise._measure.evaluate.metrics import Estimate, kl_divergence, log_softmax
@@ -99,7 +100,7 @@ def _losses(llm: LLM, chunks: Chunks, on_row: RowHook, description: str) -> NDAr
 
     passes = []
     for index, chunk in enumerate(chunks):
-        tokens = llm._encoder.prompt(chunk, llm.max_context, room=0).tokens
+        tokens = model_of(llm).prompts.prompt(chunk, llm.max_context, room=0).tokens
         passes.append(ScoringPass(tokens[:-1], scored.start, partial(observe, index)))
     run_passes(llm, passes, [1] * len(passes), description)
     return losses

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self, cast
 from corewise._checkpoints import GroupFactor, QuantScheme, SavedCheckpoint
 from corewise._checkpoints.gguf.blocks import SCHEMES
 from corewise._checkpoints.packed import Quantization, declared_quantization
-from corewise._engine.api.settings import EngineConfig
+from corewise._engine.config import EngineConfig
 from corewise._engine.memory import MemoryRequirements
 from corewise._engine.pages import PagingSpec
 from corewise._errors import CorewiseError

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corewise import _checks as check
-from corewise._engine.api.settings import MAX_BATCH_TOKENS, EngineConfig
+from corewise._engine.config import MAX_BATCH_TOKENS, EngineConfig
 from corewise._engine.memory import MemoryRequirements, plan_memory
 from corewise._engine.scheduler import BatchLimits
 from corewise._errors import CorewiseError
@@ -93,7 +93,7 @@ def predict(
     try:
         needs = demand.needs(step_tokens, on.ranks)
         pool = _Pool(demand.shape.name, needs, int(on.room), workload.context, settings.limits.max_sequences)
-        given = pool.sequences(settings.kv_memory)
+        given = pool.sequences(settings.kv_bytes)
     except CorewiseError as error:
         return Infeasible(on, str(error).partition(" Use a ")[0])
     room_for = given if settings.kv_memory else pool.most_sequences()

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, SkipValidation
 
 from corewise._engine.api import Piece, ToolCall
-from corewise._engine.api.options import CHAT_OPTIONS
+from corewise._engine.request_options import CHAT_OPTIONS
 from corewise._server.http.asgi import ApiError, dumps
 from corewise._server.openai.choices import ChoicesRequest, ChoicesWriter, chat_logprobs
 from corewise._server.openai.protocol import Object, RequestFields, TopLogprobs, Whole

@@ -6,14 +6,23 @@ Messages, prompts and ranges are only described here. The Python API checks them
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeAlias, get_type_hints
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    create_model,
+    model_validator,
+)
 from starlette.exceptions import HTTPException
 
 from corewise import _checks as check
 from corewise._engine.outputs import Piece
+from corewise._engine.request_options import CHAT_OPTIONS, REQUEST_OPTIONS, Keywords
 from corewise._errors import ContextError
 from corewise._server.http import asgi as errors
 from corewise._server.http.asgi import ApiError, dumps
@@ -42,25 +51,25 @@ class RequestFields(BaseModel):
         return kept if stray is None else kept | {stray: given[stray]}
 
 
-class SamplingFields(RequestFields):
+_FIELD_TYPES: dict[Any, Any] = {int: Whole | None, float: float | None, bool: bool | None, str: str | None}
+_OWN_SPELLINGS = ("max_tokens", "logprobs", "prompt_logprobs", "json_schema", *CHAT_OPTIONS)
+"""Keywords that OpenAI spells differently from route to route. Every other is a field of all routes."""
+_KEYWORD_FIELDS: dict[str, Any] = {
+    name: (
+        _FIELD_TYPES.get(option.flag_type) or Annotated[get_type_hints(Keywords)[name], SkipValidation],
+        Field(None, description=option.help),
+    )
+    for name, option in REQUEST_OPTIONS.items()
+    if name not in _OWN_SPELLINGS
+}
+_KeywordFields: Any = create_model("KeywordFields", __base__=RequestFields, **_KEYWORD_FIELDS)
+
+
+class SamplingFields(_KeywordFields):  # type: ignore[misc]
     """These have the names and meanings of the Python keywords."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Whole | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: SkipValidation[dict[str, float] | None] = None
-    seed: Whole | None = None
-    stop: SkipValidation[str | list[str] | None] = None
-    ignore_eos: bool | None = None
-    regex: str | None = None
-    choice: SkipValidation[list[str] | None] = None
-
     def keywords(self) -> dict[str, Any]:
-        keywords = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        keywords = {name: getattr(self, name) for name in _KEYWORD_FIELDS}
         if self.stop == "":  # a form's empty box
             keywords["stop"] = None
         if self.top_k == -1:  # how other servers spell "no limit"

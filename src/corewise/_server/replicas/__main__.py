@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from corewise._engine.api import LLM
-from corewise._engine.api.arguments import settings_of
+from corewise._engine.api.model import LoadedModel
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
@@ -46,13 +46,13 @@ class InstanceServer(HttpServer):
     """Its heartbeat, which goes on while it drains, shows that both the event loop and the engine run."""
 
     def __init__(self, order: ReplicaConfig, token: str, reporter: Reporter) -> None:
-        llm = LLM(**order.arguments)
-        reporter.report("loaded", llm._digest)
-        service = GenerationService(llm, order.name, max_queue=order.max_queue)
+        model = LoadedModel(EngineConfig(**order.arguments))
+        reporter.report("loaded", model.digest)
+        service = GenerationService(model, order.name, max_queue=order.max_queue)
         app = instance_app(service, token, partial(reporter.report, "request"))
         super().__init__(app, service.check, on_stop=partial(reporter.report, "stopping"))
         self._reporter = reporter
-        self._watch = EngineWatch(service.engine, settings_of(order.arguments).batch_window_s)
+        self._watch = EngineWatch(service.engine, model.config.batch_window_ms / 1000)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from corewise._engine.api.arguments import within_memory
+from corewise._engine.api.loading import within_memory
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._runtime.placement import partition_machine
 from corewise._runtime.topology import detect_topology
@@ -42,7 +43,8 @@ def plan_instances(
     threads = arguments.get("threads")
     if any(place.oversubscribed or (threads or 1) > place.threads for place in places):
         _log.warning("The instances have more threads than cores, which is slow. Use fewer of either.")
-    arguments = within_memory(arguments, min(place.memory_bytes for place in places), "each instance")
+    memory_bytes = min(place.memory_bytes for place in places)
+    arguments = within_memory(EngineConfig(**arguments), memory_bytes, "each instance").as_dict()
     return [
         ReplicaConfig(
             {**arguments, "cores": place.cores, "numa": place.numa, "threads": threads or place.threads},

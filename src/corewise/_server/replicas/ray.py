@@ -7,8 +7,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from corewise._engine.api import LLM
-from corewise._engine.api.arguments import settings_of, within_memory
+from corewise._engine.api.loading import within_memory
+from corewise._engine.api.model import LoadedModel
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError, EngineError
 from corewise._server.app import create_app
 from corewise._server.http import Access, App
@@ -18,21 +19,21 @@ from corewise._server.service import EngineWatch, GenerationService
 
 
 class Replica:
-    def __init__(self, arguments: dict[str, Any], name: str, max_queue: int, access: Access) -> None:
+    def __init__(self, config: EngineConfig, name: str, max_queue: int, access: Access) -> None:
         import ray
 
         context: Any = ray.get_runtime_context()
-        reserved, threads = context.get_assigned_resources(), arguments["threads"]
+        reserved, threads = context.get_assigned_resources(), config.threads
         if (cpus := reserved.get("CPU", 0)) < threads:
             raise CorewiseError(
                 f"A replica has {threads} threads, but Ray has reserved {cpus:g} CPUs for it. "
                 f"Set num_cpus to {threads} in ray_actor_options."
             )
         if memory_bytes := reserved.get("memory"):
-            arguments = within_memory(arguments, int(memory_bytes), "each replica")
-        self._service = GenerationService(LLM(**arguments), name, max_queue=max_queue)
+            config = within_memory(config, int(memory_bytes), "each replica")
+        self._service = GenerationService(LoadedModel(config), name, max_queue=max_queue)
         self._app = create_app(self._service, access, log=logging.getLogger("ray.serve").info)
-        self._watch = EngineWatch(self._service.engine, settings_of(arguments).batch_window_s)
+        self._watch = EngineWatch(self._service.engine, config.batch_window_ms / 1000)
         favour_the_engine()
 
     async def __call__(self, request: Request) -> Response:

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._engine.api import LLM
-from corewise._engine.api.options import Keywords
+from corewise._engine.api.llm import model_of
 from corewise._engine.outputs import Stats
 from corewise._engine.profile import Profile
 from corewise._engine.request import Request
+from corewise._engine.request_options import Keywords
 from corewise._engine.scheduler import Scheduler, TokenBudget
 from corewise._errors import CorewiseError
 from corewise._kernels import Roofline
@@ -110,7 +111,7 @@ def all_settings(given: Mapping[str, Any]) -> dict[str, Any]:
 class InProcessBench:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.llm, self._arguments = LLM(**arguments), arguments
-        self._engine, self._random = self.llm._open().engine, random.Random(0)
+        self._engine, self._random = model_of(self.llm).engine, random.Random(0)
         self._tally = StepTotals()
         self._requests: list[Stats] = []
         self._ceilings: list[Roofline] = []
@@ -197,7 +198,7 @@ class InProcessBench:
         return RequestTiming(sent, first, last, stats.prompt_tokens, tokens, tokens - 1, stats.cached_tokens)
 
     def _prompt(self, tokens: int) -> list[int]:
-        return self._random.choices(range(self.llm._vocab_size), k=tokens)
+        return self._random.choices(range(model_of(self.llm).vocab_size), k=tokens)
 
 
 def _sampling(lengths: RequestLengths) -> Keywords:

@@ -1,0 +1,161 @@
+"""A loaded model: it turns prompts and keywords into requests for its engine.
+
+`LLM` is a thin front on one. The server and the measuring tools take it directly.
+"""
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, Self
+
+from corewise import _checks as check
+from corewise._engine.api.loading import ModelSource, start_in_process, with_draft
+from corewise._engine.api.prompts import EncodedPrompt, PromptProcessor, end_tokens
+from corewise._engine.api.replies import splitting_replies
+from corewise._engine.api.streams import Deliver, Started, Submit
+from corewise._engine.config import EngineConfig
+from corewise._engine.machine import Machine, this_machine
+from corewise._engine.pages import CacheNamespace
+from corewise._engine.request import LogitsHook, Request, RequestSpec
+from corewise._engine.request_options import MAX_SAMPLES, SamplingParams, check_options
+from corewise._text import IncrementalDetokenizer
+
+
+class ScoringPass(NamedTuple):
+    """Checked tokens to run for their logits alone."""
+
+    tokens: list[int]
+    first_logit: int
+    on_logits: LogitsHook
+    leader: int | None = None
+    """The index of an earlier pass that starts with the same tokens. This one waits to reuse their KV."""
+
+
+class LoadedModel:
+    """It is closed once nothing holds it, not even an unfinished stream."""
+
+    def __init__(self, config: EngineConfig, machine: Machine | None = None) -> None:
+        start = start_in_process
+        if layout := config.layout:
+            from corewise._engine.api.distribution import start_on_ranks as start
+            from corewise._engine.parallel.launch import join
+
+            join(layout)  # under the user's own launcher, only rank 0 goes on
+        source = ModelSource.open(config.model, config.revision)
+        self.config, self.prompts = config, PromptProcessor(source, config.template)
+        self.engine, self.rank_bytes, digest = start(
+            with_draft(source, config), config, machine or this_machine()
+        )
+        self._finalizer = weakref.finalize(self, self.engine.close)  # also runs when the interpreter exits
+
+        self.tokenizer, self.vocab_size = source.tokenizer, source.graph.vocab_size
+        self.max_context = self.engine.runner.capacity.context
+        self.digest = digest + source.checkpoint.text_fingerprint()
+        """Of the config, weights, tokenizer and templates. Replicas compare it."""
+        self._defaults, self._end_tokens = source.checkpoint.generation.sampling, end_tokens(source)
+        # A namespace lives as long as a request or a cached page holds it.
+        self._namespaces = weakref.WeakValueDictionary[Hashable, CacheNamespace]()
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.rank_bytes)
+
+    def prepare(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        keywords: Mapping[str, Any],
+        *,
+        started: float,
+        n: int | None = None,
+        streams: bool = False,
+        tenant: Hashable = None,
+        on_logits: LogitsHook | None = None,
+    ) -> Submit:
+        """Checks everything, so that a batch with one bad prompt starts none of its requests.
+
+        Cached prefixes are shared only within a `tenant`, since a hit tells what somebody has sent before. A
+        tenant may be many people, so its matches are guarded. None is the program that owns the model.
+        """
+        options = check_options(keywords, self._defaults, self.vocab_size)
+        samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
+
+        def spec_of(prompt: EncodedPrompt) -> RequestSpec:
+            room, namespace = self.max_context - len(prompt.tokens), self._namespace(tenant)
+            return RequestSpec(
+                prompt=prompt.tokens,
+                sampling=options.sampling,
+                seed=options.choose_seed(),
+                max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
+                end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
+                namespace=namespace,
+                boundaries=prompt.boundaries(self.tokenizer) if namespace.guarded else (),
+                started=started,
+                grammar=prompt.grammar,
+                logprobs=options.logprobs,
+                prompt_logprobs=options.prompt_logprobs,
+                streams=streams,
+                on_logits=on_logits,
+                first_logit=len(prompt.tokens) - 1 if options.prompt_logprobs is None else 0,
+            )
+
+        def submit(deliver: Deliver) -> Started:
+            requests: list[Request] = []
+            for prompt in prompts:
+                spec = spec_of(prompt)
+                for index in range(samples):
+                    receiver = splitting_replies(prompt.turn, partial(deliver, len(requests)))
+                    request = Request(spec, index, self._detokenizer(prompt, options.stop), receiver)
+                    request.leader = requests[-index] if index else None
+                    requests.append(request)
+            return self._submit(requests)
+
+        return submit
+
+    def prepare_passes(self, passes: Sequence[ScoringPass]) -> Submit:
+        """They start in the order given, and generate nothing."""
+
+        def submit(deliver: Deliver) -> Started:
+            requests: list[Request] = []
+            for index, each in enumerate(passes):
+                spec = RequestSpec(
+                    prompt=each.tokens,
+                    sampling=SamplingParams(),
+                    seed=0,
+                    max_tokens=0,
+                    end_tokens=frozenset(),
+                    namespace=self._namespace(None),
+                    started=perf_counter(),
+                    on_logits=each.on_logits,
+                    first_logit=each.first_logit,
+                )
+                request = Request(spec, 0, IncrementalDetokenizer(self.tokenizer), partial(deliver, index))
+                request.leader = None if each.leader is None else requests[each.leader]
+                requests.append(request)
+            return self._submit(requests)
+
+        return submit
+
+    def close(self) -> None:
+        """Cancels unfinished requests, and ends the threads or ranks that no other model uses."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _namespace(self, tenant: Hashable) -> CacheNamespace:
+        if not self.config.prefix_cache:
+            return CacheNamespace(retains=False)  # a prompt's samples still share its pages
+        return self._namespaces.setdefault(tenant, CacheNamespace(guarded=tenant is not None))
+
+    def _detokenizer(self, prompt: EncodedPrompt, stop: Sequence[str]) -> IncrementalDetokenizer:
+        if prompt.turn:
+            return prompt.turn.text_stream(stop)
+        return IncrementalDetokenizer(self.tokenizer, stop, prompt.tokens)
+
+    def _submit(self, requests: list[Request]) -> Started:
+        self.engine.submit(requests)
+        return len(requests), lambda: self.engine.cancel(requests)  # holding `self` keeps the model open

@@ -1,0 +1,174 @@
+"""The options of a loaded model. To add one, add a field to `EngineConfig`."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+from corewise import _checks as check
+from corewise._engine.options import Option, choice, integer, number, options_of, switch
+from corewise._errors import CorewiseError
+
+if TYPE_CHECKING:
+    from corewise._engine.parallel.layout import RankLayout
+    from corewise._engine.scheduler import BatchLimits
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+WEIGHT_FORMATS = ("int4", "int8", "bf16", "fp32", "int4-rtn-g32", "int4-rtn-g128", "mxfp4", "mxfp8", "mxint8")
+KV_TYPES = ("int8", "fp16", "bf16", "fp32")
+MAX_DEPTH = 15
+"""The most draft tokens that a sequence may have in a step."""
+MAX_BATCH_TOKENS = 16_384
+MAX_RANKS = 1024
+MAX_THREADS = 1024
+_DEFAULT_SEQUENCES = 64
+
+_MODEL, _MACHINE, _SCHEDULING = "Model", "Cores and memory", "Batching and speculation"
+
+
+def _speculate(name: str, value: object) -> str | int:
+    if isinstance(value, str) and value in ("auto", "off"):
+        return value
+    try:
+        return check.integer(name, value, 0, MAX_DEPTH) or "off"
+    except CorewiseError:
+        raise check.invalid(name, value, f"auto, off or a depth from 1 to {MAX_DEPTH}") from None
+
+
+def _cores(name: str, value: object) -> str | None:
+    from corewise._runtime.placement import check_cores
+
+    return check_cores(value)
+
+
+def _numa(name: str, value: object) -> str:
+    from corewise._runtime.placement import check_numa
+
+    return check_numa(value)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The arguments of `LLM`. Making one checks them all, and opens no file."""
+
+    model: StrPath
+    _: KW_ONLY
+    weights: Annotated[
+        str,
+        choice(
+            _MODEL,
+            "The weights' format. `auto` keeps that of a quantized model, and otherwise means `int4`.",
+            "FORMAT",
+            ("auto", *WEIGHT_FORMATS),
+        ),
+    ] = "auto"
+    kv: Annotated[str, choice(_MODEL, "The KV cache's type.", "FORMAT", KV_TYPES)] = "int8"
+    max_context: Annotated[
+        int | None,
+        integer(_MODEL, "The most tokens of a prompt and its output.", 2, unset="the model's, if it fits"),
+    ] = None
+    revision: Annotated[str | None, Option(_MODEL, "A branch, tag or commit on the hub.", "REF")] = None
+    template: Annotated[
+        StrPath | None,
+        Option(_MODEL, "`instruction`, `story` or a Jinja file.", "NAME|FILE", default="the model's"),
+    ] = None
+
+    threads: Annotated[
+        int | None,
+        integer(_MACHINE, "Threads that run kernels.", 1, MAX_THREADS, unset="one a physical core"),
+    ] = None
+    cores: Annotated[
+        str | Collection[int] | None,
+        Option(_MACHINE, "Logical CPUs, such as `0-15,32`.", "LIST", check=_cores, default="one socket's"),
+    ] = None
+    numa: Annotated[
+        str | int | Collection[int],
+        Option(
+            _MACHINE, "NUMA nodes, such as `0,2`; or `auto`, `interleave` or `off`.", "NODES", check=_numa
+        ),
+    ] = "auto"
+    kv_memory: Annotated[
+        int | str | None,
+        Option(
+            _MACHINE,
+            "Memory for the KV cache, a draft model's included: bytes, or a size such as `4GiB`.",
+            "SIZE",
+            check=check.size,
+            default="a quarter of what is free, or one context",
+        ),
+    ] = None
+    ranks: Annotated[
+        int | None, integer(_MACHINE, "Splits the model between so many processes, over MPI.", 1, MAX_RANKS)
+    ] = None
+    nodes: Annotated[
+        str | Sequence[str] | None,
+        Option(_MACHINE, "The ranks' hosts, this one first, each as `HOST[:RANKS][=WEIGHT]`.", "HOSTS"),
+    ] = None
+
+    prefix_cache: Annotated[bool, switch(_SCHEDULING, "Reuses the KV of earlier prompts and outputs.")] = True
+    speculate: Annotated[
+        str | int,
+        Option(
+            _SCHEDULING,
+            f"Draft tokens a step: `auto`, `off`, or a fixed depth of up to {MAX_DEPTH}.",
+            "auto|off|N",
+            check=_speculate,
+        ),
+    ] = "auto"
+    draft: Annotated[
+        StrPath | None,
+        Option(_SCHEDULING, "A smaller model with the same tokenizer, to draft tokens.", "MODEL"),
+    ] = None
+    max_batch_tokens: Annotated[
+        int,
+        integer(_SCHEDULING, "The most tokens in a step. Longer prompts go in chunks.", 1, MAX_BATCH_TOKENS),
+    ] = 512
+    max_batch_sequences: Annotated[
+        int | None,
+        integer(_SCHEDULING, "The most sequences that run at once.", 1, unset=str(_DEFAULT_SEQUENCES)),
+    ] = None
+    batching: Annotated[
+        str,
+        choice(
+            _SCHEDULING,
+            "`static` admits a batch only when the one before has finished.",
+            "POLICY",
+            ("continuous", "static"),
+        ),
+    ] = "continuous"
+    batch_window_ms: Annotated[
+        float, number(_SCHEDULING, "How long an idle engine waits for a batch to fill.", 0, 60_000)
+    ] = 0
+
+    def __post_init__(self) -> None:
+        for field in fields(self)[1:]:
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
+                object.__setattr__(self, field.name, ENGINE_OPTIONS[field.name].check(field.name, value))
+        _ = self.layout  # `ranks` and `nodes` must agree
+
+    @property
+    def kv_bytes(self) -> int | None:
+        assert not isinstance(self.kv_memory, str)
+        return self.kv_memory
+
+    @property
+    def layout(self) -> "RankLayout | None":
+        """None for a model that stays in this process."""
+        from corewise._engine.parallel.layout import check_layout
+
+        return check_layout(self.ranks, self.nodes)
+
+    @property
+    def limits(self) -> "BatchLimits":
+        from corewise._engine.scheduler import BatchLimits
+
+        # Every running sequence has a token in every step, so there cannot be more of them than tokens.
+        sequences = min(self.max_batch_sequences or _DEFAULT_SEQUENCES, self.max_batch_tokens)
+        return BatchLimits(self.max_batch_tokens, sequences, static=self.batching == "static")
+
+    def as_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+ENGINE_OPTIONS = options_of(EngineConfig)
