@@ -68,6 +68,17 @@ def test_barriers_hold_whether_threads_spin_or_sleep(threads):
     assert (a == 4000).all()
 
 
+def test_timed_and_untimed_programs_may_follow_each_other_at_once():
+    """With more threads than cores, a worker is often still leaving one program as the next is set up."""
+    a, b = np.zeros((2, 64), np.int64)
+    with Team(ISA, detect_topology(), 5) as team:
+        program = Program([pass_on.bind(ISA, b, a), pass_on.bind(ISA, a, b)])
+        for _ in range(500):
+            team.run(program)
+            team.run_timed(program)
+    assert (a == 2000).all()
+
+
 def test_others_take_over_a_slow_thread_s_share():
     owners = np.zeros(100, np.int64)
     with Team(ISA, detect_topology(), 2) as team:

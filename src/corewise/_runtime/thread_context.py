@@ -154,6 +154,8 @@ class ThreadContext:
         row = self._row.view(pointer)
         length = self._shared[SharedWord.PROGRAM_LENGTH, 0]
         program = jit.dense(self._shared.view(pointer)[SharedWord.PROGRAM, 0], pointer, length, 2)
+        # Read now: after the last kernel's barrier, the leader may already be setting up the next program.
+        is_timed = (self._row[ThreadWord.CLOCKS] > 0) & (length > STOP)
         for step in loop(length):
             clocks, start = jit.dense(row[ThreadWord.CLOCKS], i64, length, 2), self._clock()
             self._row[ThreadWord.BARRIER_TICKS] = 0
@@ -161,7 +163,7 @@ class ThreadContext:
             self.barrier()
             with when(start > 0):
                 clocks[step, 0], clocks[step, 1] = self._clock() - start, self._row[ThreadWord.BARRIER_TICKS]
-        with when((self._row[ThreadWord.CLOCKS] > 0) & (length > STOP)):
+        with when(is_timed):
             self.barrier()  # the leader is about to read everyone's clocks
         return length
 
