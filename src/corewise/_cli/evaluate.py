@@ -20,7 +20,7 @@ _measure, _model = partial(option, "What to measure"), partial(option, "Model")
 _List = list[str] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ComparedFlags(ModelFlags):
     """A model's flags, with lists in place of its two formats."""
 

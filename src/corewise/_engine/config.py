@@ -106,7 +106,7 @@ class EngineConfig:
         Option(_MACHINE, "The ranks' hosts, this one first, each as `HOST[:RANKS][=WEIGHT]`.", "HOSTS"),
     ] = None
 
-    prefix_cache: Annotated[bool, switch(_SCHEDULING, "Reuses the KV of earlier prompts and outputs.")] = True
+    prefix_cache: Annotated[bool, switch(_MODEL, "Reuses the KV of earlier prompts and outputs.")] = True
     speculate: Annotated[
         str | int,
         Option(

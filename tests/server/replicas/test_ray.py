@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from corewise import CorewiseError, EngineError
+from corewise._engine.api.llm import model_of
 from corewise._engine.config import EngineConfig
 from corewise._server.http import Access
 from corewise._server.replicas.ray import Handover, Replica
@@ -35,14 +36,14 @@ def built(monkeypatch):
 
 def test_text_from_a_command_line_is_read_as_each_keyword_needs(built):
     given = {"model": "7", "threads": "4", "speculate": "3", "prefix_cache": "false", "kv_memory": "4GiB"}
-    options, (arguments, name, *_) = built(given | {"revision": "123", "deployment": '{"num_replicas": 3}'})
+    options, (config, name, *_) = built(given | {"revision": "123", "deployment": '{"num_replicas": 3}'})
     read = {"threads": 4, "speculate": 3, "prefix_cache": False, "revision": "123"}
-    assert arguments == given | read | {"numa": "off"}
+    assert config == EngineConfig(**given | read, numa="off")
     assert (name, options["num_replicas"], options["ray_actor_options"]) == ("7", 3, {"num_cpus": 4})
 
 
 def test_replicas_choose_no_socket_unless_told_to(built):
-    assert [built(args)[1][0]["numa"] for args in (ARGS, ARGS | {"numa": "auto"})] == ["off", "auto"]
+    assert [built(args)[1][0].numa for args in (ARGS, ARGS | {"numa": "auto"})] == ["off", "auto"]
 
 
 def test_replicas_get_no_key(built, monkeypatch):
@@ -81,7 +82,7 @@ def test_a_replica_whose_engine_is_stuck_fails_its_health_check(llm, monkeypatch
 
     context = SimpleNamespace(get_assigned_resources=lambda: {"CPU": 2})
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get_runtime_context=lambda: context))
-    monkeypatch.setattr("corewise._server.replicas.ray.LLM", lambda **_: llm)
+    monkeypatch.setattr("corewise._server.replicas.ray.LoadedModel", lambda _: model_of(llm))
     monkeypatch.setattr("corewise._server.replicas.ray.favour_the_engine", lambda: None)
     replica = Replica(EngineConfig(**ARGS), "tiny", 0, Access())
     with held(llm):
