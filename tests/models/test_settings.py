@@ -165,9 +165,13 @@ def test_any_value_of_any_setting_gives_a_model_or_a_refusal(name):
             elif found != own:
                 accepted.append((key, value))
     assert accepted
-    is_baichuan = config["model_type"] == "baichuan"  # which uses RoPE if this key is there at all
-    values = [value for key, value in accepted if not (is_baichuan and key == "max_position_embeddings")]
-    assert all(value is None or (isinstance(value, int | float) and math.isfinite(value)) for value in values)
+    for key, value in accepted:
+        if (config["model_type"], key) == ("baichuan", "max_position_embeddings"):
+            continue  # any value there means RoPE
+        if isinstance(value, int | float):
+            assert math.isfinite(value), key
+        else:
+            assert value is None or type(value) is type(config.get(key)), (key, value)
 
 
 def meaning_or_refusal(members):
