@@ -86,7 +86,7 @@ def _keep_busy(queue: Any, samples: Any, seconds: float) -> TimedInterval:
             slot, perf_counter(), BatchStats(len(samples), [], request.latency / 1e3)
         )
     )
-    while perf_counter() < deadline or not (turn := tally.turn()):
+    while perf_counter() < deadline or not (turn := tally.interval()):
         queue.start_async([samples], queue.get_idle_request_id())
     queue.wait_all()
     return turn
@@ -116,10 +116,10 @@ def tuned(model: OnnxModel, goal: str, options: argparse.Namespace) -> CnnSettin
         seconds=options.seconds,
     )
     found = job.run(model, plan)
-    for form in found.forms:
+    for form in found.variants:
         if form.agreement is not None:
             print(f"{form} agrees on {form.agreement:.1%} of {found.calibration.held_out} images")
-    return found.verdict.winner
+    return found.tuning.winner
 
 
 def race(

@@ -160,7 +160,7 @@ class SubjectFlags:
         elif self.random_weights:
             shape = open_shape(name, self.revision)
             with random_weights_folder(shape.config) as folder:
-                yield LocalModel(folder, None, stands_for=shape.name)
+                yield LocalModel(folder, None, shape_name=shape.name)
         elif name.lower() in MODEL_PRESETS and not Path(name).exists():
             raise CorewiseError(f"{name} is only a shape. Add --random-weights, or name a model.")
         else:
@@ -212,7 +212,7 @@ class WorkFlags:
                 if self.seconds is None
                 else check.number("--seconds", self.seconds, 0, 1e6, above_low=True),
             ),
-            goal=SLO({} if self.slo is None else parse_slo(self.slo), int(percentile)),
+            slo=SLO({} if self.slo is None else parse_slo(self.slo), int(percentile)),
             tunes=self.tune,
             is_quick=not any(vars(self).values()),
         )

@@ -14,10 +14,7 @@ from corewise._cnn.loading import open_onnx_model
 from corewise._cnn.runtimes import ENGINES
 from corewise._cnn.settings import CnnOverrides, CnnSettings
 from corewise._cnn.tuning_cache import load_tuning
-from corewise._measure.bench.cnn import job
-from corewise._measure.bench.cnn import job as forms
-from corewise._measure.bench.cnn import timing as contenders
-from corewise._measure.bench.cnn import timing as track
+from corewise._measure.bench.cnn import job, timing
 from corewise._measure.bench.cnn.cold_start import CnnColdStart, cold_start
 from corewise._measure.bench.cnn.timing import TimedInterval
 from corewise._runtime.topology import Topology, detect_topology
@@ -43,7 +40,7 @@ def photos(tmp_path_factory):
 def bench(model, monkeypatch, capsys):
     """Returns the status, stdout (parsed, with --json) and stderr. No process is started."""
     monkeypatch.setattr(job, "cold_start", lambda *_: COLD)
-    monkeypatch.setattr(track, "await_quiet", lambda: None)
+    monkeypatch.setattr(timing, "await_quiet", lambda: None)
 
     def invoke(flags, *others, model=model):
         status = main(["vision", "bench", str(model), "--seconds=0.003", *flags.split(), *map(str, others)])
@@ -64,10 +61,10 @@ def scripted(monkeypatch):
         yield lambda seconds: TimedInterval([1 / rate], rate)
 
     for name in ("whole_batches", "one_at_a_time", "full_queue"):
-        monkeypatch.setattr(contenders, name, enter)
+        monkeypatch.setattr(timing, name, enter)
     monkeypatch.setattr(job, "profile", lambda *_: [])
-    monkeypatch.setattr(forms, "precisions", lambda _, engine: ["fp32", "bf16"][: 1 + (engine == "openvino")])
-    monkeypatch.setattr(forms, "_agreement", lambda *_: 0.25)
+    monkeypatch.setattr(job, "precisions", lambda _, engine: ["fp32", "bf16"][: 1 + (engine == "openvino")])
+    monkeypatch.setattr(job, "_agreement", lambda *_: 0.25)
 
 
 def test_every_form_has_rows_in_every_file(bench, tmp_path):
@@ -109,17 +106,15 @@ def test_agreement_is_that_of_the_wished_settings_with_fp32(model, photos, monke
     real = int8.outputs_of
     monkeypatch.setattr(int8, "outputs_of", outputs_of)
     assert (
-        forms._agreement(
-            open_onnx_model(model), CnnOverrides("openvino", threads=1), sorted(photos.iterdir())
-        )
+        job._agreement(open_onnx_model(model), CnnOverrides("openvino", threads=1), sorted(photos.iterdir()))
         == 6 / 8
     )
 
 
-@pytest.mark.parametrize("enter", [contenders.whole_batches, contenders.full_queue])
+@pytest.mark.parametrize("enter", [timing.whole_batches, timing.full_queue])
 def test_all_instances_take_part_in_a_turn(model, enter):
-    with enter(open_onnx_model(model), ALONE._replace(instances=2, batch=4)) as contender:
-        assert all(len(contender(0).latencies_s) >= 2 for _ in range(2))
+    with enter(open_onnx_model(model), ALONE._replace(instances=2, batch=4)) as loop:
+        assert all(len(loop(0).latencies_s) >= 2 for _ in range(2))
 
 
 @pytest.mark.parametrize("goal", ["latency", "throughput"])

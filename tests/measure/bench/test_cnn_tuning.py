@@ -9,7 +9,7 @@ import pytest
 from corewise import CorewiseError
 from corewise._cnn.batcher import BatchStats
 from corewise._cnn.settings import CnnSettings
-from corewise._measure.bench.cnn import timing as track
+from corewise._measure.bench.cnn import timing
 from corewise._measure.bench.cnn.timing import BatchRates, InterleavedTimer, TimedInterval
 from corewise._measure.bench.cnn.tuning import (
     FINAL,
@@ -104,32 +104,32 @@ class Scripted:
     """A machine on which settings have a known speed, times whatever `weather` gives for each turn."""
 
     def __init__(self, monkeypatch, speed, weather=lambda turn: 1):
-        monkeypatch.setattr(track, "await_quiet", lambda: None)
+        monkeypatch.setattr(timing, "await_quiet", lambda: None)
         self.speed, self.weather, self.turns = speed, weather, count()
         self.loaded, self.most_loaded, self.races = set(), 0, []
 
     @contextmanager
     def enter(self, settings):
-        def contender(seconds):
+        def loop(seconds):
             rate = self.speed(settings) * self.weather(next(self.turns))
             return TimedInterval([1 / rate], rate)
 
         self.loaded.add(settings)
         self.most_loaded = max(self.most_loaded, len(self.loaded))
         try:
-            yield contender
+            yield loop
         finally:
             self.loaded.remove(settings)
 
     def search(self, goal, fields=FIELDS):
         def race(stage, entrants):
             self.races.append((stage, entrants))
-            return course.race(stage, entrants, 2)
+            return timer.race(stage, entrants, 2)
 
-        with InterleavedTimer(self.enter) as course:
-            verdict = search(goal, fields, race)
-        self.failures = course.failures
-        return verdict
+        with InterleavedTimer(self.enter) as timer:
+            tuning = search(goal, fields, race)
+        self.failures = timer.failures
+        return tuning
 
 
 def speed(settings):
@@ -142,10 +142,10 @@ def speed(settings):
 
 @pytest.mark.parametrize("goal", ["latency", "throughput"])
 def test_the_search_finds_the_best_in_few_races_and_little_memory(monkeypatch, goal):
-    verdict = (machine := Scripted(monkeypatch, speed)).search(goal)
-    assert verdict.winner == CnnSettings("openvino", "int8", 2, 4, 4)
-    assert verdict.baseline == CnnSettings("onnxruntime", "fp32", 8, 1, 1)
-    assert verdict.speedup == pytest.approx(3 * 1.2 * 1.2)
+    tuning = (machine := Scripted(monkeypatch, speed)).search(goal)
+    assert tuning.winner == CnnSettings("openvino", "int8", 2, 4, 4)
+    assert tuning.baseline == CnnSettings("onnxruntime", "fp32", 8, 1, 1)
+    assert tuning.speedup == pytest.approx(3 * 1.2 * 1.2)
     assert len({settings for _, entrants in machine.races for settings in entrants}) <= 25  # of 120
     assert (machine.most_loaded, machine.loaded) == (HEAT + 1, set())
     stage, finalists = machine.races[-1]
@@ -183,8 +183,8 @@ def test_what_cannot_run_drops_out_with_its_reason(monkeypatch):
 
 def test_rounds_alternate_and_each_turn_waits_for_quiet(monkeypatch):
     events = []
-    monkeypatch.setattr(track, "await_quiet", lambda: events.append("."))
-    list(track.alternate({name: lambda _, name=name: events.append(name) for name in "abc"}, 2, 0))
+    monkeypatch.setattr(timing, "await_quiet", lambda: events.append("."))
+    list(timing.alternate({name: lambda _, name=name: events.append(name) for name in "abc"}, 2, 0))
     assert "".join(events) == ".a.b.c.c.b.a"
 
 
@@ -192,24 +192,24 @@ def test_rounds_alternate_and_each_turn_waits_for_quiet(monkeypatch):
 def test_a_race_of_slow_batches_has_fewer_rounds(monkeypatch, turn_s, rounds):
     turns_taken = []
     machine = Scripted(monkeypatch, speed, lambda turn: turns_taken.append(turn) or 1)
-    monkeypatch.setattr(track, "time", SimpleNamespace(perf_counter=lambda: len(turns_taken) * turn_s))
-    with InterleavedTimer(machine.enter) as course:
-        (turns,) = course.race("", [CnnSettings("openvino", "int8", 1, 1, 1)], seconds=4).values()
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(turns_taken) * turn_s))
+    with InterleavedTimer(machine.enter) as timer:
+        (turns,) = timer.race("", [CnnSettings("openvino", "int8", 1, 1, 1)], seconds=4).values()
     assert len(turns) == rounds
 
 
 def test_a_turn_waits_until_no_thread_spins(monkeypatch):
     readings, sleeps = iter([0, 0.02, 0.02, 0.04, 0.04, 0.041]), []
     clock = SimpleNamespace(process_time=lambda: next(readings), sleep=sleeps.append)
-    monkeypatch.setattr(track, "time", clock)
-    track.await_quiet()
+    monkeypatch.setattr(timing, "time", clock)
+    timing.await_quiet()
     assert len(sleeps) == 3
 
 
 def test_a_full_queue_is_rated_without_its_first_batches():
-    tally = BatchRates(2)
+    rates = BatchRates(2)
     for instance, end, size in [(0, 1.0, 1), (1, 1.5, 4), (0, 3.0, 4), (0, 5.0, 4)]:
-        tally.add(instance, end, BatchStats(size, [], size / 2))
-    assert tally.turn() is None
-    tally.add(1, 5.5, BatchStats(4, [], 4.0))
-    assert tally.turn() == ([2.0, 2.0, 4.0], 8 / 4 + 4 / 4)
+        rates.add(instance, end, BatchStats(size, [], size / 2))
+    assert rates.interval() is None
+    rates.add(1, 5.5, BatchStats(4, [], 4.0))
+    assert rates.interval() == ([2.0, 2.0, 4.0], 8 / 4 + 4 / 4)

@@ -14,8 +14,8 @@ def start(tiny_model):
     started = []
 
     def start(workload, **setup):
-        fitted = LocalModel(str(tiny_model), None).fitted(setup, workload)
-        started.append(local := InProcessBench({"model": tiny_model, "threads": 1, **DEFAULTS, **fitted}))
+        sized_for = LocalModel(str(tiny_model), None).sized_for(setup, workload)
+        started.append(local := InProcessBench({"model": tiny_model, "threads": 1, **DEFAULTS, **sized_for}))
         local.warm_up()
         local.prepare(workload)
         return local

@@ -41,7 +41,7 @@ def test_text_stays_text_all_over_a_page():
         tables=[Table(text, [Column(text, text)], [[text]], [text])],
         findings=[text],
         command=text,
-        figures=[Headline(text, text, text)],
+        headlines=[Headline(text, text, text)],
         plots=[plot],
         facts={text: {text: text}},
     )

@@ -65,10 +65,10 @@ def test_the_quick_table_keeps_within_a_minute(monkeypatch, prefill_rate, decode
     sweep = sweep_of(machine := Simulated(1 / prefill_rate, 1 / decode_rate))
     monkeypatch.setattr("corewise._measure.bench.llm.sweep.perf_counter", lambda: machine.now)
     quick_table(sweep, {})
-    measured = [result.workload for result in sweep.journal.results if result.timing]
+    measured = [result.workload for result in sweep.result_log.results if result.timing]
     assert machine.now < 60
     assert (len(measured), measured[0].prompt_tokens, machine.starts) == (rows, prompt_tokens, 1)
-    assert all("overrun" in result.skipped for result in sweep.journal.results[rows:])
+    assert all("overrun" in result.skipped for result in sweep.result_log.results[rows:])
 
 
 def test_a_model_that_no_longer_starts_costs_no_row_that_was_measured(monkeypatch):
@@ -76,11 +76,11 @@ def test_a_model_that_no_longer_starts_costs_no_row_that_was_measured(monkeypatc
         raise CorewiseError("It does not fit.")
 
     quick_table(sweep := sweep_of(machine := Simulated()), {})
-    measured = list(sweep.journal.results)
+    measured = list(sweep.result_log.results)
     sweep.close()
     monkeypatch.setattr(machine, "start", refuse)
     quick_table(sweep, {})
-    assert sweep.journal.results == measured
+    assert sweep.result_log.results == measured
 
 
 def test_a_process_is_used_again_only_for_more_memory_than_it_has_had():
@@ -89,7 +89,7 @@ def test_a_process_is_used_again_only_for_more_memory_than_it_has_had():
         sweep.measure(setup, Workload(10, 10, concurrency=clients), RunLength())
         starts.append(machine.starts)
     assert starts == [1, 1, 2, 3, 3, 3]
-    assert [result.skipped for result in sweep.journal.results] == [None] * 4 + ["It does not fit."]
+    assert [result.skipped for result in sweep.result_log.results] == [None] * 4 + ["It does not fit."]
 
 
 def test_tuning_finds_the_layout_that_the_target_allows(monkeypatch):
@@ -97,11 +97,11 @@ def test_tuning_finds_the_layout_that_the_target_allows(monkeypatch):
     monkeypatch.setattr(search, "detect_topology", lambda: Topology("", cores, None, 1, 1, 1 << 30, True))
 
     def tuned(**limits_s):
-        goal = search.SLO(limits_s)
-        results = search.tune(sweep_of(Simulated()), [{}], RequestLengths(100, 50), RunLength(), goal, ())
+        slo = search.SLO(limits_s)
+        results = search.tune(sweep_of(Simulated()), [{}], RequestLengths(100, 50), RunLength(), slo, ())
         layouts = {(each.asked["instances"], each.asked["threads"]) for each in results}
         assert layouts == {(1, 4), (1, 2), (2, 2), (4, 1)}
-        return search.recommended(goal.best(results))
+        return search.recommended(slo.best(results))
 
     assert tuned(tpot=0.0131) == {"instances": 1, "threads": 4, "max_batch_sequences": 6}
     assert tuned(tpot=0.0281) == {"instances": 4, "threads": 1, "max_batch_sequences": 8}
@@ -132,7 +132,9 @@ def test_a_server_has_the_threads_that_it_takes_by_default(asked, threads):
 
 def test_a_search_ends_when_more_clients_gain_nothing():
     sweep = sweep_of(Simulated(step_s=0))
-    results = search.try_clients(sweep, {}, RequestLengths(10, 10), RunLength(), search.SLO({"ttft": 1e9}))
+    results = search.measure_concurrencies(
+        sweep, {}, RequestLengths(10, 10), RunLength(), search.SLO({"ttft": 1e9})
+    )
     assert [result.workload.concurrency for result in results] == [1, 2, 4]
 
 

@@ -79,7 +79,7 @@ class Report:
     findings: Sequence[str] = ()
     command: str | None = None
     """What the findings recommend running."""
-    figures: Sequence[Headline] = ()
+    headlines: Sequence[Headline] = ()
     plots: Sequence[Plot] = ()
     facts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Names and values, under headings. These, the figures and the plots are on the page only."""

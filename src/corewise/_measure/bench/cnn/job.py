@@ -14,16 +14,15 @@ from typing import Any, get_args
 from corewise import _checks as check
 from corewise._cache import unwritable_cache, vision_folder
 from corewise._cnn import int8, onnx_files
-from corewise._cnn import tuning_cache as winners
 from corewise._cnn.images import find_images
 from corewise._cnn.int8.accuracy import split_images
 from corewise._cnn.model import OnnxModel
 from corewise._cnn.profile import ConvKind, profile
 from corewise._cnn.runtimes import ENGINES, installed_engines
 from corewise._cnn.settings import PRECISIONS, CnnOverrides, CnnSettings, precisions, resolve_settings
-from corewise._cnn.tuning_cache import GOALS, int8_path
+from corewise._cnn.tuning_cache import GOALS, int8_path, save_tuning
 from corewise._errors import CorewiseError, format_bytes
-from corewise._measure.bench.cnn import timing as contenders
+from corewise._measure.bench.cnn import timing
 from corewise._measure.bench.cnn.cold_start import CnnColdStart, cold_start
 from corewise._measure.bench.cnn.results import AccuracyCheck, CnnBenchRun, CnnMeasurement, EngineVariant
 from corewise._measure.bench.cnn.timing import InterleavedTimer, TimedInterval
@@ -63,8 +62,8 @@ class CnnBenchJob:
         lists = self.engines, self.precisions, self.threads, self.instances, self.batches
         for name, values in zip(CnnOverrides._fields, lists, strict=True):
             for value in values:
-                wish: dict[str, Any] = {name: value}
-                CnnOverrides(**wish).checked()
+                override: dict[str, Any] = {name: value}
+                CnnOverrides(**override).checked()
         check.number("--seconds", self.seconds, 0, 3600, above_low=True)
         check.number("--min-agreement", self.min_agreement, 0, 1)
         if self.calibration and not os.path.isdir(self.calibration):  # noqa: PTH112 (a long name)
@@ -105,40 +104,40 @@ _LONGEST_LOAD_S = 15
 """Of one candidate. ONNX Runtime loads the model again for every instance."""
 
 
-def run(model: OnnxModel, plan: CnnBenchJob) -> CnnBenchRun:
-    plan.check_against(model)
+def run(model: OnnxModel, job: CnnBenchJob) -> CnnBenchRun:
+    job.check_against(model)
     found = CnnBenchRun(
         model={"name": model.name, "digest": model.digest, "sample": list(model.sample.shape)},
         machine=describe_machine(),
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
-        goal=plan.goal,
+        goal=job.goal,
     )
-    shapes = _shapes(model, plan, found)
-    if plan.goal or plan.calibration:
-        check_cache()
+    shapes = _shapes(model, job, found)
+    if job.goal or job.calibration:
+        _check_cache()
     with TemporaryDirectory() as scratch:
-        bench = _Bench(plan, prepare_variants(model, plan, found, Path(scratch)), found)
-        _check_some(found.forms, found)
-        bench.start_cold(shapes)
-        bench.run_warm(shapes)
+        bench = _Bench(job, _prepare_variants(model, job, found, Path(scratch)), found)
+        _require_any(found.variants, found)
+        bench.time_cold_starts(shapes)
+        bench.time_warm_rows(shapes)
         bench.time_ops()
-        _check_some(found.rows, found)
-        if plan.goal:
-            bench.tune(plan.goal, model)
+        _require_any(found.rows, found)
+        if job.goal:
+            bench.tune(job.goal, model)
     return found
 
 
-def _check_some(left: Sequence[object], found: CnnBenchRun) -> None:
+def _require_any(left: Sequence[object], found: CnnBenchRun) -> None:
     if not left:
         what, reason = list(found.skipped.items())[-1]
         raise CorewiseError(f"Nothing can be measured. {what}: {reason}")
 
 
-def _shapes(model: OnnxModel, plan: CnnBenchJob, found: CnnBenchRun) -> list[tuple[ThreadLayout, int]]:
+def _shapes(model: OnnxModel, job: CnnBenchJob, found: CnnBenchRun) -> list[tuple[ThreadLayout, int]]:
     """The layouts and batches that this machine and this file allow."""
     shapes = []
-    layouts = given_layouts(detect_topology(), plan.threads, plan.instances)
-    for layout, batch in product(layouts, plan.batches_of(model)):
+    layouts = given_layouts(detect_topology(), job.threads, job.instances)
+    for layout, batch in product(layouts, job.batches_of(model)):
         try:
             resolve_settings(model, CnnOverrides(None, None, *layout, batch))
             shapes.append((layout, batch))
@@ -151,70 +150,70 @@ def _shapes(model: OnnxModel, plan: CnnBenchJob, found: CnnBenchRun) -> list[tup
 
 
 class _Bench:
-    def __init__(self, plan: CnnBenchJob, models: Mapping[str, OnnxModel], found: CnnBenchRun) -> None:
+    def __init__(self, job: CnnBenchJob, models: Mapping[str, OnnxModel], found: CnnBenchRun) -> None:
         """`models` has the file for each precision."""
-        self._plan, self._models, self._found = plan, models, found
+        self._job, self._models, self._found = job, models, found
         self._machine, self._races = detect_topology(), 0
         self._room_bytes = int(self._machine.memory_bytes * _SHARE_OF_MEMORY)
 
-    def start_cold(self, shapes: Sequence[tuple[ThreadLayout, int]]) -> None:
+    def time_cold_starts(self, shapes: Sequence[tuple[ThreadLayout, int]]) -> None:
         """A form that cannot start is dropped, so an engine that crashes on it costs only that process."""
         (layout, batch), largest = shapes[0], max(batch for _, batch in shapes)
-        with progress("Cold starts", len(self._found.forms)) as advance:
-            for form in list(self._found.forms):
-                settings = CnnSettings(form.engine, form.precision, layout.threads, 1, batch)
+        with progress("Cold starts", len(self._found.variants)) as advance:
+            for variant in list(self._found.variants):
+                settings = CnnSettings(variant.engine, variant.precision, layout.threads, 1, batch)
                 try:
-                    form.cold_start = cold_start(self._models[form.precision], settings, largest)
+                    variant.cold_start = cold_start(self._models[variant.precision], settings, largest)
                 except CorewiseError as error:
-                    self._found.forms.remove(form)
-                    self._found.skipped[str(form)] = str(error)
+                    self._found.variants.remove(variant)
+                    self._found.skipped[str(variant)] = str(error)
                 advance(1)
 
-    def run_warm(self, shapes: Sequence[tuple[ThreadLayout, int]]) -> None:
+    def time_warm_rows(self, shapes: Sequence[tuple[ThreadLayout, int]]) -> None:
         wanted = [
-            CnnSettings(form.engine, form.precision, *layout, batch)
+            CnnSettings(variant.engine, variant.precision, *layout, batch)
             for layout, batch in shapes
-            for form in self._found.forms
+            for variant in self._found.variants
         ]
-        with InterleavedTimer(
-            lambda each: contenders.whole_batches(self._models[each.precision], each)
-        ) as track:
-            for entrants in self._fitting(wanted):
-                title = f"Timing {len(entrants)} of {len(wanted)} rows"
-                self._found.rows += self._rows("warm", track, track.race(title, entrants, self._plan.seconds))
+        with InterleavedTimer(lambda each: timing.whole_batches(self._models[each.precision], each)) as timer:
+            for candidates in self._races_that_fit(wanted):
+                title = f"Timing {len(candidates)} of {len(wanted)} rows"
+                self._found.rows += self._rows(
+                    "warm", timer, timer.race(title, candidates, self._job.seconds)
+                )
 
     def time_ops(self) -> None:
         """Of each form's first row."""
         firsts = {row.settings[:2]: row.settings for row in reversed(self._found.rows)}
         with progress("Time by op", len(firsts)) as advance:
             for settings in firsts.values():
-                form = self._found.form_of(settings)
+                variant = self._found.variant_of(settings)
                 try:
-                    ops = profile(self._models[form.precision], settings)
-                    form.ops_s = {
+                    ops = profile(self._models[variant.precision], settings)
+                    variant.ops_s = {
                         kind: sum(op.seconds for op in ops if op.kind == kind) for kind in get_args(ConvKind)
                     }
                 except CorewiseError as error:
-                    self._found.skipped[f"{form}, time by op"] = str(error)
+                    self._found.skipped[f"{variant}, time by op"] = str(error)
                 advance(1)
 
     def tune(self, goal: str, model: OnnxModel) -> None:
-        enter = contenders.one_at_a_time if goal == "latency" else contenders.full_queue
-        with InterleavedTimer(lambda each: enter(self._models[each.precision], each)) as track:
+        enter = timing.one_at_a_time if goal == "latency" else timing.full_queue
+        with InterleavedTimer(lambda each: enter(self._models[each.precision], each)) as timer:
 
-            def race(stage: str, entrants: Sequence[CnnSettings]) -> dict[CnnSettings, list[TimedInterval]]:
-                title = f"Tuning: the {stage}" + f" for {entrants[0].engine}" * (stage != FINAL)
-                turns = track.race(title, entrants, self._plan.seconds * (2 if stage == FINAL else 0.5))
-                self._found.trials += self._rows(stage, track, turns)
-                return turns
+            def race(stage: str, candidates: Sequence[CnnSettings]) -> dict[CnnSettings, list[TimedInterval]]:
+                title = f"Tuning: the {stage}" + f" for {candidates[0].engine}" * (stage != FINAL)
+                intervals = timer.race(title, candidates, self._job.seconds * (2 if stage == FINAL else 0.5))
+                self._found.trials += self._rows(stage, timer, intervals)
+                return intervals
 
-            self._found.verdict = search(goal, list(self._fields(goal)), race)
-        if verdict := self._found.verdict:
-            winners.save_tuning(model, goal, self._models[verdict.winner.precision], verdict.winner)
+            self._found.tuning = search(goal, list(self._search_spaces(goal)), race)
+        if tuning := self._found.tuning:
+            save_tuning(model, goal, self._models[tuning.winner.precision], tuning.winner)
 
-    def _fields(self, goal: str) -> Iterator[SearchSpace]:
+    def _search_spaces(self, goal: str) -> Iterator[SearchSpace]:
         """Only precisions that may win, and batches that have run."""
-        rows = [row.settings for row in self._found.rows if self._found.form_of(row.settings).may_win]
+        rows = [row.settings for row in self._found.rows if self._found.variant_of(row.settings).may_win]
         for engine in dict.fromkeys(each.engine for each in rows):
             own = [each for each in rows if each.engine == engine]
             precisions = list(dict.fromkeys(each.precision for each in own))
@@ -228,7 +227,7 @@ class _Bench:
         if engine == "onnxruntime":
             most = min(fitting, max(1, int(_LONGEST_LOAD_S / max(cold.load_s for cold in colds))))
         layouts = []
-        for layout in candidate_layouts(self._machine, goal, self._plan.threads, self._plan.instances, most):
+        for layout in candidate_layouts(self._machine, goal, self._job.threads, self._job.instances, most):
             if layout.instances > fitting:
                 reason = f"Memory holds a heat of {HEAT} only with up to {fitting} instances each."
                 self._found.skipped[f"{engine}, tuning {layout.instances} instances"] = reason
@@ -237,11 +236,11 @@ class _Bench:
         return layouts
 
     def _cold(self, settings: CnnSettings) -> CnnColdStart:
-        cold = self._found.form_of(settings).cold_start
+        cold = self._found.variant_of(settings).cold_start
         assert cold
         return cold
 
-    def _fitting(self, wanted: Sequence[CnnSettings]) -> list[list[CnnSettings]]:
+    def _races_that_fit(self, wanted: Sequence[CnnSettings]) -> list[list[CnnSettings]]:
         """As few races as memory allows."""
         races: list[list[CnnSettings]] = []
         left_bytes = -1
@@ -258,11 +257,11 @@ class _Bench:
         return races
 
     def _rows(
-        self, stage: str, track: InterleavedTimer, turns: Mapping[CnnSettings, Sequence[TimedInterval]]
+        self, stage: str, timer: InterleavedTimer, intervals: Mapping[CnnSettings, Sequence[TimedInterval]]
     ) -> list[CnnMeasurement]:
         self._races += 1
-        self._found.skipped |= {str(settings): reason for settings, reason in track.failures.items()}
-        return [CnnMeasurement.of(stage, self._races, settings, own) for settings, own in turns.items()]
+        self._found.skipped |= {str(settings): reason for settings, reason in timer.failures.items()}
+        return [CnnMeasurement.of(stage, self._races, settings, own) for settings, own in intervals.items()]
 
 
 _NO_BF16 = {
@@ -271,28 +270,28 @@ _NO_BF16 = {
 }
 
 
-def prepare_variants(
-    model: OnnxModel, plan: CnnBenchJob, found: CnnBenchRun, scratch: Path
+def _prepare_variants(
+    model: OnnxModel, job: CnnBenchJob, found: CnnBenchRun, scratch: Path
 ) -> dict[str, OnnxModel]:
     """Adds the forms to `found`, and returns the model for each precision. One may lie in `scratch`."""
-    found.forms = list(_possible(model, plan, found.skipped))
-    models, outcome = dict.fromkeys(PRECISIONS, model), None
-    images = find_images([plan.calibration]) if plan.calibration else []
-    has_lower = not all(form.may_win for form in found.forms)
-    if not model.is_quantized and any(form.precision == "int8" for form in found.forms):
+    found.variants = list(_supported_variants(model, job, found.skipped))
+    models, quantization = dict.fromkeys(PRECISIONS, model), None
+    images = find_images([job.calibration]) if job.calibration else []
+    has_lower = not all(variant.may_win for variant in found.variants)
+    if not model.is_quantized and any(variant.precision == "int8" for variant in found.variants):
         try:
-            models["int8"], outcome = _quantized(model, images, plan.min_agreement, scratch / "int8.onnx")
+            models["int8"], quantization = _quantized(model, images, job.min_agreement, scratch / "int8.onnx")
         except CorewiseError as error:  # the other precisions may still do
             found.skipped["int8"] = str(error)
-            found.forms = [form for form in found.forms if form.precision != "int8"]
+            found.variants = [variant for variant in found.variants if variant.precision != "int8"]
     if images and has_lower:
-        _judge(models, images, outcome, plan.min_agreement, found)
-    for form in found.forms:
-        form.is_timing_only = form.precision == "int8" and not (images or model.is_quantized)
+        _score_variants(models, images, quantization, job.min_agreement, found)
+    for variant in found.variants:
+        variant.is_timing_only = variant.precision == "int8" and not (images or model.is_quantized)
     return models
 
 
-def check_cache() -> None:
+def _check_cache() -> None:
     """Before minutes are spent on what it is to keep."""
     try:
         vision_folder().mkdir(parents=True, exist_ok=True)
@@ -301,18 +300,20 @@ def check_cache() -> None:
         raise unwritable_cache(vision_folder(), error) from None
 
 
-def _possible(model: OnnxModel, plan: CnnBenchJob, skipped: dict[str, str]) -> Iterator[EngineVariant]:
+def _supported_variants(
+    model: OnnxModel, job: CnnBenchJob, skipped: dict[str, str]
+) -> Iterator[EngineVariant]:
     """The file's own precision needs no proof of its accuracy."""
     own = "int8" if model.is_quantized else "fp32"
-    offered = plan.precisions or (["int8"] if model.is_quantized else PRECISIONS)
-    for engine, precision in product(plan.engines or ENGINES, sorted(offered, key=PRECISIONS.index)):
-        form = EngineVariant(engine=engine, precision=precision, may_win=precision == own)
+    offered = job.precisions or (["int8"] if model.is_quantized else PRECISIONS)
+    for engine, precision in product(job.engines or ENGINES, sorted(offered, key=PRECISIONS.index)):
+        variant = EngineVariant(engine=engine, precision=precision, may_win=precision == own)
         if engine not in installed_engines():
             skipped[engine] = "It is not installed."
         elif precision == "int8" or precision in precisions(model, engine):
-            yield form
+            yield variant
         else:
-            skipped[str(form)] = f"{model.name} is quantized." if model.is_quantized else _NO_BF16[engine]
+            skipped[str(variant)] = f"{model.name} is quantized." if model.is_quantized else _NO_BF16[engine]
 
 
 def _quantized(
@@ -322,45 +323,45 @@ def _quantized(
     if not images:
         int8.quantize_on_noise(model, path)
         return replace(model, path=path, digest=onnx_files.read(path)[1], is_quantized=True), None
-    outcome = int8.quantize(model, images, path, min_agreement=min_agreement)
+    quantization = int8.quantize(model, images, path, min_agreement=min_agreement)
     proto, digest = onnx_files.read(path)
     onnx_files.write(proto, cached := int8_path(digest))  # so an earlier winner's file stays as it is
-    return replace(model, path=cached, digest=digest, is_quantized=True), outcome
+    return replace(model, path=cached, digest=digest, is_quantized=True), quantization
 
 
-def _judge(
+def _score_variants(
     models: Mapping[str, OnnxModel],
     images: Sequence[Path],
-    outcome: int8.Int8Result | None,
+    quantization: int8.Int8Result | None,
     min_agreement: float,
     found: CnnBenchRun,
 ) -> None:
     """Quantization has scored its file in each engine. BF16 is scored on the same images."""
     models["fp32"].check_classifies()
-    held_out = outcome.held_out if outcome else split_images(models["fp32"], images).held_out_files
+    held_out = quantization.held_out if quantization else split_images(models["fp32"], images).held_out_files
     found.calibration = AccuracyCheck(
         min_agreement=min_agreement,
         held_out=len(held_out),
-        int8_path=str(models["int8"].path) if outcome else None,
-        float_layers=outcome.float_layers if outcome else (),
+        int8_path=str(models["int8"].path) if quantization else None,
+        float_layers=quantization.float_layers if quantization else (),
     )
-    for form in found.forms:
-        if form.precision == "int8" and outcome:
-            form.agreement = outcome.agreements.get(form.engine)
-        elif form.precision == "bf16":
+    for variant in found.variants:
+        if variant.precision == "int8" and quantization:
+            variant.agreement = quantization.agreements.get(variant.engine)
+        elif variant.precision == "bf16":
             try:
-                form.agreement = _agreement(models["bf16"], CnnOverrides(form.engine, "bf16"), held_out)
+                variant.agreement = _agreement(models["bf16"], CnnOverrides(variant.engine, "bf16"), held_out)
             except CorewiseError as error:
-                found.skipped[f"{form}, agreement"] = str(error)
-        if form.agreement is not None:
-            form.may_win = form.agreement >= min_agreement
+                found.skipped[f"{variant}, agreement"] = str(error)
+        if variant.agreement is not None:
+            variant.may_win = variant.agreement >= min_agreement
 
 
-def _agreement(model: OnnxModel, wishes: CnnOverrides, images: Sequence[Path]) -> float:
-    with progress(f"Scoring {wishes.precision} on {len(images):,} images", 1):
+def _agreement(model: OnnxModel, overrides: CnnOverrides, images: Sequence[Path]) -> float:
+    with progress(f"Scoring {overrides.precision} on {len(images):,} images", 1):
         samples = int8.read_samples(model, images)
         exact, outputs = (
             int8.outputs_of(model, resolve_settings(model, each), samples)
-            for each in (CnnOverrides(), wishes)
+            for each in (CnnOverrides(), overrides)
         )
         return int8.agreement(exact, outputs)

@@ -28,7 +28,7 @@ class CnnOutcome:
             "format": FORMAT,
             **self._context(),
             "results": [row.record() for row in found.rows],
-            "forms": list(map(asdict, found.forms)),
+            "forms": list(map(asdict, found.variants)),
             "calibration": found.calibration and asdict(found.calibration),
             "skipped": [{"what": what, "reason": reason} for what, reason in found.skipped.items()],
             "tuning": self._tuning() if found.goal else None,
@@ -39,7 +39,7 @@ class CnnOutcome:
 
     def as_csv(self) -> str:
         return as_csv(
-            row.record() | {"form": asdict(self.found.form_of(row.settings))} | self._context()
+            row.record() | {"form": asdict(self.found.variant_of(row.settings))} | self._context()
             for row in (*self.found.rows, *self.found.trials)
         )
 
@@ -53,8 +53,8 @@ class CnnOutcome:
             subtitle=summarize_machine(found.machine),
             tables=tables(found),
             findings=list(self._sentences()),
-            command=self.command if found.verdict else None,
-            figures=list(self._figures()),
+            command=self.command if found.tuning else None,
+            headlines=list(self._headlines()),
             plots=self._plots(),
             facts={
                 "Machine": {name: str(value) for name, value in found.machine.items() if value},
@@ -66,31 +66,31 @@ class CnnOutcome:
         return {name: getattr(self.found, name) for name in ("model", "machine", "measured_at")}
 
     def _tuning(self) -> dict[str, Any]:
-        verdict = self.found.verdict
+        tuning = self.found.tuning
         return {
             "goal": self.found.goal,
-            "winner": verdict and verdict.winner._asdict(),
-            "baseline": verdict and verdict.baseline._asdict(),
-            "speedup": verdict and verdict.speedup,
+            "winner": tuning and tuning.winner._asdict(),
+            "baseline": tuning and tuning.baseline._asdict(),
+            "speedup": tuning and tuning.speedup,
             "trials": [row.record() for row in self.found.trials],
         }
 
     def _sentences(self) -> Iterator[str]:
         found = self.found
-        if verdict := found.verdict:
-            row = next(row for row in reversed(found.trials) if row.settings == verdict.winner)
+        if tuning := found.tuning:
+            row = next(row for row in reversed(found.trials) if row.settings == tuning.winner)
             speed = f"a p50 of {_p50(row)}" if found.goal == "latency" else _rate(row)
-            against = f", {verdict.speedup:.2f} times as fast as {verdict.baseline}"
-            yield f"The best for {found.goal} is {verdict.winner}."
-            yield f"It gave {speed}{against * (verdict.winner != verdict.baseline)}."
-            if not found.calibration and not all(form.may_win for form in found.forms):
+            against = f", {tuning.speedup:.2f} times as fast as {tuning.baseline}"
+            yield f"The best for {found.goal} is {tuning.winner}."
+            yield f"It gave {speed}{against * (tuning.winner != tuning.baseline)}."
+            if not found.calibration and not all(variant.may_win for variant in found.variants):
                 yield "Lower precisions may compete only with --calibration, which measures their agreement."
         elif found.goal:
             yield "Nothing was both accurate enough and able to run, so no tuning was saved."
 
-    def _figures(self) -> Iterator[Headline]:
+    def _headlines(self) -> Iterator[Headline]:
         """Of the rows that could be used, and a tuning's final."""
-        usable = [row for row in self.found.rows if self.found.form_of(row.settings).may_win]
+        usable = [row for row in self.found.rows if self.found.variant_of(row.settings).may_win]
         if rows := [*usable, *(row for row in self.found.trials if row.stage == FINAL)]:
             quickest = min(rows, key=lambda row: row.latency_s.p50)
             busiest = max(rows, key=lambda row: row.images_per_s)
@@ -102,11 +102,11 @@ class CnnOutcome:
         lines: defaultdict[str, list[CnnMeasurement]] = defaultdict(list)
         has_layouts = len({(row.settings.threads, row.settings.instances) for row in self.found.rows}) > 1
         for row in self.found.rows:
-            form, layout = (
-                self.found.form_of(row.settings),
+            variant, layout = (
+                self.found.variant_of(row.settings),
                 f", {row.settings.instances} × {row.settings.threads} threads",
             )
-            lines[f"{form}{' (timing only)' * form.is_timing_only}{layout * has_layouts}"].append(row)
+            lines[f"{variant}{' (timing only)' * variant.is_timing_only}{layout * has_layouts}"].append(row)
         rates = [
             Series(label, [(row.settings.batch, row.images_per_s) for row in rows])
             for label, rows in lines.items()
@@ -130,9 +130,9 @@ def _rate(row: CnnMeasurement) -> str:
     return f"{format_number(row.images_per_s)} images/s"
 
 
-_FORM = [Column("Engine", is_number=False), Column("Precision", is_number=False)]
+_VARIANT = [Column("Engine", is_number=False), Column("Precision", is_number=False)]
 _ROW = [
-    *_FORM,
+    *_VARIANT,
     *map(Column, ("Threads", "Instances", "Batch", "Samples")),
     *(Column(rank, "Latency (ms)") for rank in ("p50", "p95", "p99")),
     Column("Images/s"),
@@ -144,8 +144,8 @@ def tables(found: CnnBenchRun) -> list[Table]:
     skipped = [Column("What", is_number=False), Column("Reason", is_number=False)]
     every = (
         _warm(found),
-        _cold(found.forms),
-        _ops(found.forms),
+        _cold(found.variants),
+        _ops(found.variants),
         _agreement(found),
         _trials(found),
         Table("Skipped", skipped, list(found.skipped.items())),
@@ -155,37 +155,37 @@ def tables(found: CnnBenchRun) -> list[Table]:
 
 def _warm(found: CnnBenchRun) -> Table:
     def notes() -> Iterator[str]:
-        if any(form.is_timing_only for form in found.forms):
+        if any(variant.is_timing_only for variant in found.variants):
             yield "* Timing only: calibrated on noise. --calibration FOLDER makes an int8 that can be used."
         if len({row.race for row in found.rows}) > 1:
             yield "Not all rows fit in memory at once, so only those of nearby settings took turns."
 
-    rows = sorted(found.rows, key=lambda row: found.forms.index(found.form_of(row.settings)))
+    rows = sorted(found.rows, key=lambda row: found.variants.index(found.variant_of(row.settings)))
     return Table("Warm", _ROW, [_row_cells(found, row) for row in rows], list(notes()))
 
 
-def _cold(forms: Sequence[EngineVariant]) -> Table:
+def _cold(variants: Sequence[EngineVariant]) -> Table:
     phases = [Column(title, "Time (ms)") for title in ("Imports", "Load", "First run", "In all")]
     rows = [
         [
-            *_form_cells(form),
+            *_variant_cells(variant),
             *map(_ms, (cold.imports_s, cold.load_s, cold.first_run_s, cold.total_s)),
             format_bytes(cold.peak_rss_bytes),
         ]
-        for form in forms
-        if (cold := form.cold_start)
+        for variant in variants
+        if (cold := variant.cold_start)
     ]
-    return Table("Cold start", [*_FORM, *phases, Column("Peak RSS")], rows)
+    return Table("Cold start", [*_VARIANT, *phases, Column("Peak RSS")], rows)
 
 
-def _ops(forms: Sequence[EngineVariant]) -> Table:
+def _ops(variants: Sequence[EngineVariant]) -> Table:
     rows = [
-        [*_form_cells(form), *(f"{form.ops_s[kind] / total_s:.0%}" for kind in _KINDS), _ms(total_s)]
-        for form in forms
-        if form.ops_s and (total_s := sum(form.ops_s.values()))
+        [*_variant_cells(variant), *(f"{variant.ops_s[kind] / total_s:.0%}" for kind in _KINDS), _ms(total_s)]
+        for variant in variants
+        if variant.ops_s and (total_s := sum(variant.ops_s.values()))
     ]
     shares = [Column(title, "Share of the time") for title in _KINDS.values()]
-    return Table("Time by op", [*_FORM, *shares, Column("In all (ms)")], rows)
+    return Table("Time by op", [*_VARIANT, *shares, Column("In all (ms)")], rows)
 
 
 def _agreement(found: CnnBenchRun) -> Table:
@@ -197,13 +197,13 @@ def _agreement(found: CnnBenchRun) -> Table:
         if calibration.int8_path:
             notes.append(f"The int8 file is {calibration.int8_path}")
         rows = [
-            [*_form_cells(form), f"{form.agreement:.1%}", "holds" if form.may_win else "missed"]
-            for form in found.forms
-            if form.agreement is not None
+            [*_variant_cells(variant), f"{variant.agreement:.1%}", "holds" if variant.may_win else "missed"]
+            for variant in found.variants
+            if variant.agreement is not None
         ]
     bar = f"At least {100 * calibration.min_agreement:g}%" if calibration else ""
     return Table(
-        "Agreement with fp32", [*_FORM, Column("Agreement"), Column(bar, is_number=False)], rows, notes
+        "Agreement with fp32", [*_VARIANT, Column("Agreement"), Column(bar, is_number=False)], rows, notes
     )
 
 
@@ -213,14 +213,14 @@ def _trials(found: CnnBenchRun) -> Table:
     return Table(f"Tuning for {found.goal}", columns, rows, ["Only the rows of one race can be compared."])
 
 
-def _form_cells(form: EngineVariant) -> list[str]:
-    return [form.engine, form.precision + "*" * form.is_timing_only]
+def _variant_cells(variant: EngineVariant) -> list[str]:
+    return [variant.engine, variant.precision + "*" * variant.is_timing_only]
 
 
 def _row_cells(found: CnnBenchRun, row: CnnMeasurement) -> list[str]:
     settings, times = row.settings, row.latency_s
     return [
-        *_form_cells(found.form_of(settings)),
+        *_variant_cells(found.variant_of(settings)),
         *(f"{count:,}" for count in (settings.threads, settings.instances, settings.batch, times.count)),
         *map(_ms, (times.p50, times.p95, times.p99)),
         format_number(row.images_per_s),

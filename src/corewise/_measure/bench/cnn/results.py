@@ -43,10 +43,10 @@ class CnnMeasurement:
     images_per_s: float
 
     @classmethod
-    def of(cls, stage: str, race: int, settings: CnnSettings, turns: Sequence[TimedInterval]) -> Self:
-        latency_s = percentiles(latency for turn in turns for latency in turn.latencies_s)
+    def of(cls, stage: str, race: int, settings: CnnSettings, intervals: Sequence[TimedInterval]) -> Self:
+        latency_s = percentiles(latency for interval in intervals for latency in interval.latencies_s)
         assert latency_s
-        rate = median(turn.images_per_s for turn in turns)
+        rate = median(interval.images_per_s for interval in intervals)
         return cls(stage=stage, race=race, settings=settings, latency_s=latency_s, images_per_s=rate)
 
     def record(self) -> dict[str, Any]:
@@ -67,14 +67,14 @@ class CnnBenchRun:
     model: dict[str, Any]
     machine: dict[str, Any]
     measured_at: str
-    forms: list[EngineVariant] = field(default_factory=list)
+    variants: list[EngineVariant] = field(default_factory=list)
     calibration: AccuracyCheck | None = None
     rows: list[CnnMeasurement] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """What has no row, and why."""
     goal: str | None = None
     trials: list[CnnMeasurement] = field(default_factory=list)
-    verdict: TuningResult | None = None
+    tuning: TuningResult | None = None
 
-    def form_of(self, settings: CnnSettings) -> EngineVariant:
-        return next(each for each in self.forms if (each.engine, each.precision) == settings[:2])
+    def variant_of(self, settings: CnnSettings) -> EngineVariant:
+        return next(each for each in self.variants if (each.engine, each.precision) == settings[:2])

@@ -23,12 +23,12 @@ from corewise._progress import progress
 
 K = TypeVar("K")
 
-_LONGEST_TURN_S = 0.4
-_FEWEST_ROUNDS = 3
+_LONGEST_INTERVAL_S = 0.4
+_MIN_ROUNDS = 3
 _OVERRUN = 1.5
 """A turn cannot be shorter than its batches, so a race of slow ones has fewer rounds."""
-_GLANCE_S = 0.02  # longer than a tick of any system's CPU clock
-_MOST_GLANCES = 25
+_POLL_S = 0.02  # longer than a tick of any system's CPU clock
+_MAX_POLLS = 25
 
 
 class TimedInterval(NamedTuple):
@@ -44,29 +44,29 @@ class InterleavedTimer:
     """Holds in memory only the contenders of its latest race."""
 
     def __init__(self, enter: Callable[[CnnSettings], AbstractContextManager[TimedLoop]]) -> None:
-        self._enter = enter
+        self._open_loop = enter
         self._held: dict[CnnSettings, tuple[TimedLoop, ExitStack]] = {}
         self.failures: dict[CnnSettings, str] = {}
 
     def race(
-        self, title: str, entrants: Sequence[CnnSettings], seconds: float
+        self, title: str, candidates: Sequence[CnnSettings], seconds: float
     ) -> dict[CnnSettings, list[TimedInterval]]:
         """`seconds` for each. One that cannot start is left out, with its reason in `failures`."""
-        self._keep_only(entrants)
-        rounds = max(_FEWEST_ROUNDS, math.ceil(seconds / _LONGEST_TURN_S))
+        self._keep_only(candidates)
+        rounds = max(_MIN_ROUNDS, math.ceil(seconds / _LONGEST_INTERVAL_S))
         with progress(title, rounds + 1) as advance:
-            for settings in entrants:
+            for settings in candidates:
                 if settings not in self._held:
                     self._load(settings)
-                advance(1 / len(entrants))
-            contenders = {each: self._held[each][0] for each in entrants if each in self._held}
-            deadline, done = time.perf_counter() + _OVERRUN * seconds * len(contenders), []
-            for turns in alternate(contenders, rounds, seconds / rounds):
-                done.append(turns)
+                advance(1 / len(candidates))
+            loops = {each: self._held[each][0] for each in candidates if each in self._held}
+            deadline, done = time.perf_counter() + _OVERRUN * seconds * len(loops), []
+            for intervals in alternate(loops, rounds, seconds / rounds):
+                done.append(intervals)
                 advance(1)
-                if len(done) >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+                if len(done) >= _MIN_ROUNDS and time.perf_counter() > deadline:
                     break
-        return {settings: [turns[settings] for turns in done] for settings in contenders}
+        return {settings: [intervals[settings] for intervals in done] for settings in loops}
 
     def __enter__(self) -> Self:
         return self
@@ -77,9 +77,9 @@ class InterleavedTimer:
     def _load(self, settings: CnnSettings) -> None:
         try:
             with ExitStack() as stack:
-                contender = stack.enter_context(self._enter(settings))
-                contender(0)
-                self._held[settings] = contender, stack.pop_all()
+                loop = stack.enter_context(self._open_loop(settings))
+                loop(0)
+                self._held[settings] = loop, stack.pop_all()
         except CorewiseError as error:
             self.failures[settings] = str(error)
 
@@ -89,29 +89,29 @@ class InterleavedTimer:
 
 
 def alternate(
-    contenders: Mapping[K, TimedLoop], rounds: int, turn_s: float
+    loops: Mapping[K, TimedLoop], rounds: int, interval_s: float
 ) -> Iterator[dict[K, TimedInterval]]:
     """Every other round runs backwards, so that a steady drift favours nobody."""
     for index in range(rounds):
-        turns = {}
-        for key in list(contenders)[:: -1 if index % 2 else 1]:
+        intervals = {}
+        for key in list(loops)[:: -1 if index % 2 else 1]:
             await_quiet()
-            turns[key] = contenders[key](turn_s)
-        yield turns
+            intervals[key] = loops[key](interval_s)
+        yield intervals
 
 
 def await_quiet() -> None:
     """An engine's threads spin for a while after their last run, on the cores that the next one needs."""
-    for _ in range(_MOST_GLANCES):
+    for _ in range(_MAX_POLLS):
         before = time.process_time()
-        time.sleep(_GLANCE_S)
-        if time.process_time() - before < _GLANCE_S / 4:
+        time.sleep(_POLL_S)
+        if time.process_time() - before < _POLL_S / 4:
             return
 
 
-def speedups(goal: str, turns: Sequence[TimedInterval], others: Sequence[TimedInterval]) -> list[float]:
+def speedups(goal: str, intervals: Sequence[TimedInterval], others: Sequence[TimedInterval]) -> list[float]:
     """How many times as fast as `others`, round by round."""
-    pairs = zip(turns, others, strict=True)
+    pairs = zip(intervals, others, strict=True)
     if goal == "latency":
         return [median(other.latencies_s) / median(own.latencies_s) for own, other in pairs]
     return [own.images_per_s / other.images_per_s for own, other in pairs]
@@ -132,10 +132,10 @@ def time_calls(call: Callable[[], object], images: int, seconds: float) -> Timed
     return TimedInterval(latencies_s, images * len(latencies_s) / (ends[-1] - ends[0]))
 
 
-def merge_intervals(turns: list[TimedInterval]) -> TimedInterval:
+def merge_intervals(intervals: list[TimedInterval]) -> TimedInterval:
     """Of instances that ran side by side."""
-    latencies_s = [latency for turn in turns for latency in turn.latencies_s]
-    return TimedInterval(latencies_s, sum(turn.images_per_s for turn in turns))
+    latencies_s = [latency for interval in intervals for latency in interval.latencies_s]
+    return TimedInterval(latencies_s, sum(interval.images_per_s for interval in intervals))
 
 
 @contextmanager
@@ -160,11 +160,11 @@ def one_at_a_time(model: OnnxModel, settings: CnnSettings) -> Iterator[TimedLoop
 
 @contextmanager
 def full_queue(model: OnnxModel, settings: CnnSettings) -> Iterator[TimedLoop]:
-    tally, (sample,) = BatchRates(settings.instances), model.noise(1)
+    rates, (sample,) = BatchRates(settings.instances), model.noise(1)
     with DynamicBatcher(
-        model, settings, on_batch=lambda batch: tally.add(threading.get_ident(), perf_counter(), batch)
+        model, settings, on_batch=lambda batch: rates.add(threading.get_ident(), perf_counter(), batch)
     ) as pool:
-        yield partial(_flood, pool, tally, sample)
+        yield partial(_saturate, pool, rates, sample)
 
 
 class BatchRates:
@@ -181,7 +181,7 @@ class BatchRates:
         with self._lock:
             self._ends[instance].append((end, batch))
 
-    def turn(self) -> TimedInterval | None:
+    def interval(self) -> TimedInterval | None:
         """None until every instance has ended two batches."""
         with self._lock:
             runs = list(self._ends.values())
@@ -201,12 +201,12 @@ class BatchRates:
         )
 
 
-def _flood(pool: DynamicBatcher, tally: BatchRates, sample: Array, seconds: float) -> TimedInterval:
+def _saturate(pool: DynamicBatcher, rates: BatchRates, sample: Array, seconds: float) -> TimedInterval:
     ended: SimpleQueue[Future[Array]] = SimpleQueue()
     pending: set[Future[Array]] = set()
     depth, deadline = _BATCHES_AHEAD * pool.settings.instances * pool.settings.batch, perf_counter() + seconds
-    tally.clear()
-    while perf_counter() < deadline or not (turn := tally.turn()):
+    rates.clear()
+    while perf_counter() < deadline or not (interval := rates.interval()):
         while len(pending) < depth:
             pending.add(future := pool.submit(sample))
             future.add_done_callback(ended.put)
@@ -214,4 +214,4 @@ def _flood(pool: DynamicBatcher, tally: BatchRates, sample: Array, seconds: floa
         future.result()
     for future in [each for each in pending if not each.cancel()]:
         future.result()
-    return turn
+    return interval

@@ -105,7 +105,7 @@ class TuningResult(NamedTuple):
     speedup: float
 
 
-class _Ladder:
+class _Ranking:
     """Every heat has the leader so far in it, through whom the speeds of different heats can be compared."""
 
     def __init__(self, goal: str, race: Race) -> None:
@@ -113,46 +113,51 @@ class _Ladder:
         self.speeds: dict[CnnSettings, float] = {}
 
     @property
-    def ranking(self) -> list[CnnSettings]:
+    def fastest_first(self) -> list[CnnSettings]:
         return sorted(self.speeds, key=self.speeds.__getitem__, reverse=True)
 
-    def challenge(self, stage: str, candidates: Iterable[CnnSettings], heat: int = HEAT) -> None:
+    def add(self, stage: str, candidates: Iterable[CnnSettings], heat: int = HEAT) -> None:
         waiting = [each for each in dict.fromkeys(candidates) if each not in self.speeds]
         while waiting:
-            leader = self.ranking[:1]
+            leader = self.fastest_first[:1]
             entrants, waiting = waiting[: heat - len(leader)], waiting[heat - len(leader) :]
-            if turns := self._race(stage, [*leader, *entrants]):
-                pacer = next(iter(turns))
-                pace = self.speeds.get(pacer, 1.0)
-                for settings, own in turns.items():
-                    self.speeds[settings] = pace * median(speedups(self._goal, own, turns[pacer]))
+            if intervals := self._race(stage, [*leader, *entrants]):
+                anchor = next(iter(intervals))
+                anchor_speed = self.speeds.get(anchor, 1.0)
+                for settings, own in intervals.items():
+                    self.speeds[settings] = anchor_speed * median(
+                        speedups(self._goal, own, intervals[anchor])
+                    )
 
 
-def search(goal: str, fields: Sequence[SearchSpace], race: Race) -> TuningResult | None:
+def search(goal: str, spaces: Sequence[SearchSpace], race: Race) -> TuningResult | None:
     """None if nothing could run."""
-    ladders = [ladder for field in fields if (ladder := _climb(field, _Ladder(goal, race))).speeds]
-    firsts = [next(iter(ladder.speeds)) for ladder in ladders]
-    finalists = [*firsts[:1], *(settings for ladder in ladders for settings in ladder.ranking[:2])]
-    (final := _Ladder(goal, race)).challenge(FINAL, finalists, heat=len(finalists))
+    rankings = [
+        ranking for space in spaces if (ranking := _coordinate_search(space, _Ranking(goal, race))).speeds
+    ]
+    firsts = [next(iter(ranking.speeds)) for ranking in rankings]
+    finalists = [*firsts[:1], *(settings for ranking in rankings for settings in ranking.fastest_first[:2])]
+    (final := _Ranking(goal, race)).add(FINAL, finalists, heat=len(finalists))
     if not final.speeds:
         return None
-    return TuningResult(winner := final.ranking[0], next(iter(final.speeds)), final.speeds[winner])
+    return TuningResult(winner := final.fastest_first[0], next(iter(final.speeds)), final.speeds[winner])
 
 
-def _climb(field: SearchSpace, ladder: _Ladder) -> _Ladder:
+def _coordinate_search(space: SearchSpace, ranking: _Ranking) -> _Ranking:
     starts = (
-        CnnSettings(field.engine, each, *field.layouts[0], field.batches[0]) for each in field.precisions
+        CnnSettings(space.engine, each, *space.layouts[0], space.batches[0]) for each in space.precisions
     )
-    ladder.challenge("precision", starts)
-    if not (by_precision := ladder.ranking):
-        return ladder
-    ladder.challenge("layout", (by_precision[0]._replace(**layout._asdict()) for layout in field.layouts))
-    best, *others = (each for each in ladder.ranking if each.precision == by_precision[0].precision)
+    ranking.add("precision", starts)
+    if not (by_precision := ranking.fastest_first):
+        return ranking
+    ranking.add("layout", (by_precision[0]._replace(**layout._asdict()) for layout in space.layouts))
+    best, *others = (each for each in ranking.fastest_first if each.precision == by_precision[0].precision)
     # Fewer and wider instances gain more from a batch, so the second layout gets a try with the largest.
-    batches = [best._replace(batch=batch) for batch in field.batches]
-    ladder.challenge("batch", [*batches, *(each._replace(batch=max(field.batches)) for each in others[:1])])
+    batches = [best._replace(batch=batch) for batch in space.batches]
+    ranking.add("batch", [*batches, *(each._replace(batch=max(space.batches)) for each in others[:1])])
     # Two precisions that were close at the start may have changed places.
-    ladder.challenge(
-        "precision", (ladder.ranking[0]._replace(precision=each.precision) for each in by_precision[1:2])
+    ranking.add(
+        "precision",
+        (ranking.fastest_first[0]._replace(precision=each.precision) for each in by_precision[1:2]),
     )
-    return ladder
+    return ranking

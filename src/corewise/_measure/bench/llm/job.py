@@ -71,7 +71,7 @@ class BenchJob:
     clients: Sequence[int]
     rates: Sequence[float]
     effort: RunLength
-    goal: search.SLO
+    slo: search.SLO
     tunes: bool
     is_quick: bool
     """Whether nothing was said of the work, so that it may be fitted to a minute."""
@@ -83,7 +83,7 @@ class BenchJob:
             *(Workload(0, 0, concurrency=clients) for clients in self.clients),
             *(Workload(0, 0, rate=rate) for rate in self.rates),
         ]
-        if not arrivals and not self.goal.limits_s:
+        if not arrivals and not self.slo.limits_s:
             usual = [Workload(0, 0, concurrency=clients) for clients in _USUAL_CLIENTS]
             arrivals = usual if over_http else [Workload(0, 0, batch=1)]
         return [replace(each, **size._asdict()) for size, each in product(self.lengths, arrivals)]
@@ -93,7 +93,7 @@ def run(
     job: BenchJob, subject: Subject, outputs: OutputFiles, *, resumes: bool, log: Callable[[str], None]
 ) -> SweepOutcome:
     def outcome(results: Sequence[Measurement], serve: str | None = None) -> SweepOutcome:
-        return SweepOutcome(results, job.goal, job.tunes or bool(job.goal.limits_s), serve)
+        return SweepOutcome(results, job.slo, job.tunes or bool(job.slo.limits_s), serve)
 
     journal = ResultLog(subject.record, describe_machine(), lambda results: outputs.write(outcome(results)))
     if resumes and outputs.journal.exists():
@@ -125,12 +125,12 @@ def _measure(job: BenchJob, sweep: Sweep) -> None:
             sweep.measure(setup, workload, job.effort)
     else:
         for setup, lengths in product(job.setups, job.lengths):
-            search.try_clients(sweep, setup, lengths, job.effort, job.goal)
+            search.measure_concurrencies(sweep, setup, lengths, job.effort, job.slo)
 
 
 def _tune(job: BenchJob, sweep: Sweep) -> str | None:
     (lengths,) = job.lengths
-    if best := job.goal.best(search.tune(sweep, job.setups, lengths, job.effort, job.goal, job.clients)):
+    if best := job.slo.best(search.tune(sweep, job.setups, lengths, job.effort, job.slo, job.clients)):
         name = "MODEL" if best.model.get("random_weights") else best.model["name"]  # a shape cannot be served
         model = {"model": name, "revision": best.model["revision"]}
         return shlex.join(["corewise", "serve", *serve_arguments({**model, **search.recommended(best)})])

@@ -175,7 +175,7 @@ class OpenAIEndpoint:
     async def first_model(self) -> str:
         base = self._url.path.removesuffix(_ROUTES[not self.is_chat])
         listing = b""
-        with self._explaining():
+        with self._translate_errors():
             async with aclosing(request(self._url._replace(path=f"{base}/models"), None, self._key)) as body:
                 async for part in body:
                     if len(listing := listing + part) > _MAX_LISTING_BYTES:
@@ -186,32 +186,32 @@ class OpenAIEndpoint:
         fields = {"model": self.model, "max_tokens": output_tokens, "temperature": 0, "stream": True}
         given = {"messages": [{"role": "user", "content": prompt}]} if self.is_chat else {"prompt": prompt}
         body, answer = json.dumps(fields | given | self.extras).encode(), _StreamedResponse(output_tokens)
-        with self._explaining():
+        with self._translate_errors():
             async with (
                 aclosing(request(self._url, body, self._key)) as parts,
                 aclosing(server_sent_events(parts)) as events,
             ):
                 async for data in events:
                     if data == b"[DONE]":
-                        answer.is_whole = True
+                        answer.is_complete = True
                         break
                     answer.take(json.loads(data), perf_counter())
             # Ids go only to our own server, which sends a first token without waiting for more.
             return answer.sample(sent, first_tokens=1 if isinstance(prompt, list) else None)
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except HttpStatusError as error:
-            error.args = (self._quoted(f"{error}: {_complaint(error.body)}"),)
+            error.args = (self._redacted(f"{error}: {_error_message(error.body)}"),)
             raise
         except CorewiseError as error:
-            raise CorewiseError(self._quoted(str(error))) from None
+            raise CorewiseError(self._redacted(str(error))) from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise CorewiseError("The server's answer is not in OpenAI's format.") from None
 
-    def _quoted(self, message: str) -> str:
+    def _redacted(self, message: str) -> str:
         """A server may repeat a key in its complaint, and complaints are kept in the results."""
         values = [value for _, value in parse_qsl(self._url.query) if len(value) > 3]
         for secret in filter(None, (self._key, self._url.query, *values)):
@@ -229,11 +229,11 @@ class _StreamedResponse:
     finished: float | None = None
     finish_reason: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
-    is_whole: bool = False
+    is_complete: bool = False
 
     def take(self, chunk: dict[str, Any], now: float) -> None:
         if chunk.get("error"):
-            raise CorewiseError(f"The stream ended in an error: {_complaint(json.dumps(chunk).encode())}")
+            raise CorewiseError(f"The stream ended in an error: {_error_message(json.dumps(chunk).encode())}")
         self.usage = chunk.get("usage") or self.usage
         if not chunk.get("choices") or self.finished is not None:
             return
@@ -243,14 +243,14 @@ class _StreamedResponse:
         if length := sum(map(len, filter(None, texts))):
             self.arrivals.append((now, length))
         if reason := choice.get("finish_reason"):
-            self.finished, self.finish_reason, self.is_whole = now, reason, True
+            self.finished, self.finish_reason, self.is_complete = now, reason, True
         elif choice.get("text") == "":  # a token that has no text, where a chat's empty chunk is its role
             self.arrivals.append((now, 0))
         if len(self.arrivals) > 4 * self.asked_tokens + 1000:
             raise CorewiseError("The server went far past max_tokens.")
 
     def sample(self, sent: float, first_tokens: int | None) -> RequestTiming:
-        if not self.is_whole:
+        if not self.is_complete:
             raise CorewiseError("The answer was cut short, or was not a stream.")
         if self.finish_reason in ("error", "abort", "cancelled"):
             raise CorewiseError(f"The answer's finish_reason was {self.finish_reason}.")
@@ -279,7 +279,7 @@ def _count(usage: dict[str, Any], name: str) -> int | None:
     return value if type(value) is int and 0 <= value < 1 << 31 else None
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         error = json.loads(body)["error"]
         return str(error["message"] if isinstance(error, dict) else error)

@@ -32,7 +32,7 @@ from corewise._stats import format_number, format_seconds
 @dataclass(frozen=True)
 class SweepOutcome:
     results: Sequence[Measurement]
-    goal: SLO
+    slo: SLO
     judges: bool = False
     """Whether the best results were asked for."""
     serve: str | None = None
@@ -43,12 +43,12 @@ class SweepOutcome:
         """For each size of request, since sizes are not to be chosen between."""
         sizes = dict.fromkeys(result.workload.lengths for result in self.results)
         groups = ([each for each in self.results if each.workload.lengths == size] for size in sizes)
-        return [best for group in groups if (best := self.goal.best(group))]
+        return [best for group in groups if (best := self.slo.best(group))]
 
     def as_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = {"format": FORMAT, "results": list(map(asdict, self.results))}
         if self.judges:
-            document |= {"slo": asdict(self.goal), "best": list(map(asdict, self.best)), "serve": self.serve}
+            document |= {"slo": asdict(self.slo), "best": list(map(asdict, self.best)), "serve": self.serve}
         return document
 
     def as_json(self) -> str:
@@ -65,10 +65,10 @@ class SweepOutcome:
         return Report(
             title=model["name"] + " (random weights)" * bool(model.get("random_weights")),
             subtitle=f"At {model['url']}" if "url" in model else summarize_machine(machine),
-            tables=list(tables(self.results, self.goal)),
+            tables=list(tables(self.results, self.slo)),
             findings=list(self._findings()) if self.judges else [],
             command=self.serve,
-            figures=list(_figures(self.results)),
+            headlines=list(_headlines(self.results)),
             plots=list(charts(self.results)),
             facts={
                 "Client machine" if "url" in model else "Machine": {
@@ -84,8 +84,8 @@ class SweepOutcome:
         )
 
     def _findings(self) -> Iterator[str]:
-        limits = [f"{name.upper()} ≤ {format_seconds(limit)}" for name, limit in self.goal.limits_s.items()]
-        within = f" with {' and '.join(limits)} at p{self.goal.percentile}" * bool(limits)
+        limits = [f"{name.upper()} ≤ {format_seconds(limit)}" for name, limit in self.slo.limits_s.items()]
+        within = f" with {' and '.join(limits)} at p{self.slo.percentile}" * bool(limits)
         winners = {each.workload.lengths: each for each in self.best}
         for size, workload in {each.workload.lengths: each.workload for each in self.results}.items():
             if best := winners.get(size):
@@ -95,7 +95,7 @@ class SweepOutcome:
                 yield f"Nothing ran{within} and no failure, for {describe_lengths(workload)}."
 
 
-def _figures(results: Sequence[Measurement]) -> Iterator[Headline]:
+def _headlines(results: Sequence[Measurement]) -> Iterator[Headline]:
     def rate(value: float) -> str:
         return f"{format_number(value)} tokens/s"
 
@@ -138,12 +138,12 @@ def lookup(result: Measurement, path: str) -> Any:
         raise
 
 
-def tables(results: Sequence[Measurement], goal: SLO) -> Iterator[Table]:
+def tables(results: Sequence[Measurement], slo: SLO) -> Iterator[Table]:
     keys, measured = list(_keys(results)), [each for each in results if each.timing]
     skipped = [each for each in results if each.skipped]
     reason = Column("Reason", is_number=False), lambda result: str(result.skipped)
     for title, fields, rows, notes in (
-        ("Throughput", _throughput(measured, goal), measured, _caveats(measured)),
+        ("Throughput", _throughput(measured, slo), measured, _caveats(measured)),
         ("Latency", _latency(), measured, ()),
         ("Resources", _resources(), measured, _counter_note(measured)),
         ("Skipped", [reason], skipped, ()),
@@ -188,7 +188,7 @@ def _mean_tokens(result: Measurement, name: str) -> str:
     return str(getattr(result.workload, name))
 
 
-def _throughput(results: Sequence[Measurement], goal: SLO) -> Iterator[_Field]:
+def _throughput(results: Sequence[Measurement], slo: SLO) -> Iterator[_Field]:
     for phase in _PHASES:
         yield _field(phase.title(), "Tokens/s", f"usage.{phase}.tokens_per_s")
     yield _field("Overall out", "Tokens/s", "timing.output_tokens_per_s")
@@ -196,8 +196,8 @@ def _throughput(results: Sequence[Measurement], goal: SLO) -> Iterator[_Field]:
     yield _field("Requests/s", "", "timing.requests_per_s")
     if not all(each.workload.batch for each in results):
         yield _field("Failed", "", "timing", lambda timing: f"{timing.failures} of {timing.requests}")
-    if goal.limits_s:
-        yield Column("SLO", is_number=False), lambda result: "met" if goal.is_met(result) else "missed"
+    if slo.limits_s:
+        yield Column("SLO", is_number=False), lambda result: "met" if slo.is_met(result) else "missed"
 
 
 def _latency() -> Iterator[_Field]:

@@ -11,7 +11,7 @@ from corewise._stats import Percentiles, format_number, format_seconds, percenti
 UNAVAILABLE: Final = "unavailable"
 Ratio: TypeAlias = float | Literal["unavailable"]
 
-_MOST_ERRORS = 5
+_MAX_ERRORS = 5
 
 
 class RequestTiming(NamedTuple):
@@ -52,7 +52,7 @@ class Timing:
         return cls(
             requests=len(samples) + len(failures),
             failures=len(failures),
-            errors=[f"{count} × {reason}" for reason, count in Counter(failures).most_common(_MOST_ERRORS)],
+            errors=[f"{count} × {reason}" for reason, count in Counter(failures).most_common(_MAX_ERRORS)],
             seconds=seconds,
             ttft_s=percentiles(each.first_token - each.sent for each in samples),
             tpot_s=percentiles(

@@ -12,10 +12,10 @@ from corewise._runtime.topology import detect_topology
 
 _GAIN = 1.03
 """Less than this from twice the clients is a stall."""
-_MOST_STALLS = 2
+_MAX_STALLS = 2
 _PRECISION = 1 / 8
 """Of the number of clients."""
-_MOST_CLIENTS = 256
+_MAX_CLIENTS = 256
 
 _INSTANCE_COUNTS = (1, 2, 4, 8)
 _OTHER_BATCH_TOKENS = (128, 2048)
@@ -39,12 +39,12 @@ class SLO:
 
 
 def search_concurrency(
-    measure: Callable[[int], Measurement], goal: SLO, most: int = _MOST_CLIENTS
+    measure: Callable[[int], Measurement], slo: SLO, most: int = _MAX_CLIENTS
 ) -> list[Measurement]:
     """Doubles the clients until the goal is missed or nothing more is gained, and then bisects."""
     tried: dict[int, Measurement] = {}
     met, missed, stalls, peak = 0, None, 0, 0.0
-    while stalls < _MOST_STALLS and met < most:
+    while stalls < _MAX_STALLS and met < most:
         if missed is None:
             clients = min(2 * met or 1, most)
         elif missed - met > max(1, met * _PRECISION):
@@ -52,7 +52,7 @@ def search_concurrency(
         else:
             break
         tried[clients] = result = measure(clients)
-        if not goal.is_met(result):
+        if not slo.is_met(result):
             missed = clients
             continue
         if missed is None:
@@ -61,12 +61,12 @@ def search_concurrency(
     return list(tried.values())
 
 
-def try_clients(
+def measure_concurrencies(
     sweep: Sweep,
     setup: Setup,
     lengths: RequestLengths,
     effort: RunLength,
-    goal: SLO,
+    slo: SLO,
     counts: Sequence[int] = (),
 ) -> list[Measurement]:
     """So many clients, or with no `counts`, as many as `search_concurrency` finds worth trying."""
@@ -74,7 +74,7 @@ def try_clients(
     def measure(clients: int) -> Measurement:
         return sweep.measure(setup, Workload(*lengths, concurrency=clients), effort)
 
-    return list(map(measure, counts)) if counts else search_concurrency(measure, goal)
+    return list(map(measure, counts)) if counts else search_concurrency(measure, slo)
 
 
 def tune(
@@ -82,15 +82,17 @@ def tune(
     setups: Sequence[Setup],
     lengths: RequestLengths,
     effort: RunLength,
-    goal: SLO,
+    slo: SLO,
     counts: Sequence[int],
 ) -> list[Measurement]:
     """Every layout of the cores at its best load, and then other sizes of step for the best of those."""
     layouts = (layout for setup in setups for layout in _layouts(setup))
     results = [
-        each for layout in layouts for each in try_clients(sweep, layout, lengths, effort, goal, counts)
+        each
+        for layout in layouts
+        for each in measure_concurrencies(sweep, layout, lengths, effort, slo, counts)
     ]
-    if (best := goal.best(results)) and "max_batch_tokens" not in best.asked:
+    if (best := slo.best(results)) and "max_batch_tokens" not in best.asked:
         for tokens in _OTHER_BATCH_TOKENS:
             results.append(sweep.measure(best.asked | {"max_batch_tokens": tokens}, best.workload, effort))
     return results

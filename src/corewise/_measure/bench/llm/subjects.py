@@ -32,7 +32,7 @@ class Subject(ABC):
     @abstractmethod
     def start(self, setup: Setup) -> AbstractContextManager[Target]: ...
 
-    def fitted(self, setup: Setup, workload: Workload) -> Setup:
+    def sized_for(self, setup: Setup, workload: Workload) -> Setup:
         """With whatever else the workload needs. Raises `CorewiseError` if nothing can make it fit."""
         return setup
 
@@ -47,18 +47,18 @@ class RemoteModel(Subject):
 
 
 class LocalModel(Subject):
-    def __init__(self, source: str, revision: str | None, *, stands_for: str | None = None) -> None:
-        """If its weights are random, `stands_for` is the name of the model whose shape it has."""
+    def __init__(self, source: str, revision: str | None, *, shape_name: str | None = None) -> None:
+        """If its weights are random, `shape_name` is the name of the model whose shape it has."""
         self._opening, self._model = (
             {"model": source, "revision": revision},
             ModelSource.open(source, revision),
         )
         self.record = {
-            "name": stands_for or source,
+            "name": shape_name or source,
             "identity": self._model.checkpoint.fingerprint,
             "revision": revision,
             "family": self._model.checkpoint.config.family,
-            "random_weights": stands_for is not None,
+            "random_weights": shape_name is not None,
         }
 
     @contextmanager
@@ -75,7 +75,7 @@ class LocalModel(Subject):
                 str(error).replace(self._model.checkpoint.name, self.record["name"])
             ) from None
 
-    def fitted(self, setup: Setup, workload: Workload) -> Setup:
+    def sized_for(self, setup: Setup, workload: Workload) -> Setup:
         """A load meets the defaults of `serve`. A batch gets the room to be in the engine all at once."""
         limit = setup.get("max_context") or self._model.checkpoint.config.max_positions
         if workload.context > limit:

@@ -70,8 +70,8 @@ def _read_results(path: Path) -> list[Measurement]:
 
 
 class Sweep:
-    def __init__(self, subject: Subject, journal: ResultLog, log: Callable[[str], None]) -> None:
-        self.subject, self.journal, self._log = subject, journal, log
+    def __init__(self, subject: Subject, result_log: ResultLog, log: Callable[[str], None]) -> None:
+        self.subject, self.result_log, self._log = subject, result_log, log
         self.total: int | None = None
         """How many measurements there will be, if that is known."""
         self._count = 0
@@ -84,25 +84,25 @@ class Sweep:
     ) -> Measurement:
         """What cannot run gives a result that says why. With `fits`, settings are added to make room."""
         self._count += 1
-        if known := self.journal.find(setup, workload):
+        if known := self.result_log.find(setup, workload):
             return known
         place = f"{self._count}/{self.total}" if self.total else self._count
         self._log(f"[{place}] {describe_case(setup, workload)}")
         result = self._blank(setup, workload, effort.applied_to(workload))
         try:
-            target = self.target(self.subject.fitted(setup, workload) if fits else setup, workload)
+            target = self.target(self.subject.sized_for(setup, workload) if fits else setup, workload)
             result = target.measure(result)
         except CorewiseError as error:
             self.close()
             result = replace(result, skipped=str(error))
         self._log(f"    {describe_timing(result)}")
-        self.journal.add(result)
+        self.result_log.add(result)
         return result
 
     def skip(self, setup: Setup, workload: Workload, reason: str) -> None:
         """Unless an earlier run has measured it."""
-        if not self.journal.find(setup, workload):
-            self.journal.add(replace(self._blank(setup, workload, RunLength()), skipped=reason))
+        if not self.result_log.find(setup, workload):
+            self.result_log.add(replace(self._blank(setup, workload, RunLength()), skipped=reason))
 
     def target(self, setup: Setup, workload: Workload | None = None) -> Target:
         """A process serves again only a workload that outgrows its last, so its peak memory is that one's."""
@@ -126,7 +126,7 @@ class Sweep:
     def _blank(self, setup: Setup, workload: Workload, effort: RunLength) -> Measurement:
         return Measurement(
             model=self.subject.record,
-            machine=self.journal.machine,
+            machine=self.result_log.machine,
             asked=dict(setup),
             workload=workload,
             effort=effort,
@@ -135,7 +135,7 @@ class Sweep:
 
 
 _BUDGET_S = 50
-_LEAST_BUDGET_S = 15
+_MIN_BUDGET_S = 15
 """What is left for measuring even if the load took the whole minute."""
 _ROW_S = 2
 """A quick row is repeated for this long."""
@@ -145,7 +145,7 @@ _ROWS = ((1, 1), (4, 1), (1, 4), (16, 1), (1, 16))
 _WANTED_ROWS = 3
 _SHORTEST_CONTEXTS = (256, 128, 64, 32, 16, 8)
 
-_DOUBLING_TOKENS = 4096
+_ATTENTION_BREAKEVEN_LEN = 4096
 """A cautious guess at the context in which attention takes as long as all the rest."""
 
 
@@ -161,7 +161,7 @@ class _Speed(NamedTuple):
 
     def seconds(self, workload: Workload) -> float:
         tokens = (workload.batch or 1) * workload.context
-        slowing = 1 + workload.context / _DOUBLING_TOKENS
+        slowing = 1 + workload.context / _ATTENTION_BREAKEVEN_LEN
         return slowing * (tokens * self.prompt_token_s + workload.output_tokens * self.step_s)
 
 
@@ -172,7 +172,7 @@ def quick_table(sweep: Sweep, setup: Setup) -> None:
         sweep.skip(setup, _rows(_SHORTEST_CONTEXTS[0])[0], str(error))
         return
     assert isinstance(child, ProcessTarget)
-    budget_s = max(_LEAST_BUDGET_S, _BUDGET_S - child.cold_start.load_s - child.warm_up.seconds)
+    budget_s = max(_MIN_BUDGET_S, _BUDGET_S - child.cold_start.load_s - child.warm_up.seconds)
     deadline, speed = perf_counter() + budget_s, _Speed.of(child.warm_up, WARM_UP.prompt_tokens)
     limit = child.settings["max_context"]
 
