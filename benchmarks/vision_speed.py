@@ -115,7 +115,7 @@ def tuned(model: OnnxModel, goal: str, options: argparse.Namespace) -> CnnSettin
         calibration=None if model.is_quantized else options.calibration,
         seconds=options.seconds,
     )
-    found = job.run(model, plan)
+    found = job.measure(model, plan)
     for form in found.variants:
         if form.agreement is not None:
             print(f"{form} agrees on {form.agreement:.1%} of {found.calibration.held_out} images")

@@ -22,6 +22,7 @@ from corewise._errors import CorewiseError
 if TYPE_CHECKING:
     from corewise._measure.bench.llm.job import BenchJob
     from corewise._measure.bench.llm.subjects import Subject
+    from corewise._measure.bench.result import BenchResult
 
 MAX_COMBINATIONS = 10_000
 
@@ -252,16 +253,15 @@ def bench(
 
     job = work.job(settings)
     subject.check(job)
-    outputs = OutputFiles(output or [], resumes=resume, command=repr((subject.model, subject.url, job)))
+    outputs = OutputFiles(output or [], resume=resume, cache_key=repr((subject.model, subject.url, job)))
     with ending_cleanly(), subject.open() as opened:
-        outcome = run(job, opened, outputs, resumes=resume, log=terminal.note)
-    terminal.write(terminal.json_line(outcome.as_dict()) if as_json else outcome.report().as_text())
-    if not (
-        outcome.best
-        if outcome.judges
-        else any(each.timing and each.timing.ttft_s for each in outcome.results)
-    ):
-        raise typer.Exit(1)
+        result = run(job, opened, outputs, terminal.note)
+    print_result(result, as_json=as_json)
+    raise typer.Exit(0 if result.succeeded else 1)
+
+
+def print_result(result: "BenchResult", *, as_json: bool) -> None:
+    terminal.write(terminal.json_line(result.document) if as_json else result.report.as_text())
 
 
 @contextmanager

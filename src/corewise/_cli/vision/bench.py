@@ -1,6 +1,5 @@
-"""`corewise vision bench`: all that can be refused is refused before anything is measured."""
+"""`corewise vision bench`: every flag is checked before anything is measured."""
 
-import os
 import shlex
 from dataclasses import dataclass
 from functools import partial
@@ -9,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from corewise._cli import terminal
-from corewise._cli.bench import OutputFlag, ending_cleanly, listed, numbers
+from corewise._cli.bench import OutputFlag, ending_cleanly, listed, numbers, print_result
 from corewise._cli.flags import JsonFlag, option, with_flag_groups
 from corewise._cli.vision.flags import CnnModelFlags
 from corewise._errors import CorewiseError
@@ -18,7 +16,6 @@ from corewise._errors import CorewiseError
 if TYPE_CHECKING:
     from corewise._measure.bench.cnn.job import CnnBenchJob
 
-NO_WINNER = 1
 
 _rows, _tuning = partial(option, "Rows"), partial(option, "Accuracy and tuning")
 
@@ -41,7 +38,7 @@ class CnnBenchFlags:
         str | None, _tuning("GOAL", "latency or throughput: find the best settings, for `run` and `serve`.")
     ] = None
 
-    def plan(self) -> "CnnBenchJob":
+    def job(self) -> "CnnBenchJob":
         from corewise._measure.bench.cnn.job import CnnBenchJob
 
         if self.min_agreement is not None and not self.calibration:
@@ -67,28 +64,23 @@ def bench(
 
     The exit status is 1 if a tuning has no winner.
     """
-    from corewise._measure.bench.cnn.job import run
-    from corewise._measure.bench.cnn.report import CnnOutcome
-    from corewise._measure.reports import check_output, write_output
+    from corewise._measure.bench.cnn.job import measure
+    from corewise._measure.bench.cnn.report import bench_result
+    from corewise._measure.bench.result import check_outputs
 
-    plan, paths = flags.plan(), list(dict.fromkeys(output or []))
-    for path in paths:
-        check_output(path)
-        if os.path.lexists(path):
-            raise CorewiseError(f"{path} exists. Remove it, or choose another --output.")
+    job, paths = flags.job(), check_outputs(output or [])
     with ending_cleanly():
-        outcome = CnnOutcome(run(model.open(), plan), _run_line(model, plan.goal))
+        result = bench_result(measure(model.open(), job), _run_line(model, job.goal))
     try:
         for path in paths:
-            write_output(path, outcome, remedy="The results are on stdout.")
+            result.write(path, remedy="The results are on stdout.")
     finally:
-        terminal.write(terminal.json_line(outcome.as_dict()) if as_json else outcome.report().as_text())
-    if plan.goal and not outcome.found.verdict:
-        raise typer.Exit(NO_WINNER)
+        print_result(result, as_json=as_json)
+    raise typer.Exit(0 if result.succeeded else 1)
 
 
 def _run_line(model: CnnModelFlags, goal: str | None) -> str:
-    """A tuning is kept under the model's preprocessing too, so its flags are repeated."""
+    """The command that uses the winner. It repeats the model's flags, which are part of a tuning's key."""
     given = {name: value for name, value in vars(model).items() if name != "model"} | {"tuned": goal}
     flags = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
     flags += ["--"] * model.model.startswith("-")

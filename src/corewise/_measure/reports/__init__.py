@@ -1,17 +1,6 @@
-"""Results as text tables, CSV, and one self-contained HTML page with plots. They may be of anything."""
+"""Any results as text tables, CSV, and one self-contained HTML page with plots."""
 
 from corewise._measure.reports.plots import Axis, Plot, Series
-from corewise._measure.reports.report import (
-    Column,
-    Headline,
-    Report,
-    Table,
-    as_csv,
-    check_output,
-    write_output,
-)
+from corewise._measure.reports.report import Column, Headline, Report, Table, as_csv
 
-__all__ = [
-    "Axis", "Column", "Headline", "Plot", "Report", "Series", "Table", "as_csv", "check_output",
-    "write_output",
-]  # fmt: skip
+__all__ = ["Axis", "Column", "Headline", "Plot", "Report", "Series", "Table", "as_csv"]

@@ -1,4 +1,4 @@
-"""Where a plot's ticks and points lie. The page's template draws them as SVG."""
+"""Axis scales and ticks for line plots. page.html draws them as SVG."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,20 +9,20 @@ from typing import Literal, NamedTuple
 
 _MOST_TICKS = 7
 _LEAST_SHORTENED = 100_000
-"""Written out, a tick as large would reach the title of its axis."""
+"""Ticks from here up get an SI prefix, or they would overlap the axis title."""
 
 
 class Axis(NamedTuple):
     label: str
     base: Literal[2, 10] | None = None
-    """Of a logarithmic axis. A linear one begins at zero."""
+    """The base of a logarithmic axis. None is a linear axis from zero."""
 
 
 class Series(NamedTuple):
     label: str
     points: Sequence[tuple[float, float]]
     style: Literal["line", "dots", "limit"] = "line"
-    """A `limit` is a grey line that the others are held against."""
+    """A `limit` is a grey reference line, such as a roofline."""
 
 
 class AxisScale(NamedTuple):
@@ -53,7 +53,7 @@ class Plot:
 
     @cached_property
     def drawn(self) -> list[Series]:
-        """Less the points that have no place on these axes, and the series that then have none."""
+        """The series without the points that these axes cannot show (NaN, or zero on a log axis)."""
         kept = (
             each._replace(points=[(x, y) for x, y in each.points if _fits(x, self.x) and _fits(y, self.y)])
             for each in self.series

@@ -1,29 +1,26 @@
-"""Results as text tables, CSV and an HTML page, and the files that `--output` names."""
+"""Results as text tables, CSV, and one HTML page that has no script and fetches nothing."""
 
 import csv
 import io
 import json
-import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from itertools import groupby
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from corewise._errors import CorewiseError
 from corewise._measure.reports.plots import Plot
-from corewise._runtime.atomic import write_atomically
 from corewise._stats import format_number
 
 _GAP = "  "
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 class Column(NamedTuple):
     title: str
     group: str = ""
-    """A heading that it shares with its neighbours."""
+    """A heading shared with the neighbouring columns."""
     is_number: bool = True
 
 
@@ -36,13 +33,13 @@ class Table:
 
     @property
     def groups(self) -> list[tuple[str, range]]:
-        """Each run of columns under one heading."""
+        """Each heading, with the indices of the adjacent columns under it."""
         runs = groupby(range(len(self.columns)), lambda index: self.columns[index].group)
         places = ((group, list(run)) for group, run in runs)
         return [(group, range(run[0], run[-1] + 1)) for group, run in places]
 
     def as_text(self) -> str:
-        """In plain columns that are never wrapped or cut, so that they can be searched and pasted."""
+        """Plain columns that are never wrapped or cut, so that they can be searched and pasted."""
         rows = [[column.title for column in self.columns], *([*map(_one_line, row)] for row in self.rows)]
         widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
         headings = []
@@ -64,7 +61,7 @@ def _one_line(text: str) -> str:
 
 
 class Headline(NamedTuple):
-    """A headline number."""
+    """A key figure, shown above the page's tables."""
 
     label: str
     value: str
@@ -78,11 +75,11 @@ class Report:
     tables: Sequence[Table]
     findings: Sequence[str] = ()
     command: str | None = None
-    """What the findings recommend running."""
+    """The command that the findings recommend."""
     headlines: Sequence[Headline] = ()
     plots: Sequence[Plot] = ()
     facts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """Names and values, under headings. These, the figures and the plots are on the page only."""
+    """Values by heading and name. Facts, headlines and plots appear only in the HTML page."""
 
     def as_text(self) -> str:
         closing = "".join(f"{line}\n" for line in (*self.findings, self.command) if line)
@@ -101,14 +98,11 @@ class Report:
         return environment.from_string(page).render(report=self, style=style)
 
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
-
-
 def as_csv(records: Iterable[Mapping[str, Any]]) -> str:
     """A column for each leaf of any record, named by its path, such as `latency.p50`. None is left empty."""
     rows = [dict(_leaves(record)) for record in records]
     names = list(dict.fromkeys(name for row in rows for name in row))
-    # A part that one record lacks is a leaf there, and has columns of its own from the others.
+    # A nested record that is None in some rows looks like a leaf there, and needs no column of its own.
     parents = {name[:place] for name in names for place, character in enumerate(name) if character == "."}
     names = [name for name in names if name not in parents]
     writer = csv.writer(text := io.StringIO())
@@ -126,40 +120,9 @@ def _leaves(record: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, An
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that begins like a formula, however it is quoted, but not after `'`."""
+    """Escapes CSV injection: a spreadsheet runs text that starts like a formula, unless `'` precedes it."""
     if isinstance(value, bool | list | tuple):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value[:1].isspace()):
         return f"'{value}"
     return value
-
-
-_SUFFIXES = (".json", ".csv", ".html")
-
-
-class Renderable(Protocol):
-    def as_json(self) -> str: ...
-    def as_csv(self) -> str: ...
-    def as_html(self) -> str: ...
-
-
-def check_output(path: Path) -> None:
-    """Refuses now what could not be written once everything has been measured."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise CorewiseError(f"--output must end in one of {', '.join(_SUFFIXES)}, and {path} does not.")
-    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (pathlib's raises on an over-long name)
-        raise CorewiseError(f"{path} is not a file. Choose another --output.")
-    try:
-        tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
-    except OSError as error:
-        raise CorewiseError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
-
-
-def write_output(path: Path, results: Renderable, *, remedy: str) -> None:
-    forms = dict(zip(_SUFFIXES, (results.as_json, results.as_csv, results.as_html), strict=True))
-    text = forms[path.suffix.lower()]()
-    try:
-        with write_atomically(path) as file:
-            file.write(text.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise CorewiseError(f"Cannot write {path}: {error.strerror}. {remedy}") from None

@@ -43,10 +43,19 @@ MAX_ROWS = 1000
 
 _USUAL_BATCHES = (1, 2, 4, 8)
 
+_SHARE_OF_MEMORY = 0.6
+"""Of free memory, for the candidates that are loaded at once."""
+_LONGEST_LOAD_S = 15
+"""The load time allowed to one candidate. ONNX Runtime loads the model again for every instance."""
+_NO_BF16 = {
+    "onnxruntime": "It has no BF16 convolutions.",
+    "openvino": "This CPU has no BF16 instructions, so it would compute in FP32.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class CnnBenchJob:
-    """An empty list narrows nothing."""
+    """The checked flags. An empty list stands for the default values."""
 
     engines: Sequence[str] = ()
     precisions: Sequence[str] = ()
@@ -93,48 +102,43 @@ class CnnBenchJob:
             )
 
     def batches_of(self, model: OnnxModel) -> list[int]:
-        """From the smallest."""
+        """The batch sizes to measure, in ascending order."""
         if self.batches or not (fixed := model.fixed_batch):
             return sorted(self.batches or _USUAL_BATCHES)
         return [*(batch for batch in _USUAL_BATCHES if batch < fixed), fixed]
 
 
-_SHARE_OF_MEMORY = 0.6
-_LONGEST_LOAD_S = 15
-"""Of one candidate. ONNX Runtime loads the model again for every instance."""
-
-
-def run(model: OnnxModel, job: CnnBenchJob) -> CnnBenchRun:
+def measure(model: OnnxModel, job: CnnBenchJob) -> CnnBenchRun:
     job.check_against(model)
-    found = CnnBenchRun(
+    run = CnnBenchRun(
         model={"name": model.name, "digest": model.digest, "sample": list(model.sample.shape)},
         machine=describe_machine(),
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
         goal=job.goal,
     )
-    shapes = _shapes(model, job, found)
+    shapes = _shapes(model, job, run)
     if job.goal or job.calibration:
         _check_cache()
     with TemporaryDirectory() as scratch:
-        bench = _Bench(job, _prepare_variants(model, job, found, Path(scratch)), found)
-        _require_any(found.variants, found)
+        bench = _Bench(job, _prepare_variants(model, job, run, Path(scratch)), run)
+        _require_any(run.variants, run)
         bench.time_cold_starts(shapes)
         bench.time_warm_rows(shapes)
         bench.time_ops()
-        _require_any(found.rows, found)
+        _require_any(run.rows, run)
         if job.goal:
             bench.tune(job.goal, model)
-    return found
+    return run
 
 
-def _require_any(left: Sequence[object], found: CnnBenchRun) -> None:
+def _require_any(left: Sequence[object], run: CnnBenchRun) -> None:
     if not left:
-        what, reason = list(found.skipped.items())[-1]
+        what, reason = list(run.skipped.items())[-1]
         raise CorewiseError(f"Nothing can be measured. {what}: {reason}")
 
 
-def _shapes(model: OnnxModel, job: CnnBenchJob, found: CnnBenchRun) -> list[tuple[ThreadLayout, int]]:
-    """The layouts and batches that this machine and this file allow."""
+def _shapes(model: OnnxModel, job: CnnBenchJob, run: CnnBenchRun) -> list[tuple[ThreadLayout, int]]:
+    """The pairs of thread layout and batch size that this machine and model allow."""
     shapes = []
     layouts = given_layouts(detect_topology(), job.threads, job.instances)
     for layout, batch in product(layouts, job.batches_of(model)):
@@ -143,58 +147,56 @@ def _shapes(model: OnnxModel, job: CnnBenchJob, found: CnnBenchRun) -> list[tupl
             shapes.append((layout, batch))
         except CorewiseError as error:
             what = f"threads {layout.threads}, instances {layout.instances}, batch {batch}"
-            found.skipped[what] = str(error)
+            run.skipped[what] = str(error)
     if not shapes:
-        raise CorewiseError(next(iter(found.skipped.values())))
+        raise CorewiseError(next(iter(run.skipped.values())))
     return shapes
 
 
 class _Bench:
-    def __init__(self, job: CnnBenchJob, models: Mapping[str, OnnxModel], found: CnnBenchRun) -> None:
+    def __init__(self, job: CnnBenchJob, models: Mapping[str, OnnxModel], run: CnnBenchRun) -> None:
         """`models` has the file for each precision."""
-        self._job, self._models, self._found = job, models, found
+        self._job, self._models, self._run = job, models, run
         self._machine, self._races = detect_topology(), 0
         self._room_bytes = int(self._machine.memory_bytes * _SHARE_OF_MEMORY)
 
     def time_cold_starts(self, shapes: Sequence[tuple[ThreadLayout, int]]) -> None:
-        """A form that cannot start is dropped, so an engine that crashes on it costs only that process."""
+        """Drops a variant that cannot start, so an engine that crashes kills only the child process."""
         (layout, batch), largest = shapes[0], max(batch for _, batch in shapes)
-        with progress("Cold starts", len(self._found.variants)) as advance:
-            for variant in list(self._found.variants):
+        with progress("Cold starts", len(self._run.variants)) as advance:
+            for variant in list(self._run.variants):
                 settings = CnnSettings(variant.engine, variant.precision, layout.threads, 1, batch)
                 try:
                     variant.cold_start = cold_start(self._models[variant.precision], settings, largest)
                 except CorewiseError as error:
-                    self._found.variants.remove(variant)
-                    self._found.skipped[str(variant)] = str(error)
+                    self._run.variants.remove(variant)
+                    self._run.skipped[str(variant)] = str(error)
                 advance(1)
 
     def time_warm_rows(self, shapes: Sequence[tuple[ThreadLayout, int]]) -> None:
         wanted = [
             CnnSettings(variant.engine, variant.precision, *layout, batch)
             for layout, batch in shapes
-            for variant in self._found.variants
+            for variant in self._run.variants
         ]
         with InterleavedTimer(lambda each: timing.whole_batches(self._models[each.precision], each)) as timer:
             for candidates in self._races_that_fit(wanted):
                 title = f"Timing {len(candidates)} of {len(wanted)} rows"
-                self._found.rows += self._rows(
-                    "warm", timer, timer.race(title, candidates, self._job.seconds)
-                )
+                self._run.rows += self._rows("warm", timer, timer.race(title, candidates, self._job.seconds))
 
     def time_ops(self) -> None:
-        """Of each form's first row."""
-        firsts = {row.settings[:2]: row.settings for row in reversed(self._found.rows)}
+        """Profiles each variant with the settings of its first row."""
+        firsts = {row.settings[:2]: row.settings for row in reversed(self._run.rows)}
         with progress("Time by op", len(firsts)) as advance:
             for settings in firsts.values():
-                variant = self._found.variant_of(settings)
+                variant = self._run.variant_of(settings)
                 try:
                     ops = profile(self._models[variant.precision], settings)
                     variant.ops_s = {
                         kind: sum(op.seconds for op in ops if op.kind == kind) for kind in get_args(ConvKind)
                     }
                 except CorewiseError as error:
-                    self._found.skipped[f"{variant}, time by op"] = str(error)
+                    self._run.skipped[f"{variant}, time by op"] = str(error)
                 advance(1)
 
     def tune(self, goal: str, model: OnnxModel) -> None:
@@ -204,16 +206,16 @@ class _Bench:
             def race(stage: str, candidates: Sequence[CnnSettings]) -> dict[CnnSettings, list[TimedInterval]]:
                 title = f"Tuning: the {stage}" + f" for {candidates[0].engine}" * (stage != FINAL)
                 intervals = timer.race(title, candidates, self._job.seconds * (2 if stage == FINAL else 0.5))
-                self._found.trials += self._rows(stage, timer, intervals)
+                self._run.trials += self._rows(stage, timer, intervals)
                 return intervals
 
-            self._found.tuning = search(goal, list(self._search_spaces(goal)), race)
-        if tuning := self._found.tuning:
+            self._run.tuning = search(goal, list(self._search_spaces(goal)), race)
+        if tuning := self._run.tuning:
             save_tuning(model, goal, self._models[tuning.winner.precision], tuning.winner)
 
     def _search_spaces(self, goal: str) -> Iterator[SearchSpace]:
-        """Only precisions that may win, and batches that have run."""
-        rows = [row.settings for row in self._found.rows if self._found.variant_of(row.settings).may_win]
+        """For each engine: the precisions that may win, and the batch sizes that have run."""
+        rows = [row.settings for row in self._run.rows if self._run.variant_of(row.settings).may_win]
         for engine in dict.fromkeys(each.engine for each in rows):
             own = [each for each in rows if each.engine == engine]
             precisions = list(dict.fromkeys(each.precision for each in own))
@@ -222,7 +224,7 @@ class _Bench:
                 yield SearchSpace(engine, precisions, layouts, batches)
 
     def _layouts(self, goal: str, engine: str, colds: Sequence[CnnColdStart]) -> list[ThreadLayout]:
-        """Those of which a heat fits in memory."""
+        """The thread layouts of which `HEAT` candidates fit in memory at once."""
         most = fitting = max(1, self._room_bytes // HEAT // max(1, *(cold.model_bytes for cold in colds)))
         if engine == "onnxruntime":
             most = min(fitting, max(1, int(_LONGEST_LOAD_S / max(cold.load_s for cold in colds))))
@@ -230,24 +232,24 @@ class _Bench:
         for layout in candidate_layouts(self._machine, goal, self._job.threads, self._job.instances, most):
             if layout.instances > fitting:
                 reason = f"Memory holds a heat of {HEAT} only with up to {fitting} instances each."
-                self._found.skipped[f"{engine}, tuning {layout.instances} instances"] = reason
+                self._run.skipped[f"{engine}, tuning {layout.instances} instances"] = reason
             elif layout.threads * layout.instances <= len(self._machine.cpus):
                 layouts.append(layout)
         return layouts
 
     def _cold(self, settings: CnnSettings) -> CnnColdStart:
-        cold = self._found.variant_of(settings).cold_start
+        cold = self._run.variant_of(settings).cold_start
         assert cold
         return cold
 
     def _races_that_fit(self, wanted: Sequence[CnnSettings]) -> list[list[CnnSettings]]:
-        """As few races as memory allows."""
+        """Splits the settings into as few races as memory allows."""
         races: list[list[CnnSettings]] = []
         left_bytes = -1
         for settings in wanted:
             if (size := self._cold(settings).model_bytes * settings.instances) > self._machine.memory_bytes:
                 needed, free = format_bytes(size), format_bytes(self._machine.memory_bytes)
-                self._found.skipped[str(settings)] = f"It needs about {needed}, and {free} is free."
+                self._run.skipped[str(settings)] = f"It needs about {needed}, and {free} is free."
                 continue
             if size > left_bytes:
                 races.append([])
@@ -260,39 +262,33 @@ class _Bench:
         self, stage: str, timer: InterleavedTimer, intervals: Mapping[CnnSettings, Sequence[TimedInterval]]
     ) -> list[CnnMeasurement]:
         self._races += 1
-        self._found.skipped |= {str(settings): reason for settings, reason in timer.failures.items()}
+        self._run.skipped |= {str(settings): reason for settings, reason in timer.failures.items()}
         return [CnnMeasurement.of(stage, self._races, settings, own) for settings, own in intervals.items()]
 
 
-_NO_BF16 = {
-    "onnxruntime": "It has no BF16 convolutions.",
-    "openvino": "This CPU has no BF16 instructions, so it would compute in FP32.",
-}
-
-
 def _prepare_variants(
-    model: OnnxModel, job: CnnBenchJob, found: CnnBenchRun, scratch: Path
+    model: OnnxModel, job: CnnBenchJob, run: CnnBenchRun, scratch: Path
 ) -> dict[str, OnnxModel]:
-    """Adds the forms to `found`, and returns the model for each precision. One may lie in `scratch`."""
-    found.variants = list(_supported_variants(model, job, found.skipped))
+    """Adds the variants to `run`, and returns the model for each precision. One may be in `scratch`."""
+    run.variants = list(_supported_variants(model, job, run.skipped))
     models, quantization = dict.fromkeys(PRECISIONS, model), None
     images = find_images([job.calibration]) if job.calibration else []
-    has_lower = not all(variant.may_win for variant in found.variants)
-    if not model.is_quantized and any(variant.precision == "int8" for variant in found.variants):
+    has_lower = not all(variant.may_win for variant in run.variants)
+    if not model.is_quantized and any(variant.precision == "int8" for variant in run.variants):
         try:
             models["int8"], quantization = _quantized(model, images, job.min_agreement, scratch / "int8.onnx")
         except CorewiseError as error:  # the other precisions may still do
-            found.skipped["int8"] = str(error)
-            found.variants = [variant for variant in found.variants if variant.precision != "int8"]
+            run.skipped["int8"] = str(error)
+            run.variants = [variant for variant in run.variants if variant.precision != "int8"]
     if images and has_lower:
-        _score_variants(models, images, quantization, job.min_agreement, found)
-    for variant in found.variants:
+        _score_variants(models, images, quantization, job.min_agreement, run)
+    for variant in run.variants:
         variant.is_timing_only = variant.precision == "int8" and not (images or model.is_quantized)
     return models
 
 
 def _check_cache() -> None:
-    """Before minutes are spent on what it is to keep."""
+    """Fails now if the tuning or the INT8 file could not be saved later."""
     try:
         vision_folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=vision_folder()).close()
@@ -303,7 +299,7 @@ def _check_cache() -> None:
 def _supported_variants(
     model: OnnxModel, job: CnnBenchJob, skipped: dict[str, str]
 ) -> Iterator[EngineVariant]:
-    """The file's own precision needs no proof of its accuracy."""
+    """Only the file's own precision may win without a measured agreement."""
     own = "int8" if model.is_quantized else "fp32"
     offered = job.precisions or (["int8"] if model.is_quantized else PRECISIONS)
     for engine, precision in product(job.engines or ENGINES, sorted(offered, key=PRECISIONS.index)):
@@ -319,7 +315,7 @@ def _supported_variants(
 def _quantized(
     model: OnnxModel, images: Sequence[Path], min_agreement: float, path: Path
 ) -> tuple[OnnxModel, int8.Int8Result | None]:
-    """With no images it is calibrated on noise, and stays at `path`."""
+    """The INT8 model. With no images it is calibrated on noise, and stays at `path` and out of the cache."""
     if not images:
         int8.quantize_on_noise(model, path)
         return replace(model, path=path, digest=onnx_files.read(path)[1], is_quantized=True), None
@@ -334,25 +330,25 @@ def _score_variants(
     images: Sequence[Path],
     quantization: int8.Int8Result | None,
     min_agreement: float,
-    found: CnnBenchRun,
+    run: CnnBenchRun,
 ) -> None:
-    """Quantization has scored its file in each engine. BF16 is scored on the same images."""
+    """Sets each variant's top-1 agreement: INT8's from quantization, and BF16's on the same images."""
     models["fp32"].check_classifies()
     held_out = quantization.held_out if quantization else split_images(models["fp32"], images).held_out_files
-    found.calibration = AccuracyCheck(
+    run.calibration = AccuracyCheck(
         min_agreement=min_agreement,
         held_out=len(held_out),
         int8_path=str(models["int8"].path) if quantization else None,
         float_layers=quantization.float_layers if quantization else (),
     )
-    for variant in found.variants:
+    for variant in run.variants:
         if variant.precision == "int8" and quantization:
             variant.agreement = quantization.agreements.get(variant.engine)
         elif variant.precision == "bf16":
             try:
                 variant.agreement = _agreement(models["bf16"], CnnOverrides(variant.engine, "bf16"), held_out)
             except CorewiseError as error:
-                found.skipped[f"{variant}, agreement"] = str(error)
+                run.skipped[f"{variant}, agreement"] = str(error)
         if variant.agreement is not None:
             variant.may_win = variant.agreement >= min_agreement
 

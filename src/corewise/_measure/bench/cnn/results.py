@@ -1,4 +1,4 @@
-"""What a benchmark of a CNN finds."""
+"""What `corewise vision bench` measures. Field names are the JSON's keys."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -19,13 +19,14 @@ class EngineVariant:
     engine: str
     precision: str
     is_timing_only: bool = False
-    """Whether it was calibrated on noise."""
+    """Calibrated on noise, so its outputs are of no use."""
     agreement: float | None = None
-    """With the FP32 model's top-1, if that was measured."""
+    """Top-1 agreement with FP32, if it was measured."""
     may_win: bool
+    """Whether it is accurate enough for tuning to choose."""
     cold_start: CnnColdStart | None = None
     ops_s: dict[str, float] | None = None
-    """Of one run, by kind of op."""
+    """Seconds of one run, by kind of op."""
 
     def __str__(self) -> str:
         return f"{self.engine}, {self.precision}"
@@ -36,10 +37,10 @@ class CnnMeasurement:
     stage: str
     """`warm`, or a stage of tuning."""
     race: int
-    """Rows with one number took turns with each other."""
+    """Rows with the same number were timed interleaved, and only those are comparable."""
     settings: CnnSettings
     latency_s: Percentiles
-    """Of a batch."""
+    """The latency of one batch."""
     images_per_s: float
 
     @classmethod
@@ -64,6 +65,8 @@ class AccuracyCheck:
 
 @dataclass(kw_only=True)
 class CnnBenchRun:
+    """The state of a run, filled in stage by stage."""
+
     model: dict[str, Any]
     machine: dict[str, Any]
     measured_at: str
@@ -71,7 +74,7 @@ class CnnBenchRun:
     calibration: AccuracyCheck | None = None
     rows: list[CnnMeasurement] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    """What has no row, and why."""
+    """The reason for each thing that was not measured."""
     goal: str | None = None
     trials: list[CnnMeasurement] = field(default_factory=list)
     tuning: TuningResult | None = None

@@ -1,4 +1,8 @@
-"""Races in short alternating turns, since a shared machine's speed changes from one minute to the next."""
+"""Interleaved timing of CNN settings.
+
+A shared machine's speed drifts from one minute to the next, so candidates are timed in short alternating
+intervals. A *race* is one such comparison, and a *round* is one interval of each candidate.
+"""
 
 import math
 import threading
@@ -26,9 +30,12 @@ K = TypeVar("K")
 _LONGEST_INTERVAL_S = 0.4
 _MIN_ROUNDS = 3
 _OVERRUN = 1.5
-"""A turn cannot be shorter than its batches, so a race of slow ones has fewer rounds."""
+"""A race stops after this multiple of its time budget, since an interval lasts at least two batches."""
 _POLL_S = 0.02  # longer than a tick of any system's CPU clock
 _MAX_POLLS = 25
+
+_BATCHES_AHEAD = 3
+"""Queue depth for each instance: one batch running and two waiting, so a late refill leaves none short."""
 
 
 class TimedInterval(NamedTuple):
@@ -37,21 +44,21 @@ class TimedInterval(NamedTuple):
 
 
 TimedLoop: TypeAlias = Callable[[float], TimedInterval]
-"""Warms up, and then works for about so many seconds: at least once."""
+"""Warms up, and then runs batches for about so many seconds, at least one."""
 
 
 class InterleavedTimer:
-    """Holds in memory only the contenders of its latest race."""
+    """Runs races, and keeps loaded only the candidates of the latest one."""
 
-    def __init__(self, enter: Callable[[CnnSettings], AbstractContextManager[TimedLoop]]) -> None:
-        self._open_loop = enter
+    def __init__(self, open_loop: Callable[[CnnSettings], AbstractContextManager[TimedLoop]]) -> None:
+        self._open_loop = open_loop
         self._held: dict[CnnSettings, tuple[TimedLoop, ExitStack]] = {}
         self.failures: dict[CnnSettings, str] = {}
 
     def race(
         self, title: str, candidates: Sequence[CnnSettings], seconds: float
     ) -> dict[CnnSettings, list[TimedInterval]]:
-        """`seconds` for each. One that cannot start is left out, with its reason in `failures`."""
+        """Times each for `seconds`. One that cannot start is left out, with its reason in `failures`."""
         self._keep_only(candidates)
         rounds = max(_MIN_ROUNDS, math.ceil(seconds / _LONGEST_INTERVAL_S))
         with progress(title, rounds + 1) as advance:
@@ -91,7 +98,7 @@ class InterleavedTimer:
 def alternate(
     loops: Mapping[K, TimedLoop], rounds: int, interval_s: float
 ) -> Iterator[dict[K, TimedInterval]]:
-    """Every other round runs backwards, so that a steady drift favours nobody."""
+    """Yields each round's intervals. Every other round runs backwards, which cancels a linear drift."""
     for index in range(rounds):
         intervals = {}
         for key in list(loops)[:: -1 if index % 2 else 1]:
@@ -101,7 +108,7 @@ def alternate(
 
 
 def await_quiet() -> None:
-    """An engine's threads spin for a while after their last run, on the cores that the next one needs."""
+    """Waits until the previous engine's threads have stopped spinning on the cores."""
     for _ in range(_MAX_POLLS):
         before = time.process_time()
         time.sleep(_POLL_S)
@@ -110,19 +117,15 @@ def await_quiet() -> None:
 
 
 def speedups(goal: str, intervals: Sequence[TimedInterval], others: Sequence[TimedInterval]) -> list[float]:
-    """How many times as fast as `others`, round by round."""
+    """The speedup over `others` in each round."""
     pairs = zip(intervals, others, strict=True)
     if goal == "latency":
         return [median(other.latencies_s) / median(own.latencies_s) for own, other in pairs]
     return [own.images_per_s / other.images_per_s for own, other in pairs]
 
 
-_BATCHES_AHEAD = 3
-"""For each instance: one that runs, and two that wait, so that a late refill leaves no batch short."""
-
-
 def time_calls(call: Callable[[], object], images: int, seconds: float) -> TimedInterval:
-    """The first call is not timed: it brings back the caches and wakes the threads."""
+    """The first call is an untimed warm-up of the caches and the threads."""
     call()
     ends = [perf_counter()]
     while len(ends) < 2 or ends[-1] - ends[0] < seconds:
@@ -133,7 +136,7 @@ def time_calls(call: Callable[[], object], images: int, seconds: float) -> Timed
 
 
 def merge_intervals(intervals: list[TimedInterval]) -> TimedInterval:
-    """Of instances that ran side by side."""
+    """Combines the intervals of instances that ran concurrently."""
     latencies_s = [latency for interval in intervals for latency in interval.latencies_s]
     return TimedInterval(latencies_s, sum(interval.images_per_s for interval in intervals))
 
@@ -153,24 +156,26 @@ def whole_batches(model: OnnxModel, settings: CnnSettings) -> Iterator[TimedLoop
 
 @contextmanager
 def one_at_a_time(model: OnnxModel, settings: CnnSettings) -> Iterator[TimedLoop]:
+    """The latency goal: one image at a time through the batcher."""
     (sample,) = model.noise(1)
-    with DynamicBatcher(model, settings) as pool:
-        yield partial(time_calls, lambda: pool.submit(sample).result(), 1)
+    with DynamicBatcher(model, settings) as batcher:
+        yield partial(time_calls, lambda: batcher.submit(sample).result(), 1)
 
 
 @contextmanager
 def full_queue(model: OnnxModel, settings: CnnSettings) -> Iterator[TimedLoop]:
+    """The throughput goal: the batcher's queue is kept full."""
     rates, (sample,) = BatchRates(settings.instances), model.noise(1)
     with DynamicBatcher(
         model, settings, on_batch=lambda batch: rates.add(threading.get_ident(), perf_counter(), batch)
-    ) as pool:
-        yield partial(_saturate, pool, rates, sample)
+    ) as batcher:
+        yield partial(_saturate, batcher, rates, sample)
 
 
 class BatchRates:
-    """Each instance's rate from the end of its first batch to the end of its last.
+    """Steady-state throughput: each instance's rate from the end of its first batch to that of its last.
 
-    A turn is only a few batches long, so to count the queue's filling and draining would punish large ones.
+    An interval is only a few batches long, so counting ramp-up and drain would penalise large batches.
     """
 
     def __init__(self, instances: int) -> None:
@@ -201,14 +206,17 @@ class BatchRates:
         )
 
 
-def _saturate(pool: DynamicBatcher, rates: BatchRates, sample: Array, seconds: float) -> TimedInterval:
+def _saturate(batcher: DynamicBatcher, rates: BatchRates, sample: Array, seconds: float) -> TimedInterval:
     ended: SimpleQueue[Future[Array]] = SimpleQueue()
     pending: set[Future[Array]] = set()
-    depth, deadline = _BATCHES_AHEAD * pool.settings.instances * pool.settings.batch, perf_counter() + seconds
+    depth, deadline = (
+        _BATCHES_AHEAD * batcher.settings.instances * batcher.settings.batch,
+        perf_counter() + seconds,
+    )
     rates.clear()
     while perf_counter() < deadline or not (interval := rates.interval()):
         while len(pending) < depth:
-            pending.add(future := pool.submit(sample))
+            pending.add(future := batcher.submit(sample))
             future.add_done_callback(ended.put)
         pending.remove(future := ended.get())
         future.result()

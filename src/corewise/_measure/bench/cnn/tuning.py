@@ -14,6 +14,12 @@ from corewise._runtime.topology import Topology
 _HALVINGS = 3
 _INSTANCE_SIZES = 4
 
+HEAT = 4
+"""How many candidates are loaded at once. The final also holds the baseline, which is small."""
+FINAL = "final"
+Race: TypeAlias = Callable[[str, Sequence[CnnSettings]], dict[CnnSettings, list[TimedInterval]]]
+"""Times the candidates of a named stage, and returns the intervals of those that could run."""
+
 
 class ThreadLayout(NamedTuple):
     threads: int  # of each instance
@@ -40,7 +46,7 @@ def throughput_layouts(machine: Topology, most_instances: int) -> list[ThreadLay
     counts = [cores // size for size in sizes if cores // size <= most_instances][:_INSTANCE_SIZES]
     counts += [len(nodes), len(machine.split_by(machine.sockets))]
     layouts = [ThreadLayout(cores // count, count) for count in counts if count <= min(cores, most_instances)]
-    if layouts:  # a core's second thread can fill the gaps of its first
+    if layouts:  # also try SMT, with the smallest instances
         finest = layouts[0].instances
         layouts.append(ThreadLayout(_hardware_threads(machine) // finest, finest))
     return list(dict.fromkeys([ThreadLayout(place(machine).topology.threads, 1), *layouts]))
@@ -57,7 +63,7 @@ def given_layouts(machine: Topology, threads: Sequence[int], instances: Sequence
 def candidate_layouts(
     machine: Topology, goal: str, threads: Sequence[int], instances: Sequence[int], most_instances: int
 ) -> list[ThreadLayout]:
-    """The user's own threads and instances take the place of a search."""
+    """The layouts to tune over. Threads and instances given by the user replace the search."""
     if not threads and not instances:
         return latency_layouts(machine) if goal == "latency" else throughput_layouts(machine, most_instances)
     layouts = given_layouts(machine, threads, instances)
@@ -73,7 +79,7 @@ def _hardware_threads(machine: Topology) -> int:
 
 
 def _spaced_divisors(number: int) -> list[int]:
-    """From 1, each at least twice the one before."""
+    """Divisors from 1 up, each at least twice the one before."""
     divisors = [1]
     for divisor in range(2, number + 1):
         if not number % divisor and divisor >= 2 * divisors[-1]:
@@ -81,16 +87,8 @@ def _spaced_divisors(number: int) -> list[int]:
     return divisors
 
 
-HEAT = 4
-"""How many candidates are in memory at once. The final also holds the first one, which is small."""
-FINAL = "final"
-
-Race: TypeAlias = Callable[[str, Sequence[CnnSettings]], dict[CnnSettings, list[TimedInterval]]]
-"""From a stage's name and its entrants, to the turns of those that could run."""
-
-
 class SearchSpace(NamedTuple):
-    """What one engine may try. The first of each is where it begins."""
+    """The choices for one engine. The search starts from the first of each."""
 
     engine: str
     precisions: Sequence[str]
@@ -106,7 +104,7 @@ class TuningResult(NamedTuple):
 
 
 class _Ranking:
-    """Every heat has the leader so far in it, through whom the speeds of different heats can be compared."""
+    """Relative speeds. Every race includes the leader so far, which makes separate races comparable."""
 
     def __init__(self, goal: str, race: Race) -> None:
         self._goal, self._race = goal, race
@@ -144,6 +142,7 @@ def search(goal: str, spaces: Sequence[SearchSpace], race: Race) -> TuningResult
 
 
 def _coordinate_search(space: SearchSpace, ranking: _Ranking) -> _Ranking:
+    """Settles the precision, then the thread layout, then the batch size."""
     starts = (
         CnnSettings(space.engine, each, *space.layouts[0], space.batches[0]) for each in space.precisions
     )

@@ -6,58 +6,20 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 from corewise._cache import sweeps_folder
 from corewise._errors import CorewiseError
 from corewise._measure.bench.llm import search
-from corewise._measure.bench.llm.report import SweepOutcome
-from corewise._measure.bench.llm.results import Measurement
+from corewise._measure.bench.llm.report import bench_result
 from corewise._measure.bench.llm.subjects import RemoteModel, Subject
 from corewise._measure.bench.llm.sweep import ResultLog, Sweep, quick_table
 from corewise._measure.bench.llm.targets import serve_arguments
 from corewise._measure.bench.llm.workloads import RequestLengths, RunLength, Setup, Workload
-from corewise._measure.reports import check_output, write_output
+from corewise._measure.bench.result import BenchResult, check_outputs
 from corewise._runtime.host import describe_machine
-
-
-class OutputFiles:
-    def __init__(self, paths: Sequence[Path], *, resumes: bool, command: str) -> None:
-        """With no JSON file among `paths`, an unfinished run is kept in the cache under its `command`."""
-        self._paths = list(dict.fromkeys(paths))
-        for path in self._paths:
-            check_output(path)
-        journals = [path for path in self._paths if path.suffix.lower() == ".json"]
-        if len(journals) > 1:
-            raise CorewiseError("--output names two JSON files. Keep one.")
-        name = hashlib.sha256(command.encode(errors="replace")).hexdigest()[:16]
-        self.journal = journals[0] if journals else sweeps_folder() / f"{name}.json"
-        for path in filter(os.path.exists, self._paths):
-            if not os.path.exists(self.journal):  # noqa: PTH110
-                raise CorewiseError(
-                    f"{path} exists, and there is no JSON file of its rows to go on from. "
-                    "Name that file too, with --resume, or choose another --output."
-                )
-            if not resumes:
-                raise CorewiseError(f"{path} exists. Add --resume to go on with it, or remove it.")
-
-    def write(self, outcome: SweepOutcome) -> None:
-        if self.journal not in self._paths:
-            with suppress(CorewiseError):  # a cache that cannot be written costs only the chance to resume
-                _write(self.journal, outcome)
-        for path in sorted(self._paths, key=lambda path: path != self.journal):
-            _write(path, outcome)
-
-    def finish(self) -> None:
-        if self.journal not in self._paths:
-            with suppress(OSError):
-                self.journal.unlink()
-
-
-def _write(path: Path, outcome: SweepOutcome) -> None:
-    write_output(path, outcome, remedy="Make room, and add --resume.")
-
 
 _USUAL_CLIENTS = (1, 4, 16)
 
@@ -74,10 +36,10 @@ class BenchJob:
     slo: search.SLO
     tunes: bool
     is_quick: bool
-    """Whether nothing was said of the work, so that it may be fitted to a minute."""
+    """No workload flag was given, so the rows may be chosen to fit a minute."""
 
     def workloads(self, *, over_http: bool) -> list[Workload]:
-        """Empty if the load is to be searched for."""
+        """Empty if the concurrency is to be searched for."""
         arrivals = [
             *(Workload(0, 0, batch=batch, lockstep=self.lockstep) for batch in self.batches),
             *(Workload(0, 0, concurrency=clients) for clients in self.clients),
@@ -89,28 +51,60 @@ class BenchJob:
         return [replace(each, **size._asdict()) for size, each in product(self.lengths, arrivals)]
 
 
-def run(
-    job: BenchJob, subject: Subject, outputs: OutputFiles, *, resumes: bool, log: Callable[[str], None]
-) -> SweepOutcome:
-    def outcome(results: Sequence[Measurement], serve: str | None = None) -> SweepOutcome:
-        return SweepOutcome(results, job.slo, job.tunes or bool(job.slo.limits_s), serve)
+class OutputFiles:
+    """The `--output` files, rewritten after every row, and the JSON checkpoint that `--resume` reads."""
 
-    journal = ResultLog(subject.record, describe_machine(), lambda results: outputs.write(outcome(results)))
-    if resumes and outputs.journal.exists():
-        journal.resume(outputs.journal)
-        log(f"Going on from {outputs.journal}.")
+    def __init__(self, paths: Sequence[Path], *, resume: bool, cache_key: str) -> None:
+        """`cache_key` identifies the command, and names the checkpoint if no path is a JSON file."""
+        self._paths, self.resume = check_outputs(paths, may_exist=True), resume
+        json_paths = [path for path in self._paths if path.suffix.lower() == ".json"]
+        if len(json_paths) > 1:
+            raise CorewiseError("--output names two JSON files. Keep one.")
+        name = hashlib.sha256(cache_key.encode(errors="replace")).hexdigest()[:16]
+        self.checkpoint = json_paths[0] if json_paths else sweeps_folder() / f"{name}.json"
+        for path in filter(os.path.exists, self._paths):
+            if not os.path.exists(self.checkpoint):  # noqa: PTH110
+                raise CorewiseError(
+                    f"{path} exists, and there is no JSON file of its rows to go on from. "
+                    "Name that file too, with --resume, or choose another --output."
+                )
+            if not resume:
+                raise CorewiseError(f"{path} exists. Add --resume to go on with it, or remove it.")
+
+    def write(self, result: BenchResult) -> None:
+        """The checkpoint goes first, so that a failure on another file loses no row."""
+        remedy = "Make room, and add --resume."
+        if self.checkpoint not in self._paths:
+            with suppress(CorewiseError):  # an unwritable cache costs only the chance to resume
+                result.write(self.checkpoint, remedy=remedy)
+        for path in sorted(self._paths, key=lambda path: path != self.checkpoint):
+            result.write(path, remedy=remedy)
+
+    def finish(self) -> None:
+        """Deletes the checkpoint if it is the cache's."""
+        if self.checkpoint not in self._paths:
+            with suppress(OSError):
+                self.checkpoint.unlink()
+
+
+def run(job: BenchJob, subject: Subject, outputs: OutputFiles, log: Callable[[str], None]) -> BenchResult:
+    summarize = partial(bench_result, slo=job.slo, ranked=job.tunes or bool(job.slo.limits_s))
+    result_log = ResultLog(subject.record, describe_machine(), lambda rows: outputs.write(summarize(rows)))
+    if outputs.resume and outputs.checkpoint.exists():
+        result_log.resume(outputs.checkpoint)
+        log(f"Going on from {outputs.checkpoint}.")
     serve = None
     try:
-        with Sweep(subject, journal, log) as sweep:
+        with Sweep(subject, result_log, log) as sweep:
             if job.tunes:
                 serve = _tune(job, sweep)
             else:
                 _measure(job, sweep)
     except KeyboardInterrupt:
-        if journal.results and outputs.journal.exists():
+        if result_log.results and outputs.checkpoint.exists():
             log("Stopped. The same command with --resume goes on from here.")
         raise
-    outputs.write(final := outcome(journal.results, serve))
+    outputs.write(final := summarize(result_log.results, serve=serve))
     outputs.finish()
     return final
 
@@ -129,6 +123,7 @@ def _measure(job: BenchJob, sweep: Sweep) -> None:
 
 
 def _tune(job: BenchJob, sweep: Sweep) -> str | None:
+    """Returns the `corewise serve` command of the best settings, if any met the SLO."""
     (lengths,) = job.lengths
     if best := job.slo.best(search.tune(sweep, job.setups, lengths, job.effort, job.slo, job.clients)):
         name = "MODEL" if best.model.get("random_weights") else best.model["name"]  # a shape cannot be served

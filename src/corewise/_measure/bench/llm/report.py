@@ -1,9 +1,8 @@
-"""A sweep's results as JSON, CSV, tables and plots."""
+"""A sweep's measurements as a `BenchResult`: findings, headlines, tables and plots."""
 
-import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from itertools import compress
 from math import prod
 from operator import attrgetter
@@ -16,83 +15,80 @@ from corewise._measure.bench.llm.results import (
     PerfCounters,
     describe_arrivals,
     describe_case,
-    describe_lengths,
     describe_timing,
     format_setting,
     varying_settings,
 )
 from corewise._measure.bench.llm.search import SLO
 from corewise._measure.bench.llm.sweep import FORMAT
-from corewise._measure.bench.llm.workloads import MIXES, split_context
-from corewise._measure.reports import Axis, Column, Headline, Plot, Report, Series, Table, as_csv
+from corewise._measure.bench.llm.workloads import MIXES, RequestLengths, split_context
+from corewise._measure.bench.result import BenchResult
+from corewise._measure.reports import Axis, Column, Headline, Plot, Report, Series, Table
 from corewise._runtime.host import summarize_machine
 from corewise._stats import format_number, format_seconds
 
+_Field: TypeAlias = tuple[Column, Callable[[Measurement], str]]
+"""A column, and the function that gives a measurement's cell in it."""
+_LATENCIES = {"ttft_s": ("TTFT (ms)", 1e3), "tpot_s": ("TPOT (ms)", 1e3), "e2e_s": ("End to end (s)", 1)}
+_PHASES = ("prefill", "decode")
+_OUTPUT = "timing.output_tokens_per_s"
+_PHASE_RATES = {"Decode": "usage.decode.tokens_per_s", "Prefill": "usage.prefill.tokens_per_s"}
 
-@dataclass(frozen=True)
-class SweepOutcome:
-    results: Sequence[Measurement]
-    slo: SLO
-    judges: bool = False
-    """Whether the best results were asked for."""
-    serve: str | None = None
-    """The command that tuning chose."""
 
-    @property
-    def best(self) -> list[Measurement]:
-        """For each size of request, since sizes are not to be chosen between."""
-        sizes = dict.fromkeys(result.workload.lengths for result in self.results)
-        groups = ([each for each in self.results if each.workload.lengths == size] for size in sizes)
-        return [best for group in groups if (best := self.slo.best(group))]
+def bench_result(
+    results: Sequence[Measurement], slo: SLO, *, ranked: bool, serve: str | None = None
+) -> BenchResult:
+    """With `ranked`, it names the best results within `slo`. `serve` is the command that tuning chose."""
+    records, best = list(map(asdict, results)), _best_by_lengths(results, slo)
+    winners = list(filter(None, best.values()))
+    document: dict[str, Any] = {"format": FORMAT, "results": records}
+    if ranked:
+        document |= {"slo": asdict(slo), "best": list(map(asdict, winners)), "serve": serve}
+    model, machine = results[-1].model, results[-1].machine
+    report = Report(
+        title=model["name"] + " (random weights)" * bool(model.get("random_weights")),
+        subtitle=f"At {model['url']}" if "url" in model else summarize_machine(machine),
+        tables=list(_tables(results, slo)),
+        findings=list(_findings(best, slo)) if ranked else [],
+        command=serve,
+        headlines=list(_headlines(results)),
+        plots=list(_plots(results)),
+        facts=_facts(results),
+    )
+    succeeded = bool(winners) if ranked else any(each.was_answered for each in results)
+    return BenchResult(document=document, records=records, report=report, succeeded=succeeded)
 
-    def as_dict(self) -> dict[str, Any]:
-        document: dict[str, Any] = {"format": FORMAT, "results": list(map(asdict, self.results))}
-        if self.judges:
-            document |= {"slo": asdict(self.slo), "best": list(map(asdict, self.best)), "serve": self.serve}
-        return document
 
-    def as_json(self) -> str:
-        return json.dumps(self.as_dict(), indent=1, allow_nan=False) + "\n"
+def _best_by_lengths(results: Sequence[Measurement], slo: SLO) -> dict[RequestLengths, Measurement | None]:
+    """Request lengths are given and not tuned, so each has its own winner."""
+    sizes = dict.fromkeys(result.workload.lengths for result in results)
+    return {size: slo.best(each for each in results if each.workload.lengths == size) for size in sizes}
 
-    def as_csv(self) -> str:
-        return as_csv(map(asdict, self.results))
 
-    def as_html(self) -> str:
-        return self.report().as_html()
+def _findings(best: Mapping[RequestLengths, Measurement | None], slo: SLO) -> Iterator[str]:
+    limits = [f"{name.upper()} ≤ {format_seconds(limit)}" for name, limit in slo.limits_s.items()]
+    within = f" with {' and '.join(limits)} at p{slo.percentile}" * bool(limits)
+    for lengths, winner in best.items():
+        if winner:
+            case = describe_case(winner.asked, winner.workload)
+            yield f"The most throughput{within}: {case}. It gave {describe_timing(winner)}."
+        else:
+            yield f"Nothing ran{within} and no failure, for {lengths}."
 
-    def report(self) -> Report:
-        model, machine = self.results[-1].model, self.results[-1].machine
-        return Report(
-            title=model["name"] + " (random weights)" * bool(model.get("random_weights")),
-            subtitle=f"At {model['url']}" if "url" in model else summarize_machine(machine),
-            tables=list(tables(self.results, self.slo)),
-            findings=list(self._findings()) if self.judges else [],
-            command=self.serve,
-            headlines=list(_headlines(self.results)),
-            plots=list(charts(self.results)),
-            facts={
-                "Client machine" if "url" in model else "Machine": {
-                    k: format_setting(v) for k, v in machine.items() if v
-                },
-                "Settings of every row": _shared_settings([each for each in self.results if each.timing]),
-                "Run": {
-                    "first result": min(each.measured_at for each in self.results),
-                    "last result": max(each.measured_at for each in self.results),
-                    **{name: format_setting(value) for name, value in model.items() if value},
-                },
-            },
-        )
 
-    def _findings(self) -> Iterator[str]:
-        limits = [f"{name.upper()} ≤ {format_seconds(limit)}" for name, limit in self.slo.limits_s.items()]
-        within = f" with {' and '.join(limits)} at p{self.slo.percentile}" * bool(limits)
-        winners = {each.workload.lengths: each for each in self.best}
-        for size, workload in {each.workload.lengths: each.workload for each in self.results}.items():
-            if best := winners.get(size):
-                case = describe_case(best.asked, best.workload)
-                yield f"The most throughput{within}: {case}. It gave {describe_timing(best)}."
-            else:
-                yield f"Nothing ran{within} and no failure, for {describe_lengths(workload)}."
+def _facts(results: Sequence[Measurement]) -> dict[str, dict[str, str]]:
+    model, machine = results[-1].model, results[-1].machine
+    return {
+        "Client machine" if "url" in model else "Machine": {
+            name: format_setting(value) for name, value in machine.items() if value
+        },
+        "Settings of every row": _shared_settings([each for each in results if each.timing]),
+        "Run": {
+            "first result": min(each.measured_at for each in results),
+            "last result": max(each.measured_at for each in results),
+            **{name: format_setting(value) for name, value in model.items() if value},
+        },
+    }
 
 
 def _headlines(results: Sequence[Measurement]) -> Iterator[Headline]:
@@ -108,7 +104,7 @@ def _headlines(results: Sequence[Measurement]) -> Iterator[Headline]:
         ("Lowest median TTFT", "timing.ttft_s.p50", min, format_seconds),
         ("Lowest median TPOT", "timing.tpot_s.p50", min, format_seconds),
     ):
-        if found := {value: each for each in results if (value := lookup(each, path))}:
+        if found := {value: each for each in results if (value := _lookup(each, path))}:
             best = found[choose(found)]
             yield Headline(label, show(choose(found)), describe_case(best.asked, best.workload))
 
@@ -122,14 +118,8 @@ def _shared_settings(results: Sequence[Measurement]) -> dict[str, str]:
     }
 
 
-_Field: TypeAlias = tuple[Column, Callable[[Measurement], str]]
-
-_LATENCIES = {"ttft_s": ("TTFT (ms)", 1e3), "tpot_s": ("TPOT (ms)", 1e3), "e2e_s": ("End to end (s)", 1)}
-_PHASES = ("prefill", "decode")
-
-
-def lookup(result: Measurement, path: str) -> Any:
-    """A field such as `timing.ttft_s.p50`, or None if any part on the way is."""
+def _lookup(result: Measurement, path: str) -> Any:
+    """The value at a dotted path such as `timing.ttft_s.p50`, or None if a parent is None."""
     try:
         return attrgetter(path)(result)
     except AttributeError as error:
@@ -138,7 +128,8 @@ def lookup(result: Measurement, path: str) -> Any:
         raise
 
 
-def tables(results: Sequence[Measurement], slo: SLO) -> Iterator[Table]:
+def _tables(results: Sequence[Measurement], slo: SLO) -> Iterator[Table]:
+    """A column with no values is left out, and so is a table with no columns."""
     keys, measured = list(_keys(results)), [each for each in results if each.timing]
     skipped = [each for each in results if each.skipped]
     reason = Column("Reason", is_number=False), lambda result: str(result.skipped)
@@ -160,13 +151,15 @@ def _filled(fields: Sequence[_Field], rows: Sequence[Measurement]) -> list[_Fiel
 
 def _field(title: str, group: str, path: str, show: Callable[[Any], str] = format_number) -> _Field:
     def cell(result: Measurement) -> str:
-        value = lookup(result, path)
+        value = _lookup(result, path)
         return "" if value is None or value == UNAVAILABLE else show(value)
 
     return Column(title, group), cell
 
 
 def _keys(results: Sequence[Measurement]) -> Iterator[_Field]:
+    """The columns that identify a row: the settings that vary, and the workload."""
+
     def setting(name: str) -> _Field:
         return Column(name, is_number=False), lambda each: format_setting(
             each.asked.get(name, each.settings.get(name))
@@ -182,7 +175,7 @@ def _keys(results: Sequence[Measurement]) -> Iterator[_Field]:
 
 
 def _mean_tokens(result: Measurement, name: str) -> str:
-    """As they were counted, which for another server need not be as they were asked for."""
+    """The mean counted length, which on a remote server may differ from the requested one."""
     if result.timing and result.timing.ttft_s and (total := getattr(result.timing, name)):
         return str(round(total / result.timing.ttft_s.count))
     return str(getattr(result.workload, name))
@@ -247,12 +240,9 @@ def _caveats(results: Sequence[Measurement]) -> Iterator[str]:
             yield f"{case}: {timing.cached_tokens / timing.prompt_tokens:.0%} of prompt tokens were cached."
 
 
-_OUTPUT = "timing.output_tokens_per_s"
-_PHASE_RATES = {"Decode": "usage.decode.tokens_per_s", "Prefill": "usage.prefill.tokens_per_s"}
-
-
-def charts(results: Sequence[Measurement]) -> Iterator[Plot]:
-    measured = [each for each in results if each.timing and each.timing.ttft_s]
+def _plots(results: Sequence[Measurement]) -> Iterator[Plot]:
+    """A scaling plot has points only if the measurements vary along its axis."""
+    measured = [each for each in results if each.was_answered]
     yield from _latency_against_throughput(measured)
     yield from _roofline(measured)
     yield from _scaling(measured)
@@ -262,7 +252,9 @@ def _latency_against_throughput(results: Sequence[Measurement]) -> Iterator[Plot
     for name in ("TPOT", "TTFT"):
         series = []
         for label, group in _groups(results, apart_from={"load"}):
-            pairs = [(lookup(each, _OUTPUT), lookup(each, f"timing.{name.lower()}_s.p95")) for each in group]
+            pairs = [
+                (_lookup(each, _OUTPUT), _lookup(each, f"timing.{name.lower()}_s.p95")) for each in group
+            ]
             series.append(Series(label, [(x, y * 1e3) for x, y in pairs if x and y]))
         y, caption = Axis(f"{name} at p95 (ms)", 10), "Each line follows a rising load."
         yield Plot(f"{name} against throughput", Axis("Output tokens/s"), y, series, caption)
@@ -284,7 +276,7 @@ def _scaling(results: Sequence[Measurement]) -> Iterator[Plot]:
         for phase, path in rates.items():
             series = []
             for legend, group in _groups(results, apart_from=apart_from):
-                points = sorted((x, y) for each in group if (x := along(each)) and (y := lookup(each, path)))
+                points = sorted((x, y) for each in group if (x := along(each)) and (y := _lookup(each, path)))
                 if len(dict(points)) > 1:
                     series.append(Series(legend, points))
             yield Plot(f"{phase} against {name}", Axis(label, 2), Axis("Tokens/s"), series)
@@ -314,7 +306,7 @@ def _roofline(results: Sequence[Measurement]) -> Iterator[Plot]:
 
 
 def _threads(result: Measurement) -> int:
-    """0 if it is not known."""
+    """The threads of all instances and ranks, or 0 if unknown."""
     settings = result.settings
     counts = [settings.get("threads"), settings.get("instances", 1), settings.get("ranks") or 1]
     return prod(each if isinstance(each, int) else 0 for each in counts)
@@ -323,20 +315,13 @@ def _threads(result: Measurement) -> int:
 def _groups(
     results: Sequence[Measurement], *, apart_from: set[str]
 ) -> Iterator[tuple[str, list[Measurement]]]:
-    """Results that differ only in the traits named, by rising load, each with what sets it apart."""
+    """Plot series: measurements that differ only in `apart_from`, by rising load, with their legend."""
     settings = [name for name in varying_settings(results) if name not in apart_from]
 
     def traits(result: Measurement) -> tuple[str, ...]:
         work = result.workload
-        kind = (
-            "lockstep"
-            if work.lockstep
-            else "batches"
-            if work.batch
-            else "by rate"
-            if work.rate
-            else "clients"
-        )
+        kinds = {"lockstep": work.lockstep, "batches": work.batch, "by rate": work.rate, "clients": True}
+        kind = next(name for name, applies in kinds.items() if applies)
         lengths = f"{work.prompt_tokens}/{work.output_tokens} tokens"
         mix = next(
             (mix for mix in MIXES if split_context(work.context, mix) == work.lengths),

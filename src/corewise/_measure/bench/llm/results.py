@@ -130,6 +130,11 @@ class Measurement:
     usage: Utilization | None = None
     counters: PerfCounters = PerfCounters()
 
+    @property
+    def was_answered(self) -> bool:
+        """Whether at least one request succeeded."""
+        return bool(self.timing and self.timing.ttft_s)
+
 
 def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
@@ -153,12 +158,8 @@ def describe_arrivals(workload: Workload) -> str:
     return f"{workload.rate:g} requests/s"
 
 
-def describe_lengths(workload: Workload) -> str:
-    return f"{workload.prompt_tokens} in, {workload.output_tokens} out"
-
-
 def describe_case(setup: Setup, workload: Workload) -> str:
-    return ", ".join([*describe_setup(setup), describe_arrivals(workload), describe_lengths(workload)])
+    return ", ".join([*describe_setup(setup), describe_arrivals(workload), str(workload.lengths)])
 
 
 def describe_timing(result: Measurement) -> str:

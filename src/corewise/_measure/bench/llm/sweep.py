@@ -44,7 +44,7 @@ class ResultLog:
     def find(self, setup: Setup, workload: Workload) -> Measurement | None:
         """What was skipped or had no answer at all is worth another try."""
         known = (each for each in self.results if (each.asked, each.workload) == (setup, workload))
-        return next((each for each in known if each.timing and each.timing.ttft_s), None)
+        return next((each for each in known if each.was_answered), None)
 
     def add(self, result: Measurement) -> None:
         case = result.asked, result.workload

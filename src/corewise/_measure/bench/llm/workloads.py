@@ -24,6 +24,9 @@ class RequestLengths(NamedTuple):
     prompt_tokens: int
     output_tokens: int
 
+    def __str__(self) -> str:
+        return f"{self.prompt_tokens} in, {self.output_tokens} out"
+
 
 WARM_UP = RequestLengths(16, 2)
 """One step of each kind reads every weight and runs every kernel."""
