@@ -1,4 +1,7 @@
-"""What a machine is, as far as a prediction goes. Sizes are in bytes, and rates are for a second."""
+"""Hardware as the planner sees it, and the TOML that describes it: a user's file or a preset.
+
+Sizes are in bytes, and rates are per second.
+"""
 
 import os
 import re
@@ -19,7 +22,7 @@ _CORE_BANDWIDTH = 25e9
 
 
 class PeakOps(NamedTuple):
-    """Operations, of which a multiply-add is two."""
+    """Peak operations for each type of arithmetic. A multiply-add counts as two."""
 
     int8: float
     vector_int8: float
@@ -37,16 +40,16 @@ PEAKS_PER_CYCLE = {
     "avx512vnni": PeakOps(256, 256, 64, 64),
     "amx": PeakOps(2048, 256, 1024, 64),
 }
-"""Of a core with two full-width vector units, or on Arm four."""
+"""Per core and cycle, with two full-width vector units, or four on Arm."""
 
 
 class MemorySpec(NamedTuple):
     name: str
     size: float
     bandwidth: float
-    """As a loop that only reads would get it."""
+    """Sustained read bandwidth."""
     is_cache: bool = False
-    """Whether it holds copies of what the other tiers hold, and so adds no room."""
+    """A cache holds copies of the other tiers' data, so it adds no capacity."""
 
 
 class LinkSpec(NamedTuple):
@@ -61,7 +64,7 @@ class GpuSpec(NamedTuple):
     bf16: float
     link: LinkSpec
     cards: int = 1
-    """They take a step's layers in turn, so more of them add room but not speed."""
+    """Layers are split between the cards, so more of them add capacity but not speed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +96,7 @@ class HardwareSpec:
         return sum(tier.size for tier in self.memory if not tier.is_cache)
 
     def with_cores(self, cores: int) -> Self:
-        """Only so many cores of each socket at work."""
+        """The same machine with at most this many cores of each socket in use."""
         if cores >= self.cores:
             return self
 
@@ -105,9 +108,10 @@ class HardwareSpec:
         return replace(self, cores=cores, int8=int8, memory=tuple(map(slowed, self.memory)))
 
 
+# The TOML format.
 _MAX_FILE_BYTES = 100_000
 _SUSTAINED = 0.76
-"""The share of its channels' nominal rate at which DRAM is read."""
+"""Sustained DRAM read bandwidth, as a share of the channels' nominal rate."""
 
 _BYTES = {"MB": 1e6, "GB": 1e9, "TB": 1e12, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 _BANDWIDTH = {f"{unit}/s": size for unit, size in _BYTES.items()}
@@ -210,7 +214,7 @@ def parse_hardware(members: dict[str, Any], where: str, name: str) -> HardwareSp
 
 
 def _with_base(members: dict[str, Any], where: str) -> dict[str, Any]:
-    """A key replaces the base's whole, but notes add to the base's."""
+    """Merges in the `base` preset. A key replaces the preset's value, but notes are appended."""
     if "base" not in members:
         return members
     presets = hardware_presets()

@@ -1,4 +1,4 @@
-"""This machine as hardware. Its ceilings are measured once and kept in the cache."""
+"""This machine as a `HardwareSpec`. Its roofline is measured once and cached."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ _BYTES_PER_THREAD = 64 << 20
 """Far more than any core's share of a last-level cache."""
 _ROUNDS = 3
 _LEAST_S = 6.0
-"""A shared machine has slow spells of a second or two, and what is measured here is kept."""
+"""Long enough to outlast a shared machine's slow spells, since the result is cached."""
 _CACHE_GAIN = 1.3
 """How much faster than memory a block must read, to count as lying in a cache and not as noise."""
 
@@ -70,7 +70,7 @@ def this_machine(threads: int | None = None, *, measure: bool = False) -> Hardwa
 
 
 def summarize(int8: float, bandwidths: dict[int, float]) -> HostRoofline:
-    """From the speed of reading blocks of several sizes over and over. The largest lies in no cache."""
+    """Finds the last-level cache from read bandwidth by block size. The largest block fits no cache."""
     floor = _CACHE_GAIN * bandwidths[max(bandwidths)]
     slow = min(size for size, bandwidth in bandwidths.items() if bandwidth < floor)
     cached = max((size for size in bandwidths if size < slow), default=0)
@@ -80,7 +80,7 @@ def summarize(int8: float, bandwidths: dict[int, float]) -> HostRoofline:
 
 
 def _idle_cpus(cpus: frozenset[int]) -> float:
-    """Among these, or among all where the system numbers them otherwise, as some containers do."""
+    """Idle CPUs among `cpus`, or among all if the system numbers them differently, as some containers do."""
     import psutil
 
     idle = [1 - percent / 100 for percent in psutil.cpu_percent(0.2, percpu=True)]
@@ -91,7 +91,7 @@ def _measure(team: Team, most_bytes: int) -> HostRoofline:
     sizes = [_SMALLEST_BYTES << step for step in range(max(1, (most_bytes // _SMALLEST_BYTES).bit_length()))]
     block = reserve(sizes[-1])
     block[:] = 1  # untouched pages are all one page of zeros
-    # The sizes take turns, so that a busy moment does not pass for the edge of a cache.
+    # The sizes are interleaved, so that a busy moment is not mistaken for the cache's size.
     rounds: list[dict[int, Roofline]] = []
     end = time.monotonic() + _LEAST_S
     while len(rounds) < _ROUNDS or time.monotonic() < end:

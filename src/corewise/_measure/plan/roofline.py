@@ -1,4 +1,8 @@
-"""The time of steps on a device. Every efficiency constant is here, and docs/planning.md gives its origin."""
+"""The roofline model of a step's time, and the ways to place a model on a machine.
+
+Every efficiency constant is here, and benchmarks/README.md gives its origin. corewise runs only the CPU
+placements; the GPU ones are for comparison.
+"""
 
 import math
 from collections import defaultdict
@@ -33,10 +37,13 @@ _STEP_S = 300e-6
 _SEQUENCE_S = 100e-6
 _KERNEL_S = 3e-6
 
+_GPU_ROOM = 0.9
+"""The share of a GPU's memory that its driver and allocator leave usable."""
+
 
 @dataclass(frozen=True)
 class StepTime:
-    """Seconds for each step, by what sets the pace."""
+    """Seconds for each step, by bottleneck."""
 
     memory: Floats | float = 0.0
     compute: Floats | float = 0.0
@@ -58,7 +65,7 @@ class Device(NamedTuple):
     memory: tuple[MemorySpec, ...]
     """Fastest first."""
     rates: Mapping[str, float]
-    """The operations a second that each kind of arithmetic sustains."""
+    """Sustained operations per second, by kind of arithmetic."""
 
     def time(self, traffic: Iterable[KernelCost], resident_bytes: float) -> StepTime:
         kinds = list(traffic)
@@ -71,10 +78,10 @@ class Device(NamedTuple):
         return time
 
     def _byte_seconds(self, resident_bytes: float, read_bytes: Floats) -> Floats:
-        """Data fills the fastest tier first.
+        """Seconds per byte read. Data fills the fastest tier first.
 
-        A step reads everything once, in order. A cache serves all of that while it fits, and nothing once it
-        is twice too much, when every line is displaced before its next use.
+        A step reads everything once, in order, so a cache's hit rate falls from 1 when the data fits to 0
+        when it is twice the cache's size.
         """
         seconds, left = np.zeros_like(read_bytes), resident_bytes
         for tier in (tier for tier in self.memory if not tier.is_cache):
@@ -119,7 +126,7 @@ def bytes_read(traffic: Iterable[KernelCost]) -> Floats:
 
 
 def overlapped(a: Floats, b: Floats) -> Floats:
-    """The longer of two times, and a quarter more where they are equal: a roofline with a rounded ridge."""
+    """A smooth maximum: the longer time, and 26% more where they are equal. It rounds the roofline's ridge."""
     return np.asarray(np.cbrt(a**3 + b**3), np.float64)
 
 
@@ -140,13 +147,9 @@ def all_reduce_s(link: LinkSpec | None, members: int, size: Floats) -> Floats:
     return 2 * rounds * transfer_s(link, size * (members - 1) / members / rounds)
 
 
-_GPU_ROOM = 0.9
-"""Of a GPU's memory, what its driver and its allocator leave."""
-
-
 @dataclass(frozen=True)
 class OnCpu:
-    """`instances` copies of the model, each split over `ranks` teams, each of which has `sockets`."""
+    """`instances` replicas, each split over `ranks` thread teams, each of which spans `sockets`."""
 
     kind: ClassVar = "cpu"
     hardware: HardwareSpec
@@ -164,7 +167,7 @@ class OnCpu:
 
     @property
     def room(self) -> float:
-        """For each rank."""
+        """The memory of one rank."""
         return self.sockets * self.hardware.room
 
     def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
@@ -200,7 +203,7 @@ class OnGpu:
 
 @dataclass(frozen=True)
 class _Spilling(OnGpu):
-    """What the GPU cannot hold lies in the memory of the socket that it hangs on."""
+    """What does not fit the GPU stays in the memory of its host socket."""
 
     @property
     def room(self) -> float:
@@ -213,7 +216,7 @@ class _Spilling(OnGpu):
 
 @dataclass(frozen=True)
 class Offloaded(_Spilling):
-    """The GPU computes everything, and fetches the rest for every step while it does."""
+    """The GPU computes every layer, and overlaps that with fetching the rest over PCIe in every step."""
 
     kind: ClassVar = "offload"
     label: ClassVar = "GPU with offloading"
@@ -227,7 +230,7 @@ class Offloaded(_Spilling):
 
 @dataclass(frozen=True)
 class LayerSplit(_Spilling):
-    """Each computes the layers that it holds, one after the other. Only activations cross the link."""
+    """The GPU and then the CPU compute the layers that each holds. Only activations cross the link."""
 
     kind: ClassVar = "split"
     label: ClassVar = "CPU-GPU layer split"

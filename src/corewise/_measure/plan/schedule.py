@@ -1,4 +1,4 @@
-"""The steps that a burst of requests takes, from the engine's own scheduler with no model behind it."""
+"""Simulates a burst of requests on the engine's own scheduler, with no model behind it."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from corewise._engine.scheduler import BatchLimits, ScheduledSequence, Scheduler
 
 Floats: TypeAlias = NDArray[np.float64]
 
-_LONGEST_STRETCH = 32
-"""Decode steps that differ only by a key more are costed as one, in stretches of up to so many."""
+_MAX_RUN_STEPS = 32
+"""Consecutive decode steps of one batch are costed as their mean step, in runs of up to this many."""
 
 
 class BurstWorkload(NamedTuple):
@@ -31,20 +31,20 @@ class BurstWorkload(NamedTuple):
 
 @dataclass(frozen=True)
 class StepTrace:
-    """The arrays of floats have an entry for each stretch of like steps, which describes its mean step."""
+    """Each float array has one entry per run of similar steps, which describes that run's mean step."""
 
     repeats: Floats
     tokens: Floats
     sequences: Floats
     decoding: Floats
-    """The sequences that are past their prompts."""
+    """The sequences that have finished prefill."""
     logit_rows: Floats
     keys: dict[int | None, Floats]
-    """By window: the keys that a layer reads."""
+    """By attention window: the keys that one layer reads."""
     pairs: dict[int | None, Floats]
-    """By window: the pairs of a query and a key."""
+    """By attention window: the query-key pairs that one layer scores."""
     first: NDArray[np.intp]
-    """For each request, the stretch that ends with its first token."""
+    """For each request, the index of the run that ends with its first token."""
     last: NDArray[np.intp]
     peak_pages: int
 
@@ -57,8 +57,8 @@ class _Request(ScheduledSequence):
 
 @lru_cache(maxsize=16)
 def schedule(workload: BurstWorkload, limits: BatchLimits, windows: tuple[int | None, ...]) -> StepTrace:
-    """There are pages for `limits.max_sequences` whole contexts, so no request is preempted."""
-    paging, stretches, peak_pages = PagingSpec(windows, limits.max_tokens), [], 0
+    """The pool holds `limits.max_sequences` whole contexts, so no request is preempted."""
+    paging, runs, peak_pages = PagingSpec(windows, limits.max_tokens), [], 0
     pool = PagePool(limits.max_sequences * (pages_for(workload.context) + 1), PagingSpec())
     scheduler: Scheduler[_Request] = Scheduler(pool, limits)
     prompt = workload.prompt_tokens
@@ -71,15 +71,15 @@ def schedule(workload: BurstWorkload, limits: BatchLimits, windows: tuple[int | 
         step = scheduler.schedule()
         repeats = 1
         if all(request.first is not None for request, _ in step):  # nothing changes until one finishes
-            repeats = min(_LONGEST_STRETCH, *(workload.context - len(each.tokens) for each, _ in step))
+            repeats = min(_MAX_RUN_STEPS, *(workload.context - len(each.tokens) for each, _ in step))
         held = sum(paging.footprint(each.num_computed_tokens + count * repeats) for each, count in step)
         peak_pages = max(peak_pages, held)
-        stretches.append(_totals(step, repeats, set(windows)))
+        runs.append(_totals(step, repeats, set(windows)))
         for request, count in step:
-            _advance(scheduler, request, count, repeats, workload.context, len(stretches) - 1)
+            _advance(scheduler, request, count, repeats, workload.context, len(runs) - 1)
 
     def column(name: object) -> Floats:
-        return np.array([stretch[name] for stretch in stretches], np.float64)
+        return np.array([run[name] for run in runs], np.float64)
 
     return StepTrace(
         repeats=column("repeats"),
@@ -110,15 +110,15 @@ def _totals(step: list[tuple[_Request, int]], repeats: int, windows: set[int | N
 
 
 def _advance(
-    scheduler: Scheduler[_Request], request: _Request, count: int, repeats: int, context: int, stretch: int
+    scheduler: Scheduler[_Request], request: _Request, count: int, repeats: int, context: int, run: int
 ) -> None:
     if count == request.pending:
         request.tokens += [0] * repeats
-        request.first = stretch if request.first is None else request.first
+        request.first = run if request.first is None else request.first
     scheduler.advance(request, count * repeats)
     if len(request.tokens) == context:
         request.last, request.num_computed_tokens = (
-            stretch,
+            run,
             0,
         )  # so that the pool has no prefix to enter in its tree
         scheduler.remove(request)

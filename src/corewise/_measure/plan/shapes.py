@@ -54,7 +54,7 @@ MODEL_PRESETS = {
     "llama3-8b": _llama2(4096, 14_336, 32, 32, 8) | _LLAMA3,
     "llama3-70b": _llama2(8192, 28_672, 80, 64, 8) | _LLAMA3,
 }
-"""Each is its model's config.json, less what the family's defaults supply."""
+"""Each model's config.json, without the keys that the family's defaults supply."""
 
 
 class ModelShape(NamedTuple):
@@ -66,7 +66,7 @@ class ModelShape(NamedTuple):
 
 
 def open_shape(model: str, revision: str | None = None) -> ModelShape:
-    """What is on disk wins over a preset."""
+    """A path on disk takes precedence over a preset of the same name."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
     exists = os.path.exists(path)  # noqa: PTH110
     if not exists and model.lower() in MODEL_PRESETS:

@@ -1,4 +1,4 @@
-"""The CPU's own counters, through Linux's perf_event_open. Most virtual machines and containers have none."""
+"""Hardware performance counters, through Linux's perf_event_open. Most VMs and containers have none."""
 
 import ctypes
 import os
@@ -37,7 +37,7 @@ Reading: TypeAlias = dict[str, _Count]
 
 
 class PerfEvents:
-    """Counts in the programs that this thread starts from now on, with all their threads and children.
+    """Counts events in the programs that this thread starts from now on, with their threads and children.
 
     Only user space is counted, which needs no privilege.
     """
@@ -50,7 +50,7 @@ class PerfEvents:
         return {name: _Count(*struct.unpack("=3Q", data)) for name, data in counts.items() if data}
 
     def since(self, before: Reading) -> dict[str, float]:
-        """Events that took turns on too few counters are scaled up to the whole time, as perf does."""
+        """The counts since a reading. Multiplexed events are scaled up to the whole time, as perf does."""
         totals = {}
         for name, now in self.read().items():
             value, enabled_ns, running_ns = (a - b for a, b in zip(now, before.get(name, now), strict=True))

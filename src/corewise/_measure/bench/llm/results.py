@@ -1,4 +1,4 @@
-"""What a measurement gives. These classes are the JSON, field for field."""
+"""One row of `corewise bench`, and its description in words. Field names are the JSON's keys."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,17 +15,17 @@ _MAX_ERRORS = 5
 
 
 class RequestTiming(NamedTuple):
-    """An answered request. Times are readings of one clock."""
+    """One successful request. Times are `perf_counter` readings."""
 
     sent: float
-    """When it was meant to be sent, so that a client which falls behind cannot hide a queue."""
+    """The scheduled send time, not the actual one, which avoids coordinated omission."""
     first_token: float
     last_token: float
     prompt_tokens: int | None
     output_tokens: int | None
-    """None where a server does not tell."""
+    """None if the server does not report it."""
     later_tokens: int | None
-    """Those that came after the first arrival."""
+    """The tokens after the first chunk: the divisor of TPOT."""
     cached_tokens: int = 0
 
 
@@ -34,14 +34,14 @@ class Timing:
     requests: int
     failures: int
     errors: list[str]
-    """The commonest reasons, each with its count."""
+    """The most frequent errors, each with its count."""
     seconds: float
     ttft_s: Percentiles | None
     tpot_s: Percentiles | None
     e2e_s: Percentiles | None
     prompt_tokens: int | None
     output_tokens: int | None
-    """These two are totals over the answered requests, and None unless all of those were counted."""
+    """Both token counts are totals over the successful requests, and None if any was not reported."""
     cached_tokens: int
     requests_per_s: float
     output_tokens_per_s: float | None
@@ -74,19 +74,19 @@ class ColdStart:
     load_s: float
     """From starting a process to its being ready, with the converted weights and the kernels on disk."""
     ttft_s: float
-    """Of its first request, which is short. No other figure includes that request."""
+    """The TTFT of a short warm-up request, which no other figure includes."""
     first_load_s: float | None = None
-    """Of the start before, if that one had to convert or compile."""
+    """The load time of an earlier start that had to convert weights or compile kernels, if any."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PhaseMetrics:
-    """The steps that held any prompt tokens, or all the others."""
+    """Totals for the prefill steps (those with any prompt token), or for the decode steps."""
 
     steps: int
     seconds: float
     mean_sequences: float
-    """In a step."""
+    """The mean batch size of a step."""
     tokens_per_s: float
     """Prompt tokens that were computed, or tokens that were generated, over the time of these steps."""
     gb_per_s: float
@@ -99,7 +99,7 @@ class PhaseMetrics:
 class Utilization:
     read_gb_per_s: float
     int8_gop_per_s: float
-    """These two are the limits of the same threads, measured before and after."""
+    """With the bandwidth, the roofline of the same threads, measured before and after the row."""
     prefill: PhaseMetrics | None
     decode: PhaseMetrics | None
 
@@ -109,7 +109,7 @@ class PerfCounters:
     ipc: Ratio = UNAVAILABLE
     llc_misses_per_1k_instructions: Ratio = UNAVAILABLE
     remote_reads_per_1k_instructions: Ratio = UNAVAILABLE
-    """From the memory of another NUMA node."""
+    """Reads from another NUMA node's memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,13 +117,13 @@ class Measurement:
     model: dict[str, Any]
     machine: dict[str, Any]
     asked: dict[str, Any]
-    """The settings that were given. With the workload, they tell one result from another."""
+    """The settings that the user gave. With the workload, they identify the row."""
     workload: Workload
     effort: RunLength
     measured_at: str
     skipped: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """All of them, as they were in force."""
+    """Every setting in force, defaults included."""
     timing: Timing | None = None
     cold_start: ColdStart | None = None
     peak_rss_bytes: int | None = None

@@ -11,10 +11,10 @@ from corewise._runtime.placement import partition_machine
 from corewise._runtime.topology import detect_topology
 
 _GAIN = 1.03
-"""Less than this from twice the clients is a stall."""
+"""Doubling the clients for less than this gain in throughput counts as a stall."""
 _MAX_STALLS = 2
 _PRECISION = 1 / 8
-"""Of the number of clients."""
+"""Bisection stops once the gap is within this share of the number of clients."""
 _MAX_CLIENTS = 256
 
 _INSTANCE_COUNTS = (1, 2, 4, 8)
@@ -28,7 +28,7 @@ class SLO:
     percentile: int = 95
 
     def is_met(self, result: Measurement) -> bool:
-        """A failed request misses any target, and so does a latency that could not be measured."""
+        """A failed request misses any SLO, and so does a latency that could not be measured."""
         if result.timing is None or result.timing.failures:
             return False
         found = ((getattr(result.timing, f"{name}_s"), limit) for name, limit in self.limits_s.items())
@@ -41,7 +41,7 @@ class SLO:
 def search_concurrency(
     measure: Callable[[int], Measurement], slo: SLO, most: int = _MAX_CLIENTS
 ) -> list[Measurement]:
-    """Doubles the clients until the goal is missed or nothing more is gained, and then bisects."""
+    """Doubles the clients until the SLO is missed or throughput stalls, and then bisects."""
     tried: dict[int, Measurement] = {}
     met, missed, stalls, peak = 0, None, 0, 0.0
     while stalls < _MAX_STALLS and met < most:
@@ -69,7 +69,7 @@ def measure_concurrencies(
     slo: SLO,
     counts: Sequence[int] = (),
 ) -> list[Measurement]:
-    """So many clients, or with no `counts`, as many as `search_concurrency` finds worth trying."""
+    """Measures each of `counts`, or with none, searches for the best concurrency."""
 
     def measure(clients: int) -> Measurement:
         return sweep.measure(setup, Workload(*lengths, concurrency=clients), effort)
@@ -85,7 +85,7 @@ def tune(
     slo: SLO,
     counts: Sequence[int],
 ) -> list[Measurement]:
-    """Every layout of the cores at its best load, and then other sizes of step for the best of those."""
+    """Tries each layout of instances and threads, and then other `max_batch_tokens` for the best."""
     layouts = (layout for setup in setups for layout in _layouts(setup))
     results = [
         each
@@ -99,7 +99,7 @@ def tune(
 
 
 def recommended(best: Measurement) -> Setup:
-    """With no more sequences in a step than it ran with, so that further clients wait and slow nobody."""
+    """The winning settings, with the batch capped at the measured concurrency so that more clients queue."""
     sequences = math.ceil((best.workload.concurrency or 1) / best.asked["instances"])
     if "max_batch_sequences" in best.asked or sequences > _SEQUENCES_BY_DEFAULT:
         return best.asked
@@ -107,7 +107,7 @@ def recommended(best: Measurement) -> Setup:
 
 
 def _layouts(setup: Setup) -> list[Setup]:
-    """Instances that share the cores equally. A lone one also tries half, which memory may keep up with."""
+    """Instances that split the cores equally. One instance also tries half, which may saturate memory."""
     machine, within = detect_topology(), {name: setup[name] for name in ("cores", "numa") if name in setup}
     if "ranks" in setup or "nodes" in setup:
         return [{"instances": 1, **setup}]

@@ -17,8 +17,23 @@ from corewise._measure.bench.llm.workloads import WARM_UP, RunLength, Setup, Wor
 
 FORMAT = "corewise bench 1"
 
+# The quick table, which `corewise bench` runs when it gets no flags.
+_BUDGET_S = 50
+_MIN_BUDGET_S = 15
+"""What is left for measuring even if the load took the whole minute."""
+_ROW_S = 2
+"""A quick row is repeated for this long."""
+_ROWS = ((1, 1), (4, 1), (1, 4), (16, 1), (1, 16))
+"""Batch size and multiple of the shortest context. Memory grows row by row, so one process serves all."""
+_WANTED_ROWS = 3
+_SHORTEST_CONTEXTS = (256, 128, 64, 32, 16, 8)
+_ATTENTION_BREAKEVEN_LEN = 4096
+"""A cautious guess at the context in which attention takes as long as all the rest."""
+
 
 class ResultLog:
+    """The rows so far. `save` is called after each, so that a stopped sweep can resume."""
+
     def __init__(
         self, model: Mapping[str, Any], machine: dict[str, Any], save: Callable[[list[Measurement]], None]
     ) -> None:
@@ -26,7 +41,7 @@ class ResultLog:
         self.results: list[Measurement] = []
 
     def resume(self, path: Path) -> None:
-        """Takes up the results in a file, unless any is of another model or machine."""
+        """Loads the rows of a JSON file. Rows of another model or machine are refused."""
         for result in (found := _read_results(path)):
             if result.model.get("identity") != self._model["identity"]:
                 raise CorewiseError(
@@ -42,7 +57,7 @@ class ResultLog:
         self.results = [replace(result, model=dict(self._model)) for result in found]
 
     def find(self, setup: Setup, workload: Workload) -> Measurement | None:
-        """What was skipped or had no answer at all is worth another try."""
+        """The finished row for this case. One that was skipped or had only failures is measured again."""
         known = (each for each in self.results if (each.asked, each.workload) == (setup, workload))
         return next((each for each in known if each.was_answered), None)
 
@@ -70,6 +85,8 @@ def _read_results(path: Path) -> list[Measurement]:
 
 
 class Sweep:
+    """Measures each case once, and keeps a target running for as long as it can be reused."""
+
     def __init__(self, subject: Subject, result_log: ResultLog, log: Callable[[str], None]) -> None:
         self.subject, self.result_log, self._log = subject, result_log, log
         self.total: int | None = None
@@ -82,7 +99,7 @@ class Sweep:
     def measure(
         self, setup: Setup, workload: Workload, effort: RunLength, *, fits: bool = True
     ) -> Measurement:
-        """What cannot run gives a result that says why. With `fits`, settings are added to make room."""
+        """A case that cannot run gives a skipped row. With `fits`, limits are raised to hold the workload."""
         self._count += 1
         if known := self.result_log.find(setup, workload):
             return known
@@ -100,12 +117,12 @@ class Sweep:
         return result
 
     def skip(self, setup: Setup, workload: Workload, reason: str) -> None:
-        """Unless an earlier run has measured it."""
+        """Logs a skipped row, unless an earlier run measured the case."""
         if not self.result_log.find(setup, workload):
             self.result_log.add(replace(self._blank(setup, workload, RunLength()), skipped=reason))
 
     def target(self, setup: Setup, workload: Workload | None = None) -> Target:
-        """A process serves again only a workload that outgrows its last, so its peak memory is that one's."""
+        """Reuses the process only for a workload that needs more memory, so that peak RSS is that row's."""
         outgrows = not self._largest or not workload or workload.covers(self._largest)
         if not self._running or self._running[0] != setup or not outgrows:
             self.close()
@@ -134,28 +151,15 @@ class Sweep:
         )
 
 
-_BUDGET_S = 50
-_MIN_BUDGET_S = 15
-"""What is left for measuring even if the load took the whole minute."""
-_ROW_S = 2
-"""A quick row is repeated for this long."""
-
-_ROWS = ((1, 1), (4, 1), (1, 4), (16, 1), (1, 16))
-"""The batch and the multiple of the shortest context. Each outgrows the last, so one process serves all."""
-_WANTED_ROWS = 3
-_SHORTEST_CONTEXTS = (256, 128, 64, 32, 16, 8)
-
-_ATTENTION_BREAKEVEN_LEN = 4096
-"""A cautious guess at the context in which attention takes as long as all the rest."""
-
-
 class _Speed(NamedTuple):
+    """Seconds for a prompt token and for a decode step, from which a row's time is estimated."""
+
     prompt_token_s: float
     step_s: float
 
     @classmethod
     def of(cls, timing: Timing, prompt_tokens: int) -> Self:
-        """From requests that ran alone."""
+        """From the timing of requests that ran alone."""
         assert timing.ttft_s
         return cls(timing.ttft_s.p50 / prompt_tokens, (timing.tpot_s or timing.ttft_s).p50)
 
@@ -166,6 +170,7 @@ class _Speed(NamedTuple):
 
 
 def quick_table(sweep: Sweep, setup: Setup) -> None:
+    """Measures up to five rows, shortened or skipped so that they take about a minute."""
     try:
         child = sweep.target(setup)
     except CorewiseError as error:

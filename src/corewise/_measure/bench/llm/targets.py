@@ -1,4 +1,4 @@
-"""What a workload runs against: a process of ours with the model in it, `corewise serve`, or any server."""
+"""What a workload runs against: a worker process, a `corewise serve` that we start, or any server."""
 
 import asyncio
 import os
@@ -27,15 +27,23 @@ from corewise._runtime.placement import partition_machine, place
 from corewise._runtime.processes import ChildProcess, peak_rss_bytes, python_command
 from corewise._runtime.topology import Topology, detect_topology
 
+_WORDS = """
+    the of and to in is that it for on with as was at by this from or an be are not but have they one all we
+    can there their will would so if out up what about who which when time people year way day man world life
+    hand part place case week work number home water room money book word side head house game line city name
+    """.split()  # noqa: SIM905
+"""Words so common that each is one token in nearly every vocabulary."""
+_PROBE_WORDS = (8, 72)
+
 
 class Target(ABC):
     @abstractmethod
     def measure(self, blank: Measurement) -> Measurement:
-        """Fills in what its workload gives, or raises `CorewiseError` with the reason that it cannot run."""
+        """Runs `blank`'s workload and fills in its figures. Raises `CorewiseError` if it cannot run."""
 
 
 class ProcessTarget(Target):
-    """A process that has just been started, and has answered one short request."""
+    """A fresh child process, loaded and warmed up by one short request."""
 
     process: ChildProcess
     settings: dict[str, Any]
@@ -74,7 +82,7 @@ class ProcessTarget(Target):
 
 
 class WorkerTarget(ProcessTarget):
-    """The requests are made within its process, so no socket lies between them and the engine."""
+    """A process that makes the requests itself, so that no HTTP lies between them and the engine."""
 
     def measure(self, blank: Measurement) -> Measurement:
         self._ask(("prepare", blank.workload))
@@ -109,7 +117,7 @@ class WorkerTarget(ProcessTarget):
 
 
 class ServeTarget(ProcessTarget):
-    """`corewise serve` on a free port of the loopback, which only this process has the key to."""
+    """`corewise serve` on a free loopback port, with a random API key."""
 
     def __init__(self, stack: ExitStack, arguments: Mapping[str, Any], vocab_size: int) -> None:
         self._ids, self._random = range(vocab_size), random.Random(0)
@@ -155,11 +163,11 @@ class ServeTarget(ProcessTarget):
 
     async def _request(self, lengths: RequestLengths, sent: float) -> RequestTiming:
         prompt = self._random.choices(self._ids, k=lengths.prompt_tokens)
-        return await self._endpoint.ask(prompt, lengths.output_tokens, sent)
+        return await self._endpoint.complete(prompt, lengths.output_tokens, sent)
 
 
 def served_threads(settings: Mapping[str, Any], machine: Topology) -> int | None:
-    """The fewest that any instance or rank of `corewise serve` takes. None if other hosts decide."""
+    """The fewest threads of any instance or rank of `corewise serve`. None if other hosts decide."""
     if settings["threads"] or settings["nodes"]:
         threads: int | None = settings["threads"]
         return threads
@@ -170,7 +178,7 @@ def served_threads(settings: Mapping[str, Any], machine: Topology) -> int | None
 
 
 def serve_arguments(arguments: Mapping[str, Any]) -> list[str]:
-    """The keywords of `LLM` as they follow `corewise serve`. One instance needs no front."""
+    """The keywords of `LLM` as arguments of `corewise serve`. `--instances 1` is left out."""
     flags = []
     for name, value in arguments.items():
         flag = name.replace("_", "-")
@@ -184,7 +192,7 @@ def serve_arguments(arguments: Mapping[str, Any]) -> list[str]:
 
 @contextmanager
 def start_target(arguments: Mapping[str, Any], vocab_size: int) -> Iterator[ProcessTarget]:
-    """A process that had to convert or compile is replaced, since that stays in its time and its memory."""
+    """Restarts a process that had to convert or compile, which would inflate its load time and peak RSS."""
 
     def start(stack: ExitStack) -> ProcessTarget:
         return (
@@ -204,7 +212,7 @@ def start_target(arguments: Mapping[str, Any], vocab_size: int) -> Iterator[Proc
 
 
 def _cache_state() -> dict[str, int]:
-    """A folder's time changes whenever a file is put in it."""
+    """The cache folders' mtimes, which change whenever a file is added."""
     times = {}
     for folder in (kernels_folder(), weights_folder()):
         with suppress(OSError):
@@ -212,18 +220,8 @@ def _cache_state() -> dict[str, int]:
     return times
 
 
-_WORDS = """
-    the of and to in is that it for on with as was at by this from or an be are not but have they one all we
-    can there their will would so if out up what about who which when time people year way day man world life
-    hand part place case week work number home water room money book word side head house game line city name
-    """.split()  # noqa: SIM905
-"""So common that each is one token in nearly every vocabulary."""
-
-_PROBE_WORDS = (8, 72)
-
-
 class RemoteTarget(Target):
-    """Prompts are text: token ids would need the server's vocabulary, and not every server takes them."""
+    """Any OpenAI-compatible server. Prompts are text, since its vocabulary is unknown."""
 
     def __init__(self, endpoint: OpenAIEndpoint, model: str) -> None:
         """With an empty `model`, the first that the server lists is taken."""
@@ -247,7 +245,7 @@ class RemoteTarget(Target):
         return replace(blank, settings=settings, timing=timing)
 
     async def _warm_up(self, model: str) -> None:
-        """Two short requests also show how the server's template and vocabulary turn words into tokens."""
+        """Two short requests also calibrate tokens per word and the template's overhead."""
         self.endpoint.model = model or await self.endpoint.first_model()
         short, long = [(await self._probe(words)).prompt_tokens for words in _PROBE_WORDS]
         if short and long and short < long:
@@ -255,11 +253,11 @@ class RemoteTarget(Target):
             self._added_tokens = short - _PROBE_WORDS[0] * self._tokens_per_word
 
     async def _probe(self, words: int) -> RequestTiming:
-        """Gives up the fields that a server need not know, one at a time, until it answers."""
+        """Drops optional fields, one at a time, until the server accepts the request."""
         extras = self.endpoint.extras
         while True:
             try:
-                return await self.endpoint.ask(self._text(words), WARM_UP.output_tokens, perf_counter())
+                return await self.endpoint.complete(self._text(words), WARM_UP.output_tokens, perf_counter())
             except HttpStatusError as refusal:
                 if refusal.status not in (400, 422) or not extras:
                     raise
@@ -268,7 +266,7 @@ class RemoteTarget(Target):
 
     async def _ask(self, lengths: RequestLengths, sent: float) -> RequestTiming:
         words = max(1, int((lengths.prompt_tokens - self._added_tokens) / self._tokens_per_word))
-        return await self.endpoint.ask(self._text(words), lengths.output_tokens, sent)
+        return await self.endpoint.complete(self._text(words), lengths.output_tokens, sent)
 
     def _text(self, words: int) -> str:
         return " ".join(self._random.choices(_WORDS, k=words))

@@ -1,4 +1,4 @@
-"""A process that holds one `InProcessBench` and calls the methods that its parent names on stdin."""
+"""The worker process: it calls methods of an `InProcessBench`, with pickles on stdin and stdout."""
 
 import os
 import pickle
@@ -10,7 +10,7 @@ from corewise._errors import CorewiseError
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # so that nothing that a library prints gets in among them
+    os.dup2(2, 1)  # anything that a library prints goes to stderr, and not into the replies
 
     def reply(value: object) -> None:
         pickle.dump(value, replies)

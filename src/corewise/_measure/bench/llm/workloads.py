@@ -1,4 +1,4 @@
-"""What is to be measured: settings, a workload, and for how long."""
+"""What a row measures: engine settings, request lengths, arrival pattern and run length."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ MAX_TOKENS = 1 << 20
 MAX_IN_FLIGHT = 4096
 
 DEFAULTS: Setup = {"prefix_cache": False, "speculate": "off"}
-"""Where a benchmark's differ from `LLM`'s: both of these would make the speed depend on the text."""
+"""Where the bench differs from `LLM`: both features would make the speed depend on the text."""
 
 
 class RequestLengths(NamedTuple):
@@ -29,7 +29,7 @@ class RequestLengths(NamedTuple):
 
 
 WARM_UP = RequestLengths(16, 2)
-"""One step of each kind reads every weight and runs every kernel."""
+"""One prefill step and one decode step, which read every weight and run every kernel."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Workload:
     prompt_tokens: int
     output_tokens: int
     batch: int | None = None
-    """So many at once, as a list given to `generate` is."""
+    """This many requests at once, as a list given to `generate`."""
     concurrency: int | None = None
-    """So many clients, each of which asks again as soon as it has its answer."""
+    """Closed loop: this many clients, each sending its next request when the last has finished."""
     rate: float | None = None
-    """So many a second, at random moments, whether or not the earlier ones have been answered."""
+    """Open loop: Poisson arrivals at this many requests a second."""
     lockstep: bool = False
-    """Whether no sequence of a batch decodes until all of its prompts have been read."""
+    """No sequence of a batch decodes until all of its prompts are prefilled."""
 
     @property
     def context(self) -> int:
@@ -56,7 +56,7 @@ class Workload:
         return RequestLengths(self.prompt_tokens, self.output_tokens)
 
     def covers(self, other: Self) -> bool:
-        """Whether it is sure to touch as much memory as `other`."""
+        """Whether its peak memory is sure to be at least that of `other`."""
         own, others = self.batch or self.concurrency, other.batch or other.concurrency
         if not own or not others or bool(self.batch) != bool(other.batch):
             return False
@@ -68,14 +68,15 @@ class Workload:
 
 @dataclass(frozen=True)
 class RunLength:
-    """A measurement ends at whichever of these it reaches first."""
+    """A row ends at whichever limit it reaches first."""
 
     repeats: int | None = None
     """Batches, requests of each client, or arrivals."""
     seconds: float | None = None
-    """What has begun by then is finished, and there is always one repeat."""
+    """Requests that have started by then are finished, and there is always one repeat."""
 
     def applied_to(self, workload: Workload) -> "RunLength":
+        """With the workload's default time, if neither limit is set."""
         if self.repeats or self.seconds:
             return self
         return replace(self, seconds=10 if workload.batch else 30)
@@ -94,7 +95,7 @@ def parse_tokens(name: str, text: str, low: int = 1) -> int:
 
 
 def parse_lengths(mixes: Sequence[str], contexts: Sequence[str]) -> list[RequestLengths]:
-    """A mix by name divides each context, and one in numbers stands for itself."""
+    """A named mix splits each context. A mix in numbers, such as 128/32, gives both lengths."""
     mixes = [mix.strip().lower() for mix in mixes] or ["long/short"]
     sizes = [parse_tokens("--context", context, low=8) for context in contexts] or [256]
     if contexts and not set(mixes) & set(MIXES):
