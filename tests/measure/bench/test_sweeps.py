@@ -19,7 +19,7 @@ from corewise._measure.bench.llm.subjects import Subject
 from corewise._measure.bench.llm.sweep import ResultLog, Sweep, quick_table
 from corewise._measure.bench.llm.targets import ProcessTarget, serve_arguments, served_threads
 from corewise._measure.bench.llm.workloads import WARM_UP, RequestLengths, RunLength, Workload, parse_lengths
-from corewise._runtime.processes import death
+from corewise._runtime.processes import ChildProcess
 from corewise._runtime.topology import Topology
 
 
@@ -171,6 +171,6 @@ def test_events_are_counted_in_a_childs_threads_and_not_here():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no signals")
 def test_a_killed_process_gives_its_reason():
-    with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as process:
+    with ChildProcess([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as process:
         process.kill()
-        assert "signal 9, as happens when memory runs out" in str(death(process))
+        assert "signal 9 (Killed), as happens when memory runs out" in str(process.exit_error())

@@ -126,7 +126,7 @@ def bytes_read(traffic: Iterable[KernelCost]) -> Floats:
 
 
 def overlapped(a: Floats, b: Floats) -> Floats:
-    """A smooth maximum: the longer time, and 26% more where they are equal. It rounds the roofline's ridge."""
+    """A smooth maximum: the longer time, and 26% more where they are equal. It rounds the ridge."""
     return np.asarray(np.cbrt(a**3 + b**3), np.float64)
 
 
