@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corewise._text import ParsedReply, ReplyDelta, ReplyParser
-from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST, THINK_TAGS, ReplyFormat
+from corewise._text.reasoning import THINK_TAGS
+from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST, ReplyFormat
 
 TRICKY = json.dumps({"a": '}</tool_call>"[TOOL_CALLS]\\', "b": [{"é": {}}]}, ensure_ascii=False)
 CALLS = {

@@ -24,18 +24,11 @@ from corewise._errors import CorewiseError
 from corewise._text.grammar import Grammar, constraint_source, json_source
 from corewise._text.lark import LarkSource
 from corewise._text.messages import clean_messages
+from corewise._text.reasoning import HARMONY, HARMONY_FINAL, THINK_TAGS, ThinkTags
 from corewise._text.schema import SizeLimit
 from corewise._text.template import ChatTemplate, template_variables
 from corewise._text.tokenizer import IncrementalDetokenizer, Tokenizer
-from corewise._text.tools.formats import (
-    HARMONY,
-    HARMONY_FINAL,
-    HERMES,
-    THINK_TAGS,
-    ReplyFormat,
-    ThinkTags,
-    reply_rules,
-)
+from corewise._text.tools.formats import HERMES, ReplyFormat, reply_rules
 from corewise._text.tools.parser import ReplyParser
 from corewise._text.tools.prompt import Tool, ToolChoice, ToolPrompter, check_tools
 

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import KeyCheck, Language, LarkSource, check_regex, literal, regex, start_parser
+from corewise._text.lark import KeyCheck, Language, LarkSource, literal, regex, start_parser
 from corewise._text.masks import JsonPosition, KeyGuard, token_trie
+from corewise._text.regexes import check_regex
 from corewise._text.schema import SizeLimit, parse_schema, schema_source, schema_text
 from corewise._text.tokenizer import Tokenizer, check_unicode
 

@@ -10,8 +10,6 @@ from corewise._errors import CorewiseError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_REGEX_CHARACTERS = 5000  # some regexes take more than linear time to compile
-
 # Room for indented JSON, but not for a small model that pads for ever.
 JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 
@@ -67,16 +65,6 @@ def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, '')}/" if pattern else '""'
-
-
-def check_regex(pattern: str, name: str) -> str:
-    if len(pattern) > MAX_REGEX_CHARACTERS:
-        raise CorewiseError(
-            f"{name} has {len(pattern):,} characters, over the limit of {MAX_REGEX_CHARACTERS:,}. Shorten it."
-        )
-    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
-        raise CorewiseError(f"{name} ends in a backslash that escapes nothing. Correct it.")
-    return pattern
 
 
 def start_parser(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
@@ -152,22 +140,3 @@ def _byte_tokenizer() -> "LLTokenizer":
     from llguidance import LLTokenizer
 
     return LLTokenizer("byte")
-
-
-MAX_PARTS = 200_000
-PATTERN_PARTS = 20  # compiling a pattern takes as long as expanding so many properties
-
-
-class SizeLimit:
-    """Counts parts: about one for each property, item or alternative. A request's tools share one."""
-
-    def __init__(self) -> None:
-        self._parts = 0.0
-
-    def add(self, parts: float) -> None:
-        self._parts += parts
-        if self._parts > MAX_PARTS:
-            raise CorewiseError(
-                f"json_schema comes to over {MAX_PARTS:,} parts once its allOf, anyOf, oneOf, patterns and "
-                "ranges are multiplied out. Simplify it."
-            )

@@ -4,14 +4,11 @@ A template may call the methods of whatever it is given, so none of the caller's
 """
 
 import json
-import re
-import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from corewise._errors import CorewiseError
-from corewise._text.taint import UNTRUSTED, Traced, join, plain, shadow_of, trusted
-from corewise._text.tools.formats import THINK_TAGS
+from corewise._text.taint import Traced, plain
 
 Chat: TypeAlias = list[dict[str, Any]]
 
@@ -123,45 +120,3 @@ def _as_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"found {type(value).__name__}")
     return dict(value)
-
-
-# DeepSeek's and llama.cpp's name, vLLM's and OpenRouter's, Ollama's and gpt-oss's, and Apriel's.
-_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
-
-# Templates take all before the last closing tag for reasoning, and drop it. They see these for any other.
-_STAND_INS = {tags.close: str(secrets.randbits(64)) for tags in THINK_TAGS}
-
-
-def with_reasoning(message: dict[str, Any], words: Collection[str]) -> dict[str, Any]:
-    """An assistant's message, with its reasoning under each name among the `words` of a template."""
-    if (reasoning := _reasoning_of(message)) is None:
-        return message
-    if "[THINK]" in words and "thinking" in words and "reasoning_content" not in words:
-        # Mistral's templates take it as a part of the content.
-        parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
-        return message | {"content": parts}
-    return message | {name: message.get(name) or reasoning for name in _FIELDS if name in words}
-
-
-def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
-    """Trusts the tags of a think block that opens an answer, and masks closing tags that end no reasoning."""
-    content, is_answer = message["content"], message["role"] == "assistant"
-    for tags in (tags for tags in THINK_TAGS if tags.close in content):
-        head, *rest = content.split(tags.close)
-        close = mask = _STAND_INS[tags.close]
-        if is_answer and (opening := re.match(rf"(\s*){re.escape(tags.open)}", head)):
-            head, close = join([opening[1], trusted(tags.open), head[opening.end() :]]), trusted(tags.close)
-        elif is_answer and not _reasoning_of(message) and not shadow_of(head).strip(UNTRUSTED):
-            close = tags.close  # its prompt had opened the block, and no call comes before this tag
-        content = join([head, close, join(rest, mask)])
-    return message | {"content": content}
-
-
-def unmasked(prompt: str) -> str:
-    for tag, stand_in in _STAND_INS.items():
-        prompt = prompt.replace(stand_in, tag)
-    return prompt
-
-
-def _reasoning_of(message: dict[str, Any]) -> str | None:
-    return next((text for name in _FIELDS if isinstance(text := message.get(name), str) and text), None)

@@ -10,19 +10,11 @@ from corewise import _checks as check
 from corewise._errors import CorewiseError
 from corewise._files import read_text
 from corewise._text.backend import named_tokens, read_config
-from corewise._text.layout import render_whole
-from corewise._text.messages import (
-    Chat,
-    as_json_values,
-    clean_messages,
-    clean_tools,
-    unmasked,
-    with_reasoning,
-    with_think_tags,
-)
+from corewise._text.dropped_messages import render_whole
+from corewise._text.messages import Chat, as_json_values, clean_messages, clean_tools
+from corewise._text.reasoning import HARMONY, ThinkTags, unmasked, with_reasoning, with_think_tags
 from corewise._text.taint import plain, trusted
 from corewise._text.tokenizer import Tokenizer
-from corewise._text.tools.formats import HARMONY, ThinkTags
 from corewise._text.vocabularies import Source, define, gguf, implied_template, saved
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ llguidance has a compiler of its own, but it holds numbers as doubles, fixes the
 takes 29 February in any year.
 """
 
-from corewise._text.lark import SizeLimit
 from corewise._text.schema.document import parse_schema, schema_text
 from corewise._text.schema.rules import schema_source
+from corewise._text.schema.size import SizeLimit
 
 __all__ = ["SizeLimit", "parse_schema", "schema_source", "schema_text"]

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 from corewise._errors import CorewiseError
 from corewise._files import MAX_JSON_DEPTH
-from corewise._text.lark import check_regex
+from corewise._text.regexes import check_regex
 from corewise._text.schema.numbers import Bound
 from corewise._text.tokenizer import check_unicode
 

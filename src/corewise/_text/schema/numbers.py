@@ -14,7 +14,8 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import Definitions, SizeLimit
+from corewise._text.lark import Definitions
+from corewise._text.schema.size import SizeLimit
 
 MAX_DIGIT_STATES = 20_000
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from corewise._errors import CorewiseError
 from corewise._files import MAX_JSON_DEPTH
-from corewise._text.lark import SizeLimit
 from corewise._text.schema.document import Count, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet
+from corewise._text.schema.size import SizeLimit
 from corewise._text.schema.strings import StringSet
 from corewise._text.schema.values import ArraySet, Exclusion, ObjectSet, Option, ValueSet
 

@@ -10,19 +10,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
-from corewise._text.lark import (
-    ALWAYS,
-    JSON_WHITESPACE,
-    NEVER,
-    Definitions,
-    KeyCheck,
-    LarkSource,
-    SizeLimit,
-    literal,
-)
+from corewise._text.lark import ALWAYS, JSON_WHITESPACE, NEVER, Definitions, KeyCheck, LarkSource, literal
 from corewise._text.schema.document import MAX_COUNT, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet, NumberWriter
 from corewise._text.schema.one_of import check_exclusive
+from corewise._text.schema.size import SizeLimit
 from corewise._text.schema.strings import StringSet, key_literal
 from corewise._text.schema.values import ArraySet, Expansion, ObjectSet, ValueSet
 

@@ -12,10 +12,11 @@ from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import MAX_PARTS, PATTERN_PARTS, SizeLimit
+from corewise._text.regexes import reading
 from corewise._text.schema.document import MAX_COUNT, TYPES, Clause, Count, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet
-from corewise._text.schema.strings import FORMATS, MAX_LENGTHS, StringSet, key_classes, reading
+from corewise._text.schema.size import MAX_PARTS, PATTERN_PARTS, SizeLimit
+from corewise._text.schema.strings import FORMATS, MAX_LENGTHS, StringSet, key_classes
 
 
 @dataclass(eq=False, repr=False)

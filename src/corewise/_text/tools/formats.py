@@ -10,9 +10,9 @@ under way, which is how a marker takes over from free text.
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from corewise._text.lark import JSON_WHITESPACE, LarkSource, literal
+from corewise._text.reasoning import HARMONY, HARMONY_FINAL, HARMONY_MARKERS, HARMONY_START, ThinkTags
 
 WHITESPACE = " \t\r\n"
 SPACES = r"[ \t\r\n]*"
@@ -95,21 +95,6 @@ def bare_heads(name: str) -> list[list[str]]:
     return [["{", *rest], ["{", '"type"', ":", '"function"', ",", *rest]]
 
 
-class ThinkTags(NamedTuple):
-    open: str
-    close: str
-
-
-THINK_TAGS = (ThinkTags("<think>", "</think>"), ThinkTags("[THINK]", "[/THINK]"))
-
-# gpt-oss replies in messages, each after a header that names its channel. The prompt ends with the first
-# HARMONY_START. Reasoning is a message in the channel `analysis`, and the answer one in `final`.
-HARMONY = ThinkTags("<|channel|>analysis<|message|>", "<|end|>")
-HARMONY_START, HARMONY_FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
-HARMONY_BODY, HARMONY_NEXT = "<|message|>", HARMONY.close + HARMONY_START
-_HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
-
-
 @dataclass(frozen=True, kw_only=True)
 class ReplyFormat:
     """What one reply may hold: first reasoning, then an answer or calls."""
@@ -128,7 +113,7 @@ class ReplyFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        think = _HARMONY_MARKERS if self.think == HARMONY else self.think or ()
+        think = HARMONY_MARKERS if self.think == HARMONY else self.think or ()
         return (*think, *(self.format.markers if self.names else ()))
 
 

@@ -8,15 +8,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, TypeAlias, TypeVar
 
-from corewise._text.tools.formats import (
-    HARMONY,
-    HARMONY_BODY,
-    HARMONY_NEXT,
-    SPACES,
-    WHITESPACE,
-    ReplyFormat,
-    bare_heads,
-)
+from corewise._text.reasoning import HARMONY, HARMONY_BODY, HARMONY_NEXT
+from corewise._text.tools.formats import SPACES, WHITESPACE, ReplyFormat, bare_heads
 
 _MAX_SYNTAX_CHARACTERS = 1000  # more than any format puts between two calls' arguments
 

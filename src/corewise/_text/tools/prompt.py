@@ -12,7 +12,7 @@ from typing import Any
 
 from corewise import _checks as check
 from corewise._errors import CorewiseError
-from corewise._text.layout import without_system
+from corewise._text.dropped_messages import without_system
 from corewise._text.messages import SYSTEM_ROLES, Chat, clean_tools
 from corewise._text.taint import join, trusted
 from corewise._text.template import ChatTemplate

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from corewise._errors import CorewiseError
 from corewise._text.messages import SYSTEM_ROLES, Chat
+from corewise._text.reasoning import THINK_TAGS
 from corewise._text.taint import join, shadow_of
-from corewise._text.tools.formats import MISTRAL_LIST, THINK_TAGS
 
 Render: TypeAlias = Callable[[Chat], str]
 
 _TAG_DIGITS = 8
+_MISTRAL_CALLS = "[TOOL_CALLS]"
 _REASONING_ENDS = tuple(tags.close for tags in THINK_TAGS)
 
 
@@ -31,7 +32,7 @@ def render_whole(chat: Chat, render: Render, name: str) -> str:
         return prompt
     missing = dropped
     if any(part.role == "assistant" and not part.is_call for part in missing):
-        if MISTRAL_LIST.trigger in shadow_of(prompt):
+        if _MISTRAL_CALLS in shadow_of(prompt):
             render = partial(_with_text_before_calls, render)
         else:
             chat = _calls_apart(chat)
@@ -121,7 +122,7 @@ def _calls_apart(chat: Chat) -> Chat:
 def _with_text_before_calls(render: Render, chat: Chat) -> str:
     """Some of Mistral's templates drop such text too, but their roles must alternate. It is spliced in."""
     prompt = render(chat)
-    starts = [match.start() for match in re.finditer(re.escape(MISTRAL_LIST.trigger), shadow_of(prompt))]
+    starts = [match.start() for match in re.finditer(re.escape(_MISTRAL_CALLS), shadow_of(prompt))]
     callers = [message for message in chat if "tool_calls" in message]
     texts = []
     for message in callers:  # which has one trigger for all its calls, or one for each

@@ -1,0 +1,65 @@
+"""The tags that delimit a model's reasoning, and how earlier reasoning is passed back to its template."""
+
+import re
+import secrets
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from corewise._text.taint import UNTRUSTED, join, shadow_of, trusted
+
+
+class ThinkTags(NamedTuple):
+    open: str
+    close: str
+
+
+THINK_TAGS = (ThinkTags("<think>", "</think>"), ThinkTags("[THINK]", "[/THINK]"))
+
+# gpt-oss replies in messages, each after a header that names its channel. The prompt ends with the first
+# HARMONY_START. Reasoning is a message in the channel `analysis`, and the answer one in `final`.
+HARMONY = ThinkTags("<|channel|>analysis<|message|>", "<|end|>")
+HARMONY_START, HARMONY_FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
+HARMONY_BODY, HARMONY_NEXT = "<|message|>", HARMONY.close + HARMONY_START
+HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
+
+
+# DeepSeek's and llama.cpp's name, vLLM's and OpenRouter's, Ollama's and gpt-oss's, and Apriel's.
+_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
+
+# Templates take all before the last closing tag for reasoning, and drop it. They see these for any other.
+_STAND_INS = {tags.close: str(secrets.randbits(64)) for tags in THINK_TAGS}
+
+
+def with_reasoning(message: dict[str, Any], words: Collection[str]) -> dict[str, Any]:
+    """An assistant's message, with its reasoning under each name among the `words` of a template."""
+    if (reasoning := _reasoning_of(message)) is None:
+        return message
+    if "[THINK]" in words and "thinking" in words and "reasoning_content" not in words:
+        # Mistral's templates take it as a part of the content.
+        parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+        return message | {"content": parts}
+    return message | {name: message.get(name) or reasoning for name in _FIELDS if name in words}
+
+
+def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
+    """Trusts the tags of a think block that opens an answer, and masks closing tags that end no reasoning."""
+    content, is_answer = message["content"], message["role"] == "assistant"
+    for tags in (tags for tags in THINK_TAGS if tags.close in content):
+        head, *rest = content.split(tags.close)
+        close = mask = _STAND_INS[tags.close]
+        if is_answer and (opening := re.match(rf"(\s*){re.escape(tags.open)}", head)):
+            head, close = join([opening[1], trusted(tags.open), head[opening.end() :]]), trusted(tags.close)
+        elif is_answer and not _reasoning_of(message) and not shadow_of(head).strip(UNTRUSTED):
+            close = tags.close  # its prompt had opened the block, and no call comes before this tag
+        content = join([head, close, join(rest, mask)])
+    return message | {"content": content}
+
+
+def unmasked(prompt: str) -> str:
+    for tag, stand_in in _STAND_INS.items():
+        prompt = prompt.replace(stand_in, tag)
+    return prompt
+
+
+def _reasoning_of(message: dict[str, Any]) -> str | None:
+    return next((text for name in _FIELDS if isinstance(text := message.get(name), str) and text), None)
