@@ -62,7 +62,7 @@ def test_a_draft_model_catches_up_one_chunk_per_step(tiny_model, monkeypatch):
 
 def test_drafts_stop_at_the_end_of_the_context_and_give_their_pages_back(twin):
     assert len(twin.generate(random_tokens(500), ignore_eos=True).token_ids) == 12
-    pool = engine_of(twin).core._speculator._drafter.runner.pool
+    pool = engine_of(twin).core._speculator._draft_model.runner.pool
     assert pool.available == pool.size
 
 

@@ -70,7 +70,7 @@ class Simulation:
 
     def assert_nothing_leaked(self):
         pool, tree = self.pool, self.pool._tree
-        assert not any(pool._holders)
+        assert not any(pool._ref_counts)
         assert sorted([*pool._free, *pool._idle]) == list(range(pool.size))
         assert tree._nodes.keys() == pool._idle.keys()
         pool._take(pool.size)

@@ -20,20 +20,24 @@ from corewise._engine.speculation import DraftModel, Speculator
 from corewise._errors import CorewiseError, EngineError
 from corewise._models.graph import SequenceChunk
 
+T = TypeVar("T")
+
+_log = logging.getLogger("corewise")
+
 
 class _StepEntry(NamedTuple):
     """A request's part in a step. Its rows of logits are first the prompt's, then one for each draw."""
 
     request: Request
     length: int
-    """Of the pending tokens that it computes."""
+    """How many of its pending tokens the step computes."""
     drafts: list[int]
     first_row: int
     prompt_rows: int
     draws: list[SampleRequest]
 
     @property
-    def span(self) -> SequenceChunk:
+    def chunk(self) -> SequenceChunk:
         request, start = self.request, self.request.num_computed_tokens
         tokens = request.tokens[start : start + self.length] + self.drafts
         return SequenceChunk(
@@ -42,6 +46,8 @@ class _StepEntry(NamedTuple):
 
 
 class EngineCore:
+    """One step: schedule, draft, run the model, and give each request the tokens that it sampled."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -57,9 +63,9 @@ class EngineCore:
         self._chunker = PrefillChunker(self._cost, runner.attention_breakeven_len, runner.paging.windows)
         self._speculator = None
         if speculate != "off":
-            drafter = DraftModel(draft, runner.vocab_size) if draft else None
+            draft_model = DraftModel(draft, runner.vocab_size) if draft else None
             self._speculator = Speculator(
-                speculate if isinstance(speculate, int) else None, self._cost, drafter
+                speculate if isinstance(speculate, int) else None, self._cost, draft_model
             )
 
     def cancel(self, request: Request) -> None:
@@ -74,23 +80,23 @@ class EngineCore:
         scheduled = self.scheduler.schedule(self._chunker.token_budget(streams) if streams else None)
         if not (entries := self._entries(scheduled)):
             return
-        spans, draws = [entry.span for entry in entries], [draw for entry in entries for draw in entry.draws]
+        chunks = [entry.chunk for entry in entries]
+        draws = [draw for entry in entries for draw in entry.draws]
         start = perf_counter()
-        drawn = iter(self.runner.step(spans, draws, timed=profile is not None))
+        drawn = iter(self.runner.step(chunks, draws, timed=profile is not None))
+        model_s = perf_counter() - start
         if prefills := any(entry.length > 1 for entry in entries):
-            self._chunker.observe(
-                [(span.position, len(span.tokens)) for span in spans], perf_counter() - start
-            )
+            self._chunker.observe([(chunk.position, len(chunk.tokens)) for chunk in chunks], model_s)
         else:
-            self._cost.observe(sum(len(span.tokens) for span in spans), perf_counter() - start)
+            self._cost.observe(sum(len(chunk.tokens) for chunk in chunks), model_s)
         for entry in entries:
             tokens = [next(drawn) for _ in entry.draws]
-            with self._alone_at_fault(entry.request):
+            with self._isolating_errors(entry.request):
                 self._commit(entry, tokens)
         if profile and self.runner.times:
             spent = {"step_s": perf_counter() - began, "draft_s": self._draft_s() - draft_began}
             work = zip(self.runner.work, self.runner.work_windows, strict=True)
-            profile._record("prefill" if prefills else "decode", spans, work, self.runner.times, **spent)
+            profile._record("prefill" if prefills else "decode", chunks, work, self.runner.times, **spent)
 
     def _draft_s(self) -> float:
         return self._draft.native_s if self._draft else 0.0
@@ -105,7 +111,7 @@ class EngineCore:
             drafts = proposals.get(request, [])[: self.runner.pool.room_in_stage(request)]
             if drafts and not self.runner.pool.grow(request, end + len(drafts)):
                 drafts = []
-            with self._alone_at_fault(request):
+            with self._isolating_errors(request):
                 draws = list(request.draws(row + prompt_rows, drafts)) if samples else []
                 entries.append(_StepEntry(request, count, drafts[: len(draws) - 1], row, prompt_rows, draws))
                 row += prompt_rows + len(draws)
@@ -122,11 +128,7 @@ class EngineCore:
         request, logits = entry.request, self.runner.logits[entry.first_row :]
         for row in range(entry.prompt_rows):
             request.observe_prompt(request.first_logit + row, logits[row])
-        ends_prompt = (
-            request.num_computed_tokens
-            < len(request.spec.prompt)
-            <= request.num_computed_tokens + entry.length
-        )
+        ends_prompt = 0 < len(request.spec.prompt) - request.num_computed_tokens <= entry.length
         kept = request.accept(drawn, entry.drafts, logits[entry.prompt_rows :]) if drawn else 0
         self.scheduler.advance(request, entry.length + max(kept - 1, 0))
         if not request.pending:  # nothing was to be generated
@@ -145,7 +147,7 @@ class EngineCore:
             self._speculator.forget(request)
 
     @contextmanager
-    def _alone_at_fault(self, request: Request) -> Iterator[None]:
+    def _isolating_errors(self, request: Request) -> Iterator[None]:
         """A grammar that cannot go on, or logits that cannot be drawn from, end one request and no other."""
         try:
             yield
@@ -154,16 +156,11 @@ class EngineCore:
             request.fail(error)
 
 
-T = TypeVar("T")
-
-_log = logging.getLogger("corewise")
-
-
 class EngineLoad(NamedTuple):
     running: int
     waiting: int
     kv_share: float
-    """Of the pages, those that running sequences hold. Cached prefixes give way, so they do not count."""
+    """The share of KV pages that running sequences hold. Cached prefixes can be evicted, so do not count."""
     preemptions: int
 
 
@@ -180,7 +177,7 @@ class Engine:
         self._cancelled: list[Request] = []
         self._requests: weakref.WeakSet[Request] = weakref.WeakSet()  # a crash may leave one in no list
         self._pending_calls: list[tuple[Callable[[], Any], Future[Any]]] = []
-        self._refusal: str | None = None
+        self._closed_reason: str | None = None
         self.failure: str | None = None
         """What `fail` was told."""
         self._pid = os.getpid()
@@ -191,8 +188,8 @@ class Engine:
         """Raises what a request would, if the engine has failed or is closed."""
         if os.getpid() != self._pid:
             raise EngineError("An LLM's threads do not survive a fork. Create it in the child process.")
-        if self._refusal:
-            raise EngineError(self._refusal)
+        if self._closed_reason:
+            raise EngineError(self._closed_reason)
 
     def load(self) -> EngineLoad:
         """Read without waiting for the step, so the figures may be from different moments of it."""
@@ -203,7 +200,7 @@ class Engine:
         )
 
     def submit(self, requests: Collection[Request]) -> None:
-        with self._open():
+        with self._inbox():
             self._arrived += requests
             self._requests.update(requests)
 
@@ -217,15 +214,15 @@ class Engine:
     def between_steps(self, function: Callable[[], T]) -> T:
         """Calls a function on the engine's thread, once the present step is over."""
         result: Future[T] = Future()
-        with self._open():
+        with self._inbox():
             self._pending_calls.append((function, result))
         return result.result()
 
     def fail(self, error: EngineError) -> None:
         """From any thread that learns that no further step can succeed."""
         with self._changed:
-            if not self._refusal:
-                self._refusal = self.failure = str(error)
+            if not self._closed_reason:
+                self._closed_reason = self.failure = str(error)
                 self._changed.notify()
 
     def close(self) -> None:
@@ -233,14 +230,14 @@ class Engine:
         if os.getpid() != self._pid:
             return
         with self._changed:
-            self._refusal = self._refusal or "This LLM is closed. Create another."
+            self._closed_reason = self._closed_reason or "This LLM is closed. Create another."
             self._changed.notify()
         # The collector may finalize an LLM on any thread, even on one of ours that closing waits for.
         if not threading.current_thread().name.startswith("corewise-"):
             self._thread.join()
 
     @contextmanager
-    def _open(self) -> Iterator[None]:
+    def _inbox(self) -> Iterator[None]:
         self.check()  # after a fork, the lock may be held for ever
         with self._changed:
             self.check()
@@ -253,7 +250,7 @@ class Engine:
         try:
             while self._drain_inbox():
                 if not self.scheduler.is_idle:
-                    self._time_the_queue()
+                    self._stamp_admissions()
                     self.core.step()
         except EngineError as error:
             self.fail(error)
@@ -262,10 +259,10 @@ class Engine:
             failure = f"The engine has failed ({type(error).__name__}: {error}). Create another LLM."
         with self._changed:
             failure = failure or self.failure
-            self._refusal = failure or self._refusal
+            self._closed_reason = failure or self._closed_reason
             unfinished = [request for request in self._requests if not request.closed]
         for _, result in self._pending_calls:
-            result.set_exception(EngineError(self._refusal))
+            result.set_exception(EngineError(self._closed_reason))
         for request in unfinished:
             if failure:
                 request.fail(EngineError(failure))
@@ -278,11 +275,11 @@ class Engine:
         """Waits until there is something to do. False once the engine is closed."""
         with self._changed:
             if self.scheduler.is_idle:
-                self._changed.wait_for(lambda: self._arrived or self._pending_calls or self._refusal)
+                self._changed.wait_for(lambda: self._arrived or self._pending_calls or self._closed_reason)
                 deadline = monotonic() + self._window_s * bool(self._arrived)
-                while not self._batch_is_full() and not self._refusal and monotonic() < deadline:
+                while not self._batch_is_full() and not self._closed_reason and monotonic() < deadline:
                     self._changed.wait(deadline - monotonic())
-            if self._refusal:
+            if self._closed_reason:
                 return False
             arrived, cancelled = self._arrived, self._cancelled
             self._arrived, self._cancelled = [], []
@@ -296,8 +293,8 @@ class Engine:
             del self._pending_calls[0]
         return True
 
-    def _time_the_queue(self) -> None:
-        """Marks all that this step could admit. A request's last mark is from the step that did."""
+    def _stamp_admissions(self) -> None:
+        """Stamps each request that this step could admit. The last stamp that it gets ends its `queue_s`."""
         now = perf_counter()
         for request in islice(self.scheduler.waiting, self.scheduler.limits.max_sequences):
             if request.cached_tokens is None:

@@ -12,13 +12,13 @@ _log = logging.getLogger("corewise")
 
 _INTERPRETER_BYTES = 200e6
 _CACHE_SHARE = 0.25
-"""Of the memory left over, what the KV cache may grow to by default. Cached prefixes fill it in time."""
+"""The share of spare memory that the KV cache may grow to by default. Cached prefixes fill it in time."""
 _CONTEXT_SHARE = 0.8
-"""The most that is given so that one sequence can have the model's whole context."""
+"""The share of spare memory that it may take where one full context needs more."""
 
 
 class MemoryRequirements(NamedTuple):
-    """A model's. Sizes are in bytes."""
+    """One model's sizes, in bytes. `page` is that of one KV page."""
 
     weights: int
     buffers: int
@@ -29,7 +29,7 @@ class MemoryRequirements(NamedTuple):
 class KVBudget(NamedTuple):
     context: int
     pages: int
-    """The target's."""
+    """The size of the target model's KV cache."""
 
     def pages_of(self, model: MemoryRequirements, target: MemoryRequirements) -> int:
         """A draft model gets pages for as many whole contexts as its target."""

@@ -1,8 +1,8 @@
-"""Who holds which KV page. Plain integers throughout.
+"""The KV cache's allocator: block tables, reference counts, prefix reuse and eviction. It sees only integers.
 
-A sequence's block table has a row for every `PAGE_TOKENS` tokens, and in it a page for each group of layers.
-A group with a window lets go of its pages in the rows that the window has passed. Full rows are shared by
-reference. The start of any other is reused by copying: to the token, or in a guarded match to a boundary.
+A *block* is `PAGE_TOKENS` consecutive tokens of a sequence, and has one *page* in each KV group. A group
+with a sliding window releases its pages of the blocks that the window has passed. Full blocks are shared by
+reference. The start of any other is reused by a copy: to the token, or in a guarded match to a boundary.
 """
 
 import sys
@@ -28,28 +28,28 @@ class PagingSpec(NamedTuple):
     """What decides how many pages a sequence holds."""
 
     windows: Sequence[int | None] = (None,)
-    """Of each group of layers. None is full attention."""
+    """Each KV group's sliding window. None is full attention."""
     step_tokens: int = sys.maxsize
-    """The most that a sequence computes in a step."""
+    """The most tokens that a sequence computes in a step."""
 
     @property
-    def rows_behind(self) -> list[int]:
-        """For each group, how many rows before a token's own it may read."""
+    def window_blocks(self) -> list[int]:
+        """For each group, how many blocks before a token's own it may read."""
         return [pages_for(window or sys.maxsize) for window in self.windows]
 
     @property
-    def most_rows(self) -> list[int]:
+    def max_blocks(self) -> list[int]:
         """For each group, the most pages that a sequence of any length holds at once."""
-        return [behind + 1 + pages_for(self.step_tokens) for behind in self.rows_behind]
+        return [behind + 1 + pages_for(self.step_tokens) for behind in self.window_blocks]
 
     def footprint(self, tokens: int) -> int:
         """The most pages that a sequence holds on its way to this length."""
-        return sum(min(pages_for(tokens), most) for most in self.most_rows)
+        return sum(min(pages_for(tokens), most) for most in self.max_blocks)
 
 
 @dataclass(frozen=True, eq=False)
 class CacheNamespace:
-    """The root of a tree. Sequences share pages only within one scope."""
+    """The root of a prefix tree. Sequences share pages only within one namespace."""
 
     retains: bool = True
     """Whether pages stay, for later sequences, once nobody holds them."""
@@ -59,23 +59,23 @@ class CacheNamespace:
 
 @dataclass(eq=False)
 class SequenceBlocks:
-    """A sequence's hold on pages."""
+    """The KV cache's state of one sequence."""
 
     tokens: list[int]
     namespace: CacheNamespace
     boundaries: Sequence[int] = ()
-    """In a guarded scope: the lengths at which a message or the prompt ends, in rising order."""
+    """In a guarded namespace: the lengths at which a message or the prompt ends, in rising order."""
     num_computed_tokens: int = 0
     """How many tokens have had their keys and values stored. Lowering it rolls the sequence back, which may
     go as far as the last `publish`."""
     block_table: list[int] = field(default_factory=list)
-    """The block table, row after row. What a window has passed is `NO_PAGE`."""
+    """Page ids, flattened from `[logical block, KV group]`. Those that a window has passed are `NO_PAGE`."""
     path: list[PrefixNode] = field(default_factory=list)
-    """The nodes of the rows that are full and in the tree."""
-    window_row: int = 0
-    """The row from which windows reach back."""
+    """The prefix tree's nodes for its full blocks."""
+    window_block: int = 0
+    """The block from which windows reach back."""
     rope_stage: int = 0
-    """That of the keys in its pages. Each stage has a tree of its own."""
+    """Which of RoPE's sets of frequencies its keys have. Each stage has a prefix tree of its own."""
 
     @property
     def root(self) -> Hashable:
@@ -85,27 +85,31 @@ class SequenceBlocks:
     def tip(self) -> Hashable:
         return self.path[-1] if self.path else self.root
 
-    def row_tokens(self, row: int, limit: int) -> Tokens:
-        return tuple(self.tokens[row * PAGE_TOKENS : min((row + 1) * PAGE_TOKENS, limit)])
+    def block_tokens(self, block: int, limit: int) -> Tokens:
+        return tuple(self.tokens[block * PAGE_TOKENS : min((block + 1) * PAGE_TOKENS, limit)])
 
-    def row_boundaries(self, row: int, length: int) -> set[int]:
-        """Those among the first `length` tokens of a row, counted from its start. Their end is one too."""
+    def block_boundaries(self, block: int, length: int) -> set[int]:
+        """Those among the first `length` tokens of a block, counted from its start. Their end is one too."""
         if not self.namespace.guarded:
             return set()
-        start = row * PAGE_TOKENS
+        start = block * PAGE_TOKENS
         first, last = (bisect_right(self.boundaries, position) for position in (start, start + length))
         return {length, *(boundary - start for boundary in self.boundaries[first:last])}
 
 
 class PagePool:
-    """Equal pages, of which any may serve any group."""
+    """Pages of one size, any of which may serve any KV group."""
 
     def __init__(self, size: int, paging: PagingSpec, rope_thresholds: Sequence[int] = ()) -> None:
         self.size, self.groups, self._rope_thresholds = size, len(paging.windows), rope_thresholds
-        self._step_tokens, self._behind, self._most = paging.step_tokens, paging.rows_behind, paging.most_rows
+        self._step_tokens, self._window_blocks, self._max_blocks = (
+            paging.step_tokens,
+            paging.window_blocks,
+            paging.max_blocks,
+        )
         self._free = list(reversed(range(size)))  # a stack, so that memory is touched only as it is needed
         self._idle: dict[int, None] = {}  # in the tree but unheld, least recently used first
-        self._holders = [0] * size
+        self._ref_counts = [0] * size
         self._tree = PrefixTree()
         self._copies: list[tuple[int, int]] = []
         self.untouched = size
@@ -124,165 +128,156 @@ class PagePool:
     def rope_stage(self, length: int) -> int:
         return bisect_left(self._rope_thresholds, length)
 
-    def room_in_stage(self, blocks: SequenceBlocks) -> int:
-        """How many tokens a track can gain before its keys go stale. Negative once they have."""
-        return (*self._rope_thresholds, sys.maxsize)[blocks.rope_stage] - len(blocks.tokens)
+    def room_in_stage(self, sequence: SequenceBlocks) -> int:
+        """How many tokens a sequence can gain before its keys go stale. Negative once they have."""
+        return (*self._rope_thresholds, sys.maxsize)[sequence.rope_stage] - len(sequence.tokens)
 
-    def attach(self, blocks: SequenceBlocks, reusable: int, *, spare_rows: int = 0) -> bool:
-        """Gives an empty track pages for its first step. Up to `reusable` of its tokens may come computed.
+    def attach(self, sequence: SequenceBlocks, reusable: int, *, spare_blocks: int = 0) -> bool:
+        """Allocates a waiting sequence's first step. Up to `reusable` of its tokens may come from the cache.
 
-        Does nothing unless there is room to compute all its tokens, and `spare_rows` besides.
+        Does nothing unless there is room to compute all its tokens, and `spare_blocks` besides.
         """
-        assert not blocks.block_table
-        blocks.rope_stage = self.rope_stage(len(blocks.tokens))
-        path = self._cached_path(blocks, reusable)
+        assert not sequence.block_table
+        sequence.rope_stage = self.rope_stage(len(sequence.tokens))
+        path = self._cached_path(sequence, reusable)
         shared = [
-            page if len(path) - row <= behind else NO_PAGE
-            for row, node in enumerate(path)
-            for page, behind in zip(node.pages, self._behind, strict=True)
+            page if len(path) - block <= behind else NO_PAGE
+            for block, node in enumerate(path)
+            for page, behind in zip(node.pages, self._window_blocks, strict=True)
         ]
-        if self._needed(shared, len(blocks.tokens)) + spare_rows * self.groups > self.available:
+        if self._needed(shared, len(sequence.tokens)) + spare_blocks * self.groups > self.available:
             return False
-        blocks.block_table = [page if page == NO_PAGE else self._hold(page) for page in shared]
-        blocks.path, blocks.window_row = path, len(path)
+        sequence.block_table = [page if page == NO_PAGE else self._hold(page) for page in shared]
+        sequence.path, sequence.window_block = path, len(path)
         for node in path:
             node.reused = True
         # The tokens past `reusable` are matched too, since a repeated prompt's boundary lies after its last.
-        source, length = self._best_match(blocks, blocks.row_tokens(len(path), len(blocks.tokens)))
-        blocks.num_computed_tokens = min(len(path) * PAGE_TOKENS + length, reusable)
-        if source and blocks.num_computed_tokens > len(path) * PAGE_TOKENS:
-            blocks.block_table += self._copy_of(list(source.pages))
-        self.grow(blocks, len(blocks.tokens))
+        source, length = self._best_match(sequence, sequence.block_tokens(len(path), len(sequence.tokens)))
+        sequence.num_computed_tokens = min(len(path) * PAGE_TOKENS + length, reusable)
+        if source and sequence.num_computed_tokens > len(path) * PAGE_TOKENS:
+            sequence.block_table += self._copy_of(list(source.pages))
+        self.grow(sequence, len(sequence.tokens))
         return True
 
-    def grow(self, blocks: SequenceBlocks, tokens: int) -> bool:
+    def grow(self, sequence: SequenceBlocks, tokens: int) -> bool:
         """Makes room for this many tokens, or for as many as the next step can reach, if it can."""
-        if tokens * self.groups <= len(blocks.block_table) * PAGE_TOKENS:
+        if tokens * self.groups <= len(sequence.block_table) * PAGE_TOKENS:
             return True
-        missing = pages_for(min(tokens, blocks.num_computed_tokens + self._step_tokens)) * self.groups - len(
-            blocks.block_table
-        )
+        reach = min(tokens, sequence.num_computed_tokens + self._step_tokens)
+        missing = pages_for(reach) * self.groups - len(sequence.block_table)
         if missing > self.available:
             return False
-        blocks.block_table += self._take(missing)
+        sequence.block_table += self._take(missing)
         return True
 
-    def publish(self, blocks: SequenceBlocks, *, partial: bool = False) -> None:
-        """Offers the track's full rows to others, with `partial` its last one too, and moves its windows."""
-        while len(blocks.path) < blocks.num_computed_tokens // PAGE_TOKENS:
-            blocks.path.append(self._enter(blocks))
-        mid_prefill = blocks.num_computed_tokens < len(blocks.tokens) - 1  # which is no boundary
-        if (
-            partial
-            and blocks.num_computed_tokens % PAGE_TOKENS
-            and not (blocks.namespace.guarded and mid_prefill)
-        ):
-            self._enter(blocks)
+    def publish(self, sequence: SequenceBlocks, *, partial: bool = False) -> None:
+        """Caches the sequence's full blocks, with `partial` its last one too, and slides its windows."""
+        computed = sequence.num_computed_tokens
+        while len(sequence.path) < computed // PAGE_TOKENS:
+            sequence.path.append(self._enter(sequence))
+        off_boundary = sequence.namespace.guarded and computed < len(sequence.tokens) - 1  # in mid-prefill
+        if partial and computed % PAGE_TOKENS and not off_boundary:
+            self._enter(sequence)
         # The last computed token's window stays, as another sample of the prompt computes that token again.
-        while blocks.window_row < (blocks.num_computed_tokens - 1) // PAGE_TOKENS:
-            self._slide(blocks)
+        while sequence.window_block < (computed - 1) // PAGE_TOKENS:
+            self._slide(sequence)
 
-    def release(self, blocks: SequenceBlocks) -> None:
-        self.publish(blocks, partial=True)
-        self._set_expiry(blocks)
-        for page in reversed(
-            blocks.block_table
-        ):  # children go idle before their parents, and so are evicted first
+    def release(self, sequence: SequenceBlocks) -> None:
+        self.publish(sequence, partial=True)
+        self._set_expiry(sequence)
+        for page in reversed(sequence.block_table):  # children go idle first, and so are evicted first
             if page != NO_PAGE:
-                self._drop(page, retain=blocks.namespace.retains)
-        blocks.block_table, blocks.path, blocks.num_computed_tokens, blocks.window_row = [], [], 0, 0
+                self._drop(page, retain=sequence.namespace.retains)
+        sequence.block_table, sequence.path = [], []
+        sequence.num_computed_tokens = sequence.window_block = 0
 
     def take_copies(self) -> list[tuple[int, int]]:
         """Pages to copy, as (source, destination), in this order and before the next step."""
         copies, self._copies = self._copies, []
         return copies
 
-    def _cached_path(self, blocks: SequenceBlocks, reusable: int) -> list[PrefixNode]:
-        """The most full rows after which every group still has the pages that it would read."""
+    def _cached_path(self, sequence: SequenceBlocks, reusable: int) -> list[PrefixNode]:
+        """The most full blocks after which every group still has the pages that it would read."""
         path: list[PrefixNode] = []
         usable = blocked = 0
-        for row in range(reusable // PAGE_TOKENS):
-            node = self._tree.child(path[-1] if path else blocks.root, blocks.row_tokens(row, reusable))
+        for block in range(reusable // PAGE_TOKENS):
+            node = self._tree.child(
+                path[-1] if path else sequence.root, sequence.block_tokens(block, reusable)
+            )
             if not node:
                 break
             path.append(node)
-            for page, behind in zip(node.pages, self._behind, strict=True):
+            for page, behind in zip(node.pages, self._window_blocks, strict=True):
                 if page == NO_PAGE:
-                    blocked = max(blocked, row + behind)
+                    blocked = max(blocked, block + behind)
             if len(path) > blocked:
                 usable = len(path)
         return path[:usable]
 
     def _needed(self, shared: list[int], tokens: int) -> int:
-        """The most available pages that a track would take, on its way from these to so many tokens."""
-        rows = pages_for(tokens) - len(shared) // self.groups
+        """The most available pages that a sequence would take, on its way from these to so many tokens."""
+        blocks = pages_for(tokens) - len(shared) // self.groups
         return sum(
-            min(rows + sum(page in self._idle for page in shared[group :: self.groups]), most)
-            for group, most in enumerate(self._most)
+            min(blocks + sum(page in self._idle for page in shared[group :: self.groups]), most)
+            for group, most in enumerate(self._max_blocks)
         )
 
     def _copy_of(self, sources: list[int]) -> list[int]:
         """A source that is evicted to make room stays with its group, where no other copy overwrites it."""
         taken = self._take(len(sources))
         others = (page for page in taken if page not in sources)
-        row = [source if source in taken else next(others) for source in sources]
-        self._copies += (copy for copy in zip(sources, row, strict=True) if copy[0] != copy[1])
-        return row
+        block = [source if source in taken else next(others) for source in sources]
+        self._copies += (copy for copy in zip(sources, block, strict=True) if copy[0] != copy[1])
+        return block
 
-    def _best_match(self, blocks: SequenceBlocks, tokens: Tokens) -> tuple[PrefixNode | None, int]:
-        return self._tree.best_match(blocks.tip, tokens, guarded=blocks.namespace.guarded)
+    def _best_match(self, sequence: SequenceBlocks, tokens: Tokens) -> tuple[PrefixNode | None, int]:
+        return self._tree.best_match(sequence.tip, tokens, guarded=sequence.namespace.guarded)
 
-    def _enter(self, blocks: SequenceBlocks) -> PrefixNode:
-        """Puts the row after the track's path into the tree. Returns the node that has its tokens."""
-        start, tokens = (
-            len(blocks.path) * self.groups,
-            blocks.row_tokens(len(blocks.path), blocks.num_computed_tokens),
-        )
-        boundaries = blocks.row_boundaries(len(blocks.path), len(tokens))
-        if earlier := self._tree.node_of(blocks.block_table[start]):  # it was entered with fewer tokens
+    def _enter(self, sequence: SequenceBlocks) -> PrefixNode:
+        """Puts the block after the sequence's path into the tree. Returns the node that has its tokens."""
+        block = len(sequence.path)
+        start, tokens = block * self.groups, sequence.block_tokens(block, sequence.num_computed_tokens)
+        boundaries = sequence.block_boundaries(block, len(tokens))
+        if earlier := self._tree.node_of(sequence.block_table[start]):  # it was entered with fewer tokens
             boundaries |= earlier.boundaries
-            self._forget(blocks.block_table[start])
-        near, length = self._best_match(blocks, tokens)
-        if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(blocks.tip, tokens)):
-            self._merge(blocks, node := twin)
+            self._forget(sequence.block_table[start])
+        near, length = self._best_match(sequence, tokens)
+        if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(sequence.tip, tokens)):
+            self._merge(sequence, node := twin)
         elif near and length == len(tokens):
             node = near
         else:
-            if near and length == len(near.tokens):  # this row holds all that it does, and more
+            if near and length == len(near.tokens):  # this block holds all that it does, and more
                 boundaries |= near.boundaries
                 self._forget(near.pages[0])
-            node = self._tree.add(blocks.tip, tokens, blocks.block_table[start : start + self.groups])
+            node = self._tree.add(sequence.tip, tokens, sequence.block_table[start : start + self.groups])
         self._tree.mark(node, boundaries)
         return node
 
-    def _merge(self, blocks: SequenceBlocks, twin: PrefixNode) -> None:
-        """The row was computed twice. Keeping one page of each pair keeps the tree a tree."""
+    def _merge(self, sequence: SequenceBlocks, twin: PrefixNode) -> None:
+        """Deduplicates a block that two sequences have computed: this one takes the tree's pages."""
         twin.reused = True
         for group, page in enumerate(twin.pages):
-            place = len(blocks.path) * self.groups + group
+            entry = len(sequence.path) * self.groups + group
             if page == NO_PAGE:
-                self._tree.restore(twin, group, blocks.block_table[place])
+                self._tree.restore(twin, group, sequence.block_table[entry])
             else:
-                self._drop(blocks.block_table[place], retain=False)
-                blocks.block_table[place] = self._hold(page)
+                self._drop(sequence.block_table[entry], retain=False)
+                sequence.block_table[entry] = self._hold(page)
 
-    def _slide(self, blocks: SequenceBlocks) -> None:
-        for group, behind in enumerate(self._behind):
-            if blocks.window_row >= behind:
-                place = (blocks.window_row - behind) * self.groups + group
-                self._drop(blocks.block_table[place], retain=blocks.namespace.retains)
-                blocks.block_table[place] = NO_PAGE
-        blocks.window_row += 1
+    def _slide(self, sequence: SequenceBlocks) -> None:
+        for group, behind in enumerate(self._window_blocks):
+            if sequence.window_block >= behind:
+                entry = (sequence.window_block - behind) * self.groups + group
+                self._drop(sequence.block_table[entry], retain=sequence.namespace.retains)
+                sequence.block_table[entry] = NO_PAGE
+        sequence.window_block += 1
 
-    def _set_expiry(self, blocks: SequenceBlocks) -> None:
-        nodes = dict.fromkeys(
-            [*blocks.path, *map(self._tree.node_of, blocks.block_table[len(blocks.path) * self.groups :])]
-        )
-        unproven = [node for node in nodes if node and not node.reused]
+    def _set_expiry(self, sequence: SequenceBlocks) -> None:
+        tail = map(self._tree.node_of, sequence.block_table[len(sequence.path) * self.groups :])
+        unproven = [node for node in dict.fromkeys([*sequence.path, *tail]) if node and not node.reused]
         retention = _RETENTION * len(unproven) * self.groups
-        if (
-            blocks.namespace.retains and 0 < retention < self.size
-        ):  # or the pool would evict them sooner anyway
+        if sequence.namespace.retains and 0 < retention < self.size:  # beyond that, eviction comes first
             heappush(self._expiring, (self._taken + retention, id(unproven), unproven))
 
     def _expire(self) -> None:
@@ -305,12 +300,12 @@ class PagePool:
 
     def _hold(self, page: int) -> int:
         self._idle.pop(page, None)
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
         return page
 
     def _drop(self, page: int, *, retain: bool) -> None:
-        self._holders[page] -= 1
-        if not self._holders[page]:
+        self._ref_counts[page] -= 1
+        if not self._ref_counts[page]:
             self._idle[page] = None
             if not (retain and page in self._tree):
                 self._forget(page)

@@ -1,4 +1,4 @@
-"""Which tokens each page is known to hold, as a tree by content.
+"""The prefix cache's index: a radix tree from token ids to the pages that hold their KV.
 
 A node is a page's worth of tokens, or fewer at a leaf, and hangs under the node of the tokens before it.
 Since a token's keys and values depend only on the tokens before it, equal paths mean equal bits.
@@ -28,9 +28,9 @@ class PrefixNode:
     """A node, or anything else as a root."""
     tokens: Tokens
     pages: list[int]
-    """One for each group of layers, or `NO_PAGE` once that is evicted."""
+    """One for each KV group, or `NO_PAGE` once that is evicted."""
     boundaries: set[int] = field(default_factory=set)
-    """As lengths of `tokens`."""
+    """The lengths of `tokens` at which a message or a request ends."""
     reused: bool = False
     """Whether a second sequence has held its pages."""
 
@@ -40,7 +40,7 @@ class PrefixNode:
 
 
 class PrefixTree:
-    """Every leaf is whole. Other nodes may lack pages, since a window needs none from far behind it."""
+    """Every leaf has all its pages. Other nodes may lack pages, since a window needs none from far behind it."""
 
     def __init__(self) -> None:
         self._children: dict[Hashable, list[PrefixNode]] = {}  # sorted, so the best match is a neighbour

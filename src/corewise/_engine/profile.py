@@ -50,7 +50,10 @@ class Profile:
         step_s: float,
         draft_s: float,
     ) -> None:
-        tokens, logit_rows = sum(len(span.tokens) for span in batch), sum(span.logit_rows for span in batch)
+        tokens, logit_rows = (
+            sum(len(chunk.tokens) for chunk in batch),
+            sum(chunk.logit_rows for chunk in batch),
+        )
         attended = cache(partial(_attended, batch))
         phase = self._phases[phase_name]
         phase.steps += 1
@@ -97,11 +100,11 @@ class Profile:
 def _attended(batch: Batch, window: int | None) -> tuple[int, int]:
     """The keys that a layer reads, and its pairs of a query and a key."""
     keys = pairs = 0
-    for span in batch:
-        end = span.position + len(span.tokens)
+    for chunk in batch:
+        end = chunk.position + len(chunk.tokens)
         most = window or end
-        keys += end - max(0, span.position + 1 - most)
-        pairs += _pairs_before(end, most) - _pairs_before(span.position, most)
+        keys += end - max(0, chunk.position + 1 - most)
+        pairs += _pairs_before(end, most) - _pairs_before(chunk.position, most)
     return keys, pairs
 
 

@@ -23,7 +23,7 @@ LogitsHook = Callable[[int, NDArray[np.float32]], None]
 
 @dataclass(frozen=True, kw_only=True)
 class RequestSpec:
-    """A prompt and all that was asked about it, already checked. Its `n` samples share it."""
+    """A prompt and its checked options. Its `n` samples share it."""
 
     prompt: list[int]
     sampling: SamplingParams
@@ -33,7 +33,7 @@ class RequestSpec:
     end_tokens: frozenset[int]
     namespace: CacheNamespace
     boundaries: Tokens[int] = ()
-    """As a `SequenceBlocks`'s."""
+    """In a guarded namespace: the lengths at which a message or the prompt ends."""
     started: float
     grammar: Grammar | None = None
     logprobs: int | None = None

@@ -1,4 +1,4 @@
-"""A model that is ready to take steps."""
+"""Model runners: a lowered graph, its KV cache and its sampler, ready to take steps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ class ModelRunner(ABC):
         self.native_s = 0.0
         """Time spent in kernels."""
         self.times: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None
-        """Of the last step's kernels, if it was timed."""
+        """If the last step was timed: each kernel's seconds, and its seconds at barriers."""
         windows = (layer.output.window for layer in graph.attentions)
         self.work_windows = [next(windows) if each.key_bytes else None for each in self.work]
         """For each of `work`, the window of its attention."""
@@ -54,7 +54,7 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def measure_roofline(self) -> Roofline:
-        """On the weights themselves, so that a model which fits in a cache is held against that cache."""
+        """Bandwidth is measured on the weights, so a model that fits in L3 is compared with L3's."""
 
     @abstractmethod
     def lead(self) -> None:
@@ -62,7 +62,7 @@ class ModelRunner(ABC):
 
 
 class LocalRunner(ModelRunner):
-    """On threads of this process. A step is one native call."""
+    """Runs kernels on this process's thread team. A step is one native call."""
 
     def __init__(
         self,

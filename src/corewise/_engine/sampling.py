@@ -1,4 +1,4 @@
-"""How a request's tokens are chosen: its checked settings, and the arrays that the sampling kernel reads."""
+"""Sampling's Python side: each sample's seed and penalties, and the arrays that the kernel reads."""
 
 import hashlib
 import math
@@ -44,7 +44,7 @@ class SamplerState:
             self._row(token)[1] = 1
 
     def key(self, position: int) -> int:
-        """The noise for the token at a position. Nothing else enters it: no batch, no order of work."""
+        """The random key for a position: a hash of the seed, the sample and that position, and nothing else."""
         mixed = (self._key + position * 0xD1342543DE82EF95) & _MASK_64
         for _ in range(2):
             mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK_64
@@ -81,12 +81,12 @@ class SamplerState:
 
 class SampleRequest(NamedTuple):
     row: int
-    """Of the step's logits."""
+    """Its row in the step's logits."""
     sampler_state: SamplerState
     position: int
-    """Of the token to be drawn."""
+    """The position of the token to be sampled."""
     drafts: Sequence[int] = ()
-    """Tokens before it that the chooser has not recorded."""
+    """Draft tokens before it, which the sampler's state has not recorded."""
     mask: NDArray[np.int32] | None = None
     """A bit for each token that a grammar allows."""
     reads_logits: bool = True

@@ -10,12 +10,20 @@ from typing import Generic, NamedTuple, TypeVar
 from corewise._engine.pages import PagePool, SequenceBlocks
 
 MAX_PROMPT_LOGIT_ROWS = 512
-"""In a step, beyond one for each prompt. A row is as wide as the vocabulary, so many would take GBs."""
+"""Rows of logits in a step, beyond one a prompt. A row is as wide as the vocabulary, so they add up."""
+
+_TOKENS_PER_READ = 8
+"""Until it is measured: about this many tokens' arithmetic takes as long as one read of the weights."""
+
+_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+
+_GAP_STEPS = 4
+"""How many decode steps a running stream may be kept waiting by a chunk of somebody's prompt."""
 
 
 @dataclass(eq=False)
 class ScheduledSequence(SequenceBlocks):
-    """`computed <= first_logit < len(tokens)` between steps."""
+    """`num_computed_tokens <= first_logit < len(tokens)` between steps."""
 
     first_logit: int = 0
     """The first position whose logits are still wanted. Nothing from there on can come from the cache."""
@@ -45,7 +53,7 @@ class TokenBudget(NamedTuple):
     tokens: float
     attention_breakeven_len: float
     windows: tuple[int | None, ...] = (None,)
-    """Of each group of layers."""
+    """Each KV group's sliding window."""
 
     def weight(self, position: int) -> float:
         keys = sum(min(position, window or position) for window in self.windows) / len(self.windows)
@@ -65,7 +73,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
-        self._seats = math.inf  # how many more may be admitted to the present batch
+        self._admissions_left = math.inf  # into the present static batch
 
     @property
     def is_idle(self) -> bool:
@@ -81,9 +89,9 @@ class Scheduler(Generic[S]):
     def schedule(self, token_budget: TokenBudget | None = None) -> list[tuple[S, int]]:
         """Sequences, each with the number of its pending tokens to compute."""
         self._requeue_stale()
-        self._make_room()
+        self._allocate_or_preempt()
         if self.limits.static and not self.running:
-            self._seats = min(len(self.waiting), self.limits.max_sequences)
+            self._admissions_left = min(len(self.waiting), self.limits.max_sequences)
         step = [(sequence, 1) for sequence in self.running if sequence.pending == 1]
         prefilling = deque(sequence for sequence in self.running if sequence.pending > 1)
         room = self.limits.max_tokens - len(step)
@@ -111,9 +119,9 @@ class Scheduler(Generic[S]):
         for sequence in [each for each in reversed(self.running) if self.pool.room_in_stage(each) < 0]:
             self.remove(sequence)
             self.waiting.appendleft(sequence)
-            self._seats += 1
+            self._admissions_left += 1
 
-    def _make_room(self) -> None:
+    def _allocate_or_preempt(self) -> None:
         for sequence in self.running:  # shortened from its end, which a list's iterator allows
             while sequence.block_table and not self.pool.grow(sequence, len(sequence.tokens)):
                 youngest = self.running.pop()
@@ -122,42 +130,33 @@ class Scheduler(Generic[S]):
                 self.preemptions += 1
 
     def _admit(self) -> bool:
-        if not self.waiting or not self._seats or len(self.running) == self.limits.max_sequences:
+        if not self.waiting or not self._admissions_left or len(self.running) == self.limits.max_sequences:
             return False
         sequence = self.waiting[0]
         leader = sequence.leader
         if leader and leader.block_table and leader.num_computed_tokens < sequence.first_logit:
             return False
-        # A row is left for each running sequence to grow into, or the newcomer would soon be preempted.
-        if not self.pool.attach(sequence, sequence.first_logit, spare_rows=len(self.running)):
+        # A block is left for each running sequence to grow into, or the newcomer would soon be preempted.
+        if not self.pool.attach(sequence, sequence.first_logit, spare_blocks=len(self.running)):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_computed_tokens
         sequence.leader = None
         self.running.append(self.waiting.popleft())
-        self._seats -= 1
+        self._admissions_left -= 1
         return True
 
 
-_TOKENS_PER_READ = 8
-"""Until it is measured: about this many tokens' arithmetic takes as long as one read of the weights."""
-
-_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-
-_GAP_STEPS = 4
-"""How many decode steps a running stream may be kept waiting by a chunk of somebody's prompt."""
-
-
 class DecodeCostModel:
-    """The time of a decode step by its token count, as a level times a shape.
+    """The time of a decode step by its token count, as an overall level times a factor for each size.
 
-    A machine's speed drifts far more than the shape does. So the level follows every step, and the shape
+    A machine's speed drifts far more than the factors do. So the level follows every step, and a factor
     learns only where a step's size differs from that of the step just before.
     """
 
     def __init__(self) -> None:
         self._level: float | None = None
-        self._shape = [1.0] * (len(_SIZES) + 1)
+        self._factors = [1.0] * (len(_SIZES) + 1)
         self._last_size = 0
 
     @property
@@ -165,39 +164,39 @@ class DecodeCostModel:
         return self._level is not None
 
     def seconds(self, tokens: int) -> float:
-        guess = math.hypot(1, tokens / _TOKENS_PER_READ)  # flat while memory sets the pace, then linear
-        return (self._level or 1.0) * guess * self._shape[bisect_left(_SIZES, tokens)]
+        prior = math.hypot(1, tokens / _TOKENS_PER_READ)  # flat while memory sets the pace, then linear
+        return (self._level or 1.0) * prior * self._factors[bisect_left(_SIZES, tokens)]
 
     def observe(self, tokens: int, seconds: float) -> None:
-        size, surprise = bisect_left(_SIZES, tokens), seconds / self.seconds(tokens)
+        size, ratio = bisect_left(_SIZES, tokens), seconds / self.seconds(tokens)
         if self._level is None:
-            self._level = surprise
+            self._level = ratio
         else:
-            error = min(max(math.log(surprise), -0.7), 0.4)  # a stall says little about the next step
-            reshapes = size not in (0, self._last_size)
-            self._level *= math.exp(error * (0.15 if reshapes else 0.4))
-            self._shape[size] *= math.exp(error * 0.25 * reshapes)
+            error = min(max(math.log(ratio), -0.7), 0.4)  # a stall says little about the next step
+            size_changed = size not in (0, self._last_size)
+            self._level *= math.exp(error * (0.15 if size_changed else 0.4))
+            self._factors[size] *= math.exp(error * 0.25 * size_changed)
         self._last_size = size
 
 
 class PrefillChunker:
-    """Sizes prompt chunks so that streams keep flowing beside them."""
+    """Chunked prefill: sizes prompt chunks from measured times, so that running streams are not stalled."""
 
     def __init__(
         self, decode: DecodeCostModel, attention_breakeven_len: float, windows: Sequence[int | None]
     ) -> None:
         self._decode = decode
-        self._unpaced = TokenBudget(math.inf, attention_breakeven_len, tuple(windows))
+        self._unlimited = TokenBudget(math.inf, attention_breakeven_len, tuple(windows))
         self._token_s: float | None = None
 
     def token_budget(self, decoding: int) -> TokenBudget:
         if self._token_s is None or not self._decode.is_measured:
-            return self._unpaced._replace(tokens=_GAP_STEPS * _TOKENS_PER_READ)
-        return self._unpaced._replace(tokens=_GAP_STEPS * self._decode.seconds(decoding) / self._token_s)
+            return self._unlimited._replace(tokens=_GAP_STEPS * _TOKENS_PER_READ)
+        return self._unlimited._replace(tokens=_GAP_STEPS * self._decode.seconds(decoding) / self._token_s)
 
     def observe(self, chunks: list[tuple[int, int]], seconds: float) -> None:
-        """`chunks` are the position and length of each span of a step that held prompt tokens."""
-        work = sum(length * self._unpaced.weight(position + length // 2) for position, length in chunks)
+        """`chunks` are the position and length of each sequence's part of a step that held prompt tokens."""
+        work = sum(length * self._unlimited.weight(position + length // 2) for position, length in chunks)
         # Any step reads the weights, so a tiny chunk counts as the tokens that it could have had for free.
         measured = seconds / max(work, _TOKENS_PER_READ)
         self._token_s = measured if self._token_s is None else math.sqrt(self._token_s * measured)

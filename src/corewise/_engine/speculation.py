@@ -1,6 +1,6 @@
 """Speculative decoding: drafts from n-grams or a draft model, and how many of them to verify.
 
-Drafts never change an output, only how soon it arrives, so everything here is a bet on speed: `auto` takes
+Drafts never change an output, only how soon it arrives, so only speed is at stake: `auto` takes
 the drafts that give the most expected tokens per second, which may be none.
 """
 
@@ -23,6 +23,16 @@ from corewise._models.graph import SequenceChunk
 
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 20)
 
+_NGRAM_PRIORS = (0.1, 0.25, 0.4, 0.5, 0.65, 0.75, 0.85, 0.92)
+"""The chance that a proposal is right, for each of `MATCH_LENGTHS`, until it has been measured."""
+_DRAFT_PRIOR = 0.65
+_DRAFT_COST_PRIOR = 0.15
+"""A step of the draft model as a share of the target's, until it has been measured."""
+_LEAST_CHANCE = 0.08
+_MARGIN = 1.02
+"""A gain smaller than this is within the error of the estimates."""
+_TRUSTED_MATCH = 4
+"""At a fixed depth, a match of this length is preferred to the draft model."""
 _CODE_POINTS = 0x110000
 
 
@@ -33,7 +43,7 @@ class NgramProposal(NamedTuple):
 
 
 class NgramIndex:
-    """Holds the tokens as the characters of a string, whose search runs in C and needs no upkeep."""
+    """Prompt lookup. It holds the tokens as a string, whose search runs in C and needs no upkeep."""
 
     def __init__(self) -> None:
         self._text = ""
@@ -47,7 +57,7 @@ class NgramIndex:
             if start < 0:
                 break
             matched, end = length, start + length
-        # A match so near that what follows it runs into the present is a loop, which is taken to go on.
+        # Where the match's continuation reaches the sequence's end, the text is looping: propose more of it.
         return NgramProposal(
             matched, list(islice(cycle(tokens[end : end + depth]), depth)) if matched else []
         )
@@ -65,9 +75,8 @@ class DraftModel:
 
     def backlog(self, request: Request) -> int:
         """Tokens to compute before the first draft, were nothing cached."""
-        return len(request.tokens) - (
-            self._blocks[request].num_computed_tokens if request in self._blocks else 0
-        )
+        blocks = self._blocks.get(request)
+        return len(request.tokens) - (blocks.num_computed_tokens if blocks else 0)
 
     def draft(self, depths: Mapping[Request, int]) -> dict[Request, list[int]]:
         """Up to so many tokens for each request: fewer, if the draft model has no room for them.
@@ -82,7 +91,7 @@ class DraftModel:
             ]
         return dict(self._drafts)
 
-    def settle(self, request: Request) -> None:
+    def roll_back(self, request: Request) -> None:
         """After verification, rolls back over the drafts that were refused."""
         if request in self._drafts:
             blocks = self._blocks[request]
@@ -116,7 +125,7 @@ class DraftModel:
     def _step(self, requests: list[Request]) -> list[Request]:
         """One step of the draft model. Returns the requests that can be drafted further."""
         room = self.runner.capacity.tokens
-        spans: list[SequenceChunk] = []
+        chunks: list[SequenceChunk] = []
         draws: dict[Request, SampleRequest] = {}
         for request in requests:
             blocks, drafts = self._blocks[request], self._drafts[request]
@@ -129,18 +138,18 @@ class DraftModel:
                 draws[request] = SampleRequest(
                     len(draws), request.sampler_state, position, drafts, reads_logits=False
                 )
-            spans.append(
+            chunks.append(
                 SequenceChunk(
                     tokens, blocks.num_computed_tokens, blocks.block_table, int(complete), blocks.rope_stage
                 )
             )
             blocks.num_computed_tokens += len(tokens)
             room -= len(tokens)
-        if not spans:
+        if not chunks:
             return []
         start = perf_counter()
-        drawn = self.runner.step(spans, list(draws.values()))
-        if (count := self.runner.capacity.tokens - room) <= 2 * len(spans):
+        drawn = self.runner.step(chunks, list(draws.values()))
+        if (count := self.runner.capacity.tokens - room) <= 2 * len(chunks):
             self.cost.observe(count, perf_counter() - start)
         valid = {
             request: token
@@ -152,20 +161,8 @@ class DraftModel:
         return [request for request, token in valid.items() if token not in request.spec.end_tokens]
 
 
-_NGRAM_PRIORS = (0.1, 0.25, 0.4, 0.5, 0.65, 0.75, 0.85, 0.92)
-"""The chance that a guess is right, for each of `MATCH_LENGTHS`, until it has been measured."""
-_DRAFT_PRIOR = 0.65
-_DRAFT_COST_PRIOR = 0.15
-"""A step of the draft model as a share of the target's, until it has been measured."""
-_LEAST_CHANCE = 0.08
-_MARGIN = 1.02
-"""A gain smaller than this is within the error of the estimates."""
-_TRUSTED_MATCH = 4
-"""At a fixed depth, a match of this length is preferred to the draft model."""
-
-
 class AcceptanceRate:
-    """A chance of success, estimated from recent tries and drawn towards a wider estimate."""
+    """A moving average of acceptance, shrunk towards a prior: a constant, or the rate over all requests."""
 
     def __init__(self, prior: "AcceptanceRate | float") -> None:
         self._prior, self._hits, self._tries = prior, 0.0, 0.0
@@ -176,20 +173,20 @@ class AcceptanceRate:
         return (self._hits + 6 * prior) / (self._tries + 6)
 
     def observe(self, hit: bool) -> None:
-        self.fade(0.98)
+        self.decay(0.98)
         self._hits += hit
         self._tries += 1
         if isinstance(self._prior, AcceptanceRate):
             self._prior.observe(hit)
 
-    def fade(self, factor: float) -> None:
+    def decay(self, factor: float) -> None:
         self._hits *= factor
         self._tries *= factor
 
 
 @dataclass
 class _SpeculationState:
-    """One request's record, and its guess for the present step."""
+    """One request's acceptance rates, and its proposal for the present step."""
 
     ngram_rates: list[AcceptanceRate]
     draft_rate: AcceptanceRate
@@ -198,7 +195,7 @@ class _SpeculationState:
     drafted: Sequence[int] = ()
 
     def ngram_rate(self, depth: int) -> AcceptanceRate:
-        """A guess that has held so far is a longer match."""
+        """A proposal that has held so far is a longer match."""
         return self.ngram_rates[bisect_right(MATCH_LENGTHS, self.proposal.matched + depth) - 1]
 
     def ngram_chances(self) -> list[float]:
@@ -211,9 +208,9 @@ def _chances(rates: Iterator[float]) -> list[float]:
 
 
 class Speculator:
-    def __init__(self, depth: int | None, cost: DecodeCostModel, drafter: DraftModel | None) -> None:
+    def __init__(self, depth: int | None, cost: DecodeCostModel, draft_model: DraftModel | None) -> None:
         """A `depth` of None is `auto`."""
-        self._depth, self._cost, self._drafter = depth, cost, drafter
+        self._depth, self._cost, self._draft_model = depth, cost, draft_model
         self._ngram_rates = [AcceptanceRate(prior) for prior in _NGRAM_PRIORS]
         self._draft_rate = AcceptanceRate(_DRAFT_PRIOR)
         self._states: dict[Request, _SpeculationState] = {}
@@ -228,36 +225,38 @@ class Speculator:
         for request, limit in limits.items():
             state = self._states.get(request) or self._open(request)
             state.proposal = state.index.propose(request.tokens, limit)
-        guessed, drafted = self._fixed_plan(limits, room) if self._depth else self._best_plan(limits, room)
+        from_ngrams, drafted = (
+            self._fixed_plan(limits, room) if self._depth else self._best_plan(limits, room)
+        )
         drafts = {
-            request: self._states[request].proposal.tokens[:depth] for request, depth in guessed.items()
+            request: self._states[request].proposal.tokens[:depth] for request, depth in from_ngrams.items()
         }
-        if self._drafter and drafted:
-            for request, tokens in self._drafter.draft(drafted).items():
+        if self._draft_model and drafted:
+            for request, tokens in self._draft_model.draft(drafted).items():
                 drafts[request] = self._states[request].drafted = tokens
         return drafts
 
     def observe(self, request: Request, kept: Sequence[int]) -> None:
-        """Learns from a step's tokens. A guess can be scored even if it was not worth verifying."""
+        """Learns from a step's tokens. A proposal can be scored even if it was not worth verifying."""
         if not (state := self._states.get(request)):
             return
-        for depth, (token, guessed) in enumerate(zip(kept, state.proposal.tokens, strict=False)):
-            state.ngram_rate(depth).observe(token == guessed)
-            if token != guessed:
+        for depth, (token, proposed) in enumerate(zip(kept, state.proposal.tokens, strict=False)):
+            state.ngram_rate(depth).observe(token == proposed)
+            if token != proposed:
                 break
         for token, drafted in zip(kept, state.drafted, strict=False):
             state.draft_rate.observe(token == drafted)
-        if self._drafter:
-            self._drafter.settle(request)
+        if self._draft_model:
+            self._draft_model.roll_back(request)
             if not state.drafted:  # old failures fade, so that the draft model is tried again now and then
-                state.draft_rate.fade(0.995)
-                self._draft_rate.fade(0.998)
+                state.draft_rate.decay(0.995)
+                self._draft_rate.decay(0.998)
         state.proposal, state.drafted = NgramProposal(0, []), ()
 
     def forget(self, request: Request) -> None:
         self._states.pop(request, None)
-        if self._drafter:
-            self._drafter.forget(request)
+        if self._draft_model:
+            self._draft_model.forget(request)
 
     def _open(self, request: Request) -> _SpeculationState:
         self._states[request] = _SpeculationState(
@@ -268,43 +267,43 @@ class Speculator:
     def _fixed_plan(
         self, limits: dict[Request, int], room: int
     ) -> tuple[dict[Request, int], dict[Request, int]]:
-        guessed: dict[Request, int] = {}
+        from_ngrams: dict[Request, int] = {}
         drafted: dict[Request, int] = {}
         for request, limit in limits.items():
             proposal = self._states[request].proposal
-            uses_model = self._drafter and proposal.matched < _TRUSTED_MATCH
+            uses_model = self._draft_model and proposal.matched < _TRUSTED_MATCH
             if depth := min(limit if uses_model else len(proposal.tokens), room):
-                (drafted if uses_model else guessed)[request] = depth
+                (drafted if uses_model else from_ngrams)[request] = depth
                 room -= depth
-        return guessed, drafted
+        return from_ngrams, drafted
 
     def _best_plan(
         self, limits: dict[Request, int], room: int
     ) -> tuple[dict[Request, int], dict[Request, int]]:
-        """Depths to take from the n-gram guesses, and from the draft model."""
+        """Depths to take from the n-gram proposals, and from the draft model."""
         ngrams = {request: self._states[request].ngram_chances() for request in limits}
-        speed, guessed = self._best_depths(ngrams, room, overhead_s=0.0)
+        speed, from_ngrams = self._best_depths(ngrams, room, overhead_s=0.0)
         drafted: dict[Request, int] = {}
-        if not self._drafter:
-            return guessed, drafted
-        # Requests whose guess is the worse bet go to the model, all to one depth: they share its steps.
+        if not self._draft_model:
+            return from_ngrams, drafted
+        # Requests whose proposal is the less likely go to the model, all to one depth: they share its steps.
         rates = {request: self._states[request].draft_rate.value for request in limits}
         weak = [r for r, limit in limits.items() if limit and sum(ngrams[r][:1]) < 0.85 * rates[r]]
-        catch_up_s = sum(self._catch_up_s(self._drafter, request) for request in weak)
+        catch_up_s = sum(self._catch_up_s(self._draft_model, request) for request in weak)
         strong = {request: chances for request, chances in ngrams.items() if request not in weak}
         speed *= _MARGIN
         for depth in range(1, min(MAX_DEPTH, room // len(weak)) + 1) if weak else ():
             depths = {request: min(depth, limits[request]) for request in weak}
             sure = [rates[request] ** level for request in weak for level in range(depths[request] + 1)]
-            overhead_s = catch_up_s + depth * self._draft_s(self._drafter, len(weak))
+            overhead_s = catch_up_s + depth * self._draft_s(self._draft_model, len(weak))
             tried, others = self._best_depths(strong, room - sum(depths.values()), overhead_s, sure)
             if tried > speed:
-                speed, guessed, drafted = tried, others, depths
+                speed, from_ngrams, drafted = tried, others, depths
             elif (
                 depth > max(drafted.values(), default=0) + 2
-            ):  # costs rise in steps, so look a little further
+            ):  # costs rise in jumps, so look a little further
                 break
-        return guessed, drafted
+        return from_ngrams, drafted
 
     def _best_depths(
         self, chances: dict[Request, list[float]], room: int, overhead_s: float, besides: Sequence[float] = ()
@@ -312,7 +311,8 @@ class Speculator:
         """The best expected tokens per second and its depths, in a step that also has rows `besides`."""
         rows, expected = len(chances) + len(besides), len(chances) + sum(besides)
         ranked = sorted(
-            ((chance, request) for request in chances for chance in chances[request]), key=lambda bet: -bet[0]
+            ((chance, request) for request in chances for chance in chances[request]),
+            key=lambda pair: -pair[0],
         )
         best, taken = expected / (self._cost.seconds(rows) + overhead_s), 0
         for count, (chance, _) in enumerate(ranked[:room], start=1):
@@ -322,12 +322,14 @@ class Speculator:
                 best, taken = speed, count
         return best, Counter(request for _, request in ranked[:taken])
 
-    def _draft_s(self, drafter: DraftModel, tokens: int) -> float:
-        if drafter.cost.is_measured and self._cost.is_measured:
-            return drafter.cost.seconds(tokens)
+    def _draft_s(self, draft_model: DraftModel, tokens: int) -> float:
+        if draft_model.cost.is_measured and self._cost.is_measured:
+            return draft_model.cost.seconds(tokens)
         return _DRAFT_COST_PRIOR * self._cost.seconds(tokens)
 
-    def _catch_up_s(self, drafter: DraftModel, request: Request) -> float:
+    def _catch_up_s(self, draft_model: DraftModel, request: Request) -> float:
         """What the draft model's backlog costs, spread over the steps that are likely to be left."""
         steps = min(request.remaining, 48 + request.generated) / 2
-        return (self._draft_s(drafter, drafter.backlog(request)) - self._draft_s(drafter, 1)) / steps
+        return (
+            self._draft_s(draft_model, draft_model.backlog(request)) - self._draft_s(draft_model, 1)
+        ) / steps

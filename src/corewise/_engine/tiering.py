@@ -19,7 +19,7 @@ from corewise._runtime.tiering import MemoryRegion, Tiering
 _log = logging.getLogger("corewise")
 
 _EVERY_STEP, _LEAST_EXPERT, _CACHED, _EMBEDDING, _UNUSED = 2.0, 1e-3, 1e-4, 1e-5, 1e-6
-"""Heats. An expert's is the share of steps that read it, so that none displaces dense weights or live KV."""
+"""Access frequencies. An expert's is the share of steps that read it, so none displaces dense weights."""
 
 _SAMPLE_STEPS = 8
 _SAMPLE_WEIGHT = 1 / 128
@@ -52,7 +52,7 @@ def place_in_tiers(placement: Placement, residents: Sequence[ResidentModel]) -> 
 
 
 class _AccessFrequencies:
-    """How often each part of a model's memory is read. It does not hold the runner, which holds it."""
+    """How often each part of a model's memory is read. It must not hold the runner that owns it."""
 
     def __init__(self, resident: ResidentModel) -> None:
         graph, weights, kv, runner = resident

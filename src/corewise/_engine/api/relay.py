@@ -1,4 +1,4 @@
-"""Carries news from the engine's thread to an event loop, in batches.
+"""Carries pieces from the engine's thread to an event loop, in batches.
 
 The kernels' threads wait for each other, so all of them stand still while the loop runs on a core of theirs.
 With a small model, a write to each socket after each step would be a real share of the time.
@@ -18,24 +18,24 @@ _GATHER_S = 0.001
 """Time for the engine to deliver the rest of a step and begin the next, for which it needs no GIL."""
 _REST_PER_STREAM_S = 0.003
 _MAX_REST_S = 0.05
-"""The loop rests after a batch, so many fast streams get a few tokens at a time. Slow ones never wait."""
+"""The loop pauses after a batch, so many fast streams get a few tokens at a time. Slow ones never wait."""
 
-_News: TypeAlias = tuple[int, Piece | Exception]
-_Put: TypeAlias = Callable[[_News], None]
+_Update: TypeAlias = tuple[int, Piece | Exception]
+_Put: TypeAlias = Callable[[_Update], None]
 
 _relays: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, "_Relay"] = weakref.WeakKeyDictionary()
 
 
 def relayed(put: _Put) -> Callable[[int, Piece | Exception], None]:
-    """A function for any thread, which has the running loop call `put`. No start or end waits for a rest."""
+    """A function for any thread, which has the running loop call `put`. First and last pieces skip the pause."""
     loop = asyncio.get_running_loop()
     relay = _relays.setdefault(loop, _Relay(loop))
     begun: set[int] = set()
 
-    def deliver(place: int, news: Piece | Exception) -> None:
-        is_middle = place in begun and isinstance(news, Piece) and not news.finish_reason
-        begun.add(place)
-        relay.post(put, (place, news), may_wait=is_middle)
+    def deliver(index: int, update: Piece | Exception) -> None:
+        is_middle = index in begun and isinstance(update, Piece) and not update.finish_reason
+        begun.add(index)
+        relay.post(put, (index, update), may_wait=is_middle)
 
     return deliver
 
@@ -43,15 +43,15 @@ def relayed(put: _Put) -> Callable[[int, Piece | Exception], None]:
 class _Relay:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = weakref.ref(loop)
-        self._mail: deque[tuple[_Put, _News]] = deque()
+        self._pending: deque[tuple[_Put, _Update]] = deque()
         self._due, self._rested = math.inf, 0.0  # on the loop's clock
 
-    def post(self, put: _Put, news: _News, *, may_wait: bool) -> None:
+    def post(self, put: _Put, update: _Update, *, may_wait: bool) -> None:
         loop = self._loop()
         if loop is None or loop.is_closed():  # nobody is listening
-            self._mail.clear()
+            self._pending.clear()
             return
-        self._mail.append((put, news))
+        self._pending.append((put, update))
         due = max(loop.time() + _GATHER_S, self._rested if may_wait else 0)
         if due < self._due:
             self._due = due
@@ -61,9 +61,9 @@ class _Relay:
     def _hand_out(self) -> None:
         self._due = math.inf  # first, so that whatever is posted from here on is seen or wakes the loop again
         streams = set()
-        while self._mail:
-            put, news = self._mail.popleft()
-            put(news)
+        while self._pending:
+            put, update = self._pending.popleft()
+            put(update)
             streams.add(put)
         if streams:
             rest_s = min(len(streams) * _REST_PER_STREAM_S, _MAX_REST_S)

@@ -26,8 +26,8 @@ class _ReplySplitter:
         self._tokens: list[int] = []
         self._has_reasoned = False
 
-    def __call__(self, news: Piece | Exception) -> None:
-        self._deliver(self._split(news) if isinstance(news, Piece) else news)
+    def __call__(self, update: Piece | Exception) -> None:
+        self._deliver(self._split(update) if isinstance(update, Piece) else update)
 
     def _split(self, piece: Piece) -> Piece:
         deltas = self._parser.push(piece.text) + (self._parser.flush() if piece.finish_reason else [])

@@ -13,7 +13,7 @@ from corewise._engine.outputs import Output, Piece
 from corewise._errors import CorewiseError, EngineError
 
 Deliver: TypeAlias = Callable[[int, Piece | Exception], None]
-"""Takes a request's place among those submitted together, and its news."""
+"""Takes a request's index among those submitted together, and its next piece or its error."""
 
 Started: TypeAlias = tuple[int, Callable[[], None]]
 """How many requests there are, and a function that cancels them."""
@@ -50,11 +50,11 @@ class _Receiver:
         if os.getpid() != self._pid:
             raise EngineError("A stream does not survive a fork. Read it in the process that opened it.")
 
-    def _take(self, news: Piece | Exception) -> Piece:
-        if isinstance(news, Exception):
-            raise news
-        self._open -= news.finish_reason is not None
-        return news
+    def _take(self, update: Piece | Exception) -> Piece:
+        if isinstance(update, Exception):
+            raise update
+        self._open -= update.finish_reason is not None
+        return update
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -74,9 +74,9 @@ class Stream(_Receiver):
     def __init__(self, submit: Submit) -> None:
         super().__init__()
         self._reading = threading.Lock()  # or a second reader would wait for a piece after the last
-        self._news: queue.SimpleQueue[tuple[int, Piece | Exception]] = queue.SimpleQueue()
-        put = self._news.put  # the engine must not hold the stream, or it could never be dropped
-        self._open, self._cancel = submit(lambda place, news: put((place, news)))
+        self._updates: queue.SimpleQueue[tuple[int, Piece | Exception]] = queue.SimpleQueue()
+        put = self._updates.put  # the engine must not hold the stream, or it could never be dropped
+        self._open, self._cancel = submit(lambda index, update: put((index, update)))
 
     def __iter__(self) -> Self:
         return self
@@ -96,8 +96,8 @@ class Stream(_Receiver):
 
     def _receive(self) -> tuple[int, Piece]:
         with self._closing_on_error():
-            place, news = self._news.get()
-            return place, self._take(news)
+            index, update = self._updates.get()
+            return index, self._take(update)
 
     def _outputs(self) -> list[Output]:
         return _in_order([self._receive() for _ in range(self._open)])
@@ -114,8 +114,8 @@ class AsyncStream(_Receiver):
 
         super().__init__()
         self._loop, self._reading = asyncio.get_running_loop(), asyncio.Lock()
-        self._news: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
-        deliver = relayed(self._news.put_nowait)
+        self._updates: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
+        deliver = relayed(self._updates.put_nowait)
         started: Future[Started] = Future()
         started.set_running_or_notify_cancel()  # a thread cannot be stopped, so `_cancel` waits for it
         self._starting: Future[Started] | None = started
@@ -159,13 +159,13 @@ class AsyncStream(_Receiver):
 
     async def _receive(self) -> tuple[int, Piece]:
         with self._closing_on_error():
-            place, news = await self._news.get()
-            return place, self._take(news)
+            index, update = await self._updates.get()
+            return index, self._take(update)
 
     async def _receive_all(self) -> list[tuple[int, Piece]]:
         """At least one piece, and any others that have arrived. Empty once the last has been taken."""
         pieces = [await self._receive()] if self._has_more else []
-        while self._has_more and not self._news.empty():
+        while self._has_more and not self._updates.empty():
             pieces.append(await self._receive())
         return pieces
 
