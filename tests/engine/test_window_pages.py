@@ -52,7 +52,7 @@ def test_a_match_falls_back_to_the_last_place_whose_window_is_whole():
     world.complete(range(999), 1, namespace)
     sequence = world.add(range(999), 9, namespace)
     world.step()
-    world.pool._forget(sequence.path[6].block_table[1])  # which the windows of rows 7 and 8 reach
+    world.pool._forget(sequence.path[6].pages[1])  # which the windows of rows 7 and 8 reach
     cached = [world.complete([*range(length), 7], 1, namespace).cached_tokens for length in (580, 570)]
     assert cached == [580, 6 * 64]
 

@@ -40,7 +40,7 @@ class PrefixNode:
 
 
 class PrefixTree:
-    """Every leaf has all its pages. Other nodes may lack pages, since a window needs none from far behind it."""
+    """Every leaf has all its pages. Other nodes may lack some, as a window needs none from far behind it."""
 
     def __init__(self) -> None:
         self._children: dict[Hashable, list[PrefixNode]] = {}  # sorted, so the best match is a neighbour

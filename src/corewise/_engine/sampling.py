@@ -44,7 +44,7 @@ class SamplerState:
             self._row(token)[1] = 1
 
     def key(self, position: int) -> int:
-        """The random key for a position: a hash of the seed, the sample and that position, and nothing else."""
+        """A position's random key: a hash of the seed, the sample and that position, and nothing else."""
         mixed = (self._key + position * 0xD1342543DE82EF95) & _MASK_64
         for _ in range(2):
             mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK_64

@@ -27,7 +27,7 @@ _relays: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, "_Relay"] = weakre
 
 
 def relayed(put: _Put) -> Callable[[int, Piece | Exception], None]:
-    """A function for any thread, which has the running loop call `put`. First and last pieces skip the pause."""
+    """A function for any thread, which has the running loop call `put`. First and last pieces never wait."""
     loop = asyncio.get_running_loop()
     relay = _relays.setdefault(loop, _Relay(loop))
     begun: set[int] = set()
