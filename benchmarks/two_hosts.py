@@ -1,4 +1,4 @@
-"""Bytes per token between two hosts, with and without each saving: `python -m benchmarks.two_hosts`.
+"""Bytes per token between two hosts: `python -m benchmarks.two_hosts`.
 
 The hosts are network namespaces joined by a veth pair, whose counters see every byte, headers included.
 Needs Linux, root and iproute2.
@@ -12,15 +12,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import psutil
 
 from benchmarks.report import SMOL
 from corewise import LLM
-from corewise._engine.api.llm import model_of
-from corewise._engine.parallel.shard_lowering import CommOptions
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 LINK = "link0"
@@ -33,14 +30,6 @@ shift
 exec ip netns exec NAMESPACE sh -c "$*"
 """
 """Stands in for ssh: it drops the options and the host, and runs the command."""
-
-CASES = {
-    "all three savings": CommOptions(),
-    "embeddings, not token ids": CommOptions(token_ids=False),
-    "all logits, not the top k": CommOptions(top_k=False),
-    "a copy into the send buffer": CommOptions(zero_copy=False),
-    "none of them": CommOptions(False, False, False),
-}
 
 
 def ip(*arguments: str) -> None:
@@ -80,20 +69,15 @@ def measure(model: str, tokens: int) -> None:
 
     with LLM(model, ranks=2, **settings) as llm:
         expected = answer(llm, tokens + 1)
-    print(f"{'':<30}{'bytes a token':>14}{'of payload':>12}{'copies':>8}  the same answer as on one host")
-    for title, savings in CASES.items():
-        with (
-            patch("corewise._engine.api.distribution.COMM_OPTIONS", savings),
-            LLM(model, nodes=ADDRESSES, **settings) as llm,
-        ):
-            answer(llm, 2)  # connections are made as they are first used
-            marks = [link_bytes()]
-            for count in (1, tokens + 1):
-                answered = answer(llm, count)
-                marks.append(link_bytes())
-            copies = sum(work.name == "copy" for work in model_of(llm).engine.runner.work)
-        whole, payload = (marks[2] - 2 * marks[1] + marks[0]) / tokens
-        print(f"{title:<30}{whole:>14,.0f}{payload:>12,.0f}{copies:>8}  {answered == expected}", flush=True)
+    with LLM(model, nodes=ADDRESSES, **settings) as llm:
+        answer(llm, 2)  # connections are made as they are first used
+        marks = [link_bytes()]
+        for count in (1, tokens + 1):
+            answered = answer(llm, count)
+            marks.append(link_bytes())
+    whole, payload = (marks[2] - 2 * marks[1] + marks[0]) / tokens
+    print(f"{whole:,.0f} bytes a token, {payload:,.0f} of them payload")
+    print(f"The same answer as on one host: {answered == expected}")
 
 
 def main() -> None:

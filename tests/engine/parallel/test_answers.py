@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from corewise import LLM
-from corewise._engine.parallel.shard_lowering import CommOptions
 from support.engine import engine_of
 from support.families import write_variant
 from support.gguf_files import write_gguf
@@ -80,7 +79,7 @@ def test_files_that_keep_their_formats(tmp_path, write):
 
 
 def test_bits_depend_only_on_the_layout(dense, monkeypatch):
-    """Not on threads, chunks, the route that a sum takes or any saving."""
+    """Not on threads, chunks, the route that a sum takes, or whether ranks send their top k or all logits."""
     settings = {"nodes": "localhost:3", "weights": "int4"}
     sampled = {"max_tokens": 6, "seed": 1, "ignore_eos": True}
 
@@ -90,9 +89,8 @@ def test_bits_depend_only_on_the_layout(dense, monkeypatch):
 
     usual = results(threads=1)
     assert results(threads=2, max_batch_tokens=46) == usual
-    monkeypatch.setattr(
-        "corewise._engine.api.distribution.COMM_OPTIONS", CommOptions(False, False, False, window=False)
-    )
+    monkeypatch.setenv("MPIR_CVAR_NOLOCAL", "1")  # MPICH takes each rank for another machine, so no window
+    monkeypatch.setattr("corewise._engine.parallel.driver.shortlists_for", lambda draws: [])
     assert results(threads=1) == usual
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from corewise._engine.parallel.mpi import Slots
-from corewise._engine.parallel.shard_lowering import CommOptions, LoweredShard
+from corewise._engine.parallel.shard_lowering import LoweredShard
 from corewise._kernels import KV_FORMATS
 from corewise._kernels.formats import INT8
 from corewise._models.graph import BatchCapacity, KVCache, LoweredGraph, PackedWeights, QuantSpec
@@ -25,7 +25,7 @@ def allocated(graph, ranks):
         graph, lower = Shard(graph, lambda *_: QuantSpec(INT8), [1] * ranks, 0), LoweredShard
         world = SimpleNamespace(rank=0, size=ranks)
         world.slots = lambda *spec, **_: Slots(ArraySpec(*spec).allocate(), None)
-        weights, rest = ShardWeights(graph, weights), (world, CommOptions())
+        weights, rest = ShardWeights(graph, weights), (world,)
     kv, team = KVCache(graph, KV_FORMATS["int8"], 1), SimpleNamespace(size=1, isa=ISAS["generic"])
     sizes, reserve = [], memory.reserve
     with pytest.MonkeyPatch.context() as patch:

@@ -11,7 +11,6 @@ from corewise._engine.engine import Engine, EngineCore
 from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements
 from corewise._engine.parallel.driver import Driver, RemoteRunner
-from corewise._engine.parallel.shard_lowering import CommOptions
 from corewise._engine.parallel.worker import ModelSpec
 from corewise._errors import CorewiseError
 from corewise._kernels import trusted_isa
@@ -22,9 +21,6 @@ from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 
 _log = logging.getLogger("corewise")
-
-COMM_OPTIONS = CommOptions()
-"""Benchmarks and tests patch this."""
 
 
 def start_on_ranks(models: list[ModelSource], config: EngineConfig, machine: Machine) -> StartedEngine:
@@ -49,11 +45,9 @@ def start_on_ranks(models: list[ModelSource], config: EngineConfig, machine: Mac
         ]
         digests = driver.ask("load", models=wanted, weights=config.weights, kv=config.kv, shares=shares)
         _check_same(digests, [loader.digest for loader in loaders], driver)
-        works = [[KernelWork(*each) for each in work] for work in driver.ask("bind", savings=COMM_OPTIONS)[0]]
+        works = [[KernelWork(*each) for each in work] for work in driver.ask("bind")[0]]
         runners = [
-            RemoteRunner(
-                model.graph, wanted[index], works[index], driver, index, COMM_OPTIONS, model.missing_ids
-            )
+            RemoteRunner(model.graph, wanted[index], works[index], driver, index, model.missing_ids)
             for index, model in enumerate(models)
         ]
         core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)

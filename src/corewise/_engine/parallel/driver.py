@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from corewise._engine.parallel.launch import SpawnedRanks, joined
 from corewise._engine.parallel.layout import RankLayout
 from corewise._engine.parallel.protocol import Bytes, Channel, StepMessage, pack, unpack, wait_for_hangup
-from corewise._engine.parallel.shard_lowering import CommOptions
 from corewise._engine.parallel.worker import STEP, ModelSpec, RankInfo, code_digest
 from corewise._engine.runner import ModelRunner
 from corewise._engine.sampling import SampleRequest, SamplingArrays, max_sample_requests
@@ -113,18 +112,17 @@ class RemoteRunner(ModelRunner):
         work: list[KernelWork],
         driver: Driver,
         model: int,
-        savings: CommOptions,
         banned: Sequence[int],
     ) -> None:
         super().__init__(graph, wanted.pages, capacity := wanted.capacity, work)
-        self.driver, self._model, self._savings = driver, model, savings
+        self.driver, self._model = driver, model
         self._draws = SamplingArrays(capacity.tokens, graph.vocab_size, max_sample_requests(capacity), banned)
         self.logits = ArraySpec(f32, (capacity.tokens, graph.vocab_size)).allocate()
 
     def step(self, batch: Batch, draws: Sequence[SampleRequest], *, timed: bool = False) -> list[int]:
         self._draws.fill(draws)
         rows = range(sum(span.logit_rows for span in batch))
-        shortlists = shortlists_for(draws) if self._savings.top_k else []
+        shortlists = shortlists_for(draws)
         listed = {draws[draw].row for draw, _, _ in shortlists}
         unread = {draw.row for draw in draws if not draw.reads_logits}
         whole, wanted = ([row for row in rows if row not in spared] for spared in (listed, unread))

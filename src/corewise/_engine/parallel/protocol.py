@@ -84,7 +84,7 @@ class StepMessage(NamedTuple):
         words = [self.model, self.timed, len(self.batch)]
         for span in self.batch:
             words += span.position, span.logit_rows, span.rope_stage
-            lists += span.tokens, span.pages
+            lists += span.tokens, span.block_table
         for each in lists:
             words += len(each), *each
         return np.array(words, np.int32)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from corewise import _kernels as kernels
 from corewise._engine.parallel.mpi import World
 from corewise._engine.parallel.protocol import Bytes, StepMessage
-from corewise._engine.parallel.shard_lowering import CommOptions, LoweredShard
+from corewise._engine.parallel.shard_lowering import LoweredShard
 from corewise._engine.sampling import Sampler, SamplingArrays, max_sample_requests
 from corewise._kernels.sampling import MAX_TOP_K, SPARE_ENTRIES, concat_logits, merge_shortlists, shortlist
 from corewise._models.graph import BatchCapacity, KernelWork, KVCache, PackedWeights
@@ -30,10 +30,9 @@ class ShardRunner:
         capacity: BatchCapacity,
         team: Team,
         world: World,
-        savings: CommOptions,
     ) -> None:
         self._shard, self._kv, self._team, self._world = shard, kv, team, world
-        self._model = LoweredShard(shard, weights, kv, capacity, team, world, savings)
+        self._model = LoweredShard(shard, weights, kv, capacity, team, world)
         self._logits = ArraySpec(f32, (capacity.tokens, round_up(shard.vocab_size, LANES))).allocate()
         draws = max_sample_requests(capacity)
         self._sampler = None if world.rank else Sampler(self._logits, shard.vocab_size, draws, team.isa)
@@ -42,7 +41,7 @@ class ShardRunner:
         self._most_entries = draws * (MAX_TOP_K + SPARE_ENTRIES)
         self._counts = np.zeros(3, np.int64)
         list_count, entry_count, row_count = np.split(self._counts, 3)
-        ending = [*self._by_shortlists(list_count, entry_count, savings.window), *self._in_full(row_count)]
+        ending = [*self._by_shortlists(list_count, entry_count), *self._in_full(row_count)]
         self.work = [
             *self._model.work,
             *[KernelWork("logits to rank 0")] * len(ending),
@@ -74,9 +73,9 @@ class ShardRunner:
     def logits(self, rows: Sequence[int]) -> list[NDArray[Any]]:
         return [self._logits[row, : self._shard.vocab_size] for row in rows]
 
-    def _by_shortlists(self, count: NDArray[Any], entry_count: NDArray[Any], may_share: bool) -> list[Call]:
+    def _by_shortlists(self, count: NDArray[Any], entry_count: NDArray[Any]) -> list[Call]:
         world, isa, draws = self._world, self._team.isa, self._draws.arrays
-        slots = world.slots(i32, (world.size, self._most_entries, 2), may_share=may_share)
+        slots = world.slots(i32, (world.size, self._most_entries, 2), may_share=True)
         own = slots.rows[world.rank], self._model.logits, self._lists, count, draws
         calls = [
             shortlist.bind(isa, *own, ids=self._shard.vocab_ranges[world.rank]),

@@ -12,7 +12,6 @@ from corewise._cache import source_digest
 from corewise._checkpoints import open_checkpoint
 from corewise._engine.parallel.mpi import World
 from corewise._engine.parallel.protocol import Bytes, Channel, StepMessage, pack, unpack
-from corewise._engine.parallel.shard_lowering import CommOptions
 from corewise._engine.parallel.shard_runner import ShardRunner
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, measure_roofline, trusted_isa
@@ -87,12 +86,10 @@ class Rank(ExitStack):
         self._team = self.enter_context(Team(trusted_isa(), self._placement.topology, self._threads))
         return [self._hold(ModelSpec(*each), weights, kv, shares) for each in models]
 
-    def bind(self, savings: list[bool]) -> list[Any]:
+    def bind(self) -> list[Any]:
         """Returns each model's work."""
         self._team.pin_leader()  # only now, since the threads that check a file would inherit it
-        self.runners = [
-            ShardRunner(*each, self._team, self._world, CommOptions(*savings)) for each in self._models
-        ]
+        self.runners = [ShardRunner(*each, self._team, self._world) for each in self._models]
         return [runner.work for runner in self.runners]
 
     def ceilings(self, model: int) -> list[float]:

@@ -14,7 +14,7 @@ class SequenceChunk(NamedTuple):
     tokens: Sequence[int]
     position: int
     """The first token's position. All earlier tokens are already in the KV cache."""
-    pages: Sequence[int]
+    block_table: Sequence[int]
     """Block table, flattened from `[logical block, KV group]` to page ids. The entries of blocks that lie
     wholly before the first token's sliding window are not read."""
     logit_rows: int
@@ -74,7 +74,7 @@ class BatchArrays:
         for chunk in batch:
             first, count = len(tokens), len(chunk.tokens)
             end = chunk.position + count
-            room = len(chunk.pages) // len(self._windows) * PAGE_TOKENS
+            room = len(chunk.block_table) // len(self._windows) * PAGE_TOKENS
             if not (0 <= chunk.position < end <= self._capacity.context and end <= room):
                 raise AssertionError(
                     f"positions {chunk.position} to {end} are outside the context or the pages"
@@ -104,11 +104,11 @@ class BatchArrays:
         groups = len(self._windows)
         for group, window in enumerate(self._windows):
             starts: list[int] = []
-            for tokens, position, pages, *_ in batch:
+            for tokens, position, block_table, *_ in batch:
                 first = max(0, position - window + 1) // PAGE_TOKENS if window else 0
                 last = (position + len(tokens) - 1) // PAGE_TOKENS
                 starts += [len(table) - first] * len(tokens)
-                table += pages[first * groups + group : (last + 1) * groups : groups]
+                table += block_table[first * groups + group : (last + 1) * groups : groups]
             self.metadata[group].table_starts[: len(starts)] = starts
         if min(table) < 0 or max(table) >= self._pages:
             raise AssertionError("a page is out of range")
