@@ -24,9 +24,9 @@ CONTEXT, PAGES = 700, 16
 ROPE = Rope(theta=500.0)
 ERRORS = {"fp32": 2e-6, "fp16": 1e-3, "bf16": 8e-3, "int8": 2.5e-2}
 _HEADS = Heads(6, 2, 24)  # a ragged head, in groups of three
-_GAIN, _SINKS, _BIAS = Weight("gain", (24,)), Weight("sinks", (6,)), Weight("bias", (48,))
-_NORM = ops.NormWeights(_GAIN, 0.1)
-TRAITS = {
+_WEIGHT, _SINKS, _BIAS = Weight("norm", (24,)), Weight("sinks", (6,)), Weight("bias", (48,))
+_NORM = ops.NormWeights(_WEIGHT, 0.1)
+VARIANTS = {
     "plain": {},
     "window": {"window": 300, "soft_cap": 2.0, "rotary_dim": 10, "sinks": _SINKS},
     "narrow": {"window": 5, "query_norm": _NORM, "key_norm": _NORM},
@@ -37,7 +37,7 @@ CASES = [
     ("int8", Heads(2, 2, 64), "plain"),
     ("int8", Heads(32, 1, 128), "plain"),  # a group larger than a block
     ("fp32", Heads(2, 1, 100), "plain"),
-    *(("fp32", _HEADS, traits) for traits in ("window", "narrow", "alibi")),
+    *(("fp32", _HEADS, variant) for variant in ("window", "narrow", "alibi")),
     ("int8", _HEADS, "window"),
 ]
 
@@ -45,7 +45,7 @@ CASES = [
 class Layer:
     """One layer's cache, which starts out full of an earlier sequence's large keys and values."""
 
-    def __init__(self, team, guarded, name, heads, traits, key_bias=None):
+    def __init__(self, team, guarded, name, heads, variant, key_bias=None):
         self.team, self.guarded, self.heads, self.format = team, guarded, heads, KV_FORMATS[name]
         layout = self.format.layout(heads.padded_dim).items()
         self.cache = guarded.allocate(
@@ -54,14 +54,14 @@ class Layer:
         self.workspace = kernels.SplitKVWorkspace(**guarded.allocate(kernels.split_kv_layout(team.size)))
         queries, keys = (ops.Embed(Weight("", (1, count * heads.head_dim))) for count in astuple(heads)[:2])
         plain = ops.Attention(queries, keys, keys, heads.head_dim, 0.2, ROPE)
-        self.node = node = replace(plain, **TRAITS[traits])
-        self.vectors = {"gain": np.linspace(0.5, 1.5, 24, dtype="f4"), "sinks": np.arange(6, dtype="f4")}
+        self.node = node = replace(plain, **VARIANTS[variant])
+        self.vectors = {"norm": np.linspace(0.5, 1.5, 24, dtype="f4"), "sinks": np.arange(6, dtype="f4")}
         rope = node.rope and RopeTable(node.rope, node.rotary_dim or node.head_dim, CONTEXT)
         if rope:
             rope.cover(CONTEXT)
         step = PagedAttention(node, None, heads, None if key_bias is None else _BIAS)
         weights = SimpleNamespace(vector=lambda weight: self.vectors.get(weight.name, key_bias))
-        self.params, self.traits = step.params, step.kernel_weights(weights, rope, self.format)
+        self.params, self.weights = step.params, step.kernel_weights(weights, rope, self.format)
         self.width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         stale = np.full((512, self.width), 1e30, np.float32)
         stale[::3] = np.nan
@@ -88,7 +88,7 @@ class Layer:
             counted(len(qkv)),
             self.cache,
             batch.metadata[0],
-            self.traits,
+            self.weights,
             batch.blocks,
             self.workspace,
         )
@@ -111,20 +111,20 @@ class Layer:
         )
 
 
-@pytest.mark.parametrize(("name", "heads", "traits"), CASES, ids=str)
+@pytest.mark.parametrize(("name", "heads", "variant"), CASES, ids=str)
 def test_attention_matches_numpy_and_no_chunking_or_neighbour_changes_a_bit(
-    team, guarded, name, heads, traits
+    team, guarded, name, heads, variant
 ):
     if heads.num_heads > 6 and team.isa.is_arm and not ISAS["generic"].is_arm:
         pytest.skip("too slow under QEMU")
-    layer, random = Layer(team, guarded, name, heads, traits), np.random.default_rng(2)
+    layer, random = Layer(team, guarded, name, heads, variant), np.random.default_rng(2)
     qkv, other = random.standard_normal((2, CONTEXT, layer.width), np.float32)
     whole = layer.step([(qkv, 0, [9, 2, 14, 0, 5, 11, 7, 1, 12, 3, 8])])
     wanted = layer.expected(qkv)
     assert np.linalg.norm(whole - wanted) <= ERRORS[name] * np.linalg.norm(wanted)
     assert abs(whole - wanted).max() <= 8 * ERRORS[name]
 
-    layer = Layer(team, guarded, name, heads, traits)
+    layer = Layer(team, guarded, name, heads, variant)
     cuts = [0, 1, 2, 5, 63, 64, 65, 130, 131, 511, 513, 514, 520, 699, 700]
     for step, (start, stop) in enumerate(pairwise(cuts)):
         neighbour = other[step : step + 1], step, [15]
@@ -132,15 +132,15 @@ def test_attention_matches_numpy_and_no_chunking_or_neighbour_changes_a_bit(
         assert np.array_equal(chunk, whole[start:stop])
 
 
-@pytest.mark.parametrize("traits", ["plain", "window"])
-def test_bytes_stay_accurate_under_a_key_bias_of_norm_900(team, guarded, traits):
+@pytest.mark.parametrize("variant", ["plain", "window"])
+def test_bytes_stay_accurate_under_a_key_bias_of_norm_900(team, guarded, variant):
     random = np.random.default_rng(8)
     bias = random.standard_normal(48, np.float32) * np.float32(900 / 24**0.5)
     qkv = random.standard_normal((200, 240), np.float32)
     qkv[:, 144:192] += bias
 
     def error(key_bias):
-        layer = Layer(team, guarded, "int8", _HEADS, traits, key_bias)
+        layer = Layer(team, guarded, "int8", _HEADS, variant, key_bias)
         out = np.vstack([layer.step([(qkv[a:b], a, range(4))]) for a, b in [(0, 199), (199, 200)]])
         return np.linalg.norm(out - layer.expected(qkv)) / np.linalg.norm(layer.expected(qkv))
 

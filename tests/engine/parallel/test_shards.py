@@ -1,4 +1,4 @@
-"""Shards in NumPy: their matrices against the whole one's, in every format, and their steps."""
+"""Shards in NumPy: their matrices against the whole one's, in every format, and their ops."""
 
 import json
 from collections import Counter
@@ -75,8 +75,8 @@ def product(piece, x):
     return np.split(result, np.cumsum(matrix.heights))[:-1]
 
 
-def check_cuts(form, shares):
-    graph, quant_specs = block(), lambda *_: form
+def check_shards(spec, shares):
+    graph, quant_specs = block(), lambda *_: spec
     whole = random_weights(graph, quant_specs)
     shards = [Shard(graph, quant_specs, shares, rank) for rank in range(len(shares))]
     held = [ShardWeights(shard, whole) for shard in shards]
@@ -95,11 +95,11 @@ def check_cuts(form, shares):
 
 @pytest.mark.parametrize("format", EVERY_FORMAT, ids=lambda format: format.name)
 def test_the_ranks_products_make_up_the_whole(format):
-    check_cuts(QuantSpec(format), [1, 2, 2])
+    check_shards(QuantSpec(format), [1, 2, 2])
 
 
 def test_columns_in_an_order_of_their_own_stay_whole():
-    check_cuts(QuantSpec(lossless_format(SCHEMES["Q4_0"]), order=b"any"), [1, 1])
+    check_shards(QuantSpec(lossless_format(SCHEMES["Q4_0"]), order=b"any"), [1, 1])
 
 
 @pytest.mark.parametrize(

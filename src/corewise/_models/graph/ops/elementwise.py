@@ -143,7 +143,7 @@ class Scale(Unary):
 
 
 @op
-class Add(Tensor):
+class Binary(Tensor):
     a: Tensor
     b: Tensor
 
@@ -151,6 +151,9 @@ class Add(Tensor):
         assert self.a.width == self.b.width
         return self.a.width
 
+
+@op
+class Add(Binary):
     def reference(self, ctx: "NumpyReference") -> Floats:
         return ctx[self.a] + ctx[self.b]
 
@@ -168,14 +171,7 @@ class Add(Tensor):
 
 
 @op
-class Multiply(Tensor):
-    a: Tensor
-    b: Tensor
-
-    def infer_width(self) -> int:
-        assert self.a.width == self.b.width
-        return self.a.width
-
+class Multiply(Binary):
     def reference(self, ctx: "NumpyReference") -> Floats:
         return ctx[self.a] * ctx[self.b]
 
