@@ -47,7 +47,7 @@ class Row(NamedTuple):
 
 
 @cache
-def demand(model: str) -> ModelCost:
+def cost(model: str) -> ModelCost:
     return ModelCost.of(open_shape(model), BF16)
 
 
@@ -55,7 +55,7 @@ def demand(model: str) -> ModelCost:
 def run(
     on: ModelPlacement, model: str, batch: int = 1, prompt: int = 128, output: int = 32
 ) -> PerfPrediction:
-    prediction = predict(demand(model), BurstWorkload(batch, prompt, output), BF16, on)
+    prediction = predict(cost(model), BurstWorkload(batch, prompt, output), BF16, on)
     assert isinstance(prediction, PerfPrediction), prediction.reason
     return prediction
 
@@ -135,11 +135,9 @@ def tensor_parallel_tpot_s() -> tuple[float, float]:
 
 def int4_tpot_s(model: str) -> float:
     """In Neural Speed's format, on its machine."""
-    settings = ModelFlags("", weights="int4-rtn-g32").check()
+    config = ModelFlags("", weights="int4-rtn-g32").check()
     on = OnCpu(open_hardware("xeon-8480").with_cores(48))
-    return predict(
-        ModelCost.of(open_shape(model), settings), BurstWorkload(1, 32, 32), settings, on
-    ).tpot.mean
+    return predict(ModelCost.of(open_shape(model), config), BurstWorkload(1, 32, 32), config, on).tpot.mean
 
 
 def rows() -> list[Row]:

@@ -40,20 +40,20 @@ class Pair(NamedTuple):
 
 
 def is_modelled(result: Result) -> bool:
-    settings, workload = result["settings"], result["workload"]
-    extras = (settings.get(key) for key in ("prefix_cache", "draft", "ranks", "instances"))
-    is_plain = settings.get("speculate") == "off" and not any(extras)
+    config, workload = result["settings"], result["workload"]
+    extras = (config.get(key) for key in ("prefix_cache", "draft", "ranks", "instances"))
+    is_plain = config.get("speculate") == "off" and not any(extras)
     return bool(result["usage"] and workload["batch"] and not workload.get("lockstep") and is_plain)
 
 
 def compare(result: Result, hardware: HardwareSpec) -> dict[str, Pair]:
     planned = {field.name: result["settings"].get(field.name) for field in fields(PlannedFlags)}
-    settings = ModelFlags(**planned | {"model": result["model"]["name"]}).check()
-    demand = ModelCost.of(open_shape(result["model"]["name"], result["model"]["revision"]), settings)
+    config = ModelFlags(**planned | {"model": result["model"]["name"]}).check()
+    cost = ModelCost.of(open_shape(result["model"]["name"], result["model"]["revision"]), config)
     workload = BurstWorkload(
         *(result["workload"][key] for key in ("batch", "prompt_tokens", "output_tokens"))
     )
-    prediction = predict(demand, workload, settings, OnCpu(hardware))
+    prediction = predict(cost, workload, config, OnCpu(hardware))
     if not isinstance(prediction, PerfPrediction):
         raise SystemExit(f"{prediction.reason} Run this when as much is free as was for the benchmark.")
     times = {"TTFT": ("ttft_s", prediction.ttft), "TPOT": ("tpot_s", prediction.tpot)}

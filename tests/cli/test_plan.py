@@ -12,7 +12,7 @@ RIVALS = ("--hardware", "ryzen-9950x", "--hardware", "graviton4", "--hardware", 
 
 @pytest.fixture(autouse=True)
 def _known_machine(monkeypatch):
-    monkeypatch.setattr(host, "_recall", lambda _: (host.HostRoofline(5e11, 2e10, 0, 0), "Monday"))
+    monkeypatch.setattr(host, "_load_cached", lambda _: (host.HostRoofline(5e11, 2e10, 0, 0), "Monday"))
     roomy = replace(host.detect_topology(), memory_bytes=64 << 30, nodes=())
     monkeypatch.setattr(host, "detect_topology", lambda: roomy)
 

@@ -8,14 +8,14 @@ from corewise._measure.plan.shapes import open_shape
 
 
 @pytest.fixture
-def demand_of(tmp_path):
+def cost_of(tmp_path):
     """A model's demand and the settings behind it. The model may be a config's members."""
 
     def make(model, **flags):
         if isinstance(model, dict):
             (tmp_path / "shape.json").write_text(json.dumps(model))
             model = tmp_path / "shape.json"
-        settings = ModelFlags(str(model), **flags).check()
-        return ModelCost.of(open_shape(str(model)), settings), settings
+        config = ModelFlags(str(model), **flags).check()
+        return ModelCost.of(open_shape(str(model)), config), config
 
     return make

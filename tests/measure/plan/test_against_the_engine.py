@@ -45,22 +45,20 @@ def test_a_window_bounds_keys_and_pages():
     assert (steps.keys[256][-1], steps.peak_pages) == (256, 4 + 1 + 2)
 
 
-def test_sizes_and_operations_are_those_of_the_loaded_model(llm, tiny_model, demand_of):
-    demand, _ = demand_of(tiny_model)
+def test_sizes_and_operations_are_those_of_the_loaded_model(llm, tiny_model, cost_of):
+    cost, _ = cost_of(tiny_model)
     matmuls = [work for work in engine_of(llm).runner.work if work.weight_bytes]
-    assert demand.weight_bytes == llm.weight_bytes
-    assert demand.matmul_bytes.total() == pytest.approx(sum(work.weight_bytes for work in matmuls), rel=0.01)
+    assert cost.weight_bytes == llm.weight_bytes
+    assert cost.matmul_bytes.total() == pytest.approx(sum(work.weight_bytes for work in matmuls), rel=0.01)
     for late in (False, True):
-        planned = sum(
-            count for kind, count in demand.matmul_operations.items() if kind.logit_rows_only == late
-        )
+        planned = sum(count for kind, count in cost.matmul_operations.items() if kind.logit_rows_only == late)
         assert planned == sum(work.operations for work in matmuls if work.logit_rows_only == late)
 
 
-def test_a_rank_is_planned_with_its_own_embedding(tiny_model, demand_of):
-    demand, _ = demand_of(tiny_model, weights="fp32")
+def test_a_rank_is_planned_with_its_own_embedding(tiny_model, cost_of):
+    cost, _ = cost_of(tiny_model, weights="fp32")
     embedding = 4 * 320 * 64
-    assert demand.needs(1, ranks=2).weights == pytest.approx(demand.weight_bytes / 2 + embedding, rel=0.01)
+    assert cost.needs(1, ranks=2).weights == pytest.approx(cost.weight_bytes / 2 + embedding, rel=0.01)
 
 
 def loaded_bytes(path):
@@ -68,20 +66,20 @@ def loaded_bytes(path):
     return WeightLoader(model.checkpoint, model.graph, "auto").weight_bytes
 
 
-def test_a_gguf_is_planned_in_its_own_formats(tmp_path, demand_of):
+def test_a_gguf_is_planned_in_its_own_formats(tmp_path, cost_of):
     path = write_gguf(tmp_path / "model.gguf", "Q4_K", kinds={"attn_v": "Q6_K"})
-    demand, _ = demand_of(path)
-    assert (demand.weights, demand.weight_bytes) == ("Q4_K, Q6_K", loaded_bytes(path))
+    cost, _ = cost_of(path)
+    assert (cost.weights, cost.weight_bytes) == ("Q4_K, Q6_K", loaded_bytes(path))
 
 
-def test_a_saved_file_is_planned_as_it_is_and_needs_no_room_to_convert(demand_of):
-    demand, _ = demand_of(FIXTURE)
-    assert (demand.weight_bytes, demand.conversion_bytes) == (loaded_bytes(FIXTURE), 0)
+def test_a_saved_file_is_planned_as_it_is_and_needs_no_room_to_convert(cost_of):
+    cost, _ = cost_of(FIXTURE)
+    assert (cost.weight_bytes, cost.conversion_bytes) == (loaded_bytes(FIXTURE), 0)
 
 
 @pytest.mark.parametrize("settings", [{"symmetric": True}, {"method": "awq"}])
-def test_a_declared_quantization_is_planned_from_the_config_alone(tmp_path, demand_of, settings):
+def test_a_declared_quantization_is_planned_from_the_config_alone(tmp_path, cost_of, settings):
     folder, _ = write_quantized(tmp_path, torch_dtype="float32", **settings)
-    assert demand_of(folder / "config.json")[0].weight_bytes == pytest.approx(loaded_bytes(folder), rel=0.01)
+    assert cost_of(folder / "config.json")[0].weight_bytes == pytest.approx(loaded_bytes(folder), rel=0.01)
     with pytest.raises(CorewiseError, match="already quantized"):
-        demand_of(folder / "config.json", weights="int8")
+        cost_of(folder / "config.json", weights="int8")

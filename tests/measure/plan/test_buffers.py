@@ -35,13 +35,13 @@ def allocated(graph, ranks):
     return sum(sizes) - logits.nbytes
 
 
-def test_each_layer_of_experts_has_a_routing_of_its_own(demand_of):
-    few, many = (demand_of(VARIANTS["qwen3_moe"] | {"num_hidden_layers": count})[0] for count in (2, 12))
+def test_each_layer_of_experts_has_a_routing_of_its_own(cost_of):
+    few, many = (cost_of(VARIANTS["qwen3_moe"] | {"num_hidden_layers": count})[0] for count in (2, 12))
     more = allocated(many.shape.graph, 1) - allocated(few.shape.graph, 1)
     assert many.needs(TOKENS).buffers - few.needs(TOKENS).buffers == more > 0
 
 
-def test_the_buffers_of_ranks_include_their_sums(demand_of):
+def test_the_buffers_of_ranks_include_their_sums(cost_of):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 64}
-    demand, _ = demand_of(VARIANTS["llama"] | sizes)
-    assert 1 < demand.needs(TOKENS, 8).buffers / allocated(demand.shape.graph, 8) < 1.5
+    cost, _ = cost_of(VARIANTS["llama"] | sizes)
+    assert 1 < cost.needs(TOKENS, 8).buffers / allocated(cost.shape.graph, 8) < 1.5

@@ -47,11 +47,11 @@ ZEN_3 = HardwareSpec(name="Zen 3", isa="avx2", cores=2, int8=512e9, memory=(Memo
 
 
 @pytest.fixture
-def errors(demand_of):
+def errors(cost_of):
     """The relative errors of the predicted TTFT and peak memory, over `MEASURED`."""
 
     def compute():
-        costs = {name: demand_of(config_of(*sizes)) for name, sizes in SMOLLM2.items()}
+        costs = {name: cost_of(config_of(*sizes)) for name, sizes in SMOLLM2.items()}
         ttft, memory = [], []
         for name, batch, context, ttft_s, rss_mb in MEASURED:
             cost, config = costs[name]

@@ -23,10 +23,10 @@ ONE = BurstWorkload(1, 512, 32)
 
 
 @pytest.fixture
-def on_cpu(demand_of):
+def on_cpu(cost_of):
     def run(model=LLAMA, workload=ONE, hardware=BOX, **flags):
-        demand, settings = demand_of(model, **flags)
-        return predict(demand, workload, settings, OnCpu(hardware))
+        cost, config = cost_of(model, **flags)
+        return predict(cost, workload, config, OnCpu(hardware))
 
     return run
 
@@ -66,12 +66,12 @@ def test_a_cache_helps_only_a_model_that_fits_it(on_cpu):
     assert on_cpu(hardware=with_cache(0.4e9)).tpot == on_cpu().tpot
 
 
-def test_room_is_the_most_that_the_engine_would_accept(demand_of, on_cpu):
+def test_room_is_the_most_that_the_engine_would_accept(cost_of, on_cpu):
     small = replace(BOX, memory=(MemorySpec("DDR", 3e9, 100e9),))
     prediction = on_cpu(workload=ONE._replace(users=64), hardware=small)
-    assert 1 < prediction.at_once == prediction.room_for < 64
+    assert 1 < prediction.concurrency == prediction.capacity < 64
     needs, limits = (
-        demand_of(LLAMA)[0].needs(512),
+        cost_of(LLAMA)[0].needs(512),
         {"model_context": 4096, "max_context": 544, "max_sequences": 64},
     )
     plan_memory("it", needs, int(3e9), kv_memory=prediction.kv_memory, **limits)
@@ -86,34 +86,36 @@ def test_what_does_not_fit_is_skipped_with_its_reason(on_cpu):
     assert skipped.reason.endswith("but 1.0 GB is available.")
 
 
-def test_ranks_pay_for_a_slow_link_and_instances_do_not(demand_of):
-    demand, settings = demand_of(LLAMA)
+def test_ranks_pay_for_a_slow_link_and_instances_do_not(cost_of):
+    cost, config = cost_of(LLAMA)
 
     def best(link):
         hosts = replace(BOX, hosts=2, host_link=link)
-        return comparison.plan(demand, ONE._replace(users=2), settings, hosts, {}).best.placement.label
+        return comparison.plan(cost, ONE._replace(users=2), config, hosts, {}).best.placement.label
 
     assert [best(LinkSpec(50e9, 1e-6)), best(LinkSpec(0.1e9, 1e-3))] == ["CPU, 2 ranks", "CPU, 2 instances"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_ranks_are_charged_for_the_sums_that_a_shard_has(demand_of, variant):
-    demand, _ = demand_of(VARIANTS[variant])
-    shard = Shard(demand.shape.graph, lambda *_: QuantSpec(FP32), [1, 1], 0)
-    assert demand.exchanges == [step.output.width for step in shard.fused_ops if isinstance(step, AllReduce)]
+def test_ranks_are_charged_for_the_sums_that_a_shard_has(cost_of, variant):
+    cost, _ = cost_of(VARIANTS[variant])
+    shard = Shard(cost.shape.graph, lambda *_: QuantSpec(FP32), [1, 1], 0)
+    assert cost.all_reduce_widths == [
+        step.output.width for step in shard.fused_ops if isinstance(step, AllReduce)
+    ]
 
 
-def test_more_ranks_than_heads_are_skipped(demand_of):
-    demand, settings = demand_of(LLAMA)
+def test_more_ranks_than_heads_are_skipped(cost_of):
+    cost, config = cost_of(LLAMA)
     cluster = replace(BOX, hosts=33, host_link=LinkSpec(50e9, 1e-6))
-    assert "32 attention heads" in predict(demand, ONE, settings, OnCpu(cluster, ranks=33)).reason
+    assert "32 attention heads" in predict(cost, ONE, config, OnCpu(cluster, ranks=33)).reason
 
 
 @pytest.mark.parametrize(
     ("model", "kinds", "best"),
     [("opt-1.3b", ["cpu", "gpu"], "gpu"), ("opt-30b", ["cpu", "gpu", "offload", "split"], "split")],
 )
-def test_a_gpu_takes_what_it_can_hold(demand_of, model, kinds, best):
-    demand, settings = demand_of(model, weights="bf16")
-    plan = comparison.plan(demand, ONE, settings, open_hardware("a100"), {})
+def test_a_gpu_takes_what_it_can_hold(cost_of, model, kinds, best):
+    cost, config = cost_of(model, weights="bf16")
+    plan = comparison.plan(cost, ONE, config, open_hardware("a100"), {})
     assert ([option.placement.kind for option in plan.options], plan.best.placement.kind) == (kinds, best)

@@ -69,9 +69,9 @@ class ModelCost:
     matmul_operations: Counter[_Matmuls]
 
     @classmethod
-    def of(cls, shape: ModelShape, settings: EngineConfig) -> Self:
-        graph, kv = shape.graph, KV_FORMATS[settings.kv]
-        name, forms, conversion_bytes = planned_forms(shape, settings.weights)
+    def of(cls, shape: ModelShape, config: EngineConfig) -> Self:
+        graph, kv = shape.graph, KV_FORMATS[config.kv]
+        name, forms, conversion_bytes = planned_forms(shape, config.weights)
         sizes: Counter[_Matmuls] = Counter()
         operations: Counter[_Matmuls] = Counter()
         for kind, size, weights in _matmuls(graph, forms):
@@ -94,7 +94,7 @@ class ModelCost:
         )
 
     @property
-    def exchanges(self) -> list[int]:
+    def all_reduce_widths(self) -> list[int]:
         """The width of each sum that ranks must add up: the last product of attention and of every MLP."""
         return all_reduce_widths(self.shape.graph)
 
@@ -115,7 +115,7 @@ class ModelCost:
             paging=PagingSpec(self.windows, step_tokens),
         )
 
-    def traffic(self, steps: StepTrace, ranks: int = 1) -> Iterator[KernelCost]:
+    def kernel_costs(self, steps: StepTrace, ranks: int = 1) -> Iterator[KernelCost]:
         """Of one rank. Tokens are taken to choose their experts evenly."""
         for kind, size in self.matmul_bytes.items():
             rows = steps.logit_rows if kind.logit_rows_only else steps.tokens

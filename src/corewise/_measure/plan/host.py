@@ -47,7 +47,7 @@ def this_machine(threads: int | None = None, *, measure: bool = False) -> Hardwa
     topology = placement.topology
     threads = threads or topology.threads
     key = f"{topology.cpu_name}, {threads} of {len(topology.cores)} cores, {isa.name}"
-    if measure or not (kept := _recall(key)):
+    if measure or not (kept := _load_cached(key)):
         is_busy = _idle_cpus(topology.cpus) < 0.75 * min(threads, topology.threads)
         with placement.applied(), Team(isa, topology, threads) as team:
             most_bytes = min(max(8, threads) * _BYTES_PER_THREAD, topology.memory_bytes // 4)
@@ -55,7 +55,7 @@ def this_machine(threads: int | None = None, *, measure: bool = False) -> Hardwa
         if is_busy:
             _log.warning("This machine is busy, so its speed may be measured too low, and is not kept.")
         else:
-            _keep(key, *kept)
+            _save_cached(key, *kept)
     found, when = kept
     cache = MemorySpec("cache", found.cache_bytes, found.cache_bandwidth, is_cache=True)
     memory = MemorySpec("memory", topology.memory_bytes, found.bandwidth)
@@ -108,7 +108,7 @@ def _entries() -> ConfigReader:
     return ConfigReader({}, "the cache")
 
 
-def _recall(key: str) -> tuple[HostRoofline, str] | None:
+def _load_cached(key: str) -> tuple[HostRoofline, str] | None:
     with suppress(CorewiseError):
         entry = _entries().section(key)
         found = HostRoofline(*entry.numbers("ceilings", len(HostRoofline._fields), low=0, high=1e18))
@@ -117,7 +117,7 @@ def _recall(key: str) -> tuple[HostRoofline, str] | None:
     return None
 
 
-def _keep(key: str, found: HostRoofline, when: str) -> None:
+def _save_cached(key: str, found: HostRoofline, when: str) -> None:
     entries = {**_entries().members, "version": _version(), key: {"ceilings": found, "when": when}}
     with suppress(OSError), write_atomically(roofline_file()) as file:
         file.write(json.dumps(entries).encode())

@@ -41,9 +41,9 @@ class Footprint(NamedTuple):
 class PerfPrediction:
     placement: ModelPlacement
     footprint: Footprint
-    room_for: int
+    capacity: int
     """Sequences of the workload's whole length."""
-    at_once: int
+    concurrency: int
     """The most sequences that an instance runs together."""
     kv_memory: int | None
     """What an instance must be given for that, if the engine's default is less."""
@@ -66,16 +66,16 @@ class Infeasible(NamedTuple):
     reason: str
 
 
-def check_workload(workload: BurstWorkload, demand: ModelCost, settings: EngineConfig) -> None:
+def check_workload(workload: BurstWorkload, cost: ModelCost, config: EngineConfig) -> None:
     check.integer("--users", workload.users, 1, MAX_USERS)
     check.integer("--prompt-tokens", workload.prompt_tokens, 1, _MAX_TOKENS)
     check.integer("--output-tokens", workload.output_tokens, 1, _MAX_TOKENS)
-    if workload.context > (most := demand.shape.config.max_positions):
+    if workload.context > (most := cost.shape.config.max_positions):
         raise CorewiseError(
-            f"The prompt and the output have {workload.context:,} tokens, but {demand.shape.name} holds "
+            f"The prompt and the output have {workload.context:,} tokens, but {cost.shape.name} holds "
             f"{most:,}. Lower --prompt-tokens or --output-tokens."
         )
-    steps = workload.users * workload.prompt_tokens / settings.limits.max_tokens
+    steps = workload.users * workload.prompt_tokens / config.limits.max_tokens
     if workload.users * workload.context > _MAX_TOKENS or steps > _MAX_PROMPT_STEPS:
         raise CorewiseError(
             f"A plan can follow {_MAX_TOKENS:,} tokens in all, and prompts that fill {_MAX_PROMPT_STEPS:,} "
@@ -84,24 +84,24 @@ def check_workload(workload: BurstWorkload, demand: ModelCost, settings: EngineC
 
 
 def predict(
-    demand: ModelCost, workload: BurstWorkload, settings: EngineConfig, on: ModelPlacement
+    cost: ModelCost, workload: BurstWorkload, config: EngineConfig, on: ModelPlacement
 ) -> PerfPrediction | Infeasible:
     own = workload._replace(users=math.ceil(workload.users / on.instances))
-    step_tokens = settings.limits.max_tokens
+    step_tokens = config.limits.max_tokens
     if isinstance(on, Offloaded):  # every step pays for the link, so prompts go in as few as may be
         step_tokens = max(step_tokens, min(MAX_BATCH_TOKENS, own.users * own.prompt_tokens))
     try:
-        needs = demand.needs(step_tokens, on.ranks)
-        pool = _Pool(demand.shape.name, needs, int(on.room), workload.context, settings.limits.max_sequences)
-        given = pool.sequences(settings.kv_bytes)
+        needs = cost.needs(step_tokens, on.ranks)
+        pool = _KVPlanner(cost.shape.name, needs, int(on.room), workload.context, config.limits.max_sequences)
+        given = pool.sequences(config.kv_bytes)
     except CorewiseError as error:
         return Infeasible(on, str(error).partition(" Use a ")[0])
-    room_for = given if settings.kv_memory else pool.most_sequences()
-    at_once = min(own.users, room_for, settings.limits.max_sequences)
+    capacity = given if config.kv_memory else pool.max_capacity()
+    concurrency = min(own.users, capacity, config.limits.max_sequences)
     # The scheduler admits a request only if those that are running each have a row of pages to spare.
-    kv_memory = at_once * (pool.sequence_bytes + len(demand.windows) * needs.page)
-    steps = schedule(own, BatchLimits(step_tokens, at_once, settings.limits.static), demand.windows)
-    time = on.time(demand, steps) + overhead(steps, len(demand.shape.graph.fused_ops))
+    kv_memory = concurrency * (pool.sequence_bytes + len(cost.windows) * needs.page)
+    steps = schedule(own, BatchLimits(step_tokens, concurrency, config.limits.static), cost.windows)
+    time = on.time(cost, steps) + overhead(steps, len(cost.shape.graph.fused_ops))
     ends = np.cumsum(time.total * steps.repeats)
     first, last, later_tokens = ends[steps.first], ends[steps.last], workload.output_tokens - 1
     ttft, e2e = percentiles(first.tolist()), percentiles(last.tolist())
@@ -110,10 +110,10 @@ def predict(
     prefills = steps.tokens > steps.decoding
     return PerfPrediction(
         placement=on,
-        footprint=_footprint(demand, steps, needs, on),
-        room_for=room_for * on.instances,
-        at_once=at_once,
-        kv_memory=min(kv_memory, room_for * pool.sequence_bytes) if given < at_once else None,
+        footprint=_footprint(cost, steps, needs, on),
+        capacity=capacity * on.instances,
+        concurrency=concurrency,
+        kv_memory=min(kv_memory, capacity * pool.sequence_bytes) if given < concurrency else None,
         ttft=ttft,
         tpot=percentiles(((last - first) / later_tokens).tolist()) if later_tokens else None,
         e2e=e2e,
@@ -123,7 +123,7 @@ def predict(
     )
 
 
-class _Pool(NamedTuple):
+class _KVPlanner(NamedTuple):
     """Asks the engine's own budget, so that what fits here is what it would load."""
 
     name: str
@@ -148,7 +148,7 @@ class _Pool(NamedTuple):
         )
         return budget.pages // self.needs.paging.footprint(self.context)
 
-    def most_sequences(self) -> int:
+    def max_capacity(self) -> int:
         def is_refused(count: int) -> bool:
             try:
                 return self.sequences(count * self.sequence_bytes) < count
@@ -158,10 +158,8 @@ class _Pool(NamedTuple):
         return bisect_left(range(1, self.available // self.sequence_bytes + 1), True, key=is_refused)
 
 
-def _footprint(
-    demand: ModelCost, steps: StepTrace, needs: MemoryRequirements, on: ModelPlacement
-) -> Footprint:
-    graph, processes = demand.shape.graph, on.ranks * on.instances
+def _footprint(cost: ModelCost, steps: StepTrace, needs: MemoryRequirements, on: ModelPlacement) -> Footprint:
+    graph, processes = cost.shape.graph, on.ranks * on.instances
     logits = 4 * graph.vocab_size * int(steps.logit_rows.max())
     return Footprint(
         weights=processes * needs.weights,
@@ -186,22 +184,22 @@ class HardwarePlan(NamedTuple):
 
 
 def plan(
-    demand: ModelCost,
+    cost: ModelCost,
     workload: BurstWorkload,
-    settings: EngineConfig,
+    config: EngineConfig,
     hardware: HardwareSpec,
     slo: dict[str, float],
 ) -> HardwarePlan:
-    check_workload(workload, demand, settings)
+    check_workload(workload, cost, config)
     options: list[PerfPrediction | Infeasible] = []
-    wanted = min(workload.users, settings.limits.max_sequences)
+    wanted = min(workload.users, config.limits.max_sequences)
     for placement in placements(hardware):
-        option = predict(demand, workload, settings, placement)
+        option = predict(cost, workload, config, placement)
         options.append(option)
-        if placement.kind == "gpu" and isinstance(option, PerfPrediction) and option.at_once == wanted:
+        if placement.kind == "gpu" and isinstance(option, PerfPrediction) and option.concurrency == wanted:
             break  # the GPU holds it all, so there is nothing to offload or to split
     fitting = [option for option in options if isinstance(option, PerfPrediction)]
-    return HardwarePlan(hardware, options, min(fitting, key=lambda each: _merit(each, slo), default=None))
+    return HardwarePlan(hardware, options, min(fitting, key=lambda each: _sort_key(each, slo), default=None))
 
 
 def ranked(plans: Iterable[HardwarePlan], slo: dict[str, float]) -> list[HardwarePlan]:
@@ -210,11 +208,11 @@ def ranked(plans: Iterable[HardwarePlan], slo: dict[str, float]) -> list[Hardwar
     def order(each: HardwarePlan) -> tuple[float, ...]:
         if each.best is None:
             return (math.inf,)
-        misses, slowness = _merit(each.best, slo)
+        misses, slowness = _sort_key(each.best, slo)
         return misses, (not misses and each.hardware.price) or math.inf, slowness
 
     return sorted(plans, key=order)
 
 
-def _merit(prediction: PerfPrediction, slo: dict[str, float]) -> tuple[bool, float]:
+def _sort_key(prediction: PerfPrediction, slo: dict[str, float]) -> tuple[bool, float]:
     return bool(prediction.misses(slo)), -prediction.tokens_per_s

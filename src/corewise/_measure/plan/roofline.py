@@ -67,8 +67,8 @@ class Device(NamedTuple):
     rates: Mapping[str, float]
     """Sustained operations per second, by kind of arithmetic."""
 
-    def time(self, traffic: Iterable[KernelCost], resident_bytes: float) -> StepTime:
-        kinds = list(traffic)
+    def time(self, kernel_costs: Iterable[KernelCost], resident_bytes: float) -> StepTime:
+        kinds = list(kernel_costs)
         byte_s, time = self._byte_seconds(resident_bytes, bytes_read(kinds)), StepTime()
         for arithmetic, size, operations in kinds:
             reading = size * byte_s / (_ATTENTION_READ if "attention" in arithmetic else _MATMUL_READ)
@@ -121,8 +121,8 @@ def gpu_device(gpu: GpuSpec) -> Device:
     return Device((gpu.memory._replace(size=math.inf),), defaultdict(lambda: gpu.bf16 * _GPU))
 
 
-def bytes_read(traffic: Iterable[KernelCost]) -> Floats:
-    return np.asarray(sum(kind.bytes for kind in traffic), np.float64)
+def bytes_read(kernel_costs: Iterable[KernelCost]) -> Floats:
+    return np.asarray(sum(kind.bytes for kind in kernel_costs), np.float64)
 
 
 def overlapped(a: Floats, b: Floats) -> Floats:
@@ -170,13 +170,13 @@ class OnCpu:
         """The memory of one rank."""
         return self.sockets * self.hardware.room
 
-    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
+    def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
         hardware, ranks = self.hardware, self.ranks
-        resident = demand.weight_bytes / ranks + steps.peak_pages * demand.page_bytes * demand.kv_share(ranks)
-        time = cpu_device(hardware, self.sockets).time(demand.traffic(steps, ranks), resident)
+        resident = cost.weight_bytes / ranks + steps.peak_pages * cost.page_bytes * cost.kv_share(ranks)
+        time = cpu_device(hardware, self.sockets).time(cost.kernel_costs(steps, ranks), resident)
         if ranks == 1:
             return time
-        local, sums = min(ranks, hardware.sockets), demand.exchanges
+        local, sums = min(ranks, hardware.sockets), cost.all_reduce_widths
         size = 4 * steps.tokens * sum(sums) / len(sums)
         each = all_reduce_s(hardware.socket_link, local, size)
         return time + StepTime(
@@ -197,8 +197,8 @@ class OnGpu:
     def room(self) -> float:
         return _GPU_ROOM * self.gpu.cards * self.gpu.memory.size
 
-    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
-        return gpu_device(self.gpu).time(demand.traffic(steps), _state_bytes(demand, steps))
+    def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
+        return gpu_device(self.gpu).time(cost.kernel_costs(steps), _state_bytes(cost, steps))
 
 
 @dataclass(frozen=True)
@@ -209,9 +209,9 @@ class _Spilling(OnGpu):
     def room(self) -> float:
         return super().room + self.hardware.room
 
-    def share_on_gpu(self, demand: ModelCost, steps: StepTrace) -> float:
-        spare = super().room - buffer_bytes(demand.shape.graph, int(steps.tokens.max()))
-        return min(1, max(0, spare) / _state_bytes(demand, steps))
+    def share_on_gpu(self, cost: ModelCost, steps: StepTrace) -> float:
+        spare = super().room - buffer_bytes(cost.shape.graph, int(steps.tokens.max()))
+        return min(1, max(0, spare) / _state_bytes(cost, steps))
 
 
 @dataclass(frozen=True)
@@ -221,9 +221,9 @@ class Offloaded(_Spilling):
     kind: ClassVar = "offload"
     label: ClassVar = "GPU with offloading"
 
-    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
-        own = super().time(demand, steps)
-        fetched = (1 - self.share_on_gpu(demand, steps)) * bytes_read(demand.traffic(steps))
+    def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
+        own = super().time(cost, steps)
+        fetched = (1 - self.share_on_gpu(cost, steps)) * bytes_read(cost.kernel_costs(steps))
         waiting = overlapped(own.total, transfer_s(self.gpu.link, fetched)) - own.total
         return replace(own, link=waiting)
 
@@ -235,14 +235,14 @@ class LayerSplit(_Spilling):
     kind: ClassVar = "split"
     label: ClassVar = "CPU-GPU layer split"
 
-    def time(self, demand: ModelCost, steps: StepTrace) -> StepTime:
-        graph = demand.shape.graph
-        share = math.floor(self.share_on_gpu(demand, steps) * len(graph.attentions)) / len(graph.attentions)
-        on_gpu = super().time(demand, steps) * share
+    def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
+        graph = cost.shape.graph
+        share = math.floor(self.share_on_gpu(cost, steps) * len(graph.attentions)) / len(graph.attentions)
+        on_gpu = super().time(cost, steps) * share
         if share == 1:
             return on_gpu
-        rest = [kind.scaled(1 - share) for kind in demand.traffic(steps)]
-        resident = min(self.hardware.room, _state_bytes(demand, steps) * (1 - share))
+        rest = [kind.scaled(1 - share) for kind in cost.kernel_costs(steps)]
+        resident = min(self.hardware.room, _state_bytes(cost, steps) * (1 - share))
         crossing = StepTime(link=transfer_s(self.gpu.link, 4 * steps.tokens * graph.head.matrix.width))
         return on_gpu + crossing + cpu_device(self.hardware).time(rest, resident)
 
@@ -262,5 +262,5 @@ def placements(hardware: HardwareSpec) -> Iterator[ModelPlacement]:
         yield from (kind(hardware, hardware.gpu) for kind in (OnGpu, Offloaded, LayerSplit))
 
 
-def _state_bytes(demand: ModelCost, steps: StepTrace) -> int:
-    return demand.weight_bytes + steps.peak_pages * demand.page_bytes
+def _state_bytes(cost: ModelCost, steps: StepTrace) -> int:
+    return cost.weight_bytes + steps.peak_pages * cost.page_bytes

@@ -29,8 +29,8 @@ from corewise._models.graph import Batch, KernelWork
 class LockstepScheduler(Scheduler[Request]):
     """Holds back each prompt's last token until the whole batch can take its first step together."""
 
-    def schedule(self, allowance: TokenBudget | None = None) -> list[tuple[Request, int]]:
-        step = super().schedule(allowance)
+    def schedule(self, token_budget: TokenBudget | None = None) -> list[tuple[Request, int]]:
+        step = super().schedule(token_budget)
         if not self.waiting and sum(count for _, count in step) == sum(each.pending for each in self.running):
             return step
         return [(each, min(count, each.pending - 1)) for each, count in step if each.pending > 1] or step
@@ -112,7 +112,7 @@ class InProcessBench:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.llm, self._arguments = LLM(**arguments), arguments
         self._engine, self._random = model_of(self.llm).engine, random.Random(0)
-        self._tally = StepTotals()
+        self._totals = StepTotals()
         self._requests: list[Stats] = []
         self._ceilings: list[Roofline] = []
 
@@ -136,9 +136,9 @@ class InProcessBench:
 
     def prepare(self, workload: Workload) -> None:
         """All that comes before `run` and must not be counted with it."""
-        self._check_room(workload)
-        self._tally, self._requests = StepTotals(), []
-        self._engine.between_steps(lambda: self._attach(self._tally, lockstep=workload.lockstep))
+        self._check_capacity(workload)
+        self._totals, self._requests = StepTotals(), []
+        self._engine.between_steps(lambda: self._attach(self._totals, lockstep=workload.lockstep))
 
     def run(self, workload: Workload, effort: RunLength) -> Timing:
         if workload.batch:
@@ -147,9 +147,9 @@ class InProcessBench:
 
     def usage(self) -> Utilization:
         self._measure_ceilings()  # which also waits for the last step's record
-        return self._tally.usage(self._requests, self._ceilings[-2:])
+        return self._totals.usage(self._requests, self._ceilings[-2:])
 
-    def _check_room(self, workload: Workload) -> None:
+    def _check_capacity(self, workload: Workload) -> None:
         """A batch that the engine would have to take in turns is not that batch."""
         if workload.context > self.llm.max_context:
             raise CorewiseError(

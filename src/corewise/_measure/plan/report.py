@@ -19,18 +19,18 @@ _Slo = dict[str, float]
 _BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "link": "the link", "overhead": "overhead"}
 
 
-def describe(demand: ModelCost, workload: BurstWorkload, slo: _Slo, plans: list[HardwarePlan]) -> None:
+def describe(cost: ModelCost, workload: BurstWorkload, slo: _Slo, plans: list[HardwarePlan]) -> None:
     """`plans` are ranked."""
     first, best = plans[0], plans[0].best
     terminal.write(
-        f"Predicted for {demand.shape.name}, with {terminal.counted(workload.users, 'user')} at once, "
+        f"Predicted for {cost.shape.name}, with {terminal.counted(workload.users, 'user')} at once, "
         f"{workload.prompt_tokens:,} tokens in and {workload.output_tokens:,} out.\n"
         f"{_verdict(plans, slo)}\n"
     )
     if any(each.hardware.gpu for each in plans):
         terminal.write("corewise runs only on the CPU. What uses a GPU stands for some other, good engine.\n")
     terminal.write("\n")
-    terminal.write_table([*(_details(demand, workload, best) if best else ()), *_machine(first.hardware)])
+    terminal.write_table([*(_details(cost, workload, best) if best else ()), *_machine(first.hardware)])
     if len(plans) > 1:
         _compare([(each.hardware, each.best or each.options[-1]) for each in plans], slo, ranks_hardware=True)
     elif len(first.options) > 1:
@@ -60,7 +60,7 @@ def _speed(prediction: PerfPrediction) -> str:
     return f"{first}, then {format_number(1 / tpot.p50)} tokens/s{' for each user' * (tpot.count > 1)}"
 
 
-def _details(demand: ModelCost, workload: BurstWorkload, best: PerfPrediction) -> list[tuple[str, str]]:
+def _details(cost: ModelCost, workload: BurstWorkload, best: PerfPrediction) -> list[tuple[str, str]]:
     weights, kv, scratch, process = map(format_bytes, best.footprint)
     rows = [
         ("TTFT", _latency(best.ttft, best.prefill_shares)),
@@ -68,14 +68,16 @@ def _details(demand: ModelCost, workload: BurstWorkload, best: PerfPrediction) -
         ("End to end", _latency(best.e2e, {})),
         ("Throughput", f"{format_number(best.tokens_per_s)} output tokens/s in all"),
         ("Memory", f"{format_bytes(sum(best.footprint))} at the peak"),
-        ("  Weights", f"{weights} ({demand.weights})"),
-        ("  KV cache", f"{kv} ({demand.kv.name})"),
+        ("  Weights", f"{weights} ({cost.weights})"),
+        ("  KV cache", f"{kv} ({cost.kv.name})"),
         ("  Scratch", scratch),
         ("  Process", process),
-        ("Room for", f"{terminal.counted(best.room_for, 'sequence')} of {workload.context:,} tokens"),
+        ("Room for", f"{terminal.counted(best.capacity, 'sequence')} of {workload.context:,} tokens"),
     ]
-    if best.at_once * best.placement.instances < workload.users:
-        rows.append(("Queue", f"{best.at_once * best.placement.instances:,} run at once, and the rest wait"))
+    if best.concurrency * best.placement.instances < workload.users:
+        rows.append(
+            ("Queue", f"{best.concurrency * best.placement.instances:,} run at once, and the rest wait")
+        )
     if flags := _flags(best, workload):
         rows.append(("Run it with", " ".join(flags)))
     if (servers := _servers(best)) > 1:
@@ -105,8 +107,8 @@ def _flags(prediction: PerfPrediction, workload: BurstWorkload) -> list[str]:
     if prediction.kv_memory:
         flags += ["--max-context", str(workload.context)]
         flags += ["--kv-memory", f"{math.ceil(prediction.kv_memory / 1e6)}MB"]
-    if prediction.at_once * placement.instances == prediction.room_for < workload.users:
-        flags += ["--max-batch-sequences", str(prediction.at_once)]
+    if prediction.concurrency * placement.instances == prediction.capacity < workload.users:
+        flags += ["--max-batch-sequences", str(prediction.concurrency)]
     return flags
 
 
@@ -169,17 +171,17 @@ def _figures(prediction: PerfPrediction, slo: _Slo) -> dict[str, str]:
 
 
 def as_dict(
-    demand: ModelCost, workload: BurstWorkload, settings: EngineConfig, slo: _Slo, plans: list[HardwarePlan]
+    cost: ModelCost, workload: BurstWorkload, config: EngineConfig, slo: _Slo, plans: list[HardwarePlan]
 ) -> dict[str, Any]:
     return {
         "predicted": True,
-        "model": demand.shape.name,
-        "weights": demand.weights,
-        "kv": demand.kv.name,
+        "model": cost.shape.name,
+        "weights": cost.weights,
+        "kv": cost.kv.name,
         **workload._asdict(),
-        "max_batch_tokens": settings.limits.max_tokens,
-        "max_batch_sequences": settings.limits.max_sequences,
-        "batching": "static" if settings.limits.static else "continuous",
+        "max_batch_tokens": config.limits.max_tokens,
+        "max_batch_sequences": config.limits.max_sequences,
+        "batching": "static" if config.limits.static else "continuous",
         "slo_s": slo,
         "plans": [
             {
@@ -213,8 +215,8 @@ def _option_dict(option: PerfPrediction | Infeasible, workload: BurstWorkload, s
     return head | {
         "fits": True,
         "memory_bytes": option.footprint._asdict() | {"total": sum(option.footprint)},
-        "room_for_sequences": option.room_for,
-        "sequences_at_once": option.at_once * placement.instances,
+        "room_for_sequences": option.capacity,
+        "sequences_at_once": option.concurrency * placement.instances,
         "flags": _flags(option, workload),
         "servers": _servers(option),
         **{name: asdict(times) if times else None for name, times in latencies.items()},
