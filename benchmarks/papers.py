@@ -9,8 +9,7 @@ from functools import cache
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from corewise._cli.flags import ModelFlags
-from corewise._engine.config import MAX_BATCH_TOKENS
+from corewise._engine.config import MAX_BATCH_TOKENS, EngineConfig
 from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.hardware import HardwareSpec, open_hardware
 from corewise._measure.plan.prediction import PerfPrediction, predict
@@ -23,7 +22,7 @@ BATCHES = (1, 2, 4, 8, 16, 32)
 TOLERANCE = 0.25
 
 # The papers' engines hold everything in BF16, and run a batch's prompts together.
-BF16 = ModelFlags("", weights="bf16", kv="bf16", max_batch_tokens=MAX_BATCH_TOKENS, batching="static").check()
+BF16 = EngineConfig("", weights="bf16", kv="bf16", max_batch_tokens=MAX_BATCH_TOKENS, batching="static")
 
 ICE_LAKE, MAX, A100, H100 = map(open_hardware, ("xeon-8352y", "xeon-max-9468", "a100", "h100"))
 
@@ -135,7 +134,7 @@ def tensor_parallel_tpot_s() -> tuple[float, float]:
 
 def int4_tpot_s(model: str) -> float:
     """In Neural Speed's format, on its machine."""
-    config = ModelFlags("", weights="int4-rtn-g32").check()
+    config = EngineConfig("", weights="int4-rtn-g32")
     on = OnCpu(open_hardware("xeon-8480").with_cores(48))
     return predict(ModelCost.of(open_shape(model), config), BurstWorkload(1, 32, 32), config, on).tpot.mean
 

@@ -7,18 +7,17 @@ that the benchmark measured just before and after its row, which leaves the erro
 import argparse
 import json
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from corewise._cli.flags import ModelFlags
-from corewise._cli.plan import PlannedFlags
+from corewise._engine.config import ENGINE_OPTIONS, EngineConfig
 from corewise._errors import format_bytes
 from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.hardware import HardwareSpec, MemorySpec
-from corewise._measure.plan.host import this_machine
+from corewise._measure.plan.host import measure_host
 from corewise._measure.plan.prediction import PerfPrediction, predict
 from corewise._measure.plan.roofline import OnCpu
 from corewise._measure.plan.schedule import BurstWorkload
@@ -27,7 +26,7 @@ from corewise._stats import format_seconds
 
 Result = dict[str, Any]
 
-here = cache(this_machine)
+here = cache(measure_host)
 
 
 class Pair(NamedTuple):
@@ -47,8 +46,8 @@ def is_modelled(result: Result) -> bool:
 
 
 def compare(result: Result, hardware: HardwareSpec) -> dict[str, Pair]:
-    planned = {field.name: result["settings"].get(field.name) for field in fields(PlannedFlags)}
-    config = ModelFlags(**planned | {"model": result["model"]["name"]}).check()
+    options = {name: value for name, value in result["settings"].items() if name in ENGINE_OPTIONS}
+    config = EngineConfig(result["model"]["name"], **options)
     cost = ModelCost.of(open_shape(result["model"]["name"], result["model"]["revision"]), config)
     workload = BurstWorkload(
         *(result["workload"][key] for key in ("batch", "prompt_tokens", "output_tokens"))

@@ -17,8 +17,9 @@ import numpy as np
 from benchmarks import report
 from benchmarks.baseline import HOME, THREADS, gguf, run, tool
 from benchmarks.report import SMOL
-from corewise import LLM
 from corewise._engine.api.loading import ModelSource
+from corewise._engine.api.model import LoadedModel
+from corewise._engine.config import EngineConfig
 from corewise._measure.evaluate.perplexity import (
     Chunks,
     ReferenceLogits,
@@ -32,8 +33,10 @@ Result = tuple[str, Path, float, float | None, int]
 """A name, the text, the KL divergence and its standard error, and bytes."""
 
 
-def _load(model: str, weights: str, kv: str, options: argparse.Namespace) -> LLM:
-    return LLM(model, weights=weights, kv=kv, threads=options.threads, max_context=options.context)
+def _load(model: str, weights: str, kv: str, options: argparse.Namespace) -> LoadedModel:
+    return LoadedModel(
+        EngineConfig(model, weights=weights, kv=kv, threads=options.threads, max_context=options.context)
+    )
 
 
 def reference(model: ModelSource, chunks: Chunks, options: argparse.Namespace) -> ReferenceLogits:
@@ -43,8 +46,8 @@ def reference(model: ModelSource, chunks: Chunks, options: argparse.Namespace) -
         stem.parent.mkdir(parents=True, exist_ok=True)
         shape = len(chunks) * len(scored_positions(options.context)), model.graph.vocab_size
         rows = np.lib.format.open_memmap(logits, "w+", np.float32, shape)
-        with _load(options.model, "fp32", "fp32", options) as llm:
-            np.save(losses, record_reference(llm, chunks, rows, "Running the reference").losses)
+        with _load(options.model, "fp32", "fp32", options) as loaded:
+            np.save(losses, record_reference(loaded, chunks, rows, "Running the reference").losses)
     return ReferenceLogits(np.load(logits, mmap_mode="r"), np.load(losses))
 
 
@@ -60,10 +63,10 @@ def ours(options: argparse.Namespace) -> Iterator[Result]:
     for format in options.gguf:
         runs[f"our {format}"] = str(gguf(options.model, format, options.imatrix)), "auto", "fp16"
     for name, run_with in runs.items():
-        with _load(*run_with, options) as llm:
-            size = Path(run_with[0]).stat().st_size if name.startswith("our ") else llm.weight_bytes
+        with _load(*run_with, options) as loaded:
+            size = Path(run_with[0]).stat().st_size if name.startswith("our ") else loaded.weight_bytes
             for path, (chunks, exact) in texts.items():
-                yield name, path, *measure(llm, chunks, exact, name).kl, size
+                yield name, path, *measure(loaded, chunks, exact, name).kl, size
 
 
 def llama(text: Path, options: argparse.Namespace) -> Iterator[Result]:

@@ -72,3 +72,7 @@ def format_number(value: float) -> str:
         return f"{value:g}"
     magnitude = math.floor(math.log10(abs(float(f"{value:.3g}"))))
     return f"{value:,.{max(0, 2 - magnitude)}f}"
+
+
+def format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -136,8 +136,7 @@ def test_a_disk_that_is_too_small_or_fills_up(evaluate, monkeypatch):
 
 def test_what_to_give_and_what_to_install(corewise, tiny_model, monkeypatch):
     assert "--text FILE" in corewise("eval", tiny_model).refusal
-    for name in ("corewise._cli.evaluate_tasks", "corewise._measure.evaluate.harness"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.delitem(sys.modules, "corewise._measure.evaluate.harness", raising=False)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     monkeypatch.setitem(sys.modules, "lm_eval.models", None)
     assert "pip install '.[eval]'" in corewise("eval", tiny_model, "--tasks", "piqa").refusal

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM
+from corewise._engine.api.llm import model_of
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import KV_FORMATS
 from corewise._measure.evaluate.likelihood import likelihoods
@@ -105,7 +106,9 @@ def test_a_draft_model_changes_its_stage_too(model):
 def test_a_short_item_is_not_scored_by_a_long_one_that_starts_with_it(model):
     pairs = [(TOKENS[:60], TOKENS[60:end]) for end in (70, 150)]
     with LLM(model) as llm:
-        assert likelihoods(llm, pairs).logprobs == [likelihoods(llm, [pair]).logprobs[0] for pair in pairs]
+        assert likelihoods(model_of(llm), pairs).logprobs == [
+            likelihoods(model_of(llm), [pair]).logprobs[0] for pair in pairs
+        ]
 
 
 def test_an_outsized_key_bias_turns_with_each_stages_frequencies(tmp_path):

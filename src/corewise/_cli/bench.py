@@ -1,82 +1,81 @@
 """`corewise bench`: every flag is checked before anything is measured."""
 
-import math
 import os
 import signal
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, make_dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
 from corewise import _checks as check
 from corewise._cli import terminal
-from corewise._cli.flags import JsonFlag, ModelFlags, option, with_flag_groups
+from corewise._cli.flags import JsonFlag, ModelFlags, flags_of, option, with_flag_groups
+from corewise._engine.config import ENGINE_OPTIONS
+from corewise._engine.options import Option
 from corewise._errors import CorewiseError
+from corewise._stats import parse_slo
 
 if TYPE_CHECKING:
     from corewise._measure.bench.llm.job import BenchJob
     from corewise._measure.bench.llm.subjects import Subject
     from corewise._measure.bench.result import BenchResult
 
-MAX_COMBINATIONS = 10_000
+_KEY_VARIABLE = "COREWISE_BENCH_API_KEY"
+_SETTINGS = "Settings: repeat a flag to sweep it, or list numbers and formats as 1,2,4"
+_NOT_SWEPT = ("revision", "template", "prefix_cache")
+_COMMA_SEPARATED = ("weights", "kv", "speculate", "batching", "kv_memory")
+"""In other text options, such as a list of cores or a path, a comma is part of the value."""
 
-_setting = partial(option, "Settings: repeat a flag to sweep it, or list numbers and formats as 1,2,4")
+_subject, _work, _results = (partial(option, panel) for panel in ("What to measure", "Work", "Results"))
 
-_NOT_SWEPT = ("model", "revision", "template", "prefix_cache")
-_LISTS_OF_WORDS = ("weights", "kv", "speculate", "batching", "kv_memory")
-"""In other text, such as a list of cores or a path, a comma is part of the value."""
-_OWN_HELP = {"speculate": "How many tokens to propose a step. Off by default, unless there is a --draft."}
-
-_DECLARED = {field.name: get_args(field.type) for field in fields(ModelFlags) if field.name not in _NOT_SWEPT}
+OutputFlag: TypeAlias = Annotated[
+    list[Path] | None, _results("FILE", "Save to a .json, .csv or .html file. Repeatable.", "--output", "-o")
+]
 
 
-def _repeatable(name: str) -> tuple[str, Any, None]:
-    declared = _DECLARED[name][1]
-    return (
-        name,
-        Annotated[list[str] | None, _setting(declared.metavar, _OWN_HELP.get(name, declared.help))],
-        None,
+def _sweepable(name: str, declared: Option) -> Option:
+    choices = f" One of {declared.range}." if declared.flag_type is str and declared.range else ""
+    default = "off, or auto with a --draft" if name == "speculate" else declared.default
+    return declared._replace(
+        group=_SETTINGS, help=declared.help + choices, flag_type=list[str], default=default
     )
 
 
-SettingFlags: Any = make_dataclass(
-    "SettingFlags",
-    [
-        *map(_repeatable, _DECLARED),
-        ("instances", Annotated[list[str] | None, _setting("N", "Measure `serve --instances N`.")], None),
-        (
-            "prefix_cache",
-            Annotated[bool, _setting(None, "Turn it on. Prompts still differ.", "--prefix-cache")],
-            False,
-        ),
-    ],
-    frozen=True,
+_SweptFlags: Any = flags_of(
+    {name: _sweepable(name, each) for name, each in ENGINE_OPTIONS.items() if name not in _NOT_SWEPT}
 )
 
 
-def setups(flags: Any) -> list[dict[str, Any]]:
-    """Every combination, as checked keywords of `LLM`, with `instances` if that was given."""
-    given = {name: texts for name, texts in asdict(flags).items() if texts}
-    fixed = {"prefix_cache": True} if given.pop("prefix_cache", False) else {}
-    if "draft" in given:
-        given.setdefault("speculate", ["auto"])
-    values = {name: _values(name, texts) for name, texts in given.items()}
-    check_count(math.prod(map(len, values.values())))
-    return [_checked(dict(zip(values, chosen, strict=True)) | fixed) for chosen in product(*values.values())]
+@dataclass(frozen=True, kw_only=True)
+class SettingFlags(_SweptFlags):  # type: ignore[misc]
+    """The options of `LLM`, each taking several values."""
+
+    instances: Annotated[list[str] | None, option(_SETTINGS, "N", "Measure `serve --instances N`.")] = None
+    prefix_cache: Annotated[
+        bool, option(_SETTINGS, None, "Turn it on. Prompts still differ.", "--prefix-cache")
+    ] = False
+
+    def values(self) -> dict[str, list[Any]]:
+        """For each flag that was given."""
+        return {name: _parse_setting(name, texts) for name, texts in asdict(self).items() if texts}
 
 
-def check_count(combinations: int) -> None:
-    if combinations > MAX_COMBINATIONS:
-        raise CorewiseError(f"That is {combinations:,} combinations. Sweep at most {MAX_COMBINATIONS:,}.")
+def _parse_setting(name: str, texts: Any) -> list[Any]:
+    if name == "prefix_cache":
+        return [True]
+    if (kind := int if name == "instances" else ENGINE_OPTIONS[name].flag_type) in (int, float):
+        return numbers(f"--{name.replace('_', '-')}", texts, kind)
+    words = listed(texts) if name in _COMMA_SEPARATED else dict.fromkeys(texts)
+    return [ModelFlags("", **{name: word}).arguments()[name] for word in words]
 
 
 def listed(texts: Iterable[str] | None) -> list[str]:
+    """The distinct items of a flag that may be repeated, or hold a list with commas."""
     return list(
         dict.fromkeys(item.strip() for text in texts or () for item in text.removesuffix(",").split(","))
     )
@@ -90,30 +89,6 @@ def numbers(flag: str, texts: Iterable[str] | None, kind: type[int] | type[float
             raise check.invalid(flag, text, "a whole number" if kind is int else "a number") from None
 
     return list(dict.fromkeys(map(parse, listed(texts))))
-
-
-def _values(name: str, texts: list[str]) -> list[Any]:
-    flag = f"--{name.replace('_', '-')}"
-    if name == "instances":
-        return [check.integer(flag, count, 1, 256) for count in numbers(flag, texts, int)]
-    if (kind := get_args(_DECLARED[name][0])[0]) in (int, float):
-        return numbers(flag, texts, kind)
-    return listed(texts) if name in _LISTS_OF_WORDS else list(dict.fromkeys(texts))
-
-
-def _checked(setup: dict[str, Any]) -> dict[str, Any]:
-    flags = replace(ModelFlags(""), **{name: value for name, value in setup.items() if name != "instances"})
-    flags.check()
-    return {name: flags.arguments().get(name, value) for name, value in setup.items()}
-
-
-_KEY_VARIABLE = "COREWISE_BENCH_API_KEY"
-
-_subject, _work, _results = (partial(option, panel) for panel in ("What to measure", "Work", "Results"))
-
-OutputFlag: TypeAlias = Annotated[
-    list[Path] | None, _results("FILE", "Save to a .json, .csv or .html file. Repeatable.", "--output", "-o")
-]
 
 
 @dataclass(frozen=True)
@@ -147,25 +122,13 @@ class SubjectFlags:
                 "A server is measured as it is, with --concurrency or --rate."
             )
 
-    @contextmanager
-    def open(self) -> Iterator["Subject"]:
-        from corewise._measure.bench.llm.load_generator import OpenAIEndpoint
-        from corewise._measure.bench.llm.subjects import LocalModel, RemoteModel, random_weights_folder
-        from corewise._measure.bench.llm.targets import RemoteTarget
-        from corewise._measure.plan.shapes import MODEL_PRESETS, open_shape
+    def open(self) -> AbstractContextManager["Subject"]:
+        from corewise._measure.bench.llm.subjects import open_local, open_remote
 
-        name = self.model or ""
-        if self.url is not None:
-            key = (os.environ.get(_KEY_VARIABLE) or None) if self.api_key is None else self.api_key
-            yield RemoteModel(RemoteTarget(OpenAIEndpoint(self.url, key), name))
-        elif self.random_weights:
-            shape = open_shape(name, self.revision)
-            with random_weights_folder(shape.config) as folder:
-                yield LocalModel(folder, None, shape_name=shape.name)
-        elif name.lower() in MODEL_PRESETS and not Path(name).exists():
-            raise CorewiseError(f"{name} is only a shape. Add --random-weights, or name a model.")
-        else:
-            yield LocalModel(name, self.revision)
+        if self.url is None:
+            return open_local(self.model or "", self.revision, random_weights=self.random_weights)
+        key = (os.environ.get(_KEY_VARIABLE) or None) if self.api_key is None else self.api_key
+        return nullcontext(open_remote(self.url, key, self.model or ""))
 
 
 @dataclass(frozen=True)
@@ -188,52 +151,26 @@ class WorkFlags:
     slo_percentile: Annotated[str | None, _work("50|95|99", "What --slo limits. By default 95.")] = None
     tune: Annotated[bool, _work(None, "Find the best settings for `serve`.", "--tune")] = False
 
-    def job(self, settings: object) -> "BenchJob":
+    def job(self, settings: SettingFlags) -> "BenchJob":
         from corewise._measure.bench.llm.job import BenchJob
         from corewise._measure.bench.llm.search import SLO
-        from corewise._measure.bench.llm.workloads import MAX_IN_FLIGHT, RunLength, parse_lengths
-        from corewise._stats import parse_slo
-
-        def counts(flag: str, texts: list[str] | None) -> list[int]:
-            return sorted(check.integer(flag, each, 1, MAX_IN_FLIGHT) for each in numbers(flag, texts, int))
+        from corewise._measure.bench.llm.workloads import RunLength, expand_setups, parse_lengths
 
         percentile = check.choice("--slo-percentile", self.slo_percentile or "95", ("50", "95", "99"))
-        job = BenchJob(
-            setups=setups(settings),
+        if self.slo_percentile and not self.slo:
+            raise CorewiseError("--slo-percentile says what --slo limits. Give --slo too.")
+        return BenchJob(
+            setups=expand_setups(settings.values()),
             lengths=parse_lengths(listed(self.mix), listed(self.context)),
-            batches=counts("--batch", self.batch),
+            batches=sorted(numbers("--batch", self.batch, int)),
             lockstep=self.lockstep,
-            clients=counts("--concurrency", self.concurrency),
-            rates=sorted(
-                check.number("--rate", each, 1e-4, 1e4) for each in numbers("--rate", self.rate, float)
-            ),
-            effort=RunLength(
-                None if self.repeats is None else check.integer("--repeats", self.repeats, 1, 1_000_000),
-                None
-                if self.seconds is None
-                else check.number("--seconds", self.seconds, 0, 1e6, above_low=True),
-            ),
+            clients=sorted(numbers("--concurrency", self.concurrency, int)),
+            rates=sorted(numbers("--rate", self.rate, float)),
+            effort=RunLength(self.repeats, self.seconds),
             slo=SLO({} if self.slo is None else parse_slo(self.slo), int(percentile)),
             tunes=self.tune,
             is_quick=not any(vars(self).values()),
         )
-        check_count(len(job.setups) * len(job.lengths) * (len([*job.batches, *job.clients, *job.rates]) or 1))
-        self._refuse_conflicts(job)
-        return job
-
-    def _refuse_conflicts(self, job: "BenchJob") -> None:
-        if self.lockstep and not job.batches:
-            raise CorewiseError("--lockstep is a way to run a batch. Give --batch too.")
-        if self.slo_percentile and not self.slo:
-            raise CorewiseError("--slo-percentile says what --slo limits. Give --slo too.")
-        if self.tune and (job.batches or job.rates or len(job.lengths) > 1):
-            raise CorewiseError(
-                "--tune takes one size of request, and neither --batch nor --rate. Leave those out."
-            )
-        if job.batches and "instances" in job.setups[0]:
-            raise CorewiseError(
-                "Instances are measured through their server. Use --concurrency, not --batch."
-            )
 
 
 @with_flag_groups
@@ -266,7 +203,7 @@ def print_result(result: "BenchResult", *, as_json: bool) -> None:
 
 @contextmanager
 def ending_cleanly() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C does, or it would leave a model's process running."""
+    """Makes SIGTERM act as Ctrl-C does, so that the model's process is stopped too."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         handler = signal.getsignal(signal.SIGINT)  # a running event loop has its own

@@ -1,18 +1,16 @@
-"""`corewise eval`."""
+"""`corewise eval`: what quantization costs, on a text or on tasks."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from corewise import _checks as check
+from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, ModelFlags, option, with_flag_groups
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
-
-if TYPE_CHECKING:
-    from corewise._cli.evaluate_variants import Variant
 
 _CONTEXT = 512
 
@@ -27,11 +25,13 @@ class ComparedFlags(ModelFlags):
     weights: Annotated[_List, _model("FORMAT,...", "The weight formats to compare.")] = None
     kv: Annotated[_List, _model("FORMAT,...", "The KV formats to try with each.")] = None
 
-    def combinations(self) -> list[ModelFlags]:
-        weights: Sequence[str | None] = _items("--weights", self.weights)
-        kv: Sequence[str | None] = _items("--kv", self.kv)
-        flags = ModelFlags(**asdict(self))
-        return [replace(flags, weights=w, kv=k) for w, k in product(weights or [None], kv or [None])]  # type: ignore[call-arg]
+    def configs(self, **defaults: Any) -> list[EngineConfig]:
+        """One for each pair of formats. `defaults` apply to flags that were not given."""
+        weights, kv = _names("--weights", self.weights), _names("--kv", self.kv)
+        shared = {name: value for name, value in self.arguments().items() if name not in ("weights", "kv")}
+        config = EngineConfig(**defaults | shared)
+        pairs = product(weights or [config.weights], kv or [config.kv])
+        return [replace(config, weights=w, kv=k) for w, k in pairs]
 
 
 @with_flag_groups
@@ -59,35 +59,27 @@ def evaluate(
     if limit is not None:
         check.integer("--limit", limit, 1, 10**9)
     length = check.integer("--context", _CONTEXT if context is None else context, 4)
-    names = _items("--tasks", tasks)
-    variants = _variants(flags, reference, reference_weights, for_text=text is not None)
+    if reference_weights is not None:
+        check.choice("--reference-weights", reference_weights, ["fp32", "bf16"])
+    names = _names("--tasks", tasks)
+    # No chunk of a text shares a prefix with another, so caching them would only fill memory.
+    configs = flags.configs(prefix_cache=False) if text else flags.configs()
+
+    from corewise._measure.evaluate.comparison import compare_on_tasks, compare_on_text, open_variants
+
+    variants = open_variants(configs, reference, reference_weights, for_text=text is not None)
     if text:
-        from corewise._cli.evaluate_text import evaluate_text
-
-        evaluate_text(variants, text, length, limit, as_json=as_json)
+        result = compare_on_text(variants, text, length, limit, terminal.note)
     else:
-        from corewise._cli.evaluate_tasks import evaluate_tasks
-
-        evaluate_tasks(variants, names, data, limit, as_json=as_json)
-
-
-def _variants(
-    flags: ComparedFlags, model: str | None, weights: str | None, *, for_text: bool
-) -> list["Variant"]:
-    """A reference comes first if one was asked for. For a text, an unquantized model is its own."""
-    from corewise._cli.evaluate_variants import Variant
-
-    exact = check.choice("--reference-weights", "fp32" if weights is None else weights, ["fp32", "bf16"])
-    variants = [Variant.open(each) for each in flags.combinations()]
-    if model is None and weights is None and (variants[0].model.checkpoint.keeps_formats or not for_text):
-        return variants
-    reference = replace(variants[0].flags, weights=exact, kv="fp32")  # type: ignore[call-arg]
-    if model is not None:
-        reference = replace(reference, model=model, revision=None)  # type: ignore[call-arg]
-    return [Variant.open(reference, is_reference=True), *variants]
+        result = compare_on_tasks(variants, names, data, limit)
+    if as_json:
+        terminal.write(terminal.json_line(result.document))
+    else:
+        terminal.write_table(result.table)
+        terminal.note(result.footnote)
 
 
-def _items(flag: str, given: list[str] | None) -> list[str]:
+def _names(flag: str, given: list[str] | None) -> list[str]:
     """From `a,b`, from the flag given twice, or both."""
     items = [item for each in given or () for item in each.replace(",", " ").split()]
     if given and not items:

@@ -1,27 +1,39 @@
 """`corewise plan`: whether a model fits and how fast it would run, here or on hardware that is described."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
 from corewise import _checks as check
 from corewise._cli import terminal
-from corewise._cli.flags import JsonFlag, ModelFlags, option, with_flag_groups
+from corewise._cli.flags import JsonFlag, ModelFlags, flags_of, option, with_flag_groups
+from corewise._engine.config import ENGINE_OPTIONS
 from corewise._errors import CorewiseError
+from corewise._stats import parse_slo
 
-if TYPE_CHECKING:
-    from corewise._measure.plan.hardware import HardwareSpec
+_work, _machine = partial(option, "Workload"), partial(option, "Hardware")
 
-_work, _machine, _engine = (partial(option, panel) for panel in ("Workload", "Hardware", "Model and engine"))
-_ALL = "all"
+_MODELLED: dict[str, dict[str, Any]] = {
+    "weights": {},
+    "kv": {},
+    "revision": {},
+    "threads": {"help": "The most cores to use, of each socket.", "default": "all"},
+    "kv_memory": {"default": "what the requests need"},
+    "max_batch_tokens": {},
+    "max_batch_sequences": {},
+    "batching": {},
+}
+"""The options of `LLM` that a prediction takes into account, and how each one's help differs here."""
+
+_ModelledFlags: Any = flags_of(
+    {name: ENGINE_OPTIONS[name]._replace(group="Model and engine", **own) for name, own in _MODELLED.items()}
+)
 
 
 @dataclass(frozen=True)
-class PlannedFlags:
-    """Those of `ModelFlags` that a prediction takes into account."""
-
+class PlannedFlags(_ModelledFlags):  # type: ignore[misc]
     model: Annotated[
         str,
         typer.Argument(
@@ -30,14 +42,6 @@ class PlannedFlags:
             show_default=False,
         ),
     ]
-    weights: Annotated[str | None, _engine("FORMAT", "As for `run`.")] = None
-    kv: Annotated[str | None, _engine("FORMAT", "As for `run`.")] = None
-    revision: Annotated[str | None, _engine("REF", "A branch, tag or commit on the hub.")] = None
-    threads: Annotated[int | None, _engine("N", "The most cores to use, of each socket.")] = None
-    max_batch_tokens: Annotated[int | None, _engine("N", "The most tokens in one step.")] = None
-    max_batch_sequences: Annotated[int | None, _engine("N", "The most sequences in one step.")] = None
-    batching: Annotated[str | None, _engine("POLICY", "continuous (the default) or static.")] = None
-    kv_memory: Annotated[str | None, _engine("SIZE", "For the KV cache. By default, what it needs.")] = None
 
 
 @with_flag_groups
@@ -60,59 +64,35 @@ def plan(
     By default it plans for this machine, and with `--slo` it ranks this machine and every preset. The exit
     status is 1 if the model fits nowhere, or if nothing meets the targets.
     """
-    from corewise._cli.plan_output import as_dict, describe
-    from corewise._measure.plan import prediction as comparison
-    from corewise._measure.plan.cost import ModelCost
-    from corewise._measure.plan.host import HERE
-    from corewise._measure.plan.prediction import check_workload
+    from corewise._measure.plan import report
+    from corewise._measure.plan.planner import plan_model
     from corewise._measure.plan.schedule import BurstWorkload
-    from corewise._measure.plan.shapes import open_shape
-    from corewise._stats import parse_slo
 
-    settings = ModelFlags(**{field.name: getattr(flags, field.name) for field in fields(flags)}).check()
-    targets = {} if slo is None else parse_slo(slo)
-    workload = BurstWorkload(users, prompt_tokens, output_tokens)
-    demand = ModelCost.of(open_shape(flags.model, flags.revision), settings)
-    check_workload(workload, demand, settings)
-    machines = _machines(hardware or ([HERE, _ALL] if targets else [HERE]), settings.threads, measure)
-    plans = [comparison.plan(demand, workload, settings, each, targets) for each in _priced(machines, price)]
-    plans = comparison.ranked(plans, targets)
-    if as_json:
-        terminal.write(terminal.json_line(as_dict(demand, workload, settings, targets, plans)))
-    else:
-        describe(demand, workload, targets, plans)
-    if plans[0].best is None or plans[0].best.misses(targets):
-        raise typer.Exit(1)
-
-
-def _machines(names: list[str], threads: int | None, measure: bool) -> list["HardwareSpec"]:
-    from corewise._measure.plan.hardware import hardware_presets, open_hardware
-    from corewise._measure.plan.host import HERE, this_machine
-
-    wanted = dict.fromkeys(
-        each for name in names for each in (hardware_presets() if name == _ALL else [name])
+    result = plan_model(
+        ModelFlags(**asdict(flags)).check(),
+        BurstWorkload(users, prompt_tokens, output_tokens),
+        {} if slo is None else parse_slo(slo),
+        hardware=hardware or [],
+        prices=_parse_prices(price or []),
+        remeasure=measure,
     )
-    if measure and HERE not in wanted:
-        raise CorewiseError(f"--measure is for this machine. Add --hardware {HERE}, or leave it out.")
-    described = [open_hardware(name) for name in wanted if name != HERE]
-    machines = [each.with_cores(threads or each.cores) for each in described]
-    if HERE in wanted:
-        machines.insert(0, this_machine(threads, measure=measure))
-    for index, each in enumerate(machines):
-        if any(each.name == other.name for other in machines[:index]):
-            raise CorewiseError(f"Two machines are called {each.name}. Give one of them another name.")
-    return machines
+    for block in [terminal.json_line(report.as_dict(result))] if as_json else report.as_blocks(result):
+        if isinstance(block, str):
+            terminal.write(block)
+        else:
+            terminal.write_table(block)
+    raise typer.Exit(0 if result.succeeded else 1)
 
 
-def _priced(machines: list["HardwareSpec"], items: list[str] | None) -> list["HardwareSpec"]:
-    names, prices = [each.name for each in machines], {}
-    for item in items or ():
+def _parse_prices(items: list[str]) -> dict[str, float]:
+    prices = {}
+    for item in items:
         name, _, text = item.rpartition("=")
         try:
             number = float(text)
         except ValueError:
             raise check.invalid("--price", item, "NAME=NUMBER, such as graviton4=3.8") from None
-        if check.choice("The name in --price", name, names) in prices:
+        if name in prices:
             raise CorewiseError(f"--price gives {name} twice. Keep one.")
         prices[name] = check.number(f"The price of {name}", number, 0, 1e15, above_low=True)
-    return [replace(each, price=prices.get(each.name, each.price)) for each in machines]
+    return prices

@@ -89,21 +89,21 @@ def test_idle_cpus_that_may_not_be_used_do_not_hide_busy_ones(monkeypatch):
     assert host._idle_cpus(frozenset(range(8, 12))) == 2.5
 
 
-def test_this_machine_is_measured_once_unless_asked_or_busy(cache_folder, monkeypatch, caplog):
+def test_measure_host_is_measured_once_unless_asked_or_busy(cache_folder, monkeypatch, caplog):
     monkeypatch.setattr(host, "_LEAST_S", 0)
     measure, results = host._measure, []
     monkeypatch.setattr(
         host, "_measure", lambda team, _: results.append(measure(team, 8 << 20)) or results[-1]
     )
     monkeypatch.setattr(host, "_idle_cpus", lambda _: 0)
-    host.this_machine(1)
+    host.measure_host(1)
     assert "busy" in caplog.text
 
     monkeypatch.setattr(host, "_idle_cpus", lambda _: 1)
-    assert host.this_machine(1).int8 == host.this_machine(1).int8 == results[1].int8 > 0
-    assert host.this_machine(1, measure=True).int8 == host.this_machine(1).int8 == results[2].int8
+    assert host.measure_host(1).int8 == host.measure_host(1).int8 == results[1].int8 > 0
+    assert host.measure_host(1, remeasure=True).int8 == host.measure_host(1).int8 == results[2].int8
 
     kept = json.loads((cache_folder / "ceilings.json").read_text())
     damaged = {key: value if key == "version" else {"ceilings": [0, 0, 0, 0]} for key, value in kept.items()}
     (cache_folder / "ceilings.json").write_text(json.dumps(damaged))
-    assert host.this_machine(1).int8 == results[3].int8
+    assert host.measure_host(1).int8 == results[3].int8

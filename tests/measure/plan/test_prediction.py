@@ -5,8 +5,8 @@ import pytest
 from corewise import CorewiseError
 from corewise._engine.memory import plan_memory
 from corewise._kernels.formats import FP32
-from corewise._measure.plan import prediction as comparison
 from corewise._measure.plan.hardware import HardwareSpec, LinkSpec, MemorySpec, open_hardware
+from corewise._measure.plan.planner import plan_hardware
 from corewise._measure.plan.prediction import Infeasible, predict
 from corewise._measure.plan.roofline import OnCpu
 from corewise._measure.plan.schedule import BurstWorkload
@@ -91,7 +91,7 @@ def test_ranks_pay_for_a_slow_link_and_instances_do_not(cost_of):
 
     def best(link):
         hosts = replace(BOX, hosts=2, host_link=link)
-        return comparison.plan(cost, ONE._replace(users=2), config, hosts, {}).best.placement.label
+        return plan_hardware(cost, ONE._replace(users=2), config, hosts, {}).best.placement.label
 
     assert [best(LinkSpec(50e9, 1e-6)), best(LinkSpec(0.1e9, 1e-3))] == ["CPU, 2 ranks", "CPU, 2 instances"]
 
@@ -117,5 +117,5 @@ def test_more_ranks_than_heads_are_skipped(cost_of):
 )
 def test_a_gpu_takes_what_it_can_hold(cost_of, model, kinds, best):
     cost, config = cost_of(model, weights="bf16")
-    plan = comparison.plan(cost, ONE, config, open_hardware("a100"), {})
+    plan = plan_hardware(cost, ONE, config, open_hardware("a100"), {})
     assert ([option.placement.kind for option in plan.options], plan.best.placement.kind) == (kinds, best)

@@ -1,6 +1,6 @@
-"""How good a model is: perplexity and KL divergence on text, and tasks through lm-evaluation-harness.
+"""Model quality: perplexity and KL divergence on text, and tasks through lm-evaluation-harness.
 
-`harness`, `tasks` and `task_data` import lm-eval or what comes with it, which is an extra.
+`harness` and `tasks` import lm-eval, which is an extra.
 """
 
 from collections.abc import Iterator

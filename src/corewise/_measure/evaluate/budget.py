@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from corewise._checkpoints.container import check_room
-from corewise._engine.api import LLM
 from corewise._engine.api.loading import ModelSource
-from corewise._engine.api.model import ScoringPass
+from corewise._engine.api.model import LoadedModel, ScoringPass
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError, format_bytes
 from corewise._files import unwritable
 from corewise._measure.evaluate.logits import LogitsFile, open_logits_file, run_passes
@@ -34,13 +34,13 @@ from corewise._runtime.topology import detect_topology
 RECIPE = "mixed"
 
 _MAX_TOKENS = 4096
-"""About so many are held out, and so many run backwards."""
+"""About this many tokens are held out, and as many are backpropagated for sensitivities."""
 _MAX_ATTEMPTS = 4
-"""The last is the best that the size allows."""
+"""The last attempt is always the largest allocation that the size allows."""
 _MARGIN = 0.95
-"""Predictions are aimed this far under the budget, which usually saves an attempt."""
+"""Allocations aim at this share of the KL budget, which usually saves an attempt."""
 _SLACK = 0.8
-"""A first file further under the budget than this is larger than it need be."""
+"""If the first file's KL is below this share of the budget, a smaller file is tried too."""
 _TRIAL, _BEST = "trial", "best"
 
 
@@ -158,7 +158,7 @@ class BudgetedQuantizer:
         return BitAllocator(graph, measured)
 
     def _room(self, allocator: BitAllocator, smallest: int, budget: QuantBudget) -> float:
-        """Bytes to spend. The header grows a little with them."""
+        """The bytes to spend above the smallest file, less what the header grows by."""
         room = budget.max_size - smallest
         while (excess := self._size(allocator.allocate(extra_bytes=room)) - budget.max_size) > 0:
             room -= excess
@@ -167,7 +167,7 @@ class BudgetedQuantizer:
     def _search(
         self, allocator: BitAllocator, room: float, budget: QuantBudget, exact: LogitsFile, folder: Path
     ) -> BudgetResult:
-        """Each measurement corrects the predictions for the next attempt."""
+        """Tries allocations until one meets the budget. Each measured KL corrects the next prediction."""
         largest, target, trial = allocator.allocate(room), budget.max_kl * _MARGIN, folder / _TRIAL
         allocation = largest if budget.max_kl == math.inf else allocator.allocate(room, target)
         tried = [self._attempt(allocation, exact, trial)]
@@ -188,7 +188,7 @@ class BudgetedQuantizer:
     def _try_leaner(
         self, allocation: BitAllocation, budget: QuantBudget, exact: LogitsFile, folder: Path
     ) -> BudgetResult | None:
-        """A file that meets the budget is at hand, and no failure here may cost it."""
+        """A file that meets the budget exists already, so a failure here is only a note."""
         try:
             outcome = self._attempt(allocation, exact, folder / _TRIAL)
         except (CorewiseError, OSError) as error:
@@ -213,7 +213,7 @@ class BudgetedQuantizer:
         return outcome
 
     def _divergence(self, path: Path, exact: LogitsFile) -> Estimate:
-        """With the default KV cache, as the file will run. The error is of the sequences' means."""
+        """KL with the default KV cache, as the file will run. The standard error is over sequences."""
         sequences = self._texts.held_out
         lengths = [len(sequence) for sequence in sequences]
         starts, kl = [0, *accumulate(lengths)], np.empty(sum(lengths))
@@ -222,8 +222,9 @@ class BudgetedQuantizer:
             kl[start + position] = kl_divergence(exact[start + position], logits)
 
         passes = [ScoringPass(list(each), 1, partial(compare, starts[i])) for i, each in enumerate(sequences)]
-        with LLM(path, threads=self._team.size, max_context=max(2, *lengths), speculate="off") as llm:
-            run_passes(llm, passes, lengths, "Checking on the held-out text")
+        config = EngineConfig(path, threads=self._team.size, max_context=max(2, *lengths), speculate="off")
+        with LoadedModel(config) as model:
+            run_passes(model, passes, lengths, "Checking on the held-out text")
         scored = [part[1:] for part in np.split(kl, starts[1:-1])]
         by_sequence = Estimate.mean([part.mean() for part in scored])
         return by_sequence._replace(value=float(np.concatenate(scored).mean()))

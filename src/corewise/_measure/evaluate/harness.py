@@ -13,6 +13,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from corewise._engine.api import LLM
+from corewise._engine.api.llm import model_of
 from corewise._engine.api.loading import ModelSource
 from corewise._errors import ContextError, CorewiseError
 from corewise._measure.evaluate.likelihood import Likelihoods, Pair, likelihoods
@@ -131,7 +132,7 @@ class CorewiseLM(TemplateLM):  # type: ignore[misc]
         return texts
 
     def _score(self, pairs: list[Pair]) -> Likelihoods:
-        found = likelihoods(self.llm, pairs, self.description)
+        found = likelihoods(model_of(self.llm), pairs, self.description)
         self.computed_tokens += found.computed_tokens
         return found
 

@@ -16,9 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine.api import LLM
-from corewise._engine.api.llm import model_of
-from corewise._engine.api.model import ScoringPass
+from corewise._engine.api.model import LoadedModel, ScoringPass
 from corewise._engine.prefix_tree import common_length
 from corewise._errors import ContextError, CorewiseError
 from corewise._measure.evaluate.logits import run_passes
@@ -39,7 +37,7 @@ class Likelihoods(NamedTuple):
 class Branch:
     tokens: list[int]
     start: int
-    """Where it leaves its parent."""
+    """The position at which it diverges from its parent."""
     parent: "Branch | None"
     children: list[int] = field(default_factory=list)
     targets: dict[int, list[tuple[int, int]]] = field(default_factory=partial(defaultdict, list))
@@ -50,9 +48,9 @@ class Branch:
         return len(self.tokens) - self.start
 
 
-def likelihoods(llm: LLM, pairs: Sequence[Pair], description: str = "Scoring") -> Likelihoods:
+def likelihoods(model: LoadedModel, pairs: Sequence[Pair], description: str = "Scoring") -> Likelihoods:
     for context, continuation in pairs:
-        _check(llm, context, continuation)
+        _check(model, context, continuation)
     terms: list[list[float]] = [[] for _ in pairs]
     greedy = [True] * len(pairs)
 
@@ -62,11 +60,11 @@ def likelihoods(llm: LLM, pairs: Sequence[Pair], description: str = "Scoring") -
             terms[pair].append(float(logprobs[token]))
             greedy[pair] &= token == best
 
-    scheduler = model_of(llm).engine.scheduler
+    scheduler = model.engine.scheduler
     order = list(_spaced(branches(pairs, scheduler.pool.rope_stage), scheduler.limits.max_tokens))
     places: dict[Branch | None, int] = {branch: place for place, branch in enumerate(order)}
     passes = [ScoringPass(b.tokens, min(b.targets), partial(observe, b), places.get(b.parent)) for b in order]
-    computed = run_passes(llm, passes, [branch.cost for branch in order], description)
+    computed = run_passes(model, passes, [branch.cost for branch in order], description)
     return Likelihoods([math.fsum(each) for each in terms], greedy, computed)
 
 
@@ -91,9 +89,10 @@ def branches(pairs: Sequence[Pair], rope_stage: Callable[[int], int]) -> list[Br
 
 
 def _spaced(trie: list[Branch], step_tokens: int) -> Iterator[Branch]:
-    """Puts a step's worth of other work between a branch and its children, who would otherwise end the step.
+    """Orders the branches with a step's worth of other tokens between each and its children.
 
-    Beyond that the order stays depth first, so that a prefix is reused before the cache has to let go of it.
+    A child must wait for its parent's KV, and would otherwise cut the step short. Apart from that the order
+    is depth first, so that a prefix is reused before it is evicted.
     """
     ready = [index for index, branch in enumerate(trie) if branch.parent is None]
     resting: deque[tuple[int, Branch]] = deque()
@@ -108,14 +107,14 @@ def _spaced(trie: list[Branch], step_tokens: int) -> Iterator[Branch]:
                 heappush(ready, child)
 
 
-def _check(llm: LLM, context: list[int], continuation: list[int]) -> None:
+def _check(model: LoadedModel, context: list[int], continuation: list[int]) -> None:
     if not context:
         raise CorewiseError(
             "A context has no tokens, so nothing predicts its continuation. Give it some text."
         )
-    if (length := len(context) + len(continuation) - 1) > llm.max_context:
+    if (length := len(context) + len(continuation) - 1) > model.max_context:
         raise ContextError(
-            f"An item needs a context of {length:,} tokens, and the model's holds {llm.max_context:,}. "
+            f"An item needs a context of {length:,} tokens, and the model's holds {model.max_context:,}. "
             "Use fewer examples, or raise max_context if you have lowered it."
         )
-    model_of(llm).prompts.prompt(context + continuation, length + 1, room=0)
+    model.prompts.prompt(context + continuation, length + 1, room=0)

@@ -13,19 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._cache import cache_folder
-from corewise._engine.api import LLM, Stream
-from corewise._engine.api.llm import model_of
-from corewise._engine.api.model import ScoringPass
+from corewise._engine.api import Stream
+from corewise._engine.api.model import LoadedModel, ScoringPass
 from corewise._errors import CorewiseError, EngineError, format_bytes
 from corewise._progress import progress
 
 
-def run_passes(llm: LLM, passes: Sequence[ScoringPass], costs: Sequence[int], description: str) -> int:
+def run_passes(
+    model: LoadedModel, passes: Sequence[ScoringPass], costs: Sequence[int], description: str
+) -> int:
     """Returns how many tokens were computed. The bar advances by each pass's cost."""
     computed = 0
     with (
         progress(description, sum(costs)) as advance,
-        Stream(model_of(llm).prepare_passes(passes)) as stream,
+        Stream(model.prepare_passes(passes)) as stream,
     ):
         for _ in passes:
             place, piece = stream._receive()
@@ -37,7 +38,10 @@ def run_passes(llm: LLM, passes: Sequence[ScoringPass], costs: Sequence[int], de
 
 
 class LogitsFile:
-    """`[rows, width]` float32, a row at a time. Not mapped, or a full disk would kill the process."""
+    """`[rows, width]` float32 on disk, since a thousand tokens' logits can be a gigabyte.
+
+    It is read and written a row at a time. With mmap, a full disk would kill the process.
+    """
 
     def __init__(
         self, file: IO[bytes], width: int, disk_faults: Callable[[], AbstractContextManager[None]]
@@ -79,7 +83,7 @@ def open_logits_file(chunks: int, rows_per_chunk: int, width: int) -> Iterator[L
 
 
 def _folder() -> Path:
-    """The cache's if it can be written, since the system's temporary folder is often memory."""
+    """The cache folder if it is writable, since the system's temporary folder is often in memory."""
     with suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True)
     return cache_folder() if os.access(cache_folder(), os.W_OK) else Path(tempfile.gettempdir())

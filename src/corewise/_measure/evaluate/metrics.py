@@ -1,4 +1,4 @@
-"""The arithmetic: distributions from logits, their divergence, and means with their standard errors."""
+"""Distributions from logits, KL divergence, standard errors, and paired comparisons of task scores."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,7 +41,7 @@ class Estimate(NamedTuple):
         return cls(math.fsum(each.value for each in estimates) / count, error)
 
     def exp(self) -> "Estimate":
-        """The error is carried to first order."""
+        """The error is propagated to first order."""
         value = math.exp(self.value) if self.value < 700 else math.inf
         return Estimate(value, None if self.error is None else value * self.error)
 
@@ -67,7 +67,7 @@ class Score(NamedTuple):
     items: int
     score: Estimate
     difference: Estimate | None
-    """From the first model. Pairing them item by item cancels what the choice of items adds to both."""
+    """From the first model, paired by item, which cancels the variance that the choice of items adds."""
 
 
 def compare(results: Mapping[str, Mapping[str, TaskResult]]) -> list[Score]:

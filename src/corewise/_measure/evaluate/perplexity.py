@@ -11,9 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._engine.api import LLM
-from corewise._engine.api.llm import model_of
-from corewise._engine.api.model import ScoringPass
+from corewise._engine.api.model import LoadedModel, ScoringPass
 from corewise._errors import CorewiseError
 from corewise._measure.evaluate.logits import LogitsFile, run_passes
 from corewise._measure.evaluate.metrics import Estimate, kl_divergence, log_softmax
@@ -22,14 +20,14 @@ from corewise._text import Tokenizer
 Chunks = list[list[int]]
 
 RowHook = Callable[[int, NDArray[np.float32]], None]
-"""Takes a scored token's place among all of them, and the logits that predict it."""
+"""Takes a scored token's index among all scored tokens, and the logits that predict it."""
 
 _CUT_MARGIN = 1024
-"""Tokens. Cutting a text may change its last few."""
+"""Extra tokens to encode, since truncating a text may change its last few."""
 
 
 class TextMetrics(NamedTuple):
-    """All but the first are against a reference, and None without one."""
+    """All but the perplexity compare with a reference, and are None without one."""
 
     perplexity: Estimate
     perplexity_change: Estimate | None = None
@@ -43,12 +41,12 @@ class ReferenceLogits(NamedTuple):
     losses: NDArray[np.float64]
 
     @property
-    def quality(self) -> TextMetrics:
+    def metrics(self) -> TextMetrics:
         return TextMetrics(_by_chunk(self.losses).exp())
 
 
 def scored_positions(context: int) -> range:
-    """Those of a chunk whose logits are held against its next token."""
+    """The positions of a chunk whose logits are scored against the next token."""
     return range(context // 2, context - 1)
 
 
@@ -69,26 +67,30 @@ def cut_chunks(tokenizer: Tokenizer, text: str, name: str, context: int, limit: 
     return [(prefix + tokens[start + len(prefix) : start + context])[:context] for start in starts]
 
 
-def record_reference(llm: LLM, chunks: Chunks, spill: LogitsFile, description: str) -> ReferenceLogits:
-    return ReferenceLogits(spill, _losses(llm, chunks, spill.__setitem__, description))
+def record_reference(
+    model: LoadedModel, chunks: Chunks, file: LogitsFile, description: str
+) -> ReferenceLogits:
+    return ReferenceLogits(file, _losses(model, chunks, file.__setitem__, description))
 
 
-def measure(llm: LLM, chunks: Chunks, reference: ReferenceLogits | None, description: str) -> TextMetrics:
+def measure(
+    model: LoadedModel, chunks: Chunks, reference: ReferenceLogits | None, description: str
+) -> TextMetrics:
     if reference is None:
-        return TextMetrics(_by_chunk(_losses(llm, chunks, lambda *_: None, description)).exp())
+        return TextMetrics(_by_chunk(_losses(model, chunks, lambda *_: None, description)).exp())
     kl, agrees = np.empty_like(reference.losses), np.empty_like(reference.losses)
 
     def compare(row: int, logits: NDArray[np.float32]) -> None:
         exact = reference.logits[row]
         kl.flat[row], agrees.flat[row] = kl_divergence(exact, logits), exact.argmax() == logits.argmax()
 
-    losses = _losses(llm, chunks, compare, description)
+    losses = _losses(model, chunks, compare, description)
     ratio = _by_chunk(losses - reference.losses).exp()
     change = ratio._replace(value=ratio.value - 1)
     return TextMetrics(_by_chunk(losses).exp(), change, _by_chunk(kl), _by_chunk(agrees))
 
 
-def _losses(llm: LLM, chunks: Chunks, on_row: RowHook, description: str) -> NDArray[np.float64]:
+def _losses(model: LoadedModel, chunks: Chunks, on_row: RowHook, description: str) -> NDArray[np.float64]:
     """`[chunks, scored positions]` negative log-likelihoods."""
     scored = scored_positions(len(chunks[0]))
     losses = np.empty((len(chunks), len(scored)))
@@ -100,9 +102,9 @@ def _losses(llm: LLM, chunks: Chunks, on_row: RowHook, description: str) -> NDAr
 
     passes = []
     for index, chunk in enumerate(chunks):
-        tokens = model_of(llm).prompts.prompt(chunk, llm.max_context, room=0).tokens
+        tokens = model.prompts.prompt(chunk, model.max_context, room=0).tokens
         passes.append(ScoringPass(tokens[:-1], scored.start, partial(observe, index)))
-    run_passes(llm, passes, [1] * len(passes), description)
+    run_passes(model, passes, [1] * len(passes), description)
     return losses
 
 

@@ -1,4 +1,4 @@
-"""lm-eval's own tasks: loading them, and running one down to its score on each item."""
+"""lm-eval's tasks: loading them from the hub or from local JSON Lines, and scoring each item."""
 
 import difflib
 import logging
@@ -35,7 +35,7 @@ def load_tasks(names: Sequence[str], data: Path | None, limit: int | None = None
     datasets.disable_progress_bars()
     for name in names:
         overrides = _overrides(manager, name, data)
-        with _reported(f"Cannot load {name}", _advice(name, data)):
+        with _translate_errors(f"Cannot load {name}", _advice(name, data)):
             # Only as a member of a group can a task be named and have its settings overridden.
             task = tasks[name] = manager.load([{"group": "corewise", "task": [overrides]}])["tasks"][name]
             if task.config.process_docs:  # or it would run three more times for every model
@@ -49,7 +49,7 @@ def run_task(model: LM, name: str, task: Task, limit: int | None) -> TaskResult:
     """On the first `limit` items."""
     task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
     task.set_fewshot_seed(_SEED)
-    with _reported(f"Cannot run {name}", "Check its data."):
+    with _translate_errors(f"Cannot run {name}", "Check its data."):
         found = evaluate(model, {"tasks": {name: task}, "groups": {}}, limit=limit, bootstrap_iters=0)
     samples, aggregations = found["samples"][name], task.aggregation()
     result = TaskResult(len({sample["doc_id"] for sample in samples}), {}, {}, [])
@@ -76,7 +76,7 @@ def _manager(names: Sequence[str]) -> TaskManager:
 
 
 def _overrides(manager: TaskManager, name: str, data: Path | None) -> dict[str, Any]:
-    """Judges by the definition as text, since loading it already runs its modules."""
+    """Inspects the task's raw config, since loading a task already runs its Python modules."""
     if name not in manager.all_subtasks:
         raise CorewiseError(_not_a_task(manager, name))
     config = manager.task_index[name].cfg
@@ -109,10 +109,10 @@ def _advice(name: str, data: Path | None) -> str:
 
 
 @contextmanager
-def _reported(what: str, advice: str) -> Iterator[None]:
+def _translate_errors(what: str, advice: str) -> Iterator[None]:
     """A task is templates and functions applied to data, and bad data can make them raise anything."""
     logger = logging.getLogger("lm_eval.api.task")
-    logger.addFilter(_is_news)
+    logger.addFilter(_is_relevant)
     try:
         yield
     except CorewiseError:
@@ -120,11 +120,11 @@ def _reported(what: str, advice: str) -> Iterator[None]:
     except Exception as error:
         raise CorewiseError(f"{what} ({type(error).__name__}: {error!s:.300}). {advice}") from error
     finally:
-        logger.removeFilter(_is_news)
+        logger.removeFilter(_is_relevant)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """lm-eval greets any data that is not from the hub with a warning about its own flags."""
+def _is_relevant(record: logging.LogRecord) -> bool:
+    """Drops lm-eval's warning about its own flags, which any local data set triggers."""
     return "--metadata" not in record.getMessage()
 
 

@@ -1,4 +1,4 @@
-"""What a model asks of any machine: its memory, and the bytes and operations of a step's kernels."""
+"""A model's cost on any machine: its memory, and the bytes and operations of a step's kernels."""
 
 import math
 from collections import Counter
@@ -28,11 +28,11 @@ from corewise._runtime.jit import f32, i8
 from corewise._runtime.memory import packed_size
 
 _SETUP_KEYS = 100
-"""A token's RoPE, its write to the cache and its last, part-filled page cost about as much as these keys."""
+"""Attention's fixed cost for a token (RoPE, the KV write, a partial page), counted as this many keys."""
 
 
 class KernelCost(NamedTuple):
-    """Of one kind of kernel, in each of some steps."""
+    """The bytes read and operations of one kind of kernel, with an entry for each step of a `StepTrace`."""
 
     arithmetic: str
     bytes: Floats
@@ -42,11 +42,13 @@ class KernelCost(NamedTuple):
         return KernelCost(self.arithmetic, self.bytes * share, self.operations * share)
 
 
-class _Matmuls(NamedTuple):
+class _MatmulKind(NamedTuple):
+    """The matmuls that are costed together."""
+
     arithmetic: str
     format: str
-    chosen_share: float
-    """Of the matrices, those that one token uses."""
+    active_share: float
+    """The share of these matrices that one token uses: below 1 for experts."""
     logit_rows_only: bool
 
 
@@ -59,22 +61,22 @@ class ModelCost:
     weight_bytes: int
     table_bytes: int
     """Of the embedding and position tables, which every rank holds whole."""
-    divided_bytes: int
+    sharded_bytes: int
     """Of the matrices that ranks divide."""
     staging_bytes: int
     page_bytes: int
     windows: tuple[int | None, ...]
     conversion_bytes: int
-    matmul_bytes: Counter[_Matmuls]
-    matmul_operations: Counter[_Matmuls]
+    matmul_bytes: Counter[_MatmulKind]
+    matmul_operations: Counter[_MatmulKind]
 
     @classmethod
     def of(cls, shape: ModelShape, config: EngineConfig) -> Self:
         graph, kv = shape.graph, KV_FORMATS[config.kv]
-        name, forms, conversion_bytes = planned_forms(shape, config.weights)
-        sizes: Counter[_Matmuls] = Counter()
-        operations: Counter[_Matmuls] = Counter()
-        for kind, size, weights in _matmuls(graph, forms):
+        name, specs, conversion_bytes = _planned_specs(shape, config.weights)
+        sizes: Counter[_MatmulKind] = Counter()
+        operations: Counter[_MatmulKind] = Counter()
+        for kind, size, weights in _matmuls(graph, specs):
             sizes[kind] += size
             operations[kind] += 2 * weights
         formats = dict.fromkeys(kind.format for kind, _ in sizes.most_common())
@@ -82,10 +84,10 @@ class ModelCost:
             shape=shape,
             weights=", ".join(formats) if name == NATIVE else name,
             kv=kv,
-            weight_bytes=PackedWeights.size(graph, forms),
-            table_bytes=table_bytes(graph, forms),
-            divided_bytes=sum(stack_bytes(stack, forms) for op in graph.fused_ops for stack in op.matmuls),
-            staging_bytes=staging_bytes(graph, forms),
+            weight_bytes=PackedWeights.size(graph, specs),
+            table_bytes=table_bytes(graph, specs),
+            sharded_bytes=sum(stack_bytes(stack, specs) for op in graph.fused_ops for stack in op.matmuls),
+            staging_bytes=staging_bytes(graph, specs),
             page_bytes=KVCache.page_bytes(graph, kv),
             windows=tuple(KVCache.group_windows(graph)),
             conversion_bytes=conversion_bytes,
@@ -99,15 +101,15 @@ class ModelCost:
         return all_reduce_widths(self.shape.graph)
 
     def kv_share(self, ranks: int) -> float:
-        """That of the rank with the most KV heads. Raises if the heads cannot be divided."""
+        """The largest share of the KV heads that a rank holds. Raises if the heads cannot be split."""
         heads = self.shape.graph.attentions[0].heads
         return max(len(share.keys) for share in split_heads(heads, [1] * ranks)) / heads.num_kv_heads
 
     def needs(self, step_tokens: int, ranks: int = 1) -> MemoryRequirements:
-        """Of one rank, as the engine counts them before it loads a model."""
+        """The memory of one rank, as the engine counts it before it loads a model."""
         loading_bytes = max(self.conversion_bytes, self.staging_bytes * (ranks > 1))
         return MemoryRequirements(
-            weights=math.ceil(self.divided_bytes / ranks) + self.table_bytes
+            weights=math.ceil(self.sharded_bytes / ranks) + self.table_bytes
             if ranks > 1
             else self.weight_bytes,
             buffers=max(buffer_bytes(self.shape.graph, step_tokens, ranks), loading_bytes),
@@ -116,11 +118,11 @@ class ModelCost:
         )
 
     def kernel_costs(self, steps: StepTrace, ranks: int = 1) -> Iterator[KernelCost]:
-        """Of one rank. Tokens are taken to choose their experts evenly."""
+        """The costs on one rank. Tokens are assumed to be routed to experts uniformly."""
         for kind, size in self.matmul_bytes.items():
             rows = steps.logit_rows if kind.logit_rows_only else steps.tokens
-            touched = 1 - (1 - kind.chosen_share) ** rows
-            operations = self.matmul_operations[kind] * kind.chosen_share * rows
+            touched = 1 - (1 - kind.active_share) ** rows
+            operations = self.matmul_operations[kind] * kind.active_share * rows
             yield KernelCost(kind.arithmetic, size * touched, operations).scaled(1 / ranks)
         arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
         layers = Counter(filter(None, (op.cost().attention for op in self.shape.graph.fused_ops)))
@@ -132,17 +134,17 @@ class ModelCost:
             yield KernelCost(arithmetic, count * key_bytes * keys * self.kv_share(ranks), operations / ranks)
 
 
-def _matmuls(graph: Graph, forms: QuantSpecs) -> Iterator[tuple[_Matmuls, int, int]]:
-    """Each part of each stack, with its bytes and its count of weights."""
+def _matmuls(graph: Graph, specs: QuantSpecs) -> Iterator[tuple[_MatmulKind, int, int]]:
+    """Each matrix part's kind, packed bytes and number of weights."""
     logit_rows_only = False
     for op in graph.fused_ops:
         cost = op.cost()
         for stack in cost.matmuls:
             matrix, (rows, width) = stack[0], stack[0].padded_shape
             for part in matrix.parts:
-                format, own_rows = forms(matrix, part.weight).format, len(stack) * part.weight.shape[0]
+                format, own_rows = specs(matrix, part.weight).format, len(stack) * part.weight.shape[0]
                 size = packed_size(format.layout(rows // PANEL, width)) * own_rows // matrix.rows
-                kind = _Matmuls(_arithmetic(format), format.name, cost.active_share, logit_rows_only)
+                kind = _MatmulKind(_arithmetic(format), format.name, cost.active_share, logit_rows_only)
                 yield kind, size, own_rows * matrix.width
         logit_rows_only |= op is graph.last_token_mixer
 
@@ -153,8 +155,11 @@ def _arithmetic(format: WeightFormat) -> str:
     return "grouped" if not format.is_rotated else "int8" if format is INT8 else "int4"
 
 
-def planned_forms(shape: ModelShape, weights: str) -> tuple[str, QuantSpecs, int]:
-    """A `WeightLoader`'s name, forms and working bytes. A config that declares a quantization is believed."""
+def _planned_specs(shape: ModelShape, weights: str) -> tuple[str, QuantSpecs, int]:
+    """The format's name, quant specs and conversion memory that a `WeightLoader` would give.
+
+    A quantization that the config declares is taken on trust, so that no weights are downloaded.
+    """
     graph, checkpoint = shape.graph, shape.checkpoint
     quantization = None if isinstance(checkpoint, SavedCheckpoint) else declared_quantization(shape.config)
     if checkpoint and not quantization:
@@ -165,10 +170,10 @@ def planned_forms(shape: ModelShape, weights: str) -> tuple[str, QuantSpecs, int
             f"{shape.name} is already quantized ({quantization.method}), so it cannot run as {weights}. "
             "Leave weights at auto, or use the unquantized model."
         )
-    name, forms = (
+    name, specs = (
         (NATIVE, _declared(quantization, shape)) if quantization else choose_quant_specs(weights, graph, None)
     )
-    return name, forms, working_bytes(graph, forms, keeps_formats=name == NATIVE)
+    return name, specs, working_bytes(graph, specs, keeps_formats=name == NATIVE)
 
 
 def _declared(quantization: Quantization, shape: ModelShape) -> QuantSpecs:
@@ -176,7 +181,7 @@ def _declared(quantization: Quantization, shape: ModelShape) -> QuantSpecs:
     floats = FP32 if shape.config.get("dtype", shape.config.get("torch_dtype")) == "float32" else BF16
     experts = {matrix for op in shape.graph.moes for matrix in (*op.ups, *op.downs)}
 
-    def form(matrix: Matrix, _: Weight) -> QuantSpec:
+    def spec(matrix: Matrix, _: Weight) -> QuantSpec:
         if matrix.role != "layer":
             return QuantSpec(FP32 if matrix.role == "exact" else floats)
         if quantization.method == "mxfp4":
@@ -186,4 +191,4 @@ def _declared(quantization: Quantization, shape: ModelShape) -> QuantSpecs:
         offset = () if quantization.is_symmetric else (scale, GroupFactor("zeros", "i8", span))
         return QuantSpec(lossless_format(QuantScheme(f"{quantization.method}{bits}", bits, (scale,), offset)))
 
-    return form
+    return spec

@@ -41,13 +41,13 @@ class HostRoofline(NamedTuple):
     cache_bandwidth: float
 
 
-def this_machine(threads: int | None = None, *, measure: bool = False) -> HardwareSpec:
+def measure_host(threads: int | None = None, *, remeasure: bool = False) -> HardwareSpec:
     """It counts as one socket, since it is measured with the one team that `LLM` would start."""
     isa, placement = trusted_isa(), place(detect_topology(), threads=threads)
     topology = placement.topology
     threads = threads or topology.threads
     key = f"{topology.cpu_name}, {threads} of {len(topology.cores)} cores, {isa.name}"
-    if measure or not (kept := _load_cached(key)):
+    if remeasure or not (kept := _load_cached(key)):
         is_busy = _idle_cpus(topology.cpus) < 0.75 * min(threads, topology.threads)
         with placement.applied(), Team(isa, topology, threads) as team:
             most_bytes = min(max(8, threads) * _BYTES_PER_THREAD, topology.memory_bytes // 4)

@@ -1,8 +1,7 @@
-"""A model, a workload and a placement, to memory and latency."""
+"""Predicts memory and latency for one model, workload and placement."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,8 +13,7 @@ from corewise._engine.memory import MemoryRequirements, plan_memory
 from corewise._engine.scheduler import BatchLimits
 from corewise._errors import CorewiseError
 from corewise._measure.plan.cost import ModelCost
-from corewise._measure.plan.hardware import HardwareSpec
-from corewise._measure.plan.roofline import ModelPlacement, Offloaded, StepTime, overhead, placements
+from corewise._measure.plan.roofline import ModelPlacement, Offloaded, StepTime, overhead
 from corewise._measure.plan.schedule import BurstWorkload, Floats, StepTrace, schedule
 from corewise._models.graph import buffer_bytes
 from corewise._stats import Percentiles, percentiles
@@ -29,7 +27,7 @@ _PROCESS_BYTES = 128_000_000
 
 
 class Footprint(NamedTuple):
-    """The most bytes that are in use at once, over all ranks and instances."""
+    """Peak bytes, summed over all ranks and instances."""
 
     weights: int
     kv: int
@@ -42,18 +40,18 @@ class PerfPrediction:
     placement: ModelPlacement
     footprint: Footprint
     capacity: int
-    """Sequences of the workload's whole length."""
+    """How many sequences of the workload's full length the KV cache can hold, over all instances."""
     concurrency: int
-    """The most sequences that an instance runs together."""
+    """The most sequences that one instance runs together."""
     kv_memory: int | None
-    """What an instance must be given for that, if the engine's default is less."""
+    """The `kv_memory` that an instance needs for that, if the engine's default is less."""
     ttft: Percentiles
     tpot: Percentiles | None
     e2e: Percentiles
     tokens_per_s: float
     """Output tokens, over the time from the requests' arrival to the last one's end."""
     prefill_shares: dict[str, float]
-    """Of the time of steps that hold prompt tokens, by what sets the pace."""
+    """The shares of prefill time, by bottleneck."""
     decode_shares: dict[str, float]
 
     def misses(self, slo: dict[str, float]) -> list[str]:
@@ -98,7 +96,7 @@ def predict(
         return Infeasible(on, str(error).partition(" Use a ")[0])
     capacity = given if config.kv_memory else pool.max_capacity()
     concurrency = min(own.users, capacity, config.limits.max_sequences)
-    # The scheduler admits a request only if those that are running each have a row of pages to spare.
+    # The scheduler admits a request only if each running sequence can grow by one page in every KV group.
     kv_memory = concurrency * (pool.sequence_bytes + len(cost.windows) * needs.page)
     steps = schedule(own, BatchLimits(step_tokens, concurrency, config.limits.static), cost.windows)
     time = on.time(cost, steps) + overhead(steps, len(cost.shape.graph.fused_ops))
@@ -124,7 +122,7 @@ def predict(
 
 
 class _KVPlanner(NamedTuple):
-    """Asks the engine's own budget, so that what fits here is what it would load."""
+    """Asks the engine's own memory planner, so that what fits here is what the engine would load."""
 
     name: str
     needs: MemoryRequirements
@@ -170,49 +168,7 @@ def _footprint(cost: ModelCost, steps: StepTrace, needs: MemoryRequirements, on:
 
 
 def _shares(time: StepTime, counts: Floats) -> dict[str, float]:
-    """The largest first. Empty if there is no such step."""
+    """Each bottleneck's share of the time of these steps, the largest first."""
     seconds = {bound: float((each * counts).sum()) for bound, each in vars(time).items()}
     ordered = sorted(seconds.items(), key=lambda item: -item[1])
     return {bound: each / sum(seconds.values()) for bound, each in ordered if each}
-
-
-class HardwarePlan(NamedTuple):
-    hardware: HardwareSpec
-    options: list[PerfPrediction | Infeasible]
-    best: PerfPrediction | None
-    """The highest throughput among those that meet the targets, or else among all that fit."""
-
-
-def plan(
-    cost: ModelCost,
-    workload: BurstWorkload,
-    config: EngineConfig,
-    hardware: HardwareSpec,
-    slo: dict[str, float],
-) -> HardwarePlan:
-    check_workload(workload, cost, config)
-    options: list[PerfPrediction | Infeasible] = []
-    wanted = min(workload.users, config.limits.max_sequences)
-    for placement in placements(hardware):
-        option = predict(cost, workload, config, placement)
-        options.append(option)
-        if placement.kind == "gpu" and isinstance(option, PerfPrediction) and option.concurrency == wanted:
-            break  # the GPU holds it all, so there is nothing to offload or to split
-    fitting = [option for option in options if isinstance(option, PerfPrediction)]
-    return HardwarePlan(hardware, options, min(fitting, key=lambda each: _sort_key(each, slo), default=None))
-
-
-def ranked(plans: Iterable[HardwarePlan], slo: dict[str, float]) -> list[HardwarePlan]:
-    """First those that meet the targets, the cheapest first, and among equals the fastest."""
-
-    def order(each: HardwarePlan) -> tuple[float, ...]:
-        if each.best is None:
-            return (math.inf,)
-        misses, slowness = _sort_key(each.best, slo)
-        return misses, (not misses and each.hardware.price) or math.inf, slowness
-
-    return sorted(plans, key=order)
-
-
-def _sort_key(prediction: PerfPrediction, slo: dict[str, float]) -> tuple[bool, float]:
-    return bool(prediction.misses(slo)), -prediction.tokens_per_s

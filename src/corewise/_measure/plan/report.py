@@ -1,40 +1,45 @@
-"""What `corewise plan` prints: the answer first, and then what it rests on."""
+"""A `PlanResult` as text and as JSON."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeAlias
 
-from corewise._cli import terminal
-from corewise._engine.config import EngineConfig
 from corewise._errors import format_bytes
 from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.hardware import HardwareSpec
-from corewise._measure.plan.prediction import HardwarePlan, Infeasible, PerfPrediction
+from corewise._measure.plan.planner import HardwarePlan, PlanResult
+from corewise._measure.plan.prediction import Infeasible, PerfPrediction
 from corewise._measure.plan.roofline import OnCpu
 from corewise._measure.plan.schedule import BurstWorkload
-from corewise._stats import Percentiles, format_number, format_seconds
+from corewise._stats import Percentiles, format_count, format_number, format_seconds
 
-_Slo = dict[str, float]
+Block: TypeAlias = str | Sequence[Sequence[str]]
+"""Text, or the rows of a table."""
+
+_Slo: TypeAlias = dict[str, float]
 
 _BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "link": "the link", "overhead": "overhead"}
 
 
-def describe(cost: ModelCost, workload: BurstWorkload, slo: _Slo, plans: list[HardwarePlan]) -> None:
-    """`plans` are ranked."""
+def as_blocks(result: PlanResult) -> Iterator[Block]:
+    """The verdict first, and then what it rests on."""
+    cost, workload, _, slo, plans = result
     first, best = plans[0], plans[0].best
-    terminal.write(
-        f"Predicted for {cost.shape.name}, with {terminal.counted(workload.users, 'user')} at once, "
+    yield (
+        f"Predicted for {cost.shape.name}, with {format_count(workload.users, 'user')} at once, "
         f"{workload.prompt_tokens:,} tokens in and {workload.output_tokens:,} out.\n"
         f"{_verdict(plans, slo)}\n"
     )
     if any(each.hardware.gpu for each in plans):
-        terminal.write("corewise runs only on the CPU. What uses a GPU stands for some other, good engine.\n")
-    terminal.write("\n")
-    terminal.write_table([*(_details(cost, workload, best) if best else ()), *_machine(first.hardware)])
+        yield "corewise runs only on the CPU. What uses a GPU stands for some other, good engine.\n"
+    yield "\n"
+    yield [*(_details(cost, workload, best) if best else ()), *_machine(first.hardware)]
     if len(plans) > 1:
-        _compare([(each.hardware, each.best or each.options[-1]) for each in plans], slo, ranks_hardware=True)
+        options = [(each.hardware, each.best or each.options[-1]) for each in plans]
+        yield from _comparison(options, slo, ranks_hardware=True)
     elif len(first.options) > 1:
-        _compare([(first.hardware, option) for option in first.options], slo, ranks_hardware=False)
+        yield from _comparison([(first.hardware, each) for each in first.options], slo, ranks_hardware=False)
 
 
 def _verdict(plans: list[HardwarePlan], slo: _Slo) -> str:
@@ -72,7 +77,7 @@ def _details(cost: ModelCost, workload: BurstWorkload, best: PerfPrediction) -> 
         ("  KV cache", f"{kv} ({cost.kv.name})"),
         ("  Scratch", scratch),
         ("  Process", process),
-        ("Room for", f"{terminal.counted(best.capacity, 'sequence')} of {workload.context:,} tokens"),
+        ("Room for", f"{format_count(best.capacity, 'sequence')} of {workload.context:,} tokens"),
     ]
     if best.concurrency * best.placement.instances < workload.users:
         rows.append(
@@ -93,7 +98,7 @@ def _latency(times: Percentiles, shares: dict[str, float]) -> str:
 
 
 def _flags(prediction: PerfPrediction, workload: BurstWorkload) -> list[str]:
-    """What the prediction takes for granted, beyond the flags that it was given."""
+    """The flags that a run needs to match the prediction, beyond those that `plan` was given."""
     placement, flags = prediction.placement, []
     if not isinstance(placement, OnCpu):
         return []
@@ -113,14 +118,14 @@ def _flags(prediction: PerfPrediction, workload: BurstWorkload) -> list[str]:
 
 
 def _servers(prediction: PerfPrediction) -> int:
-    """`--instances` divides only one host."""
+    """One server on each host, since `--instances` divides only one."""
     return math.ceil(prediction.placement.instances / prediction.placement.hardware.sockets)
 
 
 def _machine(hardware: HardwareSpec) -> list[tuple[str, str]]:
     counts = {"hosts": hardware.hosts, "sockets": hardware.sockets}
     layout = "".join(f"{count} {noun} of " for noun, count in counts.items() if count > 1)
-    cores, peak = terminal.counted(hardware.cores, "core"), format_number(hardware.int8 / 1e12)
+    cores, peak = format_count(hardware.cores, "core"), format_number(hardware.int8 / 1e12)
     rows = [("Hardware", f"{hardware.name}: {layout}{cores}, {hardware.isa}, {peak} int8 TOP/s")]
     for name, size, bandwidth, _ in (*hardware.memory, *([hardware.gpu.memory] if hardware.gpu else ())):
         rows.append((f"  {name}", f"{format_bytes(size)} at {format_bytes(bandwidth)}/s"))
@@ -128,9 +133,9 @@ def _machine(hardware: HardwareSpec) -> list[tuple[str, str]]:
     return rows + [(name, note) for name, note in notes.items() if note]
 
 
-def _compare(
+def _comparison(
     options: list[tuple[HardwareSpec, PerfPrediction | Infeasible]], slo: _Slo, *, ranks_hardware: bool
-) -> None:
+) -> Iterator[Block]:
     """Columns that would say nothing are left out."""
     rows = [
         {
@@ -152,11 +157,11 @@ def _compare(
         "Verdict",
     ]
     columns = [name for name in names if any(row.get(name) for row in rows)]
-    terminal.write("\nPredicted, not measured:\n")
-    terminal.write_table([columns, *([row.get(name, "") for name in columns] for row in rows)])
+    yield "\nPredicted, not measured:\n"
+    yield [columns, *([row.get(name, "") for name in columns] for row in rows)]
     for hardware, option in options:
         if isinstance(option, Infeasible):
-            terminal.write(f"\n{hardware.name}, {option.placement.label}: {option.reason}\n")
+            yield f"\n{hardware.name}, {option.placement.label}: {option.reason}\n"
 
 
 def _figures(prediction: PerfPrediction, slo: _Slo) -> dict[str, str]:
@@ -170,9 +175,8 @@ def _figures(prediction: PerfPrediction, slo: _Slo) -> dict[str, str]:
     }
 
 
-def as_dict(
-    cost: ModelCost, workload: BurstWorkload, config: EngineConfig, slo: _Slo, plans: list[HardwarePlan]
-) -> dict[str, Any]:
+def as_dict(result: PlanResult) -> dict[str, Any]:
+    cost, workload, config, slo, plans = result
     return {
         "predicted": True,
         "model": cost.shape.name,

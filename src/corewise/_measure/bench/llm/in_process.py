@@ -1,10 +1,10 @@
 """Measures an `LLM` from within its own process."""
 
 import asyncio
-import inspect
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from time import perf_counter
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from corewise._engine.api import LLM
 from corewise._engine.api.llm import model_of
+from corewise._engine.config import EngineConfig
 from corewise._engine.outputs import Stats
 from corewise._engine.profile import Profile
 from corewise._engine.request import Request
@@ -37,7 +38,7 @@ class LockstepScheduler(Scheduler[Request]):
 
 
 class StepTotals(Profile):
-    """A profile of whole steps. One of every kernel would slow a small model's by several per cent."""
+    """A profile that times whole steps. Timing each kernel would slow a small model by several per cent."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +86,7 @@ class StepTotals(Profile):
 
 
 def _merged(work: Iterable[tuple[KernelWork, int | None]]) -> list[tuple[KernelWork, int | None]]:
-    """Calls whose work grows alike, as one."""
+    """Sums the kernel calls whose work scales in the same way with the batch."""
     kinds: dict[tuple[bool, bool, int | None], KernelWork] = {}
     for each, window in work:
         total = kinds.get(kind := (bool(each.key_bytes), each.logit_rows_only, window), KernelWork(""))
@@ -103,15 +104,18 @@ def _acceptance_rate(requests: Sequence[Stats]) -> float:
 
 
 def all_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With `LLM`'s defaults for the rest, and without the model, of which a result has its own record."""
-    defaults = {name: each.default for name, each in inspect.signature(LLM).parameters.items()}
+    """Every option of `LLM`, with defaults for those not given. The model is recorded separately."""
+    defaults = {field.name: field.default for field in fields(EngineConfig)}
     return {name: value for name, value in {**defaults, **given}.items() if name != "model"}
 
 
 class InProcessBench:
+    """It sends requests through `LLM`, so that the figures are those that a caller gets."""
+
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         self.llm, self._arguments = LLM(**arguments), arguments
-        self._engine, self._random = model_of(self.llm).engine, random.Random(0)
+        self._model, self._random = model_of(self.llm), random.Random(0)
+        self._engine = self._model.engine
         self._totals = StepTotals()
         self._requests: list[Stats] = []
         self._ceilings: list[Roofline] = []
@@ -135,7 +139,7 @@ class InProcessBench:
         return timing
 
     def prepare(self, workload: Workload) -> None:
-        """All that comes before `run` and must not be counted with it."""
+        """Untimed setup for `run`."""
         self._check_capacity(workload)
         self._totals, self._requests = StepTotals(), []
         self._engine.between_steps(lambda: self._attach(self._totals, lockstep=workload.lockstep))
@@ -150,7 +154,7 @@ class InProcessBench:
         return self._totals.usage(self._requests, self._ceilings[-2:])
 
     def _check_capacity(self, workload: Workload) -> None:
-        """A batch that the engine would have to take in turns is not that batch."""
+        """Refuses a batch that the engine could not run all at once, since the row would mislead."""
         if workload.context > self.llm.max_context:
             raise CorewiseError(
                 f"It has {workload.context:,} tokens, and the context holds {self.llm.max_context:,}."
@@ -171,7 +175,7 @@ class InProcessBench:
         engine.core.profile = profile
 
     def _batches(self, workload: Workload, effort: RunLength) -> Timing:
-        """The engine's own clock readings serve, so that nothing else runs meanwhile."""
+        """Uses the engine's own timings, so that no Python of ours runs during a batch."""
         samples, seconds, done = [], 0.0, 0
         while effort.allows(done, seconds + seconds / max(done, 1)):  # only if the next would end in time
             prompts = [self._prompt(workload.prompt_tokens) for _ in range(workload.batch or 1)]
@@ -184,7 +188,7 @@ class InProcessBench:
         return Timing.of(samples, [], seconds)
 
     async def _stream(self, lengths: RequestLengths, sent: float) -> RequestTiming:
-        """As the server asks, since the engine paces prompts only beside streams."""
+        """Streams, as the server does: the engine shortens prefill chunks only while streams are running."""
         first = None
         async for piece in self.llm.astream(self._prompt(lengths.prompt_tokens), **_sampling(lengths)):
             first = first or perf_counter()
@@ -198,7 +202,7 @@ class InProcessBench:
         return RequestTiming(sent, first, last, stats.prompt_tokens, tokens, tokens - 1, stats.cached_tokens)
 
     def _prompt(self, tokens: int) -> list[int]:
-        return self._random.choices(range(model_of(self.llm).vocab_size), k=tokens)
+        return self._random.choices(range(self._model.vocab_size), k=tokens)
 
 
 def _sampling(lengths: RequestLengths) -> Keywords:

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+from corewise import _checks as check
 from corewise._cache import sweeps_folder
 from corewise._errors import CorewiseError
 from corewise._measure.bench.llm import search
@@ -17,7 +18,14 @@ from corewise._measure.bench.llm.report import bench_result
 from corewise._measure.bench.llm.subjects import RemoteModel, Subject
 from corewise._measure.bench.llm.sweep import ResultLog, Sweep, quick_table
 from corewise._measure.bench.llm.targets import serve_arguments
-from corewise._measure.bench.llm.workloads import RequestLengths, RunLength, Setup, Workload
+from corewise._measure.bench.llm.workloads import (
+    MAX_IN_FLIGHT,
+    RequestLengths,
+    RunLength,
+    Setup,
+    Workload,
+    check_combinations,
+)
 from corewise._measure.bench.result import BenchResult, check_outputs
 from corewise._runtime.host import describe_machine
 
@@ -37,6 +45,29 @@ class BenchJob:
     tunes: bool
     is_quick: bool
     """No workload flag was given, so the rows may be chosen to fit a minute."""
+
+    def __post_init__(self) -> None:
+        for flag, counts in (("--batch", self.batches), ("--concurrency", self.clients)):
+            for count in counts:
+                check.integer(flag, count, 1, MAX_IN_FLIGHT)
+        for rate in self.rates:
+            check.number("--rate", rate, 1e-4, 1e4)
+        if self.effort.repeats is not None:
+            check.integer("--repeats", self.effort.repeats, 1, 1_000_000)
+        if self.effort.seconds is not None:
+            check.number("--seconds", self.effort.seconds, 0, 1e6, above_low=True)
+        loads = len([*self.batches, *self.clients, *self.rates]) or 1
+        check_combinations(len(self.setups) * len(self.lengths) * loads)
+        if self.lockstep and not self.batches:
+            raise CorewiseError("--lockstep is a way to run a batch. Give --batch too.")
+        if self.tunes and (self.batches or self.rates or len(self.lengths) > 1):
+            raise CorewiseError(
+                "--tune takes one size of request, and neither --batch nor --rate. Leave those out."
+            )
+        if self.batches and "instances" in self.setups[0]:
+            raise CorewiseError(
+                "Instances are measured through their server. Use --concurrency, not --batch."
+            )
 
     def workloads(self, *, over_http: bool) -> list[Workload]:
         """Empty if the concurrency is to be searched for."""

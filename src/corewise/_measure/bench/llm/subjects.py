@@ -1,7 +1,4 @@
-"""What is being measured, and how it is started.
-
-Since it goes by a path, ranks and instances load it as they would any model.
-"""
+"""The model under test, local or remote, and how to start a target for it."""
 
 import json
 import tempfile
@@ -18,8 +15,10 @@ from corewise._engine.pages import PagingSpec
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS
 from corewise._measure.bench.llm.in_process import all_settings
+from corewise._measure.bench.llm.load_generator import OpenAIEndpoint
 from corewise._measure.bench.llm.targets import RemoteTarget, Target, start_target
 from corewise._measure.bench.llm.workloads import DEFAULTS, Setup, Workload
+from corewise._measure.plan.shapes import MODEL_PRESETS, open_shape
 from corewise._models.convert import WeightLoader
 from corewise._models.graph import KVCache
 from corewise._text.backend import BYTE_LEVEL_ALPHABET, bytes_to_unicode
@@ -27,13 +26,13 @@ from corewise._text.backend import BYTE_LEVEL_ALPHABET, bytes_to_unicode
 
 class Subject(ABC):
     record: dict[str, Any]
-    """For the results. Its `name` is for people, and its `identity` tells it from any other."""
+    """The JSON's `model`. `name` is for display, and `identity` is what `--resume` compares."""
 
     @abstractmethod
     def start(self, setup: Setup) -> AbstractContextManager[Target]: ...
 
     def sized_for(self, setup: Setup, workload: Workload) -> Setup:
-        """With whatever else the workload needs. Raises `CorewiseError` if nothing can make it fit."""
+        """`setup`, with any limits that the workload needs. Raises `CorewiseError` if it cannot fit."""
         return setup
 
 
@@ -49,10 +48,8 @@ class RemoteModel(Subject):
 class LocalModel(Subject):
     def __init__(self, source: str, revision: str | None, *, shape_name: str | None = None) -> None:
         """If its weights are random, `shape_name` is the name of the model whose shape it has."""
-        self._opening, self._model = (
-            {"model": source, "revision": revision},
-            ModelSource.open(source, revision),
-        )
+        self._arguments = {"model": source, "revision": revision}
+        self._model = ModelSource.open(source, revision)
         self.record = {
             "name": shape_name or source,
             "identity": self._model.checkpoint.fingerprint,
@@ -64,19 +61,23 @@ class LocalModel(Subject):
     @contextmanager
     def start(self, setup: Setup) -> Iterator[Target]:
         try:
-            with start_target({**self._opening, **DEFAULTS, **setup}, self._model.graph.vocab_size) as child:
-                if not (checkpoint := self._model.checkpoint).keeps_formats:  # so say what `auto` stood for
+            with start_target(
+                {**self._arguments, **DEFAULTS, **setup}, self._model.graph.vocab_size
+            ) as child:
+                if not (
+                    checkpoint := self._model.checkpoint
+                ).keeps_formats:  # record the format that `auto` chose
                     child.settings["weights"] = WeightLoader(
                         checkpoint, self._model.graph, child.settings["weights"]
                     ).name
                 yield child
-        except CorewiseError as error:  # random weights go by the name of a temporary folder
+        except CorewiseError as error:  # name the model, and not the random weights' temporary folder
             raise CorewiseError(
                 str(error).replace(self._model.checkpoint.name, self.record["name"])
             ) from None
 
     def sized_for(self, setup: Setup, workload: Workload) -> Setup:
-        """A load meets the defaults of `serve`. A batch gets the room to be in the engine all at once."""
+        """Clients and rates get the defaults of `serve`. A batch gets limits that hold all of it at once."""
         limit = setup.get("max_context") or self._model.checkpoint.config.max_positions
         if workload.context > limit:
             raise CorewiseError(f"It has {workload.context:,} tokens, and the context holds {limit:,}.")
@@ -97,8 +98,29 @@ class LocalModel(Subject):
         )
 
 
+def open_remote(url: str, key: str | None, model: str) -> Subject:
+    """An empty `model` means the first that the server lists."""
+    return RemoteModel(RemoteTarget(OpenAIEndpoint(url, key), model))
+
+
+@contextmanager
+def open_local(model: str, revision: str | None, *, random_weights: bool) -> Iterator[Subject]:
+    if random_weights:
+        shape = open_shape(model, revision)
+        with random_weights_folder(shape.config) as folder:
+            yield LocalModel(folder, None, shape_name=shape.name)
+    elif model.lower() in MODEL_PRESETS and not Path(model).exists():
+        raise CorewiseError(f"{model} is only a shape. Add --random-weights, or name a model.")
+    else:
+        yield LocalModel(model, revision)
+
+
 @contextmanager
 def random_weights_folder(config: PretrainedConfig) -> Iterator[str]:
+    """A folder that opens as a model of this shape, with random weights made at every load.
+
+    Since it is a path, ranks and instances load it as they would any model.
+    """
     with tempfile.TemporaryDirectory(prefix="corewise-random-") as folder:
         Path(folder, RANDOM_WEIGHTS).write_text(json.dumps({**config.members, "model_type": config.family}))
         Path(folder, "tokenizer.json").write_text(json.dumps(_tokenizer(config)))
@@ -106,7 +128,7 @@ def random_weights_folder(config: PretrainedConfig) -> Iterator[str]:
 
 
 def _tokenizer(config: PretrainedConfig) -> dict[str, Any]:
-    """Every id has some text, so that decoding and streaming cost what they would."""
+    """Every id has some text, so that detokenizing and streaming cost what they would with a real model."""
     words = (bytes_to_unicode(b" %x" % number) for number in count())
     tokens = islice(chain(BYTE_LEVEL_ALPHABET, words), config.vocab_size)
     bytes_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}

@@ -1,11 +1,14 @@
 """What a row measures: engine settings, request lengths, arrival pattern and run length."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from corewise import _checks as check
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 
 Setup: TypeAlias = Mapping[str, Any]
@@ -15,6 +18,7 @@ MIXES = ("long/short", "short/long", "long/long")
 SHORT_TOKENS = 32
 MAX_TOKENS = 1 << 20
 MAX_IN_FLIGHT = 4096
+MAX_COMBINATIONS = 10_000
 
 DEFAULTS: Setup = {"prefix_cache": False, "speculate": "off"}
 """Where the bench differs from `LLM`: both features would make the speed depend on the text."""
@@ -85,6 +89,24 @@ class RunLength:
         """Whether to begin another repeat."""
         has_time = self.seconds is None or elapsed_s < self.seconds
         return not done or (has_time and (self.repeats is None or done < self.repeats))
+
+
+def expand_setups(values: Mapping[str, Sequence[Any]]) -> list[Setup]:
+    """Every combination of the settings' values, each checked as `LLM` would check it."""
+    if "draft" in values and "speculate" not in values:
+        values = {**values, "speculate": ["auto"]}
+    check_combinations(math.prod(map(len, values.values())))
+    setups: list[Setup] = [dict(zip(values, chosen, strict=True)) for chosen in product(*values.values())]
+    for setup in setups:
+        options = dict(setup)
+        check.integer("--instances", options.pop("instances", 1), 1, 256)
+        EngineConfig("", **options)
+    return setups
+
+
+def check_combinations(count: int) -> None:
+    if count > MAX_COMBINATIONS:
+        raise CorewiseError(f"That is {count:,} combinations. Sweep at most {MAX_COMBINATIONS:,}.")
 
 
 def parse_tokens(name: str, text: str, low: int = 1) -> int:
