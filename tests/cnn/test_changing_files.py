@@ -44,10 +44,10 @@ def test_an_export_of_files_that_changed_meanwhile_is_not_kept(tmp_path, monkeyp
         (folder / "model.safetensors").write_text("new")
         tiny_cnn(path)
 
-    for name in (*export.FILES, "model.safetensors"):
+    for name in (*export.CONFIG_FILES, "model.safetensors"):
         (tmp_path / name).write_text("{}")
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(export, "_NEEDED", ())
+    monkeypatch.setattr(export, "_EXPORT_PACKAGES", ())
     monkeypatch.setattr(export, "_export", export_slowly)
     with pytest.raises(CorewiseError, match="changed while"):
         Classifier(tmp_path)

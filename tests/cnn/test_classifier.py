@@ -287,7 +287,7 @@ def test_weights_may_lie_beside_the_graph(file, tmp_path, classifier):
         Classifier(tmp_path / "a.onnx")
 
 
-def test_wishes_go_before_the_latest_tuning(tmp_path, monkeypatch):
+def test_overrides_go_before_the_latest_tuning(tmp_path, monkeypatch):
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path))
     model = open_onnx_model(path := tiny_cnn(tmp_path / "a.onnx"))
     save_tuning(model, "throughput", model, CnnSettings(ENGINES[-1], "fp32", 1, 1, 7))

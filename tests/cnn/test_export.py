@@ -29,7 +29,7 @@ def snapshot(tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     (folder.parents[1] / "refs").mkdir()
     (folder.parents[1] / "refs" / "main").write_text(folder.name)
-    for name in (*export.FILES, "model.safetensors"):
+    for name in (*export.CONFIG_FILES, "model.safetensors"):
         (folder / name).touch()
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))

@@ -12,11 +12,11 @@ from corewise import CorewiseError
 from corewise._cnn import int8, onnx_files
 from corewise._cnn.engines import open_ort
 from corewise._cnn.images import find_images
-from corewise._cnn.int8.accuracy import fewest, split_images, wilson_interval
-from corewise._cnn.int8.calibration import CalibratedGraph, Observer, equalize_channels
+from corewise._cnn.int8.accuracy import smallest_passing, split_images, wilson_interval
+from corewise._cnn.int8.calibration import ActivationObserver, CalibratedGraph, equalize_channels
 from corewise._cnn.int8.network import ConvLayer, FloatGraph
 from corewise._cnn.int8.qdq import as_float, plan
-from corewise._cnn.int8.rounding import ActivationScale, PatchStats, round_layer
+from corewise._cnn.int8.rounding import ActivationScale, PatchStats, quantize_layer
 from corewise._cnn.loading import open_onnx_model
 from corewise._cnn.profile import profile
 from corewise._cnn.runtimes import installed_engines
@@ -101,7 +101,7 @@ def test_a_full_temporary_folder_is_named(model, monkeypatch):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_engines_compute_in_float_just_what_is_kept(model, tmp_path, engine):
     calibrated = CalibratedGraph(model, model.noise(2), 1)
-    onnx_files.write(calibrated.with_integer(calibrated.layers.keys() - {"depthwise"}), tmp_path / "b.onnx")
+    onnx_files.write(calibrated.to_onnx(calibrated.layers.keys() - {"depthwise"}), tmp_path / "b.onnx")
     quantized = replace(model, path=tmp_path / "b.onnx", is_quantized=True)
     ops = profile(quantized, CnnSettings(engine, "int8", 1, 1, 1), runs=1)
     assert [op.kind for op in ops if "Conv" in op.op and op.op != "Convert" and op.is_float] == ["depthwise"]
@@ -116,8 +116,8 @@ def test_balancing_evens_channels_and_changes_no_result(tmp_path):
         net.save(tmp_path / "a.onnx", {"pixels": ["n", 3, 8, 8]}, {net.conv("d", x, 4, 2, 1): ["n", 2, 8, 8]})
     )
     network, samples = FloatGraph(model), model.noise(4)
-    observer = Observer(model, network, samples, 1, lambda _: None)
-    bounds = observer.bounds(plan(network, network.layers.keys()).rounded)
+    observer = ActivationObserver(model, network, samples, 1, lambda _: None)
+    bounds = observer.bounds(plan(network, network.layers.keys()).quantized)
     spread = bounds["a.relu"][1].max() / bounds["a.relu"][1].min()
     equalize_channels(network, bounds)
     exact = ReferenceEvaluator(str(model.path)).run(None, {"pixels": samples})[0]
@@ -131,7 +131,7 @@ def test_balancing_evens_channels_and_changes_no_result(tmp_path):
 
 def test_a_branch_needs_no_range_below_what_its_relu_hides(model):
     network = FloatGraph(model)
-    observer = Observer(model, network, model.noise(2), 1, lambda _: None)
+    observer = ActivationObserver(model, network, model.noise(2), 1, lambda _: None)
     alone, beside = observer.bounds({"project"}), observer.bounds({"project", "pool"})
     assert (beside["project"][0] >= -beside["pool"][1]).all()
     assert (alone["project"][0] < -beside["pool"][1]).any()
@@ -148,7 +148,7 @@ def test_rounding_beats_the_nearest_codes_and_cannot_saturate(inputs, groups, di
     patches = PatchStats(layer)
     for image in smooth[1:]:
         patches.add(image[None])
-    codes, scales, bias = round_layer(layer, ActivationScale(0.01, 0), patches)
+    codes, scales, bias = quantize_layer(layer, ActivationScale(0.01, 0), patches)
     steps = scales[:, None, None, None]
 
     def error(weights, bias):
@@ -169,7 +169,7 @@ def test_a_silent_channel_keeps_its_bias():
         helper.make_node("Gemm", ["x"], ["y"]), np.zeros((2, 4), "f4"), np.array([5, 0], "f4"), 1, []
     )
     (patches := PatchStats(layer)).add(np.zeros((1, 4), "f4"))
-    _, scales, bias = round_layer(layer, ActivationScale(0.01, 0), patches)
+    _, scales, bias = quantize_layer(layer, ActivationScale(0.01, 0), patches)
     assert bias * scales * 0.01 == pytest.approx([5, 0])
 
 
@@ -188,7 +188,10 @@ def test_no_image_is_on_both_sides(model, photos, tmp_path, caplog):
 
 @pytest.mark.parametrize("most", [0, 1, 2, 7, 53])
 def test_the_search_finds_the_least_count(most):
-    assert [fewest(needed.__le__, most) for needed in range(1, most + 2)] == [*range(1, most + 1), None]
+    assert [smallest_passing(needed.__le__, most) for needed in range(1, most + 2)] == [
+        *range(1, most + 1),
+        None,
+    ]
 
 
 def test_wilson_interval():

@@ -43,7 +43,7 @@ def test_scores_are_those_of_the_plain_graph(tmp_path, capfd, name):
 def test_int8_stays_close(tmp_path, name):
     model = open_onnx_model(CLASSIFIERS[name].save(tmp_path / "a.onnx"))
     calibrated = CalibratedGraph(model, samples := samples_for(model, 4), 1)
-    onnx_files.write(calibrated.with_integer(calibrated.layers.keys()), tmp_path / "b.onnx")
+    onnx_files.write(calibrated.to_onnx(calibrated.layers.keys()), tmp_path / "b.onnx")
     exact = int8.outputs_of(model, CnnSettings("onnxruntime", "fp32", 1, 1, 1), samples)
     for engine in installed_engines():
         found = int8.outputs_of(

@@ -28,7 +28,7 @@ from corewise._files import user_path
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | Array
 """An image's path or content, a Pillow image, uint8 [height, width, 3], or an array that the model takes."""
 
-_MOST_DECODERS = 16
+_MAX_DECODERS = 16
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Result:
     top: list[Prediction]
     error: str | None = None
 
-    def _record(self) -> dict[str, Any]:
+    def _as_dict(self) -> dict[str, Any]:
         found = {"file": self.file, "top": [prediction._asdict() for prediction in self.top]}
         return found | {"error": self.error} if self.error else found
 
@@ -60,26 +60,28 @@ def predictions(model: OnnxModel, outputs: Future[Array], top_k: int) -> list[Pr
         raise EngineError(f"{model.name} was closed.") from None
 
 
-def results(pool: DynamicBatcher, sources: Source | Iterable[Source], top_k: int) -> Iterator[Result]:
+def classify_stream(
+    batcher: DynamicBatcher, sources: Source | Iterable[Source], top_k: int
+) -> Iterator[Result]:
     """Threads decode ahead, far enough to keep every instance's next batch ready and no further."""
-    model, (_, _, threads, instances, batch) = pool.model, pool.settings
-    decoders = ThreadPoolExecutor(min(threads * instances, _MOST_DECODERS), "corewise-decode")
-    ahead: deque[_Pending] = deque()
+    model, (_, _, threads, instances, batch) = batcher.model, batcher.settings
+    decoders = ThreadPoolExecutor(min(threads * instances, _MAX_DECODERS), "corewise-decode")
+    prefetched: deque[_Pending] = deque()
 
     def submit(read: Callable[[], Array]) -> Future[Array]:
-        return pool.submit(read())
+        return batcher.submit(read())
 
     try:
-        for source in _listed(model, sources):
+        for source in _as_iterable(model, sources):
             for file, read in _readers(model, source):
-                ahead.append(_Pending(file, decoders.submit(submit, read)))
-                if len(ahead) > 2 * instances * batch + _MOST_DECODERS:
-                    yield _result(model, ahead.popleft(), top_k)
-        while ahead:
-            yield _result(model, ahead.popleft(), top_k)
+                prefetched.append(_Pending(file, decoders.submit(submit, read)))
+                if len(prefetched) > 2 * instances * batch + _MAX_DECODERS:
+                    yield _result(model, prefetched.popleft(), top_k)
+        while prefetched:
+            yield _result(model, prefetched.popleft(), top_k)
     finally:
         decoders.shutdown(cancel_futures=True)
-        for _, decoded in ahead:
+        for _, decoded in prefetched:
             if not decoded.cancelled() and not decoded.exception():
                 decoded.result().cancel()
 
@@ -93,7 +95,7 @@ def _result(model: OnnxModel, pending: _Pending, top_k: int) -> Result:
         return Result(pending.file, [], str(error))
 
 
-def _listed(model: OnnxModel, sources: Any) -> Iterable[Source]:
+def _as_iterable(model: OnnxModel, sources: Any) -> Iterable[Source]:
     """Text, bytes, an open file and the array of one image can be iterated too, but list no images."""
     is_one = isinstance(sources, str | bytes | bytearray | io.IOBase) or not isinstance(sources, Iterable)
     if isinstance(sources, np.ndarray):
@@ -154,13 +156,13 @@ class Classifier:
         instances: int | None = None,
         batch: int | None = None,
     ) -> None:
-        (wishes := CnnOverrides(engine, precision, threads, instances, batch)).checked()
+        (overrides := CnnOverrides(engine, precision, threads, instances, batch)).checked()
         check_tuned(tuned)
         opened = open_onnx_model(model, revision=revision, labels=labels, preprocessor=preprocessor)
-        self._model, self._settings, self._goal = apply_tuning(opened, wishes, tuned)
+        self._model, self._settings, self._goal = apply_tuning(opened, overrides, tuned)
         self._lock, self._is_closed = threading.Lock(), False
-        self._pool: DynamicBatcher | None = None
-        self._whole: RawSession | None = None
+        self._batcher: DynamicBatcher | None = None
+        self._raw_session: RawSession | None = None
 
     @property
     def labels(self) -> tuple[str, ...] | None:
@@ -174,25 +176,25 @@ class Classifier:
     def classify(self, image: Source, *, top_k: int = 5) -> list[Prediction]:
         """The likeliest classes of one image, which raises if it cannot be read."""
         top_k = check.integer("top_k", top_k, 1)
-        return predictions(self._model, self._started().submit(read_sample(self._model, image)), top_k)
+        return predictions(self._model, self._get_batcher().submit(read_sample(self._model, image)), top_k)
 
     def classify_all(self, sources: Source | Iterable[Source], *, top_k: int = 5) -> Iterator[Result]:
         """Results in order, as they come. A folder stands for its images, and a bad one stops no other."""
         top_k = check.integer("top_k", top_k, 1)
-        return self._results(self._started(), sources, top_k)
+        return self._results(self._get_batcher(), sources, top_k)
 
     def run(self, inputs: Array | Mapping[str, Array]) -> dict[str, Array]:
         """The raw outputs of any model by name, for whole arrays, batch axis included."""
         with self._lock:
             self._require_open()
-            self._whole = self._whole or RawSession(self._model, self._settings)
-            return self._whole.run(inputs)
+            self._raw_session = self._raw_session or RawSession(self._model, self._settings)
+            return self._raw_session.run(inputs)
 
     def close(self) -> None:
         with self._lock:
-            pool, self._is_closed, self._pool, self._whole = self._pool, True, None, None
-        if pool:
-            self._close_pool()
+            batcher, self._is_closed, self._batcher, self._raw_session = self._batcher, True, None, None
+        if batcher:
+            self._close_batcher()
 
     def __enter__(self) -> Self:
         return self
@@ -200,21 +202,21 @@ class Classifier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _started(self) -> DynamicBatcher:
+    def _get_batcher(self) -> DynamicBatcher:
         with self._lock:
             self._require_open()
-            if self._pool is None:
+            if self._batcher is None:
                 self._model.check_classifies()
-                self._pool = DynamicBatcher(self._model, self._settings)
-                self._close_pool = weakref.finalize(self, self._pool.close)
-            return self._pool
+                self._batcher = DynamicBatcher(self._model, self._settings)
+                self._close_batcher = weakref.finalize(self, self._batcher.close)
+            return self._batcher
 
     def _require_open(self) -> None:
         if self._is_closed:
             raise EngineError(f"{self._model.name} was closed.")
 
     def _results(
-        self, pool: DynamicBatcher, sources: Source | Iterable[Source], top_k: int
+        self, batcher: DynamicBatcher, sources: Source | Iterable[Source], top_k: int
     ) -> Iterator[Result]:
         """It holds on to the classifier, whose pool would close once the caller had dropped it."""
-        yield from results(pool, sources, top_k)
+        yield from classify_stream(batcher, sources, top_k)

@@ -64,7 +64,7 @@ def load_instances(model: OnnxModel, settings: CnnSettings) -> list[InferenceIns
     with _loading(settings.engine, model):
         if settings.engine == "openvino":
             compiled = compile_openvino(model, settings)
-            sessions = [_request(compiled, settings) for _ in range(settings.instances)]
+            sessions = [_openvino_session(compiled, settings) for _ in range(settings.instances)]
             return [InferenceInstance(model, settings.engine, session) for session in sessions]
         return [_ort_instance(model, settings, placement) for placement in _placements(settings)]
 
@@ -74,7 +74,7 @@ def load_raw_session(model: OnnxModel, settings: CnnSettings) -> Session:
     settings = settings._replace(instances=1)
     with _loading(settings.engine, model):
         if settings.engine == "openvino":
-            return _request(compile_openvino(model, settings, for_samples=False), settings)
+            return _openvino_session(compile_openvino(model, settings, for_samples=False), settings)
         return _ort_instance(model, settings, _placements(settings)[0]).session
 
 
@@ -100,21 +100,28 @@ def translate_errors(engine: str, verb: str, model: OnnxModel) -> Iterator[None]
         raise CorewiseError(f"{engine} cannot {verb} {model.name}: {cause}.{advice}") from None
 
 
-def open_ort(model: Path | bytes, threads: int, pins: Sequence[Sequence[int]] = (), **options: object) -> Any:
-    """An `InferenceSession` of a path, or of a file's content. `pins` has the CPUs of each worker."""
+def open_ort(
+    model: Path | bytes, threads: int, worker_cpus: Sequence[Sequence[int]] = (), **options: object
+) -> Any:
+    """An `InferenceSession` of a path, or of a file's content. `worker_cpus` has the CPUs of each worker."""
     runtime = onnxruntime()
-    chosen = runtime.SessionOptions()
-    chosen.intra_op_num_threads, chosen.log_severity_level = threads, 4  # its errors come as exceptions too
-    chosen.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores too
-    if pins:
-        cpus = ";".join(",".join(str(cpu + 1) for cpu in core) for core in pins)  # it counts from 1
-        chosen.add_session_config_entry("session.intra_op_thread_affinities", cpus)
+    session_options = runtime.SessionOptions()
+    session_options.intra_op_num_threads, session_options.log_severity_level = (
+        threads,
+        4,
+    )  # its errors come as exceptions too
+    session_options.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # decoding needs the cores too
+    if worker_cpus:
+        cpus = ";".join(",".join(str(cpu + 1) for cpu in core) for core in worker_cpus)  # it counts from 1
+        session_options.add_session_config_entry("session.intra_op_thread_affinities", cpus)
     for name, value in options.items():
-        setattr(chosen, name, value)
+        setattr(session_options, name, value)
     source, weights = (model, {}) if isinstance(model, bytes) else _for_ort(model)
     if weights:
-        chosen.add_external_initializers(list(weights), list(weights.values()))
-    session = runtime.InferenceSession(source, chosen, ["CPUExecutionProvider"])
+        session_options.add_external_initializers(list(weights), list(weights.values()))
+    session = runtime.InferenceSession(source, session_options, ["CPUExecutionProvider"])
     session.external_weights = weights  # which it may go on reading
     return session
 
@@ -139,17 +146,17 @@ def _placements(settings: CnnSettings) -> list[Placement]:
     machine = detect_topology()
     if settings.instances == 1:
         return [place(machine, threads=settings.threads)]
-    places = partition_machine(
+    partitions = partition_machine(
         machine, settings.instances
     )  # which keeps each to a socket, unless told not to
-    if any(each.threads < settings.threads for each in places):
-        places = partition_machine(
+    if any(each.threads < settings.threads for each in partitions):
+        partitions = partition_machine(
             machine, settings.instances, cores=machine.cpus if machine.can_pin else None
         )
-    return [place(machine, cores=each.cores, numa=each.numa) for each in places]
+    return [place(machine, cores=each.cores, numa=each.numa) for each in partitions]
 
 
-def _pins(placement: Placement, threads: int) -> tuple[tuple[int, ...], ...]:
+def _pinned_cores(placement: Placement, threads: int) -> tuple[tuple[int, ...], ...]:
     """A core for each thread, or after a pause the system often wakes two on one, which halves the speed.
 
     None with fewer threads than cores, where two processes would be pinned to the same ones.
@@ -159,7 +166,7 @@ def _pins(placement: Placement, threads: int) -> tuple[tuple[int, ...], ...]:
 
 
 def _ort_instance(model: OnnxModel, settings: CnnSettings, placement: Placement) -> InferenceInstance:
-    leader, *workers = _pins(placement, settings.threads) or [()]
+    leader, *workers = _pinned_cores(placement, settings.threads) or [()]
     with placement.applied():  # which the session's threads and its weights keep
         session = open_ort(model.path, settings.threads, workers)
     return InferenceInstance(
@@ -181,12 +188,12 @@ def compile_openvino(
     }
     if settings.instances > 1:
         config |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(settings.instances)}
-    if settings.instances > 1 or (for_samples and _pins(_placements(settings)[0], settings.threads)):
+    if settings.instances > 1 or (for_samples and _pinned_cores(_placements(settings)[0], settings.threads)):
         config |= {"ENABLE_CPU_PINNING": True}
     return openvino_core().compile_model(network, "CPU", config)
 
 
-def _request(compiled: Any, settings: CnnSettings) -> Session:
+def _openvino_session(compiled: Any, settings: CnnSettings) -> Session:
     request = compiled.create_infer_request()
 
     def infer(feeds: Mapping[str, Array]) -> list[Array]:
@@ -217,10 +224,10 @@ def _checked_feeds(model: OnnxModel, inputs: object) -> dict[str, Array]:
     feeds = inputs if isinstance(inputs, Mapping) else dict.fromkeys(names[:1], inputs)
     if set(feeds) != set(names):
         raise CorewiseError(f"{model.name} takes arrays named {', '.join(names)}, and no others.")
-    return {port.name: _fitted(feeds[port.name], port) for port in model.inputs}
+    return {port.name: _checked_array(feeds[port.name], port) for port in model.inputs}
 
 
-def _fitted(array: object, port: PortSpec) -> Array:
+def _checked_array(array: object, port: PortSpec) -> Array:
     if not isinstance(array, np.ndarray):
         raise check.invalid(port.name, array, f"an array of {port}")
     if not array.size or not port.takes(array.shape):

@@ -19,7 +19,7 @@ from corewise._cnn.runtimes import onnxruntime
 from corewise._errors import CorewiseError
 
 _OPSET = 18
-_LEVELS = 2.5  # of 255. Pillow and torchvision round differently as they resize
+_PIXEL_TOLERANCE = 2.5  # of 255. Pillow and torchvision round differently as they resize
 
 
 def export(folder: str, path: Path) -> None:
@@ -63,7 +63,7 @@ def _checked_samples(processor: Any, config: dict[str, Any]) -> Any:
     images = [colours.resize(size, Image.Resampling.BILINEAR) for size in ((501, 334), (334, 501))]
     theirs = processor(images, return_tensors="pt")["pixel_values"].numpy()
     ours = np.stack([preprocessing(image).transpose(2, 0, 1) for image in images])
-    if ours.shape != theirs.shape or np.abs(ours - theirs).max() > _LEVELS * max(preprocessing.gain):
+    if ours.shape != theirs.shape or np.abs(ours - theirs).max() > _PIXEL_TOLERANCE * max(preprocessing.gain):
         raise CorewiseError(f"corewise cannot prepare images as its {type(processor).__name__} does")
     return theirs
 

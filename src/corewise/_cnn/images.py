@@ -31,8 +31,13 @@ _SUFFIXES = {
     "BMP": ".bmp",
     "PPM": ".pbm .pgm .ppm .pnm",
 }
-_WANTED = {*" ".join(_SUFFIXES.values()).split(), ".npy", ".heic", ".heif"}  # the last two get an error
-_TURNS = {
+_LISTED_SUFFIXES = {
+    *" ".join(_SUFFIXES.values()).split(),
+    ".npy",
+    ".heic",
+    ".heif",
+}  # the last two get an error
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -53,9 +58,9 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
             found.append(path)
             continue
         files = sorted(_walk(path, set()))
-        if not (images := [file for file in files if file.suffix.lower() in _WANTED]):
+        if not (images := [file for file in files if file.suffix.lower() in _LISTED_SUFFIXES]):
             raise CorewiseError(f"The folder {path} has no images. The formats are {', '.join(_SUFFIXES)}.")
-        if others := [file for file in files if file.suffix.lower() not in _WANTED]:
+        if others := [file for file in files if file.suffix.lower() not in _LISTED_SUFFIXES]:
             _log.warning(
                 f"Left out {len(others):,} of the files in {path}, such as {others[0].name}: "
                 "their names are not those of images."
@@ -127,13 +132,13 @@ def clean(image: Image.Image, name: str) -> Image.Image:
         raise CorewiseError(f"{name} was closed before Pillow had read it. Call its load() while it is open.")
     try:
         image.load()  # which turns a TIFF upright, and drops its tag
-        turn = _TURNS.get(_orientation(image))
+        transpose = _EXIF_TRANSPOSES.get(_orientation(image))
         rgb = _as_rgb(image, name)
     except CorewiseError:
         raise
     except Exception as error:
         raise _damaged(name, error) from None
-    return rgb if turn is None else rgb.transpose(turn)
+    return rgb if transpose is None else rgb.transpose(transpose)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -146,16 +151,16 @@ def _orientation(image: Image.Image) -> int:
 
 def _as_rgb(image: Image.Image, name: str) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _as_bytes(image, name)
+        image = _as_uint8(image, name)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        return _by_profile(image, profile)
+        return _cmyk_to_srgb(image, profile)
     if image.has_transparency_data:
-        page = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(page, image.convert("RGBA")).convert("RGB")
+        background = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _as_bytes(grey: Image.Image, name: str) -> Image.Image:
+def _as_uint8(grey: Image.Image, name: str) -> Image.Image:
     """Pillow would clip deep pixels at 255, and not scale them."""
     levels = np.asarray(grey)
     white = 65_535 if grey.mode != "F" else 1 if levels.max() <= 1 else 255
@@ -167,15 +172,15 @@ def _as_bytes(grey: Image.Image, name: str) -> Image.Image:
     return Image.fromarray(scaled)
 
 
-def _by_profile(inks: Image.Image, profile: bytes) -> Image.Image:
+def _cmyk_to_srgb(cmyk: Image.Image, profile: bytes) -> Image.Image:
     """Real inks are far from the ideal ones that a plain conversion assumes."""
     from PIL import ImageCms
 
     try:
-        screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(inks, io.BytesIO(profile), screen, outputMode="RGB") or inks
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(cmyk, io.BytesIO(profile), srgb, outputMode="RGB") or cmyk
     except ImageCms.PyCMSError:
-        return inks.convert("RGB")
+        return cmyk.convert("RGB")
 
 
 def _decode_array(data: bytes, name: str) -> NDArray[Any]:

@@ -99,8 +99,8 @@ def _description(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
 
 def _description_beside(path: Path) -> dict[str, Any]:
     """Optimum leaves these files beside its export, and hub repositories keep theirs in `onnx/`."""
-    is_apart = path.parent.name == "onnx" and not is_file(path.with_name(FILES[1]))
-    config_path, preprocessor_path = (path.parents[is_apart] / name for name in FILES)
+    is_in_subfolder = path.parent.name == "onnx" and not is_file(path.with_name(CONFIG_FILES[1]))
+    config_path, preprocessor_path = (path.parents[is_in_subfolder] / name for name in CONFIG_FILES)
     if not is_file(preprocessor_path):
         return {}
     config = read_json(config_path) if is_file(config_path) else {}
@@ -154,21 +154,23 @@ def _checked_labels(labels: object, name: str) -> list[str]:
 DESCRIPTION_KEY = "corewise.vision"
 """In an ONNX file's metadata: JSON with the labels and the preprocessing."""
 DESCRIPTION_VERSION = 1
-FILES = ("config.json", "preprocessor_config.json")
+CONFIG_FILES = ("config.json", "preprocessor_config.json")
 
-_RECIPE = 1  # to be raised when exports must be made again. Not the source's digest, since that takes torch
-_NEEDED = ("torch", "transformers", "onnxscript")
+_EXPORT_VERSION = (
+    1  # to be raised when exports must be made again. Not the source's digest, since that takes torch
+)
+_EXPORT_PACKAGES = ("torch", "transformers", "onnxscript")
 
 
 def exported(name: str, source: LocalFolder | Snapshot) -> Path:
     # A commit tells the content, so nothing is asked of files that the user may have deleted since.
     if isinstance(source, Snapshot) and is_file(path := _cached_path(source, ())):
         return path
-    files = _files(name, source)
+    files = _source_files(name, source)
     path = _cached_path(source, files)
     if is_file(path):
         return path
-    if missing := [package for package in _NEEDED if find_spec(package) is None]:
+    if missing := [package for package in _EXPORT_PACKAGES if find_spec(package) is None]:
         raise CorewiseError(
             f"{name} must be exported to ONNX once, which needs {missing[0]}. "
             "Run `pip install '.[vision-export]'` in a clone of corewise, or name an ONNX file."
@@ -187,21 +189,21 @@ def exported(name: str, source: LocalFolder | Snapshot) -> Path:
     return path
 
 
-def _files(name: str, source: LocalFolder | Snapshot) -> list[str]:
-    if missing := [file for file in FILES if not source.has(file)]:
+def _source_files(name: str, source: LocalFolder | Snapshot) -> list[str]:
+    if missing := [file for file in CONFIG_FILES if not source.has(file)]:
         raise CorewiseError(
             f"{name} has no {missing[0]}, so it is not an image classifier in the transformers format. "
             "Name one of those, or an ONNX file."
         )
     for weights in ("model.safetensors", "pytorch_model.bin"):
         if source.has(weights):
-            return [*FILES, weights]
+            return [*CONFIG_FILES, weights]
     raise CorewiseError(f"{name} has no model.safetensors. If it has an ONNX file, name that.")
 
 
 def _cached_path(source: LocalFolder | Snapshot, files: Sequence[str]) -> Path:
     identity = hashlib.sha256(os.fsencode(f"{source.folder} {source.identify(files)}")).hexdigest()[:32]
-    return vision_folder() / f"{identity}-export{_RECIPE}.onnx"
+    return vision_folder() / f"{identity}-export{_EXPORT_VERSION}.onnx"
 
 
 def _export(name: str, folder: Path, path: Path) -> None:
@@ -213,5 +215,5 @@ def _export(name: str, folder: Path, path: Path) -> None:
         _, log = exporter.communicate()
     if exporter.returncode:
         last_line = log.decode(errors="replace").strip().rpartition("\n")[2]
-        last_words = last_line or f"The exporter {exporter.exit_reason()}."
-        raise CorewiseError(f"Cannot export {name} to ONNX. {last_words}")
+        cause = last_line or f"The exporter {exporter.exit_reason()}."
+        raise CorewiseError(f"Cannot export {name} to ONNX. {cause}")

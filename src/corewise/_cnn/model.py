@@ -20,8 +20,8 @@ from corewise._errors import CorewiseError
 Array: TypeAlias = NDArray[Any]
 ScoreActivation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 
-_USUAL_SIDE = 224
-_MAX_SAMPLE = 2**28
+_DEFAULT_SIDE = 224
+_MAX_BATCH_VALUES = 2**28
 
 _log = logging.getLogger("corewise")
 
@@ -69,11 +69,11 @@ class OnnxModel:
             raise self._only_on_arrays(f"takes {' and '.join(map(str, self.inputs)) or 'nothing'}")
         sides = list(declared[1:])
         if (axes := self._image_axes) is not None:
-            crop = self.preprocessing.crop if self.preprocessor else (_USUAL_SIDE, _USUAL_SIDE)
-            sides[axes] = [side or usual for side, usual in zip(sides[axes], crop, strict=True)]
+            crop = self.preprocessing.crop if self.preprocessor else (_DEFAULT_SIDE, _DEFAULT_SIDE)
+            sides[axes] = [side or default for side, default in zip(sides[axes], crop, strict=True)]
             sides = [side or 3 for side in sides]  # Optimum leaves even the channels open
         shape = tuple(side or 0 for side in sides)
-        if not 0 < math.prod(shape) * (self.fixed_batch or 1) <= _MAX_SAMPLE:
+        if not 0 < math.prod(shape) * (self.fixed_batch or 1) <= _MAX_BATCH_VALUES:
             raise self._only_on_arrays(f"takes {self.inputs[0]}, which is of no usable size")
         return SampleSpec(shape, self.inputs[0].dtype)
 
@@ -196,8 +196,10 @@ class OnnxModel:
     def _scores(self, values: Array) -> Array:
         if self.scoring == "none":
             return values
-        alone = self.scoring == "sigmoid" or len(values) == 1
-        scores: Array = np.exp(values - (np.logaddexp(0, values) if alone else np.logaddexp.reduce(values)))
+        is_sigmoid = self.scoring == "sigmoid" or len(values) == 1
+        scores: Array = np.exp(
+            values - (np.logaddexp(0, values) if is_sigmoid else np.logaddexp.reduce(values))
+        )
         return scores
 
     def _not_scores(self, outputs: str) -> CorewiseError:

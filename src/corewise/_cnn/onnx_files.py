@@ -29,14 +29,14 @@ class PortSpec(NamedTuple):
     dtype: np.dtype[Any]
 
     def __str__(self) -> str:
-        sides = "any shape" if self.shape is None else [side or "any" for side in self.shape]
-        return f"{self.dtype} {sides}".replace("'", "")
+        dims = "any shape" if self.shape is None else [dim or "any" for dim in self.shape]
+        return f"{self.dtype} {dims}".replace("'", "")
 
     def takes(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
             return True
         pairs = zip(self.shape, shape, strict=False)
-        return len(shape) == len(self.shape) and all(side in (None, given) for side, given in pairs)
+        return len(shape) == len(self.shape) and all(dim in (None, given) for dim, given in pairs)
 
 
 def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, str]:
@@ -49,7 +49,7 @@ def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, st
         model, digest = onnx.load_from_string(data), xxhash.xxh3_128(data)
         if not model.graph.node or not model.graph.output or not model.opset_import:
             raise ValueError("it has no whole graph")
-        for name in sorted(_other_files(model)):
+        for name in sorted(_external_files(model)):
             status = (path.parent / name).stat()
             digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
         if with_weights:
@@ -65,7 +65,7 @@ def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, st
 
 def external_bytes(model: onnx.ModelProto, path: Path) -> int:
     """The size of the files beside `path` that hold the model's weights."""
-    return sum((path.parent / name).stat().st_size for name in _other_files(model))
+    return sum((path.parent / name).stat().st_size for name in _external_files(model))
 
 
 def external_arrays(model: onnx.ModelProto, path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -114,12 +114,12 @@ def _port(value: onnx.ValueInfoProto) -> PortSpec:
         raise CorewiseError(
             f"The model's {value.name!r:.100} is not a tensor, and only tensors are supported."
         )
-    shape = tuple(side.dim_value if side.dim_value > 0 else None for side in tensor.shape.dim)
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     return PortSpec(value.name, shape if tensor.HasField("shape") else None, dtype)
 
 
-def _other_files(model: onnx.ModelProto) -> set[str]:
+def _external_files(model: onnx.ModelProto) -> set[str]:
     entries = (entry for tensor in _tensors(model.graph) for entry in tensor.external_data)
     return {entry.value for entry in entries if entry.key == "location"}
 
@@ -134,9 +134,9 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             yield from _tensors(attribute.g)
 
 
-_SQUASHERS = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
-_SHAPERS = {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_CONVERSIONS = {"Cast", "QuantizeLinear", "DequantizeLinear"}
+_PROBABILITY_OPS = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
+_RESHAPE_OPS = {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+_CONVERSION_OPS = {"Cast", "QuantizeLinear", "DequantizeLinear"}
 
 
 class ScoreHead(NamedTuple):
@@ -144,11 +144,15 @@ class ScoreHead(NamedTuple):
     name: str
     classes: int | None  # if the file says
     are_probabilities: bool
-    grid: tuple[float, int] | None  # the scale and zero of an output in integers, as TFLite's are
+    scale_and_zero: tuple[float, int] | None  # the scale and zero of an output in integers, as TFLite's are
 
     def read(self, outputs: list[NDArray[Any]]) -> NDArray[Any]:
         values = outputs[self.position]
-        return values if self.grid is None else (values.astype(np.float32) - self.grid[1]) * self.grid[0]
+        return (
+            values
+            if self.scale_and_zero is None
+            else (values.astype(np.float32) - self.scale_and_zero[1]) * self.scale_and_zero[0]
+        )
 
 
 def find_heads(graph: GraphProto, classes: int | None) -> tuple[ScoreHead, ...]:
@@ -157,39 +161,43 @@ def find_heads(graph: GraphProto, classes: int | None) -> tuple[ScoreHead, ...]:
     return tuple(head for head in heads if classes and head.classes == classes) or heads
 
 
-def holds_scores(sides: tuple[int | None, ...]) -> bool:
+def holds_scores(dims: tuple[int | None, ...]) -> bool:
     """Of one sample's output. A map or a list of boxes has two long sides."""
-    return sum(side != 1 for side in sides) <= 1
+    return sum(dim != 1 for dim in dims) <= 1
 
 
 def _heads(graph: GraphProto) -> Iterator[ScoreHead]:
     """Integers with no scale, such as the winner's index, are not scores."""
-    makers = {name: node for node in graph.node for name in node.output}
+    producers = {name: node for node in graph.node for name in node.output}
     for position, (name, shape, dtype) in enumerate(ports(graph.output)):
         if shape is not None and (len(shape) < 2 or not holds_scores(shape[1:])):
             continue
-        nodes = _last_nodes(makers, name)
-        grid = _grid(graph, nodes) if dtype.kind in "iu" else None
-        if dtype.kind == "f" or grid:
-            classes = math.prod(side or 0 for side in shape[1:]) if shape else 0
+        nodes = _last_nodes(producers, name)
+        scale_and_zero = _scale_and_zero(graph, nodes) if dtype.kind in "iu" else None
+        if dtype.kind == "f" or scale_and_zero:
+            classes = math.prod(dim or 0 for dim in shape[1:]) if shape else 0
             yield ScoreHead(
-                position, name, classes or None, any(n.op_type in _SQUASHERS for n in nodes), grid
+                position,
+                name,
+                classes or None,
+                any(n.op_type in _PROBABILITY_OPS for n in nodes),
+                scale_and_zero,
             )
 
 
-def _last_nodes(makers: Mapping[str, NodeProto], tensor: str) -> list[NodeProto]:
+def _last_nodes(producers: Mapping[str, NodeProto], tensor: str) -> list[NodeProto]:
     """Backwards from a tensor, to the node that computes its values."""
-    nodes, unseen = [], dict(makers)
+    nodes, unseen = [], dict(producers)
     while node := unseen.pop(tensor, None):
         nodes.append(node)
-        if node.op_type not in _SHAPERS | _CONVERSIONS or not node.input:
+        if node.op_type not in _RESHAPE_OPS | _CONVERSION_OPS or not node.input:
             break
         tensor = node.input[0]
     return nodes
 
 
-def _grid(graph: GraphProto, nodes: list[NodeProto]) -> tuple[float, int] | None:
-    node = next((node for node in nodes if node.op_type not in _SHAPERS), None)
+def _scale_and_zero(graph: GraphProto, nodes: list[NodeProto]) -> tuple[float, int] | None:
+    node = next((node for node in nodes if node.op_type not in _RESHAPE_OPS), None)
     if node is None or node.op_type != "QuantizeLinear":
         return None
     scalars = {each.name: each for each in graph.initializer if math.prod(each.dims) == 1}

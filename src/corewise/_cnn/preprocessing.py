@@ -17,7 +17,7 @@ Size: TypeAlias = tuple[int, int]
 _MAX_SIDE = 8192
 _IMAGENET_CROP = 224 / 256
 _IMAGENET_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_KINDS = ("image_processor_type", "feature_extractor_type")
+_PROCESSOR_KEYS = ("image_processor_type", "feature_extractor_type")
 _KEYS = {
     *("do_resize", "size", "resample", "do_center_crop", "crop_size", "crop_pct"),
     *("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std"),
@@ -40,9 +40,12 @@ class Preprocessing:
         """[height, width, channels]. Only the crop is computed, or a thin strip would grow to gigabytes."""
         (height, width), (rows, columns) = self._resized(image), self.crop
         top, left = (height - rows) // 2, (width - columns) // 2
-        across, down = image.width / width, image.height / height
-        right, bottom = min((left + columns) * across, image.width), min((top + rows) * down, image.height)
-        box = left * across, top * down, right, bottom
+        x_scale, y_scale = image.width / width, image.height / height
+        right, bottom = (
+            min((left + columns) * x_scale, image.width),
+            min((top + rows) * y_scale, image.height),
+        )
+        box = left * x_scale, top * y_scale, right, bottom
         cropped = (image if channels == 3 else image.convert("L")).resize((columns, rows), self.resample, box)
         pixels = np.asarray(cropped).reshape(rows, columns, channels)
         gain, offset = (np.array(each[:channels], np.float32) for each in (self.gain, self.offset))
@@ -82,30 +85,40 @@ def imagenet_config(size: Size) -> dict[str, Any]:
     return {"size": resize, "do_center_crop": True, "crop_size": sides, **_IMAGENET_COLOURS}
 
 
-def _kind(config: Mapping[str, Any]) -> str:
-    return next((str(config[key]) for key in _KINDS if config.get(key)), "")
+def _processor_type(config: Mapping[str, Any]) -> str:
+    return next((str(config[key]) for key in _PROCESSOR_KEYS if config.get(key)), "")
 
 
 def _check_keys(config: Mapping[str, Any]) -> None:
     """transformers writes keys that change nothing. In a config by hand, one is a slip such as `mean`."""
-    if not _kind(config):
+    if not _processor_type(config):
         check.known_keys("the config", config, sorted(_KEYS))
 
 
 def _geometry(config: Mapping[str, Any]) -> tuple[int | Size, Size]:
-    kind, size = _kind(config), _size("size", config.get("size"))
+    processor, size = _processor_type(config), _size("size", config.get("size"))
     # transformers says whether it crops. Whoever writes a crop_size by hand means it.
-    is_cropped = _is_on(config, "do_center_crop", default=not kind and config.get("crop_size") is not None)
-    crop = _both(_size("crop_size", config.get("crop_size"))) if is_cropped else None
-    share = config.get("crop_pct") or (_IMAGENET_CROP if kind.startswith(("ConvNext", "Levit")) else 1)
-    share = check.number("crop_pct", share, 0.1, 1)
-    if kind.startswith("ConvNext") and isinstance(size, int) and size >= 384:  # which it squeezes, uncropped
-        return _both(size), _both(size)
-    if crop is None and share == 1 and isinstance(config["size"], int):  # older configs' way to say a square
-        size = _both(size)
-    crop = crop or _both(size)
-    resize = int(size / share) if isinstance(size, int) else (int(size[0] / share), int(size[1] / share))
-    if any(side < cropped for side, cropped in zip(_both(resize), crop, strict=True)):
+    is_cropped = _is_on(
+        config, "do_center_crop", default=not processor and config.get("crop_size") is not None
+    )
+    crop = _as_size(_size("crop_size", config.get("crop_size"))) if is_cropped else None
+    crop_pct = config.get("crop_pct") or (
+        _IMAGENET_CROP if processor.startswith(("ConvNext", "Levit")) else 1
+    )
+    crop_pct = check.number("crop_pct", crop_pct, 0.1, 1)
+    if (
+        processor.startswith("ConvNext") and isinstance(size, int) and size >= 384
+    ):  # which it squeezes, uncropped
+        return _as_size(size), _as_size(size)
+    if (
+        crop is None and crop_pct == 1 and isinstance(config["size"], int)
+    ):  # older configs' way to say a square
+        size = _as_size(size)
+    crop = crop or _as_size(size)
+    resize = (
+        int(size / crop_pct) if isinstance(size, int) else (int(size[0] / crop_pct), int(size[1] / crop_pct))
+    )
+    if any(side < cropped for side, cropped in zip(_as_size(resize), crop, strict=True)):
         raise CorewiseError("crop_size must not be larger than size.")
     return resize, crop
 
@@ -123,7 +136,7 @@ def _size(name: str, value: object) -> int | Size:
     raise check.invalid(name, value, "a number, or an object with shortest_edge, or with height and width")
 
 
-def _both(size: int | Size) -> Size:
+def _as_size(size: int | Size) -> Size:
     return (size, size) if isinstance(size, int) else size
 
 
@@ -131,12 +144,16 @@ def _colours(config: Mapping[str, Any]) -> tuple[tuple[float, ...], tuple[float,
     gain, offset = np.ones(3), np.zeros(3)
     if _is_on(config, "do_rescale"):
         gain *= check.number("rescale_factor", config.get("rescale_factor", 1 / 255), 0, 1e4, above_low=True)
-    has_moments = "image_mean" in config or "image_std" in config  # which MobileViT has, and does not use
-    if _is_on(config, "do_normalize", default=has_moments and not _kind(config).startswith("MobileViT")):
-        mean, spread = _channels(config, "image_mean", -1e4), _channels(config, "image_std", 1e-4)
-        gain, offset = gain / spread, -mean / spread
+    has_mean_or_std = "image_mean" in config or "image_std" in config  # which MobileViT has, and does not use
+    if _is_on(
+        config,
+        "do_normalize",
+        default=has_mean_or_std and not _processor_type(config).startswith("MobileViT"),
+    ):
+        mean, std = _channels(config, "image_mean", -1e4), _channels(config, "image_std", 1e-4)
+        gain, offset = gain / std, -mean / std
         if config.get("include_top"):  # EfficientNet divides twice
-            gain, offset = gain / spread, offset / spread
+            gain, offset = gain / std, offset / std
     return tuple(gain.tolist()), tuple(offset.tolist())
 
 

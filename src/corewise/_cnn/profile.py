@@ -71,11 +71,13 @@ def _onnxruntime(model: OnnxModel, settings: CnnSettings, samples: Array, runs: 
     for event in events:
         if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
             by_node[event["name"].removesuffix("_kernel_time")].append(event)
-    for name, its in by_node.items():
-        op, types = its[0]["args"]["op_name"], its[0]["args"]["input_type_shape"]
+    for name, node_events in by_node.items():
+        op, types = node_events[0]["args"]["op_name"], node_events[0]["args"]["input_type_shape"]
         kind = "layout" if op in _LAYOUT_OPS else kinds.get(name, "other")
         is_float = bool(types) and "float" in next(iter(types[0]))
-        yield OpTime(name, kind, op, is_float, median(event["dur"] for event in its[1:] or its) * 1e-6)
+        yield OpTime(
+            name, kind, op, is_float, median(event["dur"] for event in node_events[1:] or node_events) * 1e-6
+        )
 
 
 def _ort_kinds(graph: onnx.GraphProto) -> dict[str, ConvKind]:
@@ -105,8 +107,8 @@ def _openvino(model: OnnxModel, settings: CnnSettings, samples: Array, runs: int
     # Its counters are means since the start, so the slow first run has to be taken out of them.
     first = {node.get_friendly_name(): mean for node, mean in run_means(1)}
     for node, mean in run_means(runs):
-        name, facts = node.get_friendly_name(), node.get_rt_info()
-        op, precision = facts["layerType"].astype(str), facts["runtimePrecision"].astype(str)
+        name, info = node.get_friendly_name(), node.get_rt_info()
+        op, precision = info["layerType"].astype(str), info["runtimePrecision"].astype(str)
         seconds = max(0.0, mean * (runs + 1) - first.get(name, mean)) / runs * 1e-6
         if op not in ("Input", "Output", "Const"):
             yield OpTime(name, _openvino_kind(node, op), op, "f" in precision.lower(), seconds)

@@ -57,29 +57,29 @@ def precisions(model: OnnxModel, engine: str) -> list[str]:
     return ["fp32", "bf16"] if has_bf16 else ["fp32"]
 
 
-def resolve_settings(model: OnnxModel, wishes: CnnOverrides) -> CnnSettings:
+def resolve_settings(model: OnnxModel, overrides: CnnOverrides) -> CnnSettings:
     """Fills in what was not asked for, and refuses what cannot be had."""
     machine = detect_topology()
-    precision = wishes.precision or ("int8" if model.is_quantized else "fp32")
-    engine = wishes.engine or ("openvino" if precision == "bf16" else "onnxruntime")
-    instances = wishes.instances or 1
+    precision = overrides.precision or ("int8" if model.is_quantized else "fp32")
+    engine = overrides.engine or ("openvino" if precision == "bf16" else "onnxruntime")
+    instances = overrides.instances or 1
     cores = place(machine).topology.threads if instances == 1 else machine.threads
-    threads = wishes.threads or max(1, cores // instances)
+    threads = overrides.threads or max(1, cores // instances)
     if precision not in precisions(model, engine):
-        raise CorewiseError(_why_not(model, engine, precision))
+        raise CorewiseError(_precision_refusal(model, engine, precision))
     if threads * instances > len(machine.cpus):
         raise CorewiseError(
             f"That is {threads * instances:,} threads, and this process may use {len(machine.cpus)} "
             "CPUs. Ask for fewer threads or instances."
         )
-    if model.fixed_batch and (wishes.batch or 1) > model.fixed_batch:
+    if model.fixed_batch and (overrides.batch or 1) > model.fixed_batch:
         raise CorewiseError(
             f"{model.name} was exported for batches of {model.fixed_batch}, and takes no more."
         )
-    return CnnSettings(engine, precision, threads, instances, wishes.batch or model.fixed_batch or 1)
+    return CnnSettings(engine, precision, threads, instances, overrides.batch or model.fixed_batch or 1)
 
 
-def _why_not(model: OnnxModel, engine: str, precision: str) -> str:
+def _precision_refusal(model: OnnxModel, engine: str, precision: str) -> str:
     if model.is_quantized:
         return f"{model.name} is quantized, so it runs only in int8. For {precision}, name the original."
     if precision == "int8":

@@ -29,10 +29,10 @@ def check_tuned(tuned: object) -> str:
 
 
 def apply_tuning(
-    model: OnnxModel, wishes: CnnOverrides, tuned: str = "auto"
+    model: OnnxModel, overrides: CnnOverrides, tuned: str = "auto"
 ) -> tuple[OnnxModel, CnnSettings, str | None]:
     """What to run and how, and the goal of the tuning that had a say. Wishes go before it."""
-    given = wishes.checked()
+    given = overrides.checked()
     goals = _goals(model, check_tuned(tuned))
     if not goals or not (found := load_tuning(model, goals[0])):
         if tuned in GOALS:
@@ -40,14 +40,14 @@ def apply_tuning(
                 f"{model.name} has not been tuned for {tuned} here. "
                 f"Run `corewise vision bench --tune {tuned}`."
             )
-        return model, resolve_settings(model, wishes), None
+        return model, resolve_settings(model, overrides), None
     winner, settings = found
     kept = settings._asdict()
-    if wishes.precision not in (None, settings.precision):  # for which nothing was learned
-        return model, resolve_settings(model, wishes), None
-    if wishes.engine == "onnxruntime" and settings.precision == "bf16":
+    if overrides.precision not in (None, settings.precision):  # for which nothing was learned
+        return model, resolve_settings(model, overrides), None
+    if overrides.engine == "onnxruntime" and settings.precision == "bf16":
         del kept["precision"]
-    if wishes.threads or wishes.instances:  # which share the cores
+    if overrides.threads or overrides.instances:  # which share the cores
         del kept["threads"], kept["instances"]
     return winner, resolve_settings(winner, CnnOverrides(**kept | given)), goals[0]
 

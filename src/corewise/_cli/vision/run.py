@@ -42,7 +42,7 @@ def run(
 ) -> None:
     """Give the likeliest labels of images, or any CNN's outputs for arrays."""
     from corewise._cnn.batcher import DynamicBatcher
-    from corewise._cnn.classifier import results
+    from corewise._cnn.classifier import classify_stream
     from corewise._cnn.images import find_images
 
     check.integer("--top-k", top_k, 1)
@@ -58,7 +58,7 @@ def run(
         return
     chosen.check_classifies()
     with DynamicBatcher(chosen, settings) as pool:
-        if _show_labels(results(pool, files, top_k), summary):
+        if _show_labels(classify_stream(pool, files, top_k), summary):
             raise typer.Exit(SOME_FAILED)
 
 
@@ -71,7 +71,7 @@ def _show_labels(results: "Iterable[Result]", summary: dict[str, Any] | None) ->
             is_named = str(result.file) in result.error
             terminal.note(f"error: {result.error}" if is_named else f"error: {result.file}: {result.error}")
         if summary:
-            records.append(result._record())
+            records.append(result._as_dict())
         elif not result.error:
             terminal.write(_as_text(result))
     if summary:

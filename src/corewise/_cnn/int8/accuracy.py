@@ -32,13 +32,13 @@ class ImageSplit(NamedTuple):
 
 def split_images(model: OnnxModel, images: Sequence[Path]) -> ImageSplit:
     """At random, since folders are often sorted by class, but the same way each time."""
-    most = max(MIN_IMAGES, min(MAX_IMAGES, _MAX_BYTES // model.noise(1).nbytes))
-    chosen = random.Random(0).sample(list(images), min(len(images), most))
+    limit = max(MIN_IMAGES, min(MAX_IMAGES, _MAX_BYTES // model.noise(1).nbytes))
+    chosen = random.Random(0).sample(list(images), min(len(images), limit))
     if len(chosen) < len(images):
         _log.warning(
             f"Using {len(chosen):,} of the {len(images):,} images, drawn at random. That is the limit."
         )
-    found = _distinct(model, chosen)
+    found = _read_distinct(model, chosen)
     files, samples = [file for file, _ in found], [sample for _, sample in found]
     if len(files) < MIN_IMAGES:
         raise CorewiseError(
@@ -49,7 +49,7 @@ def split_images(model: OnnxModel, images: Sequence[Path]) -> ImageSplit:
     return ImageSplit(np.stack(samples[:half]), np.stack(samples[half:]), files[half:])
 
 
-def _distinct(model: OnnxModel, images: Sequence[Path]) -> list[tuple[Path, Array]]:
+def _read_distinct(model: OnnxModel, images: Sequence[Path]) -> list[tuple[Path, Array]]:
     """A copy on each side would be judged as if it were unseen."""
     found: dict[bytes, tuple[Path, Array]] = {}
     readable = 0
@@ -73,8 +73,8 @@ def read_samples(model: OnnxModel, images: Sequence[Path]) -> Array:
 
 def outputs_of(model: OnnxModel, settings: CnnSettings, samples: Array) -> Array:
     """Logits, [samples, classes]. A model with one output has two classes."""
-    with DynamicBatcher(model, settings) as pool:
-        futures = [pool.submit(sample) for sample in samples]
+    with DynamicBatcher(model, settings) as batcher:
+        futures = [batcher.submit(sample) for sample in samples]
         outputs = np.stack([model.flat_scores(future.result()) for future in futures])
     are_probabilities = model.scoring == "none"
     if outputs.shape[1] == 1:
@@ -87,7 +87,7 @@ def agreement(exact: Array, outputs: Array) -> float:
     return float(np.mean((exact.argmax(axis=1) == outputs.argmax(axis=1)) & ~np.isnan(outputs).any(axis=1)))
 
 
-def disturbance(exact: Array, outputs: Array) -> float:
+def logit_error(exact: Array, outputs: Array) -> float:
     """Unlike agreement, this tells small errors apart on few samples. A shift of all classes is none."""
     return float(np.nan_to_num((outputs - exact).var(axis=1).mean(), nan=math.inf))
 
@@ -99,17 +99,17 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     return max(0, (centre - half) / (1 + spread)), min(1, (centre + half) / (1 + spread))
 
 
-def fewest(holds: Callable[[int], bool], most: int) -> int | None:
-    """The least count from 1 to `most` that holds, if greater ones do too. None if none that was tried does.
+def smallest_passing(passes: Callable[[int], bool], limit: int) -> int | None:
+    """The least count from 1 to `limit` that holds, if greater ones do too. None if none that was tried does.
 
     A trial is a run over all held-out images, so counts double until one holds, and then the gap is halved.
     """
     failed, count = 0, 1
-    while failed < most and not holds(count):
-        failed, count = count, min(2 * count, most)
-    if failed == most:
+    while failed < limit and not passes(count):
+        failed, count = count, min(2 * count, limit)
+    if failed == limit:
         return None
     while count - failed > 1:
         middle = (failed + count) // 2
-        failed, count = (failed, middle) if holds(middle) else (middle, count)
+        failed, count = (failed, middle) if passes(middle) else (middle, count)
     return count

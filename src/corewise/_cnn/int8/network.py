@@ -59,19 +59,19 @@ class FloatGraph:
     """`layers` own their weights, which may be changed. Every node has a name of its own."""
 
     def __init__(self, model: OnnxModel) -> None:
-        self._model = _simplified(model)
+        self._model = _constant_folded(model)
         graph = self._model.graph
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
         self.nodes, self.input = list(graph.node), model.inputs[0].name
         self.outputs = [port.name for port in model.outputs]
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
         taken: set[str] = set()
         for node in self.nodes:
             while not node.name or node.name in taken:
                 node.name = f"{node.name or node.output[0]}{'_' * bool(node.name)}"
             taken.add(node.name)
             for name in node.input:
-                self.readers[name].append(node)
+                self.consumers[name].append(node)
         self.layers = {node.name: layer for node in self.nodes if (layer := self._as_layer(node))}
 
     def assemble(self, nodes: list[NodeProto], arrays: dict[str, NDArray[Any]]) -> onnx.ModelProto:
@@ -109,7 +109,7 @@ class FloatGraph:
         return ConvLayer(node, np.array(weight, order="C"), biases, attributes.get("group", 1), dilations)
 
 
-def _simplified(model: OnnxModel) -> onnx.ModelProto:
+def _constant_folded(model: OnnxModel) -> onnx.ModelProto:
     """ONNX Runtime's basic level folds constants and batch norms, and keeps to standard ops."""
     proto, digest = onnx_files.read(model.path, with_weights=True)
     model.check_unchanged(digest)

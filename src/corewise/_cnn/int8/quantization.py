@@ -10,7 +10,14 @@ from tempfile import TemporaryDirectory
 from corewise import __version__
 from corewise import _checks as check
 from corewise._cnn import onnx_files
-from corewise._cnn.int8.accuracy import ImageSplit, agreement, disturbance, fewest, outputs_of, split_images
+from corewise._cnn.int8.accuracy import (
+    ImageSplit,
+    agreement,
+    logit_error,
+    outputs_of,
+    smallest_passing,
+    split_images,
+)
 from corewise._cnn.int8.calibration import CalibratedGraph
 from corewise._cnn.loading import description_of
 from corewise._cnn.model import Array, OnnxModel
@@ -20,7 +27,7 @@ from corewise._errors import CorewiseError
 from corewise._progress import progress
 
 _REFERENCE = "onnxruntime"
-_PROBES = 8
+_SENSITIVITY_IMAGES = 8
 """Images on which each layer is tried alone."""
 
 _log = logging.getLogger("corewise")
@@ -53,14 +60,12 @@ def quantize(
     _check_float(model)
     model.check_classifies()
     threads = resolve_settings(model, CnnOverrides(threads=threads)).threads
-    halves = split_images(model, images)
-    if target < 1 and len(halves.held_out) * (1 - target) < 1 - 1e-9:
-        _log.warning(
-            f"{len(halves.held_out)} held-out images are too few to measure {target:.1%}. Give more."
-        )
-    calibrated = CalibratedGraph(model, halves.calibration, threads)
+    split = split_images(model, images)
+    if target < 1 and len(split.held_out) * (1 - target) < 1 - 1e-9:
+        _log.warning(f"{len(split.held_out)} held-out images are too few to measure {target:.1%}. Give more.")
+    calibrated = CalibratedGraph(model, split.calibration, threads)
     with TemporaryDirectory() as folder:
-        outcome = _Trials(model, calibrated, halves, threads, Path(folder, "trial.onnx")).search(target)
+        outcome = _AccuracyGuard(model, calibrated, split, threads, Path(folder, "trial.onnx")).search(target)
     how = {
         "corewise": __version__,
         "calibration_images": outcome.calibration_images,
@@ -68,7 +73,7 @@ def quantize(
         "agreement": outcome.agreement,
         "float_layers": outcome.float_layers,
     }
-    proto = calibrated.with_integer(calibrated.layers.keys() - outcome.float_layers)
+    proto = calibrated.to_onnx(calibrated.layers.keys() - outcome.float_layers)
     onnx_files.annotate(proto, description_of(model) | {"corewise.quantization": json.dumps(how)})
     onnx_files.write(proto, output)
     return outcome
@@ -78,7 +83,7 @@ def quantize_on_noise(model: OnnxModel, output: Path) -> None:
     """Calibrated on noise, so it is as fast as a real one, and of no other use."""
     _check_float(model)
     calibrated = CalibratedGraph(model, model.noise(1), resolve_settings(model, CnnOverrides()).threads)
-    onnx_files.write(calibrated.with_integer(calibrated.layers.keys()), output)
+    onnx_files.write(calibrated.to_onnx(calibrated.layers.keys()), output)
 
 
 def _check_float(model: OnnxModel) -> None:
@@ -86,28 +91,28 @@ def _check_float(model: OnnxModel) -> None:
         raise CorewiseError(f"{model.name} is quantized already. Name the float model.")
 
 
-class _Trials:
+class _AccuracyGuard:
     def __init__(
-        self, model: OnnxModel, calibrated: CalibratedGraph, halves: ImageSplit, threads: int, path: Path
+        self, model: OnnxModel, calibrated: CalibratedGraph, split: ImageSplit, threads: int, path: Path
     ) -> None:
-        self._model, self._calibrated, self._halves, self._threads = model, calibrated, halves, threads
+        self._model, self._calibrated, self._split, self._threads = model, calibrated, split, threads
         self._trial = replace(model, path=path, is_quantized=True)
         self._names, self._engines = calibrated.layers.keys(), installed_engines()
         with progress("Running the held-out images in FP32", 1):
-            self._exact = self._run(model, halves.held_out)
+            self._exact = self._run(model, split.held_out)
 
     def search(self, target: float) -> Int8Result:
         ranked: list[str] = []
         found = {0: self._score(ranked, target)}
 
-        def holds(count: int) -> bool:
+        def passes(count: int) -> bool:
             found[count] = self._score(ranked[:count], target)
             return min(found[count].values()) >= target
 
         count: int | None = 0
         if (unguarded := min(found[0].values())) < target:
-            ranked = self._ranked()
-            count = fewest(holds, len(ranked) - 1)
+            ranked = self._by_sensitivity()
+            count = smallest_passing(passes, len(ranked) - 1)
         if count is None:
             best = max(found, key=lambda count: min(found[count].values()))
             raise CorewiseError(
@@ -116,7 +121,7 @@ class _Trials:
                 "Lower --min-agreement, or give more images."
             )
         kinds: dict[str, str] = {name: layer.kind for name, layer in self._calibrated.layers.items()}
-        calibration, _, held_out = self._halves
+        calibration, _, held_out = self._split
         return Int8Result(found[count], unguarded, len(calibration), held_out, kinds, ranked[:count])
 
     def _score(self, float_layers: list[str], target: float) -> dict[str, float]:
@@ -136,7 +141,7 @@ class _Trials:
     def _held_out_in(self, engine: str) -> Array | None:
         """OpenVINO lacks some ops. The file is still of use in the engine that calibrated it."""
         try:
-            return self._run(self._trial, self._halves.held_out, engine)
+            return self._run(self._trial, self._split.held_out, engine)
         except CorewiseError as error:
             if engine == _REFERENCE:
                 raise
@@ -144,19 +149,19 @@ class _Trials:
             self._engines.remove(engine)
             return None
 
-    def _ranked(self) -> list[str]:
+    def _by_sensitivity(self) -> list[str]:
         """By the harm that each does as the only one in integers. The held-out images have no say."""
-        probes, harms = self._halves.calibration[:_PROBES], {}
+        probes, errors = self._split.calibration[:_SENSITIVITY_IMAGES], {}
         exact = self._run(self._model, probes)
         with progress("Measuring each layer's sensitivity", len(self._names)) as advance:
             for name in self._names:
                 self._write({name})
-                harms[name] = disturbance(exact, self._run(self._trial, probes))
+                errors[name] = logit_error(exact, self._run(self._trial, probes))
                 advance(1)
-        return sorted(harms, key=harms.__getitem__, reverse=True)
+        return sorted(errors, key=errors.__getitem__, reverse=True)
 
-    def _write(self, integer_layers: Set[str]) -> None:
-        onnx_files.write(self._calibrated.with_integer(integer_layers), self._trial.path)
+    def _write(self, int8_layers: Set[str]) -> None:
+        onnx_files.write(self._calibrated.to_onnx(int8_layers), self._trial.path)
         self._trial = replace(self._trial, digest=onnx_files.read(self._trial.path)[1])
 
     def _run(self, model: OnnxModel, samples: Array, engine: str = _REFERENCE) -> Array:

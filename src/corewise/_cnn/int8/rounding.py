@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from corewise._cnn.int8.network import ConvLayer, Floats
 
-_MOST_PATCHES = 256
+_MAX_PATCHES = 256
 """From one image, whose patches are much alike."""
-_MOST_COLUMNS = 640
+_MAX_COLUMNS = 640
 """Covariance is kept only within blocks of whole channels, so that memory and time grow as the weights do."""
 
 
@@ -22,7 +22,7 @@ class PatchStats:
         _, _, channels, taps = layer.grouped.shape
         step = 1 if channels % 2 else 2  # neighbours stay together
         sizes = range(step, channels + 1, step)
-        fitting = [size for size in sizes if channels % size == 0 and size * taps <= _MOST_COLUMNS]
+        fitting = [size for size in sizes if channels % size == 0 and size * taps <= _MAX_COLUMNS]
         self._layer, self._random = layer, np.random.default_rng(0)
         self.columns = max(fitting, default=sizes[0]) * taps
         blocks = layer.groups * channels * taps // self.columns
@@ -32,17 +32,18 @@ class PatchStats:
     def add(self, values: Floats) -> None:
         """One run's input, [rows, channels, *sides]. Strides only choose among like patches."""
         layer, values = self._layer, np.moveaxis(values, 1, 0)
-        sides = values.shape[1:]  # with the rows as one, across which a window spans 1
+        dims = values.shape[1:]  # with the rows as one, across which a window spans 1
         spans = [
-            (taps - 1) * gap + 1 for taps, gap in zip(layer.weight.shape[2:], layer.dilations, strict=True)
+            (taps - 1) * dilation + 1
+            for taps, dilation in zip(layer.weight.shape[2:], layer.dilations, strict=True)
         ]
         padded = np.pad(values, [(0, 0), (0, 0), *((span // 2, (span - 1) // 2) for span in spans)])
         windows: Any = sliding_window_view(padded, spans, tuple(range(2, values.ndim)))
-        places = self._random.permutation(math.prod(sides))[:_MOST_PATCHES]
-        gaps = (slice(None, None, gap) for gap in layer.dilations)
-        chosen = windows[:, *np.unravel_index(places, sides), *gaps]
-        rows = np.moveaxis(chosen, 1, 0).reshape(len(places), -1, self.columns).transpose(1, 0, 2)
-        self._count += len(places)
+        positions = self._random.permutation(math.prod(dims))[:_MAX_PATCHES]
+        dilated = (slice(None, None, dilation) for dilation in layer.dilations)
+        chosen = windows[:, *np.unravel_index(positions, dims), *dilated]
+        rows = np.moveaxis(chosen, 1, 0).reshape(len(positions), -1, self.columns).transpose(1, 0, 2)
+        self._count += len(positions)
         self._sum += rows.sum(axis=1)
         self._products += rows.mT @ rows
 
@@ -60,11 +61,11 @@ class PatchStats:
 
 
 _TINY = 1e-12
-_MOST_BIAS = 2**30  # which leaves the products room in an int32
+_MAX_BIAS = 2**30  # which leaves the products room in an int32
 _DAMPING = 0.01
-_RUN = 32
+_LAZY_COLUMNS = 32
 
-MOST_PAIR = 128
+_MAX_PAIR_SUM = 128
 """Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates silently.
 
 It cannot if their two codes add up to no more than this, which costs less than the usual seven bits.
@@ -75,10 +76,10 @@ class ActivationScale(NamedTuple):
     """value = (byte - zero) * scale"""
 
     scale: float
-    zero: int
+    zero_point: int
 
     @classmethod
-    def spanning(cls, low: float, high: float) -> "ActivationScale":
+    def from_range(cls, low: float, high: float) -> "ActivationScale":
         """`low` ≤ 0 ≤ `high`. Zero must be exact, since it is what padding adds."""
         scale = (high - low) / 255 if high - low > _TINY else 1.0
         return cls(scale, round(-low / scale))
@@ -90,28 +91,28 @@ class QuantizedLayer(NamedTuple):
     bias: NDArray[np.int32]  # in units of the input's scale times those
 
 
-def round_layer(layer: ConvLayer, inputs: ActivationScale, patches: PatchStats) -> QuantizedLayer:
+def quantize_layer(layer: ConvLayer, inputs: ActivationScale, patches: PatchStats) -> QuantizedLayer:
     """The bias takes back what rounding adds to an average output."""
     weights, (groups, outputs, channels, taps) = layer.grouped, layer.grouped.shape
     has_pairs = channels % 2 == 0
     # An odd row's ends are paired with other taps. A depthwise layer is multiplied in 16 bits, without pairs.
-    limit = 127 if has_pairs or layer.kind == "depthwise" else MOST_PAIR // 2
+    limit = 127 if has_pairs or layer.kind == "depthwise" else _MAX_PAIR_SUM // 2
     peaks = np.abs(weights).max(axis=(2, 3)) / limit
     if has_pairs:
         sums = weights[:, :, ::2] + weights[:, :, 1::2]
-        peaks = np.maximum(peaks, np.abs(sums).max(axis=(2, 3)) / MOST_PAIR)
-    scales = np.maximum(peaks.ravel(), np.abs(layer.bias) / inputs.scale / _MOST_BIAS).clip(min=_TINY)
+        peaks = np.maximum(peaks, np.abs(sums).max(axis=(2, 3)) / _MAX_PAIR_SUM)
+    scales = np.maximum(peaks.ravel(), np.abs(layer.bias) / inputs.scale / _MAX_BIAS).clip(min=_TINY)
 
     ideal = (weights / scales.reshape(groups, outputs, 1, 1)).reshape(groups, outputs, -1, patches.columns)
     blocks = ideal.transpose(0, 2, 3, 1).reshape(-1, patches.columns, outputs)
-    codes = _round_with_feedback(blocks, _spreading(patches), limit, taps if has_pairs else 0)
+    codes = _round_with_feedback(blocks, _feedback_matrix(patches), limit, taps if has_pairs else 0)
     drift = (patches.mean[:, None] @ (codes - blocks)).reshape(groups, -1, outputs).sum(axis=1).ravel()
     bias = np.rint((layer.bias / scales.astype(np.float64) - drift) / inputs.scale)
     rows = codes.reshape(groups, -1, outputs).mT.reshape(layer.weight.shape)
-    return QuantizedLayer(rows.astype(np.int8), scales, bias.clip(-_MOST_BIAS, _MOST_BIAS).astype(np.int32))
+    return QuantizedLayer(rows.astype(np.int8), scales, bias.clip(-_MAX_BIAS, _MAX_BIAS).astype(np.int32))
 
 
-def _spreading(patches: PatchStats) -> Floats:
+def _feedback_matrix(patches: PatchStats) -> Floats:
     """[blocks, j, i]: how much of column i's error a later column j should make up for, as in GPTQ."""
     covariance, columns = patches.covariance.astype(np.float64), patches.columns
     variances = np.einsum("bii->bi", covariance)
@@ -123,18 +124,18 @@ def _spreading(patches: PatchStats) -> Floats:
     return np.ascontiguousarray((upper / np.einsum("bii->bi", upper)[:, None]).mT, np.float32)
 
 
-def _round_with_feedback(ideal: Floats, spreading: Floats, limit: int, partner: int) -> Floats:
-    """[blocks, columns, outputs]. Each odd channel's neighbour lies `partner` columns before it, unless 0."""
-    codes, misses = np.empty_like(ideal, order="C"), np.empty_like(ideal, order="C")
-    for start in range(0, ideal.shape[1], _RUN):
-        run = slice(start, start + _RUN)
-        wanted = ideal[:, run] + spreading[:, run, :start] @ misses[:, :start]
+def _round_with_feedback(ideal: Floats, feedback_matrix: Floats, limit: int, pair_offset: int) -> Floats:
+    """[blocks, columns, outputs]. An odd channel is paired with the column `pair_offset` before it, if any."""
+    codes, errors = np.empty_like(ideal, order="C"), np.empty_like(ideal, order="C")
+    for start in range(0, ideal.shape[1], _LAZY_COLUMNS):
+        run = slice(start, start + _LAZY_COLUMNS)
+        wanted = ideal[:, run] + feedback_matrix[:, run, :start] @ errors[:, :start]
         for column, target in enumerate(wanted.transpose(1, 0, 2), start):
-            feedback = spreading[:, column, None, start:column] @ misses[:, start:column]
+            feedback = feedback_matrix[:, column, None, start:column] @ errors[:, start:column]
             code = np.rint(target + feedback[:, 0])
-            if partner and column // partner % 2:
-                neighbour = codes[:, column - partner]
-                code = code.clip(-MOST_PAIR - neighbour, MOST_PAIR - neighbour)
+            if pair_offset and column // pair_offset % 2:
+                neighbour = codes[:, column - pair_offset]
+                code = code.clip(-_MAX_PAIR_SUM - neighbour, _MAX_PAIR_SUM - neighbour)
             codes[:, column] = code.clip(-limit, limit)
-            misses[:, column] = ideal[:, column] - codes[:, column]
+            errors[:, column] = ideal[:, column] - codes[:, column]
     return codes

@@ -33,7 +33,7 @@ def create_app(service: ClassifyService, access: Access, *, log: Log, tuned: str
         redirect_slashes=False,
         exception_handlers=dict.fromkeys((CorewiseError, HTTPException), _refuse),
     )
-    api.router.routes.append(Route("/v1/classify", _Classify(service), methods=["POST"]))
+    api.router.routes.append(Route("/v1/classify", _ClassifyEndpoint(service), methods=["POST"]))
     settings = service.settings._asdict() | {"tuned": tuned, "window_s": service.window_s}
     shape, dtype = service.model.sample
     facts = {"input": {"shape": shape, "dtype": dtype.name}, "settings": settings}
@@ -42,7 +42,7 @@ def create_app(service: ClassifyService, access: Access, *, log: Log, tuned: str
     return AccessLog(Guard(api, access, open_paths={"/health"}, limits=LIMITS), service.metrics, log)
 
 
-class _Classify:
+class _ClassifyEndpoint:
     """Raw ASGI, so that it sees a client hang up."""
 
     def __init__(self, service: ClassifyService) -> None:
@@ -67,12 +67,12 @@ class _Classify:
         details["images"] = len(uploads)
         results = await self._service.classify(uploads, top_k)
         details["errors"] = sum(result.error is not None for result in results)
-        return await asyncio.to_thread(_written, results)
+        return await asyncio.to_thread(_json_response, results)
 
 
-def _written(results: list[Result]) -> Response:
+def _json_response(results: list[Result]) -> Response:
     """A request with no good image is refused, and still learns what is wrong with each."""
-    body: dict[str, object] = {"results": [result._record() for result in results]}
+    body: dict[str, object] = {"results": [result._as_dict() for result in results]}
     if is_refused := all(result.error for result in results):
         opening = f"None of the {len(results):,} images can be classified. " * (len(results) > 1)
         body |= error_body(400, f"{opening}{results[0].error}", code="invalid_image")

@@ -22,8 +22,8 @@ from corewise._server.http.access_log import ProcessMetrics
 from corewise._server.http.asgi import ApiError
 from corewise._server.http.routes import Admission
 
-_TIMES_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
-_SIZES = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
+_TIME_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_SIZE_BUCKETS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
 _OUTCOMES = ("classified", "error", "cancelled")
 
 
@@ -34,10 +34,12 @@ class CnnMetrics(ProcessMetrics):
         self._gauge("waiting_images", "Decoded images that wait for an instance.", waiting)
         images = self.counter("images", "Images of requests that were accepted.", "outcome")
         self.images = {outcome: images.labels(outcome) for outcome in _OUTCOMES}
-        self.decode = self.histogram("decode", "Decoding and preprocessing one image.", _TIMES_S)
-        self._queue = self.histogram("queue", "From being decoded to the start of the batch.", _TIMES_S)
-        self._inference = self.histogram("inference", "Running one batch.", _TIMES_S)
-        self._sizes = self.histogram("batch_size", "Images in a batch.", _SIZES, unit="")
+        self.decode = self.histogram("decode", "Decoding and preprocessing one image.", _TIME_BUCKETS_S)
+        self._queue = self.histogram(
+            "queue", "From being decoded to the start of the batch.", _TIME_BUCKETS_S
+        )
+        self._inference = self.histogram("inference", "Running one batch.", _TIME_BUCKETS_S)
+        self._sizes = self.histogram("batch_size", "Images in a batch.", _SIZE_BUCKETS, unit="")
 
     def observe(self, batch: BatchStats) -> None:
         self._sizes.observe(batch.size)
@@ -49,8 +51,8 @@ class CnnMetrics(ProcessMetrics):
         Gauge(name, meaning, (), "corewise", registry=self.registry).set_function(read)
 
 
-USUAL_BATCH = 8
-_MOST_DECODERS = 8
+_DEFAULT_BATCH = 8
+_MAX_DECODERS = 8
 _LARGE_PIXELS = 16_000_000
 """Larger images take turns on one thread. A file of a few kilobytes may decode to a gigabyte."""
 
@@ -71,17 +73,19 @@ class ClassifyService:
     ) -> None:
         model.check_classifies()
         self.model, self.window_s, self._is_warm = model, window_s, False
-        self._pool = (
-            self._batching(settings) if may_batch and not model.fixed_batch else self._start(settings)
+        self._batcher = (
+            self._start_batched(settings) if may_batch and not model.fixed_batch else self._start(settings)
         )
-        self.settings = self._pool.settings
+        self.settings = self._batcher.settings
         running = self.settings.instances * self.settings.batch
-        decoders = min(settings.instances * settings.threads + 1, _MOST_DECODERS)
+        decoders = min(settings.instances * settings.threads + 1, _MAX_DECODERS)
         self._decoders = ThreadPoolExecutor(decoders, "corewise-decode")
         self._large_decoder = ThreadPoolExecutor(1, "corewise-decode-large")
-        self._ahead = asyncio.Semaphore(2 * running + decoders)  # enough to keep each next batch ready
+        self._prefetch_slots = asyncio.Semaphore(
+            2 * running + decoders
+        )  # enough to keep each next batch ready
         self.admission = Admission(running + max_queue, "images")
-        self.metrics = CnnMetrics(lambda: self.admission.held, lambda: self._pool.waiting)
+        self.metrics = CnnMetrics(lambda: self.admission.held, lambda: self._batcher.waiting)
         self._is_warm = True
 
     def __enter__(self) -> Self:
@@ -90,7 +94,7 @@ class ClassifyService:
     def __exit__(self, *_: object) -> None:
         self._decoders.shutdown(cancel_futures=True)
         self._large_decoder.shutdown(cancel_futures=True)
-        self._pool.close()
+        self._batcher.close()
 
     async def classify(self, uploads: list[Upload], top_k: int) -> list[Result]:
         """In order. Cancelling it drops whatever has not begun to be decoded or computed."""
@@ -106,7 +110,7 @@ class ClassifyService:
 
     async def _result(self, upload: Upload, top_k: int) -> Result:
         try:
-            async with self._ahead:
+            async with self._prefetch_slots:
                 sample = await asyncio.wrap_future(self._decoders.submit(self._decode, upload))
                 outputs = await self._infer(sample)
             return Result(upload.file, self.model.top(outputs, top_k))
@@ -132,7 +136,7 @@ class ClassifyService:
     async def _infer(self, sample: Array) -> Array:
         """The image was prepared and checked, so a failure here is the model's and not the client's."""
         try:
-            return await asyncio.wrap_future(self._pool.submit(sample))
+            return await asyncio.wrap_future(self._batcher.submit(sample))
         except CorewiseError as error:
             _log.error(error)
             message = "The model has failed on this request's batch. The server's log has the cause."
@@ -148,23 +152,23 @@ class ClassifyService:
         if self._is_warm:
             self.metrics.observe(batch)
 
-    def _batching(self, settings: CnnSettings) -> DynamicBatcher:
+    def _start_batched(self, settings: CnnSettings) -> DynamicBatcher:
         """Some files declare a free batch axis, and yet have a 1 built into a Reshape."""
         try:
-            return self._start(settings._replace(batch=USUAL_BATCH))
+            return self._start(settings._replace(batch=_DEFAULT_BATCH))
         except CorewiseError:
-            pool = self._start(settings)
+            batcher = self._start(settings)
         _log.warning(f"{self.model.name} fails on batches, so it runs one image at a time.")
-        return pool
+        return batcher
 
     def _start(self, settings: CnnSettings) -> DynamicBatcher:
         """A batch for each instance takes the slow first run, and finds faults that requests would meet."""
-        pool = DynamicBatcher(self.model, settings, window_s=self.window_s, on_batch=self._observe)
+        batcher = DynamicBatcher(self.model, settings, window_s=self.window_s, on_batch=self._observe)
         try:
             sample = self.model.noise(1)[0]
-            for future in [pool.submit(sample) for _ in range(settings.instances * settings.batch)]:
+            for future in [batcher.submit(sample) for _ in range(settings.instances * settings.batch)]:
                 self.model.top(np.zeros_like(future.result()), 1)  # are there as many labels as scores?
         except BaseException:
-            pool.close()
+            batcher.close()
             raise
-        return pool
+        return batcher

@@ -12,9 +12,9 @@ from corewise._server.http.asgi import ApiError
 
 MAX_IMAGES = 256
 MAX_TOP_K = 1000
-_TOP_K = 5
+_DEFAULT_TOP_K = 5
 
-_HOW = "Send files as multipart/form-data, or one image as the body."
+_USAGE = "Send files as multipart/form-data, or one image as the body."
 
 logging.getLogger("python_multipart").addHandler(logging.NullHandler())  # it logs what it also raises
 
@@ -32,7 +32,7 @@ def read_top_k(query: bytes) -> int:
         raise ApiError(message, code="unsupported_parameter", param=unknown[0][:100])
     match [value for _, value in pairs]:
         case []:
-            return _TOP_K
+            return _DEFAULT_TOP_K
         case [value] if value.isdecimal() and len(value) < 10 and 1 <= int(value) <= MAX_TOP_K:
             return int(value)
     message = f"top_k must be given once, as a whole number from 1 to {MAX_TOP_K:,}."
@@ -46,19 +46,19 @@ def read_uploads(content_type: str, body: bytes) -> list[Upload]:
         uploads = _read_form(body, options.get(b"boundary"))
     elif kind == b"application/json" and body.lstrip().startswith((b"{", b"[")):
         raise ApiError(
-            f"JSON is not read, nor are URLs or base64. {_HOW}", status=415, code="unsupported_body"
+            f"JSON is not read, nor are URLs or base64. {_USAGE}", status=415, code="unsupported_body"
         )
     else:
         uploads = [Upload(None, body)] if body else []
     if not uploads:
-        raise ApiError(f"The request has no image. {_HOW}", code="no_image")
+        raise ApiError(f"The request has no image. {_USAGE}", code="no_image")
     return uploads
 
 
 def _read_form(body: bytes, boundary: bytes | None) -> list[Upload]:
     if not boundary:
         raise _malformed("Its Content-Type names no boundary. Let the HTTP library set that header.")
-    form = _Form()
+    form = _FormReader()
     try:
         form.parse(body, boundary)
     except FormParserError as error:
@@ -68,7 +68,7 @@ def _read_form(body: bytes, boundary: bytes | None) -> list[Upload]:
     return form.uploads
 
 
-class _Form:
+class _FormReader:
     """A callback that raises stops the parser there."""
 
     def __init__(self) -> None:
