@@ -91,6 +91,14 @@ def test_quantize_refuses_early(corewise, file, tmp_path):
         assert cause in corewise("vision", "quantize", file, "--calibration", folder, *flags).refusal
 
 
+def test_the_output_is_checked_before_the_model_is_opened(corewise, tmp_path):
+    folder, damaged = write_photos(tmp_path / "photos", 4), tmp_path / "damaged.onnx"
+    damaged.write_text("rubbish")
+    for command in ("quantize", damaged, "--calibration", folder), ("run", damaged, folder):
+        assert "no folder" in corewise("vision", *command, "-o", tmp_path / "absent" / "out").refusal
+        assert "part of the input" in corewise("vision", *command, "-o", damaged, "--force").refusal
+
+
 def test_the_cache_lists_exports_and_tunings(corewise, tmp_path, monkeypatch):
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path))
     (tmp_path / "vision").mkdir()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from PIL import Image, ImageSequence
 
 from corewise import CorewiseError, EngineError
-from corewise._cnn import images
+from corewise._cnn import images, tuning_cache
 from corewise._cnn.engines import InferenceInstance
 from corewise._cnn.loading import open_onnx_model
 from corewise._cnn.runtimes import installed_engines
@@ -302,6 +303,15 @@ def test_overrides_go_before_the_latest_tuning(tmp_path, monkeypatch):
     assert Classifier(path).settings == tuned
     assert Classifier(path, batch=2).settings == tuned | {"batch": 2}
     assert Classifier(path, tuned="off").settings["batch"] == 1
+
+
+@pytest.mark.parametrize(("tuned", "reads"), [("auto", 1), ("latency", 1), ("off", 0)])
+def test_the_tuning_s_key_is_computed_once(tmp_path, monkeypatch, tuned, reads):
+    monkeypatch.setenv("COREWISE_CACHE", str(tmp_path))
+    model = open_onnx_model(path := tiny_cnn(tmp_path / "a.onnx"))
+    save_tuning(model, "latency", model, CnnSettings("onnxruntime", "fp32", 1, 1, 7))
+    monkeypatch.setattr(tuning_cache, "detect_topology", detect := Mock(wraps=tuning_cache.detect_topology))
+    assert (Classifier(path, tuned=tuned).settings["batch"], detect.call_count) == (7 if reads else 1, reads)
 
 
 def test_without_the_extra_the_error_gives_the_command():

@@ -5,10 +5,11 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -20,7 +21,7 @@ from corewise._cnn.batcher import DynamicBatcher
 from corewise._cnn.engines import RawSession
 from corewise._cnn.loading import Name, open_onnx_model
 from corewise._cnn.model import Array, OnnxModel, Prediction
-from corewise._cnn.settings import CnnOverrides
+from corewise._cnn.settings import CnnOverrides, CnnSettings
 from corewise._cnn.tuning_cache import apply_tuning, check_tuned
 from corewise._errors import CorewiseError, EngineError
 from corewise._files import user_path
@@ -58,6 +59,15 @@ def predictions(model: OnnxModel, outputs: Future[Array], top_k: int) -> list[Pr
         return model.top(outputs.result(), top_k)
     except CancelledError:
         raise EngineError(f"{model.name} was closed.") from None
+
+
+def classify_files(
+    model: OnnxModel, settings: CnnSettings, files: Iterable[Path], top_k: int
+) -> Generator[Result, None, None]:
+    """`classify_stream` on engine instances of its own, which stop when the generator ends or is closed."""
+    model.check_classifies()
+    with DynamicBatcher(model, settings) as batcher:
+        yield from classify_stream(batcher, files, top_k)
 
 
 def classify_stream(
@@ -156,10 +166,12 @@ class Classifier:
         instances: int | None = None,
         batch: int | None = None,
     ) -> None:
-        (overrides := CnnOverrides(engine, precision, threads, instances, batch)).checked()
+        overrides = CnnOverrides(engine, precision, threads, instances, batch)
+        overrides.checked()
         check_tuned(tuned)
         opened = open_onnx_model(model, revision=revision, labels=labels, preprocessor=preprocessor)
-        self._model, self._settings, self._goal = apply_tuning(opened, overrides, tuned)
+        self._configured = apply_tuning(opened, overrides, tuned)
+        self._model, self._settings, _ = self._configured
         self._lock, self._is_closed = threading.Lock(), False
         self._batcher: DynamicBatcher | None = None
         self._raw_session: RawSession | None = None
@@ -171,7 +183,7 @@ class Classifier:
     @property
     def settings(self) -> dict[str, Any]:
         """Those in use, and as `tuned` the goal of the tuning that they came from, if any."""
-        return self._settings._asdict() | {"tuned": self._goal}
+        return self._configured.settings_dict()
 
     def classify(self, image: Source, *, top_k: int = 5) -> list[Prediction]:
         """The likeliest classes of one image, which raises if it cannot be read."""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from corewise import _checks as check
-from corewise._cnn import onnx_files
+from corewise._cnn import images, onnx_files
 from corewise._cnn.model import Array, OnnxModel, as_type
 from corewise._cnn.onnx_files import PortSpec
 from corewise._cnn.runtimes import onnxruntime, openvino, openvino_core
@@ -69,7 +69,7 @@ def load_instances(model: OnnxModel, settings: CnnSettings) -> list[InferenceIns
         return [_ort_instance(model, settings, placement) for placement in _placements(settings)]
 
 
-def load_raw_session(model: OnnxModel, settings: CnnSettings) -> Session:
+def _load_raw_session(model: OnnxModel, settings: CnnSettings) -> Session:
     """One session that takes whatever shapes the file allows."""
     settings = settings._replace(instances=1)
     with _loading(settings.engine, model):
@@ -210,13 +210,23 @@ class RawSession:
     """It serves one thread at a time."""
 
     def __init__(self, model: OnnxModel, settings: CnnSettings) -> None:
-        self._model, self._engine, self._session = model, settings.engine, load_raw_session(model, settings)
+        self._model, self._engine = model, settings.engine
+        self._session = _load_raw_session(model, settings)
 
     def run(self, inputs: Array | Mapping[str, Array]) -> dict[str, Array]:
         feeds = _checked_feeds(self._model, inputs)
         with translate_errors(self._engine, "run", self._model):
             outputs = self._session(feeds)
         return {port.name: output for port, output in zip(self._model.outputs, outputs, strict=True)}
+
+
+def read_inputs(model: OnnxModel, files: Sequence[Path]) -> dict[str, Array]:
+    """The arrays for `RawSession.run`, from one .npy file for each input, in the model's order."""
+    names = [port.name for port in model.inputs]
+    arrays = [each for each in map(images.read, files[: len(names)]) if isinstance(each, np.ndarray)]
+    if not len(files) == len(arrays) == len(names):
+        raise CorewiseError(f"With --output, give a .npy file for each input, in order: {', '.join(names)}.")
+    return dict(zip(names, arrays, strict=True))
 
 
 def _checked_feeds(model: OnnxModel, inputs: object) -> dict[str, Array]:

@@ -13,7 +13,7 @@ import onnx
 from PIL import Image
 
 from corewise._cnn import onnx_files
-from corewise._cnn.loading import DESCRIPTION_KEY, DESCRIPTION_VERSION
+from corewise._cnn.loading import description_metadata
 from corewise._cnn.preprocessing import Preprocessing
 from corewise._cnn.runtimes import onnxruntime
 from corewise._errors import CorewiseError
@@ -46,13 +46,9 @@ def export(folder: str, path: Path) -> None:
     ours = runtime.InferenceSession(model.SerializeToString()).run(None, {"pixel_values": pixels.numpy()})[0]
     if not np.abs(ours - logits).max() <= 1e-3 * np.abs(logits).max():
         raise CorewiseError("The exported graph does not give the model's scores")
-    description = {
-        "version": DESCRIPTION_VERSION,
-        "labels": [str(network.config.id2label[index]) for index in range(logits.shape[1])],
-        "preprocessor": config,
-        "is_multi_label": network.config.problem_type == "multi_label_classification",
-    }
-    onnx_files.annotate(model, {DESCRIPTION_KEY: json.dumps(description)})
+    labels = [str(network.config.id2label[index]) for index in range(logits.shape[1])]
+    is_multi_label = network.config.problem_type == "multi_label_classification"
+    onnx_files.annotate(model, description_metadata(labels, config, is_multi_label=is_multi_label))
     onnx_files.write(model, path)
 
 

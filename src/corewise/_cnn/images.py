@@ -4,7 +4,8 @@ import io
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from corewise._errors import CorewiseError, format_bytes
-from corewise._files import open_regular, user_path
+from corewise._files import open_regular, unwritable, user_path
+from corewise._runtime.atomic import write_atomically
 
 Picture: TypeAlias = Image.Image | NDArray[Any]
 
@@ -67,6 +69,12 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
             )
         found += images
     return found
+
+
+def find_calibration_images(folder: Path) -> list[Path]:
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise CorewiseError(f"There is no folder {folder}. --calibration names one that holds images.")
+    return find_images([folder])
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -198,6 +206,17 @@ def _decode_array(data: bytes, name: str) -> NDArray[Any]:
         raise
     except Exception as error:
         raise _damaged(name, error) from None
+
+
+def write_npz(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
+    """As `np.savez`, which would take arrays named `file` or `allow_pickle` for its own arguments."""
+    try:
+        with write_atomically(path.resolve()) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    except OSError as error:
+        raise unwritable(path, error) from None
 
 
 def _check_bytes(count: int, name: str) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,13 +21,23 @@ from corewise._cnn import onnx_files
 from corewise._cnn.model import OnnxModel
 from corewise._cnn.onnx_files import find_heads
 from corewise._errors import CorewiseError
-from corewise._files import is_file, parse_json, read_json, read_text, user_path
+from corewise._files import check_output, is_file, parse_json, read_json, read_text, user_path
 from corewise._progress import progress
 from corewise._runtime.processes import ChildProcess, python_command
 
 Name: TypeAlias = str | os.PathLike[str]
 
+CONFIG_FILES = ("config.json", "preprocessor_config.json")
+
 _MAX_TEXT_BYTES = 16_000_000
+
+_DESCRIPTION_KEY = "corewise.vision"
+"""The entry in an ONNX file's metadata that holds its labels and preprocessing, as JSON."""
+_DESCRIPTION_VERSION = 1
+
+_EXPORT_VERSION = 1
+"""Raise it to invalidate cached exports. A source digest would make users need torch after every upgrade."""
+_EXPORT_PACKAGES = ("torch", "transformers", "onnxscript")
 
 
 def open_onnx_model(
@@ -63,34 +73,51 @@ def open_onnx_model(
     return opened
 
 
-def description_of(model: OnnxModel) -> dict[str, str]:
-    """The metadata that makes a file of this model self-contained."""
-    described = {
-        "version": DESCRIPTION_VERSION,
-        "labels": model.labels,
-        "preprocessor": model.preprocessor,
-        "is_multi_label": model.is_multi_label,
+def description_metadata(
+    labels: Sequence[str] | None, preprocessor: Mapping[str, Any] | None, *, is_multi_label: bool
+) -> dict[str, str]:
+    """The ONNX metadata that makes a file self-contained. `open_onnx_model` reads it back."""
+    description = {
+        "version": _DESCRIPTION_VERSION,
+        "labels": labels,
+        "preprocessor": preprocessor,
+        "is_multi_label": is_multi_label,
     }
-    return {DESCRIPTION_KEY: json.dumps(described)}
+    return {_DESCRIPTION_KEY: json.dumps(description)}
+
+
+def check_output_path(path: Path, inputs: Iterable[Name | None], *, replace: bool) -> None:
+    """Refuses a path that cannot be written, or that is one of `inputs`, even with `replace`."""
+
+    def is_input(target: Path) -> bool:
+        return any(_is_same_file(target, file) for file in inputs if file)
+
+    check_output(path, replace=replace, source="the input", belongs=is_input)
+
+
+def _is_same_file(path: Path, other: Name) -> bool:
+    with suppress(OSError, ValueError):  # either may not exist, or be no path at all
+        return path.samefile(other)
+    return False
 
 
 def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> Path:
     path = user_path("The model", name)
     is_local = os.path.lexists(path) or path.suffix.lower() == ".onnx"
     if may_be_hub_id and not is_local and is_repo_id(name):
-        path = exported(name, snapshot := Snapshot(name, revision))
+        path = _cached_export(name, snapshot := Snapshot(name, revision))
         snapshot.adopt()
         return path
     if revision is not None:
         raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
-    return exported(name, LocalFolder(path)) if os.path.isdir(path) else path.absolute()  # noqa: PTH112
+    return _cached_export(name, LocalFolder(path)) if os.path.isdir(path) else path.absolute()  # noqa: PTH112
 
 
 def _description(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
-    if DESCRIPTION_KEY not in metadata:
+    if _DESCRIPTION_KEY not in metadata:
         return {}
-    match described := parse_json(metadata[DESCRIPTION_KEY], f"The metadata of {name}"):
-        case {"version": int(version)} if version > DESCRIPTION_VERSION:
+    match described := parse_json(metadata[_DESCRIPTION_KEY], f"The metadata of {name}"):
+        case {"version": int(version)} if version > _DESCRIPTION_VERSION:
             raise CorewiseError(f"{name} was written by a newer corewise. Upgrade to open it.")
         case {"labels": list() | None as labels, "preprocessor": dict() | None}:
             return described | {"labels": labels and _checked_labels(labels, name)}
@@ -151,18 +178,7 @@ def _checked_labels(labels: object, name: str) -> list[str]:
     raise CorewiseError(f"{name} must give one label, as text, for each class from 0 on.")
 
 
-DESCRIPTION_KEY = "corewise.vision"
-"""In an ONNX file's metadata: JSON with the labels and the preprocessing."""
-DESCRIPTION_VERSION = 1
-CONFIG_FILES = ("config.json", "preprocessor_config.json")
-
-_EXPORT_VERSION = (
-    1  # to be raised when exports must be made again. Not the source's digest, since that takes torch
-)
-_EXPORT_PACKAGES = ("torch", "transformers", "onnxscript")
-
-
-def exported(name: str, source: LocalFolder | Snapshot) -> Path:
+def _cached_export(name: str, source: LocalFolder | Snapshot) -> Path:
     # A commit tells the content, so nothing is asked of files that the user may have deleted since.
     if isinstance(source, Snapshot) and is_file(path := _cached_path(source, ())):
         return path

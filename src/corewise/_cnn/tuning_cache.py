@@ -1,4 +1,4 @@
-"""The settings that tuning found, for one model on one machine, and their use in later runs."""
+"""The tuning cache: the best settings that `vision bench --tune` found for a model on this machine."""
 
 import hashlib
 import json
@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from corewise import _checks as check
 from corewise._cache import vision_folder
@@ -24,32 +25,38 @@ GOALS = ("latency", "throughput")
 _log = logging.getLogger("corewise")
 
 
+class ConfiguredModel(NamedTuple):
+    """What to run, and how."""
+
+    model: OnnxModel  # the one that was opened, or the INT8 form of it that won a tuning
+    settings: CnnSettings
+    goal: str | None = None  # of the tuning that was applied
+
+    def settings_dict(self) -> dict[str, Any]:
+        return self.settings._asdict() | {"tuned": self.goal}
+
+
 def check_tuned(tuned: object) -> str:
     return check.choice("tuned", tuned, ("auto", *GOALS, "off"))
 
 
-def apply_tuning(
-    model: OnnxModel, overrides: CnnOverrides, tuned: str = "auto"
-) -> tuple[OnnxModel, CnnSettings, str | None]:
-    """What to run and how, and the goal of the tuning that had a say. Wishes go before it."""
+def apply_tuning(model: OnnxModel, overrides: CnnOverrides, tuned: str = "auto") -> ConfiguredModel:
+    """Takes each setting from `overrides`, else from the tuning that `tuned` selects, else by default."""
     given = overrides.checked()
-    goals = _goals(model, check_tuned(tuned))
-    if not goals or not (found := load_tuning(model, goals[0])):
-        if tuned in GOALS:
-            raise CorewiseError(
-                f"{model.name} has not been tuned for {tuned} here. "
-                f"Run `corewise vision bench --tune {tuned}`."
-            )
-        return model, resolve_settings(model, overrides), None
-    winner, settings = found
-    kept = settings._asdict()
-    if overrides.precision not in (None, settings.precision):  # for which nothing was learned
-        return model, resolve_settings(model, overrides), None
-    if overrides.engine == "onnxruntime" and settings.precision == "bf16":
+    tuning = None if check_tuned(tuned) == "off" else _latest_tuning(model, tuned)
+    if tuning is None and tuned in GOALS:
+        raise CorewiseError(
+            f"{model.name} has not been tuned for {tuned} here. Run `corewise vision bench --tune {tuned}`."
+        )
+    # A tuning says nothing about another precision.
+    if tuning is None or overrides.precision not in (None, tuning.settings.precision):
+        return ConfiguredModel(model, resolve_settings(model, overrides))
+    kept = tuning.settings._asdict()
+    if overrides.engine == "onnxruntime" and tuning.settings.precision == "bf16":
         del kept["precision"]
-    if overrides.threads or overrides.instances:  # which share the cores
+    if overrides.threads or overrides.instances:  # they divide the cores, so they were tuned together
         del kept["threads"], kept["instances"]
-    return winner, resolve_settings(winner, CnnOverrides(**kept | given)), goals[0]
+    return tuning._replace(settings=resolve_settings(tuning.model, CnnOverrides(**kept | given)))
 
 
 def save_tuning(model: OnnxModel, goal: str, winner: OnnxModel, settings: CnnSettings) -> None:
@@ -58,7 +65,7 @@ def save_tuning(model: OnnxModel, goal: str, winner: OnnxModel, settings: CnnSet
         "settings": settings._asdict(),
         "int8": winner.digest if winner.digest != model.digest else None,
     }
-    path = _record_path(model, goal)
+    path = _record_paths(model)[goal]
     try:
         with write_atomically(path) as file:
             file.write(json.dumps(record).encode())
@@ -67,39 +74,41 @@ def save_tuning(model: OnnxModel, goal: str, winner: OnnxModel, settings: CnnSet
 
 
 def load_tuning(model: OnnxModel, goal: str) -> tuple[OnnxModel, CnnSettings] | None:
-    if not is_file(path := _record_path(model, goal)):
+    """The winner and the settings that `save_tuning` stored."""
+    tuning = _latest_tuning(model, goal)
+    return (tuning.model, tuning.settings) if tuning else None
+
+
+def int8_path(digest: str) -> Path:
+    """The cache path of a winning INT8 file. It is content-addressed, so no later calibration replaces it."""
+    return vision_folder() / f"{digest}-int8.onnx"
+
+
+def _latest_tuning(model: OnnxModel, tuned: str) -> ConfiguredModel | None:
+    """The record for the goal `tuned`, or for `auto` the most recent one."""
+    paths = {goal: path for goal, path in _record_paths(model).items() if tuned in ("auto", goal)}
+    if not (goals := [goal for goal, path in paths.items() if is_file(path)]):
         return None
+    goal = max(goals, key=lambda goal: paths[goal].stat().st_mtime_ns)
     with suppress(CorewiseError, KeyError, TypeError):
-        record = read_json(path)
+        record = read_json(paths[goal])
         settings, winner = CnnSettings(**CnnOverrides(**record["settings"]).checked()), model
         if record["int8"]:
             file = int8_path(record["int8"])
             winner = replace(model, path=file, digest=onnx_files.read(file)[1], is_quantized=True)
         if winner.digest == (record["int8"] or model.digest):
-            return winner, settings
+            return ConfiguredModel(winner, settings, goal)
     _log.warning(f"The {goal} tuning of {model.name} is damaged, or its INT8 file is gone. Tune it again.")
     return None
 
 
-def int8_path(digest: str) -> Path:
-    """Where a winning INT8 file lies. It is named by its own digest, so no later calibration replaces it."""
-    return vision_folder() / f"{digest}-int8.onnx"
-
-
-def _goals(model: OnnxModel, tuned: str) -> list[str]:
-    """Those that may apply and have a record, the latest first."""
-    paths = {goal: _record_path(model, goal) for goal in GOALS if tuned in ("auto", goal)}
-    times = {goal: path.stat().st_mtime_ns for goal, path in paths.items() if is_file(path)}
-    return sorted(times, key=times.__getitem__, reverse=True)
-
-
-def _record_path(model: OnnxModel, goal: str) -> Path:
-    """INT8 was calibrated and checked with one preprocessing. Speeds hold for these cores and engines."""
+def _record_paths(model: OnnxModel) -> dict[str, Path]:
+    """By goal. The key has the preprocessing, which INT8 was calibrated with, and all that affects speed."""
     machine = detect_topology()
     engines = [(engine, _version(engine)) for engine in installed_engines()]
     key = [model.digest, model.preprocessor, machine.cpu_name, len(machine.cpus), machine.threads, engines]
     digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:32]
-    return vision_folder() / f"{digest}-{goal}.json"
+    return {goal: vision_folder() / f"{digest}-{goal}.json" for goal in GOALS}
 
 
 def _version(package: str) -> str | None:

@@ -4,13 +4,14 @@ import warnings
 
 import typer
 
-from corewise._cli.vision import bench, quantize, run, serve
+from corewise._cli.vision import bench
+from corewise._cli.vision.subcommands import quantize, run, serve
 
 commands = typer.Typer(help="Run, quantize, tune and serve CNNs. Needs the vision extra.")
-commands.command("run")(run.run)
-commands.command("quantize")(quantize.quantize)
+commands.command("run")(run)
+commands.command("quantize")(quantize)
 commands.command("bench")(bench.bench)
-commands.command("serve")(serve.serve)
+commands.command("serve")(serve)
 
 
 @commands.callback()

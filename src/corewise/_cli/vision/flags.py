@@ -1,7 +1,6 @@
-"""The arguments of `Classifier`, for every command that loads a CNN."""
+"""The flag groups that the `vision` commands share. They mirror the arguments of `Classifier`."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -10,15 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from corewise._cli.flags import option
-from corewise._files import check_output
 
 if TYPE_CHECKING:
     from corewise._cnn.model import OnnxModel
-    from corewise._cnn.settings import CnnOverrides, CnnSettings
+    from corewise._cnn.settings import CnnOverrides
+    from corewise._cnn.tuning_cache import ConfiguredModel
 
 _model, _engine = partial(option, "Model"), partial(option, "Engine")
-
-ForceFlag = Annotated[bool, option("Output", None, "Replace the file if it exists.", "--force")]
 
 
 @dataclass(frozen=True)
@@ -35,19 +32,14 @@ class CnnModelFlags:
 
         return open_onnx_model(**asdict(self))
 
-    def check_output(self, path: Path, inputs: Iterable[Path], *, replace: bool) -> None:
-        """Not even with `replace` is anything lost that the command reads."""
+    def open_for_output(self, output: Path, inputs: Sequence[Path], *, replace: bool) -> "OnnxModel":
+        """Checks `output` first, since opening may download and export the model."""
+        from corewise._cnn.loading import check_output_path
 
-        def is_input(target: Path) -> bool:
-            return any(_is_same(target, file) for file in (self.labels, self.preprocessor, *inputs) if file)
-
-        check_output(path, replace=replace, source="the input", belongs=is_input)
-
-
-def _is_same(one: Path, other: Path) -> bool:
-    with suppress(OSError):
-        return one.samefile(other)
-    return False
+        check_output_path(output, [self.model, self.labels, self.preprocessor, *inputs], replace=replace)
+        model = self.open()
+        check_output_path(output, [model.path], replace=replace)  # a cached export has a path of its own
+        return model
 
 
 @dataclass(frozen=True)
@@ -60,17 +52,16 @@ class CnnEngineFlags:
     batch: Annotated[int | None, _engine("N", "The most images that an instance runs at once.")] = None
 
     def check(self) -> "CnnOverrides":
-        """No file is opened."""
+        """Validates the flags without opening a file."""
         from corewise._cnn.settings import CnnOverrides
         from corewise._cnn.tuning_cache import check_tuned
 
         check_tuned(self.tuned)
-        (
-            wishes := CnnOverrides(self.engine, self.precision, self.threads, self.instances, self.batch)
-        ).checked()
-        return wishes
+        overrides = CnnOverrides(self.engine, self.precision, self.threads, self.instances, self.batch)
+        overrides.checked()
+        return overrides
 
-    def choose(self, model: "OnnxModel") -> "tuple[OnnxModel, CnnSettings, str | None]":
+    def configure(self, model: "OnnxModel") -> "ConfiguredModel":
         from corewise._cnn.tuning_cache import apply_tuning
 
         return apply_tuning(model, self.check(), self.tuned)

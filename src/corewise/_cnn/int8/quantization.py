@@ -6,6 +6,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from corewise import __version__
 from corewise import _checks as check
@@ -17,10 +18,12 @@ from corewise._cnn.int8.accuracy import (
     outputs_of,
     smallest_passing,
     split_images,
+    wilson_interval,
 )
 from corewise._cnn.int8.calibration import CalibratedGraph
-from corewise._cnn.loading import description_of
+from corewise._cnn.loading import description_metadata, open_onnx_model
 from corewise._cnn.model import Array, OnnxModel
+from corewise._cnn.profile import non_int8_ops, profile
 from corewise._cnn.runtimes import installed_engines
 from corewise._cnn.settings import CnnOverrides, resolve_settings
 from corewise._errors import CorewiseError
@@ -74,7 +77,8 @@ def quantize(
         "float_layers": outcome.float_layers,
     }
     proto = calibrated.to_onnx(calibrated.layers.keys() - outcome.float_layers)
-    onnx_files.annotate(proto, description_of(model) | {"corewise.quantization": json.dumps(how)})
+    description = description_metadata(model.labels, model.preprocessor, is_multi_label=model.is_multi_label)
+    onnx_files.annotate(proto, description | {"corewise.quantization": json.dumps(how)})
     onnx_files.write(proto, output)
     return outcome
 
@@ -84,6 +88,25 @@ def quantize_on_noise(model: OnnxModel, output: Path) -> None:
     _check_float(model)
     calibrated = CalibratedGraph(model, model.noise(1), resolve_settings(model, CnnOverrides()).threads)
     onnx_files.write(calibrated.to_onnx(calibrated.layers.keys()), output)
+
+
+def quantization_report(result: Int8Result, path: Path, threads: int | None) -> dict[str, Any]:
+    """The JSON of `vision quantize`. Each engine profiles the file at `path`, to find what is not INT8."""
+    model, engines = open_onnx_model(path), {}
+    for engine, share in result.agreements.items():
+        ops = profile(model, resolve_settings(model, CnnOverrides(engine, threads=threads)))
+        engines[engine] = {"agreement": share, **non_int8_ops(ops)}
+    return {
+        "path": str(path),
+        "bytes": path.stat().st_size,
+        "calibration_images": result.calibration_images,
+        "held_out_images": len(result.held_out),
+        "agreement": result.agreement,
+        "agreement_interval": wilson_interval(result.agreement, len(result.held_out)),
+        "unguarded_agreement": result.unguarded_agreement,
+        "float_layers": [{"name": name, "kind": result.kinds[name]} for name in result.float_layers],
+        "engines": engines,
+    }
 
 
 def _check_float(model: OnnxModel) -> None:

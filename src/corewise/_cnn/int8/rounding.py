@@ -125,7 +125,7 @@ def _feedback_matrix(patches: PatchStats) -> Floats:
 
 
 def _round_with_feedback(ideal: Floats, feedback_matrix: Floats, limit: int, pair_offset: int) -> Floats:
-    """[blocks, columns, outputs]. An odd channel is paired with the column `pair_offset` before it, if any."""
+    """Rounds [blocks, columns, outputs], one column after another."""
     codes, errors = np.empty_like(ideal, order="C"), np.empty_like(ideal, order="C")
     for start in range(0, ideal.shape[1], _LAZY_COLUMNS):
         run = slice(start, start + _LAZY_COLUMNS)

@@ -1,12 +1,16 @@
 """The routes, and the layers in front of them."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from corewise._cnn.classifier import Result
+from corewise._cnn.tuning_cache import ConfiguredModel
 from corewise._errors import CorewiseError
 from corewise._server.cnn.service import ClassifyService
 from corewise._server.cnn.uploads import read_top_k, read_uploads
@@ -21,9 +25,33 @@ from corewise._server.http.asgi import (
     header,
     while_connected,
 )
+from corewise._server.http.listening import HttpServer
 from corewise._server.http.routes import add_model_routes, add_polled_routes
+from corewise._stats import format_seconds
 
 LIMITS = BodyLimits(max_bytes=128 * 2**20, is_json=False, memory_bytes=512 * 2**20)
+
+
+@contextmanager
+def open_server(
+    configured: ConfiguredModel,
+    name: str,
+    access: Access,
+    *,
+    is_batch_given: bool,
+    window_s: float,
+    max_queue: int,
+    log: Log,
+) -> Iterator[HttpServer]:
+    """Loads and warms up the model. Clients see it as `name`, in errors too, and never see its path."""
+    model, settings, goal = configured
+    may_batch = not is_batch_given and goal is None
+    with ClassifyService(
+        replace(model, name=name), settings, window_s=window_s, max_queue=max_queue, may_batch=may_batch
+    ) as service:
+        origin = f"Tuned for {goal}" if goal else "Settings"
+        log(f"{origin}: {service.settings}, window {format_seconds(window_s)}")
+        yield HttpServer(create_app(service, access, log=log, tuned=goal))
 
 
 def create_app(service: ClassifyService, access: Access, *, log: Log, tuned: str | None = None) -> App:
