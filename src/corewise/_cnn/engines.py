@@ -138,8 +138,8 @@ def _for_ort(path: Path) -> tuple[str | bytes, dict[str, Any]]:
         return str(path), {}
     if proto.ByteSize() + external_bytes <= onnx_files.MAX_BYTES:
         return bytes(onnx_files.read(path, with_weights=True)[0].SerializeToString()), {}
-    as_value = onnxruntime().OrtValue.ortvalue_from_numpy
-    return str(path), {name: as_value(array) for name, array in onnx_files.external_arrays(proto, path)}
+    data, arrays = onnx_files.split_weights(proto, path)
+    return data, {name: onnxruntime().OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
 
 
 def _placements(settings: CnnSettings) -> list[Placement]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import xxhash
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, numpy_helper
+from onnx import GraphProto, NodeProto, external_data_helper, numpy_helper
 
 from corewise._errors import CorewiseError, format_bytes
 from corewise._files import open_regular, unwritable
@@ -17,6 +17,9 @@ from corewise._runtime.atomic import write_atomically
 
 MAX_BYTES = 2**31 - 1
 """Protobuf's limit. Larger models keep their weights in files beside the graph."""
+
+_MAX_INLINED_VALUES = 256
+"""Tensors this small may be shapes, whose values shape inference needs inside the graph."""
 
 _INTEGER_OPS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger"}
 
@@ -68,13 +71,25 @@ def external_bytes(model: onnx.ModelProto, path: Path) -> int:
     return sum((path.parent / name).stat().st_size for name in _external_files(model))
 
 
-def external_arrays(model: onnx.ModelProto, path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
-    """The main graph's weights in those files, by name."""
+def split_weights(model: onnx.ModelProto, path: Path) -> tuple[bytes, dict[str, NDArray[Any]]]:
+    """Reads the external data of a model that is too large for protobuf. It changes `model`.
+
+    Returns the serialized model and, by name, the main graph's large initializers, which it still marks as
+    external. ONNX Runtime can be handed no other tensors, so those are inlined.
+    """
+    folder, arrays = str(path.parent), {}
     for tensor in model.graph.initializer:
-        if tensor.external_data:
+        if tensor.external_data and math.prod(tensor.dims) > _MAX_INLINED_VALUES:
             loaded = onnx.TensorProto()  # a copy, or the model would keep every weight a second time
             loaded.CopyFrom(tensor)
-            yield tensor.name, onnx.numpy_helper.to_array(loaded, str(path.parent))
+            arrays[tensor.name] = numpy_helper.to_array(loaded, folder)
+    inlined = [tensor for tensor in model.graph.initializer if tensor.name not in arrays]
+    for tensor in (*inlined, *_node_tensors(model)):
+        if tensor.external_data:
+            external_data_helper.load_external_data_for_tensor(tensor, folder)
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+    return model.SerializeToString(), arrays
 
 
 def write(model: onnx.ModelProto, path: Path) -> None:
@@ -120,18 +135,19 @@ def _port(value: onnx.ValueInfoProto) -> PortSpec:
 
 
 def _external_files(model: onnx.ModelProto) -> set[str]:
-    entries = (entry for tensor in _tensors(model.graph) for entry in tensor.external_data)
-    return {entry.value for entry in entries if entry.key == "location"}
+    tensors = (*model.graph.initializer, *_node_tensors(model))
+    return {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """Initializers and constants, those of branches and loops too."""
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        if attribute.HasField("g"):
-            yield from _tensors(attribute.g)
+def _node_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Constants, and the initializers of If and Loop subgraphs, in the main graph and in functions."""
+    nodes = [node for body in (model.graph, *model.functions) for node in body.node]
+    while nodes:
+        for attribute in nodes.pop().attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            yield from attribute.g.initializer
+            nodes += attribute.g.node
 
 
 _PROBABILITY_OPS = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
