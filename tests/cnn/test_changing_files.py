@@ -30,10 +30,8 @@ def biased(where, bias):
             <domain: "local", opset_import: ["" : 18]> Biased (x) => (y) {{ {constant} y = Add(x, bias) }}""",
     }[where]
     model = onnx.parser.parse_model(f"{header} {body}")
-    for tensor in (
-        *model.graph.initializer,
-        *onnx_files._node_tensors(model),
-    ):  # only raw data can be external
+    # Only raw data can be saved externally.
+    for tensor in (*model.graph.initializer, *onnx_files._node_tensors(model)):
         tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
     return model
 

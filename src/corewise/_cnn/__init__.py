@@ -1,4 +1,4 @@
-"""CNN inference on ONNX Runtime and OpenVINO: what lies round those engines, which do the arithmetic."""
+"""CNN inference on ONNX Runtime and OpenVINO: loading, preprocessing, batching, tuning and quantization."""
 
 from importlib.util import find_spec
 

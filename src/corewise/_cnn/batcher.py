@@ -19,8 +19,8 @@ from corewise._errors import EngineError
 
 class BatchStats(NamedTuple):
     size: int
-    waits_s: list[float]
-    seconds: float
+    waits_s: list[float]  # each sample's time in the queue
+    seconds: float  # of inference
 
 
 class _QueuedSample(NamedTuple):
@@ -32,7 +32,7 @@ class _QueuedSample(NamedTuple):
 class DynamicBatcher:
     """A batch starts when it is full, or when its oldest sample has waited for `window_s`.
 
-    In the second case idle instances share what waits, since on a CPU two half batches take half as long.
+    In the second case idle instances split the queue, since on a CPU two half batches take half as long.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class DynamicBatcher:
                     self._run(instance, jobs)
 
     def _take(self) -> list[_QueuedSample]:
-        """Empty once closed."""
+        """Blocks until a batch is due, and returns it. Empty once the batcher is closed."""
         with self._changed:
             self._idle += 1
             while not self._is_closed:
@@ -108,14 +108,14 @@ class DynamicBatcher:
                     jobs = [self._jobs.popleft() for _ in range(min(share, self.settings.batch))]
                     self._idle -= 1
                     if self._jobs:
-                        self._changed.notify()  # somebody must watch the window of those that are left
+                        self._changed.notify()  # another instance must time the remaining samples' window
                     return jobs
                 self._changed.wait(left_s if self._jobs else None)
         return []
 
     def _run(self, instance: InferenceInstance, jobs: list[_QueuedSample]) -> None:
         outcomes = self._attempt(instance, jobs)
-        if len(jobs) > 1 and isinstance(error := outcomes[0], Exception):  # one sample may be to blame
+        if len(jobs) > 1 and isinstance(error := outcomes[0], Exception):  # retry singly, to find the bad one
             outcomes = [self._attempt(instance, [job])[0] for job in jobs]
             if not any(isinstance(outcome, Exception) for outcome in outcomes):
                 message = f"{self.model.name} fails on batches, so use a batch of 1. {error}"

@@ -47,14 +47,14 @@ class Result:
 
 class _Pending(NamedTuple):
     file: str | None
-    decoded: Future[Future[Array]]  # the inner one is the pool's
+    decoded: Future[Future[Array]]  # the decoder's future, which yields the batcher's
 
 
 def read_sample(model: OnnxModel, source: Source) -> Array:
     return _reader(model, source)()
 
 
-def predictions(model: OnnxModel, outputs: Future[Array], top_k: int) -> list[Prediction]:
+def _predictions(model: OnnxModel, outputs: Future[Array], top_k: int) -> list[Prediction]:
     try:
         return model.top(outputs.result(), top_k)
     except CancelledError:
@@ -73,7 +73,7 @@ def classify_files(
 def classify_stream(
     batcher: DynamicBatcher, sources: Source | Iterable[Source], top_k: int
 ) -> Iterator[Result]:
-    """Threads decode ahead, far enough to keep every instance's next batch ready and no further."""
+    """Yields results in order. Threads prefetch just enough to keep each instance's next batch ready."""
     model, (_, _, threads, instances, batch) = batcher.model, batcher.settings
     decoders = ThreadPoolExecutor(min(threads * instances, _MAX_DECODERS), "corewise-decode")
     prefetched: deque[_Pending] = deque()
@@ -98,7 +98,7 @@ def classify_stream(
 
 def _result(model: OnnxModel, pending: _Pending, top_k: int) -> Result:
     try:
-        return Result(pending.file, predictions(model, pending.decoded.result(), top_k))
+        return Result(pending.file, _predictions(model, pending.decoded.result(), top_k))
     except EngineError:
         raise
     except CorewiseError as error:
@@ -106,7 +106,7 @@ def _result(model: OnnxModel, pending: _Pending, top_k: int) -> Result:
 
 
 def _as_iterable(model: OnnxModel, sources: Any) -> Iterable[Source]:
-    """Text, bytes, an open file and the array of one image can be iterated too, but list no images."""
+    """Wraps a single source in a list. Text, bytes, a file and one image's array are iterable, yet single."""
     is_one = isinstance(sources, str | bytes | bytearray | io.IOBase) or not isinstance(sources, Iterable)
     if isinstance(sources, np.ndarray):
         is_one = sources.ndim <= len(model.sample.shape)
@@ -114,7 +114,7 @@ def _as_iterable(model: OnnxModel, sources: Any) -> Iterable[Source]:
 
 
 def _readers(model: OnnxModel, source: Source) -> list[tuple[str | None, Callable[[], Array]]]:
-    """One for each image of a folder. What is wrong with a source is raised in its turn, by its reader."""
+    """A (file, reader) for each image of a source. A bad source gets a reader that raises its error."""
     file = None
     try:
         if not isinstance(source, str | os.PathLike):
@@ -126,7 +126,7 @@ def _readers(model: OnnxModel, source: Source) -> list[tuple[str | None, Callabl
 
 
 def _reader(model: OnnxModel, source: Source) -> Callable[[], Array]:
-    """It may be called later, when a camera has refilled its buffer or the caller has closed an image."""
+    """A deferred read of the sample. A mutable source is copied now: the caller may reuse or close it."""
     if isinstance(source, str | os.PathLike):
         path = user_path("An image", source)
         return lambda: model.prepare(images.read(path), str(path))
@@ -182,16 +182,16 @@ class Classifier:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those in use, and as `tuned` the goal of the tuning that they came from, if any."""
+        """The settings in use. `tuned` is the goal of the tuning that they came from, if any."""
         return self._configured.settings_dict()
 
     def classify(self, image: Source, *, top_k: int = 5) -> list[Prediction]:
-        """The likeliest classes of one image, which raises if it cannot be read."""
+        """The `top_k` likeliest classes of one image. Raises `CorewiseError` if it cannot be read."""
         top_k = check.integer("top_k", top_k, 1)
-        return predictions(self._model, self._get_batcher().submit(read_sample(self._model, image)), top_k)
+        return _predictions(self._model, self._get_batcher().submit(read_sample(self._model, image)), top_k)
 
     def classify_all(self, sources: Source | Iterable[Source], *, top_k: int = 5) -> Iterator[Result]:
-        """Results in order, as they come. A folder stands for its images, and a bad one stops no other."""
+        """Yields a `Result` for each image, in order. Folders are expanded, and a bad one stops no other."""
         top_k = check.integer("top_k", top_k, 1)
         return self._results(self._get_batcher(), sources, top_k)
 
@@ -230,5 +230,5 @@ class Classifier:
     def _results(
         self, batcher: DynamicBatcher, sources: Source | Iterable[Source], top_k: int
     ) -> Iterator[Result]:
-        """It holds on to the classifier, whose pool would close once the caller had dropped it."""
+        """The generator keeps `self` alive, since the batcher closes when the classifier is collected."""
         yield from classify_stream(batcher, sources, top_k)

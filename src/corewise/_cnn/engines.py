@@ -1,4 +1,4 @@
-"""ONNX Runtime and OpenVINO behind one call, each instance on cores of its own."""
+"""ONNX Runtime and OpenVINO sessions behind one interface, with each instance on cores of its own."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,14 +21,16 @@ from corewise._runtime.team import pin_thread
 from corewise._runtime.topology import detect_topology
 
 Session: TypeAlias = Callable[[Mapping[str, Array]], list[Array]]
-"""From the inputs by name to the outputs in order. It lets go of the GIL, and serves one thread at a time."""
+"""Maps inputs by name to outputs in graph order. It releases the GIL, and is not thread-safe."""
 
 _SOURCE_LINES = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:")
-"""OpenVINO says where in its code each error passed."""
+"""The C++ source locations in OpenVINO's error messages."""
 
 
 @dataclass(frozen=True)
 class InferenceInstance:
+    """One copy of a model that runs one batch at a time: an ONNX Runtime session, or an OpenVINO stream."""
+
     model: OnnxModel
     engine: str
     session: Session
@@ -37,14 +39,14 @@ class InferenceInstance:
 
     @contextmanager
     def placed(self) -> Iterator[None]:
-        """For the thread that calls `run`, which takes part in the work."""
+        """Binds the thread that will call `run` to the instance's cores, since it computes too."""
         with self.placement.applied() if self.placement else nullcontext():
             if self.leader_cpus:
                 pin_thread(self.leader_cpus)
             yield
 
     def run(self, samples: Array) -> Array:
-        """The scores, or else the first output, for up to the settings' batch of samples."""
+        """The scores, or else the first output, with a row for each sample. A fixed batch is zero-padded."""
         count = len(samples)
         if missing := (self.model.fixed_batch or count) - count:
             samples = np.concatenate([samples, np.zeros_like(samples, shape=(missing, *samples.shape[1:]))])
@@ -60,7 +62,7 @@ class InferenceInstance:
 
 
 def load_instances(model: OnnxModel, settings: CnnSettings) -> list[InferenceInstance]:
-    """Ready for batches of `model.sample`."""
+    """Loads `settings.instances` instances, for batches of `model.sample`."""
     with _loading(settings.engine, model):
         if settings.engine == "openvino":
             compiled = compile_openvino(model, settings)
@@ -80,7 +82,7 @@ def _load_raw_session(model: OnnxModel, settings: CnnSettings) -> Session:
 
 @contextmanager
 def _loading(engine: str, model: OnnxModel) -> Iterator[None]:
-    """An engine reads the file for itself, perhaps long after its labels and preprocessing were read."""
+    """Checks that the file which the engine read is still the one that gave the labels and preprocessing."""
     try:
         with translate_errors(engine, "load", model):
             yield
@@ -90,6 +92,7 @@ def _loading(engine: str, model: OnnxModel) -> Iterator[None]:
 
 @contextmanager
 def translate_errors(engine: str, verb: str, model: OnnxModel) -> Iterator[None]:
+    """Turns an engine's exceptions into a `CorewiseError` of one line."""
     try:
         yield
     except CorewiseError:
@@ -103,34 +106,30 @@ def translate_errors(engine: str, verb: str, model: OnnxModel) -> Iterator[None]
 def open_ort(
     model: Path | bytes, threads: int, worker_cpus: Sequence[Sequence[int]] = (), **options: object
 ) -> Any:
-    """An `InferenceSession` of a path, or of a file's content. `worker_cpus` has the CPUs of each worker."""
+    """An `InferenceSession` for a path or a serialized model. `options` are fields of `SessionOptions`."""
     runtime = onnxruntime()
     session_options = runtime.SessionOptions()
-    session_options.intra_op_num_threads, session_options.log_severity_level = (
-        threads,
-        4,
-    )  # its errors come as exceptions too
-    session_options.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # decoding needs the cores too
+    session_options.intra_op_num_threads = threads
+    session_options.log_severity_level = 4  # fatal only, since errors are raised too
+    session_options.add_session_config_entry("session.force_spinning_stop", "1")  # frees cores for decoding
     if worker_cpus:
-        cpus = ";".join(",".join(str(cpu + 1) for cpu in core) for core in worker_cpus)  # it counts from 1
+        cpus = ";".join(",".join(str(cpu + 1) for cpu in core) for core in worker_cpus)  # 1-based
         session_options.add_session_config_entry("session.intra_op_thread_affinities", cpus)
     for name, value in options.items():
         setattr(session_options, name, value)
-    source, weights = (model, {}) if isinstance(model, bytes) else _for_ort(model)
+    source, weights = (model, {}) if isinstance(model, bytes) else _ort_source(model)
     if weights:
         session_options.add_external_initializers(list(weights), list(weights.values()))
     session = runtime.InferenceSession(source, session_options, ["CPUExecutionProvider"])
-    session.external_weights = weights  # which it may go on reading
+    session.external_weights = weights  # keeps them alive, since the session may not have copied them
     return session
 
 
-def _for_ort(path: Path) -> tuple[str | bytes, dict[str, Any]]:
-    """What to open, and any weights to pass beside it.
+def _ort_source(path: Path) -> tuple[str | bytes, dict[str, Any]]:
+    """The path or bytes to open, and any initializers to pass beside them.
 
-    ONNX Runtime maps external data, and would then follow whatever is written over it. So that is read here,
-    into the graph if protobuf can hold it. Nor does it take a path whose bytes are not UTF-8.
+    ONNX Runtime maps external data, so the weights would change if their file were overwritten. They are read
+    here instead, into the graph if protobuf can hold them. A path that is not UTF-8 is also passed as bytes.
     """
     proto, _ = onnx_files.read(path)
     external_bytes = onnx_files.external_bytes(proto, path)
@@ -146,20 +145,17 @@ def _placements(settings: CnnSettings) -> list[Placement]:
     machine = detect_topology()
     if settings.instances == 1:
         return [place(machine, threads=settings.threads)]
-    partitions = partition_machine(
-        machine, settings.instances
-    )  # which keeps each to a socket, unless told not to
+    partitions = partition_machine(machine, settings.instances)  # each within one socket
     if any(each.threads < settings.threads for each in partitions):
-        partitions = partition_machine(
-            machine, settings.instances, cores=machine.cpus if machine.can_pin else None
-        )
+        all_cores = machine.cpus if machine.can_pin else None  # naming them lets a partition span sockets
+        partitions = partition_machine(machine, settings.instances, cores=all_cores)
     return [place(machine, cores=each.cores, numa=each.numa) for each in partitions]
 
 
 def _pinned_cores(placement: Placement, threads: int) -> tuple[tuple[int, ...], ...]:
-    """A core for each thread, or after a pause the system often wakes two on one, which halves the speed.
+    """A core for each thread. Unpinned, two threads often wake on one core, which halves the speed.
 
-    None with fewer threads than cores, where two processes would be pinned to the same ones.
+    Empty with fewer threads than cores, where two processes would be pinned to the same ones.
     """
     own = placement.topology
     return own.cores if own.can_pin and threads == len(own.cores) else ()
@@ -167,7 +163,7 @@ def _pinned_cores(placement: Placement, threads: int) -> tuple[tuple[int, ...], 
 
 def _ort_instance(model: OnnxModel, settings: CnnSettings, placement: Placement) -> InferenceInstance:
     leader, *workers = _pinned_cores(placement, settings.threads) or [()]
-    with placement.applied():  # which the session's threads and its weights keep
+    with placement.applied():  # the session's threads inherit the affinity, and its weights the NUMA policy
         session = open_ort(model.path, settings.threads, workers)
     return InferenceInstance(
         model, settings.engine, lambda feeds: session.run(None, feeds), placement, leader
@@ -177,13 +173,15 @@ def _ort_instance(model: OnnxModel, settings: CnnSettings, placement: Placement)
 def compile_openvino(
     model: OnnxModel, settings: CnnSettings, *, for_samples: bool = True, **config: object
 ) -> Any:
-    """Its threads come from one pool for the whole process, so instances are its streams, which it pins."""
+    """A `CompiledModel` with a stream for each instance. OpenVINO has one thread pool, and pins it itself."""
     network = openvino_core().read_model(model.path)
     if for_samples:
         batch = model.fixed_batch or openvino().Dimension(1, settings.batch)
         network.reshape(openvino().PartialShape([batch, *model.sample.shape]))
     config |= {
-        "INFERENCE_PRECISION_HINT": "bf16" if settings.precision == "bf16" else "f32",  # never its own choice
+        "INFERENCE_PRECISION_HINT": "bf16"
+        if settings.precision == "bf16"
+        else "f32",  # it may default to BF16
         "INFERENCE_NUM_THREADS": settings.threads * settings.instances,
     }
     if settings.instances > 1:
@@ -199,7 +197,7 @@ def _openvino_session(compiled: Any, settings: CnnSettings) -> Session:
     def infer(feeds: Mapping[str, Array]) -> list[Array]:
         if settings.instances == 1:
             return list(request.infer(dict(feeds)).to_tuple())
-        request.start_async(dict(feeds))  # only then does it run on a stream's own thread
+        request.start_async(dict(feeds))  # only async requests run on a stream's own threads
         request.wait()
         return [tensor.data.copy() for tensor in request.output_tensors]
 
@@ -207,7 +205,7 @@ def _openvino_session(compiled: Any, settings: CnnSettings) -> Session:
 
 
 class RawSession:
-    """It serves one thread at a time."""
+    """Runs any model on whole arrays, with no preprocessing or batching. It is not thread-safe."""
 
     def __init__(self, model: OnnxModel, settings: CnnSettings) -> None:
         self._model, self._engine = model, settings.engine

@@ -1,6 +1,7 @@
-"""The one program here that uses torch: `python -m corewise._cnn.exporter FOLDER FILE`.
+"""Exports a transformers classifier to ONNX: `python -m corewise._cnn.exporter FOLDER FILE`.
 
-It keeps the file only if the file, with our preprocessing, does what transformers does.
+It runs as a child process, and is the only code that imports torch. It writes the file only if our
+preprocessing and the exported graph both match transformers.
 """
 
 import json
@@ -53,7 +54,7 @@ def export(folder: str, path: Path) -> None:
 
 
 def _checked_samples(processor: Any, config: dict[str, Any]) -> Any:
-    """Of a wide image and a tall one, whose colours change quickly enough to show a wrong crop."""
+    """Checks our preprocessing against `processor` on a wide and a tall image, and returns its samples."""
     preprocessing = Preprocessing.parse(config, "its preprocessor_config.json")
     colours = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8))
     images = [colours.resize(size, Image.Resampling.BILINEAR) for size in ((501, 334), (334, 501))]
@@ -65,7 +66,7 @@ def _checked_samples(processor: Any, config: dict[str, Any]) -> Any:
 
 
 def _without_traces(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Stack traces hold this machine's paths. Layers take their weights' names, which people can look up."""
+    """Drops torch's stack traces, which hold local paths, and names each layer after its weight."""
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")

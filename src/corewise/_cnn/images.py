@@ -1,4 +1,4 @@
-"""Images as people have them, as upright 8-bit RGB. Arrays in NumPy's format stand in for them."""
+"""Finds image files and decodes them to upright 8-bit RGB. Also reads .npy arrays, and writes .npz."""
 
 import io
 import logging
@@ -22,7 +22,7 @@ Picture: TypeAlias = Image.Image | NDArray[Any]
 MAX_BYTES = 100_000_000
 MAX_PIXELS = 80_000_000
 
-# Pillow knows more formats, some of which it hands to other programs.
+# An allow-list: Pillow knows more formats, and runs external programs for some.
 _SUFFIXES = {
     "JPEG": ".jpg .jpeg .jpe .jfif .mpo",
     "PNG": ".png .apng",
@@ -53,7 +53,7 @@ _log = logging.getLogger("corewise")
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Each folder gives its images at any depth, by name. Anything else stays, to be read or refused."""
+    """Expands each folder to its images at any depth, sorted by name. Other paths are kept, unchecked."""
     found = []
     for path in (user_path("An image", name) for name in paths):
         if not os.path.isdir(path):  # noqa: PTH112  (pathlib's raises on a long name)
@@ -78,7 +78,7 @@ def find_calibration_images(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Leaves out hidden files, such as the `._` twins that macOS writes. Links are followed, once."""
+    """Leaves out hidden files, such as macOS's `._` AppleDouble files. Links are followed, once."""
     seen.add(folder.resolve())
     try:
         with os.scandir(folder) as listing:
@@ -102,7 +102,7 @@ def read(path: Path) -> Picture:
 
 
 def decode(data: bytes, name: str) -> Picture:
-    """Goes by the content, never the name. Of several frames or pages, it gives the first."""
+    """Detects the format from the content. Of several frames or pages, it gives the first."""
     picture = open_picture(data, name)
     return clean(picture, name) if isinstance(picture, Image.Image) else picture
 
@@ -128,7 +128,7 @@ def open_picture(data: bytes, name: str) -> Picture:
 
 
 def clean(image: Image.Image, name: str) -> Image.Image:
-    """What a viewer shows on a white page."""
+    """Decodes to RGB as a viewer would: EXIF orientation applied, and transparency composited on white."""
     if not image.width * image.height:
         raise CorewiseError(f"{name} has no pixels.")
     if image.width * image.height > MAX_PIXELS:
@@ -139,7 +139,7 @@ def clean(image: Image.Image, name: str) -> Image.Image:
     if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
         raise CorewiseError(f"{name} was closed before Pillow had read it. Call its load() while it is open.")
     try:
-        image.load()  # which turns a TIFF upright, and drops its tag
+        image.load()  # for a TIFF, this applies the orientation and drops its tag
         transpose = _EXIF_TRANSPOSES.get(_orientation(image))
         rgb = _as_rgb(image, name)
     except CorewiseError:
@@ -150,7 +150,7 @@ def clean(image: Image.Image, name: str) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Damaged metadata does not spoil the pixels."""
+    """The EXIF orientation, or upright if the metadata is damaged."""
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
@@ -169,7 +169,7 @@ def _as_rgb(image: Image.Image, name: str) -> Image.Image:
 
 
 def _as_uint8(grey: Image.Image, name: str) -> Image.Image:
-    """Pillow would clip deep pixels at 255, and not scale them."""
+    """Scales 16-bit or float greyscale to 8 bits. Pillow's own conversion would clip at 255."""
     levels = np.asarray(grey)
     white = 65_535 if grey.mode != "F" else 1 if levels.max() <= 1 else 255
     if not 0 <= levels.min() <= levels.max() <= white:
@@ -181,7 +181,7 @@ def _as_uint8(grey: Image.Image, name: str) -> Image.Image:
 
 
 def _cmyk_to_srgb(cmyk: Image.Image, profile: bytes) -> Image.Image:
-    """Real inks are far from the ideal ones that a plain conversion assumes."""
+    """Converts by the ICC profile. Pillow's plain conversion assumes ideal inks, and shifts colours."""
     from PIL import ImageCms
 
     try:
@@ -192,7 +192,7 @@ def _cmyk_to_srgb(cmyk: Image.Image, profile: bytes) -> Image.Image:
 
 
 def _decode_array(data: bytes, name: str) -> NDArray[Any]:
-    """`np.load` would allocate whatever the header claims."""
+    """Reads a .npy file without `np.load`, which would allocate whatever size the header claims."""
     stream = io.BytesIO(data)
     try:
         is_short = np.lib.format.read_magic(stream) == (1, 0)

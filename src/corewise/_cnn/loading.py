@@ -1,4 +1,4 @@
-"""Finds a model, and the preprocessing and labels that go with it."""
+"""Opens a CNN: finds or exports its ONNX file, and reads its labels and preprocessing."""
 
 import hashlib
 import json
@@ -47,7 +47,7 @@ def open_onnx_model(
     labels: Name | Sequence[str] | None = None,
     preprocessor: Name | Mapping[str, Any] | None = None,
 ) -> OnnxModel:
-    """An ONNX file, or a folder or hub id in the transformers format. What is on disk wins."""
+    """Opens an ONNX file, or a folder or hub id in the transformers format. A local path shadows a hub id."""
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise check.invalid("The model", name, "an ONNX file, a folder or a hub id")
@@ -125,7 +125,7 @@ def _description(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
 
 
 def _description_beside(path: Path) -> dict[str, Any]:
-    """Optimum leaves these files beside its export, and hub repositories keep theirs in `onnx/`."""
+    """Reads `CONFIG_FILES` beside an ONNX file, as Optimum leaves them, or above its `onnx/` folder."""
     is_in_subfolder = path.parent.name == "onnx" and not is_file(path.with_name(CONFIG_FILES[1]))
     config_path, preprocessor_path = (path.parents[is_in_subfolder] / name for name in CONFIG_FILES)
     if not is_file(preprocessor_path):
@@ -157,7 +157,7 @@ def _given_labels(labels: object) -> list[str] | None:
 
 
 def _list_or_object(text: str, name: str) -> object:
-    with suppress(ValueError, RecursionError):  # which `parse_json` explains
+    with suppress(ValueError, RecursionError):  # `parse_json` gives the error its message
         if isinstance(value := json.loads(text), list):
             return value
     return parse_json(text, name)
@@ -166,7 +166,7 @@ def _list_or_object(text: str, name: str) -> object:
 def _checked_labels(labels: object, name: str) -> list[str]:
     """From a list, an object whose keys count from 0, or a config that has one as `id2label`.
 
-    Keras' object gives a WordNet id before each label.
+    In Keras' ImageNet index, each value is `[WordNet id, label]`.
     """
     if isinstance(labels, dict):
         labels = labels.get("id2label", labels)
@@ -179,7 +179,8 @@ def _checked_labels(labels: object, name: str) -> list[str]:
 
 
 def _cached_export(name: str, source: LocalFolder | Snapshot) -> Path:
-    # A commit tells the content, so nothing is asked of files that the user may have deleted since.
+    """The path of the model's ONNX export in the cache. It is exported first if need be."""
+    # A hub commit identifies the content, so the export stays usable once the download is deleted.
     if isinstance(source, Snapshot) and is_file(path := _cached_path(source, ())):
         return path
     files = _source_files(name, source)

@@ -41,6 +41,8 @@ class SampleSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class OnnxModel:
+    """What is known of an ONNX file. It holds no weights: each engine loads those from `path`."""
+
     name: str
     path: Path
     digest: str
@@ -64,7 +66,7 @@ class OnnxModel:
 
     @cached_property
     def sample(self) -> SampleSpec:
-        """Raises for a model that does not take a batch of like items."""
+        """The shape and type of one sample. Raises unless the model has one input, with a batch axis."""
         if len(self.inputs) != 1 or len(declared := self.inputs[0].shape or ()) < 2:
             raise self._only_on_arrays(f"takes {' and '.join(map(str, self.inputs)) or 'nothing'}")
         sides = list(declared[1:])
@@ -104,12 +106,12 @@ class OnnxModel:
         return None
 
     def check_unchanged(self, digest: str) -> None:
-        """`digest` is that of a later read of its file."""
+        """Raises unless `digest`, from a later read of the file, equals the one that it was opened with."""
         if digest != self.digest:
             raise CorewiseError(f"{self.name} has changed since it was opened. Load the model again.")
 
     def check_fit(self) -> None:
-        """Of a classifier's labels and preprocessing. Any other model has no use for them."""
+        """Checks that a classifier's labels and preprocessing fit its graph. Other models use neither."""
         if not self.heads:
             return
         if classes := self.heads[0].classes:
@@ -150,7 +152,7 @@ class OnnxModel:
             _log.warning(f"{self.name} has several outputs that may be scores ({names}). The first is used.")
 
     def prepare(self, picture: Picture, name: str = "The array") -> Array:
-        """An array of a sample's shape is taken as it is. Any other must be an image's bytes."""
+        """Preprocesses a picture into a sample. An array that has a sample's shape is only cast."""
         if isinstance(picture, np.ndarray):
             is_pixels = picture.dtype == np.uint8 and self.sample.dtype != np.uint8
             if picture.shape in (self.sample.shape, (1, *self.sample.shape)) and not is_pixels:
@@ -171,19 +173,19 @@ class OnnxModel:
         )
 
     def noise(self, count: int) -> Array:
-        """Samples for timing, the same at every call."""
+        """Seeded random samples, for timing and warm-up."""
         shape, dtype = self.sample
         values = np.random.default_rng(0).standard_normal((count, *shape), np.float32)
         return (values if dtype.kind == "f" else (values * 32 + 64).clip(0, 127)).astype(dtype)
 
     def flat_scores(self, outputs: Array) -> Array:
-        """Of one sample, whose shape a file need not declare."""
+        """One sample's output as [classes]. Its shape is checked here, since a file need not declare it."""
         if not holds_scores(outputs.shape):
             raise self._not_scores(f"{list(outputs.shape)} for an image")
         return outputs.astype(np.float64).ravel()
 
     def top(self, outputs: Array, k: int) -> list[Prediction]:
-        """From the outputs of one sample. With fewer than `k` classes, all of them."""
+        """The `k` likeliest classes, or all if there are fewer, from the output of one sample."""
         values = self.flat_scores(outputs)
         if not np.isfinite(values).all():
             raise CorewiseError(
@@ -216,7 +218,7 @@ def _holds_pixels(dtype: np.dtype[Any]) -> bool:
 
 
 def as_type(array: Array, dtype: np.dtype[Any], name: str) -> Array:
-    """Floats may be rounded. No other value may change, and none may be NaN or infinite."""
+    """A checked cast: only floats may be rounded, and no value may be NaN or infinite."""
     if array.dtype.kind not in "biuf":
         raise CorewiseError(f"{name} holds {array.dtype}, and not plain numbers.")
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""ONNX files: reading and writing them, and what their graphs say of themselves."""
+"""ONNX files: reading and writing, external data, and a graph's inputs, outputs and score heads."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,10 +22,13 @@ _MAX_INLINED_VALUES = 256
 """Tensors this small may be shapes, whose values shape inference needs inside the graph."""
 
 _INTEGER_OPS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "ConvInteger"}
+_PROBABILITY_OPS = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
+_RESHAPE_OPS = {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+_CONVERSION_OPS = {"Cast", "QuantizeLinear", "DequantizeLinear"}
 
 
 class PortSpec(NamedTuple):
-    """An input or output. A side that may vary is None, and so is a shape that the file does not give."""
+    """A graph input or output. A dynamic dimension is None, and so is an undeclared shape."""
 
     name: str
     shape: tuple[int | None, ...] | None
@@ -43,7 +46,7 @@ class PortSpec(NamedTuple):
 
 
 def read(path: Path, *, with_weights: bool = False) -> tuple[onnx.ModelProto, str]:
-    """The model, and a digest that changes with it. Weights in other files are left there, unless wanted."""
+    """The model and its digest, which covers external data by size and mtime. `with_weights` loads that."""
     try:
         with open_regular(path) as file:
             if (size := path.stat().st_size) > MAX_BYTES:
@@ -93,7 +96,7 @@ def split_weights(model: onnx.ModelProto, path: Path) -> tuple[bytes, dict[str, 
 
 
 def write(model: onnx.ModelProto, path: Path) -> None:
-    """Whole or not at all."""
+    """Writes the model atomically."""
     try:
         with write_atomically(path) as file:
             file.write(model.SerializeToString())
@@ -110,7 +113,7 @@ def annotate(model: onnx.ModelProto, entries: Mapping[str, str]) -> None:
 
 
 def inputs(graph: onnx.GraphProto) -> tuple[PortSpec, ...]:
-    """Older files list their weights as inputs too."""
+    """The graph's true inputs. Older files list their initializers as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     return ports(value for value in graph.input if value.name not in weights)
 
@@ -150,40 +153,36 @@ def _node_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             nodes += attribute.g.node
 
 
-_PROBABILITY_OPS = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
-_RESHAPE_OPS = {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_CONVERSION_OPS = {"Cast", "QuantizeLinear", "DequantizeLinear"}
-
-
 class ScoreHead(NamedTuple):
+    """A graph output that holds one score for each class."""
+
     position: int  # among the outputs
     name: str
     classes: int | None  # if the file says
     are_probabilities: bool
-    scale_and_zero: tuple[float, int] | None  # the scale and zero of an output in integers, as TFLite's are
+    scale_and_zero: tuple[float, int] | None  # of a quantized output, as TFLite's are
 
     def read(self, outputs: list[NDArray[Any]]) -> NDArray[Any]:
-        values = outputs[self.position]
-        return (
-            values
-            if self.scale_and_zero is None
-            else (values.astype(np.float32) - self.scale_and_zero[1]) * self.scale_and_zero[0]
-        )
+        """This head's values among a run's outputs, dequantized."""
+        if self.scale_and_zero is None:
+            return outputs[self.position]
+        scale, zero_point = self.scale_and_zero
+        return (outputs[self.position].astype(np.float32) - zero_point) * scale
 
 
 def find_heads(graph: GraphProto, classes: int | None) -> tuple[ScoreHead, ...]:
-    """In the file's order. If some have this many classes, only those."""
+    """The outputs that look like scores, in graph order. If some have `classes` classes, only those."""
     heads = tuple(_heads(graph))
     return tuple(head for head in heads if classes and head.classes == classes) or heads
 
 
 def holds_scores(dims: tuple[int | None, ...]) -> bool:
-    """Of one sample's output. A map or a list of boxes has two long sides."""
+    """Whether one sample's output is a vector. A feature map or a list of boxes has two long dimensions."""
     return sum(dim != 1 for dim in dims) <= 1
 
 
 def _heads(graph: GraphProto) -> Iterator[ScoreHead]:
-    """Integers with no scale, such as the winner's index, are not scores."""
+    """Leaves out integer outputs that have no scale, such as an ArgMax."""
     producers = {name: node for node in graph.node for name in node.output}
     for position, (name, shape, dtype) in enumerate(ports(graph.output)):
         if shape is not None and (len(shape) < 2 or not holds_scores(shape[1:])):
@@ -192,17 +191,12 @@ def _heads(graph: GraphProto) -> Iterator[ScoreHead]:
         scale_and_zero = _scale_and_zero(graph, nodes) if dtype.kind in "iu" else None
         if dtype.kind == "f" or scale_and_zero:
             classes = math.prod(dim or 0 for dim in shape[1:]) if shape else 0
-            yield ScoreHead(
-                position,
-                name,
-                classes or None,
-                any(n.op_type in _PROBABILITY_OPS for n in nodes),
-                scale_and_zero,
-            )
+            are_probabilities = any(node.op_type in _PROBABILITY_OPS for node in nodes)
+            yield ScoreHead(position, name, classes or None, are_probabilities, scale_and_zero)
 
 
 def _last_nodes(producers: Mapping[str, NodeProto], tensor: str) -> list[NodeProto]:
-    """Backwards from a tensor, to the node that computes its values."""
+    """The nodes from a tensor back through reshapes and casts, to the one that computes its values."""
     nodes, unseen = [], dict(producers)
     while node := unseen.pop(tensor, None):
         nodes.append(node)

@@ -1,4 +1,4 @@
-"""From an image to what a network was trained on, as a transformers `preprocessor_config.json` describes."""
+"""Image preprocessing, as a transformers `preprocessor_config.json` describes it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,9 +27,9 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize, crop the middle, then `pixels * gain + offset` for each channel."""
+    """Resize, centre-crop, then `pixels * gain + offset` for each channel."""
 
-    resize: int | Size  # of the shorter side, which keeps the shape, or of both
+    resize: int | Size  # the shorter side, keeping the aspect ratio, or both sides
     crop: Size
     resample: Image.Resampling
     gain: tuple[float, ...]
@@ -79,7 +79,7 @@ class Preprocessing:
 
 
 def imagenet_config(size: Size) -> dict[str, Any]:
-    """What torchvision's classifiers were trained with, and most others since."""
+    """The standard ImageNet preprocessing, as torchvision's classifiers use it, for a crop of `size`."""
     sides = {"height": size[0], "width": size[1]}
     resize = {"shortest_edge": int(size[0] / _IMAGENET_CROP)} if size[0] == size[1] else sides
     return {"size": resize, "do_center_crop": True, "crop_size": sides, **_IMAGENET_COLOURS}
@@ -90,29 +90,22 @@ def _processor_type(config: Mapping[str, Any]) -> str:
 
 
 def _check_keys(config: Mapping[str, Any]) -> None:
-    """transformers writes keys that change nothing. In a config by hand, one is a slip such as `mean`."""
+    """Refuses unknown keys in a hand-written config, as typos. transformers writes many that we ignore."""
     if not _processor_type(config):
         check.known_keys("the config", config, sorted(_KEYS))
 
 
 def _geometry(config: Mapping[str, Any]) -> tuple[int | Size, Size]:
     processor, size = _processor_type(config), _size("size", config.get("size"))
-    # transformers says whether it crops. Whoever writes a crop_size by hand means it.
-    is_cropped = _is_on(
-        config, "do_center_crop", default=not processor and config.get("crop_size") is not None
-    )
+    # transformers always writes do_center_crop. In a hand-written config, crop_size alone turns it on.
+    implies_crop = not processor and config.get("crop_size") is not None
+    is_cropped = _is_on(config, "do_center_crop", default=implies_crop)
     crop = _as_size(_size("crop_size", config.get("crop_size"))) if is_cropped else None
-    crop_pct = config.get("crop_pct") or (
-        _IMAGENET_CROP if processor.startswith(("ConvNext", "Levit")) else 1
-    )
-    crop_pct = check.number("crop_pct", crop_pct, 0.1, 1)
-    if (
-        processor.startswith("ConvNext") and isinstance(size, int) and size >= 384
-    ):  # which it squeezes, uncropped
+    default_pct = _IMAGENET_CROP if processor.startswith(("ConvNext", "Levit")) else 1
+    crop_pct = check.number("crop_pct", config.get("crop_pct") or default_pct, 0.1, 1)
+    if processor.startswith("ConvNext") and isinstance(size, int) and size >= 384:  # warped, with no crop
         return _as_size(size), _as_size(size)
-    if (
-        crop is None and crop_pct == 1 and isinstance(config["size"], int)
-    ):  # older configs' way to say a square
+    if crop is None and crop_pct == 1 and isinstance(config["size"], int):  # a square, in older configs
         size = _as_size(size)
     crop = crop or _as_size(size)
     resize = (

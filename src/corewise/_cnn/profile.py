@@ -1,4 +1,4 @@
-"""Where the time goes, by the ops that an engine really runs once it has fused and converted the graph."""
+"""Per-op timings of the graph that an engine really runs, after its fusions and layout conversions."""
 
 import json
 from collections import defaultdict
@@ -19,7 +19,7 @@ ConvKind: TypeAlias = Literal["1x1", "3x3", "depthwise", "layout", "other"]
 _LAYOUT_OPS = {"Transpose", "Reorder", "ReorderInput", "ReorderOutput"}
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "FakeQuantize", "Convert"}
 _ORT_CONVOLUTIONS = {"Conv": 1, "FusedConv": 1, "NhwcFusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
-"""With the place of the weights among the inputs."""
+"""The index of the weight among each op's inputs."""
 
 
 class OpTime(NamedTuple):
@@ -31,7 +31,7 @@ class OpTime(NamedTuple):
 
 
 def profile(model: OnnxModel, settings: CnnSettings, runs: int = 10) -> list[OpTime]:
-    """One instance, at the settings' batch, in the order that the ops run. Profiling costs a little."""
+    """Each op's time in execution order, on one instance at the settings' batch size."""
     samples, settings = model.noise(model.fixed_batch or settings.batch), settings._replace(instances=1)
     with translate_errors(settings.engine, "profile", model):
         timed = _openvino if settings.engine == "openvino" else _onnxruntime
@@ -39,7 +39,7 @@ def profile(model: OnnxModel, settings: CnnSettings, runs: int = 10) -> list[OpT
 
 
 def non_int8_ops(ops: Sequence[OpTime]) -> dict[str, list[dict[str, Any]]]:
-    """What a quantized model does other than compute in integers, with each op's share of the time."""
+    """A quantized model's float ops, conversions and layout changes, each with its share of the time."""
     total = sum(op.seconds for op in ops) or 1
     found: dict[str, list[dict[str, Any]]] = {"float_ops": [], "conversions": [], "layout_changes": []}
     for name, kind, op, is_float, seconds in ops:

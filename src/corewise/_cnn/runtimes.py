@@ -1,4 +1,4 @@
-"""The only way to the engines' packages. Each reports to its maker as it is imported, unless stopped."""
+"""Imports ONNX Runtime and OpenVINO with their telemetry off. Both would send an event on a plain import."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ def onnxruntime() -> Any:
 
 @cache
 def openvino() -> Any:
-    """It falls back on a silent stub if it cannot import its telemetry, which is hidden from it meanwhile."""
+    """Hides `openvino_telemetry` during the import, so that OpenVINO falls back on its no-op stub."""
     if not find_spec("openvino"):
         raise CorewiseError("OpenVINO is not installed. Run `pip install openvino`, or use onnxruntime.")
     telemetry = sys.modules.get("openvino_telemetry")
@@ -43,7 +43,5 @@ def openvino() -> Any:
 @cache
 def openvino_core() -> Any:
     core = openvino().Core()
-    core.set_property(
-        {"ENABLE_MMAP": False}
-    )  # mapped weights would follow whatever is written over their file
+    core.set_property({"ENABLE_MMAP": False})  # mapped weights would change if their file were overwritten
     return core

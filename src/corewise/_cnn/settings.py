@@ -1,4 +1,4 @@
-"""How a model is run, and where each setting comes from: the caller, a tuning, or the machine."""
+"""A CNN's run settings: engine, precision, threads, instances and batch size, with their defaults."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ class CnnSettings(NamedTuple):
     precision: str
     threads: int  # of each instance
     instances: int
-    batch: int  # the most that an instance runs at once
+    batch: int  # the maximum batch size
 
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
@@ -28,7 +28,7 @@ class CnnSettings(NamedTuple):
 
 
 class CnnOverrides(NamedTuple):
-    """The settings that a caller gave."""
+    """The settings that a caller gave. None leaves one to the tuning or the default."""
 
     engine: str | None = None
     precision: str | None = None
@@ -37,6 +37,7 @@ class CnnOverrides(NamedTuple):
     batch: int | None = None
 
     def checked(self) -> dict[str, Any]:
+        """Validates the settings that were given, and returns them by name."""
         choices = {"engine": ENGINES, "precision": PRECISIONS}
         return {
             name: check.choice(name, value, choices[name])
@@ -48,17 +49,16 @@ class CnnOverrides(NamedTuple):
 
 
 def precisions(model: OnnxModel, engine: str) -> list[str]:
-    """Those that this CPU really computes in. ONNX Runtime has no BF16 convolutions."""
+    """The precisions that `engine` runs natively on this CPU. ONNX Runtime has no BF16 convolutions."""
     if model.is_quantized:
         return ["int8"]
-    has_bf16 = engine == "openvino" and "BF16" in openvino_core().get_property(
-        "CPU", "OPTIMIZATION_CAPABILITIES"
-    )
-    return ["fp32", "bf16"] if has_bf16 else ["fp32"]
+    if engine == "openvino" and "BF16" in openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        return ["fp32", "bf16"]
+    return ["fp32"]
 
 
 def resolve_settings(model: OnnxModel, overrides: CnnOverrides) -> CnnSettings:
-    """Fills in what was not asked for, and refuses what cannot be had."""
+    """Fills in the defaults, and refuses settings that the model or this machine cannot run."""
     machine = detect_topology()
     precision = overrides.precision or ("int8" if model.is_quantized else "fp32")
     engine = overrides.engine or ("openvino" if precision == "bf16" else "onnxruntime")

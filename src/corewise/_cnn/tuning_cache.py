@@ -60,7 +60,7 @@ def apply_tuning(model: OnnxModel, overrides: CnnOverrides, tuned: str = "auto")
 
 
 def save_tuning(model: OnnxModel, goal: str, winner: OnnxModel, settings: CnnSettings) -> None:
-    """`winner` is the model itself, or its INT8 form at `int8_path(winner.digest)`."""
+    """Stores the best settings. `winner` is `model`, or its INT8 form at `int8_path(winner.digest)`."""
     record = {
         "settings": settings._asdict(),
         "int8": winner.digest if winner.digest != model.digest else None,

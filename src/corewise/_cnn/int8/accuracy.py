@@ -1,4 +1,4 @@
-"""The accuracy guard: held-out images, top-1 agreement, and the fewest layers to keep in float."""
+"""What the accuracy guard measures with: the held-out split, top-1 agreement and logit error."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ class ImageSplit(NamedTuple):
 
 
 def split_images(model: OnnxModel, images: Sequence[Path]) -> ImageSplit:
-    """At random, since folders are often sorted by class, but the same way each time."""
+    """Halves the images into calibration and held-out, by a seeded shuffle: folders are often sorted."""
     limit = max(MIN_IMAGES, min(MAX_IMAGES, _MAX_BYTES // model.noise(1).nbytes))
     chosen = random.Random(0).sample(list(images), min(len(images), limit))
     if len(chosen) < len(images):
@@ -50,7 +50,7 @@ def split_images(model: OnnxModel, images: Sequence[Path]) -> ImageSplit:
 
 
 def _read_distinct(model: OnnxModel, images: Sequence[Path]) -> list[tuple[Path, Array]]:
-    """A copy on each side would be judged as if it were unseen."""
+    """Reads the images, less duplicates, which would leak calibration data into the held-out half."""
     found: dict[bytes, tuple[Path, Array]] = {}
     readable = 0
     with progress("Reading the images", len(images)) as advance:
@@ -83,26 +83,26 @@ def outputs_of(model: OnnxModel, settings: CnnSettings, samples: Array) -> Array
 
 
 def agreement(exact: Array, outputs: Array) -> float:
-    """The share of samples with the same likeliest class."""
+    """Top-1 agreement: the share of samples whose likeliest class is the same."""
     return float(np.mean((exact.argmax(axis=1) == outputs.argmax(axis=1)) & ~np.isnan(outputs).any(axis=1)))
 
 
 def logit_error(exact: Array, outputs: Array) -> float:
-    """Unlike agreement, this tells small errors apart on few samples. A shift of all classes is none."""
+    """Mean squared error of centred logits. Unlike agreement, it ranks small errors on few samples."""
     return float(np.nan_to_num((outputs - exact).var(axis=1).mean(), nan=math.inf))
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """Where the share among all such samples lies, with 95% confidence."""
+    """The 95% Wilson score interval of a proportion that was measured on `count` samples."""
     spread = 1.96**2 / count
     centre, half = share + spread / 2, math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     return max(0, (centre - half) / (1 + spread)), min(1, (centre + half) / (1 + spread))
 
 
 def smallest_passing(passes: Callable[[int], bool], limit: int) -> int | None:
-    """The least count from 1 to `limit` that holds, if greater ones do too. None if none that was tried does.
+    """The smallest count from 1 to `limit` that passes, assuming that all larger ones do. None if none does.
 
-    A trial is a run over all held-out images, so counts double until one holds, and then the gap is halved.
+    A trial is a run over all held-out images, so this is an exponential search and then a bisection.
     """
     failed, count = 0, 1
     while failed < limit and not passes(count):

@@ -1,7 +1,8 @@
-"""Calibration: observes activation ranges, equalizes channels, and rounds every layer.
+"""Calibration: observes activation ranges, equalizes channels, and quantizes every layer's weights.
 
-A layer can divide an output channel by any number for free, since each has its own weight scale. The layers
-that read the channel multiply it back, and only ReLUs, pools and sums may lie between.
+An activation has one scale, so small channels lose precision. Cross-layer equalization evens them out: the
+producer divides each output channel by a factor, which its per-channel weight scale absorbs, and the
+consumers multiply it back. Only positively homogeneous ops (ReLUs, pools and sums) may lie between.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
@@ -21,15 +22,23 @@ from corewise._errors import CorewiseError
 from corewise._progress import progress
 
 Bounds: TypeAlias = dict[str, Floats]
-"""By tensor, [2, channels]: the lowest and the highest value that matters. They include zero."""
+"""Activation ranges by tensor name, as [(low, high), channels]. Each range includes zero."""
 
 _COVARIANCE_IMAGES = 64
-"""Covariances settle far sooner than extremes do."""
+"""Covariances converge on far fewer images than ranges do."""
+
+_HOMOGENEOUS_OPS = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Add"}
+"""Ops for which `f(s * x) == s * f(x)` within each channel, for any s > 0."""
+
+_FLOOR = 0.1
+"""A channel's least magnitude, relative to the mean. One that is near zero in calibration may not stay so."""
+_ALPHA = 0.75
+"""SmoothQuant's migration strength: 1 evens out the activations, and 0 their consumers' weights."""
 
 
 @dataclass(frozen=True)
 class ActivationObserver:
-    """It runs the network as it is at each call, and advances by images."""
+    """Runs the float network, with its current weights, on the samples. `advance` counts images."""
 
     model: OnnxModel
     network: FloatGraph
@@ -38,6 +47,7 @@ class ActivationObserver:
     advance: Callable[[float], None]
 
     def bounds(self, tensors: Collection[str]) -> Bounds:
+        """Min-max ranges, less the negative values that a ReLU after a residual Add would zero anyway."""
         addends = {
             name: other for name in tensors if (other := self._residual_addend(name)) and other in tensors
         }
@@ -55,18 +65,17 @@ class ActivationObserver:
         return bounds
 
     def patches(self) -> dict[str, PatchStats]:
-        """By layer."""
+        """The statistics of each layer's input patches, by layer name."""
         layers = self.network.layers
+        inputs = {layer.input for layer in layers.values()}
         patches = {name: PatchStats(layer) for name, layer in layers.items()}
-        for found in self._activations(
-            {layer.input for layer in layers.values()}, self.samples[:_COVARIANCE_IMAGES]
-        ):
+        for found in self._activations(inputs, self.samples[:_COVARIANCE_IMAGES]):
             for name, layer in layers.items():
                 patches[name].add(found[layer.input])
         return patches
 
     def _residual_addend(self, tensor: str) -> str | None:
-        """What it is added to before a ReLU. How far it falls below minus that changes nothing."""
+        """`other`, if the tensor's only use is `Relu(tensor + other)`."""
         match self.network.consumers[tensor]:
             case [node] if node.op_type == "Add" and node.output[0] not in self.network.outputs:
                 if [consumer.op_type for consumer in self.network.consumers[node.output[0]]] == ["Relu"]:
@@ -74,7 +83,7 @@ class ActivationObserver:
         return None
 
     def _activations(self, tensors: Collection[str], samples: Array) -> Iterator[Mapping[str, Floats]]:
-        """[rows, channels, *sides] for each run. A dense layer on a map has a row for each pixel."""
+        """For each batch, the tensors as [rows, channels, *spatial]. A Gemm on a map has a row per pixel."""
         network, inner = self.network, sorted({*tensors, *self.network.outputs} - {self.network.input})
         proto = as_float(network)
         proto.graph.output.extend(ValueInfoProto(name=name) for name in inner if name not in network.outputs)
@@ -90,15 +99,6 @@ class ActivationObserver:
             self.advance(len(batch))
 
 
-_HOMOGENEOUS_OPS = {"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity", "Add"}
-"""Multiplying all of a channel's inputs by a positive number multiplies its output by the same."""
-
-_FLOOR = 0.1
-"""Of the typical channel. One that calibration left quiet may still speak."""
-_ALPHA = 0.75
-"""1 would make activations even, and 0 the weights that read them. Error feedback helps those."""
-
-
 @dataclass
 class _ScaleGroup:
     """Tensors whose channels can only be scaled together."""
@@ -109,7 +109,7 @@ class _ScaleGroup:
 
 
 def equalize_channels(network: FloatGraph, bounds: Bounds) -> None:
-    """Changes the layers' weights, and the bounds to match."""
+    """Rescales the layers' weights and `bounds` in place. The network computes the same function."""
     for group in _scale_groups(network):
         if not group.consumers or len({len(layer.bias) for layer in group.producers}) > 1:  # a sum broadcasts
             continue
@@ -125,7 +125,7 @@ def equalize_channels(network: FloatGraph, bounds: Bounds) -> None:
 
 
 def _divisors(seen: list[Floats], consumers: list[ConvLayer]) -> Floats:
-    """A depthwise reader has a scale for each channel, so it loses nothing by them."""
+    """The factor for each channel. Depthwise consumers do not count, since their weight scales absorb it."""
     peaks = _floored(np.max([_relative(each) for each in seen], axis=0))
     dense = [np.abs(layer.grouped) for layer in consumers if layer.kind != "depthwise"]
     if not dense:
@@ -159,7 +159,7 @@ def _scale_groups(network: FloatGraph) -> Iterator[_ScaleGroup]:
 def _connected_group(
     network: FloatGraph, producers: Mapping[str, NodeProto], start: str
 ) -> tuple[_ScaleGroup, bool]:
-    """All that is joined to a tensor, and whether only layers write and read it."""
+    """The tensors that homogeneous ops connect to `start`, and whether only layers write and read them."""
     group, pending, is_closed = _ScaleGroup({start}), [start], True
     while pending:
         name = pending.pop()
@@ -178,6 +178,8 @@ def _connected_group(
 
 
 class CalibratedGraph:
+    """A model with every layer calibrated once, from which any mix of INT8 and float layers is written."""
+
     def __init__(self, model: OnnxModel, samples: Array, threads: int) -> None:
         self._network = network = FloatGraph(model)
         self.layers = network.layers
@@ -197,16 +199,17 @@ class CalibratedGraph:
             }
 
     def to_onnx(self, layers: Set[str]) -> onnx.ModelProto:
+        """The QDQ model with these layers in INT8, and the others in float."""
         return as_qdq(self._network, plan(self._network, layers), self._scales, self._quantized)
 
 
 def _activation_scales(network: FloatGraph, bounds: Bounds) -> dict[str, ActivationScale]:
-    """Nothing is clipped. On ResNet-50, the clipping of least squared error did more harm than good."""
-    ranges = {
+    """Per-tensor min-max scales. On ResNet-50, MSE-optimal clipping was less accurate."""
+    scales = {
         name: ActivationScale.from_range(float(each.min()), float(each.max()))
         for name, each in bounds.items()
     }
     for node in network.nodes:
-        if node.op_type == "MaxPool" and {node.input[0], node.output[0]} <= ranges.keys():
-            ranges[node.output[0]] = ranges[node.input[0]]  # so that it can compare the bytes themselves
-    return ranges
+        if node.op_type == "MaxPool" and {node.input[0], node.output[0]} <= scales.keys():
+            scales[node.output[0]] = scales[node.input[0]]  # so that it can run on the uint8 codes
+    return scales

@@ -22,15 +22,15 @@ from corewise._errors import CorewiseError, format_bytes
 Floats: TypeAlias = NDArray[np.float32]
 
 _OPSET, _IR_VERSION = 13, 7
-"""The first with a scale for each channel."""
+"""The first opset with per-channel QuantizeLinear, and its IR version."""
 
 
 @dataclass(eq=False)
 class ConvLayer:
-    """A convolution, or a dense layer as one with no window."""
+    """A Conv node, or a Gemm seen as a convolution with no spatial dimensions."""
 
     node: NodeProto
-    weight: Floats  # [outputs, inputs of a group, *window]
+    weight: Floats  # [out channels, in channels / groups, *kernel]
     bias: Floats
     groups: int
     dilations: list[int]
@@ -56,7 +56,7 @@ class ConvLayer:
 
 
 class FloatGraph:
-    """`layers` own their weights, which may be changed. Every node has a name of its own."""
+    """A constant-folded graph with unique node names. `layers` hold mutable copies of their weights."""
 
     def __init__(self, model: OnnxModel) -> None:
         self._model = _constant_folded(model)
@@ -124,7 +124,7 @@ def _constant_folded(model: OnnxModel) -> onnx.ModelProto:
         proto.graph.input.extend(inputs)
         proto.ir_version = max(proto.ir_version, _IR_VERSION)
         path, data = Path(folder, "basic.onnx"), proto.SerializeToString()
-        if shutil.disk_usage(folder).free < len(data):  # it would only say that serialization failed
+        if shutil.disk_usage(folder).free < len(data):  # ONNX Runtime's error would not name the cause
             raise CorewiseError(
                 f"Quantizing needs {format_bytes(len(data))} free in {path.parents[1]}. "
                 "Make room, or set TMPDIR elsewhere."

@@ -1,4 +1,4 @@
-"""Chooses which nodes compute in integers, and writes them as standard QDQ ONNX."""
+"""Chooses which nodes compute in INT8, and writes them as standard QDQ ONNX."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -23,23 +23,20 @@ class QdqPlan:
     quantized: set[str] = field(default_factory=set)
     """Tensors that these nodes read or write."""
     int8_outputs: set[str] = field(default_factory=set)
-    """Those that they write, which exist in no other form. Float nodes read the others unrounded."""
+    """Those that they write, which exist only quantized. Float nodes read the others before quantization."""
 
 
 def plan(network: FloatGraph, layers: Set[str]) -> QdqPlan:
-    """A sum or the like is integer where all that it reads is rounded anyway.
+    """Puts `layers` in INT8, and any Add, Concat or MaxPool whose inputs are all quantized anyway.
 
-    Nothing is rounded after the last layers, where it would cost accuracy and save no time.
+    Nothing is quantized after the last layers, where it would cost accuracy and save no time.
     """
     chosen, upstream = QdqPlan(), _upstream_of_layers(network)
     chosen.quantized = {network.layers[name].input for name in layers}
     for node in network.nodes:
         result = _fused_output(network, node)
-        has_int8_inputs = (
-            node.op_type in _WEIGHTLESS_OPS
-            and len(node.output) == 1
-            and chosen.quantized.issuperset(node.input)
-        )
+        is_weightless = node.op_type in _WEIGHTLESS_OPS and len(node.output) == 1
+        has_int8_inputs = is_weightless and chosen.quantized.issuperset(node.input)
         if node.name in layers or (has_int8_inputs and result in upstream):
             chosen.int8_nodes.add(node.name)
             if result in upstream and result not in network.outputs:
@@ -49,7 +46,7 @@ def plan(network: FloatGraph, layers: Set[str]) -> QdqPlan:
 
 
 def _fused_output(network: FloatGraph, node: NodeProto) -> str:
-    """A node's output, or that of a ReLU which alone reads it. Rounding then does the ReLU's work."""
+    """A node's output, or that of a ReLU or Clip that is its only consumer, which engines fuse into it."""
     match network.consumers[node.output[0]]:
         case [consumer] if consumer.op_type in _FUSED_ACTIVATIONS and node.output[0] not in network.outputs:
             return str(consumer.output[0])
@@ -71,10 +68,10 @@ def as_float(network: FloatGraph) -> onnx.ModelProto:
 def as_qdq(
     network: FloatGraph,
     plan: QdqPlan,
-    ranges: Mapping[str, ActivationScale],
+    scales: Mapping[str, ActivationScale],
     layers: Mapping[str, QuantizedLayer],
 ) -> onnx.ModelProto:
-    writer = _QdqWriter(plan, ranges)
+    writer = _QdqWriter(plan, scales)
     writer.add_qdq(network.input)
     for source in network.nodes:
         node = NodeProto()
@@ -90,8 +87,10 @@ def as_qdq(
 
 
 class _QdqWriter:
-    def __init__(self, plan: QdqPlan, ranges: Mapping[str, ActivationScale]) -> None:
-        self._plan, self._ranges = plan, ranges
+    """Collects nodes and initializers. `NAME:rounded` is the tensor `NAME` after its Q and DQ nodes."""
+
+    def __init__(self, plan: QdqPlan, scales: Mapping[str, ActivationScale]) -> None:
+        self._plan, self._scales = plan, scales
         self.nodes: list[NodeProto] = []
         self.arrays: dict[str, NDArray[Any]] = {}
 
@@ -99,7 +98,7 @@ class _QdqWriter:
         readable = self._plan.quantized if node.name in self._plan.int8_nodes else self._plan.int8_outputs
         node.input[:] = [f"{name}:rounded" if name in readable else name for name in node.input]
         if is_float_layer and node.input[0].endswith(":rounded"):
-            # ONNX Runtime would round the weights of any layer that directly follows a DequantizeLinear.
+            # ONNX Runtime would quantize the weights of any layer that directly follows a DequantizeLinear.
             node.input[0] = self._op("Sum", f"{node.name}:in_float", [node.input[0]])
         self.nodes.append(node)
         for name in node.output:
@@ -107,7 +106,7 @@ class _QdqWriter:
 
     def add_qdq(self, tensor: str) -> None:
         if tensor in self._plan.quantized:
-            scale, zero = self._ranges[tensor]
+            scale, zero = self._scales[tensor]
             parameters = self._constants(
                 tensor, scale=np.array(scale, np.float32), zero=np.array(zero, np.uint8)
             )
@@ -118,7 +117,7 @@ class _QdqWriter:
         return self._constants(layer.name, weight=layer.weight, bias=layer.bias)
 
     def int8_weights(self, layer: ConvLayer, quantized: QuantizedLayer) -> list[str]:
-        bias_scales = quantized.scales * np.float32(self._ranges[layer.input].scale)
+        bias_scales = quantized.scales * np.float32(self._scales[layer.input].scale)
         names = []
         for role, codes, scales in (
             ("weight", quantized.codes, quantized.scales),

@@ -1,4 +1,4 @@
-"""From a float model and images to an INT8 file that agrees with it."""
+"""Quantizes a model under the accuracy guard, which keeps the most sensitive layers in float."""
 
 import json
 import logging
@@ -31,7 +31,7 @@ from corewise._progress import progress
 
 _REFERENCE = "onnxruntime"
 _SENSITIVITY_IMAGES = 8
-"""Images on which each layer is tried alone."""
+"""Calibration images on which each layer's sensitivity is measured."""
 
 _log = logging.getLogger("corewise")
 
@@ -39,10 +39,10 @@ _log = logging.getLogger("corewise")
 @dataclass(frozen=True)
 class Int8Result:
     agreements: dict[str, float]  # by engine
-    unguarded_agreement: float  # with every layer in integers
+    unguarded_agreement: float  # with every layer in INT8
     calibration_images: int
     held_out: list[Path]
-    kinds: dict[str, str]  # of every layer
+    kinds: dict[str, str]  # each layer's `ConvKind`, by name
     float_layers: list[str]  # the most sensitive first
 
     @property
@@ -84,7 +84,7 @@ def quantize(
 
 
 def quantize_on_noise(model: OnnxModel, output: Path) -> None:
-    """Calibrated on noise, so it is as fast as a real one, and of no other use."""
+    """Writes an INT8 file for timing only: it is calibrated on noise."""
     _check_float(model)
     calibrated = CalibratedGraph(model, model.noise(1), resolve_settings(model, CnnOverrides()).threads)
     onnx_files.write(calibrated.to_onnx(calibrated.layers.keys()), output)
@@ -115,6 +115,8 @@ def _check_float(model: OnnxModel) -> None:
 
 
 class _AccuracyGuard:
+    """Searches for the fewest float layers that reach an agreement. Each trial is written to `path`."""
+
     def __init__(
         self, model: OnnxModel, calibrated: CalibratedGraph, split: ImageSplit, threads: int, path: Path
     ) -> None:
@@ -148,7 +150,7 @@ class _AccuracyGuard:
         return Int8Result(found[count], unguarded, len(calibration), held_out, kinds, ranked[:count])
 
     def _score(self, float_layers: list[str], target: float) -> dict[str, float]:
-        """By engine, up to the first that falls short."""
+        """Top-1 agreement by engine. It stops at the first engine that misses `target`."""
         self._write(self._names - float_layers)
         scores: dict[str, float] = {}
         title = f"Scoring INT8 with {len(float_layers)} layers in float"
@@ -162,7 +164,7 @@ class _AccuracyGuard:
         return scores
 
     def _held_out_in(self, engine: str) -> Array | None:
-        """OpenVINO lacks some ops. The file is still of use in the engine that calibrated it."""
+        """The trial's held-out logits. None if OpenVINO lacks one of its ops, which drops that engine."""
         try:
             return self._run(self._trial, self._split.held_out, engine)
         except CorewiseError as error:
@@ -173,7 +175,7 @@ class _AccuracyGuard:
             return None
 
     def _by_sensitivity(self) -> list[str]:
-        """By the harm that each does as the only one in integers. The held-out images have no say."""
+        """Layer names, worst first, by the logit error with that layer alone in INT8."""
         probes, errors = self._split.calibration[:_SENSITIVITY_IMAGES], {}
         exact = self._run(self._model, probes)
         with progress("Measuring each layer's sensitivity", len(self._names)) as advance:

@@ -1,4 +1,4 @@
-"""Rounds activations and weights to INT8, with error feedback from the covariance of a layer's inputs."""
+"""Quantizes a layer's weights to INT8: per-channel scales, GPTQ's error feedback, and bias correction."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,17 +10,31 @@ from numpy.typing import NDArray
 from corewise._cnn.int8.network import ConvLayer, Floats
 
 _MAX_PATCHES = 256
-"""From one image, whose patches are much alike."""
+"""Sampled from each image, whose patches are highly correlated."""
 _MAX_COLUMNS = 640
 """Covariance is kept only within blocks of whole channels, so that memory and time grow as the weights do."""
 
+_TINY = 1e-12
+_MAX_BIAS = 2**30  # leaves room for the products in an int32 accumulator
+_DAMPING = 0.01
+_LAZY_COLUMNS = 32  # as in GPTQ's lazy batch updates
+
+_MAX_PAIR_SUM = 128
+"""Without VNNI, `vpmaddubsw` adds the products of two adjacent channels in 16 bits, and saturates silently.
+
+It cannot if the two weights sum to at most this, which loses less accuracy than the usual 7-bit weights.
+"""
+
 
 class PatchStats:
-    """Arrays are [blocks, ...], a block being some channels of one group with all their taps."""
+    """The mean and block-diagonal covariance of a layer's input patches (the rows of im2col).
+
+    Arrays are [blocks, columns, ...]. A block is some input channels of one group, with all their taps.
+    """
 
     def __init__(self, layer: ConvLayer) -> None:
         _, _, channels, taps = layer.grouped.shape
-        step = 1 if channels % 2 else 2  # neighbours stay together
+        step = 1 if channels % 2 else 2  # a block never splits a pair of channels
         sizes = range(step, channels + 1, step)
         fitting = [size for size in sizes if channels % size == 0 and size * taps <= _MAX_COLUMNS]
         self._layer, self._random = layer, np.random.default_rng(0)
@@ -30,9 +44,9 @@ class PatchStats:
         self._products = np.zeros((blocks, self.columns, self.columns), np.float32)
 
     def add(self, values: Floats) -> None:
-        """One run's input, [rows, channels, *sides]. Strides only choose among like patches."""
+        """Adds one batch, [rows, channels, *spatial]. The stride is ignored: it only subsamples patches."""
         layer, values = self._layer, np.moveaxis(values, 1, 0)
-        dims = values.shape[1:]  # with the rows as one, across which a window spans 1
+        dims = values.shape[1:]  # [rows, *spatial]
         spans = [
             (taps - 1) * dilation + 1
             for taps, dilation in zip(layer.weight.shape[2:], layer.dilations, strict=True)
@@ -60,20 +74,8 @@ class PatchStats:
         return self._count
 
 
-_TINY = 1e-12
-_MAX_BIAS = 2**30  # which leaves the products room in an int32
-_DAMPING = 0.01
-_LAZY_COLUMNS = 32
-
-_MAX_PAIR_SUM = 128
-"""Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates silently.
-
-It cannot if their two codes add up to no more than this, which costs less than the usual seven bits.
-"""
-
-
 class ActivationScale(NamedTuple):
-    """value = (byte - zero) * scale"""
+    """Asymmetric uint8 quantization: `value = (code - zero_point) * scale`."""
 
     scale: float
     zero_point: int
@@ -87,15 +89,15 @@ class ActivationScale(NamedTuple):
 
 class QuantizedLayer(NamedTuple):
     codes: NDArray[np.int8]
-    scales: Floats  # for each output
-    bias: NDArray[np.int32]  # in units of the input's scale times those
+    scales: Floats  # [out channels]
+    bias: NDArray[np.int32]  # in units of the input's scale times the weight's
 
 
 def quantize_layer(layer: ConvLayer, inputs: ActivationScale, patches: PatchStats) -> QuantizedLayer:
-    """The bias takes back what rounding adds to an average output."""
+    """Quantizes the weights, and corrects the bias for the mean output error that this causes."""
     weights, (groups, outputs, channels, taps) = layer.grouped, layer.grouped.shape
     has_pairs = channels % 2 == 0
-    # An odd row's ends are paired with other taps. A depthwise layer is multiplied in 16 bits, without pairs.
+    # With an odd channel count, pairs span taps, so weights get 7 bits. Depthwise kernels add no pairs.
     limit = 127 if has_pairs or layer.kind == "depthwise" else _MAX_PAIR_SUM // 2
     peaks = np.abs(weights).max(axis=(2, 3)) / limit
     if has_pairs:
@@ -117,7 +119,7 @@ def _feedback_matrix(patches: PatchStats) -> Floats:
     covariance, columns = patches.covariance.astype(np.float64), patches.columns
     variances = np.einsum("bii->bi", covariance)
     squares = np.abs(variances) + patches.mean**2
-    # The fewer the patches, the less their correlations count. The last term covers float32's cancellation.
+    # Damping grows as patches get fewer. The second term covers float32's cancellation error.
     variances += (_DAMPING + columns / patches.count) * np.abs(variances).mean(axis=1, keepdims=True)
     variances += 1e-5 * squares.sum(axis=1, keepdims=True) + _TINY
     upper = np.linalg.cholesky(covariance[:, ::-1, ::-1])[:, ::-1, ::-1]  # covariance = upper @ upperᵀ
@@ -125,7 +127,10 @@ def _feedback_matrix(patches: PatchStats) -> Floats:
 
 
 def _round_with_feedback(ideal: Floats, feedback_matrix: Floats, limit: int, pair_offset: int) -> Floats:
-    """Rounds [blocks, columns, outputs], one column after another."""
+    """Rounds [blocks, columns, outputs] column by column, feeding each error into the later columns.
+
+    An odd channel's column is paired with the one `pair_offset` before it. 0 means that there are no pairs.
+    """
     codes, errors = np.empty_like(ideal, order="C"), np.empty_like(ideal, order="C")
     for start in range(0, ideal.shape[1], _LAZY_COLUMNS):
         run = slice(start, start + _LAZY_COLUMNS)

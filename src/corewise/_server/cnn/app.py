@@ -1,4 +1,4 @@
-"""The routes, and the layers in front of them."""
+"""The classification server: its routes, its middleware and its start."""
 
 import asyncio
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ def create_app(service: ClassifyService, access: Access, *, log: Log, tuned: str
 
 
 class _ClassifyEndpoint:
-    """Raw ASGI, so that it sees a client hang up."""
+    """`POST /v1/classify`. It is raw ASGI, so that it sees a client disconnect."""
 
     def __init__(self, service: ClassifyService) -> None:
         self._service = service
@@ -99,7 +99,7 @@ class _ClassifyEndpoint:
 
 
 def _json_response(results: list[Result]) -> Response:
-    """A request with no good image is refused, and still learns what is wrong with each."""
+    """The status is 400 if every image failed. The body still gives each image's error."""
     body: dict[str, object] = {"results": [result._as_dict() for result in results]}
     if is_refused := all(result.error for result in results):
         opening = f"None of the {len(results):,} images can be classified. " * (len(results) > 1)

@@ -1,4 +1,4 @@
-"""An upload's way to its labels: a place in the queue, a decoding thread, and a batch."""
+"""Classifies uploads: admission control, decoding threads, the dynamic batcher, and their metrics."""
 
 import asyncio
 import logging
@@ -22,9 +22,16 @@ from corewise._server.http.access_log import ProcessMetrics
 from corewise._server.http.asgi import ApiError
 from corewise._server.http.routes import Admission
 
+_DEFAULT_BATCH = 8
+_MAX_DECODERS = 8
+_LARGE_PIXELS = 16_000_000
+"""Larger images take turns on one thread. A file of a few kilobytes may decode to a gigabyte."""
+
 _TIME_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _SIZE_BUCKETS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256)
 _OUTCOMES = ("classified", "error", "cancelled")
+
+_log = logging.getLogger("corewise")
 
 
 class CnnMetrics(ProcessMetrics):
@@ -51,16 +58,8 @@ class CnnMetrics(ProcessMetrics):
         Gauge(name, meaning, (), "corewise", registry=self.registry).set_function(read)
 
 
-_DEFAULT_BATCH = 8
-_MAX_DECODERS = 8
-_LARGE_PIXELS = 16_000_000
-"""Larger images take turns on one thread. A file of a few kilobytes may decode to a gigabyte."""
-
-_log = logging.getLogger("corewise")
-
-
 class ClassifyService:
-    """With `may_batch`, the settings' batch of 1 is nobody's choice, and is raised if the model allows."""
+    """`may_batch` says that the settings' batch size is only a default, to be raised if the model allows."""
 
     def __init__(
         self,
@@ -81,9 +80,7 @@ class ClassifyService:
         decoders = min(settings.instances * settings.threads + 1, _MAX_DECODERS)
         self._decoders = ThreadPoolExecutor(decoders, "corewise-decode")
         self._large_decoder = ThreadPoolExecutor(1, "corewise-decode-large")
-        self._prefetch_slots = asyncio.Semaphore(
-            2 * running + decoders
-        )  # enough to keep each next batch ready
+        self._prefetch_slots = asyncio.Semaphore(2 * running + decoders)  # keeps each next batch ready
         self.admission = Admission(running + max_queue, "images")
         self.metrics = CnnMetrics(lambda: self.admission.held, lambda: self._batcher.waiting)
         self._is_warm = True
@@ -97,7 +94,7 @@ class ClassifyService:
         self._batcher.close()
 
     async def classify(self, uploads: list[Upload], top_k: int) -> list[Result]:
-        """In order. Cancelling it drops whatever has not begun to be decoded or computed."""
+        """A result for each upload, in order. Cancelling it drops the work that has not started."""
         with self.admission.holding(len(uploads)):
             tasks = [asyncio.create_task(self._result(upload, top_k)) for upload in uploads]
             for task in tasks:
@@ -130,7 +127,7 @@ class ClassifyService:
             return self._large_decoder.submit(self._prepare, picture, name).result()
 
     def _prepare(self, image: Image, name: str) -> Array:
-        with closing(image):  # which frees its pixels before the next image's turn
+        with closing(image):  # frees its pixels before the next image's turn
             return self.model.prepare(images.clean(image, name), name)
 
     async def _infer(self, sample: Array) -> Array:
@@ -153,7 +150,7 @@ class ClassifyService:
             self.metrics.observe(batch)
 
     def _start_batched(self, settings: CnnSettings) -> DynamicBatcher:
-        """Some files declare a free batch axis, and yet have a 1 built into a Reshape."""
+        """Falls back on a batch of 1: some files declare a dynamic batch, yet hard-code 1 in a Reshape."""
         try:
             return self._start(settings._replace(batch=_DEFAULT_BATCH))
         except CorewiseError:
@@ -162,12 +159,12 @@ class ClassifyService:
         return batcher
 
     def _start(self, settings: CnnSettings) -> DynamicBatcher:
-        """A batch for each instance takes the slow first run, and finds faults that requests would meet."""
+        """Warms up with a batch for each instance, which also finds faults before any request does."""
         batcher = DynamicBatcher(self.model, settings, window_s=self.window_s, on_batch=self._observe)
         try:
             sample = self.model.noise(1)[0]
             for future in [batcher.submit(sample) for _ in range(settings.instances * settings.batch)]:
-                self.model.top(np.zeros_like(future.result()), 1)  # are there as many labels as scores?
+                self.model.top(np.zeros_like(future.result()), 1)  # checks the number of labels
         except BaseException:
             batcher.close()
             raise

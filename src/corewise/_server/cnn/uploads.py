@@ -1,4 +1,4 @@
-"""What a request asks for: its files, kept in memory, and how many labels to give each."""
+"""Parses a classification request: its uploaded files, which stay in memory, and `top_k`."""
 
 import logging
 import math
@@ -40,7 +40,7 @@ def read_top_k(query: bytes) -> int:
 
 
 def read_uploads(content_type: str, body: bytes) -> list[Upload]:
-    """Any body but a form is one image, whatever it claims to be: curl calls every one URL-encoded."""
+    """A multipart form's files. Any other body is one image, whatever its type: curl says URL-encoded."""
     kind, options = parse_options_header(content_type)
     if kind == b"multipart/form-data":
         uploads = _read_form(body, options.get(b"boundary"))
@@ -69,7 +69,7 @@ def _read_form(body: bytes, boundary: bytes | None) -> list[Upload]:
 
 
 class _FormReader:
-    """A callback that raises stops the parser there."""
+    """Collects a form's files by python-multipart's callbacks. One that raises stops the parser."""
 
     def __init__(self) -> None:
         self.uploads: list[Upload] = []
@@ -82,7 +82,7 @@ class _FormReader:
         try:
             parser.write(body)
         finally:
-            parser.parser = None  # the two refer to each other, and would keep the files until a collection
+            parser.parser = None  # breaks a reference cycle, which would keep the files until a GC
 
     def _file(self, file: File) -> None:
         self._parts += 1
