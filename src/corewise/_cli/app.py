@@ -1,6 +1,8 @@
-"""The table of commands, and the one place where a mistake becomes a line and an exit status."""
+"""The table of commands, their `--help`, and the one place where an error becomes a line and a status."""
 
+import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -11,23 +13,23 @@ from corewise._errors import CorewiseError
 
 REFUSED = 2
 
+_LANGUAGE_MODELS, _MEASUREMENT, _MACHINE = "Language models", "Measurement", "This machine"
+
 # Some versions of typer use click and others a private copy of it, so this class has no stable name.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
 )
-app.command("run")(run.run)
-app.command("serve")(serve.serve)
-app.command("quantize")(quantize.quantize)
-app.command("eval")(evaluate.evaluate)
-app.command("bench")(bench.bench)
-app.command("plan")(plan.plan)
-app.command("doctor")(doctor.doctor)
-app.add_typer(vision.commands, name="vision")
-app.add_typer(cache.commands, name="cache")
+app.command("run", rich_help_panel=_LANGUAGE_MODELS)(run.run)
+app.command("serve", rich_help_panel=_LANGUAGE_MODELS)(serve.serve)
+app.command("quantize", rich_help_panel=_LANGUAGE_MODELS)(quantize.quantize)
+app.command("eval", rich_help_panel=_MEASUREMENT)(evaluate.evaluate)
+app.command("bench", rich_help_panel=_MEASUREMENT)(bench.bench)
+app.command("plan", rich_help_panel=_MEASUREMENT)(plan.plan)
+app.add_typer(vision.commands, name="vision", rich_help_panel="CNNs")
+app.command("doctor", rich_help_panel=_MACHINE)(doctor.doctor)
+app.add_typer(cache.commands, name="cache", rich_help_panel=_MACHINE)
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,8 +47,12 @@ def _root(
     """Language models on CPUs, with kernels compiled for the machine they run on."""
 
 
+def root_command() -> Any:
+    return _with_plain_help(typer.main.get_command(app))
+
+
 def dispatch(arguments: Sequence[str]) -> int:
-    command = typer.main.get_command(app)
+    command = root_command()
     try:
         with terminal.showing_warnings():
             return command.main(list(arguments) or ["--help"], "corewise", standalone_mode=False) or 0
@@ -57,3 +63,49 @@ def dispatch(arguments: Sequence[str]) -> int:
         sentence = error.format_message()
         terminal.note(f"error: {sentence}{'.' * (sentence[-1] not in '.?')} See `{path} --help`.")
     return REFUSED
+
+
+def _with_plain_help(command: Any) -> Any:
+    """Typer groups options only when it draws with rich, where it also shows Python types such as `<bool>`."""
+    command.format_help = partial(_format_help, command)
+    for subcommand in _subcommands(command).values():
+        _with_plain_help(subcommand)
+    return command
+
+
+def _subcommands(command: Any) -> dict[str, Any]:
+    return getattr(command, "commands", {})
+
+
+def _format_help(command: Any, context: Any, formatter: Any) -> None:
+    """A section for each `rich_help_panel`, in the order of declaration. Options that have none come last."""
+    sections: dict[str, list[tuple[str, str]]] = {}
+    usage = ["[OPTIONS]", *["COMMAND"] * bool(_subcommands(command))]
+    for name, subcommand in _subcommands(command).items():
+        summary = " ".join(subcommand.help.split("\n\n")[0].split())
+        sections.setdefault(_heading(subcommand, "Commands"), []).append((name, summary))
+    parameters = command.get_params(context)
+    for argument in (each for each in parameters if each.param_type_name == "argument"):
+        usage.append(argument.metavar if argument.required else f"[{argument.metavar}]")
+        sections.setdefault("Arguments", []).append((argument.metavar, argument.help))
+    for option in (each for each in parameters if each.param_type_name == "option" and not each.hidden):
+        sections.setdefault(_heading(option, "Options"), []).append(_option_row(option))
+
+    formatter.write_usage(context.command_path, " ".join(usage))
+    formatter.write_paragraph()
+    formatter.write_text(inspect.cleandoc(command.help))
+    for heading in sorted(sections, key="Options".__eq__):
+        with formatter.section(heading):
+            formatter.write_dl(sections[heading])
+
+
+def _heading(item: Any, otherwise: str) -> str:
+    return item.rich_help_panel if isinstance(item.rich_help_panel, str) else otherwise
+
+
+def _option_row(option: Any) -> tuple[str, str]:
+    names = ", ".join([*sorted(option.opts, key=len), *option.secondary_opts])
+    if option.is_flag:
+        return names, option.help
+    default = f" Default: {option.default}." if option.show_default and option.default is not None else ""
+    return f"{names} {option.metavar}", option.help + " Required." * option.required + default
