@@ -1,12 +1,17 @@
+import json
 import os
+import subprocess
+import sys
 import tempfile
 
 import numpy as np
+import pytest
 
 from corewise import LLM
 from corewise._engine.api.llm import model_of
 from corewise._measure import hardware_limits as measurement
 from corewise._measure import selftest
+from corewise._models.convert import conversion
 from corewise._models.graph import reference
 from corewise._runtime.cpu import choose_isa
 from corewise._runtime.placement import place
@@ -23,7 +28,7 @@ def test_a_healthy_machine_passes_and_nothing_is_left_behind(corewise, tmp_path,
     monkeypatch.setenv("COREWISE_CACHE", str(cache))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     report = corewise("doctor", "--json").json
-    assert [check["passed"] for check in report["self_test"]] == [True] * 4
+    assert [check["passed"] for check in report["self_test"]] == [True] * 6
     assert (report["isa"], report["threads"]) == (
         choose_isa().name,
         place(detect_topology()).topology.threads,
@@ -36,7 +41,7 @@ def test_a_healthy_machine_passes_and_nothing_is_left_behind(corewise, tmp_path,
 def test_wrong_arithmetic_fails(corewise, monkeypatch):
     monkeypatch.setitem(reference.ACTIVATIONS, "silu", np.tanh)
     status, out, _ = corewise("doctor")
-    assert (status, verdicts(out)) == (1, ["FAILED", "ok", "FAILED", "ok"])
+    assert (status, verdicts(out)) == (1, ["FAILED", "ok", "ok", "ok", "FAILED", "ok"])
 
 
 def test_one_bit_that_depends_on_threads_fails(corewise, monkeypatch, tmp_path):
@@ -51,7 +56,7 @@ def test_one_bit_that_depends_on_threads_fails(corewise, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("COREWISE_CACHE", str(tmp_path / "file"))
     status, out, _ = corewise("doctor")
-    assert (status, verdicts(out)) == (1, ["ok", "FAILED", "ok", "FAILED"])
+    assert (status, verdicts(out)) == (1, ["ok", "FAILED", "ok", "ok", "ok", "FAILED"])
     assert "not writable" in out
 
 
@@ -72,3 +77,42 @@ def test_measurements_cover_every_core_count_and_size(corewise, monkeypatch):
     assert all(row["triad_bytes_per_s"] > 0 for row in measured["bandwidth"])
     assert [(row["width"], row["tokens"]) for row in measured["matmul"]] == [(64, 1), (64, 16)]
     assert detect_topology().cpus == before
+
+
+# A process of its own, since machine code stays loaded. The self-test compiles into a scratch folder.
+_BROKEN = """
+import json, sys
+from corewise._kernels.formats import TwoLevelFormat
+from corewise._kernels.kv_formats import Int8KV
+from corewise._measure import selftest
+selftest._TestModel.test_fp32 = lambda self: []
+owner, name, factor = globals()[sys.argv[1]], sys.argv[2], float(sys.argv[3])
+right = getattr(owner, name)
+setattr(owner, name, lambda *arguments: right(*arguments) * factor)
+print(json.dumps([result.name for result in selftest.self_test() if not result.passed]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed"),
+    [
+        (("TwoLevelFormat", "finish", "1.001"), "int4 matmul: against NumPy"),
+        (("Int8KV", "scores", "1.1"), "int4 weights, int8 KV: against NumPy"),
+    ],
+    ids=["matmul", "attention"],
+)
+def test_a_kernel_that_is_slightly_wrong_fails(fault, failed):
+    assert json.loads(subprocess.check_output([sys.executable, "-c", _BROKEN, *fault])) == [failed]
+
+
+def test_weights_that_are_packed_badly_fail(monkeypatch):
+    """The kernels agree with NumPy on such weights, so only the comparison with the originals can tell."""
+
+    def pack_matrix(out, *arguments):
+        right(out, *arguments)
+        out.arrays["scales"] *= 1.1
+
+    right = conversion.pack_matrix
+    monkeypatch.setattr(conversion, "pack_matrix", pack_matrix)
+    failed = [result.name for result in selftest.self_test() if not result.passed]
+    assert "int4 weights: against the originals" in failed

@@ -4,10 +4,11 @@ import io
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +16,23 @@ from numpy.typing import NDArray
 from corewise._checkpoints import PretrainedConfig
 from corewise._checks import ConfigReader
 from corewise._engine.api.llm import LLM
+from corewise._engine.api.loading import ModelSource
 from corewise._errors import CorewiseError
+from corewise._kernels import (
+    MatmulInput,
+    PackedInput,
+    matmul,
+    packed_input_layout,
+    rotation_block,
+    trusted_isa,
+)
+from corewise._kernels.formats import PANEL
+from corewise._models.convert import WeightLoader
 from corewise._models.families import FAMILIES, record
-from corewise._models.graph import Graph, NumpyReference
+from corewise._models.graph import Graph, NumpyReference, PackedStack
+from corewise._runtime.memory import allocate
 from corewise._runtime.placement import place
+from corewise._runtime.team import Program, Team
 from corewise._runtime.topology import detect_topology
 from corewise._text.backend import BYTE_LEVEL_ALPHABET
 
@@ -39,56 +53,143 @@ _CONFIG = {
 _PROMPT_LENGTHS = (150, 5, 1)
 """The first takes the kernels' path for prefill, across pages, and the others their paths for decoding."""
 
-_CASES = (("fp32", "fp32", 1e-4), ("int4", "int8", 0.4))
-"""Weights, KV, and the error allowed. Four bits cost these random weights 0.3; unrelated logits give 1.4."""
+# Limits on the relative L2 error. Logits are held to them prompt by prompt, or prefill would hide decoding.
+_FLOAT_LIMIT = 1e-4
+"""Only the order of sums differs from NumPy's."""
+_ROUNDING_LIMIT = 0.12
+"""Of a matrix against its original. Four bits cost normally distributed weights 0.08 to 0.09."""
+_INT8_LIMIT = 0.06
+"""Against NumPy on the dequantized weights, which leaves the 0.03 that int8 activations and KV cost."""
 
 
 @dataclass(frozen=True)
-class Check:
+class SelfTestResult:
     name: str
     passed: bool
     detail: str
 
 
-def self_test() -> list[Check]:
+def self_test() -> list[SelfTestResult]:
     """Changes the environment while it runs, so no other thread may be loading a model."""
     graph = record(PretrainedConfig.parse(ConfigReader(_CONFIG, "the self-test's config"), FAMILIES))
     random = np.random.default_rng(0)
     tensors = _random_tensors(graph, random)
     prompts = [random.integers(graph.vocab_size, size=length).tolist() for length in _PROMPT_LENGTHS]
-    expected = NumpyReference(lambda name, rows=_ALL: tensors[name][rows], prompts).run(graph.logits)
     try:
         with _scratch_folder() as folder:
             _write_model(folder, tensors)
-            return [check for case in _CASES for check in _compare(folder, prompts, expected, *case)]
+            model = _TestModel(
+                folder, graph, tensors, prompts, max(2, place(detect_topology()).topology.threads)
+            )
+            return [
+                *_unless_refused("fp32 weights", model.test_fp32),
+                *_unless_refused("int4 weights", model.test_int4),
+            ]
     except OSError as error:
-        return [Check("writing the test model", False, f"{error}. Set TMPDIR to a writable folder.")]
+        return [SelfTestResult("writing the test model", False, f"{error}. Set TMPDIR to a writable folder.")]
 
 
-def _compare(
-    model: Path, prompts: list[list[int]], expected: _Floats, weights: str, kv: str, tolerance: float
-) -> list[Check]:
-    def logits(threads: int) -> _Floats:
-        with LLM(model, weights=weights, kv=kv, threads=threads) as llm:
-            return np.concatenate([llm.logits(prompt) for prompt in prompts])
-
-    name, threads = f"{weights} weights, {kv} KV", max(2, place(detect_topology()).topology.threads)
+def _unless_refused(name: str, test: Callable[[], list[SelfTestResult]]) -> list[SelfTestResult]:
     try:
-        shared, alone = logits(threads), logits(1)
+        return test()
     except CorewiseError as failure:
-        return [Check(name, False, str(failure))]
-    error = float(np.linalg.norm(shared - expected) / np.linalg.norm(expected))
-    differing = np.count_nonzero(shared.view(np.uint32) != alone.view(np.uint32))
-    return [
-        Check(
-            f"{name}: against NumPy", error <= tolerance, f"relative error {error:.2g}, limit {tolerance:g}"
-        ),
-        Check(
-            f"{name}: 1 and {threads} threads",
-            not differing,
-            f"{differing:,} of {alone.size:,} logits differ",
-        ),
-    ]
+        return [SelfTestResult(name, False, str(failure))]
+
+
+class _TestModel(NamedTuple):
+    folder: Path
+    graph: Graph
+    tensors: Mapping[str, _Floats]
+    prompts: list[list[int]]
+    threads: int
+
+    def test_fp32(self) -> list[SelfTestResult]:
+        return self._test_logits("fp32", "fp32", self.tensors, _FLOAT_LIMIT)
+
+    def test_int4(self) -> list[SelfTestResult]:
+        """Rounding to four bits moves the logits by 0.3, which would hide a fault. So it is tested apart."""
+        source = ModelSource.open(self.folder)
+        with Team(trusted_isa(), detect_topology(), self.threads) as team:
+            weights = WeightLoader(source.checkpoint, source.graph, "int4").load(source.tokenizer, team)
+            matrices = [piece for stack in source.graph.stacks for piece in weights.pieces(stack)]
+            by_format = {matrix.format.name: matrix for matrix in matrices}
+            products = [pair for matrix in by_format.values() for pair in _exact_products(matrix, team)]
+        restored = {name: values for matrix in matrices for name, values in _dequantize(matrix).items()}
+        originals = [(values, self.tensors[name]) for name, values in restored.items()]
+        return [
+            _compare("int4 weights: against the originals", originals, _ROUNDING_LIMIT),
+            _compare("int4 matmul: against NumPy", products, _FLOAT_LIMIT),
+            *self._test_logits("int4", "int8", {**self.tensors, **restored}, _INT8_LIMIT),
+        ]
+
+    def _test_logits(
+        self, weights: str, kv: str, tensors: Mapping[str, _Floats], limit: float
+    ) -> list[SelfTestResult]:
+        def logits(threads: int) -> list[_Floats]:
+            with LLM(self.folder, weights=weights, kv=kv, threads=threads) as llm:
+                return [llm.logits(prompt) for prompt in self.prompts]
+
+        def expected(prompt: list[int]) -> _Floats:
+            return NumpyReference(lambda name, rows=_ALL: tensors[name][rows], [prompt]).run(
+                self.graph.logits
+            )
+
+        name, parallel, serial = f"{weights} weights, {kv} KV", logits(self.threads), logits(1)
+        differs = np.concatenate(parallel).view(np.uint32) != np.concatenate(serial).view(np.uint32)
+        return [
+            _compare(
+                f"{name}: against NumPy", zip(parallel, map(expected, self.prompts), strict=True), limit
+            ),
+            SelfTestResult(
+                f"{name}: 1 and {self.threads} threads",
+                not differs.any(),
+                f"{differs.sum():,} of {differs.size:,} logits differ",
+            ),
+        ]
+
+
+def _compare(name: str, pairs: Iterable[tuple[_Floats, _Floats]], limit: float) -> SelfTestResult:
+    """By the worst of the `(actual, expected)` pairs. A NaN fails."""
+    error = float(np.max([np.linalg.norm(actual - exact) / np.linalg.norm(exact) for actual, exact in pairs]))
+    return SelfTestResult(name, error <= limit, f"relative error {error:.2g}, limit {limit:g}")
+
+
+def _exact_products(packed: PackedStack, team: Team) -> Iterator[tuple[_Floats, _Floats]]:
+    """The kernel's product and NumPy's, for inputs that quantize to int8 without error."""
+    (rows, width), capacity = packed.stack[0].padded_shape, max(_PROMPT_LENGTHS)
+    codes = np.random.default_rng(0).integers(-127, 128, (capacity, width)).astype(np.float32)
+    codes[:, 0] = 127  # so that each row's scale is 1
+    x = codes @ _hadamard(width) / np.float32(rotation_block(width))  # the kernel rotates these back to codes
+    layout = packed_input_layout(packed.format, width, tokens=capacity, threads=team.size)
+    out, count = np.zeros((capacity, rows), np.float32), np.zeros(1, np.int64)
+    source = MatmulInput(x, channels=np.ones(width, np.float32))
+    arguments = out, source, PackedInput(**allocate(layout)), count, packed.arrays, None, None
+    program = Program([matmul.bind(team.isa, *arguments, format=packed.format, width=width)])
+    expected = codes @ packed.format.dequantize(packed.arrays).T
+    for tokens in _PROMPT_LENGTHS:
+        out[:], count[0] = 0, tokens
+        team.run(program)
+        yield out[:tokens].copy(), expected[:tokens]
+
+
+def _dequantize(packed: PackedStack) -> dict[str, _Floats]:
+    """Each fused part of a matrix by its name, with the rotation and the channel scaling undone."""
+    (matrix,) = packed.stack
+    assert packed.channels is not None
+    rotated = packed.format.dequantize(packed.arrays)
+    rows = (rotated @ _hadamard(rotated.shape[1]) * packed.channels)[: matrix.rows, : matrix.width]
+    if matrix.gated:  # gate and up alternate panel by panel
+        rows = rows.reshape(-1, 2, PANEL, matrix.width).swapaxes(0, 1).reshape(rows.shape)
+    parts = np.split(rows, np.cumsum(matrix.heights)[:-1])
+    return {part.weight.name: values for part, values in zip(matrix.parts, parts, strict=True)}
+
+
+def _hadamard(width: int) -> _Floats:
+    """`[width, width]`, block-diagonal and not normalised, as the kernels rotate."""
+    block = np.ones((1, 1))
+    while len(block) < rotation_block(width):
+        block = np.block([[block, block], [block, -block]])
+    return np.kron(np.eye(width // len(block)), block).astype(np.float32)
 
 
 def _random_tensors(graph: Graph, random: np.random.Generator) -> dict[str, _Floats]:
@@ -130,7 +231,7 @@ def _safetensors(tensors: Mapping[str, _Floats]) -> bytes:
 
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    """It stands in for the cache too, so that the compiler is really tested and nothing is left behind."""
+    """Also the cache folder meanwhile, so that every kernel is compiled afresh and nothing is left behind."""
     previous = os.environ.get("COREWISE_CACHE")
     with tempfile.TemporaryDirectory(prefix="corewise-") as folder, redirect_stderr(io.StringIO()):
         os.environ["COREWISE_CACHE"] = folder
