@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from corewise import _files as json_lines
-from corewise._cli.batch_results import RunStamp, open_results
-from corewise._cli.window import WINDOW, in_order
+from corewise._cli.terminal import json_line
+from corewise._engine.api.batch import WINDOW, map_in_order
+from corewise._engine.api.batch_results import RunStamp, open_results
 from corewise._engine.runner import LocalRunner
 from corewise._errors import CorewiseError
 from corewise._files import JsonLine, read_json_lines
@@ -168,7 +169,10 @@ def test_an_input_that_changes_under_the_reader_is_an_error(source):
 
 def opened(target, *numbers):
     return open_results(
-        target, RunStamp(("a" * 10,), "b" * 10), lambda: (JsonLine(number, "") for number in numbers)
+        target,
+        RunStamp(("a" * 10,), "b" * 10),
+        lambda: (JsonLine(number, "") for number in numbers),
+        json_line,
     )
 
 
@@ -180,7 +184,7 @@ def test_a_kill_at_any_byte_keeps_exactly_the_whole_rows(target):
     for size in range(len(whole) + 1):
         target.write_bytes(whole[:size])
         with opened(target, 1, 30) as results:
-            assert results.tally.rows == whole[:size].count(b"\n")
+            assert results.counts.rows == whole[:size].count(b"\n")
         assert target.read_bytes() == whole[: whole.rfind(b"\n", 0, size) + 1]
 
 
@@ -387,7 +391,7 @@ def test_the_window_stays_full_behind_a_slow_item_and_is_bounded():
         return len(taken)
 
     async def collect():
-        return [pair async for pair in in_order(items(), work, in_flight)]
+        return [pair async for pair in map_in_order(work, items(), in_flight)]
 
     results = asyncio.run(collect())
     assert [item for item, _ in results] == list(range(100))

@@ -1,12 +1,12 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._cli.chat import Chat
-from corewise._cli.conversation import ChatExchange, Conversation
+from corewise._cli.run import ChatRepl
+from corewise._engine.api.conversation import ChatTurn, Conversation
 from corewise._engine.api.llm import model_of
 
 
-def characters(messages):
+def characters(messages, limit):
     return sum(len(message["content"]) for message in messages)
 
 
@@ -25,21 +25,21 @@ def characters(messages):
     ],
 )
 def test_which_turns_make_way(max_tokens, turn_sizes, dropped):
-    conversation = Conversation("s" * 10, 400, max_tokens)
-    conversation.turns = [ChatExchange("q", "a" * (size - 1)) for size in turn_sizes]
-    assert conversation.overflow("q" * 10, characters) == dropped
+    conversation = Conversation(characters, 400, max_tokens, "s" * 10)
+    conversation.turns = [ChatTurn("q", "a" * (size - 1)) for size in turn_sizes]
+    assert conversation.turns_to_drop("q" * 10) == dropped
 
 
 @pytest.fixture
 def chat(llm):
-    return Chat(llm, {"temperature": 0, "max_tokens": 8, "regex": "[a-z]{4}"}, "Be brief")
+    return ChatRepl(llm, {"temperature": 0, "max_tokens": 8, "regex": "[a-z]{4}"}, "Be brief")
 
 
 def test_a_turn_sees_the_history_and_reuses_its_kv(chat, llm, capsys):
-    chat.take("Tell me of the first thing")
+    chat.handle("Tell me of the first thing")
     (first,) = chat.conversation.turns
     assert capsys.readouterr().out == first.answer
-    chat.take("And then?")
+    chat.handle("And then?")
     out, err = capsys.readouterr()
     contents = ["Be brief", "Tell me of the first thing", first.answer, "And then?"]
     roles = ["system", "user", "assistant", "user"]
@@ -55,7 +55,7 @@ def test_a_turn_sees_the_history_and_reuses_its_kv(chat, llm, capsys):
 
 def test_a_full_context_drops_turns_but_not_the_system_message(chat, capsys):
     for letter in "wxyz":
-        chat.take(letter * 120)
+        chat.handle(letter * 120)
     assert capsys.readouterr().err.count("dropping the oldest 2 turns") == 1
     assert [turn.question[0] for turn in chat.conversation.turns] == ["y", "z"]
     assert chat.conversation.messages("next")[0] == {"role": "system", "content": "Be brief"}
@@ -63,20 +63,20 @@ def test_a_full_context_drops_turns_but_not_the_system_message(chat, capsys):
 
 @pytest.mark.parametrize("text", ["x" * 600, "x" * 100_000, "/system " + "x" * 600], ids=len)
 def test_a_message_that_cannot_fit_loses_nothing(chat, text):
-    chat.take("Hello")
+    chat.handle("Hello")
     before = chat.conversation.messages("next")
     with pytest.raises(CorewiseError, match="context holds 512"):
-        chat.take(text)
+        chat.handle(text)
     assert chat.conversation.messages("next") == before
 
 
 def test_commands(chat):
     for text in ("one", "", "/usr/bin is a path", "three", "/undo", "/system Be long"):
-        chat.take(text)
+        chat.handle(text)
     assert [turn.question for turn in chat.conversation.turns] == ["one", "/usr/bin is a path"]
     with pytest.raises(CorewiseError, match="/help"):
-        chat.take("/clear the table")
-    chat.take("/clear")
+        chat.handle("/clear the table")
+    chat.handle("/clear")
     assert [message["content"] for message in chat.conversation.messages("next")] == ["Be long", "next"]
     with pytest.raises(EOFError):
-        chat.take("/exit")
+        chat.handle("/exit")

@@ -9,7 +9,7 @@ import pytest
 
 from corewise import LLM
 from corewise._engine.api.llm import model_of
-from corewise._measure import hardware_limits as measurement
+from corewise._measure import doctor as measurement
 from corewise._measure import selftest
 from corewise._models.convert import conversion
 from corewise._models.graph import reference

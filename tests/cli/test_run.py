@@ -11,7 +11,8 @@ from dataclasses import fields
 import pytest
 
 from corewise import LLM, __version__
-from corewise._cli import prompts, terminal
+from corewise._cli import run as run_command
+from corewise._cli import terminal
 from corewise._cli.flags import ModelFlags, SamplingFlags
 from corewise._engine.request_options import Keywords
 from support.models import write_model
@@ -117,16 +118,16 @@ def test_stdin_comes_before_the_prompt(run, llm, stdin, prompt, content):
 
 
 def test_the_idle_pipe_of_a_launcher_is_not_waited_for(monkeypatch, capsys):
-    monkeypatch.setattr(prompts, "joined_size", lambda: 2)
-    monkeypatch.setattr(prompts, "_QUIET_WAIT_S", 0)
+    monkeypatch.setattr(run_command, "joined_size", lambda: 2)
+    monkeypatch.setattr(run_command, "_QUIET_WAIT_S", 0)
     ours, launchers = socket.socketpair()
     with ours, launchers, ours.makefile() as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
-        assert prompts.with_stdin("Hi") == "Hi"
+        assert run_command.with_stdin("Hi") == "Hi"
         assert "not read" in capsys.readouterr().err
         launchers.sendall(b"Notes")
         launchers.close()
-        assert prompts.with_stdin("Hi") == "Notes\n\nHi"
+        assert run_command.with_stdin("Hi") == "Notes\n\nHi"
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,7 @@ def test_other_mistakes(corewise, run, tmp_path, monkeypatch, forbid_loading):
     assert r"[bold]\x1b[2J" in corewise("run", tmp_path / "[bold]\x1b[2J", "Hi").refusal
     assert "no chat template" in corewise("run", write_model(tmp_path, chat_template=None), "Hi").refusal
     assert "not valid UTF-8" in run(stdin=b"caf\xe9").refusal
-    monkeypatch.setattr(prompts, "MAX_STDIN_BYTES", 10)
+    monkeypatch.setattr(run_command, "MAX_STDIN_BYTES", 10)
     assert "limit of 10 B" in run(stdin=b"x" * 11).refusal
 
 

@@ -7,7 +7,8 @@ from functools import cache
 import pytest
 
 from corewise import CorewiseError
-from corewise._cli.doctor_machine import describe_placement, describe_topology, examine_placement
+from corewise._cli.doctor import describe_placement, describe_topology
+from corewise._measure.doctor import examine_placement
 from corewise._runtime import mempolicy as binding
 from corewise._runtime.host import read_governors
 from corewise._runtime.mempolicy import MemoryPolicy, PolicyMode

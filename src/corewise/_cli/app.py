@@ -66,7 +66,7 @@ def dispatch(arguments: Sequence[str]) -> int:
 
 
 def _with_plain_help(command: Any) -> Any:
-    """Typer groups options only when it draws with rich, where it also shows Python types such as `<bool>`."""
+    """Typer groups options only when it draws with rich, which also shows Python types such as `<bool>`."""
     command.format_help = partial(_format_help, command)
     for subcommand in _subcommands(command).values():
         _with_plain_help(subcommand)

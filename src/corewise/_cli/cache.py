@@ -1,23 +1,21 @@
 """`corewise cache list` and `corewise cache prune`."""
 
-import os
-import time
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from corewise import _checks as check
 from corewise._cache import cache_folder
 from corewise._cli import terminal
-from corewise._cli.cache_files import CacheEntry, Kind, find_entries
 from corewise._cli.flags import JsonFlag
-from corewise._errors import CorewiseError, format_bytes
+from corewise._errors import format_bytes
+
+if TYPE_CHECKING:
+    from corewise._measure.cache_inventory import CacheEntry
 
 _DAY_S = 86_400
-_ABANDONED_S = 600
-"""A partial file is written in one go, so one that has not grown for this long has lost its process."""
 
 commands = typer.Typer(help="Show or delete converted weights, compiled kernels and measurements.")
 
@@ -25,6 +23,8 @@ commands = typer.Typer(help="Show or delete converted weights, compiled kernels 
 @commands.command("list")
 def list_entries(as_json: JsonFlag = False) -> None:
     """Show the converted weights, compiled kernels and measurements on disk."""
+    from corewise._measure.cache_inventory import find_entries
+
     entries = find_entries()
     _show(entries, as_json=as_json)
     if not as_json:
@@ -49,46 +49,22 @@ def prune(
     last 10 minutes. What is needed again is made again, but a stopped `bench` loses its rows, and a CNN
     its tuning. Downloaded models, and files that corewise did not write, are never touched.
     """
+    from corewise._measure.cache_inventory import delete_entries, find_unused
+
     idle_s = 0 if older_than is None else check.number("--older-than", older_than, 0, 1e5) * _DAY_S
-    entries = find_entries()
-    if model is not None and not (entries := [entry for entry in entries if _is_of(entry, model)]):
-        raise CorewiseError(f"The cache has no weights of {model}. `corewise cache list` shows what it has.")
-    chosen = [entry for entry in entries if _is_idle(entry, idle_s)]
+    chosen = find_unused(model, idle_s)
     if not dry_run:
-        _delete(chosen)
+        delete_entries(chosen)
     _show(chosen, as_json=as_json, dry_run=dry_run)
     if not as_json:
         terminal.write(f"{'Would free' if dry_run else 'Freed'} {_size(chosen)} in {cache_folder()}\n")
 
 
-def _is_of(entry: CacheEntry, model: str) -> bool:
-    """By the name that it was loaded under, or another path to the same folder."""
-    return entry.model is not None and os.path.realpath(entry.model) == os.path.realpath(model)
-
-
-def _is_idle(entry: CacheEntry, idle_s: float) -> bool:
-    needed_s = max(idle_s, _ABANDONED_S) if entry.kind == "partial" else idle_s
-    return not needed_s or time.time() - entry.last_used >= needed_s
-
-
-def _delete(entries: Sequence[CacheEntry]) -> None:
-    """A running model is not harmed: it holds its weights and kernels in memory."""
-    failures = []
-    for entry in entries:
-        try:
-            entry.path.unlink(missing_ok=True)
-        except OSError as error:
-            failures.append(f"{entry.path}: {error.strerror}")
-    if failures:
-        raise CorewiseError(
-            f"Cannot delete {len(failures):,} of {len(entries):,} files, such as {failures[0]}."
-        )
-
-
-def _show(entries: Sequence[CacheEntry], *, as_json: bool, **extra: object) -> None:
-    """Weights one by one; the other kinds, whose files nobody tells apart, as a sum each."""
+def _show(entries: Sequence["CacheEntry"], *, as_json: bool, **extra: object) -> None:
+    """Weights are listed one by one, and each other kind as a total."""
     weights, cnns, kernels, measurements, partials = (
-        [entry for entry in entries if entry.kind == kind] for kind in get_args(Kind)
+        [entry for entry in entries if entry.kind == kind]
+        for kind in ("weights", "cnn", "kernel", "measurement", "partial")
     )
     if as_json:
         report = {
@@ -119,7 +95,7 @@ def _show(entries: Sequence[CacheEntry], *, as_json: bool, **extra: object) -> N
         terminal.write_table([("MODEL", "FORMAT", "SIZE", "LAST USED"), *rows])
 
 
-def _record(entry: CacheEntry) -> dict[str, Any]:
+def _record(entry: "CacheEntry") -> dict[str, Any]:
     return {
         "model": entry.model,
         "format": entry.format,
@@ -129,13 +105,13 @@ def _record(entry: CacheEntry) -> dict[str, Any]:
     }
 
 
-def _bytes(entries: Sequence[CacheEntry]) -> int:
+def _bytes(entries: Sequence["CacheEntry"]) -> int:
     return sum(entry.size_bytes for entry in entries)
 
 
-def _size(entries: Sequence[CacheEntry]) -> str:
+def _size(entries: Sequence["CacheEntry"]) -> str:
     return format_bytes(_bytes(entries))
 
 
-def _time(entry: CacheEntry) -> datetime:
+def _time(entry: "CacheEntry") -> datetime:
     return datetime.fromtimestamp(entry.last_used).astimezone()

@@ -1,38 +1,28 @@
-"""`corewise doctor`: what this machine offers, what was chosen and why, and whether the kernels are right."""
+"""`corewise doctor`."""
 
-import os
-import platform
-import re
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from corewise import __version__
-from corewise._cache import cache_folder, kernels_folder, weights_folder
-from corewise._cli import doctor_machine, terminal
-from corewise._cli.flags import JsonFlag
+from corewise._cli import terminal
+from corewise._cli.flags import JsonFlag, option
+from corewise._cli.terminal import counted
 from corewise._errors import format_bytes
 
 if TYPE_CHECKING:
     from corewise._runtime.placement import Placement
-    from corewise._runtime.team import Team
     from corewise._runtime.topology import Topology
-
-_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def doctor(
     measure: Annotated[
         bool, typer.Option("--measure", help="Also measure memory bandwidth and the matmul.")
     ] = False,
-    cores: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Show the placement for these CPUs.")
-    ] = None,
+    cores: Annotated[str | None, option("Placement", "LIST", "Show the placement for these CPUs.")] = None,
     numa: Annotated[
-        str, typer.Option(metavar="NODES", help="Show it for these nodes, or this policy.")
+        str, option("Placement", "NODES", "Show it for these NUMA nodes, or this policy. Default: auto.")
     ] = "auto",
     as_json: JsonFlag = False,
 ) -> None:
@@ -40,13 +30,14 @@ def doctor(
 
     The exit status is 1 if the self-test fails.
     """
+    from corewise._measure.doctor import examine_machine
     from corewise._measure.selftest import self_test
     from corewise._runtime.placement import place
     from corewise._runtime.topology import detect_topology
 
     machine = detect_topology()
     placement = place(machine, cores=cores, numa=numa)
-    facts = _examine(machine, placement)
+    facts = examine_machine(machine, placement)
     if not as_json:  # first, since wrong machine code can end the process
         terminal.write_table(_describe(facts))
     terminal.note("Compiling and testing the kernels...")
@@ -65,55 +56,19 @@ def doctor(
 
 
 def _measure(machine: "Topology", placement: "Placement", *, shows: bool) -> dict[str, Any]:
-    from corewise._measure.hardware_limits import measure
+    from corewise._measure.doctor import measure_hardware
 
     terminal.note("Measuring memory and the matmul...")
-    measured = measure(machine, placement)
+    measured = measure_hardware(machine, placement)
     for row in measured["bandwidth"]:
         if "skipped" in row:
             terminal.note(f"Node {row['node']} was not measured. {row['skipped']}")
     if shows:
         terminal.write("\n")
-        terminal.write_table(doctor_machine.bandwidth_table(measured["bandwidth"]))
+        terminal.write_table(_bandwidth_table(measured["bandwidth"]))
         terminal.write("\n")
-        terminal.write_table(doctor_machine.matmul_table(measured["matmul"]))
+        terminal.write_table(_matmul_table(measured["matmul"]))
     return measured
-
-
-def _examine(topology: "Topology", placement: "Placement") -> dict[str, Any]:
-    from corewise._kernels import trusted_isa
-    from corewise._runtime.cpu import choose_isa, host_isas
-    from corewise._runtime.jit import LLVM_VERSION
-    from corewise._runtime.team import Team
-
-    isa = trusted_isa()
-    reason = "set by COREWISE_ISA" if os.environ.get("COREWISE_ISA", "").strip() else "the fastest on offer"
-    with placement.applied(), Team(isa, placement.topology) as team:
-        return {
-            "version": __version__,
-            "python": platform.python_version(),
-            "system": platform.platform(),
-            "llvm": LLVM_VERSION,
-            "cpu": topology.cpu_name,
-            "physical_cores": len(topology.cores),
-            "logical_cpus": sum(map(len, topology.cores)),
-            "cpu_quota": topology.quota,
-            "l1_bytes": topology.l1_bytes,
-            "l2_bytes": topology.l2_bytes,
-            "available_memory_bytes": topology.memory_bytes,
-            "huge_pages": _huge_pages(),
-            "isas": [offered.name for offered in host_isas()],
-            "isa": isa.name,
-            "isa_features": list(isa.features),
-            "isa_reason": reason if isa == choose_isa() else "AMX failed its self-test",
-            "threads": team.size,
-            "threads_reason": placement.topology.threads_reason,
-            "pinned": team.pinned,
-            "pinned_reason": _pinned_reason(team, topology),
-            **doctor_machine.examine_placement(topology, placement),
-            "cache_folder": str(cache_folder()),
-            "cache_writable": all(map(_is_writable, (kernels_folder(), weights_folder()))),
-        }
 
 
 def _describe(facts: dict[str, Any]) -> list[tuple[str, str]]:
@@ -123,7 +78,7 @@ def _describe(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Software", "corewise {version}, Python {python}, LLVM {llvm}, {system}".format_map(facts)),
         ("CPU", facts["cpu"]),
         ("Cores", "{physical_cores} physical, {logical_cpus} logical".format_map(facts)),
-        *doctor_machine.describe_topology(facts),
+        *describe_topology(facts),
         ("CPU quota", f"{facts['cpu_quota']:g} CPUs" if facts["cpu_quota"] else "none"),
         (
             "Caches",
@@ -135,7 +90,7 @@ def _describe(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Chosen set", "{isa} ({isa_reason})".format_map(facts)),
         ("Threads", "{threads} ({threads_reason})".format_map(facts)),
         ("Pinned", f"{'yes' if facts['pinned'] else 'no'} ({facts['pinned_reason']})"),
-        *doctor_machine.describe_placement(facts),
+        *describe_placement(facts),
         (
             "Cache folder",
             f"{facts['cache_folder']} ({'writable' if facts['cache_writable'] else unwritable})",
@@ -143,30 +98,63 @@ def _describe(facts: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def _pinned_reason(team: "Team", topology: "Topology") -> str:
-    if team.pinned:
-        return "there is a thread for every core"
-    if not topology.can_pin:
-        return "this system does not allow it"
-    return "there is only one thread" if team.size == 1 else "other processes could choose the same cores"
+def describe_topology(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    sockets, l3_groups = facts["sockets"], facts["l3_groups"]
+    rows = [("Sockets", f"{len(sockets)}, with CPUs {' and '.join(sockets)}")]
+    rows += [("L3 caches", f"{len(l3_groups)}, the first shared by CPUs {l3_groups[0]}")] if l3_groups else []
+    rows += [("Slow cores", f"CPUs {facts['slow_cpus']}")] if facts["slow_cpus"] else []
+    return rows + [(f"Node {node['id']}", _describe_node(node)) for node in facts["nodes"]]
 
 
-def _huge_pages() -> str | None:
-    """Linux lists the modes of transparent huge pages with the present one in brackets."""
-    with suppress(OSError):
-        if mode := re.search(r"\[(\w+)\]", _HUGE_PAGES.read_text()):
-            return mode[1]
-    return None
+def _describe_node(node: dict[str, Any]) -> str:
+    parts = [
+        f"CPUs {node['cpus']}" if node["cpus"] else "{kind} memory beside node {nearest}".format_map(node),
+        f"{format_bytes(node['available_bytes'])} of {format_bytes(node['total_bytes'])} available",
+        node["rated_mb_per_s"] and f"rated at {format_bytes(node['rated_mb_per_s'] * 1e6)}/s",
+        node["distances"][1:] and f"distances {' '.join(map(str, node['distances']))}",
+        not node["allowed"] and "outside this process's cpuset",
+    ]
+    return "; ".join(part for part in parts if isinstance(part, str))
 
 
-def _is_writable(folder: Path) -> bool:
-    """By trying, since permission bits say nothing of a read-only mount or a full disk."""
-    import tempfile
+def describe_placement(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    placement = facts["placement"]
+    tiers = ", then ".join(f"node {tier}" for tier in placement["tiers"]) or "left to the system"
+    governors = (" ".join(filter(None, governor.values())) for governor in facts["governors"])
+    return [
+        ("Team's cores", "CPUs {cores} ({cores_reason})".format_map(placement)),
+        (
+            "Team's memory",
+            f"{format_bytes(placement['memory_bytes'])}, {tiers} ({placement['memory_reason']})",
+        ),
+        ("Governor", "; ".join(governors) or "not shown by this system"),
+        *(("Warning", warning) for warning in facts["warnings"]),
+        *(("Advice", advice) for advice in facts["advice"]),
+    ]
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-            file.write(b"corewise")
-    except OSError:
-        return False
-    return True
+
+def _bandwidth_table(rows: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    kinds = "read", "copy", "triad"
+    return [
+        ("Node", "Cores", *(f"{kind.title()} GB/s" for kind in kinds)),
+        *(
+            (
+                "any" if row["node"] is None else str(row["node"]),
+                str(row["cores"]),
+                *(f"{row[f'{kind}_bytes_per_s'] / 1e9:.1f}" for kind in kinds),
+            )
+            for row in rows
+            if "skipped" not in row
+        ),
+    ]
+
+
+def _matmul_table(rows: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    tokens = dict.fromkeys(row["tokens"] for row in rows)
+    return [
+        ("int4 matmul, GOP/s", "Matrix", *(counted(count, "token") for count in tokens)),
+        *(
+            (isa, f"{width}×{width}", *(f"{row['operations_per_s'] / 1e9:,.0f}" for row in run))
+            for (isa, width), run in groupby(rows, lambda row: (row["isa"], row["width"]))
+        ),
+    ]

@@ -1,8 +1,8 @@
 """The results file of a batch, which is also its record of progress.
 
-Each row begins with its line number and a stamp of the settings and the input, so the file alone shows whose
-it is and how far it got. New rows are appended. To replace rows, the file is copied to a hidden draft with
-the new ones in their places, and the draft is renamed over it. After a kill, the next run completes that.
+Each row begins with its line number and a stamp of the settings and the input, so the file alone shows which
+run made it and how far that got. New rows are appended. To replace rows, the file is copied to a hidden draft
+with the new ones in their places, and the draft is renamed over it. After a kill, the next run finishes it.
 """
 
 import io
@@ -12,13 +12,13 @@ import re
 import stat
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from corewise._cli.terminal import json_line
+from corewise._engine.outputs import Output
 from corewise._errors import CorewiseError
 from corewise._files import JsonLine
 from corewise._runtime import system
@@ -31,6 +31,8 @@ _PRIVATE = 0o600
 Row: TypeAlias = Mapping[str, Any]
 Lines: TypeAlias = Callable[[], Iterator[JsonLine]]
 """Reads the input from its start."""
+EncodeRow: TypeAlias = Callable[[Row], str]
+"""Gives a row as a line of JSON, with the default separators of `json.dumps`."""
 
 
 class RunStamp(NamedTuple):
@@ -62,6 +64,14 @@ class RowCounts:
         self.rows += 1
 
 
+def as_record(result: Output | list[Output]) -> dict[str, Any]:
+    """The fields of `Output`, less the reasoning, calls and log-probabilities that it does not have."""
+    if isinstance(result, list):
+        return {"outputs": [as_record(output) for output in result]}
+    absent = {name for name in ("reasoning", "tool_calls") if not getattr(result, name)}
+    return {name: value for name, value in asdict(result).items() if value is not None and name not in absent}
+
+
 def outputs_of(row: Row) -> list[Row]:
     return [] if "error" in row else row.get("outputs", [row])
 
@@ -69,19 +79,21 @@ def outputs_of(row: Row) -> list[Row]:
 class ResultsFile:
     """A results file, created if need be and locked against other runs until it is closed."""
 
-    def __init__(self, path: Path, stamp: RunStamp, lines: Lines, mode: int = 0o666) -> None:
-        self._path, self._stamp, self._lines = path, stamp, lines
+    def __init__(
+        self, path: Path, stamp: RunStamp, lines: Lines, encode: EncodeRow, mode: int = 0o666
+    ) -> None:
+        self._path, self._stamp, self._lines, self._encode = path, stamp, lines, encode
         self._file = _open_locked(path, mode)
-        self.tally = RowCounts()
+        self.counts = RowCounts()
 
     def close(self) -> None:
         self._file.close()
 
     def resume(self) -> None:
-        """Checks the rows against the input, cuts off a torn last one, and takes in a killed run's draft."""
-        self._check()
-        with _explaining(self._path):
-            if not self.tally.rows:  # the user has deleted the results, to start again
+        """Checks the rows against the input, cuts off a torn last one, and merges a killed run's draft."""
+        self._validate()
+        with _write_errors(self._path):
+            if not self.counts.rows:  # the user has deleted the results, to start again
                 self._draft_path.unlink(missing_ok=True)
             if self._draft_path.exists():
                 with self.revising():
@@ -92,16 +104,18 @@ class ResultsFile:
 
     def append(self, line: int, result: Row) -> None:
         row = {**self._stamp.heads(line)[0], **result}
-        self._write(json_line(row).encode())
-        self.tally.add(row)
+        self._write(self._encode(row).encode())
+        self.counts.add(row)
 
     @contextmanager
     def revising(self) -> Iterator[Callable[[int, Row], None]]:
         """Yields a function that replaces a line's row. Call it in the order of the lines."""
-        with closing(ResultsFile(self._draft_path, self._stamp, self._lines, _PRIVATE)) as draft:
-            draft._check()
+        with closing(
+            ResultsFile(self._draft_path, self._stamp, self._lines, self._encode, _PRIVATE)
+        ) as draft:
+            draft._validate()
             stored = self._stored()
-            remaining = islice(stored, draft.tally.rows, None)
+            remaining = islice(stored, draft.counts.rows, None)
 
             def replace(line: int, result: Row) -> None:
                 for row in takewhile(lambda row: json.loads(row)["line"] != line, remaining):
@@ -112,13 +126,13 @@ class ResultsFile:
                 yield replace
             finally:
                 stored.close()
-                draft._check()  # an interruption can fall anywhere, so the draft says how far it got
-                for row in islice(self._stored(), draft.tally.rows, None):
+                draft._validate()  # an interruption can fall anywhere, so the draft says how far it got
+                for row in islice(self._stored(), draft.counts.rows, None):
                     draft._write(row)
                 self._replace_with(draft)
 
     def sync(self) -> None:
-        with _explaining(self._path):
+        with _write_errors(self._path):
             os.fsync(self._file.fileno())  # a network disk may only now say that it is full
 
     @property
@@ -129,42 +143,42 @@ class ResultsFile:
     def _replace_with(self, draft: "ResultsFile") -> None:
         draft.sync()
         draft.close()
-        with _explaining(self._path):
+        with _write_errors(self._path):
             if not system.CAN_REPLACE_OPEN_FILES:
                 self.close()
             publish(draft._path, self._path)
         self.close()
         self._file = _open_locked(self._path, _PRIVATE)
-        self._check()
+        self._validate()
 
     def _stored(self) -> Generator[bytes, None, None]:
-        with _explaining(self._path), self._path.open("rb") as rows:
+        with _write_errors(self._path), self._path.open("rb") as rows:
             yield from rows
 
     def _write(self, row: bytes) -> None:
         data = memoryview(row)
-        with _explaining(self._path):
+        with _write_errors(self._path):
             while data:
                 data = data[self._file.write(data) :]
 
-    def _check(self) -> None:
-        self.tally, lines, whole = RowCounts(), self._lines(), 0
-        with _explaining(self._path), self._path.open("rb") as rows:
+    def _validate(self) -> None:
+        self.counts, lines, valid_bytes = RowCounts(), self._lines(), 0
+        with _write_errors(self._path), self._path.open("rb") as rows:
             while start := rows.readline(_HEAD_BYTES):  # no more, until the row is known to be one of ours
-                self._check_head(start, next(lines, None))
+                self._validate_head(start, next(lines, None))
                 row = start if start.endswith(b"\n") else start + rows.readline()
                 if not row.endswith(b"\n"):
-                    self._file.truncate(whole)
+                    self._file.truncate(valid_bytes)
                     break
                 try:
-                    self.tally.add(json.loads(row))
+                    self.counts.add(json.loads(row))
                 except (ValueError, LookupError, TypeError):
-                    raise self._refusal(f"is damaged at row {self.tally.rows + 1:,}") from None
-                whole += len(row)
+                    raise self._refusal(f"is damaged at row {self.counts.rows + 1:,}") from None
+                valid_bytes += len(row)
 
-    def _check_head(self, start: bytes, line: JsonLine | None) -> None:
+    def _validate_head(self, start: bytes, line: JsonLine | None) -> None:
         for fields in self._stamp.heads(line.number) if line else ():
-            head = json_line(fields).encode().removesuffix(b"}\n")
+            head = self._encode(fields).encode().removesuffix(b"}\n")
             if start.startswith(head) or head.startswith(start):
                 return
         found = _HEAD.match(start)
@@ -172,8 +186,8 @@ class ResultsFile:
             raise self._refusal("holds the results of another input, or the input has changed since")
         if found and found[1].decode() not in self._stamp.settings:
             raise self._refusal("was made with another model, other flags or another version of corewise")
-        if found or self.tally.rows:
-            raise self._refusal(f"is damaged at row {self.tally.rows + 1:,}")
+        if found or self.counts.rows:
+            raise self._refusal(f"is damaged at row {self.counts.rows + 1:,}")
         raise self._refusal("exists, and is not the results of a batch")
 
     def _refusal(self, reason: str) -> CorewiseError:
@@ -181,15 +195,15 @@ class ResultsFile:
 
 
 @contextmanager
-def open_results(path: Path, stamp: RunStamp, lines: Lines) -> Iterator[ResultsFile]:
-    with closing(ResultsFile(path, stamp, lines)) as results:
+def open_results(path: Path, stamp: RunStamp, lines: Lines, encode: EncodeRow) -> Iterator[ResultsFile]:
+    with closing(ResultsFile(path, stamp, lines, encode)) as results:
         results.resume()
         yield results
         results.sync()
 
 
 def _open_locked(path: Path, mode: int) -> io.FileIO:
-    with _explaining(path), ExitStack() as on_failure:
+    with _write_errors(path), ExitStack() as on_failure:
         if path.exists() and not stat.S_ISREG(path.stat().st_mode):
             raise CorewiseError(f"{path} is not a regular file, which --output needs in order to resume.")
         file = on_failure.enter_context(io.FileIO(path, "a+", opener=partial(os.open, mode=mode)))
@@ -201,7 +215,7 @@ def _open_locked(path: Path, mode: int) -> io.FileIO:
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
