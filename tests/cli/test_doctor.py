@@ -1,7 +1,4 @@
-import json
 import os
-import subprocess
-import sys
 import tempfile
 
 import numpy as np
@@ -9,11 +6,14 @@ import pytest
 
 from corewise import LLM
 from corewise._engine.api.llm import model_of
+from corewise._kernels.formats import TwoLevelFormat
+from corewise._kernels.kv_formats import Int8KV
 from corewise._measure import doctor as measurement
 from corewise._measure import selftest
 from corewise._models.convert import conversion
-from corewise._models.graph import reference
+from corewise._models.graph.ops import elementwise
 from corewise._runtime.cpu import choose_isa
+from corewise._runtime.jit import compiler
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 
@@ -39,7 +39,7 @@ def test_a_healthy_machine_passes_and_nothing_is_left_behind(corewise, tmp_path,
 
 
 def test_wrong_arithmetic_fails(corewise, monkeypatch):
-    monkeypatch.setitem(reference.ACTIVATIONS, "silu", np.tanh)
+    monkeypatch.setitem(elementwise.ACTIVATIONS, "silu", np.tanh)
     status, out, _ = corewise("doctor")
     assert (status, verdicts(out)) == (1, ["FAILED", "ok", "ok", "ok", "FAILED", "ok"])
 
@@ -79,30 +79,26 @@ def test_measurements_cover_every_core_count_and_size(corewise, monkeypatch):
     assert detect_topology().cpus == before
 
 
-# A process of its own, since machine code stays loaded. The self-test compiles into a scratch folder.
-_BROKEN = """
-import json, sys
-from corewise._kernels.formats import TwoLevelFormat
-from corewise._kernels.kv_formats import Int8KV
-from corewise._measure import selftest
-selftest._TestModel.test_fp32 = lambda self: []
-owner, name, factor = globals()[sys.argv[1]], sys.argv[2], float(sys.argv[3])
-right = getattr(owner, name)
-setattr(owner, name, lambda *arguments: right(*arguments) * factor)
-print(json.dumps([result.name for result in selftest.self_test() if not result.passed]))
-"""
+def failures():
+    return [result.name for result in selftest.self_test() if not result.passed]
 
 
 @pytest.mark.parametrize(
-    ("fault", "failed"),
+    ("kernel", "owner", "method", "factor", "failed"),
     [
-        (("TwoLevelFormat", "finish", "1.001"), "int4 matmul: against NumPy"),
-        (("Int8KV", "scores", "1.1"), "int4 weights, int8 KV: against NumPy"),
+        ("matmul", TwoLevelFormat, "finish", 1.001, "int4 matmul: against NumPy"),
+        ("paged_attention", Int8KV, "scores", 1.1, "int4 weights, int8 KV: against NumPy"),
     ],
     ids=["matmul", "attention"],
 )
-def test_a_kernel_that_is_slightly_wrong_fails(fault, failed):
-    assert json.loads(subprocess.check_output([sys.executable, "-c", _BROKEN, *fault])) == [failed]
+def test_a_kernel_that_is_slightly_wrong_fails(monkeypatch, kernel, owner, method, factor, failed):
+    """The faulty code is loaded into a copy of the table, and cached in the self-test's scratch folder."""
+    others = {key: code for key, code in compiler._loaded.items() if not key.startswith(f"{kernel}-")}
+    monkeypatch.setattr(compiler, "_loaded", others)
+    monkeypatch.setattr(selftest._TestModel, "test_fp32", lambda _: [])
+    right = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: right(*arguments) * factor)
+    assert failures() == [failed]
 
 
 def test_weights_that_are_packed_badly_fail(monkeypatch):
@@ -110,9 +106,9 @@ def test_weights_that_are_packed_badly_fail(monkeypatch):
 
     def pack_matrix(out, *arguments):
         right(out, *arguments)
-        out.arrays["scales"] *= 1.1
+        if out.format.is_rotated:
+            out.arrays["scales"] *= 1.1
 
     right = conversion.pack_matrix
     monkeypatch.setattr(conversion, "pack_matrix", pack_matrix)
-    failed = [result.name for result in selftest.self_test() if not result.passed]
-    assert "int4 weights: against the originals" in failed
+    assert failures() == ["int4 weights: against the originals"]
