@@ -113,7 +113,7 @@ class ScriptedDrafter:
     def backlog(self, request):
         return 1
 
-    def settle(self, request):
+    def roll_back(self, request):
         pass
 
 
@@ -172,7 +172,7 @@ def test_the_cost_of_a_size_survives_a_change_in_the_machine_s_speed():
 
 def test_a_prompt_chunk_is_sized_to_four_decode_steps():
     cost = DecodeCostModel()
-    pacer = PrefillChunker(cost, attention_breakeven_len=1e9, windows=[None])
+    chunker = PrefillChunker(cost, attention_breakeven_len=1e9, windows=[None])
     cost.observe(1, 0.02)
-    pacer.observe([(0, 500)], 0.5)
-    assert pacer.allowance(1).tokens == pytest.approx(80)
+    chunker.observe([(0, 500)], 0.5)
+    assert chunker.token_budget(1).tokens == pytest.approx(80)
