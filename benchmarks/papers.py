@@ -1,4 +1,4 @@
-"""`corewise plan` on the papers' hardware, beside what they published. It prints docs/papers.md's tables.
+"""`corewise plan` on the papers' hardware, beside what they published. It prints papers.md's tables.
 
 Nothing is measured, and no constant is set here: the efficiencies are those of every plan.
 """

@@ -115,4 +115,4 @@ def test_published_winners_hold_with_other_efficiencies(papers, monkeypatch, amx
 
 
 def test_the_page_holds_the_present_predictions(papers):
-    assert papers.report() in (ROOT / "docs/papers.md").read_text(encoding="utf-8")
+    assert papers.report() in (ROOT / "benchmarks/papers.md").read_text(encoding="utf-8")
