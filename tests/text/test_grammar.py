@@ -208,3 +208,34 @@ def test_matchers_are_independent_and_the_cache_lets_tokenizers_go(tmp_path):
 def test_bad_constraints(byte_level, constraint, message):
     with pytest.raises(CorewiseError, match=message):
         start(byte_level, **constraint)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"(\w{1,30} ?){1,500}",
+        r"Summary: (?:\S+\s*){2001}",
+        r"((a{1,20} ?){1,20},?){1,20}",
+        r"(a|(\d{1,99},?){99,})",
+    ],
+)
+def test_a_very_ambiguous_regex_is_refused_before_the_first_token(byte_level, pattern):
+    for constraint in (
+        {"regex": pattern},
+        {"json_schema": {"pattern": pattern}},
+        {"json_schema": {"patternProperties": {pattern: {}}}},
+    ):
+        with pytest.raises(CorewiseError, match="can divide one text in many ways"):
+            start(byte_level, **constraint)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"\w+( \w+){0,999}", r"(\w{1,30} ){1,500}", r"(.{1,99999}\n)+", r"(\w+ ?){1,500}", r"(\w+ ?)+"),
+        *(r"(\w{1,900} ?)?", r"\w{1,900}(\w+ ?){1,400}", r"[(]?\w+ ?[)]{1,3000}"),
+        *(r"([a-z]{1,20} ?){1,100}", r"(a|\x{1000}|b{99999}){1,3000}"),
+    ],
+)
+def test_large_bounds_alone_are_no_reason_to_refuse(byte_level, pattern):
+    assert start(byte_level, regex=pattern).accepts(3 + ord("a"))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from corewise._errors import CorewiseError
 from corewise._text.lark import KeyCheck, Language, LarkSource, literal, regex, start_parser
 from corewise._text.masks import JsonPosition, KeyGuard, token_trie
-from corewise._text.regexes import check_regex
+from corewise._text.regexes import check_ambiguity, check_regex
 from corewise._text.schema import SizeLimit, parse_schema, schema_source, schema_text
 from corewise._text.tokenizer import Tokenizer, check_unicode
 
@@ -160,7 +160,8 @@ def constraint_source(**constraint: object) -> LarkSource:
     if kind == "regex":
         if not isinstance(value, str):
             raise CorewiseError(f"regex must be a string, not {type(value).__name__}.")
-        rules = f"start: {regex(check_regex(_bounded(kind, value), kind))}"
+        check_ambiguity(check_regex(_bounded(kind, value), kind), kind)
+        rules = f"start: {regex(value)}"
         language = Language(rules, "regex")
         if "" not in language and not language.count(1):
             raise CorewiseError("regex matches no text. Correct it.")

@@ -9,9 +9,11 @@ import re
 from collections.abc import Iterator
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import regex
+from corewise._text.lark import Language, regex
 
 MAX_REGEX_CHARACTERS = 5000  # some regexes take more than linear time to compile
+MAX_AMBIGUOUS_REPEATS = 2000
+MAX_AMBIGUOUS_UNICODE_REPEATS = 500  # the letters of Unicode take hundreds of states in UTF-8
 
 _SPACES = r"\t-\r\p{Z}"
 _NARROW = {"d": "0-9", "w": "0-9A-Za-z_", "s": _SPACES}
@@ -23,6 +25,7 @@ _WIDE = {
 _POSIX_CLASS = r"\[:\^?[a-z]+:\]"
 _TOKEN = re.compile(rf"\[\^?\]?(?:\\.|{_POSIX_CLASS}|[^\]\\])*+\]|\\.|\(\?[a-z-]+\)|\(\?:|.", re.DOTALL)
 _CLASS_TOKEN = re.compile(rf"\\.|{_POSIX_CLASS}|--|.", re.DOTALL)
+_REPEAT = re.compile(r"[*+]|\{(\d{1,10})(?:,(\d{0,10}))?\}")
 _IN_CLASS = {"[": r"\[", "&": r"\&", "~": r"\~", "--": r"-\-", r"\b": r"\x08"}  # Rust has set operators
 _OUTSIDE_CLASS = {r"\<": "<", r"\>": ">"}  # and takes these for word boundaries
 
@@ -35,6 +38,49 @@ def check_regex(pattern: str, name: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
         raise CorewiseError(f"{name} ends in a backslash that escapes nothing. Correct it.")
     return pattern
+
+
+def check_ambiguity(pattern: str, name: str) -> None:
+    r"""Refuses a pattern like `(\w{1,30} ?){1,500}`, whose masks would stall every request in the batch.
+
+    The lexer tracks each way to divide the text so far among the repetitions. If there can be several, their
+    number grows to the product of the nested bounds. `pattern` is in Rust's syntax.
+    """
+    open_groups: list[tuple[int, int]] = []  # where each starts, and `repeats` before it
+    repeats = 1  # the largest product of nested bounds so far in the innermost group
+    for token in _TOKEN.finditer(pattern):
+        if token[0] in ("(", "(?:"):
+            open_groups.append((token.start(), repeats))
+            repeats = 1
+        elif token[0] == ")" and open_groups:
+            start, before = open_groups.pop()
+            group, repeat = pattern[start : token.end()], _REPEAT.match(pattern, token.end())
+            repeats *= _bound(repeat)
+            has_letters = re.search(r"\\w|\\p\{?L", group)
+            limit = MAX_AMBIGUOUS_UNICODE_REPEATS if has_letters else MAX_AMBIGUOUS_REPEATS
+            if repeat and repeats > limit and _is_ambiguous(group, name):
+                raise CorewiseError(
+                    f"{name} repeats a group that can divide one text in many ways, and its bounds multiply "
+                    f"to over {limit:,}. Lower them, or require the separator, as in "
+                    r"\w+( \w+){0,999}."
+                )
+            repeats = max(repeats, before)
+        else:
+            repeats = max(repeats, _bound(_REPEAT.match(pattern, token.start())))
+
+
+def _bound(repeat: re.Match[str] | None) -> int:
+    """How far the lexer counts for this quantifier."""
+    return max(1, int(repeat[2] or repeat[1] or 1)) if repeat else 1
+
+
+def _is_ambiguous(group: str, name: str) -> bool:
+    """Whether some text matches both one repetition of `group` and several."""
+    # The search would count up to each inner bound, so those are left out.
+    group = re.sub(r"\{(\d+),\d*\}", lambda bounds: "{0,}" if bounds[1] == "0" else "{1,}", group)
+    group = re.sub(r"(?<!\\[xuU])\{\d+\}", "{1}", group)
+    rules = f"start: BOTH\nBOTH: ONE & (ONE ONE+)\nONE: {regex(group)}"
+    return Language(rules, name).count(1) > 0
 
 
 def reading(pattern: str, *, wide: bool = False) -> str:

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 from corewise._errors import CorewiseError
 from corewise._files import MAX_JSON_DEPTH
-from corewise._text.regexes import check_regex
+from corewise._text.regexes import check_ambiguity, check_regex, reading
 from corewise._text.schema.numbers import Bound
 from corewise._text.tokenizer import check_unicode
 
@@ -285,7 +285,9 @@ def _is_count(keyword: str, value: float) -> bool:
 
 
 def _pattern(pattern: str, schema: Schema) -> str:
-    return check_regex(pattern, f"json_schema's pattern at {schema.where:.200}")
+    name = f"json_schema's pattern at {schema.where:.200}"
+    check_ambiguity(reading(check_regex(pattern, name)), name)
+    return pattern
 
 
 def _enumerate(schema: Schema, values: list[Any], depth: int) -> None:
