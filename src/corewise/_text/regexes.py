@@ -24,9 +24,12 @@ _WIDE = {
 }
 _POSIX_CLASS = r"\[:\^?[a-z]+:\]"
 _TOKEN = re.compile(rf"\[\^?\]?(?:\\.|{_POSIX_CLASS}|[^\]\\])*+\]|\\.|\(\?[a-z-]+\)|\(\?:|.", re.DOTALL)
-_CLASS_TOKEN = re.compile(rf"\\.|{_POSIX_CLASS}|--|.", re.DOTALL)
+_CHARACTER = r"\\[^dwsDWS]|[^\\]"
+_CLASS_MEMBER = re.compile(rf"(\\[dwsDWS]|{_POSIX_CLASS})|({_CHARACTER})(?:-({_CHARACTER}))?")
+_DOTALL_FLAG = re.compile(r"\(\?[a-z]*s")
+_ECMA_DOT = r"[^\n\r\x{2028}\x{2029}]"
 _REPEAT = re.compile(r"[*+]|\{(\d{1,10})(?:,(\d{0,10}))?\}")
-_IN_CLASS = {"[": r"\[", "&": r"\&", "~": r"\~", "--": r"-\-", r"\b": r"\x08"}  # Rust has set operators
+_IN_CLASS = {"[": r"\[", "&": r"\&", "~": r"\~", "-": r"\-", r"\b": r"\x08"}  # Rust has set operators
 _OUTSIDE_CLASS = {r"\<": "<", r"\>": ">"}  # and takes these for word boundaries
 
 
@@ -85,7 +88,8 @@ def _is_ambiguous(group: str, name: str) -> bool:
 
 def reading(pattern: str, *, wide: bool = False) -> str:
     """The narrow or the wide reading of a pattern, in Rust's syntax."""
-    return "".join(_read_token(token, wide) for token in _TOKEN.findall(pattern))
+    dot = "." if wide or _DOTALL_FLAG.search(pattern) else _ECMA_DOT
+    return "".join(dot if token == "." else _read_token(token, wide) for token in _TOKEN.findall(pattern))
 
 
 def matching_strings(pattern: str) -> str:
@@ -123,10 +127,16 @@ def _read_token(token: str, wide: bool) -> str:
     if not token.startswith("[") or token == "[":
         return _shorthand(token, wide) or _OUTSIDE_CLASS.get(token, token)
     negated = token.startswith("[^")
-    members = _CLASS_TOKEN.findall(token[1 + negated : -1])
-    if any({f"\\{letter}", f"\\{letter.upper()}"} <= set(members) for letter in _NARROW):
-        members = [r"\x00-\x{10FFFF}"]  # [\s\S] is everything, in any dialect
-    inside = "".join(_shorthand(each, wide != negated) or _IN_CLASS.get(each, each) for each in members)
+    members = _CLASS_MEMBER.findall(token[1 + negated : -1])
+    sets = {named for named, _, _ in members}
+    inside = "".join(
+        _shorthand(named, wide != negated)
+        or named
+        or "-".join(_IN_CLASS.get(end, end) for end in ends if end)
+        for named, *ends in members
+    )
+    if any({f"\\{letter}", f"\\{letter.upper()}"} <= sets for letter in _NARROW):
+        inside = r"\x00-\x{10FFFF}"  # [\s\S] is everything, in any dialect
     return f"[{'^' * negated}{inside}]"
 
 
