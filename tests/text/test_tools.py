@@ -87,6 +87,22 @@ def test_any_other_template_gets_tools_as_text(tmp_path, template):
     assert prompt(dialect, [USER], TOOLS).startswith("<|im_start|>system\nYou can call")
 
 
+@pytest.mark.parametrize("model", ["plain", "hermes"])
+@pytest.mark.parametrize("ids", ["cab", "c--", "-c-", "c?b"])
+def test_results_are_shown_in_the_order_of_their_calls(tmp_path, model, ids):
+    """Most templates show no ids, so only its place tells the model which call a result answers."""
+    calls = {"role": "assistant", "tool_calls": [{"id": id, "name": "now"} for id in "abc"]}
+    answered = {"cab": "CAB", "c--": "CAB", "-c-": "ACB", "c?b": "CAB"}[ids]
+    results = [
+        {"role": "tool", "content": f"Result {call}", "tool_call_id": None if id == "-" else id}
+        for id, call in zip(ids, answered, strict=True)
+    ]
+    text = prompt(write_dialect(tmp_path, model)[0], [USER, calls, *results], TOOLS)
+    assert re.findall("Result (.)", text) == ["A", "B", "C"]
+    if model == "hermes":
+        assert re.findall("#(.);", text) == ["?" if "?" in ids else "a", "b", "c"]
+
+
 def test_tools_go_to_the_user_where_there_is_no_system_role(tmp_path):
     refusing = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
     text = prompt(write_dialect(tmp_path, "plain", refusing)[0], [SYSTEM, USER], TOOLS)

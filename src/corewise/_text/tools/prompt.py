@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import count, filterfalse, groupby
 from typing import Any
 
 from corewise import _checks as check
@@ -94,9 +94,9 @@ def _tools(tools: object) -> list[Tool]:
         )
     check_unicode(text, "tools")
     checked = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(cleaned)]
-    for name, count in Counter(tool.name for tool in checked).items():
-        if count > 1:
-            raise CorewiseError(f"{count} tools are named {name}. Give each a name of its own.")
+    for name, uses in Counter(tool.name for tool in checked).items():
+        if uses > 1:
+            raise CorewiseError(f"{uses} tools are named {name}. Give each a name of its own.")
     return checked
 
 
@@ -163,6 +163,7 @@ class ToolPrompter:
         """The messages and the tools to give the template. `chat` is from `clean_messages`."""
         if not tools and not any("tool_calls" in message for message in chat):
             return chat, None
+        chat = _with_results_in_order(chat)
         described = [{"type": "function", "function": tool.function} for tool in tools]
         form = self._format_with_tools if tools else self._format_without_tools
         if form is None:
@@ -202,6 +203,30 @@ def _function(call: dict[str, Any]) -> dict[str, Any]:
     return {"name": function["name"], "arguments": function.get("arguments") or {}}
 
 
+def _is_result(message: dict[str, Any]) -> bool:
+    return bool(message["role"] == "tool")
+
+
+def _with_results_in_order(chat: Chat) -> Chat:
+    """Parallel calls finish in any order, but most templates show no ids, so the model goes by place."""
+    arranged: Chat = []
+    for are_results, run in groupby(chat, _is_result):
+        calls = arranged[-1].get("tool_calls") if are_results and arranged else None
+        arranged += _in_order_of(calls, list(run)) if calls else run
+    return arranged
+
+
+def _in_order_of(calls: Sequence[Mapping[str, Any]], results: Chat) -> Chat:
+    """Results that name none of the calls fill the places that are left."""
+    places = {str(call.get("id")): place for place, call in enumerate(calls)}
+    if len(places) < len(calls):  # the ids do not tell the calls apart
+        return results
+    named = [places.get(str(result.get("tool_call_id"))) for result in results]
+    free = filterfalse(set(named).__contains__, count())
+    ranks = [next(free) if place is None else place for place in named]
+    return [results[index] for index in sorted(range(len(results)), key=ranks.__getitem__)]
+
+
 def _with_whole_calls(chat: Chat, *, short_ids: bool) -> Chat:
     """Gives each call and result an id that the template takes. Results without one answer calls in order."""
     fit = _short_id if short_ids else str
@@ -216,7 +241,7 @@ def _with_whole_calls(chat: Chat, *, short_ids: bool) -> Chat:
             ]
             waiting = ids[::-1]
             arranged.append(message | {"tool_calls": whole})
-        elif message["role"] == "tool":
+        elif _is_result(message):
             in_order = waiting.pop() if waiting else f"call_{place}"
             arranged.append(message | {"tool_call_id": fit(message.get("tool_call_id") or in_order)})
         else:
@@ -233,7 +258,7 @@ def _short_id(id: object) -> str:
 def _calls_as_text(chat: Chat) -> Chat:
     """Calls become the assistant's text. Results become the user's, in one turn so that roles alternate."""
     arranged = []
-    for are_results, run in groupby(chat, lambda message: bool(message["role"] == "tool")):
+    for are_results, run in groupby(chat, _is_result):
         if are_results:
             results = (_tagged("tool_response", message["content"]) for message in run)
             arranged.append({"role": "user", "content": join(results, "\n")})
