@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -116,3 +117,20 @@ def test_text_before_a_call_is_not_taken_for_json(model):
     before = '{"a": 1, "a": 1, "b [TOOL_CALLS]f[ARGS]'
     assert model.allows(matcher, before + text_of("ab"))
     assert not model.allows(matcher, before + text_of("aa"))
+
+
+def test_a_long_key_takes_memory_in_proportion(model):
+    matcher = model.answer({"type": "object"})
+    start, _ = model.write(matcher, '{"a": 1, ')
+    tracemalloc.start()
+    try:
+        taken, whole = model.write(matcher, '"' + "z" * 3000)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert whole
+    assert kept < 200 * taken
+    matcher.rollback(taken)
+    assert (model.allows(matcher, '"z": 1}'), model.allows(matcher, '"a": 1}')) == (True, False)
+    matcher.rollback(start)
+    assert model.allows(matcher, '{"a": 1}')

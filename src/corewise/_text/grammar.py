@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
 from corewise._text.lark import KeyCheck, Language, LarkSource, literal, regex, start_parser
-from corewise._text.masks import JsonPosition, KeyGuard, token_trie
+from corewise._text.masks import KeyGuard, KeyTracker, token_trie
 from corewise._text.regexes import check_ambiguity, check_regex
 from corewise._text.schema import SizeLimit, parse_schema, schema_source, schema_text
 from corewise._text.tokenizer import Tokenizer, check_unicode
@@ -73,9 +73,8 @@ class GrammarMatcher:
         self._parser = parser
         self._grammar = grammar
         self._trie = grammar._trie
-        self._guard = grammar._guard
+        self._keys = KeyTracker(grammar._guard) if grammar._guard else None
         self._tokens: list[int] = []
-        self._positions = [JsonPosition()]  # for the guard: at the start, and after each of those
         self._end_tokens = 0  # these follow the text, and the parser never sees them
         self._mask: NDArray[np.int32] | None = None
 
@@ -94,8 +93,8 @@ class GrammarMatcher:
         if token in self._trie.end_ids:
             self._end_tokens += 1
         else:
-            if self._guard:
-                self._positions.append(self._guard.advance(self._positions[-1], token, self.mask()))
+            if self._keys:
+                self._keys.advance(token, self.mask())
             self._parser.consume_token(token)
             self._tokens.append(token)
         self._mask = None
@@ -113,7 +112,8 @@ class GrammarMatcher:
         if count > ends:
             self._parser.rollback(count - ends)
             del self._tokens[ends - count :]
-            del self._positions[len(self._tokens) + 1 :]
+            if self._keys:
+                self._keys.rollback(count - ends)
         if count:
             self._mask = None
 
@@ -144,8 +144,8 @@ class GrammarMatcher:
         """The text tokens that may come next, and whether the output may end instead."""
         text_mask = self._trie.text_mask
         mask = np.frombuffer(self._parser.compute_bitmask(), np.int32, count=text_mask.size) & text_mask
-        if self._guard:
-            self._guard.restrict(mask, self._positions[-1], self._parser)
+        if self._keys:
+            self._keys.restrict(mask, self._parser)
         return mask, self._parser.is_accepting()
 
 

@@ -6,6 +6,7 @@ A reader keeps only the last value of a repeated key, so a repeat loses data and
 import re
 import weakref
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
@@ -70,6 +71,7 @@ def _pack(bits: NDArray[np.bool_]) -> NDArray[np.int32]:
     return np.packbits(np.pad(bits, (0, -bits.size % 32)), bitorder="little").view(np.int32)
 
 
+_RECENT_POSITIONS = 64  # more than a run of draft tokens
 _QUOTE, _BACKSLASH, _COMMA, _OPEN_BRACE, _OPEN_BRACKET = b'"\\,{['
 
 
@@ -130,22 +132,21 @@ class KeyGuard:
             _indexes[trie] = _TokenIndex([tokenizer.token_bytes(token) for token in range(trie.size)])
         self._index, self._lookahead = _indexes[trie], lookahead
 
-    def advance(self, position: JsonPosition, token: int, mask: NDArray[np.int32]) -> JsonPosition:
-        """`mask` is the one that allowed `token`."""
+    def advance(self, position: JsonPosition, token: int, in_free_text: bool) -> JsonPosition:
         data = self._index.tokens[token]
-        if self._in_free_text(mask):  # JSON can only begin at a brace in this very token
+        if in_free_text:  # JSON can only begin at a brace in this very token
             position, data = JsonPosition(), b"".join(data.partition(b"{")[1:])
         return position.after(data) or JsonPosition()
 
     def restrict(self, mask: NDArray[np.int32], position: JsonPosition, parser: "LLMatcher") -> None:
-        if position.outer is None or self._in_free_text(mask):
+        if position.outer is None or self.in_free_text(mask):
             return
         viable: dict[JsonPosition, bool] = {}
         for token, reached in self._suspects(position, mask).items():
             if reached is None or not self._has_new_key(parser, token, reached, viable):
                 mask.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
 
-    def _in_free_text(self, mask: NDArray[np.int32]) -> bool:
+    def in_free_text(self, mask: NDArray[np.int32]) -> bool:
         """Reasoning and plain answers may hold control characters, and JSON may not."""
         return _allowed(self._index.control, mask).size > 0
 
@@ -195,6 +196,36 @@ class KeyGuard:
         if found:
             viable |= dict.fromkeys(path, True)
         return found
+
+
+class KeyTracker:
+    """One sequence's `JsonPosition`, with rollback.
+
+    A position holds a copy of the keys so far, so only the latest few are kept. Older ones are recomputed.
+    """
+
+    def __init__(self, guard: KeyGuard) -> None:
+        self._guard = guard
+        self._steps: list[tuple[int, bool]] = []  # each token, and whether it came in free text
+        self._recent = deque([JsonPosition()], _RECENT_POSITIONS)
+
+    def restrict(self, mask: NDArray[np.int32], parser: "LLMatcher") -> None:
+        self._guard.restrict(mask, self._recent[-1], parser)
+
+    def advance(self, token: int, mask: NDArray[np.int32]) -> None:
+        """`mask` is the one that allowed `token`."""
+        self._steps.append((token, self._guard.in_free_text(mask)))
+        self._recent.append(self._guard.advance(self._recent[-1], *self._steps[-1]))
+
+    def rollback(self, count: int) -> None:
+        del self._steps[len(self._steps) - count :]
+        if count < len(self._recent):
+            for _ in range(count):
+                self._recent.pop()
+            return
+        self._recent = deque([JsonPosition()], _RECENT_POSITIONS)
+        for step in self._steps:
+            self._recent.append(self._guard.advance(self._recent[-1], *step))
 
 
 class _TokenIndex:
