@@ -149,3 +149,9 @@ def test_a_template_may_remove_earlier_reasoning():
 )
 def test_text_before_a_tag_that_ends_no_reasoning_is_kept(message, expected):
     assert render("{{ messages[0].content.split('</think>')[-1] }}", [message]) == expected
+
+
+def test_a_function_may_have_a_field_named_function():
+    calls = [{"function": {"name": "f", "function": 1}}]
+    source = "{% for m in messages %}{{ m.tool_calls[0].function.name }}{% endfor %}"
+    assert render(source, [{"role": "assistant", "tool_calls": calls}]) == "f"

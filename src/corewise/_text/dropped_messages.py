@@ -77,9 +77,9 @@ def _dropped(chat: Chat, render: Render) -> list[_Part]:
         return found
 
     def tagged_call(call: dict[str, Any], part: _Part) -> dict[str, Any]:
-        if "function" in call:
-            return call | {"function": tagged_call(call["function"], part)}
-        return call | {"name": call["name"] + tag(part, "call", call["name"])}
+        function = call.get("function", call)
+        renamed: dict[str, Any] = function | {"name": function["name"] + tag(part, "call", function["name"])}
+        return renamed if function is call else call | {"function": renamed}
 
     tagged = [dict(message) for message in chat]
     for index, message in enumerate(tagged):
