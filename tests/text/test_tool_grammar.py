@@ -267,6 +267,9 @@ def test_a_schema_that_cannot_be_enforced_needs_strict_false(dialects, rule):
     [
         ({}, False),
         ({"type": "object"}, True),
+        ({"properties": {}, "required": [], "title": "Nothing"}, False),
+        ({"properties": {}, "additionalProperties": {}}, True),
+        ({"properties": {}, "allOf": [{"properties": {"b": {}}}]}, True),
         ({"properties": {"a": {}}}, False),
         ({"properties": {"a": {}}, "required": ["b"]}, True),
         ({"properties": {"a": {}}, "additionalProperties": True}, True),

@@ -25,16 +25,7 @@ MAX_NAME_CHARACTERS = 128
 
 _NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_CHARACTERS}}}")
 _CHOICES = 'none, auto, required or {"type": "function", "function": {"name": "..."}}'
-# With any of these, a schema may want members that its `properties` do not list.
-_OPEN_ENDED = {
-    "additionalProperties",
-    "patternProperties",
-    "minProperties",
-    "$ref",
-    "allOf",
-    "anyOf",
-    "oneOf",
-}
+_ADD_PROPERTIES = ("required", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf")
 
 
 @dataclass(frozen=True)
@@ -45,13 +36,10 @@ class Tool:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """What the arguments must fit. A function takes no others than those that it lists."""
+        """What the arguments must fit. Empty `properties` leave any other object open."""
         schema: dict[str, Any] = self.function["parameters"] | {"type": "object"}
-        listed, required = schema.get("properties"), schema.get("required", [])
-        if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _OPEN_ENDED:
-            return schema
-        complete = all(isinstance(name, str) and name in listed for name in required)
-        return schema | {"additionalProperties": False} if complete else schema
+        takes_none = schema.get("properties") == {} and not any(map(schema.get, _ADD_PROPERTIES))
+        return {"additionalProperties": False} | schema if takes_none else schema
 
 
 @dataclass(frozen=True)
