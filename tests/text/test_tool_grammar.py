@@ -3,13 +3,15 @@
 import json
 import random
 import re
+from collections import defaultdict
+from functools import cache
 
 import numpy as np
 import pytest
 
 from corewise import CorewiseError
 from corewise._text import ParsedReply
-from support.dialects import ENDS, MODELS, write_dialect
+from support.dialects import ENDS, MODELS, VOCAB_SIZE, write_dialect
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
@@ -53,11 +55,19 @@ def read(turn, tokens):
     return ParsedReply.of(deltas + parser.push(text.flush()) + parser.flush()), parser.finish_reason("stop")
 
 
+@cache
+def ids_by_bytes(tokenizer):
+    ids = defaultdict(list)
+    for token in sorted(set(range(VOCAB_SIZE)) - ENDS):
+        ids[tokenizer.token_bytes(token)].append(token)
+    return dict(ids)
+
+
 def longest(turn, options, data):
     """The token among `options` that covers the most of the start of `data`."""
-    spell = turn.tokenizer.token_bytes
-    fitting = [token for token in options if token not in ENDS and data.startswith(spell(token))]
-    return max(fitting, key=lambda token: len(spell(token)), default=None)
+    ids = ids_by_bytes(turn.tokenizer)
+    fitting = (token for end in range(len(data), 0, -1) for token in ids.get(data[:end], ()))
+    return next((token for token in fitting if token in options), None)
 
 
 def say(turn, text):
@@ -90,7 +100,7 @@ def walk(turn, rng):
             wish = rng.choice(wishes).encode()
         if wish and (token := longest(turn, options, wish)) is not None:
             wish = wish[len(turn.tokenizer.token_bytes(token)) :]
-        elif set(options) >= ENDS and rng.random() < 0.2:
+        elif matcher.accepts(min(ENDS)) and rng.random() < 0.2:
             return read(turn, tokens)
         else:
             wish, token = b"", rng.choice(options)

@@ -5,9 +5,9 @@ A reader keeps only the last value of a repeated key, so a repeat loses data and
 
 import re
 import weakref
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -158,10 +158,10 @@ class KeyGuard:
         else:
             crossing = index.quote_then_comma if position.quoted else index.separators
         candidates = set(_allowed(crossing, mask).tolist())
-        for rest in position.repeats():
-            candidates.update(index.starting_with(rest))
-            if self._lookahead:
-                candidates.update(index.prefixes_of(rest))
+        endings = list(position.repeats())
+        candidates.update(*map(index.starting_with, endings))
+        if self._lookahead:
+            candidates.update(index.prefixes_of(endings))
         allowed = _allowed(np.fromiter(candidates, np.int64), mask).tolist()
         reached = {token: position.after(index.tokens[token]) for token in allowed}
         return {t: end for t, end in reached.items() if end is None or (self._lookahead and end.may_repeat)}
@@ -242,12 +242,10 @@ class _TokenIndex:
     def starting_with(self, data: bytes) -> list[int]:
         return self._ids[bisect_left(self._sorted, data) : bisect_left(self._sorted, data + b"\xff")]
 
-    def prefixes_of(self, data: bytes) -> Iterator[int]:
-        for length in range(1, min(len(data), self._longest) + 1):
-            prefix = data[:length]
-            yield from self._ids[
-                bisect_left(self._sorted, prefix) : bisect_left(self._sorted, prefix + b"\0")
-            ]
+    def prefixes_of(self, texts: Iterable[bytes]) -> Iterator[int]:
+        prefixes = {text[:end] for text in texts for end in range(1, min(len(text), self._longest) + 1)}
+        for prefix in prefixes:
+            yield from self._ids[bisect_left(self._sorted, prefix) : bisect_right(self._sorted, prefix)]
 
     def _matching(self, pattern: bytes) -> NDArray[np.int64]:
         return np.flatnonzero(list(map(bool, map(re.compile(pattern).search, self.tokens))))

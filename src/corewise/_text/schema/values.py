@@ -106,6 +106,8 @@ class Expansion:
         return self._values[conjunctions]
 
     def _normal_form(self, root: Schema) -> list[Conjunction]:
+        if root in self._normal_forms:
+            return self._normal_forms[root]
         for schema in self._unexpanded(root):
             factors = []
             for index, clause in enumerate(schema.clauses):

@@ -199,8 +199,10 @@ def _with_results_in_order(chat: Chat) -> Chat:
     """Parallel calls finish in any order, but most templates show no ids, so the model goes by place."""
     arranged: Chat = []
     for are_results, run in groupby(chat, _is_result):
-        calls = arranged[-1].get("tool_calls") if are_results and arranged else None
-        arranged += _in_order_of(calls, list(run)) if calls else run
+        messages = list(run)
+        if are_results and arranged:
+            messages = _in_order_of(arranged[-1].get("tool_calls", ()), messages)
+        arranged += messages
     return arranged
 
 
