@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from corewise._engine.api.llm import model_of
 from corewise._server.app import create_app
 from corewise._server.http import Access, listening
-from corewise._server.service import GenerationService
+from corewise._server.openai.service import GenerationService
 
 MODEL = "tiny"
 OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated")  # the official client says so of completions

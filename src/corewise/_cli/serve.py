@@ -93,7 +93,7 @@ def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> It
     from corewise._engine.api.model import LoadedModel
     from corewise._server.app import create_app
     from corewise._server.http.listening import HttpServer
-    from corewise._server.service import GenerationService
+    from corewise._server.openai.service import GenerationService
 
     with LoadedModel(flags.check()) as model:
         service = GenerationService(model, name, max_queue=max_queue)
@@ -104,8 +104,7 @@ def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> It
 def _behind_a_front(
     flags: ModelFlags, count: int | str, max_queue: int, name: str, access: "Access"
 ) -> Iterator["HttpServer"]:
-    from corewise._server.http.connections import connection_limit
-    from corewise._server.http.listening import HttpServer
+    from corewise._server.http.listening import HttpServer, connection_limit
     from corewise._server.replicas import Supervisor, create_front, plan_instances
 
     orders = plan_instances(flags.arguments(), count, name=name, max_queue=max_queue)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from corewise._server.replicas import Supervisor, supervisor
-from corewise._server.replicas.config import plan_instances
+from corewise._server.replicas.supervisor import plan_instances
 from support.engine import wait_until
 from support.models import write_model
 from support.saved_files import save

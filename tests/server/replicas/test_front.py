@@ -19,9 +19,9 @@ from corewise._server.http import Access
 from corewise._server.http.access_log import POLLED
 from corewise._server.http.asgi import ApiError
 from corewise._server.openai.protocol import failure_events
+from corewise._server.openai.service import ROUTES, GenerationService
 from corewise._server.replicas import create_front, forwarding
 from corewise._server.replicas.link import InstanceHandle, instance_app, listen_privately
-from corewise._server.service import ROUTES, GenerationService
 from support.engine import engine_of, held, wait_until
 from support.server import MODEL, OLD_ROUTE, events, refusal, running, serving_app
 
@@ -200,7 +200,7 @@ def test_a_hang_up_reaches_the_engine(served, llm, stream):
 
 
 def test_a_stream_is_not_held_back(served, llm, monkeypatch):
-    monkeypatch.setattr("corewise._server.openai.generation.KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr("corewise._server.openai.service.KEEP_ALIVE_S", 0.01)
     before = served.metric("requests_total", route=PATH)
     with held(llm), served.http.stream("POST", PATH, json={"prompt": "Hello", "stream": True}) as response:
         assert response.headers["x-accel-buffering"] == "no"

@@ -6,8 +6,7 @@ from corewise import LLM, CorewiseError
 from corewise._engine.api.loading import within_memory
 from corewise._engine.config import EngineConfig
 from corewise._runtime.topology import detect_topology
-from corewise._server.replicas import config as orders
-from corewise._server.replicas import plan_instances
+from corewise._server.replicas import plan_instances, supervisor
 from support.engine import engine_of
 
 
@@ -17,7 +16,7 @@ def plan(tiny_model, monkeypatch):
 
     def planned(count, memory_bytes=10**9, **arguments):
         machine = replace(detect_topology(), memory_bytes=memory_bytes)
-        monkeypatch.setattr(orders, "detect_topology", lambda: machine)
+        monkeypatch.setattr(supervisor, "detect_topology", lambda: machine)
         given = {"model": str(tiny_model), **arguments}
         return [order.arguments for order in plan_instances(given, count, name="tiny")]
 

@@ -13,7 +13,7 @@ from corewise._runtime.processes import ChildProcess
 from corewise._server.replicas import Supervisor, supervisor
 from corewise._server.replicas import supervisor as process
 from corewise._server.replicas import supervisor as watchdog
-from corewise._server.replicas.config import ReplicaConfig
+from corewise._server.replicas.supervisor import ReplicaConfig
 from support.engine import wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")

@@ -19,6 +19,5 @@ The rest of a server is in modules that bring in uvicorn, FastAPI or Prometheus,
 from corewise._server.http.asgi import App, error_body
 from corewise._server.http.body import BodyLimits
 from corewise._server.http.guard import Access, Guard, environment_keys
-from corewise._server.http.static_site import StaticSite
 
-__all__ = ["Access", "App", "BodyLimits", "Guard", "StaticSite", "environment_keys", "error_body"]
+__all__ = ["Access", "App", "BodyLimits", "Guard", "environment_keys", "error_body"]

@@ -1,42 +1,25 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, SkipValidation
+from pydantic import Field, SkipValidation
 
 from corewise._engine.api import Piece, ToolCall
-from corewise._engine.request_options import CHAT_OPTIONS
+from corewise._engine.outputs import Logprob
 from corewise._server.http.asgi import ApiError, dumps
-from corewise._server.openai.choices import ChoicesRequest, ChoicesWriter, chat_logprobs
-from corewise._server.openai.protocol import Object, RequestFields, TopLogprobs, Whole
-from corewise._server.service import GenerationRequest, GenerationService
-
-
-class TextPart(RequestFields):
-    type: Literal["text"]
-    text: str
-
-
-class Message(RequestFields):
-    """Further fields go to the chat template."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
-
-
-class TurnFields(RequestFields):
-    """What shapes the prompt of a chat or a response, apart from its messages."""
-
-    tools: SkipValidation[list[Object] | None] = None
-    tool_choice: SkipValidation[Literal["none", "auto", "required"] | Object | None] = None
-    parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: SkipValidation[Object | None] = None
-
-    def turn_keywords(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in CHAT_OPTIONS}
+from corewise._server.openai.protocol import (
+    ChoicesRequest,
+    Message,
+    Object,
+    RequestFields,
+    TopLogprobs,
+    TurnFields,
+    Whole,
+    token_name,
+)
+from corewise._server.openai.service import ChoicesWriter, GenerationRequest, GenerationService
+from corewise._text import Tokenizer
 
 
 class NamedFunction(RequestFields):
@@ -145,3 +128,14 @@ class ChatWriter(ChoicesWriter):
 
 def _call(call: ToolCall) -> Object:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def chat_logprobs(tokenizer: Tokenizer, logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        data = list(tokenizer.token_bytes(token))
+        return {"token": token_name(tokenizer, token), "logprob": logprob, "bytes": data}
+
+    return [
+        entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top.items()]}
+        for each in logprobs
+    ]

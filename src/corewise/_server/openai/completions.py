@@ -1,6 +1,7 @@
 """`/v1/completions`, `/tokenize` and `/detokenize`."""
 
-from collections.abc import Iterable
+import codecs
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SkipValidation
@@ -8,11 +9,19 @@ from pydantic import Field, SkipValidation
 from corewise import _checks as check
 from corewise._engine.api import Piece
 from corewise._engine.api.prompts import is_batch
+from corewise._engine.outputs import Logprob
 from corewise._server.http.asgi import ApiError, dumps
-from corewise._server.openai.chat import Message, TurnFields
-from corewise._server.openai.choices import ChoicesRequest, ChoicesWriter, TextOffsets, completion_logprobs
-from corewise._server.openai.protocol import MAX_SAMPLES, RequestFields, TopLogprobs, Whole
-from corewise._server.service import GenerationRequest, GenerationService
+from corewise._server.openai.protocol import (
+    MAX_SAMPLES,
+    ChoicesRequest,
+    Message,
+    RequestFields,
+    TopLogprobs,
+    TurnFields,
+    Whole,
+    token_name,
+)
+from corewise._server.openai.service import ChoicesWriter, GenerationRequest, GenerationService
 from corewise._text import Tokenizer
 
 
@@ -90,6 +99,43 @@ class CompletionWriter(ChoicesWriter):
         return [0] * added + [
             min(offset, len(text)) for offset in ruler.offsets(prompt[added:], shows_ends=True)
         ]
+
+
+def completion_logprobs(
+    tokenizer: Tokenizer, tokens: Sequence[int], logprobs: Sequence[Logprob | None], offsets: list[int]
+) -> dict[str, Any]:
+    def top(each: Logprob) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in (*each.top.items(), (each.token_id, each.logprob)):
+            named.setdefault(
+                token_name(tokenizer, token), logprob
+            )  # of two that are spelled alike, the likelier
+        return named
+
+    return {
+        "tokens": [token_name(tokenizer, token) for token in tokens],
+        "token_logprobs": [each and each.logprob for each in logprobs],
+        "top_logprobs": [each and top(each) for each in logprobs],
+        "text_offset": offsets,
+    }
+
+
+class TextOffsets:
+    """Tells where in a text each of its tokens begins, in characters."""
+
+    def __init__(self, tokenizer: Tokenizer, start: int, *, drops_space: bool) -> None:
+        self._tokenizer, self._offset, self._drops_space = tokenizer, start, drops_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def offsets(self, tokens: Iterable[int], *, shows_ends: bool) -> list[int]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            if shows_ends or token not in self._tokenizer.eos_token_ids:
+                text = self._utf8.decode(self._tokenizer.token_bytes(token))
+                self._offset += len(text.removeprefix(" ") if self._drops_space else text)
+                self._drops_space &= not text
+        return offsets
 
 
 MAX_TOKENS = 1_000_000

@@ -26,6 +26,7 @@ from corewise._engine.request_options import CHAT_OPTIONS, REQUEST_OPTIONS, Keyw
 from corewise._errors import ContextError
 from corewise._server.http import asgi as errors
 from corewise._server.http.asgi import ApiError, dumps
+from corewise._text import Tokenizer
 
 MAX_SAMPLES = 128
 """Of one request: `n` for each of its prompts."""
@@ -135,6 +136,45 @@ def output_schema(kind: FormatType, schema: Object | None, param: str) -> Object
     return {"type": "object"} if kind == "json_object" else schema
 
 
+class ChoicesRequest(GenerationFields):
+    n: Annotated[Whole, Field(ge=1, le=MAX_SAMPLES)] = 1
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    best_of: Whole | None = None
+    use_beam_search: Literal[False] = False
+
+    def keywords(self) -> dict[str, Any]:
+        if self.best_of not in (None, 1, self.n):
+            raise ApiError("best_of is not supported. Ask for n samples with logprobs.", param="best_of")
+        return super().keywords() | {"json_schema": self.response_format.output_schema()}
+
+
+class TextPart(RequestFields):
+    type: Literal["text"]
+    text: str
+
+
+class Message(RequestFields):
+    """Further fields go to the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[TextPart] | None = None
+
+
+class TurnFields(RequestFields):
+    """What shapes the prompt of a chat or a response, apart from its messages."""
+
+    tools: SkipValidation[list[Object] | None] = None
+    tool_choice: SkipValidation[Literal["none", "auto", "required"] | Object | None] = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: SkipValidation[Object | None] = None
+
+    def turn_keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in CHAT_OPTIONS}
+
+
 DONE = "data: [DONE]\n\n"
 KEEP_ALIVE = ": keep-alive\n\n"
 
@@ -218,3 +258,12 @@ def log_details(ends: Sequence[Piece]) -> dict[str, object]:
         "ttft_s": f"{min(ttfts_s):.3f}" if ttfts_s else None,
         "finish": ",".join(sorted({str(end.finish_reason) for end in ends})),
     }
+
+
+def token_name(tokenizer: Tokenizer, token: int) -> str:
+    """Parts of characters are spelled as OpenAI spells them. As U+FFFD they would all be one key."""
+    data = tokenizer.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

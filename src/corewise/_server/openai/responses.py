@@ -10,8 +10,6 @@ from pydantic import Field, SkipValidation
 from corewise import _checks as check
 from corewise._engine.api import Piece
 from corewise._server.http.asgi import ApiError, dumps
-from corewise._server.openai.chat import TurnFields
-from corewise._server.openai.generation import ResponseFormatter
 from corewise._server.openai.protocol import (
     FormatType,
     GenerationFields,
@@ -19,11 +17,12 @@ from corewise._server.openai.protocol import (
     Object,
     RequestFields,
     TokenUsage,
+    TurnFields,
     Whole,
     event,
     output_schema,
 )
-from corewise._server.service import GenerationRequest, GenerationService
+from corewise._server.openai.service import GenerationRequest, GenerationService, ResponseFormatter
 from corewise._text import join_parts
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text")

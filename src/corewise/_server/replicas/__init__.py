@@ -7,8 +7,7 @@
 `Router` choose an instance for each request, and runs an `Exchange` with it over a private socket.
 """
 
-from corewise._server.replicas.config import plan_instances
 from corewise._server.replicas.front import create_front
-from corewise._server.replicas.supervisor import Supervisor
+from corewise._server.replicas.supervisor import Supervisor, plan_instances
 
 __all__ = ["Supervisor", "create_front", "plan_instances"]

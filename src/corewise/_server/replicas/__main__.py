@@ -19,10 +19,9 @@ from corewise._errors import CorewiseError
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 from corewise._server.http.listening import HttpServer, run
-from corewise._server.replicas.config import ReplicaConfig
+from corewise._server.openai.service import EngineWatch, GenerationService
 from corewise._server.replicas.link import instance_app, listen_privately
-from corewise._server.replicas.supervisor import HEARTBEAT_S
-from corewise._server.service import EngineWatch, GenerationService
+from corewise._server.replicas.supervisor import HEARTBEAT_S, ReplicaConfig
 
 
 class Reporter(logging.Handler):

@@ -15,10 +15,10 @@ from corewise._server.http import Access, App
 from corewise._server.http.access_log import HUNG_UP, AccessLog, Log, ProcessMetrics
 from corewise._server.http.asgi import Receive, Scope, Send, while_connected
 from corewise._server.http.body import scan
+from corewise._server.openai.service import ROUTES
 from corewise._server.replicas.forwarding import Exchange, Fleet, no_instance
 from corewise._server.replicas.link import InstanceHandle
 from corewise._server.replicas.routing import Router, prefix_of
-from corewise._server.service import ROUTES
 
 
 def create_front(fleet: Fleet, access: Access, *, log: Log, by_prefix: bool = True) -> App:

@@ -20,7 +20,7 @@ from corewise._server.http.access_log import POLLED, AccessLog, Log
 from corewise._server.http.asgi import Receive, Refusal, Scope, Send, header
 from corewise._server.http.body import BodyLimits, WholeBodies
 from corewise._server.http.listening import BACKLOG, bind
-from corewise._server.service import GenerationService
+from corewise._server.openai.service import GenerationService
 
 _LOOPBACK = "127.0.0.1"
 _TENANT, _CLIENT = "corewise-tenant", "corewise-client"

@@ -15,7 +15,7 @@ from corewise._server.app import create_app
 from corewise._server.http import Access, App
 from corewise._server.http.asgi import Message, Receive, Scope, Send
 from corewise._server.http.listening import favour_the_engine
-from corewise._server.service import EngineWatch, GenerationService
+from corewise._server.openai.service import EngineWatch, GenerationService
 
 
 class Replica:
