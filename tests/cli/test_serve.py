@@ -42,7 +42,7 @@ def test_a_dead_engine_ends_the_server(corewise, tiny_model, monkeypatch):
         raise EngineError("It has failed.")
 
     monkeypatch.setattr("corewise._engine.engine.Engine.check", fail)
-    monkeypatch.setattr("corewise._server.http.listening.favour_the_engine", lambda: None)
+    monkeypatch.setattr("corewise._server.http.listening.limit_gil_holds", lambda: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     status, _, err = corewise("serve", tiny_model, "--port", 0, "--threads", 1)
     assert status == 1

@@ -351,7 +351,7 @@ def test_sigterm_closes_the_port_and_finishes_what_was_accepted(path, expected, 
 
     urls, handlers, listen = Queue(), {}, listening.listen
     monkeypatch.setattr(listening, "listen", lambda listener: urls.put(url := listen(listener)) or url)
-    monkeypatch.setattr(listening, "favour_the_engine", lambda: None)
+    monkeypatch.setattr(listening, "limit_gil_holds", lambda: None)
     monkeypatch.setattr(signal, "signal", handlers.__setitem__)
     monkeypatch.delenv("COREWISE_API_KEY", raising=False)
     with ThreadPoolExecutor(1) as thread:

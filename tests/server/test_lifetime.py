@@ -104,7 +104,7 @@ def test_a_full_server_says_429_and_recovers(tiny_model):
         assert served.post(PATH, prompt="Hello", n=3).status_code == 200
 
 
-@pytest.mark.parametrize("broken", ["runner.step", "stepper._speculator.forget", "scheduler.add"])
+@pytest.mark.parametrize("broken", ["runner.step", "core._speculator.forget", "scheduler.add"])
 def test_a_dead_engine_fails_health_and_hangs_nobody(tiny_model, monkeypatch, broken):
     """The last two break while the request is in none of the scheduler's lists."""
     with LLM(tiny_model) as llm, serving(llm) as served:
@@ -175,9 +175,9 @@ def test_the_log_has_a_line_for_each_request_and_none_of_its_text(llm):
 _GATED = """
 import sys, threading
 from corewise._cli import main
-from corewise._engine import Stepper
-gate, step = threading.Event(), Stepper.step
-Stepper.step = lambda self: gate.wait() and step(self)
+from corewise._engine.engine import EngineCore
+gate, step = threading.Event(), EngineCore.step
+EngineCore.step = lambda self: gate.wait() and step(self)
 threading.Thread(target=lambda: (open(0, "rb", buffering=0).read(1), gate.set()), daemon=True).start()
 sys.exit(main())
 """

@@ -124,7 +124,6 @@ class SamplingFlags(_RequestFlags):  # type: ignore[misc]
 
     def keywords(self) -> dict[str, Any]:
         """Those that were given, checked as far as they can be without a model."""
-
         from corewise._checkpoints.config import MAX_VOCAB_SIZE
 
         given = {name: value for name, value in asdict(self).items() if value not in (None, [])}

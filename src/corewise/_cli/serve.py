@@ -1,7 +1,7 @@
 """`corewise serve`. All that can be refused is refused before the model loads."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -16,12 +16,10 @@ from corewise._errors import EngineError
 if TYPE_CHECKING:
     from corewise._server.http import Access
     from corewise._server.http.listening import HttpServer
-if TYPE_CHECKING:
-    from corewise._server.http import Access
-    from corewise._server.http.listening import HttpServer
 
 FAILED = 1
 """The status of a server that can no longer serve, through no mistake of its user."""
+MAX_INSTANCES = 256
 
 _server = partial(option, "Server")
 
@@ -67,54 +65,28 @@ class ServerFlags:
         return access
 
 
-MAX_INSTANCES = 256
-
-
 @with_flag_groups
 def serve(
     *,
-    flags: ModelFlags,
     server: ServerFlags,
     instances: Annotated[
         str | None,
         option("Server", "auto|N", "Run N processes, each with the model. auto is one per NUMA node."),
     ] = None,
+    flags: ModelFlags,
 ) -> None:
     """Serve a model over OpenAI's API, with a chat page at `/`."""
-    flags.check()
+    config = flags.check()
+    start: Callable[..., AbstractContextManager[HttpServer]]
     if instances is None:
-        server.run(flags.model, partial(_alone, flags, server.max_queue))
+        from corewise._server.app import single_server
+
+        start = partial(single_server, config)
     else:
-        server.run(flags.model, partial(_behind_a_front, flags, _count(instances), server.max_queue))
+        from corewise._server.replicas import replicated_server
 
-
-@contextmanager
-def _alone(flags: ModelFlags, max_queue: int, name: str, access: "Access") -> Iterator["HttpServer"]:
-    from corewise._engine.api.model import LoadedModel
-    from corewise._server.app import create_app
-    from corewise._server.http.listening import HttpServer
-    from corewise._server.openai.service import GenerationService
-
-    with LoadedModel(flags.check()) as model:
-        service = GenerationService(model, name, max_queue=max_queue)
-        yield HttpServer(create_app(service, access, log=terminal.note), service.check)
-
-
-@contextmanager
-def _behind_a_front(
-    flags: ModelFlags, count: int | str, max_queue: int, name: str, access: "Access"
-) -> Iterator["HttpServer"]:
-    from corewise._server.http.listening import HttpServer, connection_limit
-    from corewise._server.replicas import Supervisor, create_front, plan_instances
-
-    orders = plan_instances(flags.arguments(), count, name=name, max_queue=max_queue)
-    # A request also has a socket to its instance. Each instance has two pipes, and two probes at a time.
-    max_connections = connection_limit(files_per_connection=2, reserved_files=4 * len(orders))
-    with Supervisor(orders, log=terminal.note) as supervisor:
-        for index, (order, pid) in enumerate(zip(orders, supervisor.pids, strict=True)):
-            terminal.note(f"Instance {index} is process {pid}: {order.place}")
-        front = create_front(supervisor, access, log=terminal.note, by_prefix=flags.check().prefix_cache)
-        yield HttpServer(front, supervisor.check, on_stop=supervisor.retire, max_connections=max_connections)
+        start = partial(replicated_server, config, _count(instances))
+    server.run(flags.model, partial(start, max_queue=server.max_queue, log=terminal.note))
 
 
 def _count(instances: str) -> int | str:

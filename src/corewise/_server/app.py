@@ -1,7 +1,8 @@
 """A language model's routes, the chat page, and the middleware in front of both."""
 
 import hashlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import resources
 from importlib.resources.abc import Traversable
@@ -14,24 +15,104 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from corewise import __version__
+from corewise._engine.api.model import LoadedModel
+from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._server.http import Access, Guard
 from corewise._server.http.access_log import AccessLog, Log
 from corewise._server.http.asgi import App, Receive, Scope, Send, dumps_yielding, header, respond
 from corewise._server.http.body import in_thread, loads_yielding, scan
+from corewise._server.http.listening import HttpServer
 from corewise._server.http.routes import add_model_routes, add_polled_routes
-from corewise._server.openai import completions as tokens
-from corewise._server.openai.chat import ChatRequest, ChatWriter
-from corewise._server.openai.completions import CompletionRequest, CompletionWriter
-from corewise._server.openai.protocol import RequestFields, as_failure
-from corewise._server.openai.responses import ResponseRequest, ResponseWriter
+from corewise._server.openai import completions
+from corewise._server.openai.chat import ChatCompletionFormatter, ChatRequest
+from corewise._server.openai.completions import CompletionFormatter, CompletionRequest
+from corewise._server.openai.protocol import RequestFields, as_api_error
+from corewise._server.openai.responses import ResponseRequest, ResponsesFormatter
 from corewise._server.openai.service import GenerationResponse, GenerationService
 
 MAX_VALUES = 400_000
-"""Beside token ids. These are copied and written out again on their way to a template or a grammar."""
+"""JSON values in a body, other than token ids. They are copied on their way to a template or a grammar."""
+
+# Not `mimetypes`, which on Windows reads a registry that often calls JavaScript plain text.
+_CONTENT_TYPES = {
+    ".css": "text/css; charset=utf-8",
+    ".html": "text/html; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".png": "image/png",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+
+
+@contextmanager
+def single_server(
+    config: EngineConfig, name: str, access: Access, *, max_queue: int, log: Log
+) -> Iterator[HttpServer]:
+    """Loads the model in this process."""
+    with LoadedModel(config) as model:
+        service = GenerationService(model, name, max_queue=max_queue)
+        yield HttpServer(create_app(service, access, log=log), service.check)
+
+
+def create_app(service: GenerationService, access: Access, *, log: Log) -> App:
+    return AccessLog(guarded(create_api(service), access), service.metrics, log)
+
+
+def guarded(api: App, access: Access) -> App:
+    """Puts the chat page beside the routes, and the guards in front of both."""
+    site = StaticSite(api, resources.files("corewise._server") / "static")
+    return Guard(site, access, open_paths={"/health", *site.paths})
+
+
+def create_api(service: GenerationService) -> FastAPI:
+    api = FastAPI(
+        title="corewise",
+        version=__version__,
+        docs_url=None,  # these two pages would load scripts from a CDN
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"description": "The request was refused."}},
+        exception_handlers=dict.fromkeys((CorewiseError, RequestValidationError, HTTPException), _refuse),
+    )
+    api.router.route_class = JsonRoute
+
+    @api.post("/v1/chat/completions")
+    async def chat(request: ChatRequest) -> Response:
+        service.check_model(request.model)
+        return GenerationResponse(ChatCompletionFormatter(service, request))
+
+    @api.post("/v1/completions")
+    async def complete(request: CompletionRequest) -> Response:
+        service.check_model(request.model)
+        return GenerationResponse(CompletionFormatter(service, request))
+
+    @api.post("/v1/responses")
+    async def respond(request: ResponseRequest) -> Response:
+        service.check_model(request.model)
+        return GenerationResponse(ResponsesFormatter(service, request))
+
+    @api.post("/tokenize")
+    async def tokenize(request: completions.TokenizeRequest) -> Response:
+        service.check_model(request.model)
+        return _TokenizerResponse(service, completions.tokenize, request)
+
+    @api.post("/detokenize")
+    async def detokenize(request: completions.DetokenizeRequest) -> Response:
+        service.check_model(request.model)
+        return _TokenizerResponse(service, completions.detokenize, request)
+
+    add_model_routes(api, service.name, {"max_model_len": service.context})
+    add_polled_routes(api, service.metrics, service.engine.check)
+    return api
 
 
 class JsonRoute(APIRoute):
+    """Parses large bodies off the event loop."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
@@ -64,59 +145,7 @@ def _count_token_ids(fields: object) -> int:
     return 0
 
 
-def create_app(service: GenerationService, access: Access, *, log: Log) -> App:
-    return AccessLog(guarded(create_api(service), access), service.metrics, log)
-
-
-def guarded(api: App, access: Access) -> App:
-    """Puts the chat page beside the routes, and the guards in front of both."""
-    site = StaticSite(api, resources.files("corewise._server") / "static")
-    return Guard(site, access, open_paths={"/health", *site.paths})
-
-
-def create_api(service: GenerationService) -> FastAPI:
-    api = FastAPI(
-        title="corewise",
-        version=__version__,
-        docs_url=None,  # these two pages would load scripts from a CDN
-        redoc_url=None,
-        redirect_slashes=False,
-        responses={"4XX": {"description": "The request was refused."}},
-        exception_handlers=dict.fromkeys((CorewiseError, RequestValidationError, HTTPException), _refuse),
-    )
-    api.router.route_class = JsonRoute
-
-    @api.post("/v1/chat/completions")
-    async def chat(request: ChatRequest) -> Response:
-        service.check_model(request.model)
-        return GenerationResponse(ChatWriter(service, request))
-
-    @api.post("/v1/completions")
-    async def complete(request: CompletionRequest) -> Response:
-        service.check_model(request.model)
-        return GenerationResponse(CompletionWriter(service, request))
-
-    @api.post("/v1/responses")
-    async def respond(request: ResponseRequest) -> Response:
-        service.check_model(request.model)
-        return GenerationResponse(ResponseWriter(service, request))
-
-    @api.post("/tokenize")
-    async def tokenize(request: tokens.TokenizeRequest) -> Response:
-        service.check_model(request.model)
-        return _Computed(service, tokens.tokenize, request)
-
-    @api.post("/detokenize")
-    async def detokenize(request: tokens.DetokenizeRequest) -> Response:
-        service.check_model(request.model)
-        return _Computed(service, tokens.detokenize, request)
-
-    add_model_routes(api, service.name, {"max_model_len": service.context})
-    add_polled_routes(api, service.metrics, service.engine.check)
-    return api
-
-
-class _Computed(Response):
+class _TokenizerResponse(Response):
     """An answer that takes the tokenizer and not the engine."""
 
     def __init__(
@@ -134,26 +163,12 @@ class _Computed(Response):
                 body = await in_thread(self._body, scope["state"]["body_bytes"])
             response = Response(body, media_type="application/json")
         except Exception as error:
-            response = as_failure(error).response()
+            response = as_api_error(error).response()
         await response(scope, receive, send)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return as_failure(error).response()
-
-
-# Not `mimetypes`, which on Windows reads a registry that often calls JavaScript plain text.
-_CONTENT_TYPES = {
-    ".css": "text/css; charset=utf-8",
-    ".html": "text/html; charset=utf-8",
-    ".js": "text/javascript; charset=utf-8",
-    ".png": "image/png",
-    ".svg": "image/svg+xml",
-}
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
-)
+    return as_api_error(error).response()
 
 
 class StaticSite:

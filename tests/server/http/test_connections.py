@@ -33,7 +33,7 @@ async def app(scope, receive, send):
 exec(sys.argv[1])
 listener = listening.bind("127.0.0.1", 0)
 url = listening.listen(listener)
-server = listening.Server(Guard(app, Access(), open_paths={"/health"}))
+server = listening.HttpServer(Guard(app, Access(), open_paths={"/health"}))
 listening.run(server, listener, on_ready=lambda: print(url, flush=True))
 """
 FAST_CLOCK = "time.monotonic = lambda: 100 * time.perf_counter()"

@@ -18,7 +18,7 @@ from corewise._engine.api.llm import model_of
 from corewise._server.http import Access
 from corewise._server.http.access_log import POLLED
 from corewise._server.http.asgi import ApiError
-from corewise._server.openai.protocol import failure_events
+from corewise._server.openai.protocol import error_events
 from corewise._server.openai.service import ROUTES, GenerationService
 from corewise._server.replicas import create_front, forwarding
 from corewise._server.replicas.link import InstanceHandle, instance_app, listen_privately
@@ -71,7 +71,7 @@ class Scripted(InstanceHandle):
             connection.sendall(self.answer)
 
 
-class Fleet:
+class InstancePool:
     def __init__(self, instances):
         self.instances, self.restarts, self.more = list(instances), [0] * len(instances), False
         for index, instance in enumerate(instances):
@@ -86,7 +86,7 @@ class Fleet:
 
 @contextmanager
 def front(*instances, keys=()):
-    fleet, log = Fleet(instances), []
+    fleet, log = InstancePool(instances), []
     with serving_app(create_front(fleet, Access(keys=keys), log=log.append), log, keys) as served:
         served.fleet = fleet
         yield served
@@ -257,7 +257,7 @@ def spare(real):
         (whole(STOPPED), False),
         (whole(ApiError("Full.", status=429)), False),
         (cut_stream(": keep-alive\n\n", 'data: {"choi'), True),
-        (cut_stream(failure_events(STOPPED)), True),
+        (cut_stream(error_events(STOPPED)), True),
     ],
     ids=["nothing", "half a body", "dead engine", "full", "half an event", "dead engine in a stream"],
 )

@@ -15,8 +15,7 @@ import psutil
 import pytest
 
 from corewise._server.http import Access
-from corewise._server.replicas import Supervisor, create_front, plan_instances
-from corewise._server.replicas import supervisor as process
+from corewise._server.replicas import Supervisor, create_front, plan_instances, supervisor
 from support.engine import wait_until
 from support.server import MODEL, Served, events, refusal, serving_app
 
@@ -172,13 +171,13 @@ _FRAGILE = """
 from corewise._engine.scheduler import Scheduler
 from corewise._server.replicas.__main__ import main
 add = Scheduler.add
-Scheduler.add = lambda self, request: 1 / 0 if request.job.max_tokens == 13 else add(self, request)
+Scheduler.add = lambda self, request: 1 / 0 if request.spec.max_tokens == 13 else add(self, request)
 main()
 """
 
 
 def test_a_request_that_kills_engines_never_takes_the_last(tiny_model, monkeypatch):
-    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-c", _FRAGILE])
+    monkeypatch.setattr(supervisor, "COMMAND", [sys.executable, "-c", _FRAGILE])
     with (
         Supervisor(plan_instances({"model": str(tiny_model)}, 2, name=MODEL)) as fleet,
         serving_app(create_front(fleet, Access(), log=print), None) as served,
@@ -196,26 +195,26 @@ def test_a_request_that_kills_engines_never_takes_the_last(tiny_model, monkeypat
 # Its engine deadlocks after five tokens of a request for 130, and computes for 4 s on one for 14.
 _STALLING = """
 import threading, time
-from corewise._engine import Stepper
+from corewise._engine.engine import EngineCore
 from corewise._server.replicas import __main__ as instance
-step = Stepper.step
+step = EngineCore.step
 
 def stalling(self):
     for request in self.scheduler.running:
-        if request.job.max_tokens == 130 and request.generated > 5:
+        if request.spec.max_tokens == 130 and request.generated > 5:
             threading.Event().wait()
-        end = time.monotonic() + 4 * (request.job.max_tokens == 14 and request.generated == 1)
+        end = time.monotonic() + 4 * (request.spec.max_tokens == 14 and request.generated == 1)
         while time.monotonic() < end:
             pass
     step(self)
 
-Stepper.step, instance.HEARTBEAT_S = stalling, 0.05
+EngineCore.step, instance.HEARTBEAT_S = stalling, 0.05
 instance.main()
 """
 
 
 def test_a_deadlocked_or_unreachable_instance_is_restarted_and_a_busy_one_is_not(tiny_model, monkeypatch):
-    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-c", _STALLING])
+    monkeypatch.setattr(supervisor, "COMMAND", [sys.executable, "-c", _STALLING])
     monkeypatch.setattr("corewise._server.replicas.supervisor.HEARTBEAT_S", 0.1)
     with (
         Supervisor(plan_instances({"model": str(tiny_model), "speculate": "off"}, 1, name=MODEL)) as fleet,

@@ -17,7 +17,7 @@ from corewise import CorewiseError, EngineError
 from corewise._engine.api.llm import model_of
 from corewise._engine.config import EngineConfig
 from corewise._server.http import Access
-from corewise._server.replicas.ray import Handover, Replica
+from corewise._server.replicas.ray import AsgiResponse, Replica
 from corewise.ray import build_app
 from support.engine import held, wait_until
 
@@ -83,7 +83,7 @@ def test_a_replica_whose_engine_is_stuck_fails_its_health_check(llm, monkeypatch
     context = SimpleNamespace(get_assigned_resources=lambda: {"CPU": 2})
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(get_runtime_context=lambda: context))
     monkeypatch.setattr("corewise._server.replicas.ray.LoadedModel", lambda _: model_of(llm))
-    monkeypatch.setattr("corewise._server.replicas.ray.favour_the_engine", lambda: None)
+    monkeypatch.setattr("corewise._server.replicas.ray.limit_gil_holds", lambda: None)
     replica = Replica(EngineConfig(**ARGS), "tiny", 0, Access())
     with held(llm):
         assert is_healthy()
@@ -108,7 +108,7 @@ def test_the_application_sees_no_prefix_and_a_cancellation_as_a_hang_up():
     async def cancelled():
         scope = {"path": "/llm/health", "root_path": "/llm"}
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(Handover(app)(scope, asyncio.Event().wait, None), 0.01)
+            await asyncio.wait_for(AsgiResponse(app)(scope, asyncio.Event().wait, None), 0.01)
 
     asyncio.run(cancelled())
     assert seen == ["/health", "http.disconnect"]

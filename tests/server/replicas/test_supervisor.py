@@ -11,8 +11,6 @@ import pytest
 from corewise import CorewiseError, EngineError
 from corewise._runtime.processes import ChildProcess
 from corewise._server.replicas import Supervisor, supervisor
-from corewise._server.replicas import supervisor as process
-from corewise._server.replicas import supervisor as watchdog
 from corewise._server.replicas.supervisor import ReplicaConfig
 from support.engine import wait_until
 
@@ -44,7 +42,7 @@ sys.stdin.read()
 
 @pytest.fixture
 def orders(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-S", "-c", _STAND_IN])
+    monkeypatch.setattr(supervisor, "COMMAND", [sys.executable, "-S", "-c", _STAND_IN])
     monkeypatch.setattr(supervisor, "FIRST_DELAY_S", 0.001)
     return [ReplicaConfig({"model": str(tmp_path / name)}, "tiny", 0) for name in "ab"]
 
@@ -77,7 +75,7 @@ def test_an_instance_that_ends_is_replaced(orders, number, was_killed):
 
 @pytest.fixture
 def quick_watchdog(monkeypatch):
-    monkeypatch.setattr(watchdog, "HEARTBEAT_S", 0.03)
+    monkeypatch.setattr(supervisor, "HEARTBEAT_S", 0.03)
 
 
 @pytest.mark.usefixtures("quick_watchdog")
@@ -92,7 +90,7 @@ def test_a_stopped_instance_is_killed_and_replaced(orders, caplog):
 
 @pytest.mark.usefixtures("quick_watchdog")
 def test_a_silent_instance_gets_no_requests_until_it_recovers(orders, tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "FROZEN_BEATS", 10**6)
+    monkeypatch.setattr(supervisor, "FROZEN_BEATS", 10**6)
     with Supervisor(orders) as fleet:
         first, second = fleet.ready()
         (tmp_path / "b.stuck").touch()
@@ -108,7 +106,7 @@ def test_a_slow_load_is_waited_for_unless_it_is_stopped(orders, tmp_path, monkey
     with Supervisor(orders[:1]) as fleet:
         (tmp_path / "a.loading").touch()
         os.kill(fleet.pids[0], signal.SIGKILL)
-        wait_until(lambda: fleet.restarts != [0] and len(looks) > 2 * watchdog.FROZEN_BEATS)
+        wait_until(lambda: fleet.restarts != [0] and len(looks) > 2 * supervisor.FROZEN_BEATS)
         assert fleet.restarts == [1]
         os.kill(fleet.pids[0], signal.SIGSTOP)
         (tmp_path / "a.loading").unlink()
@@ -149,6 +147,6 @@ def test_nothing_is_restarted_while_the_server_drains(orders):
     with Supervisor(orders[:1]) as fleet:
         fleet.retire()
         os.kill(fleet.pids[0], signal.SIGTERM)
-        wait_until(lambda: not fleet._keepers[0].is_alive())
+        wait_until(lambda: not fleet._monitors[0].is_alive())
         fleet.check()
         assert (fleet.ready(), fleet.restarts) == ([], [0])

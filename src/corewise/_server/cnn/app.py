@@ -20,7 +20,7 @@ from corewise._server.http.asgi import (
     Receive,
     Scope,
     Send,
-    as_failure,
+    as_api_error,
     dumps_yielding,
     header,
     while_connected,
@@ -83,7 +83,7 @@ class _ClassifyEndpoint:
             try:
                 response = await self._response(scope, body)
             except Exception as error:
-                response = as_failure(error).response()
+                response = as_api_error(error).response()
             await response(scope, receive, send)
 
         await while_connected(answer(), receive)
@@ -108,4 +108,4 @@ def _json_response(results: list[Result]) -> Response:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return as_failure(error).response()
+    return as_api_error(error).response()

@@ -1,19 +1,13 @@
-"""What stands between the network and an ASGI application. It knows nothing of models.
+"""HTTP middleware that knows nothing of models. A request passes through it in this order:
 
-    access = Access(host, keys=keys, hosts=allowed_hosts, origins=allowed_origins)  # checks its arguments
-    if warning := access.warning():
-        log.warning(warning)
-    site = Site(app, importlib.resources.files(__package__) / "static")  # the page, in front of the routes
-    guarded = Guard(site, access, open_paths={"/health", *site.paths}, limits=BodyLimits(max_bytes=2**24))
-    uvicorn.run(guarded, host=host)
+    listening    accepts the connection, within the limit on open files
+    access_log   writes one log line and one count
+    guard        checks Host, Origin and the API key
+    body         reads the whole body, within limits on its size, shape and memory
 
-The application gets only requests that passed, each with its whole body as one message, after which
-`receive` waits for the client to hang up. `scope["state"]["key_index"]`, which Starlette calls
-`request.state.key_index`, is the place in `keys` of the caller's key, or None where none was needed.
-Refusals have OpenAI's error shape, and `error_body` gives the application's own errors the same one.
-
-The rest of a server is in modules that bring in uvicorn, FastAPI or Prometheus, and so are not imported here:
-`listening`, `connections`, `journal`, `metrics`, `routes`, `admission` and `errors`.
+The application gets the body as one message, after which `receive` waits for the client to hang up.
+`scope["state"]["key_index"]` is the index of the caller's API key, or None where none was needed.
+`routes` has the routes that every server shares. Nothing that needs uvicorn or FastAPI is imported here.
 """
 
 from corewise._server.http.asgi import App, error_body

@@ -1,4 +1,4 @@
-"""ASGI's types, and whole responses in its terms."""
+"""ASGI's types and helpers, JSON encoding, and the one kind of error that clients see."""
 
 import asyncio
 import json
@@ -21,17 +21,9 @@ _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 """All in ASCII, since some clients would end a line at U+2028."""
 dumps = _encoder.encode
 
+ENGINE_STOPPED = "engine_stopped"
 
-class Refusal(Exception):
-    """A request that goes no further, and what its client is told."""
-
-    def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None):
-        super().__init__(message)
-        self.status, self.code, self.headers = status, code, headers or {}
-
-    async def answer(self, send: Send) -> None:
-        body = json.dumps(error_body(self.status, str(self), code=self.code)).encode()
-        await respond(send, self.status, {"content-type": "application/json", **self.headers}, body)
+_log = logging.getLogger("corewise")
 
 
 def dumps_yielding(value: object) -> str:
@@ -79,12 +71,9 @@ async def respond(send: Send, status: int, headers: Mapping[str, str], body: byt
     await send({"type": "http.response.body", "body": body})
 
 
-ENGINE_STOPPED = "engine_stopped"
-
-_log = logging.getLogger("corewise")
-
-
 class ApiError(CorewiseError):
+    """What a client is told instead of an answer, in the shape of OpenAI's errors."""
+
     def __init__(
         self,
         message: str,
@@ -101,8 +90,12 @@ class ApiError(CorewiseError):
     def response(self) -> Response:
         return Response(dumps(self.body), self.status, self.headers, "application/json")
 
+    async def send(self, send: Send) -> None:
+        headers = {"content-type": "application/json", **(self.headers or {})}
+        await respond(send, self.status, headers, dumps(self.body).encode())
 
-def as_failure(error: Exception) -> ApiError:
+
+def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from corewise._server.http.asgi import App, Message, Receive, Refusal, Scope, Send, header
+from corewise._server.http.asgi import ApiError, App, Message, Receive, Scope, Send, header
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ async def in_thread(work: Callable[[], T], body_bytes: int) -> T:
 
 
 async def scan(function: Callable[[bytes], T], body: bytes) -> T:
-    """For work that is linear in the body, which for a small one costs less than waking a thread."""
+    """Runs a linear pass over a body: inline for a small one, where it costs less than waking a thread."""
     return function(body) if len(body) <= INLINE_BYTES else await in_thread(lambda: function(body), len(body))
 
 
@@ -98,67 +98,67 @@ def loads_yielding(body: bytes) -> Any:
 
 
 @dataclass(eq=False)
-class Claim:
+class BodyReservation:
     evict: Callable[[], None] | None = None
-    """Ends its upload. None once the body is whole."""
+    """Aborts the upload. None once the whole body has arrived."""
     size_bytes: int = 0
     is_evicted: bool = False
     started: float = field(default_factory=perf_counter)
 
 
-class MemoryBudget:
+class BodyMemoryBudget:
     """A body may take half of what the others leave, so large ones always leave room for small ones.
 
-    Where that is too little, unfinished uploads give way: first the one with the greatest product of size and
-    age. So slow uploads keep nobody out. Only the event loop calls this.
+    Where that is too little, unfinished uploads are evicted, the greatest product of size and age first, so
+    slow uploads cannot starve others. Only the event loop calls this.
     """
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes, self._held_bytes = limit_bytes, 0
-        self._claims: set[Claim] = set()
+        self._reservations: set[BodyReservation] = set()
 
     @contextmanager
-    def claiming(self) -> Iterator[Claim]:
-        self._claims.add(claim := Claim())
+    def reserving(self) -> Iterator[BodyReservation]:
+        self._reservations.add(reservation := BodyReservation())
         try:
-            yield claim
+            yield reservation
         finally:
-            self._release(claim)
+            self._release(reservation)
 
-    def resize(self, claim: Claim, size_bytes: int) -> None:
-        if claim.is_evicted:
+    def resize(self, reservation: BodyReservation, size_bytes: int) -> None:
+        if reservation.is_evicted:
             raise server_full()
-        lacking_bytes = self._held_bytes - claim.size_bytes + 2 * size_bytes - self._limit_bytes
-        if lacking_bytes > 0 and size_bytes > claim.size_bytes:
-            for victim in self._victims(claim, lacking_bytes):
+        lacking_bytes = self._held_bytes - reservation.size_bytes + 2 * size_bytes - self._limit_bytes
+        if lacking_bytes > 0 and size_bytes > reservation.size_bytes:
+            for victim in self._victims(reservation, lacking_bytes):
                 assert victim.evict
                 victim.is_evicted = True
                 victim.evict()
                 self._release(victim)
-        self._held_bytes += size_bytes - claim.size_bytes
-        claim.size_bytes = size_bytes
+        self._held_bytes += size_bytes - reservation.size_bytes
+        reservation.size_bytes = size_bytes
 
-    def _victims(self, claim: Claim, lacking_bytes: int) -> list[Claim]:
-        """Raises if the claim's own upload would have to go, or if all uploads together free too little."""
+    def _victims(self, reservation: BodyReservation, lacking_bytes: int) -> list[BodyReservation]:
+        """Raises if its own upload would have to go, or if all uploads together free too little."""
         now, victims = perf_counter(), []
-        uploads = [each for each in self._claims if each.evict]
+        uploads = [each for each in self._reservations if each.evict]
         for upload in sorted(uploads, key=lambda each: each.size_bytes * (now - each.started), reverse=True):
-            if upload is claim:
+            if upload is reservation:
                 break
             victims.append(upload)
             if (lacking_bytes := lacking_bytes - upload.size_bytes) <= 0:
                 return victims
         raise server_full()
 
-    def _release(self, claim: Claim) -> None:
-        self._claims.discard(claim)
-        self._held_bytes -= claim.size_bytes
-        claim.size_bytes = 0
+    def _release(self, reservation: BodyReservation) -> None:
+        self._reservations.discard(reservation)
+        self._held_bytes -= reservation.size_bytes
+        reservation.size_bytes = 0
 
 
-def server_full() -> Refusal:
+def server_full() -> ApiError:
     message = "The server is full: it has no memory left for a body of this size. Try again shortly."
-    return Refusal(429, "rate_limit_exceeded", message, {"retry-after": "1"})
+    return ApiError(message, status=429, code="rate_limit_exceeded", headers={"retry-after": "1"})
 
 
 MAX_JSON = JsonShape(depth=64, values=2_000_000, nodes=400_000, quoted=1_000_000)
@@ -178,7 +178,7 @@ class BodyLimits:
         return 5 if self.is_json else 1
 
 
-class WholeBodies:
+class BodyReader:
     """Gives the application each body as one message, after which `receive` waits for a hang-up.
 
     The scope's state gains `body_bytes` and `json_values`.
@@ -186,51 +186,53 @@ class WholeBodies:
 
     def __init__(self, app: App, limits: BodyLimits) -> None:
         self._app, self._limits = app, limits
-        self._budget = MemoryBudget(limits.memory_bytes)
+        self._budget = BodyMemoryBudget(limits.memory_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._budget.claiming() as claim:
+        with self._budget.reserving() as reservation:
             try:
-                if (body := await self._read(scope, receive, claim)) is None:
+                if (body := await self._read(scope, receive, reservation)) is None:
                     return
-                shape = await self._measure(body, claim)
-            except Refusal as refusal:
-                await refusal.answer(send)
+                shape = await self._measure(body, reservation)
+            except ApiError as refusal:
+                await refusal.send(send)
                 return
             state = {**scope["state"], "body_bytes": len(body), "json_values": shape.values}
             await self._app({**scope, "state": state}, replaying(body, receive), send)
 
-    async def _read(self, scope: Scope, receive: Receive, claim: Claim) -> bytes | None:
+    async def _read(self, scope: Scope, receive: Receive, reservation: BodyReservation) -> bytes | None:
         """None if the client hung up first."""
         declared = header(scope, "content-length").lstrip("0")
         if declared.isdecimal():
             self._check_size(int(declared[:20]))
         try:
             async with asyncio.timeout(self._limits.timeout_s) as timeout:
-                claim.evict = partial(_expire, timeout)
-                return await self._collect(receive, claim)
+                reservation.evict = partial(_expire, timeout)
+                return await self._collect(receive, reservation)
         except TimeoutError:
-            if claim.is_evicted:
+            if reservation.is_evicted:
                 raise server_full() from None
             message = f"The request's body did not arrive within {self._limits.timeout_s:g} s."
-            raise Refusal(408, "request_timeout", message, {"connection": "close"}) from None
+            raise ApiError(
+                message, status=408, code="request_timeout", headers={"connection": "close"}
+            ) from None
         finally:
-            claim.evict = None
+            reservation.evict = None
 
-    async def _measure(self, body: bytes, claim: Claim) -> JsonShape:
+    async def _measure(self, body: bytes, reservation: BodyReservation) -> JsonShape:
         shape = await scan(json_shape, body) if self._limits.is_json else JsonShape()
         _check_shape(shape)
-        self._budget.resize(claim, claim.size_bytes + shape.memory_bytes)
+        self._budget.resize(reservation, reservation.size_bytes + shape.memory_bytes)
         return shape
 
-    async def _collect(self, receive: Receive, claim: Claim) -> bytes | None:
-        """Bytes are counted as they come and not as they are declared, so a header alone keeps nobody out."""
+    async def _collect(self, receive: Receive, reservation: BodyReservation) -> bytes | None:
+        """Bytes are counted as they come and not as they are declared, so a header alone reserves nothing."""
         body = bytearray()
         try:
             while (message := await receive())["type"] == "http.request":
                 body += message.get("body", b"")
                 self._check_size(len(body))
-                self._budget.resize(claim, len(body) * self._limits.memory_per_byte)
+                self._budget.resize(reservation, len(body) * self._limits.memory_per_byte)
                 if not message.get("more_body"):
                     return bytes(body)
             return None
@@ -240,7 +242,7 @@ class WholeBodies:
     def _check_size(self, count: int) -> None:
         if count > self._limits.max_bytes:
             message = f"The request's body is over the limit of {self._limits.max_bytes:,} bytes."
-            raise Refusal(413, "request_too_large", message)
+            raise ApiError(message, status=413, code="request_too_large")
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:
@@ -260,7 +262,7 @@ def _expire(timeout: asyncio.Timeout) -> None:
 def _check_shape(shape: JsonShape) -> None:
     if shape.depth > MAX_JSON.depth:
         message = f"The request's JSON is nested {shape.depth:,} deep, and the limit is {MAX_JSON.depth}."
-        raise Refusal(400, "json_too_deep", message)
+        raise ApiError(message, status=400, code="json_too_deep")
     for count, limit, what in (
         (shape.nodes, MAX_JSON.nodes, "strings, arrays and objects"),
         (shape.values, MAX_JSON.values, "values"),
@@ -268,4 +270,4 @@ def _check_shape(shape: JsonShape) -> None:
     ):
         if count > limit:
             message = f"The request's JSON has {count:,} {what}, and the limit is {limit:,}."
-            raise Refusal(413, "request_too_large", message)
+            raise ApiError(message, status=413, code="request_too_large")

@@ -12,17 +12,17 @@ from corewise._checks import invalid
 from corewise._errors import CorewiseError
 from corewise._runtime.processes import KEYS_VARIABLE
 from corewise._server.http.asgi import (
+    ApiError,
     App,
     Message,
     Receive,
-    Refusal,
     Scope,
     Send,
     encode_headers,
     header,
     respond,
 )
-from corewise._server.http.body import BodyLimits, WholeBodies, replaying
+from corewise._server.http.body import BodyLimits, BodyReader, replaying
 
 _AUTHORITY = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+))(?::(?P<port>[0-9]{1,5}))?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -69,7 +69,7 @@ class Access:
         name = _host_name(host)
         if name is None or not (self._is_listed(name) or self._is_private(name)):
             message = f"The host {_shown(host)} is not allowed. The server's --allow-host adds one."
-            raise Refusal(403, "host_not_allowed", message)
+            raise ApiError(message, status=403, code="host_not_allowed")
 
     def check_origin(self, origin: str, host: str) -> None:
         """The scheme of our own origin is unknown, since a proxy may have ended TLS."""
@@ -79,7 +79,7 @@ class Access:
                 f"Pages from {_shown(origin)} are not allowed. The server's --allow-origin adds one. "
                 "If this is the server's own page, have its proxy pass on the Host header."
             )
-            raise Refusal(403, "origin_not_allowed", message)
+            raise ApiError(message, status=403, code="origin_not_allowed")
 
     def shares_with(self, origin: str) -> bool:
         return bool(origin) and not self._origins.isdisjoint({"*", _canonical_origin(origin)})
@@ -95,7 +95,7 @@ class Access:
             return matches.index(True)
         cause = "The API key is not valid" if authorization else "This server needs an API key"
         message = f"{cause}. Send one of its keys in the header 'Authorization: Bearer KEY'."
-        raise Refusal(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
+        raise ApiError(message, status=401, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
     def _is_listed(self, name: str) -> bool:
         return any(name.endswith(host[1:]) if host[0] == "*" else name == host for host in self._hosts)
@@ -183,7 +183,7 @@ class Guard:
     ):
         self._app, self._access = app, access
         self._open_paths = frozenset(open_paths)
-        self._with_body = WholeBodies(self._unless_crowded, limits or BodyLimits())
+        self._with_body = BodyReader(self._unless_crowded, limits or BodyLimits())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -205,8 +205,8 @@ class Guard:
                 await respond(send, 200, _preflight_headers(scope))
                 return
             key_index = None if is_open else self._access.key_index(header(scope, "authorization"))
-        except Refusal as refusal:
-            await refusal.answer(send)
+        except ApiError as refusal:
+            await refusal.send(send)
             return
         scope = {**scope, "state": {**scope.get("state", {}), "key_index": key_index}}
         if is_open:
@@ -215,16 +215,16 @@ class Guard:
             await self._with_body(scope, receive, send)
 
     async def _unless_crowded(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """`is_crowded` comes from `connections`. Under Ray the connections are its proxy's."""
+        """`is_crowded` comes from `listening`. Under Ray the connections are its proxy's."""
         if (is_crowded := scope["state"].get("is_crowded")) and is_crowded():
             message = "The server is full: nearly all its connections are in use. Try again shortly."
             headers = {"retry-after": "1", "connection": "close"}
-            await Refusal(429, "rate_limit_exceeded", message, headers).answer(send)
+            await ApiError(message, status=429, code="rate_limit_exceeded", headers=headers).send(send)
         else:
             await self._app(scope, receive, send)
 
     def _with_headers(self, send: Send, origin: str) -> Send:
-        """Refusals get them too, or a listed page could not read why it was refused."""
+        """Errors get them too, or a listed page could not read why it was refused."""
         headers = {"x-content-type-options": "nosniff", "vary": "Origin"}
         if self._access.shares_with(origin):
             headers |= {"access-control-allow-origin": origin, "access-control-expose-headers": "*"}

@@ -39,6 +39,16 @@ _MIN_WAIT_S = 0.25
 _RETRY_S = 0.02
 _WARNING_INTERVAL_S = 60
 
+BACKLOG = 2048
+_UPLOAD_GRACE_S = 2
+"""How long a server that is stopping waits for bodies that are still arriving."""
+_STALLED_S = 120
+"""A client that accepts no data for this long has hung up without a word."""
+_SWITCH_S = 0.0005
+"""The longest that the engine waits for the GIL while another thread prepares a request. Python's is 5 ms."""
+
+_Hook = Callable[[], None]
+
 _log = logging.getLogger("corewise")
 
 
@@ -114,12 +124,12 @@ class Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._owner.open.add(self)
-        self._progress(HEADERS_TIMEOUT_S)
+        self._update_waiting(HEADERS_TIMEOUT_S)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._owner.open.discard(self)
         self.closed.set()
-        self._progress()
+        self._update_waiting()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -131,33 +141,33 @@ class Connection(H11Protocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._is_write_blocked = True
-        self._progress()
+        self._update_waiting()
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._is_write_blocked = False
-        self._progress()
+        self._update_waiting()
 
     async def run(self, app: App, scope: Scope, receive: Receive, send: Send) -> None:
         async def receiving() -> Message:
             message = await receive()
             if self.is_uploading and message["type"] == "http.request":
                 self.is_uploading = message.get("more_body", False)
-                self._progress()
+                self._update_waiting()
             return message
 
         self._requests += 1
         self.is_uploading = any(header(scope, name) for name in ("content-length", "transfer-encoding"))
-        self._progress()
+        self._update_waiting()
         try:
             await app({**scope, "state": {"is_crowded": self._owner.is_crowded}}, receiving, send)
         finally:
             self._requests -= 1
             self.is_uploading &= self._requests > 0
-            self._progress()
+            self._update_waiting()
 
-    def _progress(self, timeout_s: float = KEEP_ALIVE_S) -> None:
-        """Notes whose turn it is now. A body has a timeout of its own, which ends in a 408."""
+    def _update_waiting(self, timeout_s: float = KEEP_ALIVE_S) -> None:
+        """Records whether the server now waits for the client. A body has its own timeout, for a 408."""
         self._owner.waiting.pop(self, None)
         if self._timeout:
             self._timeout.cancel()
@@ -173,20 +183,9 @@ async def run_on_connection(app: App, scope: Scope, receive: Receive, send: Send
     await scope["state"]["connection"].run(app, scope, receive, send)
 
 
-BACKLOG = 2048
-_UPLOAD_GRACE_S = 2
-"""How long a server that is stopping waits for bodies that are still arriving."""
-_STALLED_S = 120
-"""A client that accepts no data for this long has hung up without a word."""
-_SWITCH_S = 0.0005
-"""The longest that the engine waits for the GIL while another thread prepares a request. Python's is 5 ms."""
-
-_Hook = Callable[[], None]
-
-
 def bind(host: str, port: int) -> socket.socket:
     """Claims the address, where connections are refused until `listen`."""
-    with _explaining(host, port):
+    with _listen_errors(host, port):
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
         family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         listener = socket.socket(family, kind, protocol)
@@ -202,7 +201,7 @@ def bind(host: str, port: int) -> socket.socket:
 def listen(listener: socket.socket) -> str:
     """Returns the server's URL."""
     host, port = listener.getsockname()[:2]
-    with _explaining(host, port):
+    with _listen_errors(host, port):
         listener.listen(BACKLOG)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -244,9 +243,8 @@ class HttpServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         loop = asyncio.get_running_loop()
-        with suppress(
-            NotImplementedError
-        ):  # or asyncio may log an error for a connection that comes just now
+        # Otherwise asyncio may log an error for a connection that comes just now.
+        with suppress(NotImplementedError):
             loop.remove_reader(self._listener)
         self._accepting.cancel()
         with suppress(asyncio.CancelledError):
@@ -277,7 +275,7 @@ def run(server: HttpServer, listener: socket.socket, on_ready: _Hook) -> None:
     A server whose check has failed raises that error, so that whatever started it can start another.
     """
     server.config.load()
-    favour_the_engine()
+    limit_gil_holds()
     logging.getLogger("uvicorn.error").addFilter(lambda _: not server.force_exit)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
@@ -290,15 +288,15 @@ def run(server: HttpServer, listener: socket.socket, on_ready: _Hook) -> None:
     server.check()  # there are no ticks while it drains
 
 
-def favour_the_engine() -> None:
-    """Keeps the other threads of a process that only serves from holding the GIL for long."""
+def limit_gil_holds() -> None:
+    """Keeps other threads from stalling the engine's. It changes the whole process, which must only serve."""
     sys.setswitchinterval(_SWITCH_S)
     sys.set_int_max_str_digits(sys.int_info.str_digits_check_threshold)  # conversions take quadratic time
     gc.freeze()  # or each full collection would walk every module
 
 
 @contextmanager
-def _explaining(host: str, port: int) -> Iterator[None]:
+def _listen_errors(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:

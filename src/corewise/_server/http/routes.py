@@ -64,7 +64,7 @@ def add_polled_routes(api: FastAPI, counts: ProcessMetrics, check: Callable[[], 
 
 
 class Admission:
-    """An idle server takes a request of any size, which could otherwise never get in."""
+    """A bounded count of work in hand. An idle server admits any request, which otherwise might never fit."""
 
     def __init__(self, capacity: int, unit: str) -> None:
         self._capacity, self._unit = capacity, unit

@@ -10,15 +10,15 @@ from corewise._engine.outputs import Logprob
 from corewise._server.http.asgi import ApiError, dumps
 from corewise._server.openai.protocol import (
     ChoicesRequest,
+    Integer,
     Message,
     Object,
     RequestFields,
     TopLogprobs,
     TurnFields,
-    Whole,
     token_name,
 )
-from corewise._server.openai.service import ChoicesWriter, GenerationRequest, GenerationService
+from corewise._server.openai.service import ChoicesFormatter, GenerationRequest, GenerationService
 from corewise._text import Tokenizer
 
 
@@ -28,8 +28,8 @@ class NamedFunction(RequestFields):
 
 class ChatRequest(ChoicesRequest, TurnFields):
     messages: SkipValidation[list[Message]]
-    max_completion_tokens: Annotated[Whole, Field(ge=0)] | None = None
-    max_tokens: Whole | None = None
+    max_completion_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    max_tokens: Integer | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
@@ -61,8 +61,8 @@ class ChatRequest(ChoicesRequest, TurnFields):
         return {"tool_choice": choice, "parallel_tool_calls": False}
 
 
-class ChatWriter(ChoicesWriter):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+class ChatCompletionFormatter(ChoicesFormatter):
+    id_prefix, body_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: GenerationService, request: ChatRequest) -> None:
         super().__init__(service, request)
@@ -71,42 +71,42 @@ class ChatWriter(ChoicesWriter):
         self._named_calls: set[str] = set()
         self._has_begun = False
 
-    def order(self) -> GenerationRequest:
+    def encode(self) -> GenerationRequest:
         request, keywords = self._request, self._keywords
         prompt = self.service.encode_chat(request.messages, self._tools, keywords)
         return GenerationRequest([prompt], keywords, request.caller(), request.n)
 
-    def choice(self, place: int, output: Piece) -> Object:
+    def choice(self, index: int, output: Piece) -> Object:
         content = output.text or (None if output.tool_calls else "")
         message: Object = {"role": "assistant", "content": content, "refusal": None}
         if output.reasoning:
             message["reasoning_content"] = output.reasoning
         message |= self._calls([_call(call) for call in output.tool_calls])
-        return {"index": place, "message": message} | self._ending(output)
+        return {"index": index, "message": message} | self._finish_fields(output)
 
-    def events(self, place: int, piece: Piece) -> str:
+    def events(self, index: int, piece: Piece) -> str:
         if not self._has_begun:
             self._has_begun = True
-            return self._roles() + self.events(place, piece)
+            return self._roles() + self.events(index, piece)
         if not (piece.finish_reason or piece.logprobs or piece.reasoning or piece.tool_calls):
-            return piece.text and self._plain_chunk(place, f'{{"content":{dumps(piece.text)}}}')
+            return piece.text and self._plain_chunk(index, f'{{"content":{dumps(piece.text)}}}')
         parts = {"reasoning_content": piece.reasoning, "content": piece.text}
         delta: Object = {name: part for name, part in parts.items() if part}
         delta |= self._calls([self._call_delta(call) for call in piece.tool_calls])
-        return self.chunk(dumps({"index": place, "delta": delta} | self._ending(piece)))
+        return self.chunk(dumps({"index": index, "delta": delta} | self._finish_fields(piece)))
 
     def _roles(self) -> str:
         """These wait for the first token, since benchmarks take the first chunk's time for that token's."""
         delta = dumps({"role": "assistant", "content": None if self._tools else ""})
-        return "".join(self._plain_chunk(place, delta) for place in range(self.samples))
+        return "".join(self._plain_chunk(index, delta) for index in range(self.samples))
 
     def _calls(self, calls: list[Object]) -> Object:
         if not calls:
             return {}
         return {"function_call": calls[0]["function"]} if self._request.functions else {"tool_calls": calls}
 
-    def _plain_chunk(self, place: int, delta: str) -> str:
-        return self.chunk(f'{{"index":{place},"delta":{delta},"logprobs":null,"finish_reason":null}}')
+    def _plain_chunk(self, index: int, delta: str) -> str:
+        return self.chunk(f'{{"index":{index},"delta":{delta},"logprobs":null,"finish_reason":null}}')
 
     def _call_delta(self, call: ToolCall) -> Object:
         """Clients join all the strings of a call, so its id and name are sent only once."""
@@ -115,7 +115,7 @@ class ChatWriter(ChoicesWriter):
         self._named_calls.add(call.id)
         return {"index": call.index} | _call(call)
 
-    def _ending(self, piece: Piece) -> dict[str, Any]:
+    def _finish_fields(self, piece: Piece) -> dict[str, Any]:
         logprobs = None
         if piece.logprobs is not None:
             logprobs = {"content": chat_logprobs(self.service.tokenizer, piece.logprobs), "refusal": None}

@@ -14,20 +14,20 @@ from corewise._server.http.asgi import ApiError, dumps
 from corewise._server.openai.protocol import (
     MAX_SAMPLES,
     ChoicesRequest,
+    Integer,
     Message,
     RequestFields,
     TopLogprobs,
     TurnFields,
-    Whole,
     token_name,
 )
-from corewise._server.openai.service import ChoicesWriter, GenerationRequest, GenerationService
+from corewise._server.openai.service import ChoicesFormatter, GenerationRequest, GenerationService
 from corewise._text import Tokenizer
 
 
 class CompletionRequest(ChoicesRequest):
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
-    max_tokens: Whole = 16
+    max_tokens: Integer = 16
     echo: bool = False
     logprobs: TopLogprobs | None = None
     suffix: Literal[""] = ""
@@ -37,8 +37,8 @@ class CompletionRequest(ChoicesRequest):
         return super().keywords() | {"max_tokens": self.max_tokens, **scores}
 
 
-class CompletionWriter(ChoicesWriter):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+class CompletionFormatter(ChoicesFormatter):
+    id_prefix, body_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, service: GenerationService, request: CompletionRequest) -> None:
         self._given: list[Any] = list(request.prompt) if is_batch(request.prompt) else [request.prompt]
@@ -50,42 +50,42 @@ class CompletionWriter(ChoicesWriter):
             raise ApiError(message, param="prompt")
         self._request, self._keywords = request, request.keywords()
         self._prompts: list[list[int]] = []
-        self._rulers: dict[int, TextOffsets] = {}  # of the samples that have begun
+        self._offsets: dict[int, TextOffsets] = {}  # of the samples that have begun
 
-    def order(self) -> GenerationRequest:
+    def encode(self) -> GenerationRequest:
         prompts = self.service.encode_prompts(self._request.prompt, self._keywords)
         self._prompts = [prompt.tokens for prompt in prompts]
         return GenerationRequest(prompts, self._keywords, self._request.caller(), self._request.n)
 
-    def events(self, place: int, piece: Piece) -> str:
-        if piece.finish_reason or piece.logprobs or place not in self._rulers:
-            return self.chunk(dumps(self.choice(place, piece)))
+    def events(self, index: int, piece: Piece) -> str:
+        if piece.finish_reason or piece.logprobs or index not in self._offsets:
+            return self.chunk(dumps(self.choice(index, piece)))
         text = piece.text
         return text and self.chunk(
-            f'{{"index":{place},"text":{dumps(text)},"logprobs":null,"finish_reason":null}}'
+            f'{{"index":{index},"text":{dumps(text)},"logprobs":null,"finish_reason":null}}'
         )
 
-    def choice(self, place: int, output: Piece) -> dict[str, Any]:
+    def choice(self, index: int, output: Piece) -> dict[str, Any]:
         """With `echo`, a sample's first piece begins with its prompt."""
         tokenizer, request = self.service.tokenizer, self._request
-        given, prompt = self._given[place // request.n], self._prompts[place // request.n]
-        echoes = request.echo and place not in self._rulers
-        echo = (given if isinstance(given, str) else spell(tokenizer, prompt)) if echoes else ""
-        if place not in self._rulers:
+        given, prompt = self._given[index // request.n], self._prompts[index // request.n]
+        echoes = request.echo and index not in self._offsets
+        echo = (given if isinstance(given, str) else decode_tokens(tokenizer, prompt)) if echoes else ""
+        if index not in self._offsets:
             drops_space = tokenizer.drops_leading_space and prompt[-1] in tokenizer.special_token_ids
-            self._rulers[place] = TextOffsets(tokenizer, len(echo), drops_space=drops_space)
+            self._offsets[index] = TextOffsets(tokenizer, len(echo), drops_space=drops_space)
         logprobs = None
         if output.logprobs is not None:
             tokens, offsets = (
                 output.token_ids,
-                self._rulers[place].offsets(output.token_ids, shows_ends=False),
+                self._offsets[index].offsets(output.token_ids, counts_eos=False),
             )
             if echoes:
                 tokens, offsets = prompt + tokens, self._prompt_offsets(prompt, echo) + offsets
             scores = [*(output.prompt_logprobs or () if echoes else ()), *output.logprobs]
             logprobs = completion_logprobs(tokenizer, tokens, scores, offsets)
         return {
-            "index": place,
+            "index": index,
             "text": echo + output.text,
             "logprobs": logprobs,
             "finish_reason": output.finish_reason,
@@ -95,9 +95,9 @@ class CompletionWriter(ChoicesWriter):
         tokenizer = self.service.tokenizer
         first = tokenizer.token_bytes(prompt[0]).decode(errors="replace")
         added = int(prompt[0] == tokenizer.bos_token_id and not text.startswith(first))
-        ruler = TextOffsets(tokenizer, 0, drops_space=tokenizer.drops_leading_space)
+        counter = TextOffsets(tokenizer, 0, drops_space=tokenizer.drops_leading_space)
         return [0] * added + [
-            min(offset, len(text)) for offset in ruler.offsets(prompt[added:], shows_ends=True)
+            min(offset, len(text)) for offset in counter.offsets(prompt[added:], counts_eos=True)
         ]
 
 
@@ -107,9 +107,7 @@ def completion_logprobs(
     def top(each: Logprob) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in (*each.top.items(), (each.token_id, each.logprob)):
-            named.setdefault(
-                token_name(tokenizer, token), logprob
-            )  # of two that are spelled alike, the likelier
+            named.setdefault(token_name(tokenizer, token), logprob)  # of two alike, the likelier
         return named
 
     return {
@@ -121,17 +119,17 @@ def completion_logprobs(
 
 
 class TextOffsets:
-    """Tells where in a text each of its tokens begins, in characters."""
+    """The character offset of each token in a text, for `text_offset`."""
 
     def __init__(self, tokenizer: Tokenizer, start: int, *, drops_space: bool) -> None:
         self._tokenizer, self._offset, self._drops_space = tokenizer, start, drops_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def offsets(self, tokens: Iterable[int], *, shows_ends: bool) -> list[int]:
+    def offsets(self, tokens: Iterable[int], *, counts_eos: bool) -> list[int]:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
-            if shows_ends or token not in self._tokenizer.eos_token_ids:
+            if counts_eos or token not in self._tokenizer.eos_token_ids:
                 text = self._utf8.decode(self._tokenizer.token_bytes(token))
                 self._offset += len(text.removeprefix(" ") if self._drops_space else text)
                 self._drops_space &= not text
@@ -163,7 +161,7 @@ def tokenize(service: GenerationService, request: TokenizeRequest) -> dict[str, 
     if request.prompt is None:
         if request.add_special_tokens is not None:
             raise ApiError("The template decides the special tokens of messages.", param="add_special_tokens")
-        tokens = service.encoder.chat(
+        tokens = service.prompts.chat(
             request.messages, request.tools, MAX_TOKENS, request.turn_keywords()
         ).tokens
     elif name := next((name for name in TurnFields.model_fields if getattr(request, name)), None):
@@ -177,11 +175,11 @@ def tokenize(service: GenerationService, request: TokenizeRequest) -> dict[str, 
 
 def detokenize(service: GenerationService, request: DetokenizeRequest) -> dict[str, Any]:
     high = service.vocab_size - 1
-    tokens = [check.integer(f"tokens[{place}]", token, 0, high) for place, token in enumerate(request.tokens)]
-    return {"prompt": spell(service.tokenizer, tokens)}
+    tokens = [check.integer(f"tokens[{index}]", token, 0, high) for index, token in enumerate(request.tokens)]
+    return {"prompt": decode_tokens(service.tokenizer, tokens)}
 
 
-def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+def decode_tokens(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
     """The text of tokens, with the names of special ones."""
     text = b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
     return text.removeprefix(" ") if tokenizer.drops_leading_space else text

@@ -24,7 +24,7 @@ from corewise import _checks as check
 from corewise._engine.outputs import Piece
 from corewise._engine.request_options import CHAT_OPTIONS, REQUEST_OPTIONS, Keywords
 from corewise._errors import ContextError
-from corewise._server.http import asgi as errors
+from corewise._server.http import asgi
 from corewise._server.http.asgi import ApiError, dumps
 from corewise._text import Tokenizer
 
@@ -32,7 +32,7 @@ MAX_SAMPLES = 128
 """Of one request: `n` for each of its prompts."""
 MAX_TOP_LOGPROBS = 20
 
-Whole: TypeAlias = Annotated[int, BeforeValidator(check.int_if_whole)]
+Integer: TypeAlias = Annotated[int, BeforeValidator(check.int_if_whole)]
 TopLogprobs: TypeAlias = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(check.int_if_whole)]
 Object: TypeAlias = dict[str, Any]
 
@@ -43,7 +43,7 @@ class RequestFields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: object) -> object:
-        """Of the undeclared fields only one is kept, as a million would each become an error."""
+        """Keeps only one unknown field, since pydantic would build an error for each of a million."""
         if not isinstance(given, dict):
             return given
         declared = {field.alias or name for name, field in cls.model_fields.items()}
@@ -52,7 +52,7 @@ class RequestFields(BaseModel):
         return kept if stray is None else kept | {stray: given[stray]}
 
 
-_FIELD_TYPES: dict[Any, Any] = {int: Whole | None, float: float | None, bool: bool | None, str: str | None}
+_FIELD_TYPES: dict[Any, Any] = {int: Integer | None, float: float | None, bool: bool | None, str: str | None}
 _OWN_SPELLINGS = ("max_tokens", "logprobs", "prompt_logprobs", "json_schema", *CHAT_OPTIONS)
 """Keywords that OpenAI spells differently from route to route. Every other is a field of all routes."""
 _KEYWORD_FIELDS: dict[str, Any] = {
@@ -137,9 +137,9 @@ def output_schema(kind: FormatType, schema: Object | None, param: str) -> Object
 
 
 class ChoicesRequest(GenerationFields):
-    n: Annotated[Whole, Field(ge=1, le=MAX_SAMPLES)] = 1
+    n: Annotated[Integer, Field(ge=1, le=MAX_SAMPLES)] = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
-    best_of: Whole | None = None
+    best_of: Integer | None = None
     use_beam_search: Literal[False] = False
 
     def keywords(self) -> dict[str, Any]:
@@ -187,7 +187,7 @@ _NOT_JSON = "The body must be a JSON object, sent with the header Content-Type: 
 _NO_PATH = "There is no such path. OpenAI's clients need a base URL that ends in /v1."
 
 
-def as_failure(error: Exception) -> ApiError:
+def as_api_error(error: Exception) -> ApiError:
     match error:
         case ContextError():  # LiteLLM knows this fault by the words of the first sentence, not by its code
             message = f"The input is longer than the model's context length. {error}"
@@ -202,12 +202,12 @@ def as_failure(error: Exception) -> ApiError:
             return ApiError(_NO_PATH, status=404)
         case HTTPException(status_code=413):
             return ApiError(error.detail, status=413, code="request_too_large")
-    return errors.as_failure(error)
+    return asgi.as_api_error(error)
 
 
-def failure_events(failure: ApiError) -> str:
+def error_events(error: ApiError) -> str:
     """The end of a stream of a chat or a completion."""
-    return event(failure.body) + DONE
+    return event(error.body) + DONE
 
 
 def _invalid(problem: Mapping[str, Any], body: object) -> ApiError:
@@ -226,7 +226,7 @@ def _invalid(problem: Mapping[str, Any], body: object) -> ApiError:
 
 
 class TokenUsage(NamedTuple):
-    """In tokens."""
+    """Token counts of one request."""
 
     prompt: int
     cached: int

@@ -13,12 +13,12 @@ from corewise._server.http.asgi import ApiError, dumps
 from corewise._server.openai.protocol import (
     FormatType,
     GenerationFields,
+    Integer,
     JsonSchema,
     Object,
     RequestFields,
     TokenUsage,
     TurnFields,
-    Whole,
     event,
     output_schema,
 )
@@ -38,7 +38,7 @@ class Text(RequestFields):
 
 
 class Reasoning(RequestFields):
-    """The reasoning comes whole, so where the choice of a summary is ours there is none."""
+    """Reasoning is returned in full, so the only summary on offer is `auto`, which gives none."""
 
     effort: str | None = None
     summary: Literal["auto"] | None = None
@@ -47,14 +47,14 @@ class Reasoning(RequestFields):
 class ResponseRequest(GenerationFields, TurnFields):
     input: SkipValidation[str | list[Object]]
     instructions: str | None = None
-    max_output_tokens: Annotated[Whole, Field(ge=0)] | None = None
+    max_output_tokens: Annotated[Integer, Field(ge=0)] | None = None
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    max_tool_calls: Whole | None = None  # it counts only built-in tools
+    max_tool_calls: Integer | None = None  # it counts only built-in tools
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
-    # Clients without state ask for this to hand reasoning back. Here it comes unencrypted, and goes back so.
+    # Stateless clients ask for this in order to replay reasoning. It is returned and accepted unencrypted.
     include: Annotated[list[Literal["reasoning.encrypted_content"]], Field(max_length=1)] | None = None
 
     def keywords(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class ResponseRequest(GenerationFields, TurnFields):
         return super().keywords() | self.turn_keywords() | own
 
 
-class ResponseWriter(ResponseFormatter):
+class ResponsesFormatter(ResponseFormatter):
     id_prefix = "resp_"
 
     def __init__(self, service: GenerationService, request: ResponseRequest) -> None:
@@ -88,7 +88,7 @@ class ResponseWriter(ResponseFormatter):
             **request.model_dump(include={"instructions", "max_output_tokens", "temperature", "top_p"}),
         }
 
-    def order(self) -> GenerationRequest:
+    def encode(self) -> GenerationRequest:
         request = self._request
         try:
             dumps(self._constant)
@@ -98,23 +98,23 @@ class ResponseWriter(ResponseFormatter):
         prompt = self.service.encode_chat(messages, request.tools, self._keywords)
         return GenerationRequest([prompt], self._keywords, request.caller())
 
-    def whole(self, outputs: list[Piece]) -> Object:
+    def body(self, outputs: list[Piece]) -> Object:
         self._items.add(outputs[0])
         return self._finished(outputs[0])
 
-    def opening(self) -> str:
+    def opening_events(self) -> str:
         response = self._response("in_progress")
         return "".join(self._items.event(kind, response=response) for kind in ("created", "in_progress"))
 
-    def events(self, place: int, piece: Piece) -> str:
+    def events(self, index: int, piece: Piece) -> str:
         return self._items.add(piece)
 
-    def closing(self, ends: list[Piece]) -> str:
+    def closing_events(self, ends: list[Piece]) -> str:
         response = self._finished(ends[0])
         return self._items.event(response["status"], response=response)
 
-    def failing(self, failure: ApiError) -> str:
-        return self._items.event("failed", **failed_fields(self._response("in_progress"), failure))
+    def error_events(self, error: ApiError) -> str:
+        return self._items.event("failed", **failed_fields(self._response("in_progress"), error))
 
     def _finished(self, end: Piece) -> Object:
         counts = TokenUsage.of([end])
@@ -136,14 +136,14 @@ class ResponseWriter(ResponseFormatter):
         return self._constant | unset | {"status": status, "output": self._items.finished, **fields}
 
 
-def failed_fields(response: Object, failure: ApiError) -> Object:
+def failed_fields(response: Object, error: ApiError) -> Object:
     """The official clients raise at an event that has `error`, and others wait for `response.failed`."""
-    error = {"code": "server_error" if failure.status >= 500 else "invalid_prompt", "message": str(failure)}
-    return {"response": response | {"status": "failed", "error": error}, **failure.body}
+    fields = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+    return {"response": response | {"status": "failed", "error": fields}, **error.body}
 
 
 def _instructed(messages: list[Object], instructions: str | None) -> list[Object]:
-    """Many templates have a place for only one system message."""
+    """Many templates have room for only one system message."""
     if not instructions:
         return messages
     first, *rest = messages
@@ -282,13 +282,13 @@ class OutputItems:
         return self.event(f"output_item.{stage}", output_index=len(self.finished), item=self._item | fields)
 
     def _part_event(self, stage: str, text: str) -> str:
-        return self.event(f"content_part.{stage}", **self._place(), part=self._part(text))
+        return self.event(f"content_part.{stage}", **self._location(), part=self._part(text))
 
     def _text_event(self, stage: str, **fields: Any) -> str:
         if self._item["type"] == "message":
             fields["logprobs"] = []
-        return self.event(f"{_TEXT_KINDS[self._item['type']]}.{stage}", **self._place(), **fields)
+        return self.event(f"{_TEXT_KINDS[self._item['type']]}.{stage}", **self._location(), **fields)
 
-    def _place(self) -> Object:
-        place = {"item_id": self._item["id"], "output_index": len(self.finished)}
-        return place if self._item["type"] == "function_call" else place | {"content_index": 0}
+    def _location(self) -> Object:
+        location = {"item_id": self._item["id"], "output_index": len(self.finished)}
+        return location if self._item["type"] == "function_call" else location | {"content_index": 0}

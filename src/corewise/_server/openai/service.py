@@ -36,9 +36,9 @@ from corewise._server.openai.protocol import (
     KEEP_ALIVE,
     ChoicesRequest,
     TokenUsage,
-    as_failure,
+    as_api_error,
+    error_events,
     event,
-    failure_events,
     log_details,
 )
 
@@ -46,8 +46,8 @@ ROUTES = (
     "/", "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/models", "/tokenize", "/detokenize",
 )  # fmt: skip
 
-_WAITS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
-_STEPS_S = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+_WAIT_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500)
+_TPOT_BUCKETS_S = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 
 
 class GenerationMetrics(ProcessMetrics):
@@ -61,9 +61,11 @@ class GenerationMetrics(ProcessMetrics):
         self._generated = counter("generated_tokens", "Tokens that were generated.")
         self._drafted = counter("drafted_tokens", "Tokens that speculation proposed.")
         self._accepted = counter("accepted_tokens", "Drafted tokens that were kept.")
-        self._queue = histogram("queue", "From reaching the engine to the prompt's first step.", _WAITS_S)
-        self._ttft = histogram("ttft", "From a request's arrival to its first token.", _WAITS_S)
-        self._tpot = histogram("tpot", "A sample's mean time per token after the first.", _STEPS_S)
+        self._queue = histogram(
+            "queue", "From reaching the engine to the prompt's first step.", _WAIT_BUCKETS_S
+        )
+        self._ttft = histogram("ttft", "From a request's arrival to its first token.", _WAIT_BUCKETS_S)
+        self._tpot = histogram("tpot", "A sample's mean time per token after the first.", _TPOT_BUCKETS_S)
 
     def observe(self, stats: Stats, finish_reason: str, *, is_first_sample: bool) -> None:
         self._samples.labels(finish_reason).inc()
@@ -95,8 +97,11 @@ class _EngineCollector(Collector):
         )
 
 
-class EngineWatch:
-    """Not for ranks, whose engine sleeps while other processes compute. Only Linux has the thread's clock."""
+class EngineLiveness:
+    """Detects a deadlock by the engine thread's CPU clock, which only Linux offers.
+
+    It is not for ranks, whose engine sleeps while other processes compute.
+    """
 
     def __init__(self, engine: Engine, batch_window_s: float) -> None:
         self._engine, self._window_s = engine, batch_window_s
@@ -122,7 +127,7 @@ MAX_LOGPROBS = 4_000_000
 
 
 class GenerationRequest(NamedTuple):
-    """A request, in the terms of the Python API."""
+    """A tokenized request, with the keywords of the Python API."""
 
     prompts: list[EncodedPrompt]
     keywords: Mapping[str, Any]
@@ -134,7 +139,7 @@ class GenerationRequest(NamedTuple):
 class GenerationService:
     def __init__(self, model: LoadedModel, name: str, *, max_queue: int) -> None:
         self.name, self.context, self._model = name, model.max_context, model
-        self.engine, self.encoder = model.engine, model.prompts
+        self.engine, self.prompts = model.engine, model.prompts
         self.tokenizer, self.vocab_size = model.tokenizer, model.vocab_size
         self.metrics = GenerationMetrics(self.engine.load)
         self._admission = Admission(self.engine.scheduler.limits.max_sequences + max_queue, "samples")
@@ -152,22 +157,24 @@ class GenerationService:
         check_model(name, self.name)
 
     def admitting(self, samples: int) -> AbstractContextManager[None]:
-        """Holds places for a request, from before it is tokenized."""
+        """Holds a request's slots in the queue, from before it is tokenized."""
         self.engine.check()
         return self._admission.holding(samples)
 
     def encode_prompts(self, given: Any, keywords: Mapping[str, Any]) -> list[EncodedPrompt]:
-        return self.encoder.prompts(given, keywords, self.context)
+        return self.prompts.prompts(given, keywords, self.context)
 
     def encode_chat(self, messages: Any, tools: Any, keywords: Mapping[str, Any]) -> EncodedPrompt:
-        return self.encoder.chat(messages, tools, self.context, keywords)
+        return self.prompts.chat(messages, tools, self.context, keywords)
 
-    def prepare(self, order: GenerationRequest, *, streams: bool, tenant: Hashable, started: float) -> Submit:
-        tenant = tenant, order.caller
+    def prepare(
+        self, request: GenerationRequest, *, streams: bool, tenant: Hashable, started: float
+    ) -> Submit:
+        tenant = tenant, request.caller
         submit = self._model.prepare(
-            order.prompts, order.keywords, started=started, n=order.n, streams=streams, tenant=tenant
+            request.prompts, request.keywords, started=started, n=request.n, streams=streams, tenant=tenant
         )
-        if (count := self._most_logprobs(order)) > MAX_LOGPROBS:
+        if (count := self._most_logprobs(request)) > MAX_LOGPROBS:
             raise ApiError(
                 f"The answer could hold {count:,} log-probabilities, and the limit is {MAX_LOGPROBS:,}. "
                 "Ask for fewer samples, tokens or alternatives.",
@@ -175,23 +182,23 @@ class GenerationService:
             )
         return submit
 
-    def _most_logprobs(self, order: GenerationRequest) -> int:
-        top, limit = order.keywords.get("logprobs"), order.keywords.get("max_tokens")
+    def _most_logprobs(self, request: GenerationRequest) -> int:
+        top, limit = request.keywords.get("logprobs"), request.keywords.get("max_tokens")
         if top is None:
             return 0
-        lengths = [len(prompt.tokens) for prompt in order.prompts]
+        lengths = [len(prompt.tokens) for prompt in request.prompts]
         tokens = sum(
             min(self.context - length, self.context if limit is None else limit) for length in lengths
         )
-        if order.keywords.get("prompt_logprobs") is not None:
+        if request.keywords.get("prompt_logprobs") is not None:
             tokens += sum(lengths)
-        return int(order.n * tokens * (1 + top))
+        return int(request.n * tokens * (1 + top))
 
     def _warm_up(self) -> None:
         """Indexing the vocabulary for a kind of grammar holds the GIL too long for a request to do it."""
         chat, tools, constraint = [{"role": "user", "content": "Hi"}], [{"name": "f"}], {"regex": "a"}
         with suppress(CorewiseError):  # whoever needs what failed will be told
-            self.encoder.grammar(constraint)
+            self.prompts.grammar(constraint)
             self.encode_chat(chat, None, constraint)
             self.encode_chat(chat, tools, {})
 
@@ -206,7 +213,7 @@ _STREAM_HEADERS = [
 
 
 class ResponseFormatter(ABC):
-    """One request in one of the three dialects. `place` counts the samples of all its prompts."""
+    """One route's wire format, for one request. `index` counts the samples of all its prompts."""
 
     id_prefix: ClassVar[str]
 
@@ -215,54 +222,54 @@ class ResponseFormatter(ABC):
         self.id = self.id_prefix + secrets.token_hex(12)
 
     @abstractmethod
-    def order(self) -> GenerationRequest:
+    def encode(self) -> GenerationRequest:
         """Tokenizes, so it is called on a worker thread. Nothing else is called before it."""
 
     @abstractmethod
-    def whole(self, outputs: list[Piece]) -> dict[str, Any]:
+    def body(self, outputs: list[Piece]) -> dict[str, Any]:
         """The body of an answer that is not streamed, from one piece for each sample."""
 
-    def opening(self) -> str:
+    def opening_events(self) -> str:
         return ""
 
     @abstractmethod
-    def events(self, place: int, piece: Piece) -> str: ...
+    def events(self, index: int, piece: Piece) -> str: ...
 
     @abstractmethod
-    def closing(self, ends: list[Piece]) -> str: ...
+    def closing_events(self, ends: list[Piece]) -> str: ...
 
-    def failing(self, failure: ApiError) -> str:
+    def error_events(self, error: ApiError) -> str:
         """How a stream ends if something goes wrong after its status has been sent."""
-        return failure_events(failure)
+        return error_events(error)
 
 
 class GenerationResponse(Response):
-    def __init__(self, writer: ResponseFormatter) -> None:
+    def __init__(self, formatter: ResponseFormatter) -> None:
         super().__init__()
-        self._writer, self._service = writer, writer.service
+        self._formatter, self._service = formatter, formatter.service
         self._hung_up = False
         self._ends: list[Piece] = []  # each sample's last piece
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry: AccessLogEntry = scope["state"]["entry"]
-        writer, service, tenant = self._writer, self._service, scope["state"]["key_index"]
+        formatter, service, tenant = self._formatter, self._service, scope["state"]["key_index"]
 
-        def prepare(order: GenerationRequest) -> Submit:
-            return service.prepare(order, streams=writer.streams, tenant=tenant, started=entry.started)
+        def prepare(request: GenerationRequest) -> Submit:
+            return service.prepare(request, streams=formatter.streams, tenant=tenant, started=entry.started)
 
         try:
-            with service.admitting(writer.samples):
-                entry.details["id"] = writer.id
-                order = await in_thread(writer.order, scope["state"]["body_bytes"])
-                stream = AsyncStream(partial(prepare, order))
-                with _meanwhile(self._watch(receive, stream)):
+            with service.admitting(formatter.samples):
+                entry.details["id"] = formatter.id
+                request = await in_thread(formatter.encode, scope["state"]["body_bytes"])
+                stream = AsyncStream(partial(prepare, request))
+                with _background(self._watch(receive, stream)):
                     async with stream:
-                        if writer.streams:
+                        if formatter.streams:
                             await self._stream(stream, entry, send)
                             return
-                        response = await self._whole(stream)
+                        response = await self._collect(stream)
         except Exception as error:
-            response = as_failure(error).response()
+            response = as_api_error(error).response()
         finally:
             entry.details |= log_details(self._ends)
         if not self._hung_up:
@@ -274,36 +281,38 @@ class GenerationResponse(Response):
         self._hung_up = True
         stream.cancel()
 
-    async def _whole(self, stream: AsyncStream) -> Response:
+    async def _collect(self, stream: AsyncStream) -> Response:
         outputs: dict[int, Piece] = {}
         while pieces := await self._next(stream):
             outputs |= pieces
         if self._hung_up:
             return Response(status_code=HUNG_UP)
-        in_order = [outputs[place] for place in sorted(outputs)]
-        body = await asyncio.to_thread(lambda: dumps_yielding(self._writer.whole(in_order)))
+        in_order = [outputs[index] for index in sorted(outputs)]
+        body = await asyncio.to_thread(lambda: dumps_yielding(self._formatter.body(in_order)))
         return Response(body, media_type="application/json")
 
     async def _stream(self, stream: AsyncStream, entry: AccessLogEntry, send: Send) -> None:
-        writer = self._writer
+        formatter = self._formatter
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            with _meanwhile(_keep_alive(send)):
-                await _write(send, writer.opening())
+            with _background(_keep_alive(send)):
+                await _write(send, formatter.opening_events())
                 while pieces := await self._next(stream):
                     if not self._hung_up:
-                        await _write(send, "".join([writer.events(*each) for each in pieces.items()]))
-            entry.status, last = (HUNG_UP, "") if self._hung_up else (200, writer.closing(self._ends))
+                        await _write(send, "".join([formatter.events(*each) for each in pieces.items()]))
+            entry.status, last = (
+                (HUNG_UP, "") if self._hung_up else (200, formatter.closing_events(self._ends))
+            )
         except Exception as error:
-            failure = as_failure(error)
-            entry.status, last = failure.status, writer.failing(failure)
+            failure = as_api_error(error)
+            entry.status, last = failure.status, formatter.error_events(failure)
         await send({"type": "http.response.body", "body": last.encode()})
 
     async def _next(self, stream: AsyncStream) -> dict[int, Piece]:
         """What is new for each sample. A client that lags gets all that it has missed as one piece."""
-        news: dict[int, list[Piece]] = {}
-        for place, piece in await stream._receive_all():
-            news.setdefault(place, []).append(piece)
+        pieces_by_index: dict[int, list[Piece]] = {}
+        for index, piece in await stream._receive_all():
+            pieces_by_index.setdefault(index, []).append(piece)
             if piece.stats and piece.finish_reason:
                 self._service.metrics.observe(
                     piece.stats, piece.finish_reason, is_first_sample=not piece.index
@@ -311,7 +320,7 @@ class GenerationResponse(Response):
                 self._ends.append(piece)
                 if piece.finish_reason == "cancelled" and not self._hung_up:
                     raise EngineError("The engine was closed.")
-        return {place: joined(pieces) for place, pieces in news.items()}
+        return {index: joined(pieces) for index, pieces in pieces_by_index.items()}
 
 
 async def _write(send: Send, text: str) -> None:
@@ -327,7 +336,7 @@ async def _keep_alive(send: Send) -> None:
 
 
 @contextmanager
-def _meanwhile(work: Coroutine[Any, Any, None]) -> Iterator[None]:
+def _background(work: Coroutine[Any, Any, None]) -> Iterator[None]:
     task = asyncio.create_task(work)
     try:
         yield
@@ -335,8 +344,10 @@ def _meanwhile(work: Coroutine[Any, Any, None]) -> Iterator[None]:
         task.cancel()
 
 
-class ChoicesWriter(ResponseFormatter):
-    whole_object: ClassVar[str]
+class ChoicesFormatter(ResponseFormatter):
+    """What chats and completions share: an envelope around a list of choices, and `usage`."""
+
+    body_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, service: GenerationService, request: ChoicesRequest, prompts: int = 1) -> None:
@@ -349,17 +360,17 @@ class ChoicesWriter(ResponseFormatter):
         self._chunk_start = f'data: {dumps(constant)[:-1]},"choices":['
 
     @abstractmethod
-    def choice(self, place: int, output: Piece) -> dict[str, Any]: ...
+    def choice(self, index: int, output: Piece) -> dict[str, Any]: ...
 
     def chunk(self, choice: str) -> str:
         """An event around a choice's JSON. All the rest was serialised once, since this runs per token."""
         return f"{self._chunk_start}{choice}]}}\n\n"
 
-    def whole(self, outputs: list[Piece]) -> dict[str, Any]:
-        choices = [self.choice(place, output) for place, output in enumerate(outputs)]
-        return self._envelope | {"object": self.whole_object, "choices": choices, "usage": _usage(outputs)}
+    def body(self, outputs: list[Piece]) -> dict[str, Any]:
+        choices = [self.choice(index, output) for index, output in enumerate(outputs)]
+        return self._envelope | {"object": self.body_object, "choices": choices, "usage": _usage(outputs)}
 
-    def closing(self, ends: list[Piece]) -> str:
+    def closing_events(self, ends: list[Piece]) -> str:
         if not self._includes_usage:
             return DONE
         return (

@@ -1,4 +1,4 @@
-"""An instance's process, from inside. `process` describes its stdin and stdout."""
+"""The main module of an instance's process. `supervisor` describes its stdin and stdout."""
 
 import asyncio
 import json
@@ -19,12 +19,12 @@ from corewise._errors import CorewiseError
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 from corewise._server.http.listening import HttpServer, run
-from corewise._server.openai.service import EngineWatch, GenerationService
+from corewise._server.openai.service import EngineLiveness, GenerationService
 from corewise._server.replicas.link import instance_app, listen_privately
 from corewise._server.replicas.supervisor import HEARTBEAT_S, ReplicaConfig
 
 
-class Reporter(logging.Handler):
+class StatusPipe(logging.Handler):
     """Takes stdout for itself. Whatever else is printed goes to stderr."""
 
     def __init__(self) -> None:
@@ -44,14 +44,14 @@ class Reporter(logging.Handler):
 class InstanceServer(HttpServer):
     """Its heartbeat, which goes on while it drains, shows that both the event loop and the engine run."""
 
-    def __init__(self, order: ReplicaConfig, token: str, reporter: Reporter) -> None:
-        model = LoadedModel(EngineConfig(**order.arguments))
-        reporter.report("loaded", model.digest)
-        service = GenerationService(model, order.name, max_queue=order.max_queue)
-        app = instance_app(service, token, partial(reporter.report, "request"))
-        super().__init__(app, service.check, on_stop=partial(reporter.report, "stopping"))
-        self._reporter = reporter
-        self._watch = EngineWatch(service.engine, model.config.batch_window_ms / 1000)
+    def __init__(self, config: ReplicaConfig, token: str, pipe: StatusPipe) -> None:
+        model = LoadedModel(EngineConfig(**config.arguments))
+        pipe.report("loaded", model.digest)
+        service = GenerationService(model, config.name, max_queue=config.max_queue)
+        app = instance_app(service, token, partial(pipe.report, "request"))
+        super().__init__(app, service.check, on_stop=partial(pipe.report, "stopping"))
+        self._pipe = pipe
+        self._liveness = EngineLiveness(service.engine, model.config.batch_window_ms / 1000)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -60,44 +60,44 @@ class InstanceServer(HttpServer):
     async def _beat(self, address: object) -> NoReturn:
         while True:
             is_reachable = not isinstance(address, str) or Path(address).exists()  # /tmp may be cleaned
-            if not self._watch.is_stuck() and (is_reachable or self.should_exit):
-                self._reporter.report("heartbeat")
+            if not self._liveness.is_stuck() and (is_reachable or self.should_exit):
+                self._pipe.report("heartbeat")
             await asyncio.sleep(HEARTBEAT_S)
 
 
-def serve(order: ReplicaConfig, token: str, folder: Path, reporter: Reporter) -> None:
-    server = InstanceServer(order, token, reporter)
+def serve(config: ReplicaConfig, token: str, folder: Path, pipe: StatusPipe) -> None:
+    server = InstanceServer(config, token, pipe)
     listener, address = listen_privately(folder)
-    # `LLM` places only its own threads. Those that tokenize and write must keep off others' cores too.
-    with place(detect_topology(), cores=order.arguments["cores"], numa=order.arguments["numa"]).applied():
-        run(server, listener, on_ready=partial(reporter.report, "ready", address))
+    # The model pins only its own threads. Those that tokenize and write must keep off others' cores too.
+    with place(detect_topology(), cores=config.arguments["cores"], numa=config.arguments["numa"]).applied():
+        run(server, listener, on_ready=partial(pipe.report, "ready", address))
 
 
-def leave(folder: str, status: int) -> NoReturn:
+def exit_now(folder: str, status: int) -> NoReturn:
     """At once, whatever the other threads are doing: an instance has nothing to save."""
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(status)
 
 
-def follow_the_front(folder: str) -> None:
+def exit_with_front(folder: str) -> None:
     while os.read(0, 1):
         pass
-    leave(folder, 0)
+    exit_now(folder, 0)
 
 
 def main() -> None:
     if not (line := sys.stdin.readline()).endswith("\n"):
         return
-    order, token, folder = json.loads(line)
-    threading.Thread(target=follow_the_front, args=(folder,), daemon=True).start()
-    reporter = Reporter()
-    logging.getLogger("corewise").addHandler(reporter)
+    config, token, folder = json.loads(line)
+    threading.Thread(target=exit_with_front, args=(folder,), daemon=True).start()
+    pipe = StatusPipe()
+    logging.getLogger("corewise").addHandler(pipe)
     try:
-        serve(ReplicaConfig(*order), token, Path(folder), reporter)
+        serve(ReplicaConfig(*config), token, Path(folder), pipe)
     except CorewiseError as error:
-        reporter.report("error", str(error))
-        leave(folder, 1)
-    leave(folder, 0)
+        pipe.report("error", str(error))
+        exit_now(folder, 1)
+    exit_now(folder, 0)
 
 
 if __name__ == "__main__":

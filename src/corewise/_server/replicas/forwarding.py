@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import httpx2
 
 from corewise._server.http.access_log import AccessLogEntry
-from corewise._server.http.asgi import ENGINE_STOPPED, ApiError, Scope, Send, dumps, respond
-from corewise._server.openai.protocol import DONE, failure_events
+from corewise._server.http.asgi import ENGINE_STOPPED, ApiError, Scope, Send
+from corewise._server.openai.protocol import DONE, error_events
 from corewise._server.openai.responses import failed_fields, numbered_event
 from corewise._server.replicas.link import InstanceHandle
 from corewise._server.replicas.routing import Prefix, Router
@@ -29,8 +29,8 @@ class EngineStopped(Exception):
     """An instance's engine died before it had any of the answer."""
 
 
-class Transcript:
-    """Only whole events pass. Those that open a response wait for the first token, since they hold its id."""
+class SseRelay:
+    """Relays whole server-sent events. A response's opening ones hold its id, so they wait for a token."""
 
     def __init__(self) -> None:
         self.has_begun = False
@@ -56,7 +56,7 @@ class Transcript:
 
     def failing(self, failure: ApiError) -> bytes:
         if not self._opening:
-            return failure_events(failure).encode()
+            return error_events(failure).encode()
         output = [_data(event)["item"] for event in self._finished_items]
         fields = failed_fields(_data(self._opening[0])["response"] | {"output": output}, failure)
         held = b"" if self.has_begun else self._begin()
@@ -98,7 +98,7 @@ _BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, EngineStopped)
 _HOP_HEADERS = (b"connection", b"date", b"transfer-encoding")
 
 
-class Fleet(Protocol):
+class InstancePool(Protocol):
     """What the front needs of a `Supervisor`."""
 
     @property
@@ -110,16 +110,16 @@ class Fleet(Protocol):
     def expects_more(self) -> bool: ...
 
 
-class Exchange:
-    """A request may be what crashed its instance, so it is sent again only once, and with care."""
+class ForwardedRequest:
+    """A request may be what crashed its instance, so it is retried only once."""
 
     def __init__(
-        self, fleet: Fleet, router: Router[InstanceHandle], scope: Scope, body: bytes, send: Send
+        self, pool: InstancePool, router: Router[InstanceHandle], scope: Scope, body: bytes, send: Send
     ) -> None:
-        self._fleet, self._router = fleet, router
+        self._pool, self._router = pool, router
         self._scope, self._body, self._send = scope, body, send
         self._entry: AccessLogEntry = scope["state"]["entry"]
-        self._transcript = Transcript()
+        self._relay = SseRelay()
         self._has_sent_head = False
         self._crashed: InstanceHandle | None = None
         self._declined: dict[InstanceHandle, httpx2.Response | None] = {}  # a 429, or None for no connection
@@ -143,22 +143,22 @@ class Exchange:
 
     async def _candidates(self) -> Sequence[InstanceHandle]:
         while True:
-            ready = [instance for instance in self._fleet.ready() if instance is not self._crashed]
+            ready = [instance for instance in self._pool.ready() if instance is not self._crashed]
             untried = [instance for instance in ready if instance not in self._declined]
-            if untried and not self._must_spare(ready):
+            if untried and not self._must_protect_last(ready):
                 return untried
             if refusal := next(filter(None, self._declined.values()), None):
                 self._entry.is_passed_on = True
-                raise _as_failure(refusal)
-            if monotonic() > self._deadline or not (ready or self._fleet.expects_more()):
+                raise _api_error_of(refusal)
+            if monotonic() > self._deadline or not (ready or self._pool.expects_more()):
                 raise self._unavailable()
             await asyncio.sleep(_POLL_S)
             self._declined.clear()
 
-    def _must_spare(self, ready: Sequence[InstanceHandle]) -> bool:
+    def _must_protect_last(self, ready: Sequence[InstanceHandle]) -> bool:
         """After a fault that the request may have caused, it does not get the only instance that is left."""
         is_suspect = self._crashed is not None and not self._crashed.was_killed
-        return is_suspect and len(ready) == 1 < len(self._fleet.restarts)
+        return is_suspect and len(ready) == 1 < len(self._pool.restarts)
 
     async def _attempt(self, instance: InstanceHandle) -> bool:
         """Whether the client has been answered."""
@@ -171,7 +171,7 @@ class Exchange:
         except httpx2.ConnectError:
             self._declined[instance] = None
         except _BROKEN:
-            if self._transcript.has_ended:
+            if self._relay.has_ended:
                 await self._write(b"", is_last=True)
                 return True
             self._note_crash(instance)
@@ -179,16 +179,16 @@ class Exchange:
 
     def _note_crash(self, instance: InstanceHandle) -> None:
         self._entry.is_passed_on = False
-        if self._transcript.has_begun:
+        if self._relay.has_begun:
             raise _crash("The instance that was answering has stopped. Send the request again.")
         if self._crashed:
             raise _crash("Two instances have stopped while they had this request, so no other was tried.")
         self._crashed, self._deadline = instance, monotonic() + WAIT_S
-        self._transcript.restart()
+        self._relay.restart()
 
     async def _pass_stream(self, response: httpx2.Response) -> None:
         async for data in response.aiter_raw():
-            if events := self._transcript.feed(data):
+            if events := self._relay.feed(data):
                 await self._write_head(response)
                 await self._write(events)
         await self._write_head(response)
@@ -202,7 +202,7 @@ class Exchange:
         if response.status_code == 503 and body and is_engine_stopped(response.json()):
             raise EngineStopped
         if self._has_sent_head:  # a stream's, with comments from the instance that crashed
-            raise _as_failure(response)
+            raise _api_error_of(response)
         await self._write_head(response)
         await self._write(body, is_last=True)
         return True
@@ -215,10 +215,9 @@ class Exchange:
     async def _fail(self, failure: ApiError) -> None:
         if self._has_sent_head:
             self._entry.status = failure.status
-            await self._write(self._transcript.failing(failure), is_last=True)
+            await self._write(self._relay.failing(failure), is_last=True)
         else:
-            headers = {"content-type": "application/json", **(failure.headers or {})}
-            await respond(self._send, failure.status, headers, dumps(failure.body).encode())
+            await failure.send(self._send)
 
     async def _write_head(self, response: httpx2.Response) -> None:
         if not self._has_sent_head:
@@ -244,7 +243,7 @@ def _crash(message: str) -> ApiError:
     return ApiError(message, status=503, code="instance_stopped", headers={"x-should-retry": "false"})
 
 
-def _as_failure(response: httpx2.Response) -> ApiError:
+def _api_error_of(response: httpx2.Response) -> ApiError:
     error = response.json()["error"]
     headers = {name: value for name, value in response.headers.items() if name == "retry-after"}
     return ApiError(

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
@@ -10,29 +11,47 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 
+from corewise._engine.config import EngineConfig
 from corewise._server.app import guarded
 from corewise._server.http import Access, App
 from corewise._server.http.access_log import HUNG_UP, AccessLog, Log, ProcessMetrics
 from corewise._server.http.asgi import Receive, Scope, Send, while_connected
 from corewise._server.http.body import scan
+from corewise._server.http.listening import HttpServer, connection_limit
 from corewise._server.openai.service import ROUTES
-from corewise._server.replicas.forwarding import Exchange, Fleet, no_instance
+from corewise._server.replicas.forwarding import ForwardedRequest, InstancePool, no_instance
 from corewise._server.replicas.link import InstanceHandle
 from corewise._server.replicas.routing import Router, prefix_of
+from corewise._server.replicas.supervisor import Supervisor, plan_instances
 
 
-def create_front(fleet: Fleet, access: Access, *, log: Log, by_prefix: bool = True) -> App:
+@contextmanager
+def replicated_server(
+    config: EngineConfig, count: int | str, name: str, access: Access, *, max_queue: int, log: Log
+) -> Iterator[HttpServer]:
+    """Starts the instances, and gives the server of their front."""
+    configs = plan_instances(config.as_dict(), count, name=name, max_queue=max_queue)
+    # A request also has a socket to its instance. Each instance has two pipes, and two probes at a time.
+    max_connections = connection_limit(files_per_connection=2, reserved_files=4 * len(configs))
+    with Supervisor(configs, log=log) as supervisor:
+        for index, (each, pid) in enumerate(zip(configs, supervisor.pids, strict=True)):
+            log(f"Instance {index} is process {pid}: {each.placement}")
+        front = create_front(supervisor, access, log=log, by_prefix=config.prefix_cache)
+        yield HttpServer(front, supervisor.check, on_stop=supervisor.retire, max_connections=max_connections)
+
+
+def create_front(pool: InstancePool, access: Access, *, log: Log, by_prefix: bool = True) -> App:
     """Without `by_prefix`, as for instances that cache none, requests go by load alone."""
-    front = _Front(fleet, by_prefix)
+    front = _Front(pool, by_prefix)
     return AccessLog(guarded(front, access), front.metrics, log)
 
 
 class _Front:
-    def __init__(self, fleet: Fleet, by_prefix: bool) -> None:
+    def __init__(self, pool: InstancePool, by_prefix: bool) -> None:
         self.metrics = ProcessMetrics(ROUTES)
         meaning = "Requests that an instance lost before it had begun to answer."
         self._retries = self.metrics.counter("retries", meaning)
-        self._fleet, self._by_prefix = fleet, by_prefix
+        self._pool, self._by_prefix = pool, by_prefix
         self._router: Router[InstanceHandle] = Router()
         self._probes: dict[str, asyncio.Task[list[str | None]]] = {}
 
@@ -55,7 +74,7 @@ class _Front:
 
     async def _metrics(self) -> Response:
         pages = await self._probe("/metrics")
-        page = merged(generate_latest(self.metrics.registry), pages, self._fleet.restarts)
+        page = merged(generate_latest(self.metrics.registry), pages, self._pool.restarts)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     async def _probe(self, path: str) -> list[str | None]:
@@ -65,20 +84,20 @@ class _Front:
         return await self._probes[path]
 
     async def _probe_all(self, path: str) -> list[str | None]:
-        ready = self._fleet.ready()
+        ready = self._pool.ready()
         answers = await asyncio.gather(*(instance.probe(path) for instance in ready))
         by_index = {instance.index: answer for instance, answer in zip(ready, answers, strict=True)}
-        return [by_index.get(index) for index in range(len(self._fleet.restarts))]
+        return [by_index.get(index) for index in range(len(self._pool.restarts))]
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A hang-up cancels the exchange, which closes its connection, which stops the instance's work."""
+        """A hang-up cancels the forwarding, which closes its connection, which stops the instance's work."""
         body = (await receive())["body"]
         tenant = scope["state"]["key_index"]
         prefix = await scan(partial(prefix_of, tenant=tenant), body) if self._by_prefix else []
-        exchange = Exchange(self._fleet, self._router, scope, body, send)
-        if not await while_connected(exchange.run(prefix), receive):
+        forwarded = ForwardedRequest(self._pool, self._router, scope, body, send)
+        if not await while_connected(forwarded.run(prefix), receive):
             scope["state"]["entry"].status = HUNG_UP
-        self._retries.inc(exchange.was_lost)
+        self._retries.inc(forwarded.was_lost)
 
 
 LABEL = "instance_id"

@@ -17,8 +17,8 @@ from corewise._runtime import system
 from corewise._server.app import create_api
 from corewise._server.http import Access, App
 from corewise._server.http.access_log import POLLED, AccessLog, Log
-from corewise._server.http.asgi import Receive, Refusal, Scope, Send, header
-from corewise._server.http.body import BodyLimits, WholeBodies
+from corewise._server.http.asgi import ApiError, Receive, Scope, Send, header
+from corewise._server.http.body import BodyLimits, BodyReader
 from corewise._server.http.listening import BACKLOG, bind
 from corewise._server.openai.service import GenerationService
 
@@ -29,7 +29,7 @@ _PROBE_TIMEOUT_S = 5
 
 @dataclass(eq=False)
 class InstanceHandle:
-    """One life of one instance's process, as the front knows it."""
+    """The front's handle on one process. A restart makes a new one."""
 
     index: int
     address: str | int
@@ -106,16 +106,16 @@ def instance_app(service: GenerationService, token: str, log: Log) -> App:
         scope["state"]["key_index"] = header(scope, _TENANT) or None
         await api(scope, receive, send)
 
-    journal = AccessLog(WholeBodies(as_tenant, BodyLimits()), service.metrics, log)
+    logged = AccessLog(BodyReader(as_tenant, BodyLimits()), service.metrics, log)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             access.key_index(header(scope, "authorization"))
-        except Refusal as refusal:
-            await refusal.answer(send)
+        except ApiError as refusal:
+            await refusal.send(send)
             return
         client = unquote(header(scope, _CLIENT))
         is_probe = not client and scope["path"] in POLLED  # the front accounts for what caused it
-        await (api if is_probe else journal)({**scope, "client": (client, 0)}, receive, send)
+        await (api if is_probe else logged)({**scope, "client": (client, 0)}, receive, send)
 
     return app

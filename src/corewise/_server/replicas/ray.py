@@ -14,8 +14,8 @@ from corewise._errors import CorewiseError, EngineError
 from corewise._server.app import create_app
 from corewise._server.http import Access, App
 from corewise._server.http.asgi import Message, Receive, Scope, Send
-from corewise._server.http.listening import favour_the_engine
-from corewise._server.openai.service import EngineWatch, GenerationService
+from corewise._server.http.listening import limit_gil_holds
+from corewise._server.openai.service import EngineLiveness, GenerationService
 
 
 class Replica:
@@ -33,19 +33,19 @@ class Replica:
             config = within_memory(config, int(memory_bytes), "each replica")
         self._service = GenerationService(LoadedModel(config), name, max_queue=max_queue)
         self._app = create_app(self._service, access, log=logging.getLogger("ray.serve").info)
-        self._watch = EngineWatch(self._service.engine, config.batch_window_ms / 1000)
-        favour_the_engine()
+        self._liveness = EngineLiveness(self._service.engine, config.batch_window_ms / 1000)
+        limit_gil_holds()
 
     async def __call__(self, request: Request) -> Response:
-        return Handover(self._app)
+        return AsgiResponse(self._app)
 
     async def check_health(self) -> None:
         self._service.engine.check()
-        if self._watch.is_stuck():
+        if self._liveness.is_stuck():
             raise EngineError("The engine has requests, and has not run since the last health check.")
 
 
-class Handover(Response):
+class AsgiResponse(Response):
     """Ray calls a response as it would an application, so this gives ours the request untouched."""
 
     def __init__(self, app: App) -> None:

@@ -95,7 +95,7 @@ _REMEMBERED_BLOCKS = 32_768
 
 
 @dataclass
-class _Record:
+class _InstanceLoad:
     requests: int = 0
     last_turn: int = 0
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the least recently sent first
@@ -115,18 +115,18 @@ class Router(Generic[T]):
     """An instance that has been restarted is a new object, of which nothing is known."""
 
     def __init__(self) -> None:
-        self._records: WeakKeyDictionary[T, _Record] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[T, _InstanceLoad] = WeakKeyDictionary()
         self._turns = count(1)
 
     @contextmanager
     def route(self, prefix: Prefix, among: Sequence[T]) -> Iterator[T]:
         """Chooses an instance, which counts as having one more request until the block ends."""
-        records = [self._records.setdefault(instance, _Record()) for instance in among]
+        records = [self._records.setdefault(instance, _InstanceLoad()) for instance in among]
         shared = [record.shared_blocks(prefix) for record in records]
 
-        def cost(place: int) -> tuple[float, int]:
-            lead = min((shared[place] - min(shared)) / BLOCKS_PER_REQUEST, MAX_LEAD)
-            return records[place].requests - lead, records[place].last_turn
+        def cost(index: int) -> tuple[float, int]:
+            lead = min((shared[index] - min(shared)) / BLOCKS_PER_REQUEST, MAX_LEAD)
+            return records[index].requests - lead, records[index].last_turn
 
         chosen = min(range(len(among)), key=cost)
         record = records[chosen]

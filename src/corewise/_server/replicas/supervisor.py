@@ -1,7 +1,7 @@
-"""Starts the instances' processes and keeps them running, with a thread for each.
+"""Divides the machine between instances, starts their processes, and restarts those that end or freeze.
 
-It reads its order from stdin, so that no command line shows a secret, and ends as soon as stdin does, so that
-it never outlives the front. On stdout it reports, as one JSON array `[kind, value]` a line.
+An instance reads its config from stdin, so that no command line shows a secret, and exits when stdin closes,
+so that it never outlives the front. It reports on stdout, as one JSON array `[kind, value]` a line.
 """
 
 import json
@@ -26,6 +26,21 @@ from corewise._runtime.topology import detect_topology
 from corewise._server.http.access_log import Log
 from corewise._server.replicas.link import InstanceHandle
 
+COMMAND = python_command("corewise._server.replicas")
+_EXIT_S = 5
+
+HEARTBEAT_S = 1.0
+UNRESPONSIVE_BEATS = 5
+"""After so many missed in a row, an instance gets no new requests and does not count as healthy."""
+FROZEN_BEATS = 20
+
+FIRST_DELAY_S = 0.5
+"""Before a restart. It doubles each time, until an instance has run for `_STEADY_S`."""
+_MAX_DELAY_S = 30.0
+_STEADY_S = 60.0
+MAX_FAILED_STARTS = 5
+"""In a row. Crashes after a good start do not count, or a client could end an instance for good."""
+
 _log = logging.getLogger("corewise")
 
 
@@ -36,7 +51,7 @@ class ReplicaConfig(NamedTuple):
     max_queue: int
 
     @property
-    def place(self) -> str:
+    def placement(self) -> str:
         keys = ("cores", "numa", "threads")
         return " ".join(f"{key}={value}" for key in keys if (value := self.arguments[key]))
 
@@ -53,30 +68,26 @@ def plan_instances(
             f"--instances does not go with --{spanning[0]}. Instances each hold the whole model, and "
             "serve more requests; ranks divide one model, and answer each sooner. Choose one."
         )
-    places = partition_machine(
+    shares = partition_machine(
         detect_topology(), count, cores=arguments.get("cores"), numa=arguments.get("numa", "auto")
     )
     threads = arguments.get("threads")
-    if any(place.oversubscribed or (threads or 1) > place.threads for place in places):
+    if any(share.oversubscribed or (threads or 1) > share.threads for share in shares):
         _log.warning("The instances have more threads than cores, which is slow. Use fewer of either.")
-    memory_bytes = min(place.memory_bytes for place in places)
+    memory_bytes = min(share.memory_bytes for share in shares)
     arguments = within_memory(EngineConfig(**arguments), memory_bytes, "each instance").as_dict()
     return [
         ReplicaConfig(
-            {**arguments, "cores": place.cores, "numa": place.numa, "threads": threads or place.threads},
+            {**arguments, "cores": share.cores, "numa": share.numa, "threads": threads or share.threads},
             name,
             max_queue,
         )
-        for place in places
+        for share in shares
     ]
 
 
-COMMAND = python_command("corewise._server.replicas")
-_EXIT_S = 5
-
-
 class InstanceProcess:
-    def __init__(self, order: ReplicaConfig) -> None:
+    def __init__(self, config: ReplicaConfig) -> None:
         self.token, self._folder = secrets.token_urlsafe(32), tempfile.mkdtemp(prefix="corewise-")
         try:
             self.child = ChildProcess(
@@ -93,10 +104,10 @@ class InstanceProcess:
         assert self.child.stdin
         assert self.child.stdout
         self.pid, self._stdin, self._stdout = self.child.pid, self.child.stdin, self.child.stdout
-        self._first_line = json.dumps([order, self.token, self._folder]).encode() + b"\n"
+        self._first_line = json.dumps([config, self.token, self._folder]).encode() + b"\n"
 
     def reports(self) -> Iterator[tuple[str, Any]]:
-        """Gives the order, and then yields until the process ends."""
+        """Sends the config, and then yields reports until the process ends."""
         with suppress(OSError, ValueError):  # it has ended already, or been stopped
             self._stdin.write(self._first_line)
             self._stdin.flush()
@@ -109,12 +120,6 @@ class InstanceProcess:
         """Abandons its requests. Any thread may call this, at any time."""
         self.child.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
-
-
-HEARTBEAT_S = 1.0
-UNRESPONSIVE_BEATS = 5
-"""After so many missed in a row, an instance gets no new requests and does not count as healthy."""
-FROZEN_BEATS = 20
 
 
 class Watchdog(threading.Thread):
@@ -155,34 +160,25 @@ class Watchdog(threading.Thread):
                 return
 
 
-FIRST_DELAY_S = 0.5
-"""Before a restart. It doubles each time, until an instance has run for `_STEADY_S`."""
-_MAX_DELAY_S = 30.0
-_STEADY_S = 60.0
-MAX_FAILED_STARTS = 5
-"""In a row. Crashes after a good start do not count, or a client could end an instance for good."""
-
-_log = logging.getLogger("corewise")
-
-
 class Supervisor:
     """Entering it returns once every instance is ready, and leaving it ends them all at once."""
 
-    def __init__(self, orders: Sequence[ReplicaConfig], *, log: Log = lambda line: None) -> None:
+    def __init__(self, configs: Sequence[ReplicaConfig], *, log: Log = lambda line: None) -> None:
         """`log` gets the line of each request that an instance has ended, on one of the threads."""
         self._retired = threading.Event()
         digests: list[str] = []
-        self._keepers = [
-            _InstanceMonitor(index, order, log, self._retired, digests) for index, order in enumerate(orders)
+        self._monitors = [
+            _InstanceMonitor(index, config, log, self._retired, digests)
+            for index, config in enumerate(configs)
         ]
 
     def __enter__(self) -> Self:
         try:
             # The first goes alone, so that one downloads, converts and compiles, and one tells of a mistake.
-            for wave in (self._keepers[:1], self._keepers[1:]):
-                for keeper in wave:
-                    keeper.start()
-                for start in as_completed(keeper.first_start for keeper in wave):
+            for wave in (self._monitors[:1], self._monitors[1:]):
+                for monitor in wave:
+                    monitor.start()
+                for start in as_completed(monitor.first_start for monitor in wave):
                     start.result()
         except BaseException:
             self.__exit__()
@@ -191,24 +187,24 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         self.retire()
-        for keeper in self._keepers:
-            keeper.stop()
+        for monitor in self._monitors:
+            monitor.stop()
 
     @property
     def restarts(self) -> list[int]:
-        return [keeper.restarts for keeper in self._keepers]
+        return [monitor.restarts for monitor in self._monitors]
 
     @property
     def pids(self) -> list[int]:
         """Of each instance's latest process."""
-        return [keeper.process.pid for keeper in self._keepers if keeper.process]
+        return [monitor.process.pid for monitor in self._monitors if monitor.process]
 
     def ready(self) -> list[InstanceHandle]:
-        return [instance for keeper in self._keepers if (instance := keeper.instance)]
+        return [instance for monitor in self._monitors if (instance := monitor.instance)]
 
     def expects_more(self) -> bool:
         """Whether an instance that is down may yet come back."""
-        return not self._retired.is_set() and any(keeper.is_alive() for keeper in self._keepers)
+        return not self._retired.is_set() and any(monitor.is_alive() for monitor in self._monitors)
 
     def retire(self) -> None:
         """From now on, an instance that ends is not replaced."""
@@ -223,11 +219,11 @@ class Supervisor:
 
 class _InstanceMonitor(threading.Thread):
     def __init__(
-        self, index: int, order: ReplicaConfig, log: Log, retired: threading.Event, digests: list[str]
+        self, index: int, config: ReplicaConfig, log: Log, retired: threading.Event, digests: list[str]
     ) -> None:
         """`digests` is shared, and gets that of the model which the first instance loads."""
         super().__init__(name=f"corewise-instance-{index}", daemon=True)
-        self._index, self._order, self._log, self._retired = index, order, log, retired
+        self._index, self._config, self._log, self._retired = index, config, log, retired
         self._digests, self._launching = digests, threading.Lock()
         self.first_start: Future[None] = Future()
         self.process: InstanceProcess | None = None
@@ -243,7 +239,7 @@ class _InstanceMonitor(threading.Thread):
     def run(self) -> None:
         delay_s, failed_starts = FIRST_DELAY_S, 0
         while True:
-            served_s, cause = self._live()
+            served_s, cause = self._run_process()
             if not self.first_start.done():
                 self.first_start.set_exception(CorewiseError(f"Instance {self._index} cannot start. {cause}"))
                 return
@@ -267,13 +263,13 @@ class _InstanceMonitor(threading.Thread):
         if self.is_alive():
             self.join()
 
-    def _live(self) -> tuple[float | None, str]:
+    def _run_process(self) -> tuple[float | None, str]:
         """Runs a process to its end. Returns for how long it served, if it came to that, and why it ended."""
         with self._launching:
             if self._retired.is_set():
                 return None, "The server is stopping."
             try:
-                process = self.process = InstanceProcess(self._order)
+                process = self.process = InstanceProcess(self._config)
             except OSError as error:
                 return None, f"The system refused it a process or a temporary folder: {error}."
         instance, ready_at, cause = None, None, None
