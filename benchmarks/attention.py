@@ -5,16 +5,18 @@ online softmax over tiles of that many keys. The layer has Llama-3-8B's heads an
 """
 
 from statistics import median
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks import report
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
-from corewise._kernels import KV_FORMATS, PAGE_TOKENS, Heads
+from corewise._kernels import KV_FORMATS, PAGE_TOKENS, Heads, attention
 from corewise._models.graph import BatchCapacity, SequenceChunk
 from corewise._models.graph.batch import BatchArrays
 from corewise._models.graph.rope import rope_angles
+from corewise._runtime import jit
 from corewise._runtime.cpu import choose_isa
 from corewise._runtime.memory import allocate, carve, packed_size, reserve
 from corewise._runtime.team import Program, Team
@@ -29,6 +31,12 @@ _SEGMENT_PAGES = {
 }
 _STEPS = {"prefill": 256, "decode": 1}
 """The last chunk of a prompt of each length, or one token at its end."""
+
+
+def segmented_attention(*arguments, segment_pages, **constants):
+    """Traces `paged_attention` with another segment length, which as an argument is in the cache's key."""
+    with patch.object(attention, "SEGMENT_PAGES", segment_pages):
+        attention.paged_attention.entry(*arguments, **constants)
 
 
 def main() -> None:
@@ -62,7 +70,8 @@ def main() -> None:
         workspace,
     )
     program = Program(
-        kernels.paged_attention.bind(
+        jit.bind(
+            segmented_attention,
             team.isa,
             *arguments,
             heads=_HEADS,

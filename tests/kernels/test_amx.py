@@ -9,7 +9,7 @@ import pytest
 from corewise import LLM
 from corewise import _kernels as kernels
 from corewise._engine.api.llm import model_of
-from corewise._kernels import amx_check as trust
+from corewise._kernels import amx_check
 from corewise._kernels.formats import BF16, INT4, INT8
 from corewise._runtime import jit
 from corewise._runtime.jit.dots import _Emulated
@@ -27,10 +27,10 @@ AMX = jit.ISAS["amx"]
 def test_the_real_assembly_runs_two_by_two_full_tiles(format, product):
     format, x = format.on(AMX), np.zeros((64, 2048), np.float32)
     source = kernels.MatmulInput(x, channels=x[0] if format.is_rotated else None)
-    prepared = kernels.PackedInput(
+    packed_input = kernels.PackedInput(
         **allocate(kernels.packed_input_layout(format, 2048, tokens=64, threads=1))
     )
-    arguments = x, source, prepared, counted(64), allocate(format.layout(4, 2048)), None, None
+    arguments = x, source, packed_input, counted(64), allocate(format.layout(4, 2048)), None, None
     text = jit.assembly(jit.trace(kernels.matmul.entry, AMX, *arguments, format=format, width=2048))
 
     found = Counter(re.findall(r"^\t(ldtilecfg|tile\w+|tdp\w+)", text, re.MULTILINE))
@@ -54,8 +54,8 @@ def test_the_configuration_is_palette_one_with_eight_whole_tiles():
 
 @pytest.fixture
 def emulated(monkeypatch):
-    monkeypatch.setattr(trust, "choose_isa", lambda: runnable("amx-emulated"))
-    monkeypatch.setattr(trust, "_checked", trust._checked.__wrapped__)
+    monkeypatch.setattr(amx_check, "choose_isa", lambda: runnable("amx-emulated"))
+    monkeypatch.setattr(amx_check, "_checked", amx_check._checked.__wrapped__)
 
 
 def test_a_whole_model_on_tiles_has_the_bits_of_the_vector_path(tiny_model, llm, emulated):
@@ -74,5 +74,5 @@ def test_tiles_that_multiply_wrongly_are_dropped_with_a_warning(emulated, monkey
     monkeypatch.setattr(
         _Emulated, "multiply", lambda self, sums, *rest: sums == 3 or multiply(self, sums, *rest)
     )
-    assert not trust.trusted_isa().has_tiles
+    assert not amx_check.trusted_isa().has_tiles
     assert "AMX gives wrong products" in caplog.text

@@ -1,4 +1,4 @@
-"""Routing, the experts' matmul and blending, against NumPy."""
+"""Routing, the experts' matmul and the weighted sum, against NumPy."""
 
 import numpy as np
 import pytest
@@ -7,15 +7,15 @@ from corewise import _kernels as kernels
 from corewise._kernels.formats import BF16, FP32, INT4
 from support.kernels import counted, hadamard_matrix, launch
 
-EXPERTS, CHOSEN, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 96
+EXPERTS, TOP_K, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 96
 
 
 def routed(team, guarded, scores, renormalize=True):
-    routing = kernels.Routing(**guarded.allocate(kernels.routing_layout(TOKENS, CHOSEN)))
+    routing = kernels.Routing(**guarded.allocate(kernels.routing_layout(TOKENS, TOP_K)))
     padded = np.pad(scores, [(0, 0), (0, 64 - EXPERTS)], constant_values=1e9)
     constants = {"experts": EXPERTS, "renormalize": renormalize}
     launch(team, kernels.moe_route, routing, padded, counted(len(scores)), **constants)
-    return routing, routing.origins[routing.rows[: len(scores)], 1]
+    return routing, routing.sources[routing.rows[: len(scores)], 1]
 
 
 @pytest.fixture
@@ -30,10 +30,10 @@ def scores():
 def test_the_best_experts_get_their_softmax(team, guarded, scores, renormalize):
     scores[1] = 0.5  # of equals, the first
     routing, chosen = routed(team, guarded, scores, renormalize)
-    assert np.array_equal(chosen, np.argsort(-scores, axis=1, kind="stable")[:, :CHOSEN])
+    assert np.array_equal(chosen, np.argsort(-scores, axis=1, kind="stable")[:, :TOP_K])
     weights = np.take_along_axis(np.exp(scores), chosen, axis=1)
     whole = (weights if renormalize else np.exp(scores)).sum(axis=1, keepdims=True)
-    assert np.allclose(routing.shares, weights / whole, rtol=1e-5)
+    assert np.allclose(routing.topk_weights, weights / whole, rtol=1e-5)
     runs = routing.runs[: routing.sizes[1]]
     assert np.array_equal(np.repeat(runs[:, 0], runs[:, 2]), np.sort(chosen.ravel()))
 
@@ -57,18 +57,18 @@ def test_each_row_meets_its_own_expert_whatever_the_batch(team, guarded, scores,
 
     def mixed(count):
         routing, chosen = routed(team, guarded, scores[:count])
-        layout = kernels.packed_input_layout(constants["format"], WIDTH, tokens=TOKENS * CHOSEN, threads=3)
+        layout = kernels.packed_input_layout(constants["format"], WIDTH, tokens=TOKENS * TOP_K, threads=3)
         inputs = kernels.MatmulInput(x, channels=channels), kernels.PackedInput(**guarded.allocate(layout))
-        results, out = guarded.zeros((count * CHOSEN, ROWS)), guarded.zeros((count, ROWS))
+        results, out = guarded.zeros((count * TOP_K, ROWS)), guarded.zeros((count, ROWS))
         launch(team, kernels.moe_matmul, results, *inputs, routing, arrays, bias, None, **constants)
         launch(team, kernels.moe_combine, out, results, routing, counted(count), residual)
-        return out, chosen, routing.shares
+        return out, chosen, routing.topk_weights
 
-    whole, chosen, shares = mixed(TOKENS)
+    whole, chosen, topk_weights = mixed(TOKENS)
     inputs = x[:, None] * channels[chosen] @ hadamard_matrix(WIDTH) if format.is_rotated else x[:, None]
     matrices = format.dequantize(arrays).reshape(EXPERTS, ROWS, WIDTH)[chosen]
     results = (matrices @ inputs[..., None])[..., 0] + bias.reshape(EXPERTS, ROWS)[chosen]
-    wanted = (results * shares[..., None]).sum(axis=1) + residual
+    wanted = (results * topk_weights[..., None]).sum(axis=1) + residual
     assert np.linalg.norm(whole - wanted) < (1e-6 if format is FP32 else 1e-2) * np.linalg.norm(wanted)
     for count in (1, 2, 9, 40):
         assert np.array_equal(mixed(count)[0], whole[:count])

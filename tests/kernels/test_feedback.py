@@ -1,4 +1,4 @@
-"""Rounding that spares the directions in which the inputs lie."""
+"""Error feedback along the inputs' principal directions."""
 
 import numpy as np
 import pytest
@@ -24,16 +24,16 @@ def inputs(tokens, seed):
     )
 
 
-def test_each_group_is_pulled_to_the_least_squares_solution():
+def test_each_group_is_corrected_to_the_least_squares_solution():
     random = np.random.default_rng(0)
     v, drift = random.standard_normal((8, 128)), random.standard_normal(8)
-    pull, push = plan_feedback(v, 32)
+    correction, projection = plan_feedback(v, 32)
     for group in range(4):
         left = v[:, 32 * group :]
         system = np.vstack([np.eye(left.shape[1]), left])  # the least |e|² + |drift + left e|²
         best = np.linalg.lstsq(system, np.concatenate([np.zeros(left.shape[1]), -drift]))[0]
-        assert pull[group] @ drift == pytest.approx(best[:32], abs=1e-6)
-        assert push[group] == pytest.approx(left[:, :32])
+        assert correction[group] @ drift == pytest.approx(best[:32], abs=1e-6)
+        assert projection[group] == pytest.approx(left[:, :32])
 
 
 def test_the_kernel_cancels_most_of_the_error_in_given_directions(team, guarded):
@@ -45,9 +45,9 @@ def test_the_kernel_cancels_most_of_the_error_in_given_directions(team, guarded)
         launch(team, kernels.pack, arrays, matrix, None, feedback, format=INT4)
         return INT4.dequantize(arrays) - matrix
 
-    plain, steered = errors(None), errors(plan_feedback(v, 32))
-    assert ((steered @ v.T) ** 2).sum() < 0.25 * ((plain @ v.T) ** 2).sum()
-    assert (steered**2).sum() < 1.08 * (plain**2).sum()
+    plain, corrected = errors(None), errors(plan_feedback(v, 32))
+    assert ((corrected @ v.T) ** 2).sum() < 0.25 * ((plain @ v.T) ** 2).sum()
+    assert (corrected**2).sum() < 1.08 * (plain**2).sum()
     assert np.array_equal(errors(plan_feedback(0 * v, 32)), plain)
 
 
@@ -83,7 +83,7 @@ def test_few_tokens_give_few_directions(tokens, count):
 def test_silent_inputs_ask_for_no_feedback():
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
         feedback = feedback_for(main_directions(np.zeros((99, WIDTH), "f4")), np.ones(WIDTH, "f4"), team)
-    assert not feedback.pull.any()
+    assert not feedback.correction.any()
 
 
 def test_a_narrow_group_far_from_the_centre_is_not_clipped(team, guarded):

@@ -105,8 +105,18 @@ def test_act_order_gathers_the_inputs_and_a_broken_one_shows(team, guarded):
 @pytest.mark.parametrize(("isa", "register"), [("avxvnni", "ymm"), ("avx512vnni", "zmm")])
 def test_vnni_multiplies_them_whether_or_not_this_cpu_has_it(isa, register):
     format, x = GroupedFormat(SCHEMES["IQ4_XS"]), np.zeros((1, 256), np.float32)
-    prepared = kernels.PackedInput(**allocate(kernels.packed_input_layout(format, 256, tokens=1, threads=1)))
-    arguments = x, kernels.MatmulInput(x), prepared, counted(1), allocate(format.layout(4, 256)), None, None
+    packed_input = kernels.PackedInput(
+        **allocate(kernels.packed_input_layout(format, 256, tokens=1, threads=1))
+    )
+    arguments = (
+        x,
+        kernels.MatmulInput(x),
+        packed_input,
+        counted(1),
+        allocate(format.layout(4, 256)),
+        None,
+        None,
+    )
     text = jit.assembly(jit.trace(kernels.matmul.entry, jit.ISAS[isa], *arguments, format=format, width=256))
     assert re.search(rf"vpdpbusd\t.*%{register}", text)
     assert re.search(rf"vpshufb\t.*%{register}", text)

@@ -26,7 +26,7 @@ def packed(team, guarded, format, matrix, factors=None):
 def multiply(
     team, guarded, format, weights, source, count, *, bias=None, residual=None, width=WIDTH, gate=None
 ):
-    """The product, and the prepared inputs."""
+    """The product, and the packed inputs."""
     format = format.on(team.isa)
     x = kernels.PackedInput(
         **guarded.allocate(kernels.packed_input_layout(format, width, tokens=CAPACITY, threads=3))
@@ -48,7 +48,7 @@ def multiply(
 
 
 def meaning(x):
-    """What prepared inputs stand for, `[token, padded width]`."""
+    """What packed inputs stand for, `[token, padded width]`."""
     values = x.values.view(ml_dtypes.bfloat16) if x.values.itemsize == 2 else x.values
     rows = values.transpose(1, 0, 2).reshape(values.shape[1], -1)[:CAPACITY, :PADDED].astype(np.float64)
     return rows * x.scales[:CAPACITY, :1] if values.dtype == np.int8 else rows
@@ -93,11 +93,11 @@ def test_levels_stay_within_a_byte_on_any_weights(team, guarded, random, format,
     spiky = random.standard_cauchy((64, PADDED))
     flat = np.repeat(random.choice([-1.0, -0.99, 0.0, 0.99, 1.0], (64, PADDED // 32)), 32, axis=1)
     matrix = np.vstack([spiky, flat, abs(spiky)]).astype(np.float32)
-    grids = packed(team, guarded, format, matrix)["grids"].astype(int)
-    step = (grids & 15) + 1
-    offset = 104 - levels // 2 * step + 4 * (grids >> 4)
+    params = packed(team, guarded, format, matrix)["grids"].astype(int)
+    scale = (params & 15) + 1
+    offset = 104 - levels // 2 * scale + 4 * (params >> 4)
     assert offset.min() >= 0
-    assert (offset + (levels - 1) * step).max() <= 255
+    assert (offset + (levels - 1) * scale).max() <= 255
 
 
 def test_packing_scales_and_rotates(team, guarded, random):
@@ -123,7 +123,7 @@ def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded
         "bias": random.standard_normal(ROWS, np.float32),
         "residual": random.standard_normal((CAPACITY, ROWS), np.float32),
     }
-    whole, prepared = multiply(team, guarded, format, weights, source, CAPACITY, **extras)
+    whole, packed_input = multiply(team, guarded, format, weights, source, CAPACITY, **extras)
 
     wanted = np.pad(
         x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 0.1) * norm_weight, [(0, 0), (0, PADDED - WIDTH)]
@@ -131,8 +131,8 @@ def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded
     if format.is_rotated:
         wanted = wanted * channels @ hadamard_matrix(PADDED)
     rounding = {1: abs(wanted).max(axis=1, keepdims=True) / 254, 2: abs(wanted) / 256, 4: 0}
-    inputs, matrix = meaning(prepared), format.dequantize(weights)
-    assert (abs(inputs - wanted) <= rounding[prepared.values.itemsize] + 1e-4).all()
+    inputs, matrix = meaning(packed_input), format.dequantize(weights)
+    assert (abs(inputs - wanted) <= rounding[packed_input.values.itemsize] + 1e-4).all()
     assert (
         abs(whole - (inputs @ matrix.T + sum(extras.values()))) <= 4e-6 * (1 + abs(inputs) @ abs(matrix).T)
     ).all()

@@ -1,4 +1,4 @@
-"""AMX is used only after it has given the same answers as the vector path, here and now."""
+"""A start-up check of AMX against the vector path, since some virtual machines advertise it falsely."""
 
 import logging
 from dataclasses import replace
@@ -24,6 +24,7 @@ _TOKENS, _ROWS, _WIDTH = 40, 2 * BLOCK_ROWS, 352  # whole tiles and ragged ones,
 
 
 def trusted_isa() -> Isa:
+    """`choose_isa()`, or AVX-512 VNNI if AMX fails the check."""
     return _checked(choose_isa())
 
 
@@ -49,8 +50,8 @@ def _product(isa: Isa, format: WeightFormat) -> NDArray[Any]:
     )
     source = MatmulInput(x, channels=np.ones(_WIDTH, np.float32) if format.is_rotated else None)
     weights, out = allocate(format.layout(_ROWS // PANEL, _WIDTH)), np.zeros((_TOKENS, _ROWS), np.float32)
-    prepared = PackedInput(**allocate(packed_input_layout(format, _WIDTH, tokens=_TOKENS, threads=2)))
-    arguments = out, source, prepared, np.array([_TOKENS], np.int64), weights, None, None
+    packed_input = PackedInput(**allocate(packed_input_layout(format, _WIDTH, tokens=_TOKENS, threads=2)))
+    arguments = out, source, packed_input, np.array([_TOKENS], np.int64), weights, None, None
     with Team(isa, detect_topology(), threads=2) as team:
         packing = pack.bind(isa, weights, matrix, None, format=format)
         team.run(Program([packing, matmul.bind(isa, *arguments, format=format, width=_WIDTH)]))

@@ -1,15 +1,12 @@
 """Paged attention, with RoPE and the KV cache write fused in.
 
-A task is a block of one sequence's tokens and one KV head, with a row for each query head that shares it,
-so keys and values are read once per group. Keys are taken a *segment* at a time. Within one this is
-SlimAttention: all the scores go into scratch and get a plain softmax. Segments are then folded together, as
-in an online softmax. With a single segment for the whole context it is SlimAttention as published.
+A task is a *query block* of one sequence and one KV head, with a row for each token and each query head of
+the GQA group, so K and V are read once per group. Keys are taken a *segment* at a time. Within a segment this
+is SlimAttention: all scores go to scratch and get a plain softmax. Across segments it is an online softmax.
+When tasks are too few for the threads, a task's segments are divided among them (split-KV).
 
-Segments begin at fixed positions and are folded in order, and a masked key adds exactly zero. So a row's
-bits depend neither on its block nor on whether its segments were shared among threads.
-
-A row's result is a vector of its greatest score, a vector whose lanes add up to its total weight, and then
-its weighted sum of values.
+Segments begin at fixed positions and are merged in order, and a masked key adds exactly zero. So a row's bits
+depend neither on its block nor on the split.
 """
 
 from collections.abc import Callable, Iterator
@@ -62,42 +59,52 @@ from corewise._runtime.thread_context import ThreadContext, kernel
 A = TypeVar("A")
 
 SEGMENT_PAGES = 4
+"""KV pages in a segment."""
 
 _BLOCK_ROWS = 24
 """Query rows that share one pass over the keys."""
 
 _TASKS_PER_THREAD = 4
-"""With fewer tasks than this, each is cut into parts along its keys."""
+"""With fewer tasks per thread than this, split-KV makes up the number."""
 
-_SHARED_FLOATS = 1 << 22
+_WORKSPACE_FLOATS = 1 << 22
+
+
+_MAX, _SUM, _OUTPUT = 0, LANES, 2 * LANES
+"""Offsets in a row's softmax state: a vector of its maximum score, a vector whose lanes add up to the
+denominator, and its unnormalised output of `padded_dim` floats."""
+_NEG_INF = float("-inf")
+_FP32_KV = KV_FORMATS["fp32"]
 
 
 def block_tokens(heads: Heads) -> int:
-    """The most tokens that a block may hold."""
+    """The most tokens in a query block."""
     return max(1, _BLOCK_ROWS // heads.group)
 
 
 class QueryBlocks(NamedTuple, Generic[A]):
-    """A step's blocks. All are `i64`."""
+    """A step's query blocks. All are `i64`."""
 
     spans: A
     """`[block, (first token, token count)]`"""
     size: A
-    """How many blocks there are."""
+    """`[1]`: the number of blocks."""
     extremes: A
-    """The most tokens that any sequence has in the step, and the greatest position."""
+    """`[2]`: the step's longest query in tokens, and its greatest position."""
 
 
 class SplitKVWorkspace(NamedTuple, Generic[A]):
-    """Where the threads that share a task leave its segments. Its size is fixed, whatever the context."""
+    """Where the threads that split a task leave their partial results. It does not grow with the context."""
 
     results: A
+    """`f32`, flattened from `[task, segment, row, softmax state]`."""
     arrivals: A
+    """`i64[task, 0]`: how many splits have finished."""
 
 
 def split_kv_layout(threads: int) -> dict[str, ArraySpec]:
     return {
-        "results": ArraySpec(f32, (_SHARED_FLOATS,)),
+        "results": ArraySpec(f32, (_WORKSPACE_FLOATS,)),
         "arrivals": ArraySpec(i64, (_TASKS_PER_THREAD * threads, 8)),
     }
 
@@ -117,109 +124,122 @@ def paged_attention(
     heads: Heads,
     format: KVFormat,
     params: AttentionParams,
-    segment_pages: int = SEGMENT_PAGES,
 ) -> None:
-    """Stores the keys and values of `count[0]` tokens, and gives each token its causal attention."""
+    """Writes the keys and values of `count[0]` tokens to the cache, and computes their causal attention.
+
+    `qkv` is `f32[token, (num_heads + 2 * num_kv_heads) * head_dim]`, and `out` is `f32[token, num_heads *
+    head_dim]`.
+    """
     layer = AttentionLayer(heads, format, params, qkv, cache, metadata, weights)
-    # Where each sequence is one block, only a token's own task reads what it stores, and needs no barrier.
-    longest_span, segment_keys = blocks.extremes[0], segment_pages * PAGE_TOKENS
-    with when(longest_span > block_tokens(heads)):
-        # Neighbouring tokens share words, so heads are the tasks.
+    # If every sequence is one block, as in decode, the task that reads a new key writes it, with no barrier.
+    max_query_len, segment_keys = blocks.extremes[0], SEGMENT_PAGES * PAGE_TOKENS
+    with when(max_query_len > block_tokens(heads)):
+        # Neighbouring tokens share 32-bit words of a page, so the write is divided by KV head.
         for kv_head in team.parallel_for(heads.num_kv_heads):
             for token in loop(count[0]):
                 layer.store(token, kv_head)
         team.barrier()
 
     capacity = round_up(block_tokens(heads) * heads.group, target().tile[0])
-    segments = Segments(layer, capacity, segment_pages)
+    segments = _SegmentAttention(layer, capacity)
     running = scratch(f32, capacity, segments.result.width)
-    tasks, most_segments = heads.num_kv_heads * blocks.size[0], blocks.extremes[1] // segment_keys + 1
+    tasks, max_segments = heads.num_kv_heads * blocks.size[0], blocks.extremes[1] // segment_keys + 1
     if params.window:
-        most_segments = minimum(most_segments, (params.window + block_tokens(heads)) // segment_keys + 2)
-    result_floats = minimum(longest_span, block_tokens(heads)) * heads.group * running.width
-    wanted_parts = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // tasks, most_segments)
-    may_share = (team.size > 1) & (tasks * most_segments * result_floats <= workspace.results.length)
-    parts = select(may_share, wanted_parts, 1)
+        max_segments = minimum(max_segments, (params.window + block_tokens(heads)) // segment_keys + 2)
+    result_floats = minimum(max_query_len, block_tokens(heads)) * heads.group * running.width
+    wanted_splits = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // tasks, max_segments)
+    may_split = (team.size > 1) & (tasks * max_segments * result_floats <= workspace.results.length)
+    splits = select(may_split, wanted_splits, 1)
 
-    def block_of(job: Value) -> QueryBlock:
-        task, part = job // parts, job % parts
+    def query_block(job: Value) -> _QueryBlock:
+        task, split = job // splits, job % splits
         first, tokens = (blocks.spans[task % blocks.size[0], i] for i in range(2))
-        return QueryBlock.of(layer, task // blocks.size[0], first, tokens, part, parts, segment_pages)
+        return _QueryBlock.of(layer, task // blocks.size[0], first, tokens, split, splits)
 
-    for job in team.parallel_for(tasks * parts):
-        block, following = block_of(job), block_of(minimum(job + 1, tasks * parts - 1))
-        task, lowest = job // parts, block.first_page // segment_pages
+    for job in team.parallel_for(tasks * splits):
+        block, next_block = query_block(job), query_block(minimum(job + 1, tasks * splits - 1))
+        task, lowest = job // splits, block.first_page // SEGMENT_PAGES
 
-        def shared(segment: Value, start: Value = task * most_segments - lowest) -> Array:
+        def workspace_slot(segment: Value, start: Value = task * max_segments - lowest) -> Array:
             return workspace.results.after((start + segment) * result_floats).as_rows(running.width)
 
-        with when(longest_span <= block_tokens(heads)):
+        with when(max_query_len <= block_tokens(heads)):
             for token in loop(block.first_token + block.tokens, start=block.first_token):
                 segment = metadata.positions[token] // segment_keys
                 with when((segment >= block.first_segment) & (segment < block.end_segment)):
                     layer.store(token, block.kv_head)
         segments.load_queries(block)
-        clear_rows(running, block.rows)
+        _clear_state(running, block.rows)
         for segment in loop(block.end_segment, start=block.first_segment):
-            result = segments.attend(block, segment, following)
-            with when(parts.equals(1)):
-                _fold(running, result, block.rows)
-            with when(parts > 1):
-                _copy(shared(segment), result, block.rows)
+            result = segments.attend(block, segment, next_block)
+            with when(splits.equals(1)):
+                _merge_state(running, result, block.rows)
+            with when(splits > 1):
+                _copy_state(workspace_slot(segment), result, block.rows)
 
-        is_last = var(parts.equals(1))
-        with when(parts > 1):
-            is_last.set(atomic_add(workspace.arrivals.address(task), 1).equals(parts - 1))
+        # Under split-KV, the last thread to finish merges the segments, in order.
+        is_last = var(splits.equals(1))
+        with when(splits > 1):
+            is_last.set(atomic_add(workspace.arrivals.address(task), 1).equals(splits - 1))
             with when(is_last.get()):
                 workspace.arrivals[task, 0] = 0
-                for segment in loop((block.pages + segment_pages - 1) // segment_pages, start=lowest):
-                    _fold(running, shared(segment), block.rows)
+                for segment in loop((block.pages + SEGMENT_PAGES - 1) // SEGMENT_PAGES, start=lowest):
+                    _merge_state(running, workspace_slot(segment), block.rows)
         with when(is_last.get()):
-            _write(out, running, block, heads, weights.sinks)
+            _write_output(out, running, block, heads, weights.sinks)
 
 
-def _copy(out: Array, result: Array, rows: Value) -> None:
+def _clear_state(results: Array, rows: Value) -> None:
+    for row in loop(rows):
+        results[row, lanes(_MAX)] = _NEG_INF
+        for start in range(_SUM, results.width, LANES):
+            results[row, lanes(start)] = 0.0
+
+
+def _copy_state(out: Array, result: Array, rows: Value) -> None:
     for row in loop(rows):
         for start in range(0, result.width, LANES):
             out[row, lanes(start)] = result[row, lanes(start)]
 
 
-def _fold(running: Array, result: Array, rows: Value) -> None:
+def _merge_state(running: Array, result: Array, rows: Value) -> None:
+    """The online softmax's step: rescales both states to their joint maximum and adds them."""
     for row in loop(rows):
-        old_peak, new_peak = running[row, lanes(PEAK)], result[row, lanes(PEAK)]
-        running[row, lanes(PEAK)] = peak = maximum(new_peak, old_peak)
-        old_share, new_share = exp(old_peak - peak), exp(new_peak - peak)
-        for start in range(TOTALS, result.width, LANES):
+        old_max, new_max = running[row, lanes(_MAX)], result[row, lanes(_MAX)]
+        running[row, lanes(_MAX)] = row_max = maximum(new_max, old_max)
+        old_scale, new_scale = exp(old_max - row_max), exp(new_max - row_max)
+        for start in range(_SUM, result.width, LANES):
             running[row, lanes(start)] = fma(
-                running[row, lanes(start)], old_share, result[row, lanes(start)] * new_share
+                running[row, lanes(start)], old_scale, result[row, lanes(start)] * new_scale
             )
 
 
-def _write(out: Array, running: Array, block: QueryBlock, heads: Heads, sinks: Array | None) -> None:
+def _write_output(
+    out: Array, running: Array, block: "_QueryBlock", heads: Heads, sinks: Array | None
+) -> None:
+    """Divides by the softmax's denominator, which includes the head's attention sink if it has one."""
     for row, token, head in block.each_row(heads):
-        weight = reduce_sum(running[row, lanes(TOTALS)])
-        inverse = 1.0 / (weight if sinks is None else weight + exp(sinks[head] - running[row, PEAK]))
+        denominator = reduce_sum(running[row, lanes(_SUM)])
+        reciprocal = 1.0 / (
+            denominator if sinks is None else denominator + exp(sinks[head] - running[row, _MAX])
+        )
         for start, count in vector_spans(heads.head_dim):
-            mixed = running[row, lanes(TOTALS + LANES + start)] * inverse
-            store_first(out.at(token), head * heads.head_dim + start, count, mixed)
-
-
-PEAK, TOTALS, _MIXED = 0, LANES, 2 * LANES
-_NEVER = float("-inf")
-_FLOATS = KV_FORMATS["fp32"]
+            output = running[row, lanes(_SUM + LANES + start)] * reciprocal
+            store_first(out.at(token), head * heads.head_dim + start, count, output)
 
 
 @dataclass(frozen=True, eq=False)
-class QueryBlock:
-    """Consecutive tokens of a sequence, one KV head, and the segments that this thread is to do."""
+class _QueryBlock:
+    """Consecutive tokens of a sequence, one KV head, and this thread's range of segments."""
 
     kv_head: Value
     first_token: Value
     tokens: Value
     rows: Value
     position: Value
+    """Of the first token."""
     first_page: Value
-    """The first that any of the tokens sees. The block table may have no entry before it."""
+    """The first logical page in any token's window. The block table may have no entry before it."""
     pages: Value
     first_segment: Value
     end_segment: Value
@@ -231,34 +251,28 @@ class QueryBlock:
         kv_head: Value,
         first: Value,
         tokens: Value,
-        part: Value,
-        parts: Value,
-        segment_pages: int,
-    ) -> "QueryBlock":
+        split: Value,
+        splits: Value,
+    ) -> "_QueryBlock":
         position = layer.metadata.positions[first]
         pages = (position + tokens - 1) // PAGE_TOKENS + 1
         window = layer.params.window
         first_page = maximum(position - window + 1, 0) // PAGE_TOKENS if window else constant(i64, 0)
-        lowest = first_page // segment_pages
-        segments = (pages + segment_pages - 1) // segment_pages - lowest
-        share = lowest + part * segments // parts, lowest + (part + 1) * segments // parts
-        return cls(kv_head, first, tokens, tokens * layer.heads.group, position, first_page, pages, *share)
+        lowest = first_page // SEGMENT_PAGES
+        segments = (pages + SEGMENT_PAGES - 1) // SEGMENT_PAGES - lowest
+        own_segments = lowest + split * segments // splits, lowest + (split + 1) * segments // splits
+        return cls(
+            kv_head, first, tokens, tokens * layer.heads.group, position, first_page, pages, *own_segments
+        )
 
     def each_row(self, heads: Heads) -> Iterator[tuple[Value, Value, Value]]:
-        """Each row, with its token and its query head."""
+        """Yields `(row, token, query head)`."""
         for row in loop(self.rows):
             yield row, self.first_token + row // heads.group, self.kv_head * heads.group + row % heads.group
 
 
-def clear_rows(results: Array, rows: Value) -> None:
-    for row in loop(rows):
-        results[row, lanes(PEAK)] = _NEVER
-        for start in range(TOTALS, results.width, LANES):
-            results[row, lanes(start)] = 0.0
-
-
-class _Rows:
-    """Encoded rows in scratch, as the broadcast side of a product."""
+class _EncodedRows:
+    """Queries or probabilities in scratch, encoded as the broadcast operand of a product."""
 
     def __init__(self, format: KVFormat, capacity: int, length: int) -> None:
         self.format = format
@@ -272,128 +286,146 @@ class _Rows:
         self.scales[index], self.starts[index] = row.scale, row.start
 
 
-class Segments:
-    """A thread's scratch for blocks of up to `capacity` rows."""
+class _SegmentAttention:
+    """Attention of a query block over one segment, with scratch for up to `capacity` rows."""
 
-    def __init__(self, layer: AttentionLayer, capacity: int, segment_pages: int) -> None:
-        self._layer, self._format, self._segment_pages = layer, layer.format, segment_pages
+    def __init__(self, layer: AttentionLayer, capacity: int) -> None:
+        self._layer, self._format = layer, layer.format
         self._capacity = capacity
-        self._queries = _Rows(layer.format, capacity, layer.heads.padded_dim)
+        self._queries = _EncodedRows(layer.format, capacity, layer.heads.padded_dim)
         has_bias = layer.weights.key_bias is not None
-        self._float_queries = _Rows(_FLOATS, capacity, layer.heads.padded_dim) if has_bias else None
-        self._weights = _Rows(layer.format, capacity, PAGE_TOKENS)
-        self.result = scratch(f32, capacity, _MIXED + layer.heads.padded_dim)
-        self._scores = scratch(f32, segment_pages, capacity, PAGE_VECTORS, LANES)
+        self._float_queries = _EncodedRows(_FP32_KV, capacity, layer.heads.padded_dim) if has_bias else None
+        self._probabilities = _EncodedRows(layer.format, capacity, PAGE_TOKENS)
+        self.result = scratch(f32, capacity, _OUTPUT + layer.heads.padded_dim)
+        self._scores = scratch(f32, SEGMENT_PAGES, capacity, PAGE_VECTORS, LANES)
 
-    def load_queries(self, block: QueryBlock) -> None:
+    def load_queries(self, block: _QueryBlock) -> None:
         for row, token, head in block.each_row(self._layer.heads):
             query = self._layer.query(token, head)
             encoded = self._format.encode_query(query)
             self._queries.store(row, encoded._replace(scale=encoded.scale * self._layer.params.scale))
             if self._float_queries:
-                self._float_queries.store(row, _FLOATS.encode_query(query))
+                self._float_queries.store(row, _FP32_KV.encode_query(query))
 
-    def attend(self, block: QueryBlock, segment: Value, following: QueryBlock) -> Array:
-        """Pages lie far apart, so each product fetches a later one's operand: a page's values while its keys
-        are scored, and the next segment's keys, be they the `following` block's, while values are mixed.
+    def attend(self, block: _QueryBlock, segment: Value, next_block: _QueryBlock) -> Array:
+        """Returns the segment's softmax state, `f32[row, state]`.
+
+        Pages lie too far apart for the hardware prefetcher. So Q·K prefetches the page's values, and P·V
+        prefetches the next segment's keys, which may be those of `next_block`.
         """
-        first = maximum(segment * self._segment_pages, block.first_page)
-        count = minimum(block.pages, (segment + 1) * self._segment_pages) - first
-        clear_rows(self.result, block.rows)
+        first = maximum(segment * SEGMENT_PAGES, block.first_page)
+        count = minimum(block.pages, (segment + 1) * SEGMENT_PAGES) - first
+        _clear_state(self.result, block.rows)
         for index in loop(count):
             self._score(block, first + index, self._scores.at(index))
         for row in loop(block.rows):
-            self.result[row, lanes(PEAK)] = reduce_max(self.result[row, lanes(PEAK)])
+            self.result[row, lanes(_MAX)] = reduce_max(self.result[row, lanes(_MAX)])
 
-        goes_on = segment + 1 < block.end_segment
-        next_first = select(goes_on, segment + 1, following.first_segment) * self._segment_pages
+        has_next = segment + 1 < block.end_segment
+        next_first = select(has_next, segment + 1, next_block.first_segment) * SEGMENT_PAGES
         token, head, lowest, pages = (
-            select(goes_on, getattr(block, name), getattr(following, name))
+            select(has_next, getattr(block, name), getattr(next_block, name))
             for name in ("first_token", "kv_head", "first_page", "pages")
         )
         for index in loop(count):
             ahead = self._layer.page(token, clamp(next_first + index, lowest, pages - 1), head)
-            self._mix(block, first + index, self._scores.at(index), ahead)
+            self._accumulate_values(block, first + index, self._scores.at(index), ahead)
         return self.result
 
-    def _score(self, block: QueryBlock, index: Value, scores: Array) -> None:
+    def _score(self, block: _QueryBlock, index: Value, scores: Array) -> None:
+        """Q·K for logical page `index`, into `scores[row, vector, lane]`. Updates each row's maximum."""
         layer, group = self._layer, self._layer.heads.group
         page = layer.page(block.first_token, index, block.kv_head)
         self._score_bias(block, index, scores)
 
         def finish(row: Value, first: Value, sums: list[Value]) -> None:
-            own_key = (block.position + row // group - index * PAGE_TOKENS - first * LANES).to(i32)
-            peak = self.result[row, lanes(PEAK)]
+            query_position = (block.position + row // group - index * PAGE_TOKENS - first * LANES).to(i32)
+            row_max = self.result[row, lanes(_MAX)]
             for i, vector in enumerate(sums):
                 scaled = self._format.scores(page, first + i, vector) * self._queries.scales[row]
                 if self._float_queries:
                     scaled = fma(scores[row, first + i, :], layer.params.scale, scaled)
                 head = block.kv_head * group + row % group
-                scores[row, first + i, :] = masked = _shaped(layer, scaled, head, iota() + i * LANES, own_key)
-                peak = maximum(masked, peak)
-            self.result[row, lanes(PEAK)] = peak
+                scores[row, first + i, :] = masked = _masked_scores(
+                    layer, scaled, head, iota() + i * LANES, query_position
+                )
+                row_max = maximum(masked, row_max)
+            self.result[row, lanes(_MAX)] = row_max
 
-        self._multiply(self._queries, block.rows, page["keys"], finish, _side(page, "value"))
+        self._multiply(self._queries, block.rows, page["keys"], finish, _page_arrays(page, "value"))
 
-    def _score_bias(self, block: QueryBlock, index: Value, scores: Array) -> None:
-        """Turning a query back by where a page begins makes that page the first, whose bias is at hand."""
+    def _score_bias(self, block: _QueryBlock, index: Value, scores: Array) -> None:
+        """Scores the key bias in floats, where the layer keeps it out of the cache.
+
+        RoPE is relative, so a query rotated back by the page's first position can use the bias page, which is
+        precomputed for positions 0 to 63.
+        """
         layer, queries = self._layer, self._float_queries
         if queries is None or layer.weights.bias_pages is None:
             return
-        turned = _Rows(_FLOATS, self._capacity, layer.heads.padded_dim)
+        rotated = _EncodedRows(_FP32_KV, self._capacity, layer.heads.padded_dim)
         for row in loop(block.rows):
             query = layer.apply_rope(
-                queries.words.at(row), block.first_token, index * PAGE_TOKENS, backwards=True
+                queries.words.at(row), block.first_token, index * PAGE_TOKENS, inverse=True
             )
-            turned.store(row, _FLOATS.encode_query(query))
+            rotated.store(row, _FP32_KV.encode_query(query))
 
         def finish(row: Value, first: Value, sums: list[Value]) -> None:
             for i, vector in enumerate(sums):
                 scores[row, first + i, :] = vector
 
         bias_page = layer.weights.bias_pages.at(layer.rope_stage(block.first_token), block.kv_head)
-        self._multiply(turned, block.rows, bias_page, finish, [])
+        self._multiply(rotated, block.rows, bias_page, finish, [])
 
-    def _mix(self, block: QueryBlock, index: Value, scores: Array, ahead: Page) -> None:
+    def _accumulate_values(self, block: _QueryBlock, index: Value, scores: Array, ahead: Page) -> None:
+        """P·V for logical page `index`. Prefetches the keys of the page `ahead`."""
         page = self._layer.page(block.first_token, index, block.kv_head)
         for row in loop(block.rows):
-            peak = self.result[row, lanes(PEAK)]
-            weights = [exp(scores[row, vector, :] - peak) for vector in range(PAGE_VECTORS)]
-            self.result[row, lanes(TOTALS)] = sum(weights, self.result[row, lanes(TOTALS)])
-            self._weights.store(row, self._format.encode_weights(page, weights))
+            row_max = self.result[row, lanes(_MAX)]
+            probabilities = [exp(scores[row, vector, :] - row_max) for vector in range(PAGE_VECTORS)]
+            self.result[row, lanes(_SUM)] = sum(probabilities, self.result[row, lanes(_SUM)])
+            self._probabilities.store(row, self._format.encode_probabilities(page, probabilities))
 
         def finish(row: Value, first: Value, sums: list[Value]) -> None:
-            scale = self._weights.scales[row]
+            scale = self._probabilities.scales[row]
             for i, vector in enumerate(sums):
-                place = row, lanes(_MIXED + (first + i) * LANES)
+                place = row, lanes(_OUTPUT + (first + i) * LANES)
                 self.result[place] = fma(vector.to(f32), scale, self.result[place])
 
-        self._multiply(self._weights, block.rows, page["values"], finish, _side(ahead, "key"))
+        self._multiply(self._probabilities, block.rows, page["values"], finish, _page_arrays(ahead, "key"))
 
     def _multiply(
         self,
-        rows: _Rows,
+        rows: _EncodedRows,
         count: Value,
         matrix: Array,
         finish: Callable[[Value, Value, list[Value]], None],
         ahead: list[Array],
     ) -> None:
-        """Every row times `matrix[step, vector]`, in tiles. Rows past the last are computed and ignored."""
-        tallest, widest = target().tile
+        """`rows @ matrix[step, vector]`, in register tiles. Rows past `count` are computed and ignored.
+
+        `finish(row, first vector, sums)` receives each row of a tile. The arrays in `ahead` are prefetched.
+        """
+        max_height, max_vectors = target().tile
         vectors, (step_bytes, vector_bytes, _) = matrix.item_shape[0], matrix.strides
-        across = max(size for size in range(1, widest + 1) if vectors % size == 0)
+        tile_vectors = max(size for size in range(1, max_vectors + 1) if vectors % size == 0)
         for array in ahead[:-1]:
-            _fetch(array, 0, array.width * array.type.size)
-        for first in loop(count, step=tallest):
-            for height in buckets(minimum(count - first, tallest), sorted({1, tallest // 2, tallest})):
-                for column in loop(vectors, step=across):
+            _prefetch(array, 0, array.width * array.type.size)
+        for first in loop(count, step=max_height):
+            for height in buckets(
+                minimum(count - first, max_height), sorted({1, max_height // 2, max_height})
+            ):
+                for column in loop(vectors, step=tile_vectors):
                     tile = [
-                        [var(splat(rows.starts[first + row])) for _ in range(across)] for row in range(height)
+                        [var(splat(rows.starts[first + row])) for _ in range(tile_vectors)]
+                        for row in range(height)
                     ]
                     for step in loop(matrix.length):
                         for bulk in ahead[-1:]:
-                            _fetch(bulk, step * step_bytes + column * vector_bytes, across * vector_bytes)
-                        operands = [matrix[step, column + i, :] for i in range(across)]
+                            _prefetch(
+                                bulk, step * step_bytes + column * vector_bytes, tile_vectors * vector_bytes
+                            )
+                        operands = [matrix[step, column + i, :] for i in range(tile_vectors)]
                         for row, line in enumerate(tile):
                             word = splat(rows.words[first + row, step])
                             for sums, operand in zip(line, operands, strict=True):
@@ -402,22 +434,26 @@ class Segments:
                         finish(first + row, column, [sums.get() for sums in line])
 
 
-def _shaped(layer: AttentionLayer, scores: Value, head: Value, keys: Value, own_key: Value) -> Value:
-    """Scaled scores after the cap, ALiBi and the mask. `own_key` is the query's place among the `keys`."""
+def _masked_scores(
+    layer: AttentionLayer, scores: Value, head: Value, keys: Value, query_position: Value
+) -> Value:
+    """Applies the soft cap, ALiBi and the causal and window masks. `keys` holds each lane's position."""
     _, window, cap, _ = layer.params
     if cap:
         scores = soft_cap(scores, cap)
     if layer.weights.slopes is not None:
-        scores = fma((keys - own_key).to(f32), layer.weights.slopes[head], scores)
-    is_seen = (keys <= own_key) & (keys > own_key - window) if window else keys <= own_key
-    return select(is_seen, scores, _NEVER)
+        scores = fma((keys - query_position).to(f32), layer.weights.slopes[head], scores)
+    is_visible = (
+        (keys <= query_position) & (keys > query_position - window) if window else keys <= query_position
+    )
+    return select(is_visible, scores, _NEG_INF)
 
 
-def _side(page: Page, side: str) -> list[Array]:
-    """The arrays of a page's keys, or of its values: any scales, and then the bulk."""
+def _page_arrays(page: Page, side: str) -> list[Array]:
+    """A page's arrays for `side`, which is "key" or "value": any scales, and then the data."""
     return [page[name] for name in (f"{side}_scales", f"{side}s") if name in page]
 
 
-def _fetch(array: Array, start: Index, size: int) -> None:
+def _prefetch(array: Array, start: Index, size: int) -> None:
     for offset in range(0, size, CACHE_LINE):
         prefetch(array.base, start + offset)

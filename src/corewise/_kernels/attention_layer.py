@@ -1,4 +1,4 @@
-"""A layer's attention heads: where they lie in the QKV product, their RoPE, and their way into the cache."""
+"""One attention layer inside a kernel: its heads in the QKV product, QK-norm, RoPE and the KV cache write."""
 
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ class Heads:
 
     @property
     def group(self) -> int:
-        """Query heads that share a key and value head."""
+        """The GQA group size: query heads per KV head."""
         return self.num_heads // self.num_kv_heads
 
     @property
@@ -31,18 +31,21 @@ class Heads:
 
 
 class AttentionMetadata(NamedTuple, Generic[A]):
-    """Where a step's tokens stand in their sequences. All are `i64`."""
+    """The positions and block tables of a step's tokens. All are `i64`."""
 
     positions: A
     """`[token]`"""
     rope_stages: A
     """`[token]`: which of RoPE's sets of frequencies the token's sequence uses."""
     table_starts: A
-    """`[token]`: where the pages of the token's sequence begin in `block_table`."""
+    """`[token]`: the offset of the token's sequence in `block_table`."""
     block_table: A
+    """`[table_start + logical page]`: page ids."""
 
 
 class AttentionParams(NamedTuple):
+    """A layer's compile-time constants."""
+
     scale: float
     window: int | None = None
     soft_cap: float | None = None
@@ -50,18 +53,21 @@ class AttentionParams(NamedTuple):
 
 
 class AttentionWeights(NamedTuple, Generic[A]):
-    """What only some layers have. All are `f32`."""
+    """A layer's optional weights and tables. All are `f32`."""
 
     angles: A | None = None
-    """RoPE's: `[position, stage, cosines or sines, rotary_dim / 2]`"""
+    """RoPE's table, `[position, stage, (cos, sin), rotary_dim / 2]`."""
     query_norm: A | None = None
+    """`[head_dim]`: the weight of QK-norm, as is the next."""
     key_norm: A | None = None
     slopes: A | None = None
+    """`[head]`: ALiBi's slopes."""
     sinks: A | None = None
+    """`[head]`: the logits of attention sinks."""
     key_bias: A | None = None
-    """`[kv head, head_dim]`: too large for bytes, so it is taken off the keys and scored apart, in floats."""
+    """`[kv head, head_dim]`: a bias too large for an `int8` cache. Keys are stored without it."""
     bias_pages: A | None = None
-    """For each RoPE stage and KV head, the `fp32` keys of a first page that holds nothing but that bias."""
+    """`[stage, kv head, ...]`: `key_bias` after RoPE at positions 0 to 63, as the keys of an `fp32` page."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,15 +84,17 @@ class AttentionLayer:
     weights: AttentionWeights[Array]
 
     def page(self, token: Value, index: Value, kv_head: Value) -> Page:
-        """A head's part of the `index`-th page of a token's sequence."""
+        """One KV head of logical page `index` of a token's sequence."""
         page = self.metadata.block_table[self.metadata.table_starts[token] + index]
         return {name: array.at(page, kv_head) for name, array in self.cache.items()}
 
     def query(self, token: Value, head: Value) -> list[Value]:
+        """A query head after QK-norm and RoPE, as vectors."""
         query = self._normalized(self._head(token, head), self.weights.query_norm)
         return self.apply_rope(query, token, self.metadata.positions[token])
 
     def store(self, token: Value, kv_head: Value) -> None:
+        """Writes a token's key, after QK-norm and RoPE, and its value to the cache."""
         position, key_head = self.metadata.positions[token], self.heads.num_heads + kv_head
         key = self._normalized(self._head(token, key_head), self.weights.key_norm)
         if self.weights.key_bias is not None:
@@ -104,22 +112,22 @@ class AttentionLayer:
         return 0 if angles is None or angles.item_shape[0] == 1 else self.metadata.rope_stages[token]
 
     def apply_rope(
-        self, source: Array, token: Value, position: Value, *, backwards: bool = False
+        self, source: Array, token: Value, position: Value, *, inverse: bool = False
     ) -> list[Value]:
-        """A query's or key's vectors, after RoPE with the frequencies of the token's sequence."""
+        """Rotate-half RoPE at `position`, with the frequencies of the token's sequence."""
         if self.weights.angles is None:
             return self._vectors(source)
         angles = self.weights.angles.at(position, self.rope_stage(token))
-        half, turned = angles.width, scratch(f32, self.heads.padded_dim)
+        half, rotated = angles.width, scratch(f32, self.heads.padded_dim)
         for start, count in vector_spans(half):
             a, b = load_padded(source, start, count), load_padded(source, half + start, count)
             cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
-            sin = -sin if backwards else sin
-            store_first(turned, start, count, a * cos - b * sin)
-            store_first(turned, half + start, count, b * cos + a * sin)
+            sin = -sin if inverse else sin
+            store_first(rotated, start, count, a * cos - b * sin)
+            store_first(rotated, half + start, count, b * cos + a * sin)
         for start, count in vector_spans(self.heads.head_dim - 2 * half):
-            turned[lanes(2 * half + start, count)] = source[lanes(2 * half + start, count)]
-        return self._vectors(turned)
+            rotated[lanes(2 * half + start, count)] = source[lanes(2 * half + start, count)]
+        return self._vectors(rotated)
 
     def _normalized(self, head: Array, weight: Array | None) -> Array:
         if weight is None:

@@ -1,7 +1,7 @@
-"""Collectives as kernels, so that a step stays one native call.
+"""All-reduce and gather as kernels, so that a tensor-parallel step stays one native call.
 
-Every rank has an array of the same shape, and a row keeps its place as it travels. In a shared window the
-arrays are the same memory, so ranks need only wait for each other. Otherwise MPI moves the rows.
+Every rank has an array `slots[slot, row, width]`, and a row has the same index on sender and receiver. In an
+MPI shared window the arrays are the same memory, so ranks need only a barrier. Otherwise MPI moves the rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,19 +34,25 @@ from corewise._runtime.thread_context import ThreadContext, kernel
 A = TypeVar("A")
 
 Route: TypeAlias = Callable[[Value, Value], tuple[Index, Index]]
-"""From a sender and a receiver, the first row and the number of rows, counting through all the slots."""
+"""`(sender, receiver) -> (first row, row count)`, with rows numbered through all the slots."""
 
 FLAG_WORDS = 16
 """Counters lie two cache lines apart."""
 
 _SPINS = 1 << 7
 _YIELDS = 1 << 12
-"""A few milliseconds, in which any other thread that wants the core may have it."""
-_NAP_MICROSECONDS = 50
+"""A wait yields the core until this many tries, a few milliseconds, and then sleeps."""
+_SLEEP_US = 50
+
+
+_TASK_WIDTH = 512
+
+_ONE_HOP_TOKENS = 8
+"""Up to this many tokens, a second hop's latency costs more than the bytes that it saves."""
 
 
 class CommField(IntEnum):
-    """Addresses of C functions, and MPI's handles."""
+    """Indices in `CommHandle.words`: this rank, the addresses of C functions, and MPI's handles."""
 
     RANK = 0
     SCHED_YIELD = 1
@@ -58,38 +64,116 @@ class CommField(IntEnum):
 
 
 class CommHandle(NamedTuple, Generic[A]):
-    """All are `i64`. Only a shared window has the last two."""
+    """A communicator as kernels see it. All are `i64`, and only a shared window has the last two."""
 
     words: A
     arrivals: A | None = None
-    """`[rank, 0]`, in the window: how many times each rank has come to a transfer."""
-    turns: A | None = None
-    """`[thread, 0]`: the same, as each thread of this rank counts it."""
+    """`[rank, 0]`, in the window: how many barriers each rank has reached."""
+    epochs: A | None = None
+    """`[thread, 0]`: how many barriers each thread of this rank has reached."""
 
 
-def transfer(team: ThreadContext, link: CommHandle[Array], slots: Array, route: Route, ranks: int) -> None:
-    """Every thread calls this, after a barrier. On return it may read what the route brings to its rank."""
-    if link.arrivals is not None and link.turns is not None:
-        _meet(team, link.words, link.arrivals, link.turns, ranks)
+@kernel
+def all_reduce(
+    team: ThreadContext,
+    out: Array,
+    slots: Array,
+    comm: CommHandle[Array],
+    count: Array,
+    residual: Array | None,
+    *,
+    ranks: int,
+    senders: int,
+    unary_ops: UnaryOps,
+) -> None:
+    """`out[token] = unary_ops(Σ slots[rank, token]) + residual[token]`, over the first `senders` in order.
+
+    With few tokens, every rank receives every term. With many, it is a reduce-scatter into the last slot and
+    an all-gather, so that a rank's traffic does not grow with the number of ranks. Both give the same bits.
+    """
+    tokens, capacity = count[0], slots.item_shape[0]
+
+    def finish(terms: range) -> None:
+        for token, start in _parallel_vectors(team, 0, tokens, out.width):
+            place, result = (
+                (token, lanes(start)),
+                apply_unary(unary_ops, _sum_slots(slots, terms, token, start)),
+            )
+            out[place] = result if residual is None else result + residual[place]
+
+    def token_range(rank: Value, slot: Index) -> tuple[Value, Value]:
+        first = rank * tokens // ranks
+        return slot * capacity + first, (rank + 1) * tokens // ranks - first
+
+    def all_tokens(sender: Value, _: Value) -> tuple[Value, Value]:
+        return sender * capacity, select(sender < senders, tokens, 0)
+
+    is_two_hop = var(tokens > (_ONE_HOP_TOKENS if senders > 2 else capacity))
+    with when((tokens > 0) & ~is_two_hop):
+        _transfer(team, comm, slots, all_tokens, ranks)
+        finish(range(senders))
+    if senders > 2:
+        with when(is_two_hop.get()):
+            team.barrier()  # only one `parallel_for` is allowed between barriers
+            _transfer(team, comm, slots, lambda sender, receiver: token_range(receiver, sender), ranks)
+            for token, start in _parallel_vectors(
+                team, *token_range(comm.words[CommField.RANK], 0), out.width
+            ):
+                slots[ranks, token, lanes(start)] = _sum_slots(slots, range(senders), token, start)
+            team.barrier()
+            _transfer(team, comm, slots, lambda sender, _: token_range(sender, ranks), ranks)
+            finish(range(ranks, ranks + 1))
+
+
+@kernel
+def gather(team: ThreadContext, slots: Array, comm: CommHandle[Array], count: Array, *, ranks: int) -> None:
+    """Brings the first `count[0]` rows of every rank's slot to rank 0."""
+
+    def route(sender: Value, receiver: Value) -> tuple[Value, Value]:
+        return sender * slots.item_shape[0], select(receiver.equals(0), count[0], 0)
+
+    with when(count[0] > 0):
+        _transfer(team, comm, slots, route, ranks)
+
+
+def _sum_slots(slots: Array, terms: range, token: Value, start: Value) -> Value:
+    return reduce(add, (slots[term, token, lanes(start)] for term in terms))
+
+
+def _parallel_vectors(
+    team: ThreadContext, first: Index, tokens: Value, width: int
+) -> Iterator[tuple[Value, Value]]:
+    """Yields this thread's `(token, column)` vectors. Rows are split, so that even one token is parallel."""
+    parts = -(-width // _TASK_WIDTH)
+    for task in team.parallel_for(tokens * parts):
+        begin = task % parts * _TASK_WIDTH
+        for start in loop(minimum(begin + _TASK_WIDTH, width), start=begin, step=LANES):
+            yield first + task // parts, start
+
+
+def _transfer(team: ThreadContext, comm: CommHandle[Array], slots: Array, route: Route, ranks: int) -> None:
+    """Every thread calls this, after a team barrier. On return, the rows routed to this rank are readable."""
+    if comm.arrivals is not None and comm.epochs is not None:
+        _shared_barrier(team, comm.words, comm.arrivals, comm.epochs, ranks)
         return
     with when(team.index.equals(0)):
-        _send(link.words, slots, route, ranks)
+        _alltoallv(comm.words, slots, route, ranks)
     team.barrier()
 
 
-def _meet(team: ThreadContext, words: Array, arrivals: Array, turns: Array, ranks: int) -> None:
-    """Each thread watches for itself, which saves the team a barrier."""
-    turns[team.index, 0] = turn = turns[team.index, 0] + 1
+def _shared_barrier(team: ThreadContext, words: Array, arrivals: Array, epochs: Array, ranks: int) -> None:
+    """A barrier across ranks. Every thread polls the counters itself, which saves a team barrier."""
+    epochs[team.index, 0] = epoch = epochs[team.index, 0] + 1
     with when(team.index.equals(0)):
-        jit.atomic_swap(arrivals.address(words[CommField.RANK]), turn)
+        jit.atomic_swap(arrivals.address(words[CommField.RANK]), epoch)
     for rank in loop(ranks):
-        _wait_while(lambda: jit.atomic_load(arrivals.address(rank)) < turn, words)  # noqa: B023 (traced once)
+        _wait_while(lambda: jit.atomic_load(arrivals.address(rank)) < epoch, words)  # noqa: B023 (traced once)
 
 
-def _send(words: Array, slots: Array, route: Route, ranks: int) -> None:
-    """One `MPI_Ialltoallv` serves every route: it takes a single hop, and adds nothing up in its own order.
+def _alltoallv(words: Array, slots: Array, route: Route, ranks: int) -> None:
+    """One `MPI_Ialltoallv` serves every route: it takes one hop and, unlike `MPI_Allreduce`, sums nothing.
 
-    A handle is an `int` or a pointer, depending on the MPI. Either is passed as a whole word.
+    A handle is an `int` or a pointer, depending on the MPI. Either is passed as a 64-bit word.
     """
     rank, functions = words[CommField.RANK], _functions(words)
     sides = scratch(i32, 2, 2, ranks)  # [out or in, counts or displacements, peer]
@@ -122,89 +206,12 @@ def _functions(words: Array) -> Array:
 
 
 def _wait_while(condition: Callable[[], Value], words: Array) -> None:
-    """Spins, then yields, then naps: the awaited rank may need this very core."""
+    """Spins, then yields, then sleeps: the awaited rank may need this very core."""
     tries, functions = var(0), _functions(words)
     for _ in while_loop(condition):
         jit.spin_hint()
         with when((tries >= _SPINS) & (tries < _YIELDS)):
             jit.call(functions[CommField.SCHED_YIELD], returns_int=True)
         with when(tries >= _YIELDS):
-            jit.call(functions[CommField.USLEEP], jit.constant(i32, _NAP_MICROSECONDS), returns_int=True)
+            jit.call(functions[CommField.USLEEP], jit.constant(i32, _SLEEP_US), returns_int=True)
         tries.set(tries + 1)
-
-
-_TASK_WIDTH = 512
-
-_ONE_HOP_TOKENS = 8
-"""Up to this many, a second wait costs more than the bytes that it saves."""
-
-
-@kernel
-def all_reduce(
-    team: ThreadContext,
-    out: Array,
-    slots: Array,
-    link: CommHandle[Array],
-    count: Array,
-    residual: Array | None,
-    *,
-    ranks: int,
-    senders: int,
-    unary_ops: UnaryOps,
-) -> None:
-    """`out[token] = effects(Σ slots[rank, token]) + residual[token]`, over the first `senders` in order.
-
-    With few tokens, every rank fetches every term. With many, each sums a stretch of the tokens into a last
-    slot and the sums go round, so that a rank's traffic does not grow with their number. The bits are equal.
-    """
-    tokens, capacity = count[0], slots.item_shape[0]
-
-    def finish(terms: range) -> None:
-        for token, start in _vectors(team, 0, tokens, out.width):
-            place, result = (token, lanes(start)), apply_unary(unary_ops, _total(slots, terms, token, start))
-            out[place] = result if residual is None else result + residual[place]
-
-    def stretch(rank: Value, slot: Index) -> tuple[Value, Value]:
-        first = rank * tokens // ranks
-        return slot * capacity + first, (rank + 1) * tokens // ranks - first
-
-    def everything(sender: Value, _: Value) -> tuple[Value, Value]:
-        return sender * capacity, select(sender < senders, tokens, 0)
-
-    is_many = var(tokens > (_ONE_HOP_TOKENS if senders > 2 else capacity))
-    with when((tokens > 0) & ~is_many):
-        transfer(team, link, slots, everything, ranks)
-        finish(range(senders))
-    if senders > 2:
-        with when(is_many.get()):
-            team.barrier()  # there may be only one split between two
-            transfer(team, link, slots, lambda sender, receiver: stretch(receiver, sender), ranks)
-            for token, start in _vectors(team, *stretch(link.words[CommField.RANK], 0), out.width):
-                slots[ranks, token, lanes(start)] = _total(slots, range(senders), token, start)
-            team.barrier()
-            transfer(team, link, slots, lambda sender, _: stretch(sender, ranks), ranks)
-            finish(range(ranks, ranks + 1))
-
-
-@kernel
-def gather(team: ThreadContext, slots: Array, link: CommHandle[Array], count: Array, *, ranks: int) -> None:
-    """Brings the first `count[0]` rows of every rank's slot to rank 0."""
-
-    def route(sender: Value, receiver: Value) -> tuple[Value, Value]:
-        return sender * slots.item_shape[0], select(receiver.equals(0), count[0], 0)
-
-    with when(count[0] > 0):
-        transfer(team, link, slots, route, ranks)
-
-
-def _total(slots: Array, terms: range, token: Value, start: Value) -> Value:
-    return reduce(add, (slots[term, token, lanes(start)] for term in terms))
-
-
-def _vectors(team: ThreadContext, first: Index, tokens: Value, width: int) -> Iterator[tuple[Value, Value]]:
-    """This thread's share of some tokens' vectors. A row is cut up, so that even one is shared."""
-    parts = -(-width // _TASK_WIDTH)
-    for task in team.parallel_for(tokens * parts):
-        begin = task % parts * _TASK_WIDTH
-        for start in loop(minimum(begin + _TASK_WIDTH, width), start=begin, step=LANES):
-            yield first + task // parts, start

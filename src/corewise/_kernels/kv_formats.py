@@ -1,11 +1,11 @@
-"""How one head's keys and values lie in a page, and how attention multiplies by them.
+"""The KV cache's formats: the layout of one head in a page, and the two products of attention on it.
 
-Both of attention's products are a tile of rows, broadcast 32 bits at a time, against vectors of the page:
+Both products broadcast 32 bits of a query or of its probabilities against vectors of the page:
 
     keys    [step of the head's dimension, vector of 16 tokens]
     values  [step of the page's tokens,    vector of 16 dimensions]
 
-A step is what 32 bits hold: one float, or four bytes.
+A *step* is what 32 bits hold: one float, or four bytes.
 """
 
 from abc import ABC, abstractmethod
@@ -52,20 +52,21 @@ Page: TypeAlias = dict[str, Array]
 
 
 class EncodedRow(NamedTuple):
-    """A query, or a page's probabilities, encoded as the broadcast side of a product."""
+    """A query, or a page's probabilities, encoded as the broadcast operand of a product."""
 
     words: Sequence[Value]
     scale: Value
     """Multiplies the finished sums."""
     start: Value
-    """What the sums begin from."""
+    """The accumulators' initial value, which cancels the keys' zero point."""
 
 
 class KVFormat(ABC):
     name: str
     word: Type
-    """The type of a row's words, and of the sums."""
+    """The type of an encoded row's words, and of the accumulators."""
     step: int
+    """Elements in a word."""
 
     def __repr__(self) -> str:
         return self.name
@@ -76,7 +77,7 @@ class KVFormat(ABC):
 
     @abstractmethod
     def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
-        """Stores only finite numbers, as `store_value` does: a stale slot times zero must be zero."""
+        """Stores only finite numbers, as `store_value` does, so that a masked stale slot adds zero."""
 
     @abstractmethod
     def store_value(self, page: Page, slot: Value, value: Sequence[Value]) -> None: ...
@@ -85,7 +86,7 @@ class KVFormat(ABC):
     def encode_query(self, query: Sequence[Value]) -> EncodedRow: ...
 
     @abstractmethod
-    def encode_weights(self, page: Page, weights: Sequence[Value]) -> EncodedRow: ...
+    def encode_probabilities(self, page: Page, probabilities: Sequence[Value]) -> EncodedRow: ...
 
     @abstractmethod
     def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
@@ -93,7 +94,7 @@ class KVFormat(ABC):
 
     @abstractmethod
     def scores(self, page: Page, vector: Index, sums: Value) -> Value:
-        """Finished sums with a vector of keys, as `f32`."""
+        """Dequantizes the finished sums for one vector of 16 keys to `f32`."""
 
 
 class FloatKV(KVFormat):
@@ -121,8 +122,8 @@ class FloatKV(KVFormat):
     def encode_query(self, query: Sequence[Value]) -> EncodedRow:
         return EncodedRow(query, constant(f32, 1.0), constant(f32, 0.0))
 
-    def encode_weights(self, page: Page, weights: Sequence[Value]) -> EncodedRow:
-        return self.encode_query(weights)
+    def encode_probabilities(self, page: Page, probabilities: Sequence[Value]) -> EncodedRow:
+        return self.encode_query(probabilities)
 
     def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
         return fma(widen(vector), word, sums)
@@ -132,11 +133,11 @@ class FloatKV(KVFormat):
 
 
 class Int8KV(KVFormat):
-    """Bytes with one scale per token and head, multiplied as integers and never dequantized.
+    """Symmetric int8 with one scale per token and head, multiplied as integers and never dequantized.
 
-    Queries and keys are rotated alike, which keeps their products and spreads their outliers.
-    Probabilities take in their values' scales and are rounded to bytes a page at a time; with one scale for
-    a whole long row, most of them would round to zero.
+    Queries and keys get the same Hadamard rotation, which keeps their products and spreads their outliers.
+    Probabilities are multiplied by their values' scales and quantized to `u8` a page at a time; with one
+    scale for a whole long row, most of them would round to zero.
     """
 
     name, word, step = "int8", i32, 4
@@ -174,8 +175,8 @@ class Int8KV(KVFormat):
             [vector.view(i32) for vector in codes], scale / rotation_block(LANES * len(query)), start
         )
 
-    def encode_weights(self, page: Page, weights: Sequence[Value]) -> EncodedRow:
-        scaled = [w * page["value_scales"][lanes(i * LANES)] for i, w in enumerate(weights)]
+    def encode_probabilities(self, page: Page, probabilities: Sequence[Value]) -> EncodedRow:
+        scaled = [w * page["value_scales"][lanes(i * LANES)] for i, w in enumerate(probabilities)]
         top = maximum(reduce_max(reduce(maximum, scaled)), TINY)
         inverse = 255.0 / top
         codes = concat([round_to_int(w * inverse).to(u8) for w in scaled])

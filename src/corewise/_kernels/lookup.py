@@ -1,4 +1,4 @@
-"""Kernels that fetch rows: an embedding's, and those of the tokens that need logits."""
+"""Kernels that gather rows: the embedding lookup, and the hidden states of the tokens that need logits."""
 
 from corewise._kernels.formats import PANEL, MatrixArrays, TableFormat
 from corewise._kernels.matmul_input import WIDTH_MULTIPLE
@@ -20,9 +20,10 @@ def embed(
     format: TableFormat,
     width: int,
 ) -> None:
-    """`out[token] = table[ids[token]]`, undoing the rotation and channel scaling of a quantized table.
+    """`out[token] = table[ids[token]]`, dequantized. `out` is `f32[token, padded width]`.
 
-    `channels` are those that `prepare` would apply to an input of the table.
+    With `channels`, the table's channel scales as `pack_input` takes them, the rotation and scaling are
+    undone.
     """
     row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
     for token in team.parallel_for(count[0]):

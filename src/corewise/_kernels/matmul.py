@@ -1,4 +1,4 @@
-"""The one matmul, with all that is fused into it: the norm before, and the bias, gate or residual after."""
+"""The matmul for every weight format, fused with the norm before it and the epilogue after it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from corewise._kernels.microkernels import (
     BLOCK_PANELS,
     Operands,
     blocked_product,
-    few_tokens,
+    max_streamed_tokens,
     streamed_product,
 )
 from corewise._runtime.jit import LANES, Array, Index, Value, lanes, loop, scratch, select, target, when
@@ -20,22 +20,22 @@ from corewise._runtime.thread_context import ThreadContext, kernel
 BLOCK_ROWS = BLOCK_PANELS * PANEL
 """Matrices are padded with zero rows to a multiple of this."""
 
-_FEW_PANELS = 2
-"""Panels in a task when tokens are few: a gate and its value, and small enough to share out evenly."""
+_STREAMED_PANELS = 2
+"""Panels in a streamed task: a gate and its up panel, and small enough to balance the threads."""
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a product once its bias is added."""
+    """The elementwise work on a product, after its bias is added."""
 
     unary_ops: UnaryOps = ()
     gate: UnaryOps | None = None
-    """With this, panels alternate between gates and values: the result is `gate(a) * effects(b)`."""
+    """For a gated MLP, whose panels alternate between gate and up: `gate(a) * unary_ops(b)`."""
     multiplies: bool = False
-    """Whether the result is multiplied by the residual, where otherwise that is added."""
+    """Whether the result is multiplied by the residual instead of added to it."""
 
 
 def chunk_tokens() -> int:
-    """Tokens that pass over weights once they are unpacked: enough to repay that, few enough to stay in L2.
+    """Tokens in a task of the blocked path: enough to repay unpacking the weights, few enough to fit L2.
 
     A multiple of every tile's height.
     """
@@ -59,9 +59,10 @@ def matmul(
     epilogue: Epilogue = Epilogue(),
     column_slice: ColumnSlice | None = None,
 ) -> None:
-    """`out[token] = ending(weights @ source[token] + bias) + residual[token]`, for `count[0]` tokens.
+    """`out[token] = epilogue(weights @ norm(source.x[token]) + bias) + residual[token]`
 
-    `x` is room to prepare the source in.
+    For `count[0]` tokens of `width` inputs. `out` and `residual` are `f32[token, padded outputs]`, and `x` is
+    a workspace for the packed input.
     """
     tokens = count[0]
     first_row = pack_input(
@@ -74,30 +75,32 @@ def matmul(
         norm_spec,
         column_slice,
     )
-    product = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
-    few = tokens <= few_tokens(format)
-    panels = select(few, _FEW_PANELS, BLOCK_PANELS)
+    tasks = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
+    is_streamed = tokens <= max_streamed_tokens(format)
+    panels = select(is_streamed, _STREAMED_PANELS, BLOCK_PANELS)
     blocks = weights["codes"].length // panels
     chunks = (tokens + chunk_tokens() - 1) // chunk_tokens()
 
-    with product.blocked.session(~few):
+    with tasks.blocked.session(~is_streamed):
         for task in team.parallel_for(chunks * blocks):
             chunk, panel = task // blocks, task % blocks * panels
             first = chunk * tokens // chunks
-            product.run(0, panel, panels, first, (chunk + 1) * tokens // chunks - first)
+            tasks.run(0, panel, panels, first, (chunk + 1) * tokens // chunks - first)
 
 
 class OutputWriter(NamedTuple):
+    """Applies the bias, epilogue and residual, and stores the result."""
+
     out: Array
     bias: Array | None
     residual: Array | None
     epilogue: Epilogue
 
-    def write(self, token: Value, origin: Index, panel: Value, a: Value, b: Value) -> None:
-        """`a` and `b` are a token's products with a panel and the one after it."""
+    def write(self, token: Value, base_panel: Index, panel: Value, a: Value, b: Value) -> None:
+        """`a` and `b` are a token's products with `panel` and the next."""
         unary_ops, gate, multiplies = self.epilogue
         if self.bias is not None:
-            a, b = (x + self.bias[lanes((origin + panel + i) * PANEL)] for i, x in enumerate((a, b)))
+            a, b = (x + self.bias[lanes((base_panel + panel + i) * PANEL)] for i, x in enumerate((a, b)))
         if gate is None:
             results = [(panel, apply_unary(unary_ops, a)), (panel + 1, apply_unary(unary_ops, b))]
         else:
@@ -110,7 +113,7 @@ class OutputWriter(NamedTuple):
 
 
 class MatmulTasks:
-    """A thread's tasks, each a few panels against a chunk of the prepared rows."""
+    """A thread's matmul tasks, each a few panels times a chunk of the packed input's rows."""
 
     def __init__(
         self,
@@ -126,21 +129,24 @@ class MatmulTasks:
         self._sums = scratch(format.sum_type, chunk_tokens(), BLOCK_PANELS, LANES)
         self.blocked = blocked_product(self._operands)
 
-    def run(self, origin: Index, panel: Value, panels: Index, first: Value, tokens: Value) -> None:
-        """Panels count from `origin`, where a matrix begins in its stack. Many tokens take a whole block."""
+    def run(self, base_panel: Index, panel: Value, panels: Index, first: Value, tokens: Value) -> None:
+        """`panel` counts from `base_panel`, where an expert's matrix begins in its stack.
+
+        With too many tokens to stream, `panels` must be `BLOCK_PANELS`.
+        """
         operands, sums, row = self._operands, self._sums, self._first_row + first
-        few = tokens <= few_tokens(operands.format)
-        if few_tokens(operands.format):
-            with when(few):
-                streamed_product(operands, sums, origin + panel, panels, row, tokens)
-        with when(~few):
-            self.blocked.run(sums, origin + panel, row, tokens)
+        is_streamed = tokens <= max_streamed_tokens(operands.format)
+        if max_streamed_tokens(operands.format):
+            with when(is_streamed):
+                streamed_product(operands, sums, base_panel + panel, panels, row, tokens)
+        with when(~is_streamed):
+            self.blocked.run(sums, base_panel + panel, row, tokens)
         for token, pair in _pairs(tokens, panels):
             a, b = (
-                operands.finish(sums[token, pair + i, :], row + token, origin + panel + pair + i)
+                operands.finish(sums[token, pair + i, :], row + token, base_panel + panel + pair + i)
                 for i in range(2)
             )
-            self._writer.write(first + token, origin, panel + pair, a, b)
+            self._writer.write(first + token, base_panel, panel + pair, a, b)
 
 
 def _pairs(tokens: Value, panels: Index) -> Iterator[tuple[Value, Value]]:

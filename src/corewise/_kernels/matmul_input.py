@@ -1,4 +1,4 @@
-"""Prepares a matmul's input: norm, channel scaling, rotation and quantization in one pass over each row."""
+"""Packs a matmul's input: norm, channel scaling, rotation and quantization, a row at a time."""
 
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -39,49 +39,52 @@ WIDTH_MULTIPLE = 32
 """Matrices and their inputs are padded with zeros to a multiple of this width."""
 
 SLAB_BYTES = 256
-"""Inputs are stored a slab at a time for all tokens, the order in which the matmul streams through them."""
+"""The packed input is tiled along its width into slabs, each holding this much of every row."""
 
 _SPARE_ROWS = 33
-"""The matmul reads, and ignores, up to a tile of rows too many. An odd count spreads slabs over L1's sets."""
+"""The matmul reads, and ignores, up to a tile of extra rows. An odd count spreads slabs over L1's sets."""
 
 
 class MatmulInput(NamedTuple, Generic[A]):
     x: A
     """`f32[token, width]`"""
     norm_weight: A | None = None
-    """If there is one, rows are normalised and multiplied by it."""
+    """`f32[width]`. Without it there is no norm."""
     norm_bias: A | None = None
-    """Added after the gain."""
+    """`f32[width]`"""
     channels: A | None = None
-    """For a rotated format. Rows are multiplied by these, rotated, and rounded to bytes with one scale."""
+    """`f32[padded width]`: a rotated format's channel scales, applied before the Hadamard rotation."""
     order: A | None = None
-    """`i32[width]`: the input that each column of the weights meets, if they are not in order."""
+    """`i32[padded width]`: the input channel of each weight column, for GPTQ's act-order."""
 
 
 class ColumnSlice(NamedTuple):
-    """For some columns of a wider matrix. The source meets a stretch of them, and zeros meet the rest."""
+    """Tensor parallelism: this rank's input fills columns `[start, start + length)`.
+
+    Zeros pad it to whole Hadamard blocks.
+    """
 
     start: int
     length: int
     rotation_block: int
-    """That of the wider matrix."""
+    """The Hadamard block size of the unsharded matrix."""
 
 
 class PackedInput(NamedTuple, Generic[A]):
-    """Each row's entry in each array has cache lines of its own."""
+    """The input as the microkernels read it. No two rows share a cache line, so threads pack them apart."""
 
     values: A
     """`[slab, row, SLAB_BYTES]` of the format's input type."""
     scales: A
-    """`f32[row, 0]`. This and the next are for rotated formats."""
+    """`f32[row, 0]`: the per-token scale. This and the next are for rotated formats."""
     totals: A
-    """`i32[row, 0]`: the sum of a row's bytes."""
+    """`i32[row, 0]`: the sum of a row's int8 values, for the zero-point correction."""
     group_totals: A
-    """`i32[slab, row, part]`: the sum of a part's bytes. For a grouped format, times minus its `excess`."""
+    """`i32[slab, row, subgroup]`: the sum of its int8 values; in a grouped format, times `-zero_point()`."""
     group_scales: A
-    """`f32[slab, row, group]`. This and the next are for grouped formats."""
+    """`f32[slab, row, group]`: the per-group scale. This and the next are for grouped formats."""
     group_sums: A
-    """`f32[slab, row, part]`: the sum of a part's bytes, times their scale."""
+    """`f32[slab, row, subgroup]`: the sum of its dequantized values, which the weights' offset multiplies."""
 
 
 def packed_input_layout(
@@ -110,25 +113,26 @@ def pack_input(
     norm_spec: NormSpec,
     column_slice: ColumnSlice | None = None,
 ) -> Value:
-    """`source_of(row)` has that one row as its `x`. Returns the row of `out` that holds the first.
+    """Packs `rows` rows, where `source_of(row).x` is one row. Returns the first one's index in `out`.
 
-    A lone row is prepared by every thread, each in a row of its own. That takes no longer than watching
-    one thread do it, and saves the barrier.
+    Every thread packs its own copy of a single row. That takes no longer than waiting for one thread to do
+    it, and saves a barrier.
     """
     with when(rows.equals(1)):
-        _store(out, team.index, _floats(source_of(0), width, norm_spec, column_slice), format)
+        _store(out, team.index, _transformed(source_of(0), width, norm_spec, column_slice), format)
     with when(rows > 1):
         for row in team.parallel_for(rows):
-            _store(out, row, _floats(source_of(row), width, norm_spec, column_slice), format)
+            _store(out, row, _transformed(source_of(row), width, norm_spec, column_slice), format)
         team.barrier()
     return select(rows > 1, 0, team.index)
 
 
-def _floats(
+def _transformed(
     source: MatmulInput[Array], width: int, norm_spec: NormSpec, column_slice: ColumnSlice | None
 ) -> Array:
+    """One row after the norm, channel scales, rotation and reordering, as `f32[padded width]`."""
     if column_slice and column_slice.length < width:
-        source = source._replace(x=_among_zeros(source.x, width, column_slice))
+        source = source._replace(x=_zero_padded(source.x, width, column_slice))
     row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
     row[lanes(row.width - LANES)] = 0.0
     for start, value in normalized(source.x, width, source.norm_weight, source.norm_bias, norm_spec):
@@ -143,7 +147,7 @@ def _floats(
     return ordered
 
 
-def _among_zeros(x: Array, width: int, column_slice: ColumnSlice) -> Array:
+def _zero_padded(x: Array, width: int, column_slice: ColumnSlice) -> Array:
     row = scratch(f32, round_up(width, LANES))
     for start in loop(row.width, step=LANES):
         row[lanes(start)] = 0.0
@@ -152,45 +156,49 @@ def _among_zeros(x: Array, width: int, column_slice: ColumnSlice) -> Array:
     return row
 
 
-def _store(out: PackedInput[Array], place: Value, row: Array, format: WeightFormat) -> None:
+def _store(out: PackedInput[Array], out_row: Value, row: Array, format: WeightFormat) -> None:
     if isinstance(format, GroupedFormat):
-        return _quantize_groups(out, place, row, format)
+        return _quantize_groups(out, out_row, row, format)
     if format.is_rotated:
-        return _quantize(out, place, row)
+        return _quantize_row(out, out_row, row)
     slab = out.values.width
     for start in loop(row.width, step=LANES):
         value = row[lanes(start)]
-        out.values[start // slab, place, lanes(start % slab)] = (
+        out.values[start // slab, out_row, lanes(start % slab)] = (
             to_bf16(value) if out.values.type == bf16 else value
         )
     return None
 
 
-def _quantize_groups(out: PackedInput[Array], place: Value, row: Array, format: GroupedFormat) -> None:
+def _quantize_groups(out: PackedInput[Array], out_row: Value, row: Array, format: GroupedFormat) -> None:
+    """Symmetric int8 with a scale per group."""
     for start in loop(row.width, step=format.group):
         slab, column, values = start // SLAB_BYTES, start % SLAB_BYTES, row[lanes(start, format.group)]
-        out.group_scales[slab, place, column // format.group] = scale = byte_scale(magnitude_bits(values))
+        out.group_scales[slab, out_row, column // format.group] = scale = byte_scale(magnitude_bits(values))
         codes = round_to_int(values * (1.0 / scale))
-        out.values[slab, place, lanes(column, format.group)] = codes.to(i8)
-        for part, each in enumerate(map(reduce_sum, split(codes, format.group // format.part))):
-            if format.excess():
-                out.group_totals[slab, place, column // format.part + part] = each * -format.excess()
+        out.values[slab, out_row, lanes(column, format.group)] = codes.to(i8)
+        for subgroup, each in enumerate(map(reduce_sum, split(codes, format.group // format.subgroup))):
+            if format.zero_point():
+                out.group_totals[slab, out_row, column // format.subgroup + subgroup] = (
+                    each * -format.zero_point()
+                )
             if format.scheme.offset:
-                out.group_sums[slab, place, column // format.part + part] = each.to(f32) * scale
+                out.group_sums[slab, out_row, column // format.subgroup + subgroup] = each.to(f32) * scale
 
 
-def _quantize(out: PackedInput[Array], place: Value, row: Array) -> None:
-    peaks = var(zeros(i32, WIDTH_MULTIPLE))
+def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array) -> None:
+    """Symmetric int8 with one scale for the row."""
+    absmax = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
-        peaks.set(maximum(magnitude_bits(row[lanes(start, WIDTH_MULTIPLE)]), peaks))
-    scale = byte_scale(peaks.get())
+        absmax.set(maximum(magnitude_bits(row[lanes(start, WIDTH_MULTIPLE)]), absmax))
+    scale = byte_scale(absmax.get())
     inverse = 1.0 / scale
     sums = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
         slab, column = start // SLAB_BYTES, start % SLAB_BYTES
         codes = round_to_int(row[lanes(start, WIDTH_MULTIPLE)] * inverse)
-        out.values[slab, place, lanes(column, WIDTH_MULTIPLE)] = codes.to(i8)
+        out.values[slab, out_row, lanes(column, WIDTH_MULTIPLE)] = codes.to(i8)
         sums.set(sums + codes)
         if target().prefers_dot2:
-            out.group_totals[slab, place, column // WIDTH_MULTIPLE] = reduce_sum(codes)
-    out.scales[place, 0], out.totals[place, 0] = scale, reduce_sum(sums)
+            out.group_totals[slab, out_row, column // WIDTH_MULTIPLE] = reduce_sum(codes)
+    out.scales[out_row, 0], out.totals[out_row, 0] = scale, reduce_sum(sums)

@@ -1,7 +1,7 @@
-"""The matmul's inner loops: streamed for few tokens, and blocked in L1 for many.
+"""The matmul's microkernels: streamed from memory for few tokens, and blocked in L1 for many.
 
-A weight format supplies the unpacking and an instruction set the dot product. Every inner loop leaves the
-same bits in `sums[token, panel]`.
+A weight format supplies the unpacking and an instruction set the dot product. Every microkernel leaves the
+same bits in `sums[token, panel, lane]`.
 """
 
 import math
@@ -44,11 +44,20 @@ from corewise._runtime.jit import (
     zeros,
 )
 
-SLAB_STEPS = SLAB_BYTES // 4
+_SLAB_STEPS = SLAB_BYTES // 4
+
+
+_PREFETCH_BYTES = 4096
+
+
+BLOCK_PANELS = 4
+"""Panels in a task of the blocked path."""
 
 
 @dataclass
 class Operands:
+    """A weight matrix of `groups` groups a panel, and the packed input."""
+
     format: WeightFormat
     weights: MatrixArrays
     x: PackedInput[Array]
@@ -56,17 +65,17 @@ class Operands:
 
     @property
     def slab_groups(self) -> int:
-        return SLAB_STEPS // self.format.steps
+        return _SLAB_STEPS // self.format.steps
 
     @property
     def words(self) -> Array:
-        """The inputs as `[slab, row, step]`."""
+        """The input as 32-bit words, `[slab, row, step]`."""
         return self.x.values.view(f32 if self.format.input_type == f32 else i32)
 
     def each_group(
         self, row: Value, start: Value | int, count: Value | int
     ) -> Iterator[tuple[Value, GroupInputs]]:
-        """Counts groups from `start`, where a slab begins, each with its inputs from `row` on."""
+        """Yields `count` groups, numbered from the slab-aligned `start`, with their inputs from `row` on."""
         for first in loop(count, step=self.slab_groups):
             slab = (start + first) // self.slab_groups
             arrays = {kind: getattr(self.x, f"group_{kind}") for kind in ("totals", "scales", "sums")}
@@ -77,7 +86,7 @@ class Operands:
                 yield first + group, _GroupInputs(self.format, rows, group)
 
     def prefetch(self, panel: Value, group: Value) -> None:
-        """Groups may be counted on past a panel's end, into the next."""
+        """Prefetches one group's weights. `group` may run past the panel's end, into the next."""
         for name, array in self.weights.items():
             if name != "scales":
                 common = math.gcd(array.strides[0], self.groups)
@@ -86,6 +95,7 @@ class Operands:
                     prefetch(array.address(panel), group * size // groups + offset)
 
     def finish(self, sums: Value, row: Value, panel: Value) -> Value:
+        """Dequantizes a token's finished sums for one panel to `f32`."""
         result = self.format.finish(self.weights, panel, sums, lambda: self.x.totals[row, 0])
         return result * self.x.scales[row, 0] if self.format.is_rotated else result
 
@@ -98,43 +108,42 @@ class _GroupInputs(NamedTuple):
     def word(self, token: int, step: int) -> Value:
         return self._load("words", self.format.steps, token, step)
 
-    def note(self, kind: str, token: int, part: int = 0) -> Value:
+    def statistic(self, kind: str, token: int, subgroup: int = 0) -> Value:
         format = self.format
-        parts = format.group // format.part if isinstance(format, GroupedFormat) and kind != "scales" else 1
-        return self._load(kind, parts, token, part)
+        subgroups = (
+            format.group // format.subgroup if isinstance(format, GroupedFormat) and kind != "scales" else 1
+        )
+        return self._load(kind, subgroups, token, subgroup)
 
     def _load(self, kind: str, per_group: int, token: int, index: int) -> Value:
-        """From one address for the whole group and a constant offset, which spares the scalar registers."""
+        """Uses one base address for the group and constant offsets, which spares scalar registers."""
         rows = self.rows[kind]
         return splat(replace(rows, base=rows.address(0, self.group * per_group))[token, index])
 
 
-def uses_tiles(format: WeightFormat) -> bool:
+def _uses_amx(format: WeightFormat) -> bool:
     return target().has_tiles and (format.is_rotated or format.input_type == bf16)
 
 
-_PREFETCH_BYTES = 4096
+def _streamed_heights() -> list[int]:
+    """The token counts that have their own unrolled loop. Accumulators take up to half the registers."""
+    limit = 8 if target().has_tiles else target().vectors // 2
+    return [height for height in (1, 2, 3, 4, 6, 8, 12, 16) if height <= limit]
 
 
-def _heights() -> list[int]:
-    """The token counts that have a streamed loop of their own, up to half the registers."""
-    tallest = 8 if target().has_tiles else target().vectors // 2
-    return [height for height in (1, 2, 3, 4, 6, 8, 12, 16) if height <= tallest]
-
-
-def few_tokens(format: WeightFormat) -> int:
-    """Up to this many tokens, streaming is the faster way."""
-    if not uses_tiles(format):
-        return 2 * _heights()[-1]
-    # Tiles round floats in an order of their own, so for equal bits they must take every token count.
-    return _heights()[-1] if format.is_rotated else 0
+def max_streamed_tokens(format: WeightFormat) -> int:
+    """Up to this many tokens, `streamed_product` is faster than `blocked_product`."""
+    if not _uses_amx(format):
+        return 2 * _streamed_heights()[-1]
+    # AMX sums floats in another order, so for equal bits it must take every token count.
+    return _streamed_heights()[-1] if format.is_rotated else 0
 
 
 def streamed_product(
     operands: Operands, sums: Array, first_panel: Value, panels: Index, first_row: Value, tokens: Value
 ) -> None:
-    """One panel at a time: a single stream reads faster than several."""
-    format, heights = operands.format, _heights()
+    """Unpacks weights in registers, one panel at a time: a single stream reads faster than several."""
+    format, heights = operands.format, _streamed_heights()
     ahead = _PREFETCH_BYTES * operands.groups // operands.weights["codes"].strides[0]
     for column in loop(panels):
         if "scales" in operands.weights:
@@ -142,27 +151,32 @@ def streamed_product(
         for first in loop(tokens, step=heights[-1]):
             for height in buckets(minimum(tokens - first, heights[-1]), heights):
                 running = [var(zeros(format.sum_type)) for _ in range(height)]
-                # So few sums would wait on each other. Integers, whose order is free, restart each group.
+                # Few accumulators would be latency-bound. Integer sums may be reordered, so each group
+                # gets fresh ones.
                 restarts = format.is_rotated and 4 * height <= heights[-1]
                 for group, inputs in operands.each_group(first_row + first, 0, operands.groups):
                     operands.prefetch(first_panel + column, group + ahead)
                     tile = [[var(zeros(format.sum_type)) if restarts else each] for each in running]
                     vectors = format.unpack(operands.weights, first_panel + column, group)
                     format.multiply(tile, [vectors], inputs)
-                    for each, (part,) in zip(running, tile, strict=True) if restarts else ():
-                        each.set(each + part)
+                    for each, (group_sums,) in zip(running, tile, strict=True) if restarts else ():
+                        each.set(each + group_sums)
                 for token, each in enumerate(running):
                     sums[first + token, column, :] = each
 
 
-BLOCK_PANELS = 4
+def blocked_product(operands: Operands) -> "_BlockedProduct":
+    if _uses_amx(operands.format):
+        return _AmxProduct(operands)
+    kind = _Dot8Product if target().has_dot8 and operands.format.is_rotated else _BlockedProduct
+    return kind(operands, *operands.format.tile())
 
 
-class _Block(NamedTuple):
-    """Weights in scratch, and where the ones after them begin."""
+class _WeightBlock(NamedTuple):
+    """Unpacked weights in scratch, and the start of the next block, for prefetching."""
 
     vectors: Array
-    """`[panel, vector]`, with each group's vectors in a row."""
+    """`[panel, group * group_vectors + vector, lane]`"""
     group_vectors: int
     start: Value
     groups: Value
@@ -174,34 +188,42 @@ class _Block(NamedTuple):
         return (vectors[i, :] for i in range(self.group_vectors))
 
 
-class _Blocked:
-    """Unpacks `across` panels as deep as half of L1 holds, and passes register tiles over them."""
+class _BlockedProduct:
+    """Unpacks `tile_panels` panels as deep as half of L1 holds, and passes register tiles over them."""
 
-    def __init__(self, operands: Operands, height: int, across: int) -> None:
-        self.operands, self.format, self.height, self.across = operands, operands.format, height, across
-        slabs = max(1, target().l1_bytes // 2 // (across * SLAB_STEPS * CACHE_LINE))
+    def __init__(self, operands: Operands, height: int, tile_panels: int) -> None:
+        self.operands, self.format, self.height, self.tile_panels = (
+            operands,
+            operands.format,
+            height,
+            tile_panels,
+        )
+        slabs = max(1, target().l1_bytes // 2 // (tile_panels * _SLAB_STEPS * CACHE_LINE))
         self.depth = slabs * operands.slab_groups
 
     @contextmanager
     def session(self, in_use: Value) -> Iterator[None]:
+        """Surrounds a thread's calls of `run`. AMX configures and releases its tiles here."""
         yield
 
     def run(self, sums: Array, first_panel: Value, first_row: Value, tokens: Value) -> None:
-        passes, whole = (tokens + self.height - 1) // self.height, self.across * self.depth
-        share = (whole + passes - 1) // passes
+        passes, block_groups = (tokens + self.height - 1) // self.height, self.tile_panels * self.depth
+        groups_per_pass = (block_groups + passes - 1) // passes
         for token in loop(passes * self.height):
             for panel in range(BLOCK_PANELS):
                 sums[token, panel, :] = 0
-        for column in loop(BLOCK_PANELS, step=self.across):
+        for column in loop(BLOCK_PANELS, step=self.tile_panels):
             for start in loop(self.operands.groups, step=self.depth):
                 block = self._unpack(first_panel + column, start)
                 for index in loop(passes):
-                    self._fetch(block, index * share, minimum((index + 1) * share, whole))
+                    self._prefetch(
+                        block, index * groups_per_pass, minimum((index + 1) * groups_per_pass, block_groups)
+                    )
                     first = index * self.height
-                    self._pass(sums.after(first), column, block, first_row + first)
+                    self._multiply_tile(sums.after(first), column, block, first_row + first)
 
-    def _fetch(self, block: _Block, start: Value, stop: Value) -> None:
-        """Each pass asks for its share of the next block's groups, so that memory works meanwhile."""
+    def _prefetch(self, block: _WeightBlock, start: Value, stop: Value) -> None:
+        """Each pass prefetches its share of the next block, which overlaps memory with compute."""
         for ahead in loop(stop, start=start):
             self.operands.prefetch(
                 block.next_panel + ahead // self.depth, block.next_start + ahead % self.depth
@@ -210,39 +232,49 @@ class _Blocked:
     def _arrange(self, vectors: list[Value]) -> list[Value]:
         return vectors
 
-    def _unpack(self, first_panel: Value, start: Value) -> _Block:
+    def _unpack(self, first_panel: Value, start: Value) -> _WeightBlock:
         groups = minimum(self.operands.groups - start, self.depth)
-        for column in loop(self.across):
+        for column in loop(self.tile_panels):
             for group in loop(groups):
                 unpacked = self.format.unpack(self.operands.weights, first_panel + column, start + group)
                 vectors = self._arrange(list(unpacked))
                 count, type = len(vectors), vectors[0].type
-                array = scratch(type.scalar, self.across, self.depth * count, type.lanes)
+                array = scratch(type.scalar, self.tile_panels, self.depth * count, type.lanes)
                 for index, vector in enumerate(vectors):
                     array[column, group * count + index, :] = vector
         is_last = start + self.depth >= self.operands.groups
-        following = first_panel + select(is_last, self.across, 0), select(is_last, 0, start + self.depth)
-        return _Block(array, count, start, groups, *following)
+        next_block = (
+            first_panel + select(is_last, self.tile_panels, 0),
+            select(is_last, 0, start + self.depth),
+        )
+        return _WeightBlock(array, count, start, groups, *next_block)
 
-    def _pass(self, sums: Array, column: Value, block: _Block, row: Value) -> None:
-        tile = [[var(sums[token, column + i, :]) for i in range(self.across)] for token in range(self.height)]
+    def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
+        tile = [
+            [var(sums[token, column + i, :]) for i in range(self.tile_panels)] for token in range(self.height)
+        ]
         for group, inputs in self.operands.each_group(row, block.start, block.groups):
-            self.format.multiply(tile, [block.group(panel, group) for panel in range(self.across)], inputs)
+            self.format.multiply(
+                tile, [block.group(panel, group) for panel in range(self.tile_panels)], inputs
+            )
         for token, line in enumerate(tile):
             for i, running in enumerate(line):
                 sums[token, column + i, :] = running
 
 
-class _Paired(_Blocked):
-    """For `dot8`, which takes two steps of two rows against two steps of two tokens."""
+class _Dot8Product(_BlockedProduct):
+    """For Arm's i8mm, whose `dot8` multiplies two steps of two weight rows by two steps of two tokens."""
 
     def _arrange(self, vectors: list[Value]) -> list[Value]:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        return [half.view(u8) for a, b in pairs for half in _riffle(a, b)]
+        return [half.view(u8) for a, b in pairs for half in _interleave_words(a, b)]
 
-    def _pass(self, sums: Array, column: Value, block: _Block, row: Value) -> None:
+    def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
         pairs, operands = range(0, self.height, 2), self.operands
-        tile = [[var(half) for half in _riffle(sums[t, column, :], sums[t + 1, column, :])] for t in pairs]
+        tile = [
+            [var(half) for half in _interleave_words(sums[t, column, :], sums[t + 1, column, :])]
+            for t in pairs
+        ]
         for group in loop(block.groups):
             words = operands.words.at((block.start + group) // operands.slab_groups)
             first_step = group % operands.slab_groups * self.format.steps
@@ -255,17 +287,17 @@ class _Paired(_Blocked):
                 sums[t + i, column, :] = shuffle(low.get(), range(i, 2 * LANES, 2), high.get())
 
 
-def _riffle(a: Value, b: Value) -> list[Value]:
+def _interleave_words(a: Value, b: Value) -> list[Value]:
     return interleave(a.view(i32), b.view(i32))
 
 
-class _Tiled(_Blocked):
-    """AMX. Sixteen steps of a panel are a tile as they lie, and so are sixteen steps of sixteen tokens."""
+class _AmxProduct(_BlockedProduct):
+    """Sixteen steps of a panel are already in AMX's tile layout, as are sixteen steps of sixteen tokens."""
 
-    _INPUTS, _WEIGHTS = 4, 6  # two tiles each, after the four of sums
+    _INPUTS, _WEIGHTS = 4, 6  # tile registers: two each, after four accumulators
 
     def __init__(self, operands: Operands) -> None:
-        super().__init__(operands, height=2 * TILE_ROWS, across=2)
+        super().__init__(operands, height=2 * TILE_ROWS, tile_panels=2)
         self._tiles = tiles()
 
     @contextmanager
@@ -276,18 +308,18 @@ class _Tiled(_Blocked):
         with when(in_use):
             self._tiles.release()
 
-    def _unpack(self, first_panel: Value, start: Value) -> _Block:
+    def _unpack(self, first_panel: Value, start: Value) -> _WeightBlock:
         block = super()._unpack(first_panel, start)
         steps = block.groups * self.format.steps
         for step in loop((steps + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS, start=steps):  # a ragged last tile
-            for panel in range(self.across):
+            for panel in range(self.tile_panels):
                 block.vectors[panel, step, :] = 0
         return block
 
-    def _fetch(self, block: _Block, start: Value, stop: Value) -> None:
-        """There may be only one pass, and a whole block at once would stall it. So it fetches as it goes."""
+    def _prefetch(self, block: _WeightBlock, start: Value, stop: Value) -> None:
+        """A whole block's prefetches would stall a single pass, so `_multiply_tile` spreads them out."""
 
-    def _pass(self, sums: Array, column: Value, block: _Block, row: Value) -> None:
+    def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
         unit, words, steps = self._tiles, self.operands.words, self.format.steps
         places = [sums.address(half * TILE_ROWS, column + panel) for half in range(2) for panel in range(2)]
         for tile, place in enumerate(places):
@@ -295,7 +327,7 @@ class _Tiled(_Blocked):
         for step in loop(block.groups * steps, step=TILE_ROWS):
             for panel, group in product(range(2), range(TILE_ROWS // steps)):
                 self.operands.prefetch(block.next_panel + panel, block.next_start + step // steps + group)
-            slab, first = (block.start * steps + step) // SLAB_STEPS, step % SLAB_STEPS
+            slab, first = (block.start * steps + step) // _SLAB_STEPS, step % _SLAB_STEPS
             for i in range(2):
                 unit.load(self._INPUTS + i, words.address(slab, row + i * TILE_ROWS, first), SLAB_BYTES)
                 unit.load(self._WEIGHTS + i, block.vectors.address(i, step), CACHE_LINE)
@@ -305,10 +337,3 @@ class _Tiled(_Blocked):
                 )
         for tile, place in enumerate(places):
             unit.store(tile, place, sums.strides[0])
-
-
-def blocked_product(operands: Operands) -> _Blocked:
-    if uses_tiles(operands.format):
-        return _Tiled(operands)
-    kind = _Paired if target().has_dot8 and operands.format.is_rotated else _Blocked
-    return kind(operands, *operands.format.tile())

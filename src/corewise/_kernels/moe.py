@@ -1,7 +1,7 @@
-"""A mixture of experts: choosing them, their matmul, and the weighted sum of what they give.
+"""Mixture of experts: top-k routing, the grouped matmul, and the weighted sum of the experts' outputs.
 
-Each of a token's choices becomes a *row*, and rows are sorted by expert. So an expert's weights are read
-once for all its tokens, and not at all if it has none.
+Each (token, expert) pair becomes a *row*, and rows are sorted by expert. So an expert's weights are read once
+for all its tokens, and not at all if it has none.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -10,7 +10,7 @@ from corewise._kernels.elementwise import NormSpec
 from corewise._kernels.formats import MatrixArrays, WeightFormat
 from corewise._kernels.matmul import Epilogue, MatmulTasks, OutputWriter, chunk_tokens
 from corewise._kernels.matmul_input import ColumnSlice, MatmulInput, PackedInput, pack_input
-from corewise._kernels.microkernels import BLOCK_PANELS, few_tokens
+from corewise._kernels.microkernels import BLOCK_PANELS, max_streamed_tokens
 from corewise._runtime.jit import (
     LANES,
     Array,
@@ -45,23 +45,23 @@ _LOWEST, _TAKEN = -1e38, float("-inf")
 
 
 class Routing(NamedTuple, Generic[A]):
-    shares: A
-    """`f32[token, choice]`: the weight of each choice, the best first."""
+    topk_weights: A
+    """`f32[token, top_k]`: the router's weights, largest first."""
     rows: A
-    """`[token, choice]`. This and the rest are `i64`."""
-    origins: A
+    """`[token, top_k]`: each choice's row in the sorted order. This and the rest are `i64`."""
+    sources: A
     """`[row, (token, expert)]`"""
     runs: A
-    """`[run, (expert, first row, rows)]`: an expert's rows, a chunk at a time."""
+    """`[run, (expert, first row, row count)]`: up to `chunk_tokens()` rows of one expert."""
     sizes: A
-    """How many rows and runs there are."""
+    """`[2]`: the numbers of rows and of runs."""
 
 
 def routing_layout(tokens: int, top_k: int) -> dict[str, ArraySpec]:
     return {
-        "shares": ArraySpec(f32, (tokens, top_k)),
+        "topk_weights": ArraySpec(f32, (tokens, top_k)),
         "rows": ArraySpec(i64, (tokens, top_k)),
-        "origins": ArraySpec(i64, (tokens * top_k, 2)),
+        "sources": ArraySpec(i64, (tokens * top_k, 2)),
         "runs": ArraySpec(i64, (tokens * top_k, 3)),
         "sizes": ArraySpec(i64, (2,)),
     }
@@ -71,46 +71,49 @@ def routing_layout(tokens: int, top_k: int) -> dict[str, ArraySpec]:
 def moe_route(
     team: ThreadContext, out: Routing[Array], scores: Array, count: Array, *, experts: int, renormalize: bool
 ) -> None:
+    """Fills `out` from the router's logits, `f32[token, experts padded to whole vectors]`."""
     for token in team.parallel_for(count[0]):
-        _choose(out.rows.at(token), out.shares.at(token), scores.at(token), experts, renormalize)
+        _softmax_top_k(out.rows.at(token), out.topk_weights.at(token), scores.at(token), experts, renormalize)
     team.barrier()
     with when(team.index.equals(0)):
-        _sort(out, count[0], experts)
+        _sort_by_expert(out, count[0], experts)
 
 
-def _choose(choices: Array, shares: Array, scores: Array, experts: int, renormalize: bool) -> None:
-    """Of equal scores the first wins. Whatever the scores hold, the choices are distinct experts."""
-    left = scratch(f32, round_up(experts, LANES))
-    for start in loop(left.width, step=LANES):
+def _softmax_top_k(
+    choices: Array, topk_weights: Array, scores: Array, experts: int, renormalize: bool
+) -> None:
+    """Ties go to the lowest expert. The choices are distinct experts even if the scores are NaN."""
+    remaining = scratch(f32, round_up(experts, LANES))
+    for start in loop(remaining.width, step=LANES):
         is_expert = iota() + start.to(i32) < experts
-        left[lanes(start)] = select(is_expert, clamp(scores[lanes(start)], _LOWEST, -_LOWEST), _TAKEN)
-    peak, whole = _greatest(left), var(0.0)
+        remaining[lanes(start)] = select(is_expert, clamp(scores[lanes(start)], _LOWEST, -_LOWEST), _TAKEN)
+    max_score, denominator = _row_max(remaining), var(0.0)
     for choice in loop(choices.width):
-        best, first = _greatest(left), var(zeros(i32) + experts)
-        for start in loop(left.width, step=LANES):
+        best, first = _row_max(remaining), var(zeros(i32) + experts)
+        for start in loop(remaining.width, step=LANES):
             first.set(
-                minimum(select(left[lanes(start)].equals(best), iota() + start.to(i32), experts), first)
+                minimum(select(remaining[lanes(start)].equals(best), iota() + start.to(i32), experts), first)
             )
         choices[choice] = expert = reduce_min(first).to(i64)
-        shares[choice] = share = exp(best - peak)
-        left[expert] = _TAKEN
-        whole.set(whole + share)
+        topk_weights[choice] = weight = exp(best - max_score)
+        remaining[expert] = _TAKEN
+        denominator.set(denominator + weight)
     if not renormalize:
-        for start in loop(left.width, step=LANES):
-            whole.set(whole + reduce_sum(exp(left[lanes(start)] - peak)))
+        for start in loop(remaining.width, step=LANES):
+            denominator.set(denominator + reduce_sum(exp(remaining[lanes(start)] - max_score)))
     for choice in loop(choices.width):
-        shares[choice] = shares[choice] / whole
+        topk_weights[choice] = topk_weights[choice] / denominator
 
 
-def _greatest(row: Array) -> Value:
-    peaks = var(zeros(f32) + _TAKEN)
+def _row_max(row: Array) -> Value:
+    maxima = var(zeros(f32) + _TAKEN)
     for start in loop(row.width, step=LANES):
-        peaks.set(maximum(row[lanes(start)], peaks))
-    return reduce_max(peaks)
+        maxima.set(maximum(row[lanes(start)], maxima))
+    return reduce_max(maxima)
 
 
-def _sort(routing: Routing[Array], tokens: Value, experts: int) -> None:
-    """A counting sort. `routing.rows` comes holding each choice's expert, and leaves holding its row."""
+def _sort_by_expert(routing: Routing[Array], tokens: Value, experts: int) -> None:
+    """A counting sort. `routing.rows` holds each choice's expert on entry, and its row on return."""
     top_k, cursors = routing.rows.width, scratch(i64, experts)
     for expert in loop(experts):
         cursors[expert] = 0
@@ -128,7 +131,7 @@ def _sort(routing: Routing[Array], tokens: Value, experts: int) -> None:
     for index in loop(tokens * top_k):
         expert = routing.rows[index // top_k, index % top_k]
         routing.rows[index // top_k, index % top_k] = row = cursors[expert]
-        routing.origins[row, 0], routing.origins[row, 1], cursors[expert] = index // top_k, expert, row + 1
+        routing.sources[row, 0], routing.sources[row, 1], cursors[expert] = index // top_k, expert, row + 1
 
 
 @kernel
@@ -150,25 +153,25 @@ def moe_matmul(
     epilogue: Epilogue = Epilogue(),
     column_slice: ColumnSlice | None = None,
 ) -> None:
-    """`matmul`, with each row against its own expert's part of `weights`, `bias`, `channels` and `order`.
+    """`matmul`, with each row using its own expert's slice of `weights`, `bias`, `channels` and `order`.
 
-    The source has a row for each token if `from_tokens`, and otherwise one for each of the routing's.
+    `source.x` has a row for each token if `from_tokens`, and otherwise one for each sorted row, as `out` has.
     """
 
     def source_of(row: Index) -> MatmulInput[Array]:
-        token, expert = routing.origins[row, 0], routing.origins[row, 1]
+        token, expert = routing.sources[row, 0], routing.sources[row, 1]
         channels, order = (each and each.at(expert) for each in (source.channels, source.order))
         return source._replace(x=source.x.at(token if from_tokens else row), channels=channels, order=order)
 
     rows = routing.sizes[0]
     first_row = pack_input(team, x, source_of, rows, format, width, norm_spec, column_slice)
-    product = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
+    tasks = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
     panels = weights["codes"].length // experts
     blocks = panels // BLOCK_PANELS
-    with product.blocked.session(rows > few_tokens(format) * routing.rows.width):
+    with tasks.blocked.session(rows > max_streamed_tokens(format) * routing.rows.width):
         for task in team.parallel_for(routing.sizes[1] * blocks):
             expert, first, size = (routing.runs[task // blocks, field] for field in range(3))
-            product.run(expert * panels, task % blocks * BLOCK_PANELS, BLOCK_PANELS, first, size)
+            tasks.run(expert * panels, task % blocks * BLOCK_PANELS, BLOCK_PANELS, first, size)
 
 
 @kernel
@@ -180,11 +183,11 @@ def moe_combine(
     count: Array,
     residual: Array | None,
 ) -> None:
-    """`out[token]` is the sum of its rows' `results`, each times its share, plus `residual[token]`."""
+    """`out[token] = Σ topk_weights[token, k] * results[rows[token, k]] + residual[token]`"""
     for token in team.parallel_for(count[0]):
         for start in loop(out.width, step=LANES):
-            mixed = var(zeros(f32))
+            total = var(zeros(f32))
             for choice in loop(routing.rows.width):
                 result = results[routing.rows[token, choice], lanes(start)]
-                mixed.set(fma(result, routing.shares[token, choice], mixed))
-            out[token, lanes(start)] = mixed if residual is None else mixed + residual[token, lanes(start)]
+                total.set(fma(result, routing.topk_weights[token, choice], total))
+            out[token, lanes(start)] = total if residual is None else total + residual[token, lanes(start)]

@@ -1,4 +1,4 @@
-"""Conversion's kernels: from a checkpoint's rows to a format's panels."""
+"""Conversion's kernels: packing a matrix into a weight format, and its column statistics."""
 
 from corewise._kernels.formats import PANEL, ErrorFeedback, MatrixArrays, TwoLevelFormat, WeightFormat
 from corewise._kernels.rows import rotate
@@ -16,9 +16,10 @@ def pack(
     *,
     format: WeightFormat,
 ) -> None:
-    """Packs a padded matrix. With `channels`, each row is first multiplied by those and rotated.
+    """Packs `matrix[padded rows, padded width]` into `format.layout`.
 
-    `feedback` is for a gridded format.
+    With `channels`, each row is first multiplied by those scales and rotated. Only a `TwoLevelFormat` uses
+    `feedback`.
     """
     width = matrix.width
     rows = scratch(f32, PANEL, width + LANES)  # the odd stride spreads a column over the cache's sets
@@ -42,7 +43,7 @@ def pack(
 
 @kernel
 def column_energy(team: ThreadContext, out: Array, matrix: Array) -> None:
-    """`out[part]` gains the column sums of squares of an equal part of the rows."""
+    """`out[part, column] += Σ matrix[row, column]²`, over each of `out.length` equal ranges of rows."""
     for part in team.parallel_for(out.length):
         for row in loop((part + 1) * matrix.length // out.length, start=part * matrix.length // out.length):
             for start in loop(matrix.width, step=LANES):

@@ -1,4 +1,4 @@
-"""Steps on rows of floats that several kernels share: ragged ends, rotation, and rounding to bytes."""
+"""Operations on rows of floats that kernels share: ragged tails, Hadamard rotation and int8 quantization."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -25,11 +25,11 @@ from corewise._runtime.jit import (
     widen,
 )
 
-MAX_ROTATION = 256
+_MAX_ROTATION = 256
 
 
 def spans(width: int) -> Iterator[tuple[Index, int]]:
-    """The start and count of each vector of a row: a run-time loop, then the ragged end if there is one."""
+    """Yields `(start, count)` for each vector of a row: a run-time loop, then the ragged tail if any."""
     whole = width - width % LANES
     for start in loop(whole, step=LANES):
         yield start, LANES
@@ -43,7 +43,7 @@ def vector_spans(width: int) -> list[tuple[int, int]]:
 
 
 def load_padded(row: Array, start: Index, count: int, *, less: Value | None = None) -> Value:
-    """`count` elements as a whole `f32` vector, with zeros after them."""
+    """`count` elements, minus `less`, as a whole `f32` vector padded with zeros."""
     elements = row[lanes(start, count)]
     return widen(resize(elements if less is None else elements - less, LANES))
 
@@ -53,8 +53,8 @@ def store_first(row: Array, start: Index, count: int, vector: Value) -> None:
 
 
 def rotation_block(width: int) -> int:
-    """The largest power of two that divides the width, up to `MAX_ROTATION`."""
-    return math.gcd(width, MAX_ROTATION)
+    """The Hadamard block size: the largest power of two that divides the width, up to `_MAX_ROTATION`."""
+    return math.gcd(width, _MAX_ROTATION)
 
 
 def hadamard(vectors: Sequence[Value]) -> list[Value]:
@@ -73,7 +73,7 @@ def hadamard(vectors: Sequence[Value]) -> list[Value]:
 
 
 def rotate(row: Array, block: int | None = None) -> None:
-    """`hadamard`, in place. A stretch of a wider row is given that row's `block`."""
+    """`hadamard`, in place. A slice of a wider row must be given that row's `block`."""
     block = block or rotation_block(row.width)
     for start in loop(row.width, step=block):
         places = [lanes(start + offset) for offset in range(0, block, LANES)]
@@ -82,17 +82,17 @@ def rotate(row: Array, block: int | None = None) -> None:
 
 
 def magnitude_bits(x: Value) -> Value:
-    """Magnitudes order as their bits do, with a NaN above all, so a broken row gets a scale that shows it."""
+    """`abs(x)` as `i32`, which orders the same but puts NaN above all, so a NaN reaches the scale."""
     return abs(x).view(i32)
 
 
-def byte_scale(peaks: Value) -> Value:
-    """The scale that takes the largest of these `magnitude_bits` to 127. Never zero."""
-    return maximum(reduce_max(peaks), constant(f32, TINY).view(i32)).view(f32) * (1 / 127)
+def byte_scale(magnitudes: Value) -> Value:
+    """The absmax scale that maps the largest of these `magnitude_bits` to 127. Never zero."""
+    return maximum(reduce_max(magnitudes), constant(f32, TINY).view(i32)).view(f32) * (1 / 127)
 
 
 def to_bytes(vectors: Sequence[Value]) -> tuple[list[Value], Value]:
-    """Vectors of `i8` within ±127, and the scale that restores them."""
+    """Symmetric quantization: `i8` vectors within ±127, and their one scale."""
     scale = byte_scale(reduce(maximum, map(magnitude_bits, vectors)))
     inverse = 1.0 / scale
     return [round_to_int(x * inverse).to(i8) for x in vectors], scale

@@ -1,11 +1,11 @@
-"""Draws the next token from each row of logits, with no sort and no generator state.
+"""Samples the next token from each row of logits, with no sort and no generator state.
 
-The draw is a race. Every token gets an exponential waiting time, hashed from the row's key and the token's
-id, and the least time over probability wins, which is exactly a draw from those probabilities. Two models
-that race under one key tend to pick the same token, and that is all that speculation needs.
+Sampling is an exponential race, the Gumbel-max trick: every token gets an exponential variate, hashed from
+the row's key and the token's id, and the greatest probability over variate wins. Two models that sample under
+one key tend to pick the same token, which is all that speculative decoding needs.
 
-The best k tokens of the vocabulary are among the best k of the stretches. So each stretch gives only those,
-and the usual sampler draws the same token from a row in which every other logit is hopeless.
+Under tensor parallelism each rank holds a range of the vocabulary, and the global top k are among the ranks'
+own. So a rank sends only that *shortlist*, and `sample` draws the same token from the merged lists.
 """
 
 from collections.abc import Callable
@@ -46,19 +46,35 @@ from corewise._runtime.thread_context import ThreadContext, kernel
 A = TypeVar("A")
 
 NO_TOKEN = -1
-"""The draw from a row that holds a NaN or an infinity, or in which every token is ruled out."""
+"""The result for a row that holds a NaN or an infinity, or in which every token is masked."""
 
-_REACH = 26.0
-"""Waiting times span a factor of e²⁶, so a token that is less likely than that can never win."""
+_MAX_LOGIT_GAP = 26.0
+"""The variates span a factor of e²⁶, so a token that much less likely than the best can never win."""
 
-_NEVER = float("-inf")
+_NEG_INF = float("-inf")
 
-STRIPES = 8 * LANES
-"""A top-k up to this is found without a look at most tokens' odds."""
+_STRIPES = 8 * LANES
+"""A stripe is the ids with one remainder modulo this. The least of their maxima bounds the top k."""
+
+
+MAX_TOP_K = _STRIPES
+"""The largest top-k that a shortlist serves."""
+
+SPARE_ENTRIES = 2
+"""Room in a shortlist for ties at the top-k cutoff, which are kept."""
+
+_TIE_MARGIN = 1 - 1e-5
+"""A probability this close to the cutoff may round to a tie once it is relative to another rank's best."""
+
+_EXCLUDED_LOGIT = -1e30
+"""For tokens in no shortlist. It stays finite after any penalty."""
+
+_UNUSED = -1
+_NAN = float("nan")
 
 
 class SamplingMetadata(NamedTuple, Generic[A]):
-    """How to draw each token. The first axis of each array is the draw, unless it says otherwise."""
+    """A step's sampling requests. The first axis of each array is the request, unless it says otherwise."""
 
     rows: A
     """`i64`: the row of logits."""
@@ -67,17 +83,17 @@ class SamplingMetadata(NamedTuple, Generic[A]):
     top_k: A
     """`i64`, at least 1."""
     keys: A
-    """`u64`"""
+    """`u64`: the seed of the request's random variates."""
     edit_spans: A
-    """`i64[2]`: the draw's stretch of the edits."""
+    """`i64[2]`: the request's range of `edit_ids` and `edits`."""
     edit_ids: A
     """`i32[edit]`"""
     edits: A
-    """`f32[edit, 2]`: the repetition penalty of a token, and what is then added to its logit."""
+    """`f32[edit, 2]`: a token's repetition penalty, and the bias that is then added to its logit."""
     masked: A
     """`i64`: whether `masks` applies."""
     masks: A
-    """`u16[vector]`: a bit for each token that is allowed."""
+    """`u16[vocabulary / 16]`: a bit for each token that is allowed."""
 
 
 @kernel
@@ -86,136 +102,134 @@ def sample(
     out: Array,
     logits: Array,
     count: Array,
-    draws: SamplingMetadata[Array],
+    metadata: SamplingMetadata[Array],
     *,
     vocab_size: int,
 ) -> None:
-    """Edits, mask, temperature, top-k, top-p and min-p, in that order. Ties at a cut stay in."""
-    row = scratch(f32, round_up(vocab_size, STRIPES))
-    field = Candidates(row.width)
+    """`out[request]` is a token id, for `count[0]` requests. `logits` is `f32[row, padded vocabulary]`.
+
+    Penalties, mask, temperature, top-k, top-p and min-p apply in that order. Ties at a cutoff are kept.
+    """
+    row = scratch(f32, round_up(vocab_size, _STRIPES))
+    candidates = _Candidates(row.width)
     for index in team.parallel_for(count[0]):
-        sound = edit(row, logits.at(draws.rows[index]), draws, index, range(vocab_size))
-        stripes = stripe_peaks(row)
-        temperature, top_p, min_p = (draws.shaping[index, i] for i in range(3))
+        is_finite = _process_logits(row, logits.at(metadata.rows[index]), metadata, index, range(vocab_size))
+        stripes = _stripe_maxima(row)
+        temperature, top_p, min_p = (metadata.shaping[index, i] for i in range(3))
         out[index] = NO_TOKEN
-        with when(sound & (reduce_max(stripes) > _NEVER)):
-            field.admit(row, stripes, temperature, draws.top_k[index])
+        with when(is_finite & (reduce_max(stripes) > _NEG_INF)):
+            candidates.select_top_k(row, stripes, temperature, metadata.top_k[index])
             with when(top_p < 1.0):
-                field.keep_best(top_p * field.weight(lambda odds: odds), lambda odds: odds)
-            field.least_odds.set(maximum(min_p, field.least_odds))
-            out[index] = select(temperature > 0.0, field.race(draws.keys[index]), field.ids[0].to(i64))
+                candidates.raise_cutoff(top_p * candidates.mass(lambda probs: probs), lambda probs: probs)
+            candidates.min_prob.set(maximum(min_p, candidates.min_prob))
+            out[index] = select(
+                temperature > 0.0, candidates.draw(metadata.keys[index]), candidates.ids[0].to(i64)
+            )
 
 
-def edit(row: Array, logits: Array, draws: SamplingMetadata[Array], index: Value, ids: range) -> Value:
-    """Copies the logits of `ids`, which log-probabilities need, and changes them. True if all were finite."""
+def _process_logits(
+    row: Array, logits: Array, metadata: SamplingMetadata[Array], index: Value, ids: range
+) -> Value:
+    """Copies the logits of `ids` to `row` with penalties and mask. Returns whether all were finite.
+
+    `logits` stays as it is, for log-probabilities.
+    """
     poison = var(zeros(f32))
     for start in loop(len(ids), step=LANES):
         row[lanes(start)] = values = logits[lanes(start)]
         poison.set(poison + values * 0.0)
     for id in loop(row.width, start=len(ids)):
-        row[id] = _NEVER
-    for each in loop(draws.edit_spans[index, 1], start=draws.edit_spans[index, 0]):
-        id, penalty = draws.edit_ids[each].to(i64) - ids.start, draws.edits[each, 0]
+        row[id] = _NEG_INF
+    for each in loop(metadata.edit_spans[index, 1], start=metadata.edit_spans[index, 0]):
+        id, penalty = metadata.edit_ids[each].to(i64) - ids.start, metadata.edits[each, 0]
         with when((id >= 0) & (id < len(ids))):
-            row[id] = select(row[id] > 0.0, row[id] / penalty, row[id] * penalty) + draws.edits[each, 1]
-    with when(draws.masked[index] > 0):
+            row[id] = select(row[id] > 0.0, row[id] / penalty, row[id] * penalty) + metadata.edits[each, 1]
+    with when(metadata.masked[index] > 0):
         bits = constant(i32[LANES], [1 << bit for bit in range(LANES)])
         for start in loop(len(ids), step=LANES):
-            allowed = (bits & draws.masks[index, (ids.start + start) // LANES].to(i32)) > 0
-            row[lanes(start)] = select(allowed, row[lanes(start)], _NEVER)
+            allowed = (bits & metadata.masks[index, (ids.start + start) // LANES].to(i32)) > 0
+            row[lanes(start)] = select(allowed, row[lanes(start)], _NEG_INF)
     return reduce_sum(poison).equals(0.0)
 
 
-def stripe_peaks(row: Array) -> Value:
-    """The largest logit among the ids of each remainder modulo the width of a few vectors."""
-    peaks = var(zeros(f32, STRIPES) + _NEVER)
-    for start in loop(row.width, step=peaks.type.lanes):
-        peaks.set(maximum(row[lanes(start, peaks.type.lanes)], peaks))
-    return peaks.get()
+def _stripe_maxima(row: Array) -> Value:
+    """The largest logit of each stripe, as `f32[_STRIPES]`."""
+    maxima = var(zeros(f32, _STRIPES) + _NEG_INF)
+    for start in loop(row.width, step=maxima.type.lanes):
+        maxima.set(maximum(row[lanes(start, maxima.type.lanes)], maxima))
+    return maxima.get()
 
 
-class Candidates:
-    """The tokens that are in the race, in order of id, each with its odds against the best one."""
+class _Candidates:
+    """The tokens that may be sampled, in order of id, with probabilities relative to the best one's 1.
+
+    Filters remove nothing from the arrays: they raise the cutoff, `min_prob`.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self.ids, self.odds = scratch(i32, capacity + LANES), scratch(f32, capacity + LANES)
-        self.size, self.least_odds = var(0), var(0.0)
+        self.ids, self.probs = scratch(i32, capacity + LANES), scratch(f32, capacity + LANES)
+        self.size, self.min_prob = var(0), var(0.0)
 
-    def admit(self, row: Array, stripes: Value, temperature: Value, top_k: Value) -> None:
-        """Those of the top k that could win."""
+    def select_top_k(self, row: Array, stripes: Value, temperature: Value, top_k: Value) -> None:
+        """Keeps the top k, less those too unlikely to win."""
         best, top_k = reduce_max(stripes), select(temperature > 0.0, top_k, 1)
-        # Each stripe holds a token at least as good as the least of their peaks.
-        floor = select(top_k <= STRIPES, reduce_min(stripes), _NEVER)
-        self._enter(row, maximum(floor, best - _REACH * temperature), best, temperature)
+        # Each stripe holds a token at least as good as the least of their maxima.
+        min_logit = select(top_k <= _STRIPES, reduce_min(stripes), _NEG_INF)
+        self._collect(row, maximum(min_logit, best - _MAX_LOGIT_GAP * temperature), best, temperature)
         with when(top_k < self.size):
-            self.keep_best(top_k.to(f32), lambda odds: odds * 0.0 + 1.0)
+            self.raise_cutoff(top_k.to(f32), lambda probs: probs * 0.0 + 1.0)
 
-    def _enter(self, row: Array, floor: Value, best: Value, temperature: Value) -> None:
+    def _collect(self, row: Array, min_logit: Value, best: Value, temperature: Value) -> None:
         self.size.set(0)
-        self.least_odds.set(1e-30)
+        self.min_prob.set(1e-30)
         for start in loop(row.width, step=LANES):
-            bits = var(movemask(row[lanes(start)] >= floor))
+            bits = var(movemask(row[lanes(start)] >= min_logit))
             for _ in while_loop(lambda: bits > 0):  # noqa: B023 (the loop is traced once)
                 id = start + count_trailing_zeros(bits).to(i64)
-                self.ids[self.size], self.odds[self.size] = id.to(i32), row[id]
+                self.ids[self.size], self.probs[self.size] = id.to(i32), row[id]
                 self.size.set(self.size + 1)
                 bits.set(bits & (bits - 1))
-        self.odds[lanes(self.size)] = _NEVER
+        self.probs[lanes(self.size)] = _NEG_INF
         for start in loop(self.size, step=LANES):
-            self.odds[lanes(start)] = exp((self.odds[lanes(start)] - best) / maximum(temperature, 1e-30))
+            self.probs[lanes(start)] = exp((self.probs[lanes(start)] - best) / maximum(temperature, 1e-30))
 
-    def weight(self, weigh: Callable[[Value], Value], least_odds: Value | None = None) -> Value:
-        """The total weight of the tokens that have at least these odds, or of all that are left."""
-        least = self.least_odds.get() if least_odds is None else least_odds
+    def mass(self, mass_of: Callable[[Value], Value], min_prob: Value | None = None) -> Value:
+        """`Σ mass_of(probability)` over the tokens at or above `min_prob`, by default the cutoff."""
+        least = self.min_prob.get() if min_prob is None else min_prob
         sums = var(zeros(f32))
         for start in loop(self.size, step=LANES):
-            odds = self.odds[lanes(start)]
-            sums.set(sums + select(odds >= least, weigh(odds), 0.0))
+            probs = self.probs[lanes(start)]
+            sums.set(sums + select(probs >= least, mass_of(probs), 0.0))
         return reduce_sum(sums)
 
-    def keep_best(self, wanted: Value, weigh: Callable[[Value], Value]) -> None:
-        """Raises `least_odds` as far as leaves the wanted weight. Positive floats order as their bits do."""
-        low, high = var(self.least_odds.view(i32)), var(constant(f32, 1.0).view(i32))
+    def raise_cutoff(self, wanted: Value, mass_of: Callable[[Value], Value]) -> None:
+        """To the highest that keeps the `wanted` mass, by bisection on the bits of positive floats."""
+        low, high = var(self.min_prob.view(i32)), var(constant(f32, 1.0).view(i32))
         for _ in while_loop(lambda: low < high):
             middle = (low + high + 1) >> 1
-            enough = self.weight(weigh, middle.view(f32)) >= wanted
+            enough = self.mass(mass_of, middle.view(f32)) >= wanted
             low.set(select(enough, middle, low))
             high.set(select(enough, high, middle - 1))
-        self.least_odds.set(low.view(f32))
+        self.min_prob.set(low.view(f32))
 
-    def race(self, key: Value) -> Value:
-        speeds, winners = var(zeros(f32)), var(zeros(i32))
+    def draw(self, key: Value) -> Value:
+        best_ratios, winners = var(zeros(f32)), var(zeros(i32))
         for start in loop(self.size, step=LANES):
-            ids, odds = self.ids[lanes(start)], self.odds[lanes(start)]
-            speed = select(odds >= self.least_odds, odds / _waiting_time(key, ids), 0.0)
-            winners.set(select(speed > speeds, ids, winners))
-            speeds.set(maximum(speed, speeds))
-        return reduce_min(select(speeds.equals(reduce_max(speeds)), winners, 0x7FFFFFFF)).to(i64)
+            ids, probs = self.ids[lanes(start)], self.probs[lanes(start)]
+            ratio = select(probs >= self.min_prob, probs / _exponential(key, ids), 0.0)
+            winners.set(select(ratio > best_ratios, ids, winners))
+            best_ratios.set(maximum(ratio, best_ratios))
+        return reduce_min(select(best_ratios.equals(reduce_max(best_ratios)), winners, 0x7FFFFFFF)).to(i64)
 
 
-def _waiting_time(key: Value, ids: Value) -> Value:
+def _exponential(key: Value, ids: Value) -> Value:
     """An exponential variate for each id: the id's output of a SplitMix64 stream, as -log(1 - uniform)."""
     state = ids.view(u32).to(u64) * 0x9E3779B97F4A7C15 + key
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> shift)) * multiplier
     uniform = minimum(((state >> 33).to(i32).to(f32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # The shortest times are those that let unlikely tokens win, and 1 - uniform would round them away.
+    # The smallest variates are those that let unlikely tokens win, and 1 - uniform would round them away.
     return -select(uniform < 0.25, log1p(-uniform), log(1.0 - uniform))
-
-
-MAX_TOP_K = STRIPES
-
-SPARE_ENTRIES = 2
-"""Room in a shortlist for ties at the cut, which stay in."""
-
-_NEARLY = 1 - 1e-5
-"""Odds this close to the cut may round to a tie once they are held against another stretch's best."""
-
-_HOPELESS = -1e30
-"""Finite, also after any penalty."""
-
-_UNUSED = -1
-_NAN = float("nan")
 
 
 @kernel
@@ -225,32 +239,33 @@ def shortlist(
     logits: Array,
     lists: Array,
     count: Array,
-    draws: SamplingMetadata[Array],
+    metadata: SamplingMetadata[Array],
     *,
     ids: range,
 ) -> None:
-    """Fills `out[entry]`, an id and the bits of its unedited logit, for `lists[i]`: a draw and its entries.
+    """Writes this rank's top k, for the vocabulary range `ids`.
 
-    A list that cannot stand for its stretch holds a NaN, so that the draw gives `NO_TOKEN`.
+    `lists[i]` is `(request, first entry, end entry)`, and `out[entry]` is `i32 (id, bits of its raw logit)`.
+    A list that overflows, or whose logits are not finite, holds a NaN, so that `sample` gives `NO_TOKEN`.
     """
-    row = scratch(f32, round_up(len(ids), STRIPES))
-    field = Candidates(row.width)
+    row = scratch(f32, round_up(len(ids), _STRIPES))
+    candidates = _Candidates(row.width)
     for index in team.parallel_for(count[0]):
         draw, first, end = (lists[index, i] for i in range(3))
-        raw, entry = logits.at(draws.rows[draw]), var(first)
-        sound = edit(row, raw, draws, draw, ids)
-        stripes = stripe_peaks(row)
-        with when(sound & (reduce_max(stripes) > float("-inf"))):
-            field.admit(row, stripes, draws.shaping[draw, 0], draws.top_k[draw])
-            for place in loop(field.size):
-                with when(field.odds[place] >= field.least_odds * _NEARLY):
+        raw, entry = logits.at(metadata.rows[draw]), var(first)
+        is_finite = _process_logits(row, raw, metadata, draw, ids)
+        stripes = _stripe_maxima(row)
+        with when(is_finite & (reduce_max(stripes) > _NEG_INF)):
+            candidates.select_top_k(row, stripes, metadata.shaping[draw, 0], metadata.top_k[draw])
+            for place in loop(candidates.size):
+                with when(candidates.probs[place] >= candidates.min_prob * _TIE_MARGIN):
                     with when(entry < end):
-                        id = field.ids[place]
+                        id = candidates.ids[place]
                         out[entry, 0], out[entry, 1] = id + ids.start, raw[id.to(i64)].view(i32)
                     entry.set(entry + 1)
         for spare in loop(end, start=entry.get()):
             out[spare, 0] = _UNUSED
-        with when(~sound | (entry > end)):
+        with when(~is_finite | (entry > end)):
             out[first, 0], out[first, 1] = ids.start, constant(f32, _NAN).view(i32)
 
 
@@ -265,16 +280,16 @@ def merge_shortlists(
     *,
     vocab_size: int,
 ) -> None:
-    """`out[rows[draw]]` from `entries[stretch, entry]`."""
+    """Scatters `entries[rank, entry]` from `shortlist` into the logits `out[rows[request]]`."""
     for index in team.parallel_for(count[0]):
         row, found = out.at(rows[lists[index, 0]]), var(0)
         for start in loop(vocab_size, step=LANES):
-            row[lanes(start)] = _HOPELESS
-        for stretch in loop(entries.length):
+            row[lanes(start)] = _EXCLUDED_LOGIT
+        for rank in loop(entries.length):
             for entry in loop(lists[index, 2], start=lists[index, 1]):
-                id = entries[stretch, entry, 0].to(i64)
+                id = entries[rank, entry, 0].to(i64)
                 with when((id >= 0) & (id < vocab_size)):
-                    row[id] = entries[stretch, entry, 1].view(f32)
+                    row[id] = entries[rank, entry, 1].view(f32)
                     found.set(1)
         with when(found.equals(0)):
             row[0] = _NAN
@@ -290,8 +305,8 @@ def concat_logits(
     *,
     vocab_ranges: tuple[range, ...],
 ) -> None:
-    """`out[rows[i]]` is `parts[stretch, i]` of each stretch in turn. Each begins at a whole vector."""
+    """`out[rows[i]]` is every rank's `parts[rank, i]`, joined. Each vocabulary range is vector-aligned."""
     for index in team.parallel_for(count[0]):
-        for stretch, ids in enumerate(vocab_ranges):
+        for rank, ids in enumerate(vocab_ranges):
             for start in loop(len(ids), step=LANES):
-                out[rows[index], lanes(ids.start + start)] = parts[stretch, index, lanes(start)]
+                out[rows[index], lanes(ids.start + start)] = parts[rank, index, lanes(start)]

@@ -49,12 +49,14 @@ FORMATS: dict[str, WeightFormat] = {
 
 
 class Recipe(NamedTuple):
+    """The formats that one choice of `weights` gives a model."""
+
     layers: WeightFormat
     vocabulary: TableFormat
-    """For the embedding and the output head, which are one matrix if they are tied.
+    """For the embedding and the LM head, which are one matrix if they are tied.
 
-    Four bits cost more accuracy there than they save bytes, so `int4` uses six and `mxfp4` eight.
-    The `int4-rtn` recipes are there to be compared with Neural Speed, which gives both four.
+    Four bits cost more accuracy there than they save bytes, so `int4` uses six and `mxfp4` eight. The
+    `int4-rtn` recipes are there to be compared with Neural Speed, which gives both four.
     """
 
 

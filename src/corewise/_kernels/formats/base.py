@@ -1,7 +1,8 @@
-"""What a weight format supplies to the one matmul skeleton.
+"""The interface between a weight format and the matmul.
 
 Every format stores a matrix in *panels* of sixteen rows, one row to a lane, so that a product needs no
-horizontal sums. Along the inputs a panel is cut into *groups*, the unit that is unpacked at once.
+horizontal sums. Along the inputs a panel is cut into *groups*, the unit that is unpacked at once. A group
+unpacks to one vector for each *step*, which is 32 bits of input: one `f32`, two `bf16` or four `i8`.
 """
 
 from abc import ABC, abstractmethod
@@ -20,17 +21,17 @@ MatrixArrays: TypeAlias = dict[str, Array]
 """A matrix's arrays, inside a kernel. The first axis of each is the panel."""
 
 Sums: TypeAlias = Sequence[Sequence[Var]]
-"""Running sums, by token and then panel."""
+"""Accumulators, `[token][panel]`."""
 
 
 class GroupInputs(Protocol):
-    """The inputs that meet one group of weights. Each comes in every lane of a vector."""
+    """The inputs that one group of weights multiplies, each broadcast to a vector."""
 
     def word(self, token: int, step: int) -> Value:
-        """The 32 bits that meet the group's `step`-th vector."""
+        """The 32 bits that multiply the group's `step`-th vector."""
 
-    def note(self, kind: Literal["totals", "scales", "sums"], token: int, part: int = 0) -> Value:
-        """What was worked out about a part of the group when it was quantized. See `PackedInput`."""
+    def statistic(self, kind: Literal["totals", "scales", "sums"], token: int, subgroup: int = 0) -> Value:
+        """The entry of `PackedInput.group_totals`, `group_scales` or `group_sums`."""
 
 
 class WeightFormat(ABC):
@@ -43,12 +44,13 @@ class WeightFormat(ABC):
     """A float type, or `i8` where inputs are quantized."""
 
     sum_type: ClassVar[Type]
+    """The accumulators' type."""
 
     is_rotated: ClassVar[bool] = False
-    """Whether inputs are scaled and rotated, as the weights were, and then have one scale for each token."""
+    """Whether weights and inputs get channel scales and a Hadamard rotation, and inputs a scale per token."""
 
     packs_codes: ClassVar[bool] = False
-    """Whether `pack` is given the codes that a file has, where otherwise it is given floats."""
+    """Whether `pack` takes a quantized checkpoint's codes instead of floats."""
 
     def __repr__(self) -> str:
         return self.name
@@ -58,7 +60,7 @@ class WeightFormat(ABC):
         return self
 
     def tile(self) -> tuple[int, int]:
-        """Tokens and panels of the largest block of sums that the registers hold."""
+        """`(tokens, panels)` of the largest tile of accumulators that the registers hold."""
         return target().tile
 
     @property
@@ -68,7 +70,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
-        """The arrays of a matrix. `codes` comes first, and holds the bulk."""
+        """The arrays of a matrix, each `[panel, ...]`. `codes` comes first, and holds the weights."""
 
     @abstractmethod
     def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
@@ -88,7 +90,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
-        """The matrix that the arrays mean, `[panels * PANEL, width]`."""
+        """The matrix in NumPy, `[panels * PANEL, width]`: the reference that kernels are tested against."""
 
 
 class TableFormat(WeightFormat):
@@ -114,6 +116,6 @@ def accumulate(
 
 
 def rows_of(panels: NDArray[Any]) -> NDArray[np.float32]:
-    """`[panel, vector, each row's inputs side by side]` as `[row, input]`."""
+    """From `[panel, step, PANEL * inputs per step]` to `f32[row, input]`."""
     by_lane = panels.reshape(*panels.shape[:2], PANEL, -1)
     return by_lane.transpose(0, 2, 1, 3).reshape(len(panels) * PANEL, -1).astype(np.float32)

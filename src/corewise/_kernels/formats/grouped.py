@@ -1,10 +1,10 @@
-"""Weights as codes, with a float scale for every few. Those quantized elsewhere keep their own values.
+"""Group-wise quantization: codes with a float scale, and perhaps an offset, for every few weights.
 
-A vector holds four inputs of each row, a byte to each. Codes lie as `planes` describes, and each of the
-scheme's factors stays as the file had it, with a row to a lane.
+This holds GGUF, GPTQ, AWQ and MXFP4 weights without changing a value. Codes lie in bit planes, as `planes`
+describes. Each of the scheme's factors stays as the file had it, `[panel, width / span, lane]`.
 
-Inputs get a scale for every 32, since nothing has spread their outliers. A *part* of a group, which is all
-of it or half, is summed exactly in integers, and the parts are then added in floats, always in order.
+Inputs are quantized to int8 with a scale for every 32, since no rotation has spread their outliers. A
+*subgroup* of 32 or 16 is summed exactly in integers, and subgroups are then added in floats, always in order.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -56,10 +56,10 @@ class GroupedFormat(TableFormat):
 
     def __init__(self, scheme: QuantScheme) -> None:
         self.scheme, self.name = scheme, scheme.name
-        self.part = min(self.group, *(factor.span for factor in scheme.arrays.values()))
-        """Inputs that are summed in integers."""
+        self.subgroup = min(self.group, *(factor.span for factor in scheme.arrays.values()))
+        """Inputs that share their scale and offset, and so are summed in integers."""
         self._zero = -min(scheme.codebook) if scheme.codebook else scheme.zero
-        self._top = max(scheme.codebook) + self._zero if scheme.codebook else (1 << scheme.bits) - 1
+        self._max_byte = max(scheme.codebook) + self._zero if scheme.codebook else (1 << scheme.bits) - 1
         """A weight unpacks to a byte from 0 to this, which is its level plus `_zero`."""
 
     def __repr__(self) -> str:
@@ -80,55 +80,57 @@ class GroupedFormat(TableFormat):
         }
 
     def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
-        """Here each of the `columns` holds the codes of four inputs. `pack_factors` stores the rest."""
+        """Each 32-bit element of `columns` holds four codes. `pack_factors` stores the scales and offsets."""
         for group in loop(stored["codes"].item_shape[0]):
             steps = [columns[group * self.steps + step, :] for step in range(self.steps)]
             planes.store(stored["codes"].at(panel, group), steps)
 
     def pack_factors(self, arrays: dict[str, NDArray[Any]], factors: Mapping[str, NDArray[Any]]) -> None:
+        """Each of the `factors` is `[row, width / span]`."""
         for name, by_row in factors.items():
             arrays[f"factor {name}"][:] = by_row.reshape(-1, PANEL, by_row.shape[1]).swapaxes(1, 2)
 
-    def _centre(self) -> int:
-        """What `unpack` takes off its bytes, where they must fit `i8` and otherwise would not."""
-        return 128 if target().prefers_signed and self._top > 127 else 0
+    def _signed_shift(self) -> int:
+        """What `unpack` subtracts so that its bytes fit `i8`, on a target that needs them to."""
+        return 128 if target().prefers_signed and self._max_byte > 127 else 0
 
-    def excess(self) -> int:
-        """How far above its level a weight is unpacked, in the kernel being traced."""
-        return self._zero - self._centre()
+    def zero_point(self) -> int:
+        """The unpacked byte that stands for level 0, on the target being traced."""
+        return self._zero - self._signed_shift()
 
     def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
+        """Yields each subgroup's steps, then its scale and any offset."""
         lines = stored["codes"].at(panel, group)
         for step in range(self.steps):
             codes = planes.load(lines, step).view(u8)
             if codebook := self.scheme.codebook:
-                yield table_lookup([level + self.excess() for level in codebook], codes)
+                yield table_lookup([level + self.zero_point() for level in codebook], codes)
             else:
-                yield codes - self._centre()
-            if 4 * (step + 1) % self.part == 0:
+                yield codes - self._signed_shift()
+            if 4 * (step + 1) % self.subgroup == 0:
                 for factors in filter(None, (self.scheme.scale, self.scheme.offset)):
-                    yield _product(factors, stored, panel, group * self.group + 4 * step, slice(None)).view(
-                        u8
-                    )
+                    yield _factor_product(
+                        factors, stored, panel, group * self.group + 4 * step, slice(None)
+                    ).view(u8)
 
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
-        for part in range(self.group // self.part):
-            exact = self._integer_sums(len(sums), panels, inputs, part)
+        for subgroup in range(self.group // self.subgroup):
+            exact = self._integer_sums(len(sums), panels, inputs, subgroup)
             for column, panel in enumerate(panels):
                 scales = next(panel).view(f32)
                 offsets = next(panel).view(f32) if self.scheme.offset else None
                 for token, row in enumerate(sums):
-                    both = scales * inputs.note("scales", token)
+                    both = scales * inputs.statistic("scales", token)
                     result = fma(exact[token][column].to(f32), both, row[column])
                     if offsets is not None:
-                        result = fma(offsets, inputs.note("sums", token, part), result)
+                        result = fma(offsets, inputs.statistic("sums", token, subgroup), result)
                     row[column].set(reassociation_barrier(result))
 
     def _integer_sums(
-        self, tokens: int, panels: Sequence[Iterator[Value]], inputs: GroupInputs, part: int
+        self, tokens: int, panels: Sequence[Iterator[Value]], inputs: GroupInputs, subgroup: int
     ) -> list[list[Value]]:
-        """Σ level × input over one part, by token and panel."""
-        steps = range(part * self.part // 4, (part + 1) * self.part // 4)
+        """Σ level × input over one subgroup, `[token][panel]`."""
+        steps = range(subgroup * self.subgroup // 4, (subgroup + 1) * self.subgroup // 4)
 
         def run(dot: Dot, first: Callable[[int], Value], steps: range) -> list[list[Value]]:
             sums = [[first(token)] * len(panels) for token in range(tokens)]
@@ -140,14 +142,14 @@ class GroupedFormat(TableFormat):
             return sums
 
         def start(token: int) -> Value:
-            return inputs.note("totals", token, part) if self.excess() else zeros(i32)
+            return inputs.statistic("totals", token, subgroup) if self.zero_point() else zeros(i32)
 
-        if self._centre() or not target().prefers_dot2:
+        if self._signed_shift() or not target().prefers_dot2:
             signed = target().prefers_signed
             return run(
                 (lambda sums, w, x: dot4_signed(sums, w.view(i8), x)) if signed else dot4, start, steps
             )
-        length, nothing = 32767 // (2 * 127 * self._top), zeros(i16, 2 * PANEL)  # so many pairs fit 16 bits
+        length, nothing = 32767 // (2 * 127 * self._max_byte), zeros(i16, 2 * PANEL)  # steps that fit 16 bits
         wide = [[zeros(i32)] * len(panels)] * tokens
         for first in range(0, len(steps), length):
             short = run(
@@ -170,9 +172,11 @@ class GroupedFormat(TableFormat):
             level = resize(table_lookup(codebook, splat(code.to(u8), CACHE_LINE)), 1).view(i8).to(i32)
         else:
             level = code - self.scheme.zero
-        value = level.to(f32) * _product(self.scheme.scale, stored, panel, column, lane)
+        value = level.to(f32) * _factor_product(self.scheme.scale, stored, panel, column, lane)
         return (
-            value + _product(self.scheme.offset, stored, panel, column, lane) if self.scheme.offset else value
+            value + _factor_product(self.scheme.offset, stored, panel, column, lane)
+            if self.scheme.offset
+            else value
         )
 
     def dequantize(self, arrays: dict[str, NDArray[Any]]) -> NDArray[np.float32]:
@@ -186,21 +190,21 @@ class GroupedFormat(TableFormat):
 
 
 def power_of_two(biased: Value) -> Value:
-    """`2^(biased - 127)`, for an `i32` from 0 to 254. The least is subnormal."""
+    """`2^(biased - 127)`, for an `i32` from 0 to 254. 0 gives a subnormal."""
     return maximum(biased << 23, 1 << 22).view(f32)
 
 
-def _product(
+def _factor_product(
     factors: Sequence[GroupFactor], stored: MatrixArrays, panel: Index, column: Index, rows: Value | slice
 ) -> Value:
-    held = (stored[f"factor {factor.array}"][panel, column // factor.span, rows] for factor in factors)
-    return reduce(mul, map(_meaning, factors, held))
+    raw = (stored[f"factor {factor.array}"][panel, column // factor.span, rows] for factor in factors)
+    return reduce(mul, map(_decode_factor, factors, raw))
 
 
-def _meaning(factor: GroupFactor, held: Value) -> Value:
-    if not held.type.is_integer:
-        return widen(held)
-    number = held.to(i32)
+def _decode_factor(factor: GroupFactor, raw: Value) -> Value:
+    if not raw.type.is_integer:
+        return widen(raw)
+    number = raw.to(i32)
     if factor.kind.endswith("exponent"):
         return power_of_two(number) * 2.0 ** (127 - factor.bias)
     if factor.kind.endswith("nibble"):

@@ -42,20 +42,20 @@ from corewise._runtime.jit import (
 from corewise._runtime.memory import ArraySpec
 
 ZERO_POINT = 128
-"""The byte that means zero. Weights are the unsigned operand, since only the other can be broadcast."""
+"""Weights are the dot product's unsigned operand, since only the signed one can be broadcast."""
 
 TINY = 1e-30
-"""Stands in for the largest magnitude among zeros, so that scales can be divided by."""
+"""The floor of an absmax, so that all-zero values still get a scale that can be divided by."""
 
 
 class ByteFormat(WeightFormat):
-    """A format whose every weight is exactly a byte about `ZERO_POINT`, times its row's scale."""
+    """A format whose weights unpack to exact bytes: `weight = (byte - ZERO_POINT) * row scale`."""
 
     input_type, sum_type = i8, i32
     is_rotated = True
 
     def is_signed(self) -> bool:
-        """Whether, in the kernel being traced, `unpack` takes the centre off and yields `i8`."""
+        """Whether, for the target being traced, `unpack` subtracts the zero point and yields `i8`."""
         return target().prefers_signed
 
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
@@ -63,19 +63,19 @@ class ByteFormat(WeightFormat):
         accumulate(lambda running, w, x: dot(running, w, x.view(i8)), sums, panels, inputs)
 
     def finish(self, stored: MatrixArrays, panel: Index, sums: Value, total: Callable[[], Value]) -> Value:
-        centred = sums if self.is_signed() else sums - total() * ZERO_POINT
-        return centred.to(f32) * stored["scales"][panel, :]
+        corrected = sums if self.is_signed() else sums - total() * ZERO_POINT
+        return corrected.to(f32) * stored["scales"][panel, :]
 
     @staticmethod
     def scaled_rows(panels: NDArray[Any], scales: NDArray[np.float32]) -> NDArray[np.float32]:
         return (rows_of(panels) - ZERO_POINT) * scales.reshape(-1, 1)
 
 
-def row_peaks(columns: Array) -> Value:
-    peaks = var(zeros(f32) + TINY)
+def row_absmax(columns: Array) -> Value:
+    absmax = var(zeros(f32) + TINY)
     for column in loop(columns.length):
-        peaks.set(maximum(abs(columns[column, :]), peaks))
-    return peaks.get()
+        absmax.set(maximum(abs(columns[column, :]), absmax))
+    return absmax.get()
 
 
 def interleave(four: Sequence[Value]) -> Value:
@@ -94,7 +94,7 @@ class Int8(ByteFormat, TableFormat):
         }
 
     def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
-        scales = row_peaks(columns) / 127.0
+        scales = row_absmax(columns) / 127.0
         stored["scales"][panel, :] = scales
         inverse = 1.0 / scales
         for step in loop(columns.length // 4):

@@ -1,7 +1,8 @@
-"""How a panel's group of 32 codes lies in as many cache lines as a code has bits.
+"""Bit planes: a panel's group of 32 N-bit codes a row, packed into N cache lines.
 
 Codes are split into *planes* of 1, 2, 4 or 8 bits: five bits are a plane of four and a plane of one. Each of
-the group's eight *steps* is a vector with four inputs of each row, and takes the same bits of a line's bytes.
+the group's eight steps is a vector with four inputs of each row, and takes the same bits of every byte of one
+line in each plane. So unpacking a step needs only shifts and masks.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ _STEPS = 8
 
 
 def store(lines: Array, steps: Sequence[Value]) -> None:
-    """`steps` have a code to a byte."""
+    """Packs eight `u8` vectors, with one code a byte, into `lines[bit, CACHE_LINE]`."""
     packed = [zeros(u16, CACHE_LINE // 2)] * _bits(lines)
     for step, vector in enumerate(steps):
         for line, shift, mask in _fields(step, len(packed)):
@@ -29,7 +30,7 @@ def store(lines: Array, steps: Sequence[Value]) -> None:
 
 
 def load(lines: Array, step: int) -> Value:
-    """A code to a byte, as `u16`."""
+    """One step's codes, one a byte, typed as a `u16` vector."""
     fields = _fields(step, _bits(lines))
     return reduce(
         or_, (_shifted(lines[line, :].view(u16), shift) & (mask * 0x0101) for line, shift, mask in fields)
@@ -37,6 +38,7 @@ def load(lines: Array, step: int) -> Value:
 
 
 def element(lines: Array, lane: Value, column: Value) -> Value:
+    """The code of one row and column."""
     step, code, low = column // 4 % _STEPS, zeros(i32, 1), 0
     for bits in _PLANES[_bits(lines)]:
         byte = lines[low + step * bits // 8, 4 * lane + column % 4].to(i32)
@@ -46,7 +48,7 @@ def element(lines: Array, lane: Value, column: Value) -> Value:
 
 
 def codes(packed: NDArray[Any]) -> NDArray[np.int32]:
-    """`[panel, group, line, LINE]` as `[panel, group, step, LINE]`."""
+    """Unpacks in NumPy, from `[panel, group, line, CACHE_LINE]` to `[panel, group, step, CACHE_LINE]`."""
     lines, bits = packed.astype(np.int32), packed.shape[2]
     steps = [
         sum((lines[:, :, line] << 8 >> (8 + shift)) & mask for line, shift, mask in _fields(step, bits))
@@ -61,7 +63,7 @@ def _bits(lines: Array) -> int:
 
 
 def _fields(step: int, code_bits: int) -> Iterator[tuple[int, int, int]]:
-    """For each plane of a step's codes: its line, how far left of their place its bits lie, and those."""
+    """For each plane of a step: its line, the right shift that puts its bits in place, and their mask."""
     low = 0
     for bits in _PLANES[code_bits]:
         line, position = divmod(step * bits, 8)

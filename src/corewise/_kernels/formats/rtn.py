@@ -1,7 +1,8 @@
-"""Round-to-nearest formats, which need no calibration: `int4-rtn` and OCP Microscaling (MX).
+"""Round-to-nearest formats, which need no calibration: `int4-rtn` and OCP Microscaling (MX) v1.0.
 
-It brings the block's peak into the elements' highest binade. They round to nearest, ties to even, and
-saturate.
+Each block of a row gets its scale from its own extremes. In MX, 32 weights share a power of two, the E8M0
+`2^(byte - 127)`, which brings their absmax into the elements' highest binade. Elements round to nearest, ties
+to even, and saturate.
 """
 
 import math
@@ -43,18 +44,23 @@ from corewise._runtime.jit import (
 )
 from corewise._runtime.memory import ArraySpec
 
-Rounding: TypeAlias = tuple[Value, Callable[[Value], Value]]
-"""A block's scales as they are stored, and what turns each of its columns into `i32` codes."""
+_Rounding: TypeAlias = tuple[Value, Callable[[Value], Value]]
+"""A block's scales as they are stored, and the function that quantizes a column to `i32` codes."""
 
 
-def blocks(columns: Array, span: int) -> Iterator[tuple[Value, Array]]:
-    """Counts through a panel's blocks of `span` columns, of which the last may be short."""
+_BLOCK = 32
+_BIAS = 127
+"""Of E8M0's exponent, and of `f32`'s."""
+
+
+def _blocks(columns: Array, span: int) -> Iterator[tuple[Value, Array]]:
+    """Yields `(index, block)` for a panel's blocks of `span` columns, of which the last may be short."""
     for start in loop(columns.length, step=span):
         yield start // span, columns.after(start).first(minimum(columns.length - start, span))
 
 
-def extremes(block: Array) -> tuple[Value, Value]:
-    """How far each row reaches below zero, and how far above."""
+def _extremes(block: Array) -> tuple[Value, Value]:
+    """Each row's `(-minimum, maximum)`, both at least zero."""
     below, above = var(zeros(f32)), var(zeros(f32))
     for column in loop(block.length):
         below.set(maximum(-block[column, :], below))
@@ -63,18 +69,18 @@ def extremes(block: Array) -> tuple[Value, Value]:
 
 
 class RoundToNearestFormat(GroupedFormat):
-    """A scheme of one factor, whose codes are made here, from floats."""
+    """A grouped format with one scale factor, which `pack` quantizes from floats."""
 
     packs_codes = False
 
     @abstractmethod
-    def rounding(self, block: Array) -> Rounding:
+    def rounding(self, block: Array) -> _Rounding:
         """`block` is `f32[span, PANEL]`."""
 
     def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
         (factor,) = self.scheme.scale
         words = scratch(f32, stored["codes"].item_shape[0] * self.steps, PANEL)
-        for index, block in blocks(columns, factor.span):
+        for index, block in _blocks(columns, factor.span):
             scales, encode = self.rounding(block)
             stored[f"factor {factor.array}"][panel, index, :] = scales
             for step in loop(block.length // 4):
@@ -86,18 +92,18 @@ class RoundToNearestFormat(GroupedFormat):
 class Int4Rtn(RoundToNearestFormat):
     """Neural Speed's symmetric `int4_clip`, with its default `f32` scales: levels -8 to 7.
 
-    A block that reaches further on one side, by an eighth or more, puts that end at -8, so its scale may be
-    negative. Any other block puts its peak at ±7.5.
+    If one extreme of a block exceeds the other by an eighth or more, it maps to -8, so the scale may be
+    negative. Otherwise the absmax maps to ±7.5.
     """
 
     def __init__(self, span: int) -> None:
         super().__init__(QuantScheme(f"int4-rtn-g{span}", 4, (GroupFactor("scales", "f32", span),), zero=8))
 
-    def rounding(self, block: Array) -> Rounding:
-        below, above = extremes(block)
-        peak, lean = maximum(below, above), above - below
-        scales = peak / select(abs(lean) >= peak / 8.0, select(lean > 0.0, -8.0, 8.0), 7.5)
-        inverse = select(peak > TINY, 1.0 / scales, 0.0)
+    def rounding(self, block: Array) -> _Rounding:
+        below, above = _extremes(block)
+        absmax, skew = maximum(below, above), above - below
+        scales = absmax / select(abs(skew) >= absmax / 8.0, select(skew > 0.0, -8.0, 8.0), 7.5)
+        inverse = select(absmax > TINY, 1.0 / scales, 0.0)
         return scales, lambda column: minimum(_nearest_away(column * inverse), 7) + self.scheme.zero
 
 
@@ -108,18 +114,13 @@ def _nearest_away(x: Value) -> Value:
     return select(x < 0.0, -magnitude, magnitude)
 
 
-_BLOCK = 32
-_BIAS = 127
-"""Of E8M0's exponent, and of `f32`'s."""
-
-
 def _shared_exponents(block: Array, largest: float) -> tuple[Value, Value]:
     """Each row's E8M0 and its inverse, for elements up to `largest`.
 
-    Zeros get a scale of one, where the least would be subnormal and so slow to multiply by.
+    A block of zeros gets a scale of one, since the smallest scale is subnormal and slow to multiply by.
     """
-    peak = maximum(*extremes(block))
-    exponents = select(peak > 0.0, maximum((peak.view(i32) >> 23) - int(math.log2(largest)), 0), _BIAS)
+    absmax = maximum(*_extremes(block))
+    exponents = select(absmax > 0.0, maximum((absmax.view(i32) >> 23) - int(math.log2(largest)), 0), _BIAS)
     return exponents.to(u8), power_of_two(2 * _BIAS - exponents)
 
 
@@ -135,14 +136,14 @@ class _Minifloat(NamedTuple):
         return (1 << (self.exponent_bits - 1)) - 1
 
     def encode(self, x: Value) -> Value:
-        """The bits of the nearest one. A mantissa that rounds up carries into the exponent by itself."""
+        """The bits of the nearest value. A mantissa that rounds up carries into the exponent by itself."""
         magnitude, least = minimum(abs(x), self.largest), _BIAS + 1 - self.bias
         exponent = maximum(magnitude.view(i32) >> 23, least)
         steps = round_to_int(magnitude * power_of_two(2 * _BIAS - exponent + self.mantissa_bits))
         sign = (x.view(i32) >> 31) & (1 << (self.exponent_bits + self.mantissa_bits))
         return sign | (((exponent - least) << self.mantissa_bits) + steps)
 
-    def rounding(self, block: Array) -> Rounding:
+    def rounding(self, block: Array) -> _Rounding:
         exponents, inverse = _shared_exponents(block, self.largest)
         return exponents, lambda column: self.encode(column * inverse)
 
@@ -151,7 +152,7 @@ _E2M1, _E4M3 = _Minifloat(2, 1, 6.0), _Minifloat(4, 3, 448.0)
 
 
 class MxFp4(RoundToNearestFormat):
-    """Twice an E2M1 is an integer, so these multiply as bytes."""
+    """Twice an E2M1 value is an integer, so the elements are a codebook of int8 levels."""
 
     def __init__(self) -> None:
         levels = tuple(sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12))
@@ -159,19 +160,19 @@ class MxFp4(RoundToNearestFormat):
             QuantScheme("mxfp4", 4, (GroupFactor("exponents", "exponent", _BLOCK),), codebook=levels)
         )
 
-    def rounding(self, block: Array) -> Rounding:
+    def rounding(self, block: Array) -> _Rounding:
         return _E2M1.rounding(block)
 
 
 class MxInt8(RoundToNearestFormat):
-    """An element counts 64ths. As the specification allows, -128 goes unused, which keeps it symmetric."""
+    """An element is a multiple of 1/64. As the specification allows, -128 goes unused, for symmetry."""
 
     def __init__(self) -> None:
         super().__init__(
             QuantScheme("mxint8", 8, (GroupFactor("exponents", "small exponent", _BLOCK),), zero=128)
         )
 
-    def rounding(self, block: Array) -> Rounding:
+    def rounding(self, block: Array) -> _Rounding:
         exponents, inverse = _shared_exponents(block, 127 / 64)
         return (
             exponents,
@@ -199,7 +200,7 @@ class MxFp8(FloatFormat):
         }
 
     def pack(self, stored: MatrixArrays, panel: Value, columns: Array) -> None:
-        for index, block in blocks(columns, _BLOCK):
+        for index, block in _blocks(columns, _BLOCK):
             exponents, encode = _E4M3.rounding(block)
             stored["exponents"][panel, index, :] = exponents
             for pair in loop(_BLOCK // 2):
