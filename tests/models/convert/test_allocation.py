@@ -11,7 +11,7 @@ from corewise._models.convert.mixed_precision import (
     exact_logits,
     sensitivities,
 )
-from corewise._models.convert.packing import balancing_factors
+from corewise._models.convert.packing import channel_scales
 from corewise._models.graph import NumpyReference, PackedWeights
 from support.models import kl_divergence, random_tokens
 
@@ -30,7 +30,7 @@ class Noisy(NumpyReference):
         if weight != self.victim:
             return super().multiply(x, weight)
         matrix = self.floats(weight)
-        factors = balancing_factors((x * x).sum(axis=0), (matrix * matrix).sum(axis=0))
+        factors = channel_scales((x * x).sum(axis=0), (matrix * matrix).sum(axis=0))
         spread = np.sqrt(self.error * ((matrix * factors) ** 2).mean(axis=1, keepdims=True))
         noise = np.random.default_rng(0).standard_normal(matrix.shape) * spread / factors
         return x @ (matrix + noise).T.astype(np.float32)
@@ -68,8 +68,8 @@ def test_bits_go_where_they_gain_most_and_are_counted_exactly(model):
 
 def test_int4_spends_what_its_head_saves_on_the_outermost_mlps():
     graph = open_shape("llama2-7b", None).graph
-    _, forms = choose_quant_specs("int4", graph, None)
-    formats = {matrix.parts[0].weight.name: forms(matrix, None).format for matrix in graph.matrices}
+    _, quant_specs = choose_quant_specs("int4", graph, None)
+    formats = {matrix.parts[0].weight.name: quant_specs(matrix, None).format for matrix in graph.matrices}
     assert (formats["lm_head.weight"], formats["model.embed_tokens.weight"]) == (INT6, INT6)
     assert {name.removeprefix("model.layers.") for name, each in formats.items() if each is INT5} == {
         *("31.mlp.gate_proj.weight", "31.mlp.down_proj.weight"),

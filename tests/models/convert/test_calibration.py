@@ -1,4 +1,4 @@
-"""The text that conversion measures a model on."""
+"""The built-in calibration text, and the statistics collected on it."""
 
 from datetime import datetime
 
@@ -33,9 +33,9 @@ def test_a_long_text_runs_in_batches_and_gives_the_sums_of_one(tmp_path, monkeyp
         checked_tensors(model.checkpoint, model.graph).read,
         [[5], *map(random_tokens, [9, 30, 7])],
     )
-    rows, note = [], calibration._Tally.note
+    rows, observe = [], calibration._Observer.observe
     monkeypatch.setattr(
-        calibration._Tally, "note", lambda self, x, w: rows.append(len(x)) or note(self, x, w)
+        calibration._Observer, "observe", lambda self, x, w: rows.append(len(x)) or observe(self, x, w)
     )
 
     def run(limit):

@@ -16,8 +16,7 @@ from corewise._checks import ConfigReader
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import trusted_isa
 from corewise._kernels.formats import FP32, INT8
-from corewise._models.convert import WeightLoader, conversion
-from corewise._models.convert import saving as manifest
+from corewise._models.convert import WeightLoader, conversion, saving
 from corewise._models.convert.mixed_precision import choose_quant_specs
 from corewise._models.families import FAMILIES, record
 from corewise._models.graph import QuantSpec
@@ -66,10 +65,10 @@ def test_mixtures_biases_and_fused_tensors(tmp_path, variant):
 def test_every_family_can_be_described():
     for name, config in VARIANTS.items():
         graph = record(PretrainedConfig.parse(ConfigReader(config, name), FAMILIES))
-        _, forms = choose_quant_specs("int4", graph, None)
-        described = manifest.describe(graph, forms)
+        _, quant_specs = choose_quant_specs("int4", graph, None)
+        described = saving.manifest(graph, quant_specs)
         assert json.loads(json.dumps(described)) == described
-        named = {array.partition(":")[0] for array in weight_layout(graph, forms)}
+        named = {array.partition(":")[0] for array in weight_layout(graph, quant_specs)}
         assert named == {*described["vectors"], *described["matrices"]}
 
 

@@ -1,4 +1,4 @@
-"""Runs the unquantized model on a short, varied text, to learn what each matrix's inputs are like."""
+"""Calibration: runs the unquantized model on a short text, and collects each matrix's input statistics."""
 
 import math
 from collections import Counter
@@ -12,12 +12,12 @@ from corewise import _kernels as kernels
 from corewise._kernels.formats import FP32, PANEL
 from corewise._models.convert.calibration_data import Sequences
 from corewise._models.convert.packing import (
-    Directions,
-    InputSummary,
-    check_run,
+    InputStatistics,
+    PrincipalDirections,
+    check_activations,
     float_rows,
-    main_directions,
     padded,
+    principal_directions,
 )
 from corewise._models.graph import Graph, NumpyReference
 from corewise._models.graph.views import Read, Weight
@@ -25,18 +25,18 @@ from corewise._runtime.jit import f32
 from corewise._runtime.memory import ArraySpec, allocate, round_up
 from corewise._runtime.team import Program, Team
 
-_POOLED_TOKENS = 8
+_PRIOR_TOKENS = 8
 _BATCH_TOKENS = 8192
 """A batch holds a few arrays of tokens × the width of an MLP, and reads every weight again."""
 
 
 @dataclass
 class CalibrationState:
-    """Conversions of one model that share this run the text only once."""
+    """Conversions of one model that share this calibrate only once."""
 
     sequences: Sequences | None = None
-    """The built-in text, if there are none."""
-    inputs: dict[Weight, InputSummary] | None = None
+    """None means the built-in text."""
+    inputs: dict[Weight, InputStatistics] | None = None
 
 
 def token_count(sequences: Sequences) -> int:
@@ -44,7 +44,7 @@ def token_count(sequences: Sequences) -> int:
 
 
 def batches(sequences: Sequences, limit: int) -> Iterator[Sequences]:
-    """Runs of whole sequences, with up to `limit` tokens unless one alone has more."""
+    """Consecutive whole sequences, with up to `limit` tokens unless one alone has more."""
     start, tokens = 0, 0
     for end, sequence in enumerate(sequences):
         if tokens and tokens + len(sequence) > limit:
@@ -56,76 +56,77 @@ def batches(sequences: Sequences, limit: int) -> Iterator[Sequences]:
 
 def summarize_inputs(
     graph: Graph, read: Read, sequences: Sequences, team: Team, advance: Callable[[float], None]
-) -> dict[Weight, InputSummary]:
-    """For each weight that is multiplied. Advances by the weights that it has used."""
+) -> dict[Weight, InputStatistics]:
+    """The statistics for each weight that is multiplied. `advance` counts parameters as they are used."""
     from threadpoolctl import threadpool_limits
 
-    tally, head = _Tally(directed_weights(graph)), graph.head_node
+    observer, head = _Observer(feedback_weights(graph)), graph.head_node
     for batch in batches(sequences, _BATCH_TOKENS):
         share = token_count(batch) / token_count(sequences)
         # Idle BLAS threads spin, and would take the team's cores.
         with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
-            for node, value in _TeamReference(read, batch, team, tally).walk(head.x):
+            for node, value in _TeamReference(read, batch, team, observer).walk(head.x):
                 if node.inputs:  # a table is only looked up
                     advance(
                         share * sum(math.prod(weight.shape) for weight in node.weights if weight.shape[1:])
                     )
                 if node is head.x:
-                    tally.note(value, head.weight)
-        check_run(tally.energies.values(), graph, read)
+                    observer.observe(value, head.weight)
+        check_activations(observer.energies.values(), graph, read)
     for stack in graph.stacks:
         if len(stack) > 1:
-            tally.pool([matrix.parts[0].weight for matrix in stack])
+            observer.smooth_experts([matrix.parts[0].weight for matrix in stack])
     return {
-        weight: InputSummary(sums, tally.directions.get(weight)) for weight, sums in tally.energies.items()
+        weight: InputStatistics(sums, observer.directions.get(weight))
+        for weight, sums in observer.energies.items()
     }
 
 
-def directed_weights(graph: Graph) -> set[Weight]:
-    """One for each matrix of a layer. Experts see too few tokens, and are too many, to have directions."""
+def feedback_weights(graph: Graph) -> set[Weight]:
+    """The first weight of each matrix that gets error feedback. Experts see too few tokens for it."""
     return {
         stack[0].parts[0].weight for stack in graph.stacks if len(stack) == 1 and stack[0].role == "layer"
     }
 
 
-class _Tally:
-    def __init__(self, directed: set[Weight]) -> None:
-        self._directed = directed
+class _Observer:
+    def __init__(self, with_feedback: set[Weight]) -> None:
+        self._with_feedback = with_feedback
         self._tokens_seen: Counter[Weight] = Counter()
         self.energies: dict[Weight, NDArray[np.float64]] = {}
-        self.directions: dict[Weight, Directions] = {}
+        self.directions: dict[Weight, PrincipalDirections] = {}
 
-    def note(self, x: NDArray[np.float32], weight: Weight) -> None:
-        """An earlier sum goes in as a first row times one, so where the batches end changes no bit of it."""
+    def observe(self, x: NDArray[np.float32], weight: Weight) -> None:
+        """The running sum goes in as a first row times one, so batch boundaries change no bit."""
         factors = [x, x]
         if (earlier := self.energies.get(weight)) is not None:
             factors = [np.vstack([first, x], dtype=np.float32) for first in (earlier, np.ones_like(earlier))]
         self.energies[weight] = np.einsum("tc,tc->c", *factors).astype(np.float64)
         self._tokens_seen[weight] += len(x)
-        if weight in self._directed:
-            self.directions[weight] = main_directions(x, self.directions.get(weight))
+        if weight in self._with_feedback:
+            self.directions[weight] = principal_directions(x, self.directions.get(weight))
 
-    def pool(self, experts: Sequence[Weight]) -> None:
-        """An expert sees few tokens or none, so each is also credited with a few of its layer's average."""
+    def smooth_experts(self, experts: Sequence[Weight]) -> None:
+        """An expert may see few tokens or none, so each also gets `_PRIOR_TOKENS` of its layer's average."""
         total = sum(self.energies.get(expert, 0) for expert in experts)
-        credit = np.asarray(total) * _POOLED_TOKENS / sum(self._tokens_seen[expert] for expert in experts)
-        self.energies |= {expert: self.energies.get(expert, 0) + credit for expert in experts}
+        prior = np.asarray(total) * _PRIOR_TOKENS / sum(self._tokens_seen[expert] for expert in experts)
+        self.energies |= {expert: self.energies.get(expert, 0) + prior for expert in experts}
 
 
 class _TeamReference(NumpyReference):
     """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
 
-    def __init__(self, read: Read, sequences: Sequences, team: Team, tally: _Tally) -> None:
+    def __init__(self, read: Read, sequences: Sequences, team: Team, observer: _Observer) -> None:
         super().__init__(read, sequences)
-        self._team, self._tally = team, tally
+        self._team, self._observer = team, observer
 
     def multiply(self, x: NDArray[np.float32], weight: Weight) -> NDArray[np.float32]:
-        self._tally.note(x, weight)
+        self._observer.observe(x, weight)
         matrix = float_rows(weight.read(self.read))
         (outputs, width), isa = matrix.shape, self._team.isa
         shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
         packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))
-        prepared = kernels.PackedInput(
+        packed_input = kernels.PackedInput(
             **allocate(kernels.packed_input_layout(FP32, width, tokens=len(x), threads=self._team.size))
         )
         source, count = kernels.MatmulInput(np.ascontiguousarray(x)), np.array([len(x)], np.int64)
@@ -133,7 +134,7 @@ class _TeamReference(NumpyReference):
         calls = [
             kernels.pack.bind(isa, packed, padded(matrix, shape), None, format=FP32),
             kernels.matmul.bind(
-                isa, out, source, prepared, count, packed, None, None, format=FP32, width=width
+                isa, out, source, packed_input, count, packed, None, None, format=FP32, width=width
             ),
         ]
         self._team.run(Program(calls))

@@ -1,4 +1,4 @@
-"""A user's own calibration file, plain text or JSON records, as sequences of tokens."""
+"""Calibration data as token sequences: the built-in passages, or a user's file of text or JSON records."""
 
 import json
 import logging
@@ -25,13 +25,13 @@ _MAX_PASSAGE_TOKENS = 256
 _SEQUENCE_TOKENS = 512
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _LOOKS_LIKE_RECORDS = re.compile(r'[\[\s]*\{\s*"(messages|text|role)"\s*:')
-_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have several byte-order marks
+_WHITESPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have several byte-order marks
 _BLOCK = re.compile(r".{1,100000}\Z|.{1,100000}(?=\s)|.{1,100000}", re.DOTALL)
 """Long text is tokenized a block at a time, so that what lies past the limit costs nothing."""
 
 
-TODAY = datetime(2025, 1, 15)
-"""For templates that write the date, or each day's conversion would give other bits."""
+_TEMPLATE_DATE = datetime(2025, 1, 15)
+"""For chat templates that write the date, or each day's conversion would give other bits."""
 
 BuiltIn: TypeAlias = Literal["calibration", "held_out"]
 
@@ -41,19 +41,11 @@ Sequences: TypeAlias = Sequence[Sequence[int]]
 def built_in_sequences(
     checkpoint: Checkpoint, tokenizer: Tokenizer, text: BuiltIn = "calibration"
 ) -> list[list[int]]:
-    """With the model's own template, whichever the user chose, since the cached result serves them all."""
+    """Uses the model's own chat template, whichever the user chose: the cached weights serve them all."""
     template = None
     with suppress(CorewiseError):
         template = ChatTemplate.load(checkpoint.text)
     return calibration_sequences(tokenizer, template, checkpoint.config.max_positions, text)
-
-
-def check_ids(checkpoint: Checkpoint, sequences: Sequences) -> None:
-    if (largest := max(map(max, sequences), default=0)) >= checkpoint.config.vocab_size:
-        raise CorewiseError(
-            f"{checkpoint.name} is inconsistent: its tokenizer gives the id {largest:,}, but the model has "
-            f"only {checkpoint.config.vocab_size:,} tokens. Check that all of its files come from one model."
-        )
 
 
 def calibration_sequences(
@@ -71,15 +63,25 @@ def _encode(passage: str, tokenizer: Tokenizer, template: ChatTemplate | None) -
         messages = json.loads(passage)
         if template:
             with suppress(CorewiseError):  # some templates refuse a system message; plain text will do
-                return template.encode(tokenizer, messages, variables={"strftime_now": TODAY.strftime})
+                return template.encode(
+                    tokenizer, messages, variables={"strftime_now": _TEMPLATE_DATE.strftime}
+                )
         passage = "\n\n".join(message["content"] for message in messages)
     return tokenizer.encode(passage, add_special_tokens=True)
 
 
+def check_ids(checkpoint: Checkpoint, sequences: Sequences) -> None:
+    if (largest := max(map(max, sequences), default=0)) >= checkpoint.config.vocab_size:
+        raise CorewiseError(
+            f"{checkpoint.name} is inconsistent: its tokenizer gives the id {largest:,}, but the model has "
+            f"only {checkpoint.config.vocab_size:,} tokens. Check that all of its files come from one model."
+        )
+
+
 class _Sample(NamedTuple):
-    place: str
+    location: str
     text: str
-    """Of a chat, what its messages say."""
+    """For a chat, its messages' contents."""
     messages: list[dict[str, Any]] | None = None
     tools: Any = None
 
@@ -116,13 +118,13 @@ def read_calibration(
 def _sequences(
     samples: list[_Sample], tokenizer: Tokenizer, template: ChatTemplate | None, length: int
 ) -> Iterator[list[int]]:
-    """Each begins as a prompt would, with any BOS."""
+    """Of at most `length` tokens. Each begins as a prompt would, with any BOS."""
     prefix = tokenizer.prefix_ids[: length - 1]
     for sample in samples:
-        with _naming(sample.place):
+        with _error_location(sample.location):
             text = sample.text
             if sample.messages and template:
-                variables = {"strftime_now": TODAY.strftime}
+                variables = {"strftime_now": _TEMPLATE_DATE.strftime}
                 text = template.render(sample.messages, tools=sample.tools, variables=variables)
             for block in _BLOCK.finditer(text):
                 ids = tokenizer.encode(block[0], add_special_tokens=False)
@@ -137,11 +139,11 @@ def _samples(text: str, path: Path) -> list[_Sample]:
         return [_Sample(str(path), text.lstrip("\n"))]
     samples = []
     for line, value in _values(text, path):
-        place = f"{path}, line {line:,}"
+        location = f"{path}, line {line:,}"
         if isinstance(value, list) and not _is_chat(value):
-            samples += [_sample(f"{place}, item {count:,}", item) for count, item in enumerate(value, 1)]
+            samples += [_sample(f"{location}, item {count:,}", item) for count, item in enumerate(value, 1)]
         else:
-            samples.append(_sample(place, value))
+            samples.append(_sample(location, value))
     return samples
 
 
@@ -157,7 +159,7 @@ def _begins_with_record(text: str) -> bool:
 def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """One JSON value or many, each with the line that it begins on."""
     decoder, line, start, end = json.JSONDecoder(object_pairs_hook=reject_duplicate_keys), 1, 0, 0
-    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+    while (gap := _WHITESPACE.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
@@ -168,16 +170,16 @@ def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _sample(place: str, record: object) -> _Sample:
-    with _naming(place):
+def _sample(location: str, record: object) -> _Sample:
+    with _error_location(location):
         match {"messages": record} if _is_chat(record) else record:
             case {"messages": messages, **others} if messages is not None:
                 chat = clean_messages(messages)
                 return _Sample(
-                    place, "\n\n".join(turn["content"] for turn in chat), chat, others.get("tools")
+                    location, "\n\n".join(turn["content"] for turn in chat), chat, others.get("tools")
                 )
             case {"text": str(text)} | str(text):
-                return _Sample(place, text)
+                return _Sample(location, text)
         raise CorewiseError('A record must be {"text": "..."}, {"messages": [...]} or a string.')
 
 
@@ -189,8 +191,8 @@ def _is_chat(value: object) -> bool:
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def _error_location(location: str) -> Iterator[None]:
     try:
         yield
     except CorewiseError as error:
-        raise CorewiseError(f"{place}: {error}") from None
+        raise CorewiseError(f"{location}: {error}") from None

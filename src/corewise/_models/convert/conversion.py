@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from corewise._checkpoints import Checkpoint, QuantizedTensor, StoredFormat, Tensors
 from corewise._errors import CorewiseError
 from corewise._kernels.formats import FP32, WeightFormat
-from corewise._models.convert.calibration import CalibrationState, directed_weights, summarize_inputs
+from corewise._models.convert.calibration import CalibrationState, feedback_weights, summarize_inputs
 from corewise._models.convert.calibration_data import (
     built_in_sequences,
     check_ids,
 )
-from corewise._models.convert.packing import RANK, pack_matrix, read_rows, read_vector
+from corewise._models.convert.packing import FEEDBACK_RANK, pack_matrix, read_rows, read_vector
 from corewise._models.families import FAMILIES
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
 from corewise._models.graph.views import Read
@@ -26,74 +26,7 @@ from corewise._progress import progress
 from corewise._runtime.team import Team
 from corewise._text import Tokenizer
 
-_BLOCK_ROWS = 4096
-
-
-class Inventory(Tensors):
-    """A checkpoint's tensors, under the names that the graph's weights use."""
-
-    def __init__(self, stored: Tensors, stored_names: Mapping[str, str]) -> None:
-        super().__init__(stored.model, {name: stored[own] for name, own in stored_names.items()})
-        self._stored, self._stored_names = stored, stored_names
-
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
-        return self._stored.read(self._stored_names[name], rows)
-
-    def storage(self, name: str) -> StoredFormat:
-        return self._stored.storage(self._stored_names[name])
-
-
-class ChecksummedReads:
-    """Reads tensors, on any threads, and keeps a checksum of all the values whatever their order."""
-
-    def __init__(self, tensors: Tensors) -> None:
-        self._tensors = tensors
-        self._digests: set[bytes] = set()
-
-    @property
-    def checksum(self) -> str:
-        return xxhash.xxh3_128_hexdigest(b"".join(sorted(self._digests)))
-
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
-        values = self._tensors.read(name, rows)
-        arrays = [values.codes, *values.factors.values()] if isinstance(values, QuantizedTensor) else [values]
-        digest = xxhash.xxh3_128(f"{name} {rows}".encode())
-        for array in arrays:
-            digest.update(array.ravel().view(np.uint8).data)
-        self._digests.add(digest.digest())
-        return values
-
-
-def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
-    tensors, family = checkpoint.tensors(), FAMILIES[checkpoint.config.family]
-    stored_names, shapes = {}, {}
-    copies: dict[str, str] = {}
-    for weight in graph.weights:
-        found = (family.find(name, tensors) for name in (weight.name, *weight.copies))
-        original, *repeats = [name for name in found if name] or [weight.name]
-        stored_names[weight.name], shapes[original] = original, weight.stored_shape
-        copies |= dict.fromkeys(repeats, original)
-    tensors.check(shapes, ignorable=lambda name: name in copies or family.ignores(name))
-    for copy, original in copies.items():
-        if not _are_equal(tensors, copy, original):
-            raise CorewiseError(
-                f"{checkpoint.name} is inconsistent: its config ties {copy} to {original}, but they differ. "
-                "Set tie_word_embeddings to false in its config.json."
-            )
-    return Inventory(tensors, stored_names)
-
-
-def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
-    """A block of rows at a time, as a vocabulary can be the largest matrix by far."""
-
-    def block(name: str, start: int) -> NDArray[np.float32]:
-        return tensors.read(name, slice(start, start + _BLOCK_ROWS)).astype(np.float32)
-
-    shape = tensors[first].shape
-    return shape == tensors[second].shape and all(
-        np.array_equal(block(first, start), block(second, start), equal_nan=True)
-        for start in range(0, shape[0], _BLOCK_ROWS)
-    )
+_COMPARED_ROWS = 4096
 
 
 T = TypeVar("T")
@@ -115,7 +48,7 @@ def convert(
     title: str,
     calibration: CalibrationState | None = None,
 ) -> None:
-    """`out` may be a file on its way to disk."""
+    """Calibrates if a format needs it, and fills `out`, which may be backed by a file."""
     calibration = calibration or CalibrationState()
     pieces = [piece for stack in graph.stacks for piece in out.pieces(stack)]
     matrices = [piece.at(index) for piece in pieces for index in range(len(piece.stack))]
@@ -131,9 +64,9 @@ def convert(
                 graph, read, sequences, team, lambda weights: advance(_CALIBRATION_COST * weights)
             )
         inputs = calibration.inputs or {}
-        # Floats are only copied, but codes are taken apart in NumPy, which is worth a few threads.
+        # Floats are only copied, but quantized tensors are unpacked in NumPy, which is worth a few threads.
         readers = min(team.size, _MAX_READERS) * any(each.format.packs_codes for each in pieces)
-        for each, rows in _ahead(lambda each: read_rows(each, read), matrices, readers):
+        for each, rows in _prefetched(lambda each: read_rows(each, read), matrices, readers):
             with out.filling(each) as blank:
                 pack_matrix(blank, rows, read, inputs.get(each.stack[0].parts[0].weight), team)
             advance(_size(each))
@@ -141,6 +74,7 @@ def convert(
 
 
 def is_calibrated(graph: Graph, quant_specs: QuantSpecs) -> bool:
+    """Whether converting to these formats runs calibration."""
     return any(
         _needs_calibration(matrix, quant_specs(matrix, part.weight).format)
         for matrix in graph.matrices
@@ -149,7 +83,7 @@ def is_calibrated(graph: Graph, quant_specs: QuantSpecs) -> bool:
 
 
 def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool) -> int:
-    """About the most that `convert` needs beside its result: a few copies of each matrix under way."""
+    """About the peak memory of `convert` besides its result: a few copies of each matrix in flight."""
 
     def per_weight(format: WeightFormat) -> int:
         if format.packs_codes:
@@ -164,7 +98,7 @@ def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool)
         for matrix, each in zip(graph.matrices, formats, strict=True)
     ]
     readers = _MAX_READERS * any(format.packs_codes for each in formats for format in each)
-    directions = sum(weight.shape[1] for weight in directed_weights(graph)) * RANK * 4
+    directions = sum(weight.shape[1] for weight in feedback_weights(graph)) * FEEDBACK_RANK * 4
     return int(np.convolve(sizes, [1] * (readers + 1)).max()) + directions * is_calibrated(graph, quant_specs)
 
 
@@ -176,8 +110,8 @@ def _size(packed: PackedStack) -> int:
     return math.prod(packed.stack[0].padded_shape)
 
 
-def _ahead(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[tuple[T, U]]:
-    """Each item with its result, of which so many are under way while the caller has one."""
+def _prefetched(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[tuple[T, U]]:
+    """Yields `(item, work(item))` in order, with up to `threads` later items in flight."""
     if not threads:
         yield from ((item, work(item)) for item in items)
         return
@@ -189,3 +123,71 @@ def _ahead(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator
                 yield pending[0][0], pending.popleft()[1].result()
         while pending:
             yield pending[0][0], pending.popleft()[1].result()
+
+
+def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
+    """The checkpoint's tensors under the graph's names, with shapes and tied copies checked."""
+    tensors, family = checkpoint.tensors(), FAMILIES[checkpoint.config.family]
+    stored_names, shapes = {}, {}
+    copies: dict[str, str] = {}
+    for weight in graph.weights:
+        found = (family.find(name, tensors) for name in (weight.name, *weight.copies))
+        original, *repeats = [name for name in found if name] or [weight.name]
+        stored_names[weight.name], shapes[original] = original, weight.stored_shape
+        copies |= dict.fromkeys(repeats, original)
+    tensors.check(shapes, ignorable=lambda name: name in copies or family.ignores(name))
+    for copy, original in copies.items():
+        if not _are_equal(tensors, copy, original):
+            raise CorewiseError(
+                f"{checkpoint.name} is inconsistent: its config ties {copy} to {original}, but they differ. "
+                "Set tie_word_embeddings to false in its config.json."
+            )
+    return _RenamedTensors(tensors, stored_names)
+
+
+def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
+    """A block of rows at a time, as a vocabulary can be the largest matrix by far."""
+
+    def block(name: str, start: int) -> NDArray[np.float32]:
+        return tensors.read(name, slice(start, start + _COMPARED_ROWS)).astype(np.float32)
+
+    shape = tensors[first].shape
+    return shape == tensors[second].shape and all(
+        np.array_equal(block(first, start), block(second, start), equal_nan=True)
+        for start in range(0, shape[0], _COMPARED_ROWS)
+    )
+
+
+class _RenamedTensors(Tensors):
+    """A checkpoint's tensors, under the names that the graph's weights use."""
+
+    def __init__(self, stored: Tensors, stored_names: Mapping[str, str]) -> None:
+        super().__init__(stored.model, {name: stored[own] for name, own in stored_names.items()})
+        self._stored, self._stored_names = stored, stored_names
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
+        return self._stored.read(self._stored_names[name], rows)
+
+    def storage(self, name: str) -> StoredFormat:
+        return self._stored.storage(self._stored_names[name])
+
+
+class ChecksummedReads:
+    """Reads tensors, on any thread, and keeps a checksum of the values that does not depend on the order."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._digests: set[bytes] = set()
+
+    @property
+    def checksum(self) -> str:
+        return xxhash.xxh3_128_hexdigest(b"".join(sorted(self._digests)))
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
+        values = self._tensors.read(name, rows)
+        arrays = [values.codes, *values.factors.values()] if isinstance(values, QuantizedTensor) else [values]
+        digest = xxhash.xxh3_128(f"{name} {rows}".encode())
+        for array in arrays:
+            digest.update(array.ravel().view(np.uint8).data)
+        self._digests.add(digest.digest())
+        return values

@@ -1,6 +1,7 @@
 """Gets a model's weights into memory: from a saved file or the weight cache, or else by conversion.
 
-Every load checks every byte against the file's checksums, so damage can only ever cost a new conversion.
+The weight cache has one file for each model and recipe. Every load verifies the file's checksums, so a
+corrupt entry costs only a new conversion.
 """
 
 import hashlib
@@ -46,119 +47,30 @@ _RECIPE_SOURCES = (
     "_kernels/pack.py",
     "_kernels/rows.py",
 )
-
-
-class CacheLabel(NamedTuple):
-    model: str
-    weights: str
-    key: str
-    """Covers everything that the weights were made from."""
-
-
-class Converted(NamedTuple, Generic[T]):
-    weights: T
-    source_checksum: str
-    """Of the values that conversion read. Unlike the result, it is the same on every instruction set."""
-
-
-def read_label(path: Path) -> CacheLabel | None:
-    with suppress(CorewiseError, KeyError):
-        return _label_of(Container(path))
-    return None
-
-
-class WeightCacheEntry:
-    """One model's place in the cache. A changed model or recipe replaces what it outdates."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, graph: Graph, name: str, quant_specs: QuantSpecs, threads: int
-    ) -> None:
-        self._graph, self._forms, self._threads = graph, quant_specs, threads
-        self._location = location = checkpoint.location.resolve()
-        self._path = weights_folder() / f"{hashlib.sha256(bytes(location)).hexdigest()[:16]}-{name}{SUFFIX}"
-        is_path = location == Path(checkpoint.name).expanduser().resolve()
-        model = str(location) if is_path else checkpoint.name  # the same from any working directory
-        self._label = CacheLabel(
-            model, name, f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
-        )
-
-    def load(self, read: Callable[[store.StoredWeights, int], T]) -> Converted[T] | None:
-        """`read` is `StoredWeights.load` or `StoredWeights.view`."""
-        with suppress(CorewiseError, KeyError):
-            if _label_of(container := Container(self._path)).key == self._label.key:
-                weights = read(store.StoredWeights(container, self._graph, self._forms), self._threads)
-                with suppress(OSError):
-                    os.utime(self._path)  # `corewise cache` goes by the last use
-                return Converted(weights, container.metadata[_SOURCE_CHECKSUM])
-        return None
-
-    def save(self, fill: Callable[[PackedWeights], str]) -> None:
-        """`fill` returns the source's checksum. A cache that cannot be written costs only time."""
-        metadata = self._label._asdict() | {_SOURCE_CHECKSUM: checksum(b"")}
-
-        def fill_and_record(out: PackedWeights) -> None:
-            metadata[_SOURCE_CHECKSUM] = fill(out)
-
-        try:
-            with write_atomically(self._path, mask=readers_mask(self._source_files())) as file:
-                store.write(
-                    file, self._graph, self._forms, fill_and_record, metadata=metadata, threads=self._threads
-                )
-        except OSError as error:
-            _log.warning(
-                f"Cannot keep the converted weights in {self._path.parent} ({error.strerror}), so every load "
-                "will convert them again. Set COREWISE_CACHE to a writable folder with room."
-            )
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Saves a second process the work of converting. Without a lock, both convert, correctly."""
-        from filelock import FileLock, Timeout
-
-        with ExitStack() as stack:
-            with suppress(OSError, NotImplementedError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                lock = FileLock(self._path.with_suffix(".lock"))
-                try:
-                    stack.enter_context(lock.acquire(timeout=0))
-                except Timeout:
-                    _log.warning("Waiting for another process that is converting this model.")
-                    stack.enter_context(lock.acquire())
-            yield
-
-    def _source_files(self) -> list[Path]:
-        if not self._location.is_dir():
-            return [self._location]
-        return [
-            path for path in self._location.iterdir() if path.suffix in _SOURCE_SUFFIXES and path.exists()
-        ]
-
-
-def _label_of(container: Container) -> CacheLabel:
-    return CacheLabel(*(container.metadata[field] for field in CacheLabel._fields))
+"""The source that decides a conversion's result. Its digest is part of the cache key."""
 
 
 class WeightLoader:
     """One model's weights, as `auto` or one of `WEIGHTS`.
 
-    Making one reads no weights, but for this: where a quantized checkpoint repeats its tied head, the two
-    are compared.
+    Constructing it reads no weights, except to compare a quantized checkpoint's two copies of a tied head.
     """
 
     def __init__(self, checkpoint: Checkpoint, graph: Graph, name: str) -> None:
         self._config = checkpoint.config
-        self._source: _Saved | _Random | _Converted
+        self._source: _SavedSource | _RandomSource | _ConvertedSource
         if isinstance(checkpoint, SavedCheckpoint):
-            self._source = _Saved(checkpoint, graph, name)
+            self._source = _SavedSource(checkpoint, graph, name)
         elif isinstance(checkpoint, RandomCheckpoint):
-            self._source = _Random(graph, name)
+            self._source = _RandomSource(graph, name)
         else:
-            self._source = _Converted(checkpoint, graph, name)
+            self._source = _ConvertedSource(checkpoint, graph, name)
         self.name, self.quant_specs = self._source.name, self._source.quant_specs
         self.weight_bytes = PackedWeights.size(graph, self.quant_specs)
 
     @property
     def working_bytes(self) -> int:
+        """The memory that a conversion needs besides the weights."""
         return self._source.working_bytes
 
     @property
@@ -168,15 +80,15 @@ class WeightLoader:
         return hashlib.sha256(f"{config}{self._source.checksum}".encode()).hexdigest()
 
     def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
-        """For kernels to run on. They are in this process's own memory, so no file can change them."""
+        """The weights in this process's own memory, where no change to a file can reach them."""
         return self._source.load(tokenizer, team)
 
     def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
-        """To copy a part from, without the whole being in memory."""
+        """For a tensor-parallel rank to copy its shard from, without the whole model being in memory."""
         return self._source.view(tokenizer, team)
 
 
-class _Saved:
+class _SavedSource:
     working_bytes = 0
 
     def __init__(self, checkpoint: SavedCheckpoint, graph: Graph, name: str) -> None:
@@ -200,7 +112,7 @@ class _Saved:
         return self._stored.view(team.size)
 
 
-class _Random:
+class _RandomSource:
     working_bytes, checksum = 0, "random"
 
     def __init__(self, graph: Graph, name: str) -> None:
@@ -214,8 +126,98 @@ class _Random:
         return random_view(self._graph, self.quant_specs, team)
 
 
-class _Converted:
-    """Of processes that ask at once, one converts. With no writable cache, each converts in memory."""
+class CacheLabel(NamedTuple):
+    """What a cache file holds, as its metadata says."""
+
+    model: str
+    weights: str
+    key: str
+    """The checkpoint's fingerprint, the recipe and the digest of `_RECIPE_SOURCES`."""
+
+
+class _CacheHit(NamedTuple, Generic[T]):
+    weights: T
+    source_checksum: str
+    """Of the values that conversion read. Unlike the result, it is the same on every instruction set."""
+
+
+class _CacheEntry:
+    """The cache file for one model and recipe. A new key overwrites the old one's file."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, graph: Graph, name: str, quant_specs: QuantSpecs, threads: int
+    ) -> None:
+        self._graph, self._quant_specs, self._threads = graph, quant_specs, threads
+        self._location = location = checkpoint.location.resolve()
+        self._path = weights_folder() / f"{hashlib.sha256(bytes(location)).hexdigest()[:16]}-{name}{SUFFIX}"
+        is_path = location == Path(checkpoint.name).expanduser().resolve()
+        model = str(location) if is_path else checkpoint.name  # the same from any working directory
+        self._label = CacheLabel(
+            model, name, f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
+        )
+
+    def load(self, read: Callable[[store.StoredWeights, int], T]) -> _CacheHit[T] | None:
+        """`read` is `StoredWeights.load` or `StoredWeights.view`."""
+        with suppress(CorewiseError, KeyError):
+            if _label_of(container := Container(self._path)).key == self._label.key:
+                weights = read(store.StoredWeights(container, self._graph, self._quant_specs), self._threads)
+                with suppress(OSError):
+                    os.utime(self._path)  # `corewise cache` goes by the last use
+                return _CacheHit(weights, container.metadata[_SOURCE_CHECKSUM])
+        return None
+
+    def save(self, fill: Callable[[PackedWeights], str]) -> None:
+        """`fill` returns the source's checksum. A cache that cannot be written costs only time."""
+        metadata = self._label._asdict() | {_SOURCE_CHECKSUM: checksum(b"")}
+
+        def fill_and_record(out: PackedWeights) -> None:
+            metadata[_SOURCE_CHECKSUM] = fill(out)
+
+        try:
+            with write_atomically(self._path, mask=readers_mask(self._source_files())) as file:
+                store.write(
+                    file,
+                    self._graph,
+                    self._quant_specs,
+                    fill_and_record,
+                    metadata=metadata,
+                    threads=self._threads,
+                )
+        except OSError as error:
+            _log.warning(
+                f"Cannot keep the converted weights in {self._path.parent} ({error.strerror}), so every load "
+                "will convert them again. Set COREWISE_CACHE to a writable folder with room."
+            )
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """A lock that spares a second process the conversion. If locking fails, both convert, correctly."""
+        from filelock import FileLock, Timeout
+
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                lock = FileLock(self._path.with_suffix(".lock"))
+                try:
+                    stack.enter_context(lock.acquire(timeout=0))
+                except Timeout:
+                    _log.warning("Waiting for another process that is converting this model.")
+                    stack.enter_context(lock.acquire())
+            yield
+
+    def _source_files(self) -> list[Path]:
+        if not self._location.is_dir():
+            return [self._location]
+        return [
+            path for path in self._location.iterdir() if path.suffix in _SOURCE_SUFFIXES and path.exists()
+        ]
+
+
+class _ConvertedSource:
+    """Converts through the weight cache. Of concurrent processes, one converts and the others wait.
+
+    With no writable cache, each converts in memory.
+    """
 
     checksum: str
 
@@ -230,7 +232,7 @@ class _Converted:
         return working_bytes(self._graph, self.quant_specs, keeps_formats=self.name == NATIVE)
 
     def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
-        if self.name == NATIVE:  # this only moves bits about, which is not worth a second copy on disk
+        if self.name == NATIVE:  # lossless repacking is too cheap to be worth a second copy on disk
             return self._in_memory(tokenizer, team)
         entry = self._entry(team)
         with self._cached(entry, store.StoredWeights.load) as cached:
@@ -255,9 +257,9 @@ class _Converted:
 
     @contextmanager
     def _cached(
-        self, entry: WeightCacheEntry, read: Callable[[store.StoredWeights, int], T]
-    ) -> Iterator[Converted[T] | None]:
-        """The entry's weights. If it has none, other processes wait while the block makes them."""
+        self, entry: _CacheEntry, read: Callable[[store.StoredWeights, int], T]
+    ) -> Iterator[_CacheHit[T] | None]:
+        """Yields the entry's weights, or on a miss None, holding the lock while the block converts."""
         if cached := entry.load(read):
             yield cached
             return
@@ -265,7 +267,7 @@ class _Converted:
         with entry.exclusive():
             yield entry.load(read)  # another process may just have made them
 
-    def _adopt(self, cached: Converted[T]) -> T:
+    def _adopt(self, cached: _CacheHit[T]) -> T:
         self.checksum = cached.source_checksum
         return cached.weights
 
@@ -273,8 +275,8 @@ class _Converted:
     def _tensors(self) -> Tensors:
         return checked_tensors(self._checkpoint, self._graph)
 
-    def _entry(self, team: Team) -> WeightCacheEntry:
-        return WeightCacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, team.size)
+    def _entry(self, team: Team) -> _CacheEntry:
+        return _CacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, team.size)
 
     def _in_memory(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
         weights = PackedWeights(self._graph, self.quant_specs)
@@ -287,3 +289,13 @@ class _Converted:
         title = f"Loading {model}" if self.name == NATIVE else f"Converting {model} to {self.name}"
         convert(self._checkpoint, reads.read, self._graph, out, tokenizer, team, title)
         return reads.checksum
+
+
+def read_label(path: Path) -> CacheLabel | None:
+    with suppress(CorewiseError, KeyError):
+        return _label_of(Container(path))
+    return None
+
+
+def _label_of(container: Container) -> CacheLabel:
+    return CacheLabel(*(container.metadata[field] for field in CacheLabel._fields))

@@ -1,10 +1,11 @@
-"""Which format each matrix gets: by recipe, as its file has it, or within a budget.
+"""Mixed precision: the format of each matrix, by recipe, as its checkpoint has it, or within a budget.
 
-Measured sensitivities follow one pattern: the MLPs nearest either end matter most, their second matrix more
-than their first, and the last MLP most of all. Following it needs no measurement at load.
+The `int4` recipe follows the pattern that measured sensitivities show: the MLPs nearest either end matter
+most, their down matrix more than gate and up, and the last MLP most of all.
 
-Small errors add up: KL ≈ Σ sensitivity × relative squared error. By the Fisher information, an error `e` in
-a product costs ½ (g·e)², where `g` is the product's gradient under a token drawn from the model itself.
+A budget measures the sensitivities, by one backward pass. Small errors add up: KL ≈ Σ sensitivity × relative
+squared error. By the Fisher information, an error `e` in a product costs ½ (g·e)², where `g` is the product's
+gradient under a token drawn from the model itself.
 """
 
 import math
@@ -34,7 +35,7 @@ from corewise._kernels.formats import (
 )
 from corewise._models.convert.calibration import batches, token_count
 from corewise._models.convert.calibration_data import Sequences
-from corewise._models.convert.packing import balancing_factors, check_run
+from corewise._models.convert.packing import channel_scales, check_activations
 from corewise._models.graph import Graph, Matrix, NumpyReference, QuantSpec, QuantSpecs
 from corewise._models.graph.ops import Stack
 from corewise._models.graph.ops.base import Floats
@@ -42,49 +43,31 @@ from corewise._models.graph.reference import NumpyBackprop
 from corewise._models.graph.views import Read, Weight
 from corewise._runtime.memory import packed_size
 
-_FIRST_MATRIX = 0.25
-"""An MLP's first matrix ranks with a second that lies this share of the depth further in."""
-_ATTENTION = 1.0
-
-
-def five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
-    """The best that have at most so many weights together."""
-    chosen: set[Matrix] = set()
-    ranks = dict(reversed(_ranks(graph).items()))  # of two that tie, the later is the better
-    for stack in sorted(ranks, key=ranks.__getitem__):
-        if (size := len(stack) * math.prod(stack[0].padded_shape)) <= weights:
-            chosen |= set(stack)
-            weights -= size
-    return chosen
-
-
-def _ranks(graph: Graph) -> dict[Stack, float]:
-    """The lower, the more sensitive."""
-    last = len(graph.attentions) - 1
-    of_attention = {tensor for op in graph.attentions for tensor in (op.qkv, op.output)}
-    attentions, expert_ups = set(graph.attentions), {op.ups for op in graph.moes}
-    ranks: dict[Stack, float] = {}
-    layer = -1
-    for op in graph.fused_ops:
-        layer += op in attentions
-        depth = max(0, min(layer, last - layer)) / (last + 1)
-        for stack in (stack for stack in op.matmuls if stack[0].role == "layer"):
-            if of_attention & {op.inputs[0], op.output}:
-                ranks[stack] = depth + _ATTENTION
-            else:
-                is_first = stack in expert_ups if op in graph.moes else stack[0].outputs >= stack[0].width
-                ranks[stack] = depth + _FIRST_MATRIX * (is_first and layer < last)
-    return ranks
+_UP_PENALTY = 0.25
+"""Gate and up have the priority of a down matrix that is this fraction of the model's depth further in."""
+_ATTENTION_PENALTY = 1.0
 
 
 NATIVE = "auto"
+"""The recipe's name where every tensor keeps its checkpoint's format."""
 
 _HEAD_BITS_SAVED = 2
 """`int4` spends these on its layers, so that a token reads about as many bytes as with an `int8` head."""
 
 
+_RELATIVE_ERRORS: dict[WeightFormat, float] = {INT4: 0.0056, INT5: 0.0016, INT6: 0.0005, INT8: 0.00007}
+"""The relative squared error of each format on rotated weights, from the smallest format up."""
+
+
+_BATCH_TOKENS = 512
+"""A batch holds a few arrays of tokens × vocabulary."""
+
+
 def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tuple[str, QuantSpecs]:
-    """`tensors` are given if `auto` is to keep their formats, and the name then comes back as `NATIVE`."""
+    """Resolves a `weights` name to its recipe's name and each matrix's format.
+
+    `tensors` are given if `auto` is to keep their formats, and the name then comes back as `NATIVE`.
+    """
     if tensors is None:
         return _recipe("int4" if name == "auto" else name, graph)
     if name != "auto":
@@ -98,26 +81,52 @@ def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tupl
 
     tables = {table.parts[0].weight for table in graph.tables}
 
-    def kept(matrix: Matrix, weight: Weight) -> QuantSpec:
+    def native_spec(matrix: Matrix, weight: Weight) -> QuantSpec:
         scheme, order = weight.storage(tensors.storage(weight.name))
-        if matrix.role == "exact" or (order and weight in tables):  # a lookup cannot undo an order
+        if matrix.role == "exact" or (order and weight in tables):  # a lookup cannot undo act-order
             return QuantSpec(FP32)
         return QuantSpec(lossless_format(scheme), order)
 
-    return NATIVE, kept
+    return NATIVE, native_spec
 
 
 def _recipe(name: str, graph: Graph) -> tuple[str, QuantSpecs]:
     recipe = WEIGHTS[name]
     by_role = {"layer": recipe.layers, "vocabulary": recipe.vocabulary, "exact": FP32}
-    favoured: set[Matrix] = set()
+    five_bit: set[Matrix] = set()
     if recipe.layers is INT4:
-        favoured = five_bit_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
-    return name, lambda matrix, _: QuantSpec(INT5 if matrix in favoured else by_role[matrix.role])
+        five_bit = _five_bit_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
+    return name, lambda matrix, _: QuantSpec(INT5 if matrix in five_bit else by_role[matrix.role])
 
 
-ERRORS: dict[WeightFormat, float] = {INT4: 0.0056, INT5: 0.0016, INT6: 0.0005, INT8: 0.00007}
-"""The relative squared error of each format on rotated weights, from the smallest format up."""
+def _five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
+    """The matrices of highest priority that together have at most `weights` parameters."""
+    chosen: set[Matrix] = set()
+    priorities = dict(reversed(_priorities(graph).items()))  # the later layer wins a tie
+    for stack in sorted(priorities, key=priorities.__getitem__):
+        if (size := len(stack) * math.prod(stack[0].padded_shape)) <= weights:
+            chosen |= set(stack)
+            weights -= size
+    return chosen
+
+
+def _priorities(graph: Graph) -> dict[Stack, float]:
+    """The lower, the more sensitive."""
+    last = len(graph.attentions) - 1
+    of_attention = {tensor for op in graph.attentions for tensor in (op.qkv, op.output)}
+    attentions, expert_ups = set(graph.attentions), {op.ups for op in graph.moes}
+    priorities: dict[Stack, float] = {}
+    layer = -1
+    for op in graph.fused_ops:
+        layer += op in attentions
+        depth = max(0, min(layer, last - layer)) / (last + 1)
+        for stack in (stack for stack in op.matmuls if stack[0].role == "layer"):
+            if of_attention & {op.inputs[0], op.output}:
+                priorities[stack] = depth + _ATTENTION_PENALTY
+            else:
+                is_first = stack in expert_ups if op in graph.moes else stack[0].outputs >= stack[0].width
+                priorities[stack] = depth + _UP_PENALTY * (is_first and layer < last)
+    return priorities
 
 
 class _Unit(NamedTuple):
@@ -141,9 +150,9 @@ class _Upgrade(NamedTuple):
 class BitAllocation(NamedTuple):
     formats: Mapping[Weight, WeightFormat]
     extra_bytes: int
-    """Over the smallest allocation."""
+    """Over the smallest allocation, which is all `int4`."""
     kl: float
-    """Predicted."""
+    """The predicted KL divergence."""
 
     @property
     def quant_specs(self) -> QuantSpecs:
@@ -151,21 +160,27 @@ class BitAllocation(NamedTuple):
 
 
 class BitAllocator:
-    """Each further bit of a tensor gains less than the last, so the best value is simply taken first."""
+    """Greedy by KL gained per byte, since each further bit of a tensor gains less than the last."""
 
     def __init__(self, graph: Graph, sensitivities: Mapping[Weight, float]) -> None:
         units = {unit: sum(sensitivities.get(each, 0.0) for each in unit.weights) for unit in _units(graph)}
         self._weights = [weight for unit in units for weight in unit.weights]
-        self._smallest_kl = ERRORS[INT4] * sum(units.values())
+        self._smallest_kl = _RELATIVE_ERRORS[INT4] * sum(units.values())
         upgrades = (
-            _Upgrade(unit, old, new, (ERRORS[old] - ERRORS[new]) * total, unit.size(new) - unit.size(old))
+            _Upgrade(
+                unit,
+                old,
+                new,
+                (_RELATIVE_ERRORS[old] - _RELATIVE_ERRORS[new]) * total,
+                unit.size(new) - unit.size(old),
+            )
             for unit, total in units.items()
-            for old, new in pairwise(ERRORS)
+            for old, new in pairwise(_RELATIVE_ERRORS)
         )
         self._upgrades = sorted(upgrades, key=lambda each: -each.gain / each.cost)
 
     def allocate(self, extra_bytes: float = math.inf, kl: float = -math.inf) -> BitAllocation:
-        """Upgrades tensors until the prediction is down to `kl`, passing over those that do not fit."""
+        """Upgrades tensors until the predicted KL is down to `kl`, within `extra_bytes`."""
         formats: dict[Weight, WeightFormat] = dict.fromkeys(self._weights, INT4)
         spent, predicted = 0, self._smallest_kl
         for unit, old, new, gain, cost in self._upgrades:
@@ -185,38 +200,37 @@ def _units(graph: Graph) -> Iterator[_Unit]:
             )
 
 
-_BATCH_TOKENS = 512
-"""A batch holds a few arrays of tokens × vocabulary."""
-
-
 @dataclass
-class _Sums:
-    """By input channel."""
+class _ChannelSums:
+    """Each is `[input channel]`."""
 
     weights: NDArray[np.float64]
     """Σw²"""
     inputs: NDArray[np.float64]
     """Σx²"""
-    harm: NDArray[np.float64]
+    fisher: NDArray[np.float64]
     """Σx²g², with g² averaged over the rows by their share of the error."""
 
     def sensitivity(self) -> float:
         """Rotation spreads the error evenly over the scaled channels."""
-        squares = balancing_factors(self.inputs, self.weights) ** 2 if self.inputs.any() else 1.0
-        return float((self.weights * squares).mean() * (self.harm / squares).sum() / 2)
+        squares = channel_scales(self.inputs, self.weights) ** 2 if self.inputs.any() else 1.0
+        return float((self.weights * squares).mean() * (self.fisher / squares).sum() / 2)
 
 
 def sensitivities(
     graph: Graph, read: Read, sequences: Sequences, scratch: Path, advance: Callable[[float], None]
 ) -> dict[Weight, float]:
-    """Advances by tokens. An expert that no token reaches has no entry."""
-    sums: dict[Weight, _Sums] = {}
+    """Each weight's KL per unit of relative squared error. An expert that no token reaches has no entry.
+
+    Activations are spilled to a file in `scratch`, and `advance` counts tokens.
+    """
+    sums: dict[Weight, _ChannelSums] = {}
     random = np.random.default_rng(0)
     for batch in batches(sequences, _BATCH_TOKENS):
         with tempfile.TemporaryFile(dir=scratch) as stash, np.errstate(all="ignore"):
-            probe = _Probe(read, batch, sums)
+            probe = _SensitivityProbe(read, batch, sums)
             probe.backpropagate(graph.logits, partial(probe.seed, random), stash)
-        check_run((array for each in sums.values() for array in vars(each).values()), graph, read)
+        check_activations((array for each in sums.values() for array in vars(each).values()), graph, read)
         advance(token_count(batch))
     tokens = token_count(sequences)
     return {weight: each.sensitivity() / tokens for weight, each in sums.items()}
@@ -230,37 +244,37 @@ def exact_logits(graph: Graph, read: Read, sequences: Sequences) -> Iterator[Flo
         yield from logits
 
 
-class _Probe(NumpyBackprop):
-    def __init__(self, read: Read, sequences: Sequences, sums: dict[Weight, _Sums]) -> None:
+class _SensitivityProbe(NumpyBackprop):
+    def __init__(self, read: Read, sequences: Sequences, sums: dict[Weight, _ChannelSums]) -> None:
         super().__init__(read, sequences)
         self._sums = sums
 
     def seed(self, random: np.random.Generator, logits: Floats) -> Floats:
-        """A first token's own prediction is left out: it is fragile, and nobody samples from it."""
+        """The logits' gradient. A first token's prediction is left out: it is fragile, and never sampled."""
         return np.asarray(_fisher_seed(logits, random) * (self.positions > 0)[:, None])
 
     def multiply_back(self, gradient: Floats, x: Floats, weight: Weight) -> Floats:
         matrix, squares = self.floats(weight), x * x
-        sums, shares = self._about(weight, matrix)
+        sums, shares = self._sums_for(weight, matrix)
         sums.inputs += squares.sum(axis=0)
-        sums.harm += np.einsum("tr,tr,r->t", gradient, gradient, shares) @ squares
+        sums.fisher += np.einsum("tr,tr,r->t", gradient, gradient, shares) @ squares
         return np.asarray(gradient @ matrix)
 
     def embed_back(self, gradient: Floats, table: Weight) -> None:
-        sums, shares = self._about(table, self.floats(table))
-        sums.harm += shares[self.tokens] @ (gradient * gradient)
+        sums, shares = self._sums_for(table, self.floats(table))
+        sums.fisher += shares[self.tokens] @ (gradient * gradient)
 
-    def _about(self, weight: Weight, matrix: Floats) -> tuple[_Sums, Floats]:
+    def _sums_for(self, weight: Weight, matrix: Floats) -> tuple[_ChannelSums, Floats]:
         """A weight's sums, and each row's share of its error."""
         if weight not in self._sums:
             columns = np.einsum("rc,rc->c", matrix, matrix).astype(np.float64)
-            self._sums[weight] = _Sums(columns, np.zeros_like(columns), np.zeros_like(columns))
+            self._sums[weight] = _ChannelSums(columns, np.zeros_like(columns), np.zeros_like(columns))
         rows = np.einsum("rc,rc->r", matrix, matrix)
         return self._sums[weight], rows / (rows.sum() or 1)
 
 
 def _fisher_seed(logits: Floats, random: np.random.Generator) -> Floats:
-    """Noise with the covariance of a drawn token's gradient, diag(p) - ppᵀ, and far less luck in it."""
+    """Noise with the covariance of a sampled token's gradient, diag(p) - ppᵀ, which varies less than that."""
     p = np.exp(logits - logits.max(axis=1, keepdims=True))
     p /= p.sum(axis=1, keepdims=True)
     noise = np.sqrt(p) * (random.integers(0, 2, p.shape, np.int8) * 2 - 1)

@@ -28,98 +28,72 @@ from corewise._runtime.team import Program, Team
 
 Floats: TypeAlias = NDArray[np.float32]
 
-RANK = 64
+FEEDBACK_RANK = 64
+"""How many principal directions of a matrix's inputs error feedback uses."""
 
-_TOKENS_EACH = 16
-"""A direction for which there are fewer tokens is mostly chance."""
-_LOUDEST = 16
-"""Times the median token's energy. First tokens have up to a million times as much."""
+_TOKENS_PER_DIRECTION = 16
+"""A direction estimated from fewer tokens is mostly noise."""
+_MAX_TOKEN_ENERGY = 16
+"""As a multiple of the median token's. A sequence's first token has up to a million times as much."""
 _DAMPING = 2
-"""A direction counts by its energy over this many times an average one's."""
-_MOST_WEIGHT = 1 / 8
-"""Times the width. With more, a row's last groups would be pulled far from their weights."""
-_SPARE, _PASSES = 8, 3
-
-
-class Directions(NamedTuple):
-    rows: Floats
-    """Up to `RANK`, such that rowsᵀ rows is the leading part of Σxxᵀ."""
-    energy: Floats
-    """Σx² for each channel. In both, loud tokens are turned down."""
-    tokens: int
-
-
-def main_directions(x: Floats, earlier: Directions | None = None) -> Directions:
-    """By subspace iteration. Earlier tokens take part through their own directions."""
-    loudness = np.einsum("tc,tc->t", x, x)
-    x = x * np.sqrt(np.minimum(1, _LOUDEST * np.median(loudness) / np.maximum(loudness, TINY)))[:, None]
-    energy, tokens = np.einsum("tc,tc->c", x, x), len(x)
-    if earlier:
-        x, energy, tokens = np.vstack([earlier.rows, x]), earlier.energy + energy, earlier.tokens + tokens
-    if not np.isfinite(energy).all():  # which the caller reports
-        return Directions(x[:0], energy, tokens)
-    balanced = x / np.maximum(energy, TINY) ** 0.25  # about as they will be when they are multiplied
-    mixes = np.random.default_rng(0).standard_normal((len(x), RANK + _SPARE), np.float32)
-    for _ in range(_PASSES):
-        mixes = np.linalg.qr(balanced @ (balanced.T @ mixes))[0]
-    leading = mixes.T @ balanced
-    best = np.linalg.eigh(leading @ leading.T)[1][:, ::-1][:, : min(RANK, tokens // _TOKENS_EACH)]
-    return Directions((mixes @ best).T @ x, energy, tokens)
-
-
-def feedback_for(directions: Directions, factors: Floats, team: Team) -> ErrorFeedback:
-    """For rows that are multiplied by `factors` and rotated."""
-    (count, inputs), width = directions.rows.shape, len(factors)
-    rows, rotated = np.zeros((RANK, width), np.float32), allocate(FP32.layout(RANK // PANEL, width))
-    rows[:count, :inputs] = directions.rows
-    team.run(Program([kernels.pack.bind(team.isa, rotated, rows, 1 / factors, format=FP32)]))
-    average = (
-        (directions.energy / factors[:inputs] ** 2).sum(dtype=float) / width * kernels.rotation_block(width)
-    )
-    weighted = FP32.dequantize(rotated) / np.sqrt(_DAMPING * average + TINY)
-    excess = np.maximum(1, np.vecdot(weighted, weighted) / (_MOST_WEIGHT * width))
-    return plan_feedback(weighted / np.sqrt(excess)[:, None], TwoLevelFormat.group)
+"""A direction's weight is its energy divided by this many times the average direction's."""
+_MAX_DIRECTION_WEIGHT = 1 / 8
+"""As a multiple of the width. With more, feedback would pull a row's last groups far from their weights."""
+_OVERSAMPLING, _POWER_ITERATIONS = 8, 3
 
 
 _ENERGY_PARTS = 64
 """A fixed count, so that the sums do not depend on the number of threads."""
 
 _INPUT_FLOOR = 1e-3
-"""Of the median. A channel that calibration left silent may still speak."""
+"""As a fraction of the median energy. A channel that was idle in calibration may be active on other text."""
 
 _WEIGHT_FLOOR = 1e-6
-"""Weights are known exactly, so this only keeps a column of zeros from being divided by."""
+"""Weights are known exactly, so this only prevents division by a column of zeros."""
 
 
-class InputSummary(NamedTuple):
-    """What calibration saw of one weight's inputs."""
+class PrincipalDirections(NamedTuple):
+    """A low-rank estimate of the second moment of a matrix's inputs, with outlier tokens scaled down."""
+
+    rows: Floats
+    """`[up to FEEDBACK_RANK, width]`, such that rowsᵀ rows is the leading part of Σxxᵀ."""
+    energy: Floats
+    """`[width]`: Σx² for each channel."""
+    tokens: int
+
+
+class InputStatistics(NamedTuple):
+    """What calibration measured of one weight's inputs."""
 
     energy: NDArray[np.float64]
-    """Σx² over the tokens, for each channel."""
-    directions: Directions | None
+    """`[width]`: Σx² over the tokens."""
+    directions: PrincipalDirections | None
 
 
 def read_rows(out: PackedStack, read: Read) -> Values:
-    """All of one matrix's parts, as its format packs them. Any thread may call this."""
+    """Reads a matrix's parts, fused and padded, as floats or codes for `pack_matrix`. Thread-safe."""
     (matrix,) = out.stack
     parts = read_together([part.weight for part in matrix.parts], read)
     if not out.format.packs_codes:
-        return _arranged(matrix, [float_rows(part) for part in parts], matrix.padded_shape)
+        return _fused_rows(matrix, [float_rows(part) for part in parts], matrix.padded_shape)
     rows, width = matrix.padded_shape
-    kept = [part for part in parts if isinstance(part, QuantizedTensor) and not part.is_transposed]
-    if len(kept) < len(parts):
+    quantized = [part for part in parts if isinstance(part, QuantizedTensor) and not part.is_transposed]
+    if len(quantized) < len(parts):
         raise CorewiseError(
             f"{_names(matrix)} is quantized across its outputs, not its inputs. Use the unquantized model."
         )
     factors = {
-        name: _arranged(matrix, [part.factors[name] for part in kept], (rows, array.shape[1]))
-        for name, array in kept[0].factors.items()
+        name: _fused_rows(matrix, [part.factors[name] for part in quantized], (rows, array.shape[1]))
+        for name, array in quantized[0].factors.items()
     }
-    codes = _arranged(matrix, [part.codes for part in kept], (rows, round_up(width, CACHE_LINE)))
-    return replace(kept[0], codes=codes, factors=factors)
+    codes = _fused_rows(matrix, [part.codes for part in quantized], (rows, round_up(width, CACHE_LINE)))
+    return replace(quantized[0], codes=codes, factors=factors)
 
 
-def pack_matrix(out: PackedStack, rows: Values, read: Read, inputs: InputSummary | None, team: Team) -> None:
+def pack_matrix(
+    out: PackedStack, rows: Values, read: Read, inputs: InputStatistics | None, team: Team
+) -> None:
+    """Packs the result of `read_rows`, and the bias. Without `inputs`, channel scales are ±1."""
     (matrix,) = out.stack
     if isinstance(rows, QuantizedTensor):
         _pack_codes(out, rows, team)
@@ -130,21 +104,21 @@ def pack_matrix(out: PackedStack, rows: Values, read: Read, inputs: InputSummary
             read_vector(read, bias) if bias else np.zeros(weight.shape[0], np.float32)
             for weight, bias in matrix.parts
         ]
-        out.bias[:] = _arranged(matrix, [bias[:, None] for bias in biases], (len(out.bias), 1))[:, 0]
+        out.bias[:] = _fused_rows(matrix, [bias[:, None] for bias in biases], (len(out.bias), 1))[:, 0]
 
 
-def _pack_floats(out: PackedStack, rows: NDArray[Any], inputs: InputSummary | None, team: Team) -> None:
+def _pack_floats(out: PackedStack, rows: NDArray[Any], inputs: InputStatistics | None, team: Team) -> None:
     (matrix,) = out.stack
     weight_energy = _column_energy(rows, team)[: matrix.width]
     check_finite(weight_energy, _names(matrix))
-    factors, feedback = None, None
+    scales, feedback = None, None
     if out.channels is not None:
-        factors = _signed_factors(inputs.energy if inputs else None, weight_energy, rows.shape[1])
-        # Rotating both sides multiplies their product by the block's size, which this takes out again.
-        out.channels[:] = 1 / (factors * kernels.rotation_block(rows.shape[1]))
+        scales = _signed_channel_scales(inputs.energy if inputs else None, weight_energy, rows.shape[1])
+        # The unnormalised rotation of both operands multiplies their product by the block size.
+        out.channels[:] = 1 / (scales * kernels.rotation_block(rows.shape[1]))
         if inputs and inputs.directions and isinstance(out.format, TwoLevelFormat):
-            feedback = feedback_for(inputs.directions, factors, team)
-    team.run(Program([kernels.pack.bind(team.isa, out.arrays, rows, factors, feedback, format=out.format)]))
+            feedback = feedback_for(inputs.directions, scales, team)
+    team.run(Program([kernels.pack.bind(team.isa, out.arrays, rows, scales, feedback, format=out.format)]))
 
 
 def _pack_codes(out: PackedStack, rows: QuantizedTensor, team: Team) -> None:
@@ -162,50 +136,8 @@ def _pack_codes(out: PackedStack, rows: QuantizedTensor, team: Team) -> None:
             raise AssertionError("kernels index by the order, so it must be a permutation")
 
 
-def _names(matrix: Matrix) -> str:
-    return " or ".join(dict.fromkeys(part.weight.name for part in matrix.parts))
-
-
-def float_rows(values: Values) -> NDArray[Any]:
-    """In the stored type, if that is one of floats."""
-    return np.ascontiguousarray(values.astype(np.float32) if isinstance(values, QuantizedTensor) else values)
-
-
-def read_vector(read: Read, weight: Weight) -> NDArray[np.float32]:
-    vector = weight.read(read).astype(np.float32)
-    check_finite(vector, weight.name)
-    return vector
-
-
-def check_finite(values: NDArray[Any], name: str) -> None:
-    if not np.isfinite(values).all():
-        raise CorewiseError(
-            f"The checkpoint is damaged: {name} holds NaN or infinite values. Fetch it again."
-        )
-
-
-def check_run(results: Iterable[NDArray[Any]], graph: Graph, read: Read) -> None:
-    """A damaged weight spoils all that follows it, so only a search of the weights can name it."""
-    if all(np.isfinite(each).all() for each in results):
-        return
-    for weight in graph.weights:
-        check_finite(float_rows(weight.read(read)), weight.name)
-    raise CorewiseError(
-        "The model's activations overflow on the calibration text, though its weights are finite. "
-        "Check that its config and its weights come from one model."
-    )
-
-
-def padded(matrix: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
-    if matrix.shape == shape:
-        return np.ascontiguousarray(matrix)
-    result = np.zeros(shape, matrix.dtype)
-    result[: matrix.shape[0], : matrix.shape[1]] = matrix
-    return result
-
-
-def _arranged(matrix: Matrix, parts: Sequence[NDArray[Any]], shape: tuple[int, int]) -> NDArray[Any]:
-    """The parts' rows in the order that the matmul wants, padded with zeros."""
+def _fused_rows(matrix: Matrix, parts: Sequence[NDArray[Any]], shape: tuple[int, int]) -> NDArray[Any]:
+    """The parts' rows, concatenated, or for a gated matrix interleaved by panel, and padded with zeros."""
     if len(parts) == 1:
         return padded(parts[0], shape)
     if len({part.dtype for part in parts}) > 1:
@@ -216,36 +148,121 @@ def _arranged(matrix: Matrix, parts: Sequence[NDArray[Any]], shape: tuple[int, i
     return np.stack(panels, axis=1).reshape(shape)
 
 
+def padded(matrix: NDArray[Any], shape: tuple[int, int]) -> NDArray[Any]:
+    if matrix.shape == shape:
+        return np.ascontiguousarray(matrix)
+    result = np.zeros(shape, matrix.dtype)
+    result[: matrix.shape[0], : matrix.shape[1]] = matrix
+    return result
+
+
+def float_rows(values: Values) -> NDArray[Any]:
+    """Dequantizes a quantized tensor. Floats keep their stored type."""
+    return np.ascontiguousarray(values.astype(np.float32) if isinstance(values, QuantizedTensor) else values)
+
+
+def read_vector(read: Read, weight: Weight) -> NDArray[np.float32]:
+    vector = weight.read(read).astype(np.float32)
+    check_finite(vector, weight.name)
+    return vector
+
+
+def channel_scales(
+    input_energy: NDArray[np.float64], weight_energy: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """What each weight column is multiplied by, and its input divided by, before both are rotated.
+
+    Rotation spreads a row's rounding error evenly over its columns, so the error of the product goes as
+    Σ(w·s)² times Σ(x/s)². The fourth root below is the s that minimises it.
+    """
+    balance = (_floored(input_energy, _INPUT_FLOOR) / _floored(weight_energy, _WEIGHT_FLOOR)) ** 0.25
+    return np.asarray(balance / np.median(balance))
+
+
+def _signed_channel_scales(
+    input_energy: NDArray[np.float64] | None, weight_energy: NDArray[np.float64], padded_width: int
+) -> NDArray[np.float32]:
+    scales = np.ones(padded_width)
+    if input_energy is not None:
+        scales[: len(input_energy)] = channel_scales(input_energy, weight_energy)
+    # Fixed pseudo-random signs keep a structured row from collapsing into one Hadamard coefficient.
+    flips = np.frombuffer(hashlib.shake_128(b"corewise").digest(padded_width), np.uint8) & 1
+    return np.where(flips, -scales, scales).astype(np.float32)
+
+
+def _floored(energy: NDArray[np.float64], share: float) -> NDArray[np.float64]:
+    typical = np.median(energy) or energy.mean() or 1.0
+    return np.maximum(energy, share * typical)
+
+
 def _column_energy(rows: NDArray[Any], team: Team) -> NDArray[np.float64]:
+    """Σw² for each column."""
     parts = np.zeros((_ENERGY_PARTS, rows.shape[1]), np.float32)
     team.run(Program([kernels.column_energy.bind(team.isa, parts, rows)]))
     energy: NDArray[np.float64] = parts.sum(axis=0, dtype=np.float64)
     return energy
 
 
-def balancing_factors(
-    input_energy: NDArray[np.float64], weight_energy: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """What each column is multiplied by, and its input divided by, before both are rotated.
+def principal_directions(x: Floats, earlier: PrincipalDirections | None = None) -> PrincipalDirections:
+    """Randomised subspace iteration on `x[token, width]`. `earlier` stands for the previous batches."""
+    token_energy = np.einsum("tc,tc->t", x, x)
+    x = (
+        x
+        * np.sqrt(
+            np.minimum(1, _MAX_TOKEN_ENERGY * np.median(token_energy) / np.maximum(token_energy, TINY))
+        )[:, None]
+    )
+    energy, tokens = np.einsum("tc,tc->c", x, x), len(x)
+    if earlier:
+        x, energy, tokens = np.vstack([earlier.rows, x]), earlier.energy + energy, earlier.tokens + tokens
+    if not np.isfinite(energy).all():  # which the caller reports
+        return PrincipalDirections(x[:0], energy, tokens)
+    balanced = x / np.maximum(energy, TINY) ** 0.25  # approximates the channel scaling
+    basis = np.random.default_rng(0).standard_normal((len(x), FEEDBACK_RANK + _OVERSAMPLING), np.float32)
+    for _ in range(_POWER_ITERATIONS):
+        basis = np.linalg.qr(balanced @ (balanced.T @ basis))[0]
+    leading = basis.T @ balanced
+    best = np.linalg.eigh(leading @ leading.T)[1][:, ::-1][
+        :, : min(FEEDBACK_RANK, tokens // _TOKENS_PER_DIRECTION)
+    ]
+    return PrincipalDirections((basis @ best).T @ x, energy, tokens)
 
-    Rotation spreads a row's rounding error evenly over its columns, so the error of the product goes as
-    Σ(w·f)² times Σ(x/f)². The fourth root below is the f that minimises it.
-    """
-    balance = (_floored(input_energy, _INPUT_FLOOR) / _floored(weight_energy, _WEIGHT_FLOOR)) ** 0.25
-    return np.asarray(balance / np.median(balance))
+
+def feedback_for(directions: PrincipalDirections, scales: Floats, team: Team) -> ErrorFeedback:
+    """The error feedback for weights that are multiplied by the channel `scales` and rotated."""
+    (count, inputs), width = directions.rows.shape, len(scales)
+    rows, rotated = (
+        np.zeros((FEEDBACK_RANK, width), np.float32),
+        allocate(FP32.layout(FEEDBACK_RANK // PANEL, width)),
+    )
+    rows[:count, :inputs] = directions.rows
+    team.run(Program([kernels.pack.bind(team.isa, rotated, rows, 1 / scales, format=FP32)]))
+    average = (
+        (directions.energy / scales[:inputs] ** 2).sum(dtype=float) / width * kernels.rotation_block(width)
+    )
+    weighted = FP32.dequantize(rotated) / np.sqrt(_DAMPING * average + TINY)
+    excess = np.maximum(1, np.vecdot(weighted, weighted) / (_MAX_DIRECTION_WEIGHT * width))
+    return plan_feedback(weighted / np.sqrt(excess)[:, None], TwoLevelFormat.group)
 
 
-def _signed_factors(
-    input_energy: NDArray[np.float64] | None, weight_energy: NDArray[np.float64], padded_width: int
-) -> NDArray[np.float32]:
-    factors = np.ones(padded_width)
-    if input_energy is not None:
-        factors[: len(input_energy)] = balancing_factors(input_energy, weight_energy)
-    # Fixed signs that look random keep a structured row from collapsing into one of the transform's outputs.
-    flips = np.frombuffer(hashlib.shake_128(b"corewise").digest(padded_width), np.uint8) & 1
-    return np.where(flips, -factors, factors).astype(np.float32)
+def _names(matrix: Matrix) -> str:
+    return " or ".join(dict.fromkeys(part.weight.name for part in matrix.parts))
 
 
-def _floored(energy: NDArray[np.float64], share: float) -> NDArray[np.float64]:
-    typical = np.median(energy) or energy.mean() or 1.0
-    return np.maximum(energy, share * typical)
+def check_finite(values: NDArray[Any], name: str) -> None:
+    if not np.isfinite(values).all():
+        raise CorewiseError(
+            f"The checkpoint is damaged: {name} holds NaN or infinite values. Fetch it again."
+        )
+
+
+def check_activations(results: Iterable[NDArray[Any]], graph: Graph, read: Read) -> None:
+    """Refuses results that are not finite, naming the corrupt weight if there is one."""
+    if all(np.isfinite(each).all() for each in results):
+        return
+    for weight in graph.weights:
+        check_finite(float_rows(weight.read(read)), weight.name)
+    raise CorewiseError(
+        "The model's activations overflow on the calibration text, though its weights are finite. "
+        "Check that its config and its weights come from one model."
+    )

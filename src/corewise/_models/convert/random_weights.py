@@ -1,7 +1,7 @@
 """Random weights in any format, made at the speed of a copy, for timing a shape that has no checkpoint.
 
 A few panels of Gaussian rows are packed by the format's own kernel, so every code and scale is one that a
-real model could have. Each matrix is then those panels over and over, in an order of its own.
+real model could have. Each matrix then repeats those panels, in a shuffled order.
 """
 
 import re
@@ -25,8 +25,8 @@ _PANELS = 32
 """Enough that no two experts of a router share a row."""
 
 _GAIN = 0.5
-"""Of a matrix, beside embeddings of size 1. So activations stay near 1 at any depth, and tokens stay
-distinct, without which they would all choose the same experts."""
+"""Each matrix's gain, for embeddings of unit variance. Activations then stay near 1 at any depth and tokens
+stay distinct, without which they would all choose the same experts."""
 
 
 def random_weights(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedWeights:
@@ -34,12 +34,12 @@ def random_weights(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedW
 
 
 def random_view(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedWeights:
-    """To copy a part from. Like layers are one in memory, so no rank ever holds the whole model."""
+    """For a rank to copy its shard from. Like layers share memory, so no rank holds the whole model."""
     shared = cache(lambda _, spec: spec.allocate())
     layout = weight_layout(graph, quant_specs)
 
     def kind(name: str) -> tuple[str, ArraySpec | None]:
-        """Grids and scales of one shape still belong to codes of one width."""
+        """Includes the codes' shape, since group scales of one shape may belong to different bit widths."""
         return re.sub(r"\.\d+\.", ".", name), layout.get(f"{name.rpartition(':')[0]}:codes")
 
     arrays = {name: shared(kind(name), spec) for name, spec in layout.items()}

@@ -1,4 +1,4 @@
-"""A model's weights in a `Container`, each array under the name that `weight_layout` gives it."""
+"""Reads and writes packed weights in a `Container`, each array under its name in `weight_layout`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,22 +20,26 @@ _KINDS = {"float": "F", "half": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 
 
 class StoredWeights:
-    """A container that holds just the arrays that the graph would have allocated, as kernels trust them."""
+    """A container whose arrays are checked to be exactly those of the graph, since kernels trust shapes."""
 
     def __init__(self, container: Container, graph: Graph, quant_specs: QuantSpecs) -> None:
-        self._container, self._graph, self._forms = container, graph, quant_specs
+        self._container, self._graph, self._quant_specs = container, graph, quant_specs
         self._layout = weight_layout(graph, quant_specs)
-        _check(container, self._layout)
+        _check_layout(container, self._layout)
 
     def load(self, threads: int) -> PackedWeights:
+        """One pass: the threads read chunks straight into one block of huge pages, and checksum each."""
         container = self._container
         block = reserve(container.data_bytes)
         container.copy(block, threads)
         offsets = {name: info.offset - container.start for name, info in container.tensors.items()}
-        return PackedWeights(self._graph, self._forms, _cut(block, self._layout, offsets.__getitem__), block)
+        return PackedWeights(
+            self._graph, self._quant_specs, _array_views(block, self._layout, offsets.__getitem__), block
+        )
 
     def view(self, threads: int) -> "LazyWeights":
-        return LazyWeights(self._graph, self._forms, self._container.reader(threads))
+        """Verifies the file, and keeps none of it in memory."""
+        return LazyWeights(self._graph, self._quant_specs, self._container.reader(threads))
 
 
 class LazyWeights:
@@ -61,14 +65,14 @@ class LazyWeights:
         return self._read(self._names[id(placeholder)]).view(placeholder.dtype).reshape(placeholder.shape)
 
 
-def _check(container: Container, layout: Mapping[str, ArraySpec]) -> None:
+def _check_layout(container: Container, layout: Mapping[str, ArraySpec]) -> None:
     for name, spec in layout.items():
         if (info := container.tensors.get(name)) is None:
             raise container.damaged(f"it lacks the tensor {quote(name)}")
-        if (info.code, info.shape) != (_code(spec), spec.shape):
+        if (info.code, info.shape) != (_dtype_name(spec), spec.shape):
             raise container.damaged(
                 f"the tensor {quote(name)} is {info.code} {list(info.shape)}, "
-                f"but its config implies {_code(spec)} {list(spec.shape)}"
+                f"but its config implies {_dtype_name(spec)} {list(spec.shape)}"
             )
     if others := [name for name in container.tensors if ":" in name and name not in layout]:
         raise container.damaged(f"its config has no place for the tensor {quote(others[0])}")
@@ -84,26 +88,32 @@ def write(
     attachments: Mapping[str, bytes] = MappingProxyType({}),
     threads: int,
 ) -> None:
-    """`fill` gets weights that hold nothing in memory: what it puts into them goes to the file."""
+    """`fill` gets weights that hold nothing in memory: what it puts into them goes to the file.
+
+    `attachments` are `U8` tensors that are not weights, such as the tokenizer.
+    """
     writer = ContainerWriter(file, shapes(graph, quant_specs, attachments), metadata)
     for name, data in attachments.items():
         writer.write(writer.offset(name), data)
-    fill(_Draft(graph, quant_specs, writer))
+    fill(_FileBackedWeights(graph, quant_specs, writer))
     writer.finish(threads)
 
 
 def shapes(graph: Graph, quant_specs: QuantSpecs, attachments: Mapping[str, bytes]) -> Shapes:
-    arrays = {name: (_code(spec), spec.shape) for name, spec in weight_layout(graph, quant_specs).items()}
+    """The type and shape of every tensor that `write` would store."""
+    arrays = {
+        name: (_dtype_name(spec), spec.shape) for name, spec in weight_layout(graph, quant_specs).items()
+    }
     return arrays | {name: ("U8", (len(data),)) for name, data in attachments.items()}
 
 
-class _Draft(PackedWeights):
-    """Its arrays are read-only views of the file that is being written."""
+class _FileBackedWeights(PackedWeights):
+    """Its arrays are read-only views of the file being written, and serve only to give offsets."""
 
     def __init__(self, graph: Graph, quant_specs: QuantSpecs, writer: ContainerWriter) -> None:
         block, self._writer = writer.map(), writer
         super().__init__(
-            graph, quant_specs, _cut(block, weight_layout(graph, quant_specs), writer.offset), block
+            graph, quant_specs, _array_views(block, weight_layout(graph, quant_specs), writer.offset), block
         )
 
     def put(self, array: NDArray[Any], values: NDArray[Any]) -> None:
@@ -117,7 +127,7 @@ class _Draft(PackedWeights):
         self.put(array, blank)
 
 
-def _cut(
+def _array_views(
     block: NDArray[np.uint8], layout: Mapping[str, ArraySpec], offset: Callable[[str], int]
 ) -> dict[str, NDArray[Any]]:
     return {
@@ -126,5 +136,6 @@ def _cut(
     }
 
 
-def _code(spec: ArraySpec) -> str:
+def _dtype_name(spec: ArraySpec) -> str:
+    """As safetensors spells it."""
     return f"{_KINDS[spec.type.kind]}{spec.type.bits}"
