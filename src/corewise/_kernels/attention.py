@@ -69,7 +69,6 @@ _TASKS_PER_THREAD = 4
 
 _WORKSPACE_FLOATS = 1 << 22
 
-
 _MAX, _SUM, _OUTPUT = 0, LANES, 2 * LANES
 """Offsets in a row's softmax state: a vector of its maximum score, a vector whose lanes add up to the
 denominator, and its unnormalised output of `padded_dim` floats."""

@@ -44,7 +44,6 @@ _YIELDS = 1 << 12
 """A wait yields the core until this many tries, a few milliseconds, and then sleeps."""
 _SLEEP_US = 50
 
-
 _TASK_WIDTH = 512
 
 _ONE_HOP_TOKENS = 8

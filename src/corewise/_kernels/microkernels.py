@@ -46,9 +46,7 @@ from corewise._runtime.jit import (
 
 _SLAB_STEPS = SLAB_BYTES // 4
 
-
 _PREFETCH_BYTES = 4096
-
 
 BLOCK_PANELS = 4
 """Panels in a task of the blocked path."""

@@ -38,7 +38,6 @@ from corewise._runtime.thread_context import ThreadContext, kernel
 _TASK_BYTES = 1 << 16
 _ROUNDS = 1 << 19
 
-
 _TASK_FLOATS = 1 << 14
 _TRIES, _MIN_DURATION_S = 3, 0.05
 

@@ -56,7 +56,6 @@ _NEG_INF = float("-inf")
 _STRIPES = 8 * LANES
 """A stripe is the ids with one remainder modulo this. The least of their maxima bounds the top k."""
 
-
 MAX_TOP_K = _STRIPES
 """The largest top-k that a shortlist serves."""
 
@@ -251,12 +250,12 @@ def shortlist(
     row = scratch(f32, round_up(len(ids), _STRIPES))
     candidates = _Candidates(row.width)
     for index in team.parallel_for(count[0]):
-        draw, first, end = (lists[index, i] for i in range(3))
-        raw, entry = logits.at(metadata.rows[draw]), var(first)
-        is_finite = _process_logits(row, raw, metadata, draw, ids)
+        request, first, end = (lists[index, i] for i in range(3))
+        raw, entry = logits.at(metadata.rows[request]), var(first)
+        is_finite = _process_logits(row, raw, metadata, request, ids)
         stripes = _stripe_maxima(row)
         with when(is_finite & (reduce_max(stripes) > _NEG_INF)):
-            candidates.select_top_k(row, stripes, metadata.shaping[draw, 0], metadata.top_k[draw])
+            candidates.select_top_k(row, stripes, metadata.shaping[request, 0], metadata.top_k[request])
             for place in loop(candidates.size):
                 with when(candidates.probs[place] >= candidates.min_prob * _TIE_MARGIN):
                     with when(entry < end):

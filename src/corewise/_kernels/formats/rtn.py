@@ -47,7 +47,6 @@ from corewise._runtime.memory import ArraySpec
 _Rounding: TypeAlias = tuple[Value, Callable[[Value], Value]]
 """A block's scales as they are stored, and the function that quantizes a column to `i32` codes."""
 
-
 _BLOCK = 32
 _BIAS = 127
 """Of E8M0's exponent, and of `f32`'s."""

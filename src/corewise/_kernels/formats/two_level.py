@@ -53,7 +53,6 @@ from corewise._runtime.memory import ArraySpec
 _CHAINS = 4
 """Independent FMA chains, to hide latency."""
 
-
 _GROUP = 32
 _BASE = 104
 _SCALES_TRIED = range(-2, 3)
@@ -141,10 +140,8 @@ class TwoLevelFormat(ByteFormat, TableFormat):
     def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         params = stored["grids"][panel, group, :].to(i32)
         scale = (params & 15) + 1
-        scales, offset = (
-            _repeat_low(scale, u16),
-            self.offset(scale, params >> 4) - ZERO_POINT * self.is_signed(),
-        )
+        scales = _repeat_low(scale, u16)
+        offset = self.offset(scale, params >> 4) - ZERO_POINT * self.is_signed()
         for index in range(self.steps):
             codes = planes.load(stored["codes"].at(panel, group), index)
             if not target().prefers_dot2:  # no product passes 255, so one 16-bit multiply serves two bytes
@@ -212,21 +209,16 @@ def _search_group_params(targets: Array, format: TwoLevelFormat) -> tuple[Value,
         (high - format.offset(0, 15)) / float(max_code // 2), (_BASE - low) / float(max_code // 2 + 1)
     )
     spanning_scale = round_to_int(maximum((high - low) / float(max_code), min_scale))
-    least_error, best_scale, best_zero_point = (
-        var(zeros(f32) + float("inf")),
-        var(zeros(i32) + 1),
-        var(zeros(i32) + 6),
-    )
+    least_error = var(zeros(f32) + float("inf"))
+    best_scale, best_zero_point = var(zeros(i32) + 1), var(zeros(i32) + 6)
     for scale_change in loop(_SCALES_TRIED.stop, start=_SCALES_TRIED.start):
         scale = clamp(spanning_scale + scale_change.to(i32), 1, 256 // (max_code + 1))
         spacing, lowest = scale.to(f32), format.offset(scale, 0)
-        centred_zero_point = round_to_int(
-            ((low + high) * 0.5 - fma(spacing, max_code / 2, lowest.to(f32))) * 0.25
-        )
+        centred = round_to_int(((low + high) * 0.5 - fma(spacing, max_code / 2, lowest.to(f32))) * 0.25)
         first, last = maximum((3 - lowest) >> 2, 0), minimum((255 - max_code * scale - lowest) >> 2, 15)
         inverse = 1.0 / spacing
         for zero_point_change in loop(_ZERO_POINTS_TRIED.stop, start=_ZERO_POINTS_TRIED.start):
-            zero_point = clamp(centred_zero_point + zero_point_change.to(i32), first, last)
+            zero_point = clamp(centred + zero_point_change.to(i32), first, last)
             intercept = -format.offset(scale, zero_point).to(f32) * inverse
             error = _squared_error(targets, inverse, intercept, max_code) * spacing * spacing
             better = error < least_error
@@ -255,9 +247,8 @@ def plan_feedback(directions: NDArray[Any], group: int) -> ErrorFeedback:
     """
     rank = len(directions)
     projection = directions.astype(np.float64).reshape(rank, -1, group).transpose(1, 0, 2)
-    remaining = np.cumsum((projection @ projection.mT)[::-1], axis=0)[
-        ::-1
-    ]  # VᵀV of each group and all after it
+    # VᵀV over each group and all after it.
+    remaining = np.cumsum((projection @ projection.mT)[::-1], axis=0)[::-1]
     correction = -np.linalg.solve(np.eye(rank) + remaining, projection).mT
     return ErrorFeedback(*(np.ascontiguousarray(each, np.float32) for each in (correction, projection)))
 

@@ -29,7 +29,6 @@ _WHITESPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have several 
 _BLOCK = re.compile(r".{1,100000}\Z|.{1,100000}(?=\s)|.{1,100000}", re.DOTALL)
 """Long text is tokenized a block at a time, so that what lies past the limit costs nothing."""
 
-
 _TEMPLATE_DATE = datetime(2025, 1, 15)
 """For chat templates that write the date, or each day's conversion would give other bits."""
 

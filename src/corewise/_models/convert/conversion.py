@@ -28,7 +28,6 @@ from corewise._text import Tokenizer
 
 _COMPARED_ROWS = 4096
 
-
 T = TypeVar("T")
 U = TypeVar("U")
 

@@ -47,7 +47,6 @@ _UP_PENALTY = 0.25
 """Gate and up have the priority of a down matrix that is this fraction of the model's depth further in."""
 _ATTENTION_PENALTY = 1.0
 
-
 NATIVE = "auto"
 """The recipe's name where every tensor keeps its checkpoint's format."""
 
@@ -57,7 +56,6 @@ _HEAD_BITS_SAVED = 2
 
 _RELATIVE_ERRORS: dict[WeightFormat, float] = {INT4: 0.0056, INT5: 0.0016, INT6: 0.0005, INT8: 0.00007}
 """The relative squared error of each format on rotated weights, from the smallest format up."""
-
 
 _BATCH_TOKENS = 512
 """A batch holds a few arrays of tokens × vocabulary."""

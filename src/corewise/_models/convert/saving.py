@@ -35,7 +35,6 @@ from corewise._text import Tokenizer, saved_text
 
 Json = dict[str, Any]
 
-
 _PRIVATE_KEY = re.compile("path|token|key|secret|password", re.IGNORECASE)
 _PATH = re.compile(r"[/\\]")
 
