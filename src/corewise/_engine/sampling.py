@@ -108,7 +108,7 @@ class SamplingArrays:
         self._is_editable[[*banned, vocab_size]] = False
         specs = {
             "rows": ArraySpec(i64, (rows,)),
-            "shaping": ArraySpec(f32, (rows, 3)),
+            "params": ArraySpec(f32, (rows, 3)),
             "top_k": ArraySpec(i64, (rows,)),
             "keys": ArraySpec(u64, (rows,)),
             "edit_spans": ArraySpec(i64, (rows, 2)),
@@ -130,7 +130,7 @@ class SamplingArrays:
             if not 0 <= row < self._logit_rows:
                 raise AssertionError(f"there is no row {row} of logits")
             arrays.rows[index] = row
-            arrays.shaping[index] = sampling.temperature, sampling.top_p, sampling.min_p
+            arrays.params[index] = sampling.temperature, sampling.top_p, sampling.min_p
             arrays.top_k[index] = min(sampling.top_k or self._vocab_size, self._vocab_size)
             arrays.keys[index] = sampler_state.key(position)
             first_edit = edit_count

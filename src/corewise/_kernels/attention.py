@@ -126,8 +126,7 @@ def paged_attention(
 ) -> None:
     """Writes the keys and values of `count[0]` tokens to the cache, and computes their causal attention.
 
-    `qkv` is `f32[token, (num_heads + 2 * num_kv_heads) * head_dim]`, and `out` is `f32[token, num_heads *
-    head_dim]`.
+    `qkv` is `f32[token, all heads * head_dim]` as `Heads` describes, and `out` has the query heads only.
     """
     layer = AttentionLayer(heads, format, params, qkv, cache, metadata, weights)
     # If every sequence is one block, as in decode, the task that reads a new key writes it, with no barrier.
@@ -433,18 +432,14 @@ class _SegmentAttention:
                         finish(first + row, column, [sums.get() for sums in line])
 
 
-def _masked_scores(
-    layer: AttentionLayer, scores: Value, head: Value, keys: Value, query_position: Value
-) -> Value:
-    """Applies the soft cap, ALiBi and the causal and window masks. `keys` holds each lane's position."""
+def _masked_scores(layer: AttentionLayer, scores: Value, head: Value, keys: Value, query: Value) -> Value:
+    """Applies the soft cap, ALiBi and the causal and window masks. `keys` and `query` are positions."""
     _, window, cap, _ = layer.params
     if cap:
         scores = soft_cap(scores, cap)
     if layer.weights.slopes is not None:
-        scores = fma((keys - query_position).to(f32), layer.weights.slopes[head], scores)
-    is_visible = (
-        (keys <= query_position) & (keys > query_position - window) if window else keys <= query_position
-    )
+        scores = fma((keys - query).to(f32), layer.weights.slopes[head], scores)
+    is_visible = (keys <= query) & (keys > query - window) if window else keys <= query
     return select(is_visible, scores, _NEG_INF)
 
 

@@ -94,10 +94,8 @@ def all_reduce(
 
     def finish(terms: range) -> None:
         for token, start in _parallel_vectors(team, 0, tokens, out.width):
-            place, result = (
-                (token, lanes(start)),
-                apply_unary(unary_ops, _sum_slots(slots, terms, token, start)),
-            )
+            place = token, lanes(start)
+            result = apply_unary(unary_ops, _sum_slots(slots, terms, token, start))
             out[place] = result if residual is None else result + residual[place]
 
     def token_range(rank: Value, slot: Index) -> tuple[Value, Value]:

@@ -190,12 +190,8 @@ class _BlockedProduct:
     """Unpacks `tile_panels` panels as deep as half of L1 holds, and passes register tiles over them."""
 
     def __init__(self, operands: Operands, height: int, tile_panels: int) -> None:
-        self.operands, self.format, self.height, self.tile_panels = (
-            operands,
-            operands.format,
-            height,
-            tile_panels,
-        )
+        self.operands, self.format = operands, operands.format
+        self.height, self.tile_panels = height, tile_panels
         slabs = max(1, target().l1_bytes // 2 // (tile_panels * _SLAB_STEPS * CACHE_LINE))
         self.depth = slabs * operands.slab_groups
 
@@ -241,11 +237,8 @@ class _BlockedProduct:
                 for index, vector in enumerate(vectors):
                     array[column, group * count + index, :] = vector
         is_last = start + self.depth >= self.operands.groups
-        next_block = (
-            first_panel + select(is_last, self.tile_panels, 0),
-            select(is_last, 0, start + self.depth),
-        )
-        return _WeightBlock(array, count, start, groups, *next_block)
+        next_panel = first_panel + select(is_last, self.tile_panels, 0)
+        return _WeightBlock(array, count, start, groups, next_panel, select(is_last, 0, start + self.depth))
 
     def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
         tile = [

@@ -77,7 +77,7 @@ class SamplingMetadata(NamedTuple, Generic[A]):
 
     rows: A
     """`i64`: the row of logits."""
-    shaping: A
+    params: A
     """`f32[3]`: temperature (0 for greedy), top_p, min_p."""
     top_k: A
     """`i64`, at least 1."""
@@ -114,7 +114,7 @@ def sample(
     for index in team.parallel_for(count[0]):
         is_finite = _process_logits(row, logits.at(metadata.rows[index]), metadata, index, range(vocab_size))
         stripes = _stripe_maxima(row)
-        temperature, top_p, min_p = (metadata.shaping[index, i] for i in range(3))
+        temperature, top_p, min_p = (metadata.params[index, i] for i in range(3))
         out[index] = NO_TOKEN
         with when(is_finite & (reduce_max(stripes) > _NEG_INF)):
             candidates.select_top_k(row, stripes, temperature, metadata.top_k[index])
@@ -255,7 +255,7 @@ def shortlist(
         is_finite = _process_logits(row, raw, metadata, request, ids)
         stripes = _stripe_maxima(row)
         with when(is_finite & (reduce_max(stripes) > _NEG_INF)):
-            candidates.select_top_k(row, stripes, metadata.shaping[request, 0], metadata.top_k[request])
+            candidates.select_top_k(row, stripes, metadata.params[request, 0], metadata.top_k[request])
             for place in loop(candidates.size):
                 with when(candidates.probs[place] >= candidates.min_prob * _TIE_MARGIN):
                     with when(entry < end):

@@ -206,12 +206,8 @@ def _column_energy(rows: NDArray[Any], team: Team) -> NDArray[np.float64]:
 def principal_directions(x: Floats, earlier: PrincipalDirections | None = None) -> PrincipalDirections:
     """Randomised subspace iteration on `x[token, width]`. `earlier` stands for the previous batches."""
     token_energy = np.einsum("tc,tc->t", x, x)
-    x = (
-        x
-        * np.sqrt(
-            np.minimum(1, _MAX_TOKEN_ENERGY * np.median(token_energy) / np.maximum(token_energy, TINY))
-        )[:, None]
-    )
+    limit = _MAX_TOKEN_ENERGY * np.median(token_energy)
+    x = x * np.sqrt(np.minimum(1, limit / np.maximum(token_energy, TINY)))[:, None]
     energy, tokens = np.einsum("tc,tc->c", x, x), len(x)
     if earlier:
         x, energy, tokens = np.vstack([earlier.rows, x]), earlier.energy + energy, earlier.tokens + tokens
@@ -231,10 +227,8 @@ def principal_directions(x: Floats, earlier: PrincipalDirections | None = None) 
 def feedback_for(directions: PrincipalDirections, scales: Floats, team: Team) -> ErrorFeedback:
     """The error feedback for weights that are multiplied by the channel `scales` and rotated."""
     (count, inputs), width = directions.rows.shape, len(scales)
-    rows, rotated = (
-        np.zeros((FEEDBACK_RANK, width), np.float32),
-        allocate(FP32.layout(FEEDBACK_RANK // PANEL, width)),
-    )
+    rows = np.zeros((FEEDBACK_RANK, width), np.float32)
+    rotated = allocate(FP32.layout(FEEDBACK_RANK // PANEL, width))
     rows[:count, :inputs] = directions.rows
     team.run(Program([kernels.pack.bind(team.isa, rotated, rows, 1 / scales, format=FP32)]))
     average = (
