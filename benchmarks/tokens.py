@@ -39,7 +39,7 @@ SELECT * FROM `t` WHERE a<>'b' || ~c; <a href="https://x.example/?q=1&r=2">x</a>
 def texts(metadata: Mapping[str, Any]) -> dict[str, str]:
     """Prose and code, and then seeded jumbles that put every kind of character beside every other."""
     draw = random.Random(0)
-    calibration = (files("corewise") / "_convert" / "calibration.txt").read_text(encoding="utf-8")
+    calibration = (files("corewise._models.convert") / "calibration.txt").read_text(encoding="utf-8")
     starts = (draw.randrange(len(SENTENCES)) for _ in range(10_000))
     gaps = ["", "", "", " ", "  ", "\n", "\t", " \n\n ", " " * 19, "\n" * 5]
     jumble = [SENTENCES[start : start + draw.randint(1, 9)] + draw.choice(gaps) for start in starts]
