@@ -11,6 +11,7 @@ from corewise._cache import cache_folder
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag
 from corewise._errors import format_bytes
+from corewise._stats import format_count
 
 if TYPE_CHECKING:
     from corewise._measure.cache_inventory import CacheEntry
@@ -87,7 +88,7 @@ def _show(entries: Sequence["CacheEntry"], *, as_json: bool, **extra: object) ->
         }
         for noun, group in others.items():
             if group:
-                groups.append((f"({terminal.counted(len(group), noun)})", "", group))
+                groups.append((f"({format_count(len(group), noun)})", "", group))
         rows = [
             (name, format, _size(group), f"{_time(group[0]):%Y-%m-%d %H:%M}")
             for name, format, group in groups

@@ -8,8 +8,8 @@ import typer
 
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option
-from corewise._cli.terminal import counted
 from corewise._errors import format_bytes
+from corewise._stats import format_count
 
 if TYPE_CHECKING:
     from corewise._runtime.placement import Placement
@@ -152,7 +152,7 @@ def _bandwidth_table(rows: list[dict[str, Any]]) -> list[tuple[str, ...]]:
 def _matmul_table(rows: list[dict[str, Any]]) -> list[tuple[str, ...]]:
     tokens = dict.fromkeys(row["tokens"] for row in rows)
     return [
-        ("int4 matmul, GOP/s", "Matrix", *(counted(count, "token") for count in tokens)),
+        ("int4 matmul, GOP/s", "Matrix", *(format_count(count, "token") for count in tokens)),
         *(
             (isa, f"{width}×{width}", *(f"{row['operations_per_s'] / 1e9:,.0f}" for row in run))
             for (isa, width), run in groupby(rows, lambda row: (row["isa"], row["width"]))

@@ -17,11 +17,11 @@ import typer
 
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, ModelFlags, SamplingFlags, option, with_flag_groups
-from corewise._cli.terminal import counted
 from corewise._engine.parallel.launcher import joined_size
 from corewise._errors import CorewiseError, EngineError, format_bytes
 from corewise._files import decode_text
 from corewise._progress import progress
+from corewise._stats import format_count
 
 if TYPE_CHECKING:
     from corewise._engine.api import LLM, Output, Piece
@@ -225,7 +225,7 @@ def _print_stats(end: "Output | Piece", context: int) -> None:
         cause = f"the context of {context:,} tokens is full" if is_full else "it reached --max-tokens"
         terminal.note(f"[The answer was cut short: {cause}.]")
     cached = f" ({stats.cached_tokens:,} cached)" if stats.cached_tokens else ""
-    parts = [counted(stats.prompt_tokens, "prompt token") + cached, f"{stats.generated_tokens:,} new"]
+    parts = [format_count(stats.prompt_tokens, "prompt token") + cached, f"{stats.generated_tokens:,} new"]
     if stats.ttft_s is not None:
         parts.append(f"first in {stats.ttft_s:.2f} s")
     if stats.tokens_per_s is not None:
@@ -299,7 +299,7 @@ class ChatRepl:
                 terminal.note("[The conversation is forgotten.]")
             case "undo", None:
                 del self.conversation.turns[-1:]
-                terminal.note(f"[{counted(len(self.conversation.turns), 'turn')} left.]")
+                terminal.note(f"[{format_count(len(self.conversation.turns), 'turn')} left.]")
             case "system", _:
                 self.conversation.set_system(argument)
                 terminal.note(f"[The system message is {'set' if argument else 'removed'}.]")
@@ -365,7 +365,7 @@ def _run_batch(
 
     with open_batch(flags.check(), defaults, source, target, terminal.json_line) as job:
         if job.found:
-            terminal.note(f"{target} already has {job.found:,} of {counted(job.total, 'row')}.")
+            terminal.note(f"{target} already has {job.found:,} of {format_count(job.total, 'row')}.")
         redone = 0
         if job.has_work():
             with flags.load() as llm:
@@ -384,21 +384,27 @@ def _run_batch(
 
 def _show_progress(verb: str, work: Callable[[Callable[[], None]], int], done: int, total: int) -> None:
     start = perf_counter()
-    with progress(f"{verb} {counted(total, 'line')}", total, done) as advance:
+    with progress(f"{verb} {format_count(total, 'line')}", total, done) as advance:
         tokens = work(partial(advance, 1))
     seconds = perf_counter() - start
-    terminal.note(f"[{counted(tokens, 'new token')} in {seconds:,.1f} s, {tokens / seconds:,.1f} tokens/s]")
+    terminal.note(
+        f"[{format_count(tokens, 'new token')} in {seconds:,.1f} s, {tokens / seconds:,.1f} tokens/s]"
+    )
 
 
 def _print_summary(counts: "RowCounts", unfinished: int, target: Path) -> None:
     state = "is not complete" if unfinished else "is complete"
-    terminal.note(f"{target} {state}: {counted(counts.rows, 'row')}, {counted(counts.errors, 'error')}.")
+    terminal.note(
+        f"{target} {state}: {format_count(counts.rows, 'row')}, {format_count(counts.errors, 'error')}."
+    )
     if unfinished:
         terminal.note(
-            f"A shortened context refused or cut {counted(unfinished, 'row')}. "
+            f"A shortened context refused or cut {format_count(unfinished, 'row')}. "
             "Run again with a larger --kv-memory or --max-context, or without them, to finish."
         )
     if counts.cut_short:
-        terminal.note(f"{counted(counts.cut_short, 'answer')} reached max_tokens or the end of the context.")
+        terminal.note(
+            f"{format_count(counts.cut_short, 'answer')} reached max_tokens or the end of the context."
+        )
     if counts.first_error:
         terminal.note(f"The first error is on {counts.first_error}")

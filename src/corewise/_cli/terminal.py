@@ -77,10 +77,6 @@ def aside(text: str, *, end: str = "") -> None:
         _discard(sys.stderr)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 @contextmanager
 def showing_warnings() -> Iterator[None]:
     logger, handler = logging.getLogger("corewise"), _Notes(logging.WARNING)
