@@ -20,7 +20,7 @@ from benchmarks import baseline
 from benchmarks.report import SMOL
 from corewise._checkpoints.gguf.header import read_header
 from corewise._text import Tokenizer
-from corewise._text.vocabularies.byte_level import WORDS
+from corewise._text.vocabularies.byte_level import PRE_TOKENIZERS
 
 VOCABULARIES = "llama-bpe llama-spm qwen2 phi-3 baichuan gpt-2 gpt-neox falcon mpt starcoder command-r"
 
@@ -86,7 +86,7 @@ def usual_files(scratch: Path) -> Iterator[Path]:
     baseline.tool("llama-tokenize")  # fetches the source
     yield from shipped.values()
     yield baseline.gguf(SMOL["135M"], "Q4_0")
-    for name in sorted(WORDS.keys() - shipped.keys()):
+    for name in sorted(PRE_TOKENIZERS.keys() - shipped.keys()):
         path = scratch / f"llama-bpe as {name}.gguf"
         path.write_bytes(shipped["llama-bpe"].read_bytes().replace(pre_entry("llama-bpe"), pre_entry(name)))
         assert read_header([path]).metadata["tokenizer.ggml.pre"] == name

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from corewise._text import ChatFormatter, ChatTemplate, Grammar, Tokenizer
-from support.dialects import MODELS
+from support.chat_formats import MODELS
 from support.tokenizer import VOCAB_SIZE, write_tokenizer
 
 END = 2
@@ -47,7 +47,7 @@ class Model:
         (folder / "tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
         self.tokenizer = Tokenizer.load(folder)
         self._vocabulary = {"vocab_size": self.tokenizer.size, "eos_token_ids": {END}}
-        self.dialect = ChatFormatter(ChatTemplate.load(folder), self.tokenizer, **self._vocabulary)
+        self.formatter = ChatFormatter(ChatTemplate.load(folder), self.tokenizer, **self._vocabulary)
         self._bytes = [self.tokenizer.token_bytes(token) for token in range(self.tokenizer.size)]
         self._ids = {data: token for token, data in enumerate(self._bytes)}
         self._longest = max(map(len, self._bytes))
@@ -64,7 +64,7 @@ class Model:
     def call(self, parameters):
         """A matcher at the start of a call's arguments."""
         tools = [{"name": "f", "parameters": parameters}]
-        turn = self.dialect.turn(
+        turn = self.formatter.prepare(
             [{"role": "user", "content": "Hi"}], tools, tool_choice="required", parallel_tool_calls=False
         )
         matcher = turn.grammar.matcher()

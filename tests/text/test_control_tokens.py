@@ -257,7 +257,7 @@ def test_only_the_think_block_that_opens_an_answer_keeps_its_tokens(tokenizer):
 
 
 def test_tools_written_as_text_have_their_tags_as_tokens_and_nothing_else(tokenizer):
-    dialect = ChatFormatter(template(CHATML), tokenizer, vocab_size=tokenizer.size, eos_token_ids={2})
+    formatter = ChatFormatter(template(CHATML), tokenizer, vocab_size=tokenizer.size, eos_token_ids={2})
 
     def turn(text):
         call = {"name": "now", "arguments": {text: text}}
@@ -266,7 +266,7 @@ def test_tools_written_as_text_have_their_tags_as_tokens_and_nothing_else(tokeni
             {"role": "tool", "content": text},
         ]
         chat = [{"role": "system", "content": text}, user(text), *replay]
-        return dialect.turn(chat, [{"name": "now", "description": text}]).prompt
+        return formatter.prepare(chat, [{"name": "now", "description": text}]).prompt
 
     ordinary = turn("a")
     assert ordinary == tokenizer.encode(spelled(tokenizer, ordinary), add_special_tokens=False)

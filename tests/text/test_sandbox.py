@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 from corewise import CorewiseError
-from corewise._text import sandbox as budget
+from corewise._text import sandbox
 from corewise._text.sandbox import SandboxedTemplate
 
 
@@ -120,7 +120,7 @@ def test_size_is_bounded(source):
     ],
 )
 def test_time_is_bounded_on_any_thread(monkeypatch, source):
-    monkeypatch.setattr(budget, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
     with ThreadPoolExecutor(1) as pool, pytest.raises(CorewiseError, match="ran for more than"):
         pool.submit(render, source).result()
 

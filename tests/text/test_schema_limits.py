@@ -63,7 +63,7 @@ def test_the_largest_tool_set_runs_to_its_end(model):
 
     tools = [{"name": f"f{tool}", "parameters": parameters(tool)} for tool in range(128)]
     assert 230_000 < len(json.dumps(tools)) < 250_000
-    matcher = model.dialect.turn(CHAT, tools).grammar.matcher()
+    matcher = model.formatter.prepare(CHAT, tools).grammar.matcher()
     assert model.allows(matcher, '[TOOL_CALLS]f127[ARGS]{"127.33": {"a": 1}, "127.0": {}}')
 
 
@@ -71,7 +71,7 @@ def test_tools_share_the_limit_on_what_they_expand_to(model):
     wide = {"allOf": [{"anyOf": [{"required": [f"{i}a"]}, {"required": [f"{i}b"]}]} for i in range(10)]}
     tools = [{"name": f"f{tool}", "parameters": wide} for tool in range(128)]
     with pytest.raises(CorewiseError, match=r"the tool f\d\d?: json_schema comes to over 200,000 parts"):
-        model.dialect.turn(CHAT, tools)
+        model.formatter.prepare(CHAT, tools)
 
 
 def test_a_regex_with_very_many_states_runs_to_its_end(model):

@@ -113,7 +113,7 @@ def test_many_arguments_come_in_any_order_and_once(model, count, required):
 
 def test_text_before_a_call_is_not_taken_for_json(model):
     tools = [{"name": "f", "parameters": {"minProperties": 2}}]
-    matcher = model.dialect.turn([{"role": "user", "content": "Hi"}], tools).grammar.matcher()
+    matcher = model.formatter.prepare([{"role": "user", "content": "Hi"}], tools).grammar.matcher()
     before = '{"a": 1, "a": 1, "b [TOOL_CALLS]f[ARGS]'
     assert model.allows(matcher, before + text_of("ab"))
     assert not model.allows(matcher, before + text_of("aa"))

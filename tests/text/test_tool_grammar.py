@@ -11,7 +11,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._text import ParsedReply
-from support.dialects import ENDS, MODELS, VOCAB_SIZE, write_dialect
+from support.chat_formats import ENDS, MODELS, VOCAB_SIZE, write_formatter
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
@@ -41,8 +41,8 @@ FINAL = "<|channel|>final<|message|>"
 
 
 @pytest.fixture(scope="module")
-def dialects(tmp_path_factory):
-    return {model: write_dialect(tmp_path_factory.mktemp(model), model)[0] for model in MODELS}
+def formatters(tmp_path_factory):
+    return {model: write_formatter(tmp_path_factory.mktemp(model), model)[0] for model in MODELS}
 
 
 def allowed(matcher):
@@ -50,7 +50,7 @@ def allowed(matcher):
 
 
 def read(turn, tokens):
-    text, parser = turn.text_stream(), turn.parser()
+    text, parser = turn.detokenizer(), turn.parser()
     deltas = [delta for token in tokens for delta in parser.push(text.push(token))]
     return ParsedReply.of(deltas + parser.push(text.flush()) + parser.flush()), parser.finish_reason("stop")
 
@@ -124,7 +124,7 @@ def assert_fits(call):
 
 @pytest.mark.parametrize("model", ["hermes", "opened", "harmony", "llama", "mistral_list", "mistral_args"])
 @pytest.mark.parametrize("choice", ["auto", "required", "one", "named", "with_schema"])
-def test_random_replies_fit(dialects, model, choice):
+def test_random_replies_fit(formatters, model, choice):
     keywords = {
         "auto": {},
         "required": {"tool_choice": "required"},
@@ -132,7 +132,7 @@ def test_random_replies_fit(dialects, model, choice):
         "named": {"tool_choice": {"type": "function", "function": {"name": "get.météo"}}},
         "with_schema": {"constraint": {"json_schema": ANSWER}},
     }[choice]
-    turn, rng = dialects[model].turn(HELLO, TOOLS, **keywords), random.Random(0)
+    turn, rng = formatters[model].prepare(HELLO, TOOLS, **keywords), random.Random(0)
     replies = [walk(turn, rng) for _ in range(40)]
     for reply, finish_reason in replies:
         for call in reply.calls:
@@ -185,8 +185,8 @@ def test_random_replies_fit(dialects, model, choice):
         ),
     ],
 )
-def test_what_a_model_may_write_unforced(dialects, model, text, expected):
-    assert say(dialects[model].turn(HELLO, TOOLS), text) == expected
+def test_what_a_model_may_write_unforced(formatters, model, text, expected):
+    assert say(formatters[model].prepare(HELLO, TOOLS), text) == expected
 
 
 @pytest.mark.parametrize(
@@ -213,20 +213,24 @@ def test_what_a_model_may_write_unforced(dialects, model, text, expected):
         ("plain", {"json_schema": ANSWER}, '<think></think>{"name": "a"}', None),
     ],
 )
-def test_reasoning_may_come_before_a_constrained_answer(dialects, model, constraint, text, expected):
-    assert say(dialects[model].turn(HELLO, constraint=constraint), text) == expected
+def test_reasoning_may_come_before_a_constrained_answer(formatters, model, constraint, text, expected):
+    assert say(formatters[model].prepare(HELLO, constraint=constraint), text) == expected
 
 
 @pytest.mark.parametrize(
     ("model", "text"), [("hermes", '{"name": "<tool_call>"}'), ("llama", '{"name": "get"}')]
 )
-def test_a_constrained_answer_may_look_like_a_call(dialects, model, text):
-    assert say(dialects[model].turn(HELLO, TOOLS, constraint={"json_schema": ANSWER}), text) == ("", text, [])
+def test_a_constrained_answer_may_look_like_a_call(formatters, model, text):
+    assert say(formatters[model].prepare(HELLO, TOOLS, constraint={"json_schema": ANSWER}), text) == (
+        "",
+        text,
+        [],
+    )
 
 
 @pytest.mark.parametrize("head", ['{"name": "get", ', '{\n "type" : "function",\n "name":"get", '])
-def test_a_bare_call_may_take_the_place_of_a_constrained_answer(dialects, head):
-    turn = dialects["llama"].turn(HELLO, TOOLS, constraint={"json_schema": {"type": "object"}})
+def test_a_bare_call_may_take_the_place_of_a_constrained_answer(formatters, head):
+    turn = formatters["llama"].prepare(HELLO, TOOLS, constraint={"json_schema": {"type": "object"}})
     assert say(turn, head + '"parameters": {}}') == ("", "", BOTH[1:])
     assert say(turn, head + '"parameters": {"a": 1}}') is None
     assert say(turn, head + '"parameter": {"a": 1}}') == ("", head + '"parameter": {"a": 1}}', [])
@@ -242,32 +246,32 @@ def test_a_bare_call_may_take_the_place_of_a_constrained_answer(dialects, head):
         ("<b>No header", "", "<b>No header"),
     ],
 )
-def test_channels_come_apart_with_no_grammar(dialects, text, reasoning, content):
-    turn = dialects["harmony"].turn(HELLO)
+def test_channels_come_apart_with_no_grammar(formatters, text, reasoning, content):
+    turn = formatters["harmony"].prepare(HELLO)
     reply, _ = read(turn, turn.tokenizer.encode(text, add_special_tokens=False))
     assert (turn.grammar, reply.reasoning, reply.content) == (None, reasoning, content)
 
 
-def test_a_forced_marker_is_the_special_token(dialects):
-    turn = dialects["hermes"].turn(HELLO, TOOLS, tool_choice="required")
+def test_a_forced_marker_is_the_special_token(formatters):
+    turn = formatters["hermes"].prepare(HELLO, TOOLS, tool_choice="required")
     assert list(map(turn.tokenizer.token_bytes, allowed(turn.grammar.matcher()))) == [b"<tool_call>"]
 
 
-def test_a_generated_schema_with_rules_that_rule_nothing_out(dialects):
+def test_a_generated_schema_with_rules_that_rule_nothing_out(formatters):
     safe = {"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1, "nullable": False}
     counts = {"type": "array", "items": safe, "uniqueItems": False}
     record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": counts}
-    turn = dialects["mistral_args"].turn(HELLO, [{"name": "get", "parameters": record}])
+    turn = formatters["mistral_args"].prepare(HELLO, [{"name": "get", "parameters": record}])
     assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": [1, 1]}') == ("", "", [("get", '{"b": [1, 1]}')])
     assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": [null]}') is None
 
 
 @pytest.mark.parametrize("rule", [{"uniqueItems": True}, {"type": "string", "format": "colour"}])
-def test_a_schema_that_cannot_be_enforced_needs_strict_false(dialects, rule):
+def test_a_schema_that_cannot_be_enforced_needs_strict_false(formatters, rule):
     tool = {"name": "get", "parameters": {"properties": {"a": rule}}}
     with pytest.raises(CorewiseError, match=r"the tool get: .*(uniqueItems|colour).* strict to false"):
-        dialects["mistral_args"].turn(HELLO, [tool])
-    turn = dialects["mistral_args"].turn(HELLO, [tool | {"strict": False}])
+        formatters["mistral_args"].prepare(HELLO, [tool])
+    turn = formatters["mistral_args"].prepare(HELLO, [tool | {"strict": False}])
     assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": 1}') == ("", "", [("get", '{"b": 1}')])
     assert say(turn, "[TOOL_CALLS]get[ARGS][]") is None
 
@@ -285,6 +289,6 @@ def test_a_schema_that_cannot_be_enforced_needs_strict_false(dialects, rule):
         ({"properties": {"a": {}}, "additionalProperties": True}, True),
     ],
 )
-def test_unlisted_arguments(dialects, parameters, takes_more):
-    turn = dialects["mistral_args"].turn(HELLO, [{"name": "get", "parameters": parameters}])
+def test_unlisted_arguments(formatters, parameters, takes_more):
+    turn = formatters["mistral_args"].prepare(HELLO, [{"name": "get", "parameters": parameters}])
     assert (say(turn, '[TOOL_CALLS]get[ARGS]{"b": 1}') is not None) == takes_more

@@ -116,7 +116,7 @@ def test_text_without_markers_is_unchanged(form, text):
 
 @pytest.mark.parametrize("start", ["", "<think>", "<tool_call>", '<tool_call>{"name": "f", "arguments": {'])
 @pytest.mark.parametrize("filler", ["<tool_cal", " ", "{"])
-def test_what_is_read_again_is_bounded(start, filler):
+def test_what_is_reparsed_is_bounded(start, filler):
     parser = ReplyParser(CALLER)
     parser.push(start + filler * 1500)
-    assert len(parser._held) <= 1000
+    assert len(parser._pending) <= 1000

@@ -9,7 +9,7 @@ import pytest
 from corewise import CorewiseError
 from corewise._text import ParsedReply
 from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
-from support.dialects import MODELS, write_dialect
+from support.chat_formats import MODELS, write_formatter
 from support.tokenizer import CHATML
 
 SYSTEM = {"role": "system", "content": "Be kind."}
@@ -34,16 +34,16 @@ AS_TEXT = (
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return write_dialect(tmp_path_factory.mktemp("plain"), "plain")[0]
+    return write_formatter(tmp_path_factory.mktemp("plain"), "plain")[0]
 
 
-def prompt(dialect, *request, **keywords):
-    turn = dialect.turn(*request, **keywords)
+def prompt(formatter, *request, **keywords):
+    turn = formatter.prepare(*request, **keywords)
     return b"".join(map(turn.tokenizer.token_bytes, turn.prompt)).decode()
 
 
 def read(turn, tokenizer, text):
-    stream, parser = turn.text_stream(), turn.parser()
+    stream, parser = turn.detokenizer(), turn.parser()
     pieces = [*map(stream.push, tokenizer.encode(text, add_special_tokens=False)), stream.flush()]
     reply = ParsedReply.of([*(delta for piece in pieces for delta in parser.push(piece)), *parser.flush()])
     return reply.reasoning, reply.content
@@ -54,11 +54,11 @@ def read(turn, tokenizer, text):
     [("hermes", HERMES), ("llama", LLAMA_3), ("mistral_list", MISTRAL_LIST), ("mistral_args", MISTRAL_ARGS)],
 )
 def test_a_template_that_knows_tools_is_left_to_show_them(tmp_path, model, form):
-    dialect, _ = write_dialect(tmp_path, model)
+    formatter, _ = write_formatter(tmp_path, model)
     before = copy.deepcopy((REPLAY, TOOLS))
-    assert dialect.turn([USER], TOOLS).reply_format.format == form
+    assert formatter.prepare([USER], TOOLS).reply_format.format == form
     for tools in (TOOLS, None):
-        text = prompt(dialect, REPLAY, tools)
+        text = prompt(formatter, REPLAY, tools)
         assert (json.dumps(TOOLS) in text) == bool(tools)
         assert "<tools>" not in text
         assert "<tool_response>" not in text
@@ -67,7 +67,7 @@ def test_a_template_that_knows_tools_is_left_to_show_them(tmp_path, model, form)
 
 
 def test_foreign_and_missing_ids_become_nine_characters_that_still_pair_up(tmp_path):
-    text = prompt(write_dialect(tmp_path, "mistral_list")[0], REPLAY, TOOLS)
+    text = prompt(write_formatter(tmp_path, "mistral_list")[0], REPLAY, TOOLS)
     ids = re.findall('"id": "([a-z0-9]{9})"', text)
     assert len(set(ids)) == 2
     assert re.findall("#(.*?);", text) == ids
@@ -79,12 +79,12 @@ def test_foreign_and_missing_ids_become_nine_characters_that_still_pair_up(tmp_p
     ids=["no tools", "an unknown format"],
 )
 def test_any_other_template_gets_tools_as_text(tmp_path, template):
-    dialect, _ = write_dialect(tmp_path, "plain", template)
-    system, rest = prompt(dialect, [SYSTEM, *REPLAY], TOOLS).split("<|im_end|>\n", 1)
+    formatter, _ = write_formatter(tmp_path, "plain", template)
+    system, rest = prompt(formatter, [SYSTEM, *REPLAY], TOOLS).split("<|im_end|>\n", 1)
     assert system.startswith("<|im_start|>system\nBe kind.\n\n")
     assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in system
-    assert rest == prompt(dialect, REPLAY) == AS_TEXT
-    assert prompt(dialect, [USER], TOOLS).startswith("<|im_start|>system\nYou can call")
+    assert rest == prompt(formatter, REPLAY) == AS_TEXT
+    assert prompt(formatter, [USER], TOOLS).startswith("<|im_start|>system\nYou can call")
 
 
 @pytest.mark.parametrize("model", ["plain", "hermes"])
@@ -97,7 +97,7 @@ def test_results_are_shown_in_the_order_of_their_calls(tmp_path, model, ids):
         {"role": "tool", "content": f"Result {call}", "tool_call_id": None if id == "-" else id}
         for id, call in zip(ids, answered, strict=True)
     ]
-    text = prompt(write_dialect(tmp_path, model)[0], [USER, calls, *results], TOOLS)
+    text = prompt(write_formatter(tmp_path, model)[0], [USER, calls, *results], TOOLS)
     assert re.findall("Result (.)", text) == ["A", "B", "C"]
     if model == "hermes":
         assert re.findall("#(.);", text) == ["?" if "?" in ids else "a", "b", "c"]
@@ -105,7 +105,7 @@ def test_results_are_shown_in_the_order_of_their_calls(tmp_path, model, ids):
 
 def test_tools_go_to_the_user_where_there_is_no_system_role(tmp_path):
     refusing = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
-    text = prompt(write_dialect(tmp_path, "plain", refusing)[0], [SYSTEM, USER], TOOLS)
+    text = prompt(write_formatter(tmp_path, "plain", refusing)[0], [SYSTEM, USER], TOOLS)
     assert re.match(r"<\|im_start\|>user\nBe kind.\n\n.*<tools>.*\n\nHello<\|im_end", text, re.DOTALL)
 
 
@@ -113,22 +113,26 @@ def test_a_system_message_that_a_result_would_displace_joins_the_last_question(t
     skipping = MODELS["mistral_list"][0].replace(
         "m in messages", "m in messages if m.role != 'system' or messages[-1].role == 'user'"
     )
-    dialect, _ = write_dialect(tmp_path, "mistral_list", skipping)
-    assert "system: Be kind.;user: Hello;" in prompt(dialect, [SYSTEM, USER], TOOLS)
-    text = prompt(dialect, [SYSTEM, USER, {"role": "assistant"}, *REPLAY], TOOLS)
+    formatter, _ = write_formatter(tmp_path, "mistral_list", skipping)
+    assert "system: Be kind.;user: Hello;" in prompt(formatter, [SYSTEM, USER], TOOLS)
+    text = prompt(formatter, [SYSTEM, USER, {"role": "assistant"}, *REPLAY], TOOLS)
     assert "user: Hello;assistant: ;user: Be kind.\n\nHello;" in text
 
 
 def test_a_chat_without_tools_is_untouched(plain):
-    for turn in (plain.turn([USER]), plain.turn([USER], []), plain.turn([USER], TOOLS, tool_choice="none")):
+    for turn in (
+        plain.prepare([USER]),
+        plain.prepare([USER], []),
+        plain.prepare([USER], TOOLS, tool_choice="none"),
+    ):
         assert turn.tokenizer.decode(turn.prompt) == "user\nHello\nassistant\n"
         assert (turn.grammar, turn.reply_format.names, turn.reply_format.think) == (None, (), None)
 
 
 def test_the_shapes_of_both_apis_mean_the_same(plain):
-    nested = plain.turn([USER], TOOLS, tool_choice={"type": "function", "function": {"name": "now"}})
+    nested = plain.prepare([USER], TOOLS, tool_choice={"type": "function", "function": {"name": "now"}})
     flat_tool = {"type": "function", **FUNCTION, "strict": None}
-    flat = plain.turn([USER], [flat_tool], tool_choice={"type": "function", "name": "now"})
+    flat = plain.prepare([USER], [flat_tool], tool_choice={"type": "function", "name": "now"})
     assert (flat.prompt, flat.reply_format) == (nested.prompt, nested.reply_format)
 
 
@@ -138,12 +142,12 @@ def test_a_tool_needs_only_a_name(plain):
 
 
 def test_a_special_token_that_is_no_marker_of_the_turn_stays_in_the_answer(tmp_path):
-    dialect, tokenizer = write_dialect(tmp_path, "mistral_args")
-    assert read(dialect.turn([USER]), tokenizer, "[THINK]a[/THINK]b[ARGS]<|im_start|>") == (
+    formatter, tokenizer = write_formatter(tmp_path, "mistral_args")
+    assert read(formatter.prepare([USER]), tokenizer, "[THINK]a[/THINK]b[ARGS]<|im_start|>") == (
         "a",
         "b[ARGS]<|im_start|>",
     )
-    assert dialect.turn([USER], TOOLS).tokenizer is dialect.turn(REPLAY, TOOLS).tokenizer
+    assert formatter.prepare([USER], TOOLS).tokenizer is formatter.prepare(REPLAY, TOOLS).tokenizer
 
 
 @pytest.mark.parametrize("tools", [None, TOOLS])
@@ -161,18 +165,18 @@ def test_a_special_token_that_is_no_marker_of_the_turn_stays_in_the_answer(tmp_p
     ],
 )
 def test_no_channel_marker_leaks(tmp_path, tools, text, reasoning, content):
-    dialect, tokenizer = write_dialect(tmp_path, "harmony")
+    formatter, tokenizer = write_formatter(tmp_path, "harmony")
     text = text.replace("@", "<|end|><|start|>assistant")
-    assert read(dialect.turn([USER], tools), tokenizer, text) == (reasoning, content)
+    assert read(formatter.prepare([USER], tools), tokenizer, text) == (reasoning, content)
 
 
 def test_a_template_that_drops_old_reasoning_belongs_to_a_thinking_model(tmp_path):
     dropping = CHATML.replace("message.content", "message.content.split('</think>')[-1]")
-    dialect, _ = write_dialect(tmp_path, "plain", dropping)
-    reply_format = dialect.turn([USER]).reply_format
+    formatter, _ = write_formatter(tmp_path, "plain", dropping)
+    reply_format = formatter.prepare([USER]).reply_format
     assert (reply_format.think, reply_format.thinking) == (("<think>", "</think>"), False)
     call = {"name": "now", "arguments": {"at": "</think>"}}
-    assert json.dumps(call) in prompt(dialect, [USER, {"role": "assistant", "tool_calls": [call]}])
+    assert json.dumps(call) in prompt(formatter, [USER, {"role": "assistant", "tool_calls": [call]}])
 
 
 @pytest.mark.parametrize(
@@ -203,14 +207,14 @@ def test_a_template_that_drops_old_reasoning_belongs_to_a_thinking_model(tmp_pat
 )
 def test_bad_requests(plain, keywords, message):
     with pytest.raises(CorewiseError, match=message):
-        plain.turn([USER], **keywords)
+        plain.prepare([USER], **keywords)
 
 
 @pytest.mark.parametrize("model", ["hermes", "llama"])
 @pytest.mark.parametrize("constraint", [None, {"json_schema": {"type": "object"}}])
 def test_the_most_tools_compile(tmp_path, model, constraint):
     tools = [FUNCTION | {"name": f"a/b:c-{index}"} for index in range(128)]
-    turn = write_dialect(tmp_path, model)[0].turn([USER], tools, constraint=constraint)
+    turn = write_formatter(tmp_path, model)[0].prepare([USER], tools, constraint=constraint)
     call = '{"name": "a/b:c-127", "parameters": {"at": 1}}'
     if model == "hermes":
         call = f"<tool_call>{call.replace('parameters', 'arguments')}</tool_call>"

@@ -3,16 +3,16 @@
 import pytest
 
 from corewise import CorewiseError
-from support.dialects import write_dialect
+from support.chat_formats import write_formatter
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CLOSED = "<think>\n\n</think>\n\n"
 
 
 @pytest.fixture(scope="module")
-def dialects(tmp_path_factory):
+def formatters(tmp_path_factory):
     return {
-        model: write_dialect(tmp_path_factory.mktemp(model), model)[0]
+        model: write_formatter(tmp_path_factory.mktemp(model), model)[0]
         for model in ("plain", "opened", "switched", "harmony")
     }
 
@@ -40,14 +40,14 @@ def variables(**given):
         (effort("none") | variables(enable_thinking=False), False),
     ],
 )
-def test_a_switch(dialects, keywords, reasons):
-    turn = dialects["switched"].turn(HELLO, **keywords)
+def test_a_switch(formatters, keywords, reasons):
+    turn = formatters["switched"].prepare(HELLO, **keywords)
     assert (bool(turn.reply_format.think), prompt(turn).endswith(CLOSED)) == (reasons, not reasons)
 
 
 @pytest.mark.parametrize("keywords", [effort("high"), variables(reasoning_effort="high")])
-def test_a_level(dialects, keywords):
-    assert prompt(dialects["harmony"].turn(HELLO, **keywords)).startswith("Effort: high\n")
+def test_a_level(formatters, keywords):
+    assert prompt(formatters["harmony"].prepare(HELLO, **keywords)).startswith("Effort: high\n")
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_a_level(dialects, keywords):
         ("harmony", variables(enable_thinking=True)),
     ],
 )
-def test_asking_for_what_the_model_does_anyway(dialects, model, keywords):
-    assert dialects[model].turn(HELLO, **keywords).prompt == dialects[model].turn(HELLO).prompt
+def test_asking_for_what_the_model_does_anyway(formatters, model, keywords):
+    assert formatters[model].prepare(HELLO, **keywords).prompt == formatters[model].prepare(HELLO).prompt
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,6 @@ def test_asking_for_what_the_model_does_anyway(dialects, model, keywords):
         ("plain", variables(add_generation_prompt=False), "no variable 'add_generation_prompt'"),
     ],
 )
-def test_what_cannot_be_honoured(dialects, model, keywords, message):
+def test_what_cannot_be_honoured(formatters, model, keywords, message):
     with pytest.raises(CorewiseError, match=message):
-        dialects[model].turn(HELLO, **keywords)
+        formatters[model].prepare(HELLO, **keywords)

@@ -53,15 +53,15 @@ class Backend:
     decoder: dict[str, Any]  # as JSON
 
 
-def open_backend(definition: str, config: Mapping[str, Any]) -> Backend:
+def open_backend(tokenizer_json: str, config: Mapping[str, Any]) -> Backend:
     """Applies the config as transformers does, less any truncation and padding left over from training.
 
     Like transformers, this ignores `add_bos_token`: the post-processor in tokenizer.json decides.
     """
     if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
-        definition = _with_llama_spaces(definition, config)
+        tokenizer_json = _with_llama_spaces(tokenizer_json, config)
     library: Any = tokenizers
-    tokenizer = library.Tokenizer.from_str(definition)
+    tokenizer = library.Tokenizer.from_str(tokenizer_json)
     decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
 
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
@@ -80,11 +80,11 @@ def _added_token(entry: Mapping[str, Any]) -> Any:
     return tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
 
 
-def _with_llama_spaces(definition: str, config: Mapping[str, Any]) -> str:
+def _with_llama_spaces(tokenizer_json: str, config: Mapping[str, Any]) -> str:
     """Older Llama files put a space after every special token. Only `legacy` models were trained so."""
-    spec = json.loads(definition)
+    spec = json.loads(tokenizer_json)
     if not spec["model"].get("byte_fallback"):  # byte-level tokenizers also ship under Llama's class name
-        return definition
+        return tokenizer_json
     steps: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
@@ -113,29 +113,29 @@ def bytes_to_unicode(data: bytes) -> str:
 
 
 @dataclass
-class Spelling:
+class ByteDecoder:
     byte_level: bool = False  # one character per byte, as in GPT-2
     byte_fallback: bool = False  # `<0xE6>` is one byte, as in SentencePiece
     space: str = " "  # the mark that stands for a space
     drops_leading_space: bool = False  # encoding puts a space before the text, and decoding removes it
 
     @classmethod
-    def of(cls, decoder: Mapping[str, Any]) -> Self:
+    def of(cls, spec: Mapping[str, Any]) -> Self:
         """Reads the `decoder` of a tokenizer.json."""
-        spelling = cls()
-        for step in decoder.get("decoders", [decoder]):
+        decoder = cls()
+        for step in spec.get("decoders", [spec]):
             match step:
                 case {"type": "ByteLevel"}:
-                    spelling.byte_level = True
+                    decoder.byte_level = True
                 case {"type": "ByteFallback"}:
-                    spelling.byte_fallback = True
+                    decoder.byte_fallback = True
                 case {"type": "Replace", "pattern": {"String": mark}, "content": " "}:
-                    spelling.space = mark
+                    decoder.space = mark
                 case {"type": "Metaspace", "replacement": mark}:
-                    spelling.space = mark
-                    spelling.drops_leading_space = step.get("prepend_scheme") != "never"
+                    decoder.space = mark
+                    decoder.drops_leading_space = step.get("prepend_scheme") != "never"
                 case {"type": "Strip", "content": " ", "start": 0 | 1 as count, "stop": 0}:
-                    spelling.drops_leading_space = count == 1
+                    decoder.drops_leading_space = count == 1
                 case {"type": "Fuse"}:
                     pass
                 case _:
@@ -143,7 +143,7 @@ class Spelling:
                         f"its decoder is {step.get('type', 'missing')}, "
                         "and only byte-level BPE and SentencePiece decoders are supported"
                     )
-        return spelling
+        return decoder
 
     def to_bytes(self, token: str, *, added: bool) -> bytes:
         """Added tokens are matched in the raw text, so they are not written byte by byte."""

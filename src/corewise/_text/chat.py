@@ -11,7 +11,7 @@
     finish_reason = parser.finish_reason(piece.finish_reason)
 
 A server sends each `ReplyDelta` on, or joins them all with `ParsedReply.of(deltas)`. Every chat goes this
-way, with tools or without, since any may start with reasoning. `turn` raises the request's faults.
+way, with tools or without, since any may start with reasoning. `prepare` raises the request's faults.
 """
 
 import copy
@@ -45,7 +45,7 @@ class PreparedChat:
     stop: tuple[str, ...]
     """Stop strings that the template implies."""
 
-    def text_stream(self, stop: Sequence[str] = ()) -> IncrementalDetokenizer:
+    def detokenizer(self, stop: Sequence[str] = ()) -> IncrementalDetokenizer:
         return IncrementalDetokenizer(self.tokenizer, (*stop, *self.stop))
 
     def parser(self) -> ReplyParser:
@@ -61,9 +61,9 @@ class ChatFormatter:
         self._template, self._tokenizer = template, tokenizer
         self._vocabulary: dict[str, Any] = {"vocab_size": vocab_size, "eos_token_ids": eos_token_ids}
         self._prompter = ToolPrompter(template)
-        self._views: dict[frozenset[int], Tokenizer] = {frozenset(): tokenizer}
+        self._tokenizer_views: dict[frozenset[int], Tokenizer] = {frozenset(): tokenizer}
 
-    def turn(
+    def prepare(
         self,
         messages: object,
         tools: object = None,
@@ -87,8 +87,8 @@ class ChatFormatter:
                 self._template, self._think_tags, reasoning_effort, chat_template_kwargs
             )
         prompt = self._template.encode(self._tokenizer, chat, tools=shown, variables=variables, limit=limit)
-        reply_format = self._outline(prompt, choice, constrained=bool(constraint))
-        tokenizer = self._showing(reply_format.markers)
+        reply_format = self._reply_format(prompt, choice, constrained=bool(constraint))
+        tokenizer = self._tokenizer_showing(reply_format.markers)
         grammar = self._grammar(reply_format, choice.allowed, constraint or {}, tokenizer)
         return PreparedChat(prompt, grammar, reply_format, tokenizer, self._template.stop)
 
@@ -109,7 +109,7 @@ class ChatFormatter:
         exact_gap = reply_format.constrained and "json_schema" not in constraint
         return Grammar(tokenizer, reply_rules(reply_format, exact_gap=exact_gap), parts, **self._vocabulary)
 
-    def _outline(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> ReplyFormat:
+    def _reply_format(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> ReplyFormat:
         think = self._think_tags
         ending = b"".join(map(self._tokenizer.token_bytes, prompt[-32:])).decode(errors="replace").rstrip()
         return ReplyFormat(
@@ -141,18 +141,18 @@ class ChatFormatter:
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         return next((id for id in ids if self._tokenizer.token_bytes(id) == text.encode()), None)
 
-    def _showing(self, markers: Sequence[str]) -> Tokenizer:
+    def _tokenizer_showing(self, markers: Sequence[str]) -> Tokenizer:
         """Grammars forbid special tokens, so they get a view in which these markers are not special.
 
         Views are kept, because each has an index of the vocabulary built for it.
         """
         special = self._tokenizer.special_token_ids
         shown = special & set(map(self._token, markers))
-        if shown not in self._views:
+        if shown not in self._tokenizer_views:
             view = copy.copy(self._tokenizer)
             view.special_token_ids = special - shown
-            self._views.setdefault(shown, view)
-        return self._views[shown]
+            self._tokenizer_views.setdefault(shown, view)
+        return self._tokenizer_views[shown]
 
 
 def _arguments(tool: Tool, size: SizeLimit) -> LarkSource:

@@ -19,13 +19,13 @@ _MISTRAL_CALLS = "[TOOL_CALLS]"
 _REASONING_ENDS = tuple(tags.close for tags in THINK_TAGS)
 
 
-class _Part(NamedTuple):
+class _ChatPart(NamedTuple):
     message: int  # its index in the chat
     role: str
     is_call: bool
 
 
-def render_whole(chat: Chat, render: Render, name: str) -> str:
+def render_without_loss(chat: Chat, render: Render, name: str) -> str:
     """The prompt, with every message's text and every call in it. `name` is the template's, for errors."""
     prompt = render(chat)
     if not (dropped := _dropped(chat, render)):
@@ -35,10 +35,13 @@ def render_whole(chat: Chat, render: Render, name: str) -> str:
         if _MISTRAL_CALLS in shadow_of(prompt):
             render = partial(_with_text_before_calls, render)
         else:
-            chat = _calls_apart(chat)
+            chat = _with_calls_in_own_messages(chat)
         missing = _dropped(chat, render)
     # Older Mistral templates write the system message only into a user's message that ends the chat.
-    for rearrange in (_one_system, partial(without_system, place=0 if chat[-1]["role"] == "user" else -1)):
+    for rearrange in (
+        _with_one_system_message,
+        partial(without_system, place=0 if chat[-1]["role"] == "user" else -1),
+    ):
         if any(part.role in SYSTEM_ROLES for part in missing):
             chat = rearrange(chat)
             missing = _dropped(chat, render)
@@ -62,21 +65,21 @@ def without_system(chat: Chat, place: int) -> Chat:
     return rest
 
 
-def _dropped(chat: Chat, render: Render) -> list[_Part]:
+def _dropped(chat: Chat, render: Render) -> list[_ChatPart]:
     """Renders the chat once more, with a tag at both ends of each text and after the name of each call.
 
     Tags are digits, which filters leave alone. Equal texts get equal tags, as templates compare messages.
     """
     nonce = str(secrets.randbits(64))
     tags: dict[tuple[str, ...], str] = {}
-    wanted: list[tuple[str, _Part]] = []
+    wanted: list[tuple[str, _ChatPart]] = []
 
-    def tag(part: _Part, side: str, text: str) -> str:
+    def tag(part: _ChatPart, side: str, text: str) -> str:
         found = tags.setdefault((part.role, side, text), f"{nonce}{len(tags):0{_TAG_DIGITS}}")
         wanted.append((found, part))
         return found
 
-    def tagged_call(call: dict[str, Any], part: _Part) -> dict[str, Any]:
+    def tagged_call(call: dict[str, Any], part: _ChatPart) -> dict[str, Any]:
         function = call.get("function", call)
         renamed: dict[str, Any] = function | {"name": function["name"] + tag(part, "call", function["name"])}
         return renamed if function is call else call | {"function": renamed}
@@ -84,13 +87,15 @@ def _dropped(chat: Chat, render: Render) -> list[_Part]:
     tagged = [dict(message) for message in chat]
     for index, message in enumerate(tagged):
         role, text = message["role"], message["content"]
-        part = _Part(index, role, is_call=False)
+        part = _ChatPart(index, role, is_call=False)
         if role != "assistant" and text.strip():
             message["content"] = tag(part, "start", text) + text + tag(part, "end", text)
         elif text.strip() and not text.rstrip().endswith(_REASONING_ENDS):
             message["content"] = text + tag(part, "end", text)  # templates rightly remove reasoning before it
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [tagged_call(call, _Part(index, role, is_call=True)) for call in calls]
+            message["tool_calls"] = [
+                tagged_call(call, _ChatPart(index, role, is_call=True)) for call in calls
+            ]
 
     shown = Counter(re.findall(rf"{nonce}\d{{{_TAG_DIGITS}}}", render(tagged)))
     dropped = []
@@ -101,13 +106,13 @@ def _dropped(chat: Chat, render: Render) -> list[_Part]:
     return dropped
 
 
-def _one_system(chat: Chat) -> Chat:
+def _with_one_system_message(chat: Chat) -> Chat:
     texts = [message["content"] for message in chat if message["role"] in SYSTEM_ROLES]
     rest = [message for message in chat if message["role"] not in SYSTEM_ROLES]
     return [{"role": "system", "content": join(filter(None, texts), "\n\n")}, *rest]
 
 
-def _calls_apart(chat: Chat) -> Chat:
+def _with_calls_in_own_messages(chat: Chat) -> Chat:
     """Llama 3's templates show a message's text or its calls, never both."""
     parted = []
     for message in chat:

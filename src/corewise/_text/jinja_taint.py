@@ -19,7 +19,7 @@ class _TracedMarkup(Markup, Traced):  # type: ignore[misc]
         return with_shadow(self, shadow_of(self))
 
 
-class Tracer(NodeTransformer):
+class TaintTransformer(NodeTransformer):
     """Rewrites a template so that its literals are trusted. Its environment needs `filters`."""
 
     def __init__(self) -> None:

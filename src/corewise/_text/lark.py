@@ -32,7 +32,7 @@ class LarkSource(NamedTuple):
     key_check: KeyCheck = KeyCheck.NONE
 
 
-class Definitions:
+class LarkBuilder:
     """The rules and terminals of a grammar that is being written."""
 
     def __init__(self) -> None:

@@ -142,7 +142,7 @@ class KeyGuard:
         if position.outer is None or self.in_free_text(mask):
             return
         viable: dict[JsonPosition, bool] = {}
-        for token, reached in self._suspects(position, mask).items():
+        for token, reached in self._tokens_near_repeats(position, mask).items():
             if reached is None or not self._has_new_key(parser, token, reached, viable):
                 mask.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
 
@@ -150,7 +150,9 @@ class KeyGuard:
         """Reasoning and plain answers may hold control characters, and JSON may not."""
         return _allowed(self._index.control, mask).size > 0
 
-    def _suspects(self, position: JsonPosition, mask: NDArray[np.int32]) -> dict[int, JsonPosition | None]:
+    def _tokens_near_repeats(
+        self, position: JsonPosition, mask: NDArray[np.int32]
+    ) -> dict[int, JsonPosition | None]:
         """The allowed tokens that repeat a key or, with lookahead, may lead to that, and where each ends."""
         index = self._index
         if not self._lookahead:
@@ -188,9 +190,9 @@ class KeyGuard:
             if position.after(parser.compute_ff_bytes()) is None:
                 continue
             mask = np.frombuffer(parser.compute_bitmask(), np.int32)
-            suspects = self._suspects(position, mask)
-            found = int(np.count_nonzero(np.unpackbits(mask.view(np.uint8)))) > len(suspects)
-            pending += ((depth + 1, each, end) for each, end in suspects.items() if end)
+            near_repeats = self._tokens_near_repeats(position, mask)
+            found = int(np.count_nonzero(np.unpackbits(mask.view(np.uint8)))) > len(near_repeats)
+            pending += ((depth + 1, each, end) for each, end in near_repeats.items() if end)
         if path:
             parser.rollback(len(path))
         if found:

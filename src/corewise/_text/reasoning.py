@@ -24,21 +24,21 @@ HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
 
 
 # DeepSeek's and llama.cpp's name, vLLM's and OpenRouter's, Ollama's and gpt-oss's, and Apriel's.
-_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 # Templates take all before the last closing tag for reasoning, and drop it. They see these for any other.
-_STAND_INS = {tags.close: str(secrets.randbits(64)) for tags in THINK_TAGS}
+_PLACEHOLDERS = {tags.close: str(secrets.randbits(64)) for tags in THINK_TAGS}
 
 
-def with_reasoning(message: dict[str, Any], words: Collection[str]) -> dict[str, Any]:
-    """An assistant's message, with its reasoning under each name among the `words` of a template."""
+def with_reasoning(message: dict[str, Any], mentions: Collection[str]) -> dict[str, Any]:
+    """An assistant's message, with its reasoning under each name among the `mentions` of a template."""
     if (reasoning := _reasoning_of(message)) is None:
         return message
-    if "[THINK]" in words and "thinking" in words and "reasoning_content" not in words:
+    if "[THINK]" in mentions and "thinking" in mentions and "reasoning_content" not in mentions:
         # Mistral's templates take it as a part of the content.
         parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
         return message | {"content": parts}
-    return message | {name: message.get(name) or reasoning for name in _FIELDS if name in words}
+    return message | {name: message.get(name) or reasoning for name in _REASONING_FIELDS if name in mentions}
 
 
 def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
     content, is_answer = message["content"], message["role"] == "assistant"
     for tags in (tags for tags in THINK_TAGS if tags.close in content):
         head, *rest = content.split(tags.close)
-        close = mask = _STAND_INS[tags.close]
+        close = mask = _PLACEHOLDERS[tags.close]
         if is_answer and (opening := re.match(rf"(\s*){re.escape(tags.open)}", head)):
             head, close = join([opening[1], trusted(tags.open), head[opening.end() :]]), trusted(tags.close)
         elif is_answer and not _reasoning_of(message) and not shadow_of(head).strip(UNTRUSTED):
@@ -56,10 +56,12 @@ def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def unmasked(prompt: str) -> str:
-    for tag, stand_in in _STAND_INS.items():
-        prompt = prompt.replace(stand_in, tag)
+    for tag, placeholder in _PLACEHOLDERS.items():
+        prompt = prompt.replace(placeholder, tag)
     return prompt
 
 
 def _reasoning_of(message: dict[str, Any]) -> str | None:
-    return next((text for name in _FIELDS if isinstance(text := message.get(name), str) and text), None)
+    return next(
+        (text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), None
+    )

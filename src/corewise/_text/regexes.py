@@ -86,10 +86,12 @@ def _is_ambiguous(group: str, name: str) -> bool:
     return Language(rules, name).count(1) > 0
 
 
-def reading(pattern: str, *, wide: bool = False) -> str:
+def translate_pattern(pattern: str, *, wide: bool = False) -> str:
     """The narrow or the wide reading of a pattern, in Rust's syntax."""
     dot = "." if wide or _DOTALL_FLAG.search(pattern) else _ECMA_DOT
-    return "".join(dot if token == "." else _read_token(token, wide) for token in _TOKEN.findall(pattern))
+    return "".join(
+        dot if token == "." else _translate_token(token, wide) for token in _TOKEN.findall(pattern)
+    )
 
 
 def matching_strings(pattern: str) -> str:
@@ -123,7 +125,7 @@ def _outermost(tokens: list[str]) -> Iterator[int]:
             yield index
 
 
-def _read_token(token: str, wide: bool) -> str:
+def _translate_token(token: str, wide: bool) -> str:
     if not token.startswith("[") or token == "[":
         return _shorthand(token, wide) or _OUTSIDE_CLASS.get(token, token)
     negated = token.startswith("[^")

@@ -25,10 +25,9 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from corewise._errors import CorewiseError
-from corewise._text import jinja_taint as tracer
-from corewise._text import taint as traced
-from corewise._text.jinja_taint import Tracer, filtered
-from corewise._text.taint import Traced
+from corewise._text import jinja_taint
+from corewise._text.jinja_taint import TaintTransformer, filtered
+from corewise._text.taint import Traced, join
 
 MAX_SECONDS = 2.0
 BASE_SIZE = 1_000_000  # characters that a value may have, beyond a multiple of the input's
@@ -71,7 +70,7 @@ class RenderBudget:
         if size > self._max_size:
             raise OverBudgetError(f"it made a value of more than {self._max_size:,} characters")
 
-    def approve(self, operation: str, *operands: Any) -> None:
+    def precheck(self, operation: str, *operands: Any) -> None:
         """Refuses an operator, filter or string method whose result or work would be out of bounds."""
         match operation, *operands:
             case "split" | "rsplit" | "replace", Traced() as traced, str(separator), *_:
@@ -163,9 +162,9 @@ class SandboxedTemplate:
         try:
             tree = environment.parse(source)
             self.variables = _variables(tree) - environment.globals.keys()
-            self.words = _words(tree)
-            literals = Tracer()
-            literals.visit(_Meter().visit(tree)).set_environment(environment)
+            self.mentions = _mentions(tree)
+            literals = TaintTransformer()
+            literals.visit(_MeteringTransformer().visit(tree)).set_environment(environment)
             environment.filters |= literals.filters
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
@@ -192,14 +191,14 @@ def _variables(tree: nodes.Template) -> set[str]:
     return {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
 
 
-def _words(tree: nodes.Template) -> frozenset[str]:
+def _mentions(tree: nodes.Template) -> frozenset[str]:
     """The variables, attributes and strings that a template mentions."""
     attributes = (node.attr for node in tree.find_all(nodes.Getattr))
     strings = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
     return frozenset([*_variables(tree), *attributes, *strings])
 
 
-class _Meter(NodeTransformer):
+class _MeteringTransformer(NodeTransformer):
     """Rewrites a template to pay for the work that passes none of the environment's hooks."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
@@ -255,9 +254,9 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+":  # by far the most common, and it can only double
-            return _charge(tracer.add(left, right))
-        _budget.get().approve(operator, left, right)
-        return _charge(tracer.call(self.binop_table[operator], left, right))
+            return _charge(jinja_taint.add(left, right))
+        _budget.get().precheck(operator, left, right)
+        return _charge(jinja_taint.call(self.binop_table[operator], left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)
@@ -266,12 +265,12 @@ class _Environment(ImmutableSandboxedEnvironment):
 
         def run(subject: str, /, *args: Any, **kwargs: Any) -> Any:
             operands = (*args, subject) if method.__name__ == "join" else (subject, *args)
-            _budget.get().approve(method.__name__, *operands, *kwargs.values())
+            _budget.get().precheck(method.__name__, *operands, *kwargs.values())
             bound = function if subject is text else self.getattr(subject, method.__name__)
             return bound(*args, **kwargs)
 
         named = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
-        return _charge(tracer.call(run, text, *map(_sized, args), **named))
+        return _charge(jinja_taint.call(run, text, *map(_sized, args), **named))
 
 
 def _metered(name: str, function: Any) -> Callable[..., Any]:
@@ -283,10 +282,12 @@ def _metered(name: str, function: Any) -> Callable[..., Any]:
 
         def run(*args: Any, **kwargs: Any) -> Any:
             operands = _in_order(function, args, kwargs) if kwargs or name in ("indent", "join") else args
-            budget.approve(name, *operands)
+            budget.precheck(name, *operands)
             return function(*state, *args, **kwargs)
 
-        return budget.charge(tracer.call(run, *(map(_sized, args) if name == "join" else args), **kwargs))
+        return budget.charge(
+            jinja_taint.call(run, *(map(_sized, args) if name == "join" else args), **kwargs)
+        )
 
     return metered
 
@@ -314,7 +315,7 @@ def _join(pieces: Iterable[str]) -> str:
         size += len(piece)
         budget.require(size)
         kept.append(piece)
-    return str(budget.charge(traced.join(kept)))
+    return str(budget.charge(join(kept)))
 
 
 def _tojson(
@@ -325,7 +326,7 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    _budget.get().approve("indent", "", indent)
+    _budget.get().precheck("indent", "", indent)
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -333,7 +334,7 @@ def _tojson(
 
 
 def _strftime_now(format: str) -> str:
-    _budget.get().approve("%", format)
+    _budget.get().precheck("%", format)
     return datetime.now().strftime(format)
 
 

@@ -97,7 +97,7 @@ def is_marker(token: str) -> bool:
     return bool(_BRACKETED.fullmatch(token)) and not _HTML_TAG.fullmatch(token)
 
 
-class ControlNames:
+class ControlTokenGuard:
     """The library matches added tokens wherever they occur, but never across two texts.
 
     So a name that has any untrusted character is cut in two, and the parts are encoded apart.
@@ -106,12 +106,12 @@ class ControlNames:
     def __init__(self, names: Mapping[int, str], unknown_ids: Iterable[int]) -> None:
         self._names = names
         self._unknown_ids = frozenset(unknown_ids)  # any text may need these
-        self._pattern = re.compile(f"(?=({_longest_of(sorted(set(names.values())))}))" if names else "(?!)")
+        self._pattern = re.compile(f"(?=({_trie_regex(sorted(set(names.values())))}))" if names else "(?!)")
 
     def cuts(self, text: str, shadow: str) -> Iterator[list[int]]:
         """Places at which to cut `text`: first the fewest, and then more, in case those do not do."""
         spans = (match.span(1) for match in self._pattern.finditer(text))
-        cuts = {_cut_within(text, shadow, a, b) for a, b in spans if shadow[a:b] != text[a:b]}
+        cuts = {_split_point(text, shadow, a, b) for a, b in spans if shadow[a:b] != text[a:b]}
         yield sorted(cuts)
         # A normalizer can make a name of other characters, such as full-width ones.
         brackets = (match.start() for match in _CLOSING_BRACKET.finditer(text, 1))
@@ -129,18 +129,18 @@ class ControlNames:
         return None
 
 
-def _cut_within(text: str, shadow: str, start: int, end: int) -> int:
+def _split_point(text: str, shadow: str, start: int, end: int) -> int:
     """At the end of a word if possible. Pre-tokenizers cut there anyway, so the text keeps its usual ids."""
     places = [place for place in range(start + 1, end) if UNTRUSTED in shadow[place - 1 : place + 1]]
     word_ends = [place for place in places if text[place - 1].isalnum() and not text[place].isalnum()]
     return (word_ends or places or [end])[0]
 
 
-def _longest_of(names: list[str]) -> str:
+def _trie_regex(names: list[str]) -> str:
     """A regex for sorted names, as a trie: some vocabularies have thousands, which all begin alike."""
     prefix = commonprefix(names)  # noqa: RUF071
     endings = [name[len(prefix) :] for name in names if name != prefix]
     if not endings:
         return re.escape(prefix)
-    branches = (_longest_of(list(group)) for _, group in groupby(endings, lambda ending: ending[0]))
+    branches = (_trie_regex(list(group)) for _, group in groupby(endings, lambda ending: ending[0]))
     return f"{re.escape(prefix)}(?:{'|'.join(branches)}){'?' * (prefix in names)}"

@@ -10,12 +10,12 @@ from corewise import _checks as check
 from corewise._errors import CorewiseError
 from corewise._files import read_text
 from corewise._text.backend import named_tokens, read_config
-from corewise._text.dropped_messages import render_whole
+from corewise._text.dropped_messages import render_without_loss
 from corewise._text.messages import Chat, as_json_values, clean_messages, clean_tools
 from corewise._text.reasoning import HARMONY, ThinkTags, unmasked, with_reasoning, with_think_tags
 from corewise._text.taint import plain, trusted
 from corewise._text.tokenizer import Tokenizer
-from corewise._text.vocabularies import Source, define, gguf, implied_template, saved
+from corewise._text.vocabularies import TokenizerSource, gguf, implied_template, read_spec, saved
 
 if TYPE_CHECKING:
     from corewise._text.sandbox import SandboxedTemplate
@@ -71,7 +71,7 @@ class ChatTemplate:
         self._compiled: dict[str, SandboxedTemplate] = {}
 
     @classmethod
-    def load(cls, source: Source, override: str | os.PathLike[str] | None = None) -> Self | None:
+    def load(cls, source: TokenizerSource, override: str | os.PathLike[str] | None = None) -> Self | None:
         """The template that `override` names, else the model's own, else None."""
         if override is None:
             sources, tokens = _own_template(source)
@@ -130,15 +130,15 @@ class ChatTemplate:
         """As `Traced` text, in which what the template wrote is trusted."""
         chat, tools = clean_messages(messages), clean_tools(tools)
         template = self._compile("tool_use" if tools and "tool_use" in self._sources else "default")
-        if tools and "tools" not in template.words:
+        if tools and "tools" not in template.mentions:
             raise CorewiseError(
                 f"{self.name} does not support tools. Leave them out or use another template."
             )
-        if "tool_calls" not in template.words and any("tool_calls" in message for message in chat):
+        if "tool_calls" not in template.mentions and any("tool_calls" in message for message in chat):
             raise CorewiseError(
                 f"{self.name} cannot show tool_calls. Leave them out or use another template."
             )
-        if "developer" not in template.words:  # OpenAI's newer name for the system role
+        if "developer" not in template.mentions:  # OpenAI's newer name for the system role
             chat = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in chat]
 
         tokens = {name: trusted(token) for name, token in self._tokens.items()}
@@ -146,11 +146,11 @@ class ChatTemplate:
         given |= {"tools": tools, "add_generation_prompt": True}
 
         def render(chat: Chat) -> str:
-            chat = [with_reasoning(m, template.words) if m["role"] == "assistant" else m for m in chat]
+            chat = [with_reasoning(m, template.mentions) if m["role"] == "assistant" else m for m in chat]
             # Roles have been checked, and some templates build their control tokens of them.
             return template.render(given | {"messages": [m | {"role": trusted(m["role"])} for m in chat]})
 
-        return unmasked(render_whole(list(map(with_think_tags, chat)), render, self.name))
+        return unmasked(render_without_loss(list(map(with_think_tags, chat)), render, self.name))
 
     def _compile(self, variant: str) -> "SandboxedTemplate":
         from corewise._text.sandbox import SandboxedTemplate  # raw prompts never pay for importing Jinja
@@ -169,17 +169,17 @@ class ChatTemplate:
 
 def saved_text(folder: Path) -> tuple[bytes, dict[str, Any]]:
     """The `tokenizer` and the `settings` with which a file reads as this folder does."""
-    definition, (sources, tokens) = define(folder), _own_template(folder)
-    return definition.text.encode(), saved.settings_of(definition, sources, template_tokens(folder) | tokens)
+    spec, (sources, tokens) = read_spec(folder), _own_template(folder)
+    return spec.text.encode(), saved.settings_of(spec, sources, template_tokens(folder) | tokens)
 
 
-def template_tokens(source: Source) -> dict[str, str]:
+def template_tokens(source: TokenizerSource) -> dict[str, str]:
     if not isinstance(source, Mapping):
         return named_tokens(read_config(source))
     return saved.templates(source)[1] if saved.is_saved(source) else gguf.named_tokens(source)
 
 
-def _own_template(source: Source) -> tuple[dict[str, str], dict[str, str]]:
+def _own_template(source: TokenizerSource) -> tuple[dict[str, str], dict[str, str]]:
     """A model's Jinja by variant, and the tokens that it may name."""
     if isinstance(source, Mapping):
         if saved.is_saved(source):

@@ -9,9 +9,9 @@ from itertools import pairwise, takewhile
 from typing import Self
 
 from corewise._errors import ContextError, CorewiseError
-from corewise._text.backend import Spelling, named_tokens, open_backend
-from corewise._text.taint import ControlNames, is_marker, plain, shadow_of
-from corewise._text.vocabularies import Source, TokenizerSpec, define
+from corewise._text.backend import ByteDecoder, named_tokens, open_backend
+from corewise._text.taint import ControlTokenGuard, is_marker, plain, shadow_of
+from corewise._text.vocabularies import TokenizerSource, TokenizerSpec, read_spec
 
 # Before 1.0, the library frees the GIL only for a batch. Text this long would hold it for a millisecond.
 _LONG_TEXT_CHARACTERS = 2000
@@ -23,36 +23,36 @@ _TOKENS_PER_CUT = 256
 class Tokenizer:
     """A model's tokenizer. Whatever walks the whole vocabulary is lazy, to keep start-up short."""
 
-    def __init__(self, definition: TokenizerSpec) -> None:
-        self._name, config = definition.name, definition.config
-        with _faults("load", self._name):
-            backend = open_backend(definition.text, config)
-            self._spelling = Spelling.of(backend.decoder)
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self._name, config = spec.name, spec.config
+        with _reporting_errors("load", self._name):
+            backend = open_backend(spec.text, config)
+            self._decoder = ByteDecoder.of(backend.decoder)
             bare, wrapped = (backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True))
             ids = {role: backend.encoder.token_to_id(text) for role, text in named_tokens(config).items()}
         self._encoder = backend.encoder
-        self._rewrite = definition.rewrite
+        self._rewrite = spec.rewrite
         self._added = {token_id: token.content for token_id, token in backend.added_tokens.items()}
         self._bytes: dict[int, bytes] = {}
 
         named = {role: token_id for role, token_id in ids.items() if token_id is not None}
         flagged = (token_id for token_id, token in backend.added_tokens.items() if token.special)
-        ends = [named.get("eos_token"), *map(self._encoder.token_to_id, definition.ends)]
+        ends = [named.get("eos_token"), *map(self._encoder.token_to_id, spec.ends)]
         self.eos_token_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
         self.special_token_ids: frozenset[int] = self.eos_token_ids.union(flagged, named.values())
-        markers = [*filter(is_marker, self._added.values()), *definition.markers]
+        markers = [*filter(is_marker, self._added.values()), *spec.markers]
         marked = (token for token in map(self._encoder.token_to_id, markers) if token is not None)
         self.control_ids: frozenset[int] = self.special_token_ids.union(marked)
         """The tokens that only a chat template may write."""
         # Many configs name a BOS that their model never sees. What counts is whether encoding adds one.
         self.prefix_ids: list[int] = list(takewhile(lambda token: token not in bare, wrapped))
         self.bos_token_id: int | None = self.prefix_ids[0] if self.prefix_ids else None
-        self.drops_leading_space = self._spelling.drops_leading_space
+        self.drops_leading_space = self._decoder.drops_leading_space
 
     @classmethod
-    def load(cls, source: Source) -> Self:
+    def load(cls, source: TokenizerSource) -> Self:
         """From a model's folder, or what was read from its file."""
-        return cls(define(source))
+        return cls(read_spec(source))
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int | None = None) -> list[int]:
         """The ids of `text`, in which the names of special tokens stand for those tokens.
@@ -69,12 +69,12 @@ class Tokenizer:
         """The ids of a rendered chat, in which only trusted characters can spell a control token."""
         text, shadow = plain(prompt), shadow_of(prompt)
         self._check(text, limit)
-        for cuts in self._control_names.cuts(text, shadow):
+        for cuts in self._control_guard.cuts(text, shadow):
             first, *others = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
             ids = self._encode(first)
             for piece in others:
                 ids += self._encode_continuation(piece)
-            forged = self._control_names.first_forged(ids, self._rewrite(shadow) if self._rewrite else shadow)
+            forged = self._control_guard.first_forged(ids, self._rewrite(shadow) if self._rewrite else shadow)
             if forged is None:
                 return ids
         raise CorewiseError(
@@ -93,7 +93,7 @@ class Tokenizer:
         data = self._bytes.get(token_id)
         if data is None:
             token = self._encoder.id_to_token(token_id) if 0 <= token_id < 2**32 else None
-            data = self._bytes[token_id] = self._spelling.to_bytes(token or "", added=token_id in self._added)
+            data = self._bytes[token_id] = self._decoder.to_bytes(token or "", added=token_id in self._added)
         return data
 
     def missing_ids(self, vocab_size: int) -> list[int]:
@@ -132,7 +132,7 @@ class Tokenizer:
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self._rewrite:
             text = self._rewrite(text)
-        with _faults("encode the prompt with", self._name):
+        with _reporting_errors("encode the prompt with", self._name):
             if len(text) < _LONG_TEXT_CHARACTERS:
                 encoding = self._encoder.encode(text, add_special_tokens=add_special_tokens)
             else:
@@ -154,13 +154,13 @@ class Tokenizer:
         return {anchor: self._encode(anchor) for anchor in "0\n"}
 
     @cached_property
-    def _control_names(self) -> ControlNames:
+    def _control_guard(self) -> ControlTokenGuard:
         """A single byte has no other spelling, so it is text even where a config makes it the padding."""
         ids = (token_id for token_id in self.control_ids if len(self.token_bytes(token_id)) > 1)
         names = {token: self._added.get(token) or self._encoder.id_to_token(token) for token in ids}
         unknown_ids = self._encode("\U0010ffff")
-        with _faults("load", self._name):
-            return ControlNames(names, unknown_ids)
+        with _reporting_errors("load", self._name):
+            return ControlTokenGuard(names, unknown_ids)
 
     @cached_property
     def _longest_token(self) -> int:
@@ -176,7 +176,7 @@ def _too_long(fewest: int, text: str, limit: int) -> ContextError:
 
 
 @contextmanager
-def _faults(action: str, name: str) -> Iterator[None]:
+def _reporting_errors(action: str, name: str) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, SystemExit):

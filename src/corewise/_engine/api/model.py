@@ -153,7 +153,7 @@ class LoadedModel:
 
     def _detokenizer(self, prompt: EncodedPrompt, stop: Sequence[str]) -> IncrementalDetokenizer:
         if prompt.turn:
-            return prompt.turn.text_stream(stop)
+            return prompt.turn.detokenizer(stop)
         return IncrementalDetokenizer(self.tokenizer, stop, prompt.tokens)
 
     def _submit(self, requests: list[Request]) -> Started:

@@ -68,7 +68,7 @@ class PromptProcessor:
             "eos_token_ids": end_tokens(model),
         }
         loaded = ChatTemplate.load(model.checkpoint.text, template)
-        self._dialect = ChatFormatter(loaded, self._tokenizer, **self._vocabulary) if loaded else None
+        self._formatter = ChatFormatter(loaded, self._tokenizer, **self._vocabulary) if loaded else None
 
     def prompts(self, given: Any, keywords: Mapping[str, Any], context: int) -> list[EncodedPrompt]:
         """One prompt or a batch, with the grammar that `keywords` ask for."""
@@ -102,7 +102,7 @@ class PromptProcessor:
     def chat(
         self, messages: Any, tools: Tools, context: int, keywords: Mapping[str, Any] | None = None
     ) -> EncodedPrompt:
-        if self._dialect is None:
+        if self._formatter is None:
             raise CorewiseError(
                 f"{self._name} has no chat template. Set template to instruction, story or a Jinja file, "
                 "or give it a raw prompt to continue."
@@ -113,7 +113,7 @@ class PromptProcessor:
                 "Shorten it."
             )
         constraint, options = picked(keywords or {}, CONSTRAINTS), picked(keywords or {}, CHAT_OPTIONS)
-        turn = self._dialect.turn(messages, tools, constraint=constraint, limit=context, **options)
+        turn = self._formatter.prepare(messages, tools, constraint=constraint, limit=context, **options)
         (first,) = clean_messages(messages[:1])
         system = first["content"] if first["role"] in SYSTEM_ROLES else ""
         return EncodedPrompt(self._checked(turn.prompt, context, room=1), turn.grammar, turn, system)

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 from corewise._errors import CorewiseError
 from corewise._files import MAX_JSON_DEPTH
-from corewise._text.regexes import check_ambiguity, check_regex, reading
+from corewise._text.regexes import check_ambiguity, check_regex, translate_pattern
 from corewise._text.schema.numbers import Bound
 from corewise._text.tokenizer import check_unicode
 
@@ -23,7 +23,7 @@ _ANNOTATIONS = {
     *("readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
     *("deprecated", "discriminator", "example"),  # pydantic and OpenAPI write these
 }
-_EMPTY_RULES = [("propertyNames", {"type": "string"}), ("uniqueItems", False), ("nullable", False)]
+_VACUOUS_KEYWORDS = [("propertyNames", {"type": "string"}), ("uniqueItems", False), ("nullable", False)]
 """Generators write these, and they rule nothing out."""
 
 
@@ -72,7 +72,7 @@ class Schema:
     clauses: list[Clause] = field(default_factory=list)
     own_position: int = 0
     """How many clauses come before `properties`. It decides the order of merged properties."""
-    has_rules: bool = False
+    has_constraints: bool = False
     """Whether any of the fields below is set."""
     types: frozenset[str] = TYPES
     """Has `integer` if it has `number`."""
@@ -157,13 +157,15 @@ class _SchemaParser:
         _check_depth(depth)
         schema = Schema(where)
         if given is False:
-            schema.types, schema.has_rules = frozenset(), True
+            schema.types, schema.has_constraints = frozenset(), True
         elif given is not True and not isinstance(given, dict):
             raise CorewiseError(f"json_schema has {given!r:.60} at {where:.200}, where a schema must be.")
         keywords: dict[str, Any] = given if isinstance(given, dict) else {}
         scopes = self._register(schema, keywords, scopes)
         for keyword, value in keywords.items():
-            if not (keyword in _ANNOTATIONS or keyword.startswith("x-") or (keyword, value) in _EMPTY_RULES):
+            if not (
+                keyword in _ANNOTATIONS or keyword.startswith("x-") or (keyword, value) in _VACUOUS_KEYWORDS
+            ):
                 self._apply(schema, keyword, keywords, scopes, depth - 1)
         return schema
 
@@ -224,12 +226,12 @@ class _SchemaParser:
                 if isinstance(keywords.get("items"), list):  # it means nothing otherwise
                     schema.items = rest
             case _:
-                _apply_rule(schema, keyword, keywords)
-        schema.has_rules |= keyword not in ("$defs", "definitions", "$ref", "allOf", "anyOf", "oneOf")
+                _apply_constraint(schema, keyword, keywords)
+        schema.has_constraints |= keyword not in ("$defs", "definitions", "$ref", "allOf", "anyOf", "oneOf")
 
 
 _COUNTS = {"Length": "length", "Items": "item_count", "Properties": "property_count"}
-_WANTED = {
+_EXPECTED = {
     **dict.fromkeys(["$defs", "definitions", "properties", "patternProperties"], "an object of schemas"),
     **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], "a list of schemas"),
     **dict.fromkeys(["$ref", "pattern", "format"], "a string"),
@@ -242,10 +244,10 @@ _WANTED = {
 }
 
 
-def _apply_rule(schema: Schema, keyword: str, keywords: dict[str, Any]) -> None:
+def _apply_constraint(schema: Schema, keyword: str, keywords: dict[str, Any]) -> None:
     """Takes a keyword that holds no schema."""
     value = keywords[keyword]
-    if keyword not in _WANTED:
+    if keyword not in _EXPECTED:
         raise CorewiseError(
             f"json_schema uses {keyword!r:.60} at {schema.where:.200}, which cannot be enforced. Remove it."
         )
@@ -276,7 +278,7 @@ def _apply_rule(schema: Schema, keyword: str, keywords: dict[str, Any]) -> None:
         case _:
             raise CorewiseError(
                 f"json_schema has {value!r:.60} as {keyword} at {schema.where:.200}. "
-                f"It must be {_WANTED[keyword]}."
+                f"It must be {_EXPECTED[keyword]}."
             )
 
 
@@ -286,7 +288,7 @@ def _is_count(keyword: str, value: float) -> bool:
 
 def _pattern(pattern: str, schema: Schema) -> str:
     name = f"json_schema's pattern at {schema.where:.200}"
-    check_ambiguity(reading(check_regex(pattern, name)), name)
+    check_ambiguity(translate_pattern(check_regex(pattern, name)), name)
     return pattern
 
 
@@ -294,7 +296,7 @@ def _enumerate(schema: Schema, values: list[Any], depth: int) -> None:
     """Each array or object becomes a branch of a clause, and all the scalars one more."""
     branches = [_constant(value, schema.where, depth) for value in values if isinstance(value, list | dict)]
     if branches or schema.scalars is not None:
-        schema.clauses.append(Clause([*branches, Schema(schema.where, has_rules=True)]))
+        schema.clauses.append(Clause([*branches, Schema(schema.where, has_constraints=True)]))
         schema = schema.clauses[-1].branches[-1]
     schema.scalars = dict.fromkeys(Scalar.of(value) for value in values if not isinstance(value, list | dict))
     schema.types &= {scalar.type for scalar in schema.scalars}
@@ -303,7 +305,7 @@ def _enumerate(schema: Schema, values: list[Any], depth: int) -> None:
 def _constant(value: object, where: str, depth: int) -> Schema:
     """A schema that only `value` satisfies."""
     _check_depth(depth)
-    schema = Schema(where, has_rules=True)
+    schema = Schema(where, has_constraints=True)
     if isinstance(value, list):
         schema.types, schema.item_count = frozenset({"array"}), Count(len(value), len(value))
         schema.prefix_items = [_constant(item, where, depth - 1) for item in value]

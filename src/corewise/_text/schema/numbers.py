@@ -14,7 +14,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import Definitions
+from corewise._text.lark import LarkBuilder
 from corewise._text.schema.size import SizeLimit
 
 MAX_DIGIT_STATES = 20_000
@@ -52,7 +52,7 @@ class Bound(NamedTuple):
         return max(_as_written(double), _as_written(self.value) + self.exclusive * Fraction(1, 10**400))
 
 
-class _Progression(NamedTuple):
+class _ScaledRange(NamedTuple):
     """`range(first, last + 1, step)`, in units of `10**-places`."""
 
     first: int
@@ -60,12 +60,12 @@ class _Progression(NamedTuple):
     step: int
     places: int
 
-    def within(self, low: int, high: int) -> "_Progression | None":
+    def within(self, low: int, high: int) -> "_ScaledRange | None":
         first, last = max(low, self.first), min(high, self.last)
         first, last = first + (self.first - first) % self.step, last - (last - self.first) % self.step
         return self._replace(first=first, last=last) if first <= last else None
 
-    def shifted(self, offset: int) -> "_Progression":
+    def shifted(self, offset: int) -> "_ScaledRange":
         return self._replace(first=self.first + offset, last=self.last + offset)
 
 
@@ -87,7 +87,7 @@ class NumberSet:
     def empty(self) -> bool:
         return not (self.integers() or self.decimals())
 
-    def integers(self) -> _Progression | None:
+    def integers(self) -> _ScaledRange | None:
         step = math.lcm(*(_as_written(divisor).numerator for divisor in self.divisors))
         largest = _LARGEST if step == 1 else _LARGEST_MULTIPLE
         if any(isinstance(divisor, float) for divisor in self.divisors):
@@ -96,7 +96,7 @@ class NumberSet:
         high = min([largest, *(-bound.negated().first_integer() for bound in self.upper)])
         return _multiples(low, high, step, places=0)
 
-    def decimals(self) -> _Progression | None:
+    def decimals(self) -> _ScaledRange | None:
         """The numbers that are written with a decimal point."""
         if self.integer:
             return None
@@ -119,9 +119,9 @@ class NumberSet:
 class NumberWriter:
     """Writes the automaton that reads a number digit by digit, with a terminal for each of its states."""
 
-    def __init__(self, definitions: Definitions, size: SizeLimit) -> None:
-        self._definitions, self._size = definitions, size
-        self._states: dict[tuple[_Progression, int], str] = {}
+    def __init__(self, builder: LarkBuilder, size: SizeLimit) -> None:
+        self._builder, self._size = builder, size
+        self._states: dict[tuple[_ScaledRange, int], str] = {}
         self._remainder_states = 0
 
     def terminal(self, number: NumberSet) -> str:
@@ -132,7 +132,7 @@ class NumberWriter:
             spellings += (f'"-" {spelling}' for spelling in self._scientific(-high, -low))
             if not (number.lower or number.upper):
                 spellings.append(_ANY_EXPONENT)
-        return self._definitions.shared("NUMBER", " | ".join(spellings))
+        return self._builder.shared("NUMBER", " | ".join(spellings))
 
     def _scientific(self, low: Fraction, high: Fraction) -> Iterator[str]:
         """Positive numbers like 2.5e-07, for each exponent whose whole decade is in range."""
@@ -142,10 +142,10 @@ class NumberWriter:
         last = min(_EXPONENTS[-1], _floor_log10(high) - 1)
         for sign, least, most in (('"-"', max(1, -last), -first), ('"+"?', max(0, first), last)):
             if least <= most:
-                exponents = " | ".join(self._unsigned(_Progression(least, most, 1, 0)))
+                exponents = " | ".join(self._unsigned(_ScaledRange(least, most, 1, 0)))
                 yield rf'/[1-9](\.[0-9]{{1,{_PLACES}}})?[eE]/ {sign} "0"? ({exponents})'
 
-    def _signed(self, numbers: _Progression | None) -> Iterator[str]:
+    def _signed(self, numbers: _ScaledRange | None) -> Iterator[str]:
         if numbers is None:
             return
         if positive := numbers.within(0, numbers.last):
@@ -154,7 +154,7 @@ class NumberWriter:
             magnitudes = negative._replace(first=-negative.last, last=-negative.first)
             yield from (f'"-" {spelling}' for spelling in self._unsigned(magnitudes))
 
-    def _unsigned(self, numbers: _Progression) -> Iterator[str]:
+    def _unsigned(self, numbers: _ScaledRange) -> Iterator[str]:
         """One alternative for each count of digits, since only a lone 0 may lead."""
         places = numbers.places
         shortest, longest = (max(len(str(end)), places + 1) for end in (numbers.first, numbers.last))
@@ -167,7 +167,7 @@ class NumberWriter:
             if part := numbers.within(10 ** (width - 1) if width > places + 1 else 0, 10**width - 1):
                 yield self._digits(part, width)
 
-    def _digits(self, numbers: _Progression, width: int) -> str:
+    def _digits(self, numbers: _ScaledRange, width: int) -> str:
         """The last `width` digits, point included. Zeros at the end of a fraction may be left out."""
         if width == 0:
             return ""
@@ -190,7 +190,7 @@ class NumberWriter:
                 body = f'"." ({body})'
             elif width < places and numbers.first == 0:
                 body = f"({body})?"
-            self._states[numbers, width] = self._definitions.shared("DIGITS", body)
+            self._states[numbers, width] = self._builder.shared("DIGITS", body)
         return self._states[numbers, width]
 
     def _count_state(self, step: int) -> None:
@@ -207,8 +207,8 @@ def _any_fraction(places: int) -> str:
     return rf"\.[0-9]{{1,{places}}}" if places else ""
 
 
-def _multiples(low: int, high: int, step: int, places: int) -> _Progression | None:
-    return _Progression(low - low % step, high, step, places).within(low, high)
+def _multiples(low: int, high: int, step: int, places: int) -> _ScaledRange | None:
+    return _ScaledRange(low - low % step, high, step, places).within(low, high)
 
 
 def _as_written(number: float) -> Fraction:

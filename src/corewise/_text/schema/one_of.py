@@ -13,7 +13,7 @@ from corewise._text.schema.values import ArraySet, Exclusion, ObjectSet, Option,
 
 
 def check_exclusive(exclusions: Iterable[Exclusion], size: SizeLimit) -> None:
-    prover = _Prover()
+    prover = _DisjointnessProver()
     for options, clause, own, where in exclusions:
         size.add(len(options) * len(clause.branches) / 10)
         for rival, branch in enumerate(clause.branches):
@@ -25,7 +25,7 @@ def check_exclusive(exclusions: Iterable[Exclusion], size: SizeLimit) -> None:
                 )
 
 
-class _Prover:
+class _DisjointnessProver:
     """Proves that a schema accepts no value of an option. False means only that no proof was found."""
 
     def __init__(self) -> None:
@@ -41,10 +41,10 @@ class _Prover:
             self._known[schema, option] = any(
                 all(self.rules_out(branch, option, depth - 1) for branch in clause.branches)
                 for clause in schema.clauses
-            ) or self._own_rules_do(schema, option, depth - 1)
+            ) or self._own_keywords_rule_out(schema, option, depth - 1)
         return self._known[schema, option]
 
-    def _own_rules_do(self, schema: Schema, option: Option, depth: int) -> bool:
+    def _own_keywords_rule_out(self, schema: Schema, option: Option, depth: int) -> bool:
         def rules_out(part: Schema | None, value: ValueSet) -> bool:
             return part is not None and all(self.rules_out(part, each, depth) for each in value.options)
 

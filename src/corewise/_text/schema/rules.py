@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
-from corewise._text.lark import ALWAYS, JSON_WHITESPACE, NEVER, Definitions, KeyCheck, LarkSource, literal
+from corewise._text.lark import ALWAYS, JSON_WHITESPACE, NEVER, KeyCheck, LarkBuilder, LarkSource, literal
 from corewise._text.schema.document import MAX_COUNT, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet, NumberWriter
 from corewise._text.schema.one_of import check_exclusive
@@ -27,7 +27,7 @@ class _Member(NamedTuple):
     updates: list[str]
 
 
-class _Order(NamedTuple):
+class _KeyTracking(NamedTuple):
     """How the low bits track the listed keys. All but `members` are conditions or updates of the state."""
 
     members: list[_Member]
@@ -39,9 +39,9 @@ class _Order(NamedTuple):
 
 class ObjectWriter:
     def __init__(
-        self, definitions: Definitions, name: str, option: ObjectSet, symbol: Callable[[ValueSet], str]
+        self, builder: LarkBuilder, name: str, option: ObjectSet, symbol: Callable[[ValueSet], str]
     ) -> None:
-        self._definitions, self._name, self._object, self._symbol = definitions, name, option, symbol
+        self._builder, self._name, self._object, self._symbol = builder, name, option, symbol
         self._optional = len(option.properties) - len(option.required)
         # Limits on the members that are not required.
         self._least = max(0, option.count.least - len(option.required))
@@ -61,11 +61,11 @@ class ObjectWriter:
         if not option.properties:
             body = self._map()
         elif not any_order:
-            body = self._machine(self._in_order(), mixed=False)
+            body = self._state_machine(self._in_order(), mixed=False)
         elif len(option.properties) <= self._low_bits:
-            body = self._machine(self._by_flags(), mixed=True)
+            body = self._state_machine(self._by_flags(), mixed=True)
         else:
-            body, self.key_check = self._machine(self._by_count(), mixed=True), KeyCheck.LOOKAHEAD
+            body, self.key_check = self._state_machine(self._by_count(), mixed=True), KeyCheck.LOOKAHEAD
         may_be_empty = not option.required and not self._least
         return ["lbrace rbrace"] * may_be_empty + [f"lbrace {body}"] * (bool(body) and option.count.most > 0)
 
@@ -75,14 +75,14 @@ class ObjectWriter:
         member, most = self._unlisted_member(), None if self._most is None else self._most - 1
         return f"{member} {repeated(member, max(0, self._least - 1), most)} rbrace"
 
-    def _in_order(self) -> _Order:
+    def _in_order(self) -> _KeyTracking:
         """The low bits hold the index of the first property that may still be written."""
         option, low = self._object, self._low
-        supply = sum(keys.supply for keys in option.unlisted)
+        num_keys = sum(keys.num_keys for keys in option.unlisted)
 
         def enough(optional_left: int) -> str:
             """Whether minProperties can still be met, once the properties before have been skipped."""
-            short = self._least - optional_left - supply
+            short = self._least - optional_left - num_keys
             return f"ge({self._count}, {short})" if short > 0 else ALWAYS
 
         def move(index: int) -> list[str]:
@@ -102,9 +102,9 @@ class ObjectWriter:
             earliest = index + 1 if required else earliest
             optional_left -= not required
         done, end = f"ge({low}, {earliest})", len(members)
-        return _Order(members, done, f"lt({low}, {end})", _all(done, enough(0)), tuple(move(end)))
+        return _KeyTracking(members, done, f"lt({low}, {end})", _all(done, enough(0)), tuple(move(end)))
 
-    def _by_flags(self) -> _Order:
+    def _by_flags(self) -> _KeyTracking:
         """A bit for each property, the required ones first."""
         option = self._object
         names = sorted(option.properties, key=lambda name: name not in option.required)
@@ -119,13 +119,13 @@ class ObjectWriter:
             for bit, name in enumerate(names)
         ]
         split = len(option.required)
-        return _Order(
+        return _KeyTracking(
             members,
             required_done=f"is_ones([0:{split}])" if split else ALWAYS,
             optional_left=f"not(is_ones([{split}:{len(names)}]))" if self._optional else NEVER,
         )
 
-    def _by_count(self) -> _Order:
+    def _by_count(self) -> _KeyTracking:
         """With too many properties for a bit each, the low bits count required ones, and `KeyGuard` sees to
         it that none comes twice."""
         option = self._object
@@ -135,12 +135,12 @@ class ObjectWriter:
             alike[self._symbol(value), name in option.required].append(key_literal(name))
         members = []
         for (symbol, required), keys in alike.items():
-            key = self._definitions.shared("KEY", " | ".join(keys))
+            key = self._builder.shared("KEY", " | ".join(keys))
             condition, updates = (f"not({done})", [f"incr({self._low})"]) if required else (ALWAYS, [])
             members.append(_Member(key, symbol, required, condition, updates))
-        return _Order(members, done, ALWAYS if self._optional else NEVER)
+        return _KeyTracking(members, done, ALWAYS if self._optional else NEVER)
 
-    def _machine(self, order: _Order, *, mixed: bool) -> str:
+    def _state_machine(self, order: _KeyTracking, *, mixed: bool) -> str:
         """`mixed` lets listed keys follow unlisted ones. No comma is offered unless a member can follow."""
         listed, member, after = (f"{self._name}_{part}" for part in ("listed", "member", "after"))
         has_room = ALWAYS if self._most is None else f"lt({self._count}, {self._most})"
@@ -148,40 +148,40 @@ class ObjectWriter:
         complete = _all(order.required_done, f"ge({self._count}, {self._least})" if self._least else ALWAYS)
         listed_left = f"or(not({order.required_done}), {_all(has_room, order.optional_left)})"
 
-        ways = []
+        branches = []
         for key, value, required, condition, updates in order.members:
             if not required:
                 condition, updates = _all(condition, has_room), [*updates, *counting]
-            ways.append((f"{key} colon {value} {self._then(after, updates)}", condition))
-        self._definitions.parametric(listed, *ways)
+            branches.append((f"{key} colon {value} {self._then(after, updates)}", condition))
+        self._builder.parametric(listed, *branches)
         closing = ("rbrace", complete)
         if not self._object.unlisted:
-            self._definitions.parametric(after, closing, (f"comma {listed}::_", listed_left))
+            self._builder.parametric(after, closing, (f"comma {listed}::_", listed_left))
             return f"{listed}::0"
         unlisted, allowed = self._unlisted_member(), _all(order.unlisted_allowed, has_room)
         if self._counts:
             unlisted += " " + self._then(after, [*order.unlisted_updates, *counting])
         else:  # a run by left recursion, which keeps an Earley parser's cost flat in a long one
             after_run = f"{after}_run"
-            self._definitions.parametric(after_run, closing, *[(f"comma {listed}::_", listed_left)] * mixed)
+            self._builder.parametric(after_run, closing, *[(f"comma {listed}::_", listed_left)] * mixed)
             unlisted += f" {repeated(unlisted, 0, None)} {after_run}::_"
-        self._definitions.parametric(member, (f"{listed}::_", listed_left), (unlisted, allowed))
-        self._definitions.parametric(after, closing, (f"comma {member}::_", f"or({listed_left}, {allowed})"))
+        self._builder.parametric(member, (f"{listed}::_", listed_left), (unlisted, allowed))
+        self._builder.parametric(after, closing, (f"comma {member}::_", f"or({listed_left}, {allowed})"))
         return f"{member}::0"
 
     def _unlisted_member(self) -> str:
-        shared = self._definitions.shared
-        ways = (
+        shared = self._builder.shared
+        branches = (
             f"{shared('KEY', key)} colon {self._symbol(value)}" for key, value, _ in self._object.unlisted
         )
-        return shared("member", " | ".join(ways))
+        return shared("member", " | ".join(branches))
 
     def _then(self, rule: str, updates: list[str]) -> str:
         """Goes on to `rule` with the state updated. A reference makes one update, so more take a chain."""
         for update in reversed(updates[1:]):
             self._steps += 1
             step = f"{self._name}_step_{self._steps}"
-            self._definitions.parametric(step, (f"{rule}::{update}", ALWAYS))
+            self._builder.parametric(step, (f"{rule}::{update}", ALWAYS))
             rule = step
         return f"{rule}::{updates[0] if updates else '_'}"
 
@@ -226,23 +226,23 @@ class _RuleWriter:
 
     def __init__(self, size: SizeLimit, any_order: bool) -> None:
         self._any_order = any_order
-        self._definitions = Definitions()
-        self._numbers = NumberWriter(self._definitions, size)
+        self._builder = LarkBuilder()
+        self._numbers = NumberWriter(self._builder, size)
         self._symbols: dict[ValueSet, str] = {}
         self._entries: list[ValueSet | str] = []
         self._key_check = KeyCheck.NONE
 
     def source(self, root: ValueSet) -> LarkSource:
-        start, ways = self._symbol(root), []
+        start, branches = self._symbol(root), []
         for index, entry in enumerate(self._entries):  # writing one adds those that it refers to
             body = entry if isinstance(entry, str) else self._body(f"object_{index}", entry)
-            ways.append((f"({body})", f"eq(_, {index})"))
-        if ways:
+            branches.append((f"({body})", f"eq(_, {index})"))
+        if branches:
             start = "entry::0"
-            self._definitions.parametric("entry", *ways)
-            self._definitions.parametric("nested", ("entry::_", ALWAYS))
-        self._definitions.define("start", start)
-        return LarkSource(f"{_PRELUDE}{self._definitions}\n", self._key_check)
+            self._builder.parametric("entry", *branches)
+            self._builder.parametric("nested", ("entry::_", ALWAYS))
+        self._builder.define("start", start)
+        return LarkSource(f"{_PRELUDE}{self._builder}\n", self._key_check)
 
     def _nested(self, entry: ValueSet | str) -> str:
         self._entries.append(entry)
@@ -257,32 +257,32 @@ class _RuleWriter:
         return self._symbols[value]
 
     def _body(self, name: str, value: ValueSet) -> str:
-        ways = [scalars] if (scalars := self._scalars(value)) else []
+        branches = [scalars] if (scalars := self._scalars(value)) else []
         for index, option in enumerate(value.options):
             if isinstance(option, ArraySet):
-                ways += self._array(option)
+                branches += self._array(option)
             elif isinstance(option, ObjectSet):
-                writer = ObjectWriter(self._definitions, f"{name}_{index}", option, self._symbol)
-                ways += writer.alternatives(any_order=self._any_order)
+                writer = ObjectWriter(self._builder, f"{name}_{index}", option, self._symbol)
+                branches += writer.alternatives(any_order=self._any_order)
                 self._key_check = max(self._key_check, writer.key_check)
-        return " | ".join(ways)
+        return " | ".join(branches)
 
     def _scalars(self, value: ValueSet) -> str:
         """A rule for the options that are neither arrays nor objects, if there are any."""
-        shared, ways = self._definitions.shared, []
+        shared, branches = self._builder.shared, []
         constants = [
             json.dumps(option.value, ensure_ascii=False)
             for option in value.options
             if isinstance(option, Scalar)
         ]
         if constants:
-            ways.append(shared("CONSTANT", " | ".join(map(literal, constants))))
+            branches.append(shared("CONSTANT", " | ".join(map(literal, constants))))
         for option in value.options:
             if isinstance(option, NumberSet):
-                ways.append(self._numbers.terminal(option))
+                branches.append(self._numbers.terminal(option))
             elif isinstance(option, StringSet):
-                ways.append(shared("string" if option.is_subgrammar else "STRING", option.lark))
-        return shared("scalar", " | ".join(ways)) if ways else ""
+                branches.append(shared("string" if option.is_subgrammar else "STRING", option.lark))
+        return shared("scalar", " | ".join(branches)) if branches else ""
 
     def _array(self, array: ArraySet) -> list[str]:
         least, most = array.count

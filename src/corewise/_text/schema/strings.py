@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
 from corewise._text.lark import JSON_WHITESPACE, Language, literal
-from corewise._text.regexes import matching_strings, reading
+from corewise._text.regexes import matching_strings, translate_pattern
 from corewise._text.schema.document import MAX_COUNT, Count
 from corewise._text.schema.size import PATTERN_PARTS, SizeLimit
 
@@ -100,7 +100,7 @@ class StringSet:
 
     @property
     def lark(self) -> str:
-        return self._compiled[0] if self.patterns else self._spelled_with(_CHARACTER)
+        return self._compiled[0] if self.patterns else self._terminal_of(_CHARACTER)
 
     @property
     def is_subgrammar(self) -> bool:
@@ -123,10 +123,10 @@ class StringSet:
             lark = f"%json {json.dumps(schema)}"
             return lark, Language(f"start: {lark}", name)
         except CorewiseError:
-            lark = " & ".join([self._spelled_with(_UNESCAPED), *map(matching_strings, self.patterns)])
+            lark = " & ".join([self._terminal_of(_UNESCAPED), *map(matching_strings, self.patterns)])
             return lark, Language(f"start: STRING\nSTRING: {lark}", name)
 
-    def _spelled_with(self, character: str) -> str:
+    def _terminal_of(self, character: str) -> str:
         least, most = self.length
         return f'/"({character}){{{least},{most if most < MAX_COUNT else ""}}}"/'
 
@@ -143,7 +143,7 @@ class KeyClass(NamedTuple):
     terminal: str
     patterns: frozenset[str]
     """Its keys match these and no others, in any validator."""
-    supply: int
+    num_keys: int
     """How many keys it has, or at least as many as the object could need."""
 
 
@@ -158,13 +158,16 @@ def key_classes(
     def unless_empty(terminal: str, *matched: str) -> list[KeyClass]:
         size.add(PATTERN_PARTS + (len(terminal) + needed) / 20)
         keys = Language(f"start: KEY\nKEY: {terminal}", f"json_schema's patternProperties at {where:.200}")
-        return [KeyClass(terminal, frozenset(matched), supply)] if (supply := keys.count(needed)) else []
+        return [KeyClass(terminal, frozenset(matched), num_keys)] if (num_keys := keys.count(needed)) else []
 
     anything = unmatched = UNESCAPED_KEY + unlisted
     classes: list[KeyClass] = []
     earlier: list[str] = []
     for pattern in patterns:
-        narrow, wide = matching_strings(reading(pattern)), matching_strings(reading(pattern, wide=True))
+        narrow, wide = (
+            matching_strings(translate_pattern(pattern)),
+            matching_strings(translate_pattern(pattern, wide=True)),
+        )
         overlaps = earlier and unless_empty(f"{anything} & {wide} & ({' | '.join(earlier)})")
         if overlaps:
             undivided, classes = classes, []

@@ -12,7 +12,7 @@ from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from corewise._errors import CorewiseError
-from corewise._text.regexes import reading
+from corewise._text.regexes import translate_pattern
 from corewise._text.schema.document import MAX_COUNT, TYPES, Clause, Count, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet
 from corewise._text.schema.size import MAX_PARTS, PATTERN_PARTS, SizeLimit
@@ -41,7 +41,7 @@ class ArraySet:
 class UnlistedKeys(NamedTuple):
     terminal: str
     value: ValueSet
-    supply: int
+    num_keys: int
 
 
 @dataclass(eq=False)
@@ -116,7 +116,7 @@ class Expansion:
                     for number, branch in enumerate(clause.branches)
                     for each in self._normal_forms[branch]
                 ])  # fmt: skip
-            if schema.has_rules:
+            if schema.has_constraints:
                 factors.insert(schema.own_position, [Conjunction((schema,))])
             self._normal_forms[schema] = self._product(factors)
         return self._normal_forms[root]
@@ -181,7 +181,7 @@ class Expansion:
             yield self._object(schemas, where)
 
     def _string(self, schemas: tuple[Schema, ...], where: str) -> StringSet:
-        patterns = [reading(schema.pattern) for schema in schemas if schema.pattern]
+        patterns = [translate_pattern(schema.pattern) for schema in schemas if schema.pattern]
         lengths = [schema.length for schema in schemas]
         for schema in schemas:
             if schema.format is None:
@@ -226,7 +226,9 @@ class Expansion:
             return self._value(parts, where)
 
         def matches(name: str, *, wide: bool) -> set[str]:
-            strings = (StringSet(patterns=(reading(key, wide=wide),), where=where) for key in patterns)
+            strings = (
+                StringSet(patterns=(translate_pattern(key, wide=wide),), where=where) for key in patterns
+            )
             return {key for key, each in zip(patterns, strings, strict=True) if name in self._intern(each)}
 
         properties = {
@@ -239,8 +241,8 @@ class Expansion:
             and (count.least <= len(names) or bool(patterns))
         )
         unlisted = [
-            UnlistedKeys(terminal, value(None, matched, matched), supply)
-            for terminal, matched, supply in key_classes(
+            UnlistedKeys(terminal, value(None, matched, matched), num_keys)
+            for terminal, matched, num_keys in key_classes(
                 names, patterns, max(count.least, 1), self._size, where
             )
             if matched or not closed
@@ -258,9 +260,9 @@ class Expansion:
                     live.add(value)
             waiting = [value for value in waiting if value not in live] if len(live) > before else []
         if self.root not in live:
+            where = _unsatisfiable_part(self.root, live).where
             raise CorewiseError(
-                f"json_schema allows no value at {_culprit(self.root, live).where:.200}, so no output could "
-                "satisfy it. Correct it."
+                f"json_schema allows no value at {where:.200}, so no output could satisfy it. Correct it."
             )
         for options in (
             *(value.options for value in self._values.values()),
@@ -282,9 +284,9 @@ def _is_possible(option: Option, live: set[ValueSet]) -> bool:
         return False
     if isinstance(option, ArraySet):
         return True
-    supply = sum(value in live for value in option.properties.values())
-    supply += sum(keys.supply for keys in option.unlisted if keys.value in live)
-    return option.count.least <= supply and len(option.required) <= option.count.most
+    num_keys = sum(value in live for value in option.properties.values())
+    num_keys += sum(keys.num_keys for keys in option.unlisted if keys.value in live)
+    return option.count.least <= num_keys and len(option.required) <= option.count.most
 
 
 def _trim(option: Option, live: set[ValueSet]) -> None:
@@ -297,7 +299,7 @@ def _trim(option: Option, live: set[ValueSet]) -> None:
         del option.prefix[option.count.most :]
 
 
-def _culprit(value: ValueSet, live: set[ValueSet]) -> ValueSet:
+def _unsatisfiable_part(value: ValueSet, live: set[ValueSet]) -> ValueSet:
     """The innermost value that a dead one cannot do without."""
     seen = {value}
     while True:

@@ -89,7 +89,7 @@ MISTRAL_ARGS = CallFormat(
 CALL_FORMATS = (HERMES, MISTRAL_LIST, MISTRAL_ARGS, LLAMA_3)
 
 
-def bare_heads(name: str) -> list[list[str]]:
+def bare_call_prefixes(name: str) -> list[list[str]]:
     """The ways to begin a bare call, each as the JSON tokens up to the colon before the arguments."""
     rest = ['"name"', ":", f'"{name}"', ",", '"parameters"']
     return [["{", *rest], ["{", '"type"', ":", '"function"', ",", *rest]]
@@ -144,38 +144,38 @@ def reply_rules(reply_format: ReplyFormat, *, exact_gap: bool = False) -> LarkSo
 
 
 def _call_rules(reply_format: ReplyFormat, free: bool) -> dict[str, str]:
-    form = reply_format.format
+    call_format = reply_format.format
     arguments = [f'" "? @arguments_{index}' for index in range(len(reply_format.names))]
-    namings = [form.naming([name]) for name in reply_format.names]
+    namings = [call_format.naming([name]) for name in reply_format.names]
     rules = {
-        "trigger[lazy]": _regex(_ANY * free + re.escape(form.trigger)),
+        "trigger[lazy]": _regex(_ANY * free + re.escape(call_format.trigger)),
         "call": " | ".join(
             f"{_regex(naming)} {rest}" for naming, rest in zip(namings, arguments, strict=True)
         ),
     }
-    first = f"trigger {_regex(form.before_name)} call"
-    if form.bare and reply_format.constrained:
+    first = f"trigger {_regex(call_format.before_name)} call"
+    if call_format.bare and reply_format.constrained:
         # The lexer never goes back, so a head must be cut into the same tokens as a JSON answer like it.
         gap = f" {_regex(JSON_WHITESPACE)}? "
-        rules["last_key[lazy]"] = literal(bare_heads("")[0][-1])
+        rules["last_key[lazy]"] = literal(bare_call_prefixes("")[0][-1])
         for name, rest in zip(reply_format.names, arguments, strict=True):
-            for *tokens, _ in bare_heads(name):
+            for *tokens, _ in bare_call_prefixes(name):
                 first += f" | {gap.join([*map(literal, tokens), 'last_key', literal(':')])} {rest}"
-    elif form.bare:
+    elif call_format.bare:
         for index, naming in enumerate(namings):
-            rules[f"bare_{index}[lazy]"] = _regex(SPACES * free + form.before_name + naming)
+            rules[f"bare_{index}[lazy]"] = _regex(SPACES * free + call_format.before_name + naming)
             first += f" | bare_{index} {arguments[index]}"
-    link = _link(form) if reply_format.parallel else None
+    link = _link(call_format) if reply_format.parallel else None
     more = "" if link is None else f"({_regex(link)} call)*"
     # A model that writes a separator may mean to end there, and must not be driven into another call.
-    return rules | {"calls": f"({first}) {more} {_regex(form.tail + (form.separator or ''))}"}
+    return rules | {"calls": f"({first}) {more} {_regex(call_format.tail + (call_format.separator or ''))}"}
 
 
-def _link(form: CallFormat) -> str | None:
+def _link(call_format: CallFormat) -> str | None:
     """What leads from one call's arguments to the next call's name."""
-    if form.separator is None:
-        return form.link
-    return form.tail + form.separator + re.escape(form.trigger) + form.before_name
+    if call_format.separator is None:
+        return call_format.link
+    return call_format.tail + call_format.separator + re.escape(call_format.trigger) + call_format.before_name
 
 
 def _regex(pattern: str) -> str:

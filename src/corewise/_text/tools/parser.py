@@ -9,11 +9,11 @@ from itertools import groupby
 from typing import Literal, TypeAlias, TypeVar
 
 from corewise._text.reasoning import HARMONY, HARMONY_BODY, HARMONY_NEXT
-from corewise._text.tools.formats import SPACES, WHITESPACE, ReplyFormat, bare_heads
+from corewise._text.tools.formats import SPACES, WHITESPACE, ReplyFormat, bare_call_prefixes
 
 _MAX_SYNTAX_CHARACTERS = 1000  # more than any format puts between two calls' arguments
 
-Kind: TypeAlias = Literal["reasoning", "content", "call", "arguments"]
+DeltaKind: TypeAlias = Literal["reasoning", "content", "call", "arguments"]
 _Reason = TypeVar("_Reason", bound=str | None)
 
 
@@ -21,7 +21,7 @@ _Reason = TypeVar("_Reason", bound=str | None)
 class ReplyDelta:
     """More reasoning, more content, the start of a call, or more of the arguments of the latest call."""
 
-    kind: Kind
+    kind: DeltaKind
     text: str
     """For the start of a call, the function's whole name."""
     index: int = 0
@@ -47,14 +47,14 @@ class ParsedReply:
     @classmethod
     def of(cls, deltas: Iterable[ReplyDelta]) -> "ParsedReply":
         """What a client gets by joining a stream."""
-        texts: dict[tuple[Kind, int], list[str]] = {}
+        texts: dict[tuple[DeltaKind, int], list[str]] = {}
         starts = []
         for delta in deltas:
             texts.setdefault((delta.kind, delta.index), []).append(delta.text)
             if delta.kind == "call":
                 starts.append(delta)
 
-        def joined(kind: Kind, index: int = 0) -> str:
+        def joined(kind: DeltaKind, index: int = 0) -> str:
             return "".join(texts.get((kind, index), ()))
 
         calls = [ParsedToolCall(start.id, start.text, joined("arguments", start.index)) for start in starts]
@@ -68,49 +68,49 @@ class ReplyParser:
     """
 
     def __init__(self, reply_format: ReplyFormat) -> None:
-        self._outline, self._format = reply_format, reply_format.format
-        naming = f"(?P<naming>{self._format.naming(reply_format.names)}){SPACES}\\{{"
-        self._head = re.compile(self._format.before_name + naming)
-        self._link = re.compile(SPACES + self._format.link + naming) if self._format.link else None
-        self._tail = re.compile(SPACES + self._format.tail)
-        self._bare = ["".join(head) for name in reply_format.names for head in bare_heads(name)]
-        self._trigger = self._format.trigger if reply_format.names else ""
+        self._reply_format, self._call_format = reply_format, reply_format.format
+        naming = f"(?P<naming>{self._call_format.naming(reply_format.names)}){SPACES}\\{{"
+        self._head = re.compile(self._call_format.before_name + naming)
+        self._link = re.compile(SPACES + self._call_format.link + naming) if self._call_format.link else None
+        self._tail = re.compile(SPACES + self._call_format.tail)
+        self._bare = ["".join(head) for name in reply_format.names for head in bare_call_prefixes(name)]
+        self._trigger = self._call_format.trigger if reply_format.names else ""
         self._open, self._close = reply_format.think or ("", "")
         # gpt-oss may go on to another message, unless its answer is bound to a schema or the like.
         self._next = HARMONY_NEXT if reply_format.think == HARMONY and not reply_format.constrained else ""
         self._paragraph = ""  # what goes before the content of such a message
         first = self._header if reply_format.think == HARMONY else self._start
         self._state: Callable[[str], None] = self._reasoning if reply_format.thinking else first
-        self._out: list[ReplyDelta] = []
+        self._deltas: list[ReplyDelta] = []
         self._spaces: list[str] = []
-        self._held = ""
+        self._pending = ""
         self._trims = (
             reply_format.thinking
         )  # whether whitespace here would start the reasoning or follow a call
         self._calls = self._newlines = 0
-        self._arguments = _JsonObject()
+        self._arguments = _JsonObjectScanner()
 
     def push(self, text: str) -> list[ReplyDelta]:
         """What this piece of the reply makes certain."""
         for character in text:
             self._state(character)
-        out, self._out = self._out, []
-        runs = [list(run) for _, run in groupby(out, lambda delta: (delta.kind, delta.index))]
+        deltas, self._deltas = self._deltas, []
+        runs = [list(run) for _, run in groupby(deltas, lambda delta: (delta.kind, delta.index))]
         return [
             ReplyDelta(run[0].kind, "".join(d.text for d in run), run[0].index, run[0].id) for run in runs
         ]
 
     def flush(self) -> list[ReplyDelta]:
         """What is still held when the reply ends. A call that was cut before its arguments is left out."""
-        if self._state == self._bare_head and not self._outline.required:
-            self._read_again(self._content)
+        if self._state == self._bare_head and not self._reply_format.required:
+            self._reparse(self._content)
         if self._state == self._reasoning:
-            if self._held:
-                self._release("reasoning", self._held)
-        elif self._state in (self._start, self._content) and not (self._calls or self._outline.required):
-            ends_message = self._next and self._held.startswith(HARMONY.close)
-            self._release("content", "" if ends_message else self._held)
-        self._held, self._spaces = "", []
+            if self._pending:
+                self._emit("reasoning", self._pending)
+        elif self._state in (self._start, self._content) and not (self._calls or self._reply_format.required):
+            ends_message = self._next and self._pending.startswith(HARMONY.close)
+            self._emit("content", "" if ends_message else self._pending)
+        self._pending, self._spaces = "", []
         return self.push("")
 
     def finish_reason(self, reason: _Reason) -> _Reason | Literal["tool_calls"]:
@@ -120,36 +120,36 @@ class ReplyParser:
 
     def _start(self, character: str) -> None:
         """Where the reply begins, and again after its reasoning."""
-        if character in WHITESPACE and not (self._held or self._outline.constrained):
+        if character in WHITESPACE and not (self._pending or self._reply_format.constrained):
             self._spaces.append(character)
             return
-        self._held += character
-        if self._held == self._open:
+        self._pending += character
+        if self._pending == self._open:
             self._enter(self._reasoning)
-        elif self._held == self._trigger:
+        elif self._pending == self._trigger:
             self._enter(self._in_head)
-        elif self._held == "{" and self._trigger and self._format.bare:
+        elif self._pending == "{" and self._trigger and self._call_format.bare:
             self._state = self._bare_head
-        elif not (self._open.startswith(self._held) or self._trigger.startswith(self._held)):
-            self._read_again(self._content)
+        elif not (self._open.startswith(self._pending) or self._trigger.startswith(self._pending)):
+            self._reparse(self._content)
 
     def _reasoning(self, character: str) -> None:
         if self._scan(character, "reasoning", self._close):
             self._open = ""
-            self._enter(self._header if self._outline.think == HARMONY else self._gap)
+            self._enter(self._header if self._reply_format.think == HARMONY else self._gap)
 
     def _header(self, character: str) -> None:
         """Before each of gpt-oss's messages. It may say more than the channel, such as a content type."""
-        self._held += character
-        if self._held.endswith(HARMONY.open):
+        self._pending += character
+        if self._pending.endswith(HARMONY.open):
             self._enter(self._reasoning)
-        elif self._held.endswith(HARMONY_BODY):
-            self._state, self._held, self._trims = self._start, "", False
+        elif self._pending.endswith(HARMONY_BODY):
+            self._state, self._pending, self._trims = self._start, "", False
             self._spaces = [self._paragraph]
-        elif len(self._held) > _MAX_SYNTAX_CHARACTERS or not any(
-            start.startswith(self._held[: len(start)]) for start in ("<|", " to=")
+        elif len(self._pending) > _MAX_SYNTAX_CHARACTERS or not any(
+            start.startswith(self._pending[: len(start)]) for start in ("<|", " to=")
         ):
-            self._read_again(self._start)
+            self._reparse(self._start)
 
     def _gap(self, character: str) -> None:
         """The blank line between the reasoning and the answer."""
@@ -159,44 +159,44 @@ class ReplyParser:
             self._start(character)
 
     def _content(self, character: str) -> None:
-        if not (self._trigger or self._next) or (self._outline.constrained and not self._calls):
-            self._release("content", character)
+        if not (self._trigger or self._next) or (self._reply_format.constrained and not self._calls):
+            self._emit("content", character)
         elif self._scan(character, "content", self._trigger, self._next):
-            if self._held == self._next:
+            if self._pending == self._next:
                 self._paragraph = "\n\n"
-            self._enter(self._in_head if self._held == self._trigger else self._header)
+            self._enter(self._in_head if self._pending == self._trigger else self._header)
 
     def _bare_head(self, character: str) -> None:
         """JSON that opens the answer. It is a call only if it goes on to name a tool and its arguments."""
-        self._held += character
+        self._pending += character
         if self._begin_call(self._head):
             return
-        compact = "".join(self._held.split()).removesuffix(":")
-        if len(self._held) > _MAX_SYNTAX_CHARACTERS or not any(h.startswith(compact) for h in self._bare):
-            self._read_again(self._content)
+        compact = "".join(self._pending.split()).removesuffix(":")
+        if len(self._pending) > _MAX_SYNTAX_CHARACTERS or not any(h.startswith(compact) for h in self._bare):
+            self._reparse(self._content)
 
     def _in_head(self, character: str) -> None:
-        self._held += character
+        self._pending += character
         if not self._begin_call(self._head):
             self._give_up_if_long(self._trigger)
 
     def _in_arguments(self, character: str) -> None:
-        self._out.append(ReplyDelta("arguments", character, self._calls - 1))
+        self._deltas.append(ReplyDelta("arguments", character, self._calls - 1))
         if self._arguments.ends_with(character):
-            self._enter(self._in_tail if self._format.tail else self._content)
+            self._enter(self._in_tail if self._call_format.tail else self._content)
 
     def _in_tail(self, character: str) -> None:
-        self._held += character
-        if self._tail.fullmatch(self._held):
+        self._pending += character
+        if self._tail.fullmatch(self._pending):
             self._enter(self._content)
         elif not (self._link and self._begin_call(self._link)):
             self._give_up_if_long("")
 
     def _begin_call(self, head: re.Pattern[str]) -> bool:
         """Starts a call if what is held is its head, up to the brace that opens its arguments."""
-        if not (match := head.fullmatch(self._held)):
+        if not (match := head.fullmatch(self._pending)):
             return False
-        self._out.append(ReplyDelta("call", match[head.groupindex["naming"] + 1], self._calls, _new_id()))
+        self._deltas.append(ReplyDelta("call", match[head.groupindex["naming"] + 1], self._calls, _new_id()))
         self._calls += 1
         self._enter(self._in_arguments)
         self._in_arguments("{")
@@ -204,37 +204,37 @@ class ReplyParser:
 
     def _give_up_if_long(self, before: str) -> None:
         """The grammar never lets this happen, but text that is no call must not be held for ever."""
-        if len(self._held) > _MAX_SYNTAX_CHARACTERS:
-            self._release("content", before + self._held)
-            self._state, self._held = self._content, ""
+        if len(self._pending) > _MAX_SYNTAX_CHARACTERS:
+            self._emit("content", before + self._pending)
+            self._state, self._pending = self._content, ""
 
-    def _scan(self, character: str, kind: Kind, *markers: str) -> bool:
+    def _scan(self, character: str, kind: DeltaKind, *markers: str) -> bool:
         """Passes text on as `kind`, and says whether it has now reached one of `markers`."""
-        self._held += character
-        while not any(marker.startswith(self._held) for marker in markers):
-            first, self._held = self._held[0], self._held[1:]
+        self._pending += character
+        while not any(marker.startswith(self._pending) for marker in markers):
+            first, self._pending = self._pending[0], self._pending[1:]
             if first not in WHITESPACE:
-                self._release(kind, first)
+                self._emit(kind, first)
             elif not self._trims:
                 self._spaces.append(first)
-        return bool(self._held) and self._held in markers
+        return bool(self._pending) and self._pending in markers
 
-    def _release(self, kind: Kind, text: str) -> None:
+    def _emit(self, kind: DeltaKind, text: str) -> None:
         if text := "".join(self._spaces) + text:
-            self._out.append(ReplyDelta(kind, text))
+            self._deltas.append(ReplyDelta(kind, text))
         self._spaces, self._trims = [], False
 
     def _enter(self, state: Callable[[str], None]) -> None:
         """Moves past a marker, which takes the whitespace on both sides with it."""
-        self._state, self._held, self._spaces, self._trims = state, "", [], True
+        self._state, self._pending, self._spaces, self._trims = state, "", [], True
 
-    def _read_again(self, state: Callable[[str], None]) -> None:
-        held, self._held, self._state = self._held, "", state
-        for character in held:
+    def _reparse(self, state: Callable[[str], None]) -> None:
+        pending, self._pending, self._state = self._pending, "", state
+        for character in pending:
             self._state(character)
 
 
-class _JsonObject:
+class _JsonObjectScanner:
     """Finds the brace that closes a JSON object."""
 
     def __init__(self) -> None:

@@ -153,11 +153,11 @@ class ToolPrompter:
             return chat, None
         chat = _with_results_in_order(chat)
         described = [{"type": "function", "function": tool.function} for tool in tools]
-        form = self._format_with_tools if tools else self._format_without_tools
-        if form is None:
+        call_format = self._format_with_tools if tools else self._format_without_tools
+        if call_format is None:
             chat = _with_instructions(_calls_as_text(chat), described)
             return (chat if self._takes_system else without_system(chat, place=0)), None
-        return _with_whole_calls(chat, short_ids=form.short_ids), described or None
+        return _with_call_ids(chat, short_ids=call_format.short_ids), described or None
 
     def probe(self, chat: Chat, tools: Chat | None = None) -> str:
         """The prompt for `chat`, or nothing if the template refuses it."""
@@ -182,7 +182,9 @@ class ToolPrompter:
 
 def _format_in(prompt: str) -> CallFormat | None:
     arguments = json.dumps(_PROBE_CALL["arguments"])
-    return next((form for form in CALL_FORMATS if form.occurs(prompt, "probe", arguments)), None)
+    return next(
+        (call_format for call_format in CALL_FORMATS if call_format.occurs(prompt, "probe", arguments)), None
+    )
 
 
 def _function(call: dict[str, Any]) -> dict[str, Any]:
@@ -217,7 +219,7 @@ def _in_order_of(calls: Sequence[Mapping[str, Any]], results: Chat) -> Chat:
     return [results[index] for index in sorted(range(len(results)), key=ranks.__getitem__)]
 
 
-def _with_whole_calls(chat: Chat, *, short_ids: bool) -> Chat:
+def _with_call_ids(chat: Chat, *, short_ids: bool) -> Chat:
     """Gives each call and result an id that the template takes. Results without one answer calls in order."""
     fit = _short_id if short_ids else str
     waiting: list[str] = []

@@ -7,13 +7,13 @@ from corewise._text.vocabularies import folder, gguf, saved
 from corewise._text.vocabularies.folder import implied_template
 from corewise._text.vocabularies.vocabulary import TokenizerSpec
 
-__all__ = ["Source", "TokenizerSpec", "define", "gguf", "implied_template", "saved"]
+__all__ = ["TokenizerSource", "TokenizerSpec", "gguf", "implied_template", "read_spec", "saved"]
 
-Source = Path | gguf.Metadata
+TokenizerSource = Path | gguf.Metadata
 """A model's folder, a GGUF's metadata, or a saved file's `name`, `settings` and `tokenizer`."""
 
 
-def define(source: Source) -> TokenizerSpec:
+def read_spec(source: TokenizerSource) -> TokenizerSpec:
     if not isinstance(source, Mapping):
-        return folder.define(source)
-    return saved.define(source) if saved.is_saved(source) else gguf.define(source)
+        return folder.read_spec(source)
+    return saved.read_spec(source) if saved.is_saved(source) else gguf.read_spec(source)

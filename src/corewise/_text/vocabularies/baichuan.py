@@ -36,5 +36,5 @@ def mark_roles(vocabulary: Vocabulary, ids: Mapping[str, Any]) -> dict[str, str]
     for role, token_id in ids.items():
         if type(token_id) is not int or not 0 <= token_id < len(vocabulary.tokens):
             raise ValueError(f"{_KEYS[role]} in generation_config.json names none of its tokens")
-        vocabulary.kinds[token_id] = TokenType.CONTROL
+        vocabulary.types[token_id] = TokenType.CONTROL
     return {role: vocabulary.tokens[token_id] for role, token_id in ids.items()}

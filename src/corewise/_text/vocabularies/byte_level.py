@@ -6,10 +6,12 @@ from typing import NamedTuple
 from corewise._text.vocabularies.vocabulary import Json, split
 
 
-class Words(NamedTuple):
+class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
-    whole: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
-    spaced: bool = False  # a text that starts with no space gets one, and GPT-2's pattern comes after that
+    ignore_merges: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
+    add_prefix_space: bool = (
+        False  # a text that starts with no space gets one, and GPT-2's pattern comes after that
+    )
 
 
 _CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
@@ -32,31 +34,44 @@ def _by_case(ending: str, number: str) -> str:
 
 
 _FAMILIES = {
-    "default": Words((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
-    "gpt-2 phi-2 mpt olmo": Words((_GPT2,)),
-    "smollm starcoder refact command-r": Words((r"\p{N}", _GPT2)),
-    "falcon": Words((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
-    "bloom": Words((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
-    "llama-bpe llama3 llama-v3 falcon3 glm4": Words((_gpt4(r"\p{N}{1,3}"),), whole=True),
-    "chatglm-bpe smaug-bpe dbrx": Words((_gpt4(r"\p{N}{1,3}"),)),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez": Words((_gpt4(r"\p{N}"),)),
-    "gpt-4o llama4": Words((_by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
-    "tekken pixtral": Words((_by_case("", r"\p{N}"),), whole=True),
-    "deepseek-coder": Words((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
+    "gpt-2 phi-2 mpt olmo": PreTokenizer((_GPT2,)),
+    "smollm starcoder refact command-r": PreTokenizer((r"\p{N}", _GPT2)),
+    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
+    "bloom": PreTokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),
+    "llama-bpe llama3 llama-v3 falcon3 glm4": PreTokenizer((_gpt4(r"\p{N}{1,3}"),), ignore_merges=True),
+    "chatglm-bpe smaug-bpe dbrx": PreTokenizer((_gpt4(r"\p{N}{1,3}"),)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer((_gpt4(r"\p{N}"),)),
+    "gpt-4o llama4": PreTokenizer((_by_case(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
+    "tekken pixtral": PreTokenizer((_by_case("", r"\p{N}"),), ignore_merges=True),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")),
 }
-WORDS = {name: words for names, words in _FAMILIES.items() for name in names.split()}
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _FAMILIES.items() for name in names.split()}
 """By the name that GGUF files give in `tokenizer.ggml.pre`."""
 
-SPACED_GPT2 = Words((), spaced=True)
+SPACED_GPT2 = PreTokenizer((), add_prefix_space=True)
 
 
-def pipeline(ids: Mapping[str, int], merges: Sequence[str], words: Words) -> Json:
+def pipeline(ids: Mapping[str, int], merges: Sequence[str], pre_tokenizer: PreTokenizer) -> Json:
     """Each merge is two tokens with a space between them."""
-    spaced = words.spaced
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": spaced, "trim_offsets": False, "use_regex": spaced}
+    add_prefix_space = pre_tokenizer.add_prefix_space
+    to_bytes = {
+        "type": "ByteLevel",
+        "add_prefix_space": add_prefix_space,
+        "trim_offsets": False,
+        "use_regex": add_prefix_space,
+    }
     return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*map(split, words.patterns), to_bytes]},
-        "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": words.whole},
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [*map(split, pre_tokenizer.patterns), to_bytes],
+        },
+        "model": {
+            "type": "BPE",
+            "vocab": ids,
+            "merges": merges,
+            "ignore_merges": pre_tokenizer.ignore_merges,
+        },
         "decoder": to_bytes,
     }
 

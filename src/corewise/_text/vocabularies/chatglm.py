@@ -35,15 +35,15 @@ def append_specials(vocabulary: Vocabulary) -> None:
 
 def mark_specials(vocabulary: Vocabulary) -> None:
     for index, token in enumerate(vocabulary.tokens):
-        if token in _SPECIALS and vocabulary.kinds[index] != TokenType.NORMAL:
+        if token in _SPECIALS and vocabulary.types[index] != TokenType.NORMAL:
             vocabulary.put(index, _RENAMED.get(token, token), TokenType.CONTROL)
     vocabulary.prefix, vocabulary.suffix = PREFIX, ()
 
 
-def finish(definition: TokenizerSpec) -> TokenizerSpec:
+def with_chat_settings(spec: TokenizerSpec) -> TokenizerSpec:
     """An answer ends where the model opens the next turn."""
-    ends = {*definition.ends, "<|user|>", "<|observation|>"}
-    return replace(definition, ends=ends, rewrite=Replacement("[gMASK]sop", "".join(PREFIX)))
+    ends = {*spec.ends, "<|user|>", "<|observation|>"}
+    return replace(spec, ends=ends, rewrite=Replacement("[gMASK]sop", "".join(PREFIX)))
 
 
 def chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:

@@ -17,8 +17,8 @@ from corewise._text.vocabularies.vocabulary import (
     TokenizerSpec,
     TokenType,
     Vocabulary,
-    faults_of,
     merges_by_score,
+    reporting_errors,
 )
 
 _FLAGS = ("single_word", "lstrip", "rstrip")
@@ -26,7 +26,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip")
 
 def add_tokens(vocabulary: Vocabulary, folder: Path, config: Mapping[str, Any]) -> None:
     """An added token may also rename one that the vocabulary holds in reserve."""
-    unknown = [index for index, kind in enumerate(vocabulary.kinds) if kind == TokenType.UNKNOWN]
+    unknown = [index for index, token_type in enumerate(vocabulary.types) if token_type == TokenType.UNKNOWN]
     for token_id, entry in _listed(folder, config):
         token = entry["content"]
         vocabulary.put(token_id, token, TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED)
@@ -34,12 +34,12 @@ def add_tokens(vocabulary: Vocabulary, folder: Path, config: Mapping[str, Any]) 
     special = {*named_tokens(config).values(), *_additional(config)}
     for index, token in enumerate(vocabulary.tokens):
         if token in special:
-            vocabulary.kinds[index] = TokenType.CONTROL
+            vocabulary.types[index] = TokenType.CONTROL
     for index in unknown:
-        vocabulary.kinds[index] = TokenType.UNKNOWN
+        vocabulary.types[index] = TokenType.UNKNOWN
 
 
-def wrap(vocabulary: Vocabulary, config: Mapping[str, Any], *, bos_by_default: bool) -> None:
+def add_bos_and_eos(vocabulary: Vocabulary, config: Mapping[str, Any], *, bos_by_default: bool) -> None:
     named = named_tokens(config)
     if config.get("add_bos_token", bos_by_default) and "bos_token" in named:
         vocabulary.prefix = [named["bos_token"]]
@@ -76,10 +76,10 @@ MAX_TOKENIZER_BYTES = 128_000_000  # a tokenizer.json of 262,000 tokens takes 33
 MAX_VOCABULARY_BYTES = 16_000_000  # and in the other formats, 5 MB
 
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
-_WORDS_BY_CLASS = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
+_PRE_TOKENIZER_BY_CLASS = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 
 
-def define(folder: Path) -> TokenizerSpec:
+def read_spec(folder: Path) -> TokenizerSpec:
     config = read_config(folder)
     readers = {
         "tokenizer.json": _from_json,
@@ -90,7 +90,7 @@ def define(folder: Path) -> TokenizerSpec:
     }
     for name, read in readers.items():
         if os.path.lexists(path := folder / name):
-            with faults_of(str(path)):
+            with reporting_errors(str(path)):
                 return read(path, config)
     raise CorewiseError(
         f"{folder} has no tokenizer.json, tokenizer.model or vocab.json. Copy one from the original model."
@@ -104,7 +104,7 @@ def implied_template(folder: Path, config: Mapping[str, Any]) -> tuple[str | Non
     if not (ids := baichuan.role_ids(folder, config)):
         return chatglm.chat_template(folder, config), {}
     path = folder / "tokenizer.model"
-    with faults_of(str(path)):
+    with reporting_errors(str(path)):
         return baichuan.TEMPLATE, baichuan.mark_roles(SentencePiece(_read_bytes(path)).vocabulary, ids)
 
 
@@ -119,16 +119,16 @@ def _from_sentencepiece(path: Path, config: Json) -> TokenizerSpec:
     if is_chatglm:
         chatglm.append_specials(vocabulary)
     add_tokens(vocabulary, path.parent, config)
-    wrap(vocabulary, config, bos_by_default=True)
+    add_bos_and_eos(vocabulary, config, bos_by_default=True)
     baichuan.mark_roles(vocabulary, baichuan.role_ids(path.parent, config))
     if is_chatglm:
         chatglm.mark_specials(vocabulary)
-    definition = _definition(path, vocabulary, model.pipeline(_space_prefix(model, config)), config)
-    definition = replace(definition, markers=model.markers())
-    return chatglm.finish(definition) if is_chatglm else definition
+    spec = _spec(path, vocabulary, model.pipeline(_space_prefix(model, config)), config)
+    spec = replace(spec, markers=model.markers())
+    return chatglm.with_chat_settings(spec) if is_chatglm else spec
 
 
-def _space_prefix(model: SentencePiece, config: Json) -> pieces.Prefix:
+def _space_prefix(model: SentencePiece, config: Json) -> pieces.PrependScheme:
     """Llama's settings mean what they do beside a tokenizer.json."""
     if not model.adds_space or config.get("add_prefix_space") is False:
         return "never"
@@ -148,22 +148,24 @@ def _from_tiktoken(path: Path, config: Json) -> TokenizerSpec:
             vocabulary.add(token_id, token)
     merges = merges_by_score({token: -rank for token, rank in vocabulary.ids().items()})
     add_tokens(vocabulary, path.parent, config)
-    pipeline = byte_level.pipeline(vocabulary.ids(), merges, byte_level.WORDS["glm4"])
-    return chatglm.finish(_definition(path, vocabulary, pipeline, config))
+    pipeline = byte_level.pipeline(vocabulary.ids(), merges, byte_level.PRE_TOKENIZERS["glm4"])
+    return chatglm.with_chat_settings(_spec(path, vocabulary, pipeline, config))
 
 
 def _from_merges(path: Path, config: Json) -> TokenizerSpec:
     """A vocab.json and the merges.txt beside it. Only the config's class says how words are cut."""
     name = _class(config) or "GPT2Tokenizer"
-    if name not in _WORDS_BY_CLASS:
-        raise ValueError(f"its class is {name!r:.80}, and only {', '.join(_WORDS_BY_CLASS)} are supported")
+    if name not in _PRE_TOKENIZER_BY_CLASS:
+        raise ValueError(
+            f"its class is {name!r:.80}, and only {', '.join(_PRE_TOKENIZER_BY_CLASS)} are supported"
+        )
     vocabulary, config = Vocabulary([], []), _GPT2_TOKENS | config
     for token, token_id in read_json(path, MAX_VOCABULARY_BYTES).items():
         if type(token_id) is not int:
             raise ValueError(f"it has no id for {token!r:.80}")
         vocabulary.add(token_id, token)
     add_tokens(vocabulary, path.parent, config)
-    wrap(vocabulary, config, bos_by_default=False)
+    add_bos_and_eos(vocabulary, config, bos_by_default=False)
 
     lines = read_text(path.with_name("merges.txt"), MAX_VOCABULARY_BYTES).split("\n")
     merges = [merge for line in lines if (merge := line.strip()) and not line.startswith("#version")]
@@ -171,15 +173,15 @@ def _from_merges(path: Path, config: Json) -> TokenizerSpec:
         raise ValueError("the merges.txt beside it has no merges")
     ids = vocabulary.ids()
     byte_level.check_merges(merges, ids)
-    words = byte_level.WORDS[_WORDS_BY_CLASS[name]]
+    pre_tokenizer = byte_level.PRE_TOKENIZERS[_PRE_TOKENIZER_BY_CLASS[name]]
     if config.get("add_prefix_space"):
-        words = byte_level.SPACED_GPT2
+        pre_tokenizer = byte_level.SPACED_GPT2
     normalizer = None if name == "GPT2Tokenizer" else {"type": "NFC"}
-    pipeline = byte_level.pipeline(ids, merges, words) | {"normalizer": normalizer}
-    return _definition(path, vocabulary, pipeline, config)
+    pipeline = byte_level.pipeline(ids, merges, pre_tokenizer) | {"normalizer": normalizer}
+    return _spec(path, vocabulary, pipeline, config)
 
 
-def _definition(path: Path, vocabulary: Vocabulary, pipeline: Json, config: Json) -> TokenizerSpec:
+def _spec(path: Path, vocabulary: Vocabulary, pipeline: Json, config: Json) -> TokenizerSpec:
     """The rest of the config has been applied, and must not be applied again."""
     return TokenizerSpec(str(path), vocabulary.to_json(pipeline), named_tokens(config))
 

@@ -16,7 +16,7 @@ from corewise._text.vocabularies.vocabulary import (
     TokenizerSpec,
     TokenType,
     Vocabulary,
-    faults_of,
+    reporting_errors,
 )
 
 Metadata = Mapping[str, Any]
@@ -29,33 +29,33 @@ _NO_ID = (-1, 2**32 - 1)
 _BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken", "pixtral")
 
 # A GGUF has one `eos_token_id` where a generation_config.json has a list, so the others go by name.
-_ENDS = {
+_END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
 }
 
 
-@faults_of(_NAME)
-def define(metadata: Metadata) -> TokenizerSpec:
+@reporting_errors(_NAME)
+def read_spec(metadata: Metadata) -> TokenizerSpec:
     model = _text(metadata, "model")
     if model not in ("gpt2", "llama"):
         raise ValueError(f"{_PREFIX}model is {model!r:.80}, and only gpt2 and llama are supported")
     named, vocabulary = named_tokens(metadata), _vocabulary(metadata)
-    ends = _mark_ends(vocabulary, named)
+    ends = _mark_end_tokens(vocabulary, named)
     adds_bos = model == "llama" or _text(metadata, "pre") in _BOS_BY_DEFAULT
-    vocabulary.prefix = _wrapper(metadata, named, "bos", default=adds_bos)
-    vocabulary.suffix = _wrapper(metadata, named, "eos", default=False)
+    vocabulary.prefix = _automatic_token(metadata, named, "bos", default=adds_bos)
+    vocabulary.suffix = _automatic_token(metadata, named, "eos", default=False)
     if is_chatglm3 := _text(metadata, "pre") == "chatglm-spm":
         chatglm.mark_specials(vocabulary)
     pipeline = _byte_level(metadata, vocabulary) if model == "gpt2" else _sentencepiece(metadata, vocabulary)
     config = {role: token for role, token in named.items() if role in ("bos_token", "eos_token")}
-    definition = TokenizerSpec(
+    spec = TokenizerSpec(
         _NAME, vocabulary.to_json(pipeline), config, ends, _phi3_rewrite(metadata, vocabulary)
     )
-    return chatglm.finish(definition) if is_chatglm3 else definition
+    return chatglm.with_chat_settings(spec) if is_chatglm3 else spec
 
 
-@faults_of(_NAME)
+@reporting_errors(_NAME)
 def named_tokens(metadata: Metadata) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and their like."""
     tokens = _list(metadata, "tokens", MAX_TOKENS)
@@ -73,7 +73,7 @@ def named_tokens(metadata: Metadata) -> dict[str, str]:
     return named
 
 
-@faults_of(_NAME)
+@reporting_errors(_NAME)
 def chat_templates(metadata: Metadata) -> dict[str, str]:
     keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     sources = {variant: metadata[key] for variant, key in keys.items() if key in metadata}
@@ -84,34 +84,34 @@ def chat_templates(metadata: Metadata) -> dict[str, str]:
 
 def _vocabulary(metadata: Metadata) -> Vocabulary:
     tokens = _strings(metadata, "tokens", MAX_TOKENS)
-    kinds = _numbers(metadata, "token_type", len(tokens), default=TokenType.NORMAL)
-    if kinds.dtype.kind == "f" or not np.isin(kinds, [0, *TokenType]).all():
+    types = _numbers(metadata, "token_type", len(tokens), default=TokenType.NORMAL)
+    if types.dtype.kind == "f" or not np.isin(types, [0, *TokenType]).all():
         raise ValueError(f"{_PREFIX}token_type holds a number that is no type of token")
-    vocabulary = Vocabulary(list(tokens), np.where(kinds == 0, TokenType.UNUSED, kinds).tolist())
-    for index in np.flatnonzero(kinds != TokenType.NORMAL).tolist():
+    vocabulary = Vocabulary(list(tokens), np.where(types == 0, TokenType.UNUSED, types).tolist())
+    for index in np.flatnonzero(types != TokenType.NORMAL).tolist():
         if tokens[index] == f"[PAD{index}]":  # older converters gave their padding other types
-            vocabulary.kinds[index] = TokenType.UNUSED
+            vocabulary.types[index] = TokenType.UNUSED
     return vocabulary
 
 
-def _mark_ends(vocabulary: Vocabulary, named: Mapping[str, str]) -> set[str]:
+def _mark_end_tokens(vocabulary: Vocabulary, named: Mapping[str, str]) -> set[str]:
     """The tokens that end an answer. Many files give them the wrong type, which is put right here."""
-    found = {token: index for index, token in enumerate(vocabulary.tokens) if token in _ENDS}
+    found = {token: index for index, token in enumerate(vocabulary.tokens) if token in _END_TOKENS}
     for index in found.values():
-        vocabulary.kinds[index] = TokenType.CONTROL
+        vocabulary.types[index] = TokenType.CONTROL
     ends = {*found, *(named[role] for role in ("eot_token", "eom_token") if role in named)}
     if {"<|return|>", "<|call|>"} <= ends:  # gpt-oss answers in several messages, and this closes each
         ends.discard("<|end|>")
     if "</s>" in vocabulary.tokens:  # in Qwen and Gemma it is an HTML tag, which is matched whole and is text
         index = vocabulary.tokens.index("</s>")
-        if vocabulary.kinds[index] == TokenType.CONTROL:
+        if vocabulary.types[index] == TokenType.CONTROL:
             ends.add("</s>")
         else:
-            vocabulary.kinds[index] = TokenType.USER_DEFINED
+            vocabulary.types[index] = TokenType.USER_DEFINED
     return ends
 
 
-def _wrapper(metadata: Metadata, named: Mapping[str, str], role: str, *, default: bool) -> list[str]:
+def _automatic_token(metadata: Metadata, named: Mapping[str, str], role: str, *, default: bool) -> list[str]:
     if not _flag(metadata, f"add_{role}_token", default=default):
         return []
     if not named.get(f"{role}_token"):
@@ -134,12 +134,12 @@ def _phi3_rewrite(metadata: Metadata, vocabulary: Vocabulary) -> Callable[[str],
 
 def _byte_level(metadata: Metadata, vocabulary: Vocabulary) -> Json:
     name = _text(metadata, "pre") or "default"
-    if name not in byte_level.WORDS:
-        known = ", ".join(sorted(byte_level.WORDS))
+    if name not in byte_level.PRE_TOKENIZERS:
+        known = ", ".join(sorted(byte_level.PRE_TOKENIZERS))
         raise ValueError(f"{_PREFIX}pre is {name!r:.80}, and only these are supported: {known}")
     ids, merges = vocabulary.ids(), _strings(metadata, "merges", 4 * MAX_TOKENS)
     byte_level.check_merges(merges, ids)
-    return byte_level.pipeline(ids, merges, byte_level.WORDS[name])
+    return byte_level.pipeline(ids, merges, byte_level.PRE_TOKENIZERS[name])
 
 
 def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> Json:

@@ -7,11 +7,11 @@ from corewise._text.vocabularies.vocabulary import Json, TokenType, Vocabulary, 
 
 SPACE = "▁"
 
-Prefix = Literal["always", "first", "never"]
+PrependScheme = Literal["always", "first", "never"]
 """Which stretches of text get a space before them: all between added tokens, the opening one, or none."""
 
 
-def spacing(prefix: Prefix, normalizers: Sequence[Json] = (), splits: Sequence[Json] = ()) -> Json:
+def spacing(prefix: PrependScheme, normalizers: Sequence[Json] = (), splits: Sequence[Json] = ()) -> Json:
     """The steps round the model. `normalizers` see spaces, and `splits` see their marks."""
     decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if prefix != "never":
@@ -41,8 +41,8 @@ def has_bytes(ids: Mapping[str, int]) -> bool:
 
 def bpe(vocabulary: Vocabulary, scores: Mapping[str, float]) -> Json:
     """A model that merges the pieces in `scores`."""
-    ids, kinds = vocabulary.ids(), vocabulary.kinds
-    unknown = vocabulary.tokens[kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
+    ids, types = vocabulary.ids(), vocabulary.types
+    unknown = vocabulary.tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     if not has_bytes(ids) and unknown not in ids:
         raise ValueError("it has neither a token for every byte nor one for unknown text")
     merges = merges_by_score({piece: score for piece, score in scores.items() if piece in ids})

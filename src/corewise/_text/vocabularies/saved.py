@@ -5,7 +5,7 @@ from typing import Any
 
 from corewise._errors import CorewiseError
 from corewise._text.backend import SETTINGS, named_tokens
-from corewise._text.vocabularies.vocabulary import Json, Replacement, TokenizerSpec, faults_of
+from corewise._text.vocabularies.vocabulary import Json, Replacement, TokenizerSpec, reporting_errors
 
 _MAX_REPLACEMENT_CHARACTERS = 100
 
@@ -15,24 +15,24 @@ def is_saved(source: Mapping[str, Any]) -> bool:
     return isinstance(source.get("settings"), dict)
 
 
-def settings_of(definition: TokenizerSpec, templates: Mapping[str, str], tokens: Mapping[str, str]) -> Json:
+def settings_of(spec: TokenizerSpec, templates: Mapping[str, str], tokens: Mapping[str, str]) -> Json:
     """Only what we read of a config: the rest often names paths on its author's machine."""
-    config = {key: definition.config[key] for key in SETTINGS if key in definition.config}
-    rewrite = definition.rewrite
+    config = {key: spec.config[key] for key in SETTINGS if key in spec.config}
+    rewrite = spec.rewrite
     assert rewrite is None or isinstance(rewrite, Replacement)
     return {
-        "config": config | named_tokens(definition.config),
-        "ends": sorted(definition.ends),
-        "markers": sorted(definition.markers),
+        "config": config | named_tokens(spec.config),
+        "ends": sorted(spec.ends),
+        "markers": sorted(spec.markers),
         "replace": [rewrite.old, rewrite.new] if rewrite else None,
         "templates": dict(templates),
         "template_tokens": dict(tokens),
     }
 
 
-def define(source: Mapping[str, Any]) -> TokenizerSpec:
+def read_spec(source: Mapping[str, Any]) -> TokenizerSpec:
     name = f"the tokenizer in {source['name']}"
-    with faults_of(name):
+    with reporting_errors(name):
         match {"markers": []} | source["settings"]:
             case {"config": dict(config), "ends": [*ends], "markers": [*markers], "replace": pair}:
                 if _are_texts([*ends, *markers]):

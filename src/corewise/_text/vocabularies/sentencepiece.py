@@ -14,7 +14,7 @@ from corewise._text.vocabularies.vocabulary import Json, TokenType, Vocabulary, 
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
-Value = TypeVar("Value", int, bytes)
+_FieldValue = TypeVar("_FieldValue", int, bytes)
 
 
 def fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
@@ -36,7 +36,7 @@ def fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
         at += size
 
 
-def get(message: Mapping[int, int | bytes], number: int, default: Value) -> Value:
+def get(message: Mapping[int, int | bytes], number: int, default: _FieldValue) -> _FieldValue:
     """A field, which must have the type of its default."""
     value = message.get(number, default)
     if not isinstance(value, type(default)):
@@ -56,7 +56,7 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
 
 
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _KIND = 1, 2, 3
+_TEXT, _SCORE, _TYPE = 1, 2, 3
 _ALGORITHM, _SPACE_IS_SUFFIX, _BOS_PIECE, _EOS_PIECE = 3, 24, 46, 47
 _CHARACTER_MAP, _DUMMY_PREFIX, _TRIMS_SPACES, _MARKS_SPACES = 2, 3, 4, 5
 _UNIGRAM, _BPE = 1, 2
@@ -68,7 +68,7 @@ class SentencePiece:
     def __init__(self, data: bytes) -> None:
         self.vocabulary = Vocabulary([], [])
         self._scores: dict[str, float] = {}  # of the pieces that ordinary text is cut into
-        self._whole: list[str] = []  # user-defined pieces, which are never cut
+        self._user_defined: list[str] = []  # user-defined pieces, which are never cut
         self._trainer: dict[int, int | bytes] = {}
         self._normalizer: dict[int, int | bytes] = {}
         for number, value in fields(data):
@@ -95,27 +95,27 @@ class SentencePiece:
 
     def markers(self) -> list[str]:
         """The user-defined pieces that are control tokens, such as Gemma's `<start_of_turn>`."""
-        return [piece for piece in self._whole if is_marker(piece)]
+        return [piece for piece in self._user_defined if is_marker(piece)]
 
-    def pipeline(self, prefix: pieces.Prefix) -> Json:
+    def pipeline(self, prefix: pieces.PrependScheme) -> Json:
         """User-defined pieces are not made added tokens, because the text after those would get a space."""
         if self._algorithm == _UNIGRAM:
             return pieces.spacing(prefix, self._normalizers()) | {"model": self._unigram()}
-        model = pieces.bpe(self.vocabulary, self._scores) | {"ignore_merges": bool(self._whole)}
+        model = pieces.bpe(self.vocabulary, self._scores) | {"ignore_merges": bool(self._user_defined)}
         return pieces.spacing(prefix, self._normalizers(), self._splits()) | {"model": model}
 
     def _add_piece(self, piece: Mapping[int, int | bytes]) -> None:
-        text, kind = get(piece, _TEXT, b"").decode(), TokenType(get(piece, _KIND, 1))
+        text, token_type = get(piece, _TEXT, b"").decode(), TokenType(get(piece, _TYPE, 1))
         packed = get(piece, _SCORE, bytes(4))
         score = struct.unpack("<f", packed)[0] if len(packed) == 4 else math.nan
         if not (text and math.isfinite(score)):
             raise ValueError(f"piece {len(self.vocabulary.tokens)} lacks its text or a finite score")
-        if kind == TokenType.NORMAL:
+        if token_type == TokenType.NORMAL:
             self._scores[text] = score
-        elif kind == TokenType.USER_DEFINED:
-            self._whole.append(text)
-            kind = TokenType.NORMAL
-        self.vocabulary.put(len(self.vocabulary.tokens), text, kind)
+        elif token_type == TokenType.USER_DEFINED:
+            self._user_defined.append(text)
+            token_type = TokenType.NORMAL
+        self.vocabulary.put(len(self.vocabulary.tokens), text, token_type)
 
     def _normalizers(self) -> list[Json]:
         steps: list[Json] = []
@@ -128,23 +128,23 @@ class SentencePiece:
         return steps
 
     def _splits(self) -> list[Json]:
-        if not self._whole:
+        if not self._user_defined:
             return []
-        longest_first = sorted(self._whole, key=len, reverse=True)
+        longest_first = sorted(self._user_defined, key=len, reverse=True)
         literals = (re.sub(r"\W", lambda match: f"\\x{{{ord(match[0]):x}}}", text) for text in longest_first)
         return [split("|".join(literals))]
 
     def _unigram(self) -> Json:
         """The library may cut text into any piece that it has, so the others get a score that never wins."""
         vocabulary = self.vocabulary
-        if TokenType.UNKNOWN not in vocabulary.kinds:
+        if TokenType.UNKNOWN not in vocabulary.types:
             raise ValueError("it has no piece for unknown text")
         ids, lowest = vocabulary.ids(), min(-1.0, *self._scores.values())
-        scores = self._scores | {text: 0.1 * (len(text.encode()) - 1) for text in self._whole}
+        scores = self._scores | {text: 0.1 * (len(text.encode()) - 1) for text in self._user_defined}
         names = (token or f"[PAD{index}]" for index, token in enumerate(vocabulary.tokens))
         return {
             "type": "Unigram",
             "vocab": [(name, scores.get(name, lowest * (len(name) + 1))) for name in names],
-            "unk_id": vocabulary.kinds.index(TokenType.UNKNOWN),
+            "unk_id": vocabulary.types.index(TokenType.UNKNOWN),
             "byte_fallback": pieces.has_bytes(ids),
         }

@@ -58,7 +58,7 @@ class Vocabulary:
     """Token `i` has `tokens[i]` and `kinds[i]`."""
 
     tokens: list[str]
-    kinds: list[int]
+    types: list[int]
     prefix: Sequence[str] = ()  # the tokens that encoding puts before a text
     suffix: Sequence[str] = ()  # and after it
     flags: dict[str, dict[str, bool]] = field(default_factory=dict)  # `rstrip` and its like, by token
@@ -69,18 +69,22 @@ class Vocabulary:
             raise ValueError(f"two tokens have the id {token_id}")
         self.put(token_id, token, TokenType.NORMAL)
 
-    def put(self, token_id: int, token: str, kind: TokenType) -> None:
+    def put(self, token_id: int, token: str, token_type: TokenType) -> None:
         if not 0 <= token_id < MAX_TOKENS:
             raise ValueError(f"the id of {token!r:.80} is not between 0 and {MAX_TOKENS:,}")
         while len(self.tokens) <= token_id:
             self.tokens.append("")
-            self.kinds.append(TokenType.UNUSED)
-        self.tokens[token_id], self.kinds[token_id] = token, kind
+            self.types.append(TokenType.UNUSED)
+        self.tokens[token_id], self.types[token_id] = token, token_type
 
     def ids(self) -> dict[str, int]:
         """Unused tokens are left out, so a padded vocabulary equals the same one unpadded."""
         unused = TokenType.UNUSED.value
-        used = [index for index, kind in enumerate(self.kinds) if kind != unused and self.tokens[index]]
+        used = [
+            index
+            for index, token_type in enumerate(self.types)
+            if token_type != unused and self.tokens[index]
+        ]
         ids = {self.tokens[index]: index for index in used}
         if not ids:
             raise ValueError("it has no tokens")
@@ -94,20 +98,22 @@ class Vocabulary:
     def added_ids(self) -> list[int]:
         """Of the tokens that are matched whole, before the rest of a text is cut up."""
         whole = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
-        return [index for index, kind in enumerate(self.kinds) if kind in whole and self.tokens[index]]
+        return [
+            index for index, token_type in enumerate(self.types) if token_type in whole and self.tokens[index]
+        ]
 
     def to_json(self, pipeline: Json) -> str:
         """`pipeline` has the model, the decoder and whatever comes before the model."""
         added = [self._added(token_id) for token_id in self.added_ids()]
-        spec = {"version": "1.0", "added_tokens": added, "post_processor": self._wrapping()} | pipeline
+        spec = {"version": "1.0", "added_tokens": added, "post_processor": self._post_processor()} | pipeline
         return json.dumps(spec, check_circular=False)
 
     def _added(self, token_id: int) -> Json:
-        token, special = self.tokens[token_id], self.kinds[token_id] != TokenType.USER_DEFINED
+        token, special = self.tokens[token_id], self.types[token_id] != TokenType.USER_DEFINED
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         return {"id": token_id, "content": token, "special": special} | flags | self.flags.get(token, {})
 
-    def _wrapping(self) -> Json | None:
+    def _post_processor(self) -> Json | None:
         wrappers = [*self.prefix, *self.suffix]
         if not wrappers:
             return None
@@ -127,7 +133,7 @@ class Vocabulary:
 
 
 @contextmanager
-def faults_of(name: str) -> Iterator[None]:
+def reporting_errors(name: str) -> Iterator[None]:
     """The readers say what is wrong in a `ValueError`. This says where, and what to do."""
     try:
         yield

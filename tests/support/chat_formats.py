@@ -49,7 +49,7 @@ MODELS = {
 }
 
 
-def write_dialect(folder: Path, model: str, template: str | None = None) -> tuple[ChatFormatter, Tokenizer]:
+def write_formatter(folder: Path, model: str, template: str | None = None) -> tuple[ChatFormatter, Tokenizer]:
     source, markers = MODELS[model]
     write = write_sentencepiece_tokenizer if model == "mistral_list" else write_tokenizer
     write(folder, chat_template=template or source)
