@@ -1,4 +1,10 @@
-"""Between text and token ids: tokenizers, chat templates, streams, stop strings, grammars and tool calls."""
+"""Between text and token ids: tokenizers, chat templates, constrained decoding and tool calls.
+
+tokenizer.py  encoding and incremental detokenization, on backend.py and the readers in vocabularies/
+template.py   messages -> prompt, with Jinja in sandbox.py and control tokens guarded by taint.py
+grammar.py    a constraint -> token masks, through llguidance; schema/ compiles JSON Schema
+chat.py       one request's prompt, grammar and reply parser, with tools/ and reasoning.py
+"""
 
 from corewise._text.chat import ChatFormatter, PreparedChat
 from corewise._text.grammar import Grammar, GrammarMatcher

@@ -17,6 +17,11 @@ from corewise._files import read_json
 _CREDENTIAL = re.compile(r"(^|_)(auth|hf|hub|access|api)_token$")
 """Names such as `use_auth_token` are for the hub, and must reach no template or saved file."""
 
+SETTINGS = ("tokenizer_class", "added_tokens_decoder", "add_prefix_space", "legacy")
+"""All that `open_backend` reads of a config."""
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
 
 def read_config(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, or nothing where a model has none."""
@@ -38,12 +43,6 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() or path.is_symlink() else {}
-
-
-SETTINGS = ("tokenizer_class", "added_tokens_decoder", "add_prefix_space", "legacy")
-"""All that `open_backend` reads of a config."""
-
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 @dataclass(frozen=True)
@@ -108,12 +107,14 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 def bytes_to_unicode(data: bytes) -> str:
-    """As byte-level BPE writes them."""
+    """GPT-2's mapping of bytes to printable characters."""
     return data.decode("latin-1").translate(_FROM_LATIN_1)
 
 
 @dataclass
 class ByteDecoder:
+    """How a vocabulary's token strings map to bytes."""
+
     byte_level: bool = False  # one character per byte, as in GPT-2
     byte_fallback: bool = False  # `<0xE6>` is one byte, as in SentencePiece
     space: str = " "  # the mark that stands for a space

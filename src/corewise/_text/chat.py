@@ -1,17 +1,15 @@
-"""A chat turn with tool calls and reasoning: its prompt, its grammar, and the reading of its reply.
+"""A chat turn with tool calls and reasoning: its prompt, its grammar, and the parser of its reply.
 
-    dialect = Dialect(template, tokenizer, vocab_size=vocab_size, eos_token_ids=end_tokens)   # one a model
+    formatter = ChatFormatter(template, tokenizer, vocab_size=vocab_size, eos_token_ids=ends)  # per model
+    chat = formatter.prepare(messages, tools, constraint={"json_schema": schema})              # per request
+    detokenizer, parser = chat.detokenizer(stop), chat.parser()                                # per sample
 
-    turn = dialect.turn(messages, tools, tool_choice="auto", constraint={"json_schema": schema})
-    job = Job(prompt=turn.prompt, grammar=turn.grammar, ...)
+    deltas = parser.push(detokenizer.push(token))  # for each token sampled under `chat.grammar`
+    deltas += parser.push(detokenizer.flush()) + parser.flush()
+    finish_reason = parser.finish_reason(engine_reason)
 
-    text, parser = turn.text_stream(stop), turn.parser()                                      # one a sample
-    deltas = parser.push(piece.text)                  # for each piece of `text`
-    deltas += parser.flush()                          # after the last
-    finish_reason = parser.finish_reason(piece.finish_reason)
-
-A server sends each `ReplyDelta` on, or joins them all with `ParsedReply.of(deltas)`. Every chat goes this
-way, with tools or without, since any may start with reasoning. `prepare` raises the request's faults.
+A server streams each `ReplyDelta`, or joins them with `ParsedReply.of`. Chats without tools take this path
+too, since any reply may start with reasoning.
 """
 
 import copy
@@ -53,7 +51,7 @@ class PreparedChat:
 
 
 class ChatFormatter:
-    """How one model reasons and calls tools. It finds out when first asked, and threads may share it."""
+    """Prepares one model's chats. Its formats are detected lazily, by probing the template. Thread-safe."""
 
     def __init__(
         self, template: ChatTemplate, tokenizer: Tokenizer, *, vocab_size: int, eos_token_ids: Collection[int]
@@ -138,13 +136,14 @@ class ChatFormatter:
         return None
 
     def _token(self, text: str) -> int | None:
+        """The id of the single token that spells `text`, if there is one."""
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         return next((id for id in ids if self._tokenizer.token_bytes(id) == text.encode()), None)
 
     def _tokenizer_showing(self, markers: Sequence[str]) -> Tokenizer:
-        """Grammars forbid special tokens, so they get a view in which these markers are not special.
+        """A view of the tokenizer in which `markers` are not special, since grammars forbid special tokens.
 
-        Views are kept, because each has an index of the vocabulary built for it.
+        Views are cached, because each needs a `TokenTrie` of its own.
         """
         special = self._tokenizer.special_token_ids
         shown = special & set(map(self._token, markers))
@@ -156,7 +155,7 @@ class ChatFormatter:
 
 
 def _arguments(tool: Tool, size: SizeLimit) -> LarkSource:
-    """A model writes a call's arguments in the order that it likes, and must not lose one by that."""
+    """The grammar of a tool's arguments. A fixed order would cost a model any that it writes late."""
     try:
         return json_source(tool.schema, size, any_order=True)
     except CorewiseError as error:

@@ -66,7 +66,7 @@ def without_system(chat: Chat, place: int) -> Chat:
 
 
 def _dropped(chat: Chat, render: Render) -> list[_ChatPart]:
-    """Renders the chat once more, with a tag at both ends of each text and after the name of each call.
+    """The parts that the template leaves out, found by rendering with a tag on each text and call.
 
     Tags are digits, which filters leave alone. Equal texts get equal tags, as templates compare messages.
     """

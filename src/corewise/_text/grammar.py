@@ -45,7 +45,7 @@ class Grammar:
         self._guard = None
         if key_check := max(each.key_check for each in sources.values()):
             self._guard = KeyGuard(tokenizer, self._trie, lookahead=key_check == KeyCheck.LOOKAHEAD)
-        self.matcher().mask()  # some faults show only now
+        self.matcher().mask()  # llguidance finds some errors only when it computes a mask
 
     @classmethod
     def compile(
@@ -63,7 +63,7 @@ class Grammar:
 
 
 class GrammarMatcher:
-    """One sequence's place in a grammar.
+    """One sequence's state in a grammar.
 
     The mask alone decides what is allowed. Where a grammar forces the text, llguidance's mask has only the
     usual tokens for it but its parser takes any, and a draft token must not pass where a sampled one cannot.

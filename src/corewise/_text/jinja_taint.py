@@ -86,7 +86,7 @@ def _shadow(value: object) -> Any:
 
 
 def _spaced_shadow(value: object) -> Any:
-    """With all its whitespace, which `indent` and `splitlines` go by."""
+    """The shadow with the real whitespace kept, so that `indent` and `splitlines` treat both alike."""
     shadow = _shadow(value)
     if not isinstance(value, str) or UNTRUSTED not in shadow:
         return shadow
@@ -102,7 +102,7 @@ def _escaped_shadow(text: str) -> str:
 
 
 def _aligned(result: Any, shadow: Any) -> Any:
-    """Where the two do not line up, nothing of the result is trusted."""
+    """`result` with `shadow` attached. If their lengths differ, the result stays untrusted."""
     if isinstance(result, str) and isinstance(shadow, str) and len(result) == len(shadow):
         return with_shadow(result, shadow, _TracedMarkup if isinstance(result, Markup) else Traced)
     if type(result) in (list, tuple) and type(shadow) is type(result) and len(result) == len(shadow):

@@ -22,7 +22,7 @@ class KeyCheck(IntEnum):
 
     NONE = 0
     REPEATS = 1
-    """Banning the token that would complete a repeat. The key can always go on another way."""
+    """Ban the token that would complete a duplicate. The key always has another continuation."""
     LOOKAHEAD = 2
     """An object can run out of keys, so tokens that lead only to repeats must be banned too."""
 
@@ -86,7 +86,7 @@ def start_parser(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
 
 
 def _regex_error(name: str, problem: str) -> CorewiseError:
-    """Our words for why llguidance would not compile a regular expression."""
+    """Rewords llguidance's reason for rejecting a regular expression."""
     if "look-around" in problem or "lookarounds" in problem:
         cause = r"uses look-around, \b, or an anchor away from its ends, which cannot be enforced"
     elif "backreferences" in problem:
@@ -100,7 +100,7 @@ def _regex_error(name: str, problem: str) -> CorewiseError:
 
 
 class Language:
-    """The texts that one Lark expression matches, for questions that come up while compiling."""
+    """The set of texts that a Lark grammar matches, for membership and emptiness tests at compile time."""
 
     def __init__(self, rules: str, name: str) -> None:
         self._parser = start_parser(_byte_tokenizer(), rules)

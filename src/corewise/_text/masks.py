@@ -1,15 +1,14 @@
 """Token masks: llguidance's index of a vocabulary, and the ban on repeated JSON keys.
 
-A reader keeps only the last value of a repeated key, so a repeat loses data and can undo minProperties.
+A JSON parser keeps only the last value of a repeated key, so a repeat loses data and can undo minProperties.
 """
 
 import re
-import weakref
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +32,7 @@ class TokenTrie:
         self.native = LLTokenizer(TokenizerWrapper(_Adapter(tokenizer, size, end_ids)))
 
 
-_tries: weakref.WeakKeyDictionary[Tokenizer, dict[object, TokenTrie]] = weakref.WeakKeyDictionary()
+_tries: WeakKeyDictionary[Tokenizer, dict[object, TokenTrie]] = WeakKeyDictionary()
 
 
 def token_trie(tokenizer: Tokenizer, size: int, end_ids: frozenset[int]) -> TokenTrie:
@@ -51,7 +50,7 @@ class _Adapter:
         textless = tokenizer.special_token_ids | end_ids
         self.tokens = [b"" if token in textless else tokenizer.token_bytes(token) for token in range(size)]
         self._single_bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
-        self._tokenizer = weakref.proxy(tokenizer)
+        self._tokenizer = proxy(tokenizer)
         # llguidance needs an end token even where a model has none, so it gets one that no mask shows.
         self.tokens.append(b"<end>")
         self.bos_token_id, self.eos_token_id, self.special_token_ids = None, size, [size]
@@ -68,6 +67,7 @@ class _Adapter:
 
 
 def _pack(bits: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """As a token mask: `int32[ceil(tokens / 32)]`, least significant bit first."""
     return np.packbits(np.pad(bits, (0, -bits.size % 32)), bitorder="little").view(np.int32)
 
 
@@ -76,18 +76,18 @@ _QUOTE, _BACKSLASH, _COMMA, _OPEN_BRACE, _OPEN_BRACKET = b'"\\,{['
 
 
 class JsonPosition(NamedTuple):
-    """A place in JSON text."""
+    """The state of a scan through JSON text: enough to tell whether a key repeats."""
 
     outer: "JsonPosition | None" = None
     keys: tuple[bytes, ...] | None = None
-    """Those of the innermost container so far, quoted and sorted, if that is an object."""
+    """The innermost container's keys so far, quoted and sorted. None unless it is an object."""
     key: bytes | None = None
-    """As much of a key as has been written. It is empty where one is due."""
+    """The partial key being written: empty where a key must come next, None elsewhere."""
     quoted: bool = False
     escaped: bool = False
 
     def after(self, data: bytes) -> "JsonPosition | None":
-        """None if `data` repeats a key."""
+        """The position after `data`, or None if that repeats a key."""
         outer, keys, key, quoted, escaped = self
         for byte in data:
             if key is not None and (quoted or byte == _QUOTE):
@@ -112,7 +112,7 @@ class JsonPosition(NamedTuple):
         return JsonPosition(outer, keys, key, quoted, escaped)
 
     def repeats(self) -> Iterator[bytes]:
-        """Each text that would turn the key under way into an earlier one."""
+        """Each suffix that would complete the partial key as a duplicate."""
         if self.keys and self.key is not None:
             for index in range(bisect_left(self.keys, self.key), len(self.keys)):
                 if not self.keys[index].startswith(self.key):
@@ -125,7 +125,7 @@ class JsonPosition(NamedTuple):
 
 
 class KeyGuard:
-    """Takes out of a grammar's mask the tokens that repeat a key. Sequences may share one."""
+    """Removes from a grammar's mask the tokens that repeat a key. Sequences may share one."""
 
     def __init__(self, tokenizer: Tokenizer, trie: TokenTrie, *, lookahead: bool) -> None:
         if trie not in _indexes:
@@ -171,7 +171,7 @@ class KeyGuard:
     def _has_new_key(
         self, parser: "LLMatcher", token: int, start: JsonPosition, viable: dict[JsonPosition, bool]
     ) -> bool:
-        """Searches the grammar, depth first, for a way on from `token` that leaves the earlier keys."""
+        """Searches the grammar, depth first, for a continuation of `token` that is no duplicate key."""
         twice = start.after(self._index.tokens[token])
         if twice and not twice.may_repeat and parser.validate_tokens([token, token]) == 2:
             return True  # a guess that is right for most patterns, and far cheaper than a mask
@@ -231,6 +231,8 @@ class KeyTracker:
 
 
 class _TokenIndex:
+    """Looks tokens up by prefix, and lists those that contain the punctuation around a JSON key."""
+
     def __init__(self, tokens: list[bytes]) -> None:
         self.tokens = tokens
         self._ids = sorted(range(len(self.tokens)), key=self.tokens.__getitem__)

@@ -54,7 +54,7 @@ def _clean_message(message: object, where: str) -> dict[str, Any]:
         if role != "assistant":
             raise CorewiseError(f"{where} has tool_calls, which only the assistant can make.")
         cleaned["tool_calls"] = _decode_calls(calls, f"{where}.tool_calls")
-    if role != "assistant":  # who may only have made calls, reasoned or refused
+    if role != "assistant":  # only its content is optional: it may have made calls, reasoned or refused
         return cleaned | {"content": _text(content, f"{where}.content")}
     text = "" if content is None else _text(content, f"{where}.content")
     if refusal := _text(cleaned.pop("refusal", ""), f"{where}.refusal"):
@@ -63,7 +63,7 @@ def _clean_message(message: object, where: str) -> dict[str, Any]:
 
 
 def _with_tool_fields(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates know nothing of the functions that OpenAI had before tools, and would skip them."""
+    """Converts OpenAI's legacy `function_call` and `function` role, which templates would skip."""
     if message.get("role") == "function":
         message["role"] = "tool"
     if (call := message.pop("function_call", None)) and not message.get("tool_calls"):

@@ -23,15 +23,16 @@ HARMONY_BODY, HARMONY_NEXT = "<|message|>", HARMONY.close + HARMONY_START
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
 
 
-# DeepSeek's and llama.cpp's name, vLLM's and OpenRouter's, Ollama's and gpt-oss's, and Apriel's.
+# A message's field for reasoning, as named by: DeepSeek and llama.cpp; vLLM; Ollama and gpt-oss; Apriel.
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 
-# Templates take all before the last closing tag for reasoning, and drop it. They see these for any other.
+# Templates drop all text before a message's last closing tag as reasoning. So a closing tag that is only
+# text is replaced by one of these placeholders while the template runs.
 _PLACEHOLDERS = {tags.close: str(secrets.randbits(64)) for tags in THINK_TAGS}
 
 
 def with_reasoning(message: dict[str, Any], mentions: Collection[str]) -> dict[str, Any]:
-    """An assistant's message, with its reasoning under each name among the `mentions` of a template."""
+    """An assistant's message, with its reasoning in each field that the template `mentions`."""
     if (reasoning := _reasoning_of(message)) is None:
         return message
     if "[THINK]" in mentions and "thinking" in mentions and "reasoning_content" not in mentions:
@@ -56,6 +57,7 @@ def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def unmasked(prompt: str) -> str:
+    """Restores the closing tags that `with_think_tags` masked."""
     for tag, placeholder in _PLACEHOLDERS.items():
         prompt = prompt.replace(placeholder, tag)
     return prompt

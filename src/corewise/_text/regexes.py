@@ -87,7 +87,7 @@ def _is_ambiguous(group: str, name: str) -> bool:
 
 
 def translate_pattern(pattern: str, *, wide: bool = False) -> str:
-    """The narrow or the wide reading of a pattern, in Rust's syntax."""
+    """The narrow or the wide reading of a JSON Schema pattern, in Rust's syntax."""
     dot = "." if wide or _DOTALL_FLAG.search(pattern) else _ECMA_DOT
     return "".join(
         dot if token == "." else _translate_token(token, wide) for token in _TOKEN.findall(pattern)

@@ -1,8 +1,8 @@
 """Runs untrusted Jinja in transformers' dialect, sandboxed and within a `RenderBudget`.
 
 Jinja's sandbox keeps a template from reaching Python, but not from looping or allocating without end.
-A thread cannot be interrupted, so the template is metered instead: it pays for each value that it makes,
-and the few operations that can make a huge one in a single step are priced before they run.
+A thread cannot be interrupted, so the template is metered instead: each value that it makes is charged
+to a budget, and the few operations that can make a huge one in a single step are checked before they run.
 """
 
 import functools
@@ -38,12 +38,27 @@ _TRACED_SIZE = 64  # and what a piece of a traced string costs
 _CONTAINERS = (list, tuple, set, range, KeysView, ValuesView, ItemsView)
 _FORMAT_FIELD = re.compile(r"%(?:\([^()]*\))?[^a-zA-Z%]*|\{[^}]*")
 
+# These have no use in a prompt, and no cheap bound on their work.
+_REMOVED_FILTERS = {"pprint", "striptags", "urlize", "wordwrap"}
+_REMOVED_METHODS = {
+    "encode",
+    "expandtabs",
+    "format_map",
+    "rindex",
+    "rpartition",
+    "striptags",
+    "to_bytes",
+    "translate",
+}
+
 
 class OverBudgetError(Exception):
     pass
 
 
 class RenderBudget:
+    """The limits of one rendering: CPU time, the size of any value, and the total size of all values."""
+
     def __init__(self, inputs: object) -> None:
         self._max_size = BASE_SIZE + 8 * size_of(inputs)
         self._left = 256 * self._max_size  # templates that append to a string pay for all of it each time
@@ -51,7 +66,7 @@ class RenderBudget:
         self._cpu_deadline = time.thread_time() + MAX_SECONDS
 
     def charge(self, value: Any) -> Any:
-        """Pays for a value that the template has made, and returns it."""
+        """Counts a value that the template has made against the budget, and returns it."""
         # The wall clock is cheaper to read, but only CPU time is fair on a busy machine.
         if time.monotonic() > self._deadline and time.thread_time() > self._cpu_deadline:
             raise OverBudgetError(f"it ran for more than {MAX_SECONDS:g} seconds")
@@ -141,19 +156,6 @@ def _formatted_size(text: str, values_size: int) -> int:
 # so that filters fail, and Jinja leaves them for run time instead of folding them unmetered.
 _budget: ContextVar[RenderBudget] = ContextVar("budget")
 
-# These have no use in a prompt, and no cheap bound on their work.
-_REMOVED_FILTERS = {"pprint", "striptags", "urlize", "wordwrap"}
-_REMOVED_METHODS = {
-    "encode",
-    "expandtabs",
-    "format_map",
-    "rindex",
-    "rpartition",
-    "striptags",
-    "to_bytes",
-    "translate",
-}
-
 
 class SandboxedTemplate:
     def __init__(self, source: str, name: str) -> None:
@@ -199,7 +201,7 @@ def _mentions(tree: nodes.Template) -> frozenset[str]:
 
 
 class _MeteringTransformer(NodeTransformer):
-    """Rewrites a template to pay for the work that passes none of the environment's hooks."""
+    """Rewrites a template to charge the budget for work that passes none of the environment's hooks."""
 
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         match self.generic_visit(node):
@@ -347,7 +349,7 @@ def _refuse(message: object) -> NoReturn:
 
 
 class _Namespace(Namespace):
-    """Prints without its contents, which can grow after it has been paid for."""
+    """Prints without its contents, which can grow after it has been charged for."""
 
     def __repr__(self) -> str:
         return "<Namespace>"

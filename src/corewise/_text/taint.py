@@ -13,11 +13,11 @@ from typing import SupportsIndex
 UNTRUSTED = "\0"
 
 plain = str.__str__
-"""Any string as an exact `str`, of which nothing is trusted."""
+"""Converts any string to an exact `str`, which drops its trust."""
 
 
 class Traced(str):
-    """Compares, hashes and prints as its text, so a template does with it just what it would with that."""
+    """A string with a shadow that marks its trusted characters. To a template it is an ordinary `str`."""
 
     __slots__ = ("_shadow",)  # the underscore hides it from templates
     _shadow: str
@@ -47,6 +47,7 @@ class Traced(str):
         return join(self.split(old, count), new) if old else super().replace(old, new, count)
 
     def _located(self, pieces: list[str], separator: str | None) -> list[str]:
+        """The pieces of a split, each with its part of the shadow."""
         located, start = [], 0
         for piece in pieces:
             start = start if separator else self.index(piece, start)
@@ -98,9 +99,10 @@ def is_marker(token: str) -> bool:
 
 
 class ControlTokenGuard:
-    """The library matches added tokens wherever they occur, but never across two texts.
+    """Keeps untrusted text from being encoded as a control token.
 
-    So a name that has any untrusted character is cut in two, and the parts are encoded apart.
+    `tokenizers` matches added tokens wherever they occur, but never across two calls. So a token's name with
+    any untrusted character is split in two, and the parts are encoded separately.
     """
 
     def __init__(self, names: Mapping[int, str], unknown_ids: Iterable[int]) -> None:
@@ -109,7 +111,7 @@ class ControlTokenGuard:
         self._pattern = re.compile(f"(?=({_trie_regex(sorted(set(names.values())))}))" if names else "(?!)")
 
     def cuts(self, text: str, shadow: str) -> Iterator[list[int]]:
-        """Places at which to cut `text`: first the fewest, and then more, in case those do not do."""
+        """Sets of offsets at which to split `text`: a minimal one, then a larger one to fall back on."""
         spans = (match.span(1) for match in self._pattern.finditer(text))
         cuts = {_split_point(text, shadow, a, b) for a, b in spans if shadow[a:b] != text[a:b]}
         yield sorted(cuts)

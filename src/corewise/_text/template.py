@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 MAX_TEMPLATE_BYTES = 200_000  # the longest in use are about a tenth of this
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_HARMONY_EFFORTS = ("low", "medium", "high")
+_SWITCH = "enable_thinking"
+
 _INSTRUCTION = """\
 {% if messages[0].role != "system" %}
 Each instruction below is followed by a response that carries it out.
@@ -215,11 +219,6 @@ def _sources_in_config(config: Mapping[str, Any], folder: Path) -> dict[str, str
     return sources
 
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_HARMONY_EFFORTS = ("low", "medium", "high")
-_SWITCH = "enable_thinking"
-
-
 def template_variables(
     template: ChatTemplate, think: ThinkTags | None, effort: object, given: object
 ) -> dict[str, Any]:
@@ -250,7 +249,7 @@ def template_variables(
 
 
 def _implied(template: ChatTemplate, effort: str) -> dict[str, Any]:
-    """Most models have no levels, and either reason or do not."""
+    """The variables that a `reasoning_effort` sets. Most templates have no levels, only a switch."""
     switch = {_SWITCH: effort != "none"}
     both = {"reasoning_effort": effort, **switch}
     return {name: value for name, value in both.items() if name in template.variables} or switch

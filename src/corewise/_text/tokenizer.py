@@ -13,11 +13,11 @@ from corewise._text.backend import ByteDecoder, named_tokens, open_backend
 from corewise._text.taint import ControlTokenGuard, is_marker, plain, shadow_of
 from corewise._text.vocabularies import TokenizerSource, TokenizerSpec, read_spec
 
-# Before 1.0, the library frees the GIL only for a batch. Text this long would hold it for a millisecond.
+# Before 1.0, `tokenizers` releases the GIL only for a batch. Text this long would hold it for a millisecond.
 _LONG_TEXT_CHARACTERS = 2000
 _SLICE_CHARACTERS = 2**16
 _TOKENS_PER_CUT = 256
-"""More than cutting a text in two adds to its count."""
+"""An upper bound on the tokens that splitting a text in two adds to its count."""
 
 
 class Tokenizer:
@@ -141,7 +141,7 @@ class Tokenizer:
         return ids
 
     def _encode_continuation(self, text: str) -> list[int]:
-        """Without the space that many tokenizers put first: a character before the text takes that."""
+        """Encodes without the prefix space that many tokenizers add, which an anchor character absorbs."""
         for anchor, head in self._anchors.items():
             ids = self._encode(anchor + text)
             if ids[: len(head)] == head:
@@ -155,7 +155,7 @@ class Tokenizer:
 
     @cached_property
     def _control_guard(self) -> ControlTokenGuard:
-        """A single byte has no other spelling, so it is text even where a config makes it the padding."""
+        """Leaves out one-byte tokens: text needs them, even where a config makes one the padding token."""
         ids = (token_id for token_id in self.control_ids if len(self.token_bytes(token_id)) > 1)
         names = {token: self._added.get(token) or self._encoder.id_to_token(token) for token in ids}
         unknown_ids = self._encode("\U0010ffff")
@@ -164,7 +164,7 @@ class Tokenizer:
 
     @cached_property
     def _longest_token(self) -> int:
-        """No token covers more characters of text than its spelling has."""
+        """An upper bound on the characters of text that one token covers."""
         return max(map(len, self._encoder.get_vocab()), default=1)
 
 
@@ -199,10 +199,9 @@ def check_unicode(text: str, subject: str) -> None:
 
 
 class IncrementalDetokenizer:
-    """Turns one sequence's tokens into pieces of text that never have to be taken back.
+    """Turns one sequence's tokens into text deltas, holding back partial characters and stop strings.
 
-    It keeps only an unfinished character and the text that may yet become a stop string, so a token costs
-    the same however long the output is.
+    It keeps no other text, so a token costs the same however long the output is.
     """
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:

@@ -1,9 +1,9 @@
 """Compiles a JSON Schema into a Lark grammar, all of whose sentences satisfy it.
 
     document.py  text -> `Schema`: keywords checked, references resolved
-    values.py    `Schema` -> `Value`: allOf, anyOf and oneOf multiplied out, objects closed, dead ends removed
+    values.py    `Schema` -> `ValueSet`: disjunctive normal form, with objects closed and dead ends removed
     one_of.py    proves that the branches of each oneOf exclude one another
-    rules.py     `Value` -> Lark, with objects.py, numbers.py and strings.py
+    rules.py     `ValueSet` -> Lark, with numbers.py and strings.py
 
 llguidance has a compiler of its own, but it holds numbers as doubles, fixes the order of properties, and
 takes 29 February in any year.

@@ -24,7 +24,7 @@ _ANNOTATIONS = {
     *("deprecated", "discriminator", "example"),  # pydantic and OpenAPI write these
 }
 _VACUOUS_KEYWORDS = [("propertyNames", {"type": "string"}), ("uniqueItems", False), ("nullable", False)]
-"""Generators write these, and they rule nothing out."""
+"""Schema generators write these, and they constrain nothing."""
 
 
 class Scalar(NamedTuple):
@@ -245,7 +245,7 @@ _EXPECTED = {
 
 
 def _apply_constraint(schema: Schema, keyword: str, keywords: dict[str, Any]) -> None:
-    """Takes a keyword that holds no schema."""
+    """Applies a keyword whose value is not a schema."""
     value = keywords[keyword]
     if keyword not in _EXPECTED:
         raise CorewiseError(

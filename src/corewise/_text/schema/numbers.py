@@ -1,7 +1,7 @@
 """Terminals for the numbers in a range that are multiples of a step.
 
-A reader takes `12` as an exact integer, and `12.5` or `1e3` as the nearest double. So each spelling has its
-own range, in which a number keeps to the bounds both as it is written and as it is read.
+A JSON parser takes `12` as an exact integer, and `12.5` or `1e3` as the nearest double. So each spelling has
+its own range, in which a number keeps to the bounds both as it is written and as it is read.
 """
 
 import math
@@ -35,7 +35,7 @@ class Bound(NamedTuple):
         return Bound(-self.value, self.exclusive)
 
     def admits(self, number: float) -> bool:
-        """As a lower bound."""
+        """Whether `number` satisfies this as a lower bound."""
         return number > self.value if self.exclusive else number >= self.value
 
     def first_integer(self) -> int:

@@ -142,7 +142,7 @@ def key_literal(name: str) -> str:
 class KeyClass(NamedTuple):
     terminal: str
     patterns: frozenset[str]
-    """Its keys match these and no others, in any validator."""
+    """The patternProperties that its keys match, in any validator."""
     num_keys: int
     """How many keys it has, or at least as many as the object could need."""
 
@@ -150,7 +150,7 @@ class KeyClass(NamedTuple):
 def key_classes(
     listed: Iterable[str], patterns: Collection[str], needed: int, size: SizeLimit, where: str
 ) -> list[KeyClass]:
-    """The classes that are not empty, each counted up to `needed`."""
+    """Partitions the unlisted keys by the patterns that they match. Each class is counted up to `needed`."""
     unlisted = f" & ~({names})" if (names := " | ".join(map(key_literal, listed))) else ""
     if not patterns:
         return [KeyClass(ANY_KEY + unlisted, frozenset(), needed)]

@@ -21,7 +21,7 @@ from corewise._text.schema.strings import FORMATS, MAX_LENGTHS, StringSet, key_c
 
 @dataclass(eq=False, repr=False)
 class ValueSet:
-    """Any of its options. With none, nothing can be written here."""
+    """The union of its options. With none, the schema at `where` is unsatisfiable."""
 
     where: str
     options: list["Option"] = field(default_factory=list)
@@ -78,7 +78,7 @@ class Exclusion(NamedTuple):
 
 
 class Expansion:
-    """`root` is the value of the whole schema."""
+    """Expands a schema into a graph of `ValueSet`, whose entry is `root`."""
 
     def __init__(self, schema: Schema, size: SizeLimit) -> None:
         self.exclusions: list[Exclusion] = []
@@ -234,7 +234,7 @@ class Expansion:
         properties = {
             name: value(name, matches(name, wide=False), matches(name, wide=True)) for name in names
         }
-        # An object that lists properties gets no others, unless it speaks of others or cannot do without.
+        # An object that lists properties gets no others, unless additionalProperties or minProperties asks.
         closed = (
             any(schema.properties or schema.pattern_properties for schema in schemas)
             and not any(schema.additional_properties for schema in schemas)
@@ -300,7 +300,7 @@ def _trim(option: Option, live: set[ValueSet]) -> None:
 
 
 def _unsatisfiable_part(value: ValueSet, live: set[ValueSet]) -> ValueSet:
-    """The innermost value that a dead one cannot do without."""
+    """The innermost unsatisfiable value that `value` requires, to name in the error."""
     seen = {value}
     while True:
         needed = (

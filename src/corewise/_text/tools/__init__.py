@@ -1,1 +1,1 @@
-"""Tool calls and reasoning: each family's format, and the prompt, grammar and parser built from it."""
+"""Tool calls: each family's format, and the prompt, grammar and parser built from it."""

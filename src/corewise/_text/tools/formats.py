@@ -1,10 +1,10 @@
-"""Each family's format of tool calls and reasoning, and the grammar of a reply in it.
+"""Each family's format of tool calls, and the grammar of a reply in it.
 
 The grammar and the parser are both built from these descriptions, so they cannot drift apart. The patterns
 keep to the syntax that Python's regexes share with llguidance's.
 
-It is Lark, in llguidance's dialect. A `lazy` rule ends at its first match and wins over any other that is
-under way, which is how a marker takes over from free text.
+In llguidance's Lark, a `lazy` rule ends at its first match and wins over any other in progress, which is how
+a marker takes over from free text.
 """
 
 import re
@@ -121,7 +121,7 @@ _ANY = "(?s:.*)"
 
 
 def reply_rules(reply_format: ReplyFormat, *, exact_gap: bool = False) -> LarkSource:
-    """Refers to `@arguments_N` for the Nth tool of the outline, and to `@answer` if that is constrained.
+    """A reply's grammar. It refers to `@arguments_N` for the Nth tool, and to `@answer` if constrained.
 
     `exact_gap` is for answers that may begin with a newline, which must not pass for the gap after reasoning.
     """

@@ -84,14 +84,12 @@ class ReplyParser:
         self._deltas: list[ReplyDelta] = []
         self._spaces: list[str] = []
         self._pending = ""
-        self._trims = (
-            reply_format.thinking
-        )  # whether whitespace here would start the reasoning or follow a call
+        self._trims = reply_format.thinking  # drop whitespace that opens the reasoning or follows a call
         self._calls = self._newlines = 0
         self._arguments = _JsonObjectScanner()
 
     def push(self, text: str) -> list[ReplyDelta]:
-        """What this piece of the reply makes certain."""
+        """The deltas that this text completes, with neighbours of one kind merged."""
         for character in text:
             self._state(character)
         deltas, self._deltas = self._deltas, []
@@ -101,7 +99,7 @@ class ReplyParser:
         ]
 
     def flush(self) -> list[ReplyDelta]:
-        """What is still held when the reply ends. A call that was cut before its arguments is left out."""
+        """The pending text when the reply ends. A call that was cut before its arguments is left out."""
         if self._state == self._bare_head and not self._reply_format.required:
             self._reparse(self._content)
         if self._state == self._reasoning:
@@ -193,7 +191,7 @@ class ReplyParser:
             self._give_up_if_long("")
 
     def _begin_call(self, head: re.Pattern[str]) -> bool:
-        """Starts a call if what is held is its head, up to the brace that opens its arguments."""
+        """Starts a call if the pending text is its head, up to the brace that opens its arguments."""
         if not (match := head.fullmatch(self._pending)):
             return False
         self._deltas.append(ReplyDelta("call", match[head.groupindex["naming"] + 1], self._calls, _new_id()))
@@ -209,7 +207,7 @@ class ReplyParser:
             self._state, self._pending = self._content, ""
 
     def _scan(self, character: str, kind: DeltaKind, *markers: str) -> bool:
-        """Passes text on as `kind`, and says whether it has now reached one of `markers`."""
+        """Emits text as `kind`, and returns whether it has now reached one of `markers`."""
         self._pending += character
         while not any(marker.startswith(self._pending) for marker in markers):
             first, self._pending = self._pending[0], self._pending[1:]
@@ -225,7 +223,7 @@ class ReplyParser:
         self._spaces, self._trims = [], False
 
     def _enter(self, state: Callable[[str], None]) -> None:
-        """Moves past a marker, which takes the whitespace on both sides with it."""
+        """Moves past a marker, dropping the whitespace on both sides of it."""
         self._state, self._pending, self._spaces, self._trims = state, "", [], True
 
     def _reparse(self, state: Callable[[str], None]) -> None:
@@ -254,5 +252,5 @@ class _JsonObjectScanner:
 
 
 def _new_id() -> str:
-    """Nine letters and digits, which every template takes back."""
+    """Nine letters and digits, the only form that Mistral's templates accept."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -134,7 +134,7 @@ _PROBE_SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 class ToolPrompter:
-    """Learns what a template can do by rendering small conversations with it.
+    """Puts tools and calls into a chat, in the format that it detects by rendering probe conversations.
 
     A template that ignores tools, or writes calls in an unknown format, gets them as text in Hermes form.
     """

@@ -21,71 +21,20 @@ from corewise._text.vocabularies.vocabulary import (
     reporting_errors,
 )
 
-_FLAGS = ("single_word", "lstrip", "rstrip")
-
-
-def add_tokens(vocabulary: Vocabulary, folder: Path, config: Mapping[str, Any]) -> None:
-    """An added token may also rename one that the vocabulary holds in reserve."""
-    unknown = [index for index, token_type in enumerate(vocabulary.types) if token_type == TokenType.UNKNOWN]
-    for token_id, entry in _listed(folder, config):
-        token = entry["content"]
-        vocabulary.put(token_id, token, TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED)
-        vocabulary.flags[token] = {flag: bool(entry.get(flag)) for flag in _FLAGS}
-    special = {*named_tokens(config).values(), *_additional(config)}
-    for index, token in enumerate(vocabulary.tokens):
-        if token in special:
-            vocabulary.types[index] = TokenType.CONTROL
-    for index in unknown:
-        vocabulary.types[index] = TokenType.UNKNOWN
-
-
-def add_bos_and_eos(vocabulary: Vocabulary, config: Mapping[str, Any], *, bos_by_default: bool) -> None:
-    named = named_tokens(config)
-    if config.get("add_bos_token", bos_by_default) and "bos_token" in named:
-        vocabulary.prefix = [named["bos_token"]]
-    if config.get("add_eos_token") and "eos_token" in named:
-        vocabulary.suffix = [named["eos_token"]]
-
-
-def _listed(folder: Path, config: Mapping[str, Any]) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    """As in transformers, added_tokens.json counts only where the config has no list of its own."""
-    listed = config.get("added_tokens_decoder")
-    if listed is None:
-        for token, token_id in read_optional(folder / "added_tokens.json").items():
-            if type(token_id) is not int:
-                raise ValueError(f"added_tokens.json has no id for {token!r:.80}")
-            yield token_id, {"content": token}
-        return
-    if not isinstance(listed, dict):
-        raise ValueError("added_tokens_decoder in tokenizer_config.json is not an object")
-    for key, entry in listed.items():
-        if not (key.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)):
-            raise ValueError(f"added_tokens_decoder in tokenizer_config.json has a bad entry, {key!r:.80}")
-        yield int(key), entry
-
-
-def _additional(config: Mapping[str, Any]) -> list[str]:
-    listed = config.get("additional_special_tokens") or []
-    if not isinstance(listed, list):
-        raise ValueError("additional_special_tokens in its config is not a list")
-    texts = (token.get("content") if isinstance(token, dict) else token for token in listed)
-    return [text for text in texts if isinstance(text, str)]
-
-
 MAX_TOKENIZER_BYTES = 128_000_000  # a tokenizer.json of 262,000 tokens takes 33 MB
 MAX_VOCABULARY_BYTES = 16_000_000  # and in the other formats, 5 MB
 
+_FLAGS = ("single_word", "lstrip", "rstrip")
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _PRE_TOKENIZER_BY_CLASS = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
 
 
 def read_spec(folder: Path) -> TokenizerSpec:
     config = read_config(folder)
+    is_tiktoken = _class(config) == chatglm.TIKTOKEN_CLASS
     readers = {
         "tokenizer.json": _from_json,
-        "tokenizer.model": _from_tiktoken
-        if _class(config) == chatglm.TIKTOKEN_CLASS
-        else _from_sentencepiece,
+        "tokenizer.model": _from_tiktoken if is_tiktoken else _from_sentencepiece,
         "vocab.json": _from_merges,
     }
     for name, read in readers.items():
@@ -118,8 +67,8 @@ def _from_sentencepiece(path: Path, config: Json) -> TokenizerSpec:
     is_chatglm = _class(config) == chatglm.SENTENCEPIECE_CLASS
     if is_chatglm:
         chatglm.append_specials(vocabulary)
-    add_tokens(vocabulary, path.parent, config)
-    add_bos_and_eos(vocabulary, config, bos_by_default=True)
+    _add_tokens(vocabulary, path.parent, config)
+    _add_bos_and_eos(vocabulary, config, bos_by_default=True)
     baichuan.mark_roles(vocabulary, baichuan.role_ids(path.parent, config))
     if is_chatglm:
         chatglm.mark_specials(vocabulary)
@@ -147,7 +96,7 @@ def _from_tiktoken(path: Path, config: Json) -> TokenizerSpec:
                 raise ValueError(f"line {number:,} is not a token in Base64 and its id") from None
             vocabulary.add(token_id, token)
     merges = merges_by_score({token: -rank for token, rank in vocabulary.ids().items()})
-    add_tokens(vocabulary, path.parent, config)
+    _add_tokens(vocabulary, path.parent, config)
     pipeline = byte_level.pipeline(vocabulary.ids(), merges, byte_level.PRE_TOKENIZERS["glm4"])
     return chatglm.with_chat_settings(_spec(path, vocabulary, pipeline, config))
 
@@ -164,8 +113,8 @@ def _from_merges(path: Path, config: Json) -> TokenizerSpec:
         if type(token_id) is not int:
             raise ValueError(f"it has no id for {token!r:.80}")
         vocabulary.add(token_id, token)
-    add_tokens(vocabulary, path.parent, config)
-    add_bos_and_eos(vocabulary, config, bos_by_default=False)
+    _add_tokens(vocabulary, path.parent, config)
+    _add_bos_and_eos(vocabulary, config, bos_by_default=False)
 
     lines = read_text(path.with_name("merges.txt"), MAX_VOCABULARY_BYTES).split("\n")
     merges = [merge for line in lines if (merge := line.strip()) and not line.startswith("#version")]
@@ -179,6 +128,54 @@ def _from_merges(path: Path, config: Json) -> TokenizerSpec:
     normalizer = None if name == "GPT2Tokenizer" else {"type": "NFC"}
     pipeline = byte_level.pipeline(ids, merges, pre_tokenizer) | {"normalizer": normalizer}
     return _spec(path, vocabulary, pipeline, config)
+
+
+def _add_tokens(vocabulary: Vocabulary, folder: Path, config: Mapping[str, Any]) -> None:
+    """An added token may also rename one that the vocabulary holds in reserve."""
+    unknown = [index for index, token_type in enumerate(vocabulary.types) if token_type == TokenType.UNKNOWN]
+    for token_id, entry in _listed(folder, config):
+        token = entry["content"]
+        vocabulary.put(token_id, token, TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED)
+        vocabulary.flags[token] = {flag: bool(entry.get(flag)) for flag in _FLAGS}
+    special = {*named_tokens(config).values(), *_additional(config)}
+    for index, token in enumerate(vocabulary.tokens):
+        if token in special:
+            vocabulary.types[index] = TokenType.CONTROL
+    for index in unknown:
+        vocabulary.types[index] = TokenType.UNKNOWN
+
+
+def _add_bos_and_eos(vocabulary: Vocabulary, config: Mapping[str, Any], *, bos_by_default: bool) -> None:
+    named = named_tokens(config)
+    if config.get("add_bos_token", bos_by_default) and "bos_token" in named:
+        vocabulary.prefix = [named["bos_token"]]
+    if config.get("add_eos_token") and "eos_token" in named:
+        vocabulary.suffix = [named["eos_token"]]
+
+
+def _listed(folder: Path, config: Mapping[str, Any]) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    """As in transformers, added_tokens.json counts only where the config has no list of its own."""
+    listed = config.get("added_tokens_decoder")
+    if listed is None:
+        for token, token_id in read_optional(folder / "added_tokens.json").items():
+            if type(token_id) is not int:
+                raise ValueError(f"added_tokens.json has no id for {token!r:.80}")
+            yield token_id, {"content": token}
+        return
+    if not isinstance(listed, dict):
+        raise ValueError("added_tokens_decoder in tokenizer_config.json is not an object")
+    for key, entry in listed.items():
+        if not (key.isdecimal() and isinstance(entry, dict) and isinstance(entry.get("content"), str)):
+            raise ValueError(f"added_tokens_decoder in tokenizer_config.json has a bad entry, {key!r:.80}")
+        yield int(key), entry
+
+
+def _additional(config: Mapping[str, Any]) -> list[str]:
+    listed = config.get("additional_special_tokens") or []
+    if not isinstance(listed, list):
+        raise ValueError("additional_special_tokens in its config is not a list")
+    texts = (token.get("content") if isinstance(token, dict) else token for token in listed)
+    return [text for text in texts if isinstance(text, str)]
 
 
 def _spec(path: Path, vocabulary: Vocabulary, pipeline: Json, config: Json) -> TokenizerSpec:

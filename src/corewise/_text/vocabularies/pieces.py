@@ -12,7 +12,7 @@ PrependScheme = Literal["always", "first", "never"]
 
 
 def spacing(prefix: PrependScheme, normalizers: Sequence[Json] = (), splits: Sequence[Json] = ()) -> Json:
-    """The steps round the model. `normalizers` see spaces, and `splits` see their marks."""
+    """The normalizer, pre-tokenizer and decoder. `normalizers` see spaces, and `splits` see `▁`."""
     decoders = [replace(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if prefix != "never":
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})

@@ -11,7 +11,7 @@ _MAX_REPLACEMENT_CHARACTERS = 100
 
 
 def is_saved(source: Mapping[str, Any]) -> bool:
-    """As against a GGUF's metadata, which has no tables."""
+    """Tells a saved file's settings from a GGUF's metadata, which holds no dicts."""
     return isinstance(source.get("settings"), dict)
 
 

@@ -1,4 +1,4 @@
-"""What the readers of every format make: tokens with kinds, and from them the text of a tokenizer.json."""
+"""The readers' common output: tokens and their types, and the tokenizer.json that is built from them."""
 
 import json
 from collections import Counter
@@ -32,7 +32,7 @@ class TokenType(IntEnum):
 
 @dataclass(frozen=True)
 class Replacement:
-    """A `rewrite` that a file can hold."""
+    """A `TokenizerSpec.rewrite` that a saved file can store."""
 
     old: str
     new: str
@@ -134,7 +134,7 @@ class Vocabulary:
 
 @contextmanager
 def reporting_errors(name: str) -> Iterator[None]:
-    """The readers say what is wrong in a `ValueError`. This says where, and what to do."""
+    """Turns a reader's `ValueError` into a user's error that names the file."""
     try:
         yield
     except ValueError as error:
@@ -149,7 +149,7 @@ def split(pattern: str) -> Json:
 
 
 def merges_by_score(scores: Mapping[str, float]) -> list[str]:
-    """The merges of a BPE that has no list of them, and joins whichever neighbours make the best token.
+    """A merge list for a BPE that has none, and instead merges the pair with the highest-scoring result.
 
     Between equal scores such a BPE takes the leftmost pair. Tokens tie where they are runs of one character,
     and there the leftmost pair is the one with the longest left side.
