@@ -235,7 +235,9 @@ def _chunk_digests(chunk_at: Callable[[int], NDArray[np.uint8]], size: int, thre
 
 
 def _digest(chunk: NDArray[np.uint8]) -> bytes:
-    return xxhash.xxh3_128_digest(chunk.data)
+    hasher = xxhash.xxh3_128()
+    hasher.update(chunk.data)  # releases the GIL, which the one-shot functions of xxhash 3 do not
+    return hasher.digest()
 
 
 def _new_chunk(start: int, data_bytes: int) -> NDArray[np.uint8]:

@@ -60,7 +60,7 @@ class Type:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return next(dtype for dtype, type in _BY_DTYPE.items() if type == self.scalar)
+        return _DTYPES[self.scalar]
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> "Type":
@@ -78,6 +78,7 @@ _BY_DTYPE: dict[np.dtype[Any], Type] = {
     np.dtype([("bfloat16", np.uint16)]): bf16,  # a stand-in, since ml_dtypes takes half a second to import
     **{np.dtype(f"{type.kind}{type.bits}"): type for type in (i8, i16, i32, i64, u8, u16, u32, u64)},
 }
+_DTYPES = {type: dtype for dtype, type in _BY_DTYPE.items()}
 
 
 class TraceError(Exception):
