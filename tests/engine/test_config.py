@@ -14,6 +14,7 @@ from corewise._engine.request_options import REQUEST_OPTIONS, Keywords
 from corewise._kernels import KV_FORMATS
 from corewise._kernels.formats import WEIGHTS
 from corewise._server.openai.chat import ChatRequest
+from support import option_tables
 
 
 def test_the_choices_are_the_formats_that_the_kernels_have():
@@ -50,3 +51,9 @@ def test_the_declarations_import_no_numpy():
         "import sys, corewise._engine.config, corewise._engine.request_options; exit('numpy' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_docs_tables_are_current():
+    """`python -m support.option_tables` writes them again."""
+    page = option_tables.PAGE.read_text("utf-8")
+    assert option_tables.filled(page) == page

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from corewise import _checks as check
 from corewise._engine.options import Option, choice, integer, number, options_of, switch
+from corewise._engine.rank_layout import MAX_RANKS, RankLayout, check_layout
 from corewise._errors import CorewiseError
 
 if TYPE_CHECKING:
-    from corewise._engine.parallel.layout import RankLayout
     from corewise._engine.scheduler import BatchLimits
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -20,7 +20,6 @@ KV_TYPES = ("int8", "fp16", "bf16", "fp32")
 MAX_DEPTH = 15
 """The most draft tokens that a sequence may have in a step."""
 MAX_BATCH_TOKENS = 16_384
-MAX_RANKS = 1024
 MAX_THREADS = 1024
 _DEFAULT_SEQUENCES = 64
 
@@ -153,10 +152,8 @@ class EngineConfig:
         return self.kv_memory
 
     @property
-    def layout(self) -> "RankLayout | None":
+    def layout(self) -> RankLayout | None:
         """None for a model that stays in this process."""
-        from corewise._engine.parallel.layout import check_layout
-
         return check_layout(self.ranks, self.nodes)
 
     @property

@@ -37,7 +37,7 @@ class Profile:
     """
 
     def __init__(self) -> None:
-        self._ceilings: list[Roofline] = []
+        self._rooflines: list[Roofline] = []
         self._phases: defaultdict[str, _Phase] = defaultdict(_Phase)
 
     def _record(
@@ -70,7 +70,7 @@ class Profile:
 
     def as_dict(self) -> dict[str, Any]:
         """`limits`, and for each of `prefill` and `decode` that ran, its totals and its `kernels`."""
-        read, multiply = (sum(values) / len(values) for values in zip(*self._ceilings, strict=True))
+        read, multiply = (sum(values) / len(values) for values in zip(*self._rooflines, strict=True))
         phases = {name: _summary(phase) for name, phase in self._phases.items()}
         return {"limits": {"read_gb_per_s": read / 1e9, "int8_gop_per_s": multiply / 1e9}, **phases}
 

@@ -82,10 +82,9 @@ def all_reduce(
     residual: Array | None,
     *,
     ranks: int,
-    senders: int,
     unary_ops: UnaryOps,
 ) -> None:
-    """`out[token] = unary_ops(Σ slots[rank, token]) + residual[token]`, over the first `senders` in order.
+    """`out[token] = unary_ops(Σ slots[rank, token]) + residual[token]`, over the ranks in order.
 
     With few tokens, every rank receives every term. With many, it is a reduce-scatter into the last slot and
     an all-gather, so that a rank's traffic does not grow with the number of ranks. Both give the same bits.
@@ -103,20 +102,20 @@ def all_reduce(
         return slot * capacity + first, (rank + 1) * tokens // ranks - first
 
     def all_tokens(sender: Value, _: Value) -> tuple[Value, Value]:
-        return sender * capacity, select(sender < senders, tokens, 0)
+        return sender * capacity, tokens
 
-    is_two_hop = var(tokens > (_ONE_HOP_TOKENS if senders > 2 else capacity))
+    is_two_hop = var(tokens > (_ONE_HOP_TOKENS if ranks > 2 else capacity))
     with when((tokens > 0) & ~is_two_hop):
         _transfer(team, comm, slots, all_tokens, ranks)
-        finish(range(senders))
-    if senders > 2:
+        finish(range(ranks))
+    if ranks > 2:
         with when(is_two_hop.get()):
             team.barrier()  # only one `parallel_for` is allowed between barriers
             _transfer(team, comm, slots, lambda sender, receiver: token_range(receiver, sender), ranks)
             for token, start in _parallel_vectors(
                 team, *token_range(comm.words[CommField.RANK], 0), out.width
             ):
-                slots[ranks, token, lanes(start)] = _sum_slots(slots, range(senders), token, start)
+                slots[ranks, token, lanes(start)] = _sum_slots(slots, range(ranks), token, start)
             team.barrier()
             _transfer(team, comm, slots, lambda sender, _: token_range(sender, ranks), ranks)
             finish(range(ranks, ranks + 1))

@@ -1,7 +1,7 @@
 """What mpiexec is given to send on to the ranks."""
 
 from corewise._engine.parallel.launch import _environment
-from corewise._engine.parallel.layout import check_layout
+from corewise._engine.rank_layout import check_layout
 
 CREDENTIALS = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY", "db_password"}
 SETTINGS = {"HF_HOME", "HF_TOKEN_PATH", "TOKENIZERS_PARALLELISM", "UCX_IB_PKEY", "SSH_AUTH_SOCK"}

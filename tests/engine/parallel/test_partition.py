@@ -6,7 +6,7 @@ import pytest
 
 from corewise import LLM, CorewiseError
 from corewise._engine.parallel.launcher import LauncherInfo, launched, note_joining
-from corewise._engine.parallel.layout import check_layout
+from corewise._engine.rank_layout import check_layout
 from corewise._kernels import Heads
 from corewise._models.graph.sharding import apportion, split_heads, split_rows
 

@@ -35,19 +35,19 @@ def start_on_ranks(models: list[ModelSource], config: EngineConfig, machine: Mac
     with ExitStack() as resources:
         driver = Driver(config.layout, cores=config.cores, numa=config.numa, threads=config.threads)
         resources.callback(driver.close)
-        if any(seat.oversubscribed for seat in driver.rank_infos):
+        if any(info.oversubscribed for info in driver.rank_infos):
             _log.warning("The ranks have more threads than cores, which is slow. Use fewer of either.")
         budget = _plan(models[0], needs, driver, config)
         _convert(models, loaders, config, machine)
-        wanted = [
-            _wanted(model, budget.pages_of(its, needs[0][0]), budget, config)
+        specs = [
+            _model_spec(model, budget.pages_of(its, needs[0][0]), budget, config)
             for model, its in zip(models, needs[0], strict=True)
         ]
-        digests = driver.ask("load", models=wanted, weights=config.weights, kv=config.kv, shares=shares)
+        digests = driver.ask("load", models=specs, weights=config.weights, kv=config.kv, shares=shares)
         _check_same(digests, [loader.digest for loader in loaders], driver)
         works = [[KernelWork(*each) for each in work] for work in driver.ask("bind")[0]]
         runners = [
-            RemoteRunner(model.graph, wanted[index], works[index], driver, index, model.missing_ids)
+            RemoteRunner(model.graph, specs[index], works[index], driver, index, model.missing_ids)
             for index, model in enumerate(models)
         ]
         core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)
@@ -72,9 +72,9 @@ def _plan(
 ) -> KVBudget:
     """One scheduler hands out the pages of all ranks, so each has as many as the one with the least room."""
     name, context, pages = target.checkpoint.name, target.checkpoint.config.max_positions, []
-    for rank, (own, seat) in enumerate(zip(needs, driver.rank_infos, strict=True)):
+    for rank, (own, info) in enumerate(zip(needs, driver.rank_infos, strict=True)):
         try:
-            context, count = plan_budget(name, context, own, seat.memory_bytes, config)
+            context, count = plan_budget(name, context, own, info.memory_bytes, config)
         except CorewiseError as error:
             raise CorewiseError(f"{driver.name(rank)}: {error}") from None
         pages.append(count)
@@ -100,7 +100,7 @@ def _check_same(digests: list[list[str]], own: list[str], driver: Driver) -> Non
             )
 
 
-def _wanted(model: ModelSource, pages: int, budget: KVBudget, config: EngineConfig) -> ModelSpec:
+def _model_spec(model: ModelSource, pages: int, budget: KVBudget, config: EngineConfig) -> ModelSpec:
     name = model.checkpoint.name
     from_anywhere = str(Path(name).absolute()) if Path(name).exists() else name
     return ModelSpec(

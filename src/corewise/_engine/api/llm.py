@@ -140,7 +140,7 @@ class LLM:
         engine, profile = model_of(self).engine, Profile()
 
         def switch(to: Profile | None) -> None:
-            profile._ceilings.append(engine.runner.measure_roofline())
+            profile._rooflines.append(engine.runner.measure_roofline())
             engine.core.profile = to
 
         if engine.core.profile:

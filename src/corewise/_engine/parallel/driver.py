@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._engine.parallel.launch import SpawnedRanks, joined
-from corewise._engine.parallel.layout import RankLayout
 from corewise._engine.parallel.protocol import Bytes, Channel, StepMessage, pack, unpack, wait_for_hangup
 from corewise._engine.parallel.worker import STEP, ModelSpec, RankInfo, code_digest
+from corewise._engine.rank_layout import RankLayout
 from corewise._engine.runner import ModelRunner
 from corewise._engine.sampling import SampleRequest, SamplingArrays, max_sample_requests
 from corewise._errors import CorewiseError, EngineError
@@ -65,7 +65,7 @@ class Driver:
         return f"Rank {rank} on {self.rank_infos[rank].host}" if self.rank_infos else f"Rank {rank}"
 
     def watch(self, on_failure: Callable[[EngineError], None]) -> None:
-        """So that an idle engine learns of a death too."""
+        """Starts a thread that reports a rank's death, so that an idle engine learns of it too."""
         self._watcher = threading.Thread(
             target=self._watch, args=[on_failure], name="corewise-ranks", daemon=True
         )
@@ -82,8 +82,8 @@ class Driver:
             self._job.end()
 
     def _check_code(self) -> None:
-        for rank, seat in enumerate(self.rank_infos):
-            if seat.code_digest != code_digest():
+        for rank, info in enumerate(self.rank_infos):
+            if info.code_digest != code_digest():
                 raise CorewiseError(
                     f"{self.name(rank)} has another version of corewise than this process. "
                     "Install the same for both."
@@ -108,43 +108,43 @@ class RemoteRunner(ModelRunner):
     def __init__(
         self,
         graph: Graph,
-        wanted: ModelSpec,
+        spec: ModelSpec,
         work: list[KernelWork],
         driver: Driver,
         model: int,
         banned: Sequence[int],
     ) -> None:
-        super().__init__(graph, wanted.pages, capacity := wanted.capacity, work)
+        super().__init__(graph, spec.pages, capacity := spec.capacity, work)
         self.driver, self._model = driver, model
         self._draws = SamplingArrays(capacity.tokens, graph.vocab_size, max_sample_requests(capacity), banned)
         self.logits = ArraySpec(f32, (capacity.tokens, graph.vocab_size)).allocate()
 
     def step(self, batch: Batch, draws: Sequence[SampleRequest], *, timed: bool = False) -> list[int]:
         self._draws.fill(draws)
-        rows = range(sum(span.logit_rows for span in batch))
+        rows = range(sum(chunk.logit_rows for chunk in batch))
         shortlists = shortlists_for(draws)
         listed = {draws[draw].row for draw, _, _ in shortlists}
         unread = {draw.row for draw in draws if not draw.reads_logits}
         whole, wanted = ([row for row in rows if row not in spared] for spared in (listed, unread))
-        order = StepMessage(self._model, timed, batch, self.pool.take_copies(), shortlists, whole, wanted)
-        tokens = self._run(order)
+        message = StepMessage(self._model, timed, batch, self.pool.take_copies(), shortlists, whole, wanted)
+        tokens = self._run(message)
         if NO_TOKEN in tokens:
             # A shortlist had too many ties, or the caller will look for the fault. A step can be repeated.
-            tokens = self._run(order._replace(copies=[], shortlists=[], whole_rows=rows, wanted_rows=rows))
+            tokens = self._run(message._replace(copies=[], shortlists=[], whole_rows=rows, wanted_rows=rows))
         return tokens
 
     def measure_roofline(self) -> Roofline:
-        return Roofline(*self.driver.ask("ceilings", model=self._model)[0])
+        return Roofline(*self.driver.ask("roofline", model=self._model)[0])
 
     def lead(self) -> None:
         """The ranks pin their own threads."""
 
-    def _run(self, order: StepMessage) -> list[int]:
+    def _run(self, message: StepMessage) -> list[int]:
         start = perf_counter()
-        rows = [self.logits[row] for row in order.wanted_rows]
-        tokens, *times = self.driver.step([order.encode(), *self._draws.used()], rows)
+        rows = [self.logits[row] for row in message.wanted_rows]
+        tokens, *times = self.driver.step([message.encode(), *self._draws.used()], rows)
         self.native_s += perf_counter() - start
-        if order.timed:
+        if message.timed:
             self.times = times[0].view(np.float64), times[1].view(np.float64)
         drawn: list[int] = tokens.view(np.int64).tolist()
         return drawn

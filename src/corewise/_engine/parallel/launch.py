@@ -17,10 +17,10 @@ from time import monotonic
 import psutil
 
 from corewise._engine.parallel.launcher import launched, note_joining
-from corewise._engine.parallel.layout import RankLayout
 from corewise._engine.parallel.mpi import World, require_mpi
 from corewise._engine.parallel.protocol import Channel
 from corewise._engine.parallel.worker import dismiss, follow, lead
+from corewise._engine.rank_layout import RankLayout
 from corewise._errors import CorewiseError
 from corewise._runtime.processes import ChildProcess, environment_without_keys, python_command
 

@@ -63,28 +63,28 @@ def wait_for_hangup(connection: socket.socket) -> None:
 
 
 class StepMessage(NamedTuple):
-    """A step, but for its draws."""
+    """One step, as the driver sends it. Its sampling arrays travel beside it."""
 
     model: int
     """0 for the target, 1 for the draft."""
     timed: bool
     batch: Batch
     copies: Sequence[Sequence[int]]
-    """Of pages: a source and a destination."""
+    """KV pages to copy first, as `(source, destination)`."""
     shortlists: Sequence[Sequence[int]]
-    """A draw that needs only each rank's best tokens, its first entry, and the end of its entries."""
+    """`(draw, first entry, end entry)` for each draw that needs only every rank's top k."""
     whole_rows: Sequence[int]
-    """Of logits, those that rank 0 needs in full."""
+    """The rows of logits that rank 0 needs in full."""
     wanted_rows: Sequence[int]
-    """Of those, the ones that the driver needs."""
+    """Those of `whole_rows` that go on to the driver."""
 
     def encode(self) -> NDArray[np.int32]:
         """A few numbers, and then lists, each after its length."""
         lists = [[*chain(*self.copies)], [*chain(*self.shortlists)], self.whole_rows, self.wanted_rows]
         words = [self.model, self.timed, len(self.batch)]
-        for span in self.batch:
-            words += span.position, span.logit_rows, span.rope_stage
-            lists += span.tokens, span.block_table
+        for chunk in self.batch:
+            words += chunk.position, chunk.logit_rows, chunk.rope_stage
+            lists += chunk.tokens, chunk.block_table
         for each in lists:
             words += len(each), *each
         return np.array(words, np.int32)
@@ -96,8 +96,8 @@ class StepMessage(NamedTuple):
         def following() -> list[int]:
             return list(islice(words, next(words)))
 
-        model, timed, spans = islice(words, 3)
-        places = [tuple(islice(words, 3)) for _ in range(spans)]
+        model, timed, chunks = islice(words, 3)
+        places = [tuple(islice(words, 3)) for _ in range(chunks)]
         copies, shortlists, whole, wanted = (following() for _ in range(4))
         batch = [
             SequenceChunk(following(), position, following(), rows, stage) for position, rows, stage in places

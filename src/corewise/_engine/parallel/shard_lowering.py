@@ -34,7 +34,7 @@ class LoweredShard(LoweredGraph):
         elif isinstance(op, AllReduce):
             slots = self._double_buffer(width)
             arguments = out, *slots[0], self.count, op.residual_buffer(self)
-            constants = {"ranks": ranks, "senders": ranks, "unary_ops": op.unary_ops}
+            constants = {"ranks": ranks, "unary_ops": op.unary_ops}
             self.call(KernelWork("all-reduce"), kernels.all_reduce, *arguments, **constants)
             slots.reverse()
         else:

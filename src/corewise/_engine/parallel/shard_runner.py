@@ -51,17 +51,17 @@ class ShardRunner:
             [*self._model.calls, *ending, *([self._sampler.call] if self._sampler else [])]
         )
 
-    def step(self, order: StepMessage, draws: Sequence[Bytes]) -> Sequence[NDArray[np.float64]]:
+    def step(self, message: StepMessage, draws: Sequence[Bytes]) -> Sequence[NDArray[np.float64]]:
         """Returns what `Team.run_timed` does, if that was asked for."""
-        for source, destination in order.copies:
+        for source, destination in message.copies:
             self._kv.copy(source, destination)
-        self._model.fill(order.batch)
-        order.check(draws=self._draws.restore(draws), entries=self._most_entries, rows=len(self._rows))
-        lists, rows = order.shortlists, order.whole_rows
+        self._model.fill(message.batch)
+        message.check(draws=self._draws.restore(draws), entries=self._most_entries, rows=len(self._rows))
+        lists, rows = message.shortlists, message.whole_rows
         self._lists[: len(lists)], self._rows[: len(rows)] = lists or 0, rows
         # One entry is always gathered, which keeps rank 0 from the next step until all have left this one.
         self._counts[:] = len(lists), lists[-1][2] if lists else 1, len(rows)
-        if order.timed:
+        if message.timed:
             return self._team.run_timed(self._program)
         self._team.run(self._program)
         return ()

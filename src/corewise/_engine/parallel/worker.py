@@ -26,7 +26,7 @@ from corewise._text import Tokenizer
 
 
 class RankInfo(NamedTuple):
-    """Where a rank has ended up."""
+    """A rank's host, process and share of the machine."""
 
     host: str
     pid: int
@@ -71,8 +71,8 @@ class Rank(ExitStack):
         world, machine = self._world, detect_topology()
         hosts, masks = zip(*world.exchange([world.host, sorted(machine.cpus)]), strict=True)
         neighbours = [rank for rank in range(world.size) if hosts[rank] == world.host]
-        rivals = [rank for rank in neighbours if masks[rank] == masks[world.rank]]
-        own = partition_machine(machine, len(rivals), cores=cores, numa=numa)[rivals.index(world.rank)]
+        same_mask = [rank for rank in neighbours if masks[rank] == masks[world.rank]]
+        own = partition_machine(machine, len(same_mask), cores=cores, numa=numa)[same_mask.index(world.rank)]
         self._threads = threads or own.threads
         self._placement = place(machine, cores=own.cores, numa=own.numa, threads=self._threads)
         memory_bytes = min(own.memory_bytes, machine.memory_bytes // len(neighbours))
@@ -84,7 +84,7 @@ class Rank(ExitStack):
         """Returns a digest of each model."""
         self.enter_context(self._placement.applied())
         self._team = self.enter_context(Team(trusted_isa(), self._placement.topology, self._threads))
-        return [self._hold(ModelSpec(*each), weights, kv, shares) for each in models]
+        return [self._load_shard(ModelSpec(*each), weights, kv, shares) for each in models]
 
     def bind(self) -> list[Any]:
         """Returns each model's work."""
@@ -92,17 +92,17 @@ class Rank(ExitStack):
         self.runners = [ShardRunner(*each, self._team, self._world) for each in self._models]
         return [runner.work for runner in self.runners]
 
-    def ceilings(self, model: int) -> list[float]:
+    def roofline(self, model: int) -> list[float]:
         return list(map(float, measure_roofline(self._team, self._models[model].weights.block)))
 
-    def _hold(self, wanted: ModelSpec, weights: str, kv: str, shares: list[float]) -> str:
-        checkpoint = open_checkpoint(wanted.name, wanted.revision, families=FAMILIES)
+    def _load_shard(self, spec: ModelSpec, weights: str, kv: str, shares: list[float]) -> str:
+        checkpoint = open_checkpoint(spec.name, spec.revision, families=FAMILIES)
         graph = record(checkpoint.config)
         loader = WeightLoader(checkpoint, graph, weights)
         shard = Shard(graph, loader.quant_specs, shares, self._world.rank)
         own = ShardWeights(shard, loader.view(Tokenizer.load(checkpoint.text), self._team))
-        cache = KVCache(shard, KV_FORMATS[kv], wanted.pages)
-        self._models.append(_LoadedShard(shard, own, cache, BatchCapacity(*wanted.capacity)))
+        cache = KVCache(shard, KV_FORMATS[kv], spec.pages)
+        self._models.append(_LoadedShard(shard, own, cache, BatchCapacity(*spec.capacity)))
         return loader.digest
 
 
@@ -113,7 +113,7 @@ def code_digest() -> str:
 
 STEP = b""
 _CLOSE, _LEAVE = b"close", b"leave"
-_CALLS = {call.__name__.encode(): call for call in (Rank.init_worker, Rank.load, Rank.bind, Rank.ceilings)}
+_CALLS = {call.__name__.encode(): call for call in (Rank.init_worker, Rank.load, Rank.bind, Rank.roofline)}
 
 
 def lead(world: World, channel: Channel) -> None:
@@ -123,10 +123,10 @@ def lead(world: World, channel: Channel) -> None:
             while True:
                 verb, *arguments = unpack(world.broadcast(channel.receive()))
                 if verb.tobytes() == STEP:
-                    order = StepMessage.decode(arguments[0])
-                    runner = rank.runners[order.model]
-                    times = runner.step(order, arguments[1:])
-                    channel.send(pack([runner.tokens(), *times]), runner.logits(order.wanted_rows))
+                    message = StepMessage.decode(arguments[0])
+                    runner = rank.runners[message.model]
+                    times = runner.step(message, arguments[1:])
+                    channel.send(pack([runner.tokens(), *times]), runner.logits(message.wanted_rows))
                 else:
                     channel.send(json.dumps(_call(world, rank, verb, *arguments)).encode())
         world.broadcast(pack([_CLOSE]))
@@ -151,8 +151,8 @@ def _follow_one(world: World) -> bool:
         while True:
             verb, *arguments = unpack(world.broadcast())
             if verb.tobytes() == STEP:
-                order = StepMessage.decode(arguments[0])
-                rank.runners[order.model].step(order, arguments[1:])
+                message = StepMessage.decode(arguments[0])
+                rank.runners[message.model].step(message, arguments[1:])
             elif arguments:
                 _call(world, rank, verb, *arguments)
             else:

@@ -58,8 +58,8 @@ class StepTotals(Profile):
         untimed = np.zeros(len(self._kinds))
         super()._record(phase_name, batch, self._kinds, (untimed, untimed), **spent)
 
-    def usage(self, requests: Sequence[Stats], ceilings: Sequence[Roofline]) -> Utilization:
-        self._ceilings = list(ceilings)
+    def usage(self, requests: Sequence[Stats], rooflines: Sequence[Roofline]) -> Utilization:
+        self._rooflines = list(rooflines)
         found = self.as_dict()
         read, multiply = found["limits"]["read_gb_per_s"], found["limits"]["int8_gop_per_s"]
 
@@ -118,7 +118,7 @@ class InProcessBench:
         self._engine = self._model.engine
         self._totals = StepTotals()
         self._requests: list[Stats] = []
-        self._ceilings: list[Roofline] = []
+        self._rooflines: list[Roofline] = []
 
     def settings(self) -> dict[str, Any]:
         chosen = {
@@ -135,7 +135,7 @@ class InProcessBench:
     def warm_up(self) -> Timing:
         lengths = WARM_UP if self.llm.max_context >= sum(WARM_UP) else RequestLengths(1, 1)
         timing = self._batches(Workload(*lengths, batch=1), RunLength(repeats=1))
-        self._measure_ceilings()
+        self._measure_roofline()
         return timing
 
     def prepare(self, workload: Workload) -> None:
@@ -150,8 +150,8 @@ class InProcessBench:
         return asyncio.run(generate_load(lambda sent: self._stream(workload.lengths, sent), workload, effort))
 
     def usage(self) -> Utilization:
-        self._measure_ceilings()  # which also waits for the last step's record
-        return self._totals.usage(self._requests, self._ceilings[-2:])
+        self._measure_roofline()  # which also waits for the last step's record
+        return self._totals.usage(self._requests, self._rooflines[-2:])
 
     def _check_capacity(self, workload: Workload) -> None:
         """Refuses a batch that the engine could not run all at once, since the row would mislead."""
@@ -166,8 +166,8 @@ class InProcessBench:
         if needed > runner.pool.size:
             raise CorewiseError(f"It needs {needed:,} pages of KV cache, and there are {runner.pool.size:,}.")
 
-    def _measure_ceilings(self) -> None:
-        self._ceilings.append(self._engine.between_steps(self._engine.runner.measure_roofline))
+    def _measure_roofline(self) -> None:
+        self._rooflines.append(self._engine.between_steps(self._engine.runner.measure_roofline))
 
     def _attach(self, profile: Profile, *, lockstep: bool) -> None:
         engine, kind = self._engine, LockstepScheduler if lockstep else Scheduler

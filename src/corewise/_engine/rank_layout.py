@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from corewise import _checks as check
-from corewise._engine.config import MAX_RANKS
 from corewise._errors import CorewiseError
-from corewise._models.graph.sharding import apportion
+
+MAX_RANKS = 1024
 
 _NODE = re.compile(r"([A-Za-z0-9_][\w.-]{0,252})(?::([1-9]\d{0,3}))?(?:=(\d{1,9}(?:\.\d{1,9})?))?", re.ASCII)
 _SPELLING = "a list of HOST[:RANKS][=WEIGHT], such as a,b or a:2,b:2=1.5"
@@ -64,6 +64,8 @@ def _entries(nodes: object) -> list[tuple[str, int, float]]:
 
 def _counts(stated: Sequence[int], total: int | None) -> list[int]:
     """Hosts that state no count divide the rest of the ranks evenly."""
+    from corewise._models.graph.sharding import apportion  # which loads NumPy
+
     free = stated.count(0)
     rest = free if total is None else total - sum(stated)
     if rest < free or (rest and not free):
