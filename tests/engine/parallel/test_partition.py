@@ -5,6 +5,7 @@ from itertools import chain
 import pytest
 
 from corewise import LLM, CorewiseError
+from corewise._engine.config import EngineConfig
 from corewise._engine.parallel.launcher import LauncherInfo, launched, note_joining
 from corewise._engine.rank_layout import check_layout
 from corewise._kernels import Heads
@@ -69,7 +70,7 @@ def test_too_many_ranks_are_refused_with_the_limit():
     ],
 )
 def test_layouts(ranks, nodes, hosts, shares):
-    layout = check_layout(ranks, nodes)
+    layout = EngineConfig("m", ranks=ranks, nodes=nodes).layout
     assert [node[:2] for node in layout.nodes] == hosts
     assert layout.shares == shares
 
@@ -108,7 +109,7 @@ def test_one_rank_is_no_layout():
 )
 def test_bad_layouts(ranks, nodes, message):
     with pytest.raises(CorewiseError, match=message):
-        check_layout(ranks, nodes)
+        EngineConfig("m", ranks=ranks, nodes=nodes)
 
 
 def test_a_missing_extra_is_one_line(tiny_model, monkeypatch):
