@@ -54,7 +54,8 @@ def run(
     """Answer a prompt, hold a chat, or work through a file of prompts.
 
     Text piped to stdin comes before PROMPT, or in its place. With neither, a chat begins. The answer streams
-    to stdout, and figures go to stderr.
+    to stdout, and figures go to stderr. The model's generation config takes precedence over the sampling
+    defaults below.
     """
     from corewise._text import check_unicode
 
