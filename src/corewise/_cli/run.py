@@ -17,9 +17,9 @@ import typer
 
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, ModelFlags, SamplingFlags, option, with_flag_groups
-from corewise._engine.parallel.launcher import joined_size
+from corewise._engine.parallel.launcher import joined_size, launched
 from corewise._errors import CorewiseError, EngineError, format_bytes
-from corewise._files import decode_text
+from corewise._files import decode_text, json_line
 from corewise._progress import progress
 from corewise._stats import format_count
 
@@ -133,7 +133,7 @@ def with_stdin(prompt: str | None) -> str:
     if terminal.is_terminal(sys.stdin):
         return prompt or ""
     # A launcher relays even an idle terminal as a pipe, which never ends.
-    if prompt and joined_size() and not _is_readable(_QUIET_WAIT_S):
+    if prompt and (joined_size() or launched().size > 1) and not _is_readable(_QUIET_WAIT_S):
         terminal.note(f"[The launcher sent nothing on stdin in {_QUIET_WAIT_S:g} s, so it is not read.]")
         return prompt
     advice = " To answer PROMPT alone, add `< /dev/null`." if prompt else ""
@@ -210,7 +210,7 @@ def _print_outputs(
     from corewise._engine.api.batch_results import as_record
 
     if json_extras is not None:
-        terminal.write(terminal.json_line({**as_record(result), **json_extras}))
+        terminal.write(json_line({**as_record(result), **json_extras}))
     for index, output in enumerate(result if isinstance(result, list) else [result]):
         if json_extras is None:
             terminal.aside(output.reasoning and f"{output.reasoning}\n")
@@ -364,7 +364,7 @@ def _run_batch(
 ) -> None:
     from corewise._engine.api.batch import open_batch
 
-    with open_batch(flags.check(), defaults, source, target, terminal.json_line) as job:
+    with open_batch(flags.check(), defaults, source, target) as job:
         if job.found:
             terminal.note(f"{target} already has {job.found:,} of {format_count(job.total, 'row')}.")
         redone = 0
@@ -378,7 +378,7 @@ def _run_batch(
     _print_summary(counts, unfinished, target)
     if as_json:
         extra = {"resumed_rows": job.found - redone, "unfinished_rows": unfinished}
-        terminal.write(terminal.json_line(asdict(counts) | extra))
+        terminal.write(json_line(asdict(counts) | extra))
     if counts.errors == job.total:
         raise typer.Exit(1)
 
