@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,6 +15,9 @@ from corewise._errors import CorewiseError, format_bytes
 
 MAX_JSON_BYTES = 64_000_000  # the shard index of a large mixture of experts is about 15 MB
 MAX_JSON_DEPTH = 64
+
+_FRAGILE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+"""Legal unescaped, but they drive terminals, end a line for some readers, or have no UTF-8."""
 
 MAX_LINE_CHARACTERS = 4_000_000
 
@@ -204,3 +208,12 @@ def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[JsonLine]:
         text = text.removesuffix("\n").removeprefix("\ufeff")  # files that were joined have several marks
         if text.strip() or len(text) > MAX_LINE_CHARACTERS:
             yield JsonLine(number, text)
+
+
+def json_line(value: object) -> str:
+    """Strict JSON on one line. It has no infinity and no NaN, so they become null."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return json_line(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    return _FRAGILE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from corewise import _files as json_lines
-from corewise._cli.terminal import json_line
 from corewise._engine.api.batch import WINDOW, map_in_order
 from corewise._engine.api.batch_results import RunStamp, open_results
 from corewise._engine.runner import LocalRunner
@@ -172,7 +171,6 @@ def opened(target, *numbers):
         target,
         RunStamp(("a" * 10,), "b" * 10),
         lambda: (JsonLine(number, "") for number in numbers),
-        json_line,
     )
 
 

@@ -18,6 +18,7 @@ from corewise._cli.flags import JsonFlag, ModelFlags, flags_of, option, with_fla
 from corewise._engine.config import ENGINE_OPTIONS
 from corewise._engine.options import Option
 from corewise._errors import CorewiseError
+from corewise._files import json_line
 from corewise._stats import parse_slo
 
 if TYPE_CHECKING:
@@ -198,7 +199,7 @@ def bench(
 
 
 def print_result(result: "BenchResult", *, as_json: bool) -> None:
-    terminal.write(terminal.json_line(result.document) if as_json else result.report.as_text())
+    terminal.write(json_line(result.document) if as_json else result.report.as_text())
 
 
 @contextmanager

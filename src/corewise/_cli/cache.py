@@ -11,6 +11,7 @@ from corewise._cache import cache_folder
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag
 from corewise._errors import format_bytes
+from corewise._files import json_line
 from corewise._stats import format_count
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def _show(entries: Sequence["CacheEntry"], *, as_json: bool, **extra: object) ->
             "partial": {"files": len(partials), "bytes": _bytes(partials)},
             "bytes": _bytes(entries),
         }
-        terminal.write(terminal.json_line(report | extra))
+        terminal.write(json_line(report | extra))
     elif entries:
         groups = [(entry.model or "(damaged)", entry.format or "", [entry]) for entry in weights]
         others = {

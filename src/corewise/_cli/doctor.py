@@ -9,6 +9,7 @@ import typer
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option
 from corewise._errors import format_bytes
+from corewise._files import json_line
 from corewise._stats import format_count
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def doctor(
     if measure and passed:
         facts["measured"] = _measure(machine, placement, shows=not as_json)
     if as_json:
-        terminal.write(terminal.json_line(facts | {"self_test": list(map(asdict, checks)), "passed": passed}))
+        terminal.write(json_line(facts | {"self_test": list(map(asdict, checks)), "passed": passed}))
     if not passed:
         terminal.note("The self-test failed. Try COREWISE_ISA=generic, and report both results as a bug.")
         raise typer.Exit(1)

@@ -11,6 +11,7 @@ from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, ModelFlags, option, with_flag_groups
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
+from corewise._files import json_line
 
 _CONTEXT = 512
 
@@ -73,7 +74,7 @@ def evaluate(
     else:
         result = compare_on_tasks(variants, names, data, limit)
     if as_json:
-        terminal.write(terminal.json_line(result.document))
+        terminal.write(json_line(result.document))
     else:
         terminal.write_table(result.table)
         terminal.note(result.footnote)

@@ -11,6 +11,7 @@ from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, ModelFlags, flags_of, option, with_flag_groups
 from corewise._engine.config import ENGINE_OPTIONS
 from corewise._errors import CorewiseError
+from corewise._files import json_line
 from corewise._stats import parse_slo
 
 _work, _machine = partial(option, "Workload"), partial(option, "Hardware")
@@ -76,7 +77,7 @@ def plan(
         prices=_parse_prices(price or []),
         remeasure=measure,
     )
-    for block in [terminal.json_line(report.as_dict(result))] if as_json else report.as_blocks(result):
+    for block in [json_line(report.as_dict(result))] if as_json else report.as_blocks(result):
         if isinstance(block, str):
             terminal.write(block)
         else:

@@ -14,6 +14,7 @@ from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError, format_bytes
+from corewise._files import json_line
 
 
 def quantize(
@@ -59,7 +60,7 @@ def quantize(
     )
     with _interruptible():
         report = job.write_within(limits) if limits else job.write_by_recipe()
-    terminal.write(terminal.json_line(report) if as_json else _describe(report))
+    terminal.write(json_line(report) if as_json else _describe(report))
 
 
 def _limits(max_kl: float | None, max_size: str | None, weights: str) -> dict[str, float]:

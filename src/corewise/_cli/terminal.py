@@ -1,9 +1,7 @@
 """The standard streams: results go to stdout, everything else to stderr, and no text drives a terminal."""
 
-import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,9 +17,6 @@ PIPE_CLOSED = 141
 # Terminals obey C1 codes as they do escapes, and a carriage return lets text overwrite what came before.
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 _VISIBLE[ord("\r")] = ""
-
-_FRAGILE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-"""Legal unescaped, but they drive terminals, end a line for some readers, or have no UTF-8."""
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -51,15 +46,6 @@ def write_table(rows: Sequence[Sequence[str]]) -> None:
     """In plain columns that are never wrapped or cut, so that they can be searched and pasted."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     write("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
-
-
-def json_line(value: object) -> str:
-    """Strict JSON on one line. It has no infinity and no NaN, so they become null."""
-    try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        return json_line(json.loads(json.dumps(value), parse_constant=lambda _: None))
-    return _FRAGILE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
 def note(text: str = "", *, end: str = "\n") -> None:

@@ -14,6 +14,7 @@ from corewise._cli.flags import JsonFlag, option, with_flag_groups
 from corewise._cli.serve import ServerFlags
 from corewise._cli.vision.flags import CnnEngineFlags, CnnModelFlags
 from corewise._errors import CorewiseError, format_bytes
+from corewise._files import json_line
 from corewise._stats import parse_duration
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def _print_results(results: "Iterable[Result]", summary: dict[str, Any] | None) 
         elif not result.error:
             terminal.write(_result_text(result))
     if summary:
-        terminal.write(terminal.json_line({"results": records, **summary}))
+        terminal.write(json_line({"results": records, **summary}))
     return failures
 
 
@@ -97,7 +98,7 @@ def _result_text(result: "Result") -> str:
 def _print_shapes(outputs: "dict[str, Array]", path: Path, summary: dict[str, Any] | None) -> None:
     shapes = {name: list(array.shape) for name, array in outputs.items()}
     if summary:
-        terminal.write(terminal.json_line({"path": str(path), "outputs": shapes, **summary}))
+        terminal.write(json_line({"path": str(path), "outputs": shapes, **summary}))
     else:
         terminal.write_table([(name, str(shape)) for name, shape in shapes.items()])
 
@@ -128,7 +129,7 @@ def quantize(
     opened = model.open_for_output(output, images, replace=force)
     result = int8.quantize(opened, images, output.resolve(), min_agreement=min_agreement, threads=threads)
     report = int8.quantization_report(result, output, threads)
-    terminal.write(terminal.json_line(report) if as_json else _report_text(report, len(result.kinds)))
+    terminal.write(json_line(report) if as_json else _report_text(report, len(result.kinds)))
 
 
 def _report_text(report: dict[str, Any], layers: int) -> str:

@@ -16,7 +16,6 @@ from corewise import __version__
 from corewise import _checks as check
 from corewise._checkpoints import Checkpoint
 from corewise._engine.api.batch_results import (
-    EncodeRow,
     ResultsFile,
     Row,
     RunStamp,
@@ -58,7 +57,7 @@ class BatchDefaults(NamedTuple):
 
 @contextmanager
 def open_batch(
-    config: EngineConfig, defaults: BatchDefaults, source: Path, target: Path, encode: EncodeRow
+    config: EngineConfig, defaults: BatchDefaults, source: Path, target: Path
 ) -> Iterator["BatchJob"]:
     """Checks all that needs no weights, locks `target`, and takes in the rows that it already has."""
     with suppress(OSError):
@@ -68,7 +67,7 @@ def open_batch(
     sample = None if defaults.system is None else build_prompt("Hi", system=defaults.system, raw=False)
     checkpoint = dry_run(config, defaults.keywords, sample).checkpoint
     stamp = RunStamp(_settings_digests(config, checkpoint, defaults), input_digest)
-    with open_results(target, stamp, partial(read_json_lines, source), encode) as results:
+    with open_results(target, stamp, partial(read_json_lines, source)) as results:
         yield BatchJob(config, defaults, source, results, total, checkpoint.config.max_positions)
 
 

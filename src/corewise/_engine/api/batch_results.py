@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from corewise._engine.outputs import Output
 from corewise._errors import CorewiseError
-from corewise._files import JsonLine
+from corewise._files import JsonLine, json_line
 from corewise._runtime import system
 from corewise._runtime.atomic import publish
 
@@ -31,8 +31,6 @@ _PRIVATE = 0o600
 Row: TypeAlias = Mapping[str, Any]
 Lines: TypeAlias = Callable[[], Iterator[JsonLine]]
 """Reads the input from its start."""
-EncodeRow: TypeAlias = Callable[[Row], str]
-"""Gives a row as a line of JSON, with the default separators of `json.dumps`."""
 
 
 class RunStamp(NamedTuple):
@@ -79,10 +77,8 @@ def outputs_of(row: Row) -> list[Row]:
 class ResultsFile:
     """A results file, created if need be and locked against other runs until it is closed."""
 
-    def __init__(
-        self, path: Path, stamp: RunStamp, lines: Lines, encode: EncodeRow, mode: int = 0o666
-    ) -> None:
-        self._path, self._stamp, self._lines, self._encode = path, stamp, lines, encode
+    def __init__(self, path: Path, stamp: RunStamp, lines: Lines, mode: int = 0o666) -> None:
+        self._path, self._stamp, self._lines = path, stamp, lines
         self._file = _open_locked(path, mode)
         self.counts = RowCounts()
 
@@ -104,15 +100,13 @@ class ResultsFile:
 
     def append(self, line: int, result: Row) -> None:
         row = {**self._stamp.heads(line)[0], **result}
-        self._write(self._encode(row).encode())
+        self._write(json_line(row).encode())
         self.counts.add(row)
 
     @contextmanager
     def revising(self) -> Iterator[Callable[[int, Row], None]]:
         """Yields a function that replaces a line's row. Call it in the order of the lines."""
-        with closing(
-            ResultsFile(self._draft_path, self._stamp, self._lines, self._encode, _PRIVATE)
-        ) as draft:
+        with closing(ResultsFile(self._draft_path, self._stamp, self._lines, _PRIVATE)) as draft:
             draft._validate()
             stored = self._stored()
             remaining = islice(stored, draft.counts.rows, None)
@@ -178,7 +172,7 @@ class ResultsFile:
 
     def _validate_head(self, start: bytes, line: JsonLine | None) -> None:
         for fields in self._stamp.heads(line.number) if line else ():
-            head = self._encode(fields).encode().removesuffix(b"}\n")
+            head = json_line(fields).encode().removesuffix(b"}\n")
             if start.startswith(head) or head.startswith(start):
                 return
         found = _HEAD.match(start)
@@ -195,8 +189,8 @@ class ResultsFile:
 
 
 @contextmanager
-def open_results(path: Path, stamp: RunStamp, lines: Lines, encode: EncodeRow) -> Iterator[ResultsFile]:
-    with closing(ResultsFile(path, stamp, lines, encode)) as results:
+def open_results(path: Path, stamp: RunStamp, lines: Lines) -> Iterator[ResultsFile]:
+    with closing(ResultsFile(path, stamp, lines)) as results:
         results.resume()
         yield results
         results.sync()
