@@ -1,4 +1,4 @@
-"""The server as a Ray Serve application, for replicas across a cluster. docs/replicas.md is the guide."""
+"""The server as a Ray Serve application, for replicas across a cluster. docs/scaling.md is the guide."""
 
 import json
 import logging

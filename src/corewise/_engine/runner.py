@@ -96,8 +96,8 @@ class LocalRunner(ModelRunner):
         else:
             self.team.run(self._program)
         self.native_s += perf_counter() - start
-        for chore in self.post_step_hooks:
-            chore()
+        for hook in self.post_step_hooks:
+            hook()
         return self._sampler.tokens()
 
     def measure_roofline(self) -> Roofline:

@@ -127,7 +127,7 @@ class InProcessBench:
             "weight_bytes": self.llm.weight_bytes,
         }
         if driver := getattr(self._engine.runner, "driver", None):
-            chosen |= {"ranks": len(driver.seats), "threads": min(seat.threads for seat in driver.seats)}
+            chosen |= {"ranks": len(driver.seats), "threads": min(info.threads for info in driver.seats)}
         elif team := getattr(self._engine.runner, "team", None):
             chosen["threads"] = team.size
         return all_settings({**self._arguments, **chosen})
