@@ -14,6 +14,9 @@ from support.kernels import TARGETS, Guarded, runnable
 from support.models import write_model
 from support.qemu import QemuTeam
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on the other workers' cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):

@@ -63,15 +63,15 @@ class Layer:
         weights = SimpleNamespace(vector=lambda weight: self.vectors.get(weight.name, key_bias))
         self.params, self.weights = step.params, step.kernel_weights(weights, rope, self.format)
         self.width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-        stale = np.full((512, self.width), 1e30, np.float32)
+        stale = np.full((kernels.PAGE_TOKENS, self.width), 1e30, np.float32)
         stale[::3] = np.nan
-        self.step([(stale, 0, range(8))])
-        self.step([(stale, 0, range(8, 16))])
+        for half in (range(8), range(8, 16)):
+            self.step([(stale, 0, [page]) for page in half])
 
     def step(self, chunks):
         """Each chunk is rows of the QKV product, their first position, and their sequence's pages."""
         batch = BatchArrays(
-            BatchCapacity(CONTEXT, 4, CONTEXT),
+            BatchCapacity(CONTEXT, 8, CONTEXT),
             vocab_size=1,
             pages=PAGES,
             block_tokens=kernels.block_tokens(self.heads),

@@ -6,7 +6,10 @@ import pytest
 from corewise._engine.request_options import SamplingParams
 from corewise._engine.sampling import Sampler, SampleRequest, SamplerState
 from corewise._kernels import NO_TOKEN
-from corewise._runtime.team import Program
+from corewise._runtime.cpu import host_isas
+from corewise._runtime.team import Program, Team
+from corewise._runtime.topology import detect_topology
+from support.qemu import QemuTeam
 
 VOCAB = 1003
 ROWS = 500
@@ -55,10 +58,14 @@ def logits():
 )
 def test_draws_follow_the_exact_distribution(team, logits, sampling):
     sampler_state, count = SamplerState(sampling, 0, 0, []), 10_000
-    seen = np.bincount(
-        draw(team, logits, [SampleRequest(0, sampler_state, position) for position in range(count)]),
-        minlength=VOCAB,
-    )
+    requests = [SampleRequest(0, sampler_state, position) for position in range(count)]
+    if isinstance(team, QemuTeam):  # too slow for statistics, so it must give the host's very tokens
+        with Team(host_isas()[0], detect_topology(), 1) as host:
+            tokens = draw(host, logits, requests)
+        assert draw(team, logits, requests[:ROWS]) == tokens[:ROWS]
+    else:
+        tokens = draw(team, logits, requests)
+    seen = np.bincount(tokens, minlength=VOCAB)
     expected = distribution(logits, sampling) * count
     assert not seen[expected == 0].any()
     assert seen[expected > 15].all()

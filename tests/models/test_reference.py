@@ -50,7 +50,7 @@ def test_gpt2_gives_the_same_greedy_text(model):
     inputs = tokenizer(prompt, return_tensors="pt")
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     theirs = loaded.generate(**inputs, max_new_tokens=64, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-    with LLM(model, weights="fp32", kv="fp32") as llm:
+    with LLM(model, weights="fp32", kv="fp32", threads=1) as llm:
         ours = llm.generate(prompt, max_tokens=64, temperature=0)
     assert ours.token_ids == theirs.tolist()
     assert ours.text == tokenizer.decode(theirs, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -58,7 +58,7 @@ def test_gpt2_gives_the_same_greedy_text(model):
 
 @pytest.fixture(scope="module")
 def exact():
-    with LLM(SMOL, weights="fp32", kv="fp32") as llm:
+    with LLM(SMOL, weights="fp32", kv="fp32", threads=1) as llm:
         yield llm
 
 
@@ -89,5 +89,5 @@ def test_smollm_gives_the_same_greedy_text(exact):
 def test_smollm_at_the_defaults_stays_close_on_its_own_answer(exact):
     prompt = model_of(exact).prompts.chat(QUESTION, None, 100).tokens
     tokens = prompt + exact.generate(prompt, max_tokens=200, temperature=0, ignore_eos=True).token_ids
-    with LLM(SMOL) as llm:
+    with LLM(SMOL, threads=1) as llm:
         assert kl_divergence(exact.logits(tokens)[len(prompt) :], llm.logits(tokens)[len(prompt) :]) < 0.1
