@@ -6,7 +6,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # pip's variables, unlike its flags, also reach the environment in which it builds the project.
 INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/python -m pip install --quiet --no-compile
 
-.PHONY: run test lint test-arm test-server test-cluster test-reference test-rest benchmark constraints
+.PHONY: run test lint test-arm test-server test-cluster test-reference test-integration benchmark constraints
 
 run: .venv/.with-
 	$(BIN)/corewise run $(MODEL)
@@ -32,9 +32,9 @@ test-cluster: .venv/.with-test .venv/.with-mpi .venv/.with-ray
 test-reference: .venv/.with-test .venv/.with-reference
 	$(BIN)/pytest -m reference
 
-# The four above as one run, so that no core waits for the end of a stage.
-test-rest: .venv/.with-test .venv/.with-server-test .venv/.with-mpi .venv/.with-ray .venv/.with-reference
-	$(BIN)/pytest $(PARALLEL) -m 'outside or arm or cluster or reference'
+# The three above as one run, so that no core waits for the end of a stage.
+test-integration: .venv/.with-test .venv/.with-server-test,mpi,ray,reference
+	$(BIN)/pytest $(PARALLEL) -m 'outside or cluster or reference'
 
 benchmark: .venv/.with-reference .venv/.with-benchmarks
 	$(BIN)/python -m benchmarks.compare $(ARGS)
