@@ -442,6 +442,7 @@ REFUSED = {
         "already quantized",
     ),
     "awq's memory": (lambda to: write_quantized(to, "awq")[0], "", _TOO_MUCH, "of memory"),
+    "gptq's memory": (lambda to: write_quantized(to, act_order=True)[0], "", _TOO_MUCH, "of memory"),
     "saved file's memory": (lambda to: shutil.copy(FIXTURE, to / "a.cw"), ":a.cw", _TOO_MUCH, "of memory"),
     "names": (_misnamed, "", {}, "lacks the tensor"),
     "truncated": (_truncated, "", {}, "truncated"),

@@ -15,6 +15,7 @@ from corewise._checkpoints.container import VERSION, Container, checksum, is_con
 from corewise._checkpoints.gguf.header import MAGIC
 from corewise._checkpoints.gguf.model import RemoteTensors
 from corewise._checkpoints.hub import Snapshot, is_repo_id
+from corewise._checkpoints.packed import GPTQ_BITS
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import SafetensorsHeader
 from corewise._checkpoints.source import Download, LocalFolder, Source, offering_to_discard
@@ -44,6 +45,8 @@ class Checkpoint(ABC):
     """Where the tokenizer and the chat template are: in a folder, or in what was read from a file."""
     keeps_formats: bool
     """Whether `auto` runs the tensors as they are stored: those of a GGUF or of a quantized model."""
+    least_bits = 0
+    """If the exact size of its weights depends on their values: the fewest bits that a weight can take."""
     fingerprint: str
     """Changes whenever the config or the weights can have changed, and costs no read of them."""
 
@@ -91,7 +94,10 @@ class TransformersCheckpoint(Checkpoint):
         config = self._read_fields(_CONFIG)
         self.config, self.config_json = PretrainedConfig.parse(config, families), config.members
         self._files = WeightFiles(name, source, config)
-        self.keeps_formats = self._files.is_quantized
+        quantization = self._files.quantization
+        self.keeps_formats = quantization is not None
+        if quantization:
+            self.least_bits = min(GPTQ_BITS) if quantization.is_mixed else quantization.bits
         generation = self._read_fields(_GENERATION) if source.has(_GENERATION) else ConfigReader({}, name)
         self.generation = GenerationConfig.parse(generation, config, self.config.vocab_size)
         tokenizer = (_TOKENIZER,) if source.has(_TOKENIZER) else _OLDER_TOKENIZER

@@ -29,25 +29,23 @@ class WeightFiles:
         """`config` is the whole of config.json."""
         self._model, self._source = model, source
         self._has_conv1d = config.get("model_type") == "gpt2"
-        self._quantization = declared_quantization(config)
+        self.quantization = declared_quantization(config)
         entry = self._first_of(_USUAL_NAMES)
-        if entry is None or self._quantization is None:
+        if entry is None or self.quantization is None:
             settings = self._read_settings()
             if settings is not None:
-                self._quantization = self._quantization or parse_quantization(settings)
-            if self._quantization:
-                entry = entry or self._first_of(_autogptq_names(self._quantization, settings))
+                self.quantization = self.quantization or parse_quantization(settings)
+            if self.quantization:
+                entry = entry or self._first_of(_autogptq_names(self.quantization, settings))
         if entry is None:
             raise CorewiseError(f"{model} has neither {' nor '.join(_USUAL_NAMES)}. Fetch its weights.")
         self._index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
         self.names = sorted(set(self._index.values())) if self._index else [entry]
         self.download = Download(source, self.names, lambda paths: Shards(model, paths, self._index))
-        self.is_quantized = self._quantization is not None
-        """Whether `auto` should run the tensors as they are stored."""
 
     def identify(self) -> str:
         """Text that changes whenever the weights can have changed, or what they mean."""
-        return f"{self._source.identify(self.names)} {self._quantization}"
+        return f"{self._source.identify(self.names)} {self.quantization}"
 
     def open(self) -> Tensors:
         """Reads and checks the headers. Files on the hub are downloaded when a value is first read."""
@@ -56,8 +54,8 @@ class WeightFiles:
             shards = RemoteShards(self._model, self.download.peek(), self._index, self.download)
         else:
             shards = self.download()
-        if self._quantization:
-            return PackedTensors(shards, self._quantization, has_conv1d=self._has_conv1d)
+        if self.quantization:
+            return PackedTensors(shards, self.quantization, has_conv1d=self._has_conv1d)
         if any(name.endswith(".qweight") for name in shards):
             raise CorewiseError(
                 f"{self._model} has quantized weights, but neither a quantization_config in its config.json "

@@ -36,6 +36,20 @@ class KVBudget(NamedTuple):
         return self.pages * model.paging.footprint(self.context) // target.paging.footprint(self.context)
 
 
+def require_memory(name: str, models: list[MemoryRequirements], kv_bytes: int, available: int) -> float:
+    """Refuses models that do not fit with so large a KV cache. Returns the most that it could have."""
+    weights = sum(model.weights for model in models)
+    spare = available - weights - sum(model.buffers for model in models) - _INTERPRETER_BYTES
+    if kv_bytes > spare:
+        raise CorewiseError(
+            f"{name} needs {format_bytes(available - spare + kv_bytes)} of memory "
+            f"({format_bytes(weights)} of weights, {format_bytes(kv_bytes)} of KV cache, "
+            f"the rest to work in), but {format_bytes(available)} is available. "
+            "Use a smaller model, smaller weights, or a smaller max_context or kv_memory."
+        )
+    return spare
+
+
 def plan_memory(
     name: str,
     target: MemoryRequirements,
@@ -53,16 +67,9 @@ def plan_memory(
     def context_bytes(tokens: int) -> int:
         return sum(model.page * model.paging.footprint(tokens) for model in models)
 
-    weights = sum(model.weights for model in models)
-    spare = available - weights - sum(model.buffers for model in models) - _INTERPRETER_BYTES
     least_kv = context_bytes(max_context or 1)
-    if (kv_bytes := kv_memory or least_kv) > spare:
-        raise CorewiseError(
-            f"{name} needs {format_bytes(available - spare + kv_bytes)} of memory "
-            f"({format_bytes(weights)} of weights, {format_bytes(kv_bytes)} of KV cache, "
-            f"the rest to work in), but {format_bytes(available)} is available. "
-            "Use a smaller model, smaller weights, or a smaller max_context or kv_memory."
-        )
+    kv_bytes = kv_memory or least_kv
+    spare = require_memory(name, models, kv_bytes, available)
     if kv_bytes < least_kv:
         raise CorewiseError(
             f"kv_memory is {format_bytes(kv_bytes)}, but a context of {max_context or PAGE_TOKENS:,} "

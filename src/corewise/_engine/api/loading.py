@@ -1,5 +1,6 @@
 """From a model's name to a running engine. All that can be refused is refused before any weight is read."""
 
+import math
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._engine.config import EngineConfig
 from corewise._engine.engine import Engine, EngineCore
 from corewise._engine.machine import Machine
-from corewise._engine.memory import KVBudget, MemoryRequirements, plan_memory
+from corewise._engine.memory import KVBudget, MemoryRequirements, plan_memory, require_memory
 from corewise._engine.pages import PagingSpec
 from corewise._engine.runner import LocalRunner
 from corewise._engine.tiering import ResidentModel, place_in_tiers
@@ -121,6 +122,7 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
     """`models` are the target and any draft model."""
     isa, checkpoint = trusted_isa(), models[0].checkpoint
     placement = place(detect_topology(), cores=config.cores, numa=config.numa, threads=config.threads)
+    _refuse_if_too_large(models[0], config, placement.topology.memory_bytes)
     loaders = [model.loader(config) for model in models]
     needs = [model.memory_requirements(loader, config) for model, loader in zip(models, loaders, strict=True)]
 
@@ -149,3 +151,11 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
         core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)
         engine = Engine(core, config.batch_window_ms / 1000, resources.pop_all())
     return StartedEngine(engine, [sum(each.weights for each in needs)], loaders[0].digest)
+
+
+def _refuse_if_too_large(model: ModelSource, config: EngineConfig, memory_bytes: int) -> None:
+    """Sizing a GPTQ model exactly reads its tensors, and so downloads them. A lower bound does not."""
+    if bits := model.checkpoint.least_bits:
+        weights = sum(math.prod(weight.shape) for weight in model.graph.weights) * bits // 8
+        least = MemoryRequirements(weights, buffers=0, page=0)
+        require_memory(model.checkpoint.name, [least], config.kv_bytes or 0, memory_bytes)
