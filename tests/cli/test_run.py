@@ -12,9 +12,9 @@ import pytest
 
 from corewise import LLM, __version__
 from corewise._cli import run as run_command
-from corewise._cli import terminal
 from corewise._cli.flags import ModelFlags, SamplingFlags
 from corewise._engine.request_options import Keywords
+from corewise._files import json_line
 from support.models import write_model
 from support.replies import THOUGHT, TOOLS, saying, thinker
 
@@ -201,7 +201,7 @@ def test_warnings_go_to_stderr(run, monkeypatch):
 
 def test_json_is_strict_and_on_one_line():
     value = {"p": float("-inf"), "text": "é\n\x9b\u2028\ud800"}
-    assert terminal.json_line(value) == '{"p": null, "text": "é\\n\\u009b\\u2028\\ud800"}\n'
+    assert json_line(value) == '{"p": null, "text": "é\\n\\u009b\\u2028\\ud800"}\n'
 
 
 def test_a_profile_goes_to_stderr_or_into_the_json(run, llm):
