@@ -32,9 +32,9 @@ test-cluster: .venv/.with-test .venv/.with-mpi .venv/.with-ray
 test-reference: .venv/.with-test .venv/.with-reference
 	$(BIN)/pytest -m reference
 
-# The three above as one run, so that no core waits for the end of a stage.
+# The three above as one run. Their tests often wait for processes and downloads, hence the third worker.
 test-integration: .venv/.with-test .venv/.with-server-test,mpi,ray,reference
-	$(BIN)/pytest $(PARALLEL) -m 'outside or cluster or reference'
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'outside or cluster or reference'
 
 benchmark: .venv/.with-reference .venv/.with-benchmarks
 	$(BIN)/python -m benchmarks.compare $(ARGS)
