@@ -59,7 +59,7 @@ def index(*shards):
 def test_weights_are_found_but_not_fetched(tmp_path, files, names):
     found = find(source := Published(tmp_path, files))
     assert found.names == (names or list(files)[:1])
-    assert found.is_quantized == (names is None)
+    assert bool(found.quantization) == (names is None)
     assert all(name.endswith(".json") for name in source.fetched)
 
 
