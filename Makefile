@@ -5,6 +5,8 @@ BIN := .venv/bin
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # pip's variables, unlike its flags, also reach the environment in which it builds the project.
 INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/python -m pip install --quiet --no-compile
+# Modules are compiled when first imported. Without the bytecode, every process of the tests would do it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint test-arm test-server test-cluster test-reference test-integration benchmark constraints
 
