@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -81,6 +82,9 @@ def test_killing_one_of_two_fails_only_its_begun_streams(tiny_model, llm):
                 wait_until(
                     lambda: len(outcomes) >= 16 and served.metric("waiting_samples", instance_id="0") > 2
                 )
+                # Its queue may have drained since that reading. Stopped, it gathers new requests.
+                victim.suspend()
+                time.sleep(1)
                 victim.kill()
                 at_the_kill = len(outcomes)
                 wait_until(lambda: len(outcomes) >= at_the_kill + 24)
