@@ -22,7 +22,10 @@ from corewise._checkpoints.gguf.header import read_header
 from corewise._text import Tokenizer
 from corewise._text.vocabularies.byte_level import PRE_TOKENIZERS
 
-VOCABULARIES = "llama-bpe llama-spm qwen2 phi-3 baichuan gpt-2 gpt-neox falcon mpt starcoder command-r"
+VOCABULARIES = """
+llama-bpe llama-spm qwen2 qwen35 gemma-4 phi-3 baichuan gpt-2 gpt-neox falcon mpt starcoder refact command-r
+deepseek-llm deepseek-coder
+"""
 
 SENTENCES = """\
 I'VE said it: they'Re late, aren't they? It's 12:30 — $1,234,567.89 (±0.5%), or 3.14159e-10.
@@ -41,7 +44,7 @@ def texts(metadata: Mapping[str, Any]) -> dict[str, str]:
     draw = random.Random(0)
     calibration = (files("corewise._models.convert") / "calibration.txt").read_text(encoding="utf-8")
     starts = (draw.randrange(len(SENTENCES)) for _ in range(10_000))
-    gaps = ["", "", "", " ", "  ", "\n", "\t", " \n\n ", " " * 19, "\n" * 5]
+    gaps = ["", "", "", " ", "  ", "\n", "\t", " \n\n ", " " * 19, "\n" * 5, "\n" * 37, "1234567"]
     jumble = [SENTENCES[start : start + draw.randint(1, 9)] + draw.choice(gaps) for start in starts]
     kinds = zip(metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"], strict=True)
     specials = [token for token, kind in kinds if kind in (3, 4) and not token.startswith("[PAD")] or [""]

@@ -50,7 +50,6 @@ def test_limits(members, vocab_size, max_positions):
             {"model_type": "gemma3", "text_config": {"vocab_size": 0}},
             "text_config: vocab_size must be .* not 0",
         ),
-        ({"compression_config": {"format": "pack-quantized"}}, "already quantized"),
         ({"model_type": "chatglm", "quantization_bit": 4}, "already quantized"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "do not generate text"),
         ({"transformers_weights": "other.safetensors"}, "another file name"),

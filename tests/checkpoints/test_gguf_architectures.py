@@ -91,16 +91,6 @@ def test_baichuan_13b_has_alibi(tmp_path, layers, alibi):
 
 
 @pytest.mark.parametrize(
-    ("case", "ends"), [("phi3", {0, 1}), ("gpt-oss", {0, 2}), ("gemma3", {0, 3}), ("gpt2", {0})]
-)
-def test_the_end_tokens_that_conversion_loses(tmp_path, case, ends):
-    tokens = ["</s>", "<|end|>", "<|call|>", "<end_of_turn>"]
-    metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}
-    model = ModelSource.open(write_case(tmp_path / "a.gguf", case, **metadata))
-    assert model.checkpoint.generation.eos_token_ids == ends
-
-
-@pytest.mark.parametrize(
     ("case", "edit", "message"),
     [
         ("gpt-oss", lambda t: quantize(t, pattern="gate_exps"), "in different types or shapes"),

@@ -49,6 +49,16 @@ def pieces(metadata, text, *, add_special_tokens=False):
     return "|".join(tokenizer.token_bytes(token).decode() for token in ids)
 
 
+def test_gemma4_merges_pieces_by_a_list_and_always_starts_with_bos(llama):
+    metadata = extended(llama, {"<turn|>": CONTROL, "<|tool_response>": USER_DEFINED})
+    metadata = changed(metadata, model="gemma4", merges=["o r", "▁ w", "▁w or"], add_bos_token=False)
+    text = "Hello world\n<turn|>"
+    assert pieces(metadata, text, add_special_tokens=True) == "<s>|H|e|l|l|o| wor|l|d|\n|<turn|>"
+    tokenizer = Tokenizer.load(metadata)
+    assert tokenizer.eos_token_ids == {2, 282, 283}
+    assert tokenizer.decode(tokenizer.encode(f" {SAMPLE}", add_special_tokens=False)) == f" {SAMPLE}"
+
+
 @pytest.mark.parametrize(("name", "original"), [("gpt2", "byte_level"), ("llama", "sentencepiece")])
 def test_a_converted_tokenizer_equals_its_original(request, name, original):
     ours, original = Tokenizer.load(request.getfixturevalue(name)), request.getfixturevalue(original)
@@ -77,6 +87,12 @@ def test_padding_of_an_older_type_leaves_the_fingerprint_alone(gpt2, byte_level)
         ("qwen2", "He|'S| myCar|`/\n| | |1|2|3|4|5|.| a"),
         ("gpt-4o", "He'S| my|Car|`/\n| | |123|45|.| a"),
         ("tekken", "He|'S| my|Car|`/\n| | |1|2|3|4|5|.| a"),
+        ("tekken-num3", "He|'S| my|Car|`/\n| | |12|345|.|678|901| |2|345| a"),
+        ("lfm2", "He|'S| myCar|`/\n| | |123|45|.| a"),
+        ("qwen2", "a|\u0301b|!\u0301"),
+        ("qwen35", "a\u0301b|!\u0301|1|2"),
+        ("deepseek-llm", "He|'|S| myCar|`/|\n|  |12345|.| a| |天気|\t "),
+        ("deepseek-v3", "He|'S| myCar|`/\n|  |123|45|.a| |天気の|b"),
     ],
 )
 def test_words(pre, words):
@@ -139,6 +155,14 @@ def test_end_tokens_and_hidden_tokens(gpt2, kinds, ends, shown):
     assert (tokenizer.eos_token_ids, tokenizer.decode([324, 325, 326])) == ({0, 2} | ends, shown)
 
 
+@pytest.mark.parametrize(
+    ("pre", "ends"), [("glm4", {324, 325}), ("chatglm-bpe", {324, 325}), ("dbrx", set())]
+)
+def test_only_glm_ends_where_the_next_turn_opens(gpt2, pre, ends):
+    metadata = extended(gpt2, dict.fromkeys(["<|user|>", "<|observation|>"], CONTROL))
+    assert Tokenizer.load(changed(metadata, pre=pre)).eos_token_ids == {0, 2} | ends
+
+
 def test_a_declared_end_of_turn_ends_and_a_padding_token_is_still_text(gpt2):
     tokenizer = Tokenizer.load(changed(gpt2, eot_token_id=np.uint32(1), padding_token_id=3 + ord("!")))
     assert (tokenizer.eos_token_ids, tokenizer.decode([3 + ord("!")])) == ({0, 1, 2}, "!")
@@ -167,8 +191,8 @@ def test_templates(llama):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("gpt2", {"model": "bert"}, "'bert', and only gpt2 and llama"),
-        ("gpt2", {"pre": "novel"}, "'novel', and only these are supported: bloom, .* qwen2"),
+        ("gpt2", {"model": "bert"}, "'bert', and only gpt2, llama, gemma4"),
+        ("gpt2", {"pre": "novel"}, "pre-tokenizer, 'novel', is not supported"),
         ("gpt2", {"tokens": None}, "tokens is missing"),
         ("gpt2", {"merges": None}, "merges is missing"),
         ("gpt2", {"merges": ["x y"]}, "'x y' does not make a token"),

@@ -15,7 +15,7 @@ from corewise._checkpoints.container import VERSION, Container, checksum, is_con
 from corewise._checkpoints.gguf.header import MAGIC
 from corewise._checkpoints.gguf.model import RemoteTensors
 from corewise._checkpoints.hub import Snapshot, is_repo_id
-from corewise._checkpoints.packed import GPTQ_BITS
+from corewise._checkpoints.packed import GPTQ_BITS, Quantization
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import SafetensorsHeader
 from corewise._checkpoints.source import Download, LocalFolder, Source, offering_to_discard
@@ -45,6 +45,8 @@ class Checkpoint(ABC):
     """Where the tokenizer and the chat template are: in a folder, or in what was read from a file."""
     keeps_formats: bool
     """Whether `auto` runs the tensors as they are stored: those of a GGUF or of a quantized model."""
+    quantization: Quantization | None = None
+    """What its config, or a file beside it, declares."""
     least_bits = 0
     """If the exact size of its weights depends on their values: the fewest bits that a weight can take."""
     fingerprint: str
@@ -94,7 +96,7 @@ class TransformersCheckpoint(Checkpoint):
         config = self._read_fields(_CONFIG)
         self.config, self.config_json = PretrainedConfig.parse(config, families), config.members
         self._files = WeightFiles(name, source, config)
-        quantization = self._files.quantization
+        self.quantization = quantization = self._files.quantization
         self.keeps_formats = quantization is not None
         if quantization:
             self.least_bits = min(GPTQ_BITS) if quantization.is_mixed else quantization.bits

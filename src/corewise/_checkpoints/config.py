@@ -43,7 +43,7 @@ class PretrainedConfig(ConfigReader):
 
 def _refuse_other_weights(config: ConfigReader) -> None:
     """Refuses by the config what the tensors would reveal only after their download."""
-    for key in ("compression_config", "quantization", "quantization_bit"):
+    for key in ("quantization", "quantization_bit"):
         if config.get(key):
             raise CorewiseError(
                 f"{config.source} has {key}: the model is already quantized, in a way that is not supported. "

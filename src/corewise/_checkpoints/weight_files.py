@@ -21,7 +21,8 @@ from corewise._files import read_json
 
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _INDEX = ".index.json"
-_SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and AutoAWQ's
+_SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+"""AutoGPTQ's, AutoAWQ's and ModelOpt's."""
 
 
 class WeightFiles:

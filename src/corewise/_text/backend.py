@@ -33,6 +33,9 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     """The text of `bos_token`, `eos_token` and their like, each stored as a string or as an object."""
+    for key in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(more := config.get(key), dict):  # a list there has tokens with no names
+            config = {**config, **more}
     texts = {
         name: token.get("content") if isinstance(token, dict) else token
         for name, token in config.items()

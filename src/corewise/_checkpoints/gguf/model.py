@@ -27,15 +27,6 @@ _SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-# The converter keeps only one of a model's end tokens, so the others go by their text, as in llama.cpp.
-_END_TOKENS = {
-    "llama": {"<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>"},
-    "phi3": {"<|endoftext|>", "<|end|>", "<|im_end|>"},
-    "gpt-oss": {"<|endoftext|>", "<|return|>", "<|call|>"},
-    **{name: {"<|endoftext|>", "<|im_end|>"} for name in ("qwen2", "qwen3", "qwen3moe")},
-    **{name: {"<eos>", "<end_of_turn>"} for name in ("gemma", "gemma2", "gemma3")},
-    **{name: {"<|endoftext|>", "<|user|>", "<|observation|>"} for name in ("glm4", "chatglm")},
-}
 
 
 def is_gguf(path: Path) -> bool:
@@ -104,16 +95,9 @@ class Gguf:
         hparams.refuse_unread()
         self.config = ConfigReader(mapping.config, name)
         generation = {theirs: general.get(f"general.sampling.{ours}") for theirs, ours in _SAMPLING.items()}
-        self.generation = ConfigReader(
-            generation | {"eos_token_id": self._end_tokens(general, architecture)}, name
-        )
-
-    def _end_tokens(self, general: ConfigReader, architecture: str) -> list[Any]:
-        named = [general.get(f"tokenizer.ggml.{kind}_token_id", -1) for kind in ("eos", "eot", "eom")]
-        tokens, ends = self.metadata.get("tokenizer.ggml.tokens"), _END_TOKENS.get(architecture, ())
-        if not isinstance(tokens, list):
-            return named
-        return named + [index for index, token in enumerate(tokens) if token in ends]
+        # The converter keeps only these end tokens. The tokenizer finds a model's others by their text.
+        ends = [general.get(f"tokenizer.ggml.{kind}_token_id", -1) for kind in ("eos", "eot", "eom")]
+        self.generation = ConfigReader(generation | {"eos_token_id": ends}, name)
 
 
 class RemoteTensors(Tensors):

@@ -10,6 +10,8 @@ from corewise._text.vocabularies.vocabulary import Replacement, TokenizerSpec, T
 
 SENTENCEPIECE_CLASS, TIKTOKEN_CLASS = "ChatGLMTokenizer", "ChatGLM4Tokenizer"
 PREFIX = ("[gMASK]", "<sop>")
+ENDS = ("<|user|>", "<|observation|>")
+"""An answer ends where the model opens the next turn."""
 
 _ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
 _SPECIALS = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop", *_ROLES)
@@ -41,9 +43,7 @@ def mark_specials(vocabulary: Vocabulary) -> None:
 
 
 def with_chat_settings(spec: TokenizerSpec) -> TokenizerSpec:
-    """An answer ends where the model opens the next turn."""
-    ends = {*spec.ends, "<|user|>", "<|observation|>"}
-    return replace(spec, ends=ends, rewrite=Replacement("[gMASK]sop", "".join(PREFIX)))
+    return replace(spec, ends={*spec.ends, *ENDS}, rewrite=Replacement("[gMASK]sop", "".join(PREFIX)))
 
 
 def chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:

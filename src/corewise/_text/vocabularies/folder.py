@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from corewise._checks import ConfigReader
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, read_json, read_text
 from corewise._text.backend import bytes_to_unicode, named_tokens, read_config, read_optional
-from corewise._text.vocabularies import baichuan, byte_level, chatglm, pieces
+from corewise._text.vocabularies import baichuan, byte_level, chatglm, pieces, tekken
 from corewise._text.vocabularies.sentencepiece import SentencePiece
 from corewise._text.vocabularies.vocabulary import (
     Json,
@@ -26,7 +27,12 @@ MAX_VOCABULARY_BYTES = 16_000_000  # and in the other formats, 5 MB
 
 _FLAGS = ("single_word", "lstrip", "rstrip")
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
-_PRE_TOKENIZER_BY_CLASS = {"GPT2Tokenizer": "gpt-2", "GPTNeoXTokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
+_PRE_TOKENIZER_BY_CLASS = {
+    "GPT2Tokenizer": "gpt-2",
+    "GPTNeoXTokenizer": "gpt-2",
+    "Qwen2Tokenizer": "qwen2",
+    "Qwen3_5Tokenizer": "qwen35",
+}
 
 
 def read_spec(folder: Path) -> TokenizerSpec:
@@ -36,18 +42,23 @@ def read_spec(folder: Path) -> TokenizerSpec:
         "tokenizer.json": _from_json,
         "tokenizer.model": _from_tiktoken if is_tiktoken else _from_sentencepiece,
         "vocab.json": _from_merges,
+        "tekken.json": _from_tekken,
     }
     for name, read in readers.items():
         if os.path.lexists(path := folder / name):
             with reporting_errors(str(path)):
                 return read(path, config)
     raise CorewiseError(
-        f"{folder} has no tokenizer.json, tokenizer.model or vocab.json. Copy one from the original model."
+        f"{folder} has no tokenizer.json, tokenizer.model, vocab.json or tekken.json. "
+        "Copy one from the original model."
     )
 
 
 def implied_template(folder: Path, config: Mapping[str, Any]) -> tuple[str | None, dict[str, str]]:
-    """The Jinja of a chat format that a model keeps in its code, and the tokens that it names."""
+    """The Jinja that a model keeps with its processor or in its code, and the tokens that it names."""
+    for path in (folder / "chat_template.json", folder / "processor_config.json"):
+        if jinja := ConfigReader(read_optional(path), str(path)).text("chat_template", ""):
+            return jinja, named_tokens(config)
     if os.path.lexists(folder / "tokenizer.json"):  # which would not know the tokens that these rely on
         return None, {}
     if not (ids := baichuan.role_ids(folder, config)):
@@ -99,6 +110,11 @@ def _from_tiktoken(path: Path, config: Json) -> TokenizerSpec:
     _add_tokens(vocabulary, path.parent, config)
     pipeline = byte_level.pipeline(vocabulary.ids(), merges, byte_level.PRE_TOKENIZERS["glm4"])
     return chatglm.with_chat_settings(_spec(path, vocabulary, pipeline, config))
+
+
+def _from_tekken(path: Path, config: Json) -> TokenizerSpec:
+    vocabulary, pipeline = tekken.parse(read_json(path, MAX_TOKENIZER_BYTES))
+    return _spec(path, vocabulary, pipeline, tekken.NAMED_TOKENS | config)
 
 
 def _from_merges(path: Path, config: Json) -> TokenizerSpec:
@@ -171,7 +187,8 @@ def _listed(folder: Path, config: Mapping[str, Any]) -> Iterator[tuple[int, Mapp
 
 
 def _additional(config: Mapping[str, Any]) -> list[str]:
-    listed = config.get("additional_special_tokens") or []
+    extra = config.get("extra_special_tokens")  # transformers 5's name. An object there holds named tokens.
+    listed = (extra if isinstance(extra, list) else None) or config.get("additional_special_tokens") or []
     if not isinstance(listed, list):
         raise ValueError("additional_special_tokens in its config is not a list")
     texts = (token.get("content") if isinstance(token, dict) else token for token in listed)

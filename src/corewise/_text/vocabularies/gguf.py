@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _checks as check
+from corewise._errors import CorewiseError
 from corewise._text.vocabularies import byte_level, chatglm, pieces
 from corewise._text.vocabularies.vocabulary import (
     MAX_TOKENS,
@@ -26,28 +27,33 @@ _PREFIX = "tokenizer.ggml."
 _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 _NO_ID = (-1, 2**32 - 1)
-_BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken", "pixtral")
+_BOS_BY_DEFAULT = ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "tekken", "tekken-num3", "pixtral")
+_GLM = ("chatglm-bpe", "glm4", "glm5")
 
 # A GGUF has one `eos_token_id` where a generation_config.json has a list, so the others go by name.
 _END_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|im_end|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"),
+    *("<turn|>", "<|tool_response>"),
 }
 
 
 @reporting_errors(_NAME)
 def read_spec(metadata: Metadata) -> TokenizerSpec:
-    model = _text(metadata, "model")
-    if model not in ("gpt2", "llama"):
-        raise ValueError(f"{_PREFIX}model is {model!r:.80}, and only gpt2 and llama are supported")
+    model, pre = _text(metadata, "model"), _text(metadata, "pre")
+    pipelines = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+    if model not in pipelines:
+        raise ValueError(f"{_PREFIX}model is {model!r:.80}, and only {', '.join(pipelines)} are supported")
     named, vocabulary = named_tokens(metadata), _vocabulary(metadata)
-    ends = _mark_end_tokens(vocabulary, named)
-    adds_bos = model == "llama" or _text(metadata, "pre") in _BOS_BY_DEFAULT
+    ends = _mark_end_tokens(vocabulary, named) | set(chatglm.ENDS if pre in _GLM else ())
+    if model == "gemma4":  # its first GGUFs wrongly say that it takes no BOS
+        metadata = {**metadata, f"{_PREFIX}add_bos_token": True}
+    adds_bos = model == "llama" or pre in _BOS_BY_DEFAULT
     vocabulary.prefix = _automatic_token(metadata, named, "bos", default=adds_bos)
     vocabulary.suffix = _automatic_token(metadata, named, "eos", default=False)
-    if is_chatglm3 := _text(metadata, "pre") == "chatglm-spm":
+    if is_chatglm3 := pre == "chatglm-spm":
         chatglm.mark_specials(vocabulary)
-    pipeline = _byte_level(metadata, vocabulary) if model == "gpt2" else _sentencepiece(metadata, vocabulary)
+    pipeline = pipelines[model](metadata, vocabulary)
     config = {role: token for role, token in named.items() if role in ("bos_token", "eos_token")}
     spec = TokenizerSpec(
         _NAME, vocabulary.to_json(pipeline), config, ends, _phi3_rewrite(metadata, vocabulary)
@@ -106,7 +112,7 @@ def _mark_end_tokens(vocabulary: Vocabulary, named: Mapping[str, str]) -> set[st
         index = vocabulary.tokens.index("</s>")
         if vocabulary.types[index] == TokenType.CONTROL:
             ends.add("</s>")
-        else:
+        elif "<|tool_response>" not in ends:  # Gemma 4 leaves its HTML tags to the merges
             vocabulary.types[index] = TokenType.USER_DEFINED
     return ends
 
@@ -135,11 +141,19 @@ def _phi3_rewrite(metadata: Metadata, vocabulary: Vocabulary) -> Callable[[str],
 def _byte_level(metadata: Metadata, vocabulary: Vocabulary) -> Json:
     name = _text(metadata, "pre") or "default"
     if name not in byte_level.PRE_TOKENIZERS:
-        known = ", ".join(sorted(byte_level.PRE_TOKENIZERS))
-        raise ValueError(f"{_PREFIX}pre is {name!r:.80}, and only these are supported: {known}")
-    ids, merges = vocabulary.ids(), _strings(metadata, "merges", 4 * MAX_TOKENS)
-    byte_level.check_merges(merges, ids)
-    return byte_level.pipeline(ids, merges, byte_level.PRE_TOKENIZERS[name])
+        raise CorewiseError(
+            f"The GGUF's pre-tokenizer, {name!r:.80}, is not supported. Use the model in safetensors, "
+            "whose tokenizer.json says how to cut words."
+        )
+    ids = vocabulary.ids()
+    return byte_level.pipeline(ids, _merges(metadata, ids), byte_level.PRE_TOKENIZERS[name])
+
+
+def _gemma4(metadata: Metadata, vocabulary: Vocabulary) -> Json:
+    """SentencePiece's spaces and fallback bytes, with a list of merges in place of scores."""
+    ids = vocabulary.ids()
+    model = pieces.bpe_with_merges(vocabulary, ids, _merges(metadata, ids))
+    return pieces.spacing("never") | {"model": model}
 
 
 def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> Json:
@@ -149,6 +163,12 @@ def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> Json:
     model = pieces.bpe(vocabulary, dict(zip(vocabulary.tokens, scores.tolist(), strict=True)))
     adds_space = _flag(metadata, "add_space_prefix", default=True)
     return pieces.spacing("always" if adds_space else "never") | {"model": model}
+
+
+def _merges(metadata: Metadata, ids: Mapping[str, int]) -> list[str]:
+    merges = _strings(metadata, "merges", 4 * MAX_TOKENS)
+    byte_level.check_merges(merges, ids)
+    return merges
 
 
 def _text(metadata: Metadata, key: str) -> str:

@@ -41,10 +41,15 @@ def has_bytes(ids: Mapping[str, int]) -> bool:
 
 def bpe(vocabulary: Vocabulary, scores: Mapping[str, float]) -> Json:
     """A model that merges the pieces in `scores`."""
-    ids, types = vocabulary.ids(), vocabulary.types
+    ids = vocabulary.ids()
+    merges = merges_by_score({piece: score for piece, score in scores.items() if piece in ids})
+    return bpe_with_merges(vocabulary, ids, merges)
+
+
+def bpe_with_merges(vocabulary: Vocabulary, ids: Mapping[str, int], merges: Sequence[str]) -> Json:
+    types = vocabulary.types
     unknown = vocabulary.tokens[types.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in types else None
     if not has_bytes(ids) and unknown not in ids:
         raise ValueError("it has neither a token for every byte nor one for unknown text")
-    merges = merges_by_score({piece: score for piece, score in scores.items() if piece in ids})
     fallback = {"byte_fallback": has_bytes(ids), "unk_token": unknown or None, "fuse_unk": True}
     return {"type": "BPE", "vocab": ids, "merges": merges} | fallback
