@@ -53,7 +53,6 @@ def main() -> None:
         BatchCapacity(256, 1, LENGTHS[-1]),
         vocab_size=1,
         pages=_PAGES,
-        block_tokens=kernels.block_tokens(_HEADS),
     )
     angles, workspace = (
         rope_angles(Rope(), 128, range(LENGTHS[-1]))[:, None],
@@ -62,11 +61,11 @@ def main() -> None:
     arguments = (
         out,
         qkv,
-        batch.token_count,
+        batch.rows.count,
         cache,
-        batch.metadata[0],
+        batch.rows.metadata[0],
         kernels.AttentionWeights(angles),
-        batch.blocks,
+        batch.rows.query_blocks(kernels.block_tokens(_HEADS)),
         workspace,
     )
     program = Program(

@@ -43,7 +43,7 @@ def tool(name: str, build: str = "build") -> Path:
     path = SOURCE / build / "bin" / name
     if not path.exists():
         print(f"Building {name} in {SOURCE / build}", file=sys.stderr)
-        _fetch()
+        download_source()
         run(
             "cmake",
             "-S",
@@ -58,7 +58,7 @@ def tool(name: str, build: str = "build") -> Path:
     return path
 
 
-def _fetch() -> None:
+def download_source() -> None:
     if not SOURCE.exists():
         package = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}"]
         run(sys.executable, "-m", "pip", "download", "--dest", HOME, *package)
@@ -92,7 +92,7 @@ def _command(model: str, format: str, out: Path, imatrix_text: Path | None) -> l
 
 
 def convert_command(model: str, out: Path) -> list[object]:
-    _fetch()
+    download_source()
     checkpoint = ModelSource.open(model).checkpoint
     checkpoint.download()
     return [

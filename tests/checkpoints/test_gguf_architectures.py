@@ -10,16 +10,16 @@ from corewise._checkpoints.gguf.header import read_header
 from corewise._engine.api.loading import ModelSource
 from corewise._models.convert.conversion import checked_tensors
 from corewise._models.graph import NumpyReference
-from support.families import VARIANTS, WINDOW, write_checkpoint
+from support.families import VARIANTS, WINDOW, random_tensors, write_checkpoint
 from support.gguf_cases import CASES, converted, quantize, write_case
 from support.gguf_files import write_file
 from support.layouts import (
     EXPERTS,
     HEADS,
     HIDDEN,
-    random_tensors,
 )
 from support.models import random_tokens
+from support.tiny import CONVERTED
 
 
 def logits(name):
@@ -29,7 +29,8 @@ def logits(name):
 
 
 def test_every_architecture_has_a_case():
-    assert {architecture for architecture, *_ in CASES.values()} == set(ARCHITECTURES)
+    laid_out_here = {architecture for architecture, *_ in CASES.values()}
+    assert laid_out_here | {architecture for _, architecture, *_ in CONVERTED} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -6,7 +6,7 @@ import pytest
 from corewise import LLM
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import KV_FORMATS
-from corewise._models.graph import KVCache
+from corewise._models.graph import CacheLayout
 from support.engine import engine_of, held, start_watched
 from support.models import random_tokens, write_model
 
@@ -56,7 +56,7 @@ def test_batching_chunks_cache_threads_preemption_and_speculation_change_nothing
         for (prompt, _), (output, rows) in zip(REQUESTS, wanted, strict=True):
             assert np.array_equal(llm.logits(prompt + output.token_ids)[len(prompt) - 1 : -1], rows)
 
-    few_pages = 5 * KVCache.page_bytes(ModelSource.open(tiny_model).graph, KV_FORMATS[kv])
+    few_pages = 5 * CacheLayout(ModelSource.open(tiny_model).graph, KV_FORMATS[kv]).page_bytes
     toggles = [
         {},
         {"batching": "static"},

@@ -9,7 +9,7 @@ from corewise._engine.api.loading import ModelSource
 from corewise._kernels import KV_FORMATS
 from corewise._measure.evaluate.likelihood import likelihoods
 from corewise._models.convert.conversion import checked_tensors
-from corewise._models.graph import KVCache, NumpyReference
+from corewise._models.graph import CacheLayout, NumpyReference
 from support.engine import engine_of, held, start_watched
 from support.models import kl_divergence, random_tokens, write_model
 from support.stored_logits import transformers_logits
@@ -39,7 +39,7 @@ def reference_logits(folder, tokens):
 
 
 def page_bytes(folder, kv):
-    return KVCache.page_bytes(ModelSource.open(folder).graph, KV_FORMATS[kv])
+    return CacheLayout(ModelSource.open(folder).graph, KV_FORMATS[kv]).page_bytes
 
 
 @pytest.mark.parametrize(("name", "unextended"), [("longrope", SHORT), ("dynamic", {})])

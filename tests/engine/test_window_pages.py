@@ -9,7 +9,7 @@ from corewise._engine.profile import _attended
 from corewise._engine.scheduler import BatchLimits, TokenBudget
 from corewise._models.graph import BatchCapacity, SequenceChunk
 from corewise._models.graph.batch import BatchArrays
-from corewise._models.graph.kv_cache import group_size
+from corewise._models.graph.kv_cache import group_capacity
 from support.simulation import Simulation
 
 MIXED, WINDOWED = (128, 128, None), (128,)
@@ -83,7 +83,7 @@ def test_copying_a_row_survives_the_eviction_of_its_source():
 
 
 def test_every_entry_that_a_window_reaches_is_checked_and_no_other():
-    batch = BatchArrays(BatchCapacity(8, 1, 512), vocab_size=1, pages=9, block_tokens=8, windows=[66, None])
+    batch = BatchArrays(BatchCapacity(8, 1, 512), vocab_size=1, pages=9, windows=[66, None])
     batch.fill([SequenceChunk([0], 129, [-1, 0, 1, 2, 3, 4], 0)])
     for position, pages in [
         (128, [-1, 0, 1, 2, 3, 4]),
@@ -100,7 +100,7 @@ def test_every_entry_that_a_window_reaches_is_checked_and_no_other():
     [([32], 32), ([13, 13], 13), ([13, 12], 13), ([22, 4], 4), ([29, 5], 5), ([52, 10], 5)],
 )
 def test_groups_are_as_large_as_little_padding_allows(counts, size):
-    assert group_size(counts) == size
+    assert group_capacity([[1] * count for count in counts]) == size
 
 
 def plan(target, **given):

@@ -9,7 +9,7 @@ from corewise import LLM, CorewiseError
 from corewise._engine.api.loading import ModelSource
 from corewise._engine.pages import PagingSpec
 from corewise._kernels import KV_FORMATS
-from corewise._models.graph import KVCache, NumpyReference
+from corewise._models.graph import CacheLayout, NumpyReference
 from support.engine import engine_of, held, start_watched, wait_until
 from support.models import kl_divergence, random_tensors, random_tokens, write_model
 
@@ -60,8 +60,8 @@ def one_context(*models, context, step_tokens):
     """The least `kv_memory` that holds it."""
     graphs = [ModelSource.open(model).graph for model in models]
     return sum(
-        KVCache.page_bytes(graph, KV_FORMATS["int8"])
-        * PagingSpec(KVCache.group_windows(graph), step_tokens).footprint(context)
+        CacheLayout(graph, KV_FORMATS["int8"]).page_bytes
+        * PagingSpec.of(CacheLayout(graph, KV_FORMATS["int8"]), step_tokens).footprint(context)
         for graph in graphs
     )
 

@@ -74,9 +74,9 @@ class Layer:
             BatchCapacity(CONTEXT, 8, CONTEXT),
             vocab_size=1,
             pages=PAGES,
-            block_tokens=kernels.block_tokens(self.heads),
             windows=[self.node.window],
         )
+        blocks = batch.rows.query_blocks(kernels.block_tokens(self.heads))
         batch.fill(
             [SequenceChunk([0] * len(rows), position, list(pages), 0) for rows, position, pages in chunks]
         )
@@ -87,9 +87,9 @@ class Layer:
             qkv,
             counted(len(qkv)),
             self.cache,
-            batch.metadata[0],
+            batch.rows.metadata[0],
             self.weights,
-            batch.blocks,
+            blocks,
             self.workspace,
         )
         launch(

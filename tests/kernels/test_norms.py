@@ -47,7 +47,9 @@ def test_a_norm_of_rows_far_from_zero(team, guarded, subtract_mean):
 def test_a_norm_of_each_head_times_a_gate(team, guarded):
     random = np.random.default_rng(8)
     (x, gate), weight = random.standard_normal((2, 5, PADDED), "f4"), random.standard_normal(25, "f4")
-    out = elementwise(team, guarded, x, weight, None, gate, norm_width=25, multiplies=True)
+    out = elementwise(
+        team, guarded, x, weight, None, gate, norm_spec=NormSpec(1e-9), norm_width=25, multiplies=True
+    )
     heads = x[:, :WIDTH].reshape(5, 3, 25)
     normed = heads / np.sqrt((heads**2).mean(axis=2, keepdims=True)) * weight
     assert np.allclose(out, normed.reshape(5, WIDTH) * gate[:, :WIDTH], atol=1e-5)

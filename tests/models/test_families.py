@@ -5,6 +5,7 @@ import pytest
 
 from corewise import LLM
 from corewise._models.families import FAMILIES
+from support import tiny
 from support.engine import held, start_watched
 from support.families import VARIANTS, WINDOW, reference_logits, sample, stored, write_variant
 from support.models import kl_divergence, median_divergence
@@ -65,6 +66,7 @@ MISTAKES = [
     ("mpt-clipped", {"attn_config": {"softmax_scale": 0.4}}),
     ("qwen3_moe", {"norm_topk_prob": False}),
     ("gpt_oss", {"swiglu_limit": 7}),
+    *tiny.MISTAKES,
 ]
 
 

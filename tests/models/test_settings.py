@@ -25,6 +25,8 @@ def meaning(members):
     numbers = {node: number for number, node in enumerate(recorded)}
 
     def plain(value):
+        if isinstance(value, tuple) and any(isinstance(each, ops.Tensor) for each in value):
+            return tuple(map(plain, value))
         return numbers[value] if isinstance(value, ops.Tensor) else value
 
     return [
@@ -155,18 +157,19 @@ def test_sizes_are_checked(key):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_any_value_of_any_setting_gives_a_model_or_a_refusal(name):
     """The tiny model's own values must give a model, and some others another. Malformed ones never do."""
-    config, accepted = VARIANTS[name], []
-    own = meaning(config)
-    for key in {*config, *FAMILIES[config["model_type"]].defaults}:
+    whole, accepted = VARIANTS[name], []
+    own, config = meaning(whole), whole.get("text_config", whole)
+    for key in {*config, *FAMILIES[whole["model_type"]].defaults}:
         for value in (*ABSURD, None, 1):
-            found = meaning_or_refusal(config | {key: value})
+            changed = config | {key: value}
+            found = meaning_or_refusal(changed if config is whole else whole | {"text_config": changed})
             if isinstance(found, str):
                 assert "config.json" in found
             elif found != own:
                 accepted.append((key, value))
     assert accepted
     for key, value in accepted:
-        if (config["model_type"], key) == ("baichuan", "max_position_embeddings"):
+        if (whole["model_type"], key) == ("baichuan", "max_position_embeddings"):
             continue  # any value there means RoPE
         if isinstance(value, int | float):
             assert math.isfinite(value), key

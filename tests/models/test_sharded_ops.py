@@ -12,13 +12,14 @@ from corewise._kernels.formats import FP32
 from corewise._models.convert import WeightLoader
 from corewise._models.families import blocks, llama
 from corewise._models.families.decoder import DecoderConfig
-from corewise._models.graph import BatchCapacity, KVCache, LoweredGraph, QuantSpec, SequenceChunk
+from corewise._models.graph import BatchCapacity, CacheLayout, KVCache, LoweredGraph, QuantSpec, SequenceChunk
 from corewise._models.graph.ops import Attention
 from corewise._models.graph.sharding import AllReduce, Shard, ShardWeights
 from corewise._runtime.team import Program, Team
 from corewise._runtime.topology import detect_topology
+from support import tiny
 from support.custom_families import FORWARDS, norm, project, write_custom
-from support.families import reference_logits
+from support.families import reference_logits, write_variant
 from support.stored_logits import TOKENS
 
 COUNT = 40
@@ -27,9 +28,10 @@ COUNT = 40
 class Rank(LoweredGraph):
     def __init__(self, shard, weights, team):
         self.pauses, self.partial_sums, self.vocabulary = [], [], shard.head.matrix.outputs
-        kv = KVCache(shard, KV_FORMATS["fp32"], 1)
+        layout = CacheLayout(shard, KV_FORMATS["fp32"])
+        kv = KVCache(layout, len(layout.groups))
         super().__init__(shard, ShardWeights(shard, weights), kv, BatchCapacity(COUNT, 1, COUNT), team)
-        self.fill([SequenceChunk(TOKENS[:COUNT], 0, [0], COUNT)])
+        self.fill([SequenceChunk(TOKENS[:COUNT], 0, range(kv.pages), COUNT)])
         self.programs = [Program(self.calls[a:b]) for a, b in pairwise([0, *self.pauses, None])]
 
     def _emit(self, op, out):
@@ -60,6 +62,19 @@ def test_three_ranks_give_the_logits_of_one(tmp_path, monkeypatch, name):
     folder = write_custom(tmp_path, monkeypatch, FORWARDS[name])
     logits = sharded_logits(ModelSource.open(folder), [1, 1, 1])
     assert abs(logits - reference_logits(folder)[:COUNT]).max() < 2e-4
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if name not in tiny.ONE_RANK])
+def test_two_ranks_give_a_newer_familys_logits(variant, name):
+    logits = sharded_logits(ModelSource.open(variant(name)), [1, 1])
+    assert abs(logits - reference_logits(variant(name))[:COUNT]).max() < 2e-4
+
+
+@pytest.mark.parametrize("name", tiny.ONE_RANK)
+def test_a_family_that_ranks_cannot_split_is_refused_before_its_weights_are_read(tmp_path, name):
+    (write_variant(tmp_path, name) / "model.safetensors").write_bytes(b"")
+    with pytest.raises(CorewiseError, match=r"cannot be split between ranks\. Use one rank"):
+        Shard(ModelSource.open(tmp_path).graph, lambda *_: QuantSpec(FP32), [1, 1], 0)
 
 
 def test_the_output_gate_is_split_with_its_heads(tmp_path, monkeypatch):

@@ -10,27 +10,35 @@ from safetensors.numpy import save_file
 from corewise._engine.api.loading import ModelSource
 from corewise._models.convert.conversion import checked_tensors
 from corewise._models.graph import NumpyReference
-from support import layouts
-from support.layouts import CONTEXT, EXPERT_INNER, EXPERTS, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS
+from support import layouts, tiny
+from support.layouts import (
+    CONTEXT,
+    EXPERT_INNER,
+    EXPERTS,
+    HEAD_DIM,
+    HEADS,
+    HIDDEN,
+    KV_HEADS,
+    LAYERS,
+    LLAMA,
+    SIZES,
+    STANDARD,
+    TOKEN_IDS,
+    WINDOW,
+)
 from support.stored_logits import POSITIONS, TOKENS
 from support.tokenizer import CHATML, VOCAB_SIZE, write_tokenizer
 
-STORED_PATH = Path(__file__).with_name("family_logits.npz")
-WINDOW = 40
+STORED_FOLDER = Path(__file__).with_name("family_logits")
 TRAINED = "original_max_position_embeddings"
 
-_TOKENS = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-_SIZES = _TOKENS | {"hidden_size": HIDDEN, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS}
-_STANDARD = _SIZES | {"max_position_embeddings": CONTEXT}
-_LLAMA = _STANDARD | {"intermediate_size": layouts.GATED_INNER, "num_key_value_heads": KV_HEADS}
-_LLAMA |= {"head_dim": HEAD_DIM, "rms_norm_eps": 1e-5, "rope_theta": 1000.0}
-_SLIDING = _LLAMA | {"sliding_window": WINDOW}
+_SLIDING = LLAMA | {"sliding_window": WINDOW}
 _MIXTURE = _SLIDING | {
     "intermediate_size": EXPERT_INNER,
     "num_local_experts": EXPERTS,
     "num_experts_per_tok": 2,
 }
-_QWEN_MOE = _LLAMA | {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": EXPERT_INNER}
+_QWEN_MOE = LLAMA | {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": EXPERT_INNER}
 _GEMMA = _SLIDING | {"query_pre_attn_scalar": 12}
 _GEMMA3 = _GEMMA | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "rope_local_base_freq": 100.0}
 _GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -39,14 +47,14 @@ _GEMMA3_ROPES = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-_GPT = _TOKENS | {"n_embd": HIDDEN, "n_layer": LAYERS, "n_head": HEADS, "n_positions": CONTEXT}
-_NEOX = _STANDARD | {"intermediate_size": layouts.PLAIN_INNER}
-_OPT = _STANDARD | {"ffn_dim": layouts.PLAIN_INNER}
-_FALCON_NEW = _STANDARD | {"new_decoder_architecture": True, "num_kv_heads": KV_HEADS}
-_MPT = _TOKENS | {"d_model": HIDDEN, "n_layers": LAYERS, "n_heads": HEADS, "max_seq_len": CONTEXT}
-_BLOOM = _TOKENS | {"n_embed": HIDDEN, "n_layer": LAYERS, "num_attention_heads": HEADS}
-_BAICHUAN = _SIZES | {"intermediate_size": layouts.GATED_INNER, "model_max_length": CONTEXT}
-_CHATGLM = _TOKENS | {"padded_vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN, "num_attention_heads": HEADS}
+_GPT = TOKEN_IDS | {"n_embd": HIDDEN, "n_layer": LAYERS, "n_head": HEADS, "n_positions": CONTEXT}
+_NEOX = STANDARD | {"intermediate_size": layouts.PLAIN_INNER}
+_OPT = STANDARD | {"ffn_dim": layouts.PLAIN_INNER}
+_FALCON_NEW = STANDARD | {"new_decoder_architecture": True, "num_kv_heads": KV_HEADS}
+_MPT = TOKEN_IDS | {"d_model": HIDDEN, "n_layers": LAYERS, "n_heads": HEADS, "max_seq_len": CONTEXT}
+_BLOOM = TOKEN_IDS | {"n_embed": HIDDEN, "n_layer": LAYERS, "num_attention_heads": HEADS}
+_BAICHUAN = SIZES | {"intermediate_size": layouts.GATED_INNER, "model_max_length": CONTEXT}
+_CHATGLM = TOKEN_IDS | {"padded_vocab_size": VOCAB_SIZE, "hidden_size": HIDDEN, "num_attention_heads": HEADS}
 _CHATGLM |= {"num_layers": LAYERS, "kv_channels": HEAD_DIM, "ffn_hidden_size": layouts.GATED_INNER}
 _CHATGLM |= {"seq_length": CONTEXT, "add_qkv_bias": True, "multi_query_group_num": KV_HEADS}
 
@@ -64,18 +72,18 @@ def _variant(family, base, **changes):
 
 
 VARIANTS = {
-    "llama": _variant("llama", _LLAMA),
+    "llama": _variant("llama", LLAMA),
     "llama-dynamic": _variant(
-        "llama", _LLAMA, max_position_embeddings=75, rope_scaling={"type": "dynamic", "factor": 4.0}
+        "llama", LLAMA, max_position_embeddings=75, rope_scaling={"type": "dynamic", "factor": 4.0}
     ),
     "mistral": _variant("mistral", _SLIDING),
     "mixtral": _variant("mixtral", _MIXTURE),
     "qwen2": _variant("qwen2", _SLIDING, tie_word_embeddings=True),
     "qwen2-sliding": _variant("qwen2", _SLIDING, use_sliding_window=True, max_window_layers=1),
-    "qwen3": _variant("qwen3", _LLAMA),
+    "qwen3": _variant("qwen3", LLAMA),
     "qwen3_moe": _variant("qwen3_moe", _QWEN_MOE, norm_topk_prob=True),
     "qwen3_moe-mixed": _variant("qwen3_moe", _QWEN_MOE, mlp_only_layers=[0]),
-    "gemma": _variant("gemma", _LLAMA, hidden_act="gelu"),
+    "gemma": _variant("gemma", LLAMA, hidden_act="gelu"),
     "gemma2": _variant("gemma2", _GEMMA, attn_logit_softcapping=3.0, final_logit_softcapping=5.0),
     "gemma3_text": _GEMMA3,
     "gemma3_text-tables": _variant(
@@ -83,9 +91,9 @@ VARIANTS = {
     ),
     "gemma3": {"model_type": "gemma3", "text_config": _GEMMA3, "vision_config": _VISION, "eos_token_id": [2]},
     "phi3": _variant("phi3", _SLIDING | _longrope(8, 256)),
-    "phi3-long": _variant("phi3", _LLAMA | _longrope(4, 64), partial_rotary_factor=0.5),
-    "glm": _variant("glm", _LLAMA),
-    "glm4": _variant("glm4", _LLAMA),
+    "phi3-long": _variant("phi3", LLAMA | _longrope(4, 64), partial_rotary_factor=0.5),
+    "glm": _variant("glm", LLAMA),
+    "glm4": _variant("glm4", LLAMA),
     "chatglm": _variant("chatglm", _CHATGLM, multi_query_attention=True, rope_ratio=50),
     "chatglm-full": _variant("chatglm", _CHATGLM, multi_query_attention=False),
     "baichuan-rope": _variant("baichuan", _BAICHUAN, max_position_embeddings=CONTEXT),
@@ -104,21 +112,28 @@ VARIANTS = {
     "gpt_neox-serial": _variant("gpt_neox", _NEOX, use_parallel_residual=False),
     "opt": _variant("opt", _OPT),
     "opt-350m": _variant("opt", _OPT, word_embed_proj_dim=32, do_layer_norm_before=False),
-    "falcon-7b": _variant("falcon", _STANDARD, num_kv_heads=HEADS),
+    "falcon-7b": _variant("falcon", STANDARD, num_kv_heads=HEADS),
     "falcon-40b": _variant("falcon", _FALCON_NEW),
     "falcon-11b": _variant("falcon", _FALCON_NEW, num_ln_in_parallel_attn=1, rope_theta=500.0),
-    "falcon-rw": _variant("falcon", _STANDARD, alibi=True, bias=True, multi_query=False, parallel_attn=False),
+    "falcon-rw": _variant("falcon", STANDARD, alibi=True, bias=True, multi_query=False, parallel_attn=False),
     "mpt": _variant("mpt", _MPT),
     "mpt-clipped": _variant("mpt", _MPT, attn_config={"clip_qkv": 1.5, "softmax_scale": 0.4}),
     "bloom": _variant("bloom", _BLOOM),
     "bloom-normed": _variant("bloom", _BLOOM, apply_residual_connection_post_layernorm=True),
+    **tiny.VARIANTS,
 }
 """config.json of each. `TOKENS` are twice dynamic RoPE's trained context, so their length is not rounded."""
 
 
+def random_tensors(config, seed=0):
+    tensors = layouts.RandomTensors(config, seed)
+    (layouts.LAYOUTS | tiny.LAYOUTS)[config["model_type"]](tensors)
+    return dict(tensors)
+
+
 def write_variant(folder, name, *, edit=None, **changes):
     """`changes` go into config.json, but not into the tensors. `edit` may alter the dict of tensors."""
-    tensors = layouts.random_tensors(VARIANTS[name])
+    tensors = random_tensors(VARIANTS[name])
     if edit:
         edit(tensors)
     return write_checkpoint(folder, VARIANTS[name] | changes, tensors)
@@ -149,5 +164,4 @@ def sample(logits):
 @cache
 def stored(name):
     """`sample` of transformers' logits. `python -m support.oracle` stores them again."""
-    with np.load(STORED_PATH) as archive:
-        return archive[name]
+    return np.load(STORED_FOLDER / f"{name}.npy")

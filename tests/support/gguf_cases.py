@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-from support.families import TRAINED, VARIANTS, WINDOW
+from support.families import TRAINED, VARIANTS, WINDOW, random_tensors
 from support.gguf_files import in_pairs, write_file
 from support.layouts import (
     CONTEXT,
@@ -18,7 +18,6 @@ from support.layouts import (
     KV_HEADS,
     LAYERS,
     PLAIN_INNER,
-    random_tensors,
 )
 
 SIZES = {".block_count": LAYERS, ".context_length": CONTEXT, ".embedding_length": HIDDEN}

@@ -2,10 +2,19 @@
 
 import numpy as np
 
+from support.tokenizer import VOCAB_SIZE
+
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, LAYERS = 64, 4, 2, 16, 2
 GATED_INNER, PLAIN_INNER, EXPERTS, EXPERT_INNER = 96, 4 * HIDDEN, 6, 32
 CONTEXT = 512
 KV = KV_HEADS * HEAD_DIM
+WINDOW = 40
+
+TOKEN_IDS = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+SIZES = TOKEN_IDS | {"hidden_size": HIDDEN, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS}
+STANDARD = SIZES | {"max_position_embeddings": CONTEXT}
+LLAMA = STANDARD | {"intermediate_size": GATED_INNER, "num_key_value_heads": KV_HEADS}
+LLAMA |= {"head_dim": HEAD_DIM, "rms_norm_eps": 1e-5, "rope_theta": 1000.0}
 
 
 class RandomTensors(dict):
@@ -247,9 +256,3 @@ _OWN = (baichuan, bloom, chatglm, falcon, gemma, gemma3, glm, gpt2, gpt_neox, gp
 LAYOUTS = {layout.__name__: layout for layout in (*_OWN, mpt, opt, phi3, qwen3)}
 LAYOUTS |= {"mistral": llama, "qwen2": llama, "qwen3_moe": qwen3, "glm4": glm}
 LAYOUTS |= {"gemma2": gemma, "gemma3_text": gemma}
-
-
-def random_tensors(config, seed=0):
-    tensors = RandomTensors(config, seed)
-    LAYOUTS[config["model_type"]](tensors)
-    return dict(tensors)

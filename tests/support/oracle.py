@@ -1,14 +1,16 @@
-"""transformers' logits for the tiny models. Run this module, with torch, to store them again.
+"""transformers' logits for the tiny models. Run this module, with torch, to store those named, or all.
 
 ChatGLM and Baichuan have only remote code, so they go through the equal model that transformers has.
 """
 
+import re
+import sys
 import tempfile
 
 import numpy as np
 
-from support.families import STORED_PATH, VARIANTS, sample, write_checkpoint
-from support.layouts import CONTEXT, GATED_INNER, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, random_tensors
+from support.families import STORED_FOLDER, VARIANTS, random_tensors, sample, write_checkpoint
+from support.layouts import CONTEXT, GATED_INNER, HEAD_DIM, HEADS, HIDDEN, KV_HEADS
 from support.stored_logits import TOKENS
 
 _GLM_NAMES = {
@@ -24,7 +26,7 @@ _GLM_NAMES = {
 
 def oracle_logits(name):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     config, tensors, inputs = VARIANTS[name], random_tensors(VARIANTS[name]), {}
     if config["model_type"] == "chatglm":
@@ -33,13 +35,17 @@ def oracle_logits(name):
         inputs = {} if "max_position_embeddings" in config else _alibi_inputs()
         config, tensors = _as_llama(config, tensors)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = (
+            AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+        ).from_pretrained(
             write_checkpoint(folder, config, tensors),
             dtype=torch.float32,
             attn_implementation="eager",
             output_loading_info=True,
         )
-        assert not [key for key in report["missing_keys"] if "vision" not in key and "projector" not in key]
+        assert not [
+            key for key in report["missing_keys"] if not re.search("vis(ion|ual)|audio|projector", key)
+        ]
         return model(torch.tensor([TOKENS]), **inputs).logits[0].numpy()
 
 
@@ -84,4 +90,5 @@ def _alibi_inputs():
 
 
 if __name__ == "__main__":
-    np.savez(STORED_PATH, **{name: sample(oracle_logits(name)) for name in VARIANTS})
+    for name in sys.argv[1:] or VARIANTS:
+        np.save(STORED_FOLDER / f"{name}.npy", sample(oracle_logits(name)))

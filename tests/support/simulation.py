@@ -21,7 +21,7 @@ class Simulation:
         self.memory = [(None, [None] * PAGE_TOKENS) for _ in range(pages)]
         self.lengths, self.finished, self.computed, self.most_in_use = {}, [], 0, 0
         capacity = BatchCapacity(limits.max_tokens, limits.max_sequences, 8192)
-        self._batch = BatchArrays(capacity, vocab_size=10_000, pages=pages, block_tokens=8, windows=windows)
+        self._batch = BatchArrays(capacity, vocab_size=10_000, pages=pages, windows=windows)
         self._states = {}
 
     def add(self, tokens, new_tokens, namespace, leader=None, boundaries=()):
@@ -100,7 +100,7 @@ class Simulation:
 
     def _pieces(self, group, token, start, stop):
         """Each page that holds some of these positions, found as a kernel finds it."""
-        *_, table_starts, block_table = self._batch.metadata[group]
+        *_, table_starts, block_table = self._batch.rows.metadata[group]
         while start < stop:
             row, slot = divmod(start, PAGE_TOKENS)
             count, entry = min(PAGE_TOKENS - slot, stop - start), table_starts[token] + row

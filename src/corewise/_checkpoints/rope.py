@@ -205,6 +205,7 @@ _PARAMETERS = {
     *("rope_type", "factor", "low_freq_factor", "high_freq_factor", "short_factor", "long_factor", "factors"),
     *("attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     "finetuned",  # a note in the first YaRN checkpoints, with no effect on a fixed factor
+    *("mrope_section", "mrope_interleaved"),  # M-RoPE, whose three positions are all the same for text
 }
 
 

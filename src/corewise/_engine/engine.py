@@ -11,6 +11,7 @@ from itertools import islice
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple, TypeVar
 
+from corewise._engine.pages import PagePool
 from corewise._engine.profile import Profile
 from corewise._engine.request import Request
 from corewise._engine.runner import ModelRunner
@@ -36,13 +37,10 @@ class _StepEntry(NamedTuple):
     prompt_rows: int
     draws: list[SampleRequest]
 
-    @property
-    def chunk(self) -> SequenceChunk:
+    def chunk(self, pool: PagePool) -> SequenceChunk:
         request, start = self.request, self.request.num_computed_tokens
         tokens = request.tokens[start : start + self.length] + self.drafts
-        return SequenceChunk(
-            tokens, start, request.block_table, self.prompt_rows + len(self.draws), request.rope_stage
-        )
+        return pool.chunk(request, tokens, self.prompt_rows + len(self.draws))
 
 
 class EngineCore:
@@ -80,7 +78,7 @@ class EngineCore:
         scheduled = self.scheduler.schedule(self._chunker.token_budget(streams) if streams else None)
         if not (entries := self._entries(scheduled)):
             return
-        chunks = [entry.chunk for entry in entries]
+        chunks = [entry.chunk(self.runner.pool) for entry in entries]
         draws = [draw for entry in entries for draw in entry.draws]
         start = perf_counter()
         drawn = iter(self.runner.step(chunks, draws, timed=profile is not None))
@@ -95,8 +93,9 @@ class EngineCore:
                 self._commit(entry, tokens)
         if profile and self.runner.times:
             spent = {"step_s": perf_counter() - began, "draft_s": self._draft_s() - draft_began}
-            work = zip(self.runner.work, self.runner.work_windows, strict=True)
-            profile._record("prefill" if prefills else "decode", chunks, work, self.runner.times, **spent)
+            profile._record(
+                "prefill" if prefills else "decode", chunks, self.runner.work, self.runner.times, **spent
+            )
 
     def _draft_s(self) -> float:
         return self._draft.native_s if self._draft else 0.0

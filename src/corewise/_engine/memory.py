@@ -15,6 +15,8 @@ _CACHE_SHARE = 0.25
 """The share of spare memory that the KV cache may grow to by default. Cached prefixes fill it in time."""
 _CONTEXT_SHARE = 0.8
 """The share of spare memory that it may take where one full context needs more."""
+_SNAPSHOTS = 64
+"""A recurrent model's default cache has room for so many snapshots of its state, if memory allows."""
 
 
 class MemoryRequirements(NamedTuple):
@@ -83,5 +85,6 @@ def plan_memory(
             f"The KV cache has room for a context of {context:,} tokens, not {name}'s full {model_context:,}."
         )
     whole = context_bytes(context)
-    kv_bytes = kv_memory or max(whole, min(int(spare * _CACHE_SHARE), max_sequences * whole))
+    snapshots = 2 * _SNAPSHOTS * sum(model.page * model.paging.state_pages for model in models)
+    kv_bytes = kv_memory or max(whole, min(int(spare * _CACHE_SHARE), max_sequences * whole + snapshots))
     return KVBudget(context, kv_bytes * target.paging.footprint(context) // whole)

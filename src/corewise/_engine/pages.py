@@ -10,10 +10,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from corewise._engine.prefix_tree import NO_PAGE, PrefixNode, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
+from corewise._models.graph import CacheLayout, SequenceChunk
 
 _RETENTION = 128
 """A sequence's n pages wait for their first hit until this many times n others have been taken. Then they are
@@ -31,6 +32,12 @@ class PagingSpec(NamedTuple):
     """Each KV group's sliding window. None is full attention."""
     step_tokens: int = sys.maxsize
     """The most tokens that a sequence computes in a step."""
+    state_pages: int = 0
+    """The pages of one sequence's recurrent state."""
+
+    @classmethod
+    def of(cls, layout: CacheLayout, step_tokens: int) -> Self:
+        return cls(layout.windows, step_tokens, layout.state_pages)
 
     @property
     def window_blocks(self) -> list[int]:
@@ -44,7 +51,7 @@ class PagingSpec(NamedTuple):
 
     def footprint(self, tokens: int) -> int:
         """The most pages that a sequence holds on its way to this length."""
-        return sum(min(pages_for(tokens), most) for most in self.max_blocks)
+        return sum(min(pages_for(tokens), most) for most in self.max_blocks) + self.state_pages
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +71,7 @@ class SequenceBlocks:
     tokens: list[int]
     namespace: CacheNamespace
     boundaries: Sequence[int] = ()
-    """In a guarded namespace: the lengths at which a message or the prompt ends, in rising order."""
+    """The lengths at which a message or the prompt ends, in rising order. Guards and snapshots use them."""
     num_computed_tokens: int = 0
     """How many tokens have had their keys and values stored. Lowering it rolls the sequence back, which may
     go as far as the last `publish`."""
@@ -81,9 +88,8 @@ class SequenceBlocks:
     def root(self) -> Hashable:
         return self.namespace, self.rope_stage
 
-    @property
-    def tip(self) -> Hashable:
-        return self.path[-1] if self.path else self.root
+    def tip(self, path: list[PrefixNode]) -> Hashable:
+        return path[-1] if path else self.root
 
     def block_tokens(self, block: int, limit: int) -> Tokens:
         return tuple(self.tokens[block * PAGE_TOKENS : min((block + 1) * PAGE_TOKENS, limit)])
@@ -132,27 +138,22 @@ class PagePool:
         """How many tokens a sequence can gain before its keys go stale. Negative once they have."""
         return (*self._rope_thresholds, sys.maxsize)[sequence.rope_stage] - len(sequence.tokens)
 
-    def attach(self, sequence: SequenceBlocks, reusable: int, *, spare_blocks: int = 0) -> bool:
+    def attach(self, sequence: SequenceBlocks, reusable: int, *, spare_pages: int = 0) -> bool:
         """Allocates a waiting sequence's first step. Up to `reusable` of its tokens may come from the cache.
 
-        Does nothing unless there is room to compute all its tokens, and `spare_blocks` besides.
+        Does nothing unless there is room to compute all its tokens, and `spare_pages` besides.
         """
         assert not sequence.block_table
         sequence.rope_stage = self.rope_stage(len(sequence.tokens))
         path = self._cached_path(sequence, reusable)
-        shared = [
-            page if len(path) - block <= behind else NO_PAGE
-            for block, node in enumerate(path)
-            for page, behind in zip(node.pages, self._window_blocks, strict=True)
-        ]
-        if self._needed(shared, len(sequence.tokens)) + spare_blocks * self.groups > self.available:
+        shared = self._shared_pages(path)
+        if self._needed(shared, len(sequence.tokens)) + spare_pages > self.available:
             return False
         sequence.block_table = [page if page == NO_PAGE else self._hold(page) for page in shared]
         sequence.path, sequence.window_block = path, len(path)
         for node in path:
             node.reused = True
-        # The tokens past `reusable` are matched too, since a repeated prompt's boundary lies after its last.
-        source, length = self._best_match(sequence, sequence.block_tokens(len(path), len(sequence.tokens)))
+        source, length = self._match_after(sequence, path)
         sequence.num_computed_tokens = min(len(path) * PAGE_TOKENS + length, reusable)
         if source and sequence.num_computed_tokens > len(path) * PAGE_TOKENS:
             sequence.block_table += self._copy_of(list(source.pages))
@@ -169,6 +170,11 @@ class PagePool:
             return False
         sequence.block_table += self._take(missing)
         return True
+
+    def chunk(self, sequence: SequenceBlocks, tokens: Sequence[int], logit_rows: int) -> SequenceChunk:
+        """The sequence's part in the next step: the first of its pending tokens, and then any drafts."""
+        position = sequence.num_computed_tokens
+        return SequenceChunk(tokens, position, sequence.block_table, logit_rows, sequence.rope_stage)
 
     def publish(self, sequence: SequenceBlocks, *, partial: bool = False) -> None:
         """Caches the sequence's full blocks, with `partial` its last one too, and slides its windows."""
@@ -201,10 +207,7 @@ class PagePool:
         path: list[PrefixNode] = []
         usable = blocked = 0
         for block in range(reusable // PAGE_TOKENS):
-            node = self._tree.child(
-                path[-1] if path else sequence.root, sequence.block_tokens(block, reusable)
-            )
-            if not node:
+            if not (node := self._tree.child(sequence.tip(path), sequence.block_tokens(block, reusable))):
                 break
             path.append(node)
             for page, behind in zip(node.pages, self._window_blocks, strict=True):
@@ -213,6 +216,14 @@ class PagePool:
             if len(path) > blocked:
                 usable = len(path)
         return path[:usable]
+
+    def _shared_pages(self, path: list[PrefixNode]) -> list[int]:
+        """The block table of a sequence that goes on from the end of a path."""
+        return [
+            page if len(path) - block <= behind else NO_PAGE
+            for block, node in enumerate(path)
+            for page, behind in zip(node.pages, self._window_blocks, strict=True)
+        ]
 
     def _needed(self, shared: list[int], tokens: int) -> int:
         """The most available pages that a sequence would take, on its way from these to so many tokens."""
@@ -230,19 +241,21 @@ class PagePool:
         self._copies += (copy for copy in zip(sources, block, strict=True) if copy[0] != copy[1])
         return block
 
-    def _best_match(self, sequence: SequenceBlocks, tokens: Tokens) -> tuple[PrefixNode | None, int]:
-        return self._tree.best_match(sequence.tip, tokens, guarded=sequence.namespace.guarded)
+    def _match_after(self, sequence: SequenceBlocks, path: list[PrefixNode]) -> tuple[PrefixNode | None, int]:
+        """Even tokens that cannot be reused count, since a repeated prompt's boundary follows its last."""
+        tokens = sequence.block_tokens(len(path), len(sequence.tokens))
+        return self._tree.best_match(sequence.tip(path), tokens, guarded=sequence.namespace.guarded)
 
     def _enter(self, sequence: SequenceBlocks) -> PrefixNode:
         """Puts the block after the sequence's path into the tree. Returns the node that has its tokens."""
-        block = len(sequence.path)
+        block, tip = len(sequence.path), sequence.tip(sequence.path)
         start, tokens = block * self.groups, sequence.block_tokens(block, sequence.num_computed_tokens)
         boundaries = sequence.block_boundaries(block, len(tokens))
         if earlier := self._tree.node_of(sequence.block_table[start]):  # it was entered with fewer tokens
             boundaries |= earlier.boundaries
             self._forget(sequence.block_table[start])
-        near, length = self._best_match(sequence, tokens)
-        if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(sequence.tip, tokens)):
+        near, length = self._tree.best_match(tip, tokens, guarded=sequence.namespace.guarded)
+        if len(tokens) == PAGE_TOKENS and (twin := self._tree.child(tip, tokens)):
             self._merge(sequence, node := twin)
         elif near and length == len(tokens):
             node = near
@@ -250,7 +263,7 @@ class PagePool:
             if near and length == len(near.tokens):  # this block holds all that it does, and more
                 boundaries |= near.boundaries
                 self._forget(near.pages[0])
-            node = self._tree.add(sequence.tip, tokens, sequence.block_table[start : start + self.groups])
+            node = self._tree.add(tip, tokens, sequence.block_table[start : start + self.groups])
         self._tree.mark(node, boundaries)
         return node
 
@@ -287,8 +300,8 @@ class PagePool:
                     if not node.reused and self._tree.node_of(page) is node:
                         self._forget(page)
 
-    def _take(self, count: int) -> list[int]:
-        self._taken += count
+    def _take(self, count: int, *, is_kv: bool = True) -> list[int]:
+        self._taken += count * is_kv
         self._expire()
         pages = []
         for _ in range(count):
@@ -307,8 +320,11 @@ class PagePool:
         self._ref_counts[page] -= 1
         if not self._ref_counts[page]:
             self._idle[page] = None
-            if not (retain and page in self._tree):
+            if not (retain and self._is_cached(page)):
                 self._forget(page)
+
+    def _is_cached(self, page: int) -> bool:
+        return page in self._tree
 
     def _forget(self, page: int) -> None:
         for each in [page, *self._tree.remove(page)] if page in self._tree else [page]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
@@ -44,7 +44,7 @@ class Profile:
         self,
         phase_name: str,
         batch: Batch,
-        work: Iterable[tuple[KernelWork, int | None]],
+        work: Iterable[KernelWork],
         times: tuple[NDArray[Any], NDArray[Any]],
         *,
         step_s: float,
@@ -54,18 +54,20 @@ class Profile:
             sum(len(chunk.tokens) for chunk in batch),
             sum(chunk.logit_rows for chunk in batch),
         )
-        attended = cache(partial(_attended, batch))
+        for_logits = [chunk.for_logits() for chunk in batch if chunk.logit_rows]
+        attended = cache(lambda only, window: _attended(for_logits if only else batch, window))
         phase = self._phases[phase_name]
         phase.steps += 1
         phase.tokens += tokens
         phase.seconds += step_s
         phase.draft_s += draft_s
         phase.barrier_s += float(times[1].sum())
-        for (each, window), seconds in zip(work, times[0].tolist(), strict=True):
+        for each, seconds in zip(work, times[0].tolist(), strict=True):
             rows, usage = logit_rows if each.logit_rows_only else tokens, phase.kernels[each.name]
-            keys, pairs = attended(window)
+            keys, pairs = attended(each.logit_rows_only, each.window)
             usage.seconds += seconds
             usage.bytes += each.weight_bytes * bool(rows) + each.key_bytes * keys
+            usage.bytes += each.state_bytes * len(batch)
             usage.operations += each.operations * (pairs if each.key_bytes else rows)
 
     def as_dict(self) -> dict[str, Any]:
@@ -101,7 +103,7 @@ def _attended(batch: Batch, window: int | None) -> tuple[int, int]:
     """The keys that a layer reads, and its pairs of a query and a key."""
     keys = pairs = 0
     for chunk in batch:
-        end = chunk.position + len(chunk.tokens)
+        end = chunk.end
         most = window or end
         keys += end - max(0, chunk.position + 1 - most)
         pairs += _pairs_before(end, most) - _pairs_before(chunk.position, most)

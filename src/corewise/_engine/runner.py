@@ -1,5 +1,6 @@
 """Model runners: a lowered graph, its KV cache and its sampler, ready to take steps."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -9,10 +10,12 @@ from numpy.typing import NDArray
 
 from corewise._engine.pages import PagePool, PagingSpec
 from corewise._engine.sampling import Sampler, SampleRequest, max_sample_requests
+from corewise._engine.state_pool import StatePool
 from corewise._kernels import Roofline, measure_roofline
 from corewise._models.graph import (
     Batch,
     BatchCapacity,
+    CacheLayout,
     Graph,
     KernelWork,
     KVCache,
@@ -31,21 +34,20 @@ class ModelRunner(ABC):
     logits: NDArray[np.float32]
     """The rows that the last step asked for come first. The next step overwrites them."""
 
-    def __init__(self, graph: Graph, pages: int, capacity: BatchCapacity, work: list[KernelWork]) -> None:
+    def __init__(
+        self, graph: Graph, layout: CacheLayout, pages: int, capacity: BatchCapacity, work: list[KernelWork]
+    ) -> None:
         self.capacity, self.vocab_size, self.work = capacity, graph.vocab_size, work
-        self.paging = PagingSpec(KVCache.group_windows(graph), capacity.tokens)
-        self.pool = PagePool(pages, self.paging, graph.rope_thresholds)
+        self.paging = PagingSpec.of(layout, capacity.tokens)
+        self.pool = (StatePool if layout.state_pages else PagePool)(pages, self.paging, graph.rope_thresholds)
         self.native_s = 0.0
         """Time spent in kernels."""
         self.times: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None
         """If the last step was timed: each kernel's seconds, and its seconds at barriers."""
-        windows = (layer.output.window for layer in graph.attentions)
-        self.work_windows = [next(windows) if each.key_bytes else None for each in self.work]
-        """For each of `work`, the window of its attention."""
 
         matmuls = sum(each.operations for each in self.work if not (each.key_bytes or each.logit_rows_only))
-        per_key = sum(each.operations for each in self.work if each.key_bytes)
-        self.attention_breakeven_len = matmuls / per_key / _ATTENTION_SLOWNESS
+        per_key = sum(each.operations for each in self.work if each.key_bytes and not each.logit_rows_only)
+        self.attention_breakeven_len = matmuls / per_key / _ATTENTION_SLOWNESS if per_key else math.inf
         """How many keys in each layer make a prompt token's attention take as long as its matmuls."""
 
     @abstractmethod
@@ -83,7 +85,7 @@ class LocalRunner(ModelRunner):
         self.logits, self.routings = self._model.logits[:, : graph.vocab_size], self._model.routings
         self.post_step_hooks: list[Callable[[], None]] = []
         """Called after each step."""
-        super().__init__(graph, kv.pages, capacity, [*self._model.work, KernelWork("sampling")])
+        super().__init__(graph, kv.layout, kv.pages, capacity, [*self._model.work, KernelWork("sampling")])
 
     def step(self, batch: Batch, draws: Sequence[SampleRequest], *, timed: bool = False) -> list[int]:
         for source, destination in self.pool.take_copies():

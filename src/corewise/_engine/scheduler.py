@@ -137,7 +137,8 @@ class Scheduler(Generic[S]):
         if leader and leader.block_table and leader.num_computed_tokens < sequence.first_logit:
             return False
         # A block is left for each running sequence to grow into, or the newcomer would soon be preempted.
-        if not self.pool.attach(sequence, sequence.first_logit, spare_blocks=len(self.running)):
+        spare_pages = len(self.running) * self.pool.groups
+        if not self.pool.attach(sequence, sequence.first_logit, spare_pages=spare_pages):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.num_computed_tokens

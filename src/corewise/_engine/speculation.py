@@ -138,11 +138,7 @@ class DraftModel:
                 draws[request] = SampleRequest(
                     len(draws), request.sampler_state, position, drafts, reads_logits=False
                 )
-            chunks.append(
-                SequenceChunk(
-                    tokens, blocks.num_computed_tokens, blocks.block_table, int(complete), blocks.rope_stage
-                )
-            )
+            chunks.append(self.runner.pool.chunk(blocks, tokens, int(complete)))
             blocks.num_computed_tokens += len(tokens)
             room -= len(tokens)
         if not chunks:

@@ -23,14 +23,18 @@ from corewise._kernels.matmul_input import (
 )
 from corewise._kernels.moe import Routing, moe_combine, moe_matmul, moe_route, routing_layout
 from corewise._kernels.pack import column_energy, pack
+from corewise._kernels.recurrent import GateWeights, StateHeads, causal_conv, gated_delta_rule, mamba2_scan
 from corewise._kernels.roofline import Roofline, measure_roofline
 from corewise._kernels.rows import rotation_block
 from corewise._kernels.sampling import NO_TOKEN, SamplingMetadata, sample
+from corewise._kernels.state import LOG_ROWS, LOG_SLOTS, LayerState, StateMetadata
 
 __all__ = [
     "ACTIVATIONS",
     "BLOCK_ROWS",
     "KV_FORMATS",
+    "LOG_ROWS",
+    "LOG_SLOTS",
     "NO_TOKEN",
     "PAGE_TOKENS",
     "WIDTH_MULTIPLE",
@@ -39,8 +43,10 @@ __all__ = [
     "AttentionWeights",
     "ColumnSlice",
     "Epilogue",
+    "GateWeights",
     "Heads",
     "KVFormat",
+    "LayerState",
     "MatmulInput",
     "NormSpec",
     "PackedInput",
@@ -49,14 +55,19 @@ __all__ = [
     "Routing",
     "SamplingMetadata",
     "SplitKVWorkspace",
+    "StateHeads",
+    "StateMetadata",
     "UnaryOp",
     "UnaryOps",
     "all_reduce",
     "block_tokens",
+    "causal_conv",
     "column_energy",
     "elementwise",
     "embed",
+    "gated_delta_rule",
     "gather",
+    "mamba2_scan",
     "matmul",
     "measure_roofline",
     "moe_combine",

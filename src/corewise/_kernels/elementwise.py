@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-from corewise._kernels.rows import load_padded, spans
+from corewise._kernels.rows import load_padded, spans, store_first
 from corewise._runtime.jit import (
     Array,
     Index,
@@ -14,9 +14,12 @@ from corewise._runtime.jit import (
     f32,
     fma,
     lanes,
+    log,
+    log1p,
     loop,
     reduce_sum,
     select,
+    splat,
     sqrt,
     var,
     zeros,
@@ -28,9 +31,14 @@ ERFC_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.25482
 """erfc(z) = t·P(t)·exp(-z²) to 1.5e-7, with t = 1 / (1 + rate·z): Abramowitz and Stegun's 7.1.26."""
 
 
-def _sigmoid(x: Value) -> Value:
+def sigmoid(x: Value) -> Value:
     """`exp` clamps a NaN away, so it is put back, and a broken model shows."""
     return select(x.equals(x), 1.0 / (1.0 + exp(-x)), x)
+
+
+def softplus(x: Value) -> Value:
+    tail = exp(-abs(x))
+    return _at_least(x, 0.0) + select(tail < 0.5, log1p(tail), log(1.0 + tail))
 
 
 def _gated_by(x: Value, logit: Value) -> Value:
@@ -59,9 +67,10 @@ def _tanh(x: Value) -> Value:
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "silu": lambda x: _gated_by(x, x),
     "relu": lambda x: _at_least(x, 0.0),
+    "relu2": lambda x: _at_least(x, 0.0) * x,
     "gelu": _gelu,
     "gelu_tanh": lambda x: _gated_by(x, math.sqrt(8 / math.pi) * fma(0.044715 * x * x, x, x)),
     "quick_gelu": lambda x: _gated_by(x, 1.702 * x),
@@ -99,24 +108,25 @@ def apply_unary(unary_ops: UnaryOps, x: Value) -> Value:
 
 class NormSpec(NamedTuple):
     eps: float = 0.0
+    """Zero leaves the row's length as it is, so that only a weight, if any, applies."""
     subtract_mean: bool = False
 
 
 def normalized(
     row: Array, width: int, weight: Array | None, bias: Array | None, norm_spec: NormSpec
 ) -> Iterator[tuple[Index, Value]]:
-    """Yields the start and value of each vector of the normed row, zero-padded. No `weight` means no norm."""
-    if weight is None:
-        yield from ((start, load_padded(row, start, size)) for start, size in spans(width))
-        return
-    mean = _mean(row, width) if norm_spec.subtract_mean else None
-    squares = var(zeros(f32))
+    """Yields the start and value of each vector of the normed row, zero-padded."""
+    mean, inverse = _mean(row, width) if norm_spec.subtract_mean else None, None
+    if norm_spec.eps:
+        squares = var(zeros(f32))
+        for start, size in spans(width):
+            value = load_padded(row, start, size, less=mean)
+            squares.set(fma(value, value, squares))
+        inverse = 1.0 / sqrt(reduce_sum(squares) / width + norm_spec.eps)
     for start, size in spans(width):
         value = load_padded(row, start, size, less=mean)
-        squares.set(fma(value, value, squares))
-    inverse = 1.0 / sqrt(reduce_sum(squares) / width + norm_spec.eps)
-    for start, size in spans(width):
-        value = load_padded(row, start, size, less=mean) * inverse * load_padded(weight, start, size)
+        value = value if inverse is None else value * inverse
+        value = value if weight is None else value * load_padded(weight, start, size)
         yield start, value if bias is None else value + load_padded(bias, start, size)
 
 
@@ -142,20 +152,33 @@ def elementwise(
     unary_ops: UnaryOps,
     multiplies: bool = False,
     norm_width: int | None = None,
+    shares_weight: bool = True,
 ) -> None:
     """`out[token] = unary_ops(norm(x[token])) + residual[token]`, or with `multiplies` times the residual.
 
-    A `norm_width` below the width norms each head of that many channels on its own. Whole vectors are
-    written, so rows of `out` and `residual` need a vector of padding.
+    A `norm_width` below the width norms each head of that many channels on its own, with the same weight
+    if `shares_weight`. Whole vectors are written, so rows of `out` and `residual` need a vector of padding.
     """
     head_dim = norm_width or width
     for token in team.parallel_for(count[0]):
         for head in loop(width, step=head_dim) if head_dim < width else [0]:
-            for start, value in normalized(x.at(token).after(head), head_dim, weight, bias, norm_spec):
+            own = weight if shares_weight or weight is None else weight.after(head)
+            for start, value in normalized(x.at(token).after(head), head_dim, own, bias, norm_spec):
                 place, result = (token, lanes(start + head)), apply_unary(unary_ops, value)
                 if residual is not None:
                     result = result * residual[place] if multiplies else result + residual[place]
                 out[place] = result
+
+
+@kernel
+def repeat_columns(
+    team: ThreadContext, out: Array, x: Array, count: Array, *, width: int, times: int
+) -> None:
+    """`np.repeat(x[:, :width], times, axis=1)`"""
+    for token in team.parallel_for(count[0]):
+        for column in loop(width):
+            for start, size in spans(times):
+                store_first(out.at(token), column * times + start, size, splat(x[token, column]))
 
 
 @kernel

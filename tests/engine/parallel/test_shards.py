@@ -13,6 +13,7 @@ from corewise._kernels.formats import FORMATS, FP32, INT4, INT8, PANEL, lossless
 from corewise._models.graph import Graph, PackedWeights, QuantSpec, ops
 from corewise._models.graph.sharding import AllReduce, Shard, ShardWeights
 from corewise._models.graph.views import Weight
+from support import tiny
 from support.families import VARIANTS
 from support.models import BASE
 
@@ -117,8 +118,8 @@ def test_columns_are_cut_only_between_blocks(format, columns):
     assert [down.columns for down in downs] == columns
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_every_family_has_two_sums_a_layer_and_no_layer_matrix_whole(tmp_path, name):
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in tiny.VARIANTS])
+def test_every_plain_family_has_two_sums_a_layer_and_no_layer_matrix_whole(tmp_path, name):
     graph = graph_of(tmp_path, VARIANTS[name])
     shard = Shard(graph, lambda *_: QuantSpec(FP32), [1, 1], 1)
     assert Counter(map(type, shard.fused_ops))[AllReduce] == 2 * len(graph.attentions)

@@ -5,6 +5,7 @@ import pytest
 
 from corewise import LLM, CorewiseError
 from corewise._engine.api.loading import ModelSource
+from corewise._engine.pages import PagingSpec
 from corewise._engine.profile import _attended
 from corewise._engine.scheduler import BatchLimits
 from corewise._measure.plan.schedule import BurstWorkload, schedule
@@ -24,7 +25,7 @@ def test_the_steps_are_the_engines(tiny_model, monkeypatch, batching):
     with LLM(tiny_model, batching=batching, **keywords) as llm, recorded_steps(llm, monkeypatch) as batches:
         llm.generate(prompts, max_tokens=workload.output_tokens, ignore_eos=True)
 
-    steps = schedule(workload, limits, (None,))
+    steps = schedule(workload, limits, PagingSpec())
     repeats = steps.repeats.astype(int)
     assert len(repeats) < len(batches)
     assert np.repeat(steps.tokens, repeats).tolist() == [sum(len(s.tokens) for s in b) for b in batches]
@@ -38,7 +39,7 @@ def test_the_steps_are_the_engines(tiny_model, monkeypatch, batching):
 
 
 def test_a_window_bounds_keys_and_pages():
-    steps = schedule(BurstWorkload(1, 4096, 2), BatchLimits(128, 1), (256,))
+    steps = schedule(BurstWorkload(1, 4096, 2), BatchLimits(128, 1), PagingSpec((256,), 128))
     assert (steps.keys[256][-2], steps.pairs[256][-2]) == _attended(
         [SequenceChunk(range(128), 3968, (), 1)], 256
     )

@@ -8,7 +8,7 @@ from corewise._engine.parallel.mpi import Slots
 from corewise._engine.parallel.shard_lowering import LoweredShard
 from corewise._kernels import KV_FORMATS
 from corewise._kernels.formats import INT8
-from corewise._models.graph import BatchCapacity, KVCache, LoweredGraph, PackedWeights, QuantSpec
+from corewise._models.graph import BatchCapacity, CacheLayout, KVCache, LoweredGraph, PackedWeights, QuantSpec
 from corewise._models.graph.sharding import Shard, ShardWeights
 from corewise._runtime import memory
 from corewise._runtime.jit import ISAS
@@ -26,7 +26,10 @@ def allocated(graph, ranks):
         world = SimpleNamespace(rank=0, size=ranks)
         world.slots = lambda *spec, **_: Slots(ArraySpec(*spec).allocate(), None)
         weights, rest = ShardWeights(graph, weights), (world,)
-    kv, team = KVCache(graph, KV_FORMATS["int8"], 1), SimpleNamespace(size=1, isa=ISAS["generic"])
+    kv, team = (
+        KVCache(CacheLayout(graph, KV_FORMATS["int8"]), 1),
+        SimpleNamespace(size=1, isa=ISAS["generic"]),
+    )
     sizes, reserve = [], memory.reserve
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "reserve", lambda size: sizes.append(size) or reserve(size))

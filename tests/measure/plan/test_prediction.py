@@ -14,6 +14,7 @@ from corewise._measure.plan.shapes import MODEL_PRESETS
 from corewise._models.graph import QuantSpec
 from corewise._models.graph.sharding import AllReduce, Shard
 from support.families import VARIANTS
+from support.tiny import ONE_RANK
 
 BOX = HardwareSpec(
     name="box", isa="avx512vnni", cores=16, int8=10e12, memory=(MemorySpec("DDR", 64e9, 100e9),)
@@ -96,7 +97,7 @@ def test_ranks_pay_for_a_slow_link_and_instances_do_not(cost_of):
     assert [best(LinkSpec(50e9, 1e-6)), best(LinkSpec(0.1e9, 1e-3))] == ["CPU, 2 ranks", "CPU, 2 instances"]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name not in ONE_RANK])
 def test_ranks_are_charged_for_the_sums_that_a_shard_has(cost_of, variant):
     cost, _ = cost_of(VARIANTS[variant])
     shard = Shard(cost.shape.graph, lambda *_: QuantSpec(FP32), [1, 1], 0)

@@ -14,10 +14,10 @@ from corewise._models.convert import WeightLoader, conversion
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
 from support.engine import engine_of
-from support.families import VARIANTS, reference_logits, write_variant
+from support.families import VARIANTS, random_tensors, reference_logits, write_variant
 from support.gguf_cases import quantize, write_case
 from support.gguf_files import random_blocks, text_metadata, write_gguf
-from support.layouts import EXPERT_INNER, EXPERTS, GATED_INNER, LAYERS, random_tensors
+from support.layouts import EXPERT_INNER, EXPERTS, GATED_INNER, LAYERS
 from support.quantized_models import write_quantized
 from support.stored_logits import TOKENS
 

@@ -1,6 +1,6 @@
 """A GGUF's tensors under the names, shapes and row order that they had before llama.cpp converted them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
@@ -17,6 +17,9 @@ from corewise._errors import CorewiseError
 RowOrder = NDArray[np.integer[Any]]
 """For each row of the transformers tensor, the GGUF row that holds it."""
 
+Transform = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+"""A function of each value."""
+
 
 @dataclass(frozen=True)
 class HfMapping:
@@ -27,8 +30,10 @@ class HfMapping:
     """`.weight` or `.bias` is added unless the key has it. One `{}` is the layer, a second the expert."""
     orders: Mapping[str, RowOrder] = field(default_factory=dict)
     transposed: Collection[str] = ()
-    norm_offset: float = 0.0
-    """What conversion added to the weights of every norm."""
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
+    """Undo what conversion did to the values of vectors."""
+    unit_axes: Mapping[str, int] = field(default_factory=dict)
+    """Where conversion squeezed an axis of length 1 out of a `.weight` of floats."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,8 @@ class GgufTensorView:
     is_stack: bool
     order: RowOrder | None
     is_transposed: bool
-    addend: float
+    transform: Transform | None
+    unit_axis: int | None
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -50,13 +56,17 @@ class GgufTensorView:
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.stored_shape
+        if self.unit_axis is not None:
+            return (*shape[: self.unit_axis], 1, *shape[self.unit_axis :])
         return (*shape[:-2], *shape[:-3:-1]) if self.is_transposed else shape
 
     @property
     def kind(self) -> str:
-        return "F32" if self.addend else self.parts[0].kind
+        return "F32" if self.transform else self.parts[0].kind
 
     def read(self, rows: range) -> NDArray[Any] | QuantizedTensor:
+        if self.unit_axis == 0:
+            return replace(self, unit_axis=None).read(range(self.stored_shape[0])).astype(np.float32)[None]
         is_across = self.is_transposed and not self.is_stack
         data = self._gather(range(self.stored_shape[0]) if is_across else rows)
         if block := BLOCKS.get(self.kind):
@@ -66,7 +76,10 @@ class GgufTensorView:
             data = np.ascontiguousarray(
                 data.T[rows.start : rows.stop] if is_across else data.swapaxes(-1, -2)
             )
-        return data.astype(np.float32) - np.float32(self.addend) if self.addend else data
+        if self.unit_axis is not None:
+            data = np.expand_dims(data, self.unit_axis)
+        with np.errstate(all="ignore"):  # a value that is not finite is refused by name later
+            return self.transform(data.astype(np.float32)) if self.transform else data
 
     def _gather(self, rows: range) -> NDArray[Any]:
         """Permutes rows while they are still packed."""
@@ -98,7 +111,8 @@ class GgufTensors(Tensors):
                         is_stack=stem.endswith("_exps"),
                         order=mapping.orders.get(stem),
                         is_transposed=stem in mapping.transposed and name.endswith(".weight"),
-                        addend=mapping.norm_offset if stem.endswith("norm") else 0.0,
+                        transform=mapping.transforms.get(stem),
+                        unit_axis=mapping.unit_axes.get(stem) if name.endswith(".weight") else None,
                     )
                     self._add(target.replace("{}", str(layer), 1) + suffix, view)
         if stored:
@@ -122,7 +136,9 @@ class GgufTensors(Tensors):
 
     def _add(self, name: str, view: GgufTensorView) -> None:
         (tensor,) = view.parts
-        if tensor.kind in BLOCKS and (view.addend or len(tensor.shape) - view.is_stack < 2):
+        if tensor.kind in BLOCKS and (
+            view.transform or view.unit_axis is not None or len(tensor.shape) - view.is_stack < 2
+        ):
             raise self.inconsistent(f"{quote(name)} is stored as {tensor.kind}, which only matrices can be")
         if view.is_stack and (len(tensor.shape) < 2 or tensor.shape[0] != self._experts):
             raise self.inconsistent(f"{quote(name)} is no stack of its {self._experts:,} experts")

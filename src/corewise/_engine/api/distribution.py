@@ -47,7 +47,15 @@ def start_on_ranks(models: list[ModelSource], config: EngineConfig, machine: Mac
         _check_same(digests, [loader.digest for loader in loaders], driver)
         works = [[KernelWork(*each) for each in work] for work in driver.ask("bind")[0]]
         runners = [
-            RemoteRunner(model.graph, specs[index], works[index], driver, index, model.missing_ids)
+            RemoteRunner(
+                model.graph,
+                model.cache_layout(config),
+                specs[index],
+                works[index],
+                driver,
+                index,
+                model.missing_ids,
+            )
             for index, model in enumerate(models)
         ]
         core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)

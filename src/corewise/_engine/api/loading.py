@@ -19,7 +19,7 @@ from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, trusted_isa
 from corewise._models.convert import WeightLoader
 from corewise._models.families import FAMILIES, record
-from corewise._models.graph import BatchCapacity, Graph, KVCache, buffer_bytes
+from corewise._models.graph import BatchCapacity, CacheLayout, Graph, KVCache, buffer_bytes
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 from corewise._text import Tokenizer
@@ -49,15 +49,18 @@ class ModelSource:
     def loader(self, config: EngineConfig) -> WeightLoader:
         return WeightLoader(self.checkpoint, self.graph, config.weights)
 
+    def cache_layout(self, config: EngineConfig) -> CacheLayout:
+        return CacheLayout(self.graph, KV_FORMATS[config.kv])
+
     def memory_requirements(
         self, loader: WeightLoader, config: EngineConfig, ranks: int = 1
     ) -> MemoryRequirements:
-        buffers = buffer_bytes(self.graph, config.limits.max_tokens, ranks)
+        buffers, layout = buffer_bytes(self.graph, config.limits.max_tokens, ranks), self.cache_layout(config)
         return MemoryRequirements(
             weights=loader.weight_bytes,
             buffers=max(buffers, loader.working_bytes),
-            page=KVCache.page_bytes(self.graph, KV_FORMATS[config.kv]),
-            paging=PagingSpec(KVCache.group_windows(self.graph), config.limits.max_tokens),
+            page=layout.page_bytes,
+            paging=PagingSpec.of(layout, config.limits.max_tokens),
         )
 
     def capacity(self, budget: KVBudget, config: EngineConfig) -> BatchCapacity:
@@ -136,7 +139,7 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
         residents = []
         for model, loader, its_needs in zip(models, loaders, needs, strict=True):
             weights = loader.load(model.tokenizer, team)
-            kv = KVCache(model.graph, KV_FORMATS[config.kv], budget.pages_of(its_needs, needs[0]))
+            kv = KVCache(model.cache_layout(config), budget.pages_of(its_needs, needs[0]))
             runner = LocalRunner(
                 model.graph, weights, kv, model.capacity(budget, config), team, model.missing_ids
             )

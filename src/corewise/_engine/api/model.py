@@ -79,6 +79,7 @@ class LoadedModel:
         """
         options = check_options(keywords, self._defaults, self.vocab_size)
         samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
+        is_recurrent = self.engine.runner.paging.state_pages > 0
 
         def spec_of(prompt: EncodedPrompt) -> RequestSpec:
             room, namespace = self.max_context - len(prompt.tokens), self._namespace(tenant)
@@ -89,7 +90,7 @@ class LoadedModel:
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
                 end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
                 namespace=namespace,
-                boundaries=prompt.boundaries(self.tokenizer) if namespace.guarded else (),
+                boundaries=prompt.boundaries(self.tokenizer) if namespace.guarded or is_recurrent else (),
                 started=started,
                 grammar=prompt.grammar,
                 logprobs=options.logprobs,

@@ -20,7 +20,7 @@ from corewise._engine.sampling import SampleRequest, SamplingArrays, max_sample_
 from corewise._errors import CorewiseError, EngineError
 from corewise._kernels import NO_TOKEN, Roofline
 from corewise._kernels.sampling import MAX_TOP_K, SPARE_ENTRIES
-from corewise._models.graph import Batch, Graph, KernelWork
+from corewise._models.graph import Batch, CacheLayout, Graph, KernelWork
 from corewise._runtime.jit import f32
 from corewise._runtime.memory import ArraySpec
 
@@ -108,13 +108,14 @@ class RemoteRunner(ModelRunner):
     def __init__(
         self,
         graph: Graph,
+        layout: CacheLayout,
         spec: ModelSpec,
         work: list[KernelWork],
         driver: Driver,
         model: int,
         banned: Sequence[int],
     ) -> None:
-        super().__init__(graph, spec.pages, capacity := spec.capacity, work)
+        super().__init__(graph, layout, spec.pages, capacity := spec.capacity, work)
         self.driver, self._model = driver, model
         self._draws = SamplingArrays(capacity.tokens, graph.vocab_size, max_sample_requests(capacity), banned)
         self.logits = ArraySpec(f32, (capacity.tokens, graph.vocab_size)).allocate()

@@ -17,7 +17,7 @@ from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, measure_roofline, trusted_isa
 from corewise._models.convert import WeightLoader
 from corewise._models.families import FAMILIES, record
-from corewise._models.graph import BatchCapacity, KVCache, PackedWeights
+from corewise._models.graph import BatchCapacity, CacheLayout, KVCache, PackedWeights
 from corewise._models.graph.sharding import Shard, ShardWeights
 from corewise._runtime.placement import partition_machine, place
 from corewise._runtime.team import Team
@@ -101,7 +101,7 @@ class Rank(ExitStack):
         loader = WeightLoader(checkpoint, graph, weights)
         shard = Shard(graph, loader.quant_specs, shares, self._world.rank)
         own = ShardWeights(shard, loader.view(Tokenizer.load(checkpoint.text), self._team))
-        cache = KVCache(shard, KV_FORMATS[kv], spec.pages)
+        cache = KVCache(CacheLayout(shard, KV_FORMATS[kv]), spec.pages)
         self._models.append(_LoadedShard(shard, own, cache, BatchCapacity(*spec.capacity)))
         return loader.digest
 

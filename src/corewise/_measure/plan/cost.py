@@ -20,7 +20,15 @@ from corewise._measure.plan.shapes import ModelShape
 from corewise._models.convert import WeightLoader
 from corewise._models.convert.conversion import working_bytes
 from corewise._models.convert.mixed_precision import NATIVE, choose_quant_specs
-from corewise._models.graph import Graph, KVCache, Matrix, PackedWeights, QuantSpec, QuantSpecs, buffer_bytes
+from corewise._models.graph import (
+    CacheLayout,
+    Graph,
+    Matrix,
+    PackedWeights,
+    QuantSpec,
+    QuantSpecs,
+    buffer_bytes,
+)
 from corewise._models.graph.sharding import all_reduce_widths, split_heads, staging_bytes, table_bytes
 from corewise._models.graph.views import Weight
 from corewise._models.graph.weights import stack_bytes
@@ -64,8 +72,7 @@ class ModelCost:
     sharded_bytes: int
     """Of the matrices that ranks divide."""
     staging_bytes: int
-    page_bytes: int
-    windows: tuple[int | None, ...]
+    cache: CacheLayout
     conversion_bytes: int
     matmul_bytes: Counter[_MatmulKind]
     matmul_operations: Counter[_MatmulKind]
@@ -88,8 +95,7 @@ class ModelCost:
             table_bytes=table_bytes(graph, specs),
             sharded_bytes=sum(stack_bytes(stack, specs) for op in graph.fused_ops for stack in op.matmuls),
             staging_bytes=staging_bytes(graph, specs),
-            page_bytes=KVCache.page_bytes(graph, kv),
-            windows=tuple(KVCache.group_windows(graph)),
+            cache=CacheLayout(graph, kv),
             conversion_bytes=conversion_bytes,
             matmul_bytes=sizes,
             matmul_operations=operations,
@@ -102,8 +108,13 @@ class ModelCost:
 
     def kv_share(self, ranks: int) -> float:
         """The largest share of the KV heads that a rank holds. Raises if the heads cannot be split."""
-        heads = self.shape.graph.attentions[0].heads
-        return max(len(share.keys) for share in split_heads(heads, [1] * ranks)) / heads.num_kv_heads
+        if ranks == 1:
+            return 1
+        return max(
+            len(share.keys) / heads.num_kv_heads
+            for heads in {layer.heads for layer in self.shape.graph.attentions}
+            for share in split_heads(heads, [1] * ranks)
+        )
 
     def needs(self, step_tokens: int, ranks: int = 1) -> MemoryRequirements:
         """The memory of one rank, as the engine counts it before it loads a model."""
@@ -113,8 +124,8 @@ class ModelCost:
             if ranks > 1
             else self.weight_bytes,
             buffers=max(buffer_bytes(self.shape.graph, step_tokens, ranks), loading_bytes),
-            page=math.ceil(self.page_bytes * self.kv_share(ranks)),
-            paging=PagingSpec(self.windows, step_tokens),
+            page=math.ceil(self.cache.page_bytes * self.kv_share(ranks)),
+            paging=PagingSpec.of(self.cache, step_tokens),
         )
 
     def kernel_costs(self, steps: StepTrace, ranks: int = 1) -> Iterator[KernelCost]:
@@ -132,6 +143,9 @@ class ModelCost:
             pairs = steps.pairs[window] + _SETUP_KEYS * steps.tokens
             operations = count * 4 * heads.num_heads * heads.head_dim * pairs
             yield KernelCost(arithmetic, count * key_bytes * keys * self.kv_share(ranks), operations / ranks)
+        if states := [op.cost().recurrence for op in self.shape.graph.fused_ops if op.state]:
+            size, per_token = map(sum, zip(*states, strict=True))
+            yield KernelCost("fp32", 2 * size * steps.sequences, per_token * steps.tokens)
 
 
 def _matmuls(graph: Graph, specs: QuantSpecs) -> Iterator[tuple[_MatmulKind, int, int]]:

@@ -15,6 +15,7 @@ import numpy as np
 from corewise._measure.plan.cost import KernelCost, ModelCost
 from corewise._measure.plan.hardware import GpuSpec, HardwareSpec, LinkSpec, MemorySpec
 from corewise._measure.plan.schedule import Floats, StepTrace
+from corewise._models.families.decoder import MAX_LAYERS
 from corewise._models.graph import buffer_bytes
 
 # The share of read bandwidth that kernels reach.
@@ -172,7 +173,7 @@ class OnCpu:
 
     def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
         hardware, ranks = self.hardware, self.ranks
-        resident = cost.weight_bytes / ranks + steps.peak_pages * cost.page_bytes * cost.kv_share(ranks)
+        resident = cost.weight_bytes / ranks + steps.peak_pages * cost.cache.page_bytes * cost.kv_share(ranks)
         time = cpu_device(hardware, self.sockets).time(cost.kernel_costs(steps, ranks), resident)
         if ranks == 1:
             return time
@@ -236,8 +237,8 @@ class LayerSplit(_Spilling):
     label: ClassVar = "CPU-GPU layer split"
 
     def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
-        graph = cost.shape.graph
-        share = math.floor(self.share_on_gpu(cost, steps) * len(graph.attentions)) / len(graph.attentions)
+        graph, layers = cost.shape.graph, cost.shape.config.integer("num_hidden_layers", high=MAX_LAYERS)
+        share = math.floor(self.share_on_gpu(cost, steps) * layers) / layers
         on_gpu = super().time(cost, steps) * share
         if share == 1:
             return on_gpu
@@ -263,4 +264,4 @@ def placements(hardware: HardwareSpec) -> Iterator[ModelPlacement]:
 
 
 def _state_bytes(cost: ModelCost, steps: StepTrace) -> int:
-    return cost.weight_bytes + steps.peak_pages * cost.page_bytes
+    return cost.weight_bytes + steps.peak_pages * cost.cache.page_bytes

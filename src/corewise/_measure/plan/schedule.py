@@ -56,9 +56,9 @@ class _Request(ScheduledSequence):
 
 
 @lru_cache(maxsize=16)
-def schedule(workload: BurstWorkload, limits: BatchLimits, windows: tuple[int | None, ...]) -> StepTrace:
+def schedule(workload: BurstWorkload, limits: BatchLimits, paging: PagingSpec) -> StepTrace:
     """The pool holds `limits.max_sequences` whole contexts, so no request is preempted."""
-    paging, runs, peak_pages = PagingSpec(windows, limits.max_tokens), [], 0
+    windows, runs, peak_pages = paging.windows, [], 0
     pool = PagePool(limits.max_sequences * (pages_for(workload.context) + 1), PagingSpec())
     scheduler: Scheduler[_Request] = Scheduler(pool, limits)
     prompt = workload.prompt_tokens

@@ -1,5 +1,8 @@
 """Model families: one short file each, over shared blocks. Nothing outside this package names a family."""
 
+import pkgutil
+from importlib import import_module
+
 from corewise._checkpoints import PretrainedConfig
 from corewise._models.families import (
     baichuan,
@@ -49,6 +52,9 @@ FAMILIES = {
     "qwen3_moe": qwen3.QWEN3_MOE,
 }
 """By the `model_type` of config.json."""
+
+for _module in pkgutil.iter_modules(__path__):
+    FAMILIES |= getattr(import_module(f"{__name__}.{_module.name}"), "REGISTERED", {})
 
 
 def record(config: PretrainedConfig) -> Graph:

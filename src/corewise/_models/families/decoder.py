@@ -1,6 +1,6 @@
 """The sizes and settings that every family has, read from its config and checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -46,10 +46,12 @@ class DecoderConfig:
         *,
         slides: Callable[[int], bool] | None = None,
         activation: str | None = None,
+        other_layers: Collection[str] = (),
     ) -> Self:
         """`slides(index)` says which layers have a sliding window, where the config has no `layer_types`.
 
-        `activation` overrides the config's, for a family whose own code ignores that key.
+        `activation` overrides the config's, for a family whose own code ignores that key. `other_layers` are
+        the `layer_types` that the family has besides full and sliding attention.
         """
         _refuse_other_attention(config)
         hidden_size = config.integer("hidden_size", high=MAX_HIDDEN_SIZE)
@@ -71,7 +73,9 @@ class DecoderConfig:
             head_dim,
             norm_eps=config.number("rms_norm_eps", 1e-5, low=1e-30, high=1),
             activation=activation or _activation(config),
-            windows=_windows(config, config.integer("num_hidden_layers", high=most_layers), slides),
+            windows=_windows(
+                config, config.integer("num_hidden_layers", high=most_layers), slides, other_layers
+            ),
         )
 
     def layers(self, path: str) -> list["DecoderLayer"]:
@@ -94,23 +98,27 @@ class DecoderLayer:
         return self.model.windows[self.index]
 
 
-def sliding_layers(config: PretrainedConfig, layers: int, slides: Callable[[int], bool]) -> list[bool]:
+def sliding_layers(
+    config: PretrainedConfig, layers: int, slides: Callable[[int], bool], others: Collection[str] = ()
+) -> list[bool]:
     if "layer_types" not in config:
         return [slides(index) for index in range(layers)]
     kinds = config.get("layer_types")
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise config.invalid("layer_types", f"a list with an entry for each of the {layers} layers")
-    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        raise config.unsupported("layer_types", "layers other than full or sliding attention")
+    if any(kind not in ("full_attention", "sliding_attention", *others) for kind in kinds):
+        raise config.unsupported(
+            "layer_types", f"layers other than {', '.join([*others, 'full'])} or sliding attention"
+        )
     return [kind == "sliding_attention" for kind in kinds]
 
 
 def _windows(
-    config: PretrainedConfig, layers: int, slides: Callable[[int], bool] | None
+    config: PretrainedConfig, layers: int, slides: Callable[[int], bool] | None, others: Collection[str]
 ) -> tuple[int | None, ...]:
     window, sliding = (
         _attention_span(config, "sliding_window"),
-        sliding_layers(config, layers, slides or _no_layer),
+        sliding_layers(config, layers, slides or _no_layer, others),
     )
     if slides is None and (window or any(sliding)):
         raise config.unsupported("sliding_window" if window else "layer_types", "windows in this family")

@@ -43,6 +43,13 @@ class Family:
         return name.endswith("emb.inv_freq") or bool(self.unused and re.search(self.unused, name))
 
 
+def text_part(config: ConfigReader) -> ConfigReader:
+    """The language model's part of a multimodal config. Whether the head is tied may be stated outside it."""
+    text = config.section("text_config")
+    tied = {key: config.get(key) for key in ("tie_word_embeddings",) if key in config}
+    return ConfigReader({**text.members, **tied}, text.source)
+
+
 def sizes(*, vocab: int, context: int, hidden: int, layers: int, heads: int) -> dict[str, Any]:
     """The defaults that every family has, under their standard names."""
     return {

@@ -1,8 +1,8 @@
 """A model as a graph of ops: their NumPy reference, fusion, sharding, and lowering to kernel calls."""
 
-from corewise._models.graph.batch import Batch, BatchCapacity, SequenceChunk
+from corewise._models.graph.batch import Batch, BatchCapacity, SavedState, SequenceChunk, StatePlan
 from corewise._models.graph.fusion import Graph
-from corewise._models.graph.kv_cache import KVCache
+from corewise._models.graph.kv_cache import CacheLayout, KVCache
 from corewise._models.graph.lowering import LoweredGraph, buffer_bytes
 from corewise._models.graph.ops.base import KernelWork, Matrix
 from corewise._models.graph.reference import NumpyReference
@@ -11,6 +11,7 @@ from corewise._models.graph.weights import PackedStack, PackedWeights, QuantSpec
 __all__ = [
     "Batch",
     "BatchCapacity",
+    "CacheLayout",
     "Graph",
     "KVCache",
     "KernelWork",
@@ -21,6 +22,8 @@ __all__ = [
     "PackedWeights",
     "QuantSpec",
     "QuantSpecs",
+    "SavedState",
     "SequenceChunk",
+    "StatePlan",
     "buffer_bytes",
 ]  # fmt: skip

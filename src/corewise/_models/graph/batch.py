@@ -1,11 +1,36 @@
-"""A step's batch, and the arrays through which kernels see it."""
+"""A step's batch, and the arrays through which kernels see it.
+
+Kernels are bound to these arrays once, and each step refills them. Kernels trust every number in them, so
+each is checked, even under `python -O`.
+"""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from corewise._kernels import PAGE_TOKENS, AttentionMetadata, QueryBlocks
+from corewise._kernels import LOG_ROWS, LOG_SLOTS, PAGE_TOKENS, AttentionMetadata, QueryBlocks, StateMetadata
+from corewise._kernels.state import SCRATCH
+
+
+class SavedState(NamedTuple):
+    """The state of all recurrent layers after a sequence's first `length` tokens."""
+
+    length: int
+    pages: Sequence[int]
+    """Empty for the zeros with which a sequence starts."""
+
+
+class StatePlan(NamedTuple):
+    """Where a chunk finds its sequence's recurrent state, and where it leaves it."""
+
+    source: SavedState
+    """The tokens between this and the chunk are accepted drafts, which are replayed from the log."""
+    saves: Sequence[SavedState]
+    """In rising order. The tokens after the last are drafts, which are logged."""
+    log_slot: int | None = None
 
 
 class SequenceChunk(NamedTuple):
@@ -21,6 +46,17 @@ class SequenceChunk(NamedTuple):
     """How many of the last tokens need logits."""
     rope_stage: int = 0
     """How many of the model's RoPE thresholds the sequence's length has passed."""
+    state: StatePlan | None = None
+    """Required if the model has recurrent layers."""
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+    def for_logits(self) -> "SequenceChunk":
+        """Only the tokens that need logits."""
+        skipped = len(self.tokens) - self.logit_rows
+        return self._replace(tokens=self.tokens[skipped:], position=self.position + skipped)
 
 
 Batch: TypeAlias = Sequence[SequenceChunk]
@@ -39,64 +75,97 @@ class BatchCapacity(NamedTuple):
 
 
 class BatchArrays:
-    """The kernels' view of a batch. Kernels are bound to these arrays once, and each step refills them."""
-
     def __init__(
         self,
         capacity: BatchCapacity,
         *,
         vocab_size: int,
         pages: int,
-        block_tokens: int,
         windows: Sequence[int | None] = (None,),
         rope_stages: int = 1,
+        state_pages: int = 0,
     ) -> None:
         self._capacity, self._vocab_size, self._pages = capacity, vocab_size, pages
-        self._block_tokens, self._windows, self._rope_stages = block_tokens, windows, rope_stages
-        self.tokens, self.logit_rows, self._positions, self._stages = np.zeros((4, capacity.tokens), np.int64)
-        self._block_table = np.zeros(len(windows) * capacity.sequences * capacity.context_pages, np.int64)
-        self.metadata = [
-            AttentionMetadata(self._positions, self._stages, table_starts, self._block_table)
-            for table_starts in np.zeros((len(windows), capacity.tokens), np.int64)
-        ]
-        """One for each KV group."""
-        self._counts = np.zeros(5, np.int64)
-        self.token_count, self.logit_count, block_count, extremes = np.split(self._counts, [1, 2, 3])
-        self.blocks = QueryBlocks(np.zeros((capacity.tokens, 2), np.int64), block_count, extremes)
+        self._windows, self._rope_stages, self._state_pages = windows, rope_stages, state_pages
+        self.rows = RowArrays(capacity, windows, pages)
+        self.logit_indices, self.logit_count = np.zeros(capacity.tokens, np.int64), np.zeros(1, np.int64)
+        """Which of `rows` need logits."""
+
+    @cached_property
+    def logit_rows(self) -> "RowArrays":
+        """The rows that need logits, as a batch of their own, which is filled once an op has asked for it."""
+        return RowArrays(self._capacity, self._windows, self._pages)
+
+    @cached_property
+    def states(self) -> "StateArrays":
+        return StateArrays(self._capacity, self._state_pages, self._pages)
 
     def fill(self, batch: Batch) -> None:
-        """Kernels trust every number here, so each is checked, even under `python -O`."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        stages: list[int] = []
-        logit_rows: list[int] = []
-        blocks: list[tuple[int, int]] = []
+        indices: list[int] = []
+        row = 0
         for chunk in batch:
-            first, count = len(tokens), len(chunk.tokens)
-            end = chunk.position + count
             room = len(chunk.block_table) // len(self._windows) * PAGE_TOKENS
-            if not (0 <= chunk.position < end <= self._capacity.context and end <= room):
+            if not 0 <= chunk.position < chunk.end <= min(self._capacity.context, room):
                 raise AssertionError(
-                    f"positions {chunk.position} to {end} are outside the context or the pages"
+                    f"positions {chunk.position} to {chunk.end} are outside the context or the pages"
                 )
             if not 0 <= chunk.rope_stage < self._rope_stages:
                 raise AssertionError(f"there is no RoPE stage {chunk.rope_stage}")
-            stages += [chunk.rope_stage] * count
-            tokens += chunk.tokens
-            positions += range(chunk.position, end)
-            logit_rows += range(first, len(tokens))[count - chunk.logit_rows :]
-            step = self._block_tokens
-            blocks += ((start, min(step, len(tokens) - start)) for start in range(first, len(tokens), step))
-        if min(tokens) < 0 or max(tokens) >= self._vocab_size:
-            raise AssertionError("a token is out of range")
+            if min(chunk.tokens) < 0 or max(chunk.tokens) >= self._vocab_size:
+                raise AssertionError("a token is out of range")
+            if not 0 <= chunk.logit_rows <= len(chunk.tokens):
+                raise AssertionError("a chunk has more rows of logits than tokens")
+            row += len(chunk.tokens)
+            indices += range(row - chunk.logit_rows, row)
+        self.rows.fill(batch)
+        self.logit_indices[: len(indices)], self.logit_count[0] = indices, len(indices)
+        if "logit_rows" in vars(self):
+            self.logit_rows.fill([chunk.for_logits() for chunk in batch if chunk.logit_rows])
+        if self._state_pages:
+            self.states.fill(batch)
 
-        lists: list[list[Any]] = [tokens, positions, stages, logit_rows, blocks]
-        arrays = self.tokens, self._positions, self._stages, self.logit_rows, self.blocks.spans
-        for array, values in zip(arrays, lists, strict=True):
-            array[: len(values)] = values  # NumPy refuses more than the array holds
+
+class RowArrays:
+    """The token, position and block table of each row. All are `i64`."""
+
+    def __init__(self, capacity: BatchCapacity, windows: Sequence[int | None], pages: int) -> None:
+        self._windows, self._pages = windows, pages
+        self.count = np.zeros(1, np.int64)
+        self.tokens, self.positions, self._stages = np.zeros((3, capacity.tokens), np.int64)
+        self._block_table = np.zeros(len(windows) * capacity.sequences * capacity.context_pages, np.int64)
+        self.metadata = [
+            AttentionMetadata(self.positions, self._stages, table_starts, self._block_table)
+            for table_starts in np.zeros((len(windows), capacity.tokens), np.int64)
+        ]
+        """One for each KV group."""
+        self._blocks: dict[int, QueryBlocks[NDArray[np.int64]]] = {}
+
+    def query_blocks(self, block_tokens: int) -> QueryBlocks[NDArray[np.int64]]:
+        """Each chunk, cut into blocks of at most so many tokens, from the next `fill` on."""
+        if block_tokens not in self._blocks:
+            shapes = (len(self.tokens), 2), 1, 2
+            self._blocks[block_tokens] = QueryBlocks(*(np.zeros(shape, np.int64) for shape in shapes))
+        return self._blocks[block_tokens]
+
+    def fill(self, batch: Batch) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        stages: list[int] = []
+        spans: list[tuple[int, int]] = []
+        for chunk in batch:
+            spans.append((len(tokens), len(tokens) + len(chunk.tokens)))
+            tokens += chunk.tokens
+            positions += range(chunk.position, chunk.end)
+            stages += [chunk.rope_stage] * len(chunk.tokens)
+        self.count[0] = count = len(tokens)
+        # NumPy refuses more than an array holds.
+        self.tokens[:count], self.positions[:count], self._stages[:count] = tokens, positions, stages
+        extremes = max((stop - start for start, stop in spans), default=0), max(positions, default=0)
+        for step, arrays in self._blocks.items():
+            blocks = [(at, min(step, stop - at)) for start, stop in spans for at in range(start, stop, step)]
+            arrays.spans[: len(blocks)] = np.reshape(blocks, (-1, 2))
+            arrays.size[0], arrays.extremes[:] = len(blocks), extremes
         self._fill_tables(batch)
-        longest = max(len(chunk.tokens) for chunk in batch)
-        self._counts[:] = len(tokens), len(logit_rows), len(blocks), longest, max(positions)
 
     def _fill_tables(self, batch: Batch) -> None:
         """Blocks before a chunk's window are left out, so a `table_starts` entry may be negative."""
@@ -110,6 +179,74 @@ class BatchArrays:
                 starts += [len(table) - first] * len(tokens)
                 table += block_table[first * groups + group : (last + 1) * groups : groups]
             self.metadata[group].table_starts[: len(starts)] = starts
-        if min(table) < 0 or max(table) >= self._pages:
+        if table and (min(table) < 0 or max(table) >= self._pages):
             raise AssertionError("a page is out of range")
         self._block_table[: len(table)] = table
+
+
+class StateArrays:
+    """The chunks' `StatePlan`s, as one update for each token: see `_kernels.state`."""
+
+    def __init__(self, capacity: BatchCapacity, state_pages: int, pages: int) -> None:
+        self._pages, log_rows = pages, LOG_SLOTS * LOG_ROWS
+        # Each sequence has a source and a last state, and its snapshots are more than a page of tokens apart.
+        states = 3 * capacity.sequences + capacity.tokens // PAGE_TOKENS
+        shapes = (
+            (capacity.sequences, 2),
+            (capacity.tokens + log_rows, 3),
+            (states, state_pages),
+            (log_rows, 2),
+            2,
+        )
+        self.metadata = StateMetadata(*(np.zeros(shape, np.int64) for shape in shapes))
+
+    def fill(self, batch: Batch) -> None:
+        spans: list[tuple[int, int]] = []
+        updates: list[tuple[int, int, int]] = []
+        states: list[Sequence[int]] = []
+        logged: list[tuple[int, int]] = []
+
+        def number(state: SavedState) -> int:
+            states.append(state.pages)
+            return len(states) - 1
+
+        first_row = 0
+        for chunk in batch:
+            source, saves, log_start = _checked_plan(chunk)
+            rows = range(first_row, first_row + len(chunk.tokens))
+            inputs = [~(log_start + index) for index in range(chunk.position - source.length)] + list(rows)
+            targets: list[int] = []
+            for saved in saves:
+                targets += [number(saved)] * (saved.length - source.length - len(targets))
+            drafts = enumerate(inputs[len(targets) :], log_start)
+            logged += ((row, log_row) for log_row, row in drafts if row >= 0)
+            targets += [SCRATCH] * (len(inputs) - len(targets))
+            spans.append((len(updates), len(inputs)))
+            updates += zip(
+                inputs, [number(source) if source.length else SCRATCH, *targets], targets, strict=False
+            )
+            first_row = rows.stop
+
+        *arrays, sizes = self.metadata
+        lists: list[list[Any]] = [spans, updates, states, logged]
+        for array, values in zip(arrays, lists, strict=True):
+            array[: len(values)] = np.reshape(values, (len(values), array.shape[1]))
+        pages = self.metadata.pages[: len(states)]
+        if pages.min() < 0 or pages.max() >= self._pages:
+            raise AssertionError("a state's page is out of range")
+        sizes[:] = len(spans), len(logged)
+
+
+def _checked_plan(chunk: SequenceChunk) -> tuple[SavedState, Sequence[SavedState], int]:
+    """The chunk's source and saves, and its first row of the log."""
+    if chunk.state is None:
+        raise AssertionError("a recurrent model's chunk has no state")
+    source, saves, log_slot = chunk.state
+    # A save among the replayed rows would leave the later ones in the wrong rows of the log.
+    lengths = [source.length, chunk.position, *(saved.length for saved in saves), chunk.end]
+    if source.length < 0 or lengths != sorted(lengths):
+        raise AssertionError("a state lies outside its chunk")
+    log_rows = max(chunk.position - source.length, chunk.end - (saves or [source])[-1].length)
+    if log_rows and (log_rows > LOG_ROWS or log_slot not in range(LOG_SLOTS)):
+        raise AssertionError("the drafts do not fit in the log")
+    return source, saves, (log_slot or 0) * LOG_ROWS

@@ -26,6 +26,7 @@ from corewise._models.graph.ops.elementwise import (
 )
 from corewise._models.graph.ops.linear import EmbeddingLookup, FusedLinear, Linear
 from corewise._models.graph.ops.moe import FusedMoE, MoE
+from corewise._models.graph.ops.recurrent import CausalConv, FusedConv, LinearAttention
 from corewise._models.graph.views import Weight
 
 
@@ -39,11 +40,6 @@ class Graph:
         self.logits, self.head_node = logits, found[0]
         self.head = _with_role(_fused_linear(logits, [self.head_node], Epilogue(found[1])), "vocabulary")
         self.fused_ops = [*map(self._tied, _fuse(self.head.x, uses)), self.head]
-        if len({layer.heads for layer in self.attentions}) != 1:
-            raise CorewiseError(
-                "The model has no attention, or heads that differ between layers. "
-                "The KV cache has one layout, so it cannot be loaded."
-            )
 
     def _tied(self, op: FusedOp) -> FusedOp:
         """A tied embedding is read from the head's matrix, so that it is stored once."""
@@ -151,6 +147,21 @@ def _attention(node: Tensor, uses: Uses) -> list[FusedOp]:
     return [qkv, attention]
 
 
+def _conv(node: Tensor, uses: Uses) -> list[FusedOp]:
+    """`unary_ops(conv(x))`"""
+    source, unary_ops = _peel(node, uses)
+    is_private = source is node or uses[source] == 1
+    return [FusedConv(node, source, unary_ops)] if isinstance(source, CausalConv) and is_private else []
+
+
+def _linear_attention(node: Tensor, uses: Uses) -> list[FusedOp]:
+    """With gates that are never quantized: they are few, and a decay's error compounds along the sequence."""
+    if not isinstance(node, LinearAttention):
+        return []
+    gates = uses[node.gates] == 1 and (_linear(node.gates, uses) or _concatenated_linears(node.gates, uses))
+    return [*(_with_role(each, "exact") for each in gates or ()), *node.lower()]
+
+
 def _moe(node: Tensor, uses: Uses) -> list[FusedOp]:
     """`moe(norm(x))`, with a router that is never quantized."""
     if not isinstance(node, MoE):
@@ -180,7 +191,8 @@ def _residual_add(node: Tensor, uses: Uses) -> list[FusedOp]:
 
 
 _PATTERNS: Sequence[Pattern] = (
-    _residual_add, _linear, _gated_linear, _concatenated_linears, _attention, _moe, _elementwise,
+    _residual_add, _linear, _gated_linear, _concatenated_linears, _attention, _conv, _linear_attention, _moe,
+    _elementwise,
 )  # fmt: skip
 
 

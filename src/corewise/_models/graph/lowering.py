@@ -9,7 +9,7 @@ from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
 from corewise._kernels import BLOCK_ROWS, PackedInput
 from corewise._kernels.formats import WeightFormat
-from corewise._models.graph.batch import Batch, BatchArrays, BatchCapacity
+from corewise._models.graph.batch import Batch, BatchArrays, BatchCapacity, RowArrays
 from corewise._models.graph.fusion import Graph
 from corewise._models.graph.kv_cache import KVCache
 from corewise._models.graph.ops import FusedMoE, FusedOp, Tensor
@@ -37,11 +37,11 @@ class LoweredGraph:
             capacity,
             vocab_size=graph.vocab_size,
             pages=kv.pages,
-            block_tokens=min(kernels.block_tokens(layer.heads) for layer in graph.attentions),
-            windows=kv.windows,
+            windows=kv.layout.windows,
             rope_stages=len(graph.rope_thresholds) + 1,
+            state_pages=kv.layout.state_pages,
         )
-        self.count = self.batch.token_count
+        self.count = self.batch.rows.count
         """`i64[1]`: the rows that the op being emitted has in a step."""
         self.buffers = BufferPool(team.size)
         self.split_kv_workspace = kernels.SplitKVWorkspace(**allocate(kernels.split_kv_layout(team.size)))
@@ -64,13 +64,19 @@ class LoweredGraph:
 
     def fill(self, batch: Batch) -> None:
         self.batch.fill(batch)
-        reach = max(chunk.position + len(chunk.tokens) for chunk in batch)
+        self.kv.claim(batch)
+        reach = max(chunk.end for chunk in batch)
         for table in self._ropes.values():
             table.cover(reach)
 
     def __getitem__(self, tensor: Tensor) -> Buffer:
         """`f32[token, padded width]`"""
         return self._live[tensor]
+
+    @property
+    def rows(self) -> RowArrays:
+        """The tokens, positions and block tables of the rows that the op being emitted has."""
+        return self.batch.logit_rows if self.count is self.batch.logit_count else self.batch.rows
 
     def vector(self, weight: Weight) -> Buffer:
         return self.weights.vector(weight)
@@ -91,7 +97,9 @@ class LoweredGraph:
         self.count = self.batch.logit_count
         for tensor, whole in list(self._live.items()):
             kept = self._live[tensor] = self.buffers.take(*whole.shape)
-            self.call(KernelWork("logit rows"), kernels.take, kept, whole, self.batch.logit_rows, self.count)
+            self.call(
+                KernelWork("logit rows"), kernels.take, kept, whole, self.batch.logit_indices, self.count
+            )
             self.buffers.give_back(whole)
 
 

@@ -1,7 +1,7 @@
 """Runs a recorded model in NumPy: forwards, as the tests' oracle and for calibration, and backwards."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import IO
 
 import numpy as np
@@ -18,7 +18,7 @@ class NumpyReference:
         self.read = read
         self.tokens = np.concatenate([np.asarray(sequence) for sequence in sequences])
         self.positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
-        self._starts = np.cumsum([len(sequence) for sequence in sequences])[:-1]
+        self.sequence_rows = list(starmap(slice, pairwise(accumulate(map(len, sequences), initial=0))))
         self._values: dict[Tensor, Floats] = {}
 
     def run(self, output: Tensor) -> Floats:
@@ -43,7 +43,7 @@ class NumpyReference:
 
     def by_sequence(self, *arrays: Floats) -> Iterator[tuple[Floats, ...]]:
         """For each sequence, its rows of each array."""
-        return zip(*(np.split(array, self._starts) for array in arrays), strict=True)
+        return (tuple(array[rows] for array in arrays) for rows in self.sequence_rows)
 
     def floats(self, weight: Weight) -> Floats:
         return weight.read(self.read).astype(np.float32)

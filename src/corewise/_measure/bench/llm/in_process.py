@@ -42,14 +42,14 @@ class StepTotals(Profile):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kinds: list[tuple[KernelWork, int | None]] = []
+        self._kinds: list[KernelWork] = []
         self._sequences: Counter[str] = Counter()
 
     def _record(
         self,
         phase_name: str,
         batch: Batch,
-        work: Iterable[tuple[KernelWork, int | None]],
+        work: Iterable[KernelWork],
         times: tuple[NDArray[Any], NDArray[Any]],
         **spent: float,
     ) -> None:
@@ -85,17 +85,18 @@ class StepTotals(Profile):
         return Utilization(read_gb_per_s=read, int8_gop_per_s=multiply, prefill=prefill, decode=decode)
 
 
-def _merged(work: Iterable[tuple[KernelWork, int | None]]) -> list[tuple[KernelWork, int | None]]:
+def _merged(work: Iterable[KernelWork]) -> list[KernelWork]:
     """Sums the kernel calls whose work scales in the same way with the batch."""
     kinds: dict[tuple[bool, bool, int | None], KernelWork] = {}
-    for each, window in work:
-        total = kinds.get(kind := (bool(each.key_bytes), each.logit_rows_only, window), KernelWork(""))
+    for each in work:
+        total = kinds.get(kind := (bool(each.key_bytes), each.logit_rows_only, each.window), KernelWork(""))
         kinds[kind] = each._replace(
             weight_bytes=total.weight_bytes + each.weight_bytes,
             operations=total.operations + each.operations,
             key_bytes=total.key_bytes + each.key_bytes,
+            state_bytes=total.state_bytes + each.state_bytes,
         )
-    return [(total, window) for (*_, window), total in kinds.items()]
+    return list(kinds.values())
 
 
 def _acceptance_rate(requests: Sequence[Stats]) -> float:

@@ -20,7 +20,7 @@ from corewise._measure.bench.llm.targets import RemoteTarget, Target, start_targ
 from corewise._measure.bench.llm.workloads import DEFAULTS, Setup, Workload
 from corewise._measure.plan.shapes import MODEL_PRESETS, open_shape
 from corewise._models.convert import WeightLoader
-from corewise._models.graph import KVCache
+from corewise._models.graph import CacheLayout
 from corewise._text.backend import BYTE_LEVEL_ALPHABET, bytes_to_unicode
 
 
@@ -92,9 +92,8 @@ class LocalModel(Subject):
         settings = all_settings(setup)
         models = [self._model, ModelSource.open(setup["draft"])] if "draft" in setup else [self._model]
         return sum(
-            KVCache.page_bytes(graph, KV_FORMATS[settings["kv"]])
-            * PagingSpec(KVCache.group_windows(graph), settings["max_batch_tokens"]).footprint(tokens)
-            for graph in (model.graph for model in models)
+            layout.page_bytes * PagingSpec.of(layout, settings["max_batch_tokens"]).footprint(tokens)
+            for layout in (CacheLayout(model.graph, KV_FORMATS[settings["kv"]]) for model in models)
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS, AttentionParams, AttentionWeights, Heads, KVFormat
-from corewise._models.graph.ops.base import Buffer, Floats, FusedOp, KernelWork, OpCost, Tensor, op
+from corewise._models.graph.ops.base import Buffer, Floats, FusedOp, KernelWork, KVSpec, OpCost, Tensor, op
 from corewise._models.graph.ops.elementwise import Concat, CopyColumns, NormWeights
 from corewise._models.graph.ops.linear import Linear
 from corewise._models.graph.rope import RopeTable, rope_angles
@@ -60,7 +60,9 @@ class Attention(Tensor):
     def infer_width(self) -> int:
         assert self.keys.width == self.values.width
         assert self.queries.width % self.keys.width == self.keys.width % self.head_dim == 0
-        assert all(norm[1:] == (self.norms[0].eps, False, None) for norm in self.norms), "one plain RMSNorm"
+        assert all(norm[1:] == (self.norms[0].eps, False, None, None) for norm in self.norms), (
+            "one plain RMSNorm"
+        )
         return self.queries.width
 
     def reference(self, ctx: "NumpyReference") -> Floats:
@@ -175,6 +177,13 @@ class PagedAttention(FusedOp):
         return [*self.output.weights, self.key_bias] if self.key_bias else self.output.weights
 
     @property
+    def kv(self) -> KVSpec:
+        node, dim = self.output, self.heads.padded_dim
+        return KVSpec(
+            node.window, self.heads.num_kv_heads, lambda format: format.layout(dim), 2 * node.keys.width
+        )
+
+    @property
     def params(self) -> AttentionParams:
         node = self.output
         return AttentionParams(
@@ -182,14 +191,18 @@ class PagedAttention(FusedOp):
         )
 
     def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
-        node, heads, pages, format = self.output, self.heads, ctx.kv.layer(self), ctx.kv.format
+        node, heads, pages, format = self.output, self.heads, ctx.kv.layer(self.output), ctx.kv.format
         rope = ctx.rope_table(node.rope, node.rotary_dim or node.head_dim) if node.rope else None
         key_bytes = sum(array[0].nbytes for array in pages.values()) // PAGE_TOKENS
+        operations, blocks = (
+            4 * heads.num_heads * heads.head_dim,
+            ctx.rows.query_blocks(kernels.block_tokens(heads)),
+        )
         ctx.call(
-            KernelWork("attention", operations=4 * heads.num_heads * heads.head_dim, key_bytes=key_bytes),
+            KernelWork("attention", operations=operations, key_bytes=key_bytes, window=node.window),
             kernels.paged_attention,
-            *(out, ctx[self.qkv], ctx.count, pages, ctx.batch.metadata[ctx.kv.group(self)]),
-            *(self.kernel_weights(ctx.weights, rope, format), ctx.batch.blocks, ctx.split_kv_workspace),
+            *(out, ctx[self.qkv], ctx.count, pages, ctx.rows.metadata[ctx.kv.group(node)]),
+            *(self.kernel_weights(ctx.weights, rope, format), blocks, ctx.split_kv_workspace),
             heads=heads,
             format=format,
             params=self.params,
@@ -201,8 +214,8 @@ class PagedAttention(FusedOp):
         node, own = self.output, slice(self.first_head, self.first_head + self.heads.num_heads)
         result = AttentionWeights(
             angles=rope.angles if rope else None,
-            query_norm=weights.vector(node.query_norm.weight) if node.query_norm else None,
-            key_norm=weights.vector(node.key_norm.weight) if node.key_norm else None,
+            query_norm=weights.vector(*node.query_norm.vectors) if node.query_norm else None,
+            key_norm=weights.vector(*node.key_norm.vectors) if node.key_norm else None,
             slopes=np.array(node.slopes[own], np.float32) if node.slopes else None,
             sinks=weights.vector(node.sinks)[own] if node.sinks else None,
         )

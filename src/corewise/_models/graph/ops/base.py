@@ -4,7 +4,7 @@ A model is a graph of `Tensor`s, each the result of one op and of shape `[tokens
 computes nothing: it records a node. A node lowers to `FusedOp`s, and those call kernels.
 
     Tensor     infer_width, reference, lower       optional: gradient
-    FusedOp    emit                                optional: shard, cost
+    FusedOp    emit                                optional: shard, cost, and the kv or state that it caches
 
 Without an optional method a model still runs, and the one feature that needs it is refused.
 """
@@ -29,10 +29,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
-from corewise._kernels import BLOCK_ROWS, WIDTH_MULTIPLE, ColumnSlice, Heads
+from corewise._kernels import BLOCK_ROWS, WIDTH_MULTIPLE, ColumnSlice, Heads, KVFormat
 from corewise._kernels.formats import PANEL
 from corewise._models.graph.views import Weight
-from corewise._runtime.memory import round_up
+from corewise._runtime.jit import f32
+from corewise._runtime.memory import ArraySpec, round_up
 
 if TYPE_CHECKING:
     from corewise._models.graph.lowering import LoweredGraph
@@ -190,6 +191,10 @@ class KernelWork(NamedTuple):
     key_bytes: int = 0
     """KV cache bytes read per key of each sequence."""
     logit_rows_only: bool = False
+    window: int | None = None
+    """For attention, the most keys that a query reads."""
+    state_bytes: int = 0
+    """Of each sequence's recurrent state, which a step reads and writes."""
 
 
 class OpCost(NamedTuple):
@@ -200,6 +205,30 @@ class OpCost(NamedTuple):
     """The share of each stack's matrices that one token is multiplied by."""
     attention: tuple[Heads, int | None] | None = None
     """The heads and sliding window with which the op reads the KV cache."""
+    recurrence: tuple[int, int] | None = None
+    """The bytes of one sequence's recurrent state, and the float operations per token."""
+
+
+class KVSpec(NamedTuple):
+    """What a layer keeps for each token, in pages."""
+
+    window: int | None
+    heads: int
+    layout: Callable[[KVFormat], dict[str, ArraySpec]]
+    """One head's part of a page."""
+    channels: int
+    """The numbers per token of the unsharded layer. Layers are grouped by this, so that all ranks agree."""
+
+
+class StateSpec(NamedTuple):
+    """What a recurrent layer keeps for each sequence: tiles of floats, none of which spans two pages."""
+
+    tiles: int
+    tile_floats: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.tiles * self.tile_floats * f32.size
 
 
 @op
@@ -209,9 +238,9 @@ class FusedOp(ABC):
     output: Tensor
 
     mixes_tokens: ClassVar[bool] = True
-    """False if each output row depends on the same row of the inputs alone. After the last op that mixes
-    tokens, only the rows that need logits are computed. So a wrong True costs time, and a wrong False
-    gives wrong logits."""
+    """False if each output row depends on no other row of the inputs, and the op caches nothing. After the
+    last op that mixes tokens, only the rows that need logits are computed. So a wrong True costs time, and a
+    wrong False gives wrong logits."""
 
     @abstractmethod
     def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
@@ -236,6 +265,16 @@ class FusedOp(ABC):
     def vectors(self) -> list[Weight]:
         """The weights that its kernels read as plain floats, from `ctx.vector`."""
         return self.output.weights
+
+    @property
+    def kv(self) -> KVSpec | None:
+        """The pages that it writes, which `ctx.kv.layer(self.output)` gives."""
+        return None
+
+    @property
+    def state(self) -> StateSpec | None:
+        """Its recurrent state, which `ctx.kv.state(self.output)` locates."""
+        return None
 
     @property
     def matmuls(self) -> list[Stack]:

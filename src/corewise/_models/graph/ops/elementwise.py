@@ -11,7 +11,7 @@ import numpy as np
 from corewise import _kernels as kernels
 from corewise._errors import CorewiseError
 from corewise._kernels import MatmulInput, NormSpec, UnaryOp, UnaryOps
-from corewise._kernels.elementwise import ERFC_POLYNOMIAL, ERFC_RATE, copy_columns
+from corewise._kernels.elementwise import ERFC_POLYNOMIAL, ERFC_RATE, copy_columns, repeat_columns
 from corewise._models.graph.ops.base import Buffer, Floats, FusedOp, KernelWork, OpCost, Tensor, op
 from corewise._models.graph.views import Weight
 
@@ -38,6 +38,7 @@ ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) * x,
     "gelu": _gelu,
     "gelu_tanh": lambda x: x * _sigmoid((8 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)),
     "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
@@ -190,28 +191,45 @@ Tensor.operators.update(
 class NormWeights(NamedTuple):
     """RMSNorm, or with `subtract_mean` LayerNorm."""
 
-    weight: Weight
+    weight: Weight | None
     eps: float
     subtract_mean: bool = False
     bias: Weight | None = None
+    group: int | None = None
+    """How many channels are normed together, if there is no weight or it spans several such groups."""
 
     @property
     def width(self) -> int:
-        return self.weight.shape[0]
+        """The channels that are normed together."""
+        assert self.group or self.weight
+        return self.group or self._weight_width
 
     @property
     def vectors(self) -> list[Weight]:
-        return [self.weight, self.bias] if self.bias else [self.weight]
+        return [each for each in (self.weight, self.bias) if each]
+
+    @property
+    def shares_weight(self) -> bool:
+        return self._weight_width <= self.width
+
+    @property
+    def _weight_width(self) -> int:
+        return self.weight.shape[0] if self.weight else 0
 
     def apply(self, ctx: "NumpyReference", x: Floats) -> Floats:
         """Over the last axis."""
         if self.subtract_mean:
             x = x - x.mean(axis=-1, keepdims=True)
-        x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.eps) * ctx.floats(self.weight)
+        x = self._weighted(ctx, x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.eps))
         return np.asarray(x + ctx.floats(self.bias) if self.bias else x)
 
+    def _weighted(self, ctx: "NumpyReference", x: Floats) -> Floats:
+        if not self.weight:
+            return x
+        return (x.reshape(-1, self._weight_width) * ctx.floats(self.weight)).reshape(x.shape)
+
     def gradient(self, ctx: "NumpyReference", grad: Floats, x: Floats) -> Floats:
-        grad = grad * ctx.floats(self.weight)
+        grad = self._weighted(ctx, grad)
         if self.subtract_mean:
             x, grad = (each - each.mean(axis=-1, keepdims=True) for each in (x, grad))
         variance = np.mean(x * x, axis=-1, keepdims=True) + self.eps
@@ -221,13 +239,14 @@ class NormWeights(NamedTuple):
 
 @op
 class Norm(Tensor):
-    """Of the whole row, or of each head if the weights are narrower than the row."""
+    """Of the whole row, or of each head if the norm is narrower than the row."""
 
     x: Tensor
     by: NormWeights
 
     def infer_width(self) -> int:
         assert self.x.width % self.by.width == 0
+        assert self.by.shares_weight or [each.shape for each in self.by.vectors] == [(self.x.width,)]
         return self.x.width
 
     def reference(self, ctx: "NumpyReference") -> Floats:
@@ -241,6 +260,47 @@ class Norm(Tensor):
 
     def _by_head(self, x: Floats) -> Floats:
         return x.reshape(-1, self.by.width)
+
+
+@op
+class ScaleChannels(Tensor):
+    """`x * weight`"""
+
+    x: Tensor
+    weight: Weight
+
+    def infer_width(self) -> int:
+        assert self.weight.shape == (self.x.width,)
+        return self.x.width
+
+    def reference(self, ctx: "NumpyReference") -> Floats:
+        return ctx[self.x] * ctx.floats(self.weight)
+
+    def gradient(self, ctx: "NumpyBackprop", grad: Floats) -> list[Floats]:
+        return [grad * ctx.floats(self.weight)]
+
+    def lower(self) -> list[FusedOp]:
+        return [Elementwise(self, self.x, NormWeights(self.weight, eps=0.0), ())]
+
+
+@op
+class Repeat(Tensor):
+    """Each channel so many `times` over, which spreads a gate across its head."""
+
+    x: Tensor
+    times: int
+
+    def infer_width(self) -> int:
+        return self.x.width * self.times
+
+    def reference(self, ctx: "NumpyReference") -> Floats:
+        return ctx[self.x].repeat(self.times, axis=1)
+
+    def gradient(self, ctx: "NumpyBackprop", grad: Floats) -> list[Floats]:
+        return [grad.reshape(len(grad), -1, self.times).sum(axis=2)]
+
+    def lower(self) -> list[FusedOp]:
+        return [RepeatColumns(self)]
 
 
 @op
@@ -305,8 +365,8 @@ class ResidualBranch(FusedOp):
     def normed_input(self, ctx: "LoweredGraph") -> tuple[MatmulInput[Buffer], NormSpec]:
         if self.norm is None:
             return MatmulInput(ctx[self.x]), NormSpec()
-        source = MatmulInput(ctx[self.x], *map(ctx.vector, self.norm.vectors))
-        return source, NormSpec(self.norm.eps, self.norm.subtract_mean)
+        weight, bias = (ctx.vector(each) if each else None for each in (self.norm.weight, self.norm.bias))
+        return MatmulInput(ctx[self.x], weight, bias), NormSpec(self.norm.eps, self.norm.subtract_mean)
 
     def residual_buffer(self, ctx: "LoweredGraph") -> Buffer | None:
         return ctx[self.residual] if self.residual else None
@@ -333,6 +393,7 @@ class Elementwise(ResidualBranch):
             unary_ops=self.unary_ops,
             multiplies=self.multiplies,
             norm_width=self.norm.width if self.norm else None,
+            shares_weight=not self.norm or self.norm.shares_weight,
         )
 
     def shard(self, ctx: "Shard") -> list[FusedOp]:
@@ -345,6 +406,23 @@ class Elementwise(ResidualBranch):
     def wanted_split(self, ctx: "Shard", source: Tensor) -> tuple[range, ...] | None:
         """That of the other operand, so attention's output gate is split by heads too."""
         return next((ctx.splits[each] for each in self.inputs if each in ctx.splits), None)
+
+    def cost(self) -> OpCost:
+        return OpCost()
+
+
+@op
+class RepeatColumns(FusedOp):
+    output: Repeat
+
+    mixes_tokens = False
+
+    def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
+        x, times = self.output.x, self.output.times
+        ctx.call(KernelWork("copy"), repeat_columns, out, ctx[x], ctx.count, width=x.width, times=times)
+
+    def shard(self, ctx: "Shard") -> list[FusedOp]:
+        return ctx.replicate(self)
 
     def cost(self) -> OpCost:
         return OpCost()

@@ -201,7 +201,7 @@ class EmbeddingLookup(FusedOp):
         assert isinstance(format, TableFormat)
         assert order is None
         assert not self.by_position or ctx.capacity.context <= self.matrix.rows
-        ids = ctx.batch.metadata[0].positions if self.by_position else ctx.batch.tokens
+        ids = ctx.rows.positions if self.by_position else ctx.rows.tokens
         arguments = out, ids, ctx.count, table, None if channels is None else channels[0]
         ctx.call(KernelWork("embedding"), kernels.embed, *arguments, format=format, width=self.matrix.width)
 

@@ -1,0 +1,72 @@
+"""Runs llama.cpp's own converter on tiny models, in a process of its own, since it brings its own `gguf`.
+
+Only the vocabulary is written by us: the converter knows a tokenizer by a hash, and so refuses a tiny one.
+"""
+
+import json
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+from support.tokenizer import as_gguf_metadata
+
+
+def convert(jobs):
+    """Each job is a checkpoint's folder, the GGUF to write, and flags. Returns the log."""
+    from benchmarks.baseline import SOURCE, download_source
+
+    download_source()
+    arguments = json.dumps([list(map(str, job)) for job in jobs])
+    command = [sys.executable, "-m", __name__, str(SOURCE), arguments]
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=Path(__file__).parents[1], check=True
+    ).stderr
+
+
+def _write_vocabulary(model):
+    import gguf
+
+    for key, value in as_gguf_metadata(model.dir_model).items():
+        if isinstance(value, int):
+            model.gguf_writer.add_uint32(key, value)
+        else:
+            value = value.tolist() if hasattr(value, "tolist") else value
+            model.gguf_writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def _name_the_class(folder):
+    """The converter goes by `architectures`, which transformers adds when it saves a model."""
+    from transformers.models.auto import modeling_auto as auto
+
+    config = json.loads((folder / "config.json").read_text())
+    classes = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    config.setdefault("architectures", [classes.get(config["model_type"])])
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _main(source, jobs):
+    sys.path.insert(0, source)
+    import convert_hf_to_gguf as converter
+
+    find = converter.get_model_class
+
+    def with_our_vocabulary(*arguments, **options):
+        found = find(*arguments, **options)
+        return type(
+            found.__name__, (found,), {"set_vocab": _write_vocabulary, "model_arch": found.model_arch}
+        )
+
+    converter.get_model_class = with_our_vocabulary
+    for folder, out, *flags in json.loads(jobs):
+        _name_the_class(Path(folder))
+        sys.argv[1:] = [folder, "--outfile", out, "--outtype", "f32", "--no-lazy", *flags]
+        try:
+            converter.main()
+        except (Exception, SystemExit):
+            traceback.print_exc()
+            Path(out).unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
