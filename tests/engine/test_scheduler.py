@@ -11,12 +11,17 @@ from support.simulation import Simulation
 WINDOWS = [(None,), (100, None), (64,), (1,), (30, 30, 30, None), (129, 65, None)]
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(seed):
+@pytest.mark.parametrize("state_pages", [0, 3])
+@pytest.mark.parametrize("seed", range(48))
+def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(seed, state_pages):
     dice = random.Random(seed)
     windows, tokens = WINDOWS[seed % len(WINDOWS)], dice.choice([8, 50, 512])
-    pages = PagingSpec(windows, tokens).footprint(512) + dice.choice([0, 1, 4, 12])
-    world = Simulation(pages, BatchLimits(tokens, dice.randint(2, 8), static=seed % 5 == 0), windows)
+    pages = PagingSpec(windows, tokens, state_pages).footprint(512) + dice.choice(
+        [0, 1, 4, 12, 20 * state_pages]
+    )
+    world = Simulation(
+        pages, BatchLimits(tokens, dice.randint(2, 8), static=seed % 5 == 0), windows, state_pages
+    )
     stems, scopes = (
         [[dice.randrange(3) for _ in range(390)] for _ in range(2)],
         [CacheNamespace(), CacheNamespace(guarded=True)],
@@ -36,7 +41,9 @@ def test_with_arrivals_cancels_and_too_few_pages_all_finish_and_no_page_leaks(se
             cancelled.append(dice.choice([*world.scheduler.running, *world.scheduler.waiting]))
             world.scheduler.remove(cancelled[-1])
         if not world.scheduler.is_idle:
-            world.step(dice.choice([None, TokenBudget(20, 100)]), refused_drafts=dice.choice([0, 0, 5]))
+            world.step(
+                dice.choice([None, TokenBudget(20, 100)]), dice.choice([0, 0, 5]), dice.choice([0, 0, 1, 9])
+            )
         elif not arrivals:
             break
     assert set(world.finished) == set(world.lengths) - set(cancelled)
