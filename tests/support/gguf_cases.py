@@ -171,3 +171,16 @@ def quantize(tensors, kind="Q8_0", pattern=""):
     for name, values in tensors.items():
         if name.endswith(".weight") and re.search(pattern, name) and np.ndim(values) > 1:
             tensors[name] = (gguf.quantize(values, gguf.GGMLQuantizationType[kind]), kind)
+
+
+def fuse(tensors, suffixes=("weight", "bias")):
+    """As the converter's `--fuse-qkv` and `--fuse-gate-up-exps` do. The latter leaves biases alone."""
+    for layer in range(LAYERS):
+        groups = [("attn_qkv", ("attn_q", "attn_k", "attn_v"), suffix, 0) for suffix in suffixes]
+        for whole, parts, suffix, axis in [
+            *groups,
+            ("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), "weight", 1),
+        ]:
+            if (names := [f"blk.{layer}.{part}.{suffix}" for part in parts])[0] in tensors:
+                fused = np.concatenate([tensors.pop(name) for name in names], axis)
+                tensors[f"blk.{layer}.{whole}.{suffix}"] = fused

@@ -8,7 +8,7 @@ import numpy as np
 
 from corewise._checkpoints.gguf.header import FLOAT_BYTES, GgufHeader, GgufTensorInfo
 from corewise._checkpoints.rope import MAX_POSITIONS, yarn_gain
-from corewise._checks import ConfigReader, quote
+from corewise._checks import ConfigReader, integer, quote
 from corewise._errors import CorewiseError
 
 # These bound the work done here. Each family has limits of its own.
@@ -20,7 +20,7 @@ _INFORMATIONAL = ("vocab_size", "tensor_data_layout", "rope.scaling.finetuned")
 _NEUTRAL = {
     **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_feed_forward_length"), (0,)),
     **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
-    **dict.fromkeys(("pooling_type", "nextn_predict_layers", "attention.sliding_window"), (0,)),
+    **dict.fromkeys(("pooling_type", "attention.sliding_window"), (0,)),
     **dict.fromkeys(("attention.causal", "expert_gating_func", "rope.scaling.attn_factor"), (1,)),
     "rope.scaling.yarn_ext_factor": (-1, 1),
 }
@@ -62,8 +62,37 @@ class GgufHparams(ConfigReader):
                 )
 
     @property
+    def mtp_blocks(self) -> range:
+        """The trailing blocks, which belong to the heads for multi-token prediction."""
+        blocks = self.integer("block_count", high=_MAX_COUNT)
+        return range(blocks - self.integer("nextn_predict_layers", 0, low=0, high=blocks - 1), blocks)
+
+    @property
     def layers(self) -> int:
-        return self.integer("block_count", high=_MAX_COUNT)
+        return self.mtp_blocks.start
+
+    def per_layer(self, key: str, default: int | None = None, *, high: int = _MAX_WIDTH) -> list[int]:
+        """A size for each layer, or 0 where a layer lacks that part. The file may give one for all."""
+        if not isinstance(self.get(key), list):
+            return [self.integer(key, default, low=0, high=high)] * self.layers
+        return [integer(f"{self.source}: each of {key}", value, 0, high) for value in self._by_layer(key)]
+
+    def layer_flags(self, key: str) -> list[bool] | None:
+        if self.get(key) is None:
+            return None
+        if any(flag not in (False, True) for flag in self._by_layer(key)):
+            raise self.invalid(key, "true or false for each layer")
+        return [bool(flag) for flag in self._by_layer(key)]
+
+    def _by_layer(self, key: str) -> list[Any]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) not in (self.layers, self.mtp_blocks.stop):
+            raise self.invalid(key, f"a list with an entry for each of the {self.layers} layers")
+        return values[: self.layers]
+
+    def has(self, *tensors: str) -> bool:
+        """Whether any layer has one of these, named as in `attn_q.bias`."""
+        return any(f"blk.{layer}.{name}" in self.tensors for layer in range(self.layers) for name in tensors)
 
     @property
     def hidden(self) -> int:
@@ -74,12 +103,25 @@ class GgufHparams(ConfigReader):
         return self.integer("expert_feed_forward_length", high=_MAX_WIDTH)
 
     @property
+    def layer_heads(self) -> list[int]:
+        heads = self.per_layer("attention.head_count", high=_MAX_COUNT)
+        if len(set(heads) - {0}) > 1:
+            raise self.invalid("attention.head_count", "the same in all layers with attention")
+        return heads
+
+    @property
+    def layer_kv_heads(self) -> list[int]:
+        key = "attention.head_count_kv"
+        return self.per_layer(key, high=_MAX_COUNT) if key in self else self.layer_heads
+
+    @property
     def heads(self) -> int:
-        return self.integer("attention.head_count", high=_MAX_COUNT)
+        return integer(f"{self.source}: attention.head_count", max(self.layer_heads), 1, _MAX_COUNT)
 
     @property
     def kv_heads(self) -> int:
-        return self.integer("attention.head_count_kv", self.heads, high=_MAX_COUNT)
+        """The most that a layer has."""
+        return integer(f"{self.source}: attention.head_count_kv", max(self.layer_kv_heads), 1, _MAX_COUNT)
 
     @property
     def head_dim(self) -> int:
@@ -95,8 +137,11 @@ class GgufHparams(ConfigReader):
     def experts(self) -> int:
         return self.integer("expert_count", 0, low=0, high=_MAX_EXPERTS // self.layers)
 
-    def shared(self) -> dict[str, Any]:
-        """The config keys that every architecture has."""
+    def shared(self, head_dim: int | None = None) -> dict[str, Any]:
+        """The config keys that every architecture has. A size that differs by layer gives its largest value.
+
+        `head_dim` is for an architecture that reads the lengths of its keys and values itself.
+        """
         if "token_embd.weight" not in self.tensors:
             raise CorewiseError(f"{self.source} has no token_embd.weight, so it is not a whole model.")
         epsilon = self.get("attention.layer_norm_epsilon")
@@ -106,19 +151,19 @@ class GgufHparams(ConfigReader):
             "max_position_embeddings": self.context,
             "num_hidden_layers": self.layers,
             "hidden_size": self.hidden,
-            "intermediate_size": self.integer("feed_forward_length", high=_MAX_WIDTH),
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "head_dim": self.head_dim,
+            "intermediate_size": max(self.per_layer("feed_forward_length", 0)) or None,
+            "num_attention_heads": max(self.layer_heads),
+            "num_key_value_heads": max(self.layer_kv_heads),
+            "head_dim": head_dim or (self.head_dim if any(self.layer_heads) else None),
             "rms_norm_eps": self.number("attention.layer_norm_rms_epsilon", epsilon, low=0, high=1),
         }
 
     def windows(self, period: int, default: int | None) -> dict[str, Any]:
         """`layer_types`: the last of every `period` layers has full attention, unless the file lists them."""
         key = "attention.sliding_window_pattern"
-        if not isinstance(slides := self.get(key), list):
+        if not (slides := isinstance(self.get(key), list) and self.layer_flags(key)):
             period = self.integer(key, period, low=0, high=_MAX_COUNT)
-            slides = [not period or (index + 1) % period for index in range(self.layers)]
+            slides = [not period or (index + 1) % period > 0 for index in range(self.layers)]
         window = self.integer("attention.sliding_window", default, low=0, high=MAX_POSITIONS)
         kinds = ["sliding_attention" if window and slide else "full_attention" for slide in slides]
         return {"sliding_window": window or self.context, "layer_types": kinds}

@@ -1,24 +1,28 @@
 """A GGUF's tensors under the names, shapes and row order that they had before llama.cpp converted them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
-import numpy as np
 from numpy.typing import NDArray
 
 from corewise._checkpoints.gguf.blocks import BLOCKS
-from corewise._checkpoints.gguf.header import GgufTensorInfo
 from corewise._checkpoints.gguf.hparams import GgufHparams
+from corewise._checkpoints.gguf.views import GgufTensorView, RowOrder, StoredRows, Transform
 from corewise._checkpoints.tensors import QuantizedTensor, StoredFormat, Tensors, consecutive
 from corewise._checks import quote
 from corewise._errors import CorewiseError
 
-RowOrder = NDArray[np.integer[Any]]
-"""For each row of the transformers tensor, the GGUF row that holds it."""
+__all__ = ["GgufTensors", "HfMapping", "RowOrder", "Split", "Transform"]
 
-Transform = Callable[[NDArray[np.float32]], NDArray[np.float32]]
-"""A function of each value."""
+Split = Mapping[str, int | Sequence[int]]
+"""The stems of a fused tensor's parts in order, each with its share of the rows, or its share by layer."""
+
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.", re.ASCII)
+_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
+"""For engines that round activations or the KV cache to FP8 or FP4. The weights do not depend on them."""
 
 
 @dataclass(frozen=True)
@@ -27,99 +31,47 @@ class HfMapping:
 
     config: dict[str, Any]
     names: Mapping[str, str]
-    """`.weight` or `.bias` is added unless the key has it. One `{}` is the layer, a second the expert."""
+    """Both names get the tensor's `.weight` or `.bias`, unless the key is its whole name.
+
+    One `{}` is the layer, a second the expert. Tensors that share a target are concatenated, in this order.
+    """
+    layer_names: Mapping[int, Mapping[str, str]] = field(default_factory=dict)
+    """By block: more `names`, or other ones. An MTP block is skipped unless it is listed."""
+    splits: Mapping[str, Split] = field(default_factory=dict)
+    """Tensors that the converter may have fused. One is split where the block's names lack its own stem."""
     orders: Mapping[str, RowOrder] = field(default_factory=dict)
     transposed: Collection[str] = ()
     transforms: Mapping[str, Transform] = field(default_factory=dict)
     """Undo what conversion did to the values of vectors."""
     unit_axes: Mapping[str, int] = field(default_factory=dict)
     """Where conversion squeezed an axis of length 1 out of a `.weight` of floats."""
-
-
-@dataclass(frozen=True)
-class GgufTensorView:
-    """A transformers tensor: the rows of `parts`, concatenated and permuted. A stack's rows are axis 1."""
-
-    parts: tuple[GgufTensorInfo, ...]
-    is_stack: bool
-    order: RowOrder | None
-    is_transposed: bool
-    transform: Transform | None
-    unit_axis: int | None
-
-    @property
-    def stored_shape(self) -> tuple[int, ...]:
-        shape = list(self.parts[0].shape)
-        shape[self.is_stack] *= len(self.parts)
-        return tuple(shape)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.stored_shape
-        if self.unit_axis is not None:
-            return (*shape[: self.unit_axis], 1, *shape[self.unit_axis :])
-        return (*shape[:-2], *shape[:-3:-1]) if self.is_transposed else shape
-
-    @property
-    def kind(self) -> str:
-        return "F32" if self.transform else self.parts[0].kind
-
-    def read(self, rows: range) -> NDArray[Any] | QuantizedTensor:
-        if self.unit_axis == 0:
-            return replace(self, unit_axis=None).read(range(self.stored_shape[0])).astype(np.float32)[None]
-        is_across = self.is_transposed and not self.is_stack
-        data = self._gather(range(self.stored_shape[0]) if is_across else rows)
-        if block := BLOCKS.get(self.kind):
-            assert not is_across or len(rows) == self.shape[0], "blocks cannot be cut along their inputs"
-            return replace(block.decode(data), is_transposed=self.is_transposed)
-        if self.is_transposed:
-            data = np.ascontiguousarray(
-                data.T[rows.start : rows.stop] if is_across else data.swapaxes(-1, -2)
-            )
-        if self.unit_axis is not None:
-            data = np.expand_dims(data, self.unit_axis)
-        with np.errstate(all="ignore"):  # a value that is not finite is refused by name later
-            return self.transform(data.astype(np.float32)) if self.transform else data
-
-    def _gather(self, rows: range) -> NDArray[Any]:
-        """Permutes rows while they are still packed."""
-        if self.order is None or not rows:
-            return self.parts[0].read(rows)
-        if self.is_stack:
-            return np.concatenate([part.read(rows) for part in self.parts], axis=1).take(self.order, axis=1)
-        wanted = self.order[rows.start : rows.stop]
-        if len(self.parts) > 1:
-            return np.concatenate([part.read(range(part.shape[0])) for part in self.parts]).take(
-                wanted, axis=0
-            )
-        first, stop = int(wanted.min()), int(wanted.max()) + 1
-        return self.parts[0].read(range(first, stop)).take(wanted - first, axis=0)
+    flattened: Collection[str] = ()
+    """Vectors to which conversion gave more axes."""
 
 
 class GgufTensors(Tensors):
     def __init__(self, hparams: GgufHparams, mapping: HfMapping) -> None:
         self._views: dict[str, GgufTensorView] = {}
         super().__init__(hparams.source, self._views)
-        self._experts = hparams.experts
-        stored = dict(hparams.tensors)
-        for key, target in mapping.names.items():
-            stem = key.partition(".")[0]
-            for layer, suffix, name in _candidates(key, target, hparams.layers):
-                if tensor := stored.pop(name, None):
-                    view = GgufTensorView(
-                        (tensor,),
-                        is_stack=stem.endswith("_exps"),
-                        order=mapping.orders.get(stem),
-                        is_transposed=stem in mapping.transposed and name.endswith(".weight"),
-                        transform=mapping.transforms.get(stem),
-                        unit_axis=mapping.unit_axes.get(stem) if name.endswith(".weight") else None,
-                    )
-                    self._add(target.replace("{}", str(layer), 1) + suffix, view)
-        if stored:
-            raise CorewiseError(
-                f"{self.model} has the tensor {quote(next(iter(stored)))}, which is not supported for its "
-                "architecture and settings. Choose another model."
-            )
+        self._mapping, self._experts = mapping, hparams.experts
+        self._unclaimed = {
+            name: StoredRows(tensor)
+            for name, tensor in hparams.tensors.items()
+            if not name.endswith(_ACTIVATION_SCALES)
+        }
+        self._claim("", {key: target for key, target in mapping.names.items() if "{}" not in target})
+        in_every_layer = {key: target for key, target in mapping.names.items() if "{}" in target}
+        for layer in sorted({*range(hparams.layers), *mapping.layer_names}):
+            names = {**in_every_layer, **mapping.layer_names.get(layer, {})}
+            self._split_fused(layer, names)
+            self._claim(f"blk.{layer}.", {key: to.replace("{}", str(layer), 1) for key, to in names.items()})
+        skipped = set(hparams.mtp_blocks) - set(mapping.layer_names)
+        for name in self._unclaimed:
+            if not ((block := _BLOCK.match(name)) and int(block[1]) in skipped):
+                raise CorewiseError(
+                    f"{self.model} has the tensor {quote(name)}, which is not supported for its "
+                    "architecture and settings. Choose another model."
+                )
         for name, view in self._views.items():
             if view.order is not None and len(view.order) != view.stored_shape[view.is_stack]:
                 raise self.inconsistent(f"its metadata implies {len(view.order):,} rows for {quote(name)}")
@@ -134,30 +86,82 @@ class GgufTensors(Tensors):
             BLOCKS[kind].scheme if kind in BLOCKS else cast(Literal["F32", "F16", "BF16"], kind)
         )
 
+    def _split_fused(self, layer: int, names: Collection[str]) -> None:
+        """Replaces each fused tensor by its parts, under the names that they have in an unfused file."""
+        for stem, split in self._mapping.splits.items():
+            if stem in names:
+                continue
+            for suffix, whole in self._take(f"blk.{layer}.", stem, names):
+                shares = [_share(share, layer) for share in split.values()]
+                parts = [f"blk.{layer}.{part}{suffix}" for part in split]
+                rows = whole.shape[_is_stack(stem)]
+                if not all(shares) or any(rows * share % sum(shares) for share in shares):
+                    raise self.inconsistent(f"the {rows:,} rows of {stem} do not split as its metadata says")
+                if any(part in self._unclaimed for part in parts):
+                    raise self.inconsistent(f"it has both {stem} and a part of it, in block {layer}")
+                lengths = [rows * share // sum(shares) for share in shares]
+                self._unclaimed.update(zip(parts, whole.split(lengths, _is_stack(stem)), strict=True))
+
+    def _claim(self, prefix: str, names: Mapping[str, str]) -> None:
+        mapping = self._mapping
+        for key, target in names.items():
+            stem = key.removesuffix(".weight").removesuffix(".bias")
+            for suffix, stored in self._take(prefix, key, names):
+                name, is_weight = target + suffix, (key + suffix).endswith(".weight")
+                shape = (math.prod(stored.shape),) if stem in mapping.flattened else stored.shape
+                if is_weight and (axis := mapping.unit_axes.get(stem)) is not None:
+                    shape = (*shape[:axis], 1, *shape[axis:])
+                if stored.kind in BLOCKS and (
+                    stem in mapping.transforms or shape != stored.shape or len(shape) - _is_stack(stem) < 2
+                ):
+                    raise self.inconsistent(
+                        f"{quote(name)} is stored as {stored.kind}, which only matrices can be"
+                    )
+                view = GgufTensorView(
+                    (stored.reshaped(shape),),
+                    is_stack=_is_stack(stem),
+                    order=mapping.orders.get(stem),
+                    is_transposed=is_weight and stem in mapping.transposed,
+                    transform=mapping.transforms.get(stem),
+                )
+                self._add(name, view)
+
+    def _take(self, prefix: str, key: str, names: Collection[str]) -> Iterator[tuple[str, StoredRows]]:
+        """The tensors that a key stands for, with their suffixes. A matrix comes with its `.scale`."""
+        stem = key.removesuffix(".weight").removesuffix(".bias")
+        for suffix in ("", ".weight", ".bias"):
+            if not (stored := self._unclaimed.pop(name := prefix + key + suffix, None)):
+                continue
+            if _is_stack(stem) and (len(stored.shape) < 2 or stored.shape[0] != self._experts):
+                raise self.inconsistent(f"{quote(name)} is no stack of its {self._experts:,} experts")
+            may_have_scale = name.endswith(".weight") and f"{stem}.scale" not in names
+            if may_have_scale and (scale := self._unclaimed.pop(f"{prefix}{stem}.scale", None)):
+                count = self._experts if _is_stack(stem) else 1
+                if (scale.kind, scale.shape, len(stored.shape)) != ("F32", (count,), 2 + _is_stack(stem)):
+                    raise self.inconsistent(f"the scale of {quote(name)} is not one float for each matrix")
+                stored = replace(stored, scale=scale.tensor)
+            yield suffix, stored
+
     def _add(self, name: str, view: GgufTensorView) -> None:
-        (tensor,) = view.parts
-        if tensor.kind in BLOCKS and (
-            view.transform or view.unit_axis is not None or len(tensor.shape) - view.is_stack < 2
-        ):
-            raise self.inconsistent(f"{quote(name)} is stored as {tensor.kind}, which only matrices can be")
-        if view.is_stack and (len(tensor.shape) < 2 or tensor.shape[0] != self._experts):
-            raise self.inconsistent(f"{quote(name)} is no stack of its {self._experts:,} experts")
+        (part,) = view.parts
         if "{}" in name:
             for expert in range(self._experts):
-                self._views[name.format(expert)] = replace(view, parts=(tensor.at(expert),), is_stack=False)
+                self._add(name.format(expert), replace(view, parts=(part.at(expert),), is_stack=False))
         elif other := self._views.get(name):
-            if (other.parts[0].shape, other.parts[0].kind) != (tensor.shape, tensor.kind):
+            if (other.parts[0].shape, other.parts[0].kind) != (part.shape, part.kind):
                 raise CorewiseError(
                     f"{self.model} stores the parts of {quote(name)} in different types or shapes, which is "
                     "not supported. Choose another quantization."
                 )
-            self._views[name] = replace(view, parts=(*other.parts, tensor))
+            self._views[name] = replace(view, parts=(*other.parts, part))
         else:
             self._views[name] = view
 
 
-def _candidates(key: str, target: str, layers: int) -> Iterator[tuple[int, str, str]]:
-    """Each tensor that a row of the table may stand for: its layer, the suffix to add, and its name."""
-    for layer in range(layers if "{}" in target else 1):
-        for suffix in ("",) if "." in key else (".weight", ".bias"):
-            yield layer, suffix, f"blk.{layer}.{key}{suffix}" if "{}" in target else key + suffix
+def _share(shares: int | Sequence[int], block: int) -> int:
+    """An MTP block has the shares of the last layer."""
+    return shares if isinstance(shares, int) else shares[min(block, len(shares) - 1)]
+
+
+def _is_stack(stem: str) -> bool:
+    return stem.endswith("_exps")

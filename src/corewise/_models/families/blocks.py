@@ -23,6 +23,7 @@ from corewise._models.graph.ops import (
     MLPWeights,
     Norm,
     NormWeights,
+    Repeat,
     Tensor,
 )
 from corewise._models.graph.views import Weight
@@ -72,7 +73,7 @@ def embedding_and_head(
 
 @dataclass(frozen=True)
 class PositionEncoding:
-    """How attention sees positions: by RoPE, by ALiBi's `slopes`, or not at all if they are embedded."""
+    """How attention sees positions: by RoPE, by ALiBi's `slopes`, or not at all."""
 
     rope: Rope | None = None
     rotary_dim: int | None = None
@@ -82,7 +83,7 @@ class PositionEncoding:
     slopes: tuple[float, ...] | None = None
 
 
-LEARNED = PositionEncoding()
+NO_POSITIONS = PositionEncoding()
 
 
 def rotary(model: DecoderConfig, settings: ConfigReader | None = None) -> PositionEncoding:
@@ -195,7 +196,10 @@ def attention(
     gate: LinearWeights | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Tensor:
-    """`limit` clamps Q, K and V. With a `gate`, heads are multiplied by `sigmoid(gate(x))` before `out`."""
+    """`limit` clamps Q, K and V. With a `gate`, heads are multiplied by `sigmoid(gate(x))` before `out`.
+
+    The gate has an output for each channel, or for each head.
+    """
     dim = layer.model.head_dim
     if positions.interleaved:
         q, k = (_deinterleaved(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys))
@@ -213,7 +217,10 @@ def attention(
         positions.slopes,
         **options,
     )
-    return linear(attended * Activation(linear(x, gate), "sigmoid") if gate else attended, out)
+    if not gate:
+        return linear(attended, out)
+    opening = Activation(linear(x, gate), "sigmoid")
+    return linear(attended * (opening if opening.width == attended.width else Repeat(opening, dim)), out)
 
 
 def _deinterleaved(heads: LinearWeights, head_dim: int, rotary_dim: int) -> LinearWeights:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self
 
+from corewise import _checks as check
 from corewise._checkpoints import PretrainedConfig
 from corewise._checkpoints.rope import MAX_POSITIONS
 from corewise._errors import CorewiseError
@@ -96,6 +97,14 @@ class DecoderLayer:
     @property
     def window(self) -> int | None:
         return self.model.windows[self.index]
+
+
+def per_layer(config: PretrainedConfig, key: str, *, low: int = 1, high: int) -> list[int]:
+    """A setting that lists a whole number for each layer."""
+    layers, (name, values) = config.integer("num_hidden_layers", high=MAX_LAYERS), config.entry(key)
+    if not isinstance(values, list) or len(values) != layers:
+        raise config.invalid(key, f"a list with an entry for each of the {layers} layers")
+    return [check.integer(f"{name}[{index}]", value, low, high) for index, value in enumerate(values)]
 
 
 def sliding_layers(

@@ -15,7 +15,7 @@ def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
         scale /= layer.index + 1
     qkv = blocks.stacked_qkv(f"{layer}.attn.c_attn", model, bias=True, transposed=True)
     out = blocks.o_proj(f"{layer}.attn.c_proj", model, bias=True, transposed=True)
-    return blocks.attention(x, qkv, out, layer, blocks.LEARNED, scale=scale)
+    return blocks.attention(x, qkv, out, layer, blocks.NO_POSITIONS, scale=scale)
 
 
 def forward(config: PretrainedConfig) -> Tensor:

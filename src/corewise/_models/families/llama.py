@@ -13,11 +13,11 @@ from corewise._models.graph.ops import Embed, Linear, Tensor
 Block: TypeAlias = Callable[[Tensor, DecoderLayer], Tensor]
 
 
-def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
+def attention(x: Tensor, layer: DecoderLayer, positions: blocks.PositionEncoding | None = None) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("attention_bias", False)
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=bias)
     out = blocks.o_proj(f"{layer}.self_attn.o_proj", model, bias=bias)
-    return blocks.attention(x, qkv, out, layer, blocks.rotary(model))
+    return blocks.attention(x, qkv, out, layer, positions or blocks.rotary(model))
 
 
 def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:

@@ -12,7 +12,7 @@ def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     model, bias = layer.model, layer.model.config.flag("enable_bias", True)
     qkv = blocks.separate_qkv(f"{layer}.self_attn", model, bias=bias)
     out = blocks.o_proj(f"{layer}.self_attn.out_proj", model, bias=bias)
-    return blocks.attention(x, qkv, out, layer, blocks.LEARNED)
+    return blocks.attention(x, qkv, out, layer, blocks.NO_POSITIONS)
 
 
 def mlp(x: Tensor, layer: DecoderLayer) -> Tensor:

@@ -13,6 +13,7 @@ from corewise._checkpoints.gguf.architectures.common import (
     like_llama,
     under,
     unpermute_rope,
+    with_rope_pairs,
 )
 from corewise._checkpoints.gguf.hparams import GgufHparams
 from corewise._checkpoints.gguf.tensors import HfMapping, RowOrder
@@ -43,12 +44,8 @@ def llama(hparams: GgufHparams) -> HfMapping:
         names |= under(f"{moe}.experts.{{}}", ffn_gate_exps="w1", ffn_down_exps="w2", ffn_up_exps="w3")
         mapping = like_llama(hparams, "mixtral", names, **expert_counts(hparams))
     else:
-        mapping = like_llama(hparams, "llama", mlp_bias="blk.0.ffn_up.bias" in hparams.tensors)
-    orders = {
-        "attn_q": unpermute_rope(hparams.heads, hparams.head_dim),
-        "attn_k": unpermute_rope(hparams.kv_heads, hparams.head_dim),
-    }
-    return replace(mapping, orders=orders)
+        mapping = like_llama(hparams, "llama", mlp_bias=hparams.has("ffn_up.bias"))
+    return with_rope_pairs(mapping, hparams)
 
 
 def phi3(hparams: GgufHparams) -> HfMapping:
@@ -68,16 +65,8 @@ def glm4(hparams: GgufHparams) -> HfMapping:
 
 
 def chatglm(hparams: GgufHparams) -> HfMapping:
-    """Converted either from transformers' own GLM, or from the remote-code model with its fused QKV."""
-    if "blk.0.attn_qkv.weight" not in hparams.tensors:
-        return like_llama(hparams, "glm", FUSED_GATE, partial=True)
-    names = under("transformer", token_embd="embedding.word_embeddings", output="output_layer")
-    names |= under("transformer", output_norm="encoder.final_layernorm")
-    names |= _megatron("transformer.encoder.layers.{}")
-    hparams.expect("rope.dimension_count", hparams.head_dim // 2)
-    config = {"multi_query_attention": True, "multi_query_group_num": hparams.kv_heads}
-    config["add_qkv_bias"] = "blk.0.attn_qkv.bias" in hparams.tensors
-    return like_llama(hparams, "chatglm", names, partial=True, **config)
+    """transformers' own GLM, or the remote-code model, which is the same but for its fused QKV."""
+    return like_llama(hparams, "glm", FUSED_GATE, partial=True)
 
 
 def baichuan(hparams: GgufHparams) -> HfMapping:
