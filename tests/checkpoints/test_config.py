@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from corewise import CorewiseError
@@ -42,7 +44,8 @@ def test_limits(members, vocab_size, max_positions):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"model_type": "mamba"}, '"mamba" is not supported.*: baichuan, bloom, .*, qwen3_moe'),
+        ({"model_type": "gemma4_assistant"}, "is an MTP or draft head"),
+        ({"architectures": ["LlamaForCausalLMEagle3"]}, "is an MTP or draft head"),
         ({"model_type": None}, "model_type is missing"),
         ({"model_type": ["llama"]}, "must be a string"),
         ({"model_type": "gpt2", "n_positions": 0}, "n_positions must be .* not 0"),
@@ -58,6 +61,45 @@ def test_limits(members, vocab_size, max_positions):
 def test_refusals(members, message):
     with pytest.raises(CorewiseError, match=message):
         parse(**members)
+
+
+@pytest.mark.parametrize(
+    ("name", "nearest"),
+    [
+        ("gemma3n", "gemma3"),
+        ("qwen3_vl_moe", "qwen3_moe"),
+        ("deepseek_v4", "deepseek_v3"),
+        ("llama4_text", "llama"),
+        ("Llama", "llama"),
+        ("recurrent_gemma", None),
+        ("phimoe", "phi3"),
+        ("bert", None),
+        ("", None),
+        ("7" * 10_000, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_an_unsupported_architecture_gets_the_nearest_family(name, nearest):
+    families = ["deepseek_v2", "deepseek_v3", "gemma", "gemma3", "llama", "phi3", "qwen3", "qwen3_moe"]
+    with pytest.raises(CorewiseError, match=r"is not supported.*docs/models\.md") as caught:
+        PretrainedConfig.parse(ConfigReader({"model_type": name}, "config.json"), families)
+    assert re.findall(r"nearest family is (\w+)", str(caught.value)) == ([nearest] if nearest else [])
+    assert len(str(caught.value)) < 250
+
+
+@pytest.mark.parametrize(
+    ("top", "text", "tied"),
+    [(None, None, True), (None, False, False), (False, True, False), (True, False, True)],
+)
+def test_tying_may_be_stated_at_either_level(top, text, tied):
+    config = parse(model_type="gemma3", tie_word_embeddings=top, text_config={"tie_word_embeddings": text})
+    assert config.get("tie_word_embeddings") is tied
+
+
+def test_end_tokens_in_text_config_and_suppressed_tokens():
+    config = {"eos_token_id": 1, "text_config": {"eos_token_id": [1, 5]}}
+    generation = parse_generation({"suppress_tokens": [8, 100]}, config)
+    assert (generation.eos_token_ids, generation.suppress_tokens) == ({1, 5}, {8})
 
 
 def test_end_tokens_are_the_union_of_both_files_within_the_vocabulary():

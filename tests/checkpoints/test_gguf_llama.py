@@ -72,8 +72,8 @@ def test_yarns_attention_factor(tmp_path, factor, stated, magnitude):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"general.architecture": "mamba"}, 'architecture "mamba" is not supported.*gemma3, .*llama'),
-        ({"general.type": "adapter"}, "not whole models"),
+        ({"general.architecture": "llama9"}, '"llama9" is not supported.* nearest family is llama,'),
+        ({"general.type": "novel"}, "not whole models"),
         ({".block_count": None}, "block_count is missing"),
         ({".block_count": 3}, "lacks the tensor"),
         ({".block_count": 1}, 'has the tensor "blk.1'),

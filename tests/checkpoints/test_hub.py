@@ -1,6 +1,7 @@
 """The real hub client, against a small hub on the loopback interface."""
 
 import errno
+import json
 import os
 import shutil
 import subprocess
@@ -108,7 +109,7 @@ def test_older_tokenizer_files_come_only_in_place_of_tokenizer_json(hub, model):
 
 
 def test_an_unsupported_model_costs_only_its_config(hub):
-    with pytest.raises(CorewiseError, match="families: qwen2"):
+    with pytest.raises(CorewiseError, match="is not supported"):
         load(families=["qwen2"])
     assert hub.downloads == ["config.json"]
 
@@ -364,13 +365,120 @@ def test_ggufs_differ_by_file_and_by_revision(hub, ggufs):
     assert len({model.fingerprint for model in models}) == 3
 
 
-@pytest.mark.parametrize("name", [NAME, f"{NAME}:Q5_K_M", f"{NAME}:../../tiny.gguf"])
+@pytest.mark.parametrize("name", [f"{NAME}:Q5_K_M", f"{NAME}:../../tiny.gguf"])
 def test_with_no_valid_choice_the_ggufs_are_listed(hub, ggufs, name):
     with pytest.raises(
         CorewiseError, match=r'FILE: "Q8_0/tiny-Q8_0-00001-of-00002.gguf", "tiny-Q4_0.gguf"\.$'
     ):
         load(name)
     assert hub.downloads == []
+
+
+PAGE = f"https://huggingface.co/{NAME}"
+FIRST_PART = "Q8_0/tiny-Q8_0-00001-of-00002.gguf"
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        (NAME, FIRST_PART),
+        (f"hf.co/{NAME}", FIRST_PART),
+        (f"hf.co/{NAME}:latest", FIRST_PART),
+        (f"hf.co/{NAME}:q4_0", "tiny-Q4_0.gguf"),
+        (f"{PAGE}/tree/main/Q8_0/", FIRST_PART),
+        (f"{PAGE}/tree/main/Q8_0:Q8_0", FIRST_PART),
+        (f"{PAGE}/blob/main/Q8_0/tiny-Q8_0-00002-of-00002.gguf", FIRST_PART),
+        (f"{PAGE}/resolve/main/tiny%2DQ4_0.gguf?download=true", "tiny-Q4_0.gguf"),
+        (f"{PAGE}?show_file_info=tiny-Q4_0.gguf", "tiny-Q4_0.gguf"),
+    ],
+)
+def test_a_link_or_the_default_picks_a_gguf_from_the_configured_hub(hub, ggufs, monkeypatch, name, file):
+    first = load(name)
+    assert first.location.as_posix().endswith(f"{hub.refs['main']}/{file}")
+    assert hub.downloads[0] == file
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load(name).fingerprint == load(name, first.origin["revision"]).fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize(
+    "rest", ["", ":latest", "/tree/main", "/blob/main/config.json", "/resolve/main/model.safetensors"]
+)
+def test_a_link_to_a_model_in_the_transformers_format(hub, rest):
+    assert load(PAGE + rest).fingerprint == load().fingerprint
+    assert load(f"{constants.ENDPOINT}/{NAME}{rest}").fingerprint == load().fingerprint
+
+
+def test_a_link_to_a_subfolder_on_a_branch(hub, model, tmp_path):
+    for index, folder in enumerate(["small", "large"]):
+        shutil.copytree(model, tmp_path / "repo" / folder)
+        (tmp_path / "repo" / folder / "generation_config.json").write_text(f'{{"eos_token_id": {index}}}')
+    hub.publish(tmp_path / "repo", "refs/pr/1")
+    large = load_whole(f"{PAGE}/tree/refs%2Fpr%2F1/large")
+    assert large.generation.eos_token_ids == {1, 2}
+    assert set(hub.downloads) == {f"large/{file}" for file in [*SMALL_FILES, "model.safetensors"]}
+    assert load(f"{PAGE}/blob/refs/pr/1/small/config.json").fingerprint != large.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        (f"{PAGE}/tree/main", "v2", "names the revision 'main' of owner/tiny, not 'v2'"),
+        (f"{PAGE}/tree/v9", None, "has no revision 'v9'"),
+        (f"{PAGE}/tree/main/Q8_0", None, 'has no folder "Q8_0"'),
+        (f"{PAGE}/blob/main/other.json", None, 'has no file "other.json"'),
+        (f"{PAGE}/blob/main/consolidated.safetensors", None, "neither a GGUF nor"),
+        (f"{PAGE}/blob/main/._config.json", None, "macOS"),
+    ],
+)
+def test_wrong_links(hub, name, revision, message):
+    with pytest.raises(CorewiseError, match=message):
+        load(name, revision)
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("qwen3.5:4b", "Ollama's library.*look for qwen3.5 on the hub"),
+        ("ollama.example/library/qwen3.5:4b", "ollama.example is neither a folder here nor the hub"),
+        (f"http://127.0.0.1/{NAME}", "which is not the hub"),
+    ],
+)
+def test_names_from_elsewhere_cost_no_request(hub, name, message):
+    with pytest.raises(CorewiseError, match=message):
+        load(name)
+    assert hub.requests == []
+
+
+def test_a_multimodal_model_is_fetched_without_its_towers(hub, sharded):
+    text_config = {"eos_token_id": 5, "quantization_config": {"quant_method": "mxfp4"}}
+    (sharded / "config.json").write_text(json.dumps({"model_type": "llama", "text_config": text_config}))
+    shards = {"matrix": "one", "gain": "two", "model.visual.a": "three", "audio_tower.b": "three"}
+    index = {"weight_map": {name: f"{shard}.safetensors" for name, shard in shards.items()}}
+    (sharded / "model.safetensors.index.json").write_text(json.dumps(index))
+    (sharded / "three.safetensors").touch()
+    hub.publish(sharded)
+    checkpoint = load()
+    checkpoint.download()
+    assert (checkpoint.generation.eos_token_ids, checkpoint.keeps_formats) == ({5, 9}, True)
+    assert [file for file in hub.downloads if "json" not in file][1:] == [
+        "one.safetensors",
+        "two.safetensors",
+    ]
+
+
+def test_a_processors_template_and_tekken_come_only_if_needed(hub, model):
+    spare = {"chat_template.json", "processor_config.json", "tekken.json"}
+    for name in spare:
+        (model / name).write_text("{}")
+    load(revision=hub.publish(model))
+    (model / "chat_template.jinja").unlink()
+    (model / "tokenizer_config.json").write_text('{"chat_template": "own"}')
+    load(revision=hub.publish(model))
+    assert not spare & set(hub.downloads)
+    (model / "tokenizer_config.json").unlink()
+    (model / "tokenizer.json").unlink()
+    assert spare <= {path.name for path in load(revision=hub.publish(model)).folder.iterdir()}
 
 
 def test_a_choice_in_a_repository_without_ggufs(hub):

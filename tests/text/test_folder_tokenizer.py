@@ -287,3 +287,52 @@ def test_fuzzed_sentencepiece_works_or_is_refused(tmp_path, model_type):
             tokenizer = Tokenizer.load(tmp_path)
             loaded += bool(tokenizer.decode(tokenizer.encode(SAMPLE, add_special_tokens=True)))
     assert 10 < loaded < 140
+
+
+def write_tekken(folder, **changes):
+    """Five slots for special tokens, the bytes, and merged tokens, of which the model lacks the last."""
+    tokens = [*(bytes([byte]) for byte in range(256)), b"ll", b"He", b"llo", b" w"]
+    file = {
+        "config": {"pattern": r" ?\p{L}+|\P{L}", "default_vocab_size": 264, "default_num_special_tokens": 5},
+        "vocab": [
+            {"rank": i, "token_bytes": base64.b64encode(data).decode()} for i, data in enumerate(tokens)
+        ],
+        "special_tokens": [
+            {"rank": i, "token_str": name} for i, name in enumerate(["<unk>", "<s>", "</s>", "[INST]"])
+        ],
+    }
+    (folder / "tekken.json").write_text(json.dumps(file | changes))
+
+
+def test_tekken(tmp_path):
+    write_tekken(tmp_path)
+    tokenizer = Tokenizer.load(tmp_path)
+    ids = tokenizer.encode("[INST]Hello w<SPECIAL_4>", add_special_tokens=True)
+    assert ids == [1, 3, 262, 263, 5 + ord(" "), 5 + ord("w"), 4]
+    assert (tokenizer.size, tokenizer.eos_token_ids) == (264, {2})
+    check_streams_and_grammars(tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"special_tokens": None}, "lacks its pattern"),
+        ({"vocab": [{"rank": 1, "token_bytes": "AA=="}]}, "no token_bytes for rank 0"),
+        ({"vocab": [{"rank": 0, "token_bytes": "é"}]}, "Cannot load .*tekken.json"),
+    ],
+)
+def test_a_damaged_tekken(tmp_path, changes, message):
+    write_tekken(tmp_path, **changes)
+    with pytest.raises(CorewiseError, match=message):
+        Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_may_name_extra_special_tokens(tmp_path, file):
+    write_tokenizer(tmp_path, chat_template=None)
+    config = {"eos_token": "<|im_end|>", "extra_special_tokens": {"sot_token": "<|im_start|>"}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    jinja = "{{ sot_token + messages[0].content + eos_token }}"
+    (tmp_path / file).write_text(json.dumps({"chat_template": jinja}))
+    assert ChatTemplate.load(tmp_path).render(CHAT[-1:]) == "<|im_start|>你好<|im_end|>"
+    assert saved_text(tmp_path)[1]["templates"] == {"default": jinja}

@@ -112,6 +112,17 @@ def test_some_families_take_a_whole_word_without_merges(gpt2, pre, expected):
     assert pieces(changed(extended(gpt2, {"xyz": NORMAL}), pre=pre), "xyz") == expected
 
 
+def test_smollm3_takes_whole_words_as_its_tokenizer_json_does(gpt2):
+    metadata = changed(extended(gpt2, {"xyz": NORMAL}), pre="smaug-bpe")
+    assert pieces(metadata, "xyz") == "x|y|z"
+    assert pieces(metadata | {"general.architecture": "smollm3"}, "xyz") == "xyz"
+
+
+def test_the_end_of_a_message_in_muse_glimmer_does_not_end_the_answer(gpt2):
+    metadata = changed(extended(gpt2, {"<|eom|>": CONTROL, "<|eot|>": CONTROL}), eom_token_id=324)
+    assert Tokenizer.load(metadata).eos_token_ids == {0, 2, 325}
+
+
 @pytest.mark.parametrize(
     ("name", "fields", "expected"),
     [

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from corewise._checkpoints import gguf, remote
-from corewise._checkpoints.config import GenerationConfig, PretrainedConfig
-from corewise._checkpoints.container import VERSION, Container, checksum, is_container
-from corewise._checkpoints.gguf.header import MAGIC
+from corewise._checkpoints.config import GenerationConfig, PretrainedConfig, share_with_text_config
+from corewise._checkpoints.container import VERSION, Container, checksum
 from corewise._checkpoints.gguf.model import RemoteTensors
-from corewise._checkpoints.hub import Snapshot, is_repo_id
+from corewise._checkpoints.locate import locate
 from corewise._checkpoints.packed import GPTQ_BITS, Quantization
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import SafetensorsHeader
@@ -23,13 +22,16 @@ from corewise._checkpoints.tensors import Tensors, changed
 from corewise._checkpoints.weight_files import WeightFiles
 from corewise._checks import ConfigReader, quote
 from corewise._errors import CorewiseError
-from corewise._files import expand_user, is_file, is_folder, parse_json, read_json
+from corewise._files import is_file, parse_json, read_json
 
 _CONFIG = "config.json"
 _GENERATION = "generation_config.json"
 _TOKENIZER = "tokenizer.json"
 _OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
-_TEXT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_TEKKEN = "tekken.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
+_PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 TOKENIZER_TENSOR = _TOKENIZER
@@ -65,7 +67,7 @@ class Checkpoint(ABC):
     @property
     def origin(self) -> dict[str, str | None]:
         """The source and revision for a saved file's metadata, with no local path in them."""
-        if isinstance(self._source, Snapshot):
+        if not isinstance(self._source, LocalFolder):
             return {"source": self._source.repo_id, "revision": self._source.commit}
         return {"source": self.location.resolve().name, "revision": None}
 
@@ -95,17 +97,14 @@ class TransformersCheckpoint(Checkpoint):
             )
         config = self._read_fields(_CONFIG)
         self.config, self.config_json = PretrainedConfig.parse(config, families), config.members
-        self._files = WeightFiles(name, source, config)
+        self._files = WeightFiles(name, source, share_with_text_config(config))
         self.quantization = quantization = self._files.quantization
         self.keeps_formats = quantization is not None
         if quantization:
             self.least_bits = min(GPTQ_BITS) if quantization.is_mixed else quantization.bits
         generation = self._read_fields(_GENERATION) if source.has(_GENERATION) else ConfigReader({}, name)
         self.generation = GenerationConfig.parse(generation, config, self.config.vocab_size)
-        tokenizer = (_TOKENIZER,) if source.has(_TOKENIZER) else _OLDER_TOKENIZER
-        self._text_files = [file for file in (*tokenizer, *_TEXT_FILES) if source.has(file)]
-        self._text_files += source.find(_MORE_TEMPLATES)
-        source.fetch(self._text_files)
+        self._text_files = self._fetch_text_files()
         self.fingerprint = _digest(config.members, self._files.identify())
         if not self._files.download.is_pending:  # converted weights may be cached, and these never opened
             source.adopt()
@@ -125,6 +124,24 @@ class TransformersCheckpoint(Checkpoint):
 
     def download(self) -> None:
         self._files.download()
+
+    def _fetch_text_files(self) -> list[str]:
+        """Only what will be read: repositories often have the tokenizer and the template in several forms."""
+
+        def published(*files: str) -> list[str]:
+            return [file for file in files if self._source.has(file)]
+
+        files = published(_TOKENIZER) or published(*_OLDER_TOKENIZER) or published(_TEKKEN)
+        files += published(_TOKENIZER_CONFIG, "special_tokens_map.json", _TEMPLATE)
+        files += self._source.find(_MORE_TEMPLATES)
+        if (
+            _TEMPLATE not in files
+            and (fallbacks := published(*_PROCESSOR_TEMPLATES))
+            and not (_TOKENIZER_CONFIG in files and self._read_fields(_TOKENIZER_CONFIG).get("chat_template"))
+        ):
+            files += fallbacks
+        self._source.fetch(files)
+        return files
 
     def _read_fields(self, file: str) -> ConfigReader:
         self._source.fetch([file])
@@ -261,83 +278,24 @@ class RandomCheckpoint(Checkpoint):
 def open_checkpoint(
     model: str | os.PathLike[str], revision: str | None = None, *, families: Collection[str]
 ) -> Checkpoint:
-    """Opens a folder, a hub id, a GGUF or a saved file, whose `model_type` must be one of `families`.
+    """Opens a folder, a hub id or link, a GGUF or a saved file, whose `model_type` must be in `families`.
 
-    `REPO:CHOICE` picks a saved file or one of the GGUFs in a folder or on the hub. What is on disk wins over
-    a hub id of the same name, and a path object is never a hub id.
+    `REPO:CHOICE` picks a saved file or one of the GGUFs in a folder or on the hub. A path object is never on
+    the hub.
     """
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise CorewiseError(
             f"The model must be a folder, or a hub id in the form owner/name, or a file, not {name!r}."
         )
-    source, file = _locate(name, revision, may_be_hub_id=isinstance(model, str))
-    if revision is not None and isinstance(source, LocalFolder):
-        raise CorewiseError(f"{name} is on disk, and only hub models have revisions. Leave out the revision.")
-    if file:
-        is_saved, is_gguf = _sniff_format(source.peek(file))
-        if is_saved:
-            return SavedCheckpoint(name, source, file, families)
-        if not is_gguf:
-            raise CorewiseError(
-                f"{name} is neither a GGUF nor an intact file from `corewise quantize`. "
-                "For a model in the transformers format, leave out the file's name."
-            )
+    source, format, file = locate(name, revision, may_be_on_hub=isinstance(model, str))
+    if format == "saved":
+        return SavedCheckpoint(name, source, file, families)
+    if format == "gguf":
         return _GgufCheckpoint(name, source, file, families)
     if isinstance(source, LocalFolder) and source.has(RANDOM_WEIGHTS):
         return RandomCheckpoint(name, source, families)
-    if models := _only_ggufs(source):
-        raise CorewiseError(f"{name} has its weights only as GGUF files. {gguf.offer(name, models)}")
     return TransformersCheckpoint(name, source, families)
-
-
-def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> tuple[Source, str | None]:
-    """Where a model is, and its file there if it is a GGUF or a saved one."""
-    path = expand_user(name)
-    if is_folder(path):
-        return LocalFolder(path), None
-    repo, _, choice = name.rpartition(":")
-    if repo and not is_file(path):
-        if is_folder(expand_user(repo)):
-            folder = LocalFolder(expand_user(repo))
-            return folder, _choose(repo, folder.files(), choice)
-        if may_be_hub_id and "/" in repo and is_repo_id(repo):
-            snapshot = Snapshot(repo, revision)
-            fetched = snapshot.fetched_files()  # which needs no network
-            is_fetched = choice in fetched or len(gguf.matching(fetched, choice)) == 1
-            return snapshot, _choose(repo, fetched if is_fetched else snapshot.files(), choice)
-    if is_container(path) or gguf.is_gguf(path):
-        if not is_file(path):
-            raise CorewiseError(f"There is no file {path}. Name a GGUF by its path, or as owner/name:FILE.")
-        return LocalFolder(path.parent), path.name
-    if may_be_hub_id and not is_file(path) and path.suffix != ".safetensors" and is_repo_id(name):
-        return Snapshot(name, revision), None
-    return LocalFolder(path), None
-
-
-def _sniff_format(file: Path | RemoteFile) -> tuple[bool, bool]:
-    """Whether it is a saved file, and whether it is a GGUF."""
-    if isinstance(file, Path):
-        return is_container(file), gguf.is_gguf(file)
-    head = file.read_range(0, min(file.size, 64))
-    return b'"format":"corewise"' in head, head.startswith(MAGIC) or file.path.suffix.lower() == ".gguf"
-
-
-def _choose(repo: str, files: list[str], choice: str) -> str:
-    """The file that `choice` selects. A saved file needs its whole name, since it may have any suffix."""
-    if choice in files and not gguf.matching(files, choice):
-        return choice
-    if not gguf.models_among(files):
-        raise CorewiseError(
-            f"{repo} has no GGUF files, and no file {quote(choice)}. Correct that or leave it out."
-        )
-    return gguf.choose(repo, files, choice)
-
-
-def _only_ggufs(source: Source) -> list[str]:
-    """The GGUF models of a source that has no other weights. Many such repositories keep a config.json."""
-    files = source.find("*")
-    return [] if any(file.endswith((".safetensors", ".bin")) for file in files) else gguf.models_among(files)
 
 
 def _digest(*identity: object) -> str:

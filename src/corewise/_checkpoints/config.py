@@ -1,16 +1,20 @@
 """A model's config.json and generation_config.json, checked and under transformers' standard names."""
 
+import difflib
+import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Self
 
+from corewise._checkpoints import companions
 from corewise._checkpoints.rope import MAX_POSITIONS, extended_context
 from corewise._checks import ConfigReader, quote
 from corewise._errors import CorewiseError
 
 MAX_VOCAB_SIZE = 2**22
 
+_SHARED_KEYS = ("tie_word_embeddings", "quantization_config", "compression_config")
 _RANGES = {"temperature": (0, 1e3), "top_p": (1e-9, 1), "min_p": (0, 1), "repetition_penalty": (1e-3, 1e3)}
 
 
@@ -26,11 +30,12 @@ class PretrainedConfig(ConfigReader):
     def parse(cls, config: ConfigReader, families: Collection[str]) -> Self:
         """Where `families` is a mapping, the `standardize` of its value renames and completes the members."""
         family = config.text("model_type")
+        heads = config.get("architectures")
+        if kind := companions.by_architecture([family, *map(str, heads if isinstance(heads, list) else ())]):
+            raise companions.not_a_model(config.source.removesuffix("/config.json"), kind)
         if family not in families:
-            raise CorewiseError(
-                f"{config.source}: the architecture {quote(family)} is not supported. "
-                f"Choose a model of one of these families: {', '.join(sorted(families))}."
-            )
+            raise unsupported_architecture(config.source, family, families)
+        config = share_with_text_config(config)
         _refuse_other_weights(config)
         if isinstance(families, Mapping):
             config = families[family].standardize(config)
@@ -39,6 +44,24 @@ class PretrainedConfig(ConfigReader):
         members = {**config.members, "max_position_embeddings": stated}
         max_positions = extended_context(config, stated)
         return cls(members, config.source, family, vocab_size, max_positions, spellings=config.spellings)
+
+
+def unsupported_architecture(source: str, name: str, supported: Collection[str]) -> CorewiseError:
+    """Names the nearest family: of those from the same series if there are any, the most alike."""
+    spelled = name[:100].lower()
+    siblings = [other for other in supported if spelled.startswith(re.split("[^a-z]", other)[0])]
+    advice = "Choose a model of a family that docs/models.md lists."
+    if near := difflib.get_close_matches(spelled, siblings or supported, 1, cutoff=0 if siblings else 0.75):
+        advice = f"Choose another model: the nearest family is {near[0]}, and docs/models.md lists them all."
+    return CorewiseError(f"{source}: the architecture {quote(name)} is not supported. {advice}")
+
+
+def share_with_text_config(config: ConfigReader) -> ConfigReader:
+    """A multimodal config may state these at its top or in `text_config`. Both get them, and the top wins."""
+    if not (text := config.section("text_config")).members:
+        return config
+    shared = {key: level.get(key) for level in (text, config) for key in _SHARED_KEYS if key in level}
+    return replace(config, members={**config.members, **shared, "text_config": {**text.members, **shared}})
 
 
 def _refuse_other_weights(config: ConfigReader) -> None:
@@ -61,6 +84,8 @@ class GenerationConfig:
 
     eos_token_ids: frozenset[int]
     sampling: Mapping[str, float | int]
+    suppress_tokens: frozenset[int] = frozenset()
+    """Never to be generated, such as the delimiters of images."""
 
     @classmethod
     def parse(cls, generation: ConfigReader, config: ConfigReader, vocab_size: int) -> Self:
@@ -74,14 +99,15 @@ class GenerationConfig:
         # Only an explicit false asks for greedy decoding. Most files that omit the flag never considered it.
         if not generation.flag("do_sample", True):
             sampling["temperature"] = 0.0
-        # Placeholders such as -1 can never be sampled, and must never be used as an index.
-        ends = (token for token in _end_tokens(config) + _end_tokens(generation) if 0 <= token < vocab_size)
-        return cls(frozenset(ends), MappingProxyType(sampling))
+        levels = (config, config.section("text_config"), generation)
+        ends = frozenset().union(*(_token_ids(level, "eos_token_id", vocab_size) for level in levels))
+        return cls(ends, MappingProxyType(sampling), _token_ids(generation, "suppress_tokens", vocab_size))
 
 
-def _end_tokens(fields: ConfigReader) -> list[int]:
-    value = fields.get("eos_token_id", [])
+def _token_ids(fields: ConfigReader, key: str, vocab_size: int) -> frozenset[int]:
+    value = fields.get(key, [])
     tokens = value if isinstance(value, list) else [value]
     if any(type(token) is not int for token in tokens):
-        raise fields.invalid("eos_token_id", "a token id or a list of them")
-    return tokens
+        raise fields.invalid(key, "a token id or a list of them")
+    # Placeholders such as -1 can never be sampled, and must never be used as an index.
+    return frozenset(token for token in tokens if 0 <= token < vocab_size)

@@ -19,6 +19,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from corewise._checkpoints import hub_client
+from corewise._checkpoints.companions import is_apple_double
 from corewise._checkpoints.hub_client import Published
 from corewise._checkpoints.remote import RemoteFile
 from corewise._errors import CorewiseError, format_bytes
@@ -39,6 +40,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 def is_repo_id(name: str) -> bool:
     return _REPO_ID.fullmatch(name) is not None
+
+
+def is_commit(revision: object) -> bool:
+    return isinstance(revision, str) and _COMMIT.fullmatch(revision) is not None
 
 
 class Snapshot:
@@ -77,8 +82,10 @@ class Snapshot:
         """As `find`, but an error where the cache cannot show that these are all."""
         return [name for name in self._cached_tree() or self._require_published() if _PATH.fullmatch(name)]
 
-    def fetched_files(self) -> list[str]:
-        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if is_file(path)]
+    def local_files(self) -> list[str]:
+        """Those that have been fetched."""
+        names = (path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if is_file(path))
+        return [name for name in names if not is_apple_double(name)]
 
     def peek(self, name: str) -> Path | RemoteFile:
         """A file to read a header from: the cached copy, or else range requests if the hub serves them."""
@@ -120,7 +127,7 @@ class Snapshot:
         """With no record of it and no hub, a snapshot that has weights is taken as it is, like a folder."""
         if known := self._published or self._cached_tree():
             return known
-        fetched = self.fetched_files()
+        fetched = self.local_files()
         if not any(name.endswith(_WEIGHT_SUFFIXES) for name in fetched):
             return self._require_published()
         if not self._is_unreachable:
@@ -129,10 +136,10 @@ class Snapshot:
 
     def _read_ref(self) -> str | None:
         commit = self._revision
-        if not _COMMIT.fullmatch(commit):
+        if not is_commit(commit):
             with suppress(CorewiseError):
                 commit = read_text(self._root / "refs" / commit, 100).strip()
-        return commit if _COMMIT.fullmatch(commit) else None
+        return commit if is_commit(commit) else None
 
     def _cached_tree(self) -> Collection[str]:
         with suppress(CorewiseError):
@@ -152,7 +159,7 @@ class Snapshot:
                 hub_client.within(_DEADLINE_S, store)
 
     def _smallest_fetched(self) -> str | None:
-        return min(self.fetched_files(), key=lambda name: (self.folder / name).stat().st_size, default=None)
+        return min(self.local_files(), key=lambda name: (self.folder / name).stat().st_size, default=None)
 
     def _describe(self, name: str) -> Published:
         if name not in (published := self._require_published()):
@@ -232,6 +239,6 @@ class Snapshot:
 
 def _list_files(repo_id: str, revision: str, *, reconnects: bool) -> tuple[str, dict[str, Published]]:
     commit, files = hub_client.list_files(repo_id, revision, reconnects=reconnects)
-    if not _COMMIT.fullmatch(commit):  # which becomes a path
+    if not is_commit(commit):  # which becomes a path
         raise ValueError("the reply names no commit")
     return commit, files

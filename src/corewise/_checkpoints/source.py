@@ -1,5 +1,6 @@
 """Where a model's files are, in a local folder or on the hub, and the download of its weights."""
 
+import glob
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Generic, TypeAlias, TypeVar
 
+from corewise._checkpoints.companions import is_apple_double
 from corewise._checkpoints.hub import Snapshot
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.tensors import stat_weights
@@ -39,11 +41,16 @@ class LocalFolder:
         """A broken link counts, so that reading it fails and it is not taken for an unpublished file."""
         return name in self._names
 
-    def files(self) -> list[str]:
+    def local_files(self) -> list[str]:
         return sorted(self._names)
 
+    def files(self) -> list[str]:
+        """With those of its subfolders, in which repositories keep the parts of split GGUFs."""
+        return self.local_files() + self.find("*/*")
+
     def find(self, pattern: str) -> list[str]:
-        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern))
+        names = (path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern))
+        return sorted(name for name in names if not is_apple_double(name))
 
     def peek(self, name: str) -> Path:
         return self.folder / name
@@ -65,7 +72,42 @@ def _version(status: os.stat_result) -> str:
     return f"({stamp}, {status.st_ctime_ns})"
 
 
-Source: TypeAlias = LocalFolder | Snapshot
+class HubFolder:
+    """A subfolder of a repository, with the interface of `hub.Snapshot`."""
+
+    def __init__(self, snapshot: Snapshot, path: str) -> None:
+        self._snapshot, self._prefix = snapshot, f"{path}/"
+        self.repo_id, self.commit, self.folder = snapshot.repo_id, snapshot.commit, snapshot.folder / path
+
+    def has(self, name: str) -> bool:
+        return self._snapshot.has(self._prefix + name)
+
+    def local_files(self) -> list[str]:
+        return self._inside(self._snapshot.local_files())
+
+    def files(self) -> list[str]:
+        return self._inside(self._snapshot.files())
+
+    def find(self, pattern: str) -> list[str]:
+        return self._inside(self._snapshot.find(glob.escape(self._prefix) + pattern))
+
+    def peek(self, name: str) -> Path | RemoteFile:
+        return self._snapshot.peek(self._prefix + name)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        self._snapshot.fetch([self._prefix + name for name in names])
+
+    def adopt(self) -> None:
+        self._snapshot.adopt()
+
+    def identify(self, names: Sequence[str]) -> str:
+        return f"{self._snapshot.identify(names)}/{self._prefix}"
+
+    def _inside(self, names: list[str]) -> list[str]:
+        return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+
+
+Source: TypeAlias = LocalFolder | Snapshot | HubFolder
 
 
 class Download(Generic[_Opened]):
@@ -78,8 +120,8 @@ class Download(Generic[_Opened]):
 
     @property
     def is_pending(self) -> bool:
-        source = self._source
-        return isinstance(source, Snapshot) and not all(is_file(source.folder / name) for name in self._names)
+        is_on_hub = not isinstance(self._source, LocalFolder)
+        return is_on_hub and not all(is_file(self._source.folder / name) for name in self._names)
 
     def peek(self) -> list[Path | RemoteFile]:
         return [self._source.peek(name) for name in self._names]

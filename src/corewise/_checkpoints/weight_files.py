@@ -3,6 +3,7 @@
 Making a `WeightFiles` fetches only small files, and refuses what cannot run. `open` adds the headers.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from corewise._errors import CorewiseError
 from corewise._files import read_json
 
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
+_TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal)\w*\.")
 _INDEX = ".index.json"
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 """AutoGPTQ's, AutoAWQ's and ModelOpt's."""
@@ -41,6 +43,8 @@ class WeightFiles:
         if entry is None:
             raise CorewiseError(f"{model} has neither {' nor '.join(_USUAL_NAMES)}. Fetch its weights.")
         self._index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
+        if self._index and "text_config" in config:
+            self._index = _without_tower_shards(self._index)
         self.names = sorted(set(self._index.values())) if self._index else [entry]
         self.download = Download(source, self.names, lambda paths: Shards(model, paths, self._index))
 
@@ -78,6 +82,12 @@ class WeightFiles:
     def _fetched(self, name: str) -> Path:
         self._source.fetch([name])
         return self._source.folder / name
+
+
+def _without_tower_shards(index: dict[str, str]) -> dict[str, str]:
+    """Leaves out the shards that hold nothing but a multimodal model's vision or audio tower."""
+    needed = {shard for name, shard in index.items() if not _TOWER.match(name)}
+    return {name: shard for name, shard in index.items() if shard in needed} or index
 
 
 def _autogptq_names(quantization: Quantization, settings: ConfigReader | None) -> Iterator[str]:

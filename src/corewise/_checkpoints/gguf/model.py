@@ -1,25 +1,23 @@
-"""A GGUF model: the files that a name selects, and their config and tensors."""
+"""A GGUF model: the config and the tensors that its files hold."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
+from corewise._checkpoints import companions
+from corewise._checkpoints.config import unsupported_architecture
 from corewise._checkpoints.gguf.architectures import ARCHITECTURES
-from corewise._checkpoints.gguf.header import MAGIC, read_header
+from corewise._checkpoints.gguf.header import read_header
 from corewise._checkpoints.gguf.hparams import GgufHparams, plain
 from corewise._checkpoints.gguf.tensors import GgufTensors
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.tensors import QuantizedTensor, StoredFormat, Tensors
-from corewise._checks import ConfigReader, quote
-from corewise._errors import CorewiseError
-from corewise._files import open_regular
+from corewise._checks import ConfigReader
 
-_PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
-_MAX_LISTED = 40
-
+_NOT_MODELS = {"imatrix": companions.IMATRIX, "mmproj": companions.PROJECTOR, "adapter": companions.ADAPTER}
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -29,58 +27,6 @@ _SAMPLING = {
 }
 
 
-def is_gguf(path: Path) -> bool:
-    """By its suffix or, as Ollama's files have none, by its first bytes."""
-    if path.suffix.lower() == ".gguf":
-        return True
-    try:
-        with open_regular(path) as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
-
-
-def parts_of(file: str) -> list[str]:
-    """All the files of the model that this one belongs to, in order."""
-    count = int(split[2]) if (split := _PART.fullmatch(file)) else 1
-    return [_part(file, number) for number in range(1, count + 1)]
-
-
-def models_among(files: Iterable[str]) -> list[str]:
-    """The first file of each model. Vision projectors and importance matrices are left out."""
-    ggufs = (file for file in files if file.lower().endswith(".gguf"))
-    return sorted({_part(file, 1) for file in ggufs if not re.search(r"mmproj|(^|\.)imatrix\.", file)})
-
-
-def matching(files: Iterable[str], choice: str) -> list[str]:
-    """The models that a file's name picks, or a tag: `Q4_0` picks `a.q4_0.gguf`, not `a-Q4_0_4_4.gguf`."""
-    models = models_among(files)
-    if _part(choice, 1) in models:
-        return [_part(choice, 1)]
-    tag = re.compile(rf"(?<![^-._/]){re.escape(_part(choice, 1))}(?![^-./])", re.IGNORECASE)
-    return [model for model in models if choice and tag.search(model)]
-
-
-def choose(repo: str, files: Iterable[str], choice: str) -> str:
-    """The first file of the one model that `choice` picks in a repository or a folder."""
-    models = models_among(files)
-    if len(matches := matching(models, choice)) != 1:
-        found = "several GGUF files that match" if matches else "no GGUF file that matches"
-        raise CorewiseError(f"{repo} has {found} {quote(choice)}. {offer(repo, matches or models)}")
-    return matches[0]
-
-
-def offer(repo: str, models: list[str]) -> str:
-    """The end of an error message, listing the models to choose from."""
-    rest = f" and {len(models) - _MAX_LISTED:,} more" if len(models) > _MAX_LISTED else ""
-    return f"Name one of these, as {repo}:FILE: {', '.join(map(quote, models[:_MAX_LISTED]))}{rest}."
-
-
-def _part(file: str, number: int) -> str:
-    split = _PART.fullmatch(file)
-    return f"{split[1]}-{number:05}-of-{split[2]}{split[3]}" if split else file
-
-
 class Gguf:
     """`config` and `generation` stand for config.json and generation_config.json."""
 
@@ -88,16 +34,13 @@ class Gguf:
         header = read_header(files)
         self.metadata: Mapping[str, Any] = header.metadata
         general = ConfigReader({key: plain(value) for key, value in header.metadata.items()}, name)
-        architecture = _architecture(general)
+        architecture = _architecture(general, header.tensors)
         hparams = GgufHparams.of(header, f"{architecture}.", name)
         mapping = ARCHITECTURES[architecture](hparams)
         self.tensors = GgufTensors(hparams, mapping)
         hparams.refuse_unread()
         self.config = ConfigReader(mapping.config, name)
-        generation = {theirs: general.get(f"general.sampling.{ours}") for theirs, ours in _SAMPLING.items()}
-        # The converter keeps only these end tokens. The tokenizer finds a model's others by their text.
-        ends = [general.get(f"tokenizer.ggml.{kind}_token_id", -1) for kind in ("eos", "eot", "eom")]
-        self.generation = ConfigReader(generation | {"eos_token_id": ends}, name)
+        self.generation = ConfigReader(_generation(general, header.metadata), name)
 
 
 class RemoteTensors(Tensors):
@@ -114,12 +57,28 @@ class RemoteTensors(Tensors):
         return self._headers.storage(name)
 
 
-def _architecture(general: ConfigReader) -> str:
-    if general.text("general.type", "model") != "model":
-        raise general.unsupported("general.type", "files that are not whole models")
+def _generation(general: ConfigReader, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The converter keeps only some end tokens. The tokenizer finds a model's others by their text."""
+    sampling = {theirs: general.get(f"general.sampling.{ours}") for theirs, ours in _SAMPLING.items()}
+    ends = [general.get(f"tokenizer.ggml.{kind}_token_id", -1) for kind in ("eos", "eot")]
+    suppressed = np.asarray(metadata.get("tokenizer.ggml.suppress_tokens", [])).tolist()
+    return sampling | {"eos_token_id": ends, "suppress_tokens": suppressed}
+
+
+def _architecture(general: ConfigReader, tensors: Collection[str]) -> str:
+    if kind := _companion(general, tensors):
+        raise companions.not_a_model(general.source, kind)
+    general.require("general.type", "model", "files that are not whole models")
     if (architecture := general.text("general.architecture")) not in ARCHITECTURES:
-        raise CorewiseError(
-            f"{general.source}: the GGUF architecture {quote(architecture)} is not supported. "
-            f"Choose a model of one of these: {', '.join(sorted(ARCHITECTURES))}."
-        )
+        raise unsupported_architecture(general.source, architecture, ARCHITECTURES)
     return architecture
+
+
+def _companion(general: ConfigReader, tensors: Collection[str]) -> str | None:
+    """What the file is, if it only accompanies a model. An MTP head has its model's architecture."""
+    architecture = general.text("general.architecture", "")
+    if architecture == "clip":
+        return companions.PROJECTOR
+    if any("nextn." in name for name in tensors) and not any(name.startswith("blk.0.") for name in tensors):
+        return companions.DRAFT_HEAD
+    return _NOT_MODELS.get(general.text("general.type", "")) or companions.by_architecture([architecture])

@@ -30,7 +30,7 @@ _CASED_LETTER = (  # in the alphabets that DeepSeek V2 lists
 _DEEPSEEK_V2 = (
     r"[\r\n]",
     rf"\s?{_CASED_LETTER}+",
-    r"\s?[!-/:-~！-／：-～‘-‟\x{3000}-。]+",
+    r"\s?[!-/:-~！-／：-～‘-‟、。]+",
     r"(?<!\s)\s+$",
     _ASIAN,
     r"\p{N}+",

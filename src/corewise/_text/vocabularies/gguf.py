@@ -108,6 +108,7 @@ def _mark_end_tokens(vocabulary: Vocabulary, named: Mapping[str, str]) -> set[st
     ends = {*found, *(named[role] for role in ("eot_token", "eom_token") if role in named)}
     if {"<|return|>", "<|call|>"} <= ends:  # gpt-oss answers in several messages, and this closes each
         ends.discard("<|end|>")
+    ends.discard("<|eom|>")  # the same, in Muse Glimmer
     if "</s>" in vocabulary.tokens:  # in Qwen and Gemma it is an HTML tag, which is matched whole and is text
         index = vocabulary.tokens.index("</s>")
         if vocabulary.types[index] == TokenType.CONTROL:
@@ -145,8 +146,10 @@ def _byte_level(metadata: Metadata, vocabulary: Vocabulary) -> Json:
             f"The GGUF's pre-tokenizer, {name!r:.80}, is not supported. Use the model in safetensors, "
             "whose tokenizer.json says how to cut words."
         )
-    ids = vocabulary.ids()
-    return byte_level.pipeline(ids, _merges(metadata, ids), byte_level.PRE_TOKENIZERS[name])
+    ids, pre_tokenizer = vocabulary.ids(), byte_level.PRE_TOKENIZERS[name]
+    if str(metadata.get("general.architecture")) == "smollm3":  # the converter loses this setting of its own
+        pre_tokenizer = pre_tokenizer._replace(ignore_merges=True)
+    return byte_level.pipeline(ids, _merges(metadata, ids), pre_tokenizer)
 
 
 def _gemma4(metadata: Metadata, vocabulary: Vocabulary) -> Json:
