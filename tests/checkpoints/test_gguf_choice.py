@@ -81,7 +81,12 @@ def test_a_tag_looks_in_subfolders_only_if_the_folder_has_no_match(tmp_path):
 
 
 def test_companions_are_told_from_models_by_name():
-    others = ["mmproj-F16.gguf", "M-MMPROJ-Q8_0.GGUF", "mmproj/m-f16.gguf", "vision_projector.gguf", "imatrix_unsloth.gguf", "M-Imatrix.gguf", "m-Q8_0.imatrix.gguf", "imatrix-m-Q8_0.gguf", "imatrix/m.gguf", "mtp-m-Q8_0.gguf", "MTP/m-Q8_0.gguf", "m-DFlash-Q8_0.gguf", "eagle3-m.gguf", "m-mtp-only.gguf", "._m-Q8_0.gguf", "__MACOSX/Q8_0/._M.GGUF"]
+    others = [
+        *("mmproj-F16.gguf", "M-MMPROJ-Q8_0.GGUF", "mmproj/m-f16.gguf", "vision_projector.gguf"),
+        *("imatrix_x.gguf", "M-Imatrix.gguf", "m-Q8_0.imatrix.gguf", "imatrix-m-Q8_0.gguf", "imatrix/m.gguf"),
+        *("mtp-m-Q8_0.gguf", "MTP/m-Q8_0.gguf", "m-DFlash-Q8_0.gguf", "eagle3-m.gguf", "m-mtp-only.gguf"),
+        *("._m-Q8_0.gguf", "__MACOSX/Q8_0/._M.GGUF"),
+    ]
     models = ["M-NEO-Imatrix-IQ4_XS.gguf", "imatrix/m-Q4_0.gguf", "m-MTP-Q4_K_M.gguf", "smtp-m.GGUF"]
     assert models_among(others + models) == models
 

@@ -82,6 +82,8 @@ def test_headers_are_read_from_a_mirror_that_lists_no_sizes(hub):
 
 def test_shards(hub, sharded):
     hub.publish(sharded)
+    assert set(load().tensor_names()) == {"matrix", "gain"}
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
     assert set(load_whole().tensors()) == {"matrix", "gain"}
     assert hub.downloads[-2:] == ["one.safetensors", "two.safetensors"]
     hub.requests.clear()
@@ -348,6 +350,7 @@ def ggufs(hub, tmp_path):
 )
 def test_only_the_chosen_gguf_is_fetched_and_only_once(hub, ggufs, choice, files):
     first = load(f"{NAME}:{choice}")
+    assert "model.norm.weight" in first.tensor_names()
     assert hub.downloads == []
     assert first.tensors().read("model.norm.weight").shape == (256,)
     assert hub.downloads == files
@@ -496,6 +499,7 @@ def test_a_saved_file_is_fetched_alone_and_only_once(hub, ggufs):
     (ggufs / "tiny.cw").write_bytes(FIXTURE.read_bytes())
     hub.publish(ggufs)
     first = load(f"{NAME}:tiny.cw")
+    assert "model.norm.weight" in first.tensor_names()
     assert (first.recipe, hub.downloads) == ("mixed", [])
     assert first.fingerprint == first.container.identity
     assert hub.downloads == ["tiny.cw"]

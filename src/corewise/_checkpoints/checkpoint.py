@@ -75,6 +75,10 @@ class Checkpoint(ABC):
         """Covers a tokenizer and templates that are files of their own, which `fingerprint` does not."""
         return ""
 
+    def tensor_names(self) -> Collection[str]:
+        """The names of the stored tensors, from an index or from headers, with no download of weights."""
+        return self.tensors()
+
     @abstractmethod
     def tensors(self) -> Tensors:
         """The weights, with their headers checked. Reading a value downloads them if need be."""
@@ -112,6 +116,9 @@ class TransformersCheckpoint(Checkpoint):
     def text_fingerprint(self) -> str:
         files = (file for file in self._text_files if is_file(self.folder / file))
         return _digest([(file, checksum((self.folder / file).read_bytes())) for file in files])
+
+    def tensor_names(self) -> Collection[str]:
+        return self._files.index or self.tensors()
 
     def tensors(self) -> Tensors:
         if self._tensors is None:
@@ -229,6 +236,11 @@ class SavedCheckpoint(Checkpoint):
             self._sections[section] = ConfigReader(parse_json(text, where), where)
         return self._sections[section]
 
+    def tensor_names(self) -> Collection[str]:
+        """Only those of its vectors, such as norms, which every layer has."""
+        vectors = self.fields("vectors")
+        return {vectors.section(key).text("name") for key in vectors.members}
+
     def tensors(self) -> Tensors:
         raise CorewiseError(
             f"{self.name} holds only converted weights. Name the model that it was made from."
@@ -267,6 +279,9 @@ class RandomCheckpoint(Checkpoint):
         self.config = PretrainedConfig.parse(config, tuple(families))
         self.generation = GenerationConfig(frozenset(), {})
         self.keeps_formats, self.fingerprint = False, _digest(config.members)
+
+    def tensor_names(self) -> Collection[str]:
+        return ()
 
     def tensors(self) -> Tensors:
         raise CorewiseError(f"{self.name} has random weights, which are only for timing.")

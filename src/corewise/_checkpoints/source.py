@@ -13,7 +13,7 @@ from corewise._checkpoints.hub import Snapshot
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.tensors import stat_weights
 from corewise._errors import CorewiseError
-from corewise._files import is_file
+from corewise._files import is_file, is_folder
 
 _Opened = TypeVar("_Opened")
 
@@ -42,7 +42,7 @@ class LocalFolder:
         return name in self._names
 
     def local_files(self) -> list[str]:
-        return sorted(self._names)
+        return sorted(name for name in self._names if not is_folder(self.folder / name))
 
     def files(self) -> list[str]:
         """With those of its subfolders, in which repositories keep the parts of split GGUFs."""

@@ -42,11 +42,11 @@ class WeightFiles:
                 entry = entry or self._first_of(_autogptq_names(self.quantization, settings))
         if entry is None:
             raise CorewiseError(f"{model} has neither {' nor '.join(_USUAL_NAMES)}. Fetch its weights.")
-        self._index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
-        if self._index and "text_config" in config:
-            self._index = _without_tower_shards(self._index)
-        self.names = sorted(set(self._index.values())) if self._index else [entry]
-        self.download = Download(source, self.names, lambda paths: Shards(model, paths, self._index))
+        self.index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
+        if self.index and "text_config" in config:
+            self.index = _without_tower_shards(self.index)
+        self.names = sorted(set(self.index.values())) if self.index else [entry]
+        self.download = Download(source, self.names, lambda paths: Shards(model, paths, self.index))
 
     def identify(self) -> str:
         """Text that changes whenever the weights can have changed, or what they mean."""
@@ -56,7 +56,7 @@ class WeightFiles:
         """Reads and checks the headers. Files on the hub are downloaded when a value is first read."""
         shards: Shards
         if self.download.is_pending:
-            shards = RemoteShards(self._model, self.download.peek(), self._index, self.download)
+            shards = RemoteShards(self._model, self.download.peek(), self.index, self.download)
         else:
             shards = self.download()
         if self.quantization:

@@ -27,7 +27,7 @@ def parse(file: Json) -> tuple[Vocabulary, Json]:
             tokens = [bytes_to_unicode(base64.b64decode(data, validate=True)) for data in encoded]
         case _:
             raise ValueError("it lacks its pattern, its vocab, its special_tokens or sizes that fit them")
-    types: list[int] = [TokenType.CONTROL] * slots + [TokenType.NORMAL] * len(tokens)
+    types = [TokenType.CONTROL.value] * slots + [TokenType.NORMAL.value] * len(tokens)
     vocabulary = Vocabulary(names + tokens, types, prefix=[NAMED_TOKENS["bos_token"]])
     merges = merges_by_score({token: -rank for rank, token in enumerate(tokens)})
     pre_tokenizer = byte_level.PreTokenizer((pattern,), ignore_merges=True)
