@@ -4,13 +4,14 @@ Each (token, expert) pair becomes a *row*, and rows are sorted by expert. So an 
 for all its tokens, and not at all if it has none.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from corewise._kernels.elementwise import NormSpec
+from corewise._kernels.elementwise import NormSpec, normalized, sigmoid
 from corewise._kernels.formats import MatrixArrays, WeightFormat
 from corewise._kernels.matmul import Epilogue, MatmulTasks, OutputWriter, chunk_tokens
 from corewise._kernels.matmul_input import ColumnSlice, MatmulInput, PackedInput, pack_input
 from corewise._kernels.microkernels import BLOCK_PANELS, max_streamed_tokens
+from corewise._kernels.rows import load_padded, spans
 from corewise._runtime.jit import (
     LANES,
     Array,
@@ -44,9 +45,39 @@ A = TypeVar("A")
 _LOWEST, _TAKEN = -1e38, float("-inf")
 
 
+class RouterSpec(NamedTuple):
+    """How the router's logits become a choice of experts and their weights."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    """Whether the chosen experts' scores are divided by their sum."""
+    epsilon: float = 0.0
+    """Added to that sum, if it is of sigmoids."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Experts are chosen only from this many of `groups` equal runs, the best by `group_rankers`."""
+
+    @property
+    def group_rankers(self) -> int:
+        """A group ranks by the sum of this many of its best: one in DeepSeek V2, two with V3's sigmoids."""
+        return 2 if self.scoring == "sigmoid" else 1
+
+
+class RouterWeights(NamedTuple, Generic[A]):
+    choice_bias: A | None = None
+    """`f32[expert]`: added to sigmoid scores to choose the experts, but not to weigh them."""
+    expert_scales: A | None = None
+    """`f32[expert]`: multiplies each routing weight."""
+    shared_gate: A | None = None
+    """`f32[width]`: the shared expert's weight is the sigmoid of the input's dot product with this."""
+
+
 class Routing(NamedTuple, Generic[A]):
     topk_weights: A
-    """`f32[token, top_k]`: the router's weights, largest first."""
+    """`f32[token, top_k]`: the routing weights, in the order of choice."""
+    shared_weights: A
+    """`f32[token]`: the weight of the shared expert."""
     rows: A
     """`[token, top_k]`: each choice's row in the sorted order. This and the rest are `i64`."""
     sources: A
@@ -60,6 +91,7 @@ class Routing(NamedTuple, Generic[A]):
 def routing_layout(tokens: int, top_k: int) -> dict[str, ArraySpec]:
     return {
         "topk_weights": ArraySpec(f32, (tokens, top_k)),
+        "shared_weights": ArraySpec(f32, (tokens,)),
         "rows": ArraySpec(i64, (tokens, top_k)),
         "sources": ArraySpec(i64, (tokens * top_k, 2)),
         "runs": ArraySpec(i64, (tokens * top_k, 3)),
@@ -69,40 +101,99 @@ def routing_layout(tokens: int, top_k: int) -> dict[str, ArraySpec]:
 
 @kernel
 def moe_route(
-    team: ThreadContext, out: Routing[Array], scores: Array, count: Array, *, experts: int, renormalize: bool
+    team: ThreadContext,
+    out: Routing[Array],
+    logits: Array,
+    count: Array,
+    weights: RouterWeights[Array],
+    source: MatmulInput[Array] | None,
+    *,
+    experts: int,
+    spec: RouterSpec,
+    width: int = 0,
+    norm_spec: NormSpec = NormSpec(),
 ) -> None:
-    """Fills `out` from the router's logits, `f32[token, experts padded to whole vectors]`."""
+    """Fills `out` from the router's `logits`, `f32[token, experts padded to whole vectors]`.
+
+    `source` is the layer's input of `width` channels, which only a shared expert's gate reads.
+    """
     for token in team.parallel_for(count[0]):
-        _softmax_top_k(out.rows.at(token), out.topk_weights.at(token), scores.at(token), experts, renormalize)
+        _route(out.rows.at(token), out.topk_weights.at(token), logits.at(token), weights, experts, spec)
+        if source is None or weights.shared_gate is None:
+            out.shared_weights[token] = 1.0
+        else:
+            row = source._replace(x=source.x.at(token))
+            out.shared_weights[token] = sigmoid(_normed_dot(row, norm_spec, weights.shared_gate, width))
     team.barrier()
     with when(team.index.equals(0)):
         _sort_by_expert(out, count[0], experts)
 
 
-def _softmax_top_k(
-    choices: Array, topk_weights: Array, scores: Array, experts: int, renormalize: bool
+def _route(
+    choices: Array, out: Array, logits: Array, weights: RouterWeights[Array], experts: int, spec: RouterSpec
 ) -> None:
-    """Ties go to the lowest expert. The choices are distinct experts even if the scores are NaN."""
-    remaining = scratch(f32, round_up(experts, LANES))
-    for start in loop(remaining.width, step=LANES):
-        is_expert = iota() + start.to(i32) < experts
-        remaining[lanes(start)] = select(is_expert, clamp(scores[lanes(start)], _LOWEST, -_LOWEST), _TAKEN)
-    max_score, denominator = _row_max(remaining), var(0.0)
+    """One token's experts and their weights. The choices are distinct experts even if the logits are NaN."""
+    is_softmax = spec.scoring == "softmax"
+    scores, keys = (scratch(f32, round_up(experts, LANES)) for _ in range(2))
+    for start, size in spans(experts):
+        is_expert, logit = iota() < size, clamp(logits[lanes(start)], _LOWEST, -_LOWEST)
+        key = score = logit if is_softmax else sigmoid(logit)  # a softmax keeps the order of its logits
+        if weights.choice_bias is not None:
+            key = clamp(score + load_padded(weights.choice_bias, start, size), _LOWEST, -_LOWEST)
+        scores[lanes(start)], keys[lanes(start)] = (select(is_expert, each, _TAKEN) for each in (score, key))
+    if spec.top_groups < spec.groups:
+        _keep_best_groups(keys, experts // spec.groups, spec)
+    max_score, total = _row_max(scores), var(0.0 if is_softmax else spec.epsilon)
     for choice in loop(choices.width):
-        best, first = _row_max(remaining), var(zeros(i32) + experts)
-        for start in loop(remaining.width, step=LANES):
-            first.set(
-                minimum(select(remaining[lanes(start)].equals(best), iota() + start.to(i32), experts), first)
-            )
-        choices[choice] = expert = reduce_min(first).to(i64)
-        topk_weights[choice] = weight = exp(best - max_score)
-        remaining[expert] = _TAKEN
-        denominator.set(denominator + weight)
-    if not renormalize:
-        for start in loop(remaining.width, step=LANES):
-            denominator.set(denominator + reduce_sum(exp(remaining[lanes(start)] - max_score)))
+        choices[choice] = expert = _take_best(keys)
+        out[choice] = weight = exp(scores[expert] - max_score) if is_softmax else scores[expert]
+        scores[expert] = _TAKEN
+        total.set(total + weight)
+    if is_softmax and not spec.renormalize:
+        for start in loop(scores.width, step=LANES):
+            total.set(total + reduce_sum(exp(scores[lanes(start)] - max_score)))
     for choice in loop(choices.width):
-        topk_weights[choice] = topk_weights[choice] / denominator
+        weight = (out[choice] / total if is_softmax or spec.renormalize else out[choice]) * spec.scale
+        scales = weights.expert_scales
+        out[choice] = weight if scales is None else weight * scales[choices[choice]]
+
+
+def _keep_best_groups(keys: Array, size: int, spec: RouterSpec) -> None:
+    """Marks the experts of all other groups, of `size` each, as taken."""
+    ranks = scratch(f32, round_up(spec.groups, LANES))
+    ranks[lanes(ranks.width - LANES)] = _TAKEN
+    for group in loop(spec.groups):
+        best, second = var(_LOWEST), var(_LOWEST)
+        for member in loop(size):
+            key = keys[group * size + member]
+            second.set(maximum(minimum(key, best), second))
+            best.set(maximum(key, best))
+        ranks[group] = best + second if spec.group_rankers == 2 else best
+    for _ in loop(spec.top_groups):
+        _take_best(ranks)
+    for group in loop(spec.groups):
+        with when(ranks[group] > _TAKEN):
+            for member in loop(size):
+                keys[group * size + member] = _TAKEN
+
+
+def _take_best(keys: Array) -> Value:
+    """The index of the greatest key, or the first of equals, which it marks as taken."""
+    best, first = _row_max(keys), var(zeros(i32) + keys.width)
+    for start in loop(keys.width, step=LANES):
+        first.set(minimum(select(keys[lanes(start)].equals(best), iota() + start.to(i32), keys.width), first))
+    index = reduce_min(first).to(i64)
+    keys[index] = _TAKEN
+    return index
+
+
+def _normed_dot(row: MatmulInput[Array], norm_spec: NormSpec, vector: Array, width: int) -> Value:
+    normed, products = scratch(f32, round_up(width, LANES)), var(zeros(f32))
+    for start, value in normalized(row.x, width, row.norm_weight, row.norm_bias, norm_spec):
+        normed[lanes(start)] = value
+    for start, size in spans(width):
+        products.set(fma(normed[lanes(start)], load_padded(vector, start, size), products))
+    return reduce_sum(products)
 
 
 def _row_max(row: Array) -> Value:
@@ -181,13 +272,16 @@ def moe_combine(
     results: Array,
     routing: Routing[Array],
     count: Array,
+    shared: Array | None,
     residual: Array | None,
 ) -> None:
-    """`out[token] = Σ topk_weights[token, k] * results[rows[token, k]] + residual[token]`"""
+    """`out[t] = Σ topk_weights[t, k] * results[rows[t, k]] + shared_weights[t] * shared[t] + residual[t]`"""
     for token in team.parallel_for(count[0]):
         for start in loop(out.width, step=LANES):
-            total = var(zeros(f32))
+            total, place = var(zeros(f32)), (token, lanes(start))
             for choice in loop(routing.rows.width):
                 result = results[routing.rows[token, choice], lanes(start)]
                 total.set(fma(result, routing.topk_weights[token, choice], total))
-            out[token, lanes(start)] = total if residual is None else total + residual[token, lanes(start)]
+            if shared is not None:
+                total.set(fma(shared[place], routing.shared_weights[token], total))
+            out[place] = total if residual is None else total + residual[place]

@@ -2,15 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from corewise._checkpoints import Checkpoint, QuantizedTensor, StoredFormat, Tensors
+from corewise._checkpoints import Checkpoint, QuantizedTensor, Tensors
 from corewise._errors import CorewiseError
 from corewise._kernels.formats import FP32, WeightFormat
 from corewise._models.convert.calibration import CalibrationState, feedback_weights, summarize_inputs
@@ -19,6 +20,7 @@ from corewise._models.convert.calibration_data import (
     check_ids,
 )
 from corewise._models.convert.packing import FEEDBACK_RANK, pack_matrix, read_rows, read_vector
+from corewise._models.convert.placed_tensors import Place, PlacedTensors, find_elsewhere
 from corewise._models.families import FAMILIES
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
 from corewise._models.graph.views import Read
@@ -127,13 +129,16 @@ def _prefetched(work: Callable[[T], U], items: Iterable[T], threads: int) -> Ite
 def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
     """The checkpoint's tensors under the graph's names, with shapes and tied copies checked."""
     tensors, family = checkpoint.tensors(), FAMILIES[checkpoint.config.family]
-    stored_names, shapes = {}, {}
+    find = cache(lambda name: family.find(name, tensors))
+    places, shapes = {}, {}
     copies: dict[str, str] = {}
+    counts = {part.weight: len(op.ups) for op in graph.moes for each in op.moe.experts for part in each}
     for weight in graph.weights:
-        found = (family.find(name, tensors) for name in (weight.name, *weight.copies))
-        original, *repeats = [name for name in found if name] or [weight.name]
-        stored_names[weight.name], shapes[original] = original, weight.stored_shape
-        copies |= dict.fromkeys(repeats, original)
+        found = [stored for name in (weight.name, *weight.copies) if (stored := find(name))]
+        place = Place(found[0]) if found else find_elsewhere(weight.name, find)
+        places[weight.name] = place, weight.stored_shape
+        shapes[place.name] = place.stored_shape(weight.stored_shape, counts.get(weight, 1))
+        copies |= dict.fromkeys(found[1:], place.name)
     tensors.check(shapes, ignorable=lambda name: name in copies or family.ignores(name))
     for copy, original in copies.items():
         if not _are_equal(tensors, copy, original):
@@ -141,7 +146,7 @@ def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
                 f"{checkpoint.name} is inconsistent: its config ties {copy} to {original}, but they differ. "
                 "Set tie_word_embeddings to false in its config.json."
             )
-    return _RenamedTensors(tensors, stored_names)
+    return PlacedTensors(tensors, places)
 
 
 def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
@@ -155,20 +160,6 @@ def _are_equal(tensors: Tensors, first: str, second: str) -> bool:
         np.array_equal(block(first, start), block(second, start), equal_nan=True)
         for start in range(0, shape[0], _COMPARED_ROWS)
     )
-
-
-class _RenamedTensors(Tensors):
-    """A checkpoint's tensors, under the names that the graph's weights use."""
-
-    def __init__(self, stored: Tensors, stored_names: Mapping[str, str]) -> None:
-        super().__init__(stored.model, {name: stored[own] for name, own in stored_names.items()})
-        self._stored, self._stored_names = stored, stored_names
-
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any] | QuantizedTensor:
-        return self._stored.read(self._stored_names[name], rows)
-
-    def storage(self, name: str) -> StoredFormat:
-        return self._stored.storage(self._stored_names[name])
 
 
 class ChecksummedReads:

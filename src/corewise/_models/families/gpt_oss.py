@@ -33,7 +33,7 @@ def moe(x: Tensor, layer: DecoderLayer) -> Tensor:
     )
     scores = blocks.linear(x, blocks.linear_weights(f"{layer}.mlp.router", hidden, count, bias=True))
     limit = layer.model.config.number("swiglu_limit", 7.0, low=1e-3, high=1e9)
-    return MoE(x, scores, tuple(experts), top_k, True, layer.model.activation, limit, up_addend=1.0)
+    return MoE(x, scores, tuple(experts), top_k, layer.model.activation, limit=limit, up_addend=1.0)
 
 
 def forward(config: PretrainedConfig) -> Tensor:

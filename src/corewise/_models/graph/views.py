@@ -85,10 +85,16 @@ class Weight:
 def read_together(weights: Sequence[Weight], read: Read) -> list[Values]:
     """Views of one tensor, such as a fused gate and up, share one read of it."""
     stored = {
-        (name, index): read(name) if index is None else read(name, slice(index, index + 1))[0]
+        (name, index): read(name) if index is None else _only(read(name, slice(index, index + 1)))
         for name, index in dict.fromkeys((weight.name, weight.index) for weight in weights)
     }
     return [weight.view_of(stored[weight.name, weight.index]) for weight in weights]
+
+
+def _only(values: Values) -> Values:
+    """The one matrix of a stack, or the one row of a matrix, which as a vector is in floats."""
+    is_quantized_row = isinstance(values, QuantizedTensor) and len(values.shape) == 2
+    return (values.astype(np.float32) if is_quantized_row else values)[0]
 
 
 def _unit_rows(values: Values) -> Values:
