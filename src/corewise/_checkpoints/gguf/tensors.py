@@ -21,6 +21,7 @@ Split = Mapping[str, int | Sequence[int]]
 """The stems of a fused tensor's parts in order, each with its share of the rows, or its share by layer."""
 
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.", re.ASCII)
+_LAYER_FIELD = re.compile(r"(?<!experts\.)\{\}")
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 """For engines that round activations or the KV cache to FP8 or FP4. The weights do not depend on them."""
 
@@ -33,7 +34,7 @@ class HfMapping:
     names: Mapping[str, str]
     """Both names get the tensor's `.weight` or `.bias`, unless the key is its whole name.
 
-    One `{}` is the layer, a second the expert. Tensors that share a target are concatenated, in this order.
+    `{}` is the layer, and `experts.{}` the expert. Tensors with one target are concatenated, in this order.
     """
     layer_names: Mapping[int, Mapping[str, str]] = field(default_factory=dict)
     """By block: more `names`, or other ones. An MTP block is skipped unless it is listed."""
@@ -64,7 +65,7 @@ class GgufTensors(Tensors):
         for layer in sorted({*range(hparams.layers), *mapping.layer_names}):
             names = {**in_every_layer, **mapping.layer_names.get(layer, {})}
             self._split_fused(layer, names)
-            self._claim(f"blk.{layer}.", {key: to.replace("{}", str(layer), 1) for key, to in names.items()})
+            self._claim(f"blk.{layer}.", {key: _LAYER_FIELD.sub(str(layer), to) for key, to in names.items()})
         skipped = set(hparams.mtp_blocks) - set(mapping.layer_names)
         for name in self._unclaimed:
             if not ((block := _BLOCK.match(name)) and int(block[1]) in skipped):
