@@ -11,6 +11,9 @@ from pathlib import Path
 
 from support.tokenizer import as_gguf_metadata
 
+RAW_CONFIG = "--raw-config"
+"""A flag of ours: the converter reads config.json as written, as before transformers had the family."""
+
 
 def convert(jobs):
     """Each job is a checkpoint's folder, the GGUF to write, and flags. Returns the log."""
@@ -35,31 +38,36 @@ def _write_vocabulary(model):
             model.gguf_writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def _name_the_class(folder):
+def _name_the_class(folder, is_raw):
     """The converter goes by `architectures`, which transformers adds when it saves a model."""
     from transformers.models.auto import modeling_auto as auto
 
     config = json.loads((folder / "config.json").read_text())
     classes = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     config.setdefault("architectures", [classes.get(config["model_type"])])
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | ({"model_type": "unknown"} if is_raw else {})))
 
 
 def _main(source, jobs):
     sys.path.insert(0, source)
     import convert_hf_to_gguf as converter
+    from conversion.base import TextModel
 
-    find = converter.get_model_class
+    find, prepare = converter.get_model_class, TextModel.prepare_metadata
 
-    def with_our_vocabulary(*arguments, **options):
+    def fresh_class(*arguments, **options):
+        """Some classes keep a model's sizes in class attributes, which the next job must not see."""
         found = find(*arguments, **options)
-        return type(
-            found.__name__, (found,), {"set_vocab": _write_vocabulary, "model_arch": found.model_arch}
-        )
+        return type(found.__name__, (found,), {"model_arch": found.model_arch})
 
-    converter.get_model_class = with_our_vocabulary
+    def with_our_vocabulary(model, vocab_only):
+        model.set_vocab = lambda: _write_vocabulary(model)
+        prepare(model, vocab_only)
+
+    converter.get_model_class, TextModel.prepare_metadata = fresh_class, with_our_vocabulary
     for folder, out, *flags in json.loads(jobs):
-        _name_the_class(Path(folder))
+        _name_the_class(Path(folder), RAW_CONFIG in flags)
+        flags = [flag for flag in flags if flag != RAW_CONFIG]
         sys.argv[1:] = [folder, "--outfile", out, "--outtype", "f32", "--no-lazy", *flags]
         try:
             converter.main()
