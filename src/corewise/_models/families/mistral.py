@@ -1,10 +1,10 @@
 """Mistral and Mixtral: Llama with an optional sliding window, and in Mixtral a mixture of experts."""
 
 from corewise._checkpoints import PretrainedConfig
-from corewise._models.families import blocks, llama
+from corewise._models.families import experts, llama
 from corewise._models.families.decoder import DecoderConfig, DecoderLayer
 from corewise._models.families.family import Family, sizes
-from corewise._models.graph.ops import MoE, Tensor
+from corewise._models.graph.ops import Tensor
 
 
 def mistral(config: PretrainedConfig) -> Tensor:
@@ -12,13 +12,7 @@ def mistral(config: PretrainedConfig) -> Tensor:
 
 
 def moe(x: Tensor, layer: DecoderLayer) -> Tensor:
-    model, path = layer.model, f"{layer}.block_sparse_moe"
-    count, top_k = blocks.expert_counts(model)
-    scores = blocks.linear(x, blocks.linear_weights(f"{path}.gate", model.hidden_size, count))
-    experts = (
-        blocks.separate_gate_up(f"{path}.experts.{i}", model, ("w1", "w3", "w2")) for i in range(count)
-    )
-    return MoE(x, scores, tuple(experts), top_k, renormalize=True, function=model.activation)
+    return experts.routed(x, f"{layer}.block_sparse_moe", layer.model, names=experts.NUMBERED)
 
 
 def mixtral(config: PretrainedConfig) -> Tensor:
