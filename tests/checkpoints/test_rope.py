@@ -3,6 +3,7 @@ import pytest
 
 from corewise import CorewiseError
 from corewise._checkpoints import Rope
+from corewise._checkpoints.rope import rotary_dim
 from corewise._checks import ConfigReader
 
 MAX_POSITIONS = 131_072
@@ -159,3 +160,20 @@ def test_against_transformers(scaling, head_dim, theta):
     np.testing.assert_array_max_ulp(rope.frequencies(head_dim), theirs.inv_freq.numpy(), 2)
     assert np.count_nonzero(rope.frequencies(head_dim) != theirs.inv_freq.numpy()) <= 2
     assert rope.magnitude == theirs.attention_scaling
+
+
+def test_proportional_rope_pairs_a_whole_head_and_rotates_its_fastest_pairs_as_a_gguf_says_by_factors():
+    def config(**rope):
+        return ConfigReader({"max_position_embeddings": 64, "rope_parameters": rope}, "config.json")
+
+    proportional = config(rope_type="proportional", partial_rotary_factor=0.4)
+    rope = Rope.parse(proportional, 16)
+    assert rotary_dim(proportional, 16) == 16
+    assert np.array_equal(rope.frequencies(16), Rope().frequencies(16)[:3])
+    assert (
+        Rope.parse(config(rope_type="factors", factors=[1] * 3 + [float(np.float32(1e30))] * 5), 16) == rope
+    )
+    with pytest.raises(CorewiseError, match="large enough to rotate two of the 16"):
+        Rope.parse(config(rope_type="proportional", partial_rotary_factor=0.1), 16)
+    with pytest.raises(CorewiseError, match=r"factors\[0\] must be"):
+        Rope.parse(config(rope_type="factors", factors=[1e30] + [1] * 7), 16)

@@ -108,6 +108,17 @@ class FactorScaling:
 
 
 @dataclass(frozen=True)
+class ProportionalScaling:
+    """p-RoPE: only the first `pairs`, the fastest, rotate. Their frequencies are divided by `factor`."""
+
+    pairs: int
+    factor: float = 1.0
+
+    def frequencies(self, periods: Floats, theta: float, length: int) -> Floats:
+        return 1 / periods[: self.pairs] / self.factor
+
+
+@dataclass(frozen=True)
 class LongRopeScaling:
     """One set of factors for sequences within the trained context, and another for longer ones."""
 
@@ -135,6 +146,7 @@ class Rope:
         | YarnScaling
         | DynamicNtkScaling
         | FactorScaling
+        | ProportionalScaling
         | LongRopeScaling
         | None
     ) = None
@@ -148,7 +160,7 @@ class Rope:
         )
 
     def frequencies(self, dim: int, length: int = 0) -> NDArray[np.float32]:
-        """Radians per position, float32 [dim // 2], for a sequence of `length` tokens."""
+        """Radians per position of each pair that rotates, for a sequence of `length` tokens."""
         periods = _periods(self.theta, dim)
         frequencies = self.scaling.frequencies(periods, self.theta, length) if self.scaling else 1 / periods
         return frequencies.astype(np.float32)
@@ -178,14 +190,24 @@ class Rope:
                 return cls(
                     theta, LongRopeScaling(short, long, trained), _positive(rope, "attention_factor", gain)
                 )
+            case "proportional":
+                return cls(theta, _proportional(rope, dim))
             case "factors":
-                return cls(theta, _factors(rope, "factors", dim), _positive(rope, "attention_factor", 1.0))
+                return cls(theta, _gguf_factors(rope, dim), _positive(rope, "attention_factor", 1.0))
         return cls(theta)
 
 
 def rotary_dim(config: ConfigReader, head_dim: int) -> int:
-    """How many of a head's channels RoPE rotates."""
-    return int(head_dim * _gather_parameters(config).number("partial_rotary_factor", 1.0, low=0, high=1))
+    """How many of a head's channels RoPE pairs up. Proportional RoPE pairs all, and rotates only some."""
+    rope = _gather_parameters(config)
+    return head_dim if rope.get("rope_type") == "proportional" else int(head_dim * _rotary_share(rope))
+
+
+def score_gain(config: ConfigReader) -> float:
+    """Latent attention applies YaRN's gain to whole scores, and not only to the channels that rotate."""
+    rope = _gather_parameters(config)
+    mscale = rope.number("mscale_all_dim", 0.0, low=0, high=1e3)
+    return yarn_gain(_positive(rope, "factor"), mscale) ** 2 if mscale and _kind(rope) != "default" else 1.0
 
 
 def extended_context(config: ConfigReader, max_positions: int) -> int:
@@ -198,7 +220,9 @@ def extended_context(config: ConfigReader, max_positions: int) -> int:
     return min(max(max_positions, int(reach)), MAX_POSITIONS)
 
 
-_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "factors")
+_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional", "factors")
+_UNROTATED = 1e30
+"""The factor by which a GGUF marks a pair that does not rotate."""
 _SHARED_WITH_CONFIG = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _PARAMETERS = {
     *_SHARED_WITH_CONFIG,
@@ -276,6 +300,24 @@ def _positive(rope: ConfigReader, key: str, default: float | None = None) -> flo
 
 def _factors(rope: ConfigReader, key: str, dim: int) -> FactorScaling:
     return FactorScaling(rope.numbers(key, dim // 2, low=1e-3, high=1e6))
+
+
+def _gguf_factors(rope: ConfigReader, dim: int) -> FactorScaling | ProportionalScaling:
+    factors = rope.numbers("factors", dim // 2, low=1e-3, high=2 * _UNROTATED)
+    rotating = [factor for factor in factors if factor < _UNROTATED / 2]
+    if len(rotating) < len(factors) and len(set(rotating)) == 1 and factors[: len(rotating)] == (*rotating,):
+        return ProportionalScaling(len(rotating), factors[0])
+    return _factors(rope, "factors", dim)
+
+
+def _rotary_share(rope: ConfigReader) -> float:
+    return rope.number("partial_rotary_factor", 1.0, low=0, high=1)
+
+
+def _proportional(rope: ConfigReader, dim: int) -> ProportionalScaling:
+    if not (pairs := int(_rotary_share(rope) * dim // 2)):
+        raise rope.invalid("partial_rotary_factor", f"large enough to rotate two of the {dim} channels")
+    return ProportionalScaling(pairs, _positive(rope, "factor", 1.0))
 
 
 def yarn_gain(factor: float, mscale: float = 1) -> float:

@@ -1,9 +1,11 @@
 """Paged attention, with RoPE and the KV cache write fused in.
 
 A task is a *query block* of one sequence and one KV head, with a row for each token and each query head of
-the GQA group, so K and V are read once per group. Keys are taken a *segment* at a time. Within a segment this
-is SlimAttention: all scores go to scratch and get a plain softmax. Across segments it is an online softmax.
-When tasks are too few for the threads, a task's segments are divided among them (split-KV).
+the GQA group, so K and V are read once per group. A group too large for one block is cut into *slices*.
+
+Keys are taken a *segment* at a time. Within a segment this is SlimAttention: all scores go to scratch and get
+a plain softmax. Across segments it is an online softmax. When tasks are too few for the threads, a task's
+segments are divided among them (split-KV).
 
 Segments begin at fixed positions and are merged in order, and a masked key adds exactly zero. So a row's bits
 depend neither on its block nor on the split.
@@ -22,7 +24,7 @@ from corewise._kernels.attention_layer import (
 )
 from corewise._kernels.elementwise import soft_cap
 from corewise._kernels.kv_formats import KV_FORMATS, PAGE_TOKENS, PAGE_VECTORS, EncodedRow, KVFormat, Page
-from corewise._kernels.rows import store_first, vector_spans
+from corewise._kernels.rows import spans, store_first
 from corewise._runtime.jit import (
     CACHE_LINE,
     LANES,
@@ -52,6 +54,7 @@ from corewise._runtime.jit import (
     target,
     var,
     when,
+    while_loop,
 )
 from corewise._runtime.memory import ArraySpec, round_up
 from corewise._runtime.thread_context import ThreadContext, kernel
@@ -79,6 +82,12 @@ _FP32_KV = KV_FORMATS["fp32"]
 def block_tokens(heads: Heads) -> int:
     """The most tokens in a query block."""
     return max(1, _BLOCK_ROWS // heads.group)
+
+
+def _group_slices(heads: Heads) -> tuple[int, int]:
+    """How many tasks share a GQA group, and the most query heads that one has."""
+    slices = -(-heads.group // _BLOCK_ROWS)
+    return slices, -(-heads.group // slices)
 
 
 class QueryBlocks(NamedTuple, Generic[A]):
@@ -129,23 +138,36 @@ def paged_attention(
     `qkv` is `f32[token, all heads * head_dim]` as `Heads` describes, and `out` has the query heads only.
     """
     layer = AttentionLayer(heads, format, params, qkv, cache, metadata, weights)
-    # If every sequence is one block, as in decode, the task that reads a new key writes it, with no barrier.
-    max_query_len, segment_keys = blocks.extremes[0], SEGMENT_PAGES * PAGE_TOKENS
-    with when(max_query_len > block_tokens(heads)):
-        # Neighbouring tokens share 32-bit words of a page, so the write is divided by KV head.
-        for kv_head in team.parallel_for(heads.num_kv_heads):
-            for token in loop(count[0]):
-                layer.store(token, kv_head)
-        team.barrier()
+    attend(team, out, layer, count, blocks, workspace)
 
-    capacity = round_up(block_tokens(heads) * heads.group, target().tile[0])
+
+def attend(
+    team: ThreadContext,
+    out: Array,
+    layer: AttentionLayer,
+    count: Array,
+    blocks: QueryBlocks[Array],
+    workspace: SplitKVWorkspace[Array],
+) -> None:
+    """The body of `paged_attention`, for any kind of `layer`."""
+    heads, params, (slices, slice_heads) = layer.heads, layer.params, _group_slices(layer.heads)
+    max_query_len, segment_keys = blocks.extremes[0], SEGMENT_PAGES * PAGE_TOKENS
+    # If only one task reads each new key, as in decode, that task writes it, with no barrier.
+    writes, max_unshared_len = "k" in params.qkv_parts, block_tokens(heads) if slices == 1 else 0
+    if writes:
+        with when(max_query_len > max_unshared_len):
+            _store_all(team, layer, count[0])
+            team.barrier()
+
+    capacity = round_up(block_tokens(heads) * slice_heads, target().tile[0])
     segments = _SegmentAttention(layer, capacity)
     running = scratch(f32, capacity, segments.result.width)
-    tasks, max_segments = heads.num_kv_heads * blocks.size[0], blocks.extremes[1] // segment_keys + 1
+    tasks = heads.num_kv_heads * slices * blocks.size[0]
+    max_segments = blocks.extremes[1] // segment_keys + 1
     if params.window:
         max_segments = minimum(max_segments, (params.window + block_tokens(heads)) // segment_keys + 2)
-    result_floats = minimum(max_query_len, block_tokens(heads)) * heads.group * running.width
-    wanted_splits = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // tasks, max_segments)
+    result_floats = minimum(max_query_len, block_tokens(heads)) * slice_heads * running.width
+    wanted_splits = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // maximum(tasks, 1), max_segments)
     may_split = (team.size > 1) & (tasks * max_segments * result_floats <= workspace.results.length)
     splits = select(may_split, wanted_splits, 1)
 
@@ -161,11 +183,12 @@ def paged_attention(
         def workspace_slot(segment: Value, start: Value = task * max_segments - lowest) -> Array:
             return workspace.results.after((start + segment) * result_floats).as_rows(running.width)
 
-        with when(max_query_len <= block_tokens(heads)):
-            for token in loop(block.first_token + block.tokens, start=block.first_token):
-                segment = metadata.positions[token] // segment_keys
-                with when((segment >= block.first_segment) & (segment < block.end_segment)):
-                    layer.store(token, block.kv_head)
+        if writes and max_unshared_len:
+            with when(max_query_len <= max_unshared_len):
+                for token in loop(block.first_token + block.tokens, start=block.first_token):
+                    segment = layer.metadata.positions[token] // segment_keys
+                    with when((segment >= block.first_segment) & (segment < block.end_segment)):
+                        layer.store(token, block.kv_head)
         segments.load_queries(block)
         _clear_state(running, block.rows)
         for segment in loop(block.end_segment, start=block.first_segment):
@@ -184,19 +207,42 @@ def paged_attention(
                 for segment in loop((block.pages + SEGMENT_PAGES - 1) // SEGMENT_PAGES, start=lowest):
                     _merge_state(running, workspace_slot(segment), block.rows)
         with when(is_last.get()):
-            _write_output(out, running, block, heads, weights.sinks)
+            _write_output(out, running, block, layer)
+
+
+def _store_all(team: ThreadContext, layer: AttentionLayer, tokens: Value) -> None:
+    """Writes the step's keys and values. Each task has one KV head and about `LANES` tokens.
+
+    The tokens of one vector of a page share words and cache lines, so they stay in one task.
+    """
+    positions, runs = layer.metadata.positions, (tokens + LANES - 1) // LANES
+
+    def run_start(run: Value) -> Value:
+        token = var(minimum(run * LANES, tokens))
+
+        def follows_in_vector() -> Value:
+            own, before = (positions[clamp(token - back, 0, tokens - 1)] for back in (0, 1))
+            return own.equals(before + 1) & (own % LANES > 0)
+
+        for _ in while_loop(follows_in_vector):
+            token.set(token + 1)
+        return token.get()
+
+    for task in team.parallel_for(layer.heads.num_kv_heads * runs):
+        for token in loop(run_start(task % runs + 1), start=run_start(task % runs)):
+            layer.store(token, task // runs)
 
 
 def _clear_state(results: Array, rows: Value) -> None:
     for row in loop(rows):
         results[row, lanes(_MAX)] = _NEG_INF
-        for start in range(_SUM, results.width, LANES):
+        for start in loop(results.width, start=_SUM, step=LANES):
             results[row, lanes(start)] = 0.0
 
 
 def _copy_state(out: Array, result: Array, rows: Value) -> None:
     for row in loop(rows):
-        for start in range(0, result.width, LANES):
+        for start in loop(result.width, step=LANES):
             out[row, lanes(start)] = result[row, lanes(start)]
 
 
@@ -206,31 +252,31 @@ def _merge_state(running: Array, result: Array, rows: Value) -> None:
         old_max, new_max = running[row, lanes(_MAX)], result[row, lanes(_MAX)]
         running[row, lanes(_MAX)] = row_max = maximum(new_max, old_max)
         old_scale, new_scale = exp(old_max - row_max), exp(new_max - row_max)
-        for start in range(_SUM, result.width, LANES):
+        for start in loop(result.width, start=_SUM, step=LANES):
             running[row, lanes(start)] = fma(
                 running[row, lanes(start)], old_scale, result[row, lanes(start)] * new_scale
             )
 
 
-def _write_output(
-    out: Array, running: Array, block: "_QueryBlock", heads: Heads, sinks: Array | None
-) -> None:
+def _write_output(out: Array, running: Array, block: "_QueryBlock", layer: AttentionLayer) -> None:
     """Divides by the softmax's denominator, which includes the head's attention sink if it has one."""
+    heads, sinks = layer.heads, layer.weights.sinks
     for row, token, head in block.each_row(heads):
         denominator = reduce_sum(running[row, lanes(_SUM)])
         reciprocal = 1.0 / (
             denominator if sinks is None else denominator + exp(sinks[head] - running[row, _MAX])
         )
-        for start, count in vector_spans(heads.head_dim):
-            output = running[row, lanes(_SUM + LANES + start)] * reciprocal
+        for start, count in spans(heads.head_dim):
+            output = running[row, lanes(_OUTPUT + start)] * reciprocal
             store_first(out.at(token), head * heads.head_dim + start, count, output)
 
 
 @dataclass(frozen=True, eq=False)
 class _QueryBlock:
-    """Consecutive tokens of a sequence, one KV head, and this thread's range of segments."""
+    """Consecutive tokens of a sequence, a slice of one GQA group, and this thread's range of segments."""
 
     kv_head: Value
+    first_head: Value
     first_token: Value
     tokens: Value
     rows: Value
@@ -246,7 +292,7 @@ class _QueryBlock:
     def of(
         cls,
         layer: AttentionLayer,
-        kv_head: Value,
+        head_slice: Value,
         first: Value,
         tokens: Value,
         split: Value,
@@ -259,17 +305,28 @@ class _QueryBlock:
         lowest = first_page // SEGMENT_PAGES
         segments = (pages + SEGMENT_PAGES - 1) // SEGMENT_PAGES - lowest
         own_segments = lowest + split * segments // splits, lowest + (split + 1) * segments // splits
+        group, (slices, slice_heads) = layer.heads.group, _group_slices(layer.heads)
+        kv_head, skipped = head_slice // slices, head_slice % slices * slice_heads
+        rows = tokens * minimum(group - skipped, slice_heads)  # a block of a cut group has one token
         return cls(
-            kv_head, first, tokens, tokens * layer.heads.group, position, first_page, pages, *own_segments
+            kv_head,
+            kv_head * group + skipped,
+            first,
+            tokens,
+            rows,
+            position,
+            first_page,
+            pages,
+            *own_segments,
         )
 
     def each_row(self, heads: Heads) -> Iterator[tuple[Value, Value, Value]]:
         """Yields `(row, token, query head)`."""
         for row in loop(self.rows):
-            yield row, self.first_token + row // heads.group, self.kv_head * heads.group + row % heads.group
+            yield row, self.first_token + row // heads.group, self.first_head + row % heads.group
 
 
-class _EncodedRows:
+class EncodedRows:
     """Queries or probabilities in scratch, encoded as the broadcast operand of a product."""
 
     def __init__(self, format: KVFormat, capacity: int, length: int) -> None:
@@ -290,10 +347,10 @@ class _SegmentAttention:
     def __init__(self, layer: AttentionLayer, capacity: int) -> None:
         self._layer, self._format = layer, layer.format
         self._capacity = capacity
-        self._queries = _EncodedRows(layer.format, capacity, layer.heads.padded_dim)
+        self._queries = EncodedRows(layer.format, capacity, layer.heads.padded_dim)
         has_bias = layer.weights.key_bias is not None
-        self._float_queries = _EncodedRows(_FP32_KV, capacity, layer.heads.padded_dim) if has_bias else None
-        self._probabilities = _EncodedRows(layer.format, capacity, PAGE_TOKENS)
+        self._float_queries = EncodedRows(_FP32_KV, capacity, layer.heads.padded_dim) if has_bias else None
+        self._probabilities = EncodedRows(layer.format, capacity, PAGE_TOKENS)
         self.result = scratch(f32, capacity, _OUTPUT + layer.heads.padded_dim)
         self._scores = scratch(f32, SEGMENT_PAGES, capacity, PAGE_VECTORS, LANES)
 
@@ -313,6 +370,7 @@ class _SegmentAttention:
         """
         first = maximum(segment * SEGMENT_PAGES, block.first_page)
         count = minimum(block.pages, (segment + 1) * SEGMENT_PAGES) - first
+        self._layer.load_pages(block.first_token, first, count, block.kv_head)
         _clear_state(self.result, block.rows)
         for index in loop(count):
             self._score(block, first + index, self._scores.at(index))
@@ -343,7 +401,7 @@ class _SegmentAttention:
                 scaled = self._format.scores(page, first + i, vector) * self._queries.scales[row]
                 if self._float_queries:
                     scaled = fma(scores[row, first + i, :], layer.params.scale, scaled)
-                head = block.kv_head * group + row % group
+                head = block.first_head + row % group
                 scores[row, first + i, :] = masked = _masked_scores(
                     layer, scaled, head, iota() + i * LANES, query_position
                 )
@@ -361,7 +419,7 @@ class _SegmentAttention:
         layer, queries = self._layer, self._float_queries
         if queries is None or layer.weights.bias_pages is None:
             return
-        rotated = _EncodedRows(_FP32_KV, self._capacity, layer.heads.padded_dim)
+        rotated = EncodedRows(_FP32_KV, self._capacity, layer.heads.padded_dim)
         for row in loop(block.rows):
             query = layer.apply_rope(
                 queries.words.at(row), block.first_token, index * PAGE_TOKENS, inverse=True
@@ -394,7 +452,7 @@ class _SegmentAttention:
 
     def _multiply(
         self,
-        rows: _EncodedRows,
+        rows: EncodedRows,
         count: Value,
         matrix: Array,
         finish: Callable[[Value, Value, list[Value]], None],
@@ -434,7 +492,7 @@ class _SegmentAttention:
 
 def _masked_scores(layer: AttentionLayer, scores: Value, head: Value, keys: Value, query: Value) -> Value:
     """Applies the soft cap, ALiBi and the causal and window masks. `keys` and `query` are positions."""
-    _, window, cap, _ = layer.params
+    window, cap = layer.params.window, layer.params.soft_cap
     if cap:
         scores = soft_cap(scores, cap)
     if layer.weights.slopes is not None:

@@ -1,11 +1,11 @@
 """One attention layer inside a kernel: its heads in the QKV product, QK-norm, RoPE and the KV cache write."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from corewise._kernels.elementwise import NormSpec, normalized
 from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
-from corewise._kernels.rows import load_padded, store_first, vector_spans
+from corewise._kernels.rows import load_padded, spans, store_first, vector_spans
 from corewise._runtime.jit import LANES, Array, Value, f32, lanes, scratch
 from corewise._runtime.memory import round_up
 
@@ -50,13 +50,20 @@ class AttentionParams(NamedTuple):
     window: int | None = None
     soft_cap: float | None = None
     norm_eps: float = 0.0
+    weightless_norms: tuple[str, ...] = ()
+    """Which of "query", "key" and "value" get an RMSNorm that has no weight."""
+    rope_distance: int | None = None
+    """How far apart the channels of a RoPE pair lie. By default, as far as there are pairs that rotate."""
+    qkv_parts: Literal["qkv", "qk", "q"] = "qkv"
+    """With no V, values are the keys before their norm and RoPE. With no K, an earlier layer has filled the
+    cache."""
 
 
 class AttentionWeights(NamedTuple, Generic[A]):
     """A layer's optional weights and tables. All are `f32`."""
 
     angles: A | None = None
-    """RoPE's table, `[position, stage, (cos, sin), rotary_dim / 2]`."""
+    """RoPE's table, `[position, stage, (cos, sin), rotating pair]`."""
     query_norm: A | None = None
     """`[head_dim]`: the weight of QK-norm, as is the next."""
     key_norm: A | None = None
@@ -88,15 +95,18 @@ class AttentionLayer:
         page = self.metadata.block_table[self.metadata.table_starts[token] + index]
         return {name: array.at(page, kv_head) for name, array in self.cache.items()}
 
+    def load_pages(self, token: Value, first: Value, count: Value, kv_head: Value) -> None:
+        """Precedes the reading of a segment's pages. Only a layer that gathers its keys has work to do."""
+
     def query(self, token: Value, head: Value) -> list[Value]:
         """A query head after QK-norm and RoPE, as vectors."""
-        query = self._normalized(self._head(token, head), self.weights.query_norm)
+        query = self._normalized("query", self._head(token, head), self.weights.query_norm)
         return self.apply_rope(query, token, self.metadata.positions[token])
 
     def store(self, token: Value, kv_head: Value) -> None:
         """Writes a token's key, after QK-norm and RoPE, and its value to the cache."""
         position, key_head = self.metadata.positions[token], self.heads.num_heads + kv_head
-        key = self._normalized(self._head(token, key_head), self.weights.key_norm)
+        key = self._normalized("key", self._head(token, key_head), self.weights.key_norm)
         if self.weights.key_bias is not None:
             biased, key = key, scratch(f32, self.heads.padded_dim)
             for start, count in vector_spans(self.heads.head_dim):
@@ -104,8 +114,8 @@ class AttentionLayer:
                 key[lanes(start)] = load_padded(biased, start, count) - bias
         page, slot = self.page(token, position // PAGE_TOKENS, kv_head), position % PAGE_TOKENS
         self.format.store_key(page, slot, self.apply_rope(key, token, position))
-        value = self._head(token, key_head + self.heads.num_kv_heads)
-        self.format.store_value(page, slot, self._vectors(value))
+        value = self._head(token, key_head + self.heads.num_kv_heads * ("v" in self.params.qkv_parts))
+        self.format.store_value(page, slot, self._vectors(self._normalized("value", value, None)))
 
     def rope_stage(self, token: Value) -> Value | int:
         angles = self.weights.angles
@@ -118,19 +128,11 @@ class AttentionLayer:
         if self.weights.angles is None:
             return self._vectors(source)
         angles = self.weights.angles.at(position, self.rope_stage(token))
-        half, rotated = angles.width, scratch(f32, self.heads.padded_dim)
-        for start, count in vector_spans(half):
-            a, b = load_padded(source, start, count), load_padded(source, half + start, count)
-            cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
-            sin = -sin if inverse else sin
-            store_first(rotated, start, count, a * cos - b * sin)
-            store_first(rotated, half + start, count, b * cos + a * sin)
-        for start, count in vector_spans(self.heads.head_dim - 2 * half):
-            rotated[lanes(2 * half + start, count)] = source[lanes(2 * half + start, count)]
-        return self._vectors(rotated)
+        distance = self.params.rope_distance or angles.width
+        return self._vectors(rotated(source, self.heads.head_dim, angles, distance, inverse=inverse))
 
-    def _normalized(self, head: Array, weight: Array | None) -> Array:
-        if weight is None:
+    def _normalized(self, kind: str, head: Array, weight: Array | None) -> Array:
+        if weight is None and kind not in self.params.weightless_norms:
             return head
         result = scratch(f32, self.heads.padded_dim)
         for start, value in normalized(
@@ -144,3 +146,18 @@ class AttentionLayer:
 
     def _vectors(self, row: Array) -> list[Value]:
         return [load_padded(row, start, count) for start, count in vector_spans(self.heads.head_dim)]
+
+
+def rotated(source: Array, width: int, angles: Array, distance: int, *, inverse: bool = False) -> Array:
+    """A copy of `source[:width]` in which `angles[(cos, sin), i]` turns channels `i` and `i + distance`."""
+    result = scratch(f32, width)
+    for start, count in spans(angles.width):
+        a, b = load_padded(source, start, count), load_padded(source, distance + start, count)
+        cos, sin = load_padded(angles.at(0), start, count), load_padded(angles.at(1), start, count)
+        sin = -sin if inverse else sin
+        store_first(result, start, count, a * cos - b * sin)
+        store_first(result, distance + start, count, b * cos + a * sin)
+    for first, stop in ((angles.width, distance), (distance + angles.width, width)):
+        for start, count in spans(stop - first):
+            result[lanes(first + start, count)] = source[lanes(first + start, count)]
+    return result

@@ -32,13 +32,14 @@ from corewise._runtime.jit import (
     fma,
     i8,
     i32,
-    lane,
     lanes,
+    loop,
     maximum,
     narrow,
     reduce_max,
     reduce_sum,
     round_to_int,
+    scratch,
     u8,
     u32,
     widen,
@@ -97,6 +98,17 @@ class KVFormat(ABC):
         """Dequantizes the finished sums for one vector of 16 keys to `f32`."""
 
 
+def _scatter(keys: Array, slot: Value, vectors: Sequence[Value]) -> None:
+    """Writes a key, given as vectors of steps, into its lane of `keys[step, vector, lane]`."""
+    count = vectors[0].type.lanes
+    steps = scratch(keys.type, count * len(vectors))
+    for index, vector in enumerate(vectors):
+        steps[lanes(index * count, count)] = vector
+    for first in loop(steps.width, step=count):
+        for i in range(count):
+            keys[first + i, slot // LANES, slot % LANES] = steps[first + i]
+
+
 class FloatKV(KVFormat):
     word, step = f32, 1
 
@@ -110,10 +122,7 @@ class FloatKV(KVFormat):
         }
 
     def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
-        for index, vector in enumerate(key):
-            stored = narrow(vector, self._type)
-            for i in range(LANES):
-                page["keys"][index * LANES + i, slot // LANES, slot % LANES] = lane(stored, i)
+        _scatter(page["keys"], slot, [narrow(vector, self._type) for vector in key])
 
     def store_value(self, page: Page, slot: Value, value: Sequence[Value]) -> None:
         for index, vector in enumerate(value):
@@ -153,10 +162,7 @@ class Int8KV(KVFormat):
     def store_key(self, page: Page, slot: Value, key: Sequence[Value]) -> None:
         codes, scale = to_bytes(hadamard(key))
         page["key_scales"][slot] = narrow(scale, f32)
-        for index, vector in enumerate(codes):
-            words = (vector ^ ZERO_POINT).view(i32)
-            for i in range(4):
-                page["keys"].view(i32)[4 * index + i, slot // LANES, slot % LANES] = lane(words, i)
+        _scatter(page["keys"].view(i32), slot, [(vector ^ ZERO_POINT).view(i32) for vector in codes])
 
     def store_value(self, page: Page, slot: Value, value: Sequence[Value]) -> None:
         codes, scale = to_bytes(value)

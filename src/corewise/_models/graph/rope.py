@@ -6,6 +6,7 @@ stage is computed again from its first token.
 """
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,13 @@ from corewise._checkpoints import Rope
 from corewise._runtime.jit import f32
 from corewise._runtime.memory import ArraySpec
 
+Floats: TypeAlias = NDArray[np.float32]
+
 _BLOCK = 512
 
 
-def rope_angles(rope: Rope, dim: int, positions: range, length: int | None = None) -> NDArray[np.float32]:
-    """`[position, cosines or sines, dim / 2]`. Angles are rounded to `float32`, as in training.
+def rope_angles(rope: Rope, dim: int, positions: range, length: int | None = None) -> Floats:
+    """`[position, cosines or sines, rotating pair]`. Angles are rounded to `float32`, as in training.
 
     `length` is the sequence's, which by default ends where `positions` do.
     """
@@ -26,14 +29,29 @@ def rope_angles(rope: Rope, dim: int, positions: range, length: int | None = Non
     return np.stack([np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude], axis=1)
 
 
+def rotated(x: Floats, cos: Floats, sin: Floats, dim: int) -> Floats:
+    """Rotate-half RoPE along the last axis: angle `i` turns channels `i` and `i + dim / 2`."""
+    first, second = slice(cos.shape[-1]), slice(dim // 2, dim // 2 + cos.shape[-1])
+    a, b, result = x[..., first], x[..., second], x.copy()
+    result[..., first], result[..., second] = a * cos - b * sin, b * cos + a * sin
+    return result
+
+
+def apply_rope(x: Floats, rope: Rope, dim: int, direction: int = 1) -> Floats:
+    """RoPE on the first `dim` channels of `x[..., token, channel]`. A direction of -1 gives the transpose."""
+    cos, sin = rope_angles(rope, dim, range(x.shape[-2])).transpose(1, 0, 2)
+    return rotated(x, cos, direction * sin, dim)
+
+
 class RopeTable:
-    """`angles[position, stage, cosines or sines, dim / 2]`, filled in fixed blocks, as far as needed."""
+    """`angles[position, stage, cosines or sines, pair]`, filled in fixed blocks, as far as needed."""
 
     def __init__(self, rope: Rope, dim: int, max_context: int, thresholds: Sequence[int] = ()) -> None:
         """`thresholds` are the whole model's. A RoPE that has none of its own gets a single stage."""
         self._rope, self._dim, self._filled = rope, dim, 0
         self._shortest = [1, *(threshold + 1 for threshold in thresholds if rope.thresholds)]
-        self.angles = ArraySpec(f32, (max_context, len(self._shortest), 2, dim // 2)).allocate()
+        pairs = len(rope.frequencies(dim))
+        self.angles = ArraySpec(f32, (max_context, len(self._shortest), 2, pairs)).allocate()
 
     def cover(self, positions: int) -> None:
         while self._filled < positions:

@@ -1,9 +1,11 @@
 """Causal attention over the paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
@@ -11,7 +13,7 @@ from corewise._kernels import KV_FORMATS, PAGE_TOKENS, AttentionParams, Attentio
 from corewise._models.graph.ops.base import Buffer, Floats, FusedOp, KernelWork, KVSpec, OpCost, Tensor, op
 from corewise._models.graph.ops.elementwise import Concat, CopyColumns, NormWeights
 from corewise._models.graph.ops.linear import Linear
-from corewise._models.graph.rope import RopeTable, rope_angles
+from corewise._models.graph.rope import RopeTable, apply_rope, rotated
 from corewise._models.graph.views import Weight
 from corewise._runtime.jit import LANES
 
@@ -32,11 +34,12 @@ class Attention(Tensor):
     queries: Tensor
     keys: Tensor
     values: Tensor
+    """May be the very tensor of the `keys`."""
     head_dim: int
     scale: float
     rope: Rope | None
     rotary_dim: int | None = None
-    """RoPE rotates only this many of a head's channels, pairing channel `i` with `i + rotary_dim / 2`."""
+    """RoPE pairs up only this many of a head's channels, channel `i` with `i + rotary_dim / 2`."""
     window: int | None = None
     """The sliding window: the most keys that a query sees, its own included."""
     slopes: tuple[float, ...] | None = None
@@ -48,21 +51,44 @@ class Attention(Tensor):
     query_norm: NormWeights | None = None
     """An RMSNorm of each head, before RoPE. For any other norm, pass the result of a `Norm`."""
     key_norm: NormWeights | None = None
+    value_norm: NormWeights | None = None
+    """It has no weight."""
+    kv_source: "Attention | None" = None
+    """The earlier layer whose cache this one reads: see `sharing_kv`."""
+
+    def sharing_kv(self, queries: Tensor, query_norm: NormWeights | None = None) -> "Attention":
+        """A later layer that attends to this one's keys and values, and so caches nothing."""
+        return replace(self, queries=queries, query_norm=query_norm, kv_source=self.kv_source or self)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [source for source in super().inputs if source is not self.kv_source]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [*self.inputs[: len(self.qkv_parts)], *self.inputs[3:]]
+
+    @property
+    def qkv_parts(self) -> Literal["qkv", "qk", "q"]:
+        return "q" if self.kv_source else "qk" if self.values is self.keys else "qkv"
 
     @property
     def heads(self) -> Heads:
         return Heads(self.queries.width // self.head_dim, self.keys.width // self.head_dim, self.head_dim)
 
     @property
-    def norms(self) -> list[NormWeights]:
-        return [norm for norm in (self.query_norm, self.key_norm) if norm]
+    def norms(self) -> dict[str, NormWeights]:
+        every = {"query": self.query_norm, "key": self.key_norm, "value": self.value_norm}
+        return {kind: norm for kind, norm in every.items() if norm}
 
     def infer_width(self) -> int:
         assert self.keys.width == self.values.width
         assert self.queries.width % self.keys.width == self.keys.width % self.head_dim == 0
-        assert all(norm[1:] == (self.norms[0].eps, False, None, None) for norm in self.norms), (
-            "one plain RMSNorm"
-        )
+        assert len({norm.eps for norm in self.norms.values()}) <= 1
+        for norm in self.norms.values():
+            assert (norm.width, norm.shares_weight) == (self.head_dim, True)
+            assert (norm.subtract_mean, norm.bias) == (False, None), "a plain RMSNorm"
+        assert self.value_norm is None or self.value_norm.weight is None
         return self.queries.width
 
     def reference(self, ctx: "NumpyReference") -> Floats:
@@ -75,30 +101,42 @@ class Attention(Tensor):
         return [np.concatenate(each) for each in grads]
 
     def lower(self) -> list[FusedOp]:
-        qkv = Concat((self.queries, self.keys, self.values))
         key_bias = self.keys.bias if isinstance(self.keys, Linear) and not self.key_norm else None
+        if self.kv_source:
+            return [SharedKVAttention(self, self.queries, self.heads, key_bias)]
+        qkv = Concat(tuple(self.inputs[: len(self.qkv_parts)]))
         return [*qkv.lower(), PagedAttention(self, qkv, self.heads, key_bias)]
 
-    def attend(self, ctx: "NumpyReference", queries: Floats, keys: Floats, values: Floats) -> Floats:
+    def attend(self, ctx: "NumpyReference", *inputs: Floats) -> Floats:
         """The reference, for one sequence."""
-        queries, keys, values = self._by_head(queries, keys, values)
+        queries, keys, values = self._by_head(*inputs[:3])
         queries, keys = self._encode(ctx, queries, self.query_norm), self._encode(ctx, keys, self.key_norm)
-        return _by_token(self._probabilities(ctx, self._scores(queries, keys)) @ values)
+        values = self.value_norm.apply(ctx, values) if self.value_norm else values
+        return _by_token(self._probabilities(ctx, self._scores(queries, keys), inputs) @ values)
 
-    def _attend_back(self, ctx: "NumpyReference", *arrays: Floats) -> list[Floats]:
-        grad, raw_queries, raw_keys, values = self._by_head(*arrays)
+    def visible(self, *inputs: Floats) -> NDArray[np.bool]:
+        """The mask, `[query, key]`, for one sequence's inputs."""
+        tokens = len(inputs[0])
+        return np.triu(np.tri(tokens, dtype=bool), 1 - (self.window or tokens))
+
+    def _attend_back(self, ctx: "NumpyReference", grad: Floats, *inputs: Floats) -> list[Floats]:
+        grad, raw_queries, raw_keys, raw_values = self._by_head(grad, *inputs[:3])
+        values = self.value_norm.apply(ctx, raw_values) if self.value_norm else raw_values
         queries = self._encode(ctx, raw_queries, self.query_norm)
         keys = self._encode(ctx, raw_keys, self.key_norm)
         scores = self._scores(queries, keys)
-        probabilities = self._probabilities(ctx, scores)
+        probabilities = self._probabilities(ctx, scores, inputs)
         grad_scores = softmax_gradient(grad @ values.swapaxes(-1, -2), probabilities) * np.float32(self.scale)
         if self.soft_cap:
             grad_scores *= 1 - (scores / self.soft_cap) ** 2
         grad_keys = (grad_scores.swapaxes(-1, -2) @ queries).sum(axis=1, keepdims=True)
+        grad_values = (probabilities.swapaxes(-1, -2) @ grad).sum(axis=1, keepdims=True)
         return [
             _by_token(self._encode_back(ctx, grad_scores @ keys, raw_queries, self.query_norm)),
             _by_token(self._encode_back(ctx, grad_keys, raw_keys, self.key_norm)),
-            _by_token((probabilities.swapaxes(-1, -2) @ grad).sum(axis=1, keepdims=True)),
+            _by_token(
+                self.value_norm.gradient(ctx, grad_values, raw_values) if self.value_norm else grad_values
+            ),
         ]
 
     def _by_head(self, *arrays: Floats) -> list[Floats]:
@@ -117,27 +155,20 @@ class Attention(Tensor):
 
     def _apply_rope(self, x: Floats, direction: int = 1) -> Floats:
         """A direction of -1 gives its transpose."""
-        if self.rope is None:
-            return x
-        dim = self.rotary_dim or self.head_dim
-        cos, sin = rope_angles(self.rope, dim, range(x.shape[-2])).transpose(1, 0, 2)
-        sin = direction * sin
-        a, b, rest = np.split(x, [dim // 2, dim], axis=-1)
-        return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+        return apply_rope(x, self.rope, self.rotary_dim or self.head_dim, direction) if self.rope else x
 
     def _scores(self, queries: Floats, keys: Floats) -> Floats:
         scores = queries @ keys.swapaxes(-1, -2) * np.float32(self.scale)
         return np.asarray(self.soft_cap * np.tanh(scores / self.soft_cap) if self.soft_cap else scores)
 
-    def _probabilities(self, ctx: "NumpyReference", scores: Floats) -> Floats:
+    def _probabilities(self, ctx: "NumpyReference", scores: Floats, inputs: Sequence[Floats]) -> Floats:
         def per_head(numbers: Any) -> Floats:
             return np.asarray(numbers, np.float32).reshape(len(scores), -1, 1, 1)
 
-        tokens = scores.shape[-1]
-        distances = np.subtract.outer(*[np.arange(tokens, dtype=np.float32)] * 2)
         if self.slopes:
+            distances = np.subtract.outer(*[np.arange(scores.shape[-1], dtype=np.float32)] * 2)
             scores = scores - per_head(self.slopes) * distances
-        scores = np.where((distances >= 0) & (distances < (self.window or tokens)), scores, -np.inf)
+        scores = np.where(self.visible(*inputs), scores, -np.inf)
         sinks = per_head(ctx.floats(self.sinks)) if self.sinks else np.float32(-np.inf)
         peaks = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
         weights = np.exp(scores - peaks)
@@ -158,7 +189,7 @@ class PagedAttention(FusedOp):
 
     output: Attention
     qkv: Tensor
-    """Each token's query heads, then its key heads, then its value heads."""
+    """Each token's query heads, then its key heads and value heads if it has its own."""
     heads: Heads
     key_bias: Weight | None
     """The bias within the keys. An 8-bit cache stores them without it, if it is large."""
@@ -177,7 +208,7 @@ class PagedAttention(FusedOp):
         return [*self.output.weights, self.key_bias] if self.key_bias else self.output.weights
 
     @property
-    def kv(self) -> KVSpec:
+    def kv(self) -> KVSpec | None:
         node, dim = self.output, self.heads.padded_dim
         return KVSpec(
             node.window, self.heads.num_kv_heads, lambda format: format.layout(dim), 2 * node.keys.width
@@ -187,11 +218,18 @@ class PagedAttention(FusedOp):
     def params(self) -> AttentionParams:
         node = self.output
         return AttentionParams(
-            node.scale, node.window, node.soft_cap, node.norms[0].eps if node.norms else 0.0
+            node.scale,
+            node.window,
+            node.soft_cap,
+            norm_eps=next((norm.eps for norm in node.norms.values()), 0.0),
+            weightless_norms=tuple(kind for kind, norm in node.norms.items() if not norm.weight),
+            rope_distance=(node.rotary_dim or node.head_dim) // 2,
+            qkv_parts=node.qkv_parts,
         )
 
     def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
-        node, heads, pages, format = self.output, self.heads, ctx.kv.layer(self.output), ctx.kv.format
+        node, heads, format = self.output, self.heads, ctx.kv.format
+        pages, group = ctx.kv.layer(node.kv_source or node), ctx.kv.group(node.kv_source or node)
         rope = ctx.rope_table(node.rope, node.rotary_dim or node.head_dim) if node.rope else None
         key_bytes = sum(array[0].nbytes for array in pages.values()) // PAGE_TOKENS
         operations, blocks = (
@@ -201,7 +239,7 @@ class PagedAttention(FusedOp):
         ctx.call(
             KernelWork("attention", operations=operations, key_bytes=key_bytes, window=node.window),
             kernels.paged_attention,
-            *(out, ctx[self.qkv], ctx.count, pages, ctx.rows.metadata[ctx.kv.group(node)]),
+            *(out, ctx[self.qkv], ctx.count, pages, ctx.rows.metadata[group]),
             *(self.kernel_weights(ctx.weights, rope, format), blocks, ctx.split_kv_workspace),
             heads=heads,
             format=format,
@@ -212,10 +250,11 @@ class PagedAttention(FusedOp):
         self, weights: "PackedWeights", rope: RopeTable | None, format: KVFormat
     ) -> AttentionWeights[Buffer]:
         node, own = self.output, slice(self.first_head, self.first_head + self.heads.num_heads)
+        norms = {kind: weights.vector(norm.weight) for kind, norm in node.norms.items() if norm.weight}
         result = AttentionWeights(
             angles=rope.angles if rope else None,
-            query_norm=weights.vector(*node.query_norm.vectors) if node.query_norm else None,
-            key_norm=weights.vector(*node.key_norm.vectors) if node.key_norm else None,
+            query_norm=norms.get("query"),
+            key_norm=norms.get("key"),
             slopes=np.array(node.slopes[own], np.float32) if node.slopes else None,
             sinks=weights.vector(node.sinks)[own] if node.sinks else None,
         )
@@ -223,7 +262,8 @@ class PagedAttention(FusedOp):
             biases = weights.vector(self.key_bias).reshape(-1, self.heads.head_dim)
             bias = biases[self.first_kv_head :][: self.heads.num_kv_heads]
             if np.square(biases, dtype=np.float64).mean(axis=1).max() > _OUTSIZED_BIAS**2:
-                return result._replace(key_bias=bias, bias_pages=_bias_pages(bias, self.heads, rope))
+                pages = _bias_pages(bias, self.heads, rope, node.rotary_dim or node.head_dim)
+                return result._replace(key_bias=bias, bias_pages=pages)
         return result
 
     def shard(self, ctx: "Shard") -> list[FusedOp]:
@@ -236,30 +276,41 @@ class PagedAttention(FusedOp):
         if self.qkv in ctx.splits:
             return [own]
         starts = 0, self.output.width, self.output.width + self.output.keys.width
-        columns = (range(at + each.start, at + each.stop) for at, each in zip(starts, wanted, strict=True))
-        picked = CopyColumns(replace(self.qkv), (self.qkv,) * 3, tuple(columns))
+        columns = (range(at + each.start, at + each.stop) for at, each in zip(starts, wanted, strict=False))
+        picked = CopyColumns(replace(self.qkv), (self.qkv,) * len(wanted), tuple(columns))
         return [picked, replace(own, qkv=picked.output)]
 
     def wanted_split(self, ctx: "Shard", source: Tensor) -> tuple[range, ...]:
         (queries, keys), dim = ctx.own_heads(self.heads), self.heads.head_dim
-        return tuple(range(own.start * dim, own.stop * dim) for own in (queries, keys, keys))
+        parts = (queries, keys, keys)[: len(self.output.qkv_parts)]
+        return tuple(range(own.start * dim, own.stop * dim) for own in parts)
 
     def cost(self) -> OpCost:
         return OpCost(attention=(self.heads, self.output.window))
 
 
-def _bias_pages(bias: Buffer, heads: Heads, rope: RopeTable | None) -> Floats:
+@op
+class SharedKVAttention(PagedAttention):
+    """Reads an earlier layer's cache, which already holds the whole step. So no row needs another."""
+
+    mixes_tokens = False
+
+    @property
+    def kv(self) -> None:
+        return None
+
+
+def _bias_pages(bias: Buffer, heads: Heads, rope: RopeTable | None, rotary_dim: int) -> Floats:
     """A first page of keys that hold only the bias, after RoPE. RoPE's magnitude is left to the query.
 
     `[RoPE stage, kv head, dimension, vector of tokens, lane]`
     """
     stages = rope.angles.shape[1] if rope else 1
-    keys = np.zeros((stages, heads.num_kv_heads, heads.padded_dim, PAGE_TOKENS), np.float32)
-    keys[:, :, : heads.head_dim] = bias[..., None]
+    keys = np.zeros((stages, heads.num_kv_heads, PAGE_TOKENS, heads.padded_dim), np.float32)
+    keys[..., : heads.head_dim] = bias[:, None]
     if rope:
         rope.cover(1)
-        cos, sin = rope.angles[:PAGE_TOKENS].transpose(2, 1, 3, 0)[:, :, None] / rope.angles[0, 0, 0, 0]
-        half, tokens = cos.shape[2:]
-        a, b = bias[:, :half, None], bias[:, half : 2 * half, None]
-        keys[:, :, : 2 * half, :tokens] = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
-    return keys.reshape(*keys.shape[:3], -1, LANES)
+        cos, sin = rope.angles[:PAGE_TOKENS].transpose(2, 1, 0, 3)[:, :, None] / rope.angles[0, 0, 0, 0]
+        in_context = keys[:, :, : cos.shape[2]]
+        in_context[:] = rotated(in_context, cos, sin, rotary_dim)
+    return np.ascontiguousarray(keys.swapaxes(2, 3)).reshape(*keys.shape[:2], heads.padded_dim, -1, LANES)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from corewise import _kernels as kernels
-from corewise._kernels import Epilogue, MatmulInput, NormSpec, Routing
+from corewise._kernels import Epilogue
 from corewise._kernels.formats import TableFormat
 from corewise._models.graph.ops.base import (
     Buffer,
@@ -70,8 +70,26 @@ class FusedLinear(ResidualBranch):
         return self.matrix.buffer_width
 
     def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
-        source, norm_spec = self.normed_input(ctx)
-        emit_matmul(ctx, (self.matrix,), out, source, norm_spec, self.epilogue, self.residual_buffer(ctx))
+        """One call for each format among the matrix's parts."""
+        (source, norm_spec), width = self.normed_input(ctx), self.matrix.width
+        calls = piece_calls(ctx.weights.pieces((self.matrix,)), out, self.epilogue, self.residual_buffer(ctx))
+        for piece, target, epilogue, operand in calls:
+            format, rows = piece.format.on(ctx.isa), piece.stack[0].rows
+            size = sum(array.nbytes for array in piece.arrays.values())
+            channels, order = (None if each is None else each[0] for each in (piece.channels, piece.order))
+            ctx.call(
+                KernelWork(f"matmul {rows}×{width} {piece.format.name}", size, 2 * rows * width),
+                kernels.matmul,
+                target,
+                source._replace(channels=channels, order=order),
+                ctx.buffers.packed_input(format, len(out), width),
+                *(ctx.count, piece.arrays, piece.bias, operand),
+                format=format,
+                width=width,
+                norm_spec=norm_spec,
+                epilogue=epilogue,
+                column_slice=self.matrix.column_slice,
+            )
 
     def shard(self, ctx: "Shard") -> list[FusedOp]:
         """By input channels if `x` is split, else by output channels if the reader can take those."""
@@ -96,36 +114,7 @@ class FusedLinear(ResidualBranch):
         return not self.norm and len(self.matrix.parts) == 1 and self.matrix.role != "vocabulary"
 
 
-def emit_matmul(
-    ctx: "LoweredGraph",
-    stack: Stack,
-    out: Buffer,
-    source: MatmulInput[Buffer],
-    norm_spec: NormSpec,
-    epilogue: Epilogue,
-    residual: Buffer | None = None,
-    routing: Routing[Buffer] | None = None,
-) -> None:
-    """One call for each format among the matrix's parts. With a `routing`, the stack is of experts."""
-    width, top_k = stack[0].width, routing.rows.shape[1] if routing else 1
-    for piece, target, its_epilogue, operand in _calls(ctx.weights.pieces(stack), out, epilogue, residual):
-        format, rows = piece.format.on(ctx.isa), piece.stack[0].rows
-        size = sum(array.nbytes for array in piece.arrays.values()) * top_k // len(stack)
-        name = f"{'experts' if routing else 'matmul'} {rows}×{width} {piece.format.name}"
-        constants = {"format": format, "width": width, "norm_spec": norm_spec, "epilogue": its_epilogue}
-        constants["column_slice"] = stack[0].column_slice
-        if routing:
-            kernel, own = kernels.moe_matmul, [piece.channels, piece.order]
-            constants |= {"experts": len(stack), "from_tokens": stack[0].gated}
-        else:
-            kernel = kernels.matmul
-            own = [None if array is None else array[0] for array in (piece.channels, piece.order)]
-        x = MatmulInput(*source[:3], *own), ctx.buffers.packed_input(format, len(out), width)
-        arguments = target, *x, routing or ctx.count, piece.arrays, piece.bias, operand
-        ctx.call(KernelWork(name, size, 2 * top_k * rows * width), kernel, *arguments, **constants)
-
-
-def _calls(
+def piece_calls(
     pieces: list["PackedStack"], out: Buffer, epilogue: Epilogue, residual: Buffer | None
 ) -> Iterator[tuple["PackedStack", Buffer, Epilogue, Buffer | None]]:
     """Each piece of a matrix with its output buffer, epilogue and residual."""

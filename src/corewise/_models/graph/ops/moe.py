@@ -32,7 +32,7 @@ from corewise._models.graph.ops.elementwise import (
     clamp_ops,
     derivative,
 )
-from corewise._models.graph.ops.linear import _calls
+from corewise._models.graph.ops.linear import piece_calls
 from corewise._models.graph.views import Weight
 from corewise._runtime.memory import allocate, packed_size
 
@@ -251,7 +251,9 @@ class FusedMoE(ResidualBranch):
     ) -> None:
         """One call for each format among the experts' parts."""
         width, top_k = stack[0].width, self.moe.top_k
-        for piece, target, its_epilogue, operand in _calls(ctx.weights.pieces(stack), out, epilogue, None):
+        for piece, target, its_epilogue, operand in piece_calls(
+            ctx.weights.pieces(stack), out, epilogue, None
+        ):
             format, rows = piece.format.on(ctx.isa), piece.stack[0].rows
             size = sum(array.nbytes for array in piece.arrays.values()) * top_k // len(stack)
             ctx.call(
