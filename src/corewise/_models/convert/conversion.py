@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from corewise._checkpoints import Checkpoint, QuantizedTensor, Tensors
+from corewise._checkpoints import Checkpoint, PretrainedConfig, QuantizedTensor, Tensors
 from corewise._errors import CorewiseError
 from corewise._kernels.formats import FP32, WeightFormat
 from corewise._models.convert.calibration import CalibrationState, feedback_weights, summarize_inputs
@@ -22,6 +22,7 @@ from corewise._models.convert.calibration_data import (
 from corewise._models.convert.packing import FEEDBACK_RANK, pack_matrix, read_rows, read_vector
 from corewise._models.convert.placed_tensors import Place, PlacedTensors, find_elsewhere
 from corewise._models.families import FAMILIES
+from corewise._models.families.decoder import MAX_LAYERS
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
 from corewise._models.graph.views import Read
 from corewise._progress import progress
@@ -139,7 +140,10 @@ def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
         places[weight.name] = place, weight.stored_shape
         shapes[place.name] = place.stored_shape(weight.stored_shape, counts.get(weight, 1))
         copies |= dict.fromkeys(found[1:], place.name)
-    tensors.check(shapes, ignorable=lambda name: name in copies or family.ignores(name))
+    heads = _mtp_layers(checkpoint.config)
+    tensors.check(
+        shapes, ignorable=lambda name: name in copies or family.ignores(name) or name.startswith(heads)
+    )
     for copy, original in copies.items():
         if not _are_equal(tensors, copy, original):
             raise CorewiseError(
@@ -147,6 +151,14 @@ def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
                 "Set tie_word_embeddings to false in its config.json."
             )
     return PlacedTensors(tensors, places)
+
+
+def _mtp_layers(config: PretrainedConfig) -> tuple[str, ...]:
+    """The prefixes of MTP heads that are stored as more layers after the last, as in DeepSeek V3 and GLM."""
+    if not (heads := config.integer("num_nextn_predict_layers", 0, low=0, high=MAX_LAYERS)):
+        return ()
+    first = config.integer("num_hidden_layers", high=MAX_LAYERS)
+    return tuple(f"model.layers.{index}." for index in range(first, first + heads))
 
 
 def _are_equal(tensors: Tensors, first: str, second: str) -> bool:

@@ -12,10 +12,10 @@ _SCORINGS = {1: "softmax", 2: "sigmoid"}
 def expert_names(
     block: str, parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 ) -> dict[str, str]:
-    """The router and the experts under the module `block`. Gate and up may be fused or apart."""
+    """The router and the experts under the module `block`."""
     stems = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
     names = {stem: f"{block}.experts.{{}}.{part}" for stem, part in zip(stems, parts, strict=True)}
-    return names | under(block, ffn_gate_up_exps="experts.gate_up_proj", ffn_gate_inp="gate")
+    return names | under(block, ffn_gate_inp="gate")
 
 
 def shared_expert_names(module: str) -> dict[str, str]:
@@ -32,10 +32,18 @@ def qwen_experts(hparams: GgufHparams, *, renormalize: bool = True) -> dict[str,
     """The config of `QWEN_EXPERTS`. The architecture decides whether to `renormalize`, not the file."""
     hparams.expect("expert_weights_norm", renormalize)
     return expert_counts(hparams) | {
-        "moe_intermediate_size": hparams.expert_inner,
-        "shared_expert_intermediate_size": hparams.get("expert_shared_feed_forward_length"),
+        "moe_intermediate_size": _inner(hparams, "expert_feed_forward_length", "ffn_down_exps"),
+        "shared_expert_intermediate_size": _inner(
+            hparams, "expert_shared_feed_forward_length", "ffn_down_shexp"
+        ),
         "norm_topk_prob": renormalize,
     }
+
+
+def _inner(hparams: GgufHparams, key: str, down: str) -> Any:
+    """Early files of Qwen1.5-MoE lack the key, but the `down` matrix has that many inputs."""
+    tensor = hparams.tensors.get(f"blk.0.{down}.weight")
+    return hparams.get(key) or (tensor and tensor.shape[-1])
 
 
 def shared_gate_axes(hparams: GgufHparams) -> dict[str, int]:
