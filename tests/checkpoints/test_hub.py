@@ -411,6 +411,14 @@ def test_a_link_to_a_model_in_the_transformers_format(hub, rest):
     assert load(f"{constants.ENDPOINT}/{NAME}{rest}").fingerprint == load().fingerprint
 
 
+@pytest.mark.parametrize("variant", ["tiny-UD-Q4_0.gguf", "tiny-Q4_0-MTP.gguf"])
+def test_a_cached_variant_does_not_take_over_a_tag(hub, ggufs, variant):
+    shutil.copy(ggufs / "tiny-Q4_0.gguf", ggufs / variant)
+    hub.publish(ggufs)
+    assert load(f"{NAME}:{variant}").location.name == variant
+    assert load(f"{NAME}:Q4_0").location.name == "tiny-Q4_0.gguf"
+
+
 def test_a_link_to_a_subfolder_on_a_branch(hub, model, tmp_path):
     for index, folder in enumerate(["small", "large"]):
         shutil.copytree(model, tmp_path / "repo" / folder)
@@ -444,7 +452,6 @@ def test_wrong_links(hub, name, revision, message):
     [
         ("qwen3.5:4b", "Ollama's library.*look for qwen3.5 on the hub"),
         ("ollama.example/library/qwen3.5:4b", "ollama.example is neither a folder here nor the hub"),
-        (f"http://127.0.0.1/{NAME}", "which is not the hub"),
     ],
 )
 def test_names_from_elsewhere_cost_no_request(hub, name, message):

@@ -316,7 +316,7 @@ def test_tekken(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"special_tokens": None}, "lacks its pattern"),
+        ({"special_tokens": None}, "special_tokens is missing"),
         ({"vocab": [{"rank": 1, "token_bytes": "AA=="}]}, "no token_bytes for rank 0"),
         ({"vocab": [{"rank": 0, "token_bytes": "é"}]}, "Cannot load .*tekken.json"),
     ],

@@ -83,7 +83,7 @@ def _linked(link: HubLink, name: str, revision: str | None) -> Location:
     folder, file = posixpath.split(link.file)
     is_part = file.endswith(_TEXT_SUFFIXES) and not companions.is_apple_double(file)
     if is_part or (_TRANSFORMERS_WEIGHTS.fullmatch(file) and _sniff(snapshot, link.file) is None):
-        return _whole(link.repo_id, _folder_in(snapshot, folder))
+        return _whole(link._replace(folder=folder).page, _folder_in(snapshot, folder))
     return _file(name, snapshot, link.file)
 
 
@@ -119,7 +119,7 @@ def _chosen(repo: str, source: Source, choice: str) -> Location:
     if companions.is_apple_double(choice):
         raise companions.not_a_model(f"{repo}:{choice}", companions.APPLE_DOUBLE)
     files = source.local_files()  # which needs no network
-    if choice not in files and len(gguf.matching(files, choice)) != 1:
+    if choice not in files and not gguf.is_decisive(files, choice):
         files = source.files()
     models, matches = gguf.models_among(files), gguf.matching(files, choice)
     if not matches and choice in files:

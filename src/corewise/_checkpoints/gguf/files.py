@@ -49,6 +49,11 @@ def matching(files: Iterable[str], choice: str) -> list[str]:
     return [model for model in models if choice and tag.search(model)]
 
 
+def is_decisive(files: Iterable[str], choice: str) -> bool:
+    """Whether some of a repository's files, such as the cached ones, suffice to choose from."""
+    return len(matches := matching(files, choice)) == 1 and not _MAYBE_A_HEAD.search(matches[0])
+
+
 def choose(repo: str, files: Iterable[str], choice: str) -> str:
     """The first file of the one model that `choice` picks in a repository or a folder."""
     models = models_among(files)

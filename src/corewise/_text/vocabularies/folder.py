@@ -113,7 +113,7 @@ def _from_tiktoken(path: Path, config: Json) -> TokenizerSpec:
 
 
 def _from_tekken(path: Path, config: Json) -> TokenizerSpec:
-    vocabulary, pipeline = tekken.parse(read_json(path, MAX_TOKENIZER_BYTES))
+    vocabulary, pipeline = tekken.parse(ConfigReader(read_json(path, MAX_TOKENIZER_BYTES), str(path)))
     return _spec(path, vocabulary, pipeline, tekken.NAMED_TOKENS | config)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 
+from corewise._checks import ConfigReader
 from corewise._text.backend import bytes_to_unicode
 from corewise._text.vocabularies import byte_level
 from corewise._text.vocabularies.vocabulary import MAX_TOKENS, Json, TokenType, Vocabulary, merges_by_score
@@ -9,32 +10,26 @@ from corewise._text.vocabularies.vocabulary import MAX_TOKENS, Json, TokenType, 
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
-def parse(file: Json) -> tuple[Vocabulary, Json]:
+def parse(file: ConfigReader) -> tuple[Vocabulary, Json]:
     """The vocabulary and its pipeline. The file ranks more tokens than the model has."""
-    match file:
-        case {
-            "config": {
-                "pattern": str(pattern),
-                "default_vocab_size": int(size),
-                "default_num_special_tokens": int(slots),
-            },
-            "special_tokens": list(specials),
-            "vocab": list(ranked),
-        } if len(specials) <= slots < size <= MAX_TOKENS:
-            names = [_text(entry, rank, "token_str") for rank, entry in enumerate(specials)]
-            names += [f"<SPECIAL_{rank}>" for rank in range(len(names), slots)]
-            encoded = (_text(entry, rank, "token_bytes") for rank, entry in enumerate(ranked[: size - slots]))
-            tokens = [bytes_to_unicode(base64.b64decode(data, validate=True)) for data in encoded]
-        case _:
-            raise ValueError("it lacks its pattern, its vocab, its special_tokens or sizes that fit them")
+    config = file.section("config")
+    size = config.integer("default_vocab_size", high=MAX_TOKENS)
+    slots = config.integer("default_num_special_tokens", high=size - 1)
+    names = _by_rank(file, "special_tokens", "token_str", slots)
+    names += [f"<SPECIAL_{rank}>" for rank in range(len(names), slots)]
+    encoded = _by_rank(file, "vocab", "token_bytes", size - slots)
+    tokens = [bytes_to_unicode(base64.b64decode(data, validate=True)) for data in encoded]
     types = [TokenType.CONTROL.value] * slots + [TokenType.NORMAL.value] * len(tokens)
     vocabulary = Vocabulary(names + tokens, types, prefix=[NAMED_TOKENS["bos_token"]])
     merges = merges_by_score({token: -rank for rank, token in enumerate(tokens)})
-    pre_tokenizer = byte_level.PreTokenizer((pattern,), ignore_merges=True)
+    pre_tokenizer = byte_level.PreTokenizer((config.text("pattern"),), ignore_merges=True)
     return vocabulary, byte_level.pipeline(vocabulary.ids(), merges, pre_tokenizer)
 
 
-def _text(entry: object, rank: int, key: str) -> str:
-    if isinstance(entry, dict) and entry.get("rank") == rank and isinstance(text := entry.get(key), str):
-        return text
-    raise ValueError(f"it has no {key} for rank {rank:,}")
+def _by_rank(file: ConfigReader, key: str, field: str, limit: int) -> list[str]:
+    if not isinstance(entries := file.get(key), list):
+        raise file.invalid(key, "a list")
+    for rank, entry in enumerate(entries[:limit]):
+        if not (isinstance(entry, dict) and entry.get("rank") == rank and isinstance(entry.get(field), str)):
+            raise ValueError(f"its {key} has no {field} for rank {rank:,}")
+    return [entry[field] for entry in entries[:limit]]
