@@ -8,6 +8,7 @@ from corewise._runtime import jit
 from corewise._runtime.jit import bf16, f16, f32, i32, loop
 from support.qemu import run_once
 
+TABLE = np.random.default_rng(0).integers(2**32, size=512, dtype=np.uint32)
 OPERATIONS = {
     "arithmetic": lambda a, b: (a + b) * a - b / (abs(a) + 1.0) + (2.0 - -a),
     "integers": lambda a, b: ((a * b + 7) >> 3 ^ (a << 2) | (b & 0xF0)) - ~a,
@@ -31,6 +32,7 @@ OPERATIONS = {
     "dot4_signed": jit.dot4_signed,
     "dot8": jit.dot8,
     "dot2_bf16": jit.dot2_bf16,
+    "gather": lambda a: jit.gather(TABLE.tobytes(), a) ^ jit.gather(TABLE.tobytes(), jit.lane(a, 3)),
     "to_bf16": jit.to_bf16,
     "total": jit.reduce_sum,
     "largest": jit.reduce_max,
@@ -64,6 +66,11 @@ def random():
 def test_float_arithmetic_is_ieee_to_the_bit(isa, random):
     a, b = random.standard_normal((2, 50, 16), np.float32)
     assert np.array_equal(apply(isa, "arithmetic", a, b), (a + b) * a - b / (abs(a) + 1) + (2 + a))
+
+
+def test_a_gather_stays_within_its_table(isa, random):
+    indices = random.integers(2**32, size=(50, 16), dtype=np.uint32)
+    assert np.array_equal(apply(isa, "gather", indices), TABLE[indices % 512] ^ TABLE[indices[:, 3:4] % 512])
 
 
 def test_integer_arithmetic_wraps(isa, random):

@@ -14,16 +14,19 @@ from corewise._runtime.jit.tracing import (
     LANES,
     Type,
     bf16,
+    boolean,
     current,
     f32,
     i8,
     i16,
     i32,
     i64,
+    pointer,
     target,
     u8,
     u16,
     u32,
+    u64,
 )
 from corewise._runtime.jit.values import (
     Value,
@@ -36,7 +39,7 @@ from corewise._runtime.jit.values import (
     select,
     var,
 )
-from corewise._runtime.jit.vectors import concat, shuffle, splat, split, zeros
+from corewise._runtime.jit.vectors import concat, lane, shuffle, splat, split, zeros
 
 TILE_ROWS = 16
 _TILES = 8
@@ -152,6 +155,29 @@ def table_lookup(table: Sequence[int], indices: Value) -> Value:
         is_odd = (indices & bit) > 0
         entries = [select(is_odd, odd, even) for even, odd in zip(entries[::2], entries[1::2], strict=True)]
     return entries[0]
+
+
+def gather(table: bytes, indices: Value) -> Value:
+    """The entry of a constant table of `u32` for each `u32` index, modulo its length, a power of two."""
+    length, count = len(table) // u32.size, indices.type.lanes
+    assert length.bit_count() == 1
+    entries = dense(Value(pointer, current().constant_bytes(table), everywhere=True), u32, length)
+    indices &= length - 1
+    if count == 1:
+        return entries[indices.to(i64)]
+    result = zeros(u32, count)
+    if not (target().prefers_dot2 and target().register_bits == 256):
+        addresses = instruction(pointer[count], f"getelementptr i32, {entries.base}, {indices}")
+        name, every = f"llvm.masked.gather.v{count}i32.v{count}p0", constant(boolean[count], 1)
+        return intrinsic(result.type, name, addresses, constant(i32, u32.size), every, result)
+    # CPUs with only AVX2 gather slowly. Indices leave the vector in pairs, which an empty `asm` keeps whole.
+    for first in range(0, count, 2):
+        pair = instruction(u64, f'call i64 asm "", "=r,0"({lane(indices.view(u64), first // 2)})')
+        for place, index in enumerate((pair & 0xFFFF_FFFF, pair >> 32), first):
+            result = instruction(
+                result.type, f"insertelement {result}, {entries[index.view(i64)]}, i32 {place}"
+            )
+    return result
 
 
 def split_bf16(pairs: Value) -> tuple[Value, Value]:

@@ -94,6 +94,7 @@ class Trace:
         """The open blocks, outermost first. A value lives until the block that made it closes."""
         self._numbers = count(1)
         self._declarations: dict[str, None] = {}
+        self._constants: dict[bytes, str] = {}
         self._slots: list[str] = []
         self._body: list[str] = []
         self.scratch_bytes = 0
@@ -106,6 +107,14 @@ class Trace:
 
     def declare(self, signature: str) -> None:
         self._declarations[f"declare {signature}"] = None
+
+    def constant_bytes(self, data: bytes) -> str:
+        """The address of read-only data, which the module holds once however often it is asked for."""
+        if data not in self._constants:
+            self._constants[data] = name = self.name("@constant")
+            text = "".join(f"\\{byte:02X}" for byte in data)
+            self._declarations[f'{name} = private constant [{len(data)} x i8] c"{text}", align 64'] = None
+        return self._constants[data]
 
     def stack_slot(self, type: Type) -> str:
         """An `alloca` in the entry block, where LLVM's mem2reg promotes it to a register."""
