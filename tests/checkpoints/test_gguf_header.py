@@ -12,7 +12,7 @@ from corewise import CorewiseError
 from corewise._checkpoints.gguf import header, parts_of
 from corewise._engine.api.loading import ModelSource
 from corewise._models.convert.conversion import checked_tensors
-from support.gguf_files import random_blocks, write_file, write_gguf
+from support.gguf_files import NEWER_KINDS, random_blocks, write_file, write_gguf
 
 MATRIX = np.arange(15, dtype=np.float32).reshape(5, 3)
 
@@ -40,7 +40,8 @@ def split(tmp_path):
 
 
 def test_type_numbers_are_ggmls():
-    assert all(gguf.GGMLQuantizationType(n).name == name for n, name in header._TENSOR_TYPES.items())
+    known = {number: name for number, name in header._TENSOR_TYPES.items() if name not in NEWER_KINDS}
+    assert all(gguf.GGMLQuantizationType(number).name == name for number, name in known.items())
 
 
 def test_every_kind_of_value(tmp_path):
@@ -112,7 +113,7 @@ def test_parts_that_are_renamed_repeated_or_missing(split):
         (b"two", 4, struct.pack("<Q", 48), "which Q4_0 cannot have"),
         (b"two", 12, struct.pack("<Q", 2**62), "truncated"),
         (b"two", 12, struct.pack("<Q", 1), "accounts for"),
-        (b"two", 20, struct.pack("<I", 16), '"two" as IQ2_XXS, which is not supported.*Q4_K, Q5_K'),
+        (b"two", 20, struct.pack("<I", 15), '"two" as Q8_K, which is not supported.*Q4_K, Q5_K'),
         (b"two", 20, struct.pack("<I", 99), "as type 99"),
         (b"two", 24, struct.pack("<Q", 32), "does not begin where"),
     ],

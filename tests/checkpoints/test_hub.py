@@ -543,7 +543,7 @@ def _truncated(folder):
     os.truncate(write_model(folder) / "model.safetensors", 20_000)
 
 
-_IQ3_S = {"token_embd.weight": (np.zeros((2, 110), np.uint8), "IQ3_S")}
+_Q8_K = {"token_embd.weight": (np.zeros((2, 292), np.uint8), "Q8_K")}
 _TOO_MUCH = {"kv_memory": 2**50}
 REFUSED = {
     "architecture": (
@@ -552,7 +552,7 @@ REFUSED = {
         {},
         '"novel" is not supported',
     ),
-    "tensor type": (lambda to: write_file(to / "a.gguf", "llama", {}, _IQ3_S), ":a.gguf", {}, "as IQ3_S"),
+    "tensor type": (lambda to: write_file(to / "a.gguf", "llama", {}, _Q8_K), ":a.gguf", {}, "as Q8_K"),
     "gguf's memory": (lambda to: write_gguf(to / "a.gguf", "Q4_0"), ":a.gguf", _TOO_MUCH, "of memory"),
     "gguf's format": (
         lambda to: write_gguf(to / "a.gguf", "Q4_0"),

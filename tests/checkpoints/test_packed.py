@@ -99,8 +99,8 @@ def test_awq_is_exact(opened, group_size):
 
 @pytest.mark.parametrize(("method", "act_order"), [("gptq", False), ("gptq", True), ("awq", False)])
 def test_matrices_of_several_blocks_by_rows_and_from_threads(opened, monkeypatch, method, act_order):
-    monkeypatch.setattr("corewise._checkpoints.packed._BLOCK_BYTES", 2500)
-    monkeypatch.setattr("corewise._checkpoints.packed._TILE", 5)
+    monkeypatch.setattr("corewise._checkpoints.packed.bits._BLOCK_BYTES", 2500)
+    monkeypatch.setattr("corewise._checkpoints.packed.bits._TILE", 5)
     stored, weight = module(method, shape=(56, 96), act_order=act_order)
     tensors = opened(stored, quantization_config(method, 4, 32, False, act_order))
     runs = [slice(None), slice(3, 9), slice(50, 99), slice(4, 4)]

@@ -96,7 +96,7 @@ def test_settings(settings, meaning):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"compression_config": {"format": "int-quantized"}}, "compression_config is"),
+        ({"compression_config": {"format": "int-quantized"}}, "compression_config: quant_method is missing"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "quantization is"),
         ({"quantization_bit": 4}, "quantization_bit is 4"),
         *(

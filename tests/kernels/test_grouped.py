@@ -8,18 +8,23 @@ import pytest
 from corewise import _kernels as kernels
 from corewise._checkpoints import GroupFactor, QuantizedTensor, QuantScheme
 from corewise._checkpoints.gguf.blocks import SCHEMES
-from corewise._kernels.formats import GroupedFormat
+from corewise._checkpoints.packed.specs import FP8_ROWS, WeightSpec
+from corewise._kernels.formats import GroupedFormat, lossless_format
 from corewise._runtime import jit
-from corewise._runtime.memory import allocate, round_up
+from corewise._runtime.memory import allocate
 from support.kernels import counted, launch
 
 ROWS, WIDTH, TOKENS = 64, 1312, 40  # deeper than an unpacked block, with a ragged last span
 _STEPS = GroupFactor("steps", "f16", 128)
 BYTES_WITH_ZEROS = QuantScheme("bytes with zeros", 8, (_STEPS,), (_STEPS, GroupFactor("zeros", "i16", 128)))
-# Between them: every count of bits, every kind of factor, both sizes of part, and both sizes of codebook.
+# Between them: every count of bits, every kind of factor, both sizes of part, and both sizes of codebook;
+# and of grids, both sizes of point and every kind of sign.
 CASES = [
     *(SCHEMES[name] for name in ["Q2_K", "Q3_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4"]),
+    *(SCHEMES[name] for name in ["Q1_0", "NVFP4", "IQ1_S", "IQ2_XS", "IQ3_S"]),
     BYTES_WITH_ZEROS,
+    FP8_ROWS.scheme("f32"),
+    WeightSpec("fp8", 8, (128, 128)).scheme("bf16"),
 ]
 
 
@@ -28,14 +33,21 @@ def random_matrix(scheme, random):
         shape = ROWS, -(-WIDTH // factor.span)
         if factor.kind == "exponent":
             return random.choice([0, 1, 2, 120, 127, 129], shape)
+        if factor.kind == "half e4m3":
+            return random.integers(127, size=shape)
+        if factor.kind == "bf16":
+            return random.standard_normal(shape, np.float32).view(np.uint32) >> 16
         return (
             random.standard_normal(shape) / 8
             if factor.dtype.kind == "f"
-            else random.integers(256, size=shape)
+            else random.integers(2**32 if factor in scheme.grid_fields else 256, size=shape)
         )
 
-    codes = random.integers(1 << scheme.bits, size=(ROWS, WIDTH), dtype=np.uint8)
-    codes[0], codes[1] = 0, (1 << scheme.bits) - 1
+    count = 256 if scheme.grid else 1 << scheme.bits
+    codes = random.integers(count, size=(ROWS, WIDTH // scheme.weights_per_code), dtype=np.uint8)
+    codes[0], codes[1] = 0, count - 1
+    if scheme.is_fp8:
+        codes[np.isnan(scheme.levels[codes])] -= 1
     if scheme.codebook:
         codes[2], codes[3] = np.argmax(scheme.codebook), np.argmin(scheme.codebook)
     return QuantizedTensor(
@@ -44,12 +56,12 @@ def random_matrix(scheme, random):
 
 
 def packed(team, guarded, matrix):
-    format = GroupedFormat(matrix.scheme)
+    format = lossless_format(matrix.scheme)
     arrays = guarded.allocate(format.layout(ROWS // 16, WIDTH))
-    words = np.pad(matrix.codes, [(0, 0), (0, round_up(WIDTH, 64) - WIDTH)]).view(np.float32)
+    words = np.pad(matrix.codes, [(0, 0), (0, -matrix.codes.shape[1] % 64)]).view(np.float32)
     launch(team, kernels.pack, arrays, words, None, format=format)
     format.pack_factors(arrays, matrix.factors)
-    return format, arrays
+    return format.on(team.isa), arrays
 
 
 def multiply(team, guarded, format, arrays, source, count):
@@ -79,7 +91,8 @@ def test_values_are_kept_and_every_token_count_gives_the_same_bits(team, guarded
     assert np.array_equal(format.dequantize(arrays), values)
 
     whole = multiply(team, guarded, format, arrays, kernels.MatmulInput(x), TOKENS)
-    assert (abs(whole - x.astype(np.float64) @ values.T) <= 2e-6 * abs(x) @ abs(values).T).all()
+    tolerance = 2e-6 * (32 if scheme.is_fp8 else 1)  # which rounds after every weight, not every group
+    assert (abs(whole - x.astype(np.float64) @ values.T) <= tolerance * abs(x) @ abs(values).T).all()
     for count in (1, 2, 3, 7, 16, 33):
         assert np.array_equal(
             multiply(team, guarded, format, arrays, kernels.MatmulInput(x), count), whole[:count]

@@ -11,7 +11,9 @@ from corewise._checkpoints.gguf.blocks import BLOCKS
 from support.models import BASE, random_tensors, write_model
 from support.tokenizer import CHATML, write_tokenizer
 
-KINDS = ["F32", "F16", "BF16", *BLOCKS]
+NEWER_KINDS = ["Q1_0", "Q2_0", "F8_E4M3"]  # than the `gguf` package that the tests pin
+QUANTIZED_KINDS = [kind for kind in BLOCKS if kind not in NEWER_KINDS]
+KINDS = ["F32", "F16", "BF16", *QUANTIZED_KINDS]
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # the K types need widths that 256 divides
 
 
@@ -26,6 +28,9 @@ def random_blocks(kind, shape, rng, std=0.05):
     if kind == "MXFP4":
         fields["e"] = 128 + round(np.log2(std / 6)) + rng.integers(-1, 2, fields["e"].shape)
         return data
+    if kind == "NVFP4":  # an E4M3 doubles with every 8, and is 1 at 56
+        fields["d"] = max(8, 56 + round(8 * np.log2(std / 3))) + rng.integers(-8, 9, fields["d"].shape)
+        return data
 
     middle = (2**block.scheme.bits - 1) / 2  # minima that centre the weights on zero
     scales = rng.uniform(0.5, 1.5, (len(fields), 1)) * rng.choice([-1, 1], (len(fields), 1))
@@ -34,6 +39,9 @@ def random_blocks(kind, shape, rng, std=0.05):
         for name, ratio in (("d", 1), ("m", -middle), ("dmin", middle)):
             if name in block.field_bytes:
                 fields[name] = (scales * size * ratio).astype(np.float16).view(np.uint8)
+        if kind == "IQ1_M":  # whose `d` is the top nibbles of its four words of scales
+            d = (scales * size).astype(np.float16).view(np.uint16)
+            fields["scales"][:, 1::2] = fields["scales"][:, 1::2] & 15 | (d >> [0, 4, 8, 12] & 15) << 4
 
     set_floats(1)
     set_floats(std / gguf.dequantize(data, ggml_type).std())

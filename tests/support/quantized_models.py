@@ -1,4 +1,4 @@
-"""Tiny GPTQ and AWQ checkpoints, each with a float32 twin of exactly equal weights.
+"""Tiny quantized checkpoints, each with a float32 twin of exactly equal weights.
 
 The packers work a code at a time on Python's integers, and share nothing with corewise's readers.
 """
@@ -6,6 +6,7 @@ The packers work a code at a time on Python's integers, and share nothing with c
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -98,6 +99,102 @@ def write_quantized(
     config = json.loads((folders[0] / "config.json").read_text())
     config["quantization_config"] = quantization_config(method, bits, group_size, symmetric, act_order)
     (folders[0] / "config.json").write_text(json.dumps(config))
+    return tuple(folders)
+
+
+def compressed(format, *groups, **settings):
+    """compressed-tensors' `quantization_config`, for the `weights` of each config group."""
+    named = {f"group_{index}": {"targets": ["Linear"], "weights": each} for index, each in enumerate(groups)}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": named, **settings}
+
+
+def integers(bits, group_size=None, **settings):
+    strategy = "group" if group_size else "channel"
+    return {"type": "int", "num_bits": bits, "group_size": group_size, "strategy": strategy, **settings}
+
+
+def _block_scales(weight, block, largest):
+    """Each block's absmax over `largest`, and each weight's place among those. None is a whole axis."""
+    rows, columns = (np.arange(n) // (size or n) for n, size in zip(weight.shape, block, strict=True))
+    scales, places = np.zeros((rows[-1] + 1, columns[-1] + 1), np.float32), np.ix_(rows, columns)
+    np.maximum.at(scales, places, abs(weight) / largest)
+    return scales, places
+
+
+# Each of these rounds a matrix, and gives its tensors by the end of their names, and the values they mean.
+
+
+def as_fp8(weight, block=(None, None), scale="_scale", scale_type=np.float32):
+    scales, places = _block_scales(weight, block, 200)
+    scales = scales.astype(scale_type)
+    wide = scales.astype(np.float32)[places]
+    codes = (weight / wide).astype(ml_dtypes.float8_e4m3fn)
+    stored = scales.view(np.uint8) if scale_type is ml_dtypes.float8_e8m0fnu else scales
+    return {"": codes, scale: stored.reshape(()) if block == (None, None) else stored}, codes.astype(
+        "f4"
+    ) * wide
+
+
+def _as_fp4(weight, wide):
+    codes = (weight / wide).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
+    return pack_rows(codes.view(np.uint8), 4).view(np.uint8), codes.astype(np.float32) * wide
+
+
+def as_nvfp4(weight, modelopt=True):
+    scales, places = _block_scales(weight, (1, 16), 6)
+    unit = np.float32(2.0 ** np.ceil(np.log2(scales.max() / 448)) * (1.3 if modelopt else 1))
+    scales = (scales / unit).astype(ml_dtypes.float8_e4m3fn)
+    codes, values = _as_fp4(weight, (scales.astype(np.float32) * unit)[places])
+    if modelopt:
+        return {"": codes, "_scale": scales, "_scale_2": np.array(unit)}, values
+    return {"_packed": codes, "_scale": scales, "_global_scale": np.array([1 / unit])}, values
+
+
+def as_mxfp4(weight):
+    scales, places = _block_scales(weight, (1, 32), 6)
+    scales = scales.astype(ml_dtypes.float8_e8m0fnu)
+    codes, values = _as_fp4(weight, scales.astype(np.float32)[places])
+    return {"_packed": codes, "_scale": scales.view(np.uint8)}, values
+
+
+def as_integers(weight, bits, group_size=None, *, packed=True, symmetric=True, act_order=False):
+    groups, middle = np.arange(weight.shape[1]) // (group_size or weight.shape[1]), 2 ** (bits - 1)
+    groups = np.random.default_rng(0).permutation(groups) if act_order else groups
+    codes, zeros, scales = quantize(weight, groups, bits, symmetric)
+    parts = {"_scale": (scales := scales.astype(ml_dtypes.bfloat16))}
+    if packed:
+        parts |= {"_packed": pack_rows(codes, bits), "_shape": np.array(weight.shape)}
+    else:
+        parts[""] = (codes - middle).astype(np.int8)
+    if not symmetric:
+        padded = np.pad(zeros.T, [(0, 0), (0, -len(zeros) % (32 // bits))])
+        parts["_zero_point"] = pack_rows(padded, bits).T.copy() if packed else (zeros - middle).astype("i1")
+    if act_order:
+        parts["_g_idx"] = groups.astype(np.int32)
+    return parts, (codes - zeros[:, groups]).astype(np.float32) * scales.astype(np.float32)[:, groups]
+
+
+def rounded(name, weight, rounding):
+    """The tensors by their whole names, and their values. A third axis is a stack of experts."""
+    if weight.ndim == 2:
+        parts, values = rounding(weight)
+        return {name + end: array for end, array in parts.items()}, values
+    each, values = zip(*(rounded(name, matrix, rounding) for matrix in weight), strict=True)
+    return {part: np.stack([parts[part] for parts in each]) for part in each[0]}, np.stack(values)
+
+
+def write_scaled(folder, settings, rounding, write=write_model, chooses=lambda name: "_proj" in name):
+    """The model that `write` makes, with the chosen matrices put through `rounding`; and its twin."""
+    folders = [write(Path(folder) / name) for name in ("quantized", "twin")]
+    packed, twin = (load_file(folder / "model.safetensors") for folder in folders)
+    for name in [name for name in twin if twin[name].ndim > 1 and chooses(name)]:
+        parts, values = rounded(name, packed.pop(name), rounding)
+        packed |= parts
+        twin[name] = np.ascontiguousarray(values)
+    for folder, tensors in zip(folders, (packed, twin), strict=True):
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((folders[0] / "config.json").read_text())
+    (folders[0] / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return tuple(folders)
 
 

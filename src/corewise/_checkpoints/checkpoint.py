@@ -14,7 +14,7 @@ from corewise._checkpoints.config import GenerationConfig, PretrainedConfig, sha
 from corewise._checkpoints.container import VERSION, Container, checksum
 from corewise._checkpoints.gguf.model import RemoteTensors
 from corewise._checkpoints.locate import locate
-from corewise._checkpoints.packed import GPTQ_BITS, Quantization
+from corewise._checkpoints.packed import Quantization
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import SafetensorsHeader
 from corewise._checkpoints.source import Download, LocalFolder, Source, offering_to_discard
@@ -105,7 +105,7 @@ class TransformersCheckpoint(Checkpoint):
         self.quantization = quantization = self._files.quantization
         self.keeps_formats = quantization is not None
         if quantization:
-            self.least_bits = min(GPTQ_BITS) if quantization.is_mixed else quantization.bits
+            self.least_bits = quantization.least_bits
         generation = self._read_fields(_GENERATION) if source.has(_GENERATION) else ConfigReader({}, name)
         self.generation = GenerationConfig.parse(generation, config, self.config.vocab_size)
         self._text_files = self._fetch_text_files()

@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, Self
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from corewise._checkpoints.grid import Grid
 from corewise._checks import quote
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, unreadable
@@ -61,28 +62,54 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
+def _e4m3_values() -> NDArray[np.float32]:
+    """An E4M3's bits, with a zero put after the sign, are the `float16` of a 256th of its value."""
+    codes = np.arange(256, dtype=np.uint16)
+    halves = (((codes & 0x80) << 8) | ((codes & 0x7F) << 7)).view(np.float16)
+    return np.where(codes & 0x7F == 0x7F, np.nan, halves * 256).astype(np.float32)
+
+
+E4M3 = _e4m3_values()
+"""The value of each byte as an 8-bit float."""
+
+WHOLE_ROW = 1 << 30
+"""The span of a factor that a row has only one of, whatever its width."""
+
+FactorKind: TypeAlias = Literal[
+    "f32", "f16", "bf16", "i16", "i8", "u16", "u32",
+    "u8", "low nibble", "high nibble", "half e4m3", "e8m0", "exponent", "small exponent",
+]  # fmt: skip
+"""`bf16` is held as `u16`, and the second line as `u8`. NVFP4's levels are in halves, hence `half e4m3`."""
+
+_FACTOR_TYPES = {"f32": "f4", "f16": "f2", "bf16": "u2", "i16": "i2", "i8": "i1", "u16": "u2", "u32": "u4"}
+_EXPONENT_BIASES = {"e8m0": 127, "exponent": 128, "small exponent": 133}
+
+
 class GroupFactor(NamedTuple):
     """One factor of a scale or an offset, stored once for each group of consecutive inputs."""
 
     array: str
     """Its key in `QuantizedTensor.factors`. Two factors may read one array."""
-    kind: Literal["f32", "f16", "i16", "i8", "low nibble", "high nibble", "exponent", "small exponent"]
-    """The last four are held as `u8`. An exponent stands for 2^(byte - `bias`)."""
+    kind: FactorKind
     span: int
     """The group size: 16, or a multiple of 32."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype({"f32": "f4", "f16": "f2", "i16": "i2", "i8": "i1"}.get(self.kind, "u1"))
+        return np.dtype(_FACTOR_TYPES.get(self.kind, "u1"))
 
     @property
-    def bias(self) -> int:
-        """E8M0's 127, and more for the unit of the levels: halves in MXFP4, and 64ths in MXINT8."""
-        return {"exponent": 128, "small exponent": 133}[self.kind]
+    def bias(self) -> int | None:
+        """If it stands for 2^(byte - bias): 127, or more for levels in halves (MXFP4) or 64ths (MXINT8)."""
+        return _EXPONENT_BIASES.get(self.kind)
 
     def values(self, stored: NDArray[Any]) -> NDArray[np.float32]:
-        if self.kind.endswith("exponent"):
+        if self.bias:
             return np.ldexp(np.float32(1), stored.astype(np.int32) - self.bias)
+        if self.kind == "half e4m3":
+            return (E4M3 / np.float32(2)).take(stored)
+        if self.kind == "bf16":
+            return (stored.astype(np.uint32) << 16).view(np.float32)
         if self.kind.endswith("nibble"):
             stored = stored & 15 if self.kind == "low nibble" else stored >> 4
         return stored.astype(np.float32)
@@ -90,7 +117,7 @@ class GroupFactor(NamedTuple):
 
 @dataclass(frozen=True)
 class QuantScheme:
-    """The one description of every pre-quantized format, whether GGUF, GPTQ, AWQ or MXFP4.
+    """The one description of every pre-quantized format, from GGUF or from safetensors.
 
         weight = scale × level(code) + offset
 
@@ -98,18 +125,34 @@ class QuantScheme:
     """
 
     name: str
-    bits: Literal[2, 3, 4, 5, 6, 8]
+    bits: Literal[1, 2, 3, 4, 5, 6, 8]
     scale: tuple[GroupFactor, ...]
     offset: tuple[GroupFactor, ...] = ()
     """No factors means no offset."""
     zero: int = 0
     """A code's level is `code - zero`, which is at most 128..."""
     codebook: tuple[int, ...] | None = None
-    """...or else its entry among these sixteen, each within ±127."""
+    """...or else its entry among these sixteen, each within ±127..."""
+    is_fp8: bool = False
+    """...or else its value as an E4M3 float."""
+    grid: Grid | None = None
+    """With one, codes are not stored but looked up, several at a time."""
+    grid_fields: tuple[GroupFactor, ...] = ()
+    """The arrays that hold the grid's bit fields."""
 
     @property
     def arrays(self) -> dict[str, GroupFactor]:
-        return {factor.array: factor for factor in (*self.scale, *self.offset)}
+        return {factor.array: factor for factor in (*self.scale, *self.offset, *self.grid_fields)}
+
+    @property
+    def weights_per_code(self) -> int:
+        """For each byte of `QuantizedTensor.codes`."""
+        return self.grid.size if self.grid else 1
+
+    @property
+    def levels(self) -> NDArray[np.float32]:
+        """By code."""
+        return E4M3 if self.is_fp8 else np.array(self.codebook or range(-self.zero, 256 - self.zero), "f4")
 
 
 class StoredFormat(NamedTuple):
@@ -126,7 +169,7 @@ class QuantizedTensor:
 
     scheme: QuantScheme
     codes: NDArray[np.uint8]
-    """`[..., row, input]`, one to a byte. The width is a multiple of 32."""
+    """`[..., row, input]`, one to a byte; or with a grid `[..., row, point]`, the low bytes of indices."""
     factors: Mapping[str, NDArray[Any]]
     """Each `[..., row, ceil(width / span)]`, of its factor's `dtype`."""
     order: bytes | None = None
@@ -135,7 +178,8 @@ class QuantizedTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *stack, rows, width = self.codes.shape
+        *stack, rows, codes = self.codes.shape
+        width = codes * self.scheme.weights_per_code
         return (*stack, width, rows) if self.is_transposed else (*stack, rows, width)
 
     def swapaxes(self, first: Literal[-1], second: Literal[-2]) -> Self:
@@ -149,9 +193,12 @@ class QuantizedTensor:
 
     def astype(self, dtype: type[np.float32]) -> NDArray[np.float32]:
         """Dequantizes."""
-        scheme = self.scheme
-        levels = np.array(scheme.codebook or range(-scheme.zero, 256 - scheme.zero), dtype)
-        values = self._product(scheme.scale) * levels[self.codes]
+        scheme, codes = self.scheme, self.codes
+        values = self._product(scheme.scale)
+        if scheme.grid:
+            codes, multipliers = scheme.grid.expand(codes, self.factors)
+            values *= multipliers
+        values *= scheme.levels[codes]
         if scheme.offset:
             values += self._product(scheme.offset)
         if self.order:
@@ -159,8 +206,11 @@ class QuantizedTensor:
         return values.swapaxes(-1, -2) if self.is_transposed else values
 
     def _product(self, factors: tuple[GroupFactor, ...]) -> NDArray[np.float32]:
-        width = self.codes.shape[-1]
-        spread = (np.repeat(f.values(self.factors[f.array]), f.span, axis=-1)[..., :width] for f in factors)
+        width = self.codes.shape[-1] * self.scheme.weights_per_code
+        spread = (
+            np.repeat(f.values(self.factors[f.array]), min(f.span, width), axis=-1)[..., :width]
+            for f in factors
+        )
         return math.prod(spread, start=np.ones(1, np.float32))
 
 

@@ -49,9 +49,9 @@ def random_weights(graph, quant_specs):
             array[:] = random.permutation(array.shape[1])
         elif array.dtype.kind == "f":
             array[:] = random.uniform(0.5, 1.5, array.shape)
-        else:  # as exponents and as halves of floats, these bytes are moderate numbers
+        else:  # as exponents, as E4M3s and as halves of floats, these bytes are moderate numbers
             data = array.view(np.uint8)
-            data[:] = random.integers(0, 64, data.shape) + (0 if array.dtype.names else 64)
+            data[:] = random.integers(0, 63, data.shape) + (0 if array.dtype.names else 64)
     return weights
 
 

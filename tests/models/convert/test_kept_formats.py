@@ -1,5 +1,6 @@
-"""GGUF, GPTQ and AWQ models through `LLM`, against float twins that hold exactly their values."""
+"""Quantized models through `LLM`, against float twins that hold exactly their values."""
 
+from functools import partial
 from operator import methodcaller
 
 import gguf
@@ -10,8 +11,16 @@ from corewise import LLM, CorewiseError
 from support.gguf_cases import write_case
 from support.gguf_files import random_blocks, text_metadata, write_gguf
 from support.layouts import HIDDEN
-from support.models import random_tokens
-from support.quantized_models import write_quantized
+from support.models import random_tokens, write_model
+from support.quantized_models import (
+    as_fp8,
+    as_integers,
+    as_nvfp4,
+    compressed,
+    integers,
+    write_quantized,
+    write_scaled,
+)
 from support.tokenizer import VOCAB_SIZE
 
 TOKENS = random_tokens(70)
@@ -34,6 +43,7 @@ def check_against_twin(model, twin, tolerance=0.03):
         ("F16", {}, 1e-5),
         ("Q4_K", {"attn_v": "Q6_K", "ffn_down": "Q6_K", "token_embd": "Q6_K"}, 0.03),  # as Q4_K_M
         ("Q4_0", {"attn_k": "F16", "ffn_up": "Q4_K"}, 0.03),  # every product comes in pieces
+        ("IQ2_XXS", {"ffn_down": "IQ1_M", "token_embd": "IQ3_XXS"}, 0.03),
     ],
 )
 def test_a_gguf_keeps_its_values_and_its_size(tmp_path, cache_folder, kind, kinds, tolerance):
@@ -51,6 +61,40 @@ def test_a_gguf_keeps_its_values_and_its_size(tmp_path, cache_folder, kind, kind
 )
 def test_gptq_and_awq_keep_their_values(tmp_path, settings):
     check_against_twin(*write_quantized(tmp_path, **settings))
+
+
+def test_compressed_tensors_keep_their_values(tmp_path):
+    settings = compressed("pack-quantized", integers(4, 32, symmetric=False, actorder="group"))
+    rounding = partial(as_integers, bits=4, group_size=32, symmetric=False, act_order=True)
+    check_against_twin(*write_scaled(tmp_path, settings, rounding))
+
+
+def test_nvfp4_keeps_each_fused_parts_scale_at_a_width_of_half_a_group(tmp_path):
+    settings, write = {"quant_algo": "NVFP4"}, partial(write_model, intermediate_size=80)
+    check_against_twin(*write_scaled(tmp_path, settings, as_nvfp4, write))
+
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [48, 32]}, partial(as_fp8, block=(48, 32))
+
+
+def test_fp8_keeps_its_values_or_converts_as_they_would(tmp_path):
+    model, twin = write_scaled(tmp_path, *FP8)
+    check_against_twin(model, twin, 1e-5)
+    for weights in ("int4", "int8"):
+        with LLM(model, weights=weights) as llm, LLM(twin, weights=weights) as from_floats:
+            assert np.array_equal(llm.logits(TOKENS), from_floats.logits(TOKENS))
+
+
+@pytest.mark.parametrize(("byte", "weights"), [(0x7F, "auto"), (0xFF, "auto"), (0xFF, "int4")])
+def test_an_fp8_that_is_not_a_number_is_refused_by_name(tmp_path, byte, weights):
+    def spoil(weight):
+        parts, values = FP8[1](weight)
+        parts[""].view(np.uint8)[3, 5] = byte
+        return parts, values
+
+    model, _ = write_scaled(tmp_path, FP8[0], spoil, chooses=lambda name: "1.mlp.down" in name)
+    with pytest.raises(CorewiseError, match=r"damaged: model.layers.1.mlp.down_proj.weight holds NaN"):
+        LLM(model, weights=weights)
 
 
 def test_a_quantized_file_takes_no_other_weights_but_a_float_one_does(tmp_path):

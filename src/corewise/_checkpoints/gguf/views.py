@@ -96,18 +96,20 @@ class GgufTensorView:
 
     @property
     def kind(self) -> str:
-        return "F32" if self.transform or self.is_scaled else self.parts[0].kind
+        stored = self.parts[0].kind
+        keeps_scale = stored in BLOCKS and BLOCKS[stored].has_tensor_scale
+        return "F32" if self.transform or (self.is_scaled and not keeps_scale) else stored
 
     def read(self, rows: range) -> NDArray[Any] | QuantizedTensor:
         is_across = self.is_transposed and not self.is_stack
         stored_rows = range(self.stored_shape[0]) if is_across else rows
         data = self._gather(StoredRows.read, stored_rows)
         if block := BLOCKS.get(self.parts[0].kind):
-            decoded = block.decode(data)
             if self.kind in BLOCKS:
                 assert not is_across or len(rows) == self.shape[0], "blocks cannot be cut along their inputs"
-                return replace(decoded, is_transposed=self.is_transposed)
-            data = decoded.astype(np.float32)
+                scales = self._gather(StoredRows.row_scales, stored_rows) if self.is_scaled else 1
+                return replace(block.decode(data, scales), is_transposed=self.is_transposed)
+            data = block.decode(data).astype(np.float32)
         with np.errstate(all="ignore"):  # a value that is not finite is refused by name later
             if self.is_scaled:
                 data = data.astype(np.float32) * self._gather(StoredRows.row_scales, stored_rows)

@@ -6,9 +6,12 @@ from typing import NamedTuple
 from corewise._checkpoints import QuantScheme
 from corewise._kernels.formats.base import PANEL, GroupInputs, MatrixArrays, TableFormat, WeightFormat
 from corewise._kernels.formats.floats import Bf16, Fp16, Fp32
+from corewise._kernels.formats.fp8 import Fp8
+from corewise._kernels.formats.grid import GridFormat
 from corewise._kernels.formats.grouped import GroupedFormat
 from corewise._kernels.formats.int8 import TINY, ZERO_POINT, Int8
 from corewise._kernels.formats.rtn import Int4Rtn, MxFp4, MxFp8, MxInt8
+from corewise._kernels.formats.scheme import SchemeFormat
 from corewise._kernels.formats.two_level import ErrorFeedback, TwoLevelFormat, plan_feedback
 
 __all__ = [
@@ -30,6 +33,7 @@ __all__ = [
     "GroupedFormat",
     "MatrixArrays",
     "Recipe",
+    "SchemeFormat",
     "TableFormat",
     "TwoLevelFormat",
     "WeightFormat",
@@ -76,8 +80,6 @@ WEIGHTS = {
 @cache
 def lossless_format(scheme: QuantScheme | str) -> TableFormat:
     """The format that holds a tensor's values exactly, at about its size in the file."""
-    return (
-        GroupedFormat(scheme)
-        if isinstance(scheme, QuantScheme)
-        else {"F32": FP32, "F16": FP16, "BF16": BF16}[scheme]
-    )
+    if not isinstance(scheme, QuantScheme):
+        return {"F32": FP32, "F16": FP16, "BF16": BF16}[scheme]
+    return (Fp8 if scheme.is_fp8 else GridFormat if scheme.grid else GroupedFormat)(scheme)

@@ -116,3 +116,9 @@ class Bf16Pairs(Bf16):
     def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         for step in range(self.steps):
             yield stored["codes"][panel, group * self.steps + step, :]
+
+
+def bf16_pairs(floats: Iterator[Value]) -> Iterator[Value]:
+    """Joins each two vectors of `f32`, whose values `bf16` must hold exactly, into one step of pairs."""
+    for even, odd in zip(floats, floats, strict=True):
+        yield ((even.view(u32) >> 16) | (odd.view(u32) & 0xFFFF0000)).view(bf16)

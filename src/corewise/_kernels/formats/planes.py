@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from corewise._runtime.jit import CACHE_LINE, Array, Value, i32, u8, u16, zeros
 
-_PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+_PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 _STEPS = 8
 
 

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from corewise._checkpoints import GroupFactor, QuantScheme
 from corewise._kernels.formats.base import PANEL, MatrixArrays, WeightFormat, rows_of
-from corewise._kernels.formats.floats import FloatFormat
-from corewise._kernels.formats.grouped import GroupedFormat, power_of_two
+from corewise._kernels.formats.floats import FloatFormat, bf16_pairs
+from corewise._kernels.formats.grouped import GroupedFormat
 from corewise._kernels.formats.int8 import TINY, interleave
+from corewise._kernels.formats.scheme import power_of_two, widen_e4m3
 from corewise._runtime.jit import (
     Array,
     Index,
@@ -25,7 +26,6 @@ from corewise._runtime.jit import (
     Value,
     bf16,
     clamp,
-    f16,
     f32,
     i8,
     i16,
@@ -37,9 +37,7 @@ from corewise._runtime.jit import (
     scratch,
     select,
     u8,
-    u32,
     var,
-    widen,
     zeros,
 )
 from corewise._runtime.memory import ArraySpec
@@ -180,11 +178,7 @@ class MxInt8(RoundToNearestFormat):
 
 
 class MxFp8(FloatFormat):
-    """E4M3 elements, which no byte can hold as integers, so they multiply as floats.
-
-    Each row has two inputs side by side. An element's bits, with a zero put after the sign, are the `f16` of
-    a 256th of its value. That holds for subnormals too, and CPUs widen those at full speed.
-    """
+    """E4M3 elements, laid out and multiplied as in `Fp8`."""
 
     name = "mxfp8"
     group = 16
@@ -231,11 +225,9 @@ class MxFp8Pairs(MxFp8):
     input_type = bf16
 
     def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
-        floats = super().unpack(stored, panel, group)
-        for even, odd in zip(floats, floats, strict=True):
-            yield ((even.view(u32) >> 16) | (odd.view(u32) & 0xFFFF0000)).view(bf16)
+        return bf16_pairs(super().unpack(stored, panel, group))
 
 
 def _decode_high_byte(words: Value, exponents: Value) -> Value:
     """The E4M3 at the top of each `i16`, scaled. 256 times the scale of finite weights is a normal `f32`."""
-    return widen(((words >> 1) & 0xBF80).view(f16)) * ((exponents.to(i32) + 8) << 23).view(f32)
+    return widen_e4m3(words) * ((exponents.to(i32) + 8) << 23).view(f32)

@@ -4,22 +4,19 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
-from corewise._checkpoints import GroupFactor, QuantScheme, SavedCheckpoint
-from corewise._checkpoints.gguf.blocks import SCHEMES
 from corewise._checkpoints.packed import Quantization, declared_quantization
 from corewise._engine.config import EngineConfig
 from corewise._engine.memory import MemoryRequirements
 from corewise._engine.pages import PagingSpec
-from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, PAGE_TOKENS, KVFormat
-from corewise._kernels.formats import BF16, FP32, INT8, MXFP8, PANEL, WeightFormat, lossless_format
+from corewise._kernels.formats import BF16, FP32, INT8, PANEL, WeightFormat, lossless_format
 from corewise._measure.plan.schedule import Floats, StepTrace
 from corewise._measure.plan.shapes import ModelShape
 from corewise._models.convert import WeightLoader
 from corewise._models.convert.conversion import working_bytes
-from corewise._models.convert.mixed_precision import NATIVE, choose_quant_specs
+from corewise._models.convert.mixed_precision import NATIVE, already_quantized, choose_quant_specs
 from corewise._models.graph import (
     CacheLayout,
     Graph,
@@ -32,7 +29,7 @@ from corewise._models.graph import (
 from corewise._models.graph.sharding import all_reduce_widths, split_heads, staging_bytes, table_bytes
 from corewise._models.graph.views import Weight
 from corewise._models.graph.weights import stack_bytes
-from corewise._runtime.jit import f32, i8
+from corewise._runtime.jit import ISAS, bf16, f32, i8
 from corewise._runtime.memory import packed_size
 
 _SETUP_KEYS = 100
@@ -165,44 +162,39 @@ def _matmuls(graph: Graph, specs: QuantSpecs) -> Iterator[tuple[_MatmulKind, int
 
 def _arithmetic(format: WeightFormat) -> str:
     if format.input_type != i8:
-        return "bf16" if format in (BF16, MXFP8) else "fp32"  # both have a form for BF16 instructions
+        return "bf16" if format.on(ISAS["amx"]).input_type == bf16 else "fp32"
     return "grouped" if not format.is_rotated else "int8" if format is INT8 else "int4"
 
 
 def _planned_specs(shape: ModelShape, weights: str) -> tuple[str, QuantSpecs, int]:
     """The format's name, quant specs and conversion memory that a `WeightLoader` would give.
 
-    A quantization that the config declares is taken on trust, so that no weights are downloaded.
+    Where only the weights' values could tell, the config is taken on trust, so that nothing is downloaded.
     """
     graph, checkpoint = shape.graph, shape.checkpoint
-    quantization = None if isinstance(checkpoint, SavedCheckpoint) else declared_quantization(shape.config)
-    if checkpoint and not quantization:
+    quantization = checkpoint.quantization if checkpoint else declared_quantization(shape.config)
+    may_repeat_head = any(weight.copies for weight in graph.weights)  # a loader would compare the copies
+    if checkpoint and (not quantization or (quantization.is_sized_by_headers and not may_repeat_head)):
         loader = WeightLoader(checkpoint, graph, weights)
         return loader.name, loader.quant_specs, loader.working_bytes
-    if quantization and weights != "auto":
-        raise CorewiseError(
-            f"{shape.name} is already quantized ({quantization.method}), so it cannot run as {weights}. "
-            "Leave weights at auto, or use the unquantized model."
-        )
-    name, specs = (
-        (NATIVE, _declared(quantization, shape)) if quantization else choose_quant_specs(weights, graph, None)
-    )
+    if quantization and weights == "auto":
+        name, specs = NATIVE, _declared(quantization, shape)
+    elif quantization and not quantization.is_fp8:
+        raise already_quantized(shape.name, quantization.method, weights)
+    else:
+        name, specs = choose_quant_specs(weights, graph, None)
     return name, specs, working_bytes(graph, specs, keeps_formats=name == NATIVE)
 
 
 def _declared(quantization: Quantization, shape: ModelShape) -> QuantSpecs:
-    """MXFP4 covers the experts, and GPTQ and AWQ every layer. The rest stays in floats."""
+    """The layers are quantized. The rest stays in floats."""
     floats = FP32 if shape.config.get("dtype", shape.config.get("torch_dtype")) == "float32" else BF16
     experts = {matrix for op in shape.graph.moes for matrix in (*op.ups, *op.downs)}
 
     def spec(matrix: Matrix, _: Weight) -> QuantSpec:
         if matrix.role != "layer":
             return QuantSpec(FP32 if matrix.role == "exact" else floats)
-        if quantization.method == "mxfp4":
-            return QuantSpec(lossless_format(SCHEMES["MXFP4"]) if matrix in experts else floats)
-        span = matrix.width if quantization.group_size == -1 else quantization.group_size
-        bits, scale = cast("Literal[2, 3, 4, 8]", quantization.bits), GroupFactor("scales", "f16", span)
-        offset = () if quantization.is_symmetric else (scale, GroupFactor("zeros", "i8", span))
-        return QuantSpec(lossless_format(QuantScheme(f"{quantization.method}{bits}", bits, (scale,), offset)))
+        scheme = quantization.likely_scheme(matrix.width, is_expert=matrix in experts)
+        return QuantSpec(lossless_format(scheme) if scheme else floats)
 
     return spec

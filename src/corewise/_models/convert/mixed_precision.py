@@ -1,9 +1,6 @@
 """Mixed precision: the format of each matrix, by recipe, as its checkpoint has it, or within a budget.
 
-The `int4` recipe follows the pattern that measured sensitivities show: the MLPs nearest either end matter
-most, their down matrix more than gate and up, and the last MLP most of all.
-
-A budget measures the sensitivities, by one backward pass. Small errors add up: KL ≈ Σ sensitivity × relative
+A budget measures sensitivities, by one backward pass. Small errors add up: KL ≈ Σ sensitivity × relative
 squared error. By the Fisher information, an error `e` in a product costs ½ (g·e)², where `g` is the product's
 gradient under a token drawn from the model itself.
 """
@@ -35,17 +32,13 @@ from corewise._kernels.formats import (
 )
 from corewise._models.convert.calibration import batches, token_count
 from corewise._models.convert.calibration_data import Sequences
+from corewise._models.convert.fifth_bit import five_bit_matrices
 from corewise._models.convert.packing import channel_scales, check_activations
 from corewise._models.graph import Graph, Matrix, NumpyReference, QuantSpec, QuantSpecs
-from corewise._models.graph.ops import Stack
 from corewise._models.graph.ops.base import Floats
 from corewise._models.graph.reference import NumpyBackprop
 from corewise._models.graph.views import Read, Weight
 from corewise._runtime.memory import packed_size
-
-_UP_PENALTY = 0.25
-"""Gate and up have the priority of a down matrix that is this fraction of the model's depth further in."""
-_ATTENTION_PENALTY = 1.0
 
 NATIVE = "auto"
 """The recipe's name where every tensor keeps its checkpoint's format."""
@@ -70,11 +63,9 @@ def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tupl
         return _recipe("int4" if name == "auto" else name, graph)
     if name != "auto":
         schemes = [tensors.storage(weight.name).scheme for weight in graph.weights]
-        if names := sorted({scheme.name for scheme in schemes if isinstance(scheme, QuantScheme)}):
-            raise CorewiseError(
-                f"{tensors.model} is already quantized ({', '.join(names)}), so it cannot run as {name}. "
-                "Leave weights at auto, or use the unquantized model."
-            )
+        # FP8 is often the only form that a model is published in, and loses little beside any recipe.
+        if names := {each.name for each in schemes if isinstance(each, QuantScheme) and not each.is_fp8}:
+            raise already_quantized(tensors.model, ", ".join(sorted(names)), name)
         return _recipe(name, graph)
 
     tables = {table.parts[0].weight for table in graph.tables}
@@ -88,43 +79,20 @@ def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tupl
     return NATIVE, native_spec
 
 
+def already_quantized(model: str, quantization: str, weights: str) -> CorewiseError:
+    return CorewiseError(
+        f"{model} is already quantized ({quantization}), so it cannot run as {weights}. "
+        "Leave weights at auto, or use the unquantized model."
+    )
+
+
 def _recipe(name: str, graph: Graph) -> tuple[str, QuantSpecs]:
     recipe = WEIGHTS[name]
     by_role = {"layer": recipe.layers, "vocabulary": recipe.vocabulary, "exact": FP32}
     five_bit: set[Matrix] = set()
     if recipe.layers is INT4:
-        five_bit = _five_bit_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
+        five_bit = five_bit_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
     return name, lambda matrix, _: QuantSpec(INT5 if matrix in five_bit else by_role[matrix.role])
-
-
-def _five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
-    """The matrices of highest priority that together have at most `weights` parameters."""
-    chosen: set[Matrix] = set()
-    priorities = dict(reversed(_priorities(graph).items()))  # the later layer wins a tie
-    for stack in sorted(priorities, key=priorities.__getitem__):
-        if (size := len(stack) * math.prod(stack[0].padded_shape)) <= weights:
-            chosen |= set(stack)
-            weights -= size
-    return chosen
-
-
-def _priorities(graph: Graph) -> dict[Stack, float]:
-    """The lower, the more sensitive."""
-    last = len(graph.attentions) - 1
-    of_attention = {tensor for op in graph.attentions for tensor in (op.qkv, op.output)}
-    attentions, expert_ups = set(graph.attentions), {op.ups for op in graph.moes}
-    priorities: dict[Stack, float] = {}
-    layer = -1
-    for op in graph.fused_ops:
-        layer += op in attentions
-        depth = max(0, min(layer, last - layer)) / (last + 1)
-        for stack in (stack for stack in op.matmuls if stack[0].role == "layer"):
-            if of_attention & {op.inputs[0], op.output}:
-                priorities[stack] = depth + _ATTENTION_PENALTY
-            else:
-                is_first = stack in expert_ups if op in graph.moes else stack[0].outputs >= stack[0].width
-                priorities[stack] = depth + _UP_PENALTY * (is_first and layer < last)
-    return priorities
 
 
 class _Unit(NamedTuple):
@@ -132,6 +100,8 @@ class _Unit(NamedTuple):
 
     weights: tuple[Weight, ...]
     shape: tuple[int, int]
+    is_draft: bool
+    """Whether it only proposes tokens, so that no logit depends on it."""
 
     def size(self, format: WeightFormat) -> int:
         return packed_size(format.layout(self.shape[0] // PANEL, self.shape[1]))
@@ -173,6 +143,7 @@ class BitAllocator:
                 unit.size(new) - unit.size(old),
             )
             for unit, total in units.items()
+            if not unit.is_draft
             for old, new in pairwise(_RELATIVE_ERRORS)
         )
         self._upgrades = sorted(upgrades, key=lambda each: -each.gain / each.cost)
@@ -190,12 +161,12 @@ class BitAllocator:
 
 def _units(graph: Graph) -> Iterator[_Unit]:
     """Q, K and V stay together. Apart, they would cost each layer further kernels and barriers."""
+    for_logits = {stack for op in graph.fused_ops for stack in op.stacks}
     for stack in graph.stacks:
         if stack[0].role != "exact":
             rows, width = stack[0].padded_shape
-            yield _Unit(
-                tuple(part.weight for each in stack for part in each.parts), (len(stack) * rows, width)
-            )
+            weights = tuple(part.weight for each in stack for part in each.parts)
+            yield _Unit(weights, (len(stack) * rows, width), is_draft=stack not in for_logits)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """From a checkpoint's tensors to one packed matrix: channel scales, rotation and error feedback."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._checkpoints import QuantizedTensor
+from corewise._checkpoints import QuantizedTensor, QuantScheme
 from corewise._errors import CorewiseError
 from corewise._kernels.formats import (
     FP32,
     PANEL,
     TINY,
     ErrorFeedback,
-    GroupedFormat,
+    SchemeFormat,
     TwoLevelFormat,
     plan_feedback,
 )
@@ -82,12 +82,26 @@ def read_rows(out: PackedStack, read: Read) -> Values:
         raise CorewiseError(
             f"{_names(matrix)} is quantized across its outputs, not its inputs. Use the unquantized model."
         )
+    scheme = quantized[0].scheme
     factors = {
-        name: _fused_rows(matrix, [part.factors[name] for part in quantized], (rows, array.shape[1]))
-        for name, array in quantized[0].factors.items()
+        name: _fused_rows(
+            matrix, [part.factors[name] for part in quantized], (rows, -(-width // factor.span))
+        )
+        for name, factor in scheme.arrays.items()
     }
-    codes = _fused_rows(matrix, [part.codes for part in quantized], (rows, round_up(width, CACHE_LINE)))
+    row_bytes = round_up(width // scheme.weights_per_code, CACHE_LINE)
+    codes = _fused_rows(matrix, [part.codes for part in quantized], (rows, row_bytes))
+    _check_codes(codes, factors, scheme, _names(matrix))
     return replace(quantized[0], codes=codes, factors=factors)
+
+
+def _check_codes(
+    codes: NDArray[np.uint8], factors: Mapping[str, NDArray[Any]], scheme: QuantScheme, name: str
+) -> None:
+    for factor in (*scheme.scale, *scheme.offset):
+        check_finite(factor.values(factors[factor.array]), name)
+    if scheme.is_fp8:  # its two NaNs are the largest byte, signed and unsigned
+        check_finite(scheme.levels[[codes.view(np.int8).max(), codes.max()]], name)
 
 
 def pack_matrix(
@@ -122,10 +136,8 @@ def _pack_floats(out: PackedStack, rows: NDArray[Any], inputs: InputStatistics |
 
 
 def _pack_codes(out: PackedStack, rows: QuantizedTensor, team: Team) -> None:
-    assert isinstance(out.format, GroupedFormat)
+    assert isinstance(out.format, SchemeFormat)
     assert rows.scheme == out.format.scheme
-    for array in rows.factors.values():
-        check_finite(array, _names(out.stack[0]))
     out.format.pack_factors(out.arrays, rows.factors)
     words = rows.codes.view(np.float32)  # only moved, four codes at a time
     team.run(Program([kernels.pack.bind(team.isa, out.arrays, words, None, format=out.format)]))

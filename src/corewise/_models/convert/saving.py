@@ -17,6 +17,7 @@ import numpy as np
 
 from corewise._checkpoints import TOKENIZER_TENSOR, Checkpoint, SavedCheckpoint, TransformersCheckpoint
 from corewise._checkpoints.container import ContainerLayout, checksum, is_container
+from corewise._checkpoints.packed import CONFIG_KEYS
 from corewise._checks import quote
 from corewise._errors import CorewiseError
 from corewise._files import check_output, unwritable
@@ -91,12 +92,13 @@ def saved_size(
 
 
 def require_unquantized(checkpoint: Checkpoint) -> TransformersCheckpoint:
-    """Quantizing twice would add the two errors, and repacking would gain nothing."""
-    if isinstance(checkpoint, TransformersCheckpoint) and not checkpoint.keeps_formats:
+    """Quantizing twice would add the two errors, and repacking would gain nothing. FP8 is close enough."""
+    declared = checkpoint.quantization
+    if isinstance(checkpoint, TransformersCheckpoint) and (declared is None or declared.is_fp8):
         return checkpoint
     raise CorewiseError(
         f"{checkpoint.name} is a GGUF file or is already quantized, and corewise runs it as it is. "
-        "To make a file, name the original model in the transformers format."
+        "To make a file, name the original model in the transformers format, unquantized or in FP8."
     )
 
 
@@ -128,15 +130,28 @@ def _contents(
     """The metadata, and the tensors that are not weights."""
     vocabulary, text = saved_text(checkpoint.folder)
     generation = checkpoint.generation
+    suppressed = {"suppress_tokens": sorted(generation.suppress_tokens)} if generation.suppress_tokens else {}
     sections = {
         "origin": {**checkpoint.origin, **(origin or {}), "recipe": recipe},
-        "config": _without_private(checkpoint.config_json),
-        "generation_config": {"eos_token_id": sorted(generation.eos_token_ids), **generation.sampling},
+        "config": _without_private(_without_quantization(checkpoint.config_json)),
+        "generation_config": {
+            "eos_token_id": sorted(generation.eos_token_ids),
+            **generation.sampling,
+            **suppressed,
+        },
         "text": text | {"tokenizer_checksum": checksum(vocabulary)},
         **manifest(graph, quant_specs),
     }
     metadata = {name: json.dumps(section, separators=(",", ":")) for name, section in sections.items()}
     return metadata, {TOKENIZER_TENSOR: vocabulary}
+
+
+def _without_quantization(config: Mapping[str, Any]) -> Json:
+    """What an FP8 source declares is not true of the file."""
+    kept = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    if isinstance(text := kept.get("text_config"), dict):
+        kept["text_config"] = _without_quantization(text)
+    return kept
 
 
 def _without_private(value: Any, is_secret: bool = False) -> Any:
