@@ -5,10 +5,10 @@ import pytest
 from corewise import LLM
 from corewise._checkpoints.gguf.header import read_header
 from support.converter import convert
-from support.families import reference_logits, sample, stored, write_variant
+from support.families import mtp_logits, reference_logits, sample, stored, write_variant
 from support.models import kl_divergence
 from support.stored_logits import TOKENS
-from support.tiny import CONVERTED
+from support.tiny import CONVERTED, WITH_MTP
 
 pytestmark = pytest.mark.reference
 
@@ -30,5 +30,7 @@ def test_the_gguf_gives_the_same_logits(converted, case):
     assert files[case].exists(), "\n".join(line for line in log.splitlines() if not line.startswith("INFO"))
     assert read_header([files[case]]).metadata["general.architecture"] == architecture
     assert abs(sample(reference_logits(files[case])) - stored(name)).max() < 2e-4
+    if name in WITH_MTP and "--no-mtp" not in case:
+        assert abs(sample(mtp_logits(files[case], TOKENS)) - stored(f"{name}.mtp")).max() < 2e-4
     with LLM(files[case], weights="fp32", kv="fp32", max_context=len(TOKENS)) as llm:
         assert kl_divergence(stored(name), sample(llm.logits(TOKENS))) < 1e-6

@@ -67,7 +67,8 @@ def test_snapshots_take_at_most_half_of_the_pool_and_the_oldest_goes_first():
 def test_a_chat_of_2000_tokens_whose_template_drops_earlier_reasoning(tmp_path):
     folder = write_variant(tmp_path, "qwen3_5_text-odd", max_position_embeddings=4096)
     (folder / "chat_template.jinja").write_text(
-        "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+        "{% for message in messages %}"
+        "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n(thinking){% endif %}"
     )
     roles = ["user", "assistant"] * 6 + ["user"]

@@ -51,7 +51,7 @@ def test_nothing_after_a_stop_inside_an_accepted_run_counts(twin, llm):
 
 def test_a_draft_model_catches_up_one_chunk_per_step(tiny_model, monkeypatch):
     with LLM(tiny_model, draft=tiny_model, speculate=1, max_batch_tokens=100) as llm:
-        draft, chunks = engine_of(llm).core._draft, []
+        draft, chunks = engine_of(llm).core._draft.runner, []
         step = draft.step
         monkeypatch.setattr(draft, "step", lambda batch, draws: chunks.append(batch[0]) or step(batch, draws))
         output = llm.generate(random_tokens(350), max_tokens=7, ignore_eos=True)

@@ -156,6 +156,14 @@ def reference_logits(folder):
     )
 
 
+def mtp_logits(folder, tokens):
+    """Row `i` is what the MTP head predicts from token `i`, and from the model's hidden row before it."""
+    model = ModelSource.open(folder)
+    return NumpyReference(checked_tensors(model.checkpoint, model.graph).read, [tokens]).run(
+        model.graph.mtp.logits
+    )
+
+
 def sample(logits):
     """The part of the logits of `TOKENS` that is stored."""
     return logits[POSITIONS, :VOCAB_SIZE]

@@ -12,6 +12,7 @@ import numpy as np
 from support.families import STORED_FOLDER, VARIANTS, random_tensors, sample, write_checkpoint
 from support.layouts import CONTEXT, GATED_INNER, HEAD_DIM, HEADS, HIDDEN, KV_HEADS
 from support.stored_logits import TOKENS
+from support.tiny import WITH_MTP
 
 _GLM_NAMES = {
     "transformer.embedding.word_embeddings": "model.embed_tokens",
@@ -24,7 +25,7 @@ _GLM_NAMES = {
 }
 
 
-def oracle_logits(name):
+def oracle_logits(name, *, of_mtp=False):
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -46,7 +47,27 @@ def oracle_logits(name):
         assert not [
             key for key in report["missing_keys"] if not re.search("vis(ion|ual)|audio|projector", key)
         ]
-        return model(torch.tensor([TOKENS]), **inputs).logits[0].numpy()
+        logits = _mtp_logits(model) if of_mtp else model(torch.tensor([TOKENS]), **inputs).logits
+        return logits[0].numpy()
+
+
+def _mtp_logits(model):
+    """transformers' own MTP layer, which most of its configs do not yet know how to ask for."""
+    import torch
+    from transformers.modeling_layers import MtpModel
+
+    config, tokens = model.config.get_text_config(), torch.tensor([TOKENS])
+    hidden = model.get_decoder()(tokens).last_hidden_state
+    config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = (
+        1,
+        ["full_attention"],
+        ["sparse"],
+    )
+    model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", rf"layers\.{config.num_hidden_layers}\."]
+    head, previous = MtpModel.from_pretrained(model), torch.nn.functional.pad(hidden[:, :-1], (0, 0, 1, 0))
+    return model.lm_head(
+        head.forward_layer(0, previous, torch.arange(len(TOKENS))[None], None, input_ids=tokens)
+    )
 
 
 def _split_qkv(tensors, fused, split):
@@ -92,3 +113,5 @@ def _alibi_inputs():
 if __name__ == "__main__":
     for name in sys.argv[1:] or VARIANTS:
         np.save(STORED_FOLDER / f"{name}.npy", sample(oracle_logits(name)))
+        if name in WITH_MTP:
+            np.save(STORED_FOLDER / f"{name}.mtp.npy", sample(oracle_logits(name, of_mtp=True)))

@@ -83,7 +83,7 @@ class Simulation:
         assert not tree._children
         assert not tree._boundaries
         if isinstance(pool, StatePool):
-            assert not (pool._running or pool._snapshots or pool._by_age or pool._by_page)
+            assert not any([pool._running, pool._snapshots, pool._by_age, pool._by_page])
             assert sorted(pool._log_slots) == list(range(8))
 
     def _compute(self, chunks, hashes, seeds):

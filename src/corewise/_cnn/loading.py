@@ -15,6 +15,7 @@ from filelock import FileLock
 from corewise import _checks as check
 from corewise._cache import unwritable_cache, vision_folder
 from corewise._checkpoints.hub import Snapshot, is_repo_id
+from corewise._checkpoints.links import parse_link
 from corewise._checkpoints.source import LocalFolder
 from corewise._checkpoints.tensors import changed
 from corewise._cnn import onnx_files
@@ -104,6 +105,9 @@ def _is_same_file(path: Path, other: Name) -> bool:
 def _locate(name: str, revision: str | None, *, may_be_hub_id: bool) -> Path:
     path = user_path("The model", name)
     is_local = os.path.lexists(path) or path.suffix.lower() == ".onnx"
+    link = parse_link(name) if may_be_hub_id and not is_local else None
+    if link and not (link.folder or link.file or link.choice):
+        name, revision = link.repo_id, link.revision_with(revision)
     if may_be_hub_id and not is_local and is_repo_id(name):
         path = _cached_export(name, snapshot := Snapshot(name, revision))
         snapshot.adopt()

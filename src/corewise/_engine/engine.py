@@ -11,13 +11,14 @@ from itertools import islice
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple, TypeVar
 
+from corewise._engine.drafting import DraftModel
 from corewise._engine.pages import PagePool
 from corewise._engine.profile import Profile
 from corewise._engine.request import Request
 from corewise._engine.runner import ModelRunner
 from corewise._engine.sampling import SampleRequest
 from corewise._engine.scheduler import BatchLimits, DecodeCostModel, PrefillChunker, Scheduler
-from corewise._engine.speculation import DraftModel, Speculator
+from corewise._engine.speculation import Speculator
 from corewise._errors import CorewiseError, EngineError
 from corewise._models.graph import SequenceChunk
 
@@ -49,7 +50,7 @@ class EngineCore:
     def __init__(
         self,
         runner: ModelRunner,
-        draft: ModelRunner | None = None,
+        draft: DraftModel | None = None,
         *,
         limits: BatchLimits,
         speculate: str | int,
@@ -61,9 +62,8 @@ class EngineCore:
         self._chunker = PrefillChunker(self._cost, runner.attention_breakeven_len, runner.paging.windows)
         self._speculator = None
         if speculate != "off":
-            draft_model = DraftModel(draft, runner.vocab_size) if draft else None
             self._speculator = Speculator(
-                speculate if isinstance(speculate, int) else None, self._cost, draft_model
+                speculate if isinstance(speculate, int) else None, self._cost, draft
             )
 
     def cancel(self, request: Request) -> None:
@@ -87,10 +87,14 @@ class EngineCore:
             self._chunker.observe([(chunk.position, len(chunk.tokens)) for chunk in chunks], model_s)
         else:
             self._cost.observe(sum(len(chunk.tokens) for chunk in chunks), model_s)
-        for entry in entries:
-            tokens = [next(drawn) for _ in entry.draws]
-            with self._isolating_errors(entry.request):
+        row = 0
+        for entry, chunk in zip(entries, chunks, strict=True):
+            request, tokens = entry.request, [next(drawn) for _ in entry.draws]
+            with self._isolating_errors(request):
                 self._commit(entry, tokens)
+            if self._draft and not request.closed and request.remaining > 1:
+                self._draft.follow(request, row, request.num_computed_tokens - chunk.position)
+            row += len(chunk.tokens)
         if profile and self.runner.times:
             spent = {"step_s": perf_counter() - began, "draft_s": self._draft_s() - draft_began}
             profile._record(
@@ -98,7 +102,7 @@ class EngineCore:
             )
 
     def _draft_s(self) -> float:
-        return self._draft.native_s if self._draft else 0.0
+        return self._draft.runner.native_s if self._draft else 0.0
 
     def _entries(self, scheduled: list[tuple[Request, int]]) -> list[_StepEntry]:
         proposals = self._propose(scheduled)

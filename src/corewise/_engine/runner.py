@@ -83,6 +83,7 @@ class LocalRunner(ModelRunner):
         )
         self._program = Program([*self._model.calls, self._sampler.call])
         self.logits, self.routings = self._model.logits[:, : graph.vocab_size], self._model.routings
+        self.hidden_input, self.hidden_output = self._model.hidden_input, self._model.hidden_output
         self.post_step_hooks: list[Callable[[], None]] = []
         """Called after each step."""
         super().__init__(graph, kv.layout, kv.pages, capacity, [*self._model.work, KernelWork("sampling")])

@@ -6,6 +6,7 @@ A module has
     MISTAKES   (name, changes to config.json) that the stored logits must expose
     CONVERTED  (name, GGUF architecture, *flags) for llama.cpp's converter
     ONE_RANK   the names of those that ranks cannot split
+    WITH_MTP   the names of those that have a head for multi-token prediction, if any have
 """
 
 import pkgutil
@@ -17,4 +18,5 @@ VARIANTS = {name: config for module in _MODULES for name, config in module.VARIA
 LAYOUTS = {name: layout for module in _MODULES for name, layout in module.LAYOUTS.items()}
 MISTAKES = [mistake for module in _MODULES for mistake in module.MISTAKES]
 ONE_RANK = [name for module in _MODULES for name in module.ONE_RANK]
+WITH_MTP = [name for module in _MODULES for name in getattr(module, "WITH_MTP", [])]
 CONVERTED = [case for module in _MODULES for case in module.CONVERTED]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from corewise._engine.api.loading import ModelSource, StartedEngine, plan_budget
 from corewise._engine.config import EngineConfig
+from corewise._engine.drafting import DraftModel
 from corewise._engine.engine import Engine, EngineCore
 from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements
@@ -54,11 +55,12 @@ def start_on_ranks(models: list[ModelSource], config: EngineConfig, machine: Mac
                 works[index],
                 driver,
                 index,
-                model.missing_ids,
+                model.banned_ids,
             )
             for index, model in enumerate(models)
         ]
-        core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)
+        draft = DraftModel(runners[1], runners[0].vocab_size) if runners[1:] else None
+        core = EngineCore(runners[0], draft, limits=config.limits, speculate=config.speculate)
         engine = Engine(core, config.batch_window_ms / 1000, resources.pop_all())
     driver.watch(engine.fail)
     return StartedEngine(engine, [sum(each.weights for each in its) for its in needs], loaders[0].digest)

@@ -5,10 +5,12 @@ import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple, Self
 
 from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._engine.config import EngineConfig
+from corewise._engine.drafting import DraftModel, MtpDraft
 from corewise._engine.engine import Engine, EngineCore
 from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements, plan_memory, require_memory
@@ -31,20 +33,23 @@ class ModelSource:
 
     checkpoint: Checkpoint
     graph: Graph
+    is_mtp: bool = False
+    """Whether `graph` is the checkpoint's MTP head, whose weights are loaded with its model's."""
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> Self:
         checkpoint = open_checkpoint(name, revision, families=FAMILIES)
-        return cls(checkpoint, record(checkpoint.config))
+        return cls(checkpoint, record(checkpoint.config, checkpoint))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.checkpoint.text)
 
     @property
-    def missing_ids(self) -> list[int]:
-        """The rows of the head, mostly padding, for which the tokenizer has no token."""
-        return self.tokenizer.missing_ids(self.graph.vocab_size)
+    def banned_ids(self) -> list[int]:
+        """Never sampled: the head's rows that have no token, mostly padding, and suppressed tokens."""
+        missing = self.tokenizer.missing_ids(self.graph.vocab_size)
+        return sorted({*missing, *self.checkpoint.generation.suppress_tokens})
 
     def loader(self, config: EngineConfig) -> WeightLoader:
         return WeightLoader(self.checkpoint, self.graph, config.weights)
@@ -53,12 +58,13 @@ class ModelSource:
         return CacheLayout(self.graph, KV_FORMATS[config.kv])
 
     def memory_requirements(
-        self, loader: WeightLoader, config: EngineConfig, ranks: int = 1
+        self, loader: WeightLoader | None, config: EngineConfig, ranks: int = 1
     ) -> MemoryRequirements:
+        """Without a `loader`, its weights are counted elsewhere."""
         buffers, layout = buffer_bytes(self.graph, config.limits.max_tokens, ranks), self.cache_layout(config)
         return MemoryRequirements(
-            weights=loader.weight_bytes,
-            buffers=max(buffers, loader.working_bytes),
+            weights=loader.weight_bytes if loader else 0,
+            buffers=max(buffers, loader.working_bytes if loader else 0),
             page=layout.page_bytes,
             paging=PagingSpec.of(layout, config.limits.max_tokens),
         )
@@ -77,7 +83,7 @@ class StartedEngine(NamedTuple):
 
 
 def with_draft(target: ModelSource, config: EngineConfig) -> list[ModelSource]:
-    """The target, and the draft model if it will be used."""
+    """The target, and then what drafts for it, if anything: the draft model, or else its own MTP head."""
     name, model_context = target.checkpoint.name, target.checkpoint.config.max_positions
     draft = None if config.draft is None else ModelSource.open(config.draft)
     if config.max_context and config.max_context > model_context:
@@ -89,7 +95,14 @@ def with_draft(target: ModelSource, config: EngineConfig) -> list[ModelSource]:
             f"{draft.checkpoint.name} cannot draft for {name}, because their tokenizers differ. "
             "Choose a smaller model of the same series."
         )
-    return [target, draft] if draft and config.speculate != "off" else [target]
+    if config.speculate == "off":
+        return [target]
+    if not draft and target.graph.mtp and not config.layout:
+        return [
+            replace(target, graph=target.graph.feeding_mtp()),
+            replace(target, graph=target.graph.mtp, is_mtp=True),
+        ]
+    return [target, draft] if draft else [target]
 
 
 def plan_budget(
@@ -114,7 +127,7 @@ def within_memory(config: EngineConfig, memory_bytes: int, who: str) -> EngineCo
     `who` is named in the message if it is too little.
     """
     target = ModelSource.open(config.model, config.revision)
-    needs = [each.memory_requirements(each.loader(config), config) for each in with_draft(target, config)]
+    _, needs = _loaders_and_needs(with_draft(target, config), config)
     name, context = f"{who} of {target.checkpoint.name}", target.checkpoint.config.max_positions
     budget = plan_budget(name, context, needs, memory_bytes, config)
     kv_bytes = sum(each.page * budget.pages_of(each, needs[0]) for each in needs)
@@ -126,8 +139,7 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
     isa, checkpoint = trusted_isa(), models[0].checkpoint
     placement = place(detect_topology(), cores=config.cores, numa=config.numa, threads=config.threads)
     _refuse_if_too_large(models[0], config, placement.topology.memory_bytes)
-    loaders = [model.loader(config) for model in models]
-    needs = [model.memory_requirements(loader, config) for model, loader in zip(models, loaders, strict=True)]
+    loaders, needs = _loaders_and_needs(models, config)
 
     with placement.applied(), ExitStack() as resources:  # the threads that start here inherit the placement
         with machine.memory.planning:
@@ -136,24 +148,51 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
             promised = sum(each.weights + each.buffers for each in needs) + (config.kv_bytes or 0)
             reservation = resources.enter_context(machine.memory.reserving(promised))
         team = resources.enter_context(machine.team(isa, placement, config.threads))
-        residents = []
-        for model, loader, its_needs in zip(models, loaders, needs, strict=True):
-            weights = loader.load(model.tokenizer, team)
+        residents: list[ResidentModel] = []
+        for model, loader, its_needs in zip_longest(models, loaders, needs):
+            weights = loader.load(model.tokenizer, team) if loader else residents[0].weights
             kv = KVCache(model.cache_layout(config), budget.pages_of(its_needs, needs[0]))
             runner = LocalRunner(
-                model.graph, weights, kv, model.capacity(budget, config), team, model.missing_ids
+                model.graph,
+                weights,
+                kv,
+                model.capacity(budget, config),
+                team,
+                (model if loader else models[0]).banned_ids,
             )
             residents.append(ResidentModel(model.graph, weights, kv, runner))
-        place_in_tiers(placement, residents)
+        place_in_tiers(placement, residents[: len(loaders)])
         runners = [each.runner for each in residents]
         # A KV cache of the default size is only a ceiling, so it is promised nothing.
         pools = [
             (runner.pool, each.page) for runner, each in zip(runners, needs, strict=True) if config.kv_bytes
         ]
         reservation.untouched_bytes = lambda: sum(pool.untouched * page_bytes for pool, page_bytes in pools)
-        core = EngineCore(*runners, limits=config.limits, speculate=config.speculate)
+        core = EngineCore(
+            runners[0], _draft_model(models, runners), limits=config.limits, speculate=config.speculate
+        )
         engine = Engine(core, config.batch_window_ms / 1000, resources.pop_all())
     return StartedEngine(engine, [sum(each.weights for each in needs)], loaders[0].digest)
+
+
+def _loaders_and_needs(
+    models: list[ModelSource], config: EngineConfig
+) -> tuple[list[WeightLoader], list[MemoryRequirements]]:
+    """An MTP head has no loader."""
+    loaders = [model.loader(config) for model in models if not model.is_mtp]
+    return loaders, [
+        model.memory_requirements(loader, config) for model, loader in zip_longest(models, loaders)
+    ]
+
+
+def _draft_model(models: list[ModelSource], runners: list[LocalRunner]) -> DraftModel | None:
+    if len(models) == 1:
+        return None
+    return (
+        MtpDraft(runners[1], runners[0])
+        if models[1].is_mtp
+        else DraftModel(runners[1], runners[0].vocab_size)
+    )
 
 
 def _refuse_if_too_large(model: ModelSource, config: EngineConfig, memory_bytes: int) -> None:

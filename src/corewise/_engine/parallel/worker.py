@@ -97,7 +97,7 @@ class Rank(ExitStack):
 
     def _load_shard(self, spec: ModelSpec, weights: str, kv: str, shares: list[float]) -> str:
         checkpoint = open_checkpoint(spec.name, spec.revision, families=FAMILIES)
-        graph = record(checkpoint.config)
+        graph = record(checkpoint.config, checkpoint)
         loader = WeightLoader(checkpoint, graph, weights)
         shard = Shard(graph, loader.quant_specs, shares, self._world.rank)
         own = ShardWeights(shard, loader.view(Tokenizer.load(checkpoint.text), self._team))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from corewise._checkpoints import Checkpoint, PretrainedConfig
+from corewise._checkpoints.links import parse_link
 from corewise._checks import ConfigReader
 from corewise._engine.api.loading import ModelSource
 from corewise._errors import CorewiseError
@@ -71,7 +72,7 @@ def open_shape(model: str, revision: str | None = None) -> ModelShape:
     exists = os.path.exists(path)  # noqa: PTH110
     if not exists and model.lower() in MODEL_PRESETS:
         fields = ConfigReader(MODEL_PRESETS[model.lower()], model)
-    elif path.suffix.lower() == ".json" and not os.path.isdir(path):  # noqa: PTH112
+    elif path.suffix.lower() == ".json" and not os.path.isdir(path) and (exists or not parse_link(model)):  # noqa: PTH112
         fields = ConfigReader(read_json(path), model)
     elif is_file(path / "config.json") and _has_only_small_files(path):
         fields = ConfigReader(read_json(path / "config.json"), str(path / "config.json"))

@@ -61,11 +61,12 @@ def summarize_inputs(
     from threadpoolctl import threadpool_limits
 
     observer, head = _Observer(feedback_weights(graph)), graph.head_node
+    outputs = [each.head_node.x for each in graph.with_mtp]
     for batch in batches(sequences, _BATCH_TOKENS):
         share = token_count(batch) / token_count(sequences)
         # Idle BLAS threads spin, and would take the team's cores.
         with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
-            for node, value in _TeamReference(read, batch, team, observer).walk(head.x):
+            for node, value in _TeamReference(read, batch, team, observer).walk(*outputs):
                 if node.inputs:  # a table is only looked up
                     advance(
                         share * sum(math.prod(weight.shape) for weight in node.weights if weight.shape[1:])

@@ -133,7 +133,8 @@ def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
     find = cache(lambda name: family.find(name, tensors))
     places, shapes = {}, {}
     copies: dict[str, str] = {}
-    counts = {part.weight: len(op.ups) for op in graph.moes for each in op.moe.experts for part in each}
+    moes = (op for each in graph.with_mtp for op in each.moes)
+    counts = {part.weight: len(op.ups) for op in moes for each in op.moe.experts for part in each}
     for weight in graph.weights:
         found = [stored for name in (weight.name, *weight.copies) if (stored := find(name))]
         place = Place(found[0]) if found else find_elsewhere(weight.name, find)

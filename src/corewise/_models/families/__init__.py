@@ -3,7 +3,7 @@
 import pkgutil
 from importlib import import_module
 
-from corewise._checkpoints import PretrainedConfig
+from corewise._checkpoints import Checkpoint, PretrainedConfig
 from corewise._models.families import (
     baichuan,
     bloom,
@@ -25,6 +25,8 @@ from corewise._models.families import (
     qwen3,
 )
 from corewise._models.graph import Graph
+from corewise._models.graph.ops import Norm, nodes_of
+from corewise._models.graph.ops.hidden import HiddenOutput
 
 FAMILIES = {
     "baichuan": baichuan.BAICHUAN,
@@ -57,5 +59,17 @@ for _module in pkgutil.iter_modules(__path__):
     FAMILIES |= getattr(import_module(f"{__name__}.{_module.name}"), "REGISTERED", {})
 
 
-def record(config: PretrainedConfig) -> Graph:
-    return Graph(FAMILIES[config.family].forward(config))
+def record(config: PretrainedConfig, checkpoint: Checkpoint | None = None) -> Graph:
+    """With its MTP head, if the checkpoint has one. Configs do not tell: fine-tunes often drop it."""
+    family = FAMILIES[config.family]
+    logits = family.forward(config)
+    if checkpoint and family.mtp:
+        head, stored = family.mtp(config, logits), checkpoint.tensor_names()
+        norms = (
+            node.by
+            for node in nodes_of(head.logits)
+            if isinstance(node, Norm) and node.serial > logits.serial
+        )
+        if all(family.find(weight.name, stored) for norm in norms for weight in norm.vectors):
+            return Graph(logits, mtp=Graph(head.logits, HiddenOutput(head.hidden, every_row=False)))
+    return Graph(logits)

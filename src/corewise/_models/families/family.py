@@ -7,6 +7,7 @@ from typing import Any
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._checks import ConfigReader
+from corewise._models.families.mtp import MtpHead
 from corewise._models.graph.ops import Tensor
 
 
@@ -24,6 +25,8 @@ class Family:
     """Pairs of a tensor name's prefix in `forward` and one that a checkpoint may use instead."""
     unused: str | None = None
     """A regex for stored tensors that the text model does not use, such as masks or a vision tower."""
+    mtp: Callable[[PretrainedConfig, Tensor], MtpHead] | None = None
+    """From the logits, records the MTP head that a checkpoint may have. `unused` must match its tensors."""
 
     def standardize(self, config: ConfigReader) -> ConfigReader:
         config = self.prepare(config)

@@ -1,11 +1,13 @@
 """Qwen3.5, 3.6 and 3.8: three layers of the gated delta rule to each of gated attention."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._kernels import StateHeads
-from corewise._models.families import blocks, llama, recurrent
+from corewise._models.families import blocks, experts, llama, mtp, recurrent
 from corewise._models.families.blocks import linear, linear_weights
 from corewise._models.families.decoder import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, DecoderConfig, DecoderLayer
 from corewise._models.families.family import Family, sizes, text_part
@@ -97,23 +99,52 @@ def delta_net(
     return linear(Activation(z, gate) * normed, out_proj)
 
 
-def stack(model: DecoderConfig, mlp: llama.Block, delta_net: llama.Block = delta_net) -> Tensor:
+def decoder_layer(x: Tensor, layer: DecoderLayer, mixer: llama.Block, mlp: llama.Block) -> Tensor:
+    x = x + mixer(norm(x, f"{layer}.input_layernorm", layer.model), layer)
+    return x + mlp(norm(x, f"{layer}.post_attention_layernorm", layer.model), layer)
+
+
+def forward(config: PretrainedConfig, mlp: llama.Block, delta_net: llama.Block = delta_net) -> Tensor:
+    model = read(config)
     embedding, head = blocks.embedding_and_head("model.embed_tokens", "lm_head", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("model.layers"):
-        mixer = delta_net if is_recurrent(layer) else attention
-        x = x + mixer(norm(x, f"{layer}.input_layernorm", model), layer)
-        x = x + mlp(norm(x, f"{layer}.post_attention_layernorm", model), layer)
+        x = decoder_layer(x, layer, delta_net if is_recurrent(layer) else attention, mlp)
     return Linear(norm(x, "model.norm", model), head)
 
 
-def dense(config: PretrainedConfig) -> Tensor:
-    return stack(read(config), llama.mlp)
+def mtp_head(config: PretrainedConfig, logits: Tensor, mlp: llama.Block) -> mtp.MtpHead:
+    model = read(config)
+    layer = replace(model.layers("")[-1], path="mtp.layers.0")
+    return mtp.head(
+        logits,
+        mtp.MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm").under("mtp"),
+        partial(norm_weights, width=model.hidden_size, model=model),
+        partial(decoder_layer, layer=layer, mixer=attention, mlp=mlp),
+    )
 
 
-def multimodal(text: Family) -> Family:
-    prefixes = (("model.", "model.language_model."), ("", "language_model."))
-    return replace(text, prepare=text_part, prefixes=prefixes)
+def moe(x: Tensor, layer: DecoderLayer) -> Tensor:
+    layer.model.config.require(
+        "norm_topk_prob", True, "routing weights that do not add up to 1 in this family"
+    )
+    return experts.qwen_shared(x, layer)
+
+
+def family(defaults: Mapping[str, Any], mlp: llama.Block, delta_net: llama.Block = delta_net) -> Family:
+    return Family(
+        partial(forward, mlp=mlp, delta_net=delta_net),
+        defaults,
+        {"num_local_experts": "num_experts"},
+        prefixes=(
+            ("model.", "model.language_model."),
+            ("model.", ""),
+            ("", "language_model."),
+            ("mtp.", "model.mtp."),
+        ),
+        unused=r"^(model\.)?(visual|mtp)\.",
+        mtp=partial(mtp_head, mlp=mlp),
+    )
 
 
 DEFAULTS = sizes(vocab=248_320, context=32_768, hidden=4096, layers=32, heads=16) | {
@@ -128,11 +159,23 @@ DEFAULTS = sizes(vocab=248_320, context=32_768, hidden=4096, layers=32, heads=16
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-QWEN3_5_TEXT = Family(
-    dense,
-    DEFAULTS,
-    prefixes=(("model.", "model.language_model."), ("model.", "")),
-    unused=r"^(model\.)?(visual|mtp)\.",
-)
-QWEN3_5 = multimodal(QWEN3_5_TEXT)
-REGISTERED = {"qwen3_5": QWEN3_5, "qwen3_5_text": QWEN3_5_TEXT}
+MOE_DEFAULTS = DEFAULTS | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "norm_topk_prob": True,
+}
+QWEN3_5_TEXT = family(DEFAULTS, llama.mlp)
+QWEN3_5 = replace(QWEN3_5_TEXT, prepare=text_part)
+QWEN3_5_MOE_TEXT = family(MOE_DEFAULTS, moe)
+QWEN3_5_MOE = replace(QWEN3_5_MOE_TEXT, prepare=text_part)
+REGISTERED = {
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen3_5_moe_text": QWEN3_5_MOE_TEXT,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_text": QWEN3_5_TEXT,
+}

@@ -24,6 +24,7 @@ from corewise._models.graph.ops.elementwise import (
     ResidualBranch,
     Unary,
 )
+from corewise._models.graph.ops.hidden import HiddenOutput, PreviousRow
 from corewise._models.graph.ops.linear import EmbeddingLookup, FusedLinear, Linear
 from corewise._models.graph.ops.moe import FusedMoE, MoE
 from corewise._models.graph.ops.recurrent import CausalConv, FusedConv, LinearAttention
@@ -33,13 +34,22 @@ from corewise._models.graph.views import Weight
 class Graph:
     """A model: the node of its logits, and the fused ops that compute it, in the order in which they run."""
 
-    def __init__(self, logits: Tensor) -> None:
-        uses = Counter(source for node in nodes_of(logits) for source in node.inputs)
+    mtp: "Graph | None" = None
+    """The model's head for multi-token prediction. Its weights count as the model's, and its ops do not."""
+
+    def __init__(self, logits: Tensor, *hidden: HiddenOutput, mtp: "Graph | None" = None) -> None:
+        uses = Counter(source for node in nodes_of(logits, *hidden) for source in node.inputs)
         if not (found := _linear_under(logits, uses)):
             raise CorewiseError("The model's logits do not come from a linear head, so it cannot be loaded.")
-        self.logits, self.head_node = logits, found[0]
+        self.logits, self.head_node, self.mtp = logits, found[0], mtp
         self.head = _with_role(_fused_linear(logits, [self.head_node], Epilogue(found[1])), "vocabulary")
-        self.fused_ops = [*map(self._tied, _fuse(self.head.x, uses)), self.head]
+        self.fused_ops = [*map(self._tied, _fuse([self.head.x, *hidden], uses)), self.head]
+
+    def feeding_mtp(self) -> "Graph":
+        """The same model, which also outputs the hidden rows that its MTP head reads."""
+        assert self.mtp
+        (reader,) = (op.output for op in self.mtp.fused_ops if isinstance(op.output, PreviousRow))
+        return Graph(self.logits, HiddenOutput(reader.source, every_row=True), mtp=self.mtp)
 
     def _tied(self, op: FusedOp) -> FusedOp:
         """A tied embedding is read from the head's matrix, so that it is stored once."""
@@ -51,14 +61,19 @@ class Graph:
     def vocab_size(self) -> int:
         return self.logits.width
 
+    @property
+    def with_mtp(self) -> list["Graph"]:
+        return [self, self.mtp] if self.mtp else [self]
+
     @cached_property
     def weights(self) -> list[Weight]:
-        return list(dict.fromkeys(weight for node in nodes_of(self.logits) for weight in node.weights))
+        nodes = nodes_of(*(graph.logits for graph in self.with_mtp))
+        return list(dict.fromkeys(weight for node in nodes for weight in node.weights))
 
     @cached_property
     def stacks(self) -> list[Stack]:
         """All packed weights, in order of their last use, so a tied embedding comes as the head."""
-        uses = [stack for op in self.fused_ops for stack in op.stacks]
+        uses = [stack for graph in self.with_mtp for op in graph.fused_ops for stack in op.stacks]
         return list(reversed(dict.fromkeys(reversed(uses))))
 
     @cached_property
@@ -73,7 +88,8 @@ class Graph:
     @cached_property
     def vectors(self) -> list[Weight]:
         """The weights that kernels read as plain floats."""
-        return list(dict.fromkeys(weight for op in self.fused_ops for weight in op.vectors))
+        ops = (op for graph in self.with_mtp for op in graph.fused_ops)
+        return list(dict.fromkeys(weight for op in ops for weight in op.vectors))
 
     @cached_property
     def attentions(self) -> list[PagedAttention]:
@@ -102,9 +118,9 @@ Pattern: TypeAlias = Callable[[Tensor, Uses], Sequence[FusedOp]]
 """Gives fused ops of which the last computes the node, or none if the node does not match."""
 
 
-def _fuse(output: Tensor, uses: Uses) -> list[FusedOp]:
+def _fuse(outputs: Sequence[Tensor], uses: Uses) -> list[FusedOp]:
     groups: dict[Tensor, Sequence[FusedOp]] = {}
-    pending = [output]
+    pending = list(outputs)
     while pending:
         if (node := pending.pop()) not in groups:
             group = groups[node] = _first_match(_PATTERNS, node, uses) or node.lower()

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from corewise import _kernels as kernels
 from corewise._checkpoints import Rope
 from corewise._kernels import BLOCK_ROWS, PackedInput
@@ -47,6 +49,10 @@ class LoweredGraph:
         self.split_kv_workspace = kernels.SplitKVWorkspace(**allocate(kernels.split_kv_layout(team.size)))
         self.routings: dict[FusedMoE, kernels.Routing[Buffer]] = {}
         """The experts that each MoE layer chose in the last step."""
+        self.hidden_input: Buffer = np.empty((0, 0), np.float32)
+        """`f32[token, width]`, if the graph has a `PreviousRow`. The caller fills it before each step."""
+        self.hidden_output = self.hidden_input
+        """The rows of the graph's `HiddenOutput`, if it has one."""
         self.calls: list[Call] = []
         self.work: list[KernelWork] = []
         self._rope_thresholds = graph.rope_thresholds
