@@ -95,9 +95,14 @@ def convert_command(model: str, out: Path) -> list[object]:
     download_source()
     checkpoint = ModelSource.open(model).checkpoint
     checkpoint.download()
+    is_random = checkpoint.folder.parent == HOME
     return [
         sys.executable,
-        SOURCE / "convert_hf_to_gguf.py",
+        *(
+            [Path(__file__).with_name("random_gguf.py"), SOURCE]
+            if is_random
+            else [SOURCE / "convert_hf_to_gguf.py"]
+        ),
         checkpoint.folder,
         "--outtype",
         "bf16",

@@ -25,7 +25,7 @@ from benchmarks.contenders import (
     flag_settings,
     weight_settings,
 )
-from benchmarks.random_model import LLAMA_8B, QWEN_MIXTURE
+from benchmarks.random_model import GEMMA4, LLAMA_8B, QWEN35_DENSE, QWEN35_MIXTURE, QWEN_MIXTURE
 from benchmarks.report import SMOL, spread
 from corewise._runtime.cpu import host_isas
 
@@ -60,6 +60,11 @@ CASES = {
     "mixture-prefill": Case(_PREFILL, ("prefill",), QWEN_MIXTURE),
     "mixture-decode": Case(Work(1, 64), ("decode",), QWEN_MIXTURE),
     **{
+        f"{name}-{rate}": Case(work, (rate,), model)
+        for name, model in (("qwen35", QWEN35_DENSE), ("qwen35-mixture", QWEN35_MIXTURE), ("gemma4", GEMMA4))
+        for rate, work in (("prefill", _PREFILL), ("decode", _DECODE))
+    },
+    **{
         f"{format.lower()}-{rate}": Case(work, (rate,), weights="auto", formats=[format], same_file=True)
         for format in ("Q4_0", "Q4_K_M")
         for rate, work in (("prefill", _PREFILL), ("decode", _DECODE))
@@ -85,7 +90,9 @@ class Race:
 def best_settings(candidates: list[Llama], ours: Corewise, case: Case) -> dict[str, Llama]:
     """For each rate: first the best weights under the usual flags, then the best flags for those."""
     work = case.work
-    prompt = 16 if work.sequences > 1 else 1024 if work.new else 64  # trials are kept short
+    # Trials are kept short, but experts need a whole prompt to see their usual number of tokens.
+    is_mixture = case.model in (QWEN_MIXTURE, QWEN35_MIXTURE)
+    prompt = 16 if work.sequences > 1 else 1024 if work.new or is_mixture else 128
     race = Race(ours, Work(min(work.prompt, prompt), min(work.new, 16), work.sequences), case.rates)
     tried: dict[Llama, list[dict[str, tuple[float, float]]]] = {}
 

@@ -16,6 +16,8 @@ from corewise import LLM
 
 _random = np.random.default_rng()
 
+_BENCH_SPELLINGS = {"--no-repack": ("--repack", 0)}
+
 
 class Work(NamedTuple):
     prompt: int
@@ -64,7 +66,7 @@ class Llama:
     flash: bool = True
     kv: str = "f16"
     switches: tuple[str, ...] = ()
-    """Flags that only some forks have."""
+    """Flags that only some forks have, as `llama-batched-bench` spells them."""
 
     @property
     def name(self) -> str:
@@ -76,7 +78,9 @@ class Llama:
         common = ["-m", gguf(self.model, self.format), "-t", THREADS, "-ctk", self.kv, "-ctv", self.kv]
         if work.sequences == 1 and (work.prompt == 1 or not work.new):
             sizes = ["-p", 0 if work.new else work.prompt, "-n", work.new, "-r", 1, "-o", "json"]
-            switches = [word for switch in self.switches for word in (switch, 1)]
+            switches = [
+                word for switch in self.switches for word in _BENCH_SPELLINGS.get(switch, (switch, 1))
+            ]
             text = run(self.bench, *common, *sizes, "-fa", int(self.flash), *switches)
             rate = json.loads(re.search(r'"avg_ts": ([\d.]+)', text).group(1))
             return {"decode" if work.new else "prefill": rate}
@@ -89,8 +93,8 @@ class Llama:
 
 
 def weight_settings(bench: Path, model: str, formats: list[str]) -> list[Llama]:
-    """Each format, and again with repacking where a fork offers it: that helps some and hurts others."""
-    repacks = [(), ("-rtr",)] if "-rtr, " in _help(bench) else [()]
+    """Each format with and without repacking, which helps some and hurts others."""
+    repacks = [(), ("-rtr",) if "-rtr, " in _help(bench) else ("--no-repack",)]
     return [Llama(bench, model, format, switches=switches) for format in formats for switches in repacks]
 
 

@@ -21,7 +21,22 @@ from corewise._engine.api.loading import ModelSource
 from corewise._models.families import FAMILIES, record
 
 LLAMA_8B, QWEN_MIXTURE = str(HOME / "Llama-3-8B-random"), str(HOME / "Qwen3-30B-A3B-8-layers-random")
+QWEN35_DENSE, QWEN35_MIXTURE = (
+    str(HOME / f"Qwen3.5-{name}-random") for name in ("4B-8-layers", "35B-A3B-4-layers")
+)
+GEMMA4 = str(HOME / "Gemma-4-E2B-random")
 
+_QWEN35 = {
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
 _SHARED = {
     "num_attention_heads": 32,
     "max_position_embeddings": 8192,
@@ -53,13 +68,63 @@ CONFIGS = {
         "num_key_value_heads": 4,
         "head_dim": 128,
     },
+    QWEN35_DENSE: {
+        **_QWEN35,
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "vocab_size": 62_080,  # a quarter, like the layers
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 8,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": True,
+    },
+    QWEN35_MIXTURE: {
+        **_QWEN35,
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "model_type": "qwen3_5_moe_text",
+        "vocab_size": 49_152,  # a fifth, which is the least that the tokenizer allows
+        "hidden_size": 2048,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 2,
+    },
+    GEMMA4: {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "vocab_size": 49_152,  # of 262,144, which would double the files for the sake of a table of lookups
+        "vocab_size_per_layer_input": 49_152,
+        "hidden_size": 1536,
+        "hidden_size_per_layer_input": 256,
+        "intermediate_size": 6144,
+        "use_double_wide_mlp": True,
+        "num_hidden_layers": 35,
+        "num_kv_shared_layers": 20,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "sliding_window": 512,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "rope_theta": None,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+    },
 }
 _SHARD_WEIGHTS = 500_000_000
 
 
 def ensure(model: str) -> None:
     """Takes two bytes of disk a weight. The tokenizer is SmolLM2's; any ids past its end are padding."""
-    folder, config = Path(model), _SHARED | CONFIGS[model]
+    folder = Path(model)
+    config = {key: value for key, value in (_SHARED | CONFIGS[model]).items() if value is not None}
     if (index := folder / "model.safetensors.index.json").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -75,12 +140,13 @@ def ensure(model: str) -> None:
         values = np.resize(np.roll(noise, zlib.crc32(name.encode())), shape)
         return values * noise.dtype.type(256) if "embed_tokens" in name else values
 
-    weights = record(PretrainedConfig.parse(ConfigReader(config, "the config"), FAMILIES)).weights
-    shards = np.cumsum([math.prod(weight.shape) for weight in weights]) // _SHARD_WEIGHTS
+    views = record(PretrainedConfig.parse(ConfigReader(config, "the config"), FAMILIES)).weights
+    weights = list({view.name: view for view in views}.values())
+    shards = np.cumsum([math.prod(weight.stored_shape) for weight in weights]) // _SHARD_WEIGHTS
     files = {
         w.name: f"model-{n + 1:05}-of-{shards[-1] + 1:05}.safetensors"
         for w, n in zip(weights, shards, strict=True)
     }
     for file, held in groupby(weights, lambda weight: files[weight.name]):
-        save_file({weight.name: draw(weight.name, weight.shape) for weight in held}, folder / file)
+        save_file({weight.name: draw(weight.name, weight.stored_shape) for weight in held}, folder / file)
     index.write_text(json.dumps({"metadata": {}, "weight_map": files}))
