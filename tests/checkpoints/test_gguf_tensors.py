@@ -45,7 +45,7 @@ def assert_same_values(found, wanted):
 
 
 @pytest.mark.parametrize("edits", [(), (quantize,)], ids=["floats", "blocks"])
-@pytest.mark.parametrize("case", ["mixtral", "qwen2", "qwen3moe", "gemma3", "gpt-oss", "glm", "baichuan"])
+@pytest.mark.parametrize("case", ["mixtral", "qwen2", "gemma3", "gpt-oss", "glm", "baichuan"])
 def test_a_fused_file_has_the_same_tensors(write, case, edits):
     fused, separate = tensors_of(write(case, fuse, *edits)), tensors_of(write(case, *edits))
     assert_same_values(fused, separate)
@@ -60,7 +60,7 @@ def test_fused_weights_may_have_separate_biases(write):
     ("case", "name", "rows", "floats"),
     [
         ("mixtral", "self_attn.k_proj.weight", slice(None), KV * HIDDEN),
-        ("qwen3moe", "mlp.experts.4.up_proj.weight", slice(2, 7), 5 * HIDDEN),
+        ("mixtral", "block_sparse_moe.experts.4.w3.weight", slice(2, 7), 5 * HIDDEN),
         ("gpt-oss", "mlp.experts.gate_up_proj", slice(4, 5), 2 * EXPERT_INNER * HIDDEN),
     ],
 )

@@ -16,15 +16,13 @@ RAW_CONFIG = "--raw-config"
 
 
 def convert(jobs):
-    """Each job is a checkpoint's folder, the GGUF to write, and flags. Returns the log."""
+    """Each job is a checkpoint's folder, a GGUF to write, and flags. A failure leaves a `.log` instead."""
     from benchmarks.baseline import SOURCE, download_source
 
     download_source()
     arguments = json.dumps([list(map(str, job)) for job in jobs])
     command = [sys.executable, "-m", __name__, str(SOURCE), arguments]
-    return subprocess.run(
-        command, capture_output=True, text=True, cwd=Path(__file__).parents[1], check=True
-    ).stderr
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
 
 
 def _write_vocabulary(model):
@@ -72,7 +70,7 @@ def _main(source, jobs):
         try:
             converter.main()
         except (Exception, SystemExit):
-            traceback.print_exc()
+            Path(out).with_suffix(".log").write_text(traceback.format_exc())
             Path(out).unlink(missing_ok=True)
 
 

@@ -5,6 +5,7 @@ A `path` is a tensor's name in the checkpoint, without `.weight` or `.bias`.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypedDict, Unpack
 
 from corewise import _checks as check
@@ -26,6 +27,7 @@ from corewise._models.graph.ops import (
     Repeat,
     Tensor,
 )
+from corewise._models.graph.ops.tempered_attention import QueryScale, TemperedAttention
 from corewise._models.graph.views import Weight
 
 MAX_LEARNED_POSITIONS = 2**20
@@ -194,6 +196,7 @@ def attention(
     scale: float | None = None,
     limit: float | None = None,
     gate: LinearWeights | None = None,
+    query_scale: QueryScale | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Tensor:
     """`limit` clamps Q, K and V. With a `gate`, heads are multiplied by `sigmoid(gate(x))` before `out`.
@@ -205,7 +208,8 @@ def attention(
         q, k = (_deinterleaved(part, dim, positions.rotary_dim or dim) for part in (qkv.queries, qkv.keys))
         qkv = qkv._replace(queries=q, keys=k)
     queries, keys, values = (Clamp(linear(x, part), limit) if limit else linear(x, part) for part in qkv)
-    attended = Attention(
+    attend = partial(TemperedAttention, query_scale=query_scale) if query_scale else Attention
+    attended = attend(
         queries,
         keys,
         values,
