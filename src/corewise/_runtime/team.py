@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
 from corewise._runtime import jit
+from corewise._runtime.contention import Contention
 from corewise._runtime.memory import reserve
 from corewise._runtime.thread_context import STOP, SharedWord, ThreadWord, allocate_team_state, worker_loop
 from corewise._runtime.topology import Topology
@@ -46,49 +47,50 @@ class Team:
     """The thread that calls `run` leads, as thread 0. The workers stay in native code until `close`."""
 
     def __init__(self, isa: jit.Isa, topology: Topology, threads: int | None = None) -> None:
+        """Without a number of `threads`, it may run short programs on fewer while the machine is busy."""
         self.isa = replace(isa, l1_bytes=topology.l1_bytes, l2_bytes=topology.l2_bytes)
         self.size = threads or topology.threads
         # Pinning is safe only with one thread on every core that we may use. With fewer, two processes
         # would pick the same cores and leave the rest idle.
         self.pinned = topology.can_pin and 1 < self.size == topology.threads == len(topology.cores)
-        self._cores = topology.cores
+        self._topology = topology
+        self._contention = Contention(topology.cpus) if threads is None and self.size > 1 else None
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._leader = threading.local()
         self._pid = os.getpid()
-        self._scratch: list[np.ndarray[Any, Any]] = []
 
-        self._shared, self._rows = allocate_team_state(self.size)
-        cpus = min(sum(map(len, topology.cores)), topology.quota or self.size)
-        self._shared[SharedWord.SPINS] = _SPINS if self.size <= cpus else _OVERSUBSCRIBED_SPINS
-        self._shared[SharedWord.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
-        self._shared[SharedWord.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
         self._worker_loop = jit.bind(worker_loop, isa)
         _ = self._worker_loop.code.address  # links it now, so a failure is raised here and not in a worker
-
-        workers = _Workers(self._worker_loop, self._shared, self._rows, self._lock)
-        self._finalizer = weakref.finalize(self, workers.stop)  # also runs when the interpreter exits
-        workers.start(self._cores if self.pinned else None)
+        self._crews: list[_Crew] = []  # the whole team, and then the smaller one that last stood in for it
+        self._finalizer = weakref.finalize(self, _stop, self._crews, self._lock, self._pid)  # also at exit
+        self._hire(self.size)
 
     def pin_leader(self) -> None:
         """Pins the calling thread to the core that the workers leave free. Not for a user's thread."""
         if self.pinned:
-            pin_thread(self._cores[0])
+            self._leader.cpus = self._topology.cores[0]
+            pin_thread(self._leader.cpus)
 
-    def run(self, program: Program) -> None:
-        """A signal that arrives meanwhile takes effect on return, so a program never stops halfway."""
+    def run(self, program: Program, *, is_brief: bool = False) -> None:
+        """A signal that arrives meanwhile takes effect on return, so a program never stops halfway.
+
+        A program `is_brief` if its kernels are shorter than the time slices of the system's scheduler.
+        """
         with self._turn():
-            self._run(program)
+            self._crew(is_brief).run(program)
 
     def run_timed(self, program: Program) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Runs a program. Returns each kernel's seconds, and the mean seconds of those spent at barriers."""
         clocks = np.zeros((self.size, len(program.calls) + 8, 2), np.int64)  # padded against false sharing
         with self._turn():
-            self._rows[:, ThreadWord.CLOCKS] = [rows.ctypes.data for rows in clocks]
+            crew = self._crew(is_brief=False)
+            crew.rows[:, ThreadWord.CLOCKS] = [rows.ctypes.data for rows in clocks]
             try:
                 start = perf_counter()
-                self._run(program)
+                crew.run(program)
                 seconds = perf_counter() - start
             finally:
-                self._rows[:, ThreadWord.CLOCKS] = 0
+                crew.rows[:, ThreadWord.CLOCKS] = 0
         ticks, waits = clocks[0, :-8, 0], clocks[:, :-8, 1].mean(axis=0)
         return ticks * (seconds / ticks.sum()), np.minimum(waits, ticks) * (seconds / ticks.sum())
 
@@ -109,40 +111,63 @@ class Team:
                 held.enter_context(self._lock)
             yield
 
-    def _run(self, program: Program) -> None:
+    def _crew(self, is_brief: bool) -> "_Crew":
         assert self._finalizer.alive, "the team is closed"
         assert os.getpid() == self._pid, "threads do not survive a fork"
-        if not self._scratch or len(self._scratch[0]) < program.scratch_bytes:
-            scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
-            self._rows[:, ThreadWord.SCRATCH] = [block.ctypes.data for block in scratch]
-            self._scratch = scratch
-        self._shared[SharedWord.PROGRAM] = program.table.ctypes.data
-        self._shared[SharedWord.PROGRAM_LENGTH] = len(program.table)
-        self._worker_loop(context=self._rows.ctypes.data)
+        size = min(self.size, self._contention.free_cpus()) if is_brief and self._contention else self.size
+        if size not in (self.size, self._crews[-1].size):
+            if self._crews[1:]:
+                self._crews.pop().stop()
+            self._hire(size)
+        self._place_leader(size)
+        return self._crews[0 if size == self.size else -1]
+
+    def _hire(self, size: int) -> None:
+        topology = self._topology
+        spins = _SPINS if size <= min(len(topology.cpus), topology.quota or size) else _OVERSUBSCRIBED_SPINS
+        self._place_leader(size)  # new threads inherit its affinity
+        self._crews.append(crew := _Crew(self._worker_loop, size, spins))
+        try:
+            crew.start(topology.cores if self.pinned and size == self.size else None)
+        except BaseException:
+            self._crews.pop().stop()
+            raise
+
+    def _place_leader(self, size: int) -> None:
+        """A smaller crew is not pinned, so that the system can move it to the CPUs that are free."""
+        cpus = self._topology.cores[0] if size == self.size else tuple(self._topology.cpus)
+        if getattr(self._leader, "cpus", cpus) != cpus:
+            self._leader.cpus = cpus
+            pin_thread(cpus)
 
 
-class _Workers:
-    """The threads and their locks, kept apart from `Team` so that a forgotten team can be collected."""
+def _stop(crews: list["_Crew"], lock: threading.Lock, pid: int) -> None:
+    if os.getpid() == pid:
+        with lock:
+            for crew in crews:
+                crew.stop()
 
-    def __init__(
-        self,
-        worker_loop: jit.Call,
-        shared: np.ndarray[Any, Any],
-        rows: np.ndarray[Any, Any],
-        lock: threading.Lock,
-    ) -> None:
-        self._worker_loop, self._shared, self._rows, self._lock = worker_loop, shared, rows, lock
-        self._pid = os.getpid()
+
+class _Crew:
+    """A fixed number of threads with their barrier. It does not hold its `Team`, so that can be collected."""
+
+    def __init__(self, worker_loop: jit.Call, size: int, spins: int) -> None:
+        self.size, self._worker_loop = size, worker_loop
+        self._shared, self.rows = allocate_team_state(size)
+        self._shared[SharedWord.SPINS] = spins
+        self._shared[SharedWord.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
+        self._shared[SharedWord.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
+        self._scratch: list[NDArray[np.uint8]] = []
         self._threads: list[threading.Thread] = []
         self._startup_over = threading.Event()
         self._all_started = False
-        for row in rows:
+        for row in self.rows:
             row[ThreadWord.LOCK] = _lock_api("allocate")()
             _lock_api("acquire")(int(row[ThreadWord.LOCK]), 1)
 
     def start(self, cores: tuple[tuple[int, ...], ...] | None) -> None:
         try:
-            for index in range(1, len(self._rows)):
+            for index in range(1, self.size):
                 arguments = (index, cores[index] if cores else None)
                 thread = threading.Thread(
                     target=self._work, args=arguments, name=f"corewise-{index}", daemon=True
@@ -152,30 +177,36 @@ class _Workers:
             self._all_started = True
         except RuntimeError as error:
             raise CorewiseError(
-                f"The system refused to start {len(self._rows)} threads ({error}). Ask for fewer threads."
+                f"The system refused to start {self.size} threads ({error}). Ask for fewer threads."
             ) from error
         finally:
             self._startup_over.set()
+
+    def run(self, program: Program) -> None:
+        if not self._scratch or len(self._scratch[0]) < program.scratch_bytes:
+            scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
+            self.rows[:, ThreadWord.SCRATCH] = [block.ctypes.data for block in scratch]
+            self._scratch = scratch
+        self._shared[SharedWord.PROGRAM] = program.table.ctypes.data
+        self._shared[SharedWord.PROGRAM_LENGTH] = len(program.table)
+        self._worker_loop(context=self.rows.ctypes.data)
+
+    def stop(self) -> None:
+        if self._all_started:
+            self._shared[SharedWord.PROGRAM_LENGTH] = STOP
+            self._worker_loop(context=self.rows.ctypes.data)
+        for thread in self._threads:
+            thread.join()
+        for lock in self.rows[:, ThreadWord.LOCK].tolist():
+            _lock_api("release")(lock)
+            _lock_api("free")(lock)
 
     def _work(self, index: int, cpus: tuple[int, ...] | None) -> None:
         self._startup_over.wait()
         if self._all_started:  # with a thread missing, the first barrier would deadlock
             if cpus:
                 pin_thread(cpus)
-            self._worker_loop(context=self._rows[index].ctypes.data)
-
-    def stop(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            if self._all_started:
-                self._shared[SharedWord.PROGRAM_LENGTH] = STOP
-                self._worker_loop(context=self._rows.ctypes.data)
-            for thread in self._threads:
-                thread.join()
-            for lock in self._rows[:, ThreadWord.LOCK].tolist():
-                _lock_api("release")(lock)
-                _lock_api("free")(lock)
+            self._worker_loop(context=self.rows[index].ctypes.data)
 
 
 def pin_thread(cpus: tuple[int, ...]) -> None:
