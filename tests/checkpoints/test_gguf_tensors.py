@@ -152,6 +152,13 @@ def test_sizes_may_differ_by_layer(write):
     )
 
 
+def test_a_tensor_that_is_no_matrix_has_no_scale(write):
+    hparams = hparams_of(write("qwen2", put("blk.0.conv.weight", 2, 3), put("blk.0.conv.scale", 1)), "qwen2")
+    mapping = ARCHITECTURES["qwen2"](hparams)
+    with pytest.raises(CorewiseError, match="has a scale, which only matrices can have"):
+        GgufTensors(hparams, replace(mapping, layer_names={0: {"conv": "conv"}}, unit_axes={"conv": 1}))
+
+
 def put(name, *shape):
     return lambda tensors: tensors.update({name: np.ones(shape, np.float32)})
 

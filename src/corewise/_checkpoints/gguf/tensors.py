@@ -118,6 +118,8 @@ class GgufTensors(Tensors):
                     raise self.inconsistent(
                         f"{quote(name)} is stored as {stored.kind}, which only matrices can be"
                     )
+                if stored.scale and shape != stored.shape:
+                    raise self.inconsistent(f"{quote(name)} has a scale, which only matrices can have")
                 view = GgufTensorView(
                     (stored.reshaped(shape),),
                     is_stack=_is_stack(stem),
