@@ -103,5 +103,5 @@ def test_each_row_meets_its_own_expert_whatever_the_batch(team, guarded, scores,
     results = (matrices @ inputs[..., None])[..., 0] + bias.reshape(EXPERTS, ROWS)[chosen]
     wanted = (results * topk_weights[..., None]).sum(axis=1) + residual
     assert np.linalg.norm(whole - wanted) < (1e-6 if format is FP32 else 1e-2) * np.linalg.norm(wanted)
-    for count in (1, 2, 9, 40):
+    for count in (1, 2, 9, 10, 11, 14, 40):
         assert np.array_equal(mixed(count)[0], whole[:count])

@@ -123,11 +123,13 @@ class MatmulTasks:
         first_row: Value,
         width: int,
         writer: OutputWriter,
+        *,
+        few_tokens: bool = False,
     ) -> None:
         self._operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
         self._first_row, self._writer = first_row, writer
         self._sums = scratch(format.sum_type, chunk_tokens(), BLOCK_PANELS, LANES)
-        self.blocked = blocked_product(self._operands)
+        self.blocked = blocked_product(self._operands, few_tokens=few_tokens)
 
     def run(self, base_panel: Index, panel: Value, panels: Index, first: Value, tokens: Value) -> None:
         """`panel` counts from `base_panel`, where an expert's matrix begins in its stack.

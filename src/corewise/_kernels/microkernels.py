@@ -12,6 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 from corewise._kernels.formats import GroupedFormat, GroupInputs, MatrixArrays, WeightFormat
+from corewise._kernels.formats.base import Sums
 from corewise._kernels.matmul_input import SLAB_BYTES, PackedInput
 from corewise._runtime.jit import (
     CACHE_LINE,
@@ -47,6 +48,9 @@ from corewise._runtime.jit import (
 _SLAB_STEPS = SLAB_BYTES // 4
 
 _PREFETCH_BYTES = 4096
+
+_PACE_BITS = 16
+"""The fractional bits of a rate of prefetching, which spares the inner loop a division."""
 
 BLOCK_PANELS = 4
 """Panels in a task of the blocked path."""
@@ -163,11 +167,26 @@ def streamed_product(
                     sums[first + token, column, :] = each
 
 
-def blocked_product(operands: Operands) -> "_BlockedProduct":
+def blocked_product(operands: Operands, *, few_tokens: bool) -> "_BlockedProduct":
+    """`few_tokens` says that most tasks have only a few tiles of tokens, as an expert's do."""
     if _uses_amx(operands.format):
         return _AmxProduct(operands)
-    kind = _Dot8Product if target().has_dot8 and operands.format.is_rotated else _BlockedProduct
-    return kind(operands, *operands.format.tile())
+    height, tile_panels = operands.format.tile()
+    if target().has_dot8 and operands.format.is_rotated:
+        return _Dot8Product(operands, height, tile_panels)
+    if few_tokens and tile_panels == 1:  # with more registers, that few tokens are streamed
+        return _ShortProduct(operands, height)
+    return _BlockedProduct(operands, height, tile_panels)
+
+
+@contextmanager
+def _accumulators(sums: Array, column: Value, height: int, panels: int = 1) -> Iterator[Sums]:
+    """Holds a tile of `sums` in registers."""
+    tile = [[var(sums[token, column + i, :]) for i in range(panels)] for token in range(height)]
+    yield tile
+    for token, line in enumerate(tile):
+        for i, running in enumerate(line):
+            sums[token, column + i, :] = running
 
 
 class _WeightBlock(NamedTuple):
@@ -241,16 +260,53 @@ class _BlockedProduct:
         return _WeightBlock(array, count, start, groups, next_panel, select(is_last, 0, start + self.depth))
 
     def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
-        tile = [
-            [var(sums[token, column + i, :]) for i in range(self.tile_panels)] for token in range(self.height)
-        ]
-        for group, inputs in self.operands.each_group(row, block.start, block.groups):
-            self.format.multiply(
-                tile, [block.group(panel, group) for panel in range(self.tile_panels)], inputs
-            )
-        for token, line in enumerate(tile):
-            for i, running in enumerate(line):
-                sums[token, column + i, :] = running
+        with _accumulators(sums, column, self.height, self.tile_panels) as tile:
+            for group, inputs in self.operands.each_group(row, block.start, block.groups):
+                panels = [block.group(panel, group) for panel in range(self.tile_panels)]
+                self.format.multiply(tile, panels, inputs)
+
+
+class _ShortProduct(_BlockedProduct):
+    """For a few tiles of tokens, which repay neither a pass that only unpacks nor a padded last tile.
+
+    So the ragged tile goes first, at its own height, and unpacks the weights for the others as it multiplies.
+    """
+
+    def __init__(self, operands: Operands, height: int) -> None:
+        super().__init__(operands, height, tile_panels=1)
+        assert max_streamed_tokens(self.format) >= height, "`run` needs a whole tile besides the ragged one"
+        self._heights = [*(each for each in _streamed_heights() if each < height), height]
+        vectors = list(self.format.unpack(operands.weights, 0, 0))  # only to learn their number and type
+        self._count, type = len(vectors), vectors[0].type
+        self._unpacked = scratch(type.scalar, self.depth, self._count, type.lanes)
+
+    def run(self, sums: Array, first_panel: Value, first_row: Value, tokens: Value) -> None:
+        passes = (tokens - 1) // self.height
+        whole, pace = passes * self.height, (1 << _PACE_BITS) // passes
+        for column in loop(BLOCK_PANELS):
+            panel = first_panel + column
+            for token in loop(whole + self.height):
+                sums[token, column, :] = 0
+            for start in loop(self.operands.groups, step=self.depth):
+                groups = minimum(self.operands.groups - start, self.depth)
+                for height in buckets(tokens - whole, self._heights):
+                    with _accumulators(sums.after(whole), column, height) as tile:
+                        for group, inputs in self.operands.each_group(first_row + whole, start, groups):
+                            self.format.multiply(tile, [self._unpack_group(panel, start, group)], inputs)
+                for index in loop(passes):
+                    first = index * self.height
+                    with _accumulators(sums.after(first), column, self.height) as tile:
+                        for group, inputs in self.operands.each_group(first_row + first, start, groups):
+                            # The next block is prefetched evenly over all the passes, since a burst stalls.
+                            ahead = (index * groups + group) * pace >> _PACE_BITS
+                            self.operands.prefetch(panel, start + groups + ahead)
+                            vectors = (self._unpacked[group, i, :] for i in range(self._count))
+                            self.format.multiply(tile, [vectors], inputs)
+
+    def _unpack_group(self, panel: Value, start: Value, group: Value) -> Iterator[Value]:
+        for index, vector in enumerate(self.format.unpack(self.operands.weights, panel, start + group)):
+            self._unpacked[group, index, :] = vector
+            yield vector
 
 
 class _Dot8Product(_BlockedProduct):

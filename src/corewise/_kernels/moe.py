@@ -256,7 +256,8 @@ def moe_matmul(
 
     rows = routing.sizes[0]
     first_row = pack_input(team, x, source_of, rows, format, width, norm_spec, column_slice)
-    tasks = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
+    writer = OutputWriter(out, bias, residual, epilogue)
+    tasks = MatmulTasks(format, weights, x, first_row, width, writer, few_tokens=True)
     panels = weights["codes"].length // experts
     blocks = panels // BLOCK_PANELS
     with tasks.blocked.session(rows > max_streamed_tokens(format) * routing.rows.width):
