@@ -104,3 +104,4 @@ CONVERTED = [
     ("granitemoeshared", "granitemoe"),
 ]
 ONE_RANK = []
+WITH_MTP = ["glm4_moe"]

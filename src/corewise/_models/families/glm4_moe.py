@@ -1,7 +1,9 @@
 """GLM-4.5, 4.5-Air, 4.6 and 4.7: RoPE over half of each head, and DeepSeek V3's mixture of experts."""
 
+from dataclasses import replace
+
 from corewise._checkpoints import PretrainedConfig
-from corewise._models.families import blocks, experts, llama
+from corewise._models.families import blocks, experts, llama, mtp
 from corewise._models.families.decoder import DecoderConfig, DecoderLayer
 from corewise._models.families.family import Family, sizes
 from corewise._models.graph.ops import NormWeights, Tensor
@@ -26,6 +28,21 @@ def forward(config: PretrainedConfig) -> Tensor:
     return llama.stack(DecoderConfig.read(config), attention, mlp)
 
 
+def mtp_head(config: PretrainedConfig, logits: Tensor) -> mtp.MtpHead:
+    """It is stored as one more layer after the last."""
+    model = DecoderConfig.read(config)
+    layer = replace(model.layers("")[-1], path=f"model.layers.{len(model.windows)}")
+
+    def decoder_layer(x: Tensor) -> Tensor:
+        x = x + attention(blocks.rms_norm(x, f"{layer}.input_layernorm", model), layer)
+        return x + experts.deepseek(blocks.rms_norm(x, f"{layer}.post_attention_layernorm", model), layer)
+
+    def norm_weights(path: str) -> NormWeights:
+        return NormWeights(Weight(f"{path}.weight", (model.hidden_size,)), model.norm_eps)
+
+    return mtp.head(logits, mtp.DEEPSEEK_NAMES.under(layer.path), norm_weights, decoder_layer)
+
+
 GLM4_MOE = Family(
     forward,
     sizes(vocab=151_552, context=131_072, hidden=4096, layers=46, heads=96)
@@ -38,5 +55,6 @@ GLM4_MOE = Family(
         "num_nextn_predict_layers": 1,
     },
     {"num_local_experts": "n_routed_experts", "num_nextn_predict_layers": "num_mtp_layers"},
+    mtp=mtp_head,
 )
 REGISTERED = {"glm4_moe": GLM4_MOE}

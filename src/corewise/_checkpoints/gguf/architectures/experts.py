@@ -26,6 +26,11 @@ QWEN_EXPERTS = expert_names(f"{LAYER}.mlp") | shared_expert_names(f"{LAYER}.mlp.
 QWEN_EXPERTS |= {"ffn_gate_inp_shexp": f"{LAYER}.mlp.shared_expert_gate"}
 DEEPSEEK_EXPERTS = expert_names(f"{LAYER}.mlp") | shared_expert_names(f"{LAYER}.mlp.shared_experts")
 DEEPSEEK_EXPERTS |= {"exp_probs_b.bias": f"{LAYER}.mlp.gate.e_score_correction_bias"}
+DEEPSEEK_MTP = {
+    f"nextn.{part}": f"{LAYER}.{part.replace('shared_head_', 'shared_head.')}"
+    for part in ("enorm", "hnorm", "eh_proj", "embed_tokens", "shared_head_norm", "shared_head_head")
+}
+"""What an MTP block has besides a layer's tensors."""
 
 
 def qwen_experts(hparams: GgufHparams, *, renormalize: bool = True) -> dict[str, Any]:
@@ -59,6 +64,7 @@ def deepseek_experts(hparams: GgufHparams, scoring: str) -> dict[str, Any]:
         "moe_intermediate_size": hparams.expert_inner,
         "n_shared_experts": hparams.get("expert_shared_count", 0),
         "first_k_dense_replace": hparams.get("leading_dense_block_count", 0),
+        "num_nextn_predict_layers": len(hparams.mtp_blocks),
         "scoring_func": _SCORINGS.get(stated, scoring),
         "n_group": hparams.get("expert_group_count") or 1,
         "topk_group": hparams.get("expert_group_used_count") or None,

@@ -71,7 +71,6 @@ class MoE(Tensor):
     """Before the activation, `gate` is clamped to at most this, and `up` to ± this."""
     up_addend: float = 0.0
     """Added to `up` after that."""
-    renormalize: bool = True
 
     @property
     def inputs(self) -> list[Tensor]:
