@@ -30,7 +30,9 @@ from corewise._models.convert.calibration_data import (
     Sequences,
     read_calibration,
 )
-from corewise._models.graph import PackedWeights, QuantSpecs
+from corewise._models.graph import QuantSpecs
+from corewise._models.graph.weights import weight_layout
+from corewise._runtime.memory import packed_size
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
 from corewise._text import ChatTemplate
@@ -112,7 +114,7 @@ class QuantizeJob:
 
     def _report(self, quant_specs: QuantSpecs, method: Mapping[str, Any]) -> dict[str, Any]:
         graph = self._source.graph
-        weight_bytes = PackedWeights.size(graph, quant_specs)
+        weight_bytes = packed_size(weight_layout(graph, quant_specs))
         parameters = sum(math.prod(weight.shape) for weight in graph.weights)
         return {
             "path": str(self._output),

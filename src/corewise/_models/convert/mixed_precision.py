@@ -233,6 +233,11 @@ class _SensitivityProbe(NumpyBackprop):
         sums, shares = self._sums_for(table, self.floats(table))
         sums.fisher += shares[self.tokens] @ (gradient * gradient)
 
+    def lookup_back(self, gradient: Floats, rows: Floats, table: Weight) -> None:
+        """The table's total energy cancels out of its sensitivity, so the other rows need not be read."""
+        sums = self._sums.setdefault(table, _ChannelSums(np.ones(1), np.zeros(1), np.zeros(1)))
+        sums.fisher += np.square(rows).mean(axis=1) @ np.square(gradient).sum(axis=1)
+
     def _sums_for(self, weight: Weight, matrix: Floats) -> tuple[_ChannelSums, Floats]:
         """A weight's sums, and each row's share of its error."""
         if weight not in self._sums:

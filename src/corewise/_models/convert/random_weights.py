@@ -56,7 +56,8 @@ def _filled(weights: PackedWeights, graph: Graph, team: Team) -> PackedWeights:
         return _packed_noise(format, width, 1 if is_table else _GAIN / width**0.5, random, team)
 
     copies = []
-    pieces = {id(piece.arrays["codes"]): piece for stack in graph.stacks for piece in weights.pieces(stack)}
+    in_panels = (piece for stack in graph.stacks for piece in weights.pieces(stack) if piece.arrays)
+    pieces = {id(piece.arrays["codes"]): piece for piece in in_panels}  # a `RowTable` stays untouched zeros
     for piece in pieces.values():
         source = sample(piece.format, piece.stack[0].width, piece.stack[0] in graph.tables)
         rounds = np.tile(np.arange(_PANELS), (-(-len(piece.arrays["codes"]) // _PANELS), 1))

@@ -38,7 +38,7 @@ class Graph:
     """The model's head for multi-token prediction. Its weights count as the model's, and its ops do not."""
 
     def __init__(self, logits: Tensor, *hidden: HiddenOutput, mtp: "Graph | None" = None) -> None:
-        uses = Counter(source for node in nodes_of(logits, *hidden) for source in node.inputs)
+        uses = Counter(source for node in nodes_of(logits, *hidden) for source in node.operands)
         if not (found := _linear_under(logits, uses)):
             raise CorewiseError("The model's logits do not come from a linear head, so it cannot be loaded.")
         self.logits, self.head_node, self.mtp = logits, found[0], mtp
@@ -156,7 +156,7 @@ def _concatenated_linears(node: Tensor, uses: Uses) -> list[FusedLinear]:
 
 def _attention(node: Tensor, uses: Uses) -> list[FusedOp]:
     """Q, K and V as one matrix, which then writes them side by side with no copy."""
-    if not isinstance(node, Attention):
+    if not isinstance(node, Attention) or node.kv_source:
         return []
     concat, attention = node.lower()
     (qkv,) = _first_match([_concatenated_linears], concat.output, uses) or [concat]

@@ -1,7 +1,7 @@
 """Turns a graph's fused ops into kernel calls, over activation buffers that are allocated once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,8 @@ class LoweredGraph:
         """`f32[token, width]`, if the graph has a `PreviousRow`. The caller fills it before each step."""
         self.hidden_output = self.hidden_input
         """The rows of the graph's `HiddenOutput`, if it has one."""
+        self.on_fill: list[Callable[[], None]] = []
+        """Called before each step, once `batch` holds it."""
         self.calls: list[Call] = []
         self.work: list[KernelWork] = []
         self._rope_thresholds = graph.rope_thresholds
@@ -74,6 +76,8 @@ class LoweredGraph:
         reach = max(chunk.end for chunk in batch)
         for table in self._ropes.values():
             table.cover(reach)
+        for hook in self.on_fill:
+            hook()
 
     def __getitem__(self, tensor: Tensor) -> Buffer:
         """`f32[token, padded width]`"""

@@ -6,7 +6,7 @@ from typing import IO
 
 import numpy as np
 
-from corewise._models.graph.ops import Add, Tensor, nodes_of
+from corewise._models.graph.ops import Tensor, nodes_of
 from corewise._models.graph.ops.base import Floats
 from corewise._models.graph.views import Read, Weight
 
@@ -65,30 +65,31 @@ class NumpyBackprop(NumpyReference):
         """Calls `multiply_back` and `embed_back` for every use of a weight, from the last to the first.
 
         `seed` gives the output's gradient from its value. Activations are checkpointed: the forward pass
-        writes only the residual stream, to `stash`, and the backward pass recomputes each block.
+        writes only what later blocks read, mostly the residual stream, to `stash`, and the backward pass
+        recomputes each block.
         """
         nodes = nodes_of(output)
         for node in nodes:
             node.require_gradient()
         blocks = list(_blocks(nodes))
-        offsets = {block[-1]: 0 for block in blocks[:-1]}
+        offsets = {source: 0 for block in blocks for source in _outer_inputs(block)}
         for node, value in self.walk(*offsets):
             if node in offsets:
                 offsets[node] = stash.tell()
                 np.save(stash, value)
-        grad: Floats | None = None
-        for before, block in reversed(list(pairwise([[], *blocks]))):
+        grads: dict[Tensor, Floats] = {}
+        for block in reversed(blocks):
             self._values = {}
-            if before:
-                stash.seek(offsets[before[-1]])
-                self._values[before[-1]] = np.load(stash)
+            for source in _outer_inputs(block):
+                stash.seek(offsets[source])
+                self._values[source] = np.load(stash)
             for node in block:
                 self._values[node] = node.reference(self)
-            grads = {block[-1]: seed(self[output]) if grad is None else grad}
+            if block is blocks[-1]:
+                grads[output] = seed(self[output])
             for node in reversed(block):
                 for source, part in zip(node.inputs, node.gradient(self, grads.pop(node)), strict=True):
                     grads[source] = grads[source] + part if source in grads else part
-            grad = grads[before[-1]] if before else None
 
     def multiply_back(self, gradient: Floats, x: Floats, weight: Weight) -> Floats:
         """From the gradient of `multiply(x, weight)`, that of `x`."""
@@ -97,16 +98,20 @@ class NumpyBackprop(NumpyReference):
     def embed_back(self, gradient: Floats, table: Weight) -> None:
         """Receives the gradient of the rows that the tokens looked up."""
 
+    def lookup_back(self, gradient: Floats, rows: Floats, table: Weight) -> None:
+        """The same, for a table that is too large to read. `rows` are those that were looked up."""
+
 
 def _blocks(nodes: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Cuts the nodes after each residual sum that is the only live tensor."""
-    last_use = {source: node.serial for node in nodes for source in node.inputs}
-    block: list[Tensor] = []
-    read_until = -1
-    for node in nodes:
-        block.append(node)
-        if isinstance(node, Add) and read_until <= node.serial and node in last_use:
-            yield block
-            block = []
-        read_until = max(read_until, last_use.get(node, -1))
-    yield block
+    """Cuts the nodes at each local minimum of the live channels, such as after a residual sum."""
+    last_use = {source: node for node in nodes for source in node.inputs}
+    growth = [
+        node.width - sum(source.width for source in set(node.inputs) if last_use[source] is node)
+        for node in nodes
+    ]
+    ends = [end for end, (before, after) in enumerate(pairwise(growth), 1) if before <= 0 < after]
+    return (nodes[start:end] for start, end in pairwise([0, *ends, len(nodes)]))
+
+
+def _outer_inputs(block: list[Tensor]) -> set[Tensor]:
+    return {source for node in block for source in node.inputs} - set(block)

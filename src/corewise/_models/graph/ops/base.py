@@ -152,6 +152,11 @@ class Tensor(ABC):
         return list(_instances(Tensor, tuple(getattr(self, each.name) for each in fields(self))))
 
     @property
+    def operands(self) -> list["Tensor"]:
+        """The `inputs` that its kernels read from buffers, which is all but those that it finds in a cache."""
+        return self.inputs
+
+    @property
     def weights(self) -> list[Weight]:
         return list(_instances(Weight, tuple(getattr(self, each.name) for each in fields(self))))
 

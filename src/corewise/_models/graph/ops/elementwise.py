@@ -442,8 +442,12 @@ class CopyColumns(FusedOp):
         return list(self.sources)
 
     def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
-        sources = tuple(ctx[source] for source in self.sources)
-        ctx.call(KernelWork("copy"), copy_columns, out, sources, ctx.count, columns=self.columns)
+        """The sources are views, so that slices of one width share a kernel."""
+        views = tuple(
+            ctx[x][:, own.start : own.stop] for x, own in zip(self.sources, self.columns, strict=True)
+        )
+        columns = tuple(range(len(own)) for own in self.columns)
+        ctx.call(KernelWork("copy"), copy_columns, out, views, ctx.count, columns=columns)
 
     def shard(self, ctx: "Shard") -> list[FusedOp]:
         return ctx.replicate(self)
