@@ -43,6 +43,9 @@ _CHUNK_BYTES = 4 << 20
 Shapes: TypeAlias = Mapping[str, tuple[str, tuple[int, ...]]]
 """Each tensor's type, as safetensors spells it, and its shape."""
 
+Visitor: TypeAlias = Callable[[int, NDArray[np.uint8]], None]
+"""Is shown each chunk of the data that a check reads, with its offset, on any thread."""
+
 
 def is_container(path: Path) -> bool:
     try:
@@ -107,13 +110,21 @@ class Container:
             file.seek(self.tensors[name].offset)
             return file.read(self.tensors[name].nbytes)
 
-    def copy(self, block: NDArray[np.uint8], threads: int) -> None:
-        """Fills `block` with all of the data."""
-        self._verify(lambda start: self._read_chunk(start, block[start:][:_CHUNK_BYTES]), threads)
+    def copy(self, block: NDArray[np.uint8], threads: int, visit: Visitor | None = None) -> None:
+        """Checks all of the data, and fills `block` with as much of its beginning as fits."""
 
-    def reader(self, threads: int) -> Callable[[str], NDArray[np.uint8]]:
+        def chunk_at(start: int) -> NDArray[np.uint8]:
+            if len(kept := block[start:][:_CHUNK_BYTES]) == _CHUNK_BYTES:
+                return self._read_chunk(start, kept)
+            chunk = self._read_chunk(start)
+            kept[:] = chunk[: len(kept)]
+            return chunk
+
+        self._verify(chunk_at, threads, visit)
+
+    def reader(self, threads: int, visit: Visitor | None = None) -> Callable[[str], NDArray[np.uint8]]:
         """Checks all of the data and keeps none. The result copies out one tensor, and checks that again."""
-        digests = self._verify(self._read_chunk, threads)
+        digests = self._verify(self._read_chunk, threads, visit)
 
         @lru_cache(maxsize=2)  # small tensors share chunks
         def checked_chunk(index: int) -> NDArray[np.uint8]:
@@ -141,9 +152,18 @@ class Container:
                 raise changed(self.path)
         return out
 
-    def _verify(self, chunk_at: Callable[[int], NDArray[np.uint8]], threads: int) -> list[bytes]:
+    def _verify(
+        self, chunk_at: Callable[[int], NDArray[np.uint8]], threads: int, visit: Visitor | None
+    ) -> list[bytes]:
         """Returns the digest of each chunk."""
-        digests = _chunk_digests(chunk_at, self.data_bytes, threads)
+
+        def visited(start: int) -> NDArray[np.uint8]:
+            chunk = chunk_at(start)
+            if visit:
+                visit(start, chunk)
+            return chunk
+
+        digests = _chunk_digests(visited, self.data_bytes, threads)
         if checksum(b"".join(digests)) == self.metadata.get("data_checksum"):
             return digests
         with self._opened() as file:

@@ -156,7 +156,7 @@ def attend(
     writes, max_unshared_len = "k" in params.qkv_parts, block_tokens(heads) if slices == 1 else 0
     if writes:
         with when(max_query_len > max_unshared_len):
-            _store_all(team, layer, count[0])
+            store_all(team, layer, count[0])
             team.barrier()
 
     capacity = round_up(block_tokens(heads) * slice_heads, target().tile[0])
@@ -210,7 +210,7 @@ def attend(
             _write_output(out, running, block, layer)
 
 
-def _store_all(team: ThreadContext, layer: AttentionLayer, tokens: Value) -> None:
+def store_all(team: ThreadContext, layer: AttentionLayer, tokens: Value) -> None:
     """Writes the step's keys and values. Each task has one KV head and about `LANES` tokens.
 
     The tokens of one vector of a page share words and cache lines, so they stay in one task.

@@ -2,8 +2,8 @@
 
 from corewise._kernels.formats import PANEL, MatrixArrays, TableFormat
 from corewise._kernels.matmul_input import WIDTH_MULTIPLE
-from corewise._kernels.rows import rotate
-from corewise._runtime.jit import LANES, Array, f32, lanes, loop, scratch
+from corewise._kernels.rows import rotate, rotation_block, spans
+from corewise._runtime.jit import LANES, Array, Value, constant, f32, i64, lanes, loop, scratch
 from corewise._runtime.memory import round_up
 from corewise._runtime.thread_context import ThreadContext, kernel
 
@@ -25,16 +25,52 @@ def embed(
     With `channels`, the table's channel scales as `pack_input` takes them, the rotation and scaling are
     undone.
     """
-    row = scratch(f32, round_up(width, WIDTH_MULTIPLE))
+    padded = round_up(width, WIDTH_MULTIPLE)
     for token in team.parallel_for(count[0]):
-        id = ids[token]
-        for column in loop(row.width):
-            row[column] = format.element(table, id // PANEL, id % PANEL, column)
-        if channels is not None:
-            rotate(row)
-        for start in loop(row.width, step=LANES):
-            value = row[lanes(start)]
-            out[token, lanes(start)] = value if channels is None else value * channels[lanes(start)]
+        place = ids[token] // PANEL, ids[token] % PANEL
+        _dequantize(out.at(token), table, place, channels, format, padded, range(padded))
+
+
+@kernel
+def embed_rows(
+    team: ThreadContext,
+    out: Array,
+    rows: MatrixArrays,
+    count: Array,
+    channels: Array | None,
+    *,
+    format: TableFormat,
+    width: int,
+    columns: range,
+) -> None:
+    """`out[i] = rows[i, columns]`, dequantized as by `embed`. Each row is a panel of only one lane."""
+    padded = round_up(width, WIDTH_MULTIPLE)
+    for index in team.parallel_for(count[0]):
+        _dequantize(out.at(index), rows, (index, constant(i64, 0)), channels, format, padded, columns)
+
+
+def _dequantize(
+    out: Array,
+    table: MatrixArrays,
+    place: tuple[Value, Value],
+    channels: Array | None,
+    format: TableFormat,
+    padded_width: int,
+    columns: range,
+) -> None:
+    """Some `columns` of the row at `place`, which is its panel and lane."""
+    block = rotation_block(padded_width)
+    first = columns.start // block * block
+    row = scratch(f32, round_up(columns.stop, block) - first)
+    for column in loop(row.width):
+        row[column] = format.element(table, *place, first + column)
+    if channels is not None:
+        rotate(row, block)
+    for start, size in spans(len(columns)):
+        value = row[lanes(columns.start - first + start, size)]
+        out[lanes(start, size)] = (
+            value if channels is None else value * channels[lanes(columns.start + start, size)]
+        )
 
 
 @kernel

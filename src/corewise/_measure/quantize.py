@@ -57,7 +57,8 @@ class QuantizeJob:
         self._output, self._replace, self._threads = output, replace, config.threads
         self._calibration, self._on_status = calibration, on_status
         self._source = source = ModelSource.open(config.model, config.revision)
-        self._loader = WeightLoader(require_unquantized(source.checkpoint), source.graph, config.weights)
+        recipe = "int4" if config.weights == "auto" else config.weights  # which an FP8 checkpoint would keep
+        self._loader = WeightLoader(require_unquantized(source.checkpoint), source.graph, recipe)
         check_destination(output, source.checkpoint, replace=replace)
         self._is_calibrated = is_calibrated(source.graph, self._loader.quant_specs)
         self._sequences = self._read_calibration(calibration, calibration_tokens) if calibration else None

@@ -21,10 +21,13 @@ from corewise._models.convert.calibration_data import (
 )
 from corewise._models.convert.packing import FEEDBACK_RANK, pack_matrix, read_rows, read_vector
 from corewise._models.convert.placed_tensors import Place, PlacedTensors, find_elsewhere
+from corewise._models.convert.row_tables import BLOCK_WEIGHTS, convert_rows
 from corewise._models.families import FAMILIES
 from corewise._models.families.decoder import MAX_LAYERS
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
+from corewise._models.graph.ops.row_table import RowTable
 from corewise._models.graph.views import Read
+from corewise._models.graph.weights import row_tables
 from corewise._progress import progress
 from corewise._runtime.team import Team
 from corewise._text import Tokenizer
@@ -68,11 +71,15 @@ def convert(
         inputs = calibration.inputs or {}
         # Floats are only copied, but quantized tensors are unpacked in NumPy, which is worth a few threads.
         readers = min(team.size, _MAX_READERS) * any(each.format.packs_codes for each in pieces)
-        for each, rows in _prefetched(lambda each: read_rows(each, read), matrices, readers):
+        in_panels = [each for each in matrices if not isinstance(each.stack[0], RowTable)]
+        for each, rows in _prefetched(lambda each: read_rows(each, read), in_panels, readers):
             with out.filling(each) as blank:
                 pack_matrix(blank, rows, read, inputs.get(each.stack[0].parts[0].weight), team)
             advance(_size(each))
             del rows, blank
+        for table in row_tables(graph):
+            for weights in convert_rows(table, read, out, team):
+                advance(weights)
 
 
 def is_calibrated(graph: Graph, quant_specs: QuantSpecs) -> bool:
@@ -92,11 +99,15 @@ def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool)
             return 3  # as the file has it, as a byte a code, and rearranged
         return 4 if keeps_formats and format is not FP32 else 8
 
+    def at_once(matrix: Matrix) -> int:
+        weights = math.prod(matrix.padded_shape)
+        return min(weights, BLOCK_WEIGHTS) if isinstance(matrix, RowTable) else weights
+
     formats = [
         [quant_specs(matrix, part.weight).format for part in matrix.parts] for matrix in graph.matrices
     ]
     sizes = [
-        math.prod(matrix.padded_shape) * max(map(per_weight, each))
+        at_once(matrix) * max(map(per_weight, each))
         for matrix, each in zip(graph.matrices, formats, strict=True)
     ]
     readers = _MAX_READERS * any(format.packs_codes for each in formats for format in each)

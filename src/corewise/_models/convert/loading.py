@@ -26,6 +26,7 @@ from corewise._models.convert.random_weights import random_view, random_weights
 from corewise._models.convert.saving import stored_quant_specs
 from corewise._models.graph import Graph, PackedWeights, QuantSpecs
 from corewise._models.graph.sharding import WeightSource
+from corewise._models.graph.weights import row_tables
 from corewise._runtime.atomic import readers_mask, write_atomically
 from corewise._runtime.team import Team
 from corewise._text import Tokenizer
@@ -80,7 +81,10 @@ class WeightLoader:
         return hashlib.sha256(f"{config}{self._source.checksum}".encode()).hexdigest()
 
     def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
-        """The weights in this process's own memory, where no change to a file can reach them."""
+        """The weights in this process's own memory, where no change to a file can reach them.
+
+        Only a `RowTable` stays in its file: see `RandomAccess`.
+        """
         return self._source.load(tokenizer, team)
 
     def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
@@ -216,7 +220,7 @@ class _CacheEntry:
 class _ConvertedSource:
     """Converts through the weight cache. Of concurrent processes, one converts and the others wait.
 
-    With no writable cache, each converts in memory.
+    With no writable cache, each converts in memory, and keeps any `RowTable` there too.
     """
 
     checksum: str
@@ -232,6 +236,8 @@ class _ConvertedSource:
         return working_bytes(self._graph, self.quant_specs, keeps_formats=self.name == NATIVE)
 
     def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
+        if row_tables(self._graph):
+            return self._from_file(tokenizer, team, store.StoredWeights.load)
         if self.name == NATIVE:  # lossless repacking is too cheap to be worth a second copy on disk
             return self._in_memory(tokenizer, team)
         entry = self._entry(team)
@@ -248,11 +254,17 @@ class _ConvertedSource:
             return weights
 
     def view(self, tokenizer: Tokenizer, team: Team) -> WeightSource:
+        return self._from_file(tokenizer, team, store.StoredWeights.view)
+
+    def _from_file(
+        self, tokenizer: Tokenizer, team: Team, read: Callable[[store.StoredWeights, int], T]
+    ) -> T | PackedWeights:
+        """On a miss, converts straight into the cache, with one matrix in memory at a time."""
         entry = self._entry(team)
-        with self._cached(entry, store.StoredWeights.view) as cached:
+        with self._cached(entry, read) as cached:
             if not cached:
                 entry.save(partial(self._convert, tokenizer, team))
-        cached = cached or entry.load(store.StoredWeights.view)
+        cached = cached or entry.load(read)
         return self._adopt(cached) if cached else self._in_memory(tokenizer, team)
 
     @contextmanager

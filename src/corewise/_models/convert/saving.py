@@ -192,6 +192,7 @@ def _matrix_entry(stack: Stack, format: WeightFormat) -> Json:
 def _view_entry(weight: Weight) -> Json:
     changes = {
         "stacked": weight.index is not None,
+        "block": weight.span and [weight.span.start, len(weight.span)],
         "transposed": weight.is_transposed,
         "rows": weight.selection and _runs(np.frombuffer(weight.selection, np.int32).tolist()),
         "plus": weight.addend,

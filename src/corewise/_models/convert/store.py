@@ -8,13 +8,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints.container import Container, ContainerWriter, Shapes
+from corewise._checkpoints.container import ALIGNMENT, Container, ContainerWriter, Shapes, Visitor
+from corewise._checkpoints.random_access import RandomAccess
 from corewise._checks import quote
 from corewise._models.graph import Graph, PackedStack, PackedWeights, QuantSpecs
 from corewise._models.graph.ops import Stack
+from corewise._models.graph.ops.row_table import RowTable
 from corewise._models.graph.views import Weight
-from corewise._models.graph.weights import weight_layout
-from corewise._runtime.memory import ArraySpec, reserve
+from corewise._models.graph.weights import RecordSource, RowReader, resident, row_tables, weight_layout
+from corewise._runtime.memory import ArraySpec, reserve, round_up
 
 _KINDS = {"float": "F", "half": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 
@@ -29,30 +31,38 @@ class StoredWeights:
 
     def load(self, threads: int) -> PackedWeights:
         """One pass: the threads read chunks straight into one block of huge pages, and checksum each."""
-        container = self._container
-        block = reserve(container.data_bytes)
-        container.copy(block, threads)
-        offsets = {name: info.offset - container.start for name, info in container.tensors.items()}
-        return PackedWeights(
-            self._graph, self._quant_specs, _array_views(block, self._layout, offsets.__getitem__), block
-        )
+        container, layout, (visit, records) = self._container, resident(self._layout), self._records()
+        offsets = {name: container.tensors[name].offset - container.start for name in layout}
+        block = reserve(round_up(max(offsets[name] + layout[name].nbytes for name in layout), ALIGNMENT))
+        container.copy(block, threads, visit)
+        arrays = _placeholders(self._layout) | _array_views(block, layout, offsets.__getitem__)
+        return PackedWeights(self._graph, self._quant_specs, arrays, block, records)
 
     def view(self, threads: int) -> "LazyWeights":
         """Verifies the file, and keeps none of it in memory."""
-        return LazyWeights(self._graph, self._quant_specs, self._container.reader(threads))
+        visit, records = self._records()
+        return LazyWeights(self._graph, self._quant_specs, self._container.reader(threads, visit), records)
+
+    def _records(self) -> tuple[Visitor, RecordSource] | tuple[None, None]:
+        """Only a model with a `RowTable` keeps its file open."""
+        if not row_tables(self._graph):
+            return None, None
+        file = RandomAccess(self._container)
+        return file.note, file.read
 
 
 class LazyWeights:
     """A `WeightSource` that holds nothing in memory. Each call reads new arrays from the file."""
 
     def __init__(
-        self, graph: Graph, quant_specs: QuantSpecs, read: Callable[[str], NDArray[np.uint8]]
+        self,
+        graph: Graph,
+        quant_specs: QuantSpecs,
+        read: Callable[[str], NDArray[np.uint8]],
+        records: RecordSource | None,
     ) -> None:
-        placeholders = {
-            name: np.broadcast_to(np.empty((), spec.type.dtype), spec.shape)
-            for name, spec in weight_layout(graph, quant_specs).items()
-        }
-        self._placeholders = PackedWeights(graph, quant_specs, placeholders, np.empty(0, np.uint8))
+        placeholders = _placeholders(weight_layout(graph, quant_specs))
+        self._placeholders = PackedWeights(graph, quant_specs, placeholders, np.empty(0, np.uint8), records)
         self._names, self._read = {id(array): name for name, array in placeholders.items()}, read
 
     def vector(self, weight: Weight) -> NDArray[Any]:
@@ -61,8 +71,16 @@ class LazyWeights:
     def pieces(self, stack: Stack) -> list[PackedStack]:
         return [piece.map(self._fetch) for piece in self._placeholders.pieces(stack)]
 
+    def row_reader(self, table: RowTable) -> RowReader:
+        return self._placeholders.row_reader(table)
+
     def _fetch(self, placeholder: NDArray[Any]) -> NDArray[Any]:
         return self._read(self._names[id(placeholder)]).view(placeholder.dtype).reshape(placeholder.shape)
+
+
+def _placeholders(layout: Mapping[str, ArraySpec]) -> dict[str, NDArray[Any]]:
+    """Arrays of these types and shapes that take no memory."""
+    return {name: np.broadcast_to(np.empty((), type.dtype), shape) for name, (type, shape) in layout.items()}
 
 
 def _check_layout(container: Container, layout: Mapping[str, ArraySpec]) -> None:

@@ -28,8 +28,11 @@ def stack(model: DecoderConfig, attention: llama.Block, *, post_norms: bool) -> 
         else:
             x = x + attended
             x = x + llama.mlp(norm(x, f"{layer}.post_attention_layernorm"), layer)
-    logits = Linear(norm(x, "model.norm"), head)
-    return SoftCap(logits, cap) if (cap := _cap(model.config, "final_logit_softcapping")) else logits
+    return capped(Linear(norm(x, "model.norm"), head), model.config)
+
+
+def capped(logits: Tensor, config: PretrainedConfig) -> Tensor:
+    return SoftCap(logits, cap) if (cap := _cap(config, "final_logit_softcapping")) else logits
 
 
 def score_scale(config: PretrainedConfig) -> float:
@@ -62,15 +65,15 @@ def _with_tanh_gelu(config: ConfigReader) -> ConfigReader:
     return ConfigReader({**config.members, **corrected}, config.source)
 
 
-_SHARED = {"head_dim": 256, "hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6}
-_SHARED |= {"tie_word_embeddings": True}
-GEMMA2_DEFAULTS = sizes(vocab=256_000, context=8192, hidden=2304, layers=26, heads=8) | _SHARED
+SHARED_DEFAULTS = {"head_dim": 256, "hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6}
+SHARED_DEFAULTS |= {"tie_word_embeddings": True}
+GEMMA2_DEFAULTS = sizes(vocab=256_000, context=8192, hidden=2304, layers=26, heads=8) | SHARED_DEFAULTS
 GEMMA2_DEFAULTS |= {"intermediate_size": 9216, "num_key_value_heads": 4, "sliding_window": 4096}
 
 GEMMA = Family(
     gemma,
     sizes(vocab=256_000, context=8192, hidden=3072, layers=28, heads=16)
-    | _SHARED
+    | SHARED_DEFAULTS
     | {"intermediate_size": 24_576, "num_key_value_heads": 16},
     prepare=_with_tanh_gelu,
 )

@@ -22,7 +22,7 @@ def forward(config: PretrainedConfig) -> Tensor:
 
     model, scale = DecoderConfig.read(config, slides=slides), gemma.score_scale(config)
     is_local = sliding_layers(config, len(model.windows), slides)
-    local, full = (blocks.rotary(model, settings) for settings in _rope_settings(config))
+    local, full = (blocks.rotary(model, settings) for settings in rope_settings(config))
 
     def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
         path, positions = f"{layer}.self_attn", local if is_local[layer.index] else full
@@ -34,7 +34,7 @@ def forward(config: PretrainedConfig) -> Tensor:
     return gemma.stack(model, attention, post_norms=True)
 
 
-def _rope_settings(config: PretrainedConfig) -> tuple[ConfigReader, ConfigReader]:
+def rope_settings(config: PretrainedConfig) -> tuple[ConfigReader, ConfigReader]:
     """RoPE's settings for the sliding layers and for the full ones. transformers 5 has a table for each."""
     tables = config.section("rope_parameters")
     if not set(tables.members) <= {"sliding_attention", "full_attention"}:

@@ -27,8 +27,16 @@ from corewise._kernels.formats import FP32, PANEL, WeightFormat
 from corewise._models.graph.fusion import Graph
 from corewise._models.graph.ops.base import FusedOp, LinearWeights, Matrix, Stack, Tensor, op
 from corewise._models.graph.ops.elementwise import Elementwise, ResidualBranch
+from corewise._models.graph.ops.row_table import RowTable
 from corewise._models.graph.views import Weight
-from corewise._models.graph.weights import PackedStack, PackedWeights, QuantSpec, QuantSpecs, stack_bytes
+from corewise._models.graph.weights import (
+    PackedStack,
+    PackedWeights,
+    QuantSpec,
+    QuantSpecs,
+    RowReader,
+    stack_bytes,
+)
 from corewise._runtime.memory import round_up
 
 _PADDING = -1
@@ -286,7 +294,7 @@ _all_reduce_widths: WeakKeyDictionary[Graph, list[int]] = WeakKeyDictionary()
 
 def table_bytes(whole: Graph, quant_specs: QuantSpecs) -> int:
     """The embedding tables, which every rank holds whole so that it can look tokens up for itself."""
-    return sum(stack_bytes((table,), quant_specs) for table in whole.tables)
+    return sum(stack_bytes((table,), quant_specs) for table in set(whole.tables))
 
 
 def staging_bytes(whole: Graph, quant_specs: QuantSpecs) -> int:
@@ -299,6 +307,7 @@ class WeightSource(Protocol):
 
     def vector(self, weight: Weight) -> NDArray[Any]: ...
     def pieces(self, stack: Stack) -> list[PackedStack]: ...
+    def row_reader(self, table: RowTable) -> RowReader: ...
 
 
 class ShardWeights(PackedWeights):
@@ -311,11 +320,17 @@ class ShardWeights(PackedWeights):
         self._tables: dict[Stack, list[PackedStack]] = {
             (table,): [piece.map(np.copy) for piece in whole.pieces((table,))] for table in shard.tables
         }
+        self._row_readers = {
+            each: whole.row_reader(each) for each in shard.tables if isinstance(each, RowTable)
+        }
         for stack in shard.stacks:
             self._copy(stack, whole.pieces(_whole_stack(stack)))
 
     def pieces(self, stack: Stack) -> list[PackedStack]:
         return self._tables.get(stack) or super().pieces(stack)
+
+    def row_reader(self, table: RowTable) -> RowReader:
+        return self._row_readers[table]
 
     def _copy(self, stack: Stack, sources: list[PackedStack]) -> None:
         for own, source in zip(super().pieces(stack), sources, strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -28,6 +29,7 @@ class Weight:
     copies: tuple[str, ...] = ()
     """Other names under which a checkpoint may repeat it."""
     index: int | None = None
+    span: range | None = None
     is_transposed: bool = False
     selection: bytes | None = None
     addend: float = 0.0
@@ -36,6 +38,11 @@ class Weight:
     def at(self, index: int) -> Self:
         """One of a stack, such as an expert's matrix."""
         return replace(self, index=index)
+
+    def block(self, start: int, stop: int) -> Self:
+        """These stored rows, such as one head's. Unlike with `rows`, no others are read."""
+        assert (self.index, self.span, self.is_transposed, self.selection) == (None, None, False, None)
+        return replace(self, span=range(start, stop))
 
     def transposed(self) -> Self:
         assert self.selection is None
@@ -57,11 +64,14 @@ class Weight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.stored_shape[self.index is not None :][:: -1 if self.is_transposed else 1]
+        shape = (len(self.span), *self.stored_shape[1:]) if self.span else self.stored_shape
+        shape = shape[self.index is not None :][:: -1 if self.is_transposed else 1]
         return shape if self.selection is None else (len(self.selection) // 4, *shape[1:])
 
     def storage(self, stored: StoredFormat) -> StoredFormat:
-        """The format in which `read` returns this view, given the format of the stored tensor."""
+        """The format that holds this view, given the format of the stored tensor."""
+        if self.span and self.is_transposed and isinstance(stored.scheme, QuantScheme):
+            return StoredFormat("F16")  # its groups now run across the outputs, so it is dequantized
         if not self.addend and not self.has_unit_rows:
             return stored
         if self.addend or not isinstance(stored.scheme, QuantScheme):
@@ -72,7 +82,7 @@ class Weight:
         return read_together([self], read)[0]
 
     def view_of(self, values: Values) -> Values:
-        """`values` are the whole tensor, or its matrix at `index`."""
+        """`values` are the whole tensor, its `span` of rows, or its matrix at `index`."""
         if self.is_transposed:
             values = values.swapaxes(-1, -2)
         if self.selection is not None:
@@ -84,11 +94,14 @@ class Weight:
 
 def read_together(weights: Sequence[Weight], read: Read) -> list[Values]:
     """Views of one tensor, such as a fused gate and up, share one read of it."""
-    stored = {
-        (name, index): read(name) if index is None else _only(read(name, slice(index, index + 1)))
-        for name, index in dict.fromkeys((weight.name, weight.index) for weight in weights)
-    }
-    return [weight.view_of(stored[weight.name, weight.index]) for weight in weights]
+
+    @cache
+    def stored(name: str, index: int | None, span: range | None) -> Values:
+        if index is not None:
+            return _only(read(name, slice(index, index + 1)))
+        return read(name, slice(span.start, span.stop)) if span else read(name)
+
+    return [weight.view_of(stored(weight.name, weight.index, weight.span)) for weight in weights]
 
 
 def _only(values: Values) -> Values:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,14 +13,15 @@ from corewise._errors import CorewiseError
 from corewise._kernels.formats import FP32, PANEL, WeightFormat
 from corewise._models.graph.fusion import Graph
 from corewise._models.graph.ops import Matrix, Stack
+from corewise._models.graph.ops.row_table import RowTable
 from corewise._models.graph.views import Weight
-from corewise._runtime.jit import f32, i32
+from corewise._runtime.jit import f32, i32, u8
 from corewise._runtime.memory import ArraySpec, carve, packed_size, reserve
 
 _MAX_INTEGER_WIDTH = 1 << 17
 """The most int8 products whose sum is sure to fit in an int32."""
 
-_VECTOR = "values"
+_VECTOR, _RECORDS = "values", "records"
 
 
 class QuantSpec(NamedTuple):
@@ -33,6 +35,12 @@ class QuantSpec(NamedTuple):
 QuantSpecs: TypeAlias = Callable[[Matrix, Weight], QuantSpec]
 """The spec of each part of each matrix."""
 
+RowReader: TypeAlias = Callable[[NDArray[np.int64], NDArray[np.uint8]], None]
+"""Copies the records of these ids, from one `RowTable`, to the rows of the second array."""
+
+RecordSource: TypeAlias = Callable[[str, NDArray[np.int64], NDArray[np.uint8]], None]
+"""A `RowReader` for the array that its first argument names."""
+
 
 class PackedStack(NamedTuple):
     """A stack in one format. The first axis of every array runs through all of its matrices."""
@@ -40,6 +48,7 @@ class PackedStack(NamedTuple):
     stack: Stack
     format: WeightFormat
     arrays: dict[str, NDArray[Any]]
+    """Empty for a `RowTable`."""
     channels: NDArray[Any] | None
     """`[matrix, input]`: for a rotated format, the scale of each input channel before the rotation."""
     order: NDArray[Any] | None
@@ -72,26 +81,34 @@ class PackedWeights:
         quant_specs: QuantSpecs,
         arrays: Mapping[str, NDArray[Any]] | None = None,
         block: NDArray[np.uint8] | None = None,
+        record_source: RecordSource | None = None,
     ) -> None:
-        """`arrays` follow `weight_layout`. Each must be aligned, and readable to the end of a cache line."""
+        """`arrays` follow `weight_layout`. Each must be aligned, and readable to the end of a cache line.
+
+        With a `record_source`, the arrays of `RowTable`s are never read.
+        """
         pieces = _all_pieces(graph, quant_specs)
         layout = _named_specs(graph, pieces)
         if arrays is None:
-            block = reserve(packed_size(layout))
-            arrays = carve(block, layout)
+            block = reserve(packed_size(resident(layout)))
+            arrays = carve(block, resident(layout))
+            arrays |= {name: spec.allocate() for name, spec in layout.items() if name not in arrays}
         for name, spec in layout.items():
             assert (arrays[name].dtype, arrays[name].shape) == (spec.type.dtype, spec.shape), name
         self.arrays = {name: arrays[name] for name in layout}
         if block is None:
-            block = max(arrays.values(), key=lambda array: array.nbytes).reshape(-1).view(np.uint8)
-        self.block = block
-        """The memory that holds all the arrays, or the largest array if they were allocated apart."""
+            block = (
+                arrays[max(resident(layout), key=lambda name: layout[name].nbytes)].reshape(-1).view(np.uint8)
+            )
+        self.block, self._record_source = block, record_source
+        """`block` holds all the resident arrays, or is the largest if they were allocated apart."""
         self._packed = {stack: [*map(self._pack, each)] for stack, each in pieces.items()}
         self._vectors = {vector: arrays[_array_name(vector, _VECTOR)] for vector in graph.vectors}
 
     @staticmethod
     def size(graph: Graph, quant_specs: QuantSpecs) -> int:
-        return packed_size(weight_layout(graph, quant_specs))
+        """The bytes that a loaded model keeps in memory."""
+        return packed_size(resident(weight_layout(graph, quant_specs)))
 
     def vector(self, weight: Weight) -> NDArray[Any]:
         return self._vectors[weight]
@@ -99,6 +116,17 @@ class PackedWeights:
     def pieces(self, stack: Stack) -> list[PackedStack]:
         """One piece for each run of parts in one format. Q4_K_M, for one, gives K and V different formats."""
         return self._packed[stack]
+
+    def records(self, table: RowTable) -> NDArray[np.uint8]:
+        """`[row, byte of its record]`, for conversion to `put`."""
+        return self.arrays[_array_name(table.parts[0].weight, _RECORDS)]
+
+    def row_reader(self, table: RowTable) -> RowReader:
+        """It keeps no other weights alive."""
+        if self._record_source:
+            return partial(self._record_source, _array_name(table.parts[0].weight, _RECORDS))
+        records = self.records(table)
+        return lambda ids, out: np.copyto(out, records[ids])
 
     def put(self, array: NDArray[Any], values: NDArray[Any]) -> None:
         """Sets one array. Conversion writes only by this and `filling`, so a subclass can write a file."""
@@ -119,7 +147,7 @@ class PackedWeights:
 
     def _pack(self, piece: _Piece) -> PackedStack:
         first = piece.stack[0].parts[0].weight
-        arrays = {role: self.arrays[_array_name(first, role)] for role in piece.specs}
+        arrays = {role: self.arrays[_array_name(first, role)] for role in resident(piece.specs)}
         extras = [arrays.pop(role, None) for role in ("channels", "order", "bias")]
         return PackedStack(piece.stack, piece.format, arrays, *extras)
 
@@ -129,8 +157,18 @@ def weight_layout(graph: Graph, quant_specs: QuantSpecs) -> dict[str, ArraySpec]
     return _named_specs(graph, _all_pieces(graph, quant_specs))
 
 
+def resident(layout: Mapping[str, ArraySpec]) -> dict[str, ArraySpec]:
+    """All but the records of `RowTable`s, which stay in their file."""
+    return {name: spec for name, spec in layout.items() if name.rpartition(":")[2] != _RECORDS}
+
+
+def row_tables(graph: Graph) -> list[RowTable]:
+    return [matrix for matrix in graph.matrices if isinstance(matrix, RowTable)]
+
+
 def stack_bytes(stack: Stack, quant_specs: QuantSpecs) -> int:
-    return sum(packed_size(piece.specs) for piece in _pieces(stack, quant_specs))
+    """Of its resident arrays."""
+    return sum(packed_size(resident(piece.specs)) for piece in _pieces(stack, quant_specs))
 
 
 def piece_formats(graph: Graph, quant_specs: QuantSpecs) -> dict[Stack, WeightFormat]:
@@ -141,6 +179,7 @@ def piece_formats(graph: Graph, quant_specs: QuantSpecs) -> dict[Stack, WeightFo
 def view_name(weight: Weight) -> str:
     """The checkpoint's own name. The views of a fused tensor are told apart by their first rows."""
     first = np.frombuffer(weight.selection, np.int32)[0] if weight.selection else 0
+    first += weight.span.start if weight.span else 0
     return f"{weight.name}@{first}" if first else weight.name
 
 
@@ -154,7 +193,7 @@ def _named_specs(graph: Graph, pieces: Mapping[Stack, list[_Piece]]) -> dict[str
         first = piece.stack[0].parts[0].weight
         specs += [(_array_name(first, role), spec) for role, spec in piece.specs.items()]
     assert len(dict(specs)) == len(specs), "two views of a tensor begin at the same row"
-    return dict(specs)
+    return resident(dict(specs)) | dict(specs)  # records come last, so that a load can stop before them
 
 
 def _all_pieces(graph: Graph, quant_specs: QuantSpecs) -> dict[Stack, list[_Piece]]:
@@ -176,6 +215,8 @@ def _pieces(stack: Stack, quant_specs: QuantSpecs) -> Iterator[_Piece]:
 def _layout(stack: Stack, quant_specs: list[QuantSpec]) -> dict[str, ArraySpec]:
     format, count, (rows, width) = quant_specs[0].format, len(stack), stack[0].padded_shape
     specs = format.layout(count * rows // PANEL, width)
+    if isinstance(stack[0], RowTable):
+        specs = {_RECORDS: ArraySpec(u8, (stack[0].rows, stack[0].record(format).itemsize))}
     if format.is_rotated:
         if width > _MAX_INTEGER_WIDTH:
             raise CorewiseError(

@@ -153,7 +153,7 @@ class Tensor(ABC):
 
     @property
     def operands(self) -> list["Tensor"]:
-        """The `inputs` that its kernels read from buffers, which is all but those that it finds in a cache."""
+        """The `inputs` that its kernels read from buffers: all but those that they find in a cache."""
         return self.inputs
 
     @property
