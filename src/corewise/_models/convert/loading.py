@@ -75,6 +75,11 @@ class WeightLoader:
         return self._source.working_bytes
 
     @property
+    def is_converted(self) -> bool:
+        """Whether `load` needs no calibration: the weights are quantized already, or in the cache."""
+        return self._source.is_converted
+
+    @property
     def digest(self) -> str:
         """Of the config and of every weight, the same on any machine. Known after `load` or `view`."""
         config = json.dumps(self._config.members, sort_keys=True)
@@ -93,7 +98,7 @@ class WeightLoader:
 
 
 class _SavedSource:
-    working_bytes = 0
+    working_bytes, is_converted = 0, True
 
     def __init__(self, checkpoint: SavedCheckpoint, graph: Graph, name: str) -> None:
         if name not in ("auto", checkpoint.recipe):
@@ -117,7 +122,7 @@ class _SavedSource:
 
 
 class _RandomSource:
-    working_bytes, checksum = 0, "random"
+    working_bytes, is_converted, checksum = 0, True, "random"
 
     def __init__(self, graph: Graph, name: str) -> None:
         self._graph = graph
@@ -234,6 +239,11 @@ class _ConvertedSource:
     @property
     def working_bytes(self) -> int:
         return working_bytes(self._graph, self.quant_specs, keeps_formats=self.name == NATIVE)
+
+    @property
+    def is_converted(self) -> bool:
+        entry = _CacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, threads=1)
+        return self.name == NATIVE or entry.load(lambda *_: None) is not None
 
     def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
         if row_tables(self._graph):
