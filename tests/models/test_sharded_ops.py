@@ -72,7 +72,7 @@ def test_two_ranks_give_a_newer_familys_logits(variant, name):
 
 @pytest.mark.parametrize("name", tiny.ONE_RANK)
 def test_a_family_that_ranks_cannot_split_is_refused_before_its_weights_are_read(tmp_path, name):
-    (write_variant(tmp_path, name) / "model.safetensors").write_bytes(b"")
+    write_variant(tmp_path, name, edit=dict.clear)
     with pytest.raises(CorewiseError, match=r"cannot be split between ranks\. Use one rank"):
         Shard(ModelSource.open(tmp_path).graph, lambda *_: QuantSpec(FP32), [1, 1], 0)
 
