@@ -49,7 +49,7 @@ def test_refusals(name, changes, message):
 
 @pytest.mark.parametrize(
     ("outer", "inner", "is_tied"),
-    [(None, None, False), (None, True, True), (True, None, True), (False, True, False)],
+    [(None, None, False), (None, True, True), (True, None, True), (True, False, False), (False, True, False)],
 )
 def test_mistral3_ties_its_head_only_if_neither_config_denies_it(outer, inner, is_tied):
     text = VARIANTS["mistral3"]["text_config"] | {"tie_word_embeddings": inner}

@@ -12,7 +12,7 @@ import numpy as np
 from support.families import STORED_FOLDER, VARIANTS, random_tensors, sample, write_checkpoint
 from support.layouts import CONTEXT, GATED_INNER, HEAD_DIM, HEADS, HIDDEN, KV_HEADS
 from support.stored_logits import TOKENS
-from support.tiny import WITH_MTP
+from support.tiny import WITH_MTP, dense
 
 _GLM_NAMES = {
     "transformer.embedding.word_embeddings": "model.embed_tokens",
@@ -32,6 +32,8 @@ def oracle_logits(name, *, of_mtp=False):
     config, tensors, inputs = VARIANTS[name], random_tensors(VARIANTS[name]), {}
     if config["model_type"] == "chatglm":
         config, tensors = _as_glm(config, tensors)
+    elif config["model_type"] == "muse_glimmer_text":  # transformers has no head for the text model alone
+        config, tensors = dense.as_multimodal(config, tensors)
     elif config["model_type"] == "baichuan":
         inputs = {} if "max_position_embeddings" in config else _alibi_inputs()
         config, tensors = _as_llama(config, tensors)

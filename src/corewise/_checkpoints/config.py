@@ -57,11 +57,12 @@ def unsupported_architecture(source: str, name: str, supported: Collection[str])
 
 
 def share_with_text_config(config: ConfigReader) -> ConfigReader:
-    """A multimodal config may state these at its top or in `text_config`. Both get them, and the top wins."""
+    """A multimodal config may state these at its top or in `text_config`. Each gets those that it lacks."""
     if not (text := config.section("text_config")).members:
         return config
     shared = {key: level.get(key) for level in (text, config) for key in _SHARED_KEYS if key in level}
-    return replace(config, members={**config.members, **shared, "text_config": {**text.members, **shared}})
+    own = {**text.members, **{key: value for key, value in shared.items() if key not in text}}
+    return replace(config, members={**config.members, **shared, "text_config": own})
 
 
 def _refuse_other_weights(config: ConfigReader) -> None:
