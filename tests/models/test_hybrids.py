@@ -1,4 +1,4 @@
-"""What is particular to LFM, Mamba-2, Granite 4 and Nemotron-H: their spellings, refusals and formats."""
+"""What is particular to the families with recurrent layers: their spellings, refusals and formats."""
 
 import math
 
@@ -24,6 +24,8 @@ def error(folder, name):
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"], "full_attn_idxs": None}),
         ("lfm2", {"intermediate_size": 96, "tie_embedding": True}),
+        ("qwen3_next", {"attn_output_gate": True, "output_gate_type": "swish", "mamba_ssm_dtype": "float32"}),
+        ("nemotron_h", {"n_routed_experts": 0, "n_shared_experts": 0}),
         ("lfm3", {"rope_parameters": _PUBLISHED_ROPES}),
         ("mamba2", {"time_step_limit": [0, {"__float__": "Infinity"}]}),
         ("mamba2", {"time_step_limit": None, "time_step_min": 0.5, "norm_before_gate": False}),
@@ -71,6 +73,8 @@ def test_spellings_of_the_same_model(tmp_path, name, changes):
         ("nemotron_h", {"hybrid_override_pattern": "M-G-"}, r"layers other than M, \*, -, E"),
         ("nemotron_h", {"hybrid_override_pattern": "--"}, "Mamba-2 or attention in some layer"),
         ("nemotron_h", {"sliding_window": 64}, "windows in this family"),
+        ("qwen3_next", {"attn_output_gate": False}, "without an output gate"),
+        ("qwen3_next", {"output_gate_type": "sigmoid"}, "another gate on the delta rule"),
         ("nemotron_h-moe", {"n_shared_experts": 2}, "number of shared experts"),
     ],
 )

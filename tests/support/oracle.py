@@ -49,6 +49,8 @@ def oracle_logits(name, *, of_mtp=False):
         assert not [
             key for key in report["missing_keys"] if not re.search("vis(ion|ual)|audio|projector", key)
         ]
+        if of_mtp and config["model_type"] == "nemotron_h":
+            return _nemotron_mtp_logits(model, config, tensors)[0].numpy()
         logits = _mtp_logits(model) if of_mtp else model(torch.tensor([TOKENS]), **inputs).logits
         return logits[0].numpy()
 
@@ -70,6 +72,29 @@ def _mtp_logits(model):
     return model.lm_head(
         head.forward_layer(0, previous, torch.arange(len(TOKENS))[None], None, input_ids=tokens)
     )
+
+
+def _nemotron_mtp_logits(model, config, tensors):
+    """transformers has no such head. But after its projection, the head is a model of two layers."""
+    import torch
+    from torch.nn.functional import linear, pad, rms_norm
+
+    tokens = torch.tensor([TOKENS])
+    rows = model.model.embeddings(tokens), pad(model.model(tokens).last_hidden_state[:, :-1], (0, 0, 1, 0))
+    *norms, projection = (
+        torch.tensor(tensors[f"mtp.layers.0.{name}.weight"]) for name in ("enorm", "hnorm", "eh_proj")
+    )
+    normed = [
+        rms_norm(x, [HIDDEN], w, config["layer_norm_epsilon"]) for x, w in zip(rows, norms, strict=True)
+    ]
+    own = {
+        name.replace("mtp.", "backbone."): value for name, value in tensors.items() if "backbone." not in name
+    }
+    own["backbone.norm_f.weight"] = own.pop("backbone.layers.1.final_layernorm.weight")
+    config = config | {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        head = type(model).from_pretrained(write_checkpoint(folder, config, own), attn_implementation="eager")
+        return head(inputs_embeds=linear(torch.cat(normed, -1), projection)).logits
 
 
 def _split_qkv(tensors, fused, split):

@@ -172,4 +172,5 @@ CONVERTED = [
     ("nemotron_h-moe", "nemotron_h_moe"),
     ("nemotron_h-latent", "nemotron_h_moe"),
 ]
+WITH_MTP = ["nemotron_h-latent"]
 ONE_RANK = [name for name in VARIANTS if name != "granitemoehybrid-attention"]

@@ -8,7 +8,13 @@ from corewise._checks import ConfigReader
 from corewise._kernels import StateHeads
 from corewise._models.families import blocks, llama, recurrent
 from corewise._models.families.blocks import linear, linear_weights, rms_norm
-from corewise._models.families.decoder import MAX_CHANNELS, MAX_HEAD_DIM, MAX_HEADS, DecoderConfig
+from corewise._models.families.decoder import (
+    MAX_CHANNELS,
+    MAX_HEAD_DIM,
+    MAX_HEADS,
+    DecoderConfig,
+    DecoderLayer,
+)
 from corewise._models.families.family import Family, sizes
 from corewise._models.graph.ops import Activation, Embed, Linear, Mamba2, Norm, NormWeights, Tensor
 from corewise._models.graph.views import Weight
@@ -62,12 +68,16 @@ def _dt_limits(config: ConfigReader) -> tuple[float, float]:
     raise config.invalid("time_step_limit", "a least and a greatest time step, such as [0, Infinity]")
 
 
+def decoder_layer(x: Tensor, layer: DecoderLayer, block: llama.Block) -> Tensor:
+    return x + block(rms_norm(x, f"{layer}.norm", layer.model), layer)
+
+
 def stack(model: DecoderConfig, block: llama.Block) -> Tensor:
     """A decoder with one block in each layer."""
     embedding, head = blocks.embedding_and_head("backbone.embeddings", "lm_head", model)
     x: Tensor = Embed(embedding)
     for layer in model.layers("backbone.layers"):
-        x = x + block(rms_norm(x, f"{layer}.norm", model), layer)
+        x = decoder_layer(x, layer, block)
     return Linear(rms_norm(x, "backbone.norm_f", model), head)
 
 

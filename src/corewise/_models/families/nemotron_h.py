@@ -5,12 +5,13 @@ from functools import partial
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._checks import ConfigReader
-from corewise._models.families import blocks, experts, mamba2
+from corewise._models.families import blocks, experts, mamba2, mtp
 from corewise._models.families.blocks import linear, linear_weights
 from corewise._models.families.decoder import MAX_HIDDEN_SIZE, MAX_LAYERS, DecoderConfig, DecoderLayer
 from corewise._models.families.family import Family, sizes
 from corewise._models.families.llama import Block
-from corewise._models.graph.ops import Tensor
+from corewise._models.graph.ops import NormWeights, Tensor
+from corewise._models.graph.views import Weight
 
 
 def mamba(x: Tensor, layer: DecoderLayer) -> Tensor:
@@ -75,12 +76,28 @@ def _mixers(config: ConfigReader) -> list[Block]:
     return [known[kind] for kind in kinds]
 
 
-def forward(config: PretrainedConfig) -> Tensor:
+def _read(config: PretrainedConfig, layers: int) -> DecoderConfig:
     config.require("block_configs", None, "layers that differ from each other")
-    mixers, activation = _mixers(config), config.choice("mlp_hidden_act", ("relu2", "relu", "silu", "gelu"))
-    counted = {**config.members, "num_hidden_layers": len(mixers), "layer_types": None}
-    model = DecoderConfig.read(replace(config, members=counted), activation=activation)
-    return mamba2.stack(model, lambda x, layer: mixers[layer.index](x, layer))
+    activation = config.choice("mlp_hidden_act", ("relu2", "relu", "silu", "gelu"))
+    counted = {**config.members, "num_hidden_layers": layers, "layer_types": None}
+    return DecoderConfig.read(replace(config, members=counted), activation=activation)
+
+
+def forward(config: PretrainedConfig) -> Tensor:
+    mixers = _mixers(config)
+    return mamba2.stack(_read(config, len(mixers)), lambda x, layer: mixers[layer.index](x, layer))
+
+
+def mtp_head(config: PretrainedConfig, logits: Tensor) -> mtp.MtpHead:
+    """A layer of attention and one of experts. The last norm is RMSNorm, though llama.cpp has LayerNorm."""
+    model, feed_forward = _read(config, layers=2), moe if moe in _mixers(config) else mlp
+    first, second = model.layers("mtp.layers")
+    return mtp.head(
+        logits,
+        mtp.MtpNames("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm").under("mtp.layers"),
+        lambda path: NormWeights(Weight(f"{path}.weight", (model.hidden_size,)), model.norm_eps),
+        lambda x: mamba2.decoder_layer(mamba2.decoder_layer(x, first, attention), second, feed_forward),
+    )
 
 
 NEMOTRON_H = Family(
@@ -107,5 +124,6 @@ NEMOTRON_H = Family(
     },
     prefixes=mamba2.PREFIXES,
     unused=r"^mtp\.",
+    mtp=mtp_head,
 )
 REGISTERED = {"nemotron_h": NEMOTRON_H}

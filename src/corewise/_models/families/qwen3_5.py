@@ -105,6 +105,9 @@ def decoder_layer(x: Tensor, layer: DecoderLayer, mixer: llama.Block, mlp: llama
 
 
 def forward(config: PretrainedConfig, mlp: llama.Block, delta_net: llama.Block = delta_net) -> Tensor:
+    config.require("attn_output_gate", True, "attention without an output gate in this family")
+    if config.get("output_gate_type", "silu") not in ("silu", "swish"):
+        raise config.unsupported("output_gate_type", "another gate on the delta rule in this family")
     model = read(config)
     embedding, head = blocks.embedding_and_head("model.embed_tokens", "lm_head", model)
     x: Tensor = Embed(embedding)

@@ -72,14 +72,29 @@ def granitehybrid(hparams: GgufHparams) -> HfMapping:
     return with_rope_pairs(mapping, hparams)
 
 
+def _nemotron_names(attention: str, mlp: str) -> dict[str, str]:
+    return {
+        **under(attention, attn_q="q_proj", attn_k="k_proj", attn_v="v_proj", attn_output="o_proj"),
+        **under(mlp, ffn_up="up_proj", ffn_down="down_proj", ffn_gate_inp="gate"),
+        **under(f"{mlp}.experts.{{}}", ffn_up_exps="up_proj", ffn_down_exps="down_proj"),
+        **under(f"{mlp}.shared_experts", ffn_up_shexp="up_proj", ffn_down_shexp="down_proj"),
+        **under(mlp, ffn_latent_down="fc1_latent_proj", ffn_latent_up="fc2_latent_proj"),
+        "exp_probs_b.bias": f"{mlp}.gate.e_score_correction_bias",
+    }
+
+
+_NEMOTRON = _BACKBONE | _nemotron_names(_MIXER, _MIXER)
+_NEMOTRON_MTP = {
+    **_nemotron_names("mtp.layers.0.mixer", "mtp.layers.1.mixer"),
+    **under("mtp.layers", attn_norm="0.norm", post_attention_norm="1.norm"),
+    **{f"nextn.{name}": f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")},
+    "nextn.shared_head_norm": "mtp.layers.1.final_layernorm",
+}
+"""The head's two layers are one block of the file."""
+
+
 def nemotron_h(hparams: GgufHparams) -> HfMapping:
     """A layer with no KV heads and no MLP is Mamba-2. Without RoPE, the Q/K permutation changes no score."""
-    names = _BACKBONE | under(_MIXER, attn_q="q_proj", attn_k="k_proj", attn_v="v_proj", attn_output="o_proj")
-    names |= under(_MIXER, ffn_up="up_proj", ffn_down="down_proj", ffn_gate_inp="gate")
-    names |= under(f"{_MIXER}.experts.{{}}", ffn_up_exps="up_proj", ffn_down_exps="down_proj")
-    names |= under(f"{_MIXER}.shared_experts", ffn_up_shexp="up_proj", ffn_down_shexp="down_proj")
-    names |= under(_MIXER, ffn_latent_down="fc1_latent_proj", ffn_latent_up="fc2_latent_proj")
-    names["exp_probs_b.bias"] = f"{_MIXER}.gate.e_score_correction_bias"
     widths = zip(hparams.per_layer("feed_forward_length"), hparams.layer_kv_heads, strict=True)
     mlp = "moe" if hparams.has("ffn_gate_inp.weight") else "mlp"
     config = {
@@ -88,7 +103,8 @@ def nemotron_h(hparams: GgufHparams) -> HfMapping:
     }
     for key in ("rope.dimension_count", "rope.freq_base"):  # the converter writes them, but there is no RoPE
         hparams.get(key)
-    return _with_mamba(hparams, "nemotron_h", names, _MIXER, **config, **_nemotron_experts(hparams))
+    mapping = _with_mamba(hparams, "nemotron_h", _NEMOTRON, _MIXER, **config, **_nemotron_experts(hparams))
+    return replace(mapping, layer_names=dict.fromkeys(hparams.mtp_blocks[:1], _NEMOTRON_MTP))
 
 
 def _nemotron_experts(hparams: GgufHparams) -> dict[str, Any]:
