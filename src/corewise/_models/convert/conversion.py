@@ -92,7 +92,7 @@ def is_calibrated(graph: Graph, quant_specs: QuantSpecs) -> bool:
 
 
 def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool) -> int:
-    """About the peak memory of `convert` besides its result: a few copies of each matrix in flight."""
+    """About the peak memory of `convert` besides its result: matrices in flight, and calibration's sums."""
 
     def per_weight(format: WeightFormat) -> int:
         if format.packs_codes:
@@ -112,7 +112,9 @@ def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool)
     ]
     readers = _MAX_READERS * any(format.packs_codes for each in formats for format in each)
     directions = sum(weight.shape[1] for weight in feedback_weights(graph)) * FEEDBACK_RANK * 4
-    return int(np.convolve(sizes, [1] * (readers + 1)).max()) + directions * is_calibrated(graph, quant_specs)
+    energies = sum(matrix.width * len(matrix.parts) for matrix in graph.matrices) * 8  # one per expert, too
+    statistics = (directions + energies) * is_calibrated(graph, quant_specs)
+    return int(np.convolve(sizes, [1] * (readers + 1)).max()) + statistics
 
 
 def _needs_calibration(matrix: Matrix, format: WeightFormat) -> bool:

@@ -1,7 +1,9 @@
 """Qwen2 and Qwen2.5: Llama with biased queries, keys and values, and optional windows in some layers.
 
-Qwen2-MoE, which Qwen1.5-MoE also is, has mixtures of experts with a shared one.
+Qwen2-MoE and Qwen1.5-MoE add mixtures of experts, with a shared expert.
 """
+
+from functools import partial
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._models.families import blocks, experts, llama
@@ -19,10 +21,8 @@ def read(config: PretrainedConfig) -> DecoderConfig:
     return DecoderConfig.read(config, slides=lambda index: index >= full_layers)
 
 
-def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
-    qkv = blocks.separate_qkv(
-        f"{layer}.self_attn", layer.model, bias=layer.model.config.flag("qkv_bias", True)
-    )
+def attention(x: Tensor, layer: DecoderLayer, *, bias: bool = True) -> Tensor:
+    qkv = blocks.separate_qkv(f"{layer}.self_attn", layer.model, bias=bias)
     out = blocks.o_proj(f"{layer}.self_attn.o_proj", layer.model)
     return blocks.attention(x, qkv, out, layer, blocks.rotary(layer.model))
 
@@ -34,7 +34,7 @@ def qwen2(config: PretrainedConfig) -> Tensor:
 def qwen2_moe(config: PretrainedConfig) -> Tensor:
     limit = max_window_layers(config)
     model = DecoderConfig.read(config, slides=lambda index: index % 2 == 0 and index < limit)
-    return llama.stack(model, attention, experts.qwen_shared)
+    return llama.stack(model, partial(attention, bias=config.flag("qkv_bias", True)), experts.qwen_shared)
 
 
 DEFAULTS = sizes(vocab=151_936, context=32_768, hidden=4096, layers=32, heads=32)

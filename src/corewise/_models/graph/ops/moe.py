@@ -250,9 +250,8 @@ class FusedMoE(ResidualBranch):
     ) -> None:
         """One call for each format among the experts' parts."""
         width, top_k = stack[0].width, self.moe.top_k
-        for piece, target, its_epilogue, operand in piece_calls(
-            ctx.weights.pieces(stack), out, epilogue, None
-        ):
+        calls = piece_calls(ctx.weights.pieces(stack), out, epilogue, None)
+        for piece, target, its_epilogue, operand in calls:
             format, rows = piece.format.on(ctx.isa), piece.stack[0].rows
             size = sum(array.nbytes for array in piece.arrays.values()) * top_k // len(stack)
             ctx.call(
