@@ -8,7 +8,7 @@ from corewise._kernels.formats import BF16, FP32, INT4, RTN_G32
 from corewise._kernels.moe import RouterSpec, RouterWeights
 from support.kernels import counted, hadamard_matrix, launch
 
-EXPERTS, TOP_K, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 96
+EXPERTS, TOP_K, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 288  # in floats, more inputs than one block in L1
 
 
 def routed(team, guarded, scores, renormalize=True):
@@ -76,7 +76,7 @@ def test_broken_scores_still_choose_distinct_experts(team, guarded):
     assert chosen.tolist() == [[0, 1, 2]] * 3
 
 
-@pytest.mark.parametrize("format", [FP32, BF16, INT4, RTN_G32], ids=str)
+@pytest.mark.parametrize("format", [FP32, BF16, INT4, RTN_G32], ids=lambda format: format.name)
 def test_each_row_meets_its_own_expert_whatever_the_batch(team, guarded, scores, format):
     random = np.random.default_rng(6)
     arrays = guarded.allocate(format.layout(EXPERTS * ROWS // 16, WIDTH))
