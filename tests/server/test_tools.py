@@ -35,6 +35,27 @@ def inside_the_first_call(llm):
     return len(tokens_of(llm, REPLY[: REPLY.index('"red"') + 1]))
 
 
+@pytest.mark.parametrize(
+    ("fields", "reasoned"),
+    [
+        ({"reasoning_budget": 2}, 2),
+        ({"thinking_token_budget": 3, "thinking_budget_tokens": 3}, 3),
+        ({"reasoning": {"max_tokens": 1}}, 1),
+        ({"reasoning": {"effort": "none"}}, 0),
+        ({"reasoning_budget_tokens": -1}, 20),
+    ],
+)
+def test_a_budget_under_any_of_its_names(client, llm, fields, reasoned):
+    with saying(llm, "<think>", *"x" * reasoned, "\n</think>", "Hi"):
+        answer = client.chat.completions.create(model=MODEL, messages=CHAT, extra_body=fields)
+    message = answer.choices[0].message
+    assert (getattr(message, "reasoning_content", ""), message.content) == ("x" * reasoned, "Hi")
+    if reasoned < 20:
+        overrun = saying(llm, "<think>", *"x" * (reasoned + 1))
+        with overrun, pytest.raises(openai.BadRequestError, match="does not allow"):
+            client.chat.completions.create(model=MODEL, messages=CHAT, extra_body=fields)
+
+
 def test_a_chat_calls_tools_and_takes_their_results(served, client, llm):
     with saying(llm, REPLY):
         answer = client.chat.completions.create(model=MODEL, messages=CHAT, tools=TOOLS)
@@ -209,7 +230,8 @@ def test_the_clients_helpers_parse_a_response(client, llm):
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
-        ({"reasoning": {"effort": "none"}}, "cannot turn reasoning off"),
+        ({"reasoning": {"max_tokens": 1}, "thinking_budget": 2}, "differ"),
+        ({"reasoning_budget": -2}, "reasoning_budget must be"),
         ({"reasoning": {"effort": "low"}, "reasoning_effort": "high"}, "differ"),
         ({"reasoning": {"summary": "concise"}}, "reasoning.summary"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),

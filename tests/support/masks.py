@@ -1,12 +1,15 @@
 """Drives a grammar's token mask as a model would, with no model."""
 
 import json
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from corewise._text import ChatFormatter, ChatTemplate, Grammar, Tokenizer
-from support.chat_formats import MODELS
+from corewise._text import ChatFormatter, ChatTemplate, Grammar, ParsedReply, Tokenizer
+from support.chat_formats import ENDS, MODELS
+from support.chat_formats import VOCAB_SIZE as CHAT_VOCAB_SIZE
 from support.tokenizer import VOCAB_SIZE, write_tokenizer
 
 END = 2
@@ -108,3 +111,71 @@ class Model:
             tokens.append(token)
         matcher.rollback(len(tokens))
         return b"".join(self._bytes[token] for token in tokens).decode() if len(tokens) < limit else None
+
+
+def allowed(matcher):
+    return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
+
+
+def read(turn, tokens):
+    text, parser = turn.detokenizer(), turn.parser()
+    deltas = [delta for token in tokens for delta in parser.push(text.push(token))]
+    return ParsedReply.of(deltas + parser.push(text.flush()) + parser.flush()), parser.finish_reason("stop")
+
+
+@cache
+def ids_by_bytes(tokenizer):
+    ids = defaultdict(list)
+    for token in sorted(set(range(CHAT_VOCAB_SIZE)) - ENDS):
+        ids[tokenizer.token_bytes(token)].append(token)
+    return dict(ids)
+
+
+def longest(turn, options, data):
+    """The token among `options` that covers the most of the start of `data`."""
+    ids = ids_by_bytes(turn.tokenizer)
+    fitting = (token for end in range(len(data), 0, -1) for token in ids.get(data[:end], ()))
+    return next((token for token in fitting if token in options), None)
+
+
+def say(turn, text):
+    """The reply of a model that is set on `text`, or None if the grammar will not have it."""
+    matcher, data, tokens = turn.grammar.matcher(), text.encode(), []
+    while data:
+        if (token := longest(turn, allowed(matcher), data)) is None:
+            return None
+        matcher.advance(token)
+        tokens.append(token)
+        data = data[len(turn.tokenizer.token_bytes(token)) :]
+    if not set(allowed(matcher)) >= ENDS:
+        return None
+    reply, _ = read(turn, tokens)
+    return reply.reasoning, reply.content, [(call.name, call.arguments) for call in reply.calls]
+
+
+def walk(turn, rng):
+    """Random tokens, among which the model now and then tries to write a marker or the head of a call."""
+    wishes = [
+        *turn.reply_format.markers,
+        '{"name": "get", "parameters":',
+        '{"name": "a"}',
+        "\n</parameter>",
+        "</atem:parameter>",
+        " to=get",
+        "\n",
+    ]
+    matcher, tokens, wish = turn.grammar.matcher(), [], b""
+    while True:
+        options = allowed(matcher)
+        if not wish and rng.random() < 0.4:
+            wish = rng.choice(wishes).encode()
+        if wish and (token := longest(turn, options, wish)) is not None:
+            wish = wish[len(turn.tokenizer.token_bytes(token)) :]
+        elif matcher.accepts(min(ENDS)) and rng.random() < 0.2:
+            return read(turn, tokens)
+        else:
+            wish, token = b"", rng.choice(options)
+        if token in ENDS:
+            return read(turn, tokens)
+        matcher.advance(token)
+        tokens.append(token)

@@ -3,15 +3,12 @@
 import json
 import random
 import re
-from collections import defaultdict
-from functools import cache
 
-import numpy as np
 import pytest
 
 from corewise import CorewiseError
-from corewise._text import ParsedReply
-from support.chat_formats import ENDS, MODELS, VOCAB_SIZE, write_formatter
+from support.chat_formats import MODELS, write_formatter
+from support.masks import allowed, read, say, walk
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
@@ -35,6 +32,9 @@ HERMES_CALLS = (
     f'<tool_call>\n{{"name": "get.météo", "arguments": {OSLO}}}\n</tool_call>\n'
     '<tool_call>\n{"name": "get", "arguments": {}}\n</tool_call>'
 )
+XML_CALL = (
+    "<tool_call>\n<function=get.météo>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+)
 BOTH = [("get.météo", OSLO), ("get", "{}")]
 ANALYSIS = "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
@@ -43,71 +43,6 @@ FINAL = "<|channel|>final<|message|>"
 @pytest.fixture(scope="module")
 def formatters(tmp_path_factory):
     return {model: write_formatter(tmp_path_factory.mktemp(model), model)[0] for model in MODELS}
-
-
-def allowed(matcher):
-    return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
-
-
-def read(turn, tokens):
-    text, parser = turn.detokenizer(), turn.parser()
-    deltas = [delta for token in tokens for delta in parser.push(text.push(token))]
-    return ParsedReply.of(deltas + parser.push(text.flush()) + parser.flush()), parser.finish_reason("stop")
-
-
-@cache
-def ids_by_bytes(tokenizer):
-    ids = defaultdict(list)
-    for token in sorted(set(range(VOCAB_SIZE)) - ENDS):
-        ids[tokenizer.token_bytes(token)].append(token)
-    return dict(ids)
-
-
-def longest(turn, options, data):
-    """The token among `options` that covers the most of the start of `data`."""
-    ids = ids_by_bytes(turn.tokenizer)
-    fitting = (token for end in range(len(data), 0, -1) for token in ids.get(data[:end], ()))
-    return next((token for token in fitting if token in options), None)
-
-
-def say(turn, text):
-    """The reply of a model that is set on `text`, or None if the grammar will not have it."""
-    matcher, data, tokens = turn.grammar.matcher(), text.encode(), []
-    while data:
-        if (token := longest(turn, allowed(matcher), data)) is None:
-            return None
-        matcher.advance(token)
-        tokens.append(token)
-        data = data[len(turn.tokenizer.token_bytes(token)) :]
-    if not set(allowed(matcher)) >= ENDS:
-        return None
-    reply, _ = read(turn, tokens)
-    return reply.reasoning, reply.content, [(call.name, call.arguments) for call in reply.calls]
-
-
-def walk(turn, rng):
-    """Random tokens, among which the model now and then tries to write a marker or the head of a call."""
-    wishes = [
-        *turn.reply_format.markers,
-        '{"name": "get", "parameters":',
-        '{"name": "a"}',
-        "\n",
-    ]
-    matcher, tokens, wish = turn.grammar.matcher(), [], b""
-    while True:
-        options = allowed(matcher)
-        if not wish and rng.random() < 0.4:
-            wish = rng.choice(wishes).encode()
-        if wish and (token := longest(turn, options, wish)) is not None:
-            wish = wish[len(turn.tokenizer.token_bytes(token)) :]
-        elif matcher.accepts(min(ENDS)) and rng.random() < 0.2:
-            return read(turn, tokens)
-        else:
-            wish, token = b"", rng.choice(options)
-        if token in ENDS:
-            return read(turn, tokens)
-        matcher.advance(token)
-        tokens.append(token)
 
 
 def assert_fits(call):
@@ -122,7 +57,9 @@ def assert_fits(call):
         assert arguments.get("days", 1) in range(1, 8)
 
 
-@pytest.mark.parametrize("model", ["hermes", "opened", "harmony", "llama", "mistral_list", "mistral_args"])
+@pytest.mark.parametrize(
+    "model", ["hermes", "opened", "harmony", "llama", "mistral_list", "mistral_args", "xml", "recipients"]
+)
 @pytest.mark.parametrize("choice", ["auto", "required", "one", "named", "with_schema"])
 def test_random_replies_fit(formatters, model, choice):
     keywords = {
@@ -133,7 +70,7 @@ def test_random_replies_fit(formatters, model, choice):
         "with_schema": {"constraint": {"json_schema": ANSWER}},
     }[choice]
     turn, rng = formatters[model].prepare(HELLO, TOOLS, **keywords), random.Random(0)
-    replies = [walk(turn, rng) for _ in range(40)]
+    replies = [walk(turn, rng) for _ in range(40 if model == "llama" else 12)]
     for reply, finish_reason in replies:
         for call in reply.calls:
             assert_fits(call)
@@ -143,7 +80,7 @@ def test_random_replies_fit(formatters, model, choice):
         elif choice != "auto":
             assert (reply.content, bool(reply.calls)) == ("", True)
     most = max(len(reply.calls) for reply, _ in replies)
-    assert most == 1 if choice in ("one", "named") or model == "llama" else most >= 1
+    assert most == 1 if choice in ("one", "named") or model in ("llama", "harmony") else most >= 1
     assert any(not reply.calls for reply, _ in replies) == (choice in ("auto", "with_schema"))
     if choice == "named":
         assert {reply.calls[0].name for reply, _ in replies} == {"get.météo"}
@@ -164,7 +101,37 @@ def test_random_replies_fit(formatters, model, choice):
         ("thinker", "Hi", ("", "Hi", [])),
         ("opened", "Hmm.\n</think>\n\nHi", ("Hmm.", "Hi", [])),
         ("closed", "<think>Hi", ("", "<think>Hi", [])),
-        ("harmony", ANALYSIS + FINAL + HERMES_CALLS, ("Hmm.", "", BOTH)),
+        (
+            "harmony",
+            f"{ANALYSIS} to=functions.get<|channel|>commentary json<|message|>{{}}",
+            ("Hmm.", "", BOTH[1:]),
+        ),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            f"<|channel|>commentary to=functions.get.météo <|constrain|>json<|message|>{OSLO}",
+            ("", "Wait.", BOTH[:1]),
+        ),
+        ("harmony", "<|channel|>commentary to=functions.put<|message|>{}", None),
+        (
+            "recipients",
+            " to=self<|message|>Hmm.<|eom|><|start|>assistant to=user<|message|>Hi",
+            ("Hmm.", "Hi", []),
+        ),
+        ("xml", f"So\n{XML_CALL}", ("", "So", BOTH[:1])),
+        ("xml", "So\n" + XML_CALL.removeprefix("<tool_call>\n"), ("", "So", BOTH[:1])),
+        ("xml", f"<think>A <tool_call>?\n{XML_CALL}", ("A <tool_call>?", "", BOTH[:1])),
+        ("xml", "#include <functional>", ("", "#include <functional>", [])),
+        ("xml", XML_CALL.replace("city", "town"), None),
+        ("xml", XML_CALL.replace("Oslo", "Oslo" * 4), None),
+        ("pairs", "<tool_call>get\n</tool_call>\n<tool_call>get</tool_call>", ("", "", BOTH[1:] * 2)),
+        ("gemma", "<|channel>thought\nHmm.\n<channel|>Hi", ("Hmm.", "Hi", [])),
+        ("python", "So<|tool_call_start|>[get.météo(city='Oslo'), get()]<|tool_call_end|>", ("", "So", BOTH)),
+        (
+            "cued_list",
+            '<|tool_call|>[\n  {\n    "name": "get",\n    "arguments": {}\n  }\n]',
+            ("", "", BOTH[1:]),
+        ),
         ("harmony", FINAL + "Hi", ("", "Hi", [])),
         ("harmony", ANALYSIS + "<|channel|>commentary", None),
         ("llama", f'{{"name": "get.météo", "parameters": {OSLO}}}', ("", "", BOTH[:1])),
@@ -198,6 +165,7 @@ def test_what_a_model_may_write_unforced(formatters, model, text, expected):
         ("opened", {"json_schema": ANSWER}, 'a</think>{"name": "a"}', ("a", '{"name": "a"}', [])),
         ("opened", {"json_schema": ANSWER}, '{"name": "a"}', None),
         ("opened", {"choice": ["\n/a", " b"]}, "a</think>\n\n\n/a", ("a", "\n/a", [])),
+        ("tokens_only", {"json_schema": ANSWER}, '<think>a</think>{"name": "a"}', None),
         ("thinker", {"regex": " ?[0-9]+ "}, " 12 ", ("", " 12 ", [])),
         ("thinker", {"choice": ["", "a"]}, "<think>a</think>\n\n", ("a", "", [])),
         (

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from corewise._text import ParsedReply, ReplyDelta, ReplyParser
 from corewise._text.reasoning import THINK_TAGS
-from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST, ReplyFormat
+from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
+from corewise._text.tools.reply import ReplyFormat
 
 TRICKY = json.dumps({"a": '}</tool_call>"[TOOL_CALLS]\\', "b": [{"é": {}}]}, ensure_ascii=False)
 CALLS = {
@@ -99,7 +100,9 @@ def test_a_reply_cut_anywhere_leaks_no_syntax(form):
 @given(data=st.data(), thinking=st.booleans(), constrained=st.booleans())
 def test_the_result_is_the_same_however_the_text_is_cut(form, data, thinking, constrained):
     call = CALLS[form].replace("@", TRICKY)
-    parts = st.sampled_from([call, call[:40], *form.markers, *THINK_TAGS[0], "<", "[", "{", " ", "\n", "a"])
+    parts = st.sampled_from(
+        [call, call[:40], *form.markers, *THINK_TAGS[0].markers, "<", "[", "{", " ", "\n", "a"]
+    )
     text = "".join(data.draw(st.lists(parts, max_size=8)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     reply_format = replace(CALLER, format=form, thinking=thinking, constrained=constrained)

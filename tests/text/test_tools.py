@@ -9,7 +9,7 @@ import pytest
 from corewise import CorewiseError
 from corewise._text import ParsedReply
 from corewise._text.tools.formats import HERMES, LLAMA_3, MISTRAL_ARGS, MISTRAL_LIST
-from support.chat_formats import MODELS, write_formatter
+from support.chat_formats import MODELS, prompt_of, write_formatter
 from support.tokenizer import CHATML
 
 SYSTEM = {"role": "system", "content": "Be kind."}
@@ -38,8 +38,7 @@ def plain(tmp_path_factory):
 
 
 def prompt(formatter, *request, **keywords):
-    turn = formatter.prepare(*request, **keywords)
-    return b"".join(map(turn.tokenizer.token_bytes, turn.prompt)).decode()
+    return prompt_of(formatter.prepare(*request, **keywords))
 
 
 def read(turn, tokenizer, text):
@@ -174,7 +173,7 @@ def test_a_template_that_drops_old_reasoning_belongs_to_a_thinking_model(tmp_pat
     dropping = CHATML.replace("message.content", "message.content.split('</think>')[-1]")
     formatter, _ = write_formatter(tmp_path, "plain", dropping)
     reply_format = formatter.prepare([USER]).reply_format
-    assert (reply_format.think, reply_format.thinking) == (("<think>", "</think>"), False)
+    assert (reply_format.think.open, reply_format.thinking) == ("<think>", False)
     call = {"name": "now", "arguments": {"at": "</think>"}}
     assert json.dumps(call) in prompt(formatter, [USER, {"role": "assistant", "tool_calls": [call]}])
 

@@ -3,7 +3,7 @@
 import pytest
 
 from corewise import CorewiseError
-from support.chat_formats import write_formatter
+from support.chat_formats import prompt_of, write_formatter
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CLOSED = "<think>\n\n</think>\n\n"
@@ -13,12 +13,8 @@ CLOSED = "<think>\n\n</think>\n\n"
 def formatters(tmp_path_factory):
     return {
         model: write_formatter(tmp_path_factory.mktemp(model), model)[0]
-        for model in ("plain", "opened", "switched", "harmony")
+        for model in ("plain", "opened", "switched", "harmony", "tokens_only", "recipients")
     }
-
-
-def prompt(turn):
-    return b"".join(map(turn.tokenizer.token_bytes, turn.prompt)).decode()
 
 
 def effort(level):
@@ -42,12 +38,33 @@ def variables(**given):
 )
 def test_a_switch(formatters, keywords, reasons):
     turn = formatters["switched"].prepare(HELLO, **keywords)
-    assert (bool(turn.reply_format.think), prompt(turn).endswith(CLOSED)) == (reasons, not reasons)
+    assert (bool(turn.reply_format.think), prompt_of(turn).endswith(CLOSED)) == (reasons, not reasons)
 
 
 @pytest.mark.parametrize("keywords", [effort("high"), variables(reasoning_effort="high")])
 def test_a_level(formatters, keywords):
-    assert prompt(formatters["harmony"].prepare(HELLO, **keywords)).startswith("Effort: high\n")
+    assert prompt_of(formatters["harmony"].prepare(HELLO, **keywords)).startswith("Effort: high\n")
+
+
+def test_a_level_under_another_name(formatters):
+    assert prompt_of(formatters["recipients"].prepare(HELLO, **effort("low"))).startswith("Strength: low<")
+
+
+def test_high_is_the_top_level_of_a_template_that_has_no_such(tmp_path):
+    levels = "{{ reasoning_effort if reasoning_effort in ('low', 'xhigh') }} {{ messages[0].content }}"
+    formatter, _ = write_formatter(tmp_path, "plain", levels)
+    assert prompt_of(formatter.prepare(HELLO, **effort("high"))) == "xhigh Hello"
+
+
+@pytest.mark.parametrize(
+    "is_on", ["thinking", "'/no_think' not in messages[-1].content"], ids=["a variable", "a command"]
+)
+def test_other_switches(tmp_path, is_on):
+    source = "{{ messages[-1].content.replace('/no_think', '') }}<think>{{ '</think>' if not (@) }}"
+    formatter, _ = write_formatter(tmp_path, "plain", source.replace("@", is_on))
+    assert prompt_of(formatter.prepare(HELLO, **effort("low"))) == "Hello<think>"
+    for off in (effort("none"), variables(enable_thinking=False)):
+        assert prompt_of(formatter.prepare(HELLO, **off)) == "Hello<think></think>"
 
 
 @pytest.mark.parametrize(
@@ -56,6 +73,7 @@ def test_a_level(formatters, keywords):
         ("plain", effort("none")),
         ("plain", variables()),
         ("plain", variables(enable_thinking=False)),
+        ("tokens_only", effort("none")),
         ("opened", effort("medium")),
         ("harmony", variables(enable_thinking=True)),
     ],
@@ -68,8 +86,13 @@ def test_asking_for_what_the_model_does_anyway(formatters, model, keywords):
     ("model", "keywords", "message"),
     [
         ("plain", effort("high"), "cannot turn reasoning on. Leave out reasoning_effort"),
-        ("opened", variables(enable_thinking=False), "cannot turn reasoning off. Leave out enable_thinking"),
-        ("harmony", effort("none"), "one of low, medium, high,"),
+        (
+            "tokens_only",
+            variables(enable_thinking=True),
+            "cannot turn reasoning on. Leave out enable_thinking",
+        ),
+        ("opened", {"reasoning_budget": -1}, "reasoning_budget must be"),
+        ("harmony", effort("max"), "one of none, low, medium, high,"),
         ("switched", effort("hard"), "one of none, minimal"),
         ("switched", effort("low") | variables(enable_thinking=False), "contradicts enable_thinking"),
         ("switched", variables(enable_thinking="false"), "must be true or false"),

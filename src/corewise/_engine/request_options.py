@@ -147,6 +147,12 @@ class Keywords(TypedDict, total=False):
     reasoning_effort: Annotated[
         str | None, Option(CHAT, "`none`, `low`, `medium` or `high`.", "LEVEL", default="the template's")
     ]
+    reasoning_budget: Annotated[
+        int | None,
+        integer(
+            CHAT, "Closes the reasoning after so many tokens, and the answer follows.", 0, unset="no limit"
+        ),
+    ]
     chat_template_kwargs: Annotated[
         Mapping[str, Any] | None, Option(CHAT, "Variables for the chat template.", "FILE|JSON")
     ]

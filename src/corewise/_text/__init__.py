@@ -3,7 +3,7 @@
 tokenizer.py  encoding and incremental detokenization, on backend.py and the readers in vocabularies/
 template.py   messages -> prompt, with Jinja in sandbox.py and control tokens guarded by taint.py
 grammar.py    a constraint -> token masks, through llguidance; schema/ compiles JSON Schema
-chat.py       one request's prompt, grammar and reply parser, with tools/ and reasoning.py
+chat.py       one request's prompt, grammar and reply parser, with tools/, reasoning*.py and budget.py
 """
 
 from corewise._text.chat import ChatFormatter, PreparedChat

@@ -14,21 +14,22 @@ too, since any reply may start with reasoning.
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 from corewise._errors import CorewiseError
-from corewise._text.grammar import Grammar, constraint_source, json_source
-from corewise._text.lark import LarkSource
+from corewise._text.grammar import Grammar, constraint_source
 from corewise._text.messages import clean_messages
-from corewise._text.reasoning import HARMONY, HARMONY_FINAL, THINK_TAGS, ThinkTags
+from corewise._text.reasoning import RECIPIENTS
+from corewise._text.reasoning_controls import ReasoningControls
 from corewise._text.schema import SizeLimit
-from corewise._text.template import ChatTemplate, template_variables
+from corewise._text.template import ChatTemplate
 from corewise._text.tokenizer import IncrementalDetokenizer, Tokenizer
-from corewise._text.tools.formats import HERMES, ReplyFormat, reply_rules
+from corewise._text.tools.choice import ToolChoice, check_tools
+from corewise._text.tools.formats import HERMES
 from corewise._text.tools.parser import ReplyParser
-from corewise._text.tools.prompt import Tool, ToolChoice, ToolPrompter, check_tools
+from corewise._text.tools.prompt import ToolPrompter
+from corewise._text.tools.reply import ReplyFormat, reply_rules
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class ChatFormatter:
         self._template, self._tokenizer = template, tokenizer
         self._vocabulary: dict[str, Any] = {"vocab_size": vocab_size, "eos_token_ids": eos_token_ids}
         self._prompter = ToolPrompter(template)
+        self._reasoning = ReasoningControls(template, lambda text: self._token(text) is not None)
         self._tokenizer_views: dict[frozenset[int], Tokenizer] = {frozenset(): tokenizer}
 
     def prepare(
@@ -69,6 +71,7 @@ class ChatFormatter:
         tool_choice: object = None,
         parallel_tool_calls: object = None,
         reasoning_effort: object = None,
+        reasoning_budget: object = None,
         chat_template_kwargs: object = None,
         constraint: Mapping[str, Any] | None = None,
         limit: int | None = None,
@@ -79,61 +82,52 @@ class ChatFormatter:
         """
         choice = check_tools(tools, tool_choice, parallel_tool_calls)
         chat, shown = self._prompter.arrange(clean_messages(messages), choice.shown)
-        variables = None
-        if reasoning_effort is not None or chat_template_kwargs is not None:
-            variables = template_variables(
-                self._template, self._think_tags, reasoning_effort, chat_template_kwargs
-            )
+        chat, variables, tokens = self._reasoning.settings(
+            chat, reasoning_effort, reasoning_budget, chat_template_kwargs
+        )
         prompt = self._template.encode(self._tokenizer, chat, tools=shown, variables=variables, limit=limit)
-        reply_format = self._reply_format(prompt, choice, constrained=bool(constraint))
+        # These answers may begin with a newline of their own.
+        exact_gap = bool(constraint) and "json_schema" not in (constraint or ()) and not choice.required
+        reply_format = self._reply_format(prompt, choice, constrained=bool(constraint), exact_gap=exact_gap)
         tokenizer = self._tokenizer_showing(reply_format.markers)
-        grammar = self._grammar(reply_format, choice.allowed, constraint or {}, tokenizer)
+
+        size, notation = SizeLimit(), reply_format.format.notation
+        compiled = {tool.name: tool.compile(notation, size) for tool in choice.allowed}
+        reply_format = replace(
+            reply_format, parameters={name: values for name, (values, _) in compiled.items()}
+        )
+        parts = {f"arguments_{index}": source for index, (_, source) in enumerate(compiled.values())}
+        if constraint:
+            parts["answer"] = constraint_source(**constraint)
+        grammar, budget = None, reply_format.budget(tokens)
+        if constraint and not (compiled or reply_format.think or reply_format.starts_with_gap):
+            grammar = Grammar(tokenizer, parts["answer"], **self._vocabulary)
+        elif parts or budget:
+            rules = reply_rules(reply_format, exact_gap=exact_gap)
+            grammar = Grammar(tokenizer, rules, parts, budget=budget, **self._vocabulary)
         return PreparedChat(prompt, grammar, reply_format, tokenizer, self._template.stop)
 
-    def _grammar(
-        self,
-        reply_format: ReplyFormat,
-        tools: Sequence[Tool],
-        constraint: Mapping[str, Any],
-        tokenizer: Tokenizer,
-    ) -> Grammar | None:
-        answer = constraint_source(**constraint) if constraint else None
-        if not tools and not (answer and reply_format.think):
-            return answer and Grammar(tokenizer, answer, **self._vocabulary)
-        size = SizeLimit()
-        parts = {f"arguments_{index}": _arguments(tool, size) for index, tool in enumerate(tools)}
-        if answer:
-            parts["answer"] = answer
-        exact_gap = reply_format.constrained and "json_schema" not in constraint
-        return Grammar(tokenizer, reply_rules(reply_format, exact_gap=exact_gap), parts, **self._vocabulary)
-
-    def _reply_format(self, prompt: list[int], choice: ToolChoice, *, constrained: bool) -> ReplyFormat:
-        think = self._think_tags
-        ending = b"".join(map(self._tokenizer.token_bytes, prompt[-32:])).decode(errors="replace").rstrip()
+    def _reply_format(
+        self, prompt: list[int], choice: ToolChoice, *, constrained: bool, exact_gap: bool
+    ) -> ReplyFormat:
+        think = self._reasoning.tags
+        if not (think or constrained or choice.required):
+            think = self._reasoning.tokens_only
+        names = tuple(tool.name for tool in choice.allowed)
+        for name in {"self", "user"}.intersection(names) if think == RECIPIENTS else ():
+            raise CorewiseError(f"This model keeps the name {name} for its own messages. Rename that tool.")
+        ending = b"".join(map(self._tokenizer.token_bytes, prompt[-32:])).decode(errors="replace")
+        is_closed = think is not None and ending.rstrip().endswith(think.close)
         return ReplyFormat(
-            think=None if think and ending.endswith(think.close) else think,
-            thinking=think is not None and ending.endswith(think.open),
-            format=self._prompter.format if choice.allowed else HERMES,
-            names=tuple(tool.name for tool in choice.allowed),
+            think=None if is_closed else think,
+            thinking=think is not None and ending.rstrip().endswith(think.open),
+            starts_with_gap=is_closed and ending == ending.rstrip() and not exact_gap,
+            format=self._prompter.format if names else HERMES,
+            names=names,
             required=choice.required,
             parallel=choice.parallel,
             constrained=constrained and not choice.required,
         )
-
-    @cached_property
-    def _think_tags(self) -> ThinkTags | None:
-        """A model reasons if it has a token for the tag, or its template writes or removes the tags."""
-        user = {"role": "user", "content": "Hi"}
-        for tags in THINK_TAGS:
-            if self._token(tags.close) is not None or tags.open in self._prompter.probe([user]):
-                return tags
-            answer = {"role": "assistant", "content": f"{tags.open}Hmm.{tags.close}Hello."}
-            prompt = self._prompter.probe([user, answer, user])
-            if HARMONY_FINAL in prompt:
-                return HARMONY
-            if "Hello." in prompt and "Hmm." not in prompt:
-                return tags
-        return None
 
     def _token(self, text: str) -> int | None:
         """The id of the single token that spells `text`, if there is one."""
@@ -152,16 +146,3 @@ class ChatFormatter:
             view.special_token_ids = special - shown
             self._tokenizer_views.setdefault(shown, view)
         return self._tokenizer_views[shown]
-
-
-def _arguments(tool: Tool, size: SizeLimit) -> LarkSource:
-    """The grammar of a tool's arguments. A fixed order would cost a model any that it writes late."""
-    try:
-        return json_source(tool.schema, size, any_order=True)
-    except CorewiseError as error:
-        if tool.function.get("strict") is False:
-            return json_source({"type": "object"}, SizeLimit())
-        raise CorewiseError(
-            f"In the parameters of the tool {tool.name}: {error} "
-            "Or set the tool's strict to false, to take any JSON object as its arguments."
-        ) from None

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
+from corewise._text.budget import BudgetTracker, ReasoningBudget
 from corewise._text.lark import KeyCheck, Language, LarkSource, literal, regex, start_parser
 from corewise._text.masks import KeyGuard, KeyTracker, token_trie
 from corewise._text.regexes import check_ambiguity, check_regex
-from corewise._text.schema import SizeLimit, parse_schema, schema_source, schema_text
+from corewise._text.schema import RuleWriter, SizeLimit, ValueSet, expand, parse_schema, schema_text
 from corewise._text.tokenizer import Tokenizer, check_unicode
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Grammar:
         *,
         vocab_size: int,
         eos_token_ids: Collection[int],
+        budget: ReasoningBudget | None = None,
     ) -> None:
         """In `source`, `@name` stands for one of `parts`.
 
@@ -42,6 +44,7 @@ class Grammar:
         self._trie = token_trie(tokenizer, vocab_size, frozenset(eos_token_ids))
         self._source = json.dumps({"grammars": grammars})
         self._start = self._new_parser()
+        self._budget = budget
         self._guard = None
         if key_check := max(each.key_check for each in sources.values()):
             self._guard = KeyGuard(tokenizer, self._trie, lookahead=key_check == KeyCheck.LOOKAHEAD)
@@ -74,6 +77,7 @@ class GrammarMatcher:
         self._grammar = grammar
         self._trie = grammar._trie
         self._keys = KeyTracker(grammar._guard) if grammar._guard else None
+        self._budget = grammar._budget and BudgetTracker(grammar._budget, grammar._tokenizer, self._trie)
         self._tokens: list[int] = []
         self._end_tokens = 0  # these follow the text, and the parser never sees them
         self._mask: NDArray[np.int32] | None = None
@@ -94,7 +98,9 @@ class GrammarMatcher:
             self._end_tokens += 1
         else:
             if self._keys:
-                self._keys.advance(token, self.mask())
+                self._keys.advance(token, self._syntax_mask())
+            if self._budget:
+                self._budget.advance(token)
             self._parser.consume_token(token)
             self._tokens.append(token)
         self._mask = None
@@ -114,6 +120,8 @@ class GrammarMatcher:
             del self._tokens[ends - count :]
             if self._keys:
                 self._keys.rollback(count - ends)
+            if self._budget:
+                self._budget.rollback(count - ends)
         if count:
             self._mask = None
 
@@ -121,6 +129,9 @@ class GrammarMatcher:
         """Bit `t % 32` of word `t // 32` is set if token `t` may come next. Not to be changed."""
         if self._end_tokens:
             return self._trie.end_mask
+        return self._budget.restrict(self._syntax_mask()) if self._budget else self._syntax_mask()
+
+    def _syntax_mask(self) -> NDArray[np.int32]:
         if self._mask is None:
             self._mask = self._checked_mask()
         return self._mask
@@ -156,7 +167,8 @@ def constraint_source(**constraint: object) -> LarkSource:
         raise CorewiseError("Give exactly one of json_schema, regex and choice.")
     [(kind, value)] = given
     if kind == "json_schema":
-        return json_source(value, SizeLimit())
+        size = SizeLimit()
+        return RuleWriter(size, any_order=False).source(schema_values(value, size))
     if kind == "regex":
         if not isinstance(value, str):
             raise CorewiseError(f"regex must be a string, not {type(value).__name__}.")
@@ -172,10 +184,8 @@ def constraint_source(**constraint: object) -> LarkSource:
     return LarkSource(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, value))}")
 
 
-def json_source(schema: object, size: SizeLimit, *, any_order: bool = False) -> LarkSource:
-    return schema_source(
-        parse_schema(_bounded("json_schema", schema_text(schema))), size, any_order=any_order
-    )
+def schema_values(schema: object, size: SizeLimit) -> ValueSet:
+    return expand(parse_schema(_bounded("json_schema", schema_text(schema))), size)
 
 
 def _bounded(kind: str, text: str) -> str:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 # Room for indented JSON, but not for a small model that pads for ever.
 JSON_WHITESPACE = r" |\n[ \t]{0,20}"
 
+ANY_TEXT = "(?s:.*)"
+
 # Conditions of a parametric rule. With a plain `true`, llguidance would not see that it has a parameter.
 ALWAYS, NEVER = "ge(_, 0)", "lt(_, 0)"
 
@@ -65,6 +67,11 @@ def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, '')}/" if pattern else '""'
+
+
+def raw_regex(pattern: str) -> str:
+    """One of our own patterns, which keep to the syntax that Python's regexes share with llguidance's."""
+    return "/" + pattern.replace("/", r"\/").replace("\\\n", r"\n") + "/" if pattern else ""
 
 
 def start_parser(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":

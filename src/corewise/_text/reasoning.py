@@ -3,24 +3,60 @@
 import re
 import secrets
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from corewise._text.taint import UNTRUSTED, join, shadow_of, trusted
 
 
-class ThinkTags(NamedTuple):
+@dataclass(frozen=True)
+class ThinkTags:
     open: str
     close: str
+    before_close: str = ""
+    before_open: str = ""
+    """The whitespace that the model writes before each tag."""
+    answer_tags: tuple[str, str] = ("", "")
+    """What the model puts around the answer that follows, if anything."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The parts that a vocabulary may hold as special tokens."""
+        return tuple(re.findall(r"<.*?>|\[.*?\]", "".join([self.open, self.close, *self.answer_tags])))
 
 
-THINK_TAGS = (ThinkTags("<think>", "</think>"), ThinkTags("[THINK]", "[/THINK]"))
+MESSAGE_START, MESSAGE_ROLE, MESSAGE_BODY = "<|start|>", "assistant", "<|message|>"
 
-# gpt-oss replies in messages, each after a header that names its channel. The prompt ends with the first
-# HARMONY_START. Reasoning is a message in the channel `analysis`, and the answer one in `final`.
-HARMONY = ThinkTags("<|channel|>analysis<|message|>", "<|end|>")
-HARMONY_START, HARMONY_FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
-HARMONY_BODY, HARMONY_NEXT = "<|message|>", HARMONY.close + HARMONY_START
-HARMONY_MARKERS = ("<|start|>", "<|channel|>", HARMONY_BODY, HARMONY.close)
+
+@dataclass(frozen=True, kw_only=True)
+class Channels(ThinkTags):
+    """A reply of several messages: the reasoning, text for the user, and each call.
+
+    A message has a header that ends in `MESSAGE_BODY`, and `open` is the reasoning's. Between messages stand
+    `close`, `MESSAGE_START` and `MESSAGE_ROLE`. The prompt ends with the last two.
+    """
+
+    text_header: str
+    """A regex for the header of text for the user, up to `MESSAGE_BODY`."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*super().markers, MESSAGE_START, "<|constrain|>")
+
+
+THINK_TAGS = (
+    ThinkTags("<think>", "</think>", "\n"),
+    ThinkTags("[THINK]", "[/THINK]"),  # Mistral
+    ThinkTags("<|channel>thought", "<channel|>", "\n"),  # Gemma 4
+)
+RESPONSE_TAGS = ("<response>", "</response>")  # Granite 3.3
+
+HARMONY = Channels(  # gpt-oss
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    text_header=r"<\|channel\|>(final|commentary)( ?(<\|constrain\|>)?(json|JSON))?",
+)
+RECIPIENTS = Channels(" to=self<|message|>", "<|eom|>", text_header="( to=user)?")  # Muse Glimmer
 
 
 # A message's field for reasoning, as named by: DeepSeek and llama.cpp; vLLM; Ollama and gpt-oss; Apriel.
@@ -33,7 +69,7 @@ _PLACEHOLDERS = {tags.close: str(secrets.randbits(64)) for tags in THINK_TAGS}
 
 def with_reasoning(message: dict[str, Any], mentions: Collection[str]) -> dict[str, Any]:
     """An assistant's message, with its reasoning in each field that the template `mentions`."""
-    if (reasoning := _reasoning_of(message)) is None:
+    if (reasoning := reasoning_of(message)) is None:
         return message
     if "[THINK]" in mentions and "thinking" in mentions and "reasoning_content" not in mentions:
         # Mistral's templates take it as a part of the content.
@@ -50,7 +86,7 @@ def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
         close = mask = _PLACEHOLDERS[tags.close]
         if is_answer and (opening := re.match(rf"(\s*){re.escape(tags.open)}", head)):
             head, close = join([opening[1], trusted(tags.open), head[opening.end() :]]), trusted(tags.close)
-        elif is_answer and not _reasoning_of(message) and not shadow_of(head).strip(UNTRUSTED):
+        elif is_answer and not reasoning_of(message) and not shadow_of(head).strip(UNTRUSTED):
             close = tags.close  # its prompt had opened the block, and no call comes before this tag
         content = join([head, close, join(rest, mask)])
     return message | {"content": content}
@@ -63,7 +99,7 @@ def unmasked(prompt: str) -> str:
     return prompt
 
 
-def _reasoning_of(message: dict[str, Any]) -> str | None:
+def reasoning_of(message: dict[str, Any]) -> str | None:
     return next(
         (text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), None
     )

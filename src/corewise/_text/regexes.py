@@ -94,11 +94,11 @@ def translate_pattern(pattern: str, *, wide: bool = False) -> str:
     )
 
 
-def matching_strings(pattern: str) -> str:
-    """Among strings without escapes, a terminal for those in which a pattern in Rust's syntax is found."""
+def texts_matching(pattern: str) -> str:
+    """A terminal for the texts in which a pattern in Rust's syntax is found."""
     tokens = _TOKEN.findall(pattern)
     flags = tokens.pop(0) if tokens and re.fullmatch(r"\(\?.+\)", tokens[0]) else ""
-    return rf'("\"" ({" | ".join(regex(flags + each) for each in _searches(tokens))}) "\"")'
+    return f"({' | '.join(regex(flags + each) for each in _searches(tokens))})"
 
 
 def _searches(tokens: list[str]) -> Iterator[str]:

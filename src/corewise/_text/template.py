@@ -1,18 +1,18 @@
 """Chat templates: the model's own, a file's, or a built-in one for models that have none."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from corewise import _checks as check
 from corewise._errors import CorewiseError
 from corewise._files import read_text
 from corewise._text.backend import named_tokens, read_config
 from corewise._text.dropped_messages import render_without_loss
-from corewise._text.messages import Chat, as_json_values, clean_messages, clean_tools
-from corewise._text.reasoning import HARMONY, ThinkTags, unmasked, with_reasoning, with_think_tags
+from corewise._text.messages import Chat, clean_messages, clean_tools
+from corewise._text.reasoning import unmasked, with_reasoning, with_think_tags
 from corewise._text.taint import plain, trusted
 from corewise._text.tokenizer import Tokenizer
 from corewise._text.vocabularies import TokenizerSource, gguf, implied_template, read_spec, saved
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
     from corewise._text.sandbox import SandboxedTemplate
 
 MAX_TEMPLATE_BYTES = 200_000  # the longest in use are about a tenth of this
-
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_HARMONY_EFFORTS = ("low", "medium", "high")
-_SWITCH = "enable_thinking"
 
 _INSTRUCTION = """\
 {% if messages[0].role != "system" %}
@@ -103,6 +99,19 @@ class ChatTemplate:
         )
         return frozenset().union(*read) - {"messages", "tools", "add_generation_prompt", *self._tokens}
 
+    @cached_property
+    def mentions(self) -> frozenset[str]:
+        """The variables, attributes and strings in the template."""
+        variants = self._sources.keys() & {"default", "tool_use"}
+        return frozenset().union(*(self._compile(variant).mentions for variant in variants))
+
+    def probe(self, chat: Chat, tools: Chat | None = None, **variables: object) -> str:
+        """The prompt for `chat`, or nothing if the template refuses it."""
+        try:
+            return self.render(chat, tools=tools, variables=variables)
+        except CorewiseError:
+            return ""
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -112,7 +121,7 @@ class ChatTemplate:
     ) -> str:
         """The prompt. What the template cannot be made to show is an error.
 
-        `variables` are from `template_variables`.
+        `variables` are from `ReasoningControls`.
         """
         return plain(self._render(messages, tools, variables))
 
@@ -138,7 +147,8 @@ class ChatTemplate:
             raise CorewiseError(
                 f"{self.name} does not support tools. Leave them out or use another template."
             )
-        if "tool_calls" not in template.mentions and any("tool_calls" in message for message in chat):
+        has_calls = any("tool_calls" in message for message in chat)
+        if has_calls and "tool_calls" not in template.mentions:
             raise CorewiseError(
                 f"{self.name} cannot show tool_calls. Leave them out or use another template."
             )
@@ -151,10 +161,28 @@ class ChatTemplate:
 
         def render(chat: Chat) -> str:
             chat = [with_reasoning(m, template.mentions) if m["role"] == "assistant" else m for m in chat]
+            chat = list(map(_with_arguments_as_json, chat)) if has_calls and self._takes_json_text else chat
             # Roles have been checked, and some templates build their control tokens of them.
             return template.render(given | {"messages": [m | {"role": trusted(m["role"])} for m in chat]})
 
         return unmasked(render_without_loss(list(map(with_think_tags, chat)), render, self.name))
+
+    @cached_property
+    def _takes_json_text(self) -> bool:
+        """Whether a call's arguments must be given as text, as DeepSeek's templates need."""
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"a": "b"}}}
+        chat: Chat = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+
+        def render(chat: Chat) -> str:
+            try:
+                return self._compile("default").render({**self._tokens, "messages": chat})
+            except CorewiseError:
+                return ""
+
+        return not render(chat) and '{"a": "b"}' in render(list(map(_with_arguments_as_json, chat)))
 
     def _compile(self, variant: str) -> "SandboxedTemplate":
         from corewise._text.sandbox import SandboxedTemplate  # raw prompts never pay for importing Jinja
@@ -219,37 +247,11 @@ def _sources_in_config(config: Mapping[str, Any], folder: Path) -> dict[str, str
     return sources
 
 
-def template_variables(
-    template: ChatTemplate, think: ThinkTags | None, effort: object, given: object
-) -> dict[str, Any]:
-    """From `reasoning_effort` and `chat_template_kwargs`. What the template would not read is an error."""
-    if not isinstance(given, Mapping | None):
-        raise check.invalid("chat_template_kwargs", given, f'an object like {{"{_SWITCH}": false}}')
-    cleaned = as_json_values(given or {}, "chat_template_kwargs")
-    variables = {name: value for name, value in cleaned.items() if value is not None}
-    if effort is not None:
-        level = check.choice("reasoning_effort", effort, _HARMONY_EFFORTS if think == HARMONY else EFFORTS)
-        for name, value in _implied(template, level).items():
-            if variables.setdefault(name, value) != value:
-                raise CorewiseError(f"reasoning_effort contradicts {name} in chat_template_kwargs. Give one.")
-    if _SWITCH in variables:
-        wanted = check.flag(_SWITCH, variables[_SWITCH])
-        if _SWITCH not in template.variables:
-            if wanted != bool(think):
-                raise CorewiseError(
-                    f"{template.name} cannot turn reasoning {'on' if wanted else 'off'}. "
-                    f"Leave out {_SWITCH if effort is None else 'reasoning_effort'}."
-                )
-            del variables[_SWITCH]  # it asks for what the model does anyway
-    for name in variables.keys() - template.variables:
-        raise CorewiseError(
-            f"{template.name} takes no variable {name!r:.100}. Leave it out of chat_template_kwargs."
-        )
-    return variables
+def _with_arguments_as_json(message: dict[str, Any]) -> dict[str, Any]:
+    def encoded(call: dict[str, Any]) -> dict[str, Any]:
+        function = call.get("function", call)
+        function = function | {"arguments": json.dumps(function.get("arguments") or {}, ensure_ascii=False)}
+        return call | ({"function": function} if "function" in call else function)
 
-
-def _implied(template: ChatTemplate, effort: str) -> dict[str, Any]:
-    """The variables that a `reasoning_effort` sets. Most templates have no levels, only a switch."""
-    switch = {_SWITCH: effort != "none"}
-    both = {"reasoning_effort": effort, **switch}
-    return {name: value for name, value in both.items() if name in template.variables} or switch
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(encoded, calls))} if calls else message

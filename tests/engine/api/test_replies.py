@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from corewise import CorewiseError
+from corewise import LLM, CorewiseError
 from corewise._engine.outputs import joined
-from support.replies import REPLY, THOUGHT, TOOLS, saying, thinker, tokens_of
+from support.models import write_model
+from support.replies import REPLY, THINKING_CHATML, THOUGHT, TOOLS, saying, thinker, tokens_of
 
 CHAT = [{"role": "user", "content": "Paint it"}]
 
@@ -65,3 +66,18 @@ def test_tools_need_messages(llm, keywords):
     for call in (llm.generate, llm.stream):
         with pytest.raises(CorewiseError, match="needs messages"):
             call("Hello", **keywords)
+
+
+def test_a_budget_ends_the_reasoning_of_every_sample_with_and_without_drafts(tmp_path):
+    opening = THINKING_CHATML + "<think>"
+    model = write_model(tmp_path, chat_template=opening, max_position_embeddings=2048)
+    outputs = {}
+    for speculate in ("off", 4):
+        with LLM(model, speculate=speculate) as loaded:
+            repeats = {tokens_of(loaded, letter)[0]: 100 for letter in "xy"}  # which makes drafts likely
+            keywords = {"reasoning_budget": 20, "choice": ["yes", "no"], "logit_bias": repeats}
+            outputs[speculate] = loaded.chat(CHAT, n=3, seed=0, logprobs=1, **keywords)
+    assert sum(output.stats.drafted_tokens for output in outputs[4]) > 0
+    for plain, drafted in zip(outputs["off"], outputs[4], strict=True):
+        assert (len(plain.reasoning), plain.text, plain.finish_reason) == (20, "yes", "stop")
+        assert (plain.token_ids, plain.logprobs) == (drafted.token_ids, drafted.logprobs)

@@ -14,7 +14,7 @@ Receiver: TypeAlias = Callable[[Piece | Exception], None]
 
 def splitting_replies(turn: PreparedChat | None, deliver: Receiver) -> Receiver:
     """Output that can hold neither reasoning nor calls goes straight through."""
-    if turn and (turn.reply_format.think or turn.reply_format.names):
+    if turn and (turn.reply_format.think or turn.reply_format.names or turn.reply_format.starts_with_gap):
         return _ReplySplitter(turn, deliver)
     return deliver
 
@@ -53,10 +53,11 @@ class _ReplySplitter:
 
     def _reasoning_tokens(self) -> int:
         """Those up to the end of the closing tag, or all if it never came."""
-        if not self._has_reasoned or not (tags := self._turn.reply_format.think):
+        if not self._has_reasoned:
             return 0
         spelled = [self._turn.tokenizer.token_bytes(token) for token in self._tokens]
-        before, tag, _ = b"".join(spelled).partition(tags.close.encode())
+        text, ends = b"".join(spelled), (end.encode() for end in self._turn.reply_format.reasoning_ends)
+        length = min((text.find(end) + len(end) for end in ends if end in text), default=None)
         return (
-            1 + bisect_left(list(accumulate(map(len, spelled))), len(before + tag)) if tag else len(spelled)
+            len(spelled) if length is None else 1 + bisect_left(list(accumulate(map(len, spelled))), length)
         )

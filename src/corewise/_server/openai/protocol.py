@@ -162,6 +162,23 @@ class Message(RequestFields):
     content: str | list[TextPart] | None = None
 
 
+class Reasoning(RequestFields):
+    """Reasoning is returned in full, so the only summary on offer is `auto`, which gives none."""
+
+    effort: str | None = None
+    summary: Literal["auto"] | None = None
+    max_tokens: Integer | None = None
+
+
+_BUDGET_FIELDS = (
+    "reasoning_budget",
+    "reasoning_budget_tokens",
+    "thinking_budget",
+    "thinking_budget_tokens",
+    "thinking_token_budget",
+)
+
+
 class TurnFields(RequestFields):
     """What shapes the prompt of a chat or a response, apart from its messages."""
 
@@ -169,10 +186,31 @@ class TurnFields(RequestFields):
     tool_choice: SkipValidation[Literal["none", "auto", "required"] | Object | None] = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    reasoning_budget: Integer | None = None
     chat_template_kwargs: SkipValidation[Object | None] = None
 
+    # The effort and the budget, as other servers spell them.
+    reasoning: Reasoning | None = None  # OpenAI's responses, and OpenRouter
+    reasoning_budget_tokens: Integer | None = None  # llama.cpp
+    thinking_budget_tokens: Integer | None = None  # llama.cpp
+    thinking_token_budget: Integer | None = None  # vLLM
+    thinking_budget: Integer | None = None  # Alibaba Cloud
+
     def turn_keywords(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in CHAT_OPTIONS}
+        reasoning = self.reasoning or Reasoning()
+        effort = _agreed({"reasoning.effort": reasoning.effort, "reasoning_effort": self.reasoning_effort})
+        budgets = {name: getattr(self, name) for name in _BUDGET_FIELDS}
+        budget = _agreed(budgets | {"reasoning.max_tokens": reasoning.max_tokens})
+        own = {"reasoning_effort": effort, "reasoning_budget": None if budget == -1 else budget}  # no limit
+        return {name: getattr(self, name) for name in CHAT_OPTIONS} | own
+
+
+def _agreed(spellings: Mapping[str, object]) -> object:
+    """The value of an option that has several names."""
+    given = {name: value for name, value in spellings.items() if value is not None}
+    if len(set(given.values())) > 1:
+        raise ApiError(f"{' and '.join(given)} differ. Give one.", param=next(iter(given)).partition(".")[0])
+    return next(iter(given.values()), None)
 
 
 DONE = "data: [DONE]\n\n"

@@ -37,19 +37,11 @@ class Text(RequestFields):
     verbosity: Literal["medium"] = "medium"
 
 
-class Reasoning(RequestFields):
-    """Reasoning is returned in full, so the only summary on offer is `auto`, which gives none."""
-
-    effort: str | None = None
-    summary: Literal["auto"] | None = None
-
-
 class ResponseRequest(GenerationFields, TurnFields):
     input: SkipValidation[str | list[Object]]
     instructions: str | None = None
     max_output_tokens: Annotated[Integer, Field(ge=0)] | None = None
     text: Text = Text()
-    reasoning: Reasoning = Reasoning()
     max_tool_calls: Integer | None = None  # it counts only built-in tools
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
@@ -60,10 +52,6 @@ class ResponseRequest(GenerationFields, TurnFields):
     def keywords(self) -> dict[str, Any]:
         schema = output_schema(self.text.format.type, self.text.format.schema_, "text.format.schema")
         own: Object = {"max_tokens": self.max_output_tokens, "json_schema": schema}
-        if (effort := self.reasoning.effort) is not None:
-            if self.reasoning_effort not in (None, effort):
-                raise ApiError("reasoning.effort and reasoning_effort differ. Give one.", param="reasoning")
-            own["reasoning_effort"] = effort
         return super().keywords() | self.turn_keywords() | own
 
 

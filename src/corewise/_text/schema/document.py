@@ -55,6 +55,11 @@ class Count(NamedTuple):
     def empty(self) -> bool:
         return self.least > self.most
 
+    @property
+    def quantifier(self) -> str:
+        """As a regex writes it."""
+        return f"{{{self.least},{self.most if self.most < MAX_COUNT else ''}}}"
+
 
 @dataclass
 class Clause:

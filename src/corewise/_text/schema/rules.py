@@ -11,11 +11,47 @@ from corewise._text.schema.document import MAX_COUNT, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet, NumberWriter
 from corewise._text.schema.one_of import check_exclusive
 from corewise._text.schema.size import SizeLimit
-from corewise._text.schema.strings import StringSet, key_literal
+from corewise._text.schema.strings import KeySet, StringSet, key_literal
 from corewise._text.schema.values import ArraySet, Expansion, ObjectSet, ValueSet
 
-# Each use of a literal would be a symbol of its own, and llguidance can number only 65,000.
-_PRELUDE = f"""\
+
+class Punctuation(NamedTuple):
+    """The symbols around and between an object's members."""
+
+    open: str = "lbrace"
+    comma: str = "comma"
+    colon: str = "colon"
+    close: str = "rbrace"
+
+
+class ObjectSyntax(NamedTuple):
+    """How an object is written. Each function gives the symbols for that part of a member."""
+
+    listed_key: Callable[[str], str]
+    unlisted_key: Callable[[KeySet], str]
+    value: Callable[[ValueSet], str]
+    punctuation: Punctuation = Punctuation()
+    is_json: bool = False
+    """Whether `KeyGuard` can read it."""
+
+
+def expand(schema: Schema, size: SizeLimit) -> ValueSet:
+    expansion = Expansion(schema, size)
+    check_exclusive(expansion.exclusions, size)
+    return expansion.root
+
+
+class RuleWriter:
+    """Writes values as JSON. Properties come in the schema's order, unless `any_order` is set.
+
+    Every array and object is an entry of one parametric rule, and is referred to as `nested::INDEX`.
+    llguidance follows a reference by recursion unless its rule is already open, so with a rule for each, a
+    long chain of them would overflow the stack. An open rule can only be passed the caller's own parameter,
+    which is why `nested` hands on to `entry`.
+    """
+
+    # Each use of a literal would be a symbol of its own, and llguidance can number only 65,000.
+    _prelude = f"""\
 %llguidance {{"ignore_once": true}}
 %ignore /{JSON_WHITESPACE}/
 lbrace: "{{"
@@ -26,23 +62,7 @@ comma: ","
 colon: ":"
 """
 
-
-def schema_source(schema: Schema, size: SizeLimit, *, any_order: bool) -> LarkSource:
-    """Properties come in the schema's order, unless `any_order` is set."""
-    expansion = Expansion(schema, size)
-    check_exclusive(expansion.exclusions, size)
-    return _RuleWriter(size, any_order).source(expansion.root)
-
-
-class _RuleWriter:
-    """Every array and object is an entry of one parametric rule, and is referred to as `nested::INDEX`.
-
-    llguidance follows a reference by recursion unless its rule is already open, so with a rule for each, a
-    long chain of them would overflow the stack. An open rule can only be passed the caller's own parameter,
-    which is why `nested` hands on to `entry`.
-    """
-
-    def __init__(self, size: SizeLimit, any_order: bool) -> None:
+    def __init__(self, size: SizeLimit, *, any_order: bool) -> None:
         self._any_order = any_order
         self._builder = LarkBuilder()
         self._numbers = NumberWriter(self._builder, size)
@@ -53,14 +73,14 @@ class _RuleWriter:
     def source(self, root: ValueSet) -> LarkSource:
         start, branches = self._symbol(root), []
         for index, entry in enumerate(self._entries):  # writing one adds those that it refers to
-            body = entry if isinstance(entry, str) else self._body(f"object_{index}", entry)
+            body = entry if isinstance(entry, str) else self._body(index, entry)
             branches.append((f"({body})", f"eq(_, {index})"))
         if branches:
             start = "entry::0"
             self._builder.parametric("entry", *branches)
             self._builder.parametric("nested", ("entry::_", ALWAYS))
         self._builder.define("start", start)
-        return LarkSource(f"{_PRELUDE}{self._builder}\n", self._key_check)
+        return LarkSource(f"{self._prelude}{self._builder}\n", self._key_check)
 
     def _nested(self, entry: ValueSet | str) -> str:
         self._entries.append(entry)
@@ -74,13 +94,24 @@ class _RuleWriter:
                 self._symbols[value] = self._scalars(value)
         return self._symbols[value]
 
-    def _body(self, name: str, value: ValueSet) -> str:
+    def _syntax(self, entry: int) -> ObjectSyntax:
+        """For the objects of an entry, of which the root is the first."""
+        shared = self._builder.shared
+        return ObjectSyntax(key_literal, lambda keys: shared("KEY", keys.lark), self._symbol, is_json=True)
+
+    def _constant(self, scalar: Scalar) -> str:
+        return literal(json.dumps(scalar.value, ensure_ascii=False))
+
+    def _string(self, strings: StringSet) -> str:
+        return self._builder.shared("string" if strings.is_subgrammar else "STRING", strings.lark)
+
+    def _body(self, entry: int, value: ValueSet) -> str:
         branches = [scalars] if (scalars := self._scalars(value)) else []
         for index, option in enumerate(value.options):
             if isinstance(option, ArraySet):
                 branches += self._array(option)
             elif isinstance(option, ObjectSet):
-                writer = _ObjectWriter(self._builder, f"{name}_{index}", option, self._symbol)
+                writer = _ObjectWriter(self._builder, f"object_{entry}_{index}", option, self._syntax(entry))
                 branches += writer.alternatives(any_order=self._any_order)
                 self._key_check = max(self._key_check, writer.key_check)
         return " | ".join(branches)
@@ -88,18 +119,13 @@ class _RuleWriter:
     def _scalars(self, value: ValueSet) -> str:
         """A rule for the options that are neither arrays nor objects, if there are any."""
         shared, branches = self._builder.shared, []
-        constants = [
-            json.dumps(option.value, ensure_ascii=False)
-            for option in value.options
-            if isinstance(option, Scalar)
-        ]
-        if constants:
-            branches.append(shared("CONSTANT", " | ".join(map(literal, constants))))
+        if constants := [self._constant(option) for option in value.options if isinstance(option, Scalar)]:
+            branches.append(shared("CONSTANT", " | ".join(constants)))
         for option in value.options:
             if isinstance(option, NumberSet):
                 branches.append(self._numbers.terminal(option))
             elif isinstance(option, StringSet):
-                branches.append(shared("string" if option.is_subgrammar else "STRING", option.lark))
+                branches.append(self._string(option))
         return shared("scalar", " | ".join(branches)) if branches else ""
 
     def _array(self, array: ArraySet) -> list[str]:
@@ -141,10 +167,9 @@ class _ObjectWriter:
     high ones, if minProperties or maxProperties needs them, count the members that are not required.
     """
 
-    def __init__(
-        self, builder: LarkBuilder, name: str, option: ObjectSet, symbol: Callable[[ValueSet], str]
-    ) -> None:
-        self._builder, self._name, self._object, self._symbol = builder, name, option, symbol
+    def __init__(self, builder: LarkBuilder, name: str, option: ObjectSet, syntax: ObjectSyntax) -> None:
+        self._builder, self._name, self._object, self._syntax = builder, name, option, syntax
+        self._key, self._symbol, self._marks = syntax.listed_key, syntax.value, syntax.punctuation
         self._optional = len(option.properties) - len(option.required)
         # Limits on the members that are not required.
         self._least = max(0, option.count.least - len(option.required))
@@ -156,27 +181,30 @@ class _ObjectWriter:
         self._low, self._count = f"[0:{self._low_bits}]", f"[{self._low_bits}:64]"
         self._steps = 0
         self.key_check = KeyCheck.NONE
-        if option.unlisted:
+        if option.unlisted and syntax.is_json:
             self.key_check = KeyCheck.LOOKAHEAD if option.has_patterns else KeyCheck.REPEATS
 
     def alternatives(self, *, any_order: bool) -> list[str]:
-        option = self._object
+        option, marks = self._object, self._marks
+        has_flags = len(option.properties) <= self._low_bits
         if not option.properties:
             body = self._map()
-        elif not any_order:
+        elif not (any_order and (has_flags or self._syntax.is_json)):
             body = self._state_machine(self._in_order(), mixed=False)
-        elif len(option.properties) <= self._low_bits:
+        elif has_flags:
             body = self._state_machine(self._by_flags(), mixed=True)
         else:
             body, self.key_check = self._state_machine(self._by_count(), mixed=True), KeyCheck.LOOKAHEAD
         may_be_empty = not option.required and not self._least
-        return ["lbrace rbrace"] * may_be_empty + [f"lbrace {body}"] * (bool(body) and option.count.most > 0)
+        rests = [marks.close] * may_be_empty + [body] * (bool(body) and option.count.most > 0)
+        return [f"{marks.open} {rest}" for rest in rests]
 
     def _map(self) -> str:
         if not self._object.unlisted or self._most == 0:
             return ""
         member, most = self._unlisted_member(), None if self._most is None else self._most - 1
-        return f"{member} {_repeated(member, max(0, self._least - 1), most)} rbrace"
+        more = _repeated(member, max(0, self._least - 1), most, self._marks.comma)
+        return f"{member} {more} {self._marks.close}"
 
     def _in_order(self) -> _KeyTracking:
         """The low bits hold the index of the first property that may still be written."""
@@ -200,7 +228,7 @@ class _ObjectWriter:
             required = name in option.required
             condition = _all(f"ge({low}, {earliest})", f"le({low}, {index})", enough(optional_left))
             members.append(
-                _Member(key_literal(name), self._symbol(value), required, condition, move(index + 1))
+                _Member(self._key(name), self._symbol(value), required, condition, move(index + 1))
             )
             earliest = index + 1 if required else earliest
             optional_left -= not required
@@ -213,7 +241,7 @@ class _ObjectWriter:
         names = sorted(option.properties, key=lambda name: name not in option.required)
         members = [
             _Member(
-                key_literal(name),
+                self._key(name),
                 self._symbol(option.properties[name]),
                 name in option.required,
                 f"bit_clear({bit})",
@@ -250,33 +278,32 @@ class _ObjectWriter:
         complete = _all(order.required_done, f"ge({self._count}, {self._least})" if self._least else ALWAYS)
         listed_left = f"or(not({order.required_done}), {_all(has_room, order.optional_left)})"
 
+        _, comma, colon, close = self._marks
         branches = []
         for key, value, required, condition, updates in order.members:
             if not required:
                 condition, updates = _all(condition, has_room), [*updates, *counting]
-            branches.append((f"{key} colon {value} {self._then(after, updates)}", condition))
+            branches.append((f"{key} {colon} {value} {self._then(after, updates)}", condition))
         self._builder.parametric(listed, *branches)
-        closing = ("rbrace", complete)
+        closing = (close, complete)
         if not self._object.unlisted:
-            self._builder.parametric(after, closing, (f"comma {listed}::_", listed_left))
+            self._builder.parametric(after, closing, (f"{comma} {listed}::_", listed_left))
             return f"{listed}::0"
         unlisted, allowed = self._unlisted_member(), _all(order.unlisted_allowed, has_room)
         if self._counts:
             unlisted += " " + self._then(after, [*order.unlisted_updates, *counting])
         else:  # a run by left recursion, which keeps an Earley parser's cost flat in a long one
             after_run = f"{after}_run"
-            self._builder.parametric(after_run, closing, *[(f"comma {listed}::_", listed_left)] * mixed)
-            unlisted += f" {_repeated(unlisted, 0, None)} {after_run}::_"
+            self._builder.parametric(after_run, closing, *[(f"{comma} {listed}::_", listed_left)] * mixed)
+            unlisted += f" {_repeated(unlisted, 0, None, comma)} {after_run}::_"
         self._builder.parametric(member, (f"{listed}::_", listed_left), (unlisted, allowed))
-        self._builder.parametric(after, closing, (f"comma {member}::_", f"or({listed_left}, {allowed})"))
+        self._builder.parametric(after, closing, (f"{comma} {member}::_", f"or({listed_left}, {allowed})"))
         return f"{member}::0"
 
     def _unlisted_member(self) -> str:
-        shared = self._builder.shared
-        branches = (
-            f"{shared('KEY', key)} colon {self._symbol(value)}" for key, value, _ in self._object.unlisted
-        )
-        return shared("member", " | ".join(branches))
+        key, colon = self._syntax.unlisted_key, self._marks.colon
+        branches = (f"{key(keys)} {colon} {self._symbol(value)}" for keys, value, _ in self._object.unlisted)
+        return self._builder.shared("member", " | ".join(branches))
 
     def _then(self, rule: str, updates: list[str]) -> str:
         """Goes on to `rule` with the state updated. A reference makes one update, so more take a chain."""
@@ -288,9 +315,9 @@ class _ObjectWriter:
         return f"{rule}::{updates[0] if updates else '_'}"
 
 
-def _repeated(element: str, least: int, most: int | None) -> str:
+def _repeated(element: str, least: int, most: int | None, comma: str = "comma") -> str:
     """From `least` to `most` more of `element`, each after a comma."""
-    return "" if most == 0 else f"(comma {element}){{{least},{'' if most is None else most}}}"
+    return "" if most == 0 else f"({comma} {element}){{{least},{'' if most is None else most}}}"
 
 
 def _all(*conditions: str) -> str:

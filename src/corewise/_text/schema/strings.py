@@ -1,14 +1,14 @@
 """JSON strings and object keys: their lengths, patterns and formats, as regular expressions."""
 
 import json
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
 from corewise._text.lark import JSON_WHITESPACE, Language, literal
-from corewise._text.regexes import matching_strings, translate_pattern
+from corewise._text.regexes import texts_matching, translate_pattern
 from corewise._text.schema.document import MAX_COUNT, Count
 from corewise._text.schema.size import PATTERN_PARTS, SizeLimit
 
@@ -74,13 +74,14 @@ MAX_LENGTHS = {"hostname": 253}
 
 
 _UNESCAPED = r'[^"\\\x00-\x1F\x7F]'
-_CHARACTER = (
-    rf'{_UNESCAPED}|\\["\\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]){_HEX}{{2}}'
+ESCAPE = (
+    rf'\\["\\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]){_HEX}{{2}}'
     rf"|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"  # a surrogate pair is one character
 )
+_CHARACTER = f"{_UNESCAPED}|{ESCAPE}"
 # A key has just one spelling, that of `quoted`, so keys that differ as text differ as values.
-ANY_KEY = rf'/"({_UNESCAPED}|\\["\\bfnrt])*"/'
-UNESCAPED_KEY = f'/"{_UNESCAPED}*"/'
+_ANY_KEY = rf'/"({_UNESCAPED}|\\["\\bfnrt])*"/'
+_UNESCAPED_KEY = f'/"{_UNESCAPED}*"/'
 
 
 @dataclass(frozen=True)
@@ -123,12 +124,16 @@ class StringSet:
             lark = f"%json {json.dumps(schema)}"
             return lark, Language(f"start: {lark}", name)
         except CorewiseError:
-            lark = " & ".join([self._terminal_of(_UNESCAPED), *map(matching_strings, self.patterns)])
+            found = (_in_quotes(texts_matching(pattern)) for pattern in self.patterns)
+            lark = " & ".join([self._terminal_of(_UNESCAPED), *found])
             return lark, Language(f"start: STRING\nSTRING: {lark}", name)
 
     def _terminal_of(self, character: str) -> str:
-        least, most = self.length
-        return f'/"({character}){{{least},{most if most < MAX_COUNT else ""}}}"/'
+        return f'/"({character}){self.length.quantifier}"/'
+
+
+def _in_quotes(terminal: str) -> str:
+    return rf'("\"" {terminal} "\"")'
 
 
 def quoted(text: str) -> str:
@@ -139,8 +144,44 @@ def key_literal(name: str) -> str:
     return literal(quoted(name))
 
 
+@dataclass(frozen=True)
+class KeySet:
+    """Keys other than the `listed` ones. The terminals are for a key's text, without quotes."""
+
+    listed: tuple[str, ...]
+    inside: tuple[str, ...] = ()
+    """Terminals that each key matches."""
+    outside: tuple[str, ...] = ()
+    """Terminals that no key matches."""
+
+    def __contains__(self, key: Any) -> bool:
+        return quoted(key) in self._language if self.inside or self.outside else key not in self.listed
+
+    def within(self, *terminals: str) -> "KeySet":
+        return replace(self, inside=(*self.inside, f"({' | '.join(terminals)})"))
+
+    def without(self, terminal: str) -> "KeySet":
+        return replace(self, outside=(*self.outside, terminal))
+
+    @property
+    def lark(self) -> str:
+        """A terminal for the keys as JSON strings."""
+        any_key = _UNESCAPED_KEY if self.inside or self.outside else _ANY_KEY
+        return self.narrowing(any_key, key_literal, _in_quotes)
+
+    def narrowing(self, any_key: str, spell: Callable[[str], str], enclose: Callable[[str], str]) -> str:
+        """Narrows a terminal to this set. `spell` turns a name into its syntax, and `enclose` a terminal."""
+        listed = [f"~({' | '.join(map(spell, self.listed))})"] * bool(self.listed)
+        outside = (f"~{enclose(terminal)}" for terminal in self.outside)
+        return " & ".join([any_key, *listed, *map(enclose, self.inside), *outside])
+
+    @cached_property
+    def _language(self) -> Language:
+        return Language(f"start: KEY\nKEY: {self.lark}", "json_schema's patternProperties")
+
+
 class KeyClass(NamedTuple):
-    terminal: str
+    keys: KeySet
     patterns: frozenset[str]
     """The patternProperties that its keys match, in any validator."""
     num_keys: int
@@ -151,30 +192,27 @@ def key_classes(
     listed: Iterable[str], patterns: Collection[str], needed: int, size: SizeLimit, where: str
 ) -> list[KeyClass]:
     """Partitions the unlisted keys by the patterns that they match. Each class is counted up to `needed`."""
-    unlisted = f" & ~({names})" if (names := " | ".join(map(key_literal, listed))) else ""
+    anything = unmatched = KeySet(tuple(listed))
     if not patterns:
-        return [KeyClass(ANY_KEY + unlisted, frozenset(), needed)]
+        return [KeyClass(anything, frozenset(), needed)]
 
-    def unless_empty(terminal: str, *matched: str) -> list[KeyClass]:
+    def unless_empty(keys: KeySet, *matched: str) -> list[KeyClass]:
+        terminal, name = keys.lark, f"json_schema's patternProperties at {where:.200}"
         size.add(PATTERN_PARTS + (len(terminal) + needed) / 20)
-        keys = Language(f"start: KEY\nKEY: {terminal}", f"json_schema's patternProperties at {where:.200}")
-        return [KeyClass(terminal, frozenset(matched), num_keys)] if (num_keys := keys.count(needed)) else []
+        num_keys = Language(f"start: KEY\nKEY: {terminal}", name).count(needed)
+        return [KeyClass(keys, frozenset(matched), num_keys)] if num_keys else []
 
-    anything = unmatched = UNESCAPED_KEY + unlisted
     classes: list[KeyClass] = []
     earlier: list[str] = []
     for pattern in patterns:
-        narrow, wide = (
-            matching_strings(translate_pattern(pattern)),
-            matching_strings(translate_pattern(pattern, wide=True)),
-        )
-        overlaps = earlier and unless_empty(f"{anything} & {wide} & ({' | '.join(earlier)})")
+        narrow, wide = (texts_matching(translate_pattern(pattern, wide=each)) for each in (False, True))
+        overlaps = earlier and unless_empty(anything.within(wide).within(*earlier))
         if overlaps:
             undivided, classes = classes, []
-            for terminal, matched, _ in undivided:
-                classes += unless_empty(f"{terminal} & {narrow}", *matched, pattern)
-                classes += unless_empty(f"{terminal} & ~{wide}", *matched)
-        classes += unless_empty(f"{unmatched if overlaps else anything} & {narrow}", pattern)
-        unmatched += f" & ~{wide}"
+            for keys, matched, _ in undivided:
+                classes += unless_empty(keys.within(narrow), *matched, pattern)
+                classes += unless_empty(keys.without(wide), *matched)
+        classes += unless_empty((unmatched if overlaps else anything).within(narrow), pattern)
+        unmatched = unmatched.without(wide)
         earlier.append(wide)
     return classes + unless_empty(unmatched)

@@ -16,7 +16,7 @@ from corewise._text.regexes import translate_pattern
 from corewise._text.schema.document import MAX_COUNT, TYPES, Clause, Count, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet
 from corewise._text.schema.size import MAX_PARTS, PATTERN_PARTS, SizeLimit
-from corewise._text.schema.strings import FORMATS, MAX_LENGTHS, StringSet, key_classes
+from corewise._text.schema.strings import FORMATS, MAX_LENGTHS, KeySet, StringSet, key_classes
 
 
 @dataclass(eq=False, repr=False)
@@ -39,7 +39,7 @@ class ArraySet:
 
 
 class UnlistedKeys(NamedTuple):
-    terminal: str
+    keys: KeySet
     value: ValueSet
     num_keys: int
 
@@ -241,8 +241,8 @@ class Expansion:
             and (count.least <= len(names) or bool(patterns))
         )
         unlisted = [
-            UnlistedKeys(terminal, value(None, matched, matched), num_keys)
-            for terminal, matched, num_keys in key_classes(
+            UnlistedKeys(keys, value(None, matched, matched), num_keys)
+            for keys, matched, num_keys in key_classes(
                 names, patterns, max(count.least, 1), self._size, where
             )
             if matched or not closed

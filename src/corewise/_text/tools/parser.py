@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, TypeAlias, TypeVar
 
-from corewise._text.reasoning import HARMONY, HARMONY_BODY, HARMONY_NEXT
-from corewise._text.tools.formats import SPACES, WHITESPACE, ReplyFormat, bare_call_prefixes
+from corewise._text.reasoning import MESSAGE_BODY, MESSAGE_ROLE, MESSAGE_START, Channels
+from corewise._text.tools.formats import SPACES, WHITESPACE, bare_call_prefixes
+from corewise._text.tools.readers import Reader, arguments_reader
+from corewise._text.tools.reply import ReplyFormat
 
 _MAX_SYNTAX_CHARACTERS = 1000  # more than any format puts between two calls' arguments
 
@@ -69,24 +71,32 @@ class ReplyParser:
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._reply_format, self._call_format = reply_format, reply_format.format
-        naming = f"(?P<naming>{self._call_format.naming(reply_format.names)}){SPACES}\\{{"
-        self._head = re.compile(self._call_format.before_name + naming)
-        self._link = re.compile(SPACES + self._call_format.link + naming) if self._call_format.link else None
-        self._tail = re.compile(SPACES + self._call_format.tail)
-        self._bare = ["".join(head) for name in reply_format.names for head in bare_call_prefixes(name)]
-        self._trigger = self._call_format.trigger if reply_format.names else ""
-        self._open, self._close = reply_format.think or ("", "")
-        # gpt-oss may go on to another message, unless its answer is bound to a schema or the like.
-        self._next = HARMONY_NEXT if reply_format.think == HARMONY and not reply_format.constrained else ""
+        call_format, names, think = reply_format.format, reply_format.names, reply_format.think
+        self._head = call_format.head(call_format.before_name, names)
+        self._name = call_format.head("", names)
+        self._link = call_format.head(SPACES + call_format.link, names) if call_format.link else None
+        self._bare = ["".join(head) for name in names for head in bare_call_prefixes(name)]
+        self._trigger = call_format.trigger if names else ""
+        self._late_trigger = call_format.late_trigger if names else ""
+        self._open, self._close = (think.open, think.close) if think else ("", "")
+        self._reasoning_ends = reply_format.reasoning_ends
+        self._openings: tuple[str, ...] = ()
+        self._answer_open = self._answer_close = ""
+        self._next = ""  # what leads on to another message
         self._paragraph = ""  # what goes before the content of such a message
-        first = self._header if reply_format.think == HARMONY else self._start
-        self._state: Callable[[str], None] = self._reasoning if reply_format.thinking else first
+        self._state: Callable[[str], None] = self._gap if reply_format.starts_with_gap else self._start
+        if isinstance(think, Channels):
+            self._state, self._next = self._header, think.close + MESSAGE_START
+        elif think:
+            self._state = self._reasoning if reply_format.thinking else self._start
+            self._openings = (think.open, think.before_open + think.open)
         self._deltas: list[ReplyDelta] = []
         self._spaces: list[str] = []
         self._pending = ""
-        self._trims = reply_format.thinking  # drop whitespace that opens the reasoning or follows a call
+        self._trims = reply_format.thinking  # drop whitespace that opens the reasoning
         self._calls = self._newlines = 0
-        self._arguments = _JsonObjectScanner()
+        self._expected_head = self._head
+        self._arguments: Reader
 
     def push(self, text: str) -> list[ReplyDelta]:
         """The deltas that this text completes, with neighbours of one kind merged."""
@@ -106,7 +116,7 @@ class ReplyParser:
             if self._pending:
                 self._emit("reasoning", self._pending)
         elif self._state in (self._start, self._content) and not (self._calls or self._reply_format.required):
-            ends_message = self._next and self._pending.startswith(HARMONY.close)
+            ends_message = self._next and self._pending.startswith(self._close)
             self._emit("content", "" if ends_message else self._pending)
         self._pending, self._spaces = "", []
         return self.push("")
@@ -122,32 +132,54 @@ class ReplyParser:
             self._spaces.append(character)
             return
         self._pending += character
-        if self._pending == self._open:
+        if self._pending in self._openings:
             self._enter(self._reasoning)
         elif self._pending == self._trigger:
-            self._enter(self._in_head)
+            self._expect(self._head)
+        elif self._pending == self._answer_open:
+            self._enter(self._content)
         elif self._pending == "{" and self._trigger and self._call_format.bare:
             self._state = self._bare_head
-        elif not (self._open.startswith(self._pending) or self._trigger.startswith(self._pending)):
+        elif not any(
+            each.startswith(self._pending) for each in (*self._openings, self._trigger, self._answer_open)
+        ):
+            self._answer_close = ""
             self._reparse(self._content)
 
     def _reasoning(self, character: str) -> None:
-        if self._scan(character, "reasoning", self._close):
-            self._open = ""
-            self._enter(self._header if self._reply_format.think == HARMONY else self._gap)
+        if not self._scan(character, "reasoning", *self._reasoning_ends):
+            return
+        if self._pending != self._close:
+            self._expect(self._name)
+        elif self._next:
+            self._enter(self._header)
+        else:
+            self._openings = ()
+            if self._reply_format.think and self._reply_format.free:
+                self._answer_open, self._answer_close = self._reply_format.think.answer_tags
+            self._enter(self._gap)
 
     def _header(self, character: str) -> None:
-        """Before each of gpt-oss's messages. It may say more than the channel, such as a content type."""
+        """Before each message of a reply in channels. It may say more, such as a content type."""
         self._pending += character
-        if self._pending.endswith(HARMONY.open):
-            self._enter(self._reasoning)
-        elif self._pending.endswith(HARMONY_BODY):
-            self._state, self._pending, self._trims = self._start, "", False
-            self._spaces = [self._paragraph]
+        if self._pending.endswith(MESSAGE_BODY):
+            self._pending = self._pending.removeprefix(MESSAGE_START + MESSAGE_ROLE)
+            if self._addresses_a_tool(self._pending):
+                self._state, self._spaces = self._in_head, []
+            elif self._pending.endswith(self._open):
+                self._enter(self._reasoning)
+            else:
+                self._state, self._pending, self._trims = self._start, "", False
+                self._spaces = [self._paragraph]
         elif len(self._pending) > _MAX_SYNTAX_CHARACTERS or not any(
             start.startswith(self._pending[: len(start)]) for start in ("<|", " to=")
         ):
-            self._reparse(self._start)
+            self._reparse(self._content)
+
+    def _addresses_a_tool(self, header: str) -> bool:
+        recipient = re.match(self._call_format.before_name + "(?P<name>[^ <]+)", header)
+        is_message = not self._call_format.trigger
+        return is_message and recipient is not None and recipient["name"] in self._reply_format.names
 
     def _gap(self, character: str) -> None:
         """The blank line between the reasoning and the answer."""
@@ -157,12 +189,18 @@ class ReplyParser:
             self._start(character)
 
     def _content(self, character: str) -> None:
-        if not (self._trigger or self._next) or (self._reply_format.constrained and not self._calls):
+        markers = (self._trigger, self._late_trigger, self._next, self._answer_close)
+        if self._reply_format.constrained or not any(markers):
             self._emit("content", character)
-        elif self._scan(character, "content", self._trigger, self._next):
-            if self._pending == self._next:
-                self._paragraph = "\n\n"
-            self._enter(self._in_head if self._pending == self._trigger else self._header)
+        elif not self._scan(character, "content", *markers):
+            return
+        elif self._pending == self._next:
+            self._enter(self._header)
+            self._pending, self._paragraph = MESSAGE_START, "\n\n"
+        elif self._pending == self._answer_close:
+            self._enter(self._content)
+        else:
+            self._expect(self._head if self._pending == self._trigger else self._name)
 
     def _bare_head(self, character: str) -> None:
         """JSON that opens the answer. It is a call only if it goes on to name a tool and its arguments."""
@@ -173,31 +211,39 @@ class ReplyParser:
         if len(self._pending) > _MAX_SYNTAX_CHARACTERS or not any(h.startswith(compact) for h in self._bare):
             self._reparse(self._content)
 
+    def _expect(self, head: re.Pattern[str]) -> None:
+        self._enter(self._in_head)
+        self._expected_head = head
+
     def _in_head(self, character: str) -> None:
         self._pending += character
-        if not self._begin_call(self._head):
+        if not self._begin_call(self._expected_head):
             self._give_up_if_long(self._trigger)
 
     def _in_arguments(self, character: str) -> None:
-        self._deltas.append(ReplyDelta("arguments", character, self._calls - 1))
-        if self._arguments.ends_with(character):
-            self._enter(self._in_tail if self._call_format.tail else self._content)
+        if text := self._arguments.push(character):
+            self._deltas.append(ReplyDelta("arguments", text, self._calls - 1))
+        if self._arguments.done:
+            self._enter(self._in_tail)
 
     def _in_tail(self, character: str) -> None:
+        """The grammar allows only the tail or another call here."""
         self._pending += character
-        if self._tail.fullmatch(self._pending):
-            self._enter(self._content)
-        elif not (self._link and self._begin_call(self._link)):
+        if not (self._link and self._begin_call(self._link)):
             self._give_up_if_long("")
 
     def _begin_call(self, head: re.Pattern[str]) -> bool:
-        """Starts a call if the pending text is its head, up to the brace that opens its arguments."""
+        """Starts a call if the pending text is its head, up to the first character of its arguments."""
         if not (match := head.fullmatch(self._pending)):
             return False
-        self._deltas.append(ReplyDelta("call", match[head.groupindex["naming"] + 1], self._calls, _new_id()))
+        name, first = match["name"], self._pending[-1]
+        self._deltas.append(ReplyDelta("call", name, self._calls, _new_id()))
         self._calls += 1
+        self._arguments = arguments_reader(
+            self._call_format.notation, self._reply_format.parameters.get(name)
+        )
         self._enter(self._in_arguments)
-        self._in_arguments("{")
+        self._in_arguments(first)
         return True
 
     def _give_up_if_long(self, before: str) -> None:
@@ -230,25 +276,6 @@ class ReplyParser:
         pending, self._pending, self._state = self._pending, "", state
         for character in pending:
             self._state(character)
-
-
-class _JsonObjectScanner:
-    """Finds the brace that closes a JSON object."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._quoted = self._escaped = False
-
-    def ends_with(self, character: str) -> bool:
-        if self._escaped:
-            self._escaped = False
-        elif character == '"':
-            self._quoted = not self._quoted
-        elif self._quoted:
-            self._escaped = character == "\\"
-        else:
-            self._depth += (character == "{") - (character == "}")
-        return self._depth == 0
 
 
 def _new_id() -> str:

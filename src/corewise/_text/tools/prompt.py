@@ -1,142 +1,55 @@
-"""Checks `tools` and `tool_choice`, and puts tools, earlier calls and their results into a prompt."""
+"""Finds a template's format of calls, and puts tools, earlier calls and their results into a chat."""
 
 import hashlib
 import json
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, filterfalse, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from corewise import _checks as check
 from corewise._errors import CorewiseError
 from corewise._text.dropped_messages import without_system
-from corewise._text.messages import SYSTEM_ROLES, Chat, clean_tools
+from corewise._text.messages import SYSTEM_ROLES, Chat
+from corewise._text.reasoning import reasoning_of
+from corewise._text.schema.notations import PYTHON
 from corewise._text.taint import join, trusted
 from corewise._text.template import ChatTemplate
-from corewise._text.tokenizer import check_unicode
+from corewise._text.tools.choice import Tool
 from corewise._text.tools.formats import CALL_FORMATS, HERMES, CallFormat
+from corewise._text.tools.readers import arguments_reader
 
-MAX_TOOLS = 128
-MAX_TOOLS_CHARACTERS = 250_000
-MAX_NAME_CHARACTERS = 128
-
-_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_CHARACTERS}}}")
-_CHOICES = 'none, auto, required or {"type": "function", "function": {"name": "..."}}'
-_ADD_PROPERTIES = ("required", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf")
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    function: dict[str, Any]
-    """The caller's description, which the model is shown."""
-
-    @property
-    def schema(self) -> dict[str, Any]:
-        """What the arguments must fit. Empty `properties` leave any other object open."""
-        schema: dict[str, Any] = self.function["parameters"] | {"type": "object"}
-        takes_none = schema.get("properties") == {} and not any(map(schema.get, _ADD_PROPERTIES))
-        return {"additionalProperties": False} | schema if takes_none else schema
-
-
-@dataclass(frozen=True)
-class ToolChoice:
-    shown: Sequence[Tool] = ()
-    allowed: Sequence[Tool] = ()
-    required: bool = False
-    parallel: bool = True
-
-
-def check_tools(tools: object, tool_choice: object = None, parallel_tool_calls: object = None) -> ToolChoice:
-    """With the choice `none` the model is shown no tools, since it would try to call them in plain text."""
-    checked = _tools(tools)
-    parallel = parallel_tool_calls is None or check.flag("parallel_tool_calls", parallel_tool_calls)
-    match tool_choice:
-        case "none":
-            return ToolChoice()
-        case None | "auto":
-            return ToolChoice(checked, checked, parallel=parallel)
-        case "required":
-            if not checked:
-                raise CorewiseError("tool_choice is required, but there are no tools. Give at least one.")
-            return ToolChoice(checked, checked, required=True, parallel=parallel)
-        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
-            named = [tool for tool in checked if tool.name == name]
-            if not named:
-                raise CorewiseError(f"tool_choice names {name!r:.140}, which is not in tools. Add it there.")
-            return ToolChoice(checked, named, required=True, parallel=False)
-    raise check.invalid("tool_choice", tool_choice, _CHOICES)
-
-
-def _tools(tools: object) -> list[Tool]:
-    if isinstance(tools, list | tuple) and len(tools) > MAX_TOOLS:
-        raise CorewiseError(f"There are {len(tools):,} tools, over the limit of {MAX_TOOLS}. Give fewer.")
-    cleaned = clean_tools(tools) or []
-    text = json.dumps(cleaned, ensure_ascii=False)
-    if len(text) > MAX_TOOLS_CHARACTERS:
-        raise CorewiseError(
-            f"tools has {len(text):,} characters, over the limit of {MAX_TOOLS_CHARACTERS:,}. Shorten it."
-        )
-    check_unicode(text, "tools")
-    checked = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(cleaned)]
-    for name, uses in Counter(tool.name for tool in checked).items():
-        if uses > 1:
-            raise CorewiseError(f"{uses} tools are named {name}. Give each a name of its own.")
-    return checked
-
-
-def _tool(tool: Mapping[str, Any], where: str) -> Tool:
-    if tool.get("type", "function") != "function":
-        raise check.invalid(f"{where}.type", tool["type"], "function")
-    given = tool.get("function", tool)
-    if not isinstance(given, dict):
-        raise check.invalid(f"{where}.function", given, "an object")
-    function = {key: value for key, value in given.items() if value is not None and key != "type"}
-    function.setdefault("description", "")  # some templates cannot do without this or the parameters
-    if function.get("parameters", {}) == {}:
-        function["parameters"] = {"type": "object", "properties": {}}
-    name, parameters = function.get("name"), function["parameters"]
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        wanted = f"1 to {MAX_NAME_CHARACTERS} letters, digits and marks from _-.:/"
-        raise check.invalid(f"The name of {where}", name, wanted)
-    if not isinstance(function["description"], str):
-        raise check.invalid(f"The description of {where}", function["description"], "a string")
-    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
-        raise check.invalid(f"The parameters of {where}", parameters, "a JSON Schema of type object")
-    check.flag(f"strict in {where}", function.get("strict", True))
-    return Tool(name, function)
-
-
-_INSTRUCTIONS = """\
-You can call these functions:
-<tools>
-{tools}
-</tools>
-
+_TOOL_LIST = "You can call these functions:\n<tools>\n{tools}\n</tools>\n\n"
+_HERMES_INSTRUCTIONS = """\
 To call one, write its name and arguments as JSON inside <tool_call></tool_call> tags:
-<tool_call>
-{"name": "function_name", "arguments": {"parameter": "value"}}
-</tool_call>
+{example}
 Its result comes back inside <tool_response></tool_response> tags. If you need no function, just answer."""
+_INSTRUCTIONS = "Write calls in exactly this form:\n{example}\nIf you need no function, just answer."
+_EXAMPLE = {"name": "function_name", "arguments": {"parameter": "value"}}
 
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 _PROBE_TOOL = {"name": "probe", "description": "Tells the time", "parameters": _CITY | {"required": ["city"]}}
 _PROBE_CALL = {"name": "probe", "arguments": {"city": "Oslo"}}
-_PROBE_CHAT: Chat = [
-    {"role": "user", "content": "Time?"},
-    {"role": "assistant", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _PROBE_CALL}]},
-    {"role": "tool", "tool_call_id": "a" * 9, "name": "probe", "content": "Noon"},
-]
+_PROBE_TOOLS = [{"type": "function", "function": _PROBE_TOOL}]
+_QUESTION = {"role": "user", "content": "Time?"}
+_CALLER = {"role": "assistant", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _PROBE_CALL}]}
+_RESULT = {"role": "tool", "tool_call_id": "a" * 9, "name": "probe", "content": "Noon"}
 _PROBE_SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+class _Support(NamedTuple):
+    """A model's format, and what its template shows by itself. We write the rest as text."""
+
+    format: CallFormat
+    tools: bool = False
+    calls: bool = False
+    results: bool = False
 
 
 class ToolPrompter:
     """Puts tools and calls into a chat, in the format that it detects by rendering probe conversations.
 
-    A template that ignores tools, or writes calls in an unknown format, gets them as text in Hermes form.
+    A template that gives no sign of a known format gets them as text in Hermes form.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -145,46 +58,101 @@ class ToolPrompter:
     @property
     def format(self) -> CallFormat:
         """How the model is to write its calls."""
-        return self._format_with_tools or HERMES
+        return self._with_tools.format
 
     def arrange(self, chat: Chat, tools: Sequence[Tool]) -> tuple[Chat, Chat | None]:
         """The messages and the tools to give the template. `chat` is from `clean_messages`."""
         if not tools and not any("tool_calls" in message for message in chat):
             return chat, None
-        chat = _with_results_in_order(chat)
         described = [{"type": "function", "function": tool.function} for tool in tools]
-        call_format = self._format_with_tools if tools else self._format_without_tools
-        if call_format is None:
-            chat = _with_instructions(_calls_as_text(chat), described)
-            return (chat if self._takes_system else without_system(chat, place=0)), None
-        return _with_call_ids(chat, short_ids=call_format.short_ids), described or None
-
-    def probe(self, chat: Chat, tools: Chat | None = None) -> str:
-        """The prompt for `chat`, or nothing if the template refuses it."""
-        try:
-            return self._template.render(chat, tools=tools)
-        except CorewiseError:
-            return ""
-
-    @cached_property
-    def _format_with_tools(self) -> CallFormat | None:
-        prompt = self.probe(_PROBE_CHAT, [{"type": "function", "function": _PROBE_TOOL}])
-        return _format_in(prompt) if "Tells the time" in prompt else None
+        support = self._with_tools if tools else self._without_tools
+        chat = _with_results_in_order(chat)
+        if support.calls:
+            chat = _with_call_ids(chat, short_ids=support.format.short_ids)
+            chat = self._with_text_first(chat if support.format.link else _one_call_a_turn(chat))
+        else:
+            chat = [_with_calls_as_text(message, support.format) for message in chat]
+        if not support.results:
+            chat = _with_results_as_text(chat)
+        if tools and support.tools:
+            return (_with_system_field(chat, described), None) if self._has_field else (chat, described)
+        chat = _with_instructions(chat, described, support.format)
+        return (chat if self._takes_system else without_system(chat, place=0)), None
 
     @cached_property
-    def _format_without_tools(self) -> CallFormat | None:
-        return _format_in(self.probe(_PROBE_CHAT))
+    def _with_tools(self) -> _Support:
+        tools = _PROBE_TOOLS if _shows_tools(self._template.probe([_QUESTION], _PROBE_TOOLS)) else None
+        if call_format := _format_of_calls(self._template.probe([_QUESTION, _CALLER, _RESULT], tools)):
+            if tools or call_format.spelling:  # without one we could not tell the model how to call
+                return _Support(call_format, tools=bool(tools), calls=True, results=True)
+            return _Support(HERMES)
+        chat = [_QUESTION, {"role": "assistant", "content": "Wait."}, _RESULT]
+        if self._has_field:
+            chat, tools = _with_system_field(chat, _PROBE_TOOLS), None
+        prompt = self._template.probe(chat, tools)
+        cued = next(
+            (each for each in CALL_FORMATS.values() if each.cue and re.search(each.cue, prompt)), None
+        )
+        return _Support(cued, tools=_shows_tools(prompt), results=True) if cued else _Support(HERMES)
+
+    @cached_property
+    def _without_tools(self) -> _Support:
+        """For a chat that has calls, but offers no tools any more."""
+        if call_format := _format_of_calls(self._template.probe([_QUESTION, _CALLER, _RESULT])):
+            return _Support(call_format, calls=True, results=True)
+        return _Support(HERMES) if self._with_tools.calls else self._with_tools
+
+    @cached_property
+    def _has_field(self) -> bool:
+        """Whether tools go only into a field of the system message, as in Phi-4-mini's template."""
+        in_field = self._template.probe(_with_system_field([_QUESTION], _PROBE_TOOLS))
+        return _shows_tools(in_field) and not _shows_tools(self._template.probe([_QUESTION], _PROBE_TOOLS))
 
     @cached_property
     def _takes_system(self) -> bool:
-        return bool(self.probe([_PROBE_SYSTEM, _PROBE_CHAT[0]]))
+        return bool(self._template.probe([_PROBE_SYSTEM, _QUESTION]))
+
+    @cached_property
+    def _misplaces_text(self) -> dict[bool, bool]:
+        """Whether text beside calls must be a message of its own: without reasoning, and with it.
+
+        gpt-oss's template refuses text with reasoning. Gemma 4's puts text after the results, and then ends
+        the turn without opening the next.
+        """
+        misplaces = {}
+        for reasoning in ("", "Hmm."):
+            caller = _CALLER | {"content": "Wait.", "reasoning_content": reasoning}
+            tools = _PROBE_TOOLS if self._with_tools.tools else None
+            prompt = self._template.probe([_QUESTION, caller, _RESULT], tools)
+            misplaces[bool(reasoning)] = "Wait." not in prompt.partition("Noon")[0]
+        return misplaces
+
+    def _with_text_first(self, chat: Chat) -> Chat:
+        arranged = []
+        for message in chat:
+            has_both = "tool_calls" in message and message["content"].strip()
+            if has_both and self._misplaces_text[bool(reasoning_of(message))]:
+                arranged += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+            else:
+                arranged.append(message)
+        return arranged
 
 
-def _format_in(prompt: str) -> CallFormat | None:
-    arguments = json.dumps(_PROBE_CALL["arguments"])
-    return next(
-        (call_format for call_format in CALL_FORMATS if call_format.occurs(prompt, "probe", arguments)), None
-    )
+def _shows_tools(prompt: str) -> bool:
+    return "Tells the time" in prompt
+
+
+def _format_of_calls(prompt: str) -> CallFormat | None:
+    """The first format in which the probe's call can be read back from a prompt."""
+    for call_format in CALL_FORMATS.values():
+        trigger = r"(^|[>\s])" if call_format.bare else re.escape(call_format.trigger)
+        for head in call_format.head(trigger + call_format.before_name, ["probe"]).finditer(prompt):
+            reader, arguments, end = arguments_reader(call_format.notation, None), "", head.end() - 1
+            while end < len(prompt) and not reader.done:
+                arguments, end = arguments + reader.push(prompt[end]), end + 1
+            if arguments == _json(_PROBE_CALL["arguments"]) and re.match(call_format.tail, prompt[end:]):
+                return call_format
+    return None
 
 
 def _function(call: dict[str, Any]) -> dict[str, Any]:
@@ -247,33 +215,82 @@ def _short_id(id: object) -> str:
     return text if fits else hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
 
 
-def _calls_as_text(chat: Chat) -> Chat:
-    """Calls become the assistant's text. Results become the user's, in one turn so that roles alternate."""
-    arranged = []
+def _one_call_a_turn(chat: Chat) -> Chat:
+    """Gives each of several calls a message of its own, before its result. Ids are from `_with_call_ids`."""
+    arranged: Chat = []
+    waiting: Chat = []  # a message for each call that is still to be placed
+    for message in chat:
+        ids, due = [each["tool_calls"][0]["id"] for each in waiting], len(waiting)
+        if _is_result(message):
+            due = 1 + (ids.index(message["tool_call_id"]) if message["tool_call_id"] in ids else 0)
+        arranged += waiting[:due]
+        del waiting[:due]
+        if calls := message.get("tool_calls"):
+            waiting = [message | {"tool_calls": calls[:1]}]
+            waiting += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
+        else:
+            arranged.append(message)
+    return arranged + waiting
+
+
+def _with_calls_as_text(message: dict[str, Any], call_format: CallFormat) -> dict[str, Any]:
+    if "tool_calls" not in message:
+        return message
+    assert call_format.spelling
+    parts = filter(None, [message["content"], _written(message["tool_calls"], call_format)])
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": join(parts, call_format.spelling.after_text)}
+
+
+def _written(calls: Sequence[dict[str, Any]], call_format: CallFormat) -> str:
+    """The markers stand in for the template's, so they are control tokens where the vocabulary has them."""
+    spelling = call_format.spelling
+    assert spelling
+    before, middle, after = map(trusted, re.split("NAME|ARGUMENTS", spelling.call))
+    write = _python_arguments if call_format.notation == PYTHON else _json
+    texts = (
+        join([before, each["name"], middle, write(each["arguments"]), after])
+        for each in map(_function, calls)
+    )
+    return join([trusted(spelling.open), join(texts, spelling.between), trusted(spelling.close)])
+
+
+def _python_arguments(arguments: object) -> str:
+    if not isinstance(arguments, dict):
+        raise CorewiseError(f"A call's arguments must be a JSON object, not {arguments!r:.60}.")
+    values = (_json(value) if isinstance(value, str | list | dict) else value for value in arguments.values())
+    return ", ".join(f"{key}={value}" for key, value in zip(arguments, values, strict=True))
+
+
+def _with_results_as_text(chat: Chat) -> Chat:
+    """Results become the user's, in one turn so that roles alternate."""
+    open, close = trusted("<tool_response>"), trusted("</tool_response>")
+    arranged: Chat = []
     for are_results, run in groupby(chat, _is_result):
         if are_results:
-            results = (_tagged("tool_response", message["content"]) for message in run)
+            results = (join([open, message["content"], close], "\n") for message in run)
             arranged.append({"role": "user", "content": join(results, "\n")})
-            continue
-        for message in map(dict, run):
-            calls = [_json(_function(call)) for call in message.pop("tool_calls", ())]
-            parts = [message["content"], *(_tagged("tool_call", call) for call in calls)]
-            arranged.append(message | {"content": join(filter(None, parts), "\n")})
+        else:
+            arranged += run
     return arranged
 
 
-def _tagged(tag: str, text: str) -> str:
-    """The tags stand in for the template's, so they are control tokens where the vocabulary has them."""
-    return join([trusted(f"<{tag}>"), text, trusted(f"</{tag}>")], "\n")
-
-
-def _with_instructions(chat: Chat, tools: Chat) -> Chat:
+def _with_instructions(chat: Chat, tools: Chat, call_format: CallFormat) -> Chat:
     if not tools:
         return chat
-    instructions = trusted(_INSTRUCTIONS).replace("{tools}", "\n".join(map(_json, tools)))
+    how = trusted(_HERMES_INSTRUCTIONS if call_format == HERMES else _INSTRUCTIONS)
+    listed = trusted(_TOOL_LIST).replace("{tools}", "\n".join(map(_json, tools)))
+    instructions = join([listed, how.replace("{example}", _written([_EXAMPLE], call_format))])
     if chat[0]["role"] not in SYSTEM_ROLES:
         return [{"role": "system", "content": instructions}, *chat]
     return [chat[0] | {"content": join([chat[0]["content"], instructions], "\n\n")}, *chat[1:]]
+
+
+def _with_system_field(chat: Chat, tools: Chat) -> Chat:
+    field = {"tools": _json([tool["function"] for tool in tools])}
+    if chat[0]["role"] in SYSTEM_ROLES:
+        return [chat[0] | field, *chat[1:]]
+    return [{"role": "system", "content": "You can call these functions."} | field, *chat]
 
 
 def _json(value: object) -> str:
