@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
@@ -155,8 +155,9 @@ def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
         shapes[place.name] = place.stored_shape(weight.stored_shape, counts.get(weight, 1))
         copies |= dict.fromkeys(found[1:], place.name)
     heads = _mtp_layers(checkpoint.config)
+    known = {*copies, *_checked_constants(tensors, family.constants(checkpoint.config), find)}
     tensors.check(
-        shapes, ignorable=lambda name: name in copies or family.ignores(name) or name.startswith(heads)
+        shapes, ignorable=lambda name: name in known or family.ignores(name) or name.startswith(heads)
     )
     for copy, original in copies.items():
         if not _are_equal(tensors, copy, original):
@@ -173,6 +174,17 @@ def _mtp_layers(config: PretrainedConfig) -> tuple[str, ...]:
         return ()
     first = config.integer("num_hidden_layers", high=MAX_LAYERS)
     return tuple(f"model.layers.{index}." for index in range(first, first + heads))
+
+
+def _checked_constants(
+    tensors: Tensors, constants: Mapping[str, Sequence[int]], find: Callable[[str], str | None]
+) -> Iterator[str]:
+    """The names of those that are stored."""
+    for own, values in constants.items():
+        if name := find(own):
+            if tensors[name].shape != (len(values),) or np.asarray(tensors.read(name)).tolist() != [*values]:
+                raise tensors.inconsistent(f"{name} differs from the values that its config implies")
+            yield name
 
 
 def _are_equal(tensors: Tensors, first: str, second: str) -> bool:

@@ -1,7 +1,7 @@
 """A model family: its forward pass, its config's defaults, and the names that its checkpoints use."""
 
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,8 @@ class Family:
     """Any other normalisation of config.json. It runs first, on the file as written."""
     prefixes: tuple[tuple[str, str], ...] = (("model.", ""),)
     """Pairs of a tensor name's prefix in `forward` and one that a checkpoint may use instead."""
+    constants: Callable[[PretrainedConfig], Mapping[str, Sequence[int]]] = lambda config: {}
+    """Integer tensors that `forward` derives from the config. Any that are stored must agree."""
     unused: str | None = None
     """A regex for stored tensors that the text model does not use, such as masks or a vision tower."""
     mtp: Callable[[PretrainedConfig, Tensor], MtpHead] | None = None
