@@ -98,7 +98,8 @@ def predict(
     concurrency = min(own.users, capacity, config.limits.max_sequences)
     # The scheduler admits a request only if each running sequence can grow by one page in every KV group.
     kv_memory = concurrency * (pool.sequence_bytes + len(cost.cache.windows) * needs.page)
-    steps = schedule(own, BatchLimits(step_tokens, concurrency, config.limits.static), needs.paging)
+    spans = frozenset(each[1] for op in cost.shape.graph.fused_ops if (each := op.cost().attention))
+    steps = schedule(own, BatchLimits(step_tokens, concurrency, config.limits.static), needs.paging, spans)
     time = on.time(cost, steps) + overhead(steps, len(cost.shape.graph.fused_ops))
     ends = np.cumsum(time.total * steps.repeats)
     first, last, later_tokens = ends[steps.first], ends[steps.last], workload.output_tokens - 1

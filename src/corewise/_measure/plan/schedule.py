@@ -56,9 +56,17 @@ class _Request(ScheduledSequence):
 
 
 @lru_cache(maxsize=16)
-def schedule(workload: BurstWorkload, limits: BatchLimits, paging: PagingSpec) -> StepTrace:
-    """The pool holds `limits.max_sequences` whole contexts, so no request is preempted."""
-    windows, runs, peak_pages = paging.windows, [], 0
+def schedule(
+    workload: BurstWorkload,
+    limits: BatchLimits,
+    paging: PagingSpec,
+    spans: frozenset[int | None] = frozenset(),
+) -> StepTrace:
+    """The pool holds `limits.max_sequences` whole contexts, so no request is preempted.
+
+    `spans` are more windows for which to count keys, such as the budget of sparse attention.
+    """
+    windows, runs, peak_pages = {*paging.windows, *spans}, [], 0
     pool = PagePool(limits.max_sequences * (pages_for(workload.context) + 1), PagingSpec())
     scheduler: Scheduler[_Request] = Scheduler(pool, limits)
     prompt = workload.prompt_tokens
@@ -74,7 +82,7 @@ def schedule(workload: BurstWorkload, limits: BatchLimits, paging: PagingSpec) -
             repeats = min(_MAX_RUN_STEPS, *(workload.context - len(each.tokens) for each, _ in step))
         held = sum(paging.footprint(each.num_computed_tokens + count * repeats) for each, count in step)
         peak_pages = max(peak_pages, held)
-        runs.append(_totals(step, repeats, set(windows)))
+        runs.append(_totals(step, repeats, windows))
         for request, count in step:
             _advance(scheduler, request, count, repeats, workload.context, len(runs) - 1)
 
