@@ -188,8 +188,9 @@ _IN_TRANSFORMERS = sorted(set(FAMILIES) - {"baichuan", "chatglm"})
 
 
 @pytest.mark.reference
-@pytest.mark.parametrize("family", _IN_TRANSFORMERS)
+@pytest.mark.parametrize("family", [name for name in _IN_TRANSFORMERS if not name.startswith("qwen4_exp")])
 def test_our_defaults_are_those_of_transformers(family):
+    """`qwen4_exp`'s defaults lack an indexer, and so give no model in transformers either."""
     from transformers import AutoConfig
 
     assert meaning(AutoConfig.for_model(family).to_dict()) == meaning({"model_type": family})

@@ -61,12 +61,12 @@ def _mtp_logits(model):
     from transformers.modeling_layers import MtpModel
 
     config, tokens = model.config.get_text_config(), torch.tensor([TOKENS])
-    hidden = model.get_decoder()(tokens).last_hidden_state
-    config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = (
-        1,
-        ["full_attention"],
-        ["sparse"],
-    )
+    decoder, kind = model.get_decoder(), "full_attention"
+    hidden = decoder(tokens).last_hidden_state
+    if hasattr(config, "hc_count"):  # Qwen4's head reads the last layer's streams
+        config.tie_last_hidden_states = False
+        hidden, kind = decoder(tokens, output_hidden_states=True).hidden_states[-1], "indexed_attention"
+    config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = 1, [kind], ["sparse"]
     model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", rf"layers\.{config.num_hidden_layers}\."]
     head, previous = MtpModel.from_pretrained(model), torch.nn.functional.pad(hidden[:, :-1], (0, 0, 1, 0))
     return model.lm_head(

@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 from corewise._engine.prefix_tree import NO_PAGE, PrefixNode, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
 from corewise._models.graph import CacheLayout, SequenceChunk
+from corewise._models.graph.batch import CONTEXT_TOKENS
 
 _RETENTION = 128
 """A sequence's n pages wait for their first hit until this many times n others have been taken. Then they are
@@ -174,7 +175,10 @@ class PagePool:
     def chunk(self, sequence: SequenceBlocks, tokens: Sequence[int], logit_rows: int) -> SequenceChunk:
         """The sequence's part in the next step: the first of its pending tokens, and then any drafts."""
         position = sequence.num_computed_tokens
-        return SequenceChunk(tokens, position, sequence.block_table, logit_rows, sequence.rope_stage)
+        context = sequence.tokens[max(0, position - CONTEXT_TOKENS) : position]
+        return SequenceChunk(
+            tokens, position, sequence.block_table, logit_rows, sequence.rope_stage, context=context
+        )
 
     def publish(self, sequence: SequenceBlocks, *, partial: bool = False) -> None:
         """Caches the sequence's full blocks, with `partial` its last one too, and slides its windows."""

@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 from corewise._kernels import LOG_ROWS, LOG_SLOTS, PAGE_TOKENS, AttentionMetadata, QueryBlocks, StateMetadata
 from corewise._kernels.state import SCRATCH
 
+CONTEXT_TOKENS = 7
+"""How far back an n-gram may reach."""
+
 
 class SavedState(NamedTuple):
     """The state of all recurrent layers after a sequence's first `length` tokens."""
@@ -48,6 +51,8 @@ class SequenceChunk(NamedTuple):
     """How many of the model's RoPE thresholds the sequence's length has passed."""
     state: StatePlan | None = None
     """Required if the model has recurrent layers."""
+    context: Sequence[int] = ()
+    """The `CONTEXT_TOKENS` tokens before the first, or as many as there are. N-gram embeddings hash them."""
 
     @property
     def end(self) -> int:
@@ -138,6 +143,8 @@ class RowArrays:
             for table_starts in np.zeros((len(windows), capacity.tokens), np.int64)
         ]
         """One for each KV group."""
+        self.chunks: Batch = ()
+        """Those of the last `fill`."""
         self._blocks: dict[int, QueryBlocks[NDArray[np.int64]]] = {}
 
     def query_blocks(self, block_tokens: int) -> QueryBlocks[NDArray[np.int64]]:
@@ -166,6 +173,7 @@ class RowArrays:
             arrays.spans[: len(blocks)] = np.reshape(blocks, (-1, 2))
             arrays.size[0], arrays.extremes[:] = len(blocks), extremes
         self._fill_tables(batch)
+        self.chunks = batch
 
     def _fill_tables(self, batch: Batch) -> None:
         """Blocks before a chunk's window are left out, so a `table_starts` entry may be negative."""
