@@ -10,7 +10,7 @@ from corewise._checkpoints.packed import Quantization, declared_quantization
 from corewise._engine.config import EngineConfig
 from corewise._engine.memory import MemoryRequirements
 from corewise._engine.pages import PagingSpec
-from corewise._kernels import KV_FORMATS, PAGE_TOKENS, KVFormat
+from corewise._kernels import KV_FORMATS, PAGE_TOKENS, Heads, KVFormat
 from corewise._kernels.formats import BF16, FP32, INT8, PANEL, WeightFormat, lossless_format
 from corewise._measure.plan.schedule import Floats, StepTrace
 from corewise._measure.plan.shapes import ModelShape
@@ -133,16 +133,27 @@ class ModelCost:
             operations = self.matmul_operations[kind] * kind.active_share * rows
             yield KernelCost(kind.arithmetic, size * touched, operations).scaled(1 / ranks)
         arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
-        layers = Counter(filter(None, (op.cost().attention for op in self.shape.graph.fused_ops)))
-        for (heads, window), count in layers.items():
-            key_bytes = heads.num_kv_heads * packed_size(self.kv.layout(heads.padded_dim)) / PAGE_TOKENS
-            keys = steps.keys[window] + _SETUP_KEYS * steps.sequences
-            pairs = steps.pairs[window] + _SETUP_KEYS * steps.tokens
+        layers = Counter(_attentions(self.shape.graph, self.kv))
+        for (heads, window, key_bytes, logit_rows_only), count in layers.items():
+            rows = steps.logit_rows if logit_rows_only else steps.tokens
+            keys = (steps.keys[window] + _SETUP_KEYS * steps.sequences) * (rows > 0)
+            pairs = steps.pairs[window] * rows / steps.tokens.clip(1) + _SETUP_KEYS * rows
             operations = count * 4 * heads.num_heads * heads.head_dim * pairs
             yield KernelCost(arithmetic, count * key_bytes * keys * self.kv_share(ranks), operations / ranks)
         if states := [op.cost().recurrence for op in self.shape.graph.fused_ops if op.state]:
             size, per_token = map(sum, zip(*states, strict=True))
             yield KernelCost("fp32", 2 * size * steps.sequences, per_token * steps.tokens)
+
+
+def _attentions(graph: Graph, format: KVFormat) -> Iterator[tuple[Heads, int | None, float, bool]]:
+    """Each layer's heads, window and bytes per key, and whether only the rows that need logits attend."""
+    logit_rows_only = False
+    for op in graph.fused_ops:
+        if attention := op.cost().attention:
+            heads, window = attention
+            layout = op.kv.layout(format) if op.kv else format.layout(heads.padded_dim)
+            yield heads, window, heads.num_kv_heads * packed_size(layout) / PAGE_TOKENS, logit_rows_only
+        logit_rows_only |= op is graph.last_token_mixer
 
 
 def _matmuls(graph: Graph, specs: QuantSpecs) -> Iterator[tuple[_MatmulKind, int, int]]:
