@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ from corewise._engine.api.loading import ModelSource
 from corewise._kernels.formats import INT4, INT5, INT6, INT8
 from corewise._measure.plan.shapes import open_shape
 from corewise._models.convert.conversion import checked_tensors
+from corewise._models.convert.fifth_bit import five_bit_matrices
 from corewise._models.convert.mixed_precision import (
     BitAllocator,
     choose_quant_specs,
@@ -13,6 +16,7 @@ from corewise._models.convert.mixed_precision import (
 )
 from corewise._models.convert.packing import channel_scales
 from corewise._models.graph import NumpyReference, PackedWeights
+from support.families import write_variant
 from support.models import kl_divergence, random_tokens
 
 SEQUENCES = [random_tokens(100, seed) for seed in range(8)]
@@ -75,4 +79,21 @@ def test_int4_spends_what_its_head_saves_on_the_outermost_mlps():
         *("31.mlp.gate_proj.weight", "31.mlp.down_proj.weight"),
         *("0.mlp.down_proj.weight", "30.mlp.down_proj.weight"),
         *("31.self_attn.o_proj.weight", "0.self_attn.o_proj.weight"),
+    }
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "gptj", "gemma4_unified"])
+def test_every_mlp_gets_a_fifth_bit_before_attention_recurrences_or_a_draft_head(tmp_path, name):
+    graph = ModelSource.open(write_variant(tmp_path, name)).graph
+    layers = (matrix for op in graph.fused_ops for stack in op.matmuls for matrix in stack)
+    mlps = {each for each in layers if each.role == "layer" and ".mlp." in each.parts[0].weight.name}
+    assert five_bit_matrices(graph, sum(math.prod(each.padded_shape) for each in mlps)) == mlps
+
+
+def test_a_budget_spends_nothing_on_a_draft_head(tmp_path):
+    graph = ModelSource.open(write_variant(tmp_path, "qwen3_5")).graph
+    formats = BitAllocator(graph, dict.fromkeys(graph.weights, 1.0)).allocate().formats
+    assert {(weight.name.startswith("mtp."), each) for weight, each in formats.items()} == {
+        (True, INT4),
+        (False, INT8),
     }

@@ -32,8 +32,10 @@ def _priorities(graph: Graph) -> dict[Stack, float]:
     """The lower, the more sensitive."""
     adds = (node for node in nodes_of(graph.logits) if isinstance(node, Add))
     stream = {tensor for add in adds for tensor in (add, *add.inputs)}
-    layers = dict(_layers(graph.fused_ops, stream))
-    last, in_mixers = max(layers.values()), _mixer_ops(graph.fused_ops, stream)
+    # Attention over an earlier layer's cache needs no other row, and a lookup only needs every token's id.
+    mixers = {op for op in graph.fused_ops if op.mixes_tokens and not op.tables} | set(graph.attentions)
+    layers = dict(_layers(graph.fused_ops, mixers, stream))
+    last, in_mixers = max(layers.values()), _branches_of(graph.fused_ops, mixers, stream)
     expert_downs = {op.downs for op in graph.moes}
     projected: set[Tensor] = set()
     priorities: dict[Stack, float] = {}
@@ -48,21 +50,21 @@ def _priorities(graph: Graph) -> dict[Stack, float]:
     return priorities
 
 
-def _layers(ops: list[FusedOp], stream: set[Tensor]) -> Iterator[tuple[FusedOp, int]]:
-    """Each op's layer. One begins at the first op that mixes tokens since the residual stream was written."""
+def _layers(ops: list[FusedOp], mixers: set[FusedOp], stream: set[Tensor]) -> Iterator[tuple[FusedOp, int]]:
+    """Each op's layer. One begins at the first mixer since the residual stream was written."""
     layer, is_counted = -1, False
     for op in ops:
-        layer += _mixes(op) and not is_counted
-        is_counted = (is_counted or _mixes(op)) and op.output not in stream
+        layer += op in mixers and not is_counted
+        is_counted = (is_counted or op in mixers) and op.output not in stream
         yield op, layer
 
 
-def _mixer_ops(ops: list[FusedOp], stream: set[Tensor]) -> set[FusedOp]:
-    """The residual branches that mix tokens: what follows a mixing op, and whatever feeds any of that."""
+def _branches_of(ops: list[FusedOp], mixers: set[FusedOp], stream: set[Tensor]) -> set[FusedOp]:
+    """The mixers' residual branches: what follows a mixer, and whatever feeds any of that."""
     found: set[FusedOp] = set()
     inside: set[Tensor] = set()
     for op in ops:
-        if _mixes(op) or inside.intersection(op.inputs):
+        if op in mixers or inside.intersection(op.inputs):
             found.add(op)
             inside |= {op.output} - stream
     for op in reversed(ops):
@@ -70,8 +72,3 @@ def _mixer_ops(ops: list[FusedOp], stream: set[Tensor]) -> set[FusedOp]:
             found.add(op)
             inside |= set(op.inputs) - stream
     return found
-
-
-def _mixes(op: FusedOp) -> bool:
-    """Attention or a recurrence. A lookup counts as mixing only because it needs every token's id."""
-    return op.mixes_tokens and not op.tables
