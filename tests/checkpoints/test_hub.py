@@ -23,7 +23,7 @@ from support.gguf_files import write_file, write_gguf
 from support.mock_hub import NAME, Hub
 from support.models import write_model
 from support.pytorch_files import save_state_dict
-from support.quantized_models import write_quantized
+from support.quantized_models import write_fp8, write_quantized
 from support.saved_files import FIXTURE, join, logits, split
 
 SMALL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"}
@@ -562,6 +562,7 @@ REFUSED = {
     ),
     "awq's memory": (lambda to: write_quantized(to, "awq")[0], "", _TOO_MUCH, "of memory"),
     "gptq's memory": (lambda to: write_quantized(to, act_order=True)[0], "", _TOO_MUCH, "of memory"),
+    "fp8's memory": (lambda to: write_fp8(to)[0], "", _TOO_MUCH, "of memory"),
     "saved file's memory": (lambda to: shutil.copy(FIXTURE, to / "a.cw"), ":a.cw", _TOO_MUCH, "of memory"),
     "names": (_misnamed, "", {}, "lacks the tensor"),
     "truncated": (_truncated, "", {}, "truncated"),

@@ -13,6 +13,7 @@ from corewise import CorewiseError
 from corewise._checkpoints import StoredFormat
 from corewise._checkpoints.packed import declared_quantization
 from corewise._checkpoints.source import LocalFolder
+from corewise._checkpoints.tensors import StampedFile
 from corewise._checkpoints.weight_files import WeightFiles
 from corewise._checks import ConfigReader
 from support.quantized_models import as_fp8, as_integers, as_mxfp4, as_nvfp4, compressed, integers, rounded
@@ -114,6 +115,32 @@ def test_fused_experts_may_have_a_scale_for_gate_and_one_for_up_or_share_one(ope
     np.testing.assert_array_equal(values_of(opened(stored, STATIC_FP8), "e"), wanted)
     shared = opened(stored | {"e_scale_inv": np.float32([3])}, STATIC_FP8)
     np.testing.assert_array_equal(values_of(shared, "e", slice(2, 3)), 3 * stored["e"][2:].astype(np.float32))
+
+
+@pytest.mark.reference
+def test_fp8_blocks_mean_what_they_do_in_transformers(opened):
+    import torch
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    stored, _ = rounded("m.weight", weight(256, 384), CASES["fp8 blocks"][1])
+    codes = torch.from_numpy(stored["m.weight"].view(np.uint8)).view(torch.float8_e4m3fn)
+    given = {"weight": codes, "weight_scale_inv": torch.from_numpy(stored["m.weight_scale_inv"])}
+    theirs = Fp8Dequantize(None).convert(given)["weight"]
+    np.testing.assert_array_equal(values_of(opened(stored, FP8), "m.weight"), theirs.numpy())
+
+
+def test_the_pieces_of_a_table_share_a_scale_among_blocks_and_are_read_by_rows(opened, monkeypatch):
+    fp8, fp8_values = rounded("", weight(300, 160), as_fp8)
+    fp4, fp4_values = rounded("b.shard_7.weight", weight(300, 160), as_nvfp4)
+    stored = {"a.shard_0.weight": fp8[""][:150], "a.shard_1.weight": fp8[""][150:]}
+    stored |= {"a.weight_scale": fp8["_scale"], "b.weight_scale_2": fp4.pop("b.shard_7.weight_scale_2")} | fp4
+    tensors = opened(stored, NVFP4)
+    assert sorted(tensors) == ["a.shard_0.weight", "a.shard_1.weight", "b.shard_7.weight"]
+    sizes, read = [], StampedFile.read
+    monkeypatch.setattr(StampedFile, "read", lambda *given: sizes.append(np.prod(given[2])) or read(*given))
+    np.testing.assert_array_equal(values_of(tensors, "a.shard_1.weight", slice(9, 10)), fp8_values[159:160])
+    np.testing.assert_array_equal(values_of(tensors, "b.shard_7.weight", slice(9, 10)), fp4_values[9:10])
+    assert max(sizes) == 160
 
 
 def test_modelopts_blocks_have_four_axes(opened):

@@ -10,7 +10,7 @@ import pytest
 from corewise import LLM
 from corewise._engine.api.loading import ModelSource
 from support.models import kl_divergence, log_softmax, write_model
-from support.quantized_models import write_quantized
+from support.quantized_models import write_fp8, write_quantized
 
 TEXT = "".join(f"Hello world, this is line {number} of the café's menu.\n\n" for number in range(12))
 SMALL = ("--context", 32, "--threads", 1)
@@ -86,6 +86,12 @@ def test_a_quantized_model_needs_its_reference_named(evaluate, tmp_path):
         "already quantized"
         in evaluate("--reference", twin, "--weights", "auto,int8", model=quantized).refusal
     )
+
+
+def test_an_fp8_model_is_its_own_reference(evaluate, tmp_path):
+    reference, kept = evaluate("--limit", 1, "--json", model=write_fp8(tmp_path)[0]).json["results"]
+    assert (reference["weights"], reference["reference"]) == ("fp32", True)
+    assert kept["kl"]["value"] < 0.01
 
 
 def test_a_saved_file_measures_as_its_weights_do_at_load(evaluate, corewise, tiny_model, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from corewise._models.convert import conversion, saving
 from support.gguf_files import write_gguf
 from support.models import write_model
-from support.quantized_models import write_quantized
+from support.quantized_models import write_fp8, write_quantized
 from support.saved_files import split
 
 
@@ -72,6 +72,17 @@ def test_what_is_quantized_already_is_refused(quantize, out, tmp_path):
     ):
         assert "runs it as it is" in quantize(model=model).refusal
     assert not out.exists()
+
+
+def test_an_fp8_model_is_saved_as_its_values_would_be(quantize, corewise, out, tmp_path):
+    files = {}
+    for model in write_fp8(tmp_path):
+        assert quantize("--force", "--json", model=model).json["weights"] == "int4"
+        header, data = split(out.read_bytes())
+        files[model] = header["__metadata__"]["config"], data
+        assert corewise("run", out, "Hi", "--max-tokens", 1, "--threads", 1).status == 0
+    from_fp8, from_floats = files.values()
+    assert from_fp8 == from_floats
 
 
 def fill_the_disk():

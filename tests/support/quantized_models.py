@@ -4,6 +4,7 @@ The packers work a code at a time on Python's integers, and share nothing with c
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -196,6 +197,12 @@ def write_scaled(folder, settings, rounding, write=write_model, chooses=lambda n
     config = json.loads((folders[0] / "config.json").read_text())
     (folders[0] / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return tuple(folders)
+
+
+def write_fp8(folder, **options):
+    """As DeepSeek and Qwen publish it, with blocks to suit the tiny models."""
+    settings = {"quant_method": "fp8", "weight_block_size": [48, 32]}
+    return write_scaled(folder, settings, partial(as_fp8, block=(48, 32), scale="_scale_inv"), **options)
 
 
 def _input_seed(module):

@@ -60,6 +60,11 @@ class Checkpoint(ABC):
         self._source = source
 
     @property
+    def is_original(self) -> bool:
+        """Whether it is unquantized or in FP8, and so may be quantized and be its own reference."""
+        return self.quantization.is_fp8 if self.quantization else not self.keeps_formats
+
+    @property
     def location(self) -> Path:
         """The model's folder, its first GGUF file, or the file that it was saved as."""
         return self.folder

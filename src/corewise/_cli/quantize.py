@@ -19,7 +19,10 @@ from corewise._files import json_line
 
 def quantize(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A hub id or a folder, unquantized.", show_default=False)
+        str,
+        typer.Argument(
+            metavar="MODEL", help="A hub id or a folder, unquantized or in FP8.", show_default=False
+        ),
     ],
     output: Annotated[Path, option("Output", "FILE", "The file to write.", "--output", "-o")],
     force: Annotated[bool, option("Output", None, "Replace the file if it exists.", "--force")] = False,

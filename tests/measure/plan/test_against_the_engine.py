@@ -1,5 +1,7 @@
 """What a plan says of sizes and steps is held against the code that really loads and runs a model."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,8 @@ from corewise._models.convert import WeightLoader
 from corewise._models.graph import SequenceChunk
 from support.engine import engine_of, recorded_steps
 from support.gguf_files import write_gguf
-from support.quantized_models import write_quantized
+from support.models import write_model
+from support.quantized_models import write_fp8, write_quantized
 from support.saved_files import FIXTURE
 
 
@@ -84,3 +87,12 @@ def test_a_declared_quantization_is_planned_from_the_config_alone(tmp_path, cost
     assert cost_of(folder / "config.json")[0].weight_bytes == pytest.approx(loaded_bytes(folder), rel=0.01)
     with pytest.raises(CorewiseError, match="already quantized"):
         cost_of(folder / "config.json", weights="int8")
+
+
+def test_fp8_is_planned_by_its_headers_or_its_config_or_as_a_recipe(tmp_path, cost_of):
+    untied = partial(write_model, tie_word_embeddings=False, torch_dtype="float32")
+    some, _ = write_fp8(tmp_path / "some", write=untied, chooses=lambda name: "mlp" in name)
+    assert cost_of(some)[0].weight_bytes == loaded_bytes(some)
+    folder, twin = write_fp8(tmp_path, write=untied)
+    assert cost_of(folder / "config.json")[0].weight_bytes == loaded_bytes(folder)
+    assert cost_of(folder / "config.json", weights="int4")[0].weight_bytes == loaded_bytes(twin)

@@ -18,6 +18,7 @@ from support.quantized_models import (
     as_nvfp4,
     compressed,
     integers,
+    write_fp8,
     write_quantized,
     write_scaled,
 )
@@ -74,13 +75,10 @@ def test_nvfp4_keeps_each_fused_parts_scale_at_a_width_of_half_a_group(tmp_path)
     check_against_twin(*write_scaled(tmp_path, settings, as_nvfp4, write))
 
 
-FP8 = {"quant_method": "fp8", "weight_block_size": [48, 32]}, partial(as_fp8, block=(48, 32))
-
-
 def test_fp8_keeps_its_values_or_converts_as_they_would(tmp_path):
-    model, twin = write_scaled(tmp_path, *FP8)
+    model, twin = write_fp8(tmp_path)
     check_against_twin(model, twin, 1e-5)
-    for weights in ("int4", "int8"):
+    for weights in ("int4", "fp32"):
         with LLM(model, weights=weights) as llm, LLM(twin, weights=weights) as from_floats:
             assert np.array_equal(llm.logits(TOKENS), from_floats.logits(TOKENS))
 
@@ -88,11 +86,13 @@ def test_fp8_keeps_its_values_or_converts_as_they_would(tmp_path):
 @pytest.mark.parametrize(("byte", "weights"), [(0x7F, "auto"), (0xFF, "auto"), (0xFF, "int4")])
 def test_an_fp8_that_is_not_a_number_is_refused_by_name(tmp_path, byte, weights):
     def spoil(weight):
-        parts, values = FP8[1](weight)
+        parts, values = as_fp8(weight)
         parts[""].view(np.uint8)[3, 5] = byte
         return parts, values
 
-    model, _ = write_scaled(tmp_path, FP8[0], spoil, chooses=lambda name: "1.mlp.down" in name)
+    model, _ = write_scaled(
+        tmp_path, {"quant_method": "fp8"}, spoil, chooses=lambda name: "1.mlp.down" in name
+    )
     with pytest.raises(CorewiseError, match=r"damaged: model.layers.1.mlp.down_proj.weight holds NaN"):
         LLM(model, weights=weights)
 

@@ -2,6 +2,7 @@
 
 import time
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from support.families import VARIANTS, random_tensors, reference_logits, write_v
 from support.gguf_cases import quantize, write_case
 from support.gguf_files import random_blocks, text_metadata, write_gguf
 from support.layouts import EXPERT_INNER, EXPERTS, GATED_INNER, LAYERS
-from support.quantized_models import write_quantized
+from support.quantized_models import write_fp8, write_quantized
 from support.stored_logits import TOKENS
 
 
@@ -118,6 +119,21 @@ def test_gptq_in_act_order(tmp_path, variant, chooses):
     config = VARIANTS[variant] | {"tie_word_embeddings": False}
     names = check(*write_quantized(tmp_path, act_order=True, chooses=chooses, edit=replace, **config))
     assert ("matmul 320×64 gptq4" in names) == chooses("lm_head")
+
+
+def test_fp8_in_fused_experts(tmp_path):
+    def fuse(tensors):
+        for layer in range(LAYERS):
+            path = f"model.layers.{layer}.mlp.experts"
+            gate, up, down = (
+                np.stack([tensors.pop(f"{path}.{expert}.{part}_proj.weight") for expert in range(EXPERTS)])
+                for part in ("gate", "up", "down")
+            )
+            tensors |= {f"{path}.gate_up_proj": np.hstack([gate, up]), f"{path}.down_proj": down}
+
+    write = partial(write_variant, name="qwen3_moe", edit=fuse)
+    names = check(*write_fp8(tmp_path, write=write, chooses=lambda name: "experts" in name))
+    assert any("FP8" in name for name in names)
 
 
 def test_prompts_are_paced_by_the_experts_that_a_token_uses(tmp_path):

@@ -8,10 +8,12 @@
     NAME_shape         the weight's
     NAME_scale_2       what multiplies all of NVFP4's scales; NAME_global_scale divides them
 
-A third axis, in front, runs through the experts.
+A third axis, in front, runs through the experts. The pieces of a table, MODULE.shard_N.weight, may share the
+parts of MODULE.weight.
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -20,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._checkpoints.packed.bits import sorted_by_group, unpack
-from corewise._checkpoints.packed.specs import GLOBAL_SCALE, MAX_EXPONENT, WeightSpec
+from corewise._checkpoints.packed.specs import FP8_ROWS, GLOBAL_SCALE, MAX_EXPONENT, WeightSpec
 from corewise._checkpoints.shards import Shards
 from corewise._checkpoints.tensors import FactorKind, QuantizedTensor, QuantScheme, StoredFormat, consecutive
 from corewise._checks import quote
@@ -36,14 +38,21 @@ _SCALE_KINDS: dict[str, dict[str, FactorKind]] = {
 _ELEMENTS = {"F8_E4M3": ("fp8",), "I8": ("int",), "I32": ("int",), "U8": ("nvfp4", "mxfp4")}
 """What a tensor of each type may hold."""
 _OTHER_PARTS = ("_zero_point", "_g_idx", "_shape", "_scale_2", "_global_scale")
+_PIECE = re.compile(r"\.shard_\d+(?=\.weight$)")
 
 
 def scaled_names(shards: Shards) -> Iterator[str]:
     """The weights that are stored in this way."""
     for name in shards:
         weight = name.removesuffix("_packed")
-        if shards[name].code in _ELEMENTS and any(weight + end in shards for end in ("_scale", "_scale_inv")):
+        if shards[name].code in _ELEMENTS and _find(shards, weight, "_scale", "_scale_inv") in shards:
             yield weight
+
+
+def _find(shards: Shards, weight: str, *suffixes: str) -> str:
+    """The first of these parts of a weight that is stored. If none is, the name of the last."""
+    names = (owner + suffix for owner in (weight, _PIECE.sub("", weight)) for suffix in suffixes)
+    return next(filter(shards.__contains__, names), weight + suffixes[-1])
 
 
 class ScaledTensor:
@@ -51,9 +60,9 @@ class ScaledTensor:
 
     def __init__(self, shards: Shards, name: str, specs: Sequence[WeightSpec]) -> None:
         self._shards, self._name, self._specs = shards, name, specs
-        self._elements = self._first("_packed", "")
-        self._scales = self._first("_scale", "_scale_inv")
-        others = (name + suffix for suffix in _OTHER_PARTS)
+        self._elements = self._part("_packed", "")
+        self._scales = self._part("_scale", "_scale_inv")
+        others = map(self._part, _OTHER_PARTS)
         self.parts = [self._elements, self._scales, *filter(shards.__contains__, others)]
 
     @cached_property
@@ -88,12 +97,14 @@ class ScaledTensor:
     @cached_property
     def _spec(self) -> WeightSpec:
         """The declared way of quantizing that the tensors' types and shapes fit."""
-        fitting = [spec for spec in self._specs if self._fits(spec)]
+        fitting = list(filter(self._fits, self._specs))
+        if not fitting and math.prod(self._shards[self._scales].shape) == 1:  # a table among FP8 blocks
+            fitting = list(filter(self._fits, [FP8_ROWS]))
         if len(set(map(self._shape_as, fitting))) > 1:  # 4 bits in groups of 128 look like 8 in groups of 64
-            self._shards.require(f"{self._name}_shape", ["I64", "I32"], (None,))
+            self._shards.require(self._part("_shape"), ["I64", "I32"], (None,))
             shape = tuple(self._read("_shape").tolist())
             fitting = [spec for spec in fitting if self._shape_as(spec) == shape]
-        if len({min(spec.span, self._shape_as(spec)[-1]) for spec in fitting}) != 1:
+        if len(set(map(self._block_as, fitting))) != 1:
             elements, scales = self._shards[self._elements], self._shards[self._scales]
             raise self._shards.inconsistent(
                 f"{quote(self._elements)} is {elements.code} {list(elements.shape)} with scales of "
@@ -105,17 +116,20 @@ class ScaledTensor:
 
     def _fits(self, spec: WeightSpec) -> bool:
         elements, scales = self._shards[self._elements], self._shards[self._scales]
-        if (
-            spec.element not in _ELEMENTS.get(elements.code, ())
-            or scales.code not in _SCALE_KINDS[spec.element]
-        ):
-            return False
-        if len(elements.shape) not in (2, 3) or 0 in elements.shape:
-            return False
+        return (
+            spec.element in _ELEMENTS.get(elements.code, ())
+            and scales.code in _SCALE_KINDS[spec.element]
+            and len(elements.shape) in (2, 3)
+            and all(elements.shape)
+            and (spec.element != "int" or self._shape_as(spec)[-1] % 32 == 0)  # their code 0 is no padding
+            and self._block_as(spec)[0] is not None
+        )
+
+    def _block_as(self, spec: WeightSpec) -> tuple[int | None, int]:
+        """The rows and inputs that would share a scale."""
         shape = self._shape_as(spec)
-        if spec.element == "int" and shape[-1] % 32:  # the padding of a group must be zeros
-            return False
-        return _block_rows(scales.shape, shape, spec.block) is not None
+        rows = _block_rows(self._shards[self._scales].shape, shape, spec.block)
+        return rows and min(rows, shape[-2]), min(spec.span, shape[-1])
 
     def _shape_as(self, spec: WeightSpec) -> tuple[int, ...]:
         info = self._shards[self._elements]
@@ -144,21 +158,25 @@ class ScaledTensor:
         *stack, rows, width = self.shape
         columns = -(-width // block[1]) if block else 1
         if not stack:
-            return self._shards.read(name).reshape(-1, columns)[np.arange(span.start, span.stop) // height]
+            # A table is read a few rows at a time, so only their scales are, if its first axis allows.
+            wanted = slice(span.start // height, -(-span.stop // height))
+            is_by_block = shape[:1] == (-(-rows // height),)
+            stored = self._shards.read(name, wanted if is_by_block else slice(None)).reshape(-1, columns)
+            return stored[np.arange(span.start, span.stop) // height - wanted.start * is_by_block]
         if math.prod(shape) == 1:
             return np.tile(self._shards.read(name).reshape(()), (len(span), rows, 1))
         stored = self._shards.read(name, slice(span.start, span.stop))
         return stored.reshape(len(span), -(-rows // height), columns).take(np.arange(rows) // height, axis=1)
 
     def _global_scales(self, span: range) -> NDArray[np.float32]:
-        name = self._first("_global_scale", "_scale_2")
+        name = self._part("_global_scale", "_scale_2")
         self._require_type(name, list(_FLOATS))
         scales = self._per_row(name, span, is_global=True).astype(np.float32)
         with np.errstate(divide="ignore", over="ignore"):  # packing refuses infinities
             return np.reciprocal(scales) if name.endswith("_global_scale") else scales
 
     def _zero_points(self, span: range) -> NDArray[Any]:
-        name, bits = f"{self._name}_zero_point", self._spec.bits
+        name, bits = self._part("_zero_point"), self._spec.bits
         if self._require_type(name, ["I8", "I32"]) == "I8":
             return self._per_row(name, span)
         *stack, rows, width = self.shape
@@ -172,7 +190,7 @@ class ScaledTensor:
     @cached_property
     def _order(self) -> NDArray[np.int32] | None:
         """The act-order permutation that sorts inputs by group. None if they are sorted already."""
-        name, width, span = f"{self._name}_g_idx", self.shape[-1], self._spec.span
+        name, width, span = self._part("_g_idx"), self.shape[-1], self._spec.span
         if name not in self._shards and not (self._spec.is_act_order and span < width):
             return None
         self._shards.require(name, ["I32", "I64"], (width,))
@@ -188,13 +206,13 @@ class ScaledTensor:
         return self._shards[name].code
 
     def _has(self, suffix: str) -> bool:
-        return self._name + suffix in self._shards
+        return self._part(suffix) in self._shards
 
-    def _first(self, suffix: str, otherwise: str) -> str:
-        return self._name + (suffix if self._has(suffix) else otherwise)
+    def _part(self, *suffixes: str) -> str:
+        return _find(self._shards, self._name, *suffixes)
 
     def _read(self, suffix: str) -> NDArray[Any]:
-        return self._shards.read(self._name + suffix)
+        return self._shards.read(self._part(suffix))
 
 
 def _block_rows(scales: Sequence[int], weight: Sequence[int], block: tuple[int, int] | None) -> int | None:

@@ -71,9 +71,9 @@ class Variant(NamedTuple):
 def open_variants(
     configs: Sequence[EngineConfig], reference: str | None, reference_weights: str | None, *, for_text: bool
 ) -> list[Variant]:
-    """The reference comes first, if one was asked for. On a text, an unquantized model is its own."""
+    """The reference comes first, if one was asked for. On a text, an unquantized or FP8 model is its own."""
     variants = list(map(Variant.open, configs))
-    is_own_reference = for_text and not variants[0].source.checkpoint.keeps_formats
+    is_own_reference = for_text and variants[0].source.checkpoint.is_original
     if reference is None and reference_weights is None and not is_own_reference:
         return variants
     config = replace(configs[0], weights=reference_weights or "fp32", kv="fp32")

@@ -92,9 +92,8 @@ def saved_size(
 
 
 def require_unquantized(checkpoint: Checkpoint) -> TransformersCheckpoint:
-    """Quantizing twice would add the two errors, and repacking would gain nothing. FP8 is close enough."""
-    declared = checkpoint.quantization
-    if isinstance(checkpoint, TransformersCheckpoint) and (declared is None or declared.is_fp8):
+    """Quantizing twice would add the two errors, and repacking would gain nothing."""
+    if isinstance(checkpoint, TransformersCheckpoint) and checkpoint.is_original:
         return checkpoint
     raise CorewiseError(
         f"{checkpoint.name} is a GGUF file or is already quantized, and corewise runs it as it is. "
