@@ -11,6 +11,7 @@ from corewise._models.graph import Graph, Matrix
 from corewise._models.graph.ops import Stack
 from corewise._models.graph.ops.base import FusedOp, Tensor, nodes_of
 from corewise._models.graph.ops.elementwise import Add
+from corewise._models.graph.ops.streams import AddToStreams
 
 _UP_PENALTY = 0.25
 """Gate and up have the priority of a down matrix that is this fraction of the model's depth further in."""
@@ -30,7 +31,7 @@ def five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
 
 def _priorities(graph: Graph) -> dict[Stack, float]:
     """The lower, the more sensitive."""
-    adds = (node for node in nodes_of(graph.logits) if isinstance(node, Add))
+    adds = (node for node in nodes_of(graph.logits) if isinstance(node, Add | AddToStreams))
     stream = {tensor for add in adds for tensor in (add, *add.inputs)}
     # Attention over an earlier layer's cache needs no other row, and a lookup only needs every token's id.
     mixers = {op for op in graph.fused_ops if op.mixes_tokens and not op.tables} | set(graph.attentions)
@@ -42,7 +43,7 @@ def _priorities(graph: Graph) -> dict[Stack, float]:
     for op, layer in layers.items():
         depth = max(0, min(layer, last - layer)) / max(1, last + 1)
         for stack in (stack for stack in op.matmuls if stack[0].role == "layer"):
-            is_down = stack in expert_downs or op.inputs[0] in projected
+            is_down = stack in expert_downs or (op.inputs[0] in projected and not stack[0].gated)
             mlp_penalty = _UP_PENALTY * (not is_down and layer < last)
             priorities[stack] = depth + (_MIXER_PENALTY if op in in_mixers else mlp_penalty)
         if op.output not in stream and (op.matmuls or projected.intersection(op.inputs)):
