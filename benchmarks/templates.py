@@ -125,7 +125,7 @@ class Trial:
         self.variables = {name: True for name in ("enable_thinking",) if name in source}
         self.shows_tools = "Does it" in self.render(QUESTION, TOOLS)
         self.is_fallback = self.format_name == "Hermes" and "You can call these" in self.prepare(QUESTION)[1]
-        answered = self.render([*QUESTION, {"role": "assistant", "content": "Rain"}, *QUESTION], None)
+        answered = self.render([*QUESTION, {"role": "assistant", "content": "Rain"}, *QUESTION], TOOLS)
         ends = re.findall(r"Rain\s*(<[^<>]+>)", answered)
         self.end_of_turn = "|".join([END_OF_CALLS, *map(re.escape, ends)])
         self.opening, self.tools = QUESTION, TOOLS
@@ -176,7 +176,8 @@ class Trial:
             if not after.startswith(before):  # history lacks the tag that opened the reasoning
                 start = after.rfind("<", 0, start + 1) if "<" in after[start - 2 : start + 1] else start
                 after = after[:start] + re.sub(r"^(<think>)?\s*</think>", "", after[start:])
-            reply = re.split(self.end_of_turn, after[start:])[0]
+            end = re.compile(self.end_of_turn).search(after, after.index(calls[0][0]))
+            reply = after[start : end and end.start()]
         if turn.reply_format.thinking and think.close not in reply:
             reply = THOUGHT + think.close + reply
         return reply
