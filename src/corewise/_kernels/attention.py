@@ -262,6 +262,7 @@ def _write_output(out: Array, running: Array, block: "_QueryBlock", layer: Atten
     """Divides by the softmax's denominator, which includes the head's attention sink if it has one."""
     heads, sinks = layer.heads, layer.weights.sinks
     for row, token, head in block.each_row(heads):
+        layer.finish_output(running.at(row).after(_OUTPUT))
         denominator = reduce_sum(running[row, lanes(_SUM)])
         reciprocal = 1.0 / (
             denominator if sinks is None else denominator + exp(sinks[head] - running[row, _MAX])
@@ -348,19 +349,17 @@ class _SegmentAttention:
         self._layer, self._format = layer, layer.format
         self._capacity = capacity
         self._queries = EncodedRows(layer.format, capacity, layer.heads.padded_dim)
-        has_bias = layer.weights.key_bias is not None
-        self._float_queries = EncodedRows(_FP32_KV, capacity, layer.heads.padded_dim) if has_bias else None
+        self._float_queries = EncodedRows(_FP32_KV, capacity, layer.float_dim) if layer.float_dim else None
         self._probabilities = EncodedRows(layer.format, capacity, PAGE_TOKENS)
         self.result = scratch(f32, capacity, _OUTPUT + layer.heads.padded_dim)
         self._scores = scratch(f32, SEGMENT_PAGES, capacity, PAGE_VECTORS, LANES)
 
     def load_queries(self, block: _QueryBlock) -> None:
         for row, token, head in block.each_row(self._layer.heads):
-            query = self._layer.query(token, head)
-            encoded = self._format.encode_query(query)
+            encoded = self._format.encode_query(self._layer.query(token, head))
             self._queries.store(row, encoded._replace(scale=encoded.scale * self._layer.params.scale))
             if self._float_queries:
-                self._float_queries.store(row, _FP32_KV.encode_query(query))
+                self._float_queries.store(row, _FP32_KV.encode_query(self._layer.float_query(token, head)))
 
     def attend(self, block: _QueryBlock, segment: Value, next_block: _QueryBlock) -> Array:
         """Returns the segment's softmax state, `f32[row, state]`.
@@ -392,7 +391,8 @@ class _SegmentAttention:
         """Q·K for logical page `index`, into `scores[row, vector, lane]`. Updates each row's maximum."""
         layer, group = self._layer, self._layer.heads.group
         page = layer.page(block.first_token, index, block.kv_head)
-        self._score_bias(block, index, scores)
+        if self._float_queries:
+            self._score_in_floats(block, index, self._float_queries, scores)
 
         def finish(row: Value, first: Value, sums: list[Value]) -> None:
             query_position = (block.position + row // group - index * PAGE_TOKENS - first * LANES).to(i32)
@@ -410,14 +410,21 @@ class _SegmentAttention:
 
         self._multiply(self._queries, block.rows, page["keys"], finish, _page_arrays(page, "value"))
 
-    def _score_bias(self, block: _QueryBlock, index: Value, scores: Array) -> None:
-        """Scores the key bias in floats, where the layer keeps it out of the cache.
+    def _score_in_floats(self, block: _QueryBlock, index: Value, queries: EncodedRows, scores: Array) -> None:
+        """Scores what eight bits cannot hold: latent attention's RoPE keys, or a large key bias.
 
         RoPE is relative, so a query rotated back by the page's first position can use the bias page, which is
         precomputed for positions 0 to 63.
         """
-        layer, queries = self._layer, self._float_queries
-        if queries is None or layer.weights.bias_pages is None:
+        layer = self._layer
+
+        def finish(row: Value, first: Value, sums: list[Value]) -> None:
+            for i, vector in enumerate(sums):
+                scores[row, first + i, :] = vector
+
+        if layer.weights.bias_pages is None:
+            rope_keys = layer.page(block.first_token, index, block.kv_head)["rope_keys"]
+            self._multiply(queries, block.rows, rope_keys, finish, [])
             return
         rotated = EncodedRows(_FP32_KV, self._capacity, layer.heads.padded_dim)
         for row in loop(block.rows):
@@ -425,17 +432,12 @@ class _SegmentAttention:
                 queries.words.at(row), block.first_token, index * PAGE_TOKENS, inverse=True
             )
             rotated.store(row, _FP32_KV.encode_query(query))
-
-        def finish(row: Value, first: Value, sums: list[Value]) -> None:
-            for i, vector in enumerate(sums):
-                scores[row, first + i, :] = vector
-
         bias_page = layer.weights.bias_pages.at(layer.rope_stage(block.first_token), block.kv_head)
         self._multiply(rotated, block.rows, bias_page, finish, [])
 
     def _accumulate_values(self, block: _QueryBlock, index: Value, scores: Array, ahead: Page) -> None:
         """P·V for logical page `index`. Prefetches the keys of the page `ahead`."""
-        page = self._layer.page(block.first_token, index, block.kv_head)
+        page = self._layer.values(self._layer.page(block.first_token, index, block.kv_head))
         for row in loop(block.rows):
             row_max = self.result[row, lanes(_MAX)]
             probabilities = [exp(scores[row, vector, :] - row_max) for vector in range(PAGE_VECTORS)]

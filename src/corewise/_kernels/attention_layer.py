@@ -103,6 +103,21 @@ class AttentionLayer:
         query = self._normalized("query", self._head(token, head), self.weights.query_norm)
         return self.apply_rope(query, token, self.metadata.positions[token])
 
+    @property
+    def float_dim(self) -> int:
+        """The padded length of `float_query`, or zero if no part of a score is computed in floats."""
+        return 0 if self.weights.key_bias is None else self.heads.padded_dim
+
+    def float_query(self, token: Value, head: Value) -> list[Value]:
+        """What meets the key bias, or else a page's `rope_keys`."""
+        return self.query(token, head)
+
+    def values(self, page: Page) -> Page:
+        return page
+
+    def finish_output(self, output: Array) -> None:
+        """May change a row's weighted sum of `values`, in place."""
+
     def store(self, token: Value, kv_head: Value) -> None:
         """Writes a token's key, after QK-norm and RoPE, and its value to the cache."""
         position, key_head = self.metadata.positions[token], self.heads.num_heads + kv_head

@@ -15,7 +15,7 @@ from operator import add
 from typing import NamedTuple, TypeAlias
 
 from corewise._kernels.formats import TINY, ZERO_POINT
-from corewise._kernels.rows import hadamard, rotation_block, to_bytes
+from corewise._kernels.rows import hadamard, rotate, rotation_block, to_bytes
 from corewise._runtime.jit import (
     CACHE_LINE,
     LANES,
@@ -40,6 +40,9 @@ from corewise._runtime.jit import (
     reduce_sum,
     round_to_int,
     scratch,
+    shuffle,
+    split,
+    transpose,
     u8,
     u32,
     widen,
@@ -97,6 +100,19 @@ class KVFormat(ABC):
     def scores(self, page: Page, vector: Index, sums: Value) -> Value:
         """Dequantizes the finished sums for one vector of 16 keys to `f32`."""
 
+    @abstractmethod
+    def keys_as_values(self, page: Page) -> Page:
+        """The page's keys, transposed into scratch. A weighted sum of them needs `restore_key`."""
+
+    @abstractmethod
+    def restore_key(self, key: Array) -> None:
+        """Undoes, in place, any rotation that `store_key` applies."""
+
+
+def _steps(keys: Array) -> int:
+    assert isinstance(keys.length, int)
+    return keys.length
+
 
 def _scatter(keys: Array, slot: Value, vectors: Sequence[Value]) -> None:
     """Writes a key, given as vectors of steps, into its lane of `keys[step, vector, lane]`."""
@@ -139,6 +155,18 @@ class FloatKV(KVFormat):
 
     def scores(self, page: Page, vector: Index, sums: Value) -> Value:
         return sums
+
+    def keys_as_values(self, page: Page) -> Page:
+        keys = page["keys"]
+        values = scratch(self._type, PAGE_TOKENS, _steps(keys) // LANES, LANES)
+        for dims in loop(values.item_shape[0]):
+            for tokens in loop(PAGE_VECTORS):
+                for i, row in enumerate(transpose([keys[dims * LANES + i, tokens, :] for i in range(LANES)])):
+                    values[tokens * LANES + i, dims, :] = row
+        return {"values": values}
+
+    def restore_key(self, key: Array) -> None:
+        """Floats are stored as they are."""
 
 
 class Int8KV(KVFormat):
@@ -195,6 +223,23 @@ class Int8KV(KVFormat):
 
     def scores(self, page: Page, vector: Index, sums: Value) -> Value:
         return sums.to(f32) * page["key_scales"][lanes(vector * LANES)]
+
+    def keys_as_values(self, page: Page) -> Page:
+        """Sixteen bytes hold four tokens by four dimensions either way, so only such squares are turned."""
+        keys = page["keys"]
+        values = scratch(i8, PAGE_TOKENS // 4, _steps(keys) // 4, CACHE_LINE)
+        turned = [byte - byte % 16 + byte % 4 * 4 + byte % 16 // 4 for byte in range(CACHE_LINE)]
+        for dims in loop(values.item_shape[0]):
+            for tokens in loop(PAGE_VECTORS):
+                squares = [split(keys[4 * dims + step, tokens, :], 4) for step in range(4)]
+                for i, four in enumerate(zip(*squares, strict=True)):
+                    values[4 * tokens + i, dims, :] = (shuffle(concat(four), turned) ^ ZERO_POINT).view(i8)
+        return {"values": values, "value_scales": page["key_scales"]}
+
+    def restore_key(self, key: Array) -> None:
+        rotate(key)
+        for start in loop(key.width, step=LANES):
+            key[lanes(start)] = key[lanes(start)] * (1 / rotation_block(key.width))
 
 
 KV_FORMATS: dict[str, KVFormat] = {

@@ -41,7 +41,8 @@ def as_records(panels: Mapping[str, NDArray[Any]], record: np.dtype[Any]) -> NDA
     """A format's arrays, as one record for each row."""
     records = np.zeros((len(panels["codes"]), PANEL), record)
     for name, array in panels.items():
-        records[name] = np.moveaxis(array.reshape(*array.shape[:-1], PANEL, -1), -2, 1)
+        lane = np.dtype(f"u{array.shape[-1] * array.itemsize // PANEL}")  # one element, which copies faster
+        records[name].view(lane)[..., 0] = np.moveaxis(array.view(lane), -1, 1)
     return records.ravel()
 
 

@@ -28,7 +28,7 @@ def forward(config: PretrainedConfig) -> Tensor:
     return llama.stack(DecoderConfig.read(config), attention, mlp)
 
 
-def mtp_head(config: PretrainedConfig, logits: Tensor) -> mtp.MtpHead:
+def mtp_head(config: PretrainedConfig, logits: Tensor, attention: llama.Block = attention) -> mtp.MtpHead:
     """It is stored as one more layer after the last."""
     model = DecoderConfig.read(config)
     layer = replace(model.layers("")[-1], path=f"model.layers.{len(model.windows)}")

@@ -25,6 +25,7 @@ from corewise._models.graph.ops.elementwise import (
     Unary,
 )
 from corewise._models.graph.ops.hidden import HiddenOutput, PreviousRow
+from corewise._models.graph.ops.latent_attention import PagedLatentAttention
 from corewise._models.graph.ops.linear import EmbeddingLookup, FusedLinear, Linear
 from corewise._models.graph.ops.moe import FusedMoE, MoE
 from corewise._models.graph.ops.recurrent import CausalConv, FusedConv, LinearAttention
@@ -92,8 +93,8 @@ class Graph:
         return list(dict.fromkeys(weight for op in ops for weight in op.vectors))
 
     @cached_property
-    def attentions(self) -> list[PagedAttention]:
-        return [op for op in self.fused_ops if isinstance(op, PagedAttention)]
+    def attentions(self) -> list[PagedAttention | PagedLatentAttention]:
+        return [op for op in self.fused_ops if isinstance(op, PagedAttention | PagedLatentAttention)]
 
     @cached_property
     def moes(self) -> list[FusedMoE]:

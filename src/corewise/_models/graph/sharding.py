@@ -215,6 +215,8 @@ class Shard(Graph):
         """The token ids whose logits each rank computes."""
         self.splits: dict[Tensor, tuple[range, ...]] = {}
         """This rank's channels of each tensor that is split. One of several parts has a range for each."""
+        self.places = {matrix: (stack, index) for stack in whole.stacks for index, matrix in enumerate(stack)}
+        """Where each whole matrix lies. A rank may hold only some of a stack, such as its own heads'."""
         self._readers: defaultdict[Tensor, list[FusedOp]] = defaultdict(list)
         for each in whole.fused_ops:
             for source in each.inputs:
@@ -324,7 +326,8 @@ class ShardWeights(PackedWeights):
             each: whole.row_reader(each) for each in shard.tables if isinstance(each, RowTable)
         }
         for stack in shard.stacks:
-            self._copy(stack, whole.pieces(_whole_stack(stack)))
+            places = [shard.places[each.whole] for each in stack if isinstance(each, MatrixShard)]
+            self._copy(stack, whole.pieces(places[0][0]), [index for _, index in places])
 
     def pieces(self, stack: Stack) -> list[PackedStack]:
         return self._tables.get(stack) or super().pieces(stack)
@@ -332,11 +335,7 @@ class ShardWeights(PackedWeights):
     def row_reader(self, table: RowTable) -> RowReader:
         return self._row_readers[table]
 
-    def _copy(self, stack: Stack, sources: list[PackedStack]) -> None:
+    def _copy(self, stack: Stack, sources: list[PackedStack], indices: list[int]) -> None:
         for own, source in zip(super().pieces(stack), sources, strict=True):
-            for index in range(len(stack)):
-                _copy_shard(own.at(index), source.at(index))
-
-
-def _whole_stack(stack: Stack) -> Stack:
-    return tuple(each.whole for each in stack if isinstance(each, MatrixShard))
+            for place, index in enumerate(indices):
+                _copy_shard(own.at(place), source.at(index))
