@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ from benchmarks.contenders import (
 )
 from benchmarks.random_model import GEMMA4, LLAMA_8B, QWEN35_DENSE, QWEN35_MIXTURE, QWEN_MIXTURE
 from benchmarks.report import SMOL, spread
+from corewise._measure.bench.llm.subjects import random_weights_folder
+from corewise._measure.plan.shapes import open_shape
 from corewise._runtime.cpu import host_isas
 
 FOUR_BIT = ["Q4_0", "IQ4_XS", "IQ4_NL", "Q4_K_M"]
@@ -131,6 +134,15 @@ def decode_shares(ours: Corewise, work: Work) -> Iterator[float]:
             yield found["decode"]["gb_per_s"] / found["limits"]["read_gb_per_s"]
 
 
+def our_model(case: Case) -> AbstractContextManager[str]:
+    """Random weights are made at load, which spares their conversion."""
+    if case.same_file:
+        return nullcontext(str(gguf(case.model, case.formats[0])))
+    if case.model in random_model.CONFIGS:
+        return random_weights_folder(open_shape(f"{case.model}/config.json").config)
+    return nullcontext(case.model)
+
+
 def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
     case = CASES[name]._replace(formats=options.formats or CASES[name].formats)
     if case.model in random_model.CONFIGS:
@@ -141,9 +153,8 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
     benches |= dict(options.peer)
     if case.work.sequences > 1 or (case.work.prompt > 1 and case.work.new):
         tool("llama-batched-bench")
-    ours = Corewise(
-        str(gguf(case.model, case.formats[0])) if case.same_file else case.model, case.weights, case.work
-    )
+    with our_model(case) as model:
+        ours = Corewise(model, case.weights, case.work)
     peers: dict[str, dict[str, Contender]] = {
         peer: {**best_settings(weight_settings(bench, case.model, case.formats), ours, case)}
         for peer, bench in benches.items()

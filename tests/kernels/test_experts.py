@@ -8,7 +8,7 @@ from corewise._kernels.formats import BF16, FP32, INT4, RTN_G32
 from corewise._kernels.moe import RouterSpec, RouterWeights
 from support.kernels import counted, hadamard_matrix, launch
 
-EXPERTS, TOP_K, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 288  # in floats, more inputs than one block in L1
+EXPERTS, TOP_K, TOKENS, ROWS, WIDTH = 19, 3, 250, 64, 320  # in floats, more inputs than one block in L1
 
 
 def routed(team, guarded, scores, renormalize=True):

@@ -41,7 +41,7 @@ def multiply(
         *arguments,
         format=format,
         width=width,
-        norm_spec=NormSpec(0.1),
+        norm_spec=NormSpec(0.0 if source.norm_weight is None else 0.1),
         epilogue=Epilogue(gate=gate),
     )
     return out, x
@@ -143,14 +143,15 @@ def test_every_token_count_gives_numpy_s_product_and_the_same_bits(team, guarded
         assert not out[count:].any()
 
 
-@pytest.mark.parametrize("format", [BF16, INT8], ids=str)
-def test_a_matrix_deeper_than_one_unpacked_block(team, guarded, random, format):
-    width = 1184
+@pytest.mark.parametrize(("format", "width"), [(BF16, 1184), (INT8, 1184), (INT4, 1216)], ids=str)
+def test_a_matrix_deeper_than_one_unpacked_block(team, guarded, random, format, width):
     weights = packed(team, guarded, format, random.standard_normal((ROWS, width), np.float32))
     x, channels = random.integers(-127, 128, (CAPACITY, width)), np.ones(width, np.float32)
     x[:, 0] = 127  # so that neither bytes nor bf16 round it
     x = x.astype(np.float32)
-    source = kernels.MatmulInput((x @ hadamard_matrix(width) / 32).astype(np.float32), channels=channels)
+    source = kernels.MatmulInput(
+        (x @ hadamard_matrix(width) / kernels.rotation_block(width)).astype(np.float32), channels=channels
+    )
     out, _ = multiply(
         team, guarded, format, weights, source if format.is_rotated else plain(x), 50, width=width
     )

@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from corewise._kernels.elementwise import NormSpec, normalized
 from corewise._kernels.formats import GroupedFormat, WeightFormat
+from corewise._kernels.formats.paired import PairedGroups, paired
 from corewise._kernels.rows import byte_scale, magnitude_bits, rotate, spans
 from corewise._runtime.jit import (
     LANES,
@@ -49,9 +50,8 @@ class MatmulInput(NamedTuple, Generic[A]):
     x: A
     """`f32[token, width]`"""
     norm_weight: A | None = None
-    """`f32[width]`. Without it there is no norm."""
+    """`f32[width]`, as is the next."""
     norm_bias: A | None = None
-    """`f32[width]`"""
     channels: A | None = None
     """`f32[padded width]`: a rotated format's channel scales, applied before the Hadamard rotation."""
     order: A | None = None
@@ -85,6 +85,9 @@ class PackedInput(NamedTuple, Generic[A]):
     """`f32[slab, row, group]`: the per-group scale. This and the next are for grouped formats."""
     group_sums: A
     """`f32[slab, row, subgroup]`: the sum of its dequantized values, which the weights' offset multiplies."""
+    paired_values: A
+    """`values` again, as `PairedGroups` arranges them where it applies. The next is its `group_totals`."""
+    paired_totals: A
 
 
 def packed_input_layout(
@@ -100,6 +103,8 @@ def packed_input_layout(
         "group_totals": ArraySpec(i32, (slabs, rows, LANES)),
         "group_scales": ArraySpec(f32, (slabs, rows, LANES)),
         "group_sums": ArraySpec(f32, (slabs, rows, LANES)),
+        "paired_values": ArraySpec(i8, (slabs, rows, SLAB_BYTES)),
+        "paired_totals": ArraySpec(i32, (slabs, rows, 2 * LANES)),
     }
 
 
@@ -160,7 +165,7 @@ def _store(out: PackedInput[Array], out_row: Value, row: Array, format: WeightFo
     if isinstance(format, GroupedFormat):
         return _quantize_groups(out, out_row, row, format)
     if format.is_rotated:
-        return _quantize_row(out, out_row, row)
+        return _quantize_row(out, out_row, row, paired(format, row.width))
     slab = out.values.width
     for start in loop(row.width, step=LANES):
         value = row[lanes(start)]
@@ -186,7 +191,7 @@ def _quantize_groups(out: PackedInput[Array], out_row: Value, row: Array, format
                 out.group_sums[slab, out_row, column // format.subgroup + subgroup] = each.to(f32) * scale
 
 
-def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array) -> None:
+def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array, pairs: PairedGroups | None) -> None:
     """Symmetric int8 with one scale for the row."""
     absmax = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
@@ -202,3 +207,10 @@ def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array) -> None:
         if target().prefers_dot2:
             out.group_totals[slab, out_row, column // WIDTH_MULTIPLE] = reduce_sum(codes)
     out.scales[out_row, 0], out.totals[out_row, 0] = scale, reduce_sum(sums)
+    if pairs:
+        for start in loop(row.width, step=pairs.group):
+            slab, column = start // SLAB_BYTES, start % SLAB_BYTES
+            place = slab, out_row, lanes(column, pairs.group)
+            out.paired_values[place], totals = pairs.arrange_inputs(out.values[place])
+            for index, total in enumerate(totals):
+                out.paired_totals[slab, out_row, column // pairs.group * len(totals) + index] = total

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from corewise._kernels.formats import GroupedFormat, GroupInputs, MatrixArrays, WeightFormat
+from corewise._kernels.formats import GroupedFormat, MatrixArrays, WeightFormat
 from corewise._kernels.formats.base import Sums
+from corewise._kernels.formats.paired import PairedGroups, paired
 from corewise._kernels.matmul_input import SLAB_BYTES, PackedInput
 from corewise._runtime.jit import (
     CACHE_LINE,
@@ -76,7 +77,7 @@ class Operands:
 
     def each_group(
         self, row: Value, start: Value | int, count: Value | int
-    ) -> Iterator[tuple[Value, GroupInputs]]:
+    ) -> Iterator[tuple[Value, "_GroupInputs"]]:
         """Yields `count` groups, numbered from the slab-aligned `start`, with their inputs from `row` on."""
         for first in loop(count, step=self.slab_groups):
             slab = (start + first) // self.slab_groups
@@ -111,11 +112,18 @@ class _GroupInputs(NamedTuple):
         return self._load("words", self.format.steps, token, step)
 
     def statistic(self, kind: str, token: int, subgroup: int = 0) -> Value:
-        format = self.format
-        subgroups = (
-            format.group // format.subgroup if isinstance(format, GroupedFormat) and kind != "scales" else 1
-        )
-        return self._load(kind, subgroups, token, subgroup)
+        format, per_group = self.format, self.format.totals_per_group
+        if isinstance(format, GroupedFormat) and kind != "scales":
+            per_group = format.group // format.subgroup
+        return self._load(kind, per_group, token, subgroup)
+
+    def prefetch_next_tile(self, height: int) -> None:
+        """This group's share of the inputs of the next `height` tokens, which lie in L2 at best."""
+        size = height * self.format.steps * i32.size
+        for offset in range(0, size, CACHE_LINE):
+            prefetch(self.rows["words"].address(height), self.group * size + offset)
+        if isinstance(self.format, PairedGroups):
+            prefetch(self.rows["totals"].address(height + self.group % height))
 
     def _load(self, kind: str, per_group: int, token: int, index: int) -> Value:
         """Uses one base address for the group and constant offsets, which spares scalar registers."""
@@ -171,6 +179,9 @@ def blocked_product(operands: Operands, *, few_tokens: bool) -> "_BlockedProduct
     """`few_tokens` says that most tasks have only a few tiles of tokens, as an expert's do."""
     if _uses_amx(operands.format):
         return _AmxProduct(operands)
+    if pairs := paired(operands.format, operands.groups * operands.format.group):
+        x = operands.x._replace(values=operands.x.paired_values, group_totals=operands.x.paired_totals)
+        operands = Operands(pairs, operands.weights, x, operands.groups // 2)
     height, tile_panels = operands.format.tile()
     if target().has_dot8 and operands.format.is_rotated:
         return _Dot8Product(operands, height, tile_panels)
@@ -206,12 +217,13 @@ class _WeightBlock(NamedTuple):
 
 
 class _BlockedProduct:
-    """Unpacks `tile_panels` panels as deep as half of L1 holds, and passes register tiles over them."""
+    """Unpacks `tile_panels` panels as deep as a share of L1 holds, and passes register tiles over them."""
 
     def __init__(self, operands: Operands, height: int, tile_panels: int) -> None:
         self.operands, self.format = operands, operands.format
         self.height, self.tile_panels = height, tile_panels
-        slabs = max(1, target().l1_bytes // 2 // (tile_panels * _SLAB_STEPS * CACHE_LINE))
+        share = target().l1_bytes // (4 if tile_panels == 1 else 2)  # a single panel's inputs need more of it
+        slabs = max(1, share // (tile_panels * _SLAB_STEPS * CACHE_LINE))
         self.depth = slabs * operands.slab_groups
 
     @contextmanager
@@ -225,8 +237,8 @@ class _BlockedProduct:
         for token in loop(passes * self.height):
             for panel in range(BLOCK_PANELS):
                 sums[token, panel, :] = 0
-        for column in loop(BLOCK_PANELS, step=self.tile_panels):
-            for start in loop(self.operands.groups, step=self.depth):
+        for start in loop(self.operands.groups, step=self.depth):  # outermost, so that its inputs stay in L2
+            for column in loop(BLOCK_PANELS, step=self.tile_panels):
                 block = self._unpack(first_panel + column, start)
                 for index in loop(passes):
                     self._prefetch(
@@ -255,13 +267,17 @@ class _BlockedProduct:
                 array = scratch(type.scalar, self.tile_panels, self.depth * count, type.lanes)
                 for index, vector in enumerate(vectors):
                     array[column, group * count + index, :] = vector
-        is_last = start + self.depth >= self.operands.groups
-        next_panel = first_panel + select(is_last, self.tile_panels, 0)
-        return _WeightBlock(array, count, start, groups, next_panel, select(is_last, 0, start + self.depth))
+        is_last_column = ((first_panel + self.tile_panels) % BLOCK_PANELS).equals(0)
+        goes_deeper = is_last_column & (start + self.depth < self.operands.groups)
+        next_panel = first_panel + self.tile_panels - select(goes_deeper, BLOCK_PANELS, 0)
+        next_start = select(goes_deeper, start + self.depth, select(is_last_column, 0, start))
+        return _WeightBlock(array, count, start, groups, next_panel, next_start)
 
     def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
         with _accumulators(sums, column, self.height, self.tile_panels) as tile:
             for group, inputs in self.operands.each_group(row, block.start, block.groups):
+                if self.tile_panels == 1:  # a wider tile computes for long enough to hide its loads
+                    inputs.prefetch_next_tile(self.height)
                 panels = [block.group(panel, group) for panel in range(self.tile_panels)]
                 self.format.multiply(tile, panels, inputs)
 

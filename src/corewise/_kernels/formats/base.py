@@ -52,6 +52,9 @@ class WeightFormat(ABC):
     packs_codes: ClassVar[bool] = False
     """Whether `pack` takes a quantized checkpoint's codes instead of floats."""
 
+    totals_per_group = 1
+    """In a rotated format, each group's entries in `PackedInput.group_totals`."""
+
     def __repr__(self) -> str:
         return self.name
 

@@ -30,10 +30,14 @@ def store(lines: Array, steps: Sequence[Value]) -> None:
 
 
 def load(lines: Array, step: int) -> Value:
+    return extract([lines[line, :] for line in range(_bits(lines))], step)
+
+
+def extract(lines: Sequence[Value], step: int) -> Value:
     """One step's codes, one a byte, typed as a `u16` vector."""
-    fields = _fields(step, _bits(lines))
+    fields = _fields(step, len(lines))
     return reduce(
-        or_, (_shifted(lines[line, :].view(u16), shift) & (mask * 0x0101) for line, shift, mask in fields)
+        or_, (_shifted(lines[line].view(u16), shift) & (mask * 0x0101) for line, shift, mask in fields)
     )
 
 
