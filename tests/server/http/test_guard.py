@@ -123,10 +123,13 @@ def test_a_listed_origin_gets_a_preflight_and_can_read_refusals():
 
 def test_the_application_learns_which_key_was_used():
     app = guard(keys=["first", "second\n"])
-    assert call(app, authorization="Bearer first").json["state"].items() >= {("kept", 1), ("key_index", 0)}
-    assert call(app, authorization="bearer  second").json["state"]["key_index"] == 1
-    assert call(app, "/health", "GET").json["state"]["key_index"] is None
-    assert call(guard(), authorization="Bearer unused").json["state"]["key_index"] is None
+    first, second = (
+        call(app, authorization=each).json["state"] for each in ("Bearer first", "bearer  second")
+    )
+    assert first["kept"] == 1
+    assert first["key_id"] != second["key_id"] == Access(keys=["second"]).key_id("Bearer second")
+    assert call(app, "/health", "GET").json["state"]["key_id"] is None
+    assert call(guard(), authorization="Bearer unused").json["state"]["key_id"] is None
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_replicas_choose_no_socket_unless_told_to(built):
 def test_replicas_get_no_key(built, monkeypatch):
     monkeypatch.setenv("COREWISE_API_KEY", "one,secret")
     *_, access = built(ARGS)[1]
-    assert access.key_index("Bearer secret") == 1
+    assert access.key_id("Bearer secret") == Access(keys=["secret"]).key_id("Bearer secret")
     assert "secret" not in repr(vars(access))
 
 

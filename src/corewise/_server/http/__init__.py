@@ -6,7 +6,7 @@
     body         reads the whole body, within limits on its size, shape and memory
 
 The application gets the body as one message, after which `receive` waits for the client to hang up.
-`scope["state"]["key_index"]` is the index of the caller's API key, or None where none was needed.
+`scope["state"]["key_id"]` is a digest of the caller's API key, or None where none was needed.
 `routes` has the routes that every server shares. Nothing that needs uvicorn or FastAPI is imported here.
 """
 

@@ -84,7 +84,7 @@ class Access:
     def shares_with(self, origin: str) -> bool:
         return bool(origin) and not self._origins.isdisjoint({"*", _canonical_origin(origin)})
 
-    def key_index(self, authorization: str) -> int | None:
+    def key_id(self, authorization: str) -> str | None:
         """Every key is compared, and as a digest, so the time taken shows neither content nor length."""
         if not self._digests:
             return None
@@ -92,7 +92,7 @@ class Access:
         offered = _digest(key.strip())
         matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
         if scheme.lower() == "bearer" and any(matches):
-            return matches.index(True)
+            return offered.hex()
         cause = "The API key is not valid" if authorization else "This server needs an API key"
         message = f"{cause}. Send one of its keys in the header 'Authorization: Bearer KEY'."
         raise ApiError(message, status=401, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
@@ -204,11 +204,11 @@ class Guard:
             if origin and scope["method"] == "OPTIONS":  # browsers send no key with a preflight
                 await respond(send, 200, _preflight_headers(scope))
                 return
-            key_index = None if is_open else self._access.key_index(header(scope, "authorization"))
+            key_id = None if is_open else self._access.key_id(header(scope, "authorization"))
         except ApiError as refusal:
             await refusal.send(send)
             return
-        scope = {**scope, "state": {**scope.get("state", {}), "key_index": key_index}}
+        scope = {**scope, "state": {**scope.get("state", {}), "key_id": key_id}}
         if is_open:
             await self._app(scope, replaying(b"", receive), send)
         else:

@@ -252,7 +252,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry: AccessLogEntry = scope["state"]["entry"]
-        formatter, service, tenant = self._formatter, self._service, scope["state"]["key_index"]
+        formatter, service, tenant = self._formatter, self._service, scope["state"]["key_id"]
 
         def prepare(request: GenerationRequest) -> Submit:
             return service.prepare(request, streams=formatter.streams, tenant=tenant, started=entry.started)

@@ -92,7 +92,7 @@ class _Front:
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A hang-up cancels the forwarding, which closes its connection, which stops the instance's work."""
         body = (await receive())["body"]
-        tenant = scope["state"]["key_index"]
+        tenant = scope["state"]["key_id"]
         prefix = await scan(partial(prefix_of, tenant=tenant), body) if self._by_prefix else []
         forwarded = ForwardedRequest(self._pool, self._router, scope, body, send)
         if not await while_connected(forwarded.run(prefix), receive):

@@ -40,10 +40,10 @@ class InstanceHandle:
 
     async def send(self, scope: Scope, body: bytes) -> httpx2.Response:
         """Passes on a request that the guards have let in. The caller reads and closes the response."""
-        tenant = scope["state"]["key_index"]
+        tenant = scope["state"]["key_id"]
         headers = {
             "content-type": quote(header(scope, "content-type").strip(), safe='/;=+" '),
-            _TENANT: "" if tenant is None else str(tenant),
+            _TENANT: tenant or "",
             _CLIENT: quote((scope.get("client") or "-")[0]),
         }
         return await self._request(scope["method"], scope["path"], headers, body)
@@ -103,14 +103,14 @@ def instance_app(service: GenerationService, token: str, log: Log) -> App:
     api, access = create_api(service), Access(keys=[token])
 
     async def as_tenant(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["state"]["key_index"] = header(scope, _TENANT) or None
+        scope["state"]["key_id"] = header(scope, _TENANT) or None
         await api(scope, receive, send)
 
     logged = AccessLog(BodyReader(as_tenant, BodyLimits()), service.metrics, log)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            access.key_index(header(scope, "authorization"))
+            access.key_id(header(scope, "authorization"))
         except ApiError as refusal:
             await refusal.send(send)
             return

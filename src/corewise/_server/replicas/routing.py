@@ -38,7 +38,7 @@ _BOUNDARY = re.compile(r"\n|\\n|[.!?] |。|！|？".encode())
 _encoder = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
 
 
-def prefix_of(body: bytes, tenant: int | None) -> Prefix:
+def prefix_of(body: bytes, tenant: str | None) -> Prefix:
     """Empty for a body that is no JSON object or has no valid namespace, which the instance will refuse."""
     try:
         request = loads_yielding(body)
