@@ -125,7 +125,8 @@ class Trial:
         self.variables = {name: True for name in ("enable_thinking",) if name in source}
         self.shows_tools = "Does it" in self.render(QUESTION, TOOLS)
         self.is_fallback = self.format_name == "Hermes" and "You can call these" in self.prepare(QUESTION)[1]
-        answered = self.render([*QUESTION, {"role": "assistant", "content": "Rain"}, *QUESTION], TOOLS)
+        chat = [*QUESTION, {"role": "assistant", "content": "Rain"}, *QUESTION]
+        answered = self.render(chat, TOOLS) + self.render(chat, None)
         ends = re.findall(r"Rain\s*(<[^<>]+>)", answered)
         self.end_of_turn = "|".join([END_OF_CALLS, *map(re.escape, ends)])
         self.opening, self.tools = QUESTION, TOOLS
