@@ -16,6 +16,7 @@ def main() -> None:
     def adapted(*arguments: object, **options: object) -> type:
         found = find(*arguments, **options)
         changes = {"set_vocab": found._set_vocab_gpt2, "_SHARED_INPUT_MERGES": (), "no_mtp": True}
+        changes["get_vocab_base_pre"] = lambda *_: "smollm"
         return type(found.__name__, (found,), {"model_arch": found.model_arch, **changes})
 
     converter.get_model_class = adapted

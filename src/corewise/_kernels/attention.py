@@ -12,7 +12,7 @@ depend neither on its block nor on the split.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from corewise._kernels.attention_layer import (
@@ -332,14 +332,19 @@ class EncodedRows:
 
     def __init__(self, format: KVFormat, capacity: int, length: int) -> None:
         self.format = format
-        self.words = scratch(format.word, capacity, length // format.step)
+        self.steps = length // format.step
+        self.planes = [scratch(format.word, capacity, self.steps) for _ in range(format.planes())]
         self.scales = scratch(f32, capacity)
         self.starts = scratch(format.word, capacity)
 
     def store(self, index: Value, row: EncodedRow) -> None:
         for place, words in enumerate(row.words):
-            self.words[index, lanes(place * words.type.lanes, words.type.lanes)] = words
+            for plane, part in zip(self.planes, self.format.split(words, row.is_signed), strict=True):
+                plane[index, lanes(place * words.type.lanes, words.type.lanes)] = part
         self.scales[index], self.starts[index] = row.scale, row.start
+
+    def broadcast(self, index: Index, step: Value) -> list[Value]:
+        return [splat(plane[index, step]) for plane in self.planes]
 
 
 class _SegmentAttention:
@@ -364,15 +369,21 @@ class _SegmentAttention:
     def attend(self, block: _QueryBlock, segment: Value, next_block: _QueryBlock) -> Array:
         """Returns the segment's softmax state, `f32[row, state]`.
 
-        Pages lie too far apart for the hardware prefetcher. So Q·K prefetches the page's values, and P·V
-        prefetches the next segment's keys, which may be those of `next_block`.
+        Pages lie too far apart for the hardware prefetcher. So each product prefetches for the next one:
+        the segment's keys, then its values, and then the next segment's keys, which may be `next_block`'s.
         """
         first = maximum(segment * SEGMENT_PAGES, block.first_page)
         count = minimum(block.pages, (segment + 1) * SEGMENT_PAGES) - first
         self._layer.load_pages(block.first_token, first, count, block.kv_head)
         _clear_state(self.result, block.rows)
+
+        def arrays(index: Value, side: str) -> list[Array]:
+            page = self._layer.page(block.first_token, first + select(index < count, index, 0), block.kv_head)
+            return _page_arrays(page, side) or _page_arrays(page, "key")  # a latent is its own value
+
         for index in loop(count):
-            self._score(block, first + index, self._scores.at(index))
+            ahead = _either(index + 1 < count, arrays(index + 1, "key"), arrays(index + 1, "value"))
+            self._score(block, first + index, self._scores.at(index), ahead)
         for row in loop(block.rows):
             self.result[row, lanes(_MAX)] = reduce_max(self.result[row, lanes(_MAX)])
 
@@ -382,12 +393,13 @@ class _SegmentAttention:
             select(has_next, getattr(block, name), getattr(next_block, name))
             for name in ("first_token", "kv_head", "first_page", "pages")
         )
+        next_keys = _page_arrays(self._layer.page(token, clamp(next_first, lowest, pages - 1), head), "key")
         for index in loop(count):
-            ahead = self._layer.page(token, clamp(next_first + index, lowest, pages - 1), head)
+            ahead = _either(index + 1 < count, arrays(index + 1, "value"), next_keys)
             self._accumulate_values(block, first + index, self._scores.at(index), ahead)
         return self.result
 
-    def _score(self, block: _QueryBlock, index: Value, scores: Array) -> None:
+    def _score(self, block: _QueryBlock, index: Value, scores: Array, ahead: list[Array]) -> None:
         """Q·K for logical page `index`, into `scores[row, vector, lane]`. Updates each row's maximum."""
         layer, group = self._layer, self._layer.heads.group
         page = layer.page(block.first_token, index, block.kv_head)
@@ -408,7 +420,7 @@ class _SegmentAttention:
                 row_max = maximum(masked, row_max)
             self.result[row, lanes(_MAX)] = row_max
 
-        self._multiply(self._queries, block.rows, page["keys"], finish, _page_arrays(page, "value"))
+        self._multiply(self._queries, block.rows, page["keys"], finish, ahead)
 
     def _score_in_floats(self, block: _QueryBlock, index: Value, queries: EncodedRows, scores: Array) -> None:
         """Scores what eight bits cannot hold: latent attention's RoPE keys, or a large key bias.
@@ -429,14 +441,14 @@ class _SegmentAttention:
         rotated = EncodedRows(_FP32_KV, self._capacity, layer.heads.padded_dim)
         for row in loop(block.rows):
             query = layer.apply_rope(
-                queries.words.at(row), block.first_token, index * PAGE_TOKENS, inverse=True
+                queries.planes[0].at(row), block.first_token, index * PAGE_TOKENS, inverse=True
             )
             rotated.store(row, _FP32_KV.encode_query(query))
         bias_page = layer.weights.bias_pages.at(layer.rope_stage(block.first_token), block.kv_head)
         self._multiply(rotated, block.rows, bias_page, finish, [])
 
-    def _accumulate_values(self, block: _QueryBlock, index: Value, scores: Array, ahead: Page) -> None:
-        """P·V for logical page `index`. Prefetches the keys of the page `ahead`."""
+    def _accumulate_values(self, block: _QueryBlock, index: Value, scores: Array, ahead: list[Array]) -> None:
+        """P·V for logical page `index`."""
         page = self._layer.values(self._layer.page(block.first_token, index, block.kv_head))
         for row in loop(block.rows):
             row_max = self.result[row, lanes(_MAX)]
@@ -450,7 +462,7 @@ class _SegmentAttention:
                 place = row, lanes(_OUTPUT + (first + i) * LANES)
                 self.result[place] = fma(vector.to(f32), scale, self.result[place])
 
-        self._multiply(self._probabilities, block.rows, page["values"], finish, _page_arrays(ahead, "key"))
+        self._multiply(self._probabilities, block.rows, page["values"], finish, ahead)
 
     def _multiply(
         self,
@@ -465,7 +477,7 @@ class _SegmentAttention:
         `finish(row, first vector, sums)` receives each row of a tile. The arrays in `ahead` are prefetched.
         """
         max_height, max_vectors = target().tile
-        vectors, (step_bytes, vector_bytes, _) = matrix.item_shape[0], matrix.strides
+        vectors, vector_bytes = matrix.item_shape[0], matrix.strides[1]
         tile_vectors = max(size for size in range(1, max_vectors + 1) if vectors % size == 0)
         for array in ahead[:-1]:
             _prefetch(array, 0, array.width * array.type.size)
@@ -479,15 +491,14 @@ class _SegmentAttention:
                         for row in range(height)
                     ]
                     for step in loop(matrix.length):
-                        for bulk in ahead[-1:]:
-                            _prefetch(
-                                bulk, step * step_bytes + column * vector_bytes, tile_vectors * vector_bytes
-                            )
+                        for bulk in ahead[-1:]:  # in rising order, which the hardware prefetcher then joins
+                            done = column * matrix.length + step * tile_vectors
+                            _prefetch(bulk, done * vector_bytes, tile_vectors * vector_bytes)
                         operands = [matrix[step, column + i, :] for i in range(tile_vectors)]
                         for row, line in enumerate(tile):
-                            word = splat(rows.words[first + row, step])
+                            words = rows.broadcast(first + row, step)
                             for sums, operand in zip(line, operands, strict=True):
-                                sums.set(rows.format.multiply(sums, operand, word))
+                                sums.set(rows.format.multiply(sums, operand, words))
                     for row, line in enumerate(tile):
                         finish(first + row, column, [sums.get() for sums in line])
 
@@ -506,6 +517,13 @@ def _masked_scores(layer: AttentionLayer, scores: Value, head: Value, keys: Valu
 def _page_arrays(page: Page, side: str) -> list[Array]:
     """A page's arrays for `side`, which is "key" or "value": any scales, and then the data."""
     return [page[name] for name in (f"{side}_scales", f"{side}s") if name in page]
+
+
+def _either(condition: Value, if_true: list[Array], if_false: list[Array]) -> list[Array]:
+    """Of arrays with equal sizes in bytes."""
+    return [
+        replace(a, base=select(condition, a.base, b.base)) for a, b in zip(if_true, if_false, strict=True)
+    ]
 
 
 def _prefetch(array: Array, start: Index, size: int) -> None:

@@ -183,13 +183,13 @@ class _Indexer(AttentionLayer):
     ) -> list[list[Value]]:
         """One register tile of `query · key`, `[head, vector of keys]`. Prefetches the keys `ahead`."""
         tile = [[var(splat(queries.starts[head])) for _ in keys] for head in heads]
-        for step in loop(queries.words.width):
+        for step in loop(queries.steps):
             for page, vector in ahead:
                 prefetch(page["keys"].address(step, vector))
             operands = [page["keys"][step, vector, :] for page, vector in keys]
             for head, line in zip(heads, tile, strict=True):
                 for sums, operand in zip(line, operands, strict=True):
-                    sums.set(self.format.multiply(sums, operand, splat(queries.words[head, step])))
+                    sums.set(self.format.multiply(sums, operand, queries.broadcast(head, step)))
         return [
             [
                 self.format.scores(page, vector, sums.get()) * queries.scales[head]

@@ -27,10 +27,12 @@ from corewise._runtime.jit import (
     concat,
     constant,
     dot4,
+    dot4_widened,
     f16,
     f32,
     fma,
     i8,
+    i16,
     i32,
     lanes,
     loop,
@@ -42,10 +44,12 @@ from corewise._runtime.jit import (
     scratch,
     shuffle,
     split,
+    target,
     transpose,
     u8,
     u32,
     widen,
+    widen_bytes,
 )
 from corewise._runtime.memory import ArraySpec
 
@@ -63,6 +67,7 @@ class EncodedRow(NamedTuple):
     """Multiplies the finished sums."""
     start: Value
     """The accumulators' initial value, which cancels the keys' zero point."""
+    is_signed: bool = True
 
 
 class KVFormat(ABC):
@@ -93,8 +98,16 @@ class KVFormat(ABC):
     def encode_probabilities(self, page: Page, probabilities: Sequence[Value]) -> EncodedRow: ...
 
     @abstractmethod
-    def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
-        """`sums` plus the product of a vector of keys or values and a broadcast word."""
+    def multiply(self, sums: Value, vector: Value, words: Sequence[Value]) -> Value:
+        """`sums` plus the product of a vector of keys or values and a step's broadcast word of each plane."""
+
+    def planes(self) -> int:
+        """Into how many words `split` turns each, for the target being traced."""
+        return 1
+
+    def split(self, words: Value, is_signed: bool) -> list[Value]:
+        """Prepares an encoded row for `multiply`, once for all the vectors that it meets."""
+        return [words]
 
     @abstractmethod
     def scores(self, page: Page, vector: Index, sums: Value) -> Value:
@@ -150,8 +163,8 @@ class FloatKV(KVFormat):
     def encode_probabilities(self, page: Page, probabilities: Sequence[Value]) -> EncodedRow:
         return self.encode_query(probabilities)
 
-    def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
-        return fma(widen(vector), word, sums)
+    def multiply(self, sums: Value, vector: Value, words: Sequence[Value]) -> Value:
+        return fma(widen(vector), words[0], sums)
 
     def scores(self, page: Page, vector: Index, sums: Value) -> Value:
         return sums
@@ -214,12 +227,23 @@ class Int8KV(KVFormat):
         top = maximum(reduce_max(reduce(maximum, scaled)), TINY)
         inverse = 255.0 / top
         codes = concat([round_to_int(w * inverse).to(u8) for w in scaled])
-        return EncodedRow([codes.view(i32)], top * (1 / 255), constant(i32, 0))
+        return EncodedRow([codes.view(i32)], top * (1 / 255), constant(i32, 0), is_signed=False)
 
-    def multiply(self, sums: Value, vector: Value, word: Value) -> Value:
+    def planes(self) -> int:
+        return 2 if target().prefers_dot2 else 1
+
+    def split(self, words: Value, is_signed: bool) -> list[Value]:
+        """Without VNNI, full-range bytes are multiplied as 16-bit numbers."""
+        if self.planes() == 1:
+            return [words]
+        return [half.view(i32) for half in widen_bytes(words.view(i8 if is_signed else u8))]
+
+    def multiply(self, sums: Value, vector: Value, words: Sequence[Value]) -> Value:
+        if len(words) > 1:
+            return dot4_widened(sums, widen_bytes(vector), [word.view(i16) for word in words])
         if vector.type.scalar == u8:  # keys are the unsigned side of their product, values the signed one
-            return dot4(sums, vector, word.view(i8))
-        return dot4(sums, word.view(u8), vector)
+            return dot4(sums, vector, words[0].view(i8))
+        return dot4(sums, words[0].view(u8), vector)
 
     def scores(self, page: Page, vector: Index, sums: Value) -> Value:
         return sums.to(f32) * page["key_scales"][lanes(vector * LANES)]

@@ -11,12 +11,14 @@ from corewise._runtime.jit.dots import (
     dot2_words,
     dot4,
     dot4_signed,
+    dot4_widened,
     dot8,
     gather,
     reassociation_barrier,
     split_bf16,
     table_lookup,
     tiles,
+    widen_bytes,
 )
 from corewise._runtime.jit.isa import ISAS, Isa, reported_features
 from corewise._runtime.jit.memory import (
@@ -129,6 +131,7 @@ __all__ = [
     "dot2_words",
     "dot4",
     "dot4_signed",
+    "dot4_widened",
     "dot8",
     "exp",
     "f16",
@@ -183,5 +186,6 @@ __all__ = [
     "when",
     "while_loop",
     "widen",
+    "widen_bytes",
     "zeros",
 ]  # fmt: skip

@@ -103,11 +103,19 @@ def dot4(sums: Value, unsigned: Value, signed: Value) -> Value:
         # `sdot` reads the top bit as -128 and not +128, so that bit's product is subtracted.
         top = _neon("sdot", zeros(i32), unsigned & 0x80, signed)
         return _neon("sdot", sums, unsigned & 0x7F, signed) - top
-    # Two products of full-range bytes overflow `dot2`, so even and odd bytes are widened first.
-    u, s = unsigned.view(u16), signed.view(i16)
-    even = dot2_words((u & 0xFF).view(i16), (s << 8) >> 8)
-    odd = dot2_words((u >> 8).view(i16), s >> 8)
-    return reassociation_barrier(sums + even + odd)
+    return dot4_widened(sums, widen_bytes(unsigned), widen_bytes(signed))  # full bytes overflow `dot2`
+
+
+def widen_bytes(x: Value) -> list[Value]:
+    """The even and the odd lanes of a `u8` or `i8` vector, as `i16`."""
+    if x.type.scalar == u8:
+        return [(x.view(u16) & 0xFF).view(i16), (x.view(u16) >> 8).view(i16)]
+    return [(x.view(i16) << 8) >> 8, x.view(i16) >> 8]
+
+
+def dot4_widened(sums: Value, a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """`dot4` of operands that `widen_bytes` has prepared."""
+    return reassociation_barrier(sums + dot2_words(a[0], b[0]) + dot2_words(a[1], b[1]))
 
 
 def dot4_signed(sums: Value, a: Value, b: Value) -> Value:
