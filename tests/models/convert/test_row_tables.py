@@ -9,14 +9,19 @@ import pytest
 from corewise import LLM, CorewiseError
 from corewise._checkpoints import random_access
 from corewise._engine.api.loading import ModelSource
+from corewise._kernels import trusted_isa
 from corewise._models.convert import WeightLoader, conversion, row_tables
+from corewise._models.graph.sharding import Shard, ShardWeights
 from corewise._models.graph.weights import weight_layout
-from support.families import reference_logits, sample, stored, write_variant
+from corewise._runtime.team import Team
+from corewise._runtime.topology import detect_topology
+from support.families import VARIANTS, random_tensors, reference_logits, sample, stored, write_variant
 from support.models import median_divergence
 from support.saved_files import logits, save
 from support.stored_logits import TOKENS
 
 TABLE = "model.embed_tokens_per_layer.weight"
+STORED_TABLE = "model.language_model.embed_tokens_per_layer.weight"
 EXACT = {"weights": "fp32", "kv": "fp32", "max_context": len(TOKENS), "threads": 1, "prefix_cache": False}
 
 
@@ -67,9 +72,24 @@ def test_a_running_model_outlives_a_rename_over_its_file_and_its_removal(live, t
         assert np.array_equal(llm.logits(TOKENS), before)
 
 
+def test_a_rank_reads_the_same_rows_from_the_file(live):
+    model, ids = ModelSource.open(live), np.array(TOKENS)
+    loader, (table,) = (
+        WeightLoader(model.checkpoint, model.graph, "auto"),
+        set(model.graph.tables) - {model.graph.head.matrix},
+    )
+    with Team(trusted_isa(), detect_topology(), threads=1) as team:
+        weights = ShardWeights(
+            Shard(model.graph, loader.quant_specs, [1, 1], 1), loader.view(model.tokenizer, team)
+        )
+    rows = np.empty((len(ids), 64), np.float32)
+    weights.row_reader(table)(ids, rows.view(np.uint8))
+    assert np.array_equal(rows[:, :60], random_tensors(VARIANTS["gemma4"])[STORED_TABLE][ids])
+
+
 def _copy_a_tuned_model_over(path):
     def tune(tensors):
-        tensors["model.language_model.embed_tokens_per_layer.weight"][TOKENS[-1], 3] += 1
+        tensors[STORED_TABLE][TOKENS[-1], 3] += 1
 
     tuned = write_variant(path.parent / "tuned", "gemma4", edit=tune)
     shutil.copyfile(save(tuned, path.parent / "new.safetensors", "fp32"), path)

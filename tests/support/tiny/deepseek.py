@@ -31,16 +31,18 @@ VARIANTS = {
 
 
 def latent_attention(t, path):
+    """The gains are small, since rounding errors pass through two matrices in a row."""
     config, bias = t.config, t.config.get("attention_bias", False)
     heads, rank, query_rank = config["num_attention_heads"], config["kv_lora_rank"], config["q_lora_rank"]
     nope, rope, value_dim = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
     if query_rank:
         t.linear(f"{path}.q_a_proj", HIDDEN, query_rank, bias=bias)
         t.norms(f"{path}.q_a_layernorm", width=query_rank)
-    t.linear(f"{path}.{'q_b_proj' if query_rank else 'q_proj'}", query_rank or HIDDEN, heads * (nope + rope))
-    t.linear(f"{path}.kv_a_proj_with_mqa", HIDDEN, rank + rope, bias=bias)
+    query = f"{path}.{'q_b_proj' if query_rank else 'q_proj'}"
+    t.linear(query, query_rank or HIDDEN, heads * (nope + rope), gain=1.0)
+    t.linear(f"{path}.kv_a_proj_with_mqa", HIDDEN, rank + rope, bias=bias, gain=1.0)
     t.norms(f"{path}.kv_a_layernorm", width=rank)
-    t.linear(f"{path}.kv_b_proj", rank, heads * (nope + value_dim))
+    t.linear(f"{path}.kv_b_proj", rank, heads * (nope + value_dim), gain=0.5)
     t.linear(f"{path}.o_proj", heads * value_dim, HIDDEN, bias=bias)
 
 
