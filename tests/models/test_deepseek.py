@@ -45,6 +45,7 @@ def test_calibration_sees_the_inputs_of_every_heads_matrices(variant):
         ("deepseek_v3", {"topk_method": "greedy"}, "another choice of experts"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "dense layers between"),
         ("deepseek_v3", {"qk_rope_head_dim": 7}, "must be even"),
+        ("deepseek_v3", {"num_attention_heads": 1024, "num_hidden_layers": 1000}, "from 1 to 64"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "dense or sparse for each of the 2"),
     ],
 )

@@ -37,6 +37,7 @@ def test_each_layers_queries_keys_and_values_are_one_matrix(variant, name, parts
         ({"num_kv_shared_layers": 4}, "layer 1 finds a cache of its type and size"),
         ({"per_layer_config": {"1": {"head_dim": 24}}}, "layer 4 finds a cache of its type and size"),
         ({"per_layer_config": {"01": {"sliding_window": 8}}}, "unknown key 'sliding_window'"),
+        ({"per_layer_config": {"full_attention": {"head_dim": 24}}}, "by the numbers of the 5 layers"),
         ({"attention_k_eq_v": True, "num_global_key_value_heads": 3}, "a divisor of the 4"),
         ({"use_bidirectional_attention": "all"}, "bidirectional"),
         ({"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input must be"),

@@ -7,11 +7,19 @@ from corewise._checkpoints import PretrainedConfig
 from corewise._checkpoints.rope import score_gain
 from corewise._models.families import blocks, experts, glm4_moe, llama
 from corewise._models.families.blocks import linear, linear_weights, select_outputs
-from corewise._models.families.decoder import MAX_HEAD_DIM, MAX_HIDDEN_SIZE, DecoderConfig, DecoderLayer
+from corewise._models.families.decoder import (
+    MAX_CHANNELS,
+    MAX_HEAD_DIM,
+    MAX_HIDDEN_SIZE,
+    DecoderConfig,
+    DecoderLayer,
+)
 from corewise._models.families.family import Family, sizes
 from corewise._models.graph.ops import LinearWeights, Norm, NormWeights, Tensor
 from corewise._models.graph.ops.latent_attention import HeadWeights, LatentAttention
 from corewise._models.graph.views import Weight
+
+_MAX_HEADS_IN_ALL = 2**16
 
 _LATENT_EPS = 1e-6
 """transformers gives the two low-rank norms this, whatever `rms_norm_eps` is."""
@@ -20,8 +28,7 @@ _LATENT_EPS = 1e-6
 def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
     """`head_dim` is the part of a head that RoPE rotates."""
     model, config, path = layer.model, layer.model.config, f"{layer}.self_attn"
-    keys = "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"
-    rank, nope, value_dim = (config.integer(key, high=MAX_HEAD_DIM) for key in keys)
+    rank, nope, _ = _dims(model)
     bias, source, name = config.flag("attention_bias", False), x, "q_proj"
     if query_rank := config.integer("q_lora_rank", 0, low=0, high=MAX_HIDDEN_SIZE):
         down = linear(x, linear_weights(f"{path}.q_a_proj", x.width, query_rank, bias=bias))
@@ -34,7 +41,7 @@ def attention(x: Tensor, layer: DecoderLayer) -> Tensor:
         linear(source, _with_rope_halves(query, nope, model)),
         linear(x, _with_rope_halves(compressor, rank, model)),
         _norm_weights(f"{path}.kv_a_layernorm", rank),
-        tuple(_head_weights(path, head, model, (rank, nope, value_dim)) for head in range(model.num_heads)),
+        _head_weights(path, model),
         (nope + model.head_dim) ** -0.5 * score_gain(config),
         rope,
     )
@@ -51,24 +58,30 @@ def _with_rope_halves(heads: LinearWeights, plain: int, model: DecoderConfig) ->
         return heads
     size = plain + model.head_dim
     order = [*range(plain), *range(plain, size, 2), *range(plain + 1, size, 2)]
-    return select_outputs(
-        heads, [start + row for start in range(0, heads.weight.shape[0], size) for row in order]
-    )
+    starts = range(0, heads.weight.shape[0], size)
+    return select_outputs(heads, [start + row for start in starts for row in order])
 
 
-def _head_weights(path: str, head: int, model: DecoderConfig, dims: tuple[int, int, int]) -> HeadWeights:
-    (rank, nope, value_dim), heads = dims, model.num_heads
+def _dims(model: DecoderConfig) -> list[int]:
+    """Of the latent, of a key without its RoPE channels, and of a value."""
+    layers = model.config.integer("num_hidden_layers", high=_MAX_HEADS_IN_ALL // model.num_heads)
+    most = min(MAX_HEAD_DIM, MAX_CHANNELS // (layers * model.num_heads))
+    return [
+        model.config.integer(key, high=most) for key in ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+    ]
+
+
+def _head_weights(path: str, model: DecoderConfig) -> tuple[HeadWeights, ...]:
+    (rank, nope, value_dim), heads = _dims(model), model.num_heads
     if model.config.flag("split_kv_b_proj", False):  # a GGUF's W_UK is transposed before it is quantized
         key_ups = Weight(f"{path}.k_b_proj.weight", (heads, rank, nope))
-        return HeadWeights(
-            key_ups.at(head), Weight(f"{path}.v_b_proj.weight", (heads, value_dim, rank)).at(head)
-        )
-    both, start = (
-        Weight(f"{path}.kv_b_proj.weight", (heads * (nope + value_dim), rank)),
-        head * (nope + value_dim),
-    )
-    return HeadWeights(
-        both.block(start, start + nope).transposed(), both.block(start + nope, start + nope + value_dim)
+        value_ups = Weight(f"{path}.v_b_proj.weight", (heads, value_dim, rank))
+        return tuple(HeadWeights(key_ups.at(head), value_ups.at(head)) for head in range(heads))
+    size = nope + value_dim
+    both = Weight(f"{path}.kv_b_proj.weight", (heads * size, rank))
+    return tuple(
+        HeadWeights(both.block(start, start + nope).transposed(), both.block(start + nope, start + size))
+        for start in range(0, heads * size, size)
     )
 
 
@@ -106,13 +119,8 @@ def deepseek_v3(config: PretrainedConfig) -> Tensor:
     return llama.stack(DecoderConfig.read(config), attention, _v3_mlp)
 
 
-_LATENT = {
-    "kv_lora_rank": 512,
-    "q_lora_rank": 1536,
-    "qk_nope_head_dim": 128,
-    "head_dim": 64,
-    "v_head_dim": 128,
-}
+_LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536}
+_LATENT |= {"qk_nope_head_dim": 128, "head_dim": 64, "v_head_dim": 128}
 _SPELLINGS = {"head_dim": "qk_rope_head_dim", "num_local_experts": "n_routed_experts"}
 
 DEEPSEEK_V2 = Family(
@@ -128,24 +136,16 @@ DEEPSEEK_V3 = Family(
     sizes(vocab=129_280, context=4096, hidden=7168, layers=61, heads=128)
     | _LATENT
     | {"intermediate_size": 18_432, "moe_intermediate_size": 2048, "rms_norm_eps": 1e-6}
-    | {
-        "num_local_experts": 256,
-        "num_experts_per_tok": 8,
-        "n_shared_experts": 1,
-        "n_group": 8,
-        "topk_group": 4,
-    }
-    | {"routed_scaling_factor": 2.5, "norm_topk_prob": True, "first_k_dense_replace": 3}
+    | {"num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1, "first_k_dense_replace": 3}
+    | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
     | {"num_nextn_predict_layers": 1},
     _SPELLINGS | {"num_nextn_predict_layers": "num_mtp_layers"},
     mtp=partial(glm4_moe.mtp_head, attention=attention),
 )
 GLM4_MOE_LITE = replace(
     DEEPSEEK_V3,
-    defaults={
-        **DEEPSEEK_V3.defaults,
-        **sizes(vocab=154_880, context=202_752, hidden=2048, layers=47, heads=20),
-    }
+    defaults=dict(DEEPSEEK_V3.defaults)
+    | sizes(vocab=154_880, context=202_752, hidden=2048, layers=47, heads=20)
     | {"q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
     | {"intermediate_size": 10_240, "moe_intermediate_size": 1536, "rms_norm_eps": 1e-5}
     | {"num_local_experts": 64, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}

@@ -30,6 +30,7 @@ def forward(config: PretrainedConfig) -> Tensor:
     embedding, head = blocks.embedding_and_head("model.embed_tokens", "lm_head", model)
     x = embedded = ops.Embed(embedding) * model.hidden_size**0.5
     latest: dict[str, Attention] = {}
+    scalar = Weight("", (1,)).rows([0] * model.hidden_size)
     # The layers that share KV get their inputs apart, so that only rows that need logits compute them.
     for run, shares_kv in ((layers[:caching], False), (layers[caching:], True)):
         inputs = _per_layer_inputs(embedded, run) if run else None
@@ -43,7 +44,7 @@ def forward(config: PretrainedConfig) -> Tensor:
             if inputs:
                 width, place = inputs.width // len(run), layer.index - run[0].index
                 x = x + _gated_input(x, ops.Slice(inputs, place * width, (place + 1) * width), layer)
-            x = ops.ScaleChannels(x, Weight(f"{layer}.layer_scalar", (1,)).rows([0] * model.hidden_size))
+            x = ops.ScaleChannels(x, replace(scalar, name=f"{layer}.layer_scalar"))
     return gemma.capped(Linear(rms_norm(x, "model.norm", model), head), config)
 
 
@@ -107,9 +108,8 @@ def _per_layer_inputs(embedded: Tensor, run: list[DecoderLayer]) -> Tensor | Non
     projection = Weight("model.per_layer_model_projection.weight", (layers * width, embedded.width))
     norm = NormWeights(Weight("model.per_layer_projection_norm.weight", (width,)), model.norm_eps)
     scaled = looked_up * math.sqrt(width)
-    return (scaled + Norm(Linear(embedded, projection.block(*own)) * embedded.width**-0.5, norm)) * math.sqrt(
-        0.5
-    )
+    projected = Linear(embedded, projection.block(*own)) * embedded.width**-0.5
+    return (scaled + Norm(projected, norm)) * math.sqrt(0.5)
 
 
 def _gated_input(x: Tensor, own_input: Tensor, layer: DecoderLayer) -> Tensor:
@@ -133,12 +133,14 @@ def _read(config: PretrainedConfig) -> DecoderConfig:
     def slides(index: int) -> bool:
         return (index + 1) % 6 > 0
 
-    *body, _ = decoder.sliding_layers(
-        config, config.integer("num_hidden_layers", high=decoder.MAX_LAYERS), slides
-    )
+    layers = config.integer("num_hidden_layers", high=decoder.MAX_LAYERS)
+    *body, _ = decoder.sliding_layers(config, layers, slides)
     kinds = [*(_SLIDING if is_sliding else _FULL for is_sliding in body), _FULL]
     if not all(kind in config.section("rope_parameters") for kind in kinds):
         raise config.invalid("rope_parameters", "a table for each of the layer types")
+    for key in config.table("per_layer_config"):
+        if not any(_is_number(key, index) for index in range(layers)):
+            raise config.invalid("per_layer_config", f"a table by the numbers of the {layers} layers")
     members = {**config.members, "layer_types": kinds, "per_layer_config": None}
     if members.get("use_bidirectional_attention") == "vision":  # text stays causal
         del members["use_bidirectional_attention"]
