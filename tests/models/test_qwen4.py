@@ -9,8 +9,15 @@ import pytest
 from corewise import LLM, CorewiseError
 from corewise._checkpoints import PretrainedConfig
 from corewise._checks import ConfigReader
+from corewise._kernels.formats import FP32
+from corewise._models.convert.random_weights import random_weights
 from corewise._models.families import FAMILIES, ngrams, record
+from corewise._models.graph import QuantSpec
 from corewise._models.graph.ops.ngrams import EmbedNGrams, NGramHash
+from corewise._models.graph.weights import row_tables
+from corewise._runtime.cpu import host_isas
+from corewise._runtime.team import Team
+from corewise._runtime.topology import detect_topology
 from support.engine import held, start_watched
 from support.families import VARIANTS, reference_logits, write_variant
 from support.stored_logits import TOKENS
@@ -113,3 +120,15 @@ def test_chunks_drafts_and_cached_prefixes_that_end_within_a_group_change_no_bit
     for (output, rows), (wanted, wanted_rows) in zip(results, alone, strict=True):
         assert output.token_ids == wanted.token_ids
         assert np.array_equal(rows, wanted_rows)
+
+
+def test_random_weights_need_no_room_for_a_table_of_terabytes():
+    huge = {"ngram_vocab_size_base": 2**28, "heads_per_ngram": 8, "ple_embed_dim": 16 * 128}
+    graph = record(parse(VARIANTS["qwen4_exp_text"] | huge))
+    with Team(host_isas()[0], detect_topology(), threads=1) as team:
+        weights = random_weights(graph, lambda *_: QuantSpec(FP32), team)
+    (table,) = row_tables(graph)
+    assert weights.records(table).nbytes > 2e12
+    row = np.ones((1, 4 * 128), np.uint8)
+    weights.row_reader(table)(np.array([table.rows - 1]), row)
+    assert not row.any()

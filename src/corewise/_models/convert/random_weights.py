@@ -5,6 +5,7 @@ real model could have. Each matrix then repeats those panels, in a shuffled orde
 """
 
 import re
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NoReturn
@@ -17,8 +18,8 @@ from corewise._models.convert.packing import pack_matrix
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
 from corewise._models.graph.ops import LinearWeights
 from corewise._models.graph.views import Weight
-from corewise._models.graph.weights import weight_layout
-from corewise._runtime.memory import ArraySpec, allocate
+from corewise._models.graph.weights import resident, weight_layout
+from corewise._runtime.memory import ArraySpec, allocate, carve, packed_size, reserve
 from corewise._runtime.team import Team
 
 _PANELS = 32
@@ -30,7 +31,10 @@ stay distinct, without which they would all choose the same experts."""
 
 
 def random_weights(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedWeights:
-    return _filled(PackedWeights(graph, quant_specs), graph, team)
+    layout = weight_layout(graph, quant_specs)
+    block = reserve(packed_size(resident(layout)))
+    arrays = _zeros(layout) | carve(block, resident(layout))
+    return _filled(PackedWeights(graph, quant_specs, arrays, block), graph, team)
 
 
 def random_view(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedWeights:
@@ -42,8 +46,13 @@ def random_view(graph: Graph, quant_specs: QuantSpecs, team: Team) -> PackedWeig
         """Includes the codes' shape, since group scales of one shape may belong to different bit widths."""
         return re.sub(r"\.\d+\.", ".", name), layout.get(f"{name.rpartition(':')[0]}:codes")
 
-    arrays = {name: shared(kind(name), spec) for name, spec in layout.items()}
+    arrays = _zeros(layout) | {name: shared(kind(name), spec) for name, spec in resident(layout).items()}
     return _filled(PackedWeights(graph, quant_specs, arrays), graph, team)
+
+
+def _zeros(layout: Mapping[str, ArraySpec]) -> dict[str, NDArray[Any]]:
+    """Arrays that take no memory, not even addresses, since a `RowTable` may be larger than the machine's."""
+    return {name: np.broadcast_to(np.zeros((), type.dtype), shape) for name, (type, shape) in layout.items()}
 
 
 def _filled(weights: PackedWeights, graph: Graph, team: Team) -> PackedWeights:
