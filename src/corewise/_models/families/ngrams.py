@@ -37,10 +37,8 @@ def block(x: Tensor, hash: NGramHash, layer: DecoderLayer) -> Tensor:
         linear(embedded, linear_weights(f"{path}.value_proj", embedded.width, model.hidden_size)),
     )
     size = model.config.integer("ple_conv_kernel_size", low=2, high=MAX_CONV_TAPS)
-    normed, taps = (
-        streams.norm(gated, f"{path}.norm_conv", model),
-        Weight(f"{path}.conv1d.weight", (x.width, 1, size)),
-    )
+    taps = Weight(f"{path}.conv1d.weight", (x.width, 1, size))
+    normed = streams.norm(gated, f"{path}.norm_conv", model)
     return gated + Activation(CausalConv(normed, taps, dilation=len(hash.multipliers)), "silu")
 
 

@@ -33,9 +33,8 @@ _MTP_MIXER = _hyper_connection("nextn.hc_head", "mtp.hyper_connection_mixer")
 
 
 def qwen4exp(hparams: GgufHparams) -> HfMapping:
-    streams, rank = (
-        hparams.integer(f"hyper_connection.{key}", high=_MAX_SIZE) for key in ("count", "low_rank")
-    )
+    streams = hparams.integer("hyper_connection.count", high=_MAX_SIZE)
+    rank = hparams.integer("hyper_connection.low_rank", high=_MAX_SIZE)
     config = qwen_experts(hparams) | _indexer(hparams) | _ngrams(hparams)
     config |= {"hc_count": streams, "hc_lowrank": rank, "output_gate_type": "sigmoid"}
     names = _NAMES | _NGRAM_NORMS
