@@ -1,30 +1,20 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
+from corewise._engine import runner
+from corewise._engine.api.llm import model_of
+from corewise._engine.api.prompts import EncodedPrompt
+from corewise._engine.api.streams import Stream
+from corewise._engine.history import Guess
+from corewise._engine.pages import CacheNamespace
 from corewise._engine.scheduler import DecodeCostModel, PrefillChunker
-from corewise._engine.speculation import NgramIndex, Speculator
+from corewise._engine.speculation import Speculator
 from support.engine import engine_of
 from support.models import random_tokens, write_model
 from support.tokenizer import write_sentencepiece_tokenizer
-
-
-@pytest.mark.parametrize(
-    ("tokens", "matched", "guess"),
-    [
-        ([1, 2, 3], 0, []),
-        ([1], 0, []),
-        ([1, 2, 3, 4, 5, 6, 1], 1, [2, 3, 4, 5]),
-        ([1, 2, 7, 8, 9, 2, 5, 1, 2], 2, [7, 8, 9, 2]),  # the longer match beats the later one
-        ([1, 5, 0, 1, 6, 3, 4, 4, 1], 1, [6, 3, 4, 4]),  # of equal ones, the later
-        ([3, 1, 2, 1, 2], 2, [1, 2, 1, 2]),  # a loop goes on
-        ([0xD800, 2_000_000, 0xD800], 1, [2_000_000, 0xD800] * 2),
-    ],
-)
-def test_ngram_guesses(tokens, matched, guess):
-    index = NgramIndex()
-    index.propose(tokens[: len(tokens) // 2 + 1], 4)
-    assert index.propose(tokens, 4) == (matched, guess)
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +44,14 @@ def test_a_draft_model_catches_up_one_chunk_per_step(tiny_model, monkeypatch):
         draft, chunks = engine_of(llm).core._draft.runner, []
         step = draft.step
         monkeypatch.setattr(draft, "step", lambda batch, draws: chunks.append(batch[0]) or step(batch, draws))
-        output = llm.generate(random_tokens(350), max_tokens=7, ignore_eos=True)
-    # The last chunk holds the four tokens that the target has drawn meanwhile.
-    assert [len(chunk.tokens) for chunk in chunks] == [100, 100, 100, 54]
-    assert output.stats.acceptance_rate == 1
+        llm.generate(list(range(3, 303)), max_tokens=7, temperature=0, ignore_eos=True)
+    assert [(chunk.position, chunk.logit_rows) for chunk in chunks[:4]] == [
+        (0, 0),
+        (100, 0),
+        (200, 0),
+        (300, 1),
+    ]
+    assert len(chunks[3].tokens) >= 4  # the target has drawn them meanwhile
 
 
 def test_drafts_stop_at_the_end_of_the_context_and_give_their_pages_back(twin):
@@ -79,11 +73,48 @@ def test_a_draft_with_another_tokenizer_is_refused(tiny_model, tmp_path):
         LLM(tiny_model, draft=tmp_path)
 
 
+def test_a_draft_computes_only_common_tokens_while_the_text_keeps_to_them(tiny_model, llm, monkeypatch):
+    monkeypatch.setattr(runner, "SHORT_VOCAB", 128)
+    monkeypatch.setattr(runner, "_LEAST_SAVING", 0)
+    with LLM(tiny_model, draft=tiny_model, speculate=3) as twin:
+        logits = engine_of(twin).core._draft.runner.logits
+        for allowed in (range(40, 120), range(130, 250)):
+            keywords = {"seed": 1, "max_tokens": 30, "logit_bias": dict.fromkeys(allowed, 100)}
+            logits[:] = 0
+            output = twin.generate(list(allowed), **keywords)
+            assert output.token_ids == llm.generate(list(allowed), **keywords).token_ids
+            assert output.stats.acceptance_rate > 0.8
+            assert (logits[0, :128].all(), logits[0, 128:].any()) == (True, allowed.start > 128)
+
+
+def drafts_kept(llm, tenant):
+    """The drafted and the accepted tokens of one answer, which is always the same."""
+    keywords = {"seed": 1, "temperature": 3, "top_k": 0, "max_tokens": 60, "ignore_eos": True}
+    submit = model_of(llm).prepare([EncodedPrompt([5, 6, 7])], keywords, started=0, tenant=tenant)
+    stats = Stream(submit)._outputs()[0].stats
+    return stats.drafted_tokens, round(stats.drafted_tokens * stats.acceptance_rate)
+
+
+def test_only_a_single_owner_s_earlier_answers_are_drafted_from(tiny_model):
+    with LLM(tiny_model, speculate=5) as llm:
+        cold = drafts_kept(llm, "shared")
+        assert cold[1] < 10
+        assert drafts_kept(llm, "shared") == drafts_kept(llm, None) == cold
+        assert drafts_kept(llm, None)[1] > 40
+        assert drafts_kept(llm, "shared") == drafts_kept(llm, "another") == cold
+    with LLM(tiny_model, speculate=5, prefix_cache=False) as llm:
+        assert drafts_kept(llm, None) == drafts_kept(llm, None) == cold
+        speculator = engine_of(llm).core._speculator
+        assert not speculator._histories
+        assert not speculator._chains
+
+
 class Scripted:
     """A request whose whole output is known."""
 
     def __init__(self, script, prompt):
         self.script, self.tokens, self.generated = script, script[:prompt], 1
+        self.namespace, self.spec = CacheNamespace(), SimpleNamespace(end_tokens=())
 
     @property
     def remaining(self):
@@ -91,23 +122,20 @@ class Scripted:
 
 
 class ScriptedDrafter:
-    """Right on about this share of tokens."""
+    """Right on about this share of tokens. If it `knows` when, it says so."""
 
-    def __init__(self, accuracy, step_s):
+    def __init__(self, accuracy, step_s, *, knows=False):
         self.right = np.random.default_rng(0).random(10_000) < accuracy
+        self.scores = np.where(self.right, 0.95, 0.05) if knows else np.full(10_000, 0.6)
         self.step_s, self.cost, self.spent_s = step_s, DecodeCostModel(), 0
 
-    def draft(self, depths):
-        for _ in range(max(depths.values())):
-            self.cost.observe(1, self.step_s)
-            self.spent_s += self.step_s
-        places = {
-            request: range(len(request.tokens), len(request.tokens) + depth)
-            for request, depth in depths.items()
-        }
+    def step(self, drafts):
+        self.cost.observe(1, self.step_s)
+        self.spent_s += self.step_s
+        places = {request: len(request.tokens) + len(own) for request, own in drafts.items()}
         return {
-            request: [request.script[i] if self.right[i] else -1 for i in span]
-            for request, span in places.items()
+            request: Guess(request.script[i] if self.right[i] else 0, self.scores[i])
+            for request, i in places.items()
         }
 
     def backlog(self, request):
@@ -129,7 +157,7 @@ def speedup(script, prompt, step_s, drafter=None):
         seconds += step_s(1 + len(drafts))
         request.tokens += kept
         request.generated += len(kept)
-        speculator.observe(request, kept)
+        speculator.observe(request, len(kept), drafts, lambda depth: {})
     return (len(script) - prompt) * step_s(1) / (seconds + (drafter.spent_s if drafter else 0))
 
 
@@ -161,13 +189,28 @@ def test_auto_uses_a_good_draft_model_and_drops_a_bad_or_slow_one():
     assert speedup(NOISE, 20, memory_bound, ScriptedDrafter(0.75, step_s=1.0)) > 0.97
 
 
+def test_auto_stops_drafting_where_the_draft_model_is_unsure():
+    def step_s(tokens):
+        return 0.8 + 0.2 * tokens
+
+    knowing, blind = (ScriptedDrafter(0.7, step_s=0.1, knows=knows) for knows in (True, False))
+    assert speedup(NOISE, 20, step_s, knowing) > 1.2 * speedup(NOISE, 20, step_s, blind)
+
+
+def test_one_plain_step_shows_what_a_size_that_was_always_used_costs():
+    cost = DecodeCostModel()
+    for tokens in [2] * 50 + [1]:
+        cost.observe(tokens, 0.01 * (1.4 if tokens == 2 else 1))
+    assert cost.seconds(2) / cost.seconds(1) == pytest.approx(1.4, rel=0.1)
+
+
 def test_the_cost_of_a_size_survives_a_change_in_the_machine_s_speed():
     cost = DecodeCostModel()
     for tokens in [1, 8] * 50:
         cost.observe(tokens, 0.01 * tokens)
     for _ in range(30):
         cost.observe(1, 0.03)
-    assert (cost.seconds(1), cost.seconds(8)) == pytest.approx((0.03, 0.24), rel=0.05)
+    assert (cost.seconds(1), cost.seconds(8)) == pytest.approx((0.03, 0.24), rel=0.1)
 
 
 def test_a_prompt_chunk_is_sized_to_four_decode_steps():

@@ -77,7 +77,7 @@ def run(llm):
 
 def assert_every_page_is_back(llm):
     core = engine_of(llm).core
-    for runner in filter(None, [core.runner, core._draft]):
+    for runner in filter(None, [core.runner, core._draft and core._draft.runner]):
         assert runner.pool.available == runner.pool.size
 
 

@@ -162,3 +162,18 @@ def test_a_mask_rules_tokens_out(team, logits):
 def test_broken_logits_give_no_token(team, logits, poison):
     logits[500] = poison
     assert draw(team, logits, [SampleRequest(0, SamplerState(SamplingParams(), 0, 0, []), 0)]) == [NO_TOKEN]
+
+
+def test_the_top_tokens_are_exact_even_within_one_stripe_and_follow_the_mask(team):
+    rows = np.zeros((1, 1024), np.float32)
+    rows[0, :VOCAB] = np.random.default_rng(0).normal(size=VOCAB)
+    rows[0, [5, 133, 261, 1002]] = 9, 9, 8, 7
+    state, mask = SamplerState(SamplingParams(), 0, 0, []), np.zeros(32, np.int32)
+    mask[0] = 0b110
+    sampler = Sampler(rows, VOCAB, 3, team.isa)
+    sampler.fill([SampleRequest(0, state, 0, mask=each) for each in (None, mask, mask * 0)])
+    team.run(Program([sampler.call]))
+    for draw, ids in enumerate([np.argsort(-rows[0], kind="stable")[:8], np.array([1, 2])]):
+        odds = np.exp(rows[0, ids])
+        assert sampler.top_tokens(draw) == pytest.approx(dict(zip(ids, odds / odds.sum(), strict=True)), 1e-5)
+    assert sampler.top_tokens(2) == {}

@@ -117,7 +117,13 @@ class EngineConfig:
     ] = "auto"
     draft: Annotated[
         StrPath | None,
-        Option(_SCHEDULING, "A smaller model with the same tokenizer, to draft tokens.", "MODEL"),
+        Option(
+            _SCHEDULING,
+            "A smaller model with the same tokenizer, to draft tokens. `auto` may download one, and `off` "
+            "loads none.",
+            "MODEL|auto|off",
+            default="one that is on disk, if it suits",
+        ),
     ] = None
     max_batch_tokens: Annotated[
         int,

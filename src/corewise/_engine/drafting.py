@@ -6,15 +6,18 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
+from corewise._engine.history import Guess
 from corewise._engine.pages import SequenceBlocks
 from corewise._engine.request import Request
-from corewise._engine.runner import LocalRunner, ModelRunner
+from corewise._engine.runner import DraftRunner, LocalRunner, ModelRunner
 from corewise._engine.sampling import SampleRequest
 from corewise._engine.scheduler import DecodeCostModel
 from corewise._models.graph import SequenceChunk
 
 _MOST_UNREAD_ROWS = 64
 """An MTP head lets so many of the target's hidden rows wait for a draft, before it computes them anyway."""
+_UNKNOWN_CONFIDENCE = 0.6
+"""For a draft model on ranks, which send back only its tokens."""
 
 
 class DraftModel:
@@ -25,57 +28,81 @@ class DraftModel:
         self.cost = DecodeCostModel()
         self._vocab_size = min(runner.vocab_size, target_vocab_size)  # the two may be padded differently
         self._blocks: dict[Request, SequenceBlocks] = {}
-        self._drafts: dict[Request, list[int]] = {}
+        self._drafted_from: dict[Request, int] = {}  # each request's length, until its drafts are verified
 
     def backlog(self, request: Request) -> int:
         """Tokens to compute before the first draft, were nothing cached."""
         blocks = self._blocks.get(request)
         return len(request.tokens) - (blocks.num_computed_tokens if blocks else 0)
 
-    def draft(self, depths: Mapping[Request, int]) -> dict[Request, list[int]]:
-        """Up to so many tokens for each request: fewer, if the draft model has no room for them.
+    def step(self, drafts: Mapping[Request, Sequence[int]]) -> dict[Request, Guess]:
+        """The token after each request's drafts, drawn with the target's noise, if there is room for it.
 
-        A long backlog is worked off one step per call, with no drafts meanwhile, so that it stalls no stream.
+        A long backlog is worked off one step at a time, with no guess meanwhile, so that it stalls no stream.
         """
-        self._drafts = {request: [] for request, depth in depths.items() if self._reserve(request, depth)}
-        active = list(self._drafts)
-        while active:
-            active = [
-                request for request in self._step(active) if len(self._drafts[request]) < depths[request]
-            ]
-        return dict(self._drafts)
+        room = self.runner.capacity.tokens
+        chunks: dict[Request, SequenceChunk] = {}
+        draws: dict[Request, SampleRequest] = {}
+        for request, own in drafts.items():
+            if not room or not self._reserve(request, own):
+                continue
+            blocks = self._blocks[request]
+            start, length = blocks.num_computed_tokens, len(blocks.tokens)
+            tokens = [*blocks.tokens[start : start + room], *own[max(0, start - length) :]][:room]
+            if not self.runner.pool.grow(blocks, end := start + len(tokens)):
+                continue
+            if is_complete := end == length + len(own):
+                draws[request] = SampleRequest(
+                    len(draws), request.sampler_state, end, own, reads_logits=False
+                )
+            chunks[request] = self.runner.pool.chunk(blocks, tokens, int(is_complete))
+            blocks.num_computed_tokens, self._drafted_from[request] = end, length
+            room -= len(tokens)
+        if not chunks:
+            return {}
+        if isinstance(self.runner, DraftRunner):
+            self.runner.choose_head(request.tokens for request in draws)
+        began = perf_counter()
+        drawn = self._run(chunks, list(draws.values()))
+        if (count := self.runner.capacity.tokens - room) <= 2 * len(chunks):
+            self.cost.observe(count, perf_counter() - began)
+        return {
+            request: Guess(token, self._confidence(index, token))
+            for index, (request, token) in enumerate(zip(draws, drawn, strict=True))
+            if 0 <= token < self._vocab_size
+        }
 
     def follow(self, request: Request, first_row: int, count: int) -> None:
         """Told of the `count` rows of the target's last step that a request has kept."""
 
     def roll_back(self, request: Request) -> None:
         """After verification, rolls back over the drafts that were refused."""
-        if request in self._drafts:
+        if request in self._drafted_from:
             blocks = self._blocks[request]
             blocks.num_computed_tokens = min(blocks.num_computed_tokens, self._verified(request))
             self.runner.pool.publish(blocks)
-            del self._drafts[request]
+            del self._drafted_from[request]
 
     def forget(self, request: Request) -> None:
         if blocks := self._blocks.pop(request, None):
             blocks.num_computed_tokens = min(blocks.num_computed_tokens, self._verified(request))
             self.runner.pool.release(blocks)
-            self._drafts.pop(request, None)
+            self._drafted_from.pop(request, None)
 
     def _verified(self, request: Request) -> int:
         """How many of a request's tokens keep their keys after a draft."""
         return len(request.tokens) - 1
 
-    def _reserve(self, request: Request, depth: int) -> bool:
+    def _reserve(self, request: Request, drafts: Sequence[int]) -> bool:
         if request in self._blocks and self.runner.pool.room_in_stage(self._blocks[request]) < 0:
             self.forget(request)
-        length = len(request.tokens) + depth
         blocks = self._blocks.get(request) or SequenceBlocks(
             request.tokens, request.namespace, request.boundaries
         )
+        pending = [*blocks.tokens[blocks.num_computed_tokens :], *drafts]
         if (
-            length > self.runner.capacity.context
-            or max(blocks.tokens[blocks.num_computed_tokens :]) >= self._vocab_size
+            len(request.tokens) + len(drafts) >= self.runner.capacity.context
+            or max(pending) >= self._vocab_size
         ):
             return False
         if not blocks.block_table and not self.runner.pool.attach(blocks, request.num_computed_tokens):
@@ -83,39 +110,9 @@ class DraftModel:
         self._blocks[request] = blocks
         return True
 
-    def _step(self, requests: list[Request]) -> list[Request]:
-        """One step of the draft model. Returns the requests that can be drafted further."""
-        room = self.runner.capacity.tokens
-        chunks: dict[Request, SequenceChunk] = {}
-        draws: dict[Request, SampleRequest] = {}
-        for request in requests:
-            blocks, drafts = self._blocks[request], self._drafts[request]
-            pending = drafts[-1:] or blocks.tokens[blocks.num_computed_tokens :]
-            tokens = pending[:room]
-            if not tokens or not self.runner.pool.grow(blocks, blocks.num_computed_tokens + len(tokens)):
-                continue
-            if complete := len(tokens) == len(pending):
-                position = blocks.num_computed_tokens + len(tokens)
-                draws[request] = SampleRequest(
-                    len(draws), request.sampler_state, position, drafts, reads_logits=False
-                )
-            chunks[request] = self.runner.pool.chunk(blocks, tokens, int(complete))
-            blocks.num_computed_tokens += len(tokens)
-            room -= len(tokens)
-        if not chunks:
-            return []
-        start = perf_counter()
-        drawn = self._run(chunks, list(draws.values()))
-        if (count := self.runner.capacity.tokens - room) <= 2 * len(chunks):
-            self.cost.observe(count, perf_counter() - start)
-        valid = {
-            request: token
-            for request, token in zip(draws, drawn, strict=True)
-            if 0 <= token < self._vocab_size
-        }
-        for request, token in valid.items():
-            self._drafts[request].append(token)
-        return [request for request, token in valid.items() if token not in request.spec.end_tokens]
+    def _confidence(self, draw: int, token: int) -> float:
+        top = self.runner.top_tokens(draw)
+        return top.get(token, 0.0) if top else _UNKNOWN_CONFIDENCE
 
     def _run(self, chunks: Mapping[Request, SequenceChunk], draws: Sequence[SampleRequest]) -> list[int]:
         return self.runner.step(list(chunks.values()), draws)
@@ -134,18 +131,12 @@ class MtpDraft(DraftModel):
         super().__init__(runner, target.vocab_size)
         self._target = target
         self._rows: dict[Request, dict[int, NDArray[np.float32]]] = {}  # by the position that reads each
-        self._drafted_from: dict[Request, int] = {}
 
     def follow(self, request: Request, first_row: int, count: int) -> None:
         rows, first = self._rows.setdefault(request, {}), request.num_computed_tokens - count + 1
         rows |= enumerate(self._target.hidden_output[first_row : first_row + count].copy(), first)
         if len(rows) > _MOST_UNREAD_ROWS:
             self._catch_up(request)
-
-    def draft(self, depths: Mapping[Request, int]) -> dict[Request, list[int]]:
-        drafts = super().draft(depths)
-        self._drafted_from = {request: len(request.tokens) for request in drafts}
-        return drafts
 
     def forget(self, request: Request) -> None:
         super().forget(request)
@@ -154,7 +145,7 @@ class MtpDraft(DraftModel):
     def _catch_up(self, request: Request) -> None:
         """Computes the head's keys for all but the newest of the rows, which a draft could start from."""
         end = request.num_computed_tokens
-        if self._reserve(request, 0):
+        if self._reserve(request, ()):
             blocks, pool = self._blocks[request], self.runner.pool
             while (start := blocks.num_computed_tokens) < end:
                 tokens = blocks.tokens[start : min(end, start + self.runner.capacity.tokens)]
@@ -168,7 +159,7 @@ class MtpDraft(DraftModel):
 
     def _verified(self, request: Request) -> int:
         """Even accepted drafts are computed again, this time from the target's own hidden rows."""
-        return min(self._drafted_from.pop(request, len(request.tokens)), len(request.tokens) - 1)
+        return min(self._drafted_from.get(request, len(request.tokens)), len(request.tokens) - 1)
 
     def _run(self, chunks: Mapping[Request, SequenceChunk], draws: Sequence[SampleRequest]) -> list[int]:
         row = 0

@@ -35,6 +35,7 @@ class _StepEntry(NamedTuple):
     """How many of its pending tokens the step computes."""
     drafts: list[int]
     first_row: int
+    first_draw: int
     prompt_rows: int
     draws: list[SampleRequest]
 
@@ -106,7 +107,7 @@ class EngineCore:
 
     def _entries(self, scheduled: list[tuple[Request, int]]) -> list[_StepEntry]:
         proposals = self._propose(scheduled)
-        entries, row = [], 0
+        entries, row, draw = [], 0, 0
         for request, count in scheduled:
             end = request.num_computed_tokens + count
             samples = end == len(request.tokens) and request.remaining > 0
@@ -116,8 +117,9 @@ class EngineCore:
                 drafts = []
             with self._isolating_errors(request):
                 draws = list(request.draws(row + prompt_rows, drafts)) if samples else []
-                entries.append(_StepEntry(request, count, drafts[: len(draws) - 1], row, prompt_rows, draws))
-                row += prompt_rows + len(draws)
+                drafts = drafts[: len(draws) - 1]
+                entries.append(_StepEntry(request, count, drafts, row, draw, prompt_rows, draws))
+                row, draw = row + prompt_rows + len(draws), draw + len(draws)
         return entries
 
     def _propose(self, scheduled: list[tuple[Request, int]]) -> dict[Request, list[int]]:
@@ -137,7 +139,9 @@ class EngineCore:
         if not request.pending:  # nothing was to be generated
             request.finish_reason = "length"
         if self._speculator and kept:
-            self._speculator.observe(request, request.tokens[-kept:])
+            self._speculator.observe(
+                request, kept, entry.drafts, lambda depth: self.runner.top_tokens(entry.first_draw + depth)
+            )
         if request.finish_reason:
             self._retire(request)
         else:

@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise._engine.pages import PagePool, PagingSpec
-from corewise._engine.sampling import Sampler, SampleRequest, max_sample_requests
+from corewise._engine.sampling import Distribution, Sampler, SampleRequest, max_sample_requests
 from corewise._engine.state_pool import StatePool
 from corewise._kernels import Roofline, measure_roofline
 from corewise._models.graph import (
@@ -29,6 +30,12 @@ _ATTENTION_SLOWNESS = 2.5
 
 _BRIEF_TOKENS = 64
 """Up to this many tokens, a step's kernels are shorter than a time slice."""
+
+SHORT_VOCAB = 49_152
+"""The rows of a draft's short head. BPE numbers its tokens roughly from the commonest down."""
+_RECENT_TOKENS, _MOST_RARE_TOKENS = 32, 4
+_LEAST_SAVING = 0.4
+"""The share of a draft's step that a short head must save, to make up for the tokens that it cannot give."""
 
 
 class ModelRunner(ABC):
@@ -56,6 +63,10 @@ class ModelRunner(ABC):
     @abstractmethod
     def step(self, batch: Batch, draws: Sequence[SampleRequest], *, timed: bool = False) -> list[int]:
         """Returns a token for each draw."""
+
+    def top_tokens(self, draw: int) -> Distribution:
+        """The likeliest tokens of one of the last step's draws, or none if they are not at hand."""
+        return {}
 
     @abstractmethod
     def measure_roofline(self) -> Roofline:
@@ -106,8 +117,49 @@ class LocalRunner(ModelRunner):
             hook()
         return self._sampler.tokens()
 
+    def top_tokens(self, draw: int) -> Distribution:
+        return self._sampler.top_tokens(draw)
+
     def measure_roofline(self) -> Roofline:
         return measure_roofline(self.team, self._weights.block)
 
     def lead(self) -> None:
         self.team.pin_leader()
+
+
+class DraftRunner(LocalRunner):
+    """For a draft model or an MTP head, whose step may be mostly the product with a large vocabulary.
+
+    While the text keeps to common tokens, it computes only their logits (as in FR-Spec).
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        weights: PackedWeights,
+        kv: KVCache,
+        capacity: BatchCapacity,
+        team: Team,
+        banned: Sequence[int],
+    ) -> None:
+        super().__init__(graph, weights, kv, capacity, team, banned)
+        self._whole = self._short = self._sampler, self._program
+        sizes = [each.weight_bytes for each in self._model.work]
+        if sizes[-1] * (1 - SHORT_VOCAB / graph.vocab_size) >= _LEAST_SAVING * sum(sizes):
+            *body, head = self._model.calls
+            (piece,) = weights.pieces((graph.head.matrix,))
+            words = head.words.copy()  # a matmul takes its number of rows from the lengths of its weights
+            for index, array in enumerate(head.arrays):
+                if any(array is each for each in piece.arrays.values()):
+                    words[index, 1] = len(array) * SHORT_VOCAB // graph.head.matrix.padded_shape[0]
+            rows, banned = max_sample_requests(capacity), [token for token in banned if token < SHORT_VOCAB]
+            sampler = Sampler(self._model.logits, SHORT_VOCAB, rows, team.isa, banned)
+            self._short = sampler, Program([*body, replace(head, words=words), sampler.call])
+
+    def choose_head(self, texts: Iterable[Sequence[int]]) -> None:
+        """For the steps that will continue these texts."""
+        is_short = self._short is not self._whole and all(
+            sum(token >= SHORT_VOCAB for token in text[-_RECENT_TOKENS:]) <= _MOST_RARE_TOKENS
+            for text in texts
+        )
+        self._sampler, self._program = self._short if is_short else self._whole

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,16 @@ from numpy.typing import NDArray
 from corewise import _kernels as kernels
 from corewise._engine.config import MAX_DEPTH
 from corewise._engine.request_options import SamplingParams
+from corewise._kernels.sampling import TopTokens
 from corewise._models.graph import BatchCapacity
 from corewise._runtime.jit import Isa, f32, i32, i64, u16, u64
 from corewise._runtime.memory import ArraySpec, allocate
+
+TOP_TOKENS = 8
+"""How many of each draw's likeliest tokens are kept for speculation."""
+
+Distribution: TypeAlias = dict[int, float]
+"""The probabilities of a few tokens."""
 
 _MASK_64 = (1 << 64) - 1
 
@@ -203,11 +210,23 @@ class Sampler(SamplingArrays):
     ) -> None:
         super().__init__(len(logits), vocab_size, rows, banned)
         self._tokens = np.zeros(rows, np.int64)
+        self._top = TopTokens(
+            np.zeros((rows, TOP_TOKENS), np.int32), np.zeros((rows, TOP_TOKENS), np.float32)
+        )
         self.call = kernels.sample.bind(
-            isa, self._tokens, logits, self._count, self.arrays, vocab_size=vocab_size
+            isa, self._tokens, logits, self._count, self.arrays, self._top, vocab_size=vocab_size
         )
 
     def tokens(self) -> list[int]:
         """After the step: a token for each draw, or `NO_TOKEN`."""
         tokens: list[int] = self._tokens[: self._count[0]].tolist()
         return tokens
+
+    def top_tokens(self, draw: int) -> Distribution:
+        """After the step: a draw's likeliest tokens at temperature 1, as if there were no others."""
+        if self._tokens[draw] == kernels.NO_TOKEN:
+            return {}
+        ids, logits = self._top.ids[draw].tolist(), self._top.logits[draw].tolist()
+        odds = [math.exp(logit - logits[0]) for logit in logits]
+        total = sum(odds)
+        return {token: each / total for token, each in zip(ids, odds, strict=True) if each}

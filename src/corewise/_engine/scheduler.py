@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from corewise._engine.pages import PagePool, SequenceBlocks
 
 MAX_PROMPT_LOGIT_ROWS = 512
@@ -16,6 +18,13 @@ _TOKENS_PER_READ = 8
 """Until it is measured: about this many tokens' arithmetic takes as long as one read of the weights."""
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+
+_STEP_NOISE, _LEVEL_DRIFT, _FACTOR_DRIFT = 0.08, 0.08, 0.005
+"""Standard deviations, of logarithms: of one step's time, and of the changes from one step to the next."""
+_FACTOR_SPREAD = 0.25
+"""How far a size's factor is expected to be from that of the size before it."""
+_FACTOR_MEMORY = 0.9998
+"""Factors fade towards 1, so that a size that once looked slow is tried again."""
 
 _GAP_STEPS = 4
 """How many decode steps a running stream may be kept waiting by a chunk of somebody's prompt."""
@@ -151,33 +160,36 @@ class Scheduler(Generic[S]):
 class DecodeCostModel:
     """The time of a decode step by its token count, as an overall level times a factor for each size.
 
-    A machine's speed drifts far more than the factors do. So the level follows every step, and a factor
-    learns only where a step's size differs from that of the step just before.
+    A machine's speed drifts far more than the factors do. A Kalman filter over their logarithms tells the two
+    apart, and lets each size inform its neighbours.
     """
 
     def __init__(self) -> None:
-        self._level: float | None = None
-        self._factors = [1.0] * (len(_SIZES) + 1)
-        self._last_size = 0
-
-    @property
-    def is_measured(self) -> bool:
-        return self._level is not None
+        # The first entry is the level, and stands in for the factor of one token, which is 1.
+        sizes = np.arange(len(_SIZES) + 1)
+        self._logs = np.zeros(len(sizes))
+        self._covariance = _FACTOR_SPREAD**2 * np.minimum.outer(sizes, sizes)
+        self._covariance[0, 0] = 1
+        self._drift = np.diag(np.where(sizes, _FACTOR_DRIFT, _LEVEL_DRIFT) ** 2)
+        self._scales = [1.0] * len(sizes)  # the level times each factor
+        self.is_measured = False
 
     def seconds(self, tokens: int) -> float:
         prior = math.hypot(1, tokens / _TOKENS_PER_READ)  # flat while memory sets the pace, then linear
-        return (self._level or 1.0) * prior * self._factors[bisect_left(_SIZES, tokens)]
+        return prior * self._scales[bisect_left(_SIZES, tokens)]
 
     def observe(self, tokens: int, seconds: float) -> None:
-        size, ratio = bisect_left(_SIZES, tokens), seconds / self.seconds(tokens)
-        if self._level is None:
-            self._level = ratio
-        else:
-            error = min(max(math.log(ratio), -0.7), 0.4)  # a stall says little about the next step
-            size_changed = size not in (0, self._last_size)
-            self._level *= math.exp(error * (0.15 if size_changed else 0.4))
-            self._factors[size] *= math.exp(error * 0.25 * size_changed)
-        self._last_size = size
+        size, error = bisect_left(_SIZES, tokens), math.log(seconds / self.seconds(tokens))
+        if not self.is_measured:
+            self._logs[0], error, self.is_measured = error, 0.0, True
+        self._covariance += self._drift
+        shared = self._covariance[0] + self._covariance[size] * bool(size)
+        gain = shared / (shared[0] + shared[size] * bool(size) + _STEP_NOISE**2)
+        self._logs += gain * min(max(error, -0.7), 0.4)  # a stall says little about the next step
+        self._covariance -= np.outer(gain, shared)
+        self._logs[1:] *= _FACTOR_MEMORY
+        level, *factors = np.exp(self._logs).tolist()
+        self._scales = [level, *(level * factor for factor in factors)]
 
 
 class PrefillChunker:

@@ -95,6 +95,15 @@ class SamplingMetadata(NamedTuple, Generic[A]):
     """`u16[vocabulary / 16]`: a bit for each token that is allowed."""
 
 
+class TopTokens(NamedTuple, Generic[A]):
+    """Each request's likeliest tokens, best first. Speculation drafts from them."""
+
+    ids: A
+    """`i32[request, rank]`"""
+    logits: A
+    """`f32[request, rank]`, with penalties and mask. Minus infinity where no token is left."""
+
+
 @kernel
 def sample(
     team: ThreadContext,
@@ -102,6 +111,7 @@ def sample(
     logits: Array,
     count: Array,
     metadata: SamplingMetadata[Array],
+    top: TopTokens[Array],
     *,
     vocab_size: int,
 ) -> None:
@@ -124,6 +134,7 @@ def sample(
             out[index] = select(
                 temperature > 0.0, candidates.draw(metadata.keys[index]), candidates.ids[0].to(i64)
             )
+            _take_top(top.ids.at(index), top.logits.at(index), row, stripes)
 
 
 def _process_logits(
@@ -157,6 +168,21 @@ def _stripe_maxima(row: Array) -> Value:
     for start in loop(row.width, step=maxima.type.lanes):
         maxima.set(maximum(row[lanes(start, maxima.type.lanes)], maxima))
     return maxima.get()
+
+
+def _take_top(ids: Array, logits: Array, row: Array, stripes: Value) -> None:
+    """Moves the largest logits out of `row`. Each costs a scan of one stripe."""
+    maxima, numbers = var(stripes), constant(i32[_STRIPES], range(_STRIPES))
+    for rank in loop(ids.width):
+        logits[rank] = best = reduce_max(maxima)
+        stripe = reduce_min(select(maxima.equals(best), numbers, _STRIPES - 1))
+        found, second = var(-1), var(_NEG_INF)
+        for id in loop(row.width, start=stripe.to(i64), step=_STRIPES):
+            is_best = row[id].equals(best) & (found < 0)
+            found.set(select(is_best, id, found))
+            second.set(select(is_best, second, maximum(row[id], second)))
+        ids[rank], row[found] = found.to(i32), _NEG_INF
+        maxima.set(select(numbers.equals(stripe), second, maxima))
 
 
 class _Candidates:

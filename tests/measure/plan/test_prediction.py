@@ -13,7 +13,7 @@ from corewise._measure.plan.schedule import BurstWorkload
 from corewise._measure.plan.shapes import MODEL_PRESETS
 from corewise._models.graph import QuantSpec
 from corewise._models.graph.sharding import AllReduce, Shard
-from support.families import VARIANTS
+from support.families import VARIANTS, write_variant
 from support.tiny import ONE_RANK
 
 BOX = HardwareSpec(
@@ -120,3 +120,8 @@ def test_a_gpu_takes_what_it_can_hold(cost_of, model, kinds, best):
     cost, config = cost_of(model, weights="bf16")
     plan = plan_hardware(cost, ONE, config, open_hardware("a100"), {})
     assert ([option.placement.kind for option in plan.options], plan.best.placement.kind) == (kinds, best)
+
+
+def test_an_mtp_head_s_keys_are_counted(on_cpu, tmp_path):
+    model, workload = write_variant(tmp_path, "qwen3_5"), BurstWorkload(1, 100, 28)
+    assert on_cpu(model, workload).footprint.kv > on_cpu(model, workload, speculate="off").footprint.kv

@@ -60,6 +60,8 @@ def start_on_ranks(models: list[ModelSource], config: EngineConfig, machine: Mac
             for index, model in enumerate(models)
         ]
         draft = DraftModel(runners[1], runners[0].vocab_size) if runners[1:] else None
+        if draft:
+            _log.info(f"{models[0].checkpoint.name} drafts with {models[1].checkpoint.name}.")
         core = EngineCore(runners[0], draft, limits=config.limits, speculate=config.speculate)
         engine = Engine(core, config.batch_window_ms / 1000, resources.pop_all())
     driver.watch(engine.fail)

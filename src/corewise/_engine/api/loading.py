@@ -1,21 +1,23 @@
 """From a model's name to a running engine. All that can be refused is refused before any weight is read."""
 
+import logging
 import math
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple, Self
 
 from corewise._checkpoints import Checkpoint, open_checkpoint
+from corewise._engine.api.draft_search import draft_on_disk, known_draft
 from corewise._engine.config import EngineConfig
 from corewise._engine.drafting import DraftModel, MtpDraft
 from corewise._engine.engine import Engine, EngineCore
 from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements, plan_memory, require_memory
 from corewise._engine.pages import PagingSpec
-from corewise._engine.runner import LocalRunner
+from corewise._engine.runner import DraftRunner, LocalRunner
 from corewise._engine.tiering import ResidentModel, place_in_tiers
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, trusted_isa
@@ -26,6 +28,11 @@ from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 from corewise._text import Tokenizer
 
+_log = logging.getLogger("corewise")
+
+_KV_HEADROOM = 1.5
+"""A draft model that nobody has named must leave memory for so many whole contexts."""
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -35,6 +42,8 @@ class ModelSource:
     graph: Graph
     is_mtp: bool = False
     """Whether `graph` is the checkpoint's MTP head, whose weights are loaded with its model's."""
+    is_optional: bool = False
+    """Whether it is a draft model that nobody has named, which is left out if it does not fit or load."""
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> Self:
@@ -83,26 +92,38 @@ class StartedEngine(NamedTuple):
 
 
 def with_draft(target: ModelSource, config: EngineConfig) -> list[ModelSource]:
-    """The target, and then what drafts for it, if anything: the draft model, or else its own MTP head."""
+    """The target, and then what drafts for it, if anything: a named model, its MTP head, or a model found."""
     name, model_context = target.checkpoint.name, target.checkpoint.config.max_positions
-    draft = None if config.draft is None else ModelSource.open(config.draft)
+    named = (
+        None if config.draft is None or config.draft in ("auto", "off") else ModelSource.open(config.draft)
+    )
     if config.max_context and config.max_context > model_context:
         raise CorewiseError(
             f"max_context is {config.max_context:,}, but {name} holds {model_context:,} tokens. Lower it."
         )
-    if draft and draft.tokenizer.fingerprint != target.tokenizer.fingerprint:
+    if named and named.tokenizer.fingerprint != target.tokenizer.fingerprint:
         raise CorewiseError(
-            f"{draft.checkpoint.name} cannot draft for {name}, because their tokenizers differ. "
+            f"{named.checkpoint.name} cannot draft for {name}, because their tokenizers differ. "
             "Choose a smaller model of the same series."
         )
     if config.speculate == "off":
         return [target]
-    if not draft and target.graph.mtp and not config.layout:
+    if not named and target.graph.mtp and not config.layout:
         return [
             replace(target, graph=target.graph.feeding_mtp()),
             replace(target, graph=target.graph.mtp, is_mtp=True),
         ]
+    draft = named or _found_draft(target, config)
     return [target, draft] if draft else [target]
+
+
+def _found_draft(target: ModelSource, config: EngineConfig) -> ModelSource | None:
+    if config.draft == "auto":
+        return draft_on_disk(target, config) or known_draft(target, config)
+    # Other nodes have other caches, and a fixed `kv_memory` was reckoned without a draft model's share.
+    if config.draft is None and config.speculate == "auto" and not (config.layout or config.kv_memory):
+        return draft_on_disk(target, config)
+    return None
 
 
 def plan_budget(
@@ -127,7 +148,11 @@ def within_memory(config: EngineConfig, memory_bytes: int, who: str) -> EngineCo
     `who` is named in the message if it is too little.
     """
     target = ModelSource.open(config.model, config.revision)
-    _, needs = _loaders_and_needs(with_draft(target, config), config)
+    config = replace(config, draft=config.draft or "off")  # as with any fixed `kv_memory`, none is looked for
+    models = with_draft(target, config)
+    _, needs = _loaders_and_needs(models, config)
+    if _lacks_room(models, needs, memory_bytes, config):
+        config, needs = replace(config, draft="off"), needs[:1]
     name, context = f"{who} of {target.checkpoint.name}", target.checkpoint.config.max_positions
     budget = plan_budget(name, context, needs, memory_bytes, config)
     kv_bytes = sum(each.page * budget.pages_of(each, needs[0]) for each in needs)
@@ -144,15 +169,24 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
     with placement.applied(), ExitStack() as resources:  # the threads that start here inherit the placement
         with machine.memory.planning:
             available = machine.memory.available_bytes(placement.topology.memory_bytes)
+            if _lacks_room(models, needs, available, config):
+                models, loaders, needs = models[:1], loaders[:1], needs[:1]
             budget = plan_budget(checkpoint.name, checkpoint.config.max_positions, needs, available, config)
             promised = sum(each.weights + each.buffers for each in needs) + (config.kv_bytes or 0)
             reservation = resources.enter_context(machine.memory.reserving(promised))
         team = resources.enter_context(machine.team(isa, placement, config.threads))
         residents: list[ResidentModel] = []
         for model, loader, its_needs in zip_longest(models, loaders, needs):
-            weights = loader.load(model.tokenizer, team) if loader else residents[0].weights
+            try:
+                weights = loader.load(model.tokenizer, team) if loader else residents[0].weights
+            except CorewiseError as error:
+                if not model.is_optional:
+                    raise
+                _log.warning(f"{checkpoint.name} runs without a draft model. {error}")
+                models, needs = models[:1], needs[:1]
+                break
             kv = KVCache(model.cache_layout(config), budget.pages_of(its_needs, needs[0]))
-            runner = LocalRunner(
+            runner = (DraftRunner if residents else LocalRunner)(
                 model.graph,
                 weights,
                 kv,
@@ -185,14 +219,33 @@ def _loaders_and_needs(
     ]
 
 
+def _lacks_room(
+    models: list[ModelSource], needs: list[MemoryRequirements], memory_bytes: int, config: EngineConfig
+) -> bool:
+    """Whether the last model is optional, and with it the target might not load, or lose context."""
+    if not models[-1].is_optional:
+        return False
+    context = config.max_context or models[0].checkpoint.config.max_positions
+    kv_bytes = sum(each.page * each.paging.footprint(context) for each in needs)
+    with suppress(CorewiseError):
+        spare_bytes = require_memory("", needs, config.kv_bytes or 0, memory_bytes)
+        if kv_bytes <= (config.kv_bytes or spare_bytes / _KV_HEADROOM):
+            return False
+    _log.log(
+        logging.WARNING if config.draft == "auto" else logging.INFO,
+        f"There is too little memory to draft with {models[-1].checkpoint.name}. Lower max_context.",
+    )
+    return True
+
+
 def _draft_model(models: list[ModelSource], runners: list[LocalRunner]) -> DraftModel | None:
     if len(models) == 1:
         return None
-    return (
-        MtpDraft(runners[1], runners[0])
-        if models[1].is_mtp
-        else DraftModel(runners[1], runners[0].vocab_size)
-    )
+    if models[1].is_mtp:
+        _log.info(f"{models[0].checkpoint.name} drafts with its MTP head.")
+        return MtpDraft(runners[1], runners[0])
+    _log.info(f'{models[0].checkpoint.name} drafts with {models[1].checkpoint.name}. draft="off" loads none.')
+    return DraftModel(runners[1], runners[0].vocab_size)
 
 
 def _refuse_if_too_large(model: ModelSource, config: EngineConfig, memory_bytes: int) -> None:

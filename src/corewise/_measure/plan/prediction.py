@@ -10,12 +10,13 @@ import numpy as np
 from corewise import _checks as check
 from corewise._engine.config import MAX_BATCH_TOKENS, EngineConfig
 from corewise._engine.memory import MemoryRequirements, plan_memory
+from corewise._engine.pages import PagingSpec
 from corewise._engine.scheduler import BatchLimits
 from corewise._errors import CorewiseError
 from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.roofline import ModelPlacement, Offloaded, StepTime, overhead
 from corewise._measure.plan.schedule import BurstWorkload, Floats, StepTrace, schedule
-from corewise._models.graph import buffer_bytes
+from corewise._models.graph import CacheLayout, buffer_bytes
 from corewise._stats import Percentiles, percentiles
 
 MAX_USERS = 1024
@@ -90,14 +91,17 @@ def predict(
         step_tokens = max(step_tokens, min(MAX_BATCH_TOKENS, own.users * own.prompt_tokens))
     try:
         needs = cost.needs(step_tokens, on.ranks)
-        pool = _KVPlanner(cost.shape.name, needs, int(on.room), workload.context, config.limits.max_sequences)
+        draft = _mtp_needs(cost, config, step_tokens) if on.ranks == 1 else None
+        pool = _KVPlanner(
+            cost.shape.name, needs, draft, int(on.room), workload.context, config.limits.max_sequences
+        )
         given = pool.sequences(config.kv_bytes)
     except CorewiseError as error:
         return Infeasible(on, str(error).partition(" Use a ")[0])
     capacity = given if config.kv_memory else pool.max_capacity()
     concurrency = min(own.users, capacity, config.limits.max_sequences)
     # The scheduler admits a request only if each running sequence can grow by one page in every KV group.
-    kv_memory = concurrency * (pool.sequence_bytes + len(cost.cache.windows) * needs.page)
+    kv_memory = concurrency * (pool.sequence_bytes + pool.page_bytes(len(cost.cache.windows)))
     spans = frozenset(each[1] for op in cost.shape.graph.fused_ops if (each := op.cost().attention))
     steps = schedule(own, BatchLimits(step_tokens, concurrency, config.limits.static), needs.paging, spans)
     time = on.time(cost, steps) + overhead(steps, len(cost.shape.graph.fused_ops))
@@ -109,7 +113,7 @@ def predict(
     prefills = steps.tokens > steps.decoding
     return PerfPrediction(
         placement=on,
-        footprint=_footprint(cost, steps, needs, on),
+        footprint=_footprint(cost, steps, pool, on),
         capacity=capacity * on.instances,
         concurrency=concurrency,
         kv_memory=min(kv_memory, capacity * pool.sequence_bytes) if given < concurrency else None,
@@ -122,24 +126,42 @@ def predict(
     )
 
 
+def _mtp_needs(cost: ModelCost, config: EngineConfig, step_tokens: int) -> MemoryRequirements | None:
+    """The head's weights count as its model's. A draft model found on disk takes only spare memory."""
+    if not (head := cost.shape.graph.mtp) or config.speculate == "off":
+        return None
+    layout = CacheLayout(head, cost.kv)
+    return MemoryRequirements(
+        0, buffer_bytes(head, step_tokens), layout.page_bytes, PagingSpec.of(layout, step_tokens)
+    )
+
+
 class _KVPlanner(NamedTuple):
     """Asks the engine's own memory planner, so that what fits here is what the engine would load."""
 
     name: str
     needs: MemoryRequirements
+    draft: MemoryRequirements | None
     available: int
     context: int
     max_sequences: int
 
     @property
     def sequence_bytes(self) -> int:
-        return self.needs.page * self.needs.paging.footprint(self.context)
+        return sum(
+            each.page * each.paging.footprint(self.context) for each in (self.needs, self.draft) if each
+        )
+
+    def page_bytes(self, pages: int) -> int:
+        """Of so many of the target's pages, with the draft's that go with them."""
+        return -(-pages * self.sequence_bytes // self.needs.paging.footprint(self.context))
 
     def sequences(self, kv_memory: int | None) -> int:
         budget = plan_memory(
             self.name,
             self.needs,
             self.available,
+            draft=self.draft,
             model_context=self.context,
             max_context=self.context,
             kv_memory=kv_memory,
@@ -157,12 +179,12 @@ class _KVPlanner(NamedTuple):
         return bisect_left(range(1, self.available // self.sequence_bytes + 1), True, key=is_refused)
 
 
-def _footprint(cost: ModelCost, steps: StepTrace, needs: MemoryRequirements, on: ModelPlacement) -> Footprint:
+def _footprint(cost: ModelCost, steps: StepTrace, pool: _KVPlanner, on: ModelPlacement) -> Footprint:
     graph, processes = cost.shape.graph, on.ranks * on.instances
     logits = 4 * graph.vocab_size * int(steps.logit_rows.max())
     return Footprint(
-        weights=processes * needs.weights,
-        kv=processes * steps.peak_pages * needs.page,
+        weights=processes * pool.needs.weights,
+        kv=processes * pool.page_bytes(steps.peak_pages),
         scratch=processes * (buffer_bytes(graph, int(steps.tokens.max()), on.ranks) + logits),
         process=processes * _PROCESS_BYTES,
     )

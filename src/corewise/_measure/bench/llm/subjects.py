@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from corewise._checkpoints import RANDOM_WEIGHTS, PretrainedConfig
-from corewise._engine.api.loading import ModelSource
+from corewise._engine.api.loading import ModelSource, with_draft
+from corewise._engine.config import EngineConfig
 from corewise._engine.pages import PagingSpec
 from corewise._errors import CorewiseError
-from corewise._kernels import KV_FORMATS, PAGE_TOKENS
-from corewise._measure.bench.llm.in_process import all_settings
+from corewise._kernels import PAGE_TOKENS
 from corewise._measure.bench.llm.load_generator import OpenAIEndpoint
 from corewise._measure.bench.llm.targets import RemoteTarget, Target, start_target
 from corewise._measure.bench.llm.workloads import DEFAULTS, Setup, Workload
@@ -61,9 +61,7 @@ class LocalModel(Subject):
     @contextmanager
     def start(self, setup: Setup) -> Iterator[Target]:
         try:
-            with start_target(
-                {**self._arguments, **DEFAULTS, **setup}, self._model.graph.vocab_size
-            ) as child:
+            with start_target(self._options(setup), self._model.graph.vocab_size) as child:
                 if not (
                     checkpoint := self._model.checkpoint
                 ).keeps_formats:  # record the format that `auto` chose
@@ -84,17 +82,25 @@ class LocalModel(Subject):
         if not workload.batch:
             return setup
         context = setup.get("max_context", workload.context)
-        kv_bytes = self._kv_bytes(setup, workload.context + PAGE_TOKENS) * workload.batch
-        kv_bytes = max(kv_bytes, self._kv_bytes(setup, context))
+        config = EngineConfig(
+            **{name: value for name, value in self._options(setup).items() if name != "instances"}
+        )
+        layouts = [model.cache_layout(config) for model in with_draft(self._model, config)]
+        kv_bytes = _kv_bytes(layouts, config, workload.context + PAGE_TOKENS) * workload.batch
+        kv_bytes = max(kv_bytes, _kv_bytes(layouts, config, context))
         return {"max_context": context, "kv_memory": kv_bytes, "max_batch_sequences": workload.batch, **setup}
 
-    def _kv_bytes(self, setup: Setup, tokens: int) -> int:
-        settings = all_settings(setup)
-        models = [self._model, ModelSource.open(setup["draft"])] if "draft" in setup else [self._model]
-        return sum(
-            layout.page_bytes * PagingSpec.of(layout, settings["max_batch_tokens"]).footprint(tokens)
-            for layout in (CacheLayout(model.graph, KV_FORMATS[settings["kv"]]) for model in models)
-        )
+    def _options(self, setup: Setup) -> dict[str, Any]:
+        """A result must not depend on what else is on disk, so a draft model is used only if asked for."""
+        no_search = {"draft": "off"} if setup.get("speculate") == "auto" else {}
+        return {**self._arguments, **DEFAULTS, **no_search, **setup}
+
+
+def _kv_bytes(layouts: list[CacheLayout], config: EngineConfig, tokens: int) -> int:
+    return sum(
+        layout.page_bytes * PagingSpec.of(layout, config.max_batch_tokens).footprint(tokens)
+        for layout in layouts
+    )
 
 
 def open_remote(url: str, key: str | None, model: str) -> Subject:

@@ -1,0 +1,68 @@
+"""Lists the models in the hub's cache, and opens them with no request to the hub."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from corewise._checkpoints import gguf
+from corewise._checkpoints.checkpoint import Checkpoint, TransformersCheckpoint, open_checkpoint
+from corewise._checkpoints.hub import is_commit
+from corewise._checkpoints.source import LocalFolder
+from corewise._errors import CorewiseError
+from corewise._files import is_file, read_text
+
+
+class _CachedSnapshot(LocalFolder):
+    """It identifies its files as `hub.Snapshot` does, so that both find the same converted weights."""
+
+    def __init__(self, folder: Path, repo_id: str) -> None:
+        super().__init__(folder)
+        self._repo_id = repo_id
+
+    def identify(self, names: Sequence[str]) -> str:
+        return f"{self._repo_id}@{self.folder.name}"
+
+
+class CachedModel(NamedTuple):
+    path: Path
+    """A folder in the transformers format, a GGUF or a saved file."""
+    size_bytes: int
+    repo_id: str | None = None
+
+    @property
+    def name(self) -> str:
+        if self.repo_id is None:
+            return str(self.path)
+        return self.repo_id if self.path.is_dir() else f"{self.repo_id}:{self.path.name}"
+
+    def open(self, families: Collection[str]) -> Checkpoint:
+        if self.repo_id and self.path.is_dir():
+            return TransformersCheckpoint(self.repo_id, _CachedSnapshot(self.path, self.repo_id), families)
+        return open_checkpoint(self.path, families=families)
+
+
+def models_in(folder: Path, repo_id: str | None = None) -> list[CachedModel]:
+    """By the names and sizes of files alone, so some may not open. None, if the folder cannot be read."""
+    with suppress(OSError):
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if is_file(path)}
+        weights = [name for name in sizes if name.endswith(".safetensors")]
+        if "config.json" in sizes:
+            whole = sum(sizes[name] for name in weights) or sizes.get("pytorch_model.bin", 0)
+            models, files = [CachedModel(folder, whole, repo_id)], gguf.models_among(sizes)
+        else:
+            models, files = [], gguf.models_among(sizes) + weights
+        return models + [CachedModel(folder / name, sizes.get(name, 0), repo_id) for name in files]
+    return []
+
+
+def hub_models() -> Iterator[CachedModel]:
+    """Each repository's, at the commit that its main branch had when it was fetched."""
+    from huggingface_hub import constants
+
+    with suppress(OSError):
+        for root in Path(constants.HF_HUB_CACHE).expanduser().glob("models--*"):
+            with suppress(CorewiseError):
+                if is_commit(commit := read_text(root / "refs" / "main", 100).strip()):
+                    repo_id = root.name.removeprefix("models--").replace("--", "/")
+                    yield from models_in(root / "snapshots" / commit, repo_id)
