@@ -1,5 +1,7 @@
 """The container, as the `gguf` package writes it and as it may be damaged."""
 
+import io
+import random
 import shutil
 import struct
 import tracemalloc
@@ -42,6 +44,18 @@ def split(tmp_path):
 def test_type_numbers_are_ggmls():
     known = {number: name for number, name in header._TENSOR_TYPES.items() if name not in NEWER_KINDS}
     assert all(gguf.GGMLQuantizationType(number).name == name for number, name in known.items())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_strings_that_look_like_lengths_are_read_whole(seed):
+    dice = random.Random(seed)
+    odd = [b"", b"\0", b"a\0", b"\0" * 8, b"\1" + b"\0" * 7 + b"a", b"a" * 256, b"\xe2\x96", b"\x81"]
+    share = [0.0005, 0.01, 0.9][seed]
+    words = [dice.choice(odd) if dice.random() < share else f"▁{index}".encode() for index in range(20_000)]
+    data = b"".join(struct.pack("<Q", len(word)) + word for word in [*words, b"next", b"key"])
+    cursor = header._Cursor(io.BytesIO(data), len(data))
+    assert cursor.strings(len(words)) == [word.decode(errors="replace") for word in words]
+    assert cursor.strings(1) == ["next"]
 
 
 def test_every_kind_of_value(tmp_path):

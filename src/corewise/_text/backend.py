@@ -3,6 +3,7 @@
 The library decodes only to text, where half a character is lost. Streams and grammars need the bytes.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -55,15 +56,14 @@ class Backend:
     decoder: dict[str, Any]  # as JSON
 
 
-def open_backend(tokenizer_json: str, config: Mapping[str, Any]) -> Backend:
+def open_backend(definition: str | Mapping[str, Any], config: Mapping[str, Any]) -> Backend:
     """Applies the config as transformers does, less any truncation and padding left over from training.
 
     Like transformers, this ignores `add_bos_token`: the post-processor in tokenizer.json decides.
     """
     if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
-        tokenizer_json = _with_llama_spaces(tokenizer_json, config)
-    library: Any = tokenizers
-    tokenizer = library.Tokenizer.from_str(tokenizer_json)
+        definition = _with_llama_spaces(definition, config)
+    tokenizer = _build(definition)
     decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
 
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
@@ -78,15 +78,33 @@ def open_backend(tokenizer_json: str, config: Mapping[str, Any]) -> Backend:
     return Backend(tokenizer, tokenizer.get_added_tokens_decoder(), decoder)
 
 
+def _build(definition: str | Mapping[str, Any]) -> Any:
+    """Before 1.0, the library takes a large BPE in half the time from objects as from JSON."""
+    library: Any = tokenizers
+    if isinstance(definition, str):
+        return library.Tokenizer.from_str(definition)
+    model = {name: value for name, value in definition["model"].items() if value is not None}
+    if hasattr(library.Tokenizer, "compile") or model.pop("type", None) != "BPE":
+        return library.Tokenizer.from_str(json.dumps(definition))
+    hollow = {**definition, "added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
+    tokenizer = library.Tokenizer.from_str(json.dumps(hollow))
+    model["merges"] = [tuple(merge.split(" ")) for merge in model["merges"]]
+    tokenizer.model = library.models.BPE(**model)
+    tokenizer.add_tokens(list(map(_added_token, definition["added_tokens"])))
+    return tokenizer
+
+
 def _added_token(entry: Mapping[str, Any]) -> Any:
     return tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
 
 
-def _with_llama_spaces(tokenizer_json: str, config: Mapping[str, Any]) -> str:
+def _with_llama_spaces(
+    definition: str | Mapping[str, Any], config: Mapping[str, Any]
+) -> str | Mapping[str, Any]:
     """Older Llama files put a space after every special token. Only `legacy` models were trained so."""
-    spec = json.loads(tokenizer_json)
+    spec = json.loads(definition) if isinstance(definition, str) else dict(definition)
     if not spec["model"].get("byte_fallback"):  # byte-level tokenizers also ship under Llama's class name
-        return tokenizer_json
+        return definition
     steps: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
@@ -106,6 +124,7 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 BYTE_LEVEL_ALPHABET = [chr(code) for code in (*range(256), *_TO_LATIN_1) if code not in _UNPRINTABLE]
 _FROM_LATIN_1 = {byte: code for code, byte in _TO_LATIN_1.items()}
+_TO_BYTES = {byte: byte for byte in range(256)} | _TO_LATIN_1
 _FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
@@ -152,9 +171,10 @@ class ByteDecoder:
     def to_bytes(self, token: str, *, added: bool) -> bytes:
         """Added tokens are matched in the raw text, so they are not written byte by byte."""
         if self.byte_level and not added:
-            characters = token.translate(_TO_LATIN_1)
-            if max(characters, default="") <= "\xff":
-                return characters.encode("latin-1")
-        if self.byte_fallback and (fallback := _FALLBACK_BYTE.fullmatch(token)):
+            try:
+                return codecs.charmap_encode(token, "strict", _TO_BYTES)[0]
+            except UnicodeEncodeError:
+                pass
+        if self.byte_fallback and token[:3] == "<0x" and (fallback := _FALLBACK_BYTE.fullmatch(token)):
             return bytes.fromhex(fallback[1])
         return token.replace(self.space, " ").encode()

@@ -48,7 +48,7 @@ class _Adapter:
 
     def __init__(self, tokenizer: Tokenizer, size: int, end_ids: frozenset[int]) -> None:
         textless = tokenizer.special_token_ids | end_ids
-        self.tokens = [b"" if token in textless else tokenizer.token_bytes(token) for token in range(size)]
+        self.tokens = [b"" if id in textless else data for id, data in enumerate(tokenizer.all_bytes(size))]
         self._single_bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
         self._tokenizer = proxy(tokenizer)
         # llguidance needs an end token even where a model has none, so it gets one that no mask shows.

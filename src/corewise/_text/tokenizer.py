@@ -2,10 +2,11 @@
 
 import codecs
 import hashlib
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import filterfalse, pairwise, takewhile
 from typing import Self
 
 from corewise._errors import ContextError, CorewiseError
@@ -26,7 +27,7 @@ class Tokenizer:
     def __init__(self, spec: TokenizerSpec) -> None:
         self._name, config = spec.name, spec.config
         with _reporting_errors("load", self._name):
-            backend = open_backend(spec.text, config)
+            backend = open_backend(spec.definition, config)
             self._decoder = ByteDecoder.of(backend.decoder)
             bare, wrapped = (backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True))
             ids = {role: backend.encoder.token_to_id(text) for role, text in named_tokens(config).items()}
@@ -96,9 +97,14 @@ class Tokenizer:
             data = self._bytes[token_id] = self._decoder.to_bytes(token or "", added=token_id in self._added)
         return data
 
+    def all_bytes(self, vocab_size: int) -> list[bytes]:
+        """`token_bytes` of every id below `vocab_size`, without keeping them."""
+        to_bytes, tokens = self._decoder.to_bytes, map(self._encoder.id_to_token, range(vocab_size))
+        return [to_bytes(token or "", added=index in self._added) for index, token in enumerate(tokens)]
+
     def missing_ids(self, vocab_size: int) -> list[int]:
         """The ids below `vocab_size` that have no token: padding rows of a model's head, and holes."""
-        return [token_id for token_id in range(vocab_size) if not self._encoder.id_to_token(token_id)]
+        return list(filterfalse(self._encoder.id_to_token, range(vocab_size)))
 
     @cached_property
     def size(self) -> int:
@@ -108,11 +114,11 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers exactly when every id has the same bytes in both."""
-        digest = hashlib.sha256()
-        for token_id in sorted(self._encoder.get_vocab().values()):
-            data = self.token_bytes(token_id)
-            digest.update(token_id.to_bytes(4) + len(data).to_bytes(4) + data)
-        return digest.hexdigest()
+        ids: Sequence[int] = range(self._encoder.get_vocab_size())
+        if not all(tokens := self.all_bytes(len(ids))):  # there are holes, and so larger ids
+            ids = sorted(self._encoder.get_vocab().values())
+            tokens = list(map(self.token_bytes, ids))
+        return hashlib.sha256(array("I", [*ids, *map(len, tokens)]).tobytes() + b"".join(tokens)).hexdigest()
 
     def _check(self, text: str, limit: int | None) -> None:
         if limit is not None and len(text) > limit and (fewest := len(text) // self._longest_token) > limit:

@@ -32,6 +32,7 @@ _TENSOR_TYPES = {
 }  # fmt: skip
 _NUMBER_TYPES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_RUN_BYTES, _RUN_STRINGS = 2**16, 1024
 
 
 @dataclass(frozen=True)
@@ -120,11 +121,37 @@ class _Cursor:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
 
     def strings(self, count: int) -> list[str]:
-        """A vocabulary has hundreds of thousands, so this loop calls nothing of ours."""
         self._read_to(self.position + 8 * count)
         self._strings_left -= count
         if self._strings_left < 0:
             raise CorruptFileError(f"it has more than {MAX_STRINGS:,} strings")
+        strings: list[str] = []
+        while left := count - len(strings):
+            run = self._short_strings(left) if left > _RUN_STRINGS else []
+            if len(run) < min(left, _RUN_STRINGS):
+                run += self._any_strings(min(left, _RUN_STRINGS) - len(run))
+            strings += run
+        return strings
+
+    def _short_strings(self, most: int) -> list[str]:
+        """Decodes at once a run of strings of 1 to 255 bytes, as nearly all of a vocabulary's are.
+
+        Their lengths are a byte and seven zeros. Such places are guessed, and then must follow one another.
+        """
+        window = np.frombuffer(self._data[self.position : self.position + _RUN_BYTES], np.uint8).copy()
+        words = np.ndarray(max(len(window) - 7, 0), "<u8", window.data, strides=(1,))
+        starts = np.flatnonzero((words > 0) & (words < 256))[: most + 1]
+        expected = np.append(0, starts + 8 + window[starts])[:-1]
+        if (count := int(np.append(starts == expected, False).argmin()) - 1) < 1:
+            return []
+        window = window[: starts[count]]
+        window[starts[:count]] = 0
+        if len(window) - np.count_nonzero(window) != 8 * count:  # a string holds a NUL
+            return []
+        self.position += len(window)
+        return window.tobytes().decode(errors="replace").split("\0" * 8)[1:]
+
+    def _any_strings(self, count: int) -> list[str]:
         data, end, length_at, strings = self._data, self.position, struct.Struct("<Q").unpack_from, []
         for _ in range(count):
             if (start := end + 8) > len(data):

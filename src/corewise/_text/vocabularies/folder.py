@@ -197,7 +197,7 @@ def _additional(config: Mapping[str, Any]) -> list[str]:
 
 def _spec(path: Path, vocabulary: Vocabulary, pipeline: Json, config: Json) -> TokenizerSpec:
     """The rest of the config has been applied, and must not be applied again."""
-    return TokenizerSpec(str(path), vocabulary.to_json(pipeline), named_tokens(config))
+    return TokenizerSpec(str(path), vocabulary.definition(pipeline), named_tokens(config))
 
 
 def _class(config: Mapping[str, Any]) -> str:

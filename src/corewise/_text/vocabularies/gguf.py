@@ -56,7 +56,7 @@ def read_spec(metadata: Metadata) -> TokenizerSpec:
     pipeline = pipelines[model](metadata, vocabulary)
     config = {role: token for role, token in named.items() if role in ("bos_token", "eos_token")}
     spec = TokenizerSpec(
-        _NAME, vocabulary.to_json(pipeline), config, ends, _phi3_rewrite(metadata, vocabulary)
+        _NAME, vocabulary.definition(pipeline), config, ends, _phi3_rewrite(metadata, vocabulary)
     )
     return chatglm.with_chat_settings(spec) if is_chatglm3 else spec
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -46,11 +47,15 @@ class TokenizerSpec:
     """A tokenizer in the terms of the `tokenizers` library, and what those cannot say."""
 
     name: str  # of the file, for errors
-    text: str  # of a tokenizer.json
+    definition: str | Json  # a tokenizer.json, as text or parsed
     config: Mapping[str, Any]  # as in a tokenizer_config.json
     ends: Collection[str] = ()  # tokens that end an answer, besides the config's `eos_token`
     rewrite: Callable[[str], str] | None = None  # applied to a text before it is encoded
     markers: Collection[str] = ()  # control tokens that the tokenizer.json does not list as added
+
+    @property
+    def text(self) -> str:
+        return self.definition if isinstance(self.definition, str) else json.dumps(self.definition)
 
 
 @dataclass
@@ -79,17 +84,13 @@ class Vocabulary:
 
     def ids(self) -> dict[str, int]:
         """Unused tokens are left out, so a padded vocabulary equals the same one unpadded."""
-        unused = TokenType.UNUSED.value
-        used = [
-            index
-            for index, token_type in enumerate(self.types)
-            if token_type != unused and self.tokens[index]
-        ]
-        ids = {self.tokens[index]: index for index in used}
+        is_used = list(map(TokenType.UNUSED.value.__ne__, self.types))
+        ids = dict(compress(zip(self.tokens, count()), is_used))
+        ids.pop("", None)
         if not ids:
             raise ValueError("it has no tokens")
-        if len(ids) < len(used):
-            [(token, _)] = Counter(self.tokens[index] for index in used).most_common(1)
+        if len(ids) < len(used := list(filter(None, compress(self.tokens, is_used)))):
+            [(token, _)] = Counter(used).most_common(1)
             raise ValueError(f"the token {token!r:.80} has more than one id")
         if len(longest := max(ids, key=len)) > MAX_TOKEN_CHARACTERS:
             raise ValueError(f"token {ids[longest]} has more than {MAX_TOKEN_CHARACTERS:,} characters")
@@ -102,11 +103,10 @@ class Vocabulary:
             index for index, token_type in enumerate(self.types) if token_type in whole and self.tokens[index]
         ]
 
-    def to_json(self, pipeline: Json) -> str:
-        """`pipeline` has the model, the decoder and whatever comes before the model."""
+    def definition(self, pipeline: Json) -> Json:
+        """Of a tokenizer.json. `pipeline` has the model, the decoder and whatever comes before the model."""
         added = [self._added(token_id) for token_id in self.added_ids()]
-        spec = {"version": "1.0", "added_tokens": added, "post_processor": self._post_processor()} | pipeline
-        return json.dumps(spec, check_circular=False)
+        return {"version": "1.0", "added_tokens": added, "post_processor": self._post_processor()} | pipeline
 
     def _added(self, token_id: int) -> Json:
         token, special = self.tokens[token_id], self.types[token_id] != TokenType.USER_DEFINED
