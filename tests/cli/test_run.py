@@ -13,6 +13,7 @@ import pytest
 from corewise import LLM, __version__
 from corewise._cli import run as run_command
 from corewise._cli.flags import ModelFlags, SamplingFlags
+from corewise._engine.api.model import LoadedModel
 from corewise._engine.request_options import Keywords
 from corewise._files import json_line
 from support.models import write_model
@@ -71,17 +72,20 @@ def test_json_has_what_the_api_gives_for_the_same_keywords(run, llm):
 def test_model_flags_reach_the_model(run, monkeypatch):
     seen = {}
 
-    @functools.wraps(LLM.__init__)
-    def init(self, model, **keywords):
-        seen.update(keywords)
-        init.__wrapped__(self, model, **keywords)
+    @functools.wraps(LoadedModel.__init__)
+    def init(self, config, source):
+        seen.update(config.as_dict(), source=source)
+        init.__wrapped__(self, config, source=source)
 
-    monkeypatch.setattr(LLM, "__init__", init)
+    monkeypatch.setattr(LoadedModel, "__init__", init)
     flags = ("--speculate", 3, "--no-prefix-cache", "--kv-memory", "8MB", "--template", "story")
     record = run("Hello", "--json", *GREEDY, *flags).json
     assert list(record) == ["text", "token_ids", "finish_reason", "stats"]
     assert record["stats"]["prompt_tokens"] == 1
-    assert seen == {"speculate": 3, "prefix_cache": False, "kv_memory": "8MB", "template": "story"}
+    assert (
+        seen.items() >= {"speculate": 3, "prefix_cache": False, "kv_memory": 8e6, "template": "story"}.items()
+    )
+    assert seen["source"], "the dry run's model is not opened again"
 
 
 def test_several_samples(run, llm):
@@ -194,7 +198,7 @@ def test_other_mistakes(corewise, run, tmp_path, monkeypatch, forbid_loading):
 def test_warnings_go_to_stderr(run, monkeypatch):
     load = ModelFlags.load
     monkeypatch.setattr(
-        ModelFlags, "load", lambda flags: logging.getLogger("corewise").warning("Low [b]") or load(flags)
+        ModelFlags, "load", lambda *given: logging.getLogger("corewise").warning("Low [b]") or load(*given)
     )
     assert "warning: Low [b]\n" in run("Hi", *GREEDY).err
 
@@ -242,7 +246,7 @@ def test_the_templates_variables(run, llm, tmp_path):
 
 def test_reasoning_goes_to_stderr(corewise, tmp_path, monkeypatch):
     with thinker(tmp_path) as llm, saying(llm, f"{THOUGHT}\n\nRed."):
-        monkeypatch.setattr(ModelFlags, "load", lambda _: nullcontext(llm))
+        monkeypatch.setattr(ModelFlags, "load", lambda *_: nullcontext(llm))
         _, out, err = corewise("run", tmp_path, "Hi")
         assert (out, err.splitlines()[0]) == ("Red.", "A wall.")
         assert corewise("run", tmp_path, "Hi", "--json").json["reasoning"] == "A wall."

@@ -27,6 +27,7 @@ from corewise._files import read_text
 
 if TYPE_CHECKING:
     from corewise._engine.api import LLM
+    from corewise._engine.api.loading import ModelSource
 
 JsonFlag: TypeAlias = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -95,10 +96,12 @@ class ModelFlags(_EngineFlags):  # type: ignore[misc]
         """No file is opened."""
         return EngineConfig(**self.arguments())
 
-    def load(self) -> "LLM":
-        from corewise._engine.api import LLM
+    def load(self, source: "ModelSource | None" = None) -> "LLM":
+        """`source` is the model, if it has been opened already."""
+        from corewise._engine.api.llm import llm_of
+        from corewise._engine.api.model import LoadedModel
 
-        return LLM(**self.arguments())
+        return llm_of(LoadedModel(self.check(), source=source))
 
     def arguments(self) -> dict[str, Any]:
         """Those that were given, as `LLM` takes them."""

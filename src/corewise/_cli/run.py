@@ -112,8 +112,7 @@ def _run_once(
     if "tools" in keywords and not as_json:
         raise CorewiseError("Tool calls appear only in JSON. Add --json.")
     request = build_prompt(with_stdin(prompt), system=system, raw=raw)
-    dry_run(flags.check(), keywords, request)
-    with flags.load() as llm:
+    with flags.load(dry_run(flags.check(), keywords, request)) as llm:
         result = None
         with llm.profile() if profile else nullcontext() as report:
             if as_json or "n" in keywords:
@@ -253,8 +252,7 @@ def _run_chat(flags: ModelFlags, keywords: Mapping[str, Any], system: str | None
     from corewise._engine.api.conversation import build_prompt
     from corewise._engine.api.dry_run import dry_run
 
-    dry_run(flags.check(), keywords, build_prompt("Hi", system=system, raw=False))
-    with flags.load() as llm:
+    with flags.load(dry_run(flags.check(), keywords, build_prompt("Hi", system=system, raw=False))) as llm:
         _enable_line_editing()
         terminal.note(f"Chatting with {flags.model}. /help lists the commands; Ctrl-D leaves.")
         repl = ChatRepl(llm, keywords, system)

@@ -9,6 +9,7 @@ from corewise import _checks as check
 from corewise._engine.options import Option, choice, integer, number, options_of, switch
 from corewise._engine.rank_layout import MAX_RANKS, RankLayout, check_layout
 from corewise._errors import CorewiseError
+from corewise._files import user_path
 
 if TYPE_CHECKING:
     from corewise._engine.scheduler import BatchLimits
@@ -33,6 +34,12 @@ def _speculate(name: str, value: object) -> str | int:
         return check.integer(name, value, 0, MAX_DEPTH) or "off"
     except CorewiseError:
         raise check.invalid(name, value, f"auto, off or a depth from 1 to {MAX_DEPTH}") from None
+
+
+def _folder(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise check.invalid(name, value, "a folder's path")
+    return str(user_path(name, value).absolute())
 
 
 def _cores(name: str, value: object) -> str | None:
@@ -106,6 +113,13 @@ class EngineConfig:
     ] = None
 
     prefix_cache: Annotated[bool, switch(_MODEL, "Reuses the KV of earlier prompts and outputs.")] = True
+    prompt_cache: Annotated[
+        StrPath | None,
+        Option(_MODEL, "A private folder in which long prefixes survive a restart.", "DIR", check=_folder),
+    ] = None
+    prompt_cache_size: Annotated[
+        int | str, Option(_MODEL, "The most that the prompt cache keeps on disk.", "SIZE", check=check.size)
+    ] = "10GB"
     speculate: Annotated[
         str | int,
         Option(
@@ -151,6 +165,10 @@ class EngineConfig:
             if (value := getattr(self, field.name)) is not None or field.default is not None:
                 object.__setattr__(self, field.name, ENGINE_OPTIONS[field.name].check(field.name, value))
         _ = self.layout  # `ranks` and `nodes` must agree
+        if self.prompt_cache and not self.prefix_cache:
+            raise CorewiseError("prompt_cache keeps the prefix cache on disk, but that is off. Drop one.")
+        if self.prompt_cache and self.layout:
+            raise CorewiseError("prompt_cache cannot be used with ranks or nodes. Drop one of them.")
 
     @property
     def kv_bytes(self) -> int | None:

@@ -3,14 +3,18 @@
 A *block* is `PAGE_TOKENS` consecutive tokens of a sequence, and has one *page* in each KV group. A group
 with a sliding window releases its pages of the blocks that the window has passed. Full blocks are shared by
 reference. The start of any other is reused by a copy: to the token, or in a guarded match to a boundary.
+
+A `PageStore` may stand behind the pool. It is offered the full blocks of long sequences, and asked for those
+that a new sequence does not find in memory.
 """
 
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
-from typing import NamedTuple, Self
+from operator import attrgetter
+from typing import NamedTuple, Protocol, Self
 
 from corewise._engine.prefix_tree import NO_PAGE, PrefixNode, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
@@ -20,6 +24,9 @@ from corewise._models.graph.batch import CONTEXT_TOKENS
 _RETENTION = 128
 """A sequence's n pages wait for their first hit until this many times n others have been taken. Then they are
 recycled before fresh memory is touched: computing them again would cost under 1% of the work in between."""
+
+LEAST_STORED_BLOCKS = 4
+"""A shorter sequence is not offered to the store."""
 
 
 def pages_for(tokens: int) -> int:
@@ -63,6 +70,8 @@ class CacheNamespace:
     """Whether pages stay, for later sequences, once nobody holds them."""
     guarded: bool = False
     """Whether several callers share it, so that part of a page matches only up to a boundary."""
+    name: str = ""
+    """Tells it from the others in a `PageStore`, and so is the same in every process."""
 
 
 @dataclass(eq=False)
@@ -84,6 +93,8 @@ class SequenceBlocks:
     """The block from which windows reach back."""
     rope_stage: int = 0
     """Which of RoPE's sets of frequencies its keys have. Each stage has a prefix tree of its own."""
+    offered_blocks: int = 0
+    """How many of its blocks the store has been offered."""
 
     @property
     def root(self) -> Hashable:
@@ -102,6 +113,28 @@ class SequenceBlocks:
         start = block * PAGE_TOKENS
         first, last = (bisect_right(self.boundaries, position) for position in (start, start + length))
         return {length, *(boundary - start for boundary in self.boundaries[first:last])}
+
+
+class Slot(NamedTuple):
+    """What a store keeps as one: a KV group's page of a full block, or the snapshot at the block's end."""
+
+    block: int
+    group: int | None
+    """None for the snapshot."""
+
+
+class PageStore(Protocol):
+    """Keeps the contents of pages beyond the pool, by a sequence's namespace, RoPE stage and tokens."""
+
+    def has(self, sequence: SequenceBlocks, slot: Slot) -> bool: ...
+
+    def load(
+        self, sequence: SequenceBlocks, pages: Mapping[Slot, Sequence[int]], copies: Iterable[tuple[int, int]]
+    ) -> bool:
+        """Makes the pending `copies`, then fills the pages. If it fails, `has` denies the slots at fault."""
+
+    def save(self, sequence: SequenceBlocks, pages: Mapping[Slot, Sequence[int]]) -> None:
+        """Marks the slots as used. Keeps the pages of those that it lacks, unless they are reused first."""
 
 
 class PagePool:
@@ -123,6 +156,10 @@ class PagePool:
         """How many pages have never been used, and so take no memory yet."""
         self._taken = 0  # the clock of expiry
         self._expiring: list[tuple[int, int, list[PrefixNode]]] = []  # a heap by deadline
+        self._state_pages = paging.state_pages
+        self.store: PageStore | None = None
+        self.generations = [0] * size
+        """How often each page has been taken. A cached page keeps its contents until it is taken again."""
 
     @property
     def available(self) -> int:
@@ -146,20 +183,8 @@ class PagePool:
         """
         assert not sequence.block_table
         sequence.rope_stage = self.rope_stage(len(sequence.tokens))
-        path = self._cached_path(sequence, reusable)
-        shared = self._shared_pages(path)
-        if self._needed(shared, len(sequence.tokens)) + spare_pages > self.available:
-            return False
-        sequence.block_table = [page if page == NO_PAGE else self._hold(page) for page in shared]
-        sequence.path, sequence.window_block = path, len(path)
-        for node in path:
-            node.reused = True
-        source, length = self._match_after(sequence, path)
-        sequence.num_computed_tokens = min(len(path) * PAGE_TOKENS + length, reusable)
-        if source and sequence.num_computed_tokens > len(path) * PAGE_TOKENS:
-            sequence.block_table += self._copy_of(list(source.pages))
-        self.grow(sequence, len(sequence.tokens))
-        return True
+        self._restore(sequence, reusable, spare_pages)
+        return self._attach(sequence, reusable, spare_pages)
 
     def grow(self, sequence: SequenceBlocks, tokens: int) -> bool:
         """Makes room for this many tokens, or for as many as the next step can reach, if it can."""
@@ -185,6 +210,7 @@ class PagePool:
         computed = sequence.num_computed_tokens
         while len(sequence.path) < computed // PAGE_TOKENS:
             sequence.path.append(self._enter(sequence))
+        self._offer(sequence)
         off_boundary = sequence.namespace.guarded and computed < len(sequence.tokens) - 1  # in mid-prefill
         if partial and computed % PAGE_TOKENS and not off_boundary:
             self._enter(sequence)
@@ -199,27 +225,127 @@ class PagePool:
             if page != NO_PAGE:
                 self._drop(page, retain=sequence.namespace.retains)
         sequence.block_table, sequence.path = [], []
-        sequence.num_computed_tokens = sequence.window_block = 0
+        sequence.num_computed_tokens = sequence.window_block = sequence.offered_blocks = 0
 
     def take_copies(self) -> list[tuple[int, int]]:
         """Pages to copy, as (source, destination), in this order and before the next step."""
         copies, self._copies = self._copies, []
         return copies
 
-    def _cached_path(self, sequence: SequenceBlocks, reusable: int) -> list[PrefixNode]:
-        """The most full blocks after which every group still has the pages that it would read."""
+    def _attach(self, sequence: SequenceBlocks, reusable: int, spare_pages: int = 0) -> bool:
+        path = self._cached_path(sequence, reusable)
+        shared = self._shared_pages(path)
+        if self._needed(shared, len(sequence.tokens)) + spare_pages > self.available:
+            return False
+        sequence.block_table = [page if page == NO_PAGE else self._hold(page) for page in shared]
+        sequence.path, sequence.window_block = path, len(path)
+        for node in path:
+            node.reused = True
+        source, length = self._match_after(sequence, path)
+        sequence.num_computed_tokens = min(len(path) * PAGE_TOKENS + length, reusable)
+        if source and sequence.num_computed_tokens > len(path) * PAGE_TOKENS:
+            sequence.block_table += self._copy_of(list(source.pages))
+        self.grow(sequence, len(sequence.tokens))
+        return True
+
+    def _known_path(self, sequence: SequenceBlocks, blocks: int) -> list[PrefixNode]:
+        """The tree's nodes for up to so many full blocks, whatever pages they have left."""
         path: list[PrefixNode] = []
-        usable = blocked = 0
-        for block in range(reusable // PAGE_TOKENS):
-            if not (node := self._tree.child(sequence.tip(path), sequence.block_tokens(block, reusable))):
+        for block in range(blocks):
+            if not (node := self._tree.child(sequence.tip(path), sequence.block_tokens(block, sys.maxsize))):
                 break
             path.append(node)
-            for page, behind in zip(node.pages, self._window_blocks, strict=True):
-                if page == NO_PAGE:
+        return path
+
+    def _cached_path(self, sequence: SequenceBlocks, reusable: int) -> list[PrefixNode]:
+        """The most full blocks after which every group still has the pages that it would read."""
+        path = self._known_path(sequence, reusable // PAGE_TOKENS)
+        ends = self._resume_points(len(path), lambda block, group: path[block].pages[group] != NO_PAGE)
+        return path[: max(ends, default=0)]
+
+    def _resume_points(self, blocks: int, has_page: Callable[[int, int], bool]) -> Iterator[int]:
+        """Each count of blocks after which every group has the pages that it would read."""
+        blocked = 0
+        for block in range(blocks):
+            for group, behind in enumerate(self._window_blocks):
+                if not has_page(block, group):
                     blocked = max(blocked, block + behind)
-            if len(path) > blocked:
-                usable = len(path)
-        return path[:usable]
+            if blocked >= blocks:
+                return
+            if block >= blocked:
+                yield block + 1
+
+    def _offer(self, sequence: SequenceBlocks) -> None:
+        blocks = len(sequence.path)
+        if self.store and blocks > sequence.offered_blocks and blocks >= LEAST_STORED_BLOCKS:
+            pages = {
+                Slot(block, group): [] if page == NO_PAGE else [page]
+                for block in range(sequence.offered_blocks, blocks)
+                for group, page in enumerate(sequence.path[block].pages)
+            }
+            self.store.save(sequence, pages)
+            sequence.offered_blocks = blocks
+
+    def _restore(self, sequence: SequenceBlocks, reusable: int, spare_pages: int) -> int:
+        """Caches the longest prefix that the store can complete. Returns how many tokens' KV the two have."""
+        if not (store := self.store):
+            return 0
+        blocks = reusable // PAGE_TOKENS
+
+        def has_page(block: int, group: int) -> bool:
+            is_cached = block < len(path) and path[block].pages[group] != NO_PAGE
+            return is_cached or store.has(sequence, Slot(block, group))
+
+        while True:  # after a damaged file, a shorter prefix is tried
+            path = self._known_path(sequence, blocks)
+            ends = list(self._resume_points(blocks, has_page))
+            end = self._blocks_to_restore(store, sequence, ends, reusable)
+            if not end or self._load(store, sequence, end, spare_pages):
+                return max(ends, default=0) * PAGE_TOKENS
+
+    def _blocks_to_restore(
+        self, store: PageStore, sequence: SequenceBlocks, ends: list[int], reusable: int
+    ) -> int:
+        """The best of these resume points, or 0 if what is in memory is as good."""
+        return ends[-1] if ends and ends[-1] > len(self._cached_path(sequence, reusable)) else 0
+
+    def _load(self, store: PageStore, sequence: SequenceBlocks, blocks: int, spare_pages: int) -> bool:
+        """Caches what a sequence reads after so many blocks, if there is room. False if the store fails."""
+        path = self._known_path(sequence, blocks)
+        slots = [
+            Slot(block, group)
+            for block in range(blocks)
+            for group, behind in enumerate(self._window_blocks)
+            if blocks - block <= behind
+        ]
+        cached = {slot: path[slot.block].pages[slot.group or 0] for slot in slots if slot.block < len(path)}
+        cached = {slot: page for slot, page in cached.items() if page != NO_PAGE}
+        needed = len(slots) - sum(page not in self._idle for page in cached.values()) + self._state_pages
+        if needed + spare_pages > self.available:
+            return True
+        pages = {slot: [self._hold(page)] for slot, page in cached.items()}
+        missing = {slot: self._take(1) for slot in slots if slot not in cached}
+        if self._state_pages:
+            missing[Slot(blocks - 1, None)] = self._take(self._state_pages, is_kv=False)
+        pages |= missing
+        if is_intact := store.load(sequence, missing, self.take_copies()):
+            self._adopt(sequence, blocks, pages)
+        for slot in sorted(pages, key=attrgetter("block"), reverse=True):
+            for page in pages[slot]:
+                self._drop(page, retain=True)
+        return is_intact
+
+    def _adopt(self, sequence: SequenceBlocks, blocks: int, pages: Mapping[Slot, list[int]]) -> Hashable:
+        """Puts loaded pages into the tree. Returns the last block's node."""
+        tip = sequence.root
+        for block in range(blocks):
+            tokens = sequence.block_tokens(block, sys.maxsize)
+            tip = node = self._tree.child(tip, tokens) or self._tree.add(tip, tokens, [NO_PAGE] * self.groups)
+            self._tree.mark(node, sequence.block_boundaries(block, PAGE_TOKENS))
+            for group in range(self.groups):
+                for page in pages.get(Slot(block, group), ()):
+                    self._tree.restore(node, group, page)
+        return tip
 
     def _shared_pages(self, path: list[PrefixNode]) -> list[int]:
         """The block table of a sequence that goes on from the end of a path."""
@@ -312,6 +438,7 @@ class PagePool:
             if not self._free:
                 self._forget(next(iter(self._idle)))
             pages.append(self._hold(self._free.pop()))
+            self.generations[pages[-1]] += 1
         self.untouched = min(self.untouched, len(self._free))
         return pages
 

@@ -72,7 +72,7 @@ class PrefixTree:
     def add(self, parent: Hashable, tokens: Tokens, pages: list[int]) -> PrefixNode:
         node = PrefixNode(parent, tokens, pages)
         insort(self._children.setdefault(parent, []), node, key=_BY_TOKENS)
-        self._nodes |= dict.fromkeys(pages, node)
+        self._nodes |= {page: node for page in pages if page != NO_PAGE}
         return node
 
     def mark(self, node: PrefixNode, boundaries: Set[int]) -> None:

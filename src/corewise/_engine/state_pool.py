@@ -4,14 +4,16 @@ A recurrence cannot be entered midway, so a cached prefix is usable only up to a
 prompt is computed, one is left near each place where a later prompt is likely to differ: the boundaries of
 its messages, its last token, and the point at which it left the cached prefixes itself. The state in which a
 sequence ends is kept too.
+
+A store keeps only whole blocks. So where there is one, a prompt's snapshots are left at the ends of blocks.
 """
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from corewise._engine.pages import PagePool, PagingSpec, SequenceBlocks
+from corewise._engine.pages import LEAST_STORED_BLOCKS, PagePool, PageStore, PagingSpec, SequenceBlocks, Slot
 from corewise._engine.prefix_tree import PrefixNode, Tokens
 from corewise._kernels import LOG_ROWS, LOG_SLOTS, PAGE_TOKENS
 from corewise._models.graph import SavedState, SequenceChunk, StatePlan
@@ -59,7 +61,6 @@ class _Recurrence:
 class StatePool(PagePool):
     def __init__(self, size: int, paging: PagingSpec, rope_thresholds: Sequence[int] = ()) -> None:
         super().__init__(size, paging, rope_thresholds)
-        self._state_pages = paging.state_pages
         self._most_snapshots = int(size * _SNAPSHOT_SHARE) // paging.state_pages
         self._running: dict[SequenceBlocks, _Recurrence] = {}
         self._snapshots: dict[Hashable, dict[Tokens, _Snapshot]] = {}  # by parent and tail
@@ -69,12 +70,9 @@ class StatePool(PagePool):
 
     def attach(self, sequence: SequenceBlocks, reusable: int, *, spare_pages: int = 0) -> bool:
         sequence.rope_stage = self.rope_stage(len(sequence.tokens))
-        path = self._cached_path(sequence, reusable)
-        matched = min(len(path) * PAGE_TOKENS + self._match_after(sequence, path)[1], reusable)
-        usable = (
-            each for each in self._snapshots_on(sequence, path, matched) if self._has_kv(sequence, each)
-        )
-        snapshot = next(usable, None)
+        stored = self._restore(sequence, reusable, spare_pages)
+        snapshot, matched = self._best_snapshot(sequence, reusable)
+        matched = max(matched, stored)
         if snapshot and self._resume(sequence, snapshot.state, matched, reusable, spare_pages):
             self._by_age[snapshot] = self._by_age.pop(snapshot)
             return True
@@ -132,6 +130,28 @@ class StatePool(PagePool):
             self._log_slots.append(recurrence.log_slot)
         del self._running[sequence]
 
+    def _best_snapshot(self, sequence: SequenceBlocks, reusable: int) -> tuple[_Snapshot | None, int]:
+        """The longest that can be resumed from, and how many tokens have their KV in the cache."""
+        path = self._cached_path(sequence, reusable)
+        matched = min(len(path) * PAGE_TOKENS + self._match_after(sequence, path)[1], reusable)
+        usable = (
+            each for each in self._snapshots_on(sequence, path, matched) if self._has_kv(sequence, each)
+        )
+        return next(usable, None), matched
+
+    def _blocks_to_restore(
+        self, store: PageStore, sequence: SequenceBlocks, ends: list[int], reusable: int
+    ) -> int:
+        snapshot, _ = self._best_snapshot(sequence, reusable)
+        cached = snapshot.state.length if snapshot else 0
+        better = takewhile(lambda end: self._most_snapshots and end * PAGE_TOKENS > cached, reversed(ends))
+        return next((end for end in better if store.has(sequence, Slot(end - 1, None))), 0)
+
+    def _adopt(self, sequence: SequenceBlocks, blocks: int, pages: Mapping[Slot, list[int]]) -> Hashable:
+        tip = super()._adopt(sequence, blocks, pages)
+        self._add_snapshot(tip, (), SavedState(blocks * PAGE_TOKENS, pages[Slot(blocks - 1, None)]))
+        return tip
+
     def _resume(
         self, sequence: SequenceBlocks, source: SavedState, matched: int, reusable: int, spare_pages: int
     ) -> bool:
@@ -144,9 +164,9 @@ class StatePool(PagePool):
         ):
             return False
         held = list(map(self._hold, source.pages))
-        stops = _snapshot_lengths(sequence, source.length, matched, reusable)
+        stops = _snapshot_lengths(sequence, source.length, matched, reusable, aligned=bool(self.store))
         recurrence = self._running[sequence] = _Recurrence([], source, stops, source.length, held)
-        super().attach(sequence, source.length)
+        self._attach(sequence, source.length)
         assert sequence.num_computed_tokens == source.length
         recurrence.pages = self._take(self._state_pages, is_kv=False)
         return True
@@ -186,12 +206,20 @@ class StatePool(PagePool):
     def _enter_snapshot(self, sequence: SequenceBlocks, state: SavedState) -> None:
         block = state.length // PAGE_TOKENS
         parent, tail = sequence.tip(sequence.path[:block]), sequence.block_tokens(block, state.length)
-        if tail not in (siblings := self._snapshots.setdefault(parent, {})):
-            snapshot = siblings[tail] = _Snapshot(parent, tail, state)
-            self._by_age[snapshot] = None
-            self._by_page |= dict.fromkeys(state.pages, snapshot)
+        if snapshot := self._add_snapshot(parent, tail, state):
             self._running[sequence].left.append(snapshot)
-            self._limit_snapshots(self._most_snapshots)
+        if self.store and not tail and block >= LEAST_STORED_BLOCKS:
+            self.store.save(sequence, {Slot(block - 1, None): state.pages})
+
+    def _add_snapshot(self, parent: Hashable, tail: Tokens, state: SavedState) -> _Snapshot | None:
+        """None if there is one for these tokens already."""
+        if tail in (siblings := self._snapshots.setdefault(parent, {})):
+            return None
+        snapshot = siblings[tail] = _Snapshot(parent, tail, state)
+        self._by_age[snapshot] = None
+        self._by_page |= dict.fromkeys(state.pages, snapshot)
+        self._limit_snapshots(self._most_snapshots)
+        return snapshot
 
     def _limit_snapshots(self, most: int) -> None:
         while len(self._by_age) > most:
@@ -222,11 +250,16 @@ class StatePool(PagePool):
             super()._forget(page)
 
 
-def _snapshot_lengths(sequence: SequenceBlocks, start: int, matched: int, reusable: int) -> list[int]:
+def _snapshot_lengths(
+    sequence: SequenceBlocks, start: int, matched: int, reusable: int, *, aligned: bool
+) -> list[int]:
     """So that each likely place to resume has a snapshot at most `SNAPSHOT_GAP` tokens before it."""
     places = {reusable}  # where the other samples of a prompt resume, even if nothing is retained
     if sequence.namespace.retains:
         places |= {matched, *sequence.boundaries, *range(_STRIDE, reusable, _STRIDE)}
+    if aligned:
+        ends = {place - place % PAGE_TOKENS for place in places if place <= reusable}
+        return sorted(end for end in ends if end > start)
     lengths = [start]
     for place in takewhile(lambda place: place <= reusable, sorted(places)):
         if place > lengths[-1] + SNAPSHOT_GAP:

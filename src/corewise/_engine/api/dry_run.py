@@ -13,8 +13,8 @@ from corewise._text import ChatTemplate
 def dry_run(config: EngineConfig, keywords: Mapping[str, Any], prompt: str | Messages | None) -> ModelSource:
     """Raises what the loaded model would raise.
 
-    Loading parses the tokenizer again, which can take a tenth of a second. So it is parsed here only for a
-    prompt that may not fit, or to check a constraint, tools or the template's variables.
+    Loading from the result reuses its header, tokenizer and token trie. The tokenizer is parsed here only
+    for a prompt that may not fit, or to check a constraint, tools or the template's variables.
     """
     source = ModelSource.open(config.model, config.revision)
     check_options(picked(keywords, REQUEST_OPTIONS), {}, source.graph.vocab_size)

@@ -42,7 +42,9 @@ class LLM:
 
     @_with_signature_of(EngineConfig)
     def __init__(self, *model: Any, **options: Any) -> None:
-        loaded = LoadedModel(EngineConfig(*model, **options))
+        self._wrap(LoadedModel(EngineConfig(*model, **options)))
+
+    def _wrap(self, loaded: LoadedModel) -> None:
         self._model: LoadedModel | None = loaded
         self._weight_bytes, self._max_context = loaded.weight_bytes, loaded.max_context
 
@@ -195,6 +197,13 @@ def model_of(llm: LLM) -> LoadedModel:
     if (model := llm._model) is None:
         raise EngineError(_CLOSED)
     return model
+
+
+def llm_of(model: LoadedModel) -> LLM:
+    """For corewise's own code, where it loads a model in its own way."""
+    llm = object.__new__(LLM)
+    llm._wrap(model)
+    return llm
 
 
 def _shaped(outputs: list[Output], given: Any, n: int | None) -> Any:

@@ -5,9 +5,9 @@ import math
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._engine.api.draft_search import draft_on_disk, known_draft
@@ -17,6 +17,7 @@ from corewise._engine.engine import Engine, EngineCore
 from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements, plan_memory, require_memory
 from corewise._engine.pages import PagingSpec
+from corewise._engine.prompt_cache import prompt_cache
 from corewise._engine.runner import DraftRunner, LocalRunner
 from corewise._engine.tiering import ResidentModel, place_in_tiers
 from corewise._errors import CorewiseError
@@ -32,6 +33,9 @@ _log = logging.getLogger("corewise")
 
 _KV_HEADROOM = 1.5
 """A draft model that nobody has named must leave memory for so many whole contexts."""
+
+_tokenizers = WeakKeyDictionary[Checkpoint, Tokenizer]()
+"""One can take a second to build, and a checkpoint with an MTP head has several `ModelSource`s."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,11 @@ class ModelSource:
         checkpoint = open_checkpoint(name, revision, families=FAMILIES)
         return cls(checkpoint, record(checkpoint.config, checkpoint))
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.checkpoint.text)
+        if self.checkpoint not in _tokenizers:
+            _tokenizers[self.checkpoint] = Tokenizer.load(self.checkpoint.text)
+        return _tokenizers[self.checkpoint]
 
     @property
     def banned_ids(self) -> list[int]:
@@ -196,6 +202,8 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
             )
             residents.append(ResidentModel(model.graph, weights, kv, runner))
         place_in_tiers(placement, residents[: len(loaders)])
+        if config.prompt_cache:
+            resources.enter_context(prompt_cache(config, residents, loaders[0].digest, isa))
         runners = [each.runner for each in residents]
         # A KV cache of the default size is only a ceiling, so it is promised nothing.
         pools = [

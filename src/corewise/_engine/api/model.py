@@ -6,6 +6,7 @@
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +17,7 @@ from corewise._engine.api.replies import splitting_replies
 from corewise._engine.api.streams import Deliver, Started, Submit
 from corewise._engine.config import EngineConfig
 from corewise._engine.machine import Machine, this_machine
+from corewise._engine.page_files import private_folder
 from corewise._engine.pages import CacheNamespace
 from corewise._engine.request import LogitsHook, Request, RequestSpec
 from corewise._engine.request_options import MAX_SAMPLES, SamplingParams, check_options
@@ -35,14 +37,19 @@ class ScoringPass(NamedTuple):
 class LoadedModel:
     """It is closed once nothing holds it, not even an unfinished stream."""
 
-    def __init__(self, config: EngineConfig, machine: Machine | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, machine: Machine | None = None, source: ModelSource | None = None
+    ) -> None:
+        """`source` is the config's model, if the caller has opened it already."""
+        if config.prompt_cache:
+            private_folder(Path(config.prompt_cache))  # a bad folder is refused before any download
         start = start_in_process
         if layout := config.layout:
             from corewise._engine.api.distribution import start_on_ranks as start
             from corewise._engine.parallel.launch import join
 
             join(layout)  # under the user's own launcher, only rank 0 goes on
-        source = ModelSource.open(config.model, config.revision)
+        source = source or ModelSource.open(config.model, config.revision)
         self.config, self.prompts = config, PromptProcessor(source, config.template)
         self.engine, self.rank_bytes, digest = start(
             with_draft(source, config), config, machine or this_machine()
@@ -76,6 +83,7 @@ class LoadedModel:
 
         Cached prefixes are shared only within a `tenant`, since a hit tells what somebody has sent before. A
         tenant may be many people, so its matches are guarded. None is the program that owns the model.
+        The prompt cache knows a tenant by its `repr`, which must mean the same people after a restart.
         """
         options = check_options(keywords, self._defaults, self.vocab_size)
         samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
@@ -150,7 +158,8 @@ class LoadedModel:
     def _namespace(self, tenant: Hashable) -> CacheNamespace:
         if not self.config.prefix_cache:
             return CacheNamespace(retains=False)  # a prompt's samples still share its pages
-        return self._namespaces.setdefault(tenant, CacheNamespace(guarded=tenant is not None))
+        namespace = CacheNamespace(guarded=tenant is not None, name=repr(tenant))
+        return self._namespaces.setdefault(tenant, namespace)
 
     def _detokenizer(self, prompt: EncodedPrompt, stop: Sequence[str]) -> IncrementalDetokenizer:
         if prompt.turn:

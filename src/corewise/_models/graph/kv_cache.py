@@ -103,6 +103,11 @@ class KVCache:
         if self._contents is not None:
             self._contents[destination] = self._contents[source]
 
+    def relabel(self, page: int, group: int | None) -> None:
+        """For a page that was filled outside a step: with a KV group's keys and values, or else a state."""
+        if self._contents is not None:
+            self._contents[page] = _STATE if group is None else group
+
     def claim(self, batch: Batch) -> None:
         """Clears each page that the batch begins to fill, if it last held data of another layout.
 
