@@ -1,13 +1,19 @@
 """The promise: nothing but the model, `weights` and `kv` changes one bit of a request's logits."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
 from corewise import LLM
+from corewise._checkpoints import PretrainedConfig
+from corewise._checks import ConfigReader
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import KV_FORMATS
+from corewise._models.families import FAMILIES, record
 from corewise._models.graph import CacheLayout
 from support.engine import engine_of, held, start_watched
+from support.families import VARIANTS, write_variant
 from support.models import random_tokens, write_model
 
 STEM = random_tokens(100)
@@ -90,3 +96,61 @@ def test_batching_chunks_cache_threads_preemption_and_speculation_change_nothing
             if isinstance(toggle.get("speculate"), int):
                 assert any(0 < (each.acceptance_rate or 0) < 1 for each in stats)
             assert engine.runner.pool.available == engine.runner.pool.size
+
+
+EVERY_KIND_OF_LAYER = (
+    "qwen3_5_moe",
+    "lfm3",
+    "mamba2",
+    "nemotron_h-moe",
+    "gemma4",
+    "glm4_moe_lite",
+    "ministral3",
+)
+EVERY_KIND_OF_LAYER += ("qwen4_moe_text-odd",)
+
+
+def kinds_of_layer(names):
+    graphs = (record(PretrainedConfig.parse(ConfigReader(VARIANTS[name], name), FAMILIES)) for name in names)
+    ops = [op for graph in graphs for op in graph.fused_ops]
+    return {type(op) for op in ops} | {type(op.output) for op in ops if op.state}
+
+
+def test_no_kind_of_layer_is_left_out():
+    assert kinds_of_layer(EVERY_KIND_OF_LAYER) == kinds_of_layer(VARIANTS)
+
+
+def preempt_now_and_then(scheduler, monkeypatch):
+    schedule, steps = scheduler.schedule, count(1)
+
+    def preempting(budget):
+        if next(steps) % 37 == 0 and scheduler.running:
+            scheduler.remove(youngest := scheduler.running[-1])
+            scheduler.waiting.appendleft(youngest)
+        return schedule(budget)
+
+    monkeypatch.setattr(scheduler, "schedule", preempting)
+
+
+@pytest.mark.parametrize("name", EVERY_KIND_OF_LAYER)
+def test_every_kind_of_layer_keeps_its_bits(tmp_path, monkeypatch, name):
+    def blur(tensors):
+        tensors[next(key for key in tensors if "layers.1." in key and "norm" in key)] *= 0.5
+
+    folder, draft = (
+        write_variant(tmp_path / "target", name),
+        write_variant(tmp_path / "draft", name, edit=blur),
+    )
+    plain = PLAIN | {"weights": "fp32", "max_context": 256}
+    with LLM(folder, **plain) as llm:
+        wanted = run(llm, together=False)
+    busy = {"threads": 2, "max_batch_tokens": 33, "prefix_cache": True, "speculate": 4, "draft": draft}
+    with LLM(folder, **plain | busy) as llm:
+        engine = engine_of(llm)
+        preempt_now_and_then(engine.scheduler, monkeypatch)
+        results = run(llm, together=True) + run(llm, together=False)
+        assert engine.runner.pool.available == engine.runner.pool.size
+    for (_, rows), (_, right_rows) in zip(results, wanted * 2, strict=True):
+        assert np.array_equal(rows, right_rows)
+    assert any(output.stats.cached_tokens for output, _ in results)
+    assert any(0 < (output.stats.acceptance_rate or 0) < 1 for output, _ in results)
