@@ -151,4 +151,3 @@ GLM4_MOE_LITE = replace(
     | {"num_local_experts": 64, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
     | {"routed_scaling_factor": 1.8, "first_k_dense_replace": 1},
 )
-REGISTERED = {"deepseek_v2": DEEPSEEK_V2, "deepseek_v3": DEEPSEEK_V3, "glm4_moe_lite": GLM4_MOE_LITE}

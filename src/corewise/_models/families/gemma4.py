@@ -197,9 +197,5 @@ GEMMA4_TEXT = Family(
 GEMMA4_UNIFIED_TEXT = replace(
     GEMMA4_TEXT, defaults=_DEFAULTS | {"sliding_window": 1024, "max_position_embeddings": 262_144}
 )
-REGISTERED = {
-    "gemma4": replace(GEMMA4_TEXT, prepare=text_part),
-    "gemma4_text": GEMMA4_TEXT,
-    "gemma4_unified": replace(GEMMA4_UNIFIED_TEXT, prepare=text_part),
-    "gemma4_unified_text": GEMMA4_UNIFIED_TEXT,
-}
+GEMMA4 = replace(GEMMA4_TEXT, prepare=text_part)
+GEMMA4_UNIFIED = replace(GEMMA4_UNIFIED_TEXT, prepare=text_part)

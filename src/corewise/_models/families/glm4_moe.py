@@ -57,4 +57,3 @@ GLM4_MOE = Family(
     {"num_local_experts": "n_routed_experts", "num_nextn_predict_layers": "num_mtp_layers"},
     mtp=mtp_head,
 )
-REGISTERED = {"glm4_moe": GLM4_MOE}

@@ -55,4 +55,3 @@ def granite_moe(config: PretrainedConfig) -> Tensor:
 
 GRANITE = Family(granite, llama.LLAMA.defaults)
 GRANITE_MOE = Family(granite_moe, {**GRANITE.defaults, "num_local_experts": 8, "num_experts_per_tok": 2})
-REGISTERED = {"granite": GRANITE, "granitemoe": GRANITE_MOE, "granitemoeshared": GRANITE_MOE}

@@ -39,4 +39,3 @@ GRANITE_HYBRID = Family(
     {"layer_types": "layers_block_type"},
     prepare=_without_rope_by_default,
 )
-REGISTERED = {"granitemoehybrid": GRANITE_HYBRID}

@@ -144,4 +144,3 @@ LFM2_MOE = Family(
     prepare=causal_only,
 )
 LFM2_VL = multimodal(LFM2)
-REGISTERED = {"lfm2": LFM2, "lfm2_moe": LFM2_MOE, "lfm2_vl": LFM2_VL}

@@ -62,4 +62,3 @@ LFM3 = Family(
     prepare=lfm2.causal_only,
 )
 LFM3_VL = lfm2.multimodal(LFM3)
-REGISTERED = {"lfm3": LFM3, "lfm3_vl": LFM3_VL}

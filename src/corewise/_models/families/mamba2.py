@@ -108,4 +108,3 @@ MAMBA2 = Family(
     },
     prefixes=PREFIXES,
 )
-REGISTERED = {"mamba2": MAMBA2}

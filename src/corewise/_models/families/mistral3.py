@@ -71,4 +71,3 @@ MISTRAL3 = Family(
     prefixes=(("", "language_model."), ("model.", "model.language_model."), ("model.", "language_model.")),
     unused=r"^(model\.)?(vision_tower|multi_modal_projector)\.",
 )
-REGISTERED = {"ministral3": MINISTRAL3, "mistral3": MISTRAL3}

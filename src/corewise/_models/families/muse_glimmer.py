@@ -67,4 +67,3 @@ MUSE_GLIMMER_TEXT = Family(
     unused=r"^model\.vision_(tower|adapter|projection)\.",
 )
 MUSE_GLIMMER = replace(MUSE_GLIMMER_TEXT, prepare=text_part)
-REGISTERED = {"muse_glimmer": MUSE_GLIMMER, "muse_glimmer_text": MUSE_GLIMMER_TEXT}

@@ -126,4 +126,3 @@ NEMOTRON_H = Family(
     unused=r"^mtp\.",
     mtp=mtp_head,
 )
-REGISTERED = {"nemotron_h": NEMOTRON_H}

@@ -69,4 +69,3 @@ _DEFAULTS = sizes(vocab=50_304, context=2048, hidden=4096, layers=32, heads=32) 
 
 OLMO2 = Family(olmo2, _DEFAULTS)
 OLMO3 = Family(olmo3, _DEFAULTS | {"rope_theta": 500_000.0, "sliding_window": 4096})
-REGISTERED = {"olmo2": OLMO2, "olmo3": OLMO3}

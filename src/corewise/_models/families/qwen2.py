@@ -50,4 +50,3 @@ QWEN2_MOE = Family(
     | {"num_local_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408},
     {"num_local_experts": "num_experts"},
 )
-REGISTERED = {"qwen2_moe": QWEN2_MOE}

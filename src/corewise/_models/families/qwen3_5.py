@@ -176,9 +176,3 @@ QWEN3_5_TEXT = family(DEFAULTS, llama.mlp)
 QWEN3_5 = replace(QWEN3_5_TEXT, prepare=text_part)
 QWEN3_5_MOE_TEXT = family(MOE_DEFAULTS, moe)
 QWEN3_5_MOE = replace(QWEN3_5_MOE_TEXT, prepare=text_part)
-REGISTERED = {
-    "qwen3_5_moe": QWEN3_5_MOE,
-    "qwen3_5_moe_text": QWEN3_5_MOE_TEXT,
-    "qwen3_5": QWEN3_5,
-    "qwen3_5_text": QWEN3_5_TEXT,
-}

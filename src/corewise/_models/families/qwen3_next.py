@@ -35,4 +35,3 @@ QWEN3_NEXT = qwen3_5.family(
     experts.qwen_shared,
     delta_net,
 )
-REGISTERED = {"qwen3_next": QWEN3_NEXT}

@@ -136,11 +136,3 @@ QWEN4_EXP_TEXT = family(experts.qwen_shared, _MOE)
 QWEN4, QWEN4_MOE, QWEN4_EXP = (
     replace(text, prepare=text_part) for text in (QWEN4_TEXT, QWEN4_MOE_TEXT, QWEN4_EXP_TEXT)
 )
-REGISTERED = {
-    "qwen4": QWEN4,
-    "qwen4_text": QWEN4_TEXT,
-    "qwen4_moe": QWEN4_MOE,
-    "qwen4_moe_text": QWEN4_MOE_TEXT,
-    "qwen4_exp": QWEN4_EXP,
-    "qwen4_exp_text": QWEN4_EXP_TEXT,
-}

@@ -32,4 +32,3 @@ SMOLLM3 = Family(
     | {"intermediate_size": 11_008, "num_key_value_heads": 4, "rms_norm_eps": 1e-6, "rope_theta": 2e6}
     | {"tie_word_embeddings": True, "use_sliding_window": False},
 )
-REGISTERED = {"smollm3": SMOLLM3}

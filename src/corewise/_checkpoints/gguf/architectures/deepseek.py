@@ -66,6 +66,3 @@ def _rope(hparams: GgufHparams) -> dict[str, Any]:
     rope = replace(hparams, members={**hparams.members, **only_rope}).rope()
     rope["rope_scaling"] |= {"mscale": mscale, "mscale_all_dim": mscale}
     return rope
-
-
-REGISTERED = {"deepseek2": deepseek2}

@@ -67,6 +67,3 @@ def muse_glimmer(hparams: GgufHparams) -> HfMapping:
     mapping = like_llama(hparams, "muse_glimmer_text", names, **config)
     shifted = {stem: name for stem, name in names.items() if name.endswith("layernorm")}
     return with_rope_pairs(replace(mapping, transforms=less_one(shifted)), hparams)
-
-
-REGISTERED = {"smollm3": smollm3, "mistral3": mistral3, "olmo2": olmo2, "muse-glimmer": muse_glimmer}

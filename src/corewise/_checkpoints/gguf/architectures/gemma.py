@@ -110,6 +110,3 @@ def gemma4(hparams: GgufHparams) -> HfMapping:
     mapping = base_mapping(hparams, "gemma4_text", _GEMMA4, **config, **expert_counts(hparams))
     mapping.config["vocab_size_per_layer_input"] = mapping.config["vocab_size"]
     return mapping
-
-
-REGISTERED = {"gemma4": gemma4}

@@ -14,6 +14,3 @@ def glm4moe(hparams: GgufHparams) -> HfMapping:
     config = deepseek_experts(hparams, "sigmoid") | {"use_qk_norm": hparams.has("attn_q_norm.weight")}
     mapping = like_llama(hparams, "glm4_moe", names, partial=True, **config)
     return replace(mapping, layer_names=dict.fromkeys(hparams.mtp_blocks[:1], DEEPSEEK_MTP))
-
-
-REGISTERED = {"glm4moe": glm4moe}

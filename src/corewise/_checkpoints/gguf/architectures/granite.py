@@ -48,6 +48,3 @@ def granite(hparams: GgufHparams) -> HfMapping:
     return with_rope_pairs(
         like_llama(hparams, "granite", mlp_bias=hparams.has("ffn_up.bias"), **config), hparams
     )
-
-
-REGISTERED = {"granite": granite, "granitemoe": granite}

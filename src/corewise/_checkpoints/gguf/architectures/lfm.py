@@ -73,6 +73,3 @@ def lfm3(hparams: GgufHparams) -> HfMapping:
         "use_sandwich_norm": hparams.has("post_ffw_norm.weight"),
     }
     return _lfm(hparams, "lfm3", _LFM3, **config)
-
-
-REGISTERED = {"lfm2": lfm2, "lfm2moe": lfm2moe, "lfm3": lfm3}

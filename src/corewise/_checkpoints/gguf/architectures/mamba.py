@@ -115,11 +115,3 @@ def _nemotron_experts(hparams: GgufHparams) -> dict[str, Any]:
         "moe_shared_expert_intermediate_size": hparams.get("expert_shared_feed_forward_length"),
         "moe_latent_size": hparams.get("moe_latent_size") or None,
     }
-
-
-REGISTERED = {
-    "granitehybrid": granitehybrid,
-    "mamba2": mamba2,
-    "nemotron_h": nemotron_h,
-    "nemotron_h_moe": nemotron_h,
-}

@@ -26,6 +26,3 @@ def qwen3(hparams: GgufHparams) -> HfMapping:
 
 def qwen3moe(hparams: GgufHparams) -> HfMapping:
     return like_llama(hparams, "qwen3_moe", LLAMA | QWEN_EXPERTS, **qwen_experts(hparams))
-
-
-REGISTERED = {"qwen2moe": qwen2moe}

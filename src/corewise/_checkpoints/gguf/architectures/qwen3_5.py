@@ -84,6 +84,3 @@ def qwen35moe(hparams: GgufHparams) -> HfMapping:
 def qwen3next(hparams: GgufHparams) -> HfMapping:
     config = qwen_experts(hparams) | {"linear_qkvz_fused": hparams.has("ssm_in.weight")}
     return hybrid(hparams, "qwen3_next", NAMES | QWEN_EXPERTS, **config)
-
-
-REGISTERED = {"qwen35": qwen35, "qwen35moe": qwen35moe, "qwen3next": qwen3next}

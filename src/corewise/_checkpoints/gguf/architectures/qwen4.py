@@ -97,6 +97,3 @@ def _ngrams(hparams: GgufHparams) -> dict[str, Any]:
         "make_ngram_vocab_size_divisible_by": table.shape[0],
         "split_ngram_parts": 1,
     }
-
-
-REGISTERED = {"qwen4exp": qwen4exp}
