@@ -5,9 +5,8 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from corewise._engine.pages import PagePool, SequenceBlocks
 
@@ -19,11 +18,9 @@ _TOKENS_PER_READ = 8
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
-_STEP_NOISE, _LEVEL_DRIFT, _FACTOR_DRIFT = 0.08, 0.08, 0.005
-"""Standard deviations, of logarithms: of one step's time, and of the changes from one step to the next."""
-_FACTOR_SPREAD = 0.25
-"""How far a size's factor is expected to be from that of the size before it."""
-_FACTOR_MEMORY = 0.9998
+_FIRST_DOUBT, _LEAST_DOUBT = 4.0, 0.1
+"""The variance of a size's factor, before it is measured and ever after, relative to a measurement's."""
+_FADE_STEPS, _FADE = 64, 0.99
 """Factors fade towards 1, so that a size that once looked slow is tried again."""
 
 _GAP_STEPS = 4
@@ -160,36 +157,50 @@ class Scheduler(Generic[S]):
 class DecodeCostModel:
     """The time of a decode step by its token count, as an overall level times a factor for each size.
 
-    A machine's speed drifts far more than the factors do. A Kalman filter over their logarithms tells the two
-    apart, and lets each size inform its neighbours.
+    A machine's speed drifts far more than the factors do. So the level follows every step, and factors learn
+    only where a step's size differs from that of the step before: whichever of the two is less known.
     """
 
     def __init__(self) -> None:
-        # The first entry is the level, and stands in for the factor of one token, which is 1.
-        sizes = np.arange(len(_SIZES) + 1)
-        self._logs = np.zeros(len(sizes))
-        self._covariance = _FACTOR_SPREAD**2 * np.minimum.outer(sizes, sizes)
-        self._covariance[0, 0] = 1
-        self._drift = np.diag(np.where(sizes, _FACTOR_DRIFT, _LEVEL_DRIFT) ** 2)
-        self._scales = [1.0] * len(sizes)  # the level times each factor
-        self.is_measured = False
+        self._level: float | None = None
+        self._factors = [1.0] * (len(_SIZES) + 1)
+        self._doubts = [0.0] + [_FIRST_DOUBT] * len(_SIZES)
+        self._last_size = self._steps = 0
+
+    @property
+    def is_measured(self) -> bool:
+        return self._level is not None
 
     def seconds(self, tokens: int) -> float:
         prior = math.hypot(1, tokens / _TOKENS_PER_READ)  # flat while memory sets the pace, then linear
-        return prior * self._scales[bisect_left(_SIZES, tokens)]
+        return (self._level or 1.0) * prior * self._factors[bisect_left(_SIZES, tokens)]
 
     def observe(self, tokens: int, seconds: float) -> None:
-        size, error = bisect_left(_SIZES, tokens), math.log(seconds / self.seconds(tokens))
-        if not self.is_measured:
-            self._logs[0], error, self.is_measured = error, 0.0, True
-        self._covariance += self._drift
-        shared = self._covariance[0] + self._covariance[size] * bool(size)
-        gain = shared / (shared[0] + shared[size] * bool(size) + _STEP_NOISE**2)
-        self._logs += gain * min(max(error, -0.7), 0.4)  # a stall says little about the next step
-        self._covariance -= np.outer(gain, shared)
-        self._logs[1:] *= _FACTOR_MEMORY
-        level, *factors = np.exp(self._logs).tolist()
-        self._scales = [level, *(level * factor for factor in factors)]
+        size, last, ratio = bisect_left(_SIZES, tokens), self._last_size, seconds / self.seconds(tokens)
+        self._last_size, self._steps = size, self._steps + 1
+        if self._level is None:
+            self._level = ratio
+            return
+        error = min(max(math.log(ratio), -0.7), 0.4)  # a stall says little about the next step
+        own = others = 0.0
+        if size != last:
+            total = 1 + self._doubts[size] + self._doubts[last]
+            own, others = self._doubts[size] / total, self._doubts[last] / total
+            self._correct(size, error, own)
+            self._correct(last, -error, others)
+        self._level *= math.exp(error * (others + 0.4 * (1 - own - others)))
+        if not self._steps % _FADE_STEPS:
+            self._factors = [factor**_FADE for factor in self._factors]
+
+    def _correct(self, size: int, error: float, share: float) -> None:
+        """The larger sizes that have never been measured follow."""
+        if share:
+            self._factors[size] *= math.exp(error * share)
+            self._doubts[size] = max(self._doubts[size] * (1 - share), _LEAST_DOUBT)
+            for larger in takewhile(
+                lambda each: self._doubts[each] == _FIRST_DOUBT, range(size + 1, len(self._doubts))
+            ):
+                self._factors[larger] = self._factors[size]
 
 
 class PrefillChunker:

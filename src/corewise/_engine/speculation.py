@@ -33,10 +33,13 @@ _DRAFT_WORTH = 1.2
 _LEAST_CHANCE = 0.05
 _MOST_ROW_PRICE = 0.75
 """Where a draft would have to be likelier than this to pay, none is looked for."""
+_LEAST_RECYCLED_TOKEN_S = 0.005
+"""Recycling a token's logits takes about 0.2 ms, which does not pay if tokens come faster than this."""
 _MARGIN = 1.01
 """A gain smaller than this is within the error of the estimates."""
 _PROBE_STEPS, _PROBE_MARGIN = 32, 1.2
-"""After so many steps with drafts, a gain must be this large. Else what drafts add might never be timed."""
+"""After so many steps with drafts, and sooner at first, a gain must be this large. Without a plain step
+now and then, what drafts add to a step would never be timed."""
 _TRUSTED_CHANCE = 0.5
 """History overrules the draft model only when it is at least this sure."""
 _DOUBT = 0.4
@@ -154,8 +157,8 @@ class Speculator:
         self._depth, self._cost, self._draft_model = depth, cost, draft_model
         self._chains: dict[Request, _Chain] = {}
         self._histories = WeakKeyDictionary[CacheNamespace, History]()
-        self._is_worth_learning = True
-        self._steps_with_drafts = _PROBE_STEPS
+        self._is_drafting = self._is_recycling = True
+        self._steps_with_drafts = self._plain_steps = 0
 
     def propose(
         self, requests: Sequence[Request], room: int, *, beside_prompts: bool
@@ -163,8 +166,9 @@ class Speculator:
         """Drafts for requests that are decoding, `room` tokens at most."""
         if self._depth is None:
             # A step with a prompt or a large batch is bound by arithmetic, so no token in it is cheap.
-            self._is_worth_learning = self._least_row_price(len(requests)) < _MOST_ROW_PRICE
-            if beside_prompts or not self._is_worth_learning:
+            self._is_drafting = self._least_row_price(len(requests)) < _MOST_ROW_PRICE
+            self._is_recycling = self._cost.seconds(len(requests)) > _LEAST_RECYCLED_TOKEN_S * len(requests)
+            if beside_prompts or not self._is_drafting:
                 return {}
         chains = [self._chain_of(request) for request in requests]
         for chain in chains:
@@ -176,6 +180,7 @@ class Speculator:
                 chain.extend()
         depths = self._best_depths(chains, room, drafting_s)
         self._steps_with_drafts = self._steps_with_drafts + 1 if depths else 0
+        self._plain_steps += not depths
         return {chain.request: chain.drafts[:depth] for chain, depth in depths.items()}
 
     def observe(
@@ -184,16 +189,20 @@ class Speculator:
         """Learns from a step that gave a request its last `kept` tokens. `top_tokens` takes a depth."""
         if self._draft_model:
             self._draft_model.roll_back(request)
-        if not self._is_worth_learning:
+        if not self._is_drafting:
             return
         chain = self._chain_of(request)
         chain.learn(request.tokens[-kept:])
+        chain.drafter.lookahead = {}
+        if not self._is_recycling:
+            return
         context = request.tokens[-kept - 2 : -kept]
         # The row after the first refused draft is still a sound prediction for its own context.
         tops = [top_tokens(depth) for depth in range(min(kept, len(drafts)) + 1)]
         for depth, top in enumerate(tops):
             chain.drafter.history.record([*context, *drafts[:depth]], top)
-        chain.drafter.lookahead = tops[kept] if kept < len(tops) else {}
+        if kept < len(tops):
+            chain.drafter.lookahead = tops[kept]
 
     def forget(self, request: Request) -> None:
         if (chain := self._chains.pop(request, None)) and request.namespace in self._histories:
@@ -246,7 +255,8 @@ class Speculator:
         ranked = [(link.chance, chain) for chain in chains for link in chain.links]
         ranked = sorted(ranked, key=lambda pair: -pair[0])[:room]
         rows, expected = len(chains), float(len(chains))
-        margin = _MARGIN if self._steps_with_drafts < _PROBE_STEPS else _PROBE_MARGIN
+        is_due = self._steps_with_drafts >= min(self._plain_steps, _PROBE_STEPS)
+        margin = _PROBE_MARGIN if is_due else _MARGIN
         best, taken = margin * expected / (self._cost.seconds(rows) + drafting_s), 0
         for count, (chance, _) in enumerate(ranked, start=1):
             expected += chance
