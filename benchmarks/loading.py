@@ -17,6 +17,7 @@ from corewise._engine.api.loading import ModelSource
 def first_token(model: str, cache: Path) -> tuple[float, float]:
     """Seconds from the start of `corewise run` to its first byte, and its peak resident megabytes."""
     command = [sys.executable, "-m", "corewise", "run", model, "Why is the sky blue?", "--max-tokens", "20"]
+    command += ["--draft", "off"]  # or the time would depend on what else is on disk
     environment, start = os.environ | {"COREWISE_CACHE": str(cache)}, perf_counter()
     child = subprocess.Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
     answered, seconds = child.stdout.read(1), perf_counter() - start

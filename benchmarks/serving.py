@@ -46,7 +46,7 @@ def python_share(llm: LLM) -> float:
 
 def main() -> None:
     report.print_machine()
-    with LLM(SMOL["1.7B"]) as llm:
+    with LLM(SMOL["1.7B"], draft="off") as llm:
         for title, measure, scale in (
             ("second turn's TTFT, % of the cold one", second_turn_share, 100),
             ("longest gap beside a long prompt, in decode steps", longest_gap_in_steps, 1),
