@@ -185,12 +185,13 @@ def meaning_or_refusal(members):
 
 
 _IN_TRANSFORMERS = sorted(set(FAMILIES) - {"baichuan", "chatglm"})
+_INCOMPLETE_DEFAULTS = {"qwen4_exp", "qwen4_exp_text", "deepseek_v2"}
+"""Their defaults lack an indexer or a top k, and so give no model in transformers either."""
 
 
 @pytest.mark.reference
-@pytest.mark.parametrize("family", [name for name in _IN_TRANSFORMERS if not name.startswith("qwen4_exp")])
+@pytest.mark.parametrize("family", sorted(set(_IN_TRANSFORMERS) - _INCOMPLETE_DEFAULTS))
 def test_our_defaults_are_those_of_transformers(family):
-    """`qwen4_exp`'s defaults lack an indexer, and so give no model in transformers either."""
     from transformers import AutoConfig
 
     assert meaning(AutoConfig.for_model(family).to_dict()) == meaning({"model_type": family})
