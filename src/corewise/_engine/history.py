@@ -13,11 +13,12 @@ from typing import NamedTuple
 from corewise._engine.sampling import TOP_TOKENS, Distribution
 
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 20)
-_MATCH_WEIGHTS = (0.06, 0.17, 0.32, 0.48, 0.68, 0.8, 0.92, 0.96)
+_MATCH_WEIGHTS = (0.04, 0.11, 0.25, 0.45, 0.68, 0.82, 0.93, 0.97)
 """About the chance that a match of each length goes on."""
 _LONG_MATCH = 4
 _SEQUEL_TOKENS = 64
-_CONTEXT_LENGTHS = (2, 1)
+_PRIOR_VISITS = {2: 3, 1: 6}
+"""For each length of context, longest first: the visits after which its mean distribution counts by half."""
 _JACOBI_WEIGHT = 0.3
 
 _MOST_CONTEXTS = 8192
@@ -49,7 +50,7 @@ class History:
 
     def record(self, context: Sequence[int], distribution: Distribution) -> None:
         """Keeps the model's likeliest tokens after the end of `context`."""
-        for length in _CONTEXT_LENGTHS:
+        for length in _PRIOR_VISITS:
             key = tuple(context[-length:])
             visits, mean = self.successors.pop(key, (0, {}))
             visits = min(visits + 1, _MOST_VISITS)
@@ -98,9 +99,9 @@ class HistoryDrafter:
         if self._match.length:
             weight = _MATCH_WEIGHTS[bisect_right(_MATCH_LENGTHS, self._match.length) - 1]
             scores[ord(self._match.sequel[0])], rest = weight, 1 - weight
-        for length in _CONTEXT_LENGTHS:
+        for length, prior_visits in _PRIOR_VISITS.items():
             if found := self.history.successors.get(tuple(context[-length:])):
-                weight = rest * found.visits / (found.visits + 1)
+                weight = rest * found.visits / (found.visits + prior_visits)
                 _blend(scores, found.mean, weight)
                 rest -= weight
         if not drafts:

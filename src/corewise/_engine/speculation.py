@@ -22,7 +22,7 @@ from corewise._engine.request import Request
 from corewise._engine.sampling import Distribution
 from corewise._engine.scheduler import DecodeCostModel
 
-_HISTORY_PRIOR, _MODEL_PRIOR = (0.75, 0.0), (0.78, 0.4)
+_HISTORY_PRIOR, _MODEL_PRIOR = (0.75, -0.1), (0.78, 0.4)
 """Each source's calibration, until a request has taught it better."""
 _LEARNING_RATE = 0.05
 _MODEL_RATE_PRIOR, _PRIOR_TRIES = 0.68, 4
@@ -30,7 +30,7 @@ _DRAFT_COST_PRIOR = 0.1
 """A step of the draft model as a share of the target's, until it has been measured."""
 _DRAFT_WORTH = 1.2
 """What a right draft is worth, in tokens, with the further drafts that it makes possible."""
-_LEAST_CHANCE = 0.05
+_LEAST_CHANCE = 0.06
 _MOST_ROW_PRICE = 0.75
 """Where a draft would have to be likelier than this to pay, none is looked for."""
 _LEAST_RECYCLED_TOKEN_S = 0.005
