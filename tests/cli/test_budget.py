@@ -26,7 +26,7 @@ from support.saved_files import split
 
 def test_a_file_meets_its_budget_on_the_held_out_text(quantize, tiny_model, out):
     report = quantize("--max-kl", 5, "--json").json
-    assert (report["formats"], report["weights"], [*out.parent.iterdir()]) == ({"int4": 1}, "mixed", [out])
+    assert (report["formats"], report["weights"], [*out.parent.iterdir()]) == ({"int3": 1}, "mixed", [out])
     assert split(out.read_bytes())[0]["__metadata__"]["origin"]["max_kl"] == 5
     model = ModelSource.open(tiny_model)
     texts, read = BudgetTexts.built_in(model), checked_tensors(model.checkpoint, model.graph).read

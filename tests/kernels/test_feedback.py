@@ -5,7 +5,7 @@ import pytest
 
 from corewise import _kernels as kernels
 from corewise._kernels import trusted_isa
-from corewise._kernels.formats import INT4, plan_feedback
+from corewise._kernels.formats import INT3, INT4, plan_feedback
 from corewise._models.convert.packing import FEEDBACK_RANK, feedback_for, principal_directions
 from corewise._runtime.memory import allocate
 from corewise._runtime.team import Team
@@ -36,14 +36,15 @@ def test_each_group_is_corrected_to_the_least_squares_solution():
         assert projection[group] == pytest.approx(left[:, :32])
 
 
-def test_the_kernel_cancels_most_of_the_error_in_given_directions(team, guarded):
+@pytest.mark.parametrize("format", [INT3, INT4], ids=str)
+def test_the_kernel_cancels_most_of_the_error_in_given_directions(team, guarded, format):
     random = np.random.default_rng(1)
     matrix, v = random.standard_normal((ROWS, WIDTH), "f4"), random.standard_normal((4, WIDTH)) / 3
 
     def errors(feedback):
-        arrays = guarded.allocate(INT4.layout(ROWS // 16, WIDTH))
-        launch(team, kernels.pack, arrays, matrix, None, feedback, format=INT4)
-        return INT4.dequantize(arrays) - matrix
+        arrays = guarded.allocate(format.layout(ROWS // 16, WIDTH))
+        launch(team, kernels.pack, arrays, matrix, None, feedback, format=format)
+        return format.dequantize(arrays) - matrix
 
     plain, corrected = errors(None), errors(plan_feedback(v, 32))
     assert ((corrected @ v.T) ** 2).sum() < 0.25 * ((plain @ v.T) ** 2).sum()

@@ -6,11 +6,11 @@ import pytest
 
 from corewise import _kernels as kernels
 from corewise._kernels import Epilogue, NormSpec, UnaryOp
-from corewise._kernels.formats import BF16, FP16, FP32, INT4, INT5, INT6, INT8
+from corewise._kernels.formats import BF16, FP16, FP32, INT3, INT4, INT5, INT6, INT8
 from corewise._runtime.memory import round_up
 from support.kernels import counted, hadamard_matrix, launch
 
-FORMATS = [FP32, FP16, BF16, INT8, INT4]
+FORMATS = [FP32, FP16, BF16, INT8, INT4, INT3]
 ROWS, CAPACITY = 192, 300
 WIDTH = 300  # padded to 320: a ragged vector, a ragged slab and a rotation block of 64
 PADDED = round_up(WIDTH, 32)
@@ -64,7 +64,7 @@ def random():
 
 
 @pytest.mark.parametrize(
-    ("format", "error"), [(FP32, 0), (BF16, 3e-6), (INT8, 6e-5), (INT4, 0.0057)], ids=str
+    ("format", "error"), [(FP32, 0), (BF16, 3e-6), (INT8, 6e-5), (INT4, 0.0057), (INT3, 0.0275)], ids=str
 )
 @pytest.mark.parametrize("stored_as", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_packing_loses_no_more_than_the_format_must(team, guarded, random, format, error, stored_as):
@@ -170,7 +170,7 @@ def test_a_gate_multiplies_the_panel_after_it(team, guarded, random, count):
     )
 
 
-@pytest.mark.parametrize("format", [INT8, INT4, INT5, INT6], ids=str)
+@pytest.mark.parametrize("format", [INT8, INT3, INT4, INT5, INT6], ids=str)
 @pytest.mark.parametrize("count", [1, 40])
 def test_integer_sums_are_exact_at_extreme_values(team, guarded, random, format, count):
     weights = guarded.allocate(format.layout(ROWS // 16, PADDED))
@@ -179,6 +179,8 @@ def test_integer_sums_are_exact_at_extreme_values(team, guarded, random, format,
     weights["codes"][0], weights["codes"][1] = 255, 0
     if widest := {INT4: [0x6F, 0x9F], INT5: [0x67, 0x77], INT6: [0x63]}.get(format):
         weights["grids"][:] = random.choice(widest, weights["grids"].shape)
+    if format is INT3:
+        weights["multipliers"][:] = 8
     rotated = random.choice([-127.0, 127.0], (CAPACITY, PADDED))
     rotated[0] = 127
     source = plain((rotated @ hadamard_matrix(PADDED) / 64).astype(np.float32))
@@ -195,7 +197,7 @@ def test_bytes_do_not_hide_a_broken_input(team, guarded, random, poison):
     assert np.isfinite(out[:3]).sum(axis=1).tolist() == [ROWS, 0, ROWS]
 
 
-@pytest.mark.parametrize("format", [FP32, BF16, INT8, INT6], ids=str)
+@pytest.mark.parametrize("format", [FP32, BF16, INT8, INT6, INT3], ids=str)
 def test_an_embedding_is_read_back_from_its_packed_form(team, guarded, random, format):
     table = random.standard_normal((ROWS, PADDED), np.float32)
     factors = random.uniform(0.5, 2, PADDED).astype(np.float32) if format.is_rotated else None
@@ -203,4 +205,4 @@ def test_an_embedding_is_read_back_from_its_packed_form(team, guarded, random, f
     ids, out = np.array([0, 17, 191, 17, 100]), guarded.zeros((5, PADDED))
     arrays = packed(team, guarded, format, table, factors)
     launch(team, kernels.embed, out, ids, counted(5), arrays, channels, format=format, width=WIDTH)
-    assert abs(out - table[ids]).max() <= {FP32: 0, BF16: 0.01, INT8: 0.08, INT6: 0.2}[format]
+    assert abs(out - table[ids]).max() <= {FP32: 0, BF16: 0.01, INT8: 0.08, INT6: 0.2, INT3: 1.2}[format]

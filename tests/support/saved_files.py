@@ -14,7 +14,7 @@ from corewise._runtime.topology import detect_topology
 from support.models import random_tokens
 
 VERSION_1 = Path(__file__).with_name("version_1")
-"""Files that release 0.1.0 wrote. They stand for users' files, so they must never be written again."""
+"""Files as releases wrote them. They stand for users' files, so they must never be written again."""
 FIXTURE = VERSION_1 / "all_formats.safetensors"
 TOKENS = random_tokens(12)
 

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
-WEIGHT_FORMATS = ("int4", "int8", "bf16", "fp32", "int4-rtn-g32", "int4-rtn-g128", "mxfp4", "mxfp8", "mxint8")
+WEIGHT_FORMATS = (
+    *("int4", "int3", "int8", "bf16", "fp32"),
+    *("int4-rtn-g32", "int4-rtn-g128", "mxfp4", "mxfp8", "mxint8"),
+)
 KV_TYPES = ("int8", "fp16", "bf16", "fp32")
 MAX_DEPTH = 15
 """The most draft tokens that a sequence may have in a step."""

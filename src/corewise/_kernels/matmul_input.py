@@ -5,7 +5,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from corewise._kernels.elementwise import NormSpec, normalized
 from corewise._kernels.formats import GroupedFormat, WeightFormat
-from corewise._kernels.formats.paired import PairedGroups, paired
+from corewise._kernels.formats.int8 import ByteFormat
+from corewise._kernels.formats.paired import paired
 from corewise._kernels.rows import byte_scale, magnitude_bits, rotate, spans
 from corewise._runtime.jit import (
     LANES,
@@ -80,7 +81,7 @@ class PackedInput(NamedTuple, Generic[A]):
     totals: A
     """`i32[row, 0]`: the sum of a row's int8 values, for the zero-point correction."""
     group_totals: A
-    """`i32[slab, row, subgroup]`: the sum of its int8 values; in a grouped format, times `-zero_point()`."""
+    """`i32[slab, row, subgroup]`: its `group_total`; in a grouped format, its sum times `-zero_point()`."""
     group_scales: A
     """`f32[slab, row, group]`: the per-group scale. This and the next are for grouped formats."""
     group_sums: A
@@ -164,8 +165,8 @@ def _zero_padded(x: Array, width: int, column_slice: ColumnSlice) -> Array:
 def _store(out: PackedInput[Array], out_row: Value, row: Array, format: WeightFormat) -> None:
     if isinstance(format, GroupedFormat):
         return _quantize_groups(out, out_row, row, format)
-    if format.is_rotated:
-        return _quantize_row(out, out_row, row, paired(format, row.width))
+    if isinstance(format, ByteFormat):
+        return _quantize_row(out, out_row, row, format)
     slab = out.values.width
     for start in loop(row.width, step=LANES):
         value = row[lanes(start)]
@@ -191,7 +192,7 @@ def _quantize_groups(out: PackedInput[Array], out_row: Value, row: Array, format
                 out.group_sums[slab, out_row, column // format.subgroup + subgroup] = each.to(f32) * scale
 
 
-def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array, pairs: PairedGroups | None) -> None:
+def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array, format: ByteFormat) -> None:
     """Symmetric int8 with one scale for the row."""
     absmax = var(zeros(i32, WIDTH_MULTIPLE))
     for start in loop(row.width, step=WIDTH_MULTIPLE):
@@ -205,9 +206,9 @@ def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array, pairs: Pa
         out.values[slab, out_row, lanes(column, WIDTH_MULTIPLE)] = codes.to(i8)
         sums.set(sums + codes)
         if target().prefers_dot2:
-            out.group_totals[slab, out_row, column // WIDTH_MULTIPLE] = reduce_sum(codes)
+            out.group_totals[slab, out_row, column // WIDTH_MULTIPLE] = format.group_total(codes)
     out.scales[out_row, 0], out.totals[out_row, 0] = scale, reduce_sum(sums)
-    if pairs:
+    if pairs := paired(format, row.width):
         for start in loop(row.width, step=pairs.group):
             slab, column = start // SLAB_BYTES, start % SLAB_BYTES
             place = slab, out_row, lanes(column, pairs.group)

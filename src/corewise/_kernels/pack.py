@@ -1,6 +1,6 @@
 """Conversion's kernels: packing a matrix into a weight format, and its column statistics."""
 
-from corewise._kernels.formats import PANEL, ErrorFeedback, MatrixArrays, TwoLevelFormat, WeightFormat
+from corewise._kernels.formats import PANEL, ErrorFeedback, LowBitFormat, MatrixArrays, WeightFormat
 from corewise._kernels.rows import rotate
 from corewise._runtime.jit import LANES, Array, f32, fma, lanes, loop, scratch, transpose, widen
 from corewise._runtime.thread_context import ThreadContext, kernel
@@ -18,7 +18,7 @@ def pack(
 ) -> None:
     """Packs `matrix[padded rows, padded width]` into `format.layout`.
 
-    With `channels`, each row is first multiplied by those scales and rotated. Only a `TwoLevelFormat` uses
+    With `channels`, each row is first multiplied by those scales and rotated. Only a `LowBitFormat` uses
     `feedback`.
     """
     width = matrix.width
@@ -35,7 +35,7 @@ def pack(
         for start in loop(width, step=LANES):
             for offset, column in enumerate(transpose([rows[i, lanes(start)] for i in range(PANEL)])):
                 columns[start + offset, :] = column
-        if isinstance(format, TwoLevelFormat):
+        if isinstance(format, LowBitFormat):
             format.pack(out, panel, columns, feedback)
         else:
             format.pack(out, panel, columns)

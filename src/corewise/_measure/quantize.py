@@ -91,7 +91,7 @@ class QuantizeJob:
     def _read_calibration(self, path: Path, limit: int | None) -> list[list[int]]:
         if not self._is_calibrated:
             raise CorewiseError(
-                f"{self._loader.name} is not calibrated. Leave out --calibration, or use int4 or int8."
+                f"{self._loader.name} is not calibrated. Leave out --calibration, or use int3, int4 or int8."
             )
         limit = DEFAULT_TOKENS if limit is None else limit
         check.integer("--calibration-tokens", limit, MIN_TOKENS, MAX_TOKENS)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from corewise._engine.api.loading import ModelSource
-from corewise._kernels.formats import INT4, INT5, INT6, INT8
+from corewise._kernels.formats import INT3, INT4, INT5, INT6, INT8
 from corewise._measure.plan.shapes import open_shape
 from corewise._models.convert.conversion import checked_tensors
-from corewise._models.convert.fifth_bit import five_bit_matrices
+from corewise._models.convert.extra_bit import extra_bit_matrices, outermost_mlps
 from corewise._models.convert.mixed_precision import (
     BitAllocator,
     choose_quant_specs,
@@ -57,9 +57,9 @@ def test_bits_go_where_they_gain_most_and_are_counted_exactly(model):
     fragile = graph.matrices[3].parts[0].weight
     allocator = BitAllocator(graph, dict.fromkeys(graph.weights, 1.0) | {fragile: 1e4})
     smallest, largest = allocator.allocate(0), allocator.allocate()
-    assert (set(smallest.formats.values()), set(largest.formats.values())) == ({INT4}, {INT8})
+    assert (set(smallest.formats.values()), set(largest.formats.values())) == ({INT3}, {INT8})
     upgraded = allocator.allocate(kl=smallest.kl / 2)
-    assert {weight: each for weight, each in upgraded.formats.items() if each is not INT4} == {fragile: INT5}
+    assert {weight: each for weight, each in upgraded.formats.items() if each is not INT3} == {fragile: INT4}
     for room in range(0, largest.extra_bytes, 3001):
         each = allocator.allocate(room)
         assert (
@@ -82,18 +82,28 @@ def test_int4_spends_what_its_head_saves_on_the_outermost_mlps():
     }
 
 
+def test_int3_takes_a_fifth_fewer_bytes_than_q4_0():
+    graph = open_shape("llama2-7b", None).graph
+    _, quant_specs = choose_quant_specs("int3", graph, None)
+    assert {quant_specs(matrix, None).format for matrix in graph.matrices} == {INT3, INT4, INT5}
+    weights = sum(math.prod(weight.shape) for weight in graph.weights)
+    assert 8 * PackedWeights.size(graph, quant_specs) / weights == pytest.approx(0.8 * 4.5, abs=0.05)
+
+
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "gptj", "gemma4_unified"])
-def test_every_mlp_gets_a_fifth_bit_before_attention_recurrences_or_a_draft_head(tmp_path, name):
+def test_every_mlp_gets_an_extra_bit_before_attention_recurrences_or_a_draft_head(tmp_path, name):
     graph = ModelSource.open(write_variant(tmp_path, name)).graph
     layers = (matrix for op in graph.fused_ops for stack in op.matmuls for matrix in stack)
     mlps = {each for each in layers if each.role == "layer" and ".mlp." in each.parts[0].weight.name}
-    assert five_bit_matrices(graph, sum(math.prod(each.padded_shape) for each in mlps)) == mlps
+    assert (
+        extra_bit_matrices(graph, sum(math.prod(each.padded_shape) for each in mlps), outermost_mlps) == mlps
+    )
 
 
 def test_a_budget_spends_nothing_on_a_draft_head(tmp_path):
     graph = ModelSource.open(write_variant(tmp_path, "qwen3_5")).graph
     formats = BitAllocator(graph, dict.fromkeys(graph.weights, 1.0)).allocate().formats
     assert {(weight.name.startswith("mtp."), each) for weight, each in formats.items()} == {
-        (True, INT4),
+        (True, INT3),
         (False, INT8),
     }

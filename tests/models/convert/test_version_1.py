@@ -94,7 +94,7 @@ def test_a_manifest_of_another_fusion_is_refused(tmp_path):
         read_manifest(MANIFESTS["phi3"], write_variant(tmp_path, "llama"))
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "gpt2"], ids=["experts", "fused and transposed"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gpt2", "int3"], ids=["experts", "fused and transposed", "int3"])
 def test_a_file_gives_the_logits_that_it_gave(name):
     """They were stored in half precision, and each CPU rounds a matmul's inputs in its own way."""
     with LLM(VERSION_1 / f"{name}.safetensors", kv="fp32", threads=1) as llm:

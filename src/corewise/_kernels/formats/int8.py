@@ -33,6 +33,7 @@ from corewise._runtime.jit import (
     i32,
     loop,
     maximum,
+    reduce_sum,
     round_to_int,
     target,
     u8,
@@ -57,6 +58,10 @@ class ByteFormat(WeightFormat):
     def is_signed(self) -> bool:
         """Whether, for the target being traced, `unpack` subtracts the zero point and yields `i8`."""
         return target().prefers_signed
+
+    def group_total(self, inputs: Value) -> Value:
+        """The entry of `PackedInput.group_totals` for 32 quantized inputs, given as `i32`."""
+        return reduce_sum(inputs)
 
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
         dot = dot4_signed if self.is_signed() else dot4

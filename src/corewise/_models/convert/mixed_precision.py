@@ -21,6 +21,7 @@ from corewise._checkpoints import QuantScheme, Tensors
 from corewise._errors import CorewiseError
 from corewise._kernels.formats import (
     FP32,
+    INT3,
     INT4,
     INT5,
     INT6,
@@ -32,7 +33,7 @@ from corewise._kernels.formats import (
 )
 from corewise._models.convert.calibration import batches, token_count
 from corewise._models.convert.calibration_data import Sequences
-from corewise._models.convert.fifth_bit import five_bit_matrices
+from corewise._models.convert.extra_bit import downs_and_last_layers, extra_bit_matrices, outermost_mlps
 from corewise._models.convert.packing import channel_scales, check_activations
 from corewise._models.graph import Graph, Matrix, NumpyReference, QuantSpec, QuantSpecs
 from corewise._models.graph.ops.base import Floats
@@ -46,8 +47,13 @@ NATIVE = "auto"
 _HEAD_BITS_SAVED = 2
 """`int4` spends these on its layers, so that a token reads about as many bytes as with an `int8` head."""
 
+_FOUR_BIT_SHARE = 0.435
+"""`int3` gives this share of its layers' weights a fourth bit, which leaves it a fifth smaller than Q4_0."""
 
-_RELATIVE_ERRORS: dict[WeightFormat, float] = {INT4: 0.0056, INT5: 0.0016, INT6: 0.0005, INT8: 0.00007}
+_RELATIVE_ERRORS: dict[WeightFormat, float] = {
+    **{format: format.relative_error for format in (INT3, INT4, INT5, INT6)},
+    INT8: 0.00007,
+}
 """The relative squared error of each format on rotated weights, from the smallest format up."""
 
 _BATCH_TOKENS = 512
@@ -89,10 +95,15 @@ def already_quantized(model: str, quantization: str, weights: str) -> CorewiseEr
 def _recipe(name: str, graph: Graph) -> tuple[str, QuantSpecs]:
     recipe = WEIGHTS[name]
     by_role = {"layer": recipe.layers, "vocabulary": recipe.vocabulary, "exact": FP32}
-    five_bit: set[Matrix] = set()
+    upgraded: dict[Matrix, WeightFormat] = {}
     if recipe.layers is INT4:
-        five_bit = five_bit_matrices(graph, _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape))
-    return name, lambda matrix, _: QuantSpec(INT5 if matrix in five_bit else by_role[matrix.role])
+        weights = _HEAD_BITS_SAVED * math.prod(graph.head.matrix.padded_shape)
+        upgraded = dict.fromkeys(extra_bit_matrices(graph, weights, outermost_mlps), INT5)
+    elif recipe.layers is INT3:
+        weights = sum(math.prod(each.padded_shape) for each in graph.matrices if each.role == "layer")
+        chosen = extra_bit_matrices(graph, _FOUR_BIT_SHARE * weights, downs_and_last_layers)
+        upgraded = dict.fromkeys(chosen, INT4)
+    return name, lambda matrix, _: QuantSpec(upgraded.get(matrix, by_role[matrix.role]))
 
 
 class _Unit(NamedTuple):
@@ -118,7 +129,7 @@ class _Upgrade(NamedTuple):
 class BitAllocation(NamedTuple):
     formats: Mapping[Weight, WeightFormat]
     extra_bytes: int
-    """Over the smallest allocation, which is all `int4`."""
+    """Over the smallest allocation, which is all `int3`."""
     kl: float
     """The predicted KL divergence."""
 
@@ -133,7 +144,7 @@ class BitAllocator:
     def __init__(self, graph: Graph, sensitivities: Mapping[Weight, float]) -> None:
         units = {unit: sum(sensitivities.get(each, 0.0) for each in unit.weights) for unit in _units(graph)}
         self._weights = [weight for unit in units for weight in unit.weights]
-        self._smallest_kl = _RELATIVE_ERRORS[INT4] * sum(units.values())
+        self._smallest_kl = _RELATIVE_ERRORS[INT3] * sum(units.values())
         upgrades = (
             _Upgrade(
                 unit,
@@ -150,7 +161,7 @@ class BitAllocator:
 
     def allocate(self, extra_bytes: float = math.inf, kl: float = -math.inf) -> BitAllocation:
         """Upgrades tensors until the predicted KL is down to `kl`, within `extra_bytes`."""
-        formats: dict[Weight, WeightFormat] = dict.fromkeys(self._weights, INT4)
+        formats: dict[Weight, WeightFormat] = dict.fromkeys(self._weights, INT3)
         spent, predicted = 0, self._smallest_kl
         for unit, old, new, gain, cost in self._upgrades:
             if predicted > kl and spent + cost <= extra_bytes and formats[unit.weights[0]] is old:

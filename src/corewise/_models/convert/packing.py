@@ -16,8 +16,8 @@ from corewise._kernels.formats import (
     PANEL,
     TINY,
     ErrorFeedback,
+    LowBitFormat,
     SchemeFormat,
-    TwoLevelFormat,
     plan_feedback,
 )
 from corewise._models.graph import Graph, Matrix, PackedStack
@@ -130,7 +130,7 @@ def _pack_floats(out: PackedStack, rows: NDArray[Any], inputs: InputStatistics |
         scales = _signed_channel_scales(inputs.energy if inputs else None, weight_energy, rows.shape[1])
         # The unnormalised rotation of both operands multiplies their product by the block size.
         out.channels[:] = 1 / (scales * kernels.rotation_block(rows.shape[1]))
-        if inputs and inputs.directions and isinstance(out.format, TwoLevelFormat):
+        if inputs and inputs.directions and isinstance(out.format, LowBitFormat):
             feedback = feedback_for(inputs.directions, scales, team)
     team.run(Program([kernels.pack.bind(team.isa, out.arrays, rows, scales, feedback, format=out.format)]))
 
@@ -197,9 +197,13 @@ def _signed_channel_scales(
     scales = np.ones(padded_width)
     if input_energy is not None:
         scales[: len(input_energy)] = channel_scales(input_energy, weight_energy)
-    # Fixed pseudo-random signs keep a structured row from collapsing into one Hadamard coefficient.
-    flips = np.frombuffer(hashlib.shake_128(b"corewise").digest(padded_width), np.uint8) & 1
-    return np.where(flips, -scales, scales).astype(np.float32)
+    return scales.astype(np.float32) * random_signs(padded_width)
+
+
+def random_signs(width: int) -> Floats:
+    """Fixed pseudo-random signs keep a structured row from collapsing into one Hadamard coefficient."""
+    flips = np.frombuffer(hashlib.shake_128(b"corewise").digest(width), np.uint8) & 1
+    return np.where(flips, -1, 1).astype(np.float32)
 
 
 def _floored(energy: NDArray[np.float64], share: float) -> NDArray[np.float64]:
@@ -225,15 +229,14 @@ def principal_directions(x: Floats, earlier: PrincipalDirections | None = None) 
         x, energy, tokens = np.vstack([earlier.rows, x]), earlier.energy + energy, earlier.tokens + tokens
     if not np.isfinite(energy).all():  # which the caller reports
         return PrincipalDirections(x[:0], energy, tokens)
-    balanced = x / np.maximum(energy, TINY) ** 0.25  # approximates the channel scaling
+    balance = np.maximum(energy, TINY) ** -0.5  # about the square of the inputs' channel scaling
     basis = np.random.default_rng(0).standard_normal((len(x), FEEDBACK_RANK + _OVERSAMPLING), np.float32)
     for _ in range(_POWER_ITERATIONS):
-        basis = np.linalg.qr(balanced @ (balanced.T @ basis))[0]
-    leading = basis.T @ balanced
-    best = np.linalg.eigh(leading @ leading.T)[1][:, ::-1][
-        :, : min(FEEDBACK_RANK, tokens // _TOKENS_PER_DIRECTION)
-    ]
-    return PrincipalDirections((basis @ best).T @ x, energy, tokens)
+        basis = np.linalg.qr(x @ (basis.T @ x * balance).T)[0]
+    leading = basis.T @ x
+    best = np.linalg.eigh(leading * balance @ leading.T)[1].T[::-1]
+    rank = min(FEEDBACK_RANK, tokens // _TOKENS_PER_DIRECTION)
+    return PrincipalDirections(best[:rank].copy() @ leading, energy, tokens)
 
 
 def feedback_for(directions: PrincipalDirections, scales: Floats, team: Team) -> ErrorFeedback:
@@ -248,7 +251,7 @@ def feedback_for(directions: PrincipalDirections, scales: Floats, team: Team) ->
     )
     weighted = FP32.dequantize(rotated) / np.sqrt(_DAMPING * average + TINY)
     excess = np.maximum(1, np.vecdot(weighted, weighted) / (_MAX_DIRECTION_WEIGHT * width))
-    return plan_feedback(weighted / np.sqrt(excess)[:, None], TwoLevelFormat.group)
+    return plan_feedback(weighted / np.sqrt(excess)[:, None], LowBitFormat.group)
 
 
 def _names(matrix: Matrix) -> str:

@@ -1,11 +1,11 @@
-"""Which matrices the `int4` recipe gives a fifth bit.
+"""Which matrices the `int3` and `int4` recipes give one more bit.
 
-It follows the pattern that measured sensitivities show: the MLPs nearest either end matter most, their down
-matrix more than gate and up, and the last MLP most of all. Attention and recurrent layers come last.
+The two orders follow measured sensitivities. In each, the lower a priority, the more sensitive the matrix.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from corewise._models.graph import Graph, Matrix
 from corewise._models.graph.ops import Stack
@@ -13,24 +13,41 @@ from corewise._models.graph.ops.base import FusedOp, Tensor, nodes_of
 from corewise._models.graph.ops.elementwise import Add
 from corewise._models.graph.ops.streams import AddToStreams
 
-_UP_PENALTY = 0.25
-"""Gate and up have the priority of a down matrix that is this fraction of the model's depth further in."""
-_MIXER_PENALTY = 1.0
+
+class Position(NamedTuple):
+    """Where a matrix is in its model."""
+
+    layer: int
+    layers: int
+    is_down: bool
+    """Whether it projects back to the residual stream, as an MLP's down matrix or attention's output does."""
+    in_mixer: bool
+    """Whether it belongs to attention or a recurrent layer."""
 
 
-def five_bit_matrices(graph: Graph, weights: float) -> set[Matrix]:
-    """The matrices of highest priority that together have at most `weights` parameters."""
+def outermost_mlps(at: Position) -> float:
+    """For a few matrices: the MLPs nearest either end, down before gate and up, and the last most of all."""
+    depth = max(0, min(at.layer, at.layers - 1 - at.layer)) / max(1, at.layers)
+    return depth + (1.0 if at.in_mixer else 0.25 * (not at.is_down and at.layer < at.layers - 1))
+
+
+def downs_and_last_layers(at: Position) -> float:
+    """For nearly half of the weights. By then the first MLPs' gate and up are no better than average."""
+    return -at.layer / max(1, at.layers) + (0 if at.is_down else 0.9 if at.in_mixer else 0.65)
+
+
+def extra_bit_matrices(graph: Graph, weights: float, priority: Callable[[Position], float]) -> set[Matrix]:
+    """The most sensitive matrices that together have at most `weights` parameters."""
     chosen: set[Matrix] = set()
-    priorities = dict(reversed(_priorities(graph).items()))  # the later layer wins a tie
-    for stack in sorted(priorities, key=priorities.__getitem__):
+    priorities = {stack: priority(at) for stack, at in reversed(_positions(graph).items())}
+    for stack in sorted(priorities, key=priorities.__getitem__):  # the later layer wins a tie
         if (size := len(stack) * math.prod(stack[0].padded_shape)) <= weights:
             chosen |= set(stack)
             weights -= size
     return chosen
 
 
-def _priorities(graph: Graph) -> dict[Stack, float]:
-    """The lower, the more sensitive."""
+def _positions(graph: Graph) -> dict[Stack, Position]:
     adds = (node for node in nodes_of(graph.logits) if isinstance(node, Add | AddToStreams))
     stream = {tensor for add in adds for tensor in (add, *add.inputs)}
     # Attention over an earlier layer's cache needs no other row, and a lookup only needs every token's id.
@@ -39,16 +56,14 @@ def _priorities(graph: Graph) -> dict[Stack, float]:
     last, in_mixers = max(layers.values()), _branches_of(graph.fused_ops, mixers, stream)
     expert_downs = {op.downs for op in graph.moes}
     projected: set[Tensor] = set()
-    priorities: dict[Stack, float] = {}
+    positions: dict[Stack, Position] = {}
     for op, layer in layers.items():
-        depth = max(0, min(layer, last - layer)) / max(1, last + 1)
         for stack in (stack for stack in op.matmuls if stack[0].role == "layer"):
             is_down = stack in expert_downs or (op.inputs[0] in projected and not stack[0].gated)
-            mlp_penalty = _UP_PENALTY * (not is_down and layer < last)
-            priorities[stack] = depth + (_MIXER_PENALTY if op in in_mixers else mlp_penalty)
+            positions[stack] = Position(layer, last + 1, is_down, op in in_mixers)
         if op.output not in stream and (op.matmuls or projected.intersection(op.inputs)):
             projected.add(op.output)
-    return priorities
+    return positions
 
 
 def _layers(ops: list[FusedOp], mixers: set[FusedOp], stream: set[Tensor]) -> Iterator[tuple[FusedOp, int]]:
