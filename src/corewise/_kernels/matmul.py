@@ -58,11 +58,12 @@ def matmul(
     norm_spec: NormSpec = NormSpec(),
     epilogue: Epilogue = Epilogue(),
     column_slice: ColumnSlice | None = None,
+    streams: bool = True,
 ) -> None:
     """`out[token] = epilogue(weights @ norm(source.x[token]) + bias) + residual[token]`
 
     For `count[0]` tokens of `width` inputs. `out` and `residual` are `f32[token, padded outputs]`, and `x` is
-    a workspace for the packed input.
+    a workspace for the packed input. Without `streams`, few tokens are slow, but it compiles much sooner.
     """
     tokens = count[0]
     first_row = pack_input(
@@ -75,8 +76,9 @@ def matmul(
         norm_spec,
         column_slice,
     )
-    tasks = MatmulTasks(format, weights, x, first_row, width, OutputWriter(out, bias, residual, epilogue))
-    is_streamed = tokens <= max_streamed_tokens(format)
+    writer = OutputWriter(out, bias, residual, epilogue)
+    tasks = MatmulTasks(format, weights, x, first_row, width, writer, streams=streams)
+    is_streamed = tokens <= tasks.max_streamed
     panels = select(is_streamed, _STREAMED_PANELS, BLOCK_PANELS)
     blocks = weights["codes"].length // panels
     chunks = (tokens + chunk_tokens() - 1) // chunk_tokens()
@@ -125,10 +127,12 @@ class MatmulTasks:
         writer: OutputWriter,
         *,
         few_tokens: bool = False,
+        streams: bool = True,
     ) -> None:
         self._operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
         self._first_row, self._writer = first_row, writer
         self._sums = scratch(format.sum_type, chunk_tokens(), BLOCK_PANELS, LANES)
+        self.max_streamed = max_streamed_tokens(format) if streams else 0
         self.blocked = blocked_product(self._operands, few_tokens=few_tokens)
 
     def run(self, base_panel: Index, panel: Value, panels: Index, first: Value, tokens: Value) -> None:
@@ -137,8 +141,8 @@ class MatmulTasks:
         With too many tokens to stream, `panels` must be `BLOCK_PANELS`.
         """
         operands, sums, row = self._operands, self._sums, self._first_row + first
-        is_streamed = tokens <= max_streamed_tokens(operands.format)
-        if max_streamed_tokens(operands.format):
+        is_streamed = tokens <= self.max_streamed
+        if self.max_streamed:
             with when(is_streamed):
                 streamed_product(operands, sums, base_panel + panel, panels, row, tokens)
         with when(~is_streamed):

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+import numpy as np
 import pytest
 
 from corewise._engine.api.loading import ModelSource
@@ -47,3 +48,20 @@ def test_a_long_text_runs_in_batches_and_gives_the_sums_of_one(tmp_path, monkeyp
 
     _, energies, progress = run(47)
     assert run(30) == (30, energies, pytest.approx(progress))
+
+
+def test_six_bits_give_nearly_the_same_statistics_and_the_same_bits_on_any_threads(tmp_path, monkeypatch):
+    model = ModelSource.open(write_model(tmp_path))
+    read, sequences = checked_tensors(model.checkpoint, model.graph).read, [random_tokens(60), [5]]
+
+    def run(threads):
+        with Team(trusted_isa(), detect_topology(), threads=threads) as team:
+            inputs = summarize_inputs(model.graph, read, sequences, team, lambda _: None).values()
+        directions = [each.directions.rows.ravel() for each in inputs if each.directions]
+        return np.concatenate([each.energy for each in inputs]), np.concatenate(directions)
+
+    exact, _ = run(1)
+    monkeypatch.setattr(calibration, "_QUICK_WEIGHTS", 0)
+    quick = run(1)
+    assert 0 < abs(quick[0] / exact - 1).mean() < 0.03
+    assert all(map(np.array_equal, quick, run(3)))

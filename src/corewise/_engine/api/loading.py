@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -24,8 +25,17 @@ from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, trusted_isa
 from corewise._models.convert import WeightLoader
 from corewise._models.families import FAMILIES, record
-from corewise._models.graph import BatchCapacity, CacheLayout, Graph, KVCache, buffer_bytes
+from corewise._models.graph import (
+    BatchCapacity,
+    CacheLayout,
+    Graph,
+    KVCache,
+    LoweredGraph,
+    PackedWeights,
+    buffer_bytes,
+)
 from corewise._runtime.placement import place
+from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
 from corewise._text import Tokenizer
 
@@ -183,20 +193,21 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
         team = resources.enter_context(machine.team(isa, placement, config.threads))
         residents: list[ResidentModel] = []
         for model, loader, its_needs in zip_longest(models, loaders, needs):
+            kv = KVCache(model.cache_layout(config), budget.pages_of(its_needs, needs[0]))
+            capacity = model.capacity(budget, config)
             try:
-                weights = loader.load(model.tokenizer, team) if loader else residents[0].weights
+                weights = _load(model, loader, kv, capacity, team) if loader else residents[0].weights
             except CorewiseError as error:
                 if not model.is_optional:
                     raise
                 _log.warning(f"{checkpoint.name} runs without a draft model. {error}")
                 models, needs = models[:1], needs[:1]
                 break
-            kv = KVCache(model.cache_layout(config), budget.pages_of(its_needs, needs[0]))
             runner = (DraftRunner if residents else LocalRunner)(
                 model.graph,
                 weights,
                 kv,
-                model.capacity(budget, config),
+                capacity,
                 team,
                 (model if loader else models[0]).banned_ids,
             )
@@ -215,6 +226,21 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
         )
         engine = Engine(core, config.batch_window_ms / 1000, resources.pop_all())
     return StartedEngine(engine, [sum(each.weights for each in needs)], loaders[0].digest)
+
+
+def _load(
+    model: ModelSource, loader: WeightLoader, kv: KVCache, capacity: BatchCapacity, team: Team
+) -> PackedWeights:
+    """Compiles the model's kernels during any conversion. An error there recurs when the runner is built."""
+
+    def compile_kernels() -> None:
+        untouched = PackedWeights(model.graph, loader.quant_specs)
+        LoweredGraph(model.graph, untouched, kv, capacity, team)
+
+    with ThreadPoolExecutor(1) as background:
+        if team.size > 1 and not loader.is_converted:
+            background.submit(compile_kernels)
+        return loader.load(model.tokenizer, team)
 
 
 def _loaders_and_needs(

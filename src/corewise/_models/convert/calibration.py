@@ -1,8 +1,10 @@
-"""Calibration: runs the unquantized model on a short text, and collects each matrix's input statistics."""
+"""Calibration: runs the model on a short text, and collects each matrix's input statistics."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
 from corewise._kernels.formats import FP32, PANEL
+from corewise._kernels.formats.two_level import UnsearchedFormat
 from corewise._models.convert.calibration_data import Sequences
 from corewise._models.convert.packing import (
     InputStatistics,
@@ -18,6 +21,7 @@ from corewise._models.convert.packing import (
     float_rows,
     padded,
     principal_directions,
+    random_signs,
 )
 from corewise._models.graph import Graph, NumpyReference
 from corewise._models.graph.views import Read, Weight
@@ -28,6 +32,12 @@ from corewise._runtime.team import Program, Team
 _PRIOR_TOKENS = 8
 _BATCH_TOKENS = 8192
 """A batch holds a few arrays of tokens × the width of an MLP, and reads every weight again."""
+
+_QUICK_FORMAT, _QUICK_WEIGHTS = UnsearchedFormat(6), 1 << 20
+"""A matrix of this many weights is multiplied in six bits, which is far faster and barely moves a statistic.
+
+Smaller ones would not repay the longer compilation.
+"""
 
 
 @dataclass
@@ -60,12 +70,15 @@ def summarize_inputs(
     """The statistics for each weight that is multiplied. `advance` counts parameters as they are used."""
     from threadpoolctl import threadpool_limits
 
-    observer, head = _Observer(feedback_weights(graph)), graph.head_node
-    outputs = [each.head_node.x for each in graph.with_mtp]
-    for batch in batches(sequences, _BATCH_TOKENS):
-        share = token_count(batch) / token_count(sequences)
-        # Idle BLAS threads spin, and would take the team's cores.
-        with threadpool_limits(1, "blas"), np.errstate(all="ignore"):
+    head, outputs = graph.head_node, [each.head_node.x for each in graph.with_mtp]
+    with (
+        threadpool_limits(1, "blas"),  # idle BLAS threads spin, and would take the team's cores
+        np.errstate(all="ignore"),
+        ThreadPoolExecutor(1) if team.size > 1 else nullcontext() as background,
+    ):
+        observer = _Observer(feedback_weights(graph), background)
+        for batch in batches(sequences, _BATCH_TOKENS):
+            share = token_count(batch) / token_count(sequences)
             for node, value in _TeamReference(read, batch, team, observer).walk(*outputs):
                 if node.inputs:  # a table is only looked up
                     advance(
@@ -73,7 +86,8 @@ def summarize_inputs(
                     )
                 if node is head.x:
                     observer.observe(value, head.weight)
-        check_activations(observer.energies.values(), graph, read)
+            check_activations(observer.energies.values(), graph, read)
+        observer.wait()
     for stack in graph.stacks:
         if len(stack) > 1:
             observer.smooth_experts([matrix.parts[0].weight for matrix in stack])
@@ -91,8 +105,11 @@ def feedback_weights(graph: Graph) -> set[Weight]:
 
 
 class _Observer:
-    def __init__(self, with_feedback: set[Weight]) -> None:
-        self._with_feedback = with_feedback
+    """The forward pass needs no principal directions, so a `background` thread may find them."""
+
+    def __init__(self, with_feedback: set[Weight], background: Executor | None) -> None:
+        self._with_feedback, self._background = with_feedback, background
+        self._pending: Future[None] | None = None
         self._tokens_seen: Counter[Weight] = Counter()
         self.energies: dict[Weight, NDArray[np.float64]] = {}
         self.directions: dict[Weight, PrincipalDirections] = {}
@@ -105,6 +122,18 @@ class _Observer:
         self.energies[weight] = np.einsum("tc,tc->c", *factors).astype(np.float64)
         self._tokens_seen[weight] += len(x)
         if weight in self._with_feedback:
+            self.wait()  # so that only one input is kept alive
+            if self._background:
+                self._pending = self._background.submit(self._update_directions, x, weight)
+            else:
+                self._update_directions(x, weight)
+
+    def wait(self) -> None:
+        if self._pending:
+            self._pending.result()
+
+    def _update_directions(self, x: NDArray[np.float32], weight: Weight) -> None:
+        with np.errstate(all="ignore"):
             self.directions[weight] = principal_directions(x, self.directions.get(weight))
 
     def smooth_experts(self, experts: Sequence[Weight]) -> None:
@@ -126,17 +155,19 @@ class _TeamReference(NumpyReference):
         matrix = float_rows(weight.read(self.read))
         (outputs, width), isa = matrix.shape, self._team.isa
         shape = round_up(outputs, kernels.BLOCK_ROWS), round_up(width, kernels.WIDTH_MULTIPLE)
-        packed = allocate(FP32.layout(shape[0] // PANEL, shape[1]))
+        format = _QUICK_FORMAT if matrix.size >= _QUICK_WEIGHTS else FP32
+        signs = random_signs(shape[1]) if format.is_rotated else None
+        channels = None if signs is None else signs / kernels.rotation_block(shape[1])
+        packed = allocate(format.layout(shape[0] // PANEL, shape[1]))
         packed_input = kernels.PackedInput(
-            **allocate(kernels.packed_input_layout(FP32, width, tokens=len(x), threads=self._team.size))
+            **allocate(kernels.packed_input_layout(format, width, tokens=len(x), threads=self._team.size))
         )
-        source, count = kernels.MatmulInput(np.ascontiguousarray(x)), np.array([len(x)], np.int64)
+        source = kernels.MatmulInput(np.ascontiguousarray(x), channels=channels)
         out = ArraySpec(f32, (len(x), shape[0])).allocate()
+        operands = out, source, packed_input, np.array([len(x)], np.int64), packed, None, None
         calls = [
-            kernels.pack.bind(isa, packed, padded(matrix, shape), None, format=FP32),
-            kernels.matmul.bind(
-                isa, out, source, packed_input, count, packed, None, None, format=FP32, width=width
-            ),
+            kernels.pack.bind(isa, packed, padded(matrix, shape), signs, format=format),
+            kernels.matmul.bind(isa, *operands, format=format, width=width, streams=False),
         ]
         self._team.run(Program(calls))
         return out[:, :outputs]

@@ -70,7 +70,8 @@ def convert(
             )
         inputs = calibration.inputs or {}
         # Floats are only copied, but quantized tensors are unpacked in NumPy, which is worth a few threads.
-        readers = min(team.size, _MAX_READERS) * any(each.format.packs_codes for each in pieces)
+        has_codes = any(each.format.packs_codes for each in pieces)
+        readers = min(team.size, _MAX_READERS) if has_codes else min(team.size - 1, 1)
         in_panels = [each for each in matrices if not isinstance(each.stack[0], RowTable)]
         for each, rows in _prefetched(lambda each: read_rows(each, read), in_panels, readers):
             with out.filling(each) as blank:
@@ -110,7 +111,7 @@ def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool)
         at_once(matrix) * max(map(per_weight, each))
         for matrix, each in zip(graph.matrices, formats, strict=True)
     ]
-    readers = _MAX_READERS * any(format.packs_codes for each in formats for format in each)
+    readers = _MAX_READERS if any(format.packs_codes for each in formats for format in each) else 1
     directions = sum(weight.shape[1] for weight in feedback_weights(graph)) * FEEDBACK_RANK * 4
     energies = sum(matrix.width * len(matrix.parts) for matrix in graph.matrices) * 8  # one per expert, too
     statistics = (directions + energies) * is_calibrated(graph, quant_specs)

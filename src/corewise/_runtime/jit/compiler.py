@@ -62,6 +62,8 @@ def load(name: str, description: str, trace: Callable[[], Trace]) -> Code:
     """A function's code, from memory, the disk cache or the compiler. `description` is its cache key."""
     toolchain = (LLVM_VERSION, llvm.get_host_cpu_name())
     key = f"{name}-{hashlib.sha256(f'{toolchain}{description}'.encode()).hexdigest()[:32]}"
+    if key in _loaded:  # without waiting for another thread's compilation
+        return _loaded[key]
     with _lock:
         if key not in _loaded:
             path = kernels_folder() / f"{key}.o"
