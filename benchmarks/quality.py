@@ -34,9 +34,8 @@ Result = tuple[str, Path, float, float | None, int]
 
 
 def _load(model: str, weights: str, kv: str, options: argparse.Namespace) -> LoadedModel:
-    return LoadedModel(
-        EngineConfig(model, weights=weights, kv=kv, threads=options.threads, max_context=options.context)
-    )
+    shared = {"threads": options.threads, "max_context": options.context, "speculate": "off"}
+    return LoadedModel(EngineConfig(model, weights=weights, kv=kv, **shared))
 
 
 def reference(model: ModelSource, chunks: Chunks, options: argparse.Namespace) -> ReferenceLogits:
