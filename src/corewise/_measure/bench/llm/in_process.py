@@ -128,7 +128,8 @@ class InProcessBench:
             "weight_bytes": self.llm.weight_bytes,
         }
         if driver := getattr(self._engine.runner, "driver", None):
-            chosen |= {"ranks": len(driver.seats), "threads": min(info.threads for info in driver.seats)}
+            ranks = driver.rank_infos
+            chosen |= {"ranks": len(ranks), "threads": min(info.threads for info in ranks)}
         elif team := getattr(self._engine.runner, "team", None):
             chosen["threads"] = team.size
         return all_settings({**self._arguments, **chosen})
