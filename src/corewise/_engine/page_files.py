@@ -26,6 +26,7 @@ from corewise._errors import CorewiseError, format_bytes
 from corewise._files import open_regular
 from corewise._runtime.atomic import OWNER_ONLY
 from corewise._runtime.memory import round_up
+from corewise._runtime.system import is_ours, others_can_write
 
 _log = logging.getLogger("corewise")
 
@@ -51,7 +52,7 @@ def private_folder(parent: Path) -> Path:
         for each in (parent, folder):
             each.mkdir(OWNER_ONLY, parents=True, exist_ok=True)
             status = each.stat()
-            if sys.platform != "win32" and (not _is_ours(status) or status.st_mode & 0o022):
+            if others_can_write(status):
                 raise CorewiseError(
                     f"Other users can write in {each}, so it cannot hold the prompt cache. "
                     "Name a folder of your own, and remove their access with `chmod go-w`."
@@ -82,7 +83,7 @@ class PageFiles:
     def read(self, key: bytes, buffers: Buffers) -> bool:
         """Fills the buffers and checks them. If that fails, they are zeroed and the file is deleted."""
         with suppress(OSError), open_regular(self._path(key)) as file:
-            is_read = _is_ours(os.fstat(file.fileno())) and all(
+            is_read = is_ours(os.fstat(file.fileno())) and all(
                 read_into(file, file.tell(), buffer) for buffer in buffers
             )
             if is_read and file.read(_CHECKSUM_BYTES) == _checksum(key, buffers):
@@ -177,10 +178,6 @@ def _checksum(key: bytes, buffers: Buffers) -> bytes:
     for buffer in buffers:
         hasher.update(buffer.data)
     return hasher.digest()
-
-
-def _is_ours(status: os.stat_result) -> bool:
-    return sys.platform == "win32" or status.st_uid == os.geteuid()
 
 
 def _delete(path: Path) -> None:

@@ -44,6 +44,16 @@ def syscall(name: str, *arguments: int) -> int:
     return result
 
 
+def is_ours(status: os.stat_result) -> bool:
+    """Whether this user owns a file. Windows reports no owner, so every file there counts."""
+    return sys.platform == "win32" or status.st_uid == os.geteuid()
+
+
+def others_can_write(status: os.stat_result) -> bool:
+    """By the owner and the mode, which say nothing on Windows."""
+    return sys.platform != "win32" and (not is_ours(status) or bool(status.st_mode & 0o022))
+
+
 def thread_cpu_clock() -> Callable[[], int] | None:
     """A reader of the calling thread's CPU time in ns, for any thread to call. None except on Linux.
 
