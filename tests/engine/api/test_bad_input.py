@@ -151,7 +151,7 @@ def test_settings(tiny_model, name, value):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "mamba.*not supported.*llama"),
+        ({"model_type": "mamba"}, "mamba.*not supported.*nearest family is mamba2"),
         ({"hidden_act": "relu6"}, "relu6.*not supported.*silu"),
         ({"vocab_size": 200}, "its tokenizer gives the id"),
     ],

@@ -82,7 +82,11 @@ def known_draft(target: "ModelSource", config: EngineConfig) -> "ModelSource | N
 
 def _candidates(target: "ModelSource") -> Iterator[CachedModel]:
     """Those whose files, at 2 to 32 bits a weight, could hold a model of a useful size."""
-    if (most_weights := _LARGEST_SHARE * _active_weights(target.graph)) < _LEAST_WEIGHTS:
+    try:
+        most_weights = _LARGEST_SHARE * _active_weights(target.graph)
+    except CorewiseError:  # an op has no cost model, so nothing says that a draft would pay
+        return
+    if most_weights < _LEAST_WEIGHTS:
         return
     own = _words(f"{_last_part(target.checkpoint.name)} {target.checkpoint.config.family}")
 
