@@ -54,7 +54,7 @@ def root_command() -> Any:
 def dispatch(arguments: Sequence[str]) -> int:
     command = root_command()
     try:
-        with terminal.showing_warnings():
+        with terminal.showing_log():
             return command.main(list(arguments) or ["--help"], "corewise", standalone_mode=False) or 0
     except CorewiseError as error:
         terminal.note(f"error: {error}")

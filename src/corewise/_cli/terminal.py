@@ -64,13 +64,17 @@ def aside(text: str, *, end: str = "") -> None:
 
 
 @contextmanager
-def showing_warnings() -> Iterator[None]:
-    logger, handler = logging.getLogger("corewise"), _Notes(logging.WARNING)
+def showing_log() -> Iterator[None]:
+    """Warnings, and on a terminal also the choices that were made for the user, such as a draft model."""
+    logger, handler = logging.getLogger("corewise"), _Notes()
+    before = logger.level
+    logger.setLevel(logging.INFO if is_terminal(sys.stderr) else logging.WARNING)
     logger.addHandler(handler)
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(before)
 
 
 class _Notes(logging.Handler):
