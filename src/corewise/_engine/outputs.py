@@ -96,6 +96,8 @@ class Piece:
     finish_reason: FinishReason | None = None
     """This and `stats` are set on a sample's last piece only."""
     stats: Stats | None = None
+    stop_string: str | None = None
+    """On the last piece, the stop string that ended the output, if one did."""
     prompt_logprobs: list[Logprob | None] | None = None
     """Set on a sample's first piece and on its last."""
 

@@ -128,6 +128,7 @@ class Request(ScheduledSequence):
             logprobs=None if self.spec.logprobs is None else self._new_logprobs,
             finish_reason="stop" if self._text.stopped else self.finish_reason,
             stats=self._stats() if is_last else None,
+            stop_string=self._text.stop_string,
             prompt_logprobs=self._prompt_logprobs if with_prompt else None,
         )
         self._delivered, self._new_text, self._new_logprobs = len(self.tokens), [], []

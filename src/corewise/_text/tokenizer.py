@@ -221,7 +221,12 @@ class IncrementalDetokenizer:
         self._held = ""
         starts_afresh = len(prompt) == 0 or prompt[-1] in tokenizer.special_token_ids
         self._drop_space = starts_afresh and tokenizer.drops_leading_space
-        self.stopped = False
+        self.stop_string: str | None = None
+        """The one that has ended the text."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. After a stop string there is no more."""
@@ -242,16 +247,17 @@ class IncrementalDetokenizer:
 
     def _push_hidden(self, token_id: int) -> str:
         """An end token has no text, even under `ignore_eos`, but a stop string may name it."""
-        if self._tokenizer.token_bytes(token_id).decode(errors="replace") not in self._stop:
+        if (name := self._tokenizer.token_bytes(token_id).decode(errors="replace")) not in self._stop:
             return ""
-        text, self.stopped = self.flush(), True
+        text = self.flush()
+        self.stop_string = self.stop_string or name
         return text
 
     def _release(self, text: str) -> str:
         text = self._held + text
-        if matches := [start for string in self._stop if (start := text.find(string)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+        if matches := [(start, string) for string in self._stop if (start := text.find(string)) >= 0]:
+            (start, self.stop_string), self._held = min(matches), ""
+            return text[:start]
         safe = self._start_of_partial_stop(text)
         self._held = text[safe:]
         return text[:safe]
