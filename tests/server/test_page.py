@@ -14,9 +14,10 @@ import pytest
 import uvicorn
 
 from corewise._engine.api.llm import model_of
-from corewise._server.app import StaticSite, create_app
+from corewise._server.app import create_app
 from corewise._server.http import Access, Guard, error_body
 from corewise._server.http.asgi import respond
+from corewise._server.http.static import StaticSite
 from corewise._server.openai.service import GenerationService
 
 pytestmark = pytest.mark.outside

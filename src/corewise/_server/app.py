@@ -1,12 +1,9 @@
 """A language model's routes, the chat page, and the middleware in front of both."""
 
-import hashlib
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import resources
-from importlib.resources.abc import Traversable
-from pathlib import PurePosixPath
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -20,10 +17,11 @@ from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._server.http import Access, Guard
 from corewise._server.http.access_log import AccessLog, Log
-from corewise._server.http.asgi import App, Receive, Scope, Send, dumps_yielding, header, respond
+from corewise._server.http.asgi import App, Receive, Scope, Send, dumps_yielding
 from corewise._server.http.body import in_thread, loads_yielding, scan
 from corewise._server.http.listening import HttpServer
 from corewise._server.http.routes import add_model_routes, add_polled_routes
+from corewise._server.http.static import StaticSite
 from corewise._server.openai import completions
 from corewise._server.openai.chat import ChatCompletionFormatter, ChatRequest
 from corewise._server.openai.completions import CompletionFormatter, CompletionRequest
@@ -33,19 +31,6 @@ from corewise._server.openai.service import GenerationResponse, GenerationServic
 
 MAX_VALUES = 400_000
 """JSON values in a body, other than token ids. They are copied on their way to a template or a grammar."""
-
-# Not `mimetypes`, which on Windows reads a registry that often calls JavaScript plain text.
-_CONTENT_TYPES = {
-    ".css": "text/css; charset=utf-8",
-    ".html": "text/html; charset=utf-8",
-    ".js": "text/javascript; charset=utf-8",
-    ".png": "image/png",
-    ".svg": "image/svg+xml",
-}
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
-)
 
 
 @contextmanager
@@ -169,42 +154,3 @@ class _TokenizerResponse(Response):
 
 async def _refuse(request: Request, error: Exception) -> Response:
     return as_api_error(error).response()
-
-
-class StaticSite:
-    """Serves `folder`'s files at `/NAME`, and index.html also at `/`. Other requests go on to `app`.
-
-    The files are read once, here, so no request's path ever reaches the file system.
-    """
-
-    def __init__(self, app: App, folder: Traversable):
-        self._app = app
-        self._files = {
-            f"/{file.name}": _response(file.read_bytes(), content_type)
-            for file in folder.iterdir()
-            if (content_type := _CONTENT_TYPES.get(PurePosixPath(file.name).suffix))
-        }
-        self._files["/"] = self._files["/index.html"]
-        self.paths = frozenset(self._files)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") not in ("GET", "HEAD") or scope["path"] not in self.paths:
-            await self._app(scope, receive, send)
-            return
-        headers, content = self._files[scope["path"]]
-        if headers["etag"] in header(scope, "if-none-match"):
-            await respond(send, 304, headers)
-        else:
-            await respond(send, 200, headers, content if scope["method"] == "GET" else b"")
-
-
-def _response(content: bytes, content_type: str) -> tuple[dict[str, str], bytes]:
-    headers = {
-        "content-type": content_type,
-        "content-length": str(len(content)),
-        "content-security-policy": _POLICY,
-        "referrer-policy": "same-origin",
-        "cache-control": "no-cache",  # ask each time, so that an upgrade never mixes old and new files
-        "etag": f'"{hashlib.sha256(content).hexdigest()[:16]}"',
-    }
-    return headers, content

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corewise import CorewiseError
-from corewise._server.app import StaticSite
 from corewise._server.http import Access, BodyLimits, Guard
 from corewise._server.http import body as json_body
 from corewise._server.http.body import json_shape, loads_yielding
+from corewise._server.http.static import StaticSite
 
 HANG_UP = {"type": "http.disconnect"}
 LISTED = "https://app.example.com"
