@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from corewise._files import read_json_lines
+from corewise._rows import read_json_lines
 
 Items = Iterator[dict[str, Any]]
 

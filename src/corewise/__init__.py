@@ -7,7 +7,7 @@ The public interface is the names here and in `corewise.vision`, `corewise.harne
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from corewise._errors import CorewiseError, EngineError
+from corewise._errors import ContextError, CorewiseError, EngineError
 
 if TYPE_CHECKING:
     from corewise._engine.api import (
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "LLM", "AsyncStream", "CorewiseError", "EngineError", "Logprob", "Output", "Piece", "Profile", "Stats",
-    "Stream", "ToolCall",
+    "LLM", "AsyncStream", "ContextError", "CorewiseError", "EngineError", "Logprob", "Output", "Piece",
+    "Profile", "Stats", "Stream", "ToolCall",
 ]  # fmt: skip
 
 

@@ -14,7 +14,9 @@ class EngineError(CorewiseError):
 
 
 class ContextError(CorewiseError):
-    """A prompt does not fit in the context."""
+    """A prompt, or a text to embed, has more tokens than the model's context holds."""
+
+    __module__ = "corewise"
 
 
 class WeightsError(CorewiseError):

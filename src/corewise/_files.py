@@ -1,15 +1,14 @@
-"""Users' paths, and their text, JSON and JSON Lines files: bounded reads, with errors that name the file."""
+"""Users' paths, and their text and JSON files: bounded reads, with errors that name the file."""
 
-import codecs
 import io
 import json
 import os
 import re
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from corewise._errors import CorewiseError, format_bytes
 
@@ -18,12 +17,6 @@ MAX_JSON_DEPTH = 64
 
 _FRAGILE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 """Legal unescaped, but they drive terminals, end a line for some readers, or have no UTF-8."""
-
-MAX_LINE_CHARACTERS = 4_000_000
-
-_BAD_BYTES = "\udfff"
-"""Stands for bytes that do not decode. No valid bytes give a lone surrogate."""
-codecs.register_error("corewise.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 # pathlib's own versions of these three raise on an over-long name, a forbidden folder or an unknown user.
@@ -74,7 +67,7 @@ def unwritable(path: Path, error: Exception) -> CorewiseError:
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, UTF-16 or UTF-32 as text, without its byte-order mark and with every line ending in LF."""
     try:
-        text = _text_reader(io.BufferedReader(io.BytesIO(data)), "strict").read()
+        text = text_reader(io.BufferedReader(io.BytesIO(data)), "strict").read()
     except UnicodeDecodeError as error:
         offset = len(data) - len(error.object) + error.start  # a codec may have dropped the mark
         raise CorewiseError(
@@ -85,7 +78,7 @@ def decode_text(data: bytes, name: str) -> str:
     return text
 
 
-def _text_reader(file: "io.BufferedReader[Any]", errors: str) -> io.TextIOWrapper:
+def text_reader(file: "io.BufferedReader[Any]", errors: str) -> io.TextIOWrapper:
     """Decodes as `json.loads` does, which reads UTF-8 unless a byte-order mark or a NUL comes first."""
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
 
@@ -153,61 +146,6 @@ def _deeper_than(value: dict[str, Any], limit: int) -> bool:
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     return bool(level)
-
-
-class JsonLine(NamedTuple):
-    """One line of a JSON Lines file. Its faults are raised by `parse`, so it spoils only itself."""
-
-    number: int
-    """From 1, counting blank lines, as an editor does."""
-    text: str
-
-    def parse(self) -> Any:
-        if len(self.text) > MAX_LINE_CHARACTERS:
-            raise CorewiseError(f"The line is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
-        if (column := self.text.find(_BAD_BYTES)) >= 0:
-            raise CorewiseError(
-                f"The line has bytes that are not text at column {column + 1}. Save it as UTF-8."
-            )
-        try:
-            return json.loads(self.text, object_pairs_hook=reject_duplicate_keys)
-        except json.JSONDecodeError as error:
-            reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        except RecursionError:
-            reason = "it nests too deeply"
-        except ValueError as error:
-            reason = str(error)
-        raise CorewiseError(f"The line is not valid JSON: {reason}. Write one whole object or string a line.")
-
-
-def read_json_lines(path: Path) -> Iterator[JsonLine]:
-    """Streams the lines that are not blank, in any encoding and line ending that `decode_text` takes."""
-    try:
-        with io.BufferedReader(open_regular(path)) as file, _text_reader(file, "corewise.mark") as text:
-            yield from _lines(text, path)
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-def _lines(file: io.TextIOWrapper, path: Path) -> Iterator[JsonLine]:
-    def version() -> tuple[int, int]:
-        status = os.fstat(file.fileno())
-        return status.st_size, status.st_mtime_ns
-
-    def read() -> str:
-        text = file.readline(MAX_LINE_CHARACTERS + 2)
-        if version() != opened:
-            raise CorewiseError(f"{path} changed while it was being read. Run again once it is complete.")
-        return text
-
-    opened = version()
-    for number, text in enumerate(iter(read, ""), 1):
-        rest = text
-        while rest and not rest.endswith("\n"):  # pass over what is beyond the limit without holding it
-            rest = read()
-        text = text.removesuffix("\n").removeprefix("\ufeff")  # files that were joined have several marks
-        if text.strip() or len(text) > MAX_LINE_CHARACTERS:
-            yield JsonLine(number, text)
 
 
 def json_line(value: object) -> str:

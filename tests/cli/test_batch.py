@@ -1,16 +1,15 @@
 import asyncio
-import codecs
 import json
 import sys
 
 import pytest
 
-from corewise import _files as json_lines
+from corewise import _rows as json_lines
 from corewise._engine.api.batch import WINDOW, map_in_order
 from corewise._engine.api.batch_results import RunStamp, open_results
 from corewise._engine.runner import LocalRunner
 from corewise._errors import CorewiseError
-from corewise._files import JsonLine, read_json_lines
+from corewise._rows import Row
 from support.models import write_model
 from support.saved_files import FIXTURE
 
@@ -130,47 +129,11 @@ def test_a_batch_with_no_good_line_fails(batch, source):
     assert batch().status == 1
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        codecs.BOM_UTF8 + THREE.encode(),
-        THREE.replace("\n", "\r\n").encode(),
-        THREE.replace("\n", "\r").encode(),
-        THREE.replace("\n\n", "\n \t\n\ufeff").rstrip().encode(),
-        *(THREE.replace("\n", "\r\n").encode(name) for name in ("utf-16", "utf-16-be", "utf-32")),
-    ],
-)
-def test_any_usual_encoding_reads_as_clean(source, data):
-    source.write_bytes(data)
-    assert list(read_json_lines(source)) == [
-        (1, '"One"'),
-        (3, '{"prompt": "Twö 😀", "id": 2}'),
-        (4, '"Three"'),
-    ]
-
-
-def test_damaged_utf16_spoils_only_its_line(source):
-    source.write_bytes('"a\ud800"\n"b"\n"c'.encode("utf-16", "surrogatepass")[:-1])
-    first, second, third = read_json_lines(source)
-    assert second.parse() == "b"
-    for line in (first, third):
-        with pytest.raises(CorewiseError, match="not text"):
-            line.parse()
-
-
-def test_an_input_that_changes_under_the_reader_is_an_error(source):
-    lines = read_json_lines(source)
-    next(lines)
-    source.write_text('"Other"\n')
-    with pytest.raises(CorewiseError, match="changed while"):
-        next(lines)
-
-
 def opened(target, *numbers):
     return open_results(
         target,
         RunStamp(("a" * 10,), "b" * 10),
-        lambda: (JsonLine(number, "") for number in numbers),
+        lambda: (Row(number, "", str) for number in numbers),
     )
 
 

@@ -31,7 +31,9 @@ from corewise._engine.config import EngineConfig
 from corewise._engine.outputs import Output
 from corewise._engine.request_options import CONSTRAINTS, REQUEST_OPTIONS
 from corewise._errors import ContextError, CorewiseError, EngineError
-from corewise._files import JsonLine, is_file, read_json_lines, read_text
+from corewise._files import is_file, read_text
+from corewise._rows import Row as JsonLine
+from corewise._rows import read_json_lines
 from corewise._text.template import MAX_TEMPLATE_BYTES
 
 MAX_ID_CHARACTERS = 1000
@@ -128,7 +130,7 @@ class BatchJob:
             map_in_order(partial(_answer_line, llm, self._defaults), lines, in_flight)
         ) as rows:
             async for line, row in rows:
-                store(line.number, row)
+                store(line.line, row)
                 tokens += sum(output["stats"]["generated_tokens"] for output in outputs_of(row))
                 on_row()
         return tokens
@@ -154,7 +156,7 @@ def _scan_input(source: Path) -> tuple[int, str]:
     total, digest = 0, hashlib.sha256()
     for line in read_json_lines(source):
         total += 1
-        digest.update(f"{line.number} {line.text}\n".encode(errors="surrogatepass"))
+        digest.update(f"{line.line} {line.text}\n".encode(errors="surrogatepass"))
     if not total:
         raise CorewiseError(f'{source} is empty. Give it a line like {{"prompt": "Hello"}} for each prompt.')
     return total, digest.hexdigest()[:_DIGEST_DIGITS]

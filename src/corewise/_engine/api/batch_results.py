@@ -20,7 +20,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from corewise._engine.outputs import Output
 from corewise._errors import CorewiseError
-from corewise._files import JsonLine, json_line
+from corewise._files import json_line
+from corewise._rows import Row as JsonLine
 from corewise._runtime import system
 from corewise._runtime.atomic import publish
 
@@ -171,7 +172,7 @@ class ResultsFile:
                 valid_bytes += len(row)
 
     def _validate_head(self, start: bytes, line: JsonLine | None) -> None:
-        for fields in self._stamp.heads(line.number) if line else ():
+        for fields in self._stamp.heads(line.line) if line else ():
             head = json_line(fields).encode().removesuffix(b"}\n")
             if start.startswith(head) or head.startswith(start):
                 return

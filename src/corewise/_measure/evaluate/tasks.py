@@ -19,8 +19,8 @@ from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
 
 from corewise._errors import CorewiseError
-from corewise._files import read_json_lines
 from corewise._measure.evaluate.metrics import TaskResult
+from corewise._rows import read_json_lines
 
 Tasks = dict[str, Task]
 
@@ -172,11 +172,11 @@ def _code(template: str) -> str:
 
 def _read(path: Path, shown: set[str]) -> datasets.Dataset:
     rows: list[dict[str, Any]] = []
-    for line in read_json_lines(path):
+    for row in read_json_lines(path):
         try:
-            rows.append(_checked(line.parse(), rows[0] if rows else None, shown))
+            rows.append(_checked(row.parse(), rows[0] if rows else None, shown))
         except CorewiseError as error:
-            raise CorewiseError(f"{path}, line {line.number}: {error}") from None
+            raise CorewiseError(f"{path}, line {row.line}: {error}") from None
     if not rows:
         raise CorewiseError(f"{path} has no items. Write one JSON object a line.")
     try:
