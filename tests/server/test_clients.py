@@ -78,7 +78,7 @@ def test_a_harness_scores_a_batch_of_token_ids(served, llm):
 
 def test_no_chunk_comes_before_the_first_token(served, llm, monkeypatch):
     """vLLM's benchmark would report the time of that chunk as the time to the first token."""
-    monkeypatch.setattr("corewise._server.openai.service.KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr("corewise._server.generation.KEEP_ALIVE_S", 0.01)
     with held(llm):
         connection = served.send("/v1/chat/completions", messages=CHAT, stream=True, **GREEDY)
         wait_until(lambda: b"keep-alive\n\n" in connection.recv(65_536, socket.MSG_PEEK))

@@ -17,7 +17,7 @@ import pytest
 
 from corewise import LLM
 from corewise._engine.api.prompts import PromptProcessor
-from corewise._server.openai import service
+from corewise._server import generation
 from support.engine import engine_of, held, wait_until
 from support.models import random_tokens
 from support.server import MODEL, OLD_ROUTE, Served, events, refusal, serving
@@ -68,7 +68,7 @@ def test_others_are_served_while_a_prompt_is_tokenized_and_its_hang_up_is_seen(s
 
 
 def test_a_silent_stream_gets_comments(served, llm, monkeypatch):
-    monkeypatch.setattr(service, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(generation, "KEEP_ALIVE_S", 0.01)
     with held(llm):
         connection = served.send(PATH, prompt="Hello", stream=True)
         assert b"data:" not in read_until(connection, b": keep-alive\n\n")
@@ -77,13 +77,13 @@ def test_a_silent_stream_gets_comments(served, llm, monkeypatch):
 
 
 def test_a_client_that_lags_gets_what_it_missed_in_one_event(served, llm, monkeypatch):
-    write = service._write
+    write = generation._write
 
     async def stalled(send, text):
         await asyncio.to_thread(wait_until, lambda: engine_of(llm).load()[:2] == (0, 0))
         await write(send, text)
 
-    monkeypatch.setattr(service, "_write", stalled)
+    monkeypatch.setattr(generation, "_write", stalled)
     *chunks, _ = events(served.post(PATH, stream=True, seed=1, **LONG | {"max_tokens": 60}))
     expected = llm.generate("Hello", seed=1, max_tokens=60, ignore_eos=True, temperature=2)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected.text

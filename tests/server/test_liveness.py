@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from corewise import LLM
-from corewise._server.openai.service import EngineLiveness
+from corewise._server.service import EngineLiveness
 from support.engine import engine_of, held, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the clock of another thread")

@@ -13,12 +13,11 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import uvicorn
 
-from corewise._engine.api.llm import model_of
 from corewise._server.app import create_app
 from corewise._server.http import Access, Guard, error_body
 from corewise._server.http.asgi import respond
 from corewise._server.http.static import StaticSite
-from corewise._server.openai.service import GenerationService
+from support.server import pool_of
 
 pytestmark = pytest.mark.outside
 
@@ -291,7 +290,7 @@ def test_on_a_phone_nothing_overflows_and_the_newest_text_is_in_view(visit, scri
 
 
 def test_a_chat_with_our_server_shows_what_the_model_says(visit, llm, expect):
-    page = visit(create_app(GenerationService(model_of(llm), "tiny", max_queue=4), Access(), log=print))
+    page = visit(create_app(pool_of(llm), Access(), log=print))
     settings = {
         "Temperature": "0",
         "Max tokens": "12",
@@ -314,7 +313,7 @@ def test_a_chat_with_our_server_shows_what_the_model_says(visit, llm, expect):
 
 
 def test_behind_a_proxy_that_hides_the_host_the_page_says_so(visit, llm, expect):
-    app = create_app(GenerationService(model_of(llm), "tiny", max_queue=4), Access(), log=print)
+    app = create_app(pool_of(llm), Access(), log=print)
 
     async def hiding_host(scope, receive, send):
         headers = [(name, b"localhost" if name == b"host" else value) for name, value in scope["headers"]]

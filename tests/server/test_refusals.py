@@ -117,7 +117,7 @@ def test_the_client_raises_its_own_errors(client):
 
 
 def test_an_answer_with_too_many_logprobs(served, monkeypatch):
-    monkeypatch.setattr("corewise._server.openai.service.MAX_LOGPROBS", 59)
+    monkeypatch.setattr("corewise._server.service.MAX_LOGPROBS", 59)
     request = {"prompt": [5] * 7, "max_tokens": 3, "n": 2, "logprobs": 2}
     assert served.post("/v1/completions", **request).status_code == 200
     assert "60 log-probabilities" in refusal(served.post("/v1/completions", echo=True, **request))["message"]

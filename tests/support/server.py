@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from corewise._engine.api.llm import model_of
 from corewise._server.app import create_app
 from corewise._server.http import Access, listening
-from corewise._server.openai.service import GenerationService
+from corewise._server.pool import ModelPool
 
 MODEL = "tiny"
 OLD_ROUTE = pytest.mark.filterwarnings("ignore:deprecated")  # the official client says so of completions
@@ -50,12 +50,14 @@ class Served:
         )
 
 
+def pool_of(llm, max_queue=256):
+    return ModelPool.holding(model_of(llm), MODEL, max_queue=max_queue)
+
+
 @contextmanager
 def serving(llm, *, keys=(), max_queue=256):
     log = []
-    app = create_app(
-        GenerationService(model_of(llm), MODEL, max_queue=max_queue), Access(keys=keys), log=log.append
-    )
+    app = create_app(pool_of(llm, max_queue), Access(keys=keys), log=log.append)
     with serving_app(app, log, keys) as served:
         yield served
 

@@ -1,1 +1,1 @@
-"""The HTTP servers: OpenAI's API over a language model, a CNN's routes, and replicas behind one port."""
+"""The HTTP servers: several APIs over language models, a CNN's routes, and replicas behind one port."""

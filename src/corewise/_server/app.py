@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import resources
-from typing import Any
+from typing import Any, cast
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -15,19 +15,20 @@ from corewise import __version__
 from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
+from corewise._server.dialect import Dialect, as_api_error
 from corewise._server.http import Access, Guard
 from corewise._server.http.access_log import AccessLog, Log
-from corewise._server.http.asgi import App, Receive, Scope, Send, dumps_yielding
-from corewise._server.http.body import in_thread, loads_yielding, scan
+from corewise._server.http.asgi import App, Receive, Scope, Send
+from corewise._server.http.body import loads_yielding, scan
 from corewise._server.http.listening import HttpServer
-from corewise._server.http.routes import add_model_routes, add_polled_routes
+from corewise._server.http.routes import add_polled_routes
 from corewise._server.http.static import StaticSite
-from corewise._server.openai import completions
-from corewise._server.openai.chat import ChatCompletionFormatter, ChatRequest
-from corewise._server.openai.completions import CompletionFormatter, CompletionRequest
-from corewise._server.openai.protocol import RequestFields, as_api_error
-from corewise._server.openai.responses import ResponseRequest, ResponsesFormatter
-from corewise._server.openai.service import GenerationResponse, GenerationService
+from corewise._server.openai.routes import OPENAI
+from corewise._server.pool import ModelPool
+
+DIALECTS = [
+    OPENAI,
+]
 
 MAX_VALUES = 400_000
 """JSON values in a body, other than token ids. They are copied on their way to a template or a grammar."""
@@ -39,21 +40,48 @@ def single_server(
 ) -> Iterator[HttpServer]:
     """Loads the model in this process."""
     with LoadedModel(config) as model:
-        service = GenerationService(model, name, max_queue=max_queue)
-        yield HttpServer(create_app(service, access, log=log), service.check)
+        models = ModelPool.holding(model, name, max_queue=max_queue)
+        yield HttpServer(create_app(models, access, log=log), models.check)
 
 
-def create_app(service: GenerationService, access: Access, *, log: Log) -> App:
-    return AccessLog(guarded(create_api(service), access), service.metrics, log)
+def create_app(models: ModelPool, access: Access, *, log: Log) -> App:
+    return AccessLog(guarded(create_api(models), access), models.metrics, log)
 
 
 def guarded(api: App, access: Access) -> App:
     """Puts the chat page beside the routes, and the guards in front of both."""
     site = StaticSite(api, resources.files("corewise._server") / "static")
-    return Guard(site, access, open_paths={"/health", *site.paths})
+    return in_dialect(Guard(site, access, open_paths={"/health", *site.paths}))
 
 
-def create_api(service: GenerationService) -> FastAPI:
+def dialect_of(path: str) -> Dialect:
+    matches = (dialect for dialect in DIALECTS if path.startswith(dialect.prefix))
+    return max(matches, key=lambda dialect: len(dialect.prefix), default=OPENAI)
+
+
+def in_dialect(app: App) -> App:
+    """Whatever refuses a request within `app` does so in the shape that the path's clients expect."""
+
+    async def shaping(scope: Scope, receive: Receive, send: Send) -> None:
+        state = {**scope.get("state", {}), "error_body": dialect_of(scope.get("path", "")).error_body}
+        await app({**scope, "state": state}, receive, send)
+
+    return shaping
+
+
+def route_paths() -> list[str]:
+    """For a front, which counts requests to routes that only its instances have."""
+    api = FastAPI()
+    for dialect in DIALECTS:
+        dialect.add_routes(api, cast(ModelPool, None))  # only a route that is called uses it
+    return _paths(api)
+
+
+def _paths(api: FastAPI) -> list[str]:
+    return ["/", *(route.path for route in api.routes if isinstance(route, APIRoute))]
+
+
+def create_api(models: ModelPool) -> FastAPI:
     api = FastAPI(
         title="corewise",
         version=__version__,
@@ -64,34 +92,10 @@ def create_api(service: GenerationService) -> FastAPI:
         exception_handlers=dict.fromkeys((CorewiseError, RequestValidationError, HTTPException), _refuse),
     )
     api.router.route_class = JsonRoute
-
-    @api.post("/v1/chat/completions")
-    async def chat(request: ChatRequest) -> Response:
-        service.check_model(request.model)
-        return GenerationResponse(ChatCompletionFormatter(service, request))
-
-    @api.post("/v1/completions")
-    async def complete(request: CompletionRequest) -> Response:
-        service.check_model(request.model)
-        return GenerationResponse(CompletionFormatter(service, request))
-
-    @api.post("/v1/responses")
-    async def respond(request: ResponseRequest) -> Response:
-        service.check_model(request.model)
-        return GenerationResponse(ResponsesFormatter(service, request))
-
-    @api.post("/tokenize")
-    async def tokenize(request: completions.TokenizeRequest) -> Response:
-        service.check_model(request.model)
-        return _TokenizerResponse(service, completions.tokenize, request)
-
-    @api.post("/detokenize")
-    async def detokenize(request: completions.DetokenizeRequest) -> Response:
-        service.check_model(request.model)
-        return _TokenizerResponse(service, completions.detokenize, request)
-
-    add_model_routes(api, service.name, {"max_model_len": service.context})
-    add_polled_routes(api, service.metrics, service.engine.check)
+    for dialect in DIALECTS:
+        dialect.add_routes(api, models)
+    add_polled_routes(api, models.metrics, models.check)
+    models.metrics.name_routes(_paths(api))
     return api
 
 
@@ -128,28 +132,6 @@ def _count_token_ids(fields: object) -> int:
         case {"prompt": list(ids)} | {"tokens": list(ids)}:
             return sum(len(each) if isinstance(each, list) else 1 for each in ids)
     return 0
-
-
-class _TokenizerResponse(Response):
-    """An answer that takes the tokenizer and not the engine."""
-
-    def __init__(
-        self,
-        service: GenerationService,
-        answer: Callable[[GenerationService, Any], object],
-        request: RequestFields,
-    ) -> None:
-        super().__init__()
-        self._service, self._body = service, lambda: dumps_yielding(answer(service, request))
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            with self._service.admitting(1):
-                body = await in_thread(self._body, scope["state"]["body_bytes"])
-            response = Response(body, media_type="application/json")
-        except Exception as error:
-            response = as_api_error(error).response()
-        await response(scope, receive, send)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -14,16 +14,15 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from corewise._engine.api.llm import model_of
+from corewise._server.app import route_paths
 from corewise._server.http import Access
 from corewise._server.http.access_log import POLLED
 from corewise._server.http.asgi import ApiError
 from corewise._server.openai.protocol import error_events
-from corewise._server.openai.service import ROUTES, GenerationService
 from corewise._server.replicas import create_front, forwarding
 from corewise._server.replicas.link import InstanceHandle, instance_app, listen_privately
 from support.engine import engine_of, held, wait_until
-from support.server import MODEL, OLD_ROUTE, events, refusal, running, serving_app
+from support.server import MODEL, OLD_ROUTE, events, pool_of, refusal, running, serving_app
 
 pytestmark = OLD_ROUTE
 
@@ -102,9 +101,7 @@ def real(llm):
             listener, address = listen_privately(place)
             instance = InstanceHandle(0, address, f"token{len(instances)}")
             instance.log = []
-            app = instance_app(
-                GenerationService(model_of(llm), MODEL, max_queue=8), instance.token, instance.log.append
-            )
+            app = instance_app(pool_of(llm, 8), instance.token, instance.log.append)
             stack.enter_context(running(app, listener))
             instances.append(instance)
         yield instances
@@ -155,7 +152,9 @@ def test_head_of_the_metrics_is_the_fronts_to_answer(served):
 
 
 def test_every_route_is_counted_by_name(served):
-    assert set(served.http.get("/openapi.json").json()["paths"]) - {*ROUTES, *POLLED} == {"/v1/models/{name}"}
+    assert set(served.http.get("/openapi.json").json()["paths"]) - {*route_paths(), *POLLED} == {
+        "/v1/models/{name}"
+    }
 
 
 def test_keys_are_checked_at_the_front_and_keep_caches_apart(served):
@@ -200,7 +199,7 @@ def test_a_hang_up_reaches_the_engine(served, llm, stream):
 
 
 def test_a_stream_is_not_held_back(served, llm, monkeypatch):
-    monkeypatch.setattr("corewise._server.openai.service.KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr("corewise._server.generation.KEEP_ALIVE_S", 0.01)
     before = served.metric("requests_total", route=PATH)
     with held(llm), served.http.stream("POST", PATH, json={"prompt": "Hello", "stream": True}) as response:
         assert response.headers["x-accel-buffering"] == "no"

@@ -1,5 +1,7 @@
 """One log line and one count for each request. Neither holds text of a body, an answer or a key."""
 
+import json
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,20 +17,25 @@ POLLED = ("/health", "/metrics")
 class ProcessMetrics:
     """Only `routes` are counted by name. Any other path would let a client make up labels without end."""
 
-    def __init__(self, routes: Iterable[str]) -> None:
+    def __init__(self, routes: Iterable[str] = ()) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._routes = {*routes, *POLLED}
         meaning = "HTTP requests. 499 is a client that hung up."
         self._requests = self.counter("requests", meaning, "route", "status")
 
+    def name_routes(self, routes: Iterable[str]) -> None:
+        self._routes.update(routes)
+
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, "corewise", registry=self.registry)
 
     def histogram(
-        self, name: str, meaning: str, buckets: Sequence[float], unit: str = "seconds"
+        self, name: str, meaning: str, buckets: Sequence[float], *labels: str, unit: str = "seconds"
     ) -> Histogram:
-        return Histogram(name, meaning, (), "corewise", unit=unit, registry=self.registry, buckets=buckets)
+        return Histogram(
+            name, meaning, labels, "corewise", unit=unit, registry=self.registry, buckets=buckets
+        )
 
     def count_request(self, path: str, status: int) -> None:
         self._requests.labels(path if path in self._routes else "other", status).inc()
@@ -49,6 +56,9 @@ class AccessLogEntry:
     """How the request ended, which for a stream may not be what its header said."""
     details: dict[str, object] = field(default_factory=dict)
     """The rest of the line. They are written as they are, so none may be a client's text."""
+    model: str | None = None
+    error: str | None = None
+    """The message of a refusal."""
     is_passed_on: bool = False
     """Another process has the request, and accounts for it."""
 
@@ -85,11 +95,18 @@ def _line(scope: Scope, entry: AccessLogEntry) -> str:
         "client": _printable((scope.get("client") or "-")[0]),
         "status": entry.status,
         "seconds": f"{time.perf_counter() - entry.started:.3f}",
+        "model": entry.model and _printable(entry.model),
         **entry.details,
+        "error": entry.error and _cause(entry.error),
     }
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     known = (f"{name}={value}" for name, value in fields.items() if value is not None)
     return " ".join([when, _printable(scope["method"]), _printable(scope["path"]), *known])
+
+
+def _cause(message: str) -> str:
+    """A message up to where it may begin to quote the request."""
+    return json.dumps(re.split(r"""(?<!\w)['"`]|[:\n]|, not """, message[:200], maxsplit=1)[0].strip())
 
 
 def _printable(text: str) -> str:

@@ -21,6 +21,9 @@ _encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 """All in ASCII, since some clients would end a line at U+2028."""
 dumps = _encoder.encode
 
+ErrorBody = Callable[["ApiError"], object]
+"""A dialect's shape of errors. A scope's state may have one as `error_body`. The default is OpenAI's."""
+
 ENGINE_STOPPED = "engine_stopped"
 
 _log = logging.getLogger("corewise")
@@ -65,6 +68,15 @@ def encode_headers(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
 
 
+def adding_headers(send: Send, headers: Mapping[str, str]) -> Send:
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), *encode_headers(headers)]}
+        await send(message)
+
+    return sending
+
+
 async def respond(send: Send, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:
     fields = encode_headers({"content-length": str(len(body)), **headers})
     await send({"type": "http.response.start", "status": status, "headers": fields})
@@ -72,7 +84,7 @@ async def respond(send: Send, status: int, headers: Mapping[str, str], body: byt
 
 
 class ApiError(CorewiseError):
-    """What a client is told instead of an answer, in the shape of OpenAI's errors."""
+    """What a client is told instead of an answer. `body` has it in the shape of OpenAI's errors."""
 
     def __init__(
         self,
@@ -84,15 +96,28 @@ class ApiError(CorewiseError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, headers
+        self.status, self.code, self.param, self.headers = status, code, param, headers
         self.body = error_body(status, message, code=code, param=param)
 
     def response(self) -> Response:
-        return Response(dumps(self.body), self.status, self.headers, "application/json")
+        return _ErrorResponse(self)
 
-    async def send(self, send: Send) -> None:
+    async def send(self, scope: Scope, send: Send) -> None:
+        state = scope.get("state", {})
+        if entry := state.get("entry"):
+            entry.error = str(self)
+        body = state["error_body"](self) if "error_body" in state else self.body
         headers = {"content-type": "application/json", **(self.headers or {})}
-        await respond(send, self.status, headers, dumps(self.body).encode())
+        await respond(send, self.status, headers, dumps(body).encode())
+
+
+class _ErrorResponse(Response):
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(status_code=error.status)
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._error.send(scope, send)
 
 
 def as_api_error(error: Exception) -> ApiError:

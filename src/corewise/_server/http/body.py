@@ -195,7 +195,7 @@ class BodyReader:
                     return
                 shape = await self._measure(body, reservation)
             except ApiError as refusal:
-                await refusal.send(send)
+                await refusal.send(scope, send)
                 return
             state = {**scope["state"], "body_bytes": len(body), "json_values": shape.values}
             await self._app({**scope, "state": state}, replaying(body, receive), send)

@@ -14,11 +14,10 @@ from corewise._runtime.processes import KEYS_VARIABLE
 from corewise._server.http.asgi import (
     ApiError,
     App,
-    Message,
     Receive,
     Scope,
     Send,
-    encode_headers,
+    adding_headers,
     header,
     respond,
 )
@@ -84,16 +83,19 @@ class Access:
     def shares_with(self, origin: str) -> bool:
         return bool(origin) and not self._origins.isdisjoint({"*", _canonical_origin(origin)})
 
-    def key_id(self, authorization: str) -> str | None:
-        """Every key is compared, and as a digest, so the time taken shows neither content nor length."""
+    def key_id(self, authorization: str, x_api_key: str = "") -> str | None:
+        """Every key is compared, and as a digest, so the time taken shows neither content nor length.
+
+        Anthropic's clients may send both headers, one of them with a placeholder.
+        """
         if not self._digests:
             return None
-        scheme, _, key = authorization.partition(" ")
-        offered = _digest(key.strip())
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        if scheme.lower() == "bearer" and any(matches):
-            return offered.hex()
-        cause = "The API key is not valid" if authorization else "This server needs an API key"
+        scheme, _, bearer = authorization.partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", x_api_key):
+            offered = _digest(key.strip())
+            if sum(hmac.compare_digest(offered, digest) for digest in self._digests):
+                return offered.hex()
+        cause = "The API key is not valid" if authorization or x_api_key else "This server needs an API key"
         message = f"{cause}. Send one of its keys in the header 'Authorization: Bearer KEY'."
         raise ApiError(message, status=401, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
@@ -204,9 +206,13 @@ class Guard:
             if origin and scope["method"] == "OPTIONS":  # browsers send no key with a preflight
                 await respond(send, 200, _preflight_headers(scope))
                 return
-            key_id = None if is_open else self._access.key_id(header(scope, "authorization"))
+            key_id = (
+                None
+                if is_open
+                else self._access.key_id(header(scope, "authorization"), header(scope, "x-api-key"))
+            )
         except ApiError as refusal:
-            await refusal.send(send)
+            await refusal.send(scope, send)
             return
         scope = {**scope, "state": {**scope.get("state", {}), "key_id": key_id}}
         if is_open:
@@ -219,7 +225,7 @@ class Guard:
         if (is_crowded := scope["state"].get("is_crowded")) and is_crowded():
             message = "The server is full: nearly all its connections are in use. Try again shortly."
             headers = {"retry-after": "1", "connection": "close"}
-            await ApiError(message, status=429, code="rate_limit_exceeded", headers=headers).send(send)
+            await ApiError(message, status=429, code="rate_limit_exceeded", headers=headers).send(scope, send)
         else:
             await self._app(scope, receive, send)
 
@@ -228,13 +234,7 @@ class Guard:
         headers = {"x-content-type-options": "nosniff", "vary": "Origin"}
         if self._access.shares_with(origin):
             headers |= {"access-control-allow-origin": origin, "access-control-expose-headers": "*"}
-
-        async def sending(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message.get("headers", ()), *encode_headers(headers)]}
-            await send(message)
-
-        return sending
+        return adding_headers(send, headers)
 
 
 def _preflight_headers(scope: Scope) -> dict[str, str]:

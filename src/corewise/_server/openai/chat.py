@@ -7,18 +7,17 @@ from pydantic import Field, SkipValidation
 
 from corewise._engine.api import Piece, ToolCall
 from corewise._engine.outputs import Logprob
+from corewise._server.fields import Integer, Object, RequestFields
 from corewise._server.http.asgi import ApiError, dumps
+from corewise._server.openai.choices import ChoicesFormatter
 from corewise._server.openai.protocol import (
     ChoicesRequest,
-    Integer,
     Message,
-    Object,
-    RequestFields,
     TopLogprobs,
     TurnFields,
     token_name,
 )
-from corewise._server.openai.service import ChoicesFormatter, GenerationRequest, GenerationService
+from corewise._server.service import GenerationRequest, GenerationService
 from corewise._text import Tokenizer
 
 

@@ -10,18 +10,18 @@ from corewise import _checks as check
 from corewise._engine.api import Piece
 from corewise._engine.api.prompts import is_batch
 from corewise._engine.outputs import Logprob
+from corewise._server.fields import Integer, RequestFields
 from corewise._server.http.asgi import ApiError, dumps
+from corewise._server.openai.choices import ChoicesFormatter
 from corewise._server.openai.protocol import (
     MAX_SAMPLES,
     ChoicesRequest,
-    Integer,
     Message,
-    RequestFields,
     TopLogprobs,
     TurnFields,
     token_name,
 )
-from corewise._server.openai.service import ChoicesFormatter, GenerationRequest, GenerationService
+from corewise._server.service import GenerationRequest, GenerationService
 from corewise._text import Tokenizer
 
 

@@ -9,20 +9,18 @@ from pydantic import Field, SkipValidation
 
 from corewise import _checks as check
 from corewise._engine.api import Piece
+from corewise._server.fields import Integer, Object, RequestFields
+from corewise._server.generation import ResponseFormatter, TokenUsage
 from corewise._server.http.asgi import ApiError, dumps
 from corewise._server.openai.protocol import (
     FormatType,
     GenerationFields,
-    Integer,
     JsonSchema,
-    Object,
-    RequestFields,
-    TokenUsage,
     TurnFields,
     event,
     output_schema,
 )
-from corewise._server.openai.service import GenerationRequest, GenerationService, ResponseFormatter
+from corewise._server.service import GenerationRequest, GenerationService
 from corewise._text import join_parts
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text")

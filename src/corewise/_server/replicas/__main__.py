@@ -19,9 +19,10 @@ from corewise._errors import CorewiseError
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 from corewise._server.http.listening import HttpServer, run
-from corewise._server.openai.service import EngineLiveness, GenerationService
+from corewise._server.pool import ModelPool
 from corewise._server.replicas.link import instance_app, listen_privately
 from corewise._server.replicas.supervisor import HEARTBEAT_S, ReplicaConfig
+from corewise._server.service import EngineLiveness
 
 
 class StatusPipe(logging.Handler):
@@ -47,11 +48,11 @@ class InstanceServer(HttpServer):
     def __init__(self, config: ReplicaConfig, token: str, pipe: StatusPipe) -> None:
         model = LoadedModel(EngineConfig(**config.arguments))
         pipe.report("loaded", model.digest)
-        service = GenerationService(model, config.name, max_queue=config.max_queue)
-        app = instance_app(service, token, partial(pipe.report, "request"))
-        super().__init__(app, service.check, on_stop=partial(pipe.report, "stopping"))
+        models = ModelPool.holding(model, config.name, max_queue=config.max_queue)
+        app = instance_app(models, token, partial(pipe.report, "request"))
+        super().__init__(app, models.check, on_stop=partial(pipe.report, "stopping"))
         self._pipe = pipe
-        self._liveness = EngineLiveness(service.engine, model.config.batch_window_ms / 1000)
+        self._liveness = EngineLiveness(model.engine, model.config.batch_window_ms / 1000)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

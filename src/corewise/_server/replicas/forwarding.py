@@ -217,7 +217,7 @@ class ForwardedRequest:
             self._entry.status = failure.status
             await self._write(self._relay.failing(failure), is_last=True)
         else:
-            await failure.send(self._send)
+            await failure.send(self._scope, self._send)
 
     async def _write_head(self, response: httpx2.Response) -> None:
         if not self._has_sent_head:

@@ -12,13 +12,12 @@ from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 
 from corewise._engine.config import EngineConfig
-from corewise._server.app import guarded
+from corewise._server.app import guarded, route_paths
 from corewise._server.http import Access, App
 from corewise._server.http.access_log import HUNG_UP, AccessLog, Log, ProcessMetrics
 from corewise._server.http.asgi import Receive, Scope, Send, while_connected
 from corewise._server.http.body import scan
 from corewise._server.http.listening import HttpServer, connection_limit
-from corewise._server.openai.service import ROUTES
 from corewise._server.replicas.forwarding import ForwardedRequest, InstancePool, no_instance
 from corewise._server.replicas.link import InstanceHandle
 from corewise._server.replicas.routing import Router, prefix_of
@@ -48,7 +47,7 @@ def create_front(pool: InstancePool, access: Access, *, log: Log, by_prefix: boo
 
 class _Front:
     def __init__(self, pool: InstancePool, by_prefix: bool) -> None:
-        self.metrics = ProcessMetrics(ROUTES)
+        self.metrics = ProcessMetrics(route_paths())
         meaning = "Requests that an instance lost before it had begun to answer."
         self._retries = self.metrics.counter("retries", meaning)
         self._pool, self._by_prefix = pool, by_prefix

@@ -14,13 +14,13 @@ from urllib.parse import quote, unquote
 import httpx2
 
 from corewise._runtime import system
-from corewise._server.app import create_api
+from corewise._server.app import create_api, in_dialect
 from corewise._server.http import Access, App
 from corewise._server.http.access_log import POLLED, AccessLog, Log
 from corewise._server.http.asgi import ApiError, Receive, Scope, Send, header
 from corewise._server.http.body import BodyLimits, BodyReader
 from corewise._server.http.listening import BACKLOG, bind
-from corewise._server.openai.service import GenerationService
+from corewise._server.pool import ModelPool
 
 _LOOPBACK = "127.0.0.1"
 _TENANT, _CLIENT = "corewise-tenant", "corewise-client"
@@ -95,27 +95,27 @@ def listen_privately(folder: Path) -> tuple[socket.socket, str | int]:
     return listener, listener.getsockname()[1]
 
 
-def instance_app(service: GenerationService, token: str, log: Log) -> App:
+def instance_app(models: ModelPool, token: str, log: Log) -> App:
     """The routes without the guards, for callers whom the front vouches for.
 
     Bodies have a budget here too: after a hang-up the front forgets one that is still being tokenized.
     """
-    api, access = create_api(service), Access(keys=[token])
+    api, access = create_api(models), Access(keys=[token])
 
     async def as_tenant(scope: Scope, receive: Receive, send: Send) -> None:
         scope["state"]["key_id"] = header(scope, _TENANT) or None
         await api(scope, receive, send)
 
-    logged = AccessLog(BodyReader(as_tenant, BodyLimits()), service.metrics, log)
+    logged = AccessLog(BodyReader(as_tenant, BodyLimits()), models.metrics, log)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             access.key_id(header(scope, "authorization"))
         except ApiError as refusal:
-            await refusal.send(send)
+            await refusal.send(scope, send)
             return
         client = unquote(header(scope, _CLIENT))
         is_probe = not client and scope["path"] in POLLED  # the front accounts for what caused it
         await (api if is_probe else logged)({**scope, "client": (client, 0)}, receive, send)
 
-    return app
+    return in_dialect(app)

@@ -1,0 +1,79 @@
+"""OpenAI's routes, and the tokenizer's as vLLM has them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Response
+
+from corewise._server.catalog import ServedModel
+from corewise._server.dialect import Dialect
+from corewise._server.generation import GenerationResponse, ResponseFormatter
+from corewise._server.openai import completions
+from corewise._server.openai.chat import ChatCompletionFormatter, ChatRequest
+from corewise._server.openai.completions import CompletionFormatter, CompletionRequest
+from corewise._server.openai.protocol import GenerationFields, error_events
+from corewise._server.openai.responses import ResponseRequest, ResponsesFormatter
+from corewise._server.pool import ModelPool
+from corewise._server.responses import ModelResponse, ThreadedResponse
+from corewise._server.service import GenerationService
+
+R = TypeVar("R", bound=GenerationFields)
+
+
+def add_routes(api: FastAPI, models: ModelPool) -> None:
+    def generating(request: R, formatter: Callable[[GenerationService, R], ResponseFormatter]) -> Response:
+        lease = models.lease(request.model, GenerationService)
+        return ModelResponse(lease, lambda service: GenerationResponse(formatter(service, request)))
+
+    @api.post("/v1/chat/completions")
+    async def chat(request: ChatRequest) -> Response:
+        return generating(request, ChatCompletionFormatter)
+
+    @api.post("/v1/completions")
+    async def complete(request: CompletionRequest) -> Response:
+        return generating(request, CompletionFormatter)
+
+    @api.post("/v1/responses")
+    async def respond(request: ResponseRequest) -> Response:
+        return generating(request, ResponsesFormatter)
+
+    @api.post("/tokenize")
+    async def tokenize(request: completions.TokenizeRequest) -> Response:
+        return ModelResponse(
+            models.lease(request.model, GenerationService),
+            lambda service: ThreadedResponse(service, partial(completions.tokenize, service, request)),
+        )
+
+    @api.post("/detokenize")
+    async def detokenize(request: completions.DetokenizeRequest) -> Response:
+        return ModelResponse(
+            models.lease(request.model, GenerationService),
+            lambda service: ThreadedResponse(service, partial(completions.detokenize, service, request)),
+        )
+
+    @api.head("/v1/models", include_in_schema=False)
+    @api.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [_entry(model, models) for model in await models.served()]}
+
+    @api.head("/v1/models/{name:path}", include_in_schema=False)
+    @api.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        return _entry(await models.find(name), models)
+
+
+def _entry(model: ServedModel, models: ModelPool) -> dict[str, Any]:
+    loaded = next((each for each in models.loaded() if each.model.name == model.name), None)
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": int(model.modified_at),
+        "owned_by": "corewise",
+        "max_model_len": (loaded or model).context,
+        "kind": model.kind,
+        "loaded": loaded is not None,
+    }
+
+
+OPENAI = Dialect(add_routes, "/", lambda error: error.body, error_events)
