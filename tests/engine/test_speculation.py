@@ -39,6 +39,27 @@ def test_nothing_after_a_stop_inside_an_accepted_run_counts(twin, llm):
         assert speculated.token_ids.index(2) == speculated.stats.generated_tokens - 1
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"logit_bias": {2: 100}, "min_tokens": 10},
+        {"logit_bias": {70: 100}, "min_tokens": 10, "stop_token_ids": [70], "ignore_eos": True},
+        {"logit_bias": {2: 100}, "min_tokens": 10, "regex": "[a-z]+"},
+    ],
+)
+def test_min_tokens_ends_inside_an_accepted_run(twin, llm, keywords):
+    sampling = {
+        "seed": 3,
+        "temperature": 2,
+        "temperature_last": True,
+        "presence_penalty": 2,
+        "penalty_window": 3,
+    }
+    plain, speculated = (model.generate([5, 6], **sampling, **keywords) for model in (llm, twin))
+    assert (speculated.token_ids, speculated.finish_reason) == (plain.token_ids, "stop")
+    assert (plain.token_ids[10:], speculated.stats.acceptance_rate > 0) == ([*keywords["logit_bias"]], True)
+
+
 def test_a_draft_model_catches_up_one_chunk_per_step(tiny_model, monkeypatch):
     with LLM(tiny_model, draft=tiny_model, speculate=1, max_batch_tokens=100) as llm:
         draft, chunks = engine_of(llm).core._draft.runner, []

@@ -30,8 +30,10 @@ def draw(team, logits, draws):
 
 def distribution(logits, sampling):
     order = np.argsort(-logits)[: sampling.top_k or None]
-    odds = np.exp((logits[order].astype(np.float64) - logits.max()) / sampling.temperature)
-    kept = (np.cumsum(odds) - odds < sampling.top_p * odds.sum()) & (odds >= sampling.min_p)
+    gaps = logits[order].astype(np.float64) - logits.max()
+    odds = np.exp(gaps / sampling.temperature)
+    cut = np.exp(gaps) if sampling.temperature_last else odds
+    kept = (np.cumsum(cut) - cut < sampling.top_p * cut.sum()) & (cut >= sampling.min_p)
     result = np.zeros(len(logits))
     result[order[kept]] = odds[kept] / odds[kept].sum()
     return result
@@ -53,8 +55,10 @@ def logits():
         SamplingParams(temperature=3.0, top_p=0.3, top_k=300),
         SamplingParams(temperature=1.0, top_p=0.5, top_k=0),
         SamplingParams(temperature=1.5, top_p=1.0, top_k=0, min_p=0.2),
+        SamplingParams(temperature=3.0, top_p=1.0, top_k=0, min_p=0.05, temperature_last=True),
+        SamplingParams(temperature=0.5, top_p=0.5, top_k=40, temperature_last=True),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_draws_follow_the_exact_distribution(team, logits, sampling):
     sampler_state, count = SamplerState(sampling, 0, 0, []), 10_000
@@ -86,6 +90,7 @@ def test_draws_follow_the_exact_distribution(team, logits, sampling):
         SamplingParams(top_p=1e-9),
         SamplingParams(min_p=1),
         SamplingParams(1e-30),
+        SamplingParams(1e-30, temperature_last=True),
     ],
 )
 def test_each_way_of_asking_for_the_best_token_gets_it(team, logits, sampling):
@@ -140,6 +145,26 @@ def test_penalties_and_bias(team, logits, settings, best, shift):
         )
         == [best] * 2
     )
+
+
+@pytest.mark.parametrize("window", [0, 1, 3, 9, None])
+@pytest.mark.parametrize("repetition", [1.0, 1.5])
+def test_penalties_count_the_window_whether_tokens_are_recorded_or_drafted(window, repetition):
+    prompt, output = np.random.default_rng(0).integers(0, 6, (2, 7)).tolist()
+    penalties = {"repetition_penalty": repetition, "presence_penalty": 1.0, "frequency_penalty": 0.25}
+    state = SamplerState(SamplingParams(penalty_window=window, **penalties), 0, 0, prompt)
+    for recorded in range(len(output)):
+        for end in range(recorded, len(output) + 1):
+            start = 0 if window is None else max(0, len(prompt) + end - window)
+            seen, drawn = (prompt + output[:end])[start:], output[max(0, start - len(prompt)) : end]
+            edits = {
+                id: tuple(edit) for id, *edit in zip(*state.edits(output[recorded:end]) or (), strict=True)
+            }
+            assert [edits.get(token, (1, 0)) for token in range(6)] == [
+                (repetition if token in seen else 1, -(token in drawn) - 0.25 * drawn.count(token))
+                for token in range(6)
+            ]
+        state.record(output[recorded])
 
 
 def test_a_mask_rules_tokens_out(team, logits):

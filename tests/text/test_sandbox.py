@@ -59,7 +59,7 @@ def test_the_date():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("{{ raise_exception('roles must alternate') }}", "refused these messages: roles must alternate"),
+        ("{{ raise_exception('roles must alternate') }}", "refused these messages: 'roles must alternate'"),
         ("{{ items.append(1) }}", "unsafe"),
         ("{{ items.__class__.__name__ }}", "unsafe"),
         ("{{ 'a'.expandtabs(9) }}", "unsafe"),

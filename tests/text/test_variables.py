@@ -106,3 +106,26 @@ def test_asking_for_what_the_model_does_anyway(formatters, model, keywords):
 def test_what_cannot_be_honoured(formatters, model, keywords, message):
     with pytest.raises(CorewiseError, match=message):
         formatters[model].prepare(HELLO, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "kept", "dropped"),
+    [
+        ("plain", effort("high"), {}, ["reasoning_effort"]),
+        ("plain", effort("none"), effort("none"), []),
+        ("switched", effort("minimal"), effort("minimal"), []),
+        ("switched", effort("default"), {}, ["reasoning_effort"]),
+        ("harmony", effort("minimal"), effort("low"), []),
+        ("harmony", effort("max"), effort("high"), []),
+        ("plain", variables(enable_thinking=True), variables(), ["chat_template_kwargs.enable_thinking"]),
+        (
+            "switched",
+            variables(enable_thinking=False, tone="dry"),
+            variables(enable_thinking=False),
+            ["chat_template_kwargs.tone"],
+        ),
+    ],
+)
+def test_hints_are_fitted_to_the_model(formatters, model, given, kept, dropped):
+    assert formatters[model].followable(given) == (dict.fromkeys(effort(0) | variables()) | kept, dropped)
+    assert formatters[model].prepare(HELLO, **kept).prompt

@@ -68,7 +68,7 @@ def flags_of(options: Mapping[str, Option]) -> Any:
 def _annotation(name: str, declared: Option) -> Any:
     flag, help = f"--{name.replace('_', '-')}", declared.help
     names = [f"{flag}/--no-{flag[2:]}" if declared.default else flag] if declared.flag_type is bool else []
-    if declared.flag_type == list[str]:
+    if declared.flag_type in (list[str], list[int]):
         help += " Repeatable."
     elif declared.flag_type is str and declared.range:
         help += f" One of {declared.range}."

@@ -55,7 +55,7 @@ class Request(ScheduledSequence):
     ) -> None:
         super().__init__(list(spec.prompt), spec.namespace, spec.boundaries, first_logit=spec.first_logit)
         self.spec, self.index = spec, index
-        self.sampler_state = SamplerState(spec.sampling, spec.seed, index, spec.prompt)
+        self.sampler_state = SamplerState(spec.sampling, spec.seed, index, spec.prompt, spec.end_tokens)
         self.finish_reason: FinishReason | None = None
         self.closed = False
         """Whether the caller has had its last piece, or an error."""

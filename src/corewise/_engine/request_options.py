@@ -14,6 +14,7 @@ from corewise._errors import CorewiseError
 MAX_SAMPLES = 1024
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
+MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 100
 
 SAMPLING, LENGTH, SCORES = "Sampling", "Length", "Log-probabilities"
@@ -32,6 +33,9 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    penalty_window: int | None = None
+    temperature_last: bool = False
+    min_tokens: int = 0
 
 
 def _logit_bias(name: str, value: object) -> dict[int, float]:
@@ -61,6 +65,12 @@ def _stop(name: str, value: object) -> tuple[str, ...]:
     return tuple(strings)
 
 
+def _stop_token_ids(name: str, value: object) -> frozenset[int]:
+    if not isinstance(value, list | tuple | set | frozenset) or len(value) > MAX_STOP_TOKENS:
+        raise check.invalid(name, value, f"a list of up to {MAX_STOP_TOKENS:,} token ids")
+    return frozenset(check.integer(f"A token id in {name}", token, 0) for token in value)
+
+
 def _top_logprobs(help: str) -> Option:
     """True asks for no alternatives, and False for nothing."""
     option = integer(SCORES, help, 0, MAX_TOP_LOGPROBS)
@@ -84,6 +94,10 @@ class Keywords(TypedDict, total=False):
     frequency_penalty: Annotated[
         float | None, number(SAMPLING, "Subtracted for each time that a token is in the output.", -2, 2)
     ]
+    penalty_window: Annotated[
+        int | None,
+        integer(SAMPLING, "The penalties count only so many of the latest tokens.", 0, unset="all"),
+    ]
     logit_bias: Annotated[
         Mapping[int, float] | None,
         Option(
@@ -99,6 +113,9 @@ class Keywords(TypedDict, total=False):
         float | None,
         number(SAMPLING, "Drops tokens under this share of the likeliest one's probability.", 0, 1),
     ]
+    temperature_last: Annotated[
+        bool | None, switch(SAMPLING, "Applies the temperature after `top_p` and `min_p`, as llama.cpp does.")
+    ]
     seed: Annotated[
         int | None,
         integer(
@@ -112,6 +129,9 @@ class Keywords(TypedDict, total=False):
             LENGTH, "The most tokens to generate. 0 only scores the prompt.", 0, unset="the context's room"
         ),
     ]
+    min_tokens: Annotated[
+        int | None, integer(LENGTH, "Holds back end tokens and `stop_token_ids` for so many tokens.", 0)
+    ]
     stop: Annotated[
         str | Sequence[str] | None,
         Option(
@@ -123,7 +143,21 @@ class Keywords(TypedDict, total=False):
             f"{MAX_STOPS} strings of {MAX_STOP_CHARACTERS:,} characters",
         ),
     ]
+    stop_token_ids: Annotated[
+        Collection[int] | None,
+        Option(
+            LENGTH,
+            "Ends the output at this token, whose text is left out.",
+            "ID",
+            list[int],
+            _stop_token_ids,
+            f"{MAX_STOP_TOKENS:,} ids",
+        ),
+    ]
     ignore_eos: Annotated[bool | None, switch(LENGTH, "Goes on past every end token.", default=False)]
+    skip_special_tokens: Annotated[
+        bool | None, switch(LENGTH, "Leaves the names of special tokens out of the text.", default=False)
+    ]
 
     logprobs: Annotated[int | None, _top_logprobs("Scores each generated token, and so many alternatives.")]
     prompt_logprobs: Annotated[int | None, _top_logprobs("The same for the prompt's tokens.")]
@@ -171,7 +205,9 @@ class RequestOptions:
     max_tokens: int | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    skip_special_tokens: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -189,7 +225,8 @@ def check_options(
         raise CorewiseError(f"There is no keyword {name!r}. {advice}")
     given = {**defaults, **picked(keywords, REQUEST_OPTIONS.keys() - {*CONSTRAINTS, *CHAT_OPTIONS})}
     values = {name: REQUEST_OPTIONS[name].check(name, value) for name, value in given.items()}
-    check.integer("A token id in logit_bias", max(values.get("logit_bias", ()), default=0), 0, vocab_size - 1)
+    for name in ("logit_bias", "stop_token_ids"):
+        check.integer(f"A token id in {name}", max(values.get(name, ()), default=0), 0, vocab_size - 1)
     for name in ("logprobs", "prompt_logprobs"):
         check.integer(name, values.get(name) or 0, 0, vocab_size)
     sampling = {each.name: values.pop(each.name) for each in fields(SamplingParams) if each.name in values}

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,6 +25,8 @@ Distribution: TypeAlias = dict[int, float]
 """The probabilities of a few tokens."""
 
 _MASK_64 = (1 << 64) - 1
+_HELD_BACK = -1e5
+"""End tokens' bias before `min_tokens`. It is finite, for when a constraint allows nothing else."""
 
 
 class LogitPenalties(NamedTuple):
@@ -37,18 +40,32 @@ class LogitPenalties(NamedTuple):
 class SamplerState:
     """All that one sample's draws depend on besides the logits."""
 
-    def __init__(self, sampling: SamplingParams, seed: int, sample: int, prompt: Sequence[int]) -> None:
-        self.sampling = sampling
+    def __init__(
+        self,
+        sampling: SamplingParams,
+        seed: int,
+        sample: int,
+        prompt: Sequence[int],
+        end_tokens: Collection[int] = (),
+    ) -> None:
+        self.sampling, self._end_tokens = sampling, end_tokens
         self._key = int.from_bytes(hashlib.blake2b(f"{seed:x}/{sample}".encode(), digest_size=8).digest())
-        self._penalises = (
+        self._penalises = sampling.penalty_window != 0 and (
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         )
+        self._window = sys.maxsize if sampling.penalty_window is None else sampling.penalty_window
+        counts_prompt = self._penalises and sampling.repetition_penalty != 1
+        self._tokens = list(prompt[max(0, len(prompt) - self._window) :]) if counts_prompt else []
+        self._first_output = len(self._tokens)
         self._slots: dict[int, int] = {}
-        self._table = np.zeros((16, 4))  # a row per token with an edit: id, whether seen, times drawn, bias
+        # A row per token with an edit: its id, its counts in the window and in the window's output, its bias.
+        self._table = np.zeros((16, 4))
         for token, bias in sampling.logit_bias.items():
             self._row(token)[3] = bias
-        for token in set(prompt) if sampling.repetition_penalty != 1 else ():
-            self._row(token)[1] = 1
+        for token, count in Counter(self._tokens).items():
+            self._row(token)[1] = count
+        for token in end_tokens if sampling.min_tokens else ():
+            self._row(token)
 
     def key(self, position: int) -> int:
         """A position's random key: a hash of the seed, the sample and that position, and nothing else."""
@@ -58,24 +75,37 @@ class SamplerState:
         return mixed ^ mixed >> 32
 
     def record(self, token: int) -> None:
-        if self._penalises:
-            self._row(token)[1:3] += 1
+        for each, change in self._count_changes([token]):
+            self._row(each)[1:3] += change
+        self._tokens.append(token)
 
     def edits(self, drafts: Sequence[int]) -> LogitPenalties | None:
         """For the draw that would follow if `drafts` were recorded."""
-        extra = Counter(drafts) if self._penalises else {}
-        for token in extra:
+        changes = list(self._count_changes(drafts))
+        for token, _ in changes:
             self._row(token)  # a row of zeros changes nothing
         if not self._slots:
             return None
-        ids, seen, drawn, bias = self._table[: len(self._slots)].T.copy()
-        for token, count in extra.items():
-            seen[self._slots[token]] = 1
-            drawn[self._slots[token]] += count
+        table = self._table[: len(self._slots)].copy()
+        for token, change in changes:
+            table[self._slots[token], 1:3] += change
+        ids, seen, drawn, bias = table.T
         shifts = bias - self.sampling.presence_penalty * (drawn > 0) - self.sampling.frequency_penalty * drawn
+        if len(self._tokens) - self._first_output + len(drafts) < self.sampling.min_tokens:
+            ends = [self._slots[token] for token in self._end_tokens]
+            shifts[ends] = np.minimum(shifts[ends], _HELD_BACK)
         return LogitPenalties(
             ids.astype(np.int64), np.where(seen, self.sampling.repetition_penalty, 1.0), shifts
         )
+
+    def _count_changes(self, new: Sequence[int]) -> Iterator[tuple[int, tuple[int, int]]]:
+        """What the two counts of a token gain, for each that `new` brings into the window or pushes out."""
+        length = len(self._tokens)
+        for position, token in enumerate(new if self._penalises else (), length):
+            yield token, (1, 1)
+            if (old := position - self._window) >= 0:
+                leaving = self._tokens[old] if old < length else new[old - length]
+                yield leaving, (-1, -(old >= self._first_output))
 
     def _row(self, token: int) -> NDArray[Any]:
         slot = self._slots.setdefault(token, len(self._slots))
@@ -104,6 +134,14 @@ def max_sample_requests(capacity: BatchCapacity) -> int:
     return min(capacity.tokens, capacity.sequences * (1 + MAX_DEPTH))
 
 
+def _kernel_params(sampling: SamplingParams) -> tuple[float, float, float, float]:
+    """As `SamplingMetadata.params`. The order of temperature and cuts matters only if there is a cut."""
+    temperature, top_p, min_p = sampling.temperature, sampling.top_p, sampling.min_p
+    if sampling.temperature_last and temperature > 0 and (top_p < 1 or min_p > 0):
+        return 1.0, top_p, min_p, temperature
+    return temperature, top_p, min_p, 1.0
+
+
 class SamplingArrays:
     """A step's draws, as kernels read them."""
 
@@ -115,7 +153,7 @@ class SamplingArrays:
         self._is_editable[[*banned, vocab_size]] = False
         specs = {
             "rows": ArraySpec(i64, (rows,)),
-            "params": ArraySpec(f32, (rows, 3)),
+            "params": ArraySpec(f32, (rows, 4)),
             "top_k": ArraySpec(i64, (rows,)),
             "keys": ArraySpec(u64, (rows,)),
             "edit_spans": ArraySpec(i64, (rows, 2)),
@@ -137,7 +175,7 @@ class SamplingArrays:
             if not 0 <= row < self._logit_rows:
                 raise AssertionError(f"there is no row {row} of logits")
             arrays.rows[index] = row
-            arrays.params[index] = sampling.temperature, sampling.top_p, sampling.min_p
+            arrays.params[index] = _kernel_params(sampling)
             arrays.top_k[index] = min(sampling.top_k or self._vocab_size, self._vocab_size)
             arrays.keys[index] = sampler_state.key(position)
             first_edit = edit_count

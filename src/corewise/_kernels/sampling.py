@@ -78,7 +78,7 @@ class SamplingMetadata(NamedTuple, Generic[A]):
     rows: A
     """`i64`: the row of logits."""
     params: A
-    """`f32[3]`: temperature (0 for greedy), top_p, min_p."""
+    """`f32[4]`: temperature (0 for greedy), top_p, min_p, and a second temperature for after those cuts."""
     top_k: A
     """`i64`, at least 1."""
     keys: A
@@ -124,13 +124,15 @@ def sample(
     for index in team.parallel_for(count[0]):
         is_finite = _process_logits(row, logits.at(metadata.rows[index]), metadata, index, range(vocab_size))
         stripes = _stripe_maxima(row)
-        temperature, top_p, min_p = (metadata.params[index, i] for i in range(3))
+        temperature, top_p, min_p, last_temperature = (metadata.params[index, i] for i in range(4))
         out[index] = NO_TOKEN
         with when(is_finite & (reduce_max(stripes) > _NEG_INF)):
             candidates.select_top_k(row, stripes, temperature, metadata.top_k[index])
             with when(top_p < 1.0):
                 candidates.raise_cutoff(top_p * candidates.mass(lambda probs: probs), lambda probs: probs)
             candidates.min_prob.set(maximum(min_p, candidates.min_prob))
+            with when(~last_temperature.equals(1.0)):
+                candidates.temper(last_temperature)
             out[index] = select(
                 temperature > 0.0, candidates.draw(metadata.keys[index]), candidates.ids[0].to(i64)
             )
@@ -236,6 +238,14 @@ class _Candidates:
             low.set(select(enough, middle, low))
             high.set(select(enough, high, middle - 1))
         self.min_prob.set(low.view(f32))
+
+    def temper(self, temperature: Value) -> None:
+        """Applies a temperature to the tokens that the cuts have left."""
+        for start in loop(self.size, step=LANES):
+            probs = self.probs[lanes(start)]
+            tempered = exp(log(maximum(probs, 1e-30)) / maximum(temperature, 1e-30))
+            self.probs[lanes(start)] = select(probs >= self.min_prob, tempered, 0.0)
+        self.min_prob.set(1e-30)
 
     def draw(self, key: Value) -> Value:
         best_ratios, winners = var(zeros(f32)), var(zeros(i32))

@@ -44,8 +44,11 @@ class PreparedChat:
     stop: tuple[str, ...]
     """Stop strings that the template implies."""
 
-    def detokenizer(self, stop: Sequence[str] = ()) -> IncrementalDetokenizer:
-        return IncrementalDetokenizer(self.tokenizer, (*stop, *self.stop))
+    def detokenizer(
+        self, stop: Sequence[str] = (), *, skip_special_tokens: bool = False
+    ) -> IncrementalDetokenizer:
+        stops = (*stop, *self.stop)
+        return IncrementalDetokenizer(self.tokenizer, stops, skip_special_tokens=skip_special_tokens)
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.reply_format)
@@ -106,6 +109,17 @@ class ChatFormatter:
             rules = reply_rules(reply_format, exact_gap=exact_gap)
             grammar = Grammar(tokenizer, rules, parts, budget=budget, **self._vocabulary)
         return PreparedChat(prompt, grammar, reply_format, tokenizer, self._template.stop)
+
+    def followable(self, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """`keywords` less the hints for which `prepare` would refuse them, and the names of those hints."""
+        effort, variables, dropped = self._reasoning.followable(
+            keywords.get("reasoning_effort"), keywords.get("chat_template_kwargs")
+        )
+        return {**keywords, "reasoning_effort": effort, "chat_template_kwargs": variables}, dropped
+
+    def reads(self, field: str) -> bool:
+        """Whether the template may read this field of a message."""
+        return field in self._template.mentions
 
     def _reply_format(
         self, prompt: list[int], choice: ToolChoice, *, constrained: bool, exact_gap: bool

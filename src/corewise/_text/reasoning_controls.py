@@ -84,6 +84,39 @@ class ReasoningControls:
             )
         return ReasoningSettings(chat, variables, tokens)
 
+    def followable(self, effort: object, given: object) -> tuple[object, object, list[str]]:
+        """`reasoning_effort` and `chat_template_kwargs` as far as this model has them, and what it lacks."""
+        dropped = []
+        if effort is not None and (effort := self._nearest_effort(effort)) is None:
+            dropped.append("reasoning_effort")
+        if isinstance(given, Mapping):
+            is_switchable = self._switch or self.tags or not given.get(_SWITCH)
+            read = self._template.variables | ({_SWITCH} if is_switchable else set())
+            dropped += [f"chat_template_kwargs.{name}" for name in given if name not in read]
+            given = {name: value for name, value in given.items() if name in read}
+        return effort, given, dropped
+
+    def _nearest_effort(self, effort: object) -> str | None:
+        """Of two that are as near, the higher. Some reasoning is never rounded to none."""
+        if effort not in EFFORTS:
+            return None
+        asked = EFFORTS.index(effort)
+        alike = [level for level in self._efforts if (level == "none") == (effort == "none")]
+        return min(reversed(alike), key=lambda level: abs(EFFORTS.index(level) - asked), default=None)
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        """Those that neither `settings` nor the template refuses."""
+
+        def is_taken(effort: str) -> bool:
+            try:
+                chat, variables, _ = self.settings([_USER], effort, None, None)
+            except CorewiseError:
+                return False
+            return bool(self._template.probe(chat, None, **variables))
+
+        return list(filter(is_taken, EFFORTS))
+
     def _variables(self, effort: object, given: object) -> dict[str, Any]:
         """Most templates have no levels, only a switch. Here that is always under its usual name."""
         if not isinstance(given, Mapping | None):

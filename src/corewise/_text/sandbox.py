@@ -180,10 +180,10 @@ class SandboxedTemplate:
         try:
             return self._template.render(variables)
         except _RefusalError as error:
-            raise CorewiseError(f"{self._name} refused these messages: {error!s:.300}") from None
+            raise CorewiseError(f"{self._name} refused these messages: {str(error)[:300]!r}") from None
         except Exception as error:
             raise CorewiseError(
-                f"{self._name} failed: {error!s:.300}. Check the messages, or use another template."
+                f"{self._name} failed: {str(error)[:300]!r}. Check the messages, or use another template."
             ) from None
         finally:
             _budget.reset(previous)

@@ -210,13 +210,23 @@ class IncrementalDetokenizer:
     It keeps no other text, so a token costs the same however long the output is.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        *,
+        skip_special_tokens: bool = False,
+    ) -> None:
         """`prompt` is what the output continues. Leave it empty for an answer that stands alone."""
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stop):
             raise CorewiseError("Each stop must be a string of at least one character.")
         self._initials = {string[0] for string in self._stop}
         self._tokenizer = tokenizer
+        self._hidden = tokenizer.eos_token_ids
+        if skip_special_tokens:
+            self._hidden = self._hidden | tokenizer.special_token_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         starts_afresh = len(prompt) == 0 or prompt[-1] in tokenizer.special_token_ids
@@ -230,7 +240,7 @@ class IncrementalDetokenizer:
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show. After a stop string there is no more."""
-        if self.stopped or token_id in self._tokenizer.eos_token_ids:
+        if self.stopped or token_id in self._hidden:
             return self._push_hidden(token_id)
         text = self._utf8.decode(self._tokenizer.token_bytes(token_id))
         if text and self._drop_space:
@@ -246,7 +256,7 @@ class IncrementalDetokenizer:
         return text + held
 
     def _push_hidden(self, token_id: int) -> str:
-        """An end token has no text, even under `ignore_eos`, but a stop string may name it."""
+        """A skipped token has no text, nor has an end token under `ignore_eos`. A stop may still name it."""
         if (name := self._tokenizer.token_bytes(token_id).decode(errors="replace")) not in self._stop:
             return ""
         text = self.flush()

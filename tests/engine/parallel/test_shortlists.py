@@ -53,7 +53,9 @@ def logits():
 
 
 def draws_of(sampling, mask=None, count=ROWS):
-    sampler_state = SamplerState(sampling, seed=1, sample=0, prompt=range(0, VOCAB, 3))
+    sampler_state = SamplerState(
+        sampling, seed=1, sample=0, prompt=range(0, VOCAB, 3), end_tokens=range(0, VOCAB, 2)
+    )
     masks = [mask if row % 2 else None for row in range(count)]
     return [
         SampleRequest(row, sampler_state, row, mask=masks[row], reads_logits=False) for row in range(count)
@@ -69,6 +71,8 @@ def draws_of(sampling, mask=None, count=ROWS):
         SamplingParams(temperature=2, top_k=5, min_p=0.5),
         SamplingParams(top_k=3, repetition_penalty=1.5, logit_bias={7: 6.0, 335: 5.0, 336: 5.0, 1002: 6.0}),
         SamplingParams(top_k=3, repetition_penalty=0.5),
+        SamplingParams(temperature=3, top_k=20, min_p=0.1, temperature_last=True),
+        SamplingParams(top_k=3, repetition_penalty=0.5, penalty_window=40, min_tokens=1),
     ],
 )
 def test_the_tokens_are_the_same(both_ways, logits, sampling):

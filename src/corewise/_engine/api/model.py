@@ -20,7 +20,7 @@ from corewise._engine.machine import Machine, this_machine
 from corewise._engine.page_files import private_folder
 from corewise._engine.pages import CacheNamespace
 from corewise._engine.request import LogitsHook, Request, RequestSpec
-from corewise._engine.request_options import MAX_SAMPLES, SamplingParams, check_options
+from corewise._engine.request_options import MAX_SAMPLES, RequestOptions, SamplingParams, check_options
 from corewise._text import IncrementalDetokenizer
 
 
@@ -96,7 +96,7 @@ class LoadedModel:
                 sampling=options.sampling,
                 seed=options.choose_seed(),
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
-                end_tokens=frozenset() if options.ignore_eos else self._end_tokens,
+                end_tokens=options.stop_token_ids.union(() if options.ignore_eos else self._end_tokens),
                 namespace=namespace,
                 boundaries=prompt.boundaries(self.tokenizer) if namespace.guarded or is_recurrent else (),
                 started=started,
@@ -114,7 +114,7 @@ class LoadedModel:
                 spec = spec_of(prompt)
                 for index in range(samples):
                     receiver = splitting_replies(prompt.turn, partial(deliver, len(requests)))
-                    request = Request(spec, index, self._detokenizer(prompt, options.stop), receiver)
+                    request = Request(spec, index, self._detokenizer(prompt, options), receiver)
                     request.leader = requests[-index] if index else None
                     requests.append(request)
             return self._submit(requests)
@@ -161,10 +161,11 @@ class LoadedModel:
         namespace = CacheNamespace(guarded=tenant is not None, name=repr(tenant))
         return self._namespaces.setdefault(tenant, namespace)
 
-    def _detokenizer(self, prompt: EncodedPrompt, stop: Sequence[str]) -> IncrementalDetokenizer:
+    def _detokenizer(self, prompt: EncodedPrompt, options: RequestOptions) -> IncrementalDetokenizer:
+        stop, skips = options.stop, options.skip_special_tokens
         if prompt.turn:
-            return prompt.turn.detokenizer(stop)
-        return IncrementalDetokenizer(self.tokenizer, stop, prompt.tokens)
+            return prompt.turn.detokenizer(stop, skip_special_tokens=skips)
+        return IncrementalDetokenizer(self.tokenizer, stop, prompt.tokens, skip_special_tokens=skips)
 
     def _submit(self, requests: list[Request]) -> Started:
         self.engine.submit(requests)

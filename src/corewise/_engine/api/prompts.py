@@ -118,6 +118,14 @@ class PromptProcessor:
         system = first["content"] if first["role"] in SYSTEM_ROLES else ""
         return EncodedPrompt(self._checked(turn.prompt, context, room=1), turn.grammar, turn, system)
 
+    def followable(self, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """A chat's keywords less the hints that this model cannot follow, and the names of those."""
+        return self._formatter.followable(keywords) if self._formatter else (dict(keywords), [])
+
+    def reads(self, field: str) -> bool:
+        """Whether the chat template may read this field of a message."""
+        return self._formatter is not None and self._formatter.reads(field)
+
     def _checked(self, tokens: Any, context: int, room: int) -> list[int]:
         if len(tokens) == 0:
             raise CorewiseError("The prompt is empty. Give the model some text or token ids.")

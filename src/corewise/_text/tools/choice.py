@@ -101,12 +101,31 @@ def check_tools(tools: object, tool_choice: object = None, parallel_tool_calls: 
             if not checked:
                 raise CorewiseError("tool_choice is required, but there are no tools. Give at least one.")
             return ToolChoice(checked, checked, required=True, parallel=parallel)
-        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
-            named = [tool for tool in checked if tool.name == name]
-            if not named:
-                raise CorewiseError(f"tool_choice names {name!r:.140}, which is not in tools. Add it there.")
-            return ToolChoice(checked, named, required=True, parallel=False)
+        case {"type": "function", "function": {"name": str()}} | {"type": "function", "name": str()}:
+            return ToolChoice(checked, _named(checked, [tool_choice]), required=True, parallel=False)
+        case {"type": "allowed_tools"}:
+            match tool_choice.get("allowed_tools", tool_choice):  # nested in chats, flat in responses
+                case {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}:
+                    return ToolChoice(checked, _named(checked, allowed), mode == "required", parallel)
+                case {"mode": "auto", "tools": []}:
+                    return ToolChoice()
+            raise check.invalid("allowed_tools", tool_choice, "a mode, auto or required, and a list of tools")
     raise check.invalid("tool_choice", tool_choice, _CHOICES)
+
+
+def _named(tools: Sequence[Tool], references: Sequence[object]) -> list[Tool]:
+    known, names = {tool.name for tool in tools}, set()
+    for reference in references:
+        match reference:
+            case {"function": {"name": str(name)}} | {"name": str(name)}:
+                if name not in known:
+                    raise CorewiseError(
+                        f"tool_choice names {name!r:.140}, which is not in tools. Add it there."
+                    )
+                names.add(name)
+            case _:
+                raise check.invalid("Each of allowed_tools", reference, "an object that names a function")
+    return [tool for tool in tools if tool.name in names]
 
 
 def _tools(tools: object) -> list[Tool]:
