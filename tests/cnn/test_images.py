@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 from corewise import CorewiseError
 from corewise._cnn import images
+from corewise._images import MAX_BYTES, upright_size
 from support.cnns import photo
 
 CLEAN = photo(1)
@@ -86,6 +87,7 @@ def test_exif_turns_an_image_once(orientation, format):
     exif[0x0112] = tagged.getexif()[0x0112] = orientation
     data = encoded(CLEAN, format, exif=exif, **({"quality": 98} if format == "JPEG" else {"lossless": True}))
     assert distance(data, ImageOps.exif_transpose(tagged)) <= 3 * (format == "JPEG")
+    assert upright_size(data, "it") == ImageOps.exif_transpose(tagged).size
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -136,7 +138,7 @@ def test_bad_files(data, cause):
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "huge.png").open("wb") as file:
-        file.truncate(images.MAX_BYTES + 1)
+        file.truncate(MAX_BYTES + 1)
     with pytest.raises(CorewiseError, match="over the limit of 100 MB"):
         images.read(tmp_path / "huge.png")
 

@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from corewise import CorewiseError
+from corewise import CorewiseError, _images
 from corewise._cli import main
-from corewise._cnn import images
 from corewise._cnn.engines import InferenceInstance
 from corewise._cnn.loading import open_onnx_model
 from corewise._cnn.settings import CnnSettings
@@ -111,7 +110,7 @@ def expected(path):
 
 
 def test_files_are_answered_in_order_and_a_bad_one_stops_no_other(served, expected, monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 60 * 44)
+    monkeypatch.setattr(_images, "MAX_PIXELS", 60 * 44)
     photo(0, (61, 44)).save(large := io.BytesIO(), "PNG")
     good, bad = [png(seed) for seed in range(6)], [png(0)[:200], b"", large.getvalue()]
     response = served.http.post(PATH, params={"top_k": 2}, files=files(*good[:2], *bad, *good[2:]))
@@ -189,7 +188,7 @@ def test_a_bad_body_is_refused(served, headers, body, status, cause):
 
 
 def test_a_body_past_the_limit_is_refused_before_it_is_sent(served):
-    assert LIMITS.max_bytes > images.MAX_BYTES
+    assert LIMITS.max_bytes > _images.MAX_BYTES
     with send(served, b"", {"content-length": LIMITS.max_bytes + 1}) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
 
@@ -260,8 +259,8 @@ def test_decoding_runs_only_a_little_ahead_and_a_hang_up_drops_the_rest(path):
 
 
 def test_large_images_are_decoded_on_one_thread(served, monkeypatch):
-    threads, clean = set(), images.clean
-    monkeypatch.setattr(images, "clean", lambda *given: threads.add(threading.get_ident()) or clean(*given))
+    threads, clean = set(), _images.clean
+    monkeypatch.setattr(_images, "clean", lambda *given: threads.add(threading.get_ident()) or clean(*given))
     Image.new("1", (4001, 4000)).save(file := io.BytesIO(), "PNG")
     results = served.http.post(PATH, files=files(*[file.getvalue()] * 3)).json()["results"]
     assert ([len(result["top"]) > 0 for result in results], len(threads)) == ([True] * 3, 1)

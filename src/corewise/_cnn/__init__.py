@@ -4,6 +4,6 @@ from importlib.util import find_spec
 
 from corewise._errors import CorewiseError
 
-for _package in ("onnx", "onnxruntime", "PIL"):
+for _package in ("onnx", "onnxruntime"):
     if find_spec(_package) is None:
         raise CorewiseError(f"CNNs need {_package}. Run `pip install '.[vision]'` in a clone of corewise.")

@@ -25,6 +25,7 @@ from corewise._cnn.settings import CnnOverrides, CnnSettings
 from corewise._cnn.tuning_cache import apply_tuning, check_tuned
 from corewise._errors import CorewiseError, EngineError
 from corewise._files import user_path
+from corewise._images import clean
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | Array
 """An image's path or content, a Pillow image, uint8 [height, width, 3], or an array that the model takes."""
@@ -134,7 +135,7 @@ def _reader(model: OnnxModel, source: Source) -> Callable[[], Array]:
         data = bytes(source)
         return lambda: model.prepare(images.decode(data, "The image"))
     if isinstance(source, Image.Image):
-        cleaned = images.clean(source, "The image")
+        cleaned = clean(source, "The image")
         return partial(model.prepare, source.copy() if cleaned is source else cleaned)
     if isinstance(source, np.ndarray):
         return partial(model.prepare, source.copy())

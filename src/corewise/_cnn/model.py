@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from corewise._cnn.images import Picture, clean
+from corewise._cnn.images import Picture
 from corewise._cnn.onnx_files import PortSpec, ScoreHead, holds_scores
 from corewise._cnn.preprocessing import Preprocessing, imagenet_config
 from corewise._errors import CorewiseError
+from corewise._images import clean
 
 Array: TypeAlias = NDArray[Any]
 ScoreActivation: TypeAlias = Literal["softmax", "sigmoid", "none"]

@@ -41,6 +41,11 @@ class AttentionMetadata(NamedTuple, Generic[A]):
     """`[token]`: the offset of the token's sequence in `block_table`."""
     block_table: A
     """`[table_start + logical page]`: page ids."""
+    rope_rows: A | None = None
+    """`[token]`: the token's row of RoPE's table, if that may differ from its position, as with M-RoPE."""
+    last_keys: A | None = None
+    """`[token]`: the last key that the token sees, if an image's tokens attend to each other both ways. It
+    never falls from one token of a chunk to the next, and never lies past the chunk."""
 
 
 class AttentionParams(NamedTuple):
@@ -95,13 +100,18 @@ class AttentionLayer:
         page = self.metadata.block_table[self.metadata.table_starts[token] + index]
         return {name: array.at(page, kv_head) for name, array in self.cache.items()}
 
+    def last_key(self, token: Value) -> Value:
+        """The position of the last key that a token's queries see."""
+        last_keys = self.metadata.last_keys
+        return (self.metadata.positions if last_keys is None else last_keys)[token]
+
     def load_pages(self, token: Value, first: Value, count: Value, kv_head: Value) -> None:
         """Precedes the reading of a segment's pages. Only a layer that gathers its keys has work to do."""
 
     def query(self, token: Value, head: Value) -> list[Value]:
         """A query head after QK-norm and RoPE, as vectors."""
         query = self._normalized("query", self._head(token, head), self.weights.query_norm)
-        return self.apply_rope(query, token, self.metadata.positions[token])
+        return self.apply_rope(query, token, self._rope_row(token))
 
     @property
     def float_dim(self) -> int:
@@ -128,7 +138,7 @@ class AttentionLayer:
                 bias = load_padded(self.weights.key_bias.at(kv_head), start, count)
                 key[lanes(start)] = load_padded(biased, start, count) - bias
         page, slot = self.page(token, position // PAGE_TOKENS, kv_head), position % PAGE_TOKENS
-        self.format.store_key(page, slot, self.apply_rope(key, token, position))
+        self.format.store_key(page, slot, self.apply_rope(key, token, self._rope_row(token)))
         value = self._head(token, key_head + self.heads.num_kv_heads * ("v" in self.params.qkv_parts))
         self.format.store_value(page, slot, self._vectors(self._normalized("value", value, None)))
 
@@ -145,6 +155,10 @@ class AttentionLayer:
         angles = self.weights.angles.at(position, self.rope_stage(token))
         distance = self.params.rope_distance or angles.width
         return self._vectors(rotated(source, self.heads.head_dim, angles, distance, inverse=inverse))
+
+    def _rope_row(self, token: Value) -> Value:
+        rows = self.metadata.rope_rows
+        return (self.metadata.positions if rows is None else rows)[token]
 
     def _normalized(self, kind: str, head: Array, weight: Array | None) -> Array:
         if weight is None and kind not in self.params.weightless_norms:

@@ -11,6 +11,7 @@ import numpy as np
 from PIL.Image import Image
 from prometheus_client import Gauge
 
+from corewise import _images
 from corewise._cnn import images
 from corewise._cnn.batcher import BatchStats, DynamicBatcher
 from corewise._cnn.classifier import Result
@@ -128,7 +129,7 @@ class ClassifyService:
 
     def _prepare(self, image: Image, name: str) -> Array:
         with closing(image):  # frees its pixels before the next image's turn
-            return self.model.prepare(images.clean(image, name), name)
+            return self.model.prepare(_images.clean(image, name), name)
 
     async def _infer(self, sample: Array) -> Array:
         """The image was prepared and checked, so a failure here is the model's and not the client's."""
