@@ -1,7 +1,7 @@
 import pytest
 
 from corewise import CorewiseError
-from corewise._cli.run import ChatRepl
+from corewise._cli.run.chat import ChatRepl
 from corewise._engine.api.conversation import ChatTurn, Conversation
 from corewise._engine.api.llm import model_of
 

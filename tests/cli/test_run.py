@@ -11,8 +11,8 @@ from dataclasses import fields
 import pytest
 
 from corewise import LLM, __version__
-from corewise._cli import run as run_command
 from corewise._cli.flags import ModelFlags, SamplingFlags
+from corewise._cli.run import once as run_command
 from corewise._engine.api.model import LoadedModel
 from corewise._engine.request_options import Keywords
 from corewise._files import json_line

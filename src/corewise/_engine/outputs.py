@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from corewise._errors import CorewiseError
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -80,6 +83,22 @@ class Output:
     """One per token of `token_ids`, if asked for."""
     prompt_logprobs: list[Logprob | None] | None = None
     """One per token of the prompt, if asked for. The first is None: nothing predicts it."""
+
+    @cached_property
+    def parsed(self) -> Any:
+        """`text` as an instance of the class that was given as `json_schema`, or else as plain JSON.
+
+        It is parsed when first read, so an answer that a validator rejects spoils no other of its batch.
+        """
+        import pydantic
+
+        if self.finish_reason in ("length", "cancelled"):
+            cause = "was cancelled" if self.finish_reason == "cancelled" else "ran out of tokens"
+            raise CorewiseError(f"The answer {cause} before its JSON ended. `text` has what there is.")
+        try:
+            return pydantic.TypeAdapter(vars(self).get("_schema_class", Any)).validate_json(self.text)
+        except pydantic.ValidationError as error:
+            raise CorewiseError(f"The answer cannot be parsed: {error}") from error
 
 
 @dataclass(frozen=True, kw_only=True)

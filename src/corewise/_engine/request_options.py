@@ -163,7 +163,7 @@ class Keywords(TypedDict, total=False):
     prompt_logprobs: Annotated[int | None, _top_logprobs("The same for the prompt's tokens.")]
 
     json_schema: Annotated[
-        Mapping[str, Any] | str | None,
+        Mapping[str, Any] | str | type | None,
         Option(CONSTRAINT, "Answers in JSON that fits this schema.", "FILE|JSON"),
     ]
     regex: Annotated[str | None, Option(CONSTRAINT, "Answers with text that matches.", "PATTERN")]

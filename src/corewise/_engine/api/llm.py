@@ -1,6 +1,7 @@
 """The `LLM` class."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,13 +11,15 @@ from typing import Any, Concatenate, ParamSpec, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from corewise import _checks as check
+from corewise._engine.api.calls import Call, CallKeywords, Encode, with_json_schema
 from corewise._engine.api.model import LoadedModel, ScoringPass
-from corewise._engine.api.prompts import Messages, Prompt, Tools, is_batch, is_chat
+from corewise._engine.api.prompts import EncodedPrompt, Messages, Prompt, Tools, is_batch, is_chat, is_list
 from corewise._engine.api.streams import AsyncStream, Stream, Submit
 from corewise._engine.config import EngineConfig
 from corewise._engine.outputs import Output
 from corewise._engine.profile import Profile
-from corewise._engine.request_options import Keywords
+from corewise._engine.request_options import Keywords, check_options
 from corewise._errors import CorewiseError, EngineError
 
 P = ParamSpec("P")
@@ -59,37 +62,37 @@ class LLM:
         return self._max_context
 
     @overload
-    def generate(self, prompt: Prompt, *, n: None = None, **keywords: Unpack[Keywords]) -> Output: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, *, n: None = None, **keywords: Unpack[CallKeywords]) -> Output: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Prompt, *, n: int, **keywords: Unpack[Keywords]) -> list[Output]: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, *, n: int, **keywords: Unpack[CallKeywords]) -> list[Output]: ...  # type: ignore[overload-overlap]
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], *, n: None = None, **keywords: Unpack[Keywords]
+        self, prompt: Sequence[Prompt], *, n: None = None, **keywords: Unpack[CallKeywords]
     ) -> list[Output]: ...
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], *, n: int, **keywords: Unpack[Keywords]
+        self, prompt: Sequence[Prompt], *, n: int, **keywords: Unpack[CallKeywords]
     ) -> list[list[Output]]: ...
-    def generate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[Keywords]) -> Any:
+    def generate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[CallKeywords]) -> Any:
         """Continues text or token ids, as they are. A list of prompts runs as one batch.
 
         With `n`, each prompt's output is a list of that many samples.
         """
-        return _shaped(Stream(self._prepare(prompt, n, keywords))._outputs(), prompt, n)
+        return self._run(Call(prompt, n, keywords), _encode_prompts)
 
     @overload
     def chat(
-        self, messages: Messages, tools: Tools = None, *, n: None = None, **keywords: Unpack[Keywords]
+        self, messages: Messages, tools: Tools = None, *, n: None = None, **keywords: Unpack[CallKeywords]
     ) -> Output: ...
     @overload
     def chat(
-        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
+        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[CallKeywords]
     ) -> Any: ...
     def chat(
-        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
+        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[CallKeywords]
     ) -> Any:
         """Answers messages, through the chat template. A list of chats runs as one batch."""
-        return _shaped(Stream(self._prepare_chat(messages, tools, n, keywords))._outputs(), messages, n)
+        return self._run(Call(messages, n, keywords), partial(_encode_chats, tools))
 
     def stream(
         self,
@@ -102,17 +105,15 @@ class LLM:
         """Continues a prompt or answers messages, in pieces. The last has `finish_reason` and `stats`."""
         return Stream(self._prepare_stream(prompt, tools, n, keywords))
 
-    async def agenerate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[Keywords]) -> Any:
+    async def agenerate(self, prompt: Any, *, n: int | None = None, **keywords: Unpack[CallKeywords]) -> Any:
         """`generate`, for asyncio. Cancelling the task stops the work."""
-        outputs = await AsyncStream(lambda: self._prepare(prompt, n, keywords))._outputs()
-        return _shaped(outputs, prompt, n)
+        return await self._arun(Call(prompt, n, keywords), _encode_prompts)
 
     async def achat(
-        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[Keywords]
+        self, messages: Any, tools: Tools = None, *, n: int | None = None, **keywords: Unpack[CallKeywords]
     ) -> Any:
         """`chat`, for asyncio."""
-        stream = AsyncStream(lambda: self._prepare_chat(messages, tools, n, keywords))
-        return _shaped(await stream._outputs(), messages, n)
+        return await self._arun(Call(messages, n, keywords), partial(_encode_chats, tools))
 
     def astream(
         self,
@@ -124,6 +125,45 @@ class LLM:
     ) -> AsyncStream:
         """`stream`, for `async for`. A thread checks the request, so the first read raises a mistake."""
         return AsyncStream(lambda: self._prepare_stream(prompt, tools, n, keywords))
+
+    def tokenize(
+        self,
+        prompt: str | Messages,
+        tools: Tools = None,
+        *,
+        add_special_tokens: bool = True,
+        **keywords: Unpack[Keywords],
+    ) -> list[int]:
+        """The ids that `generate` would run for text, or `chat` for messages, even beyond the context.
+
+        Without `add_special_tokens`, text gets no BOS token.
+        """
+        model, given = model_of(self), with_json_schema(keywords)
+        check_options(given, {}, model.vocab_size)
+        if is_batch(prompt) or not (isinstance(prompt, str) or is_chat(prompt)):
+            raise check.invalid("What is tokenized", prompt, "one text or one list of messages")
+        check.flag("add_special_tokens", add_special_tokens)
+        if isinstance(prompt, str) and not (tools or given):
+            return model.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        if not add_special_tokens:
+            raise CorewiseError("add_special_tokens=False is for plain text, with no other keywords.")
+        return _encode_one(model, prompt, tools, given, sys.maxsize).tokens
+
+    def detokenize(
+        self, token_ids: Sequence[int] | NDArray[np.integer[Any]], *, skip_special_tokens: bool = False
+    ) -> str:
+        """The inverse of `tokenize`. Special tokens are spelled out, except the BOS that it would add."""
+        model = model_of(self)
+        if not is_list(token_ids):
+            raise check.invalid("token_ids", token_ids, "a list of token ids")
+        tokenizer, last = model.tokenizer, model.vocab_size - 1
+        ids = [check.integer(f"Token id {place:,}", id, 0, last) for place, id in enumerate(token_ids)]
+        if check.flag("skip_special_tokens", skip_special_tokens):
+            return tokenizer.decode(ids)
+        if ids[: len(tokenizer.prefix_ids)] == tokenizer.prefix_ids:
+            del ids[: len(tokenizer.prefix_ids)]
+        text = b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if tokenizer.drops_leading_space else text
 
     def logits(self, token_ids: Prompt) -> NDArray[np.float32]:
         """`[len(token_ids), vocabulary]`, through the same kernels and KV cache as generation."""
@@ -165,28 +205,33 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(
-        self, prompts: Any, n: int | None, keywords: Mapping[str, Any], *, streams: bool = False
-    ) -> Submit:
-        started, model = perf_counter(), model_of(self)
-        encoded = model.prompts.prompts(prompts, keywords, model.max_context)
-        return model.prepare(encoded, keywords, started=started, n=n, streams=streams)
+    async def __aenter__(self) -> Self:
+        return self
 
-    def _prepare_chat(
-        self, chats: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any], *, streams: bool = False
-    ) -> Submit:
-        started, model = perf_counter(), model_of(self)
-        encoded = model.prompts.chats(chats, tools, keywords, model.max_context)
-        return model.prepare(encoded, keywords, started=started, n=n, streams=streams)
+    async def __aexit__(self, *exception: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.close)  # it waits for the step that is running
+
+    def _run(self, call: Call, encode: Encode) -> Any:
+        with Stream(call.prepare(model_of(self), encode)) as stream, call.gathering() as take:
+            stream._gather(take)
+        return call.result
+
+    async def _arun(self, call: Call, encode: Encode) -> Any:
+        async with AsyncStream(lambda: call.prepare(model_of(self), encode)) as stream:
+            with call.gathering() as take:
+                await stream._gather(take)
+        return call.result
 
     def _prepare_stream(self, given: Any, tools: Tools, n: int | None, keywords: Mapping[str, Any]) -> Submit:
         if is_batch(given):
             raise CorewiseError(
                 "A stream takes one prompt or chat. Open one for each; they will share steps."
             )
-        if is_chat(given):
-            return self._prepare_chat(given, tools, n, keywords, streams=True)
-        return self._prepare(given, n, {**keywords, "tools": tools} if tools else keywords, streams=True)
+        started, model, keywords = perf_counter(), model_of(self), with_json_schema(keywords)
+        prompt = _encode_one(model, given, tools, keywords, model.max_context)
+        return model.prepare([prompt], keywords, started=started, n=n, streams=True)
 
 
 _CLOSED = "This LLM is closed. Create another."
@@ -206,6 +251,20 @@ def llm_of(model: LoadedModel) -> LLM:
     return llm
 
 
-def _shaped(outputs: list[Output], given: Any, n: int | None) -> Any:
-    by_prompt = outputs if n is None else [outputs[start : start + n] for start in range(0, len(outputs), n)]
-    return by_prompt if is_batch(given) else by_prompt[0]
+def _encode_prompts(model: LoadedModel, given: Any, keywords: Mapping[str, Any]) -> list[EncodedPrompt]:
+    return model.prompts.prompts(given, keywords, model.max_context)
+
+
+def _encode_chats(
+    tools: Tools, model: LoadedModel, given: Any, keywords: Mapping[str, Any]
+) -> list[EncodedPrompt]:
+    return model.prompts.chats(given, tools, keywords, model.max_context)
+
+
+def _encode_one(
+    model: LoadedModel, given: Any, tools: Tools, keywords: Mapping[str, Any], context: int
+) -> EncodedPrompt:
+    """A chat, or else a raw prompt, for which `tools` are refused."""
+    if is_chat(given):
+        return model.prompts.chat(given, tools, context, keywords)
+    return model.prompts.prompts(given, {**keywords, "tools": tools} if tools else keywords, context)[0]

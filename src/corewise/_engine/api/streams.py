@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -99,8 +99,17 @@ class Stream(_Receiver):
             index, update = self._updates.get()
             return index, self._take(update)
 
+    def _gather(self, take: Deliver) -> None:
+        """For requests that do not stream: each has one piece, which holds its whole output, or an error."""
+        with self._closing_on_error():
+            while self._has_more:
+                index, end = self._updates.get()
+                self._open -= 1
+                take(index, end)
+
     def _outputs(self) -> list[Output]:
-        return _in_order([self._receive() for _ in range(self._open)])
+        ends = sorted((self._receive() for _ in range(self._open)), key=lambda end: end[0])
+        return [as_output(piece) for _, piece in ends]
 
 
 class AsyncStream(_Receiver):
@@ -169,9 +178,12 @@ class AsyncStream(_Receiver):
             pieces.append(await self._receive())
         return pieces
 
-    async def _outputs(self) -> list[Output]:
-        await self._started()
-        return _in_order([await self._receive() for _ in range(self._open)])
+    async def _gather(self, take: Deliver) -> None:
+        with self._closing_on_error():
+            while self._has_more:
+                index, end = await self._updates.get()
+                self._open -= 1
+                take(index, end)
 
 
 def _start(started: Future[Started], prepare: Callable[[], Submit], deliver: Deliver) -> None:
@@ -184,11 +196,6 @@ def _start(started: Future[Started], prepare: Callable[[], Submit], deliver: Del
 def _cancel_started(started: Future[Started]) -> None:
     if not started.exception():
         started.result()[1]()
-
-
-def _in_order(last_pieces: Sequence[tuple[int, Piece]]) -> list[Output]:
-    """A request that does not stream has one piece, which holds its whole output."""
-    return [as_output(piece) for _, piece in sorted(last_pieces, key=lambda item: item[0])]
 
 
 def as_output(piece: Piece) -> Output:
