@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ from corewise._models.convert.packing import (
     random_signs,
 )
 from corewise._models.graph import Graph, NumpyReference
+from corewise._models.graph.ops.base import Floats, Tensor
 from corewise._models.graph.views import Read, Weight
 from corewise._runtime.jit import f32
 from corewise._runtime.memory import ArraySpec, allocate, round_up
@@ -47,6 +49,8 @@ class CalibrationState:
     sequences: Sequences | None = None
     """None means the built-in text."""
     inputs: dict[Weight, InputStatistics] | None = None
+    rows: Mapping[Tensor, Floats] = field(default_factory=dict)
+    """The value of each of an encoder's `InputRows`, for all of the sequences."""
 
 
 def token_count(sequences: Sequences) -> int:
@@ -65,26 +69,34 @@ def batches(sequences: Sequences, limit: int) -> Iterator[Sequences]:
 
 
 def summarize_inputs(
-    graph: Graph, read: Read, sequences: Sequences, team: Team, advance: Callable[[float], None]
+    graph: Graph,
+    read: Read,
+    sequences: Sequences,
+    team: Team,
+    advance: Callable[[float], None],
+    rows: Mapping[Tensor, Floats] = MappingProxyType({}),
 ) -> dict[Weight, InputStatistics]:
     """The statistics for each weight that is multiplied. `advance` counts parameters as they are used."""
     from threadpoolctl import threadpool_limits
 
-    head, outputs = graph.head_node, [each.head_node.x for each in graph.with_mtp]
+    head, done = graph.head_node, 0
+    outputs = [each.head_node.x for each in graph.with_mtp if each.head_node] or graph.outputs
     with (
         threadpool_limits(1, "blas"),  # idle BLAS threads spin, and would take the team's cores
         np.errstate(all="ignore"),
         ThreadPoolExecutor(1) if team.size > 1 else nullcontext() as background,
     ):
-        observer = _Observer(feedback_weights(graph), background)
+        observer = _Observer(feedback_weights(graph) if head else set(), background)
         for batch in batches(sequences, _BATCH_TOKENS):
             share = token_count(batch) / token_count(sequences)
-            for node, value in _TeamReference(read, batch, team, observer).walk(*outputs):
+            own = {node: values[done : done + token_count(batch)] for node, values in rows.items()}
+            done += token_count(batch)
+            for node, value in _TeamReference(read, batch, own, team, observer).walk(*outputs):
                 if node.inputs:  # a table is only looked up
                     advance(
                         share * sum(math.prod(weight.shape) for weight in node.weights if weight.shape[1:])
                     )
-                if node is head.x:
+                if head and node is head.x:
                     observer.observe(value, head.weight)
             check_activations(observer.energies.values(), graph, read)
         observer.wait()
@@ -146,8 +158,10 @@ class _Observer:
 class _TeamReference(NumpyReference):
     """Multiplies with our own kernel: it honours `threads`, and gives the same bits on any number of them."""
 
-    def __init__(self, read: Read, sequences: Sequences, team: Team, observer: _Observer) -> None:
-        super().__init__(read, sequences)
+    def __init__(
+        self, read: Read, sequences: Sequences, rows: Mapping[Tensor, Floats], team: Team, observer: _Observer
+    ) -> None:
+        super().__init__(read, sequences, rows)
         self._team, self._observer = team, observer
 
     def multiply(self, x: NDArray[np.float32], weight: Weight) -> NDArray[np.float32]:

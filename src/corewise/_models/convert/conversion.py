@@ -24,6 +24,7 @@ from corewise._models.convert.placed_tensors import Place, PlacedTensors, find_e
 from corewise._models.convert.row_tables import BLOCK_WEIGHTS, convert_rows
 from corewise._models.families import FAMILIES
 from corewise._models.families.decoder import MAX_LAYERS
+from corewise._models.families.family import Family
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
 from corewise._models.graph.ops.row_table import RowTable
 from corewise._models.graph.views import Read
@@ -48,12 +49,15 @@ def convert(
     read: Read,
     graph: Graph,
     out: PackedWeights,
-    tokenizer: Tokenizer,
+    tokenizer: Tokenizer | None,
     team: Team,
     title: str,
     calibration: CalibrationState | None = None,
 ) -> None:
-    """Calibrates if a format needs it, and fills `out`, which may be backed by a file."""
+    """Calibrates if a format needs it, and fills `out`, which may be backed by a file.
+
+    The `tokenizer` is for the built-in text, if `calibration` has no sequences.
+    """
     calibration = calibration or CalibrationState()
     pieces = [piece for stack in graph.stacks for piece in out.pieces(stack)]
     matrices = [piece.at(index) for piece in pieces for index in range(len(piece.stack))]
@@ -63,10 +67,17 @@ def convert(
     with progress(title, sum(map(_size, matrices)) + _CALIBRATION_COST * to_run) as advance:
         for vector in graph.vectors:
             out.put(out.vector(vector), read_vector(read, vector))
-        if to_run and (sequences := calibration.sequences or built_in_sequences(checkpoint, tokenizer)):
+        if to_run and (
+            sequences := calibration.sequences or (tokenizer and built_in_sequences(checkpoint, tokenizer))
+        ):
             check_ids(checkpoint, sequences)
             calibration.inputs = summarize_inputs(
-                graph, read, sequences, team, lambda weights: advance(_CALIBRATION_COST * weights)
+                graph,
+                read,
+                sequences,
+                team,
+                lambda weights: advance(_CALIBRATION_COST * weights),
+                calibration.rows,
             )
         inputs = calibration.inputs or {}
         # Floats are only copied, but quantized tensors are unpacked in NumPy, which is worth a few threads.
@@ -141,9 +152,9 @@ def _prefetched(work: Callable[[T], U], items: Iterable[T], threads: int) -> Ite
             yield pending[0][0], pending.popleft()[1].result()
 
 
-def checked_tensors(checkpoint: Checkpoint, graph: Graph) -> Tensors:
+def checked_tensors(checkpoint: Checkpoint, graph: Graph, family: Family | None = None) -> Tensors:
     """The checkpoint's tensors under the graph's names, with shapes and tied copies checked."""
-    tensors, family = checkpoint.tensors(), FAMILIES[checkpoint.config.family]
+    tensors, family = checkpoint.tensors(), family or FAMILIES[checkpoint.config.family]
     find = cache(lambda name: family.find(name, tensors))
     places, shapes = {}, {}
     copies: dict[str, str] = {}

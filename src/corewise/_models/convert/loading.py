@@ -150,7 +150,7 @@ class _CacheHit(NamedTuple, Generic[T]):
     """Of the values that conversion read. Unlike the result, it is the same on every instruction set."""
 
 
-class _CacheEntry:
+class CacheEntry:
     """The cache file for one model and recipe. A new key overwrites the old one's file."""
 
     def __init__(
@@ -242,7 +242,7 @@ class _ConvertedSource:
 
     @property
     def is_converted(self) -> bool:
-        entry = _CacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, threads=1)
+        entry = CacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, threads=1)
         return self.name == NATIVE or entry.load(lambda *_: None) is not None
 
     def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
@@ -279,7 +279,7 @@ class _ConvertedSource:
 
     @contextmanager
     def _cached(
-        self, entry: _CacheEntry, read: Callable[[store.StoredWeights, int], T]
+        self, entry: CacheEntry, read: Callable[[store.StoredWeights, int], T]
     ) -> Iterator[_CacheHit[T] | None]:
         """Yields the entry's weights, or on a miss None, holding the lock while the block converts."""
         if cached := entry.load(read):
@@ -297,8 +297,8 @@ class _ConvertedSource:
     def _tensors(self) -> Tensors:
         return checked_tensors(self._checkpoint, self._graph)
 
-    def _entry(self, team: Team) -> _CacheEntry:
-        return _CacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, team.size)
+    def _entry(self, team: Team) -> CacheEntry:
+        return CacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, team.size)
 
     def _in_memory(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
         weights = PackedWeights(self._graph, self.quant_specs)

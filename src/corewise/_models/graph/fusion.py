@@ -28,6 +28,7 @@ from corewise._models.graph.ops.hidden import HiddenOutput, PreviousRow
 from corewise._models.graph.ops.latent_attention import PagedLatentAttention
 from corewise._models.graph.ops.linear import EmbeddingLookup, FusedLinear, Linear
 from corewise._models.graph.ops.moe import FusedMoE, MoE
+from corewise._models.graph.ops.packed_attention import FusedPackedAttention, PackedAttention
 from corewise._models.graph.ops.recurrent import CausalConv, FusedConv, LinearAttention
 from corewise._models.graph.views import Weight
 
@@ -37,14 +38,16 @@ class Graph:
 
     mtp: "Graph | None" = None
     """The model's head for multi-token prediction. Its weights count as the model's, and its ops do not."""
+    head_node: Linear | None
+    """An encoder has none."""
 
     def __init__(self, logits: Tensor, *hidden: HiddenOutput, mtp: "Graph | None" = None) -> None:
-        uses = Counter(source for node in nodes_of(logits, *hidden) for source in node.operands)
+        uses = count_uses(logits, *hidden)
         if not (found := _linear_under(logits, uses)):
             raise CorewiseError("The model's logits do not come from a linear head, so it cannot be loaded.")
         self.logits, self.head_node, self.mtp = logits, found[0], mtp
-        self.head = _with_role(_fused_linear(logits, [self.head_node], Epilogue(found[1])), "vocabulary")
-        self.fused_ops = [*map(self._tied, _fuse([self.head.x, *hidden], uses)), self.head]
+        self.head = _with_role(_fused_linear(logits, [found[0]], Epilogue(found[1])), "vocabulary")
+        self.fused_ops = [*map(self._tied, fuse([self.head.x, *hidden], uses)), self.head]
 
     def feeding_mtp(self) -> "Graph":
         """The same model, which also outputs the hidden rows that its MTP head reads."""
@@ -54,9 +57,14 @@ class Graph:
 
     def _tied(self, op: FusedOp) -> FusedOp:
         """A tied embedding is read from the head's matrix, so that it is stored once."""
-        if isinstance(op, EmbeddingLookup) and op.matrix.parts[0].weight == self.head_node.weight:
+        if isinstance(op, EmbeddingLookup) and op.matrix.parts[0].weight == self.head.matrix.parts[0].weight:
             return replace(op, matrix=self.head.matrix)
         return op
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """The nodes whose buffers the caller reads."""
+        return [self.logits]
 
     @property
     def vocab_size(self) -> int:
@@ -68,7 +76,7 @@ class Graph:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        nodes = nodes_of(*(graph.logits for graph in self.with_mtp))
+        nodes = nodes_of(*(node for graph in self.with_mtp for node in graph.outputs))
         return list(dict.fromkeys(weight for node in nodes for weight in node.weights))
 
     @cached_property
@@ -101,7 +109,7 @@ class Graph:
         return [op for op in self.fused_ops if isinstance(op, FusedMoE)]
 
     @cached_property
-    def last_token_mixer(self) -> FusedOp:
+    def last_token_mixer(self) -> FusedOp | None:
         """The ops after this one are computed only for the rows that need logits."""
         return next(op for op in reversed(self.fused_ops) if op.mixes_tokens)
 
@@ -119,7 +127,11 @@ Pattern: TypeAlias = Callable[[Tensor, Uses], Sequence[FusedOp]]
 """Gives fused ops of which the last computes the node, or none if the node does not match."""
 
 
-def _fuse(outputs: Sequence[Tensor], uses: Uses) -> list[FusedOp]:
+def count_uses(*outputs: Tensor) -> Uses:
+    return Counter(source for node in nodes_of(*outputs) for source in node.operands)
+
+
+def fuse(outputs: Sequence[Tensor], uses: Uses) -> list[FusedOp]:
     groups: dict[Tensor, Sequence[FusedOp]] = {}
     pending = list(outputs)
     while pending:
@@ -162,6 +174,13 @@ def _attention(node: Tensor, uses: Uses) -> list[FusedOp]:
     concat, attention = node.lower()
     (qkv,) = _first_match([_concatenated_linears], concat.output, uses) or [concat]
     return [qkv, attention]
+
+
+def _packed_attention(node: Tensor, uses: Uses) -> list[FusedOp]:
+    """The same for an encoder, whose kernel can also read them from three buffers."""
+    if not isinstance(node, PackedAttention) or not (qkv := _concatenated_linears(Concat(node.qkv), uses)):
+        return []
+    return [*qkv, FusedPackedAttention(node, qkv[0].output)]
 
 
 def _conv(node: Tensor, uses: Uses) -> list[FusedOp]:
@@ -208,8 +227,8 @@ def _residual_add(node: Tensor, uses: Uses) -> list[FusedOp]:
 
 
 _PATTERNS: Sequence[Pattern] = (
-    _residual_add, _linear, _gated_linear, _concatenated_linears, _attention, _conv, _linear_attention, _moe,
-    _elementwise,
+    _residual_add, _linear, _gated_linear, _concatenated_linears, _attention, _packed_attention, _conv,
+    _linear_attention, _moe, _elementwise,
 )  # fmt: skip
 
 

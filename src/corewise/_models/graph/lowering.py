@@ -117,7 +117,8 @@ def _with_dead_inputs(graph: Graph) -> Iterator[tuple[FusedOp, list[Tensor]]]:
     """Each op, with the tensors of which it is the last reader."""
     last_use = {source: op for op in graph.fused_ops for source in op.inputs}
     for op in graph.fused_ops:
-        yield op, [source for source in dict.fromkeys(op.inputs) if last_use[source] is op]
+        dead = (source for source in dict.fromkeys(op.inputs) if last_use[source] is op)
+        yield op, [source for source in dead if source not in graph.outputs]
 
 
 class BufferPool:

@@ -1,7 +1,8 @@
 """Runs a recorded model in NumPy: forwards, as the tests' oracle and for calibration, and backwards."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise, starmap
+from types import MappingProxyType
 from typing import IO
 
 import numpy as np
@@ -14,8 +15,14 @@ from corewise._models.graph.views import Read, Weight
 class NumpyReference:
     """Runs whole sequences, with no KV cache. Each weight is read when it is needed and dropped again."""
 
-    def __init__(self, read: Read, sequences: Sequence[Sequence[int]]) -> None:
-        self.read = read
+    def __init__(
+        self,
+        read: Read,
+        sequences: Sequence[Sequence[int]],
+        inputs: Mapping[Tensor, Floats] = MappingProxyType({}),
+    ) -> None:
+        """`inputs` are the values of any `InputRows`. A graph with no embedding uses only the lengths."""
+        self.read, self.inputs = read, inputs
         self.tokens = np.concatenate([np.asarray(sequence) for sequence in sequences])
         self.positions = np.concatenate([np.arange(len(sequence)) for sequence in sequences])
         self.sequence_rows = list(starmap(slice, pairwise(accumulate(map(len, sequences), initial=0))))

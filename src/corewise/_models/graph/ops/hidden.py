@@ -1,6 +1,7 @@
 """Hidden rows as a graph's input and output, by which one graph goes on where another has left off."""
 
-from typing import TYPE_CHECKING
+from abc import abstractmethod
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from corewise._runtime.jit import f32
 from corewise._runtime.memory import ArraySpec
 
 if TYPE_CHECKING:
+    from corewise._models.graph.encoder import LoweredEncoder
     from corewise._models.graph.lowering import LoweredGraph
     from corewise._models.graph.reference import NumpyReference
 
@@ -34,6 +36,22 @@ class PreviousRow(Tensor):
 
 
 @op
+class InputRows(Tensor):
+    """An encoder's input, which the caller supplies for every row: an image's patches, or RoPE's angles."""
+
+    columns: int
+
+    def infer_width(self) -> int:
+        return self.columns
+
+    def reference(self, ctx: "NumpyReference") -> Floats:
+        return ctx.inputs[self]
+
+    def lower(self) -> list[FusedOp]:
+        return [ReadInputRows(self)]
+
+
+@op
 class HiddenOutput(Tensor):
     """Hands `x` to the caller."""
 
@@ -49,6 +67,17 @@ class HiddenOutput(Tensor):
 
     def lower(self) -> list[FusedOp]:
         return [(WriteAllHidden if self.every_row else WriteHidden)(self)]
+
+
+@op
+class EncoderOp(FusedOp):
+    """An op that only an `EncoderGraph` may hold."""
+
+    @abstractmethod
+    def emit_packed(self, ctx: "LoweredEncoder", out: Buffer) -> None: ...
+
+    def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
+        self.emit_packed(cast("LoweredEncoder", ctx), out)
 
 
 @op
@@ -79,6 +108,13 @@ class ReadHidden(_HiddenCopy):
     def emit(self, ctx: "LoweredGraph", out: Buffer) -> None:
         ctx.hidden_input = self._rows(ctx.capacity.tokens).allocate()
         self._copy(ctx, out, ctx.hidden_input)
+
+
+@op
+class ReadInputRows(_HiddenCopy, EncoderOp):
+    def emit_packed(self, ctx: "LoweredEncoder", out: Buffer) -> None:
+        ctx.inputs[self.output] = self._rows(ctx.capacity.tokens).allocate()
+        self._copy(ctx, out, ctx.inputs[self.output])
 
 
 @op
