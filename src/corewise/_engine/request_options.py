@@ -144,7 +144,7 @@ class Keywords(TypedDict, total=False):
         ),
     ]
     stop_token_ids: Annotated[
-        Collection[int] | None,
+        Sequence[int] | None,
         Option(
             LENGTH,
             "Ends the output at this token, whose text is left out.",
