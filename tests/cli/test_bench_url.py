@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import json
+import re
 import signal
 
 import numpy as np
@@ -151,6 +152,17 @@ def test_an_slo_finds_the_most_clients_that_meet_it(bench):
     assert [best["workload"]["concurrency"] for best in found["best"]] == [5]
 
 
+@pytest.mark.parametrize(("slo", "clients"), [([], "8"), (["--slo", "ttft=150ms"], "4")])
+def test_the_report_marks_the_best_row_and_spells_out_its_terms(bench, tmp_path, slo, clients):
+    flags = ["--mix", "40/9", "--repeats", 3, "--concurrency", "1,4,8", "-o", file := tmp_path / "r.html"]
+    text, page = bench(Mock(slots=6), *flags, *slo).out, file.read_text()
+    assert {line.split()[0] for line in text.splitlines() if "<- most throughput" in line} == {clients}
+    assert set(re.findall(r'<tr class="best">\s*<td[^>]*>(\d+)', page)) == {clients}
+    for report in (text, page):
+        assert "TTFT is the time to first token" in report
+        assert "TPOT is the time per output token" in report
+
+
 def test_an_slo_that_nothing_meets_says_so(bench):
     outcome = bench(Mock(), "--mix", "40/9", "--repeats", 1, "--slo", "tpot=5ms", "--slo-percentile", 99)
     assert (outcome.status, outcome.out.count("missed")) == (1, 1)
@@ -211,7 +223,7 @@ def test_a_name_stays_text_in_every_file(bench, tmp_path):
         (f"'{name}", clients) for clients in ("1", "4", "16")
     ]
     page = (tmp_path / "r.html").read_text()
-    assert ("<script" in page, "&lt;script&gt;" in page, "TPOT against throughput" in page) == (
+    assert ("<script" in page, "&lt;script&gt;" in page, "TPOT at p95" in page) == (
         False,
         True,
         True,

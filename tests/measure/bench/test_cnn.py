@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -89,6 +90,12 @@ def test_every_form_has_rows_in_every_file(bench, tmp_path):
     ]
     assert all(word in text for word in ("int8*", "* Timing only", "Depthwise", "875"))
     assert "=tiny &lt;b&gt;.onnx" in files[2].read_text("utf-8")
+    marked = [line for line in text.splitlines() if "<- " in line]
+    assert all("fp32" in line for line in marked)
+    assert [sum(label in line for line in marked) for label in ("lowest latency", "most throughput")] == [
+        1,
+        1,
+    ]
 
 
 def test_a_cold_start_is_a_process_of_its_own(model):
@@ -134,6 +141,8 @@ def test_no_lower_precision_wins_unmeasured(bench, model):
     assert load_tuning(open_onnx_model(model), "latency")[1] == ("openvino", "fp32", 1, 1, 1)
     assert "1.10 times as fast as onnxruntime, fp32" in text
     assert "only with --calibration" in text
+    (chosen,) = (line for line in text.splitlines() if line.endswith("<- chosen"))
+    assert re.search(r"openvino +fp32", chosen)
     assert "It has no BF16 convolutions" in text
 
 

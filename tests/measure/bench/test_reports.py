@@ -6,6 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from corewise._measure.bench.llm import results
+from corewise._measure.bench.llm.report import bench_result
+from corewise._measure.bench.llm.search import SLO
+from corewise._measure.bench.llm.workloads import RunLength, Workload
 from corewise._measure.reports import Axis, Column, Headline, Plot, Report, Series, Table, as_csv
 
 
@@ -20,6 +24,27 @@ def test_a_table_aligns_numbers_right_under_their_heading():
         "longer     22  1,000",
         "A note.",
     ]
+
+
+@pytest.mark.parametrize(("share", "cell"), [(0.97, "97%"), (1.004, "100%"), (1.13, "113% (!)")])
+def test_a_share_of_peak_over_100_percent_is_flagged_and_explained(share, cell):
+    rates = dict.fromkeys(("steps", "seconds", "mean_sequences", "tokens_per_s", "gb_per_s", "gop_per_s"), 1)
+    decode = results.PhaseMetrics(**rates, bandwidth_share=share, compute_share=0.1)
+    row = results.Measurement(
+        model={"name": "tiny", "url": "here"},
+        machine={},
+        asked={},
+        workload=Workload(8, 8, batch=1),
+        effort=RunLength(1, 0),
+        measured_at="now",
+        timing=results.Timing.of([results.RequestTiming(0, 1, 2, 8, 8, 7)], [], 2),
+        usage=results.Utilization(read_gb_per_s=1, int8_gop_per_s=10, prefill=None, decode=decode),
+    )
+    report = bench_result([row], SLO(), ranked=False).report
+    text, page = report.as_text(), report.as_html()
+    assert f" {cell}  " in text
+    assert {"Over 100%" in text, "Over 100%" in page, f"<mark>{cell}</mark>" in page} == {"!" in cell}
+    assert "<-" not in text  # one row has no rival
 
 
 def test_csv_has_a_column_for_each_leaf_of_any_record():
@@ -38,7 +63,7 @@ def test_text_stays_text_all_over_a_page():
     report = Report(
         title=text,
         subtitle=text,
-        tables=[Table(text, [Column(text, text)], [[text]], [text])],
+        tables=[Table(text, [Column(text, text)], [[text]], [text], {0: text})],
         findings=[text],
         command=text,
         headlines=[Headline(text, text, text)],
@@ -46,7 +71,7 @@ def test_text_stays_text_all_over_a_page():
         facts={text: {text: text}},
     )
     page = report.as_html()
-    assert page.count("&#34;&gt;&lt;img src=x&gt;{{ 7*7 }}") == page.count("img src") == 23
+    assert page.count("&#34;&gt;&lt;img src=x&gt;{{ 7*7 }}") == page.count("img src") == 24
     assert not re.search(r"https?:|url\(|<script|<link", page)
 
 

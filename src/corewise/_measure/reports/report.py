@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from corewise._measure.reports.plots import Plot
 from corewise._stats import format_number
 
+FLAG = " (!)"
+"""Ends a cell whose value is in doubt. A note under its table says why."""
+
 _GAP = "  "
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
@@ -30,6 +33,8 @@ class Table:
     columns: Sequence[Column]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
+    best: Mapping[int, str] = field(default_factory=dict)
+    """The rows that won, by index, and what each is best at."""
 
     @property
     def groups(self) -> list[tuple[str, range]]:
@@ -52,7 +57,10 @@ class Table:
             cells = zip(row, widths, self.columns, strict=True)
             return _GAP.join(cell.rjust(n) if each.is_number else cell.ljust(n) for cell, n, each in cells)
 
-        lines = [self.title, _GAP.join(headings), *map(aligned, rows), *map(_one_line, self.notes)]
+        header, *body = map(aligned, rows)
+        for index, label in self.best.items():
+            body[index] += f"{_GAP}<- {_one_line(label)}"
+        lines = [self.title, _GAP.join(headings), header, *body, *map(_one_line, self.notes)]
         return "".join(f"{line.rstrip()}\n" for line in lines if line.strip())
 
 
@@ -95,7 +103,7 @@ class Report:
             autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )
         environment.filters["number"] = format_number
-        return environment.from_string(page).render(report=self, style=style)
+        return environment.from_string(page).render(report=self, style=style, flag=FLAG)
 
 
 def as_csv(records: Iterable[Mapping[str, Any]]) -> str:

@@ -84,12 +84,18 @@ def _findings(run: CnnBenchRun) -> Iterator[str]:
 
 def _headlines(run: CnnBenchRun) -> Iterator[Headline]:
     """Among the rows of variants that may win, and the tuning's final."""
-    usable = [row for row in run.rows if run.variant_of(row.settings).may_win]
-    if rows := [*usable, *(row for row in run.trials if row.stage == FINAL)]:
-        quickest = min(rows, key=lambda row: row.latency_s.p50)
-        busiest = max(rows, key=lambda row: row.images_per_s)
+    if rows := [*_usable(run), *(row for row in run.trials if row.stage == FINAL)]:
+        quickest, busiest = _quickest_and_busiest(rows)
         yield Headline("Lowest median latency", _p50(quickest), str(quickest.settings))
         yield Headline("Most throughput", _rate(busiest), str(busiest.settings))
+
+
+def _usable(run: CnnBenchRun) -> list[CnnMeasurement]:
+    return [row for row in run.rows if run.variant_of(row.settings).may_win]
+
+
+def _quickest_and_busiest(rows: Sequence[CnnMeasurement]) -> tuple[CnnMeasurement, CnnMeasurement]:
+    return min(rows, key=lambda row: row.latency_s.p50), max(rows, key=lambda row: row.images_per_s)
 
 
 def _plots(run: CnnBenchRun) -> list[Plot]:
@@ -139,14 +145,23 @@ def _tables(run: CnnBenchRun) -> list[Table]:
 
 
 def _warm(run: CnnBenchRun) -> Table:
+    rows = sorted(run.rows, key=lambda row: run.variants.index(run.variant_of(row.settings)))
+    best: dict[int, str] = {}
+    if len(usable := _usable(run)) > 1:
+        quickest, busiest = map(rows.index, _quickest_and_busiest(usable))
+        best = {quickest: "lowest latency", busiest: "most throughput"}
+        if quickest == busiest:
+            best = {quickest: "lowest latency, most throughput"}
+
     def notes() -> Iterator[str]:
         if any(variant.is_timing_only for variant in run.variants):
             yield "* Timing only: calibrated on noise. --calibration FOLDER makes an int8 that can be used."
         if len({row.race for row in run.rows}) > 1:
             yield "Not all rows fit in memory at once, so only those of nearby settings took turns."
+        if best and len(usable) < len(rows):
+            yield "Only precisions that are known to agree with fp32 can be the best."
 
-    rows = sorted(run.rows, key=lambda row: run.variants.index(run.variant_of(row.settings)))
-    return Table("Warm", _ROW, [_row_cells(run, row) for row in rows], list(notes()))
+    return Table("Warm", _ROW, [_row_cells(run, row) for row in rows], list(notes()), best)
 
 
 def _cold(variants: Sequence[EngineVariant]) -> Table:
@@ -195,7 +210,9 @@ def _agreement(run: CnnBenchRun) -> Table:
 def _trials(run: CnnBenchRun) -> Table:
     columns = [Column("Race"), Column("Stage", is_number=False), *_ROW]
     rows = [[str(row.race), row.stage, *_row_cells(run, row)] for row in run.trials]
-    return Table(f"Tuning for {run.goal}", columns, rows, ["Only the rows of one race can be compared."])
+    wins = [index for index, row in enumerate(run.trials) if run.tuning and row.settings == run.tuning.winner]
+    notes = ["Only the rows of one race can be compared."]
+    return Table(f"Tuning for {run.goal}", columns, rows, notes, dict.fromkeys(wins[-1:], "chosen"))
 
 
 def _variant_cells(variant: EngineVariant) -> list[str]:

@@ -1,6 +1,6 @@
 """A sweep's measurements as a `BenchResult`: findings, headlines, tables and plots."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import compress
@@ -23,13 +23,19 @@ from corewise._measure.bench.llm.search import SLO
 from corewise._measure.bench.llm.sweep import FORMAT
 from corewise._measure.bench.llm.workloads import MIXES, RequestLengths, split_context
 from corewise._measure.bench.result import BenchResult
-from corewise._measure.reports import Axis, Column, Headline, Plot, Report, Series, Table
+from corewise._measure.reports import FLAG, Axis, Column, Headline, Plot, Report, Series, Table
 from corewise._runtime.host import summarize_machine
 from corewise._stats import format_number, format_seconds
 
 _Field: TypeAlias = tuple[Column, Callable[[Measurement], str]]
 """A column, and the function that gives a measurement's cell in it."""
 _LATENCIES = {"ttft_s": ("TTFT (ms)", 1e3), "tpot_s": ("TPOT (ms)", 1e3), "e2e_s": ("End to end (s)", 1)}
+_SPELLED_OUT = {"TTFT": "time to first token", "TPOT": "time per output token"}
+_LATENCY_NOTES = (
+    "TTFT is the time to first token, queue included. TPOT is the time per output token after the first.",
+    "p50 is the median request. p95 and p99 are the times that 95% and 99% of requests kept within.",
+)
+_SHARES = {"Of bandwidth": "bandwidth_share", "Of int8 peak": "compute_share"}
 _PHASES = ("prefill", "decode")
 _OUTPUT = "timing.output_tokens_per_s"
 _PHASE_RATES = {"Decode": "usage.decode.tokens_per_s", "Prefill": "usage.prefill.tokens_per_s"}
@@ -48,7 +54,7 @@ def bench_result(
     report = Report(
         title=model["name"] + " (random weights)" * bool(model.get("random_weights")),
         subtitle=f"At {model['url']}" if "url" in model else summarize_machine(machine),
-        tables=list(_tables(results, slo)),
+        tables=list(_tables(results, slo, winners)),
         findings=list(_findings(best, slo)) if ranked else [],
         command=serve,
         headlines=list(_headlines(results)),
@@ -101,8 +107,8 @@ def _headlines(results: Sequence[Measurement]) -> Iterator[Headline]:
         ("Fastest decode", "usage.decode.tokens_per_s", max, rate)
         if has_phases
         else ("Most throughput", "timing.output_tokens_per_s", max, rate),
-        ("Lowest median TTFT", "timing.ttft_s.p50", min, format_seconds),
-        ("Lowest median TPOT", "timing.tpot_s.p50", min, format_seconds),
+        ("Lowest median time to first token (TTFT)", "timing.ttft_s.p50", min, format_seconds),
+        ("Lowest median time per output token (TPOT)", "timing.tpot_s.p50", min, format_seconds),
     ):
         if found := {value: each for each in results if (value := _lookup(each, path))}:
             best = found[choose(found)]
@@ -128,21 +134,33 @@ def _lookup(result: Measurement, path: str) -> Any:
         raise
 
 
-def _tables(results: Sequence[Measurement], slo: SLO) -> Iterator[Table]:
+def _tables(results: Sequence[Measurement], slo: SLO, winners: Sequence[Measurement]) -> Iterator[Table]:
     """A column with no values is left out, and so is a table with no columns."""
     keys, measured = list(_keys(results)), [each for each in results if each.timing]
     skipped = [each for each in results if each.skipped]
     reason = Column("Reason", is_number=False), lambda result: str(result.skipped)
     for title, fields, rows, notes in (
         ("Throughput", _throughput(measured, slo), measured, _caveats(measured)),
-        ("Latency", _latency(), measured, ()),
-        ("Resources", _resources(), measured, _counter_note(measured)),
+        ("Latency", _latency(), measured, _LATENCY_NOTES),
+        ("Resources", _resources(), measured, [*_share_note(measured), *_counter_note(measured)]),
         ("Skipped", [reason], skipped, ()),
     ):
         if own := _filled(list(fields), rows):
             shown = [*_filled(keys, rows), *own]
             cells = [[cell(row) or "-" for _, cell in shown] for row in rows]
-            yield Table(title, [column for column, _ in shown], cells, list(notes))
+            columns = [column for column, _ in shown]
+            yield Table(title, columns, cells, list(notes), _best_rows(rows, winners, slo))
+
+
+def _best_rows(rows: Sequence[Measurement], winners: Sequence[Measurement], slo: SLO) -> dict[int, str]:
+    """A row competes only with those of the same request lengths, so one that has no rival is not marked."""
+    entrants = Counter(row.workload.lengths for row in rows)
+    label = "most throughput" + " within the SLO" * bool(slo.limits_s)
+    return {
+        index: label + f" at {row.workload.prompt_tokens}/{row.workload.output_tokens}" * (len(entrants) > 1)
+        for index, row in enumerate(rows)
+        if row in winners and entrants[row.workload.lengths] > 1
+    }
 
 
 def _filled(fields: Sequence[_Field], rows: Sequence[Measurement]) -> list[_Field]:
@@ -207,12 +225,29 @@ def _resources() -> Iterator[_Field]:
     yield _field("Load", "Cold start (s)", "cold_start.load_s")
     yield _field("TTFT", "Cold start (s)", "cold_start.ttft_s")
     yield _field("Peak RSS", "", "peak_rss_bytes", lambda size: f"{size / 1e6:,.0f} MB")
-    for group, share in (("Of bandwidth", "bandwidth_share"), ("Of int8 peak", "compute_share")):
+    for group, share in _SHARES.items():
         for phase in _PHASES:
-            yield _field(phase.title(), group, f"usage.{phase}.{share}", "{:.0%}".format)
+            yield _field(phase.title(), group, f"usage.{phase}.{share}", _format_share)
     yield _field("IPC", "", "counters.ipc")
     yield _field("LLC misses", "Per 1,000 instructions", "counters.llc_misses_per_1k_instructions")
     yield _field("Remote reads", "Per 1,000 instructions", "counters.remote_reads_per_1k_instructions")
+
+
+def _format_share(share: float) -> str:
+    return f"{share:.0%}" + FLAG * _is_over_peak(share)
+
+
+def _is_over_peak(share: float | None) -> bool:
+    return share is not None and round(share, 2) > 1
+
+
+def _share_note(results: Sequence[Measurement]) -> Iterator[str]:
+    paths = [f"usage.{phase}.{share}" for phase in _PHASES for share in _SHARES.values()]
+    if any(_is_over_peak(_lookup(result, path)) for result in results for path in paths):
+        yield (
+            f"{FLAG.strip()} Over 100%, so the measured peak was not this row's limit: either weights stayed "
+            "in the CPU's caches, or other work slowed the measurement of the peak."
+        )
 
 
 def _counter_note(results: Sequence[Measurement]) -> Iterator[str]:
@@ -257,7 +292,7 @@ def _latency_against_throughput(results: Sequence[Measurement]) -> Iterator[Plot
             ]
             series.append(Series(label, [(x, y * 1e3) for x, y in pairs if x and y]))
         y, caption = Axis(f"{name} at p95 (ms)", 10), "Each line follows a rising load."
-        yield Plot(f"{name} against throughput", Axis("Output tokens/s"), y, series, caption)
+        yield Plot(_SPELLED_OUT[name].capitalize(), Axis("Output tokens/s"), y, series, caption)
 
 
 def _scaling(results: Sequence[Measurement]) -> Iterator[Plot]:
