@@ -16,11 +16,11 @@ _CONTENT_TYPES = {
     ".svg": "image/svg+xml",
 }
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; "
-    "trusted-types 'none'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
-"""With no Trusted Types policy, no string can be parsed as HTML. `blob:` is for attached images."""
+"""With no Trusted Types policy, no string can be parsed as HTML. `data:` is for attached images."""
 
 
 class StaticSite:
@@ -45,7 +45,7 @@ class StaticSite:
             return
         headers, content = self._files[scope["path"]]
         if headers["etag"] in header(scope, "if-none-match"):
-            await respond(send, 304, headers)
+            await respond(send, 304, headers | {"content-length": "0"})  # or httptools awaits a body
         else:
             await respond(send, 200, headers, content if scope["method"] == "GET" else b"")
 

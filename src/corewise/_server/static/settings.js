@@ -1,41 +1,51 @@
-// The settings panel. A control that is left empty is not sent, so the model's own default applies.
+// The settings panel, which all chats share. An empty control is not sent, so the model's own default applies.
 
-const panel = document.getElementById("settings");
-const form = document.getElementById("settings-form");
-const toggle = document.getElementById("toggle-settings");
-const roomForPanel = matchMedia("(min-width: 56rem)");
+import { byId, onAction } from "./dom.js";
+import { offerUndo } from "./notices.js";
+import { showPanel } from "./panels.js";
+import * as store from "./store.js";
+
+const form = byId("settings-form");
+const fields = [...form.elements].filter((field) => field.name);
+const saved = () => store.get("settings")?.values ?? {};
+const save = (values) => store.put({ id: "settings", values });
 
 /** False, with the fault pointed out, if a control holds something that cannot be sent. */
 export function checkSettings() {
-  if (!form.checkValidity()) showPanel(true);
+  if (!form.checkValidity()) showPanel("settings", true);
   return form.reportValidity();
 }
 
 export function systemMessages() {
-  const content = form.elements.system.value;
-  return content.trim() ? [{ role: "system", content }] : [];
+  const content = saved().system;
+  return content?.trim() ? [{ role: "system", content }] : [];
 }
 
 export function sampling() {
-  const filled = [...new FormData(form)].filter(([, value]) => value !== "");
-  return Object.fromEntries(filled.map(([name, value]) => [name, Number(value)]));
+  const filled = fields.filter(({ name, value }) => name !== "system" && value !== "");
+  return Object.fromEntries(filled.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]));
 }
 
-/** On a narrow screen the panel takes the chat's place. */
-export function uncoverChat() {
-  if (!roomForPanel.matches) showPanel(false);
+export function drawSettings() {
+  for (const field of fields) {
+    const value = saved()[field.name] ?? "";
+    if (field.value !== value) field.value = value;
+  }
+  for (const slider of form.querySelectorAll("[type=range]")) {
+    slider.value = slider.previousElementSibling.value || slider.defaultValue;
+  }
+  byId("toggle-settings").classList.toggle("changed", fields.some((field) => field.value));
 }
 
-function showPanel(shown) {
-  panel.hidden = !shown;
-  toggle.ariaExpanded = String(shown);
-}
-
-for (const slider of form.querySelectorAll("[type=range]")) {
-  const field = slider.previousElementSibling;
-  slider.addEventListener("input", () => (field.value = slider.value));
-  field.addEventListener("input", () => (slider.value = field.value || slider.defaultValue));
-}
-toggle.addEventListener("click", () => showPanel(panel.hidden));
-roomForPanel.addEventListener("change", () => showPanel(roomForPanel.matches));
-showPanel(roomForPanel.matches);
+form.addEventListener("input", ({ target }) => {
+  const field = target.type === "range" ? target.previousElementSibling : target;
+  save({ ...saved(), [field.name]: target.value });
+});
+onAction(form, {
+  restore() {
+    const before = saved();
+    form.reset(); // also clears what a number field cannot parse
+    save({});
+    offerUndo("Defaults restored", () => save(before));
+  },
+});
