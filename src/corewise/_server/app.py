@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib import resources
 from typing import Any, cast
 
@@ -16,6 +15,7 @@ from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._server.dialect import Dialect, as_api_error
+from corewise._server.fields import unknown_fields
 from corewise._server.http import Access, Guard
 from corewise._server.http.access_log import AccessLog, Log
 from corewise._server.http.asgi import App, Receive, Scope, Send
@@ -100,20 +100,30 @@ def create_api(models: ModelPool) -> FastAPI:
 
 
 class JsonRoute(APIRoute):
-    """Parses large bodies off the event loop."""
+    """Parses large bodies off the event loop, and notes their unknown fields."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        model = self.body_field and self.body_field.field_info.annotation
 
         async def handler(request: Request) -> Response:
-            return await handle(_JsonRequest(request.scope, request.receive))
+            return await handle(_JsonRequest(request, model))
 
         return handler
 
 
 class _JsonRequest(Request):
+    def __init__(self, request: Request, model: Any) -> None:
+        super().__init__(request.scope, request.receive)
+        self._model = model
+
     async def json(self) -> Any:
-        return await scan(partial(_parsed, values=self.state.json_values), await self.body())
+        return await scan(self._read, await self.body())
+
+    def _read(self, body: bytes) -> Any:
+        fields = _parsed(body, self.state.json_values)
+        self.state.entry.ignored.update(unknown_fields(self._model, fields))
+        return fields
 
 
 def _parsed(body: bytes, values: int) -> Any:

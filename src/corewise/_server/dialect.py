@@ -66,7 +66,8 @@ def _invalid(problem: Mapping[str, Any], body: object) -> ApiError:
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in path)[1:]
     if kind == "missing":
         return ApiError(f"{param} is required.", code="missing_required_parameter", param=param)
-    if kind == "extra_forbidden":
-        return ApiError(f"{param} is not supported. Leave it out.", code="unsupported_parameter", param=param)
+    if kind == "unsupported":
+        message = f"{param} is not supported: {problem['msg']}."
+        return ApiError(message, code="unsupported_parameter", param=param)
     message = f"{param or 'The body'} is not valid. {problem['msg']:.300}."
     return ApiError(message, code="invalid_value", param=param or None)

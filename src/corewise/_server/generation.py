@@ -23,6 +23,7 @@ from corewise._server.dialect import SSE, StreamFormat, as_api_error
 from corewise._server.http.access_log import HUNG_UP, AccessLogEntry
 from corewise._server.http.asgi import ApiError, dumps_yielding, encode_headers, hang_up
 from corewise._server.http.body import in_thread
+from corewise._server.http.ignored import IgnoredFields
 from corewise._server.service import GenerationRequest, GenerationService
 
 KEEP_ALIVE_S = 10.0
@@ -44,13 +45,15 @@ class ResponseFormatter(ABC):
         self.id = self.id_prefix + secrets.token_hex(12)
         self.headers: dict[str, str] = {}
         """More for a successful response. `encode` may still add some."""
+        self.ignored = IgnoredFields()
+        """What the request has and the answer does without, as far as `encode` finds it."""
 
     @abstractmethod
     def encode(self) -> GenerationRequest:
         """Tokenizes, so it is called on a worker thread. Nothing else is called before it."""
 
     @abstractmethod
-    def body(self, outputs: list[Piece]) -> dict[str, Any]:
+    def body(self, outputs: list[Piece]) -> object:
         """The body of an answer that is not streamed, from one piece for each sample."""
 
     def opening_events(self) -> str:
@@ -85,6 +88,7 @@ class GenerationResponse(Response):
             with service.admitting(formatter.samples):
                 entry.details["id"] = formatter.id
                 request = await in_thread(formatter.encode, scope["state"]["body_bytes"])
+                entry.ignored.include(formatter.ignored)
                 stream = AsyncStream(partial(prepare, request))
                 with _background(self._watch(receive, stream)):
                     async with stream:
@@ -134,7 +138,7 @@ class GenerationResponse(Response):
             )
         except Exception as error:
             failure = as_api_error(error)
-            entry.status, last = failure.status, formatter.error_events(failure)
+            entry.status, entry.error, last = failure.status, str(failure), formatter.error_events(failure)
         await send({"type": "http.response.body", "body": last.encode()})
 
     async def _next(self, stream: AsyncStream) -> dict[int, Piece]:

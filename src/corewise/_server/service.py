@@ -13,6 +13,7 @@ from corewise._engine.engine import Engine
 from corewise._errors import CorewiseError
 from corewise._runtime import system
 from corewise._server.http.asgi import ApiError
+from corewise._server.http.ignored import IgnoredFields
 from corewise._server.http.routes import Admission
 from corewise._server.metrics import ModelMetrics
 
@@ -74,8 +75,20 @@ class GenerationService(Service):
     def encode_prompts(self, given: Any, keywords: Mapping[str, Any]) -> list[EncodedPrompt]:
         return self.prompts.prompts(given, keywords, self.context)
 
-    def encode_chat(self, messages: Any, tools: Any, keywords: Mapping[str, Any]) -> EncodedPrompt:
-        return self.prompts.chat(messages, tools, self.context, keywords)
+    def encode_chat(
+        self,
+        messages: Any,
+        tools: Any,
+        keywords: Mapping[str, Any],
+        ignored: IgnoredFields | None = None,
+        *,
+        limit: int | None = None,
+    ) -> EncodedPrompt:
+        """Hints that the model cannot follow are added to `ignored`. `limit` is the context by default."""
+        keywords, dropped = self.prompts.followable(keywords)
+        if ignored is not None:
+            ignored.update(dropped)
+        return self.prompts.chat(messages, tools, limit or self.context, keywords)
 
     def prepare(
         self, request: GenerationRequest, *, streams: bool, tenant: Hashable, started: float

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from corewise._server.http.asgi import App, Message, Receive, Scope, Send
+from corewise._server.http.ignored import IgnoredFields, LoggedFields
 
 POLLED = ("/health", "/metrics")
 
@@ -59,6 +60,7 @@ class AccessLogEntry:
     model: str | None = None
     error: str | None = None
     """The message of a refusal."""
+    ignored: IgnoredFields = field(default_factory=IgnoredFields)
     is_passed_on: bool = False
     """Another process has the request, and accounts for it."""
 
@@ -66,6 +68,7 @@ class AccessLogEntry:
 class AccessLog:
     def __init__(self, app: App, metrics: ProcessMetrics, log: Log) -> None:
         self._app, self._metrics, self._log = app, metrics, log
+        self._logged = LoggedFields()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -76,6 +79,7 @@ class AccessLog:
         async def sending(message: Message) -> None:
             if message["type"] == "http.response.start":
                 entry.status = message["status"]
+                message = {**message, "headers": [*message.get("headers", ()), *entry.ignored.headers()]}
             await send(message)
 
         try:
@@ -87,6 +91,7 @@ class AccessLog:
     def _record(self, scope: Scope, entry: AccessLogEntry) -> None:
         self._metrics.count_request(scope["path"], entry.status)
         if scope["path"] not in POLLED or entry.status != 200:
+            entry.details["ignored"] = ",".join(self._logged.new(entry.ignored)) or None
             self._log(_line(scope, entry))
 
 
@@ -106,7 +111,7 @@ def _line(scope: Scope, entry: AccessLogEntry) -> str:
 
 def _cause(message: str) -> str:
     """A message up to where it may begin to quote the request."""
-    return json.dumps(re.split(r"""(?<!\w)['"`]|[:\n]|, not """, message[:200], maxsplit=1)[0].strip())
+    return json.dumps(re.split(r"""(?<!\w)['"`]|[{\n]|, not """, message[:300], maxsplit=1)[0].strip())
 
 
 def _printable(text: str) -> str:

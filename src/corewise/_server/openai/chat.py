@@ -7,18 +7,17 @@ from pydantic import Field, SkipValidation
 
 from corewise._engine.api import Piece, ToolCall
 from corewise._engine.outputs import Logprob
-from corewise._server.fields import Integer, Object, RequestFields
+from corewise._server.fields import Object, RequestFields, unsupported
 from corewise._server.http.asgi import ApiError, dumps
 from corewise._server.openai.choices import ChoicesFormatter
-from corewise._server.openai.protocol import (
-    ChoicesRequest,
-    Message,
-    TopLogprobs,
-    TurnFields,
-    token_name,
-)
+from corewise._server.openai.messages import Message, encode_messages
+from corewise._server.openai.protocol import ChoicesRequest, TopLogprobs, TurnFields, token_name
+from corewise._server.openai.tools import Function, Toolset
 from corewise._server.service import GenerationRequest, GenerationService
 from corewise._text import Tokenizer
+
+_Audio: Any = unsupported("audio output", "null")
+_Echo: Any = unsupported("echo in chats", "false", False)
 
 
 class NamedFunction(RequestFields):
@@ -27,27 +26,21 @@ class NamedFunction(RequestFields):
 
 class ChatRequest(ChoicesRequest, TurnFields):
     messages: SkipValidation[list[Message]]
-    max_completion_tokens: Annotated[Integer, Field(ge=0)] | None = None
-    max_tokens: Integer | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
-    verbosity: Literal["medium"] = "medium"
-    prediction: Object | None = None  # a hint for speed
+    audio: _Audio = None
+    echo: _Echo = None
 
     # What OpenAI had before tools: one call a turn, under other names.
-    functions: SkipValidation[list[Object] | None] = None
+    functions: SkipValidation[list[Function] | None] = None
     function_call: SkipValidation[Literal["none", "auto"] | NamedFunction | None] = None
 
     def keywords(self) -> dict[str, Any]:
-        limits = {self.max_completion_tokens, self.max_tokens} - {None}
-        if len(limits) > 1:
-            raise ApiError("max_tokens and max_completion_tokens differ. Give only one.", param="max_tokens")
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        logprobs = self.top_logprobs if self.logprobs else None
-        own = {"max_tokens": next(iter(limits), None), "logprobs": logprobs}
-        return super().keywords() | self.turn_keywords() | self._function_keywords() | own
+        own = {"logprobs": self.top_logprobs if self.logprobs else None, "tool_choice": self.tool_choice}
+        return super().keywords() | self.turn_keywords() | own | self._function_keywords()
 
     def _function_keywords(self) -> dict[str, Any]:
         choice: object = self.function_call
@@ -65,14 +58,16 @@ class ChatCompletionFormatter(ChoicesFormatter):
 
     def __init__(self, service: GenerationService, request: ChatRequest) -> None:
         super().__init__(service, request)
-        self._request, self._keywords = request, request.keywords()
-        self._tools = request.functions or request.tools
+        self._request = request
+        self._tools = Toolset(self.ignored)
         self._named_calls: set[str] = set()
         self._has_begun = False
 
     def encode(self) -> GenerationRequest:
-        request, keywords = self._request, self._keywords
-        prompt = self.service.encode_chat(request.messages, self._tools, keywords)
+        request, keywords = self._request, self._request.keywords()
+        self._tools.extend(request.functions or request.tools)
+        keywords["tool_choice"] = self._tools.choice(keywords["tool_choice"])
+        prompt = encode_messages(self.service, request.messages, self._tools, keywords, self.ignored)
         return GenerationRequest([prompt], keywords, request.caller(), request.n)
 
     def choice(self, index: int, output: Piece) -> Object:
@@ -80,7 +75,7 @@ class ChatCompletionFormatter(ChoicesFormatter):
         message: Object = {"role": "assistant", "content": content, "refusal": None}
         if output.reasoning:
             message["reasoning_content"] = output.reasoning
-        message |= self._calls([_call(call) for call in output.tool_calls])
+        message |= self._calls([self._call(call) for call in output.tool_calls])
         return {"index": index, "message": message} | self._finish_fields(output)
 
     def events(self, index: int, piece: Piece) -> str:
@@ -91,28 +86,31 @@ class ChatCompletionFormatter(ChoicesFormatter):
             return piece.text and self._plain_chunk(index, f'{{"content":{dumps(piece.text)}}}')
         parts = {"reasoning_content": piece.reasoning, "content": piece.text}
         delta: Object = {name: part for name, part in parts.items() if part}
-        delta |= self._calls([self._call_delta(call) for call in piece.tool_calls])
+        delta |= self._calls([{"index": call.index} | self._call(call) for call in piece.tool_calls])
         return self.chunk(dumps({"index": index, "delta": delta} | self._finish_fields(piece)))
 
     def _roles(self) -> str:
         """These wait for the first token, since benchmarks take the first chunk's time for that token's."""
-        delta = dumps({"role": "assistant", "content": None if self._tools else ""})
+        delta = dumps({"role": "assistant", "content": None if self._tools.functions else ""})
         return "".join(self._plain_chunk(index, delta) for index in range(self.samples))
 
     def _calls(self, calls: list[Object]) -> Object:
         if not calls:
             return {}
-        return {"function_call": calls[0]["function"]} if self._request.functions else {"tool_calls": calls}
+        is_legacy = self._request.functions and "function" in calls[0]
+        return {"function_call": calls[0]["function"]} if is_legacy else {"tool_calls": calls}
 
     def _plain_chunk(self, index: int, delta: str) -> str:
         return self.chunk(f'{{"index":{index},"delta":{delta},"logprobs":null,"finish_reason":null}}')
 
-    def _call_delta(self, call: ToolCall) -> Object:
-        """Clients join all the strings of a call, so its id and name are sent only once."""
+    def _call(self, call: ToolCall) -> Object:
+        """Clients join all the strings of a streamed call, so its id and name are sent only once."""
+        callee, text = self._tools.read(call)
+        kind, field = ("custom", "input") if callee.is_custom else ("function", "arguments")
         if call.id in self._named_calls:
-            return {"index": call.index, "function": {"arguments": call.arguments}}
+            return {kind: {field: text}}
         self._named_calls.add(call.id)
-        return {"index": call.index} | _call(call)
+        return {"id": call.id, "type": kind, kind: {"name": call.name, field: text}}
 
     def _finish_fields(self, piece: Piece) -> dict[str, Any]:
         logprobs = None
@@ -125,14 +123,13 @@ class ChatCompletionFormatter(ChoicesFormatter):
         }
 
 
-def _call(call: ToolCall) -> Object:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def chat_logprobs(tokenizer: Tokenizer, logprobs: Iterable[Logprob]) -> list[dict[str, Any]]:
-    def entry(token: int, logprob: float) -> dict[str, Any]:
+def chat_logprobs(
+    tokenizer: Tokenizer, logprobs: Iterable[Logprob], *, with_ids: bool = False
+) -> list[Object]:
+    def entry(token: int, logprob: float) -> Object:
         data = list(tokenizer.token_bytes(token))
-        return {"token": token_name(tokenizer, token), "logprob": logprob, "bytes": data}
+        fields = {"token": token_name(tokenizer, token), "logprob": logprob, "bytes": data}
+        return {"id": token} | fields if with_ids else fields
 
     return [
         entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top.items()]}

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, SkipValidation
 
@@ -10,52 +10,67 @@ from corewise import _checks as check
 from corewise._engine.api import Piece
 from corewise._engine.api.prompts import is_batch
 from corewise._engine.outputs import Logprob
-from corewise._server.fields import Integer, RequestFields
+from corewise._server.fields import RequestFields
 from corewise._server.http.asgi import ApiError, dumps
+from corewise._server.http.ignored import IgnoredFields
 from corewise._server.openai.choices import ChoicesFormatter
-from corewise._server.openai.protocol import (
-    MAX_SAMPLES,
-    ChoicesRequest,
-    Message,
-    TopLogprobs,
-    TurnFields,
-    token_name,
-)
+from corewise._server.openai.messages import Message, encode_messages
+from corewise._server.openai.protocol import MAX_SAMPLES, ChoicesRequest, TopLogprobs, TurnFields, token_name
+from corewise._server.openai.tools import Toolset
 from corewise._server.service import GenerationRequest, GenerationService
 from corewise._text import Tokenizer
 
 
 class CompletionRequest(ChoicesRequest):
+    default_max_tokens = 16
+
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
-    max_tokens: Integer = 16
+    suffix: str = ""
     echo: bool = False
     logprobs: TopLogprobs | None = None
-    suffix: Literal[""] = ""
+    add_special_tokens: bool = True
+    add_bos_token: bool = True  # text-generation-webui
 
     def keywords(self) -> dict[str, Any]:
+        if self.suffix and self.echo:
+            raise ApiError("echo does not go with a suffix. Leave one out.", param="echo")
         scores = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
-        return super().keywords() | {"max_tokens": self.max_tokens, **scores}
+        return super().keywords() | scores | ({"suffix": self.suffix} if self.suffix else {})
+
+
+def prompts_of(given: Any) -> list[Any]:
+    return list(given) if is_batch(given) else [given]
+
+
+def count_samples(prompts: Sequence[object], n: int) -> int:
+    if (samples := len(prompts) * n) > MAX_SAMPLES:
+        message = f"The prompts ask for {samples:,} samples, and the limit is {MAX_SAMPLES}. Split them."
+        raise ApiError(message, param="prompt")
+    return samples
 
 
 class CompletionFormatter(ChoicesFormatter):
     id_prefix, body_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, service: GenerationService, request: CompletionRequest) -> None:
-        self._given: list[Any] = list(request.prompt) if is_batch(request.prompt) else [request.prompt]
+        self._request, self._given = request, prompts_of(request.prompt)
+        count_samples(self._given, request.n)
         super().__init__(service, request, len(self._given))
-        if self.samples > MAX_SAMPLES:
-            message = (
-                f"The prompts ask for {self.samples:,} samples, and the limit is {MAX_SAMPLES}. Split them."
-            )
-            raise ApiError(message, param="prompt")
-        self._request, self._keywords = request, request.keywords()
         self._prompts: list[list[int]] = []
         self._offsets: dict[int, TextOffsets] = {}  # of the samples that have begun
 
     def encode(self) -> GenerationRequest:
-        prompts = self.service.encode_prompts(self._request.prompt, self._keywords)
+        request, keywords = self._request, self._request.keywords()
+        is_bare = not (request.suffix or (request.add_special_tokens and request.add_bos_token))
+        given = list(map(self._bare_tokens, self._given)) if is_bare else self._given
+        prompts = self.service.encode_prompts(given if is_batch(request.prompt) else given[0], keywords)
         self._prompts = [prompt.tokens for prompt in prompts]
-        return GenerationRequest(prompts, self._keywords, self._request.caller(), self._request.n)
+        return GenerationRequest(prompts, keywords, request.caller(), request.n)
+
+    def _bare_tokens(self, prompt: object) -> object:
+        if not isinstance(prompt, str):
+            return prompt
+        return self.service.tokenizer.encode(prompt, add_special_tokens=False, limit=self.service.context)
 
     def events(self, index: int, piece: Piece) -> str:
         if piece.finish_reason or piece.logprobs or index not in self._offsets:
@@ -146,6 +161,10 @@ class TokenizeRequest(TurnFields):
     add_special_tokens: bool | None = None
     messages: SkipValidation[list[Message] | None] = None
 
+    # llama.cpp's, which adds no special tokens unless it is asked to.
+    content: Annotated[str, Field(max_length=MAX_CHARACTERS)] | None = None
+    add_special: bool = False
+
 
 class DetokenizeRequest(RequestFields):
     model: str | None = None
@@ -154,22 +173,25 @@ class DetokenizeRequest(RequestFields):
     ]
 
 
-def tokenize(service: GenerationService, request: TokenizeRequest) -> dict[str, Any]:
+def tokenize(service: GenerationService, request: TokenizeRequest, ignored: IgnoredFields) -> dict[str, Any]:
     """Clients count tokens to learn what to cut, so text beyond the context is counted too."""
-    if (request.prompt is None) == (request.messages is None):
+    text = request.value_of("prompt", "content")
+    if (text is None) == (request.messages is None):
         raise ApiError("Give either prompt or messages, and not both.", param="prompt")
-    if request.prompt is None:
+    if text is None:
         if request.add_special_tokens is not None:
             raise ApiError("The template decides the special tokens of messages.", param="add_special_tokens")
-        tokens = service.prompts.chat(
-            request.messages, request.tools, MAX_TOKENS, request.turn_keywords()
-        ).tokens
-    elif name := next((name for name in TurnFields.model_fields if getattr(request, name)), None):
+        tools = Toolset(ignored)
+        tools.extend(request.tools)
+        keywords = request.turn_keywords() | {"tool_choice": tools.choice(request.tool_choice)}
+        tokens = encode_messages(service, request.messages, tools, keywords, ignored, limit=MAX_TOKENS).tokens
+    elif name := min(
+        filter(request.value_of, TurnFields.model_fields.keys() & request.model_fields_set), default=None
+    ):
         raise ApiError(f"{name} goes with the chat template, so it needs messages.", param=name)
     else:
-        tokens = service.tokenizer.encode(
-            request.prompt, add_special_tokens=request.add_special_tokens is not False
-        )
+        adds = request.add_special if request.prompt is None else request.add_special_tokens is not False
+        tokens = service.tokenizer.encode(text, add_special_tokens=adds)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.context}
 
 

@@ -1,10 +1,10 @@
-"""OpenAI's routes, and the tokenizer's as vLLM has them."""
+"""OpenAI's routes, the tokenizer's as vLLM has them, and llama.cpp's for completions."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 
 from corewise._server.catalog import ServedModel
 from corewise._server.dialect import Dialect
@@ -12,8 +12,10 @@ from corewise._server.generation import GenerationResponse, ResponseFormatter
 from corewise._server.openai import completions
 from corewise._server.openai.chat import ChatCompletionFormatter, ChatRequest
 from corewise._server.openai.completions import CompletionFormatter, CompletionRequest
+from corewise._server.openai.llama_cpp import InfillRequest, NativeFormatter, NativeRequest
 from corewise._server.openai.protocol import GenerationFields, error_events
-from corewise._server.openai.responses import ResponseRequest, ResponsesFormatter
+from corewise._server.openai.responses import ResponseRequest, ResponsesFormatter, not_stored
+from corewise._server.openai.store import ResponseStore
 from corewise._server.pool import ModelPool
 from corewise._server.responses import ModelResponse, ThreadedResponse
 from corewise._server.service import GenerationService
@@ -22,6 +24,8 @@ R = TypeVar("R", bound=GenerationFields)
 
 
 def add_routes(api: FastAPI, models: ModelPool) -> None:
+    store = ResponseStore()
+
     def generating(request: R, formatter: Callable[[GenerationService, R], ResponseFormatter]) -> Response:
         lease = models.lease(request.model, GenerationService)
         return ModelResponse(lease, lambda service: GenerationResponse(formatter(service, request)))
@@ -35,14 +39,35 @@ def add_routes(api: FastAPI, models: ModelPool) -> None:
         return generating(request, CompletionFormatter)
 
     @api.post("/v1/responses")
-    async def respond(request: ResponseRequest) -> Response:
-        return generating(request, ResponsesFormatter)
+    async def respond(request: ResponseRequest, http: Request) -> Response:
+        return generating(request, partial(ResponsesFormatter, store=store, owner=http.state.key_id))
+
+    @api.get("/v1/responses/{id}")
+    async def get_response(id: str, http: Request) -> Response:
+        if (stored := store.get(http.state.key_id, id)) is None:
+            raise not_stored("This response", status=404)
+        return Response(stored.body, media_type="application/json")
+
+    @api.delete("/v1/responses/{id}")
+    async def delete_response(id: str, http: Request) -> dict[str, Any]:
+        if not store.delete(http.state.key_id, id):
+            raise not_stored("This response", status=404)
+        return {"id": id, "object": "response", "deleted": True}
+
+    @api.post("/infill")
+    async def infill(request: InfillRequest) -> Response:
+        return generating(request, NativeFormatter)
+
+    @api.post("/completion")
+    async def complete_natively(request: NativeRequest) -> Response:
+        return generating(request, NativeFormatter)
 
     @api.post("/tokenize")
-    async def tokenize(request: completions.TokenizeRequest) -> Response:
+    async def tokenize(request: completions.TokenizeRequest, http: Request) -> Response:
+        count = partial(completions.tokenize, request=request, ignored=http.state.entry.ignored)
         return ModelResponse(
             models.lease(request.model, GenerationService),
-            lambda service: ThreadedResponse(service, partial(completions.tokenize, service, request)),
+            lambda service: ThreadedResponse(service, partial(count, service)),
         )
 
     @api.post("/detokenize")
