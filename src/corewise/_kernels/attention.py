@@ -189,7 +189,7 @@ def attend(
                     segment = layer.metadata.positions[token] // segment_keys
                     with when((segment >= block.first_segment) & (segment < block.end_segment)):
                         layer.store(token, block.kv_head)
-        segments.load_queries(block)
+        segments.load_queries(block, out)
         _clear_state(running, block.rows)
         for segment in loop(block.end_segment, start=block.first_segment):
             result = segments.attend(block, segment, next_block)
@@ -215,7 +215,7 @@ def store_all(team: ThreadContext, layer: AttentionLayer, tokens: Value) -> None
 
     The tokens of one vector of a page share words and cache lines, so they stay in one task.
     """
-    positions, runs = layer.metadata.positions, (tokens + LANES - 1) // LANES
+    heads, positions, runs = layer.heads, layer.metadata.positions, (tokens + LANES - 1) // LANES
 
     def run_start(run: Value) -> Value:
         token = var(minimum(run * LANES, tokens))
@@ -228,8 +228,10 @@ def store_all(team: ThreadContext, layer: AttentionLayer, tokens: Value) -> None
             token.set(token + 1)
         return token.get()
 
-    for task in team.parallel_for(layer.heads.num_kv_heads * runs):
+    for task in team.parallel_for(heads.num_kv_heads * runs):
         for token in loop(run_start(task % runs + 1), start=run_start(task % runs)):
+            for part in range(len(layer.params.qkv_parts) - 1):
+                layer.prefetch(token + 4, heads.num_heads + part * heads.num_kv_heads + task // runs)
             layer.store(token, task // runs)
 
 
@@ -359,8 +361,13 @@ class _SegmentAttention:
         self.result = scratch(f32, capacity, _OUTPUT + layer.heads.padded_dim)
         self._scores = scratch(f32, SEGMENT_PAGES, capacity, PAGE_VECTORS, LANES)
 
-    def load_queries(self, block: _QueryBlock) -> None:
+    def load_queries(self, block: _QueryBlock, out: Array) -> None:
+        """Also prefetches the block's part of `out`, and the next block's queries."""
+        head_bytes = self._layer.heads.head_dim * f32.size
         for row, token, head in block.each_row(self._layer.heads):
+            self._layer.prefetch(token + block.tokens, head)
+            for offset in range(0, head_bytes, CACHE_LINE):
+                prefetch(out.address(token), head * head_bytes + offset, level=2)
             encoded = self._format.encode_query(self._layer.query(token, head))
             self._queries.store(row, encoded._replace(scale=encoded.scale * self._layer.params.scale))
             if self._float_queries:
@@ -452,7 +459,7 @@ class _SegmentAttention:
         page = self._layer.values(self._layer.page(block.first_token, index, block.kv_head))
         for row in loop(block.rows):
             row_max = self.result[row, lanes(_MAX)]
-            probabilities = [exp(scores[row, vector, :] - row_max) for vector in range(PAGE_VECTORS)]
+            probabilities = [self._format.exp(scores[row, i, :] - row_max) for i in range(PAGE_VECTORS)]
             self.result[row, lanes(_SUM)] = sum(probabilities, self.result[row, lanes(_SUM)])
             self._probabilities.store(row, self._format.encode_probabilities(page, probabilities))
 

@@ -6,7 +6,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from corewise._kernels.elementwise import NormSpec, normalized
 from corewise._kernels.kv_formats import PAGE_TOKENS, KVFormat, Page
 from corewise._kernels.rows import load_padded, spans, store_first, vector_spans
-from corewise._runtime.jit import LANES, Array, Value, f32, lanes, scratch
+from corewise._runtime.jit import CACHE_LINE, LANES, Array, Value, f32, lanes, prefetch, scratch
 from corewise._runtime.memory import round_up
 
 A = TypeVar("A")
@@ -141,6 +141,11 @@ class AttentionLayer:
         self.format.store_key(page, slot, self.apply_rope(key, token, self._rope_row(token)))
         value = self._head(token, key_head + self.heads.num_kv_heads * ("v" in self.params.qkv_parts))
         self.format.store_value(page, slot, self._vectors(self._normalized("value", value, None)))
+
+    def prefetch(self, token: Value, head: Value) -> None:
+        """Fetches one head of a token's row of `qkv`. Tasks go down its columns, which no CPU foresees."""
+        for offset in range(0, self.heads.head_dim * f32.size, CACHE_LINE):
+            prefetch(self._head(token, head).base, offset, level=2)
 
     def rope_stage(self, token: Value) -> Value | int:
         angles = self.weights.angles

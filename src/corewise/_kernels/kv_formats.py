@@ -28,6 +28,7 @@ from corewise._runtime.jit import (
     constant,
     dot4,
     dot4_widened,
+    exp,
     f16,
     f32,
     fma,
@@ -40,6 +41,7 @@ from corewise._runtime.jit import (
     narrow,
     reduce_max,
     reduce_sum,
+    rough_exp,
     round_to_int,
     scratch,
     shuffle,
@@ -100,6 +102,10 @@ class KVFormat(ABC):
     @abstractmethod
     def multiply(self, sums: Value, vector: Value, words: Sequence[Value]) -> Value:
         """`sums` plus the product of a vector of keys or values and a step's broadcast word of each plane."""
+
+    def exp(self, scores: Value) -> Value:
+        """Of scores less their maximum, as precisely as `encode_probabilities` will hold the result."""
+        return exp(scores)
 
     def planes(self) -> int:
         """Into how many words `split` turns each, for the target being traced."""
@@ -228,6 +234,9 @@ class Int8KV(KVFormat):
         inverse = 255.0 / top
         codes = concat([round_to_int(w * inverse).to(u8) for w in scaled])
         return EncodedRow([codes.view(i32)], top * (1 / 255), constant(i32, 0), is_signed=False)
+
+    def exp(self, scores: Value) -> Value:
+        return rough_exp(scores)
 
     def planes(self) -> int:
         return 2 if target().prefers_dot2 else 1

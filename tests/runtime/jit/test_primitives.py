@@ -20,6 +20,7 @@ OPERATIONS = {
     "rounded": jit.rint,
     "sqrt": jit.sqrt,
     "exp": jit.exp,
+    "rough exp": jit.rough_exp,
     "log": jit.log,
     "log1p": jit.log1p,
     "widen": jit.widen,
@@ -106,6 +107,9 @@ def test_elementary_functions(isa):
     x = rows(np.linspace(-87, 88, 20_000))
     assert np.allclose(apply(isa, "exp", x), np.exp(x.astype(np.float64)), rtol=3e-7, atol=0)
     assert apply(isa, "exp", rows([0, -88, -1e9, -np.inf]))[0, :4].tolist() == [1, 0, 0, 0]
+    x = rows(np.linspace(-87, 0, 20_000))
+    assert np.allclose(apply(isa, "rough exp", x), np.exp(x.astype(np.float64)), rtol=1.2e-4, atol=0)
+    assert apply(isa, "rough exp", rows([0, -88, -np.inf, np.nan]))[0, :4].tolist() == [1, 0, 0, 0]
     x = rows(np.geomspace(1e-37, 1e38, 20_000))
     assert np.allclose(apply(isa, "log", x), np.log(x.astype(np.float64)), rtol=4e-7, atol=0)
     assert np.array_equal(apply(isa, "sqrt", x), np.sqrt(x))

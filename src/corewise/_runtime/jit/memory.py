@@ -120,11 +120,11 @@ def scratch(type: Type, *shape: int) -> Array:
     return dense(Value(pointer, name, everywhere=True), type, *shape)
 
 
-def prefetch(address: Value, offset: Index = 0) -> None:
-    """Prefetches the cache line `offset` bytes past `address` for reading. Never faults."""
+def prefetch(address: Value, offset: Index = 0, *, level: int = 1) -> None:
+    """Prefetches the cache line `offset` bytes past `address` into that level of cache. Never faults."""
     line = instruction(pointer, f"getelementptr i8, {address}, {coerce(offset, i64)}")
-    for_reading, keep_close, is_data = (constant(i32, flag) for flag in (0, 3, 1))
-    effect("llvm.prefetch.p0", line, for_reading, keep_close, is_data)
+    for_reading, locality, is_data = (constant(i32, flag) for flag in (0, 4 - level, 1))
+    effect("llvm.prefetch.p0", line, for_reading, locality, is_data)
 
 
 def atomic_load(address: Value) -> Value:

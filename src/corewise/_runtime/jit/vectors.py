@@ -153,6 +153,14 @@ def exp(x: Value) -> Value:
     return series * (shifted.view(i32) << 23).view(f32)
 
 
+def rough_exp(x: Value) -> Value:
+    """`exp` for x ≤ 0, in two thirds of the work. Relative error under 1.2e-4."""
+    x = maximum(x, -88.0)
+    shifted = fma(x, 1 / math.log(2), _MAGIC + 127)
+    rest = fma(x, 1 / math.log(2), (_MAGIC + 127) - shifted)
+    return _polynomial(rest, [1.0, 0.69328293, 0.24221096, 0.05500893]) * (shifted.view(i32) << 23).view(f32)
+
+
 def log1p(x: Value) -> Value:
     """log(1 + x) for x in [-0.3, 0.5], through the series of 2 atanh(x / (2 + x))."""
     ratio = x / (x + 2.0)
