@@ -49,7 +49,7 @@ def head_matmul(
             _store_panel(own, outputs, panel + 1, b)
 
     tasks = MatmulTasks(format, weights, x, first_row, inputs, HeadWriter(out, None, None, Epilogue()))
-    with tasks.blocked.session(tokens > max_streamed_tokens(format)):
+    with tasks.session(tokens > max_streamed_tokens(format)):
         for task in team.parallel_for(heads * chunks * blocks):
             head, chunk, block = task // blocks // chunks, task // blocks % chunks, task % blocks
             first = chunk * tokens // chunks

@@ -1,19 +1,36 @@
 """The matmul for every weight format, fused with the norm before it and the epilogue after it."""
 
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
+from corewise._kernels.amx_product import AmxProduct
 from corewise._kernels.elementwise import NormSpec, UnaryOps, apply_unary
 from corewise._kernels.formats import PANEL, MatrixArrays, WeightFormat
 from corewise._kernels.matmul_input import WIDTH_MULTIPLE, ColumnSlice, MatmulInput, PackedInput, pack_input
 from corewise._kernels.microkernels import (
     BLOCK_PANELS,
+    BlockedProduct,
     Operands,
     blocked_product,
     max_streamed_tokens,
     streamed_product,
+    uses_amx,
 )
-from corewise._runtime.jit import LANES, Array, Index, Value, lanes, loop, scratch, select, target, when
+from corewise._runtime.jit import (
+    LANES,
+    Array,
+    Index,
+    Value,
+    lanes,
+    loop,
+    minimum,
+    prefetch,
+    scratch,
+    select,
+    target,
+    when,
+)
 from corewise._runtime.memory import round_up
 from corewise._runtime.thread_context import ThreadContext, kernel
 
@@ -81,13 +98,14 @@ def matmul(
     is_streamed = tokens <= tasks.max_streamed
     panels = select(is_streamed, _STREAMED_PANELS, BLOCK_PANELS)
     blocks = weights["codes"].length // panels
-    chunks = (tokens + chunk_tokens() - 1) // chunk_tokens()
+    tiles, chunk_tiles = (tokens + tasks.height - 1) // tasks.height, tasks.max_tokens // tasks.height
+    chunks = (tiles + chunk_tiles - 1) // chunk_tiles
 
-    with tasks.blocked.session(~is_streamed):
+    with tasks.session(~is_streamed):
         for task in team.parallel_for(chunks * blocks):
             chunk, panel = task // blocks, task % blocks * panels
-            first = chunk * tokens // chunks
-            tasks.run(0, panel, panels, first, (chunk + 1) * tokens // chunks - first)
+            first, stop = ((chunk + i) * tiles // chunks * tasks.height for i in range(2))
+            tasks.run(0, panel, panels, first, minimum(stop, tokens) - first)
 
 
 class OutputWriter(NamedTuple):
@@ -112,6 +130,10 @@ class OutputWriter(NamedTuple):
             if self.residual is not None:
                 result = result * self.residual[place] if multiplies else result + self.residual[place]
             self.out[place] = result
+            # Tasks go down the columns, which no hardware prefetcher follows. This is for the next task.
+            for array in (self.out, self.residual):
+                if array is not None:
+                    prefetch(array.address(token, (index + BLOCK_PANELS) * PANEL), level=2)
 
 
 class MatmulTasks:
@@ -131,31 +153,45 @@ class MatmulTasks:
     ) -> None:
         self._operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
         self._first_row, self._writer = first_row, writer
-        self._sums = scratch(format.sum_type, chunk_tokens(), BLOCK_PANELS, LANES)
         self.max_streamed = max_streamed_tokens(format) if streams else 0
-        self.blocked = blocked_product(self._operands, few_tokens=few_tokens)
+        self._blocked: AmxProduct | BlockedProduct
+        if uses_amx(format):
+            self._blocked = AmxProduct(self._operands)
+        else:
+            self._blocked = blocked_product(self._operands, few_tokens=few_tokens)
+        self.height = self._blocked.height
+        """Tokens in a register tile."""
+        fitting = target().l2_bytes * 9 // 16 // (width * format.input_type.size)
+        self.max_tokens = min(chunk_tokens(), max(fitting, 96 if uses_amx(format) else 192))
+        """In a task. Each reads all its inputs, so a wide input gets shorter chunks, which stay in L2."""
+        held = self.max_streamed if uses_amx(format) else chunk_tokens()
+        self._sums = scratch(format.sum_type, held, BLOCK_PANELS, LANES)
+
+    def session(self, is_blocked: Value) -> AbstractContextManager[None]:
+        """Surrounds a thread's calls of `run`. `is_blocked`: some may have too many tokens to stream."""
+        return self._blocked.session(is_blocked) if isinstance(self._blocked, AmxProduct) else nullcontext()
 
     def run(self, base_panel: Index, panel: Value, panels: Index, first: Value, tokens: Value) -> None:
         """`panel` counts from `base_panel`, where an expert's matrix begins in its stack.
 
         With too many tokens to stream, `panels` must be `BLOCK_PANELS`.
         """
-        operands, sums, row = self._operands, self._sums, self._first_row + first
+        operands, sums, row, blocked = self._operands, self._sums, self._first_row + first, self._blocked
+
+        def finish(pair: Value, token: Value, *both: Value) -> None:
+            a, b = (operands.finish(both[i], row + token, base_panel + panel + pair + i) for i in range(2))
+            self._writer.write(first + token, base_panel, panel + pair, a, b)
+
         is_streamed = tokens <= self.max_streamed
         if self.max_streamed:
             with when(is_streamed):
                 streamed_product(operands, sums, base_panel + panel, panels, row, tokens)
         with when(~is_streamed):
-            self.blocked.run(sums, base_panel + panel, row, tokens)
-        for token, pair in _pairs(tokens, panels):
-            a, b = (
-                operands.finish(sums[token, pair + i, :], row + token, base_panel + panel + pair + i)
-                for i in range(2)
-            )
-            self._writer.write(first + token, base_panel, panel + pair, a, b)
-
-
-def _pairs(tokens: Value, panels: Index) -> Iterator[tuple[Value, Value]]:
-    for token in loop(tokens):
-        for pair in loop(panels, step=2):
-            yield token, pair
+            if isinstance(blocked, AmxProduct):
+                for pair in loop(BLOCK_PANELS, step=2):
+                    blocked.run(base_panel + panel + pair, row, tokens, partial(finish, pair))
+            else:
+                blocked.run(sums, base_panel + panel, row, tokens)
+        for token in loop(select(is_streamed, tokens, 0) if isinstance(blocked, AmxProduct) else tokens):
+            for pair in loop(panels, step=2):
+                finish(pair, token, sums[token, pair, :], sums[token, pair + 1, :])

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import NamedTuple
 
 from corewise._kernels.formats import GroupedFormat, MatrixArrays, WeightFormat
@@ -18,7 +17,6 @@ from corewise._kernels.matmul_input import SLAB_BYTES, PackedInput
 from corewise._runtime.jit import (
     CACHE_LINE,
     LANES,
-    TILE_ROWS,
     Array,
     Index,
     Value,
@@ -39,10 +37,8 @@ from corewise._runtime.jit import (
     shuffle,
     splat,
     target,
-    tiles,
     u8,
     var,
-    when,
     zeros,
 )
 
@@ -50,7 +46,7 @@ _SLAB_STEPS = SLAB_BYTES // 4
 
 _PREFETCH_BYTES = 4096
 
-_PACE_BITS = 16
+PACE_BITS = 16
 """The fractional bits of a rate of prefetching, which spares the inner loop a division."""
 
 BLOCK_PANELS = 4
@@ -88,14 +84,14 @@ class Operands:
             for group in loop(minimum(count - first, self.slab_groups)):
                 yield first + group, _GroupInputs(self.format, rows, group)
 
-    def prefetch(self, panel: Value, group: Value) -> None:
+    def prefetch(self, panel: Value, group: Value, level: int = 1) -> None:
         """Prefetches one group's weights. `group` may run past the panel's end, into the next."""
         for name, array in self.weights.items():
             if name != "scales":
                 common = math.gcd(array.strides[0], self.groups)
                 size, groups = array.strides[0] // common, self.groups // common
                 for offset in range(0, -(-size // groups), CACHE_LINE):
-                    prefetch(array.address(panel), group * size // groups + offset)
+                    prefetch(array.address(panel), group * size // groups + offset, level=level)
 
     def finish(self, sums: Value, row: Value, panel: Value) -> Value:
         """Dequantizes a token's finished sums for one panel to `f32`."""
@@ -131,29 +127,30 @@ class _GroupInputs(NamedTuple):
         return splat(replace(rows, base=rows.address(0, self.group * per_group))[token, index])
 
 
-def _uses_amx(format: WeightFormat) -> bool:
+def uses_amx(format: WeightFormat) -> bool:
     return target().has_tiles and (format.is_rotated or format.input_type == bf16)
 
 
 def _streamed_heights() -> list[int]:
     """The token counts that have their own unrolled loop. Accumulators take up to half the registers."""
-    limit = 8 if target().has_tiles else target().vectors // 2
+    limit = target().vectors // 2
     return [height for height in (1, 2, 3, 4, 6, 8, 12, 16) if height <= limit]
 
 
 def max_streamed_tokens(format: WeightFormat) -> int:
     """Up to this many tokens, `streamed_product` is faster than `blocked_product`."""
-    if not _uses_amx(format):
+    if not uses_amx(format):
         return 2 * _streamed_heights()[-1]
     # AMX sums floats in another order, so for equal bits it must take every token count.
-    return _streamed_heights()[-1] if format.is_rotated else 0
+    return 4 if format.is_rotated else 0
 
 
 def streamed_product(
     operands: Operands, sums: Array, first_panel: Value, panels: Index, first_row: Value, tokens: Value
 ) -> None:
     """Unpacks weights in registers, one panel at a time: a single stream reads faster than several."""
-    format, heights = operands.format, _streamed_heights()
+    format = operands.format
+    heights = [height for height in _streamed_heights() if height <= max_streamed_tokens(format)]
     ahead = _PREFETCH_BYTES * operands.groups // operands.weights["codes"].strides[0]
     for column in loop(panels):
         if "scales" in operands.weights:
@@ -163,7 +160,7 @@ def streamed_product(
                 running = [var(zeros(format.sum_type)) for _ in range(height)]
                 # Few accumulators would be latency-bound. Integer sums may be reordered, so each group
                 # gets fresh ones.
-                restarts = format.is_rotated and 4 * height <= heights[-1]
+                restarts = format.is_rotated and 4 * height <= _streamed_heights()[-1]
                 for group, inputs in operands.each_group(first_row + first, 0, operands.groups):
                     operands.prefetch(first_panel + column, group + ahead)
                     tile = [[var(zeros(format.sum_type)) if restarts else each] for each in running]
@@ -175,10 +172,8 @@ def streamed_product(
                     sums[first + token, column, :] = each
 
 
-def blocked_product(operands: Operands, *, few_tokens: bool) -> "_BlockedProduct":
+def blocked_product(operands: Operands, *, few_tokens: bool) -> "BlockedProduct":
     """`few_tokens` says that most tasks have only a few tiles of tokens, as an expert's do."""
-    if _uses_amx(operands.format):
-        return _AmxProduct(operands)
     if pairs := paired(operands.format, operands.groups * operands.format.group):
         x = operands.x._replace(values=operands.x.paired_values, group_totals=operands.x.paired_totals)
         operands = Operands(pairs, operands.weights, x, operands.groups // 2)
@@ -187,7 +182,7 @@ def blocked_product(operands: Operands, *, few_tokens: bool) -> "_BlockedProduct
         return _Dot8Product(operands, height, tile_panels)
     if few_tokens and tile_panels == 1:  # with more registers, that few tokens are streamed
         return _ShortProduct(operands, height)
-    return _BlockedProduct(operands, height, tile_panels)
+    return BlockedProduct(operands, height, tile_panels)
 
 
 @contextmanager
@@ -216,7 +211,7 @@ class _WeightBlock(NamedTuple):
         return (vectors[i, :] for i in range(self.group_vectors))
 
 
-class _BlockedProduct:
+class BlockedProduct:
     """Unpacks `tile_panels` panels as deep as a share of L1 holds, and passes register tiles over them."""
 
     def __init__(self, operands: Operands, height: int, tile_panels: int) -> None:
@@ -225,11 +220,6 @@ class _BlockedProduct:
         share = target().l1_bytes // (4 if tile_panels == 1 else 2)  # a single panel's inputs need more of it
         slabs = max(1, share // (tile_panels * _SLAB_STEPS * CACHE_LINE))
         self.depth = slabs * operands.slab_groups
-
-    @contextmanager
-    def session(self, in_use: Value) -> Iterator[None]:
-        """Surrounds a thread's calls of `run`. AMX configures and releases its tiles here."""
-        yield
 
     def run(self, sums: Array, first_panel: Value, first_row: Value, tokens: Value) -> None:
         passes, block_groups = (tokens + self.height - 1) // self.height, self.tile_panels * self.depth
@@ -282,7 +272,7 @@ class _BlockedProduct:
                 self.format.multiply(tile, panels, inputs)
 
 
-class _ShortProduct(_BlockedProduct):
+class _ShortProduct(BlockedProduct):
     """For a few tiles of tokens, which repay neither a pass that only unpacks nor a padded last tile.
 
     So the ragged tile goes first, at its own height, and unpacks the weights for the others as it multiplies.
@@ -298,7 +288,7 @@ class _ShortProduct(_BlockedProduct):
 
     def run(self, sums: Array, first_panel: Value, first_row: Value, tokens: Value) -> None:
         passes = (tokens - 1) // self.height
-        whole, pace = passes * self.height, (1 << _PACE_BITS) // passes
+        whole, pace = passes * self.height, (1 << PACE_BITS) // passes
         for column in loop(BLOCK_PANELS):
             panel = first_panel + column
             for token in loop(whole + self.height):
@@ -314,7 +304,7 @@ class _ShortProduct(_BlockedProduct):
                     with _accumulators(sums.after(first), column, self.height) as tile:
                         for group, inputs in self.operands.each_group(first_row + first, start, groups):
                             # The next block is prefetched evenly over all the passes, since a burst stalls.
-                            ahead = (index * groups + group) * pace >> _PACE_BITS
+                            ahead = (index * groups + group) * pace >> PACE_BITS
                             self.operands.prefetch(panel, start + groups + ahead)
                             vectors = (self._unpacked[group, i, :] for i in range(self._count))
                             self.format.multiply(tile, [vectors], inputs)
@@ -325,7 +315,7 @@ class _ShortProduct(_BlockedProduct):
             yield vector
 
 
-class _Dot8Product(_BlockedProduct):
+class _Dot8Product(BlockedProduct):
     """For Arm's i8mm, whose `dot8` multiplies two steps of two weight rows by two steps of two tokens."""
 
     def _arrange(self, vectors: list[Value]) -> list[Value]:
@@ -352,51 +342,3 @@ class _Dot8Product(_BlockedProduct):
 
 def _interleave_words(a: Value, b: Value) -> list[Value]:
     return interleave(a.view(i32), b.view(i32))
-
-
-class _AmxProduct(_BlockedProduct):
-    """Sixteen steps of a panel are already in AMX's tile layout, as are sixteen steps of sixteen tokens."""
-
-    _INPUTS, _WEIGHTS = 4, 6  # tile registers: two each, after four accumulators
-
-    def __init__(self, operands: Operands) -> None:
-        super().__init__(operands, height=2 * TILE_ROWS, tile_panels=2)
-        self._tiles = tiles()
-
-    @contextmanager
-    def session(self, in_use: Value) -> Iterator[None]:
-        with when(in_use):
-            self._tiles.configure()
-        yield
-        with when(in_use):
-            self._tiles.release()
-
-    def _unpack(self, first_panel: Value, start: Value) -> _WeightBlock:
-        block = super()._unpack(first_panel, start)
-        steps = block.groups * self.format.steps
-        for step in loop((steps + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS, start=steps):  # a ragged last tile
-            for panel in range(self.tile_panels):
-                block.vectors[panel, step, :] = 0
-        return block
-
-    def _prefetch(self, block: _WeightBlock, start: Value, stop: Value) -> None:
-        """A whole block's prefetches would stall a single pass, so `_multiply_tile` spreads them out."""
-
-    def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
-        unit, words, steps = self._tiles, self.operands.words, self.format.steps
-        places = [sums.address(half * TILE_ROWS, column + panel) for half in range(2) for panel in range(2)]
-        for tile, place in enumerate(places):
-            unit.load(tile, place, sums.strides[0])
-        for step in loop(block.groups * steps, step=TILE_ROWS):
-            for panel, group in product(range(2), range(TILE_ROWS // steps)):
-                self.operands.prefetch(block.next_panel + panel, block.next_start + step // steps + group)
-            slab, first = (block.start * steps + step) // _SLAB_STEPS, step % _SLAB_STEPS
-            for i in range(2):
-                unit.load(self._INPUTS + i, words.address(slab, row + i * TILE_ROWS, first), SLAB_BYTES)
-                unit.load(self._WEIGHTS + i, block.vectors.address(i, step), CACHE_LINE)
-            for tile in range(4):
-                unit.multiply(
-                    tile, self._INPUTS + tile // 2, self._WEIGHTS + tile % 2, self.format.input_type
-                )
-        for tile, place in enumerate(places):
-            unit.store(tile, place, sums.strides[0])

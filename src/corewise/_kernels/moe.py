@@ -260,7 +260,7 @@ def moe_matmul(
     tasks = MatmulTasks(format, weights, x, first_row, width, writer, few_tokens=True)
     panels = weights["codes"].length // experts
     blocks = panels // BLOCK_PANELS
-    with tasks.blocked.session(rows > max_streamed_tokens(format) * routing.rows.width):
+    with tasks.session(rows > max_streamed_tokens(format) * routing.rows.width):
         for task in team.parallel_for(routing.sizes[1] * blocks):
             expert, first, size = (routing.runs[task // blocks, field] for field in range(3))
             tasks.run(expert * panels, task % blocks * BLOCK_PANELS, BLOCK_PANELS, first, size)

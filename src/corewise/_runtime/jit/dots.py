@@ -4,7 +4,8 @@ Each has a portable fallback, which defines its meaning, and uses a native instr
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
@@ -38,6 +39,7 @@ from corewise._runtime.jit.values import (
     loop,
     select,
     var,
+    when,
 )
 from corewise._runtime.jit.vectors import concat, lane, shuffle, splat, split, zeros
 
@@ -205,6 +207,18 @@ class Tiles(ABC):
     def release(self) -> None:
         """`tilerelease`, which spares the system saving 8 kB of registers at every context switch."""
 
+    @contextmanager
+    def session(self, in_use: Value) -> Iterator[None]:
+        """Configures the tiles and afterwards releases them, if the code within will use them."""
+        with when(in_use):
+            self.configure()
+        yield
+        with when(in_use):
+            self.release()
+
+    @abstractmethod
+    def zero(self, tile: int) -> None: ...
+
     @abstractmethod
     def load(self, tile: int, address: Value, stride: int) -> None: ...
 
@@ -234,6 +248,9 @@ class _Native(Tiles):
     def release(self) -> None:
         effect("llvm.x86.tilerelease")
 
+    def zero(self, tile: int) -> None:
+        effect("llvm.x86.tilezero", constant(i8, tile))
+
     def load(self, tile: int, address: Value, stride: int) -> None:
         effect("llvm.x86.tileloadd64", constant(i8, tile), address, constant(i64, stride))
 
@@ -257,6 +274,10 @@ class _Emulated(Tiles):
 
     def release(self) -> None:
         self._rows.set(0)
+
+    def zero(self, tile: int) -> None:
+        for row in loop(self._rows):
+            self._tiles[tile, row, :] = 0
 
     def load(self, tile: int, address: Value, stride: int) -> None:
         for row in loop(self._rows):
