@@ -125,7 +125,7 @@ def parse_json(text: str, name: str, *, unique_keys: bool = False) -> dict[str, 
         raise CorewiseError(f"{name} is not valid JSON ({error}). Correct it or fetch it again.") from None
     if not isinstance(value, dict):
         raise CorewiseError(f"{name} must hold a JSON object, {{...}}. Check that it is the right file.")
-    if _deeper_than(value, MAX_JSON_DEPTH):
+    if deeper_than(value, MAX_JSON_DEPTH):
         raise too_deep
     return value
 
@@ -140,11 +140,13 @@ def reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _deeper_than(value: dict[str, Any], limit: int) -> bool:
+def deeper_than(value: dict[str, Any] | list[Any], limit: int) -> bool:
     level: list[Any] = [value]
     for _ in range(limit):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            break
     return bool(level)
 
 

@@ -173,7 +173,7 @@ def test_stdin_reads_as_the_argument_does(run, llm, stdin):
         (["Hi", "--json-schema", "missing.json"], "missing.json"),
         (["Hi", "--json-schema", "{"], "not valid JSON"),
         (["Hi", "--input", "a", "--output", "b"], "not both"),
-        (["--input", "a"], "go together"),
+        (["--output", "a"], "needs --input"),
         (["Hi", "--top-k", "many"], "--top-k"),
         (["Hi", "--tempo", 1], "--tempo"),
         (["Hi", "there\nfriend"], "there"),

@@ -2,19 +2,18 @@
 
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, ModelFlags, SamplingFlags, option, with_flag_groups
-from corewise._cli.run.batch import run_batch
+from corewise._cli.run.batch import BatchFlags, run_batch
 from corewise._cli.run.chat import run_chat
 from corewise._cli.run.once import LOGPROBS, run_once
 from corewise._errors import CorewiseError
 
-_prompt, _batch = partial(option, "Prompt"), partial(option, "Batch files", "FILE")
+_prompt = partial(option, "Prompt")
 
 
 @with_flag_groups
@@ -22,8 +21,7 @@ def run(
     *,
     system: Annotated[str | None, _prompt("TEXT", "The system message.")] = None,
     raw: Annotated[bool, _prompt(None, "Continue the text as it is, with no template.", "--raw")] = False,
-    source: Annotated[Path | None, _batch("Prompts, as JSON Lines.", "--input")] = None,
-    target: Annotated[Path | None, _batch("Their results. Run again to resume.", "--output")] = None,
+    batch: BatchFlags,
     sampling: SamplingFlags,
     flags: ModelFlags,
     prompt: Annotated[
@@ -46,18 +44,14 @@ def run(
     flags.check()
     keywords = sampling.keywords()
 
-    if source or target:
-        if not source or not target:
-            raise CorewiseError("--input and --output go together. Give both, or redirect stdin and stdout.")
+    if batch != BatchFlags():
         if profile:
             raise CorewiseError(
                 "--profile is for one PROMPT. Leave it out, or use llm.profile() from Python."
             )
         if prompt is not None:
             raise CorewiseError("Give a PROMPT or --input, not both.")
-        from corewise._engine.api.batch import BatchDefaults
-
-        run_batch(flags, BatchDefaults(keywords, system, raw), source, target, as_json=as_json)
+        run_batch(flags, batch, keywords, system=system, raw=raw, as_json=as_json)
     elif raw and flags.template is not None:
         raise CorewiseError("--raw skips the template that --template names. Leave out one of them.")
     elif prompt is None and terminal.is_terminal(sys.stdin):

@@ -136,7 +136,7 @@ def _print_outputs(
     result: "Output | list[Output]", context: int, json_extras: Mapping[str, Any] | None
 ) -> None:
     """For results that cannot stream: parallel samples, or a JSON object."""
-    from corewise._engine.api.batch_results import as_record
+    from corewise._engine.api.batch_tasks import as_record
 
     if json_extras is not None:
         terminal.write(json_line({**as_record(result), **json_extras}))
