@@ -164,7 +164,7 @@ def test_ctrl_c_ends_a_batch_quietly(command, tmp_path):
     (tmp_path / "in").write_text('"Hello"\n')
     command += ["--input", "in", "--output", "out", *_HELD]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE) as process:
-        assert process.stderr.readline() == b"Answering 1 line...\n"
+        assert process.stderr.readline() == b"Answering 1 row...\n"
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == (b"", 130)
     assert (tmp_path / "out").read_bytes() == b""
