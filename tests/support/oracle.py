@@ -47,7 +47,9 @@ def oracle_logits(name, *, of_mtp=False):
             output_loading_info=True,
         )
         assert not [
-            key for key in report["missing_keys"] if not re.search("vis(ion|ual)|audio|projector", key)
+            key
+            for key in report["missing_keys"]
+            if not re.search("vis(ion|ual)|audio|projector|connector", key)
         ]
         if of_mtp and config["model_type"] == "nemotron_h":
             return _nemotron_mtp_logits(model, config, tensors)[0].numpy()

@@ -139,7 +139,7 @@ class Simulation:
 
     def _pieces(self, group, token, start, stop):
         """Each page that holds some of these positions, found as a kernel finds it."""
-        *_, table_starts, block_table = self._batch.rows.metadata[group]
+        _, _, table_starts, block_table, *_ = self._batch.rows.metadata[group]
         while start < stop:
             row, slot = divmod(start, PAGE_TOKENS)
             count, entry = min(PAGE_TOKENS - slot, stop - start), table_starts[token] + row

@@ -96,8 +96,9 @@ def as_gguf_metadata(folder: Path, *, padding: int = 0) -> dict[str, Any]:
         json.loads((folder / f"{name}.json").read_text("utf-8")) for name in ("tokenizer", "tokenizer_config")
     )
     model, count = spec["model"], len(spec["model"]["vocab"])
-    tokens = [*model["vocab"], *(f"[PAD{count + index}]" for index in range(padding))]
-    kinds = np.array([3] * 3 + [1] * (count - 3) + [5] * padding, np.int32)
+    added = [token["content"] for token in spec["added_tokens"] if token["id"] >= count]
+    tokens = [*model["vocab"], *added, *(f"[PAD{count + index}]" for index in range(padding))]
+    kinds = np.array([3] * 3 + [1] * (count - 3) + [3] * len(added) + [5] * padding, np.int32)
     fields = {"tokens": tokens, "token_type": kinds}
     fields |= {f"{role}_token_id": tokens.index(config[f"{role}_token"]) for role in ("bos", "eos")}
     if model.get("byte_fallback"):

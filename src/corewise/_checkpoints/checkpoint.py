@@ -1,24 +1,28 @@
 """Opening a model by name: small files and headers first, and the weights only when a value is read."""
 
+import glob
 import hashlib
 import json
 import os
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from corewise._checkpoints import gguf, remote
+from corewise._checkpoints import companions, gguf, remote
 from corewise._checkpoints.config import GenerationConfig, PretrainedConfig, share_with_text_config
 from corewise._checkpoints.container import VERSION, Container, checksum
 from corewise._checkpoints.gguf.model import RemoteTensors
+from corewise._checkpoints.gguf.projector import open_projector
 from corewise._checkpoints.locate import locate
 from corewise._checkpoints.packed import Quantization
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import SafetensorsHeader
 from corewise._checkpoints.source import Download, LocalFolder, Source, offering_to_discard
 from corewise._checkpoints.tensors import Tensors, changed
+from corewise._checkpoints.towers import TowerFiles, TowerTensors
 from corewise._checkpoints.weight_files import WeightFiles
 from corewise._checks import ConfigReader, quote
 from corewise._errors import CorewiseError
@@ -31,7 +35,8 @@ _OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens
 _TEKKEN = "tekken.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
-_PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")
+_PROCESSOR, _PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+_PROCESSOR_TEMPLATES = ("chat_template.json", _PROCESSOR)
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 TOKENIZER_TENSOR = _TOKENIZER
@@ -84,6 +89,15 @@ class Checkpoint(ABC):
         """The names of the stored tensors, from an index or from headers, with no download of weights."""
         return self.tensors()
 
+    @property
+    def has_tower(self) -> bool:
+        """Whether it comes with a vision tower, by its config or the names of the files beside it."""
+        return False
+
+    def tower(self) -> TowerFiles:
+        """Only if it `has_tower`. This reads small files and headers."""
+        raise NotImplementedError
+
     @abstractmethod
     def tensors(self) -> Tensors:
         """The weights, with their headers checked. Reading a value downloads them if need be."""
@@ -124,6 +138,24 @@ class TransformersCheckpoint(Checkpoint):
 
     def tensor_names(self) -> Collection[str]:
         return self._files.index or self.tensors()
+
+    @property
+    def has_tower(self) -> bool:
+        return bool(self.config_json.get("vision_config"))
+
+    def tower(self) -> TowerFiles:
+        config = ConfigReader(self.config_json, f"{self.name.rstrip('/')}/{_CONFIG}")
+        files = WeightFiles(self.name, self._source, share_with_text_config(config), for_tower=True)
+        # transformers 5 keeps the image processor's settings within the processor's.
+        whole = self._read_fields(_PROCESSOR) if self._source.has(_PROCESSOR) else ConfigReader({}, self.name)
+        if not (preprocessor := whole.section("image_processor")).members:
+            if not self._source.has(_PREPROCESSOR):
+                raise CorewiseError(f"{self.name} has no {_PREPROCESSOR}, which images need. Fetch it.")
+            preprocessor = self._read_fields(_PREPROCESSOR)
+        fingerprint = _digest(config.members, preprocessor.members, files.identify())
+        return TowerFiles(
+            config, preprocessor, fingerprint, lambda: TowerTensors.within(files.open()), files.download
+        )
 
     def tensors(self) -> Tensors:
         if self._tensors is None:
@@ -182,6 +214,22 @@ class _GgufCheckpoint(Checkpoint):
         """Downloads the file first, since callers resolve its symlink in the hub's cache."""
         self.download()
         return self.folder / self._parts[0]
+
+    @property
+    def has_tower(self) -> bool:
+        return self._projector is not None
+
+    def tower(self) -> TowerFiles:
+        assert self._projector
+        return open_projector(self._source, self._projector)
+
+    @cached_property
+    def _projector(self) -> str | None:
+        source, folder = self._source, posixpath.dirname(self._parts[0])
+        is_local = isinstance(source, LocalFolder)
+        files = source.find("*") + (source.find(f"{glob.escape(folder)}/*") if folder else [])
+        others = gguf.models_among(files) if is_local else []  # a repository holds one model
+        return companions.projector_for(self._parts[0], files, others)
 
     def tensors(self) -> Tensors:
         return self._tensors

@@ -21,15 +21,15 @@ from corewise._errors import CorewiseError
 from corewise._files import read_json
 
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
-_TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal)\w*\.")
+_TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal|connector)\w*\.")
 _INDEX = ".index.json"
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 """AutoGPTQ's, AutoAWQ's and ModelOpt's."""
 
 
 class WeightFiles:
-    def __init__(self, model: str, source: Source, config: ConfigReader) -> None:
-        """`config` is the whole of config.json."""
+    def __init__(self, model: str, source: Source, config: ConfigReader, *, for_tower: bool = False) -> None:
+        """`config` is the whole of config.json. Of several shards, it takes the decoder's or the tower's."""
         self._model, self._source = model, source
         self._has_conv1d = config.get("model_type") == "gpt2"
         self.quantization = declared_quantization(config)
@@ -44,7 +44,7 @@ class WeightFiles:
             raise CorewiseError(f"{model} has neither {' nor '.join(_USUAL_NAMES)}. Fetch its weights.")
         self.index = read_index(self._fetched(entry)) if entry.endswith(_INDEX) else None
         if self.index and "text_config" in config:
-            self.index = _without_tower_shards(self.index)
+            self.index = _shards_of(self.index, for_tower)
         self.names = sorted(set(self.index.values())) if self.index else [entry]
         self.download = Download(source, self.names, lambda paths: Shards(model, paths, self.index))
 
@@ -84,9 +84,9 @@ class WeightFiles:
         return self._source.folder / name
 
 
-def _without_tower_shards(index: dict[str, str]) -> dict[str, str]:
-    """Leaves out the shards that hold nothing but a multimodal model's vision or audio tower."""
-    needed = {shard for name, shard in index.items() if not _TOWER.match(name)}
+def _shards_of(index: dict[str, str], tower: bool) -> dict[str, str]:
+    """Leaves out the shards that hold nothing of a multimodal model's towers, or nothing else."""
+    needed = {shard for name, shard in index.items() if bool(_TOWER.match(name)) == tower}
     return {name: shard for name, shard in index.items() if shard in needed} or index
 
 

@@ -45,6 +45,12 @@ def _folder(name: str, value: object) -> str:
     return str(user_path(name, value).absolute())
 
 
+def _file(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise check.invalid(name, value, "a file's path")
+    return str(user_path(name, value).absolute())
+
+
 def _cores(name: str, value: object) -> str | None:
     from corewise._runtime.placement import check_cores
 
@@ -81,6 +87,16 @@ class EngineConfig:
     template: Annotated[
         StrPath | None,
         Option(_MODEL, "`instruction`, `story` or a Jinja file.", "NAME|FILE", default="the model's"),
+    ] = None
+    mmproj: Annotated[
+        StrPath | None,
+        Option(
+            _MODEL, "A projector's GGUF, for images.", "FILE", check=_file, default="one beside the model"
+        ),
+    ] = None
+    max_image_tokens: Annotated[
+        int | None,
+        integer(_MODEL, "An image is scaled to at most so many tokens.", 1, 16_384, unset="by family"),
     ] = None
 
     threads: Annotated[

@@ -21,7 +21,7 @@ _UNKNOWN_CONFIDENCE = 0.6
 
 
 class DraftModel:
-    """Computes a request's context only once it is first asked for a draft of it."""
+    """Computes a request's context only once it is first asked for a draft of it. It sees no images."""
 
     def __init__(self, runner: ModelRunner, target_vocab_size: int) -> None:
         self.runner = runner
@@ -97,7 +97,7 @@ class DraftModel:
         if request in self._blocks and self.runner.pool.room_in_stage(self._blocks[request]) < 0:
             self.forget(request)
         blocks = self._blocks.get(request) or SequenceBlocks(
-            request.tokens, request.namespace, request.boundaries
+            request.tokens, request.namespace, request.boundaries, images=request.images
         )
         pending = [*blocks.tokens[blocks.num_computed_tokens :], *drafts]
         if (

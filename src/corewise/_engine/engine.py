@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -12,6 +12,7 @@ from time import monotonic, perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from corewise._engine.drafting import DraftModel
+from corewise._engine.images import ImageEncoder, overlapping
 from corewise._engine.pages import PagePool
 from corewise._engine.profile import Profile
 from corewise._engine.request import Request
@@ -21,10 +22,14 @@ from corewise._engine.scheduler import BatchLimits, DecodeCostModel, PrefillChun
 from corewise._engine.speculation import Speculator
 from corewise._errors import CorewiseError, EngineError
 from corewise._models.graph import SequenceChunk
+from corewise._models.graph.batch import ImageRows
 
 T = TypeVar("T")
 
 _log = logging.getLogger("corewise")
+
+_TOWER_TURN_S = 0.25
+"""How long a vision tower runs before the engine looks for new and cancelled requests."""
 
 
 class _StepEntry(NamedTuple):
@@ -38,11 +43,16 @@ class _StepEntry(NamedTuple):
     first_draw: int
     prompt_rows: int
     draws: list[SampleRequest]
+    images: Sequence[ImageRows]
 
     def chunk(self, pool: PagePool) -> SequenceChunk:
         request, start = self.request, self.request.num_computed_tokens
         tokens = request.tokens[start : start + self.length] + self.drafts
-        return pool.chunk(request, tokens, self.prompt_rows + len(self.draws))
+        chunk = pool.chunk(request, tokens, self.prompt_rows + len(self.draws))
+        if not request.images:
+            return chunk
+        savings = sum(image.grid.rope_savings for image in request.images if image.stop <= start)
+        return chunk._replace(images=self.images, rope_savings=savings)
 
 
 class EngineCore:
@@ -59,7 +69,7 @@ class EngineCore:
         self.runner, self._draft = runner, draft
         self.scheduler: Scheduler[Request] = Scheduler(runner.pool, limits)
         self.profile: Profile | None = None
-        self._cost = DecodeCostModel()
+        self.images, self._cost = ImageEncoder(), DecodeCostModel()
         self._chunker = PrefillChunker(self._cost, runner.attention_breakeven_len, runner.paging.windows)
         self._speculator = None
         if speculate != "off":
@@ -77,7 +87,8 @@ class EngineCore:
         began, draft_began, profile = perf_counter(), self._draft_s(), self.profile
         streams = sum(request.spec.streams and request.pending == 1 for request in self.scheduler.running)
         scheduled = self.scheduler.schedule(self._chunker.token_budget(streams) if streams else None)
-        if not (entries := self._entries(scheduled)):
+        scheduled, images = self._with_images(scheduled, streams)
+        if not (entries := self._entries(scheduled, images)):
             return
         chunks = [entry.chunk(self.runner.pool) for entry in entries]
         draws = [draw for entry in entries for draw in entry.draws]
@@ -105,7 +116,26 @@ class EngineCore:
     def _draft_s(self) -> float:
         return self._draft.runner.native_s if self._draft else 0.0
 
-    def _entries(self, scheduled: list[tuple[Request, int]]) -> list[_StepEntry]:
+    def _with_images(
+        self, scheduled: list[tuple[Request, int]], streams: int
+    ) -> tuple[list[tuple[Request, int]], dict[Request, list[ImageRows]]]:
+        """Gives the tower its turn. A chunk whose images are not ready waits, with all after it."""
+        deadline = perf_counter() + (self._chunker.gap_s(streams) if streams else _TOWER_TURN_S)
+        ready, images = [], {}
+        for request, count in scheduled:
+            start = request.num_computed_tokens
+            if spans := overlapping(request.images, start, start + count):
+                with self._isolating_errors(request):
+                    if (rows := self.images.rows(request.namespace, spans, deadline)) is None:
+                        break
+                    images[request] = rows
+            if not request.closed:
+                ready.append((request, count))
+        return ready, images
+
+    def _entries(
+        self, scheduled: list[tuple[Request, int]], images: Mapping[Request, Sequence[ImageRows]]
+    ) -> list[_StepEntry]:
         proposals = self._propose(scheduled)
         entries, row, draw = [], 0, 0
         for request, count in scheduled:
@@ -118,7 +148,9 @@ class EngineCore:
             with self._isolating_errors(request):
                 draws = list(request.draws(row + prompt_rows, drafts)) if samples else []
                 drafts = drafts[: len(draws) - 1]
-                entries.append(_StepEntry(request, count, drafts, row, draw, prompt_rows, draws))
+                entries.append(
+                    _StepEntry(request, count, drafts, row, draw, prompt_rows, draws, images.get(request, ()))
+                )
                 row, draw = row + prompt_rows + len(draws), draw + len(draws)
         return entries
 

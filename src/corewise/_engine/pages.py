@@ -16,6 +16,7 @@ from heapq import heappop, heappush
 from operator import attrgetter
 from typing import NamedTuple, Protocol, Self
 
+from corewise._engine.images import ImageSpan, overlapping
 from corewise._engine.prefix_tree import NO_PAGE, PrefixNode, PrefixTree, Tokens
 from corewise._kernels import PAGE_TOKENS
 from corewise._models.graph import CacheLayout, SequenceChunk
@@ -95,6 +96,7 @@ class SequenceBlocks:
     """Which of RoPE's sets of frequencies its keys have. Each stage has a prefix tree of its own."""
     offered_blocks: int = 0
     """How many of its blocks the store has been offered."""
+    images: Sequence[ImageSpan] = ()
 
     @property
     def root(self) -> Hashable:
@@ -104,7 +106,13 @@ class SequenceBlocks:
         return path[-1] if path else self.root
 
     def block_tokens(self, block: int, limit: int) -> Tokens:
-        return tuple(self.tokens[block * PAGE_TOKENS : min((block + 1) * PAGE_TOKENS, limit)])
+        """As caches know them. The tokens of all images have one id, so each has its image's key instead."""
+        start = block * PAGE_TOKENS
+        keys = self.tokens[start : min(start + PAGE_TOKENS, limit)]
+        for image in overlapping(self.images, start, start + len(keys)):
+            own = slice(max(0, image.start - start), image.stop - start)
+            keys[own] = [image.key] * len(keys[own])
+        return tuple(keys)
 
     def block_boundaries(self, block: int, length: int) -> set[int]:
         """Those among the first `length` tokens of a block, counted from its start. Their end is one too."""

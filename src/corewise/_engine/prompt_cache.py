@@ -12,7 +12,6 @@ import logging
 import platform
 import threading
 import time
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
@@ -193,7 +192,7 @@ class DiskStore:
         for block in range(len(chain.keys) - 1, last_block + 1):
             tokens = sequence.block_tokens(block, len(sequence.tokens))
             assert len(tokens) == PAGE_TOKENS
-            chain.keys.append(_hash(chain.keys[-1] + array("q", tokens).tobytes()))
+            chain.keys.append(_hash(chain.keys[-1] + repr(tokens).encode()))
         return chain
 
 

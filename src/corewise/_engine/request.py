@@ -8,6 +8,7 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
+from corewise._engine.images import ImageSpan
 from corewise._engine.outputs import FinishReason, Logprob, Piece, Stats
 from corewise._engine.pages import CacheNamespace
 from corewise._engine.request_options import SamplingParams
@@ -34,6 +35,7 @@ class RequestSpec:
     namespace: CacheNamespace
     boundaries: Tokens[int] = ()
     """In a guarded namespace: the lengths at which a message or the prompt ends."""
+    images: Tokens[ImageSpan] = ()
     started: float
     grammar: Grammar | None = None
     logprobs: int | None = None
@@ -53,7 +55,13 @@ class Request(ScheduledSequence):
         text: IncrementalDetokenizer,
         deliver: Callable[[Piece | Exception], None],
     ) -> None:
-        super().__init__(list(spec.prompt), spec.namespace, spec.boundaries, first_logit=spec.first_logit)
+        super().__init__(
+            list(spec.prompt),
+            spec.namespace,
+            spec.boundaries,
+            images=spec.images,
+            first_logit=spec.first_logit,
+        )
         self.spec, self.index = spec, index
         self.sampler_state = SamplerState(spec.sampling, spec.seed, index, spec.prompt, spec.end_tokens)
         self.finish_reason: FinishReason | None = None

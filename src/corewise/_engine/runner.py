@@ -20,9 +20,9 @@ from corewise._models.graph import (
     Graph,
     KernelWork,
     KVCache,
-    LoweredGraph,
     PackedWeights,
 )
+from corewise._models.graph.images import ImageInputs, lower_decoder
 from corewise._runtime.team import Program, Team
 
 _ATTENTION_SLOWNESS = 2.5
@@ -88,10 +88,11 @@ class LocalRunner(ModelRunner):
         capacity: BatchCapacity,
         team: Team,
         banned: Sequence[int],
+        images: ImageInputs | None = None,
     ) -> None:
         """`banned` are the ids that are never drawn."""
         self.team, self._kv, self._weights = team, kv, weights
-        self._model = LoweredGraph(graph, weights, kv, capacity, team)
+        self._model = lower_decoder(graph, weights, kv, capacity, team, images)
         self._sampler = Sampler(
             self._model.logits, graph.vocab_size, max_sample_requests(capacity), team.isa, banned
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Generic, NamedTuple, TypeVar
 
+from corewise._engine.images import overlapping
 from corewise._engine.pages import PagePool, SequenceBlocks
 
 MAX_PROMPT_LOGIT_ROWS = 512
@@ -41,6 +42,14 @@ class ScheduledSequence(SequenceBlocks):
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.num_computed_tokens
+
+    def with_whole_images(self, count: int, room: int) -> int:
+        """A chunk cannot end inside a bidirectional image. It takes all of it if there is room, else none."""
+        start = self.num_computed_tokens
+        for image in overlapping(self.images, start + count - 1, start + count):
+            if image.is_bidirectional:
+                return (image.stop if image.stop <= start + room else max(start, image.start)) - start
+        return count
 
 
 S = TypeVar("S", bound=ScheduledSequence)
@@ -109,6 +118,8 @@ class Scheduler(Generic[S]):
             weight = token_budget.weight(sequence.num_computed_tokens) if token_budget else 1
             unscored = sequence.first_logit - sequence.num_computed_tokens
             count = min(sequence.pending, room, max(1, int(budget / weight)), unscored + max(1, logit_rows))
+            if not (count := sequence.with_whole_images(count, room)):
+                break
             logit_rows -= max(0, count - unscored)
             step.append((sequence, count))
             room -= count
@@ -216,7 +227,11 @@ class PrefillChunker:
     def token_budget(self, decoding: int) -> TokenBudget:
         if self._token_s is None or not self._decode.is_measured:
             return self._unlimited._replace(tokens=_GAP_STEPS * _TOKENS_PER_READ)
-        return self._unlimited._replace(tokens=_GAP_STEPS * self._decode.seconds(decoding) / self._token_s)
+        return self._unlimited._replace(tokens=self.gap_s(decoding) / self._token_s)
+
+    def gap_s(self, decoding: int) -> float:
+        """How long other work may hold up so many running streams."""
+        return _GAP_STEPS * self._decode.seconds(decoding) if self._decode.is_measured else 0.0
 
     def observe(self, chunks: list[tuple[int, int]], seconds: float) -> None:
         """`chunks` are the position and length of each sequence's part of a step that held prompt tokens."""

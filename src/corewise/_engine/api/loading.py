@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._engine.api.draft_search import draft_on_disk, known_draft
+from corewise._engine.api.vision import Vision, refusal
 from corewise._engine.config import EngineConfig
 from corewise._engine.drafting import DraftModel, MtpDraft
 from corewise._engine.engine import Engine, EngineCore
@@ -21,6 +22,7 @@ from corewise._engine.pages import PagingSpec
 from corewise._engine.prompt_cache import prompt_cache
 from corewise._engine.runner import DraftRunner, LocalRunner
 from corewise._engine.tiering import ResidentModel, place_in_tiers
+from corewise._engine.tower_runner import TowerHost
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, trusted_isa
 from corewise._models.convert import WeightLoader
@@ -30,10 +32,10 @@ from corewise._models.graph import (
     CacheLayout,
     Graph,
     KVCache,
-    LoweredGraph,
     PackedWeights,
     buffer_bytes,
 )
+from corewise._models.graph.images import lower_decoder
 from corewise._runtime.placement import place
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
@@ -58,6 +60,8 @@ class ModelSource:
     """Whether `graph` is the checkpoint's MTP head, whose weights are loaded with its model's."""
     is_optional: bool = False
     """Whether it is a draft model that nobody has named, which is left out if it does not fit or load."""
+    vision: Vision | None = None
+    """Set by `with_vision`."""
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> Self:
@@ -69,6 +73,19 @@ class ModelSource:
         if self.checkpoint not in _tokenizers:
             _tokenizers[self.checkpoint] = Tokenizer.load(self.checkpoint.text)
         return _tokenizers[self.checkpoint]
+
+    @property
+    def takes_images(self) -> bool:
+        """With the default options."""
+        return refusal(self.checkpoint) is None
+
+    def download_images(self) -> None:
+        """Fetches now what the first image would."""
+        if self.takes_images:
+            self.checkpoint.tower().download()
+
+    def with_vision(self, config: EngineConfig) -> Self:
+        return replace(self, vision=Vision.of(self.checkpoint, self.graph, config))
 
     @property
     def banned_ids(self) -> list[int]:
@@ -127,7 +144,7 @@ def with_draft(target: ModelSource, config: EngineConfig) -> list[ModelSource]:
     if not named and target.graph.mtp and not config.layout:
         return [
             replace(target, graph=target.graph.feeding_mtp()),
-            replace(target, graph=target.graph.mtp, is_mtp=True),
+            replace(target, graph=target.graph.mtp, is_mtp=True, vision=None),
         ]
     draft = named or _found_draft(target, config)
     return [target, draft] if draft else [target]
@@ -203,14 +220,9 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
                 _log.warning(f"{checkpoint.name} runs without a draft model. {error}")
                 models, needs = models[:1], needs[:1]
                 break
-            runner = (DraftRunner if residents else LocalRunner)(
-                model.graph,
-                weights,
-                kv,
-                capacity,
-                team,
-                (model if loader else models[0]).banned_ids,
-            )
+            arguments = model.graph, weights, kv, capacity, team, (model if loader else models[0]).banned_ids
+            images = model.vision and model.vision.inputs
+            runner = DraftRunner(*arguments) if residents else LocalRunner(*arguments, images)
             residents.append(ResidentModel(model.graph, weights, kv, runner))
         place_in_tiers(placement, residents[: len(loaders)])
         if config.prompt_cache:
@@ -220,7 +232,12 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
         pools = [
             (runner.pool, each.page) for runner, each in zip(runners, needs, strict=True) if config.kv_bytes
         ]
-        reservation.untouched_bytes = lambda: sum(pool.untouched * page_bytes for pool, page_bytes in pools)
+        tower = TowerHost(machine, isa, placement, config.threads)
+        if vision := models[0].vision:
+            vision.host = tower
+        reservation.untouched_bytes = lambda: (
+            sum(pool.untouched * page_bytes for pool, page_bytes in pools) + tower.untouched_bytes()
+        )
         core = EngineCore(
             runners[0], _draft_model(models, runners), limits=config.limits, speculate=config.speculate
         )
@@ -235,7 +252,7 @@ def _load(
 
     def compile_kernels() -> None:
         untouched = PackedWeights(model.graph, loader.quant_specs)
-        LoweredGraph(model.graph, untouched, kv, capacity, team)
+        lower_decoder(model.graph, untouched, kv, capacity, team, model.vision and model.vision.inputs)
 
     with ThreadPoolExecutor(1) as background:
         if team.size > 1 and not loader.is_converted:

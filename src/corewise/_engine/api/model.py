@@ -49,7 +49,8 @@ class LoadedModel:
             from corewise._engine.parallel.launch import join
 
             join(layout)  # under the user's own launcher, only rank 0 goes on
-        source = source or ModelSource.open(config.model, config.revision)
+        source = (source or ModelSource.open(config.model, config.revision)).with_vision(config)
+        self._vision = source.vision
         self.config, self.prompts = config, PromptProcessor(source, config.template)
         self.engine, self.rank_bytes, digest = start(
             with_draft(source, config), config, machine or this_machine()
@@ -66,7 +67,13 @@ class LoadedModel:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(self.rank_bytes)
+        """With a vision tower's, once an image has loaded it."""
+        tower = self._vision and self._vision.host
+        return sum(self.rank_bytes) + (tower.weight_bytes if tower else 0)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._vision is not None
 
     def prepare(
         self,

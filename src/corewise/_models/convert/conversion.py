@@ -163,6 +163,8 @@ def checked_tensors(checkpoint: Checkpoint, graph: Graph, family: Family | None 
     for weight in graph.weights:
         found = [stored for name in (weight.name, *weight.copies) if (stored := find(name))]
         place = Place(found[0]) if found else find_elsewhere(weight.name, find)
+        if family.may_transpose_experts:
+            place = place.oriented(weight.stored_shape, counts.get(weight, 1), tensors)
         places[weight.name] = place, weight.stored_shape
         shapes[place.name] = place.stored_shape(weight.stored_shape, counts.get(weight, 1))
         copies |= dict.fromkeys(found[1:], place.name)

@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from corewise._checkpoints import QuantizedTensor, StoredFormat, Tensors
+from corewise._checkpoints import QuantizedTensor, QuantScheme, StoredFormat, Tensors
 
 _EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<index>\d+)\.(?P<part>\w+)\.weight")
 _PARTS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -34,12 +35,21 @@ class Place(NamedTuple):
     expert: int | None = None
     half: int | None = None
     """Where the gate's rows are followed by those of up: 0 for the gate, and 1 for up."""
+    is_transposed: bool = False
+    """Whether the fused tensor is `[expert, inputs, outputs]`."""
 
     def stored_shape(self, shape: tuple[int, ...], experts: int) -> tuple[int, ...]:
         """That of the stored tensor, if this part of it has `shape`."""
         if self.expert is None:
             return shape
-        return experts, shape[0] * (1 if self.half is None else 2), *shape[1:]
+        matrix = shape[0] * (1 if self.half is None else 2), *shape[1:]
+        return experts, *matrix[:: -1 if self.is_transposed else 1]
+
+    def oriented(self, shape: tuple[int, ...], experts: int, stored: Tensors) -> "Place":
+        """Transposed, if it is of floats and only that fits its shape."""
+        if self.expert is None or isinstance(stored.storage(self.name).scheme, QuantScheme):
+            return self
+        return self._replace(is_transposed=stored[self.name].shape != self.stored_shape(shape, experts))
 
 
 def find_elsewhere(name: str, find: Callable[[str], str | None]) -> Place:
@@ -79,6 +89,7 @@ class PlacedTensors(Tensors):
         kept, matrix = vars(self._thread).pop("up", (None, None))
         if kept != place:
             matrix = self._stored.read(place.name, slice(place.expert, place.expert + 1))[0]
+            matrix = np.ascontiguousarray(matrix.T) if place.is_transposed else matrix
             if place.half == 0:
                 self._thread.up = place._replace(half=1), matrix
         first = shape[0] if place.half else 0

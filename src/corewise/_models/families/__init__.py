@@ -34,8 +34,10 @@ from corewise._models.families import (
     qwen3,
     qwen3_5,
     qwen3_next,
+    qwen3_vl,
     qwen4,
     smollm3,
+    smolvlm,
 )
 from corewise._models.graph import Graph
 from corewise._models.graph.ops import Norm, nodes_of
@@ -68,6 +70,7 @@ FAMILIES = {
     "granitemoe": granite.GRANITE_MOE,
     "granitemoehybrid": granite_hybrid.GRANITE_HYBRID,
     "granitemoeshared": granite.GRANITE_MOE,
+    "idefics3": smolvlm.SMOLVLM,
     "lfm2": lfm2.LFM2,
     "lfm2_moe": lfm2.LFM2_MOE,
     "lfm2_vl": lfm2.LFM2_VL,
@@ -96,6 +99,8 @@ FAMILIES = {
     "qwen3_5_text": qwen3_5.QWEN3_5_TEXT,
     "qwen3_moe": qwen3.QWEN3_MOE,
     "qwen3_next": qwen3_next.QWEN3_NEXT,
+    "qwen3_vl": qwen3_vl.QWEN3_VL,
+    "qwen3_vl_moe": qwen3_vl.QWEN3_VL_MOE,
     "qwen4": qwen4.QWEN4,
     "qwen4_exp": qwen4.QWEN4_EXP,
     "qwen4_exp_text": qwen4.QWEN4_EXP_TEXT,
@@ -103,6 +108,7 @@ FAMILIES = {
     "qwen4_moe_text": qwen4.QWEN4_MOE_TEXT,
     "qwen4_text": qwen4.QWEN4_TEXT,
     "smollm3": smollm3.SMOLLM3,
+    "smolvlm": smolvlm.SMOLVLM,
 }
 """By the `model_type` of config.json."""
 

@@ -18,7 +18,7 @@ MAX_HEAD_DIM = 2**10
 MAX_CHANNELS = 2**24
 """The inner widths of attention and the MLP, summed over the layers."""
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"),
@@ -146,12 +146,12 @@ def _attention_span(config: PretrainedConfig, key: str) -> int | None:
 
 
 def _activation(config: PretrainedConfig) -> str:
-    if (name := config.text("hidden_act", "silu")) not in _ACTIVATIONS:
+    if (name := config.text("hidden_act", "silu")) not in ACTIVATIONS:
         raise CorewiseError(
             f"{config.source}: the activation {name!r:.80} is not supported. "
-            f"Choose a model with one of: {', '.join(_ACTIVATIONS)}."
+            f"Choose a model with one of: {', '.join(ACTIVATIONS)}."
         )
-    return _ACTIVATIONS[name]
+    return ACTIVATIONS[name]
 
 
 def _refuse_other_attention(config: PretrainedConfig) -> None:

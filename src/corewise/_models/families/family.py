@@ -29,6 +29,8 @@ class Family:
     """A regex for stored tensors that the text model does not use, such as masks or a vision tower."""
     mtp: Callable[[PretrainedConfig, Tensor], MtpHead] | None = None
     """From the logits, records the MTP head that a checkpoint may have. `unused` must match its tensors."""
+    may_transpose_experts: bool = False
+    """Whether fused experts may be stored as `[expert, inputs, outputs]`. Only their shapes tell."""
 
     def standardize(self, config: ConfigReader) -> ConfigReader:
         config = self.prepare(config)

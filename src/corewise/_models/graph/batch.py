@@ -36,6 +36,31 @@ class StatePlan(NamedTuple):
     log_slot: int | None = None
 
 
+class TokenGrid(NamedTuple):
+    """The tokens of an image, which follow one another row by row."""
+
+    height: int
+    width: int
+
+    @property
+    def tokens(self) -> int:
+        return self.height * self.width
+
+    @property
+    def rope_savings(self) -> int:
+        """M-RoPE moves on by only an image's longer side. This is how many positions that saves."""
+        return self.tokens - max(self)
+
+
+class ImageRows(NamedTuple):
+    """What a vision tower made of an image, or of one tile of it."""
+
+    position: int
+    grid: TokenGrid
+    rows: NDArray[np.float32]
+    """`[token, target, hidden]`: see `ImageInputs`."""
+
+
 class SequenceChunk(NamedTuple):
     """Consecutive tokens of one sequence: a chunk of its prompt, or its latest token and any drafts."""
 
@@ -53,6 +78,10 @@ class SequenceChunk(NamedTuple):
     """Required if the model has recurrent layers."""
     context: Sequence[int] = ()
     """The `CONTEXT_TOKENS` tokens before the first, or as many as there are. N-gram embeddings hash them."""
+    images: Sequence[ImageRows] = ()
+    """Those of which it has any tokens, in order."""
+    rope_savings: int = 0
+    """The sum over the images that end before it."""
 
     @property
     def end(self) -> int:

@@ -56,6 +56,8 @@ ARCHITECTURES: dict[str, Callable[[GgufHparams], HfMapping]] = {
     "qwen35moe": qwen3_5.qwen35moe,
     "qwen3moe": qwen.qwen3moe,
     "qwen3next": qwen3_5.qwen3next,
+    "qwen3vl": qwen.qwen3vl,
+    "qwen3vlmoe": qwen.qwen3vlmoe,
     "qwen4exp": qwen4.qwen4exp,
     "smollm3": dense.smollm3,
 }

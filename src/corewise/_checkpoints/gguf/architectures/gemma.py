@@ -107,6 +107,8 @@ def gemma4(hparams: GgufHparams) -> HfMapping:
         "enable_moe_block": hparams.experts > 0,
         "moe_intermediate_size": hparams.get("expert_feed_forward_length"),
     }
+    if not config["hidden_size_per_layer_input"]:  # files omit it, and all sizes but E2B and E4B have it
+        config["use_bidirectional_attention"] = "vision"
     mapping = base_mapping(hparams, "gemma4_text", _GEMMA4, **config, **expert_counts(hparams))
     mapping.config["vocab_size_per_layer_input"] = mapping.config["vocab_size"]
     return mapping

@@ -1,4 +1,4 @@
-"""Qwen 2 and 3."""
+"""Qwen 2 and 3, and Qwen3-VL's text model."""
 
 from dataclasses import replace
 
@@ -26,3 +26,21 @@ def qwen3(hparams: GgufHparams) -> HfMapping:
 
 def qwen3moe(hparams: GgufHparams) -> HfMapping:
     return like_llama(hparams, "qwen3_moe", LLAMA | QWEN_EXPERTS, **qwen_experts(hparams))
+
+
+def qwen3vl(hparams: GgufHparams) -> HfMapping:
+    deepstack = hparams.get("n_deepstack_layers", 0)
+    return with_mrope(like_llama(hparams, "qwen3_vl", num_deepstack_layers=deepstack), hparams)
+
+
+def qwen3vlmoe(hparams: GgufHparams) -> HfMapping:
+    config = qwen_experts(hparams) | {"num_deepstack_layers": hparams.get("n_deepstack_layers", 0)}
+    return with_mrope(like_llama(hparams, "qwen3_vl_moe", LLAMA | QWEN_EXPERTS, **config), hparams)
+
+
+def with_mrope(mapping: HfMapping, hparams: GgufHparams) -> HfMapping:
+    """M-RoPE's sections, which matter only for images. Files pad them with a fourth."""
+    if not isinstance(sections := hparams.get("rope.dimension_sections"), list):
+        return mapping
+    scaling = mapping.config["rope_scaling"] | {"mrope_section": sections[:3]}
+    return replace(mapping, config=mapping.config | {"rope_scaling": scaling})

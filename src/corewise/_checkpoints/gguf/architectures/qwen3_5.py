@@ -8,6 +8,7 @@ import numpy as np
 
 from corewise._checkpoints.gguf.architectures.common import LAYER, LLAMA, less_one, like_llama, under
 from corewise._checkpoints.gguf.architectures.experts import QWEN_EXPERTS, qwen_experts, shared_gate_axes
+from corewise._checkpoints.gguf.architectures.qwen import with_mrope
 from corewise._checkpoints.gguf.hparams import GgufHparams
 from corewise._checkpoints.gguf.tensors import HfMapping, Split
 
@@ -46,7 +47,6 @@ def hybrid(hparams: GgufHparams, family: str, names: Mapping[str, str], **config
         hparams.integer(f"ssm.{key}", high=_MAX_SIZE)
         for key in ("time_step_rank", "group_count", "state_size", "inner_size")
     )
-    hparams.get("rope.dimension_sections")  # M-RoPE's, which do not matter for text
     config |= {
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "linear_conv_kernel_dim": hparams.get("ssm.conv_kernel"),
@@ -55,7 +55,7 @@ def hybrid(hparams: GgufHparams, family: str, names: Mapping[str, str], **config
         "linear_key_head_dim": key_dim,
         "linear_value_head_dim": values // heads,
     }
-    mapping = like_llama(hparams, family, names, partial=True, **config)
+    mapping = with_mrope(like_llama(hparams, family, names, partial=True, **config), hparams)
     splits: dict[str, Split] = {
         "attn_qkv": {"attn_q": 2 * hparams.heads, "attn_k": hparams.kv_heads, "attn_v": hparams.kv_heads},
         "attn_qkv_gate": {"attn_qkv": 2 * key_heads * key_dim + values, "attn_gate": values},
