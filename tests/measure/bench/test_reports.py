@@ -4,6 +4,7 @@ import math
 import re
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from corewise._measure.bench.llm import results
@@ -29,7 +30,7 @@ def test_a_table_aligns_numbers_right_under_their_heading():
 @pytest.mark.parametrize(("share", "cell"), [(0.97, "97%"), (1.004, "100%"), (1.13, "113% (!)")])
 def test_a_share_of_peak_over_100_percent_is_flagged_and_explained(share, cell):
     rates = dict.fromkeys(("steps", "seconds", "mean_sequences", "tokens_per_s", "gb_per_s", "gop_per_s"), 1)
-    decode = results.PhaseMetrics(**rates, bandwidth_share=share, compute_share=0.1)
+    decode = results.PhaseMetrics(**rates, bandwidth_share=np.float64(share), compute_share=0.1)
     row = results.Measurement(
         model={"name": "tiny", "url": "here"},
         machine={},

@@ -234,7 +234,7 @@ def _resources() -> Iterator[_Field]:
 
 
 def _format_share(share: float) -> str:
-    return f"{share:.0%}" + FLAG * _is_over_peak(share)
+    return f"{share:.0%}{FLAG if _is_over_peak(share) else ''}"
 
 
 def _is_over_peak(share: float | None) -> bool:
