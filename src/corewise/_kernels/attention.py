@@ -165,7 +165,8 @@ def attend(
     tasks = heads.num_kv_heads * slices * blocks.size[0]
     max_segments = blocks.extremes[1] // segment_keys + 1
     if params.window:
-        max_segments = minimum(max_segments, (params.window + block_tokens(heads)) // segment_keys + 2)
+        queries = block_tokens(heads) + (0 if layer.metadata.last_keys is None else max_query_len)
+        max_segments = minimum(max_segments, (params.window + queries) // segment_keys + 2)
     result_floats = minimum(max_query_len, block_tokens(heads)) * slice_heads * running.width
     wanted_splits = minimum((_TASKS_PER_THREAD * team.size + tasks - 1) // maximum(tasks, 1), max_segments)
     may_split = (team.size > 1) & (tasks * max_segments * result_floats <= workspace.results.length)
@@ -302,7 +303,7 @@ class _QueryBlock:
         splits: Value,
     ) -> "_QueryBlock":
         position = layer.metadata.positions[first]
-        pages = (position + tokens - 1) // PAGE_TOKENS + 1
+        pages = layer.last_key(first + tokens - 1) // PAGE_TOKENS + 1
         window = layer.params.window
         first_page = maximum(position - window + 1, 0) // PAGE_TOKENS if window else constant(i64, 0)
         lowest = first_page // SEGMENT_PAGES
@@ -414,7 +415,10 @@ class _SegmentAttention:
             self._score_in_floats(block, index, self._float_queries, scores)
 
         def finish(row: Value, first: Value, sums: list[Value]) -> None:
-            query_position = (block.position + row // group - index * PAGE_TOKENS - first * LANES).to(i32)
+            origin = index * PAGE_TOKENS + first * LANES
+            query_position = last_key = (block.position + row // group - origin).to(i32)
+            if layer.metadata.last_keys is not None:
+                last_key = (layer.last_key(block.first_token + row // group) - origin).to(i32)
             row_max = self.result[row, lanes(_MAX)]
             for i, vector in enumerate(sums):
                 scaled = self._format.scores(page, first + i, vector) * self._queries.scales[row]
@@ -422,7 +426,7 @@ class _SegmentAttention:
                     scaled = fma(scores[row, first + i, :], layer.params.scale, scaled)
                 head = block.first_head + row % group
                 scores[row, first + i, :] = masked = _masked_scores(
-                    layer, scaled, head, iota() + i * LANES, query_position
+                    layer, scaled, head, iota() + i * LANES, query_position, last_key
                 )
                 row_max = maximum(masked, row_max)
             self.result[row, lanes(_MAX)] = row_max
@@ -510,14 +514,16 @@ class _SegmentAttention:
                         finish(first + row, column, [sums.get() for sums in line])
 
 
-def _masked_scores(layer: AttentionLayer, scores: Value, head: Value, keys: Value, query: Value) -> Value:
-    """Applies the soft cap, ALiBi and the causal and window masks. `keys` and `query` are positions."""
+def _masked_scores(
+    layer: AttentionLayer, scores: Value, head: Value, keys: Value, query: Value, last_key: Value
+) -> Value:
+    """Applies the soft cap, ALiBi and the causal and window masks. The last three are positions."""
     window, cap = layer.params.window, layer.params.soft_cap
     if cap:
         scores = soft_cap(scores, cap)
     if layer.weights.slopes is not None:
         scores = fma((keys - query).to(f32), layer.weights.slopes[head], scores)
-    is_visible = (keys <= query) & (keys > query - window) if window else keys <= query
+    is_visible = (keys <= last_key) & (keys > query - window) if window else keys <= last_key
     return select(is_visible, scores, _NEG_INF)
 
 
