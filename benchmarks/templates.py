@@ -134,16 +134,17 @@ class Trial:
             self.opening, self.tools = ToolPrompter(template).arrange(QUESTION, check_tools(TOOLS).shown)
             self.shows_tools = "tools" in self.opening[0]
 
-    def render(self, chat, tools):
+    def render(self, chat, tools, continue_final_message=False):
         """The prompt from transformers, or nothing if the template refuses."""
+        given = TOKENS | self.variables | {"chat_template": self.source}
+        given["continue_final_message" if continue_final_message else "add_generation_prompt"] = True
         try:
-            given = TOKENS | self.variables | {"chat_template": self.source, "add_generation_prompt": True}
             return render_jinja_template([chat], tools=tools, **given)[0][0]
         except Exception:
             return ""
 
-    def prepare(self, chat, **keywords):
-        turn = self.formatter.prepare(chat, TOOLS, chat_template_kwargs=self.variables, **keywords)
+    def prepare(self, chat, tools=TOOLS, **keywords):
+        turn = self.formatter.prepare(chat, tools, chat_template_kwargs=self.variables, **keywords)
         return turn, b"".join(map(self.tokenizer.token_bytes, turn.prompt)).decode()
 
     def expected(self, calls, ids):

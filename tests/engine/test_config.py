@@ -10,7 +10,7 @@ import pytest
 from corewise import LLM
 from corewise._cli.flags import ModelFlags, SamplingFlags
 from corewise._engine.config import ENGINE_OPTIONS, KV_TYPES, WEIGHT_FORMATS, EngineConfig
-from corewise._engine.request_options import REQUEST_OPTIONS, Keywords
+from corewise._engine.request_options import INFILL_OPTIONS, REQUEST_OPTIONS, Keywords
 from corewise._kernels import KV_FORMATS
 from corewise._kernels.formats import WEIGHTS
 from corewise._server.openai.chat import ChatRequest
@@ -31,7 +31,8 @@ def test_every_option_of_a_model_is_a_keyword_and_a_flag():
 def test_every_option_of_a_request_is_a_flag_and_a_field():
     assert set(REQUEST_OPTIONS) == set(Keywords.__annotations__)
     assert {field.name for field in fields(SamplingFlags)} == {"n", "tools", *REQUEST_OPTIONS}
-    assert REQUEST_OPTIONS.keys() - ChatRequest.model_fields.keys() == {"json_schema", "prompt_logprobs"}
+    for_completions = {"prompt_logprobs", *INFILL_OPTIONS}
+    assert REQUEST_OPTIONS.keys() - ChatRequest.model_fields.keys() == {"json_schema", *for_completions}
 
 
 def test_values_become_plain():

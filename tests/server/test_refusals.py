@@ -51,7 +51,7 @@ def schema(value):
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"tool_choice": "required"}, "no tools"),
         ({"response_format": {"type": "json_schema"}}, "schema"),
-        (schema({"type": "string", "not": {}}), "cannot be enforced"),
+        (schema({"type": "string", "not": {"const": "a"}}), "cannot be enforced"),
         (schema({"description": "x" * 100_001}), "100,000"),
         (schema({"type": "object"}) | {"regex": "a"}, "exactly one"),
     ],

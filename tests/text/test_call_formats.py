@@ -152,10 +152,10 @@ def test_the_schema_types_the_text_between_tags(formatters, schema, values):
 
 
 @pytest.mark.parametrize(
-    "schema", [{"type": "string", "format": "zip"}, {"anyOf": [{"type": "string", "not": {}}]}]
+    "schema", [{"type": "string", "pattern": "(?=1)"}, {"anyOf": [{"type": "string", "not": {"const": "1"}}]}]
 )
 def test_a_schema_that_is_not_enforced_still_gives_types(formatters, schema):
-    assert tagged(formatters["pairs"], schema, "12", strict=False) == ["12"]
+    assert tagged(formatters["pairs"], schema, "12") == ["12"]
 
 
 @pytest.mark.parametrize(
@@ -167,11 +167,11 @@ def test_a_schema_that_is_not_enforced_still_gives_types(formatters, schema):
         ("python", {"a": {"type": "string", "pattern": r"^\\$"}}),
     ],
 )
-def test_what_a_notation_cannot_write_is_refused(formatters, model, properties):
+def test_what_a_notation_cannot_write_is_refused_in_a_strict_tool(formatters, model, properties):
     tool = {"name": "f", "parameters": {"properties": properties}}
     with pytest.raises(CorewiseError, match=r"the tool f: .* no way to write"):
-        formatters[model].prepare([USER], [tool])
-    assert formatters[model].prepare([USER], [tool | {"strict": False}]).grammar
+        formatters[model].prepare([USER], [tool | {"strict": True}])
+    assert formatters[model].prepare([USER], [tool]).grammar
 
 
 SHORT = {"type": "string", "maxLength": 3}
@@ -226,6 +226,21 @@ def test_earlier_calls_keep_their_form_when_no_tool_is_offered(formatters, model
     assert text in prompt_of(formatters[model].prepare(history(("write", {"count": 1}))))
 
 
-def test_a_tool_cannot_take_the_name_of_a_recipient(formatters):
-    with pytest.raises(CorewiseError, match="keeps the name self"):
-        formatters["recipients"].prepare([USER], [{"name": "self"}])
+@pytest.mark.parametrize("model", ["hermes", "llama", "harmony", "recipients", *NOTATIONS])
+def test_a_tool_may_have_any_name(formatters, model):
+    names = ['My "files" (v2) <read>', "My_files_v2_read_", "self", "ü" * 200, "twice", "twice"]
+    tools = [{"name": name, "description": str(index)} for index, name in enumerate(names)]
+    formatter, first = formatters[model], formatters[model].prepare([USER], tools)
+    assert len(set(first.reply_format.names)) == len(names)
+    for name in names[:5]:
+        text = prompt_of(formatter.prepare(history((name, {})), tools)).removeprefix(prompt_of(first))
+        assert say(first, text.split("<|call|>")[0].split(";")[0]) == ("", "", [(name, "{}")])
+    named = formatter.prepare([USER], tools, tool_choice={"type": "function", "name": names[0]})
+    assert named.reply_format.names == ("My_files_v2_read__2",)
+
+
+def test_strings_are_escaped_for_a_template_that_would_end_them_early(tmp_path):
+    raw = MODELS["python"][0].replace("{{ v | tojson }}", """{{ "'" + v + "'" }}""")
+    formatter, arguments = write_formatter(tmp_path, "python", raw)[0], {"text": 'it\'s "C:\\new"\n'}
+    text = written(formatter, ("write", arguments))
+    assert say(formatter.prepare([USER], TOOLS), text)[2] == [("write", json.dumps(arguments))]

@@ -170,8 +170,7 @@ def test_matchers_are_independent_and_the_cache_lets_tokenizers_go(tmp_path):
         ({"json_schema": {"const": {1}}}, "only JSON values"),
         ({"json_schema": '{"items":' * 70 + "{}" + "}" * 70}, "levels deep"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "'uniqueItems' at #,"),
-        ({"json_schema": {"properties": {"a": {"anyOf": [{"minlength": 1}]}}}}, "at #/properties/a/anyOf/0"),
-        ({"json_schema": {"type": "string", "format": "colour"}}, "the format 'colour' at #,"),
+        ({"json_schema": {"properties": {"a": {"anyOf": [{"contains": {}}]}}}}, "at #/properties/a/anyOf/0"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "allows no value at #,"),
         (

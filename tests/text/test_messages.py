@@ -34,28 +34,32 @@ def test_system_messages_are_joined_where_only_one_is_kept(role, first):
     assert render(FIRST_SYSTEM, messages) == f"system: {first}\n\nBe brief;user: Hello;"
 
 
-def test_a_late_system_message_moves_only_if_it_would_be_lost():
+def test_a_late_system_message_becomes_the_users_only_if_it_would_be_lost():
     messages = chat("user: a", "system: b", "user: c")
-    assert render(FIRST_SYSTEM, messages) == "system: b;user: a;user: c;"
+    assert render(FIRST_SYSTEM, messages) == "user: a;user: b;user: c;"
     assert render("{% for m in messages %}" + EACH + "{% endfor %}", messages) == "user: a;system: b;user: c;"
 
 
 def test_system_messages_join_the_first_question_where_none_is_kept():
     source = "{% for m in messages if m.role == 'user' %}{{ m.content | upper }};{% endfor %}"
     assert render(source, chat("system: a", "developer: b", "user: c", "user: d")) == "A\n\nB\n\nC;D;"
-    with pytest.raises(CorewiseError, match=r"leave out messages\[0\], whose role is system"):
-        render(source, chat("system: a"))
+    assert render(source, chat("system: a")) == "A;"
 
 
 @pytest.mark.parametrize(
     ("loop", "shown", "turns", "lost"),
     [
-        ("messages[-1:]", "m.content", ["user: a", "user: a b"], r"\[0\], whose role is user"),
+        (
+            "messages[-1:]",
+            "m.content",
+            ["user: a", "assistant: b", "user: a b"],
+            r"\[0\], whose role is user",
+        ),
         (
             "messages | unique(attribute='content')",
             "m.content",
-            ["user: a"] * 2,
-            r"\[1\], whose role is user",
+            ["user: a", "assistant: b", "user: a"],
+            r"\[2\], whose role is user",
         ),
         (
             "messages if m.role == 'user'",
@@ -63,7 +67,6 @@ def test_system_messages_join_the_first_question_where_none_is_kept():
             ["user: a", "assistant: a"],
             r"\[1\], whose role is assi",
         ),
-        ("messages if m.role == 'user'", "m.content", ["user: a", "tool: a"], r"\[1\], whose role is tool"),
         ("messages", "m.content.split('#')[0]", ["user: a", "user: a#b", "user: a#b"], r"\[1\]"),
         ("messages", "m.content.split('#')[-1]", ["user: a#b", "user: c"], r"\[0\]"),
     ],
@@ -100,7 +103,7 @@ def test_the_number_of_renderings_does_not_grow_with_the_chat(monkeypatch):
     renderings, original = [], SandboxedTemplate.render
     monkeypatch.setattr(SandboxedTemplate, "render", lambda *args: renderings.append(1) or original(*args))
     prompt = render(LAST_SYSTEM, chat(*["system: a", "user: a"] * 300))
-    assert prompt == "\n\n".join("a" * 300) + ";" + "user: a;" * 300
+    assert prompt == "a;" + "user: a;" * 599
     assert len(renderings) == 4
 
 

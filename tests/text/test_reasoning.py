@@ -112,6 +112,13 @@ def test_newlines_after_a_closing_tag_in_the_prompt_are_no_part_of_the_reply(tmp
     assert say(turn, "\n<tool_call>get</tool_call>") == ("", "", [("get", "{}")])
 
 
+def test_qwen3s_template_without_its_switch_is_of_a_model_that_does_not_reason(tmp_path):
+    hybrid = "{% set ns = namespace(last_query_index=0) %}{{ ns.last_query_index }}" + MODELS["thinker"][0]
+    endings = {"": False, "<think>\n": True, "{{ '<think></think>' if enable_thinking is false }}": True}
+    for ending, reasons in endings.items():
+        assert write_formatter(tmp_path, "thinker", hybrid + ending)[0].can_reason == reasons
+
+
 def test_tags_around_the_answer_are_removed(tmp_path):
     asking = "{{ 'Use <think></think> and <response></response>.' if thinking }}" + MODELS["plain"][0]
     turn = write_formatter(tmp_path, "plain", asking)[0].prepare(HELLO, reasoning_effort="low")

@@ -69,7 +69,7 @@ def test_the_largest_tool_set_runs_to_its_end(model):
 
 def test_tools_share_the_limit_on_what_they_expand_to(model):
     wide = {"allOf": [{"anyOf": [{"required": [f"{i}a"]}, {"required": [f"{i}b"]}]} for i in range(10)]}
-    tools = [{"name": f"f{tool}", "parameters": wide} for tool in range(128)]
+    tools = [{"name": f"f{tool}", "parameters": wide, "strict": True} for tool in range(128)]
     with pytest.raises(CorewiseError, match=r"the tool f\d\d?: json_schema comes to over 200,000 parts"):
         model.formatter.prepare(CHAT, tools)
 

@@ -135,7 +135,6 @@ def test_messages_reach_the_template_in_one_form():
         ([CALL | {"role": "user"}], "only the assistant"),
         ([CALL | {"tool_calls": "f"}], "must be a list of objects"),
         ([CALL | {"tool_calls": [{"function": {}}]}], "must name the function"),
-        ([CALL | {"tool_calls": [{"name": "f", "arguments": "{"}]}], "are not JSON"),
     ],
 )
 def test_bad_messages(messages, message):
@@ -151,5 +150,4 @@ def test_nothing_is_left_out_silently(tmp_path):
     with pytest.raises(CorewiseError, match="cannot show tool_calls"):
         template(CHATML).render([*HELLO, CALL])
     for name in ("instruction", "story"):
-        with pytest.raises(CorewiseError, match="no place for a message from a tool"):
-            ChatTemplate.load(tmp_path, name).render(chat("user", "tool"))
+        assert "<tool_response>" in ChatTemplate.load(tmp_path, name).render(chat("user", "tool"))

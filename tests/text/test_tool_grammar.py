@@ -6,7 +6,6 @@ import re
 
 import pytest
 
-from corewise import CorewiseError
 from support.chat_formats import MODELS, write_formatter
 from support.masks import allowed, read, say, walk
 
@@ -232,16 +231,6 @@ def test_a_generated_schema_with_rules_that_rule_nothing_out(formatters):
     turn = formatters["mistral_args"].prepare(HELLO, [{"name": "get", "parameters": record}])
     assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": [1, 1]}') == ("", "", [("get", '{"b": [1, 1]}')])
     assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": [null]}') is None
-
-
-@pytest.mark.parametrize("rule", [{"uniqueItems": True}, {"type": "string", "format": "colour"}])
-def test_a_schema_that_cannot_be_enforced_needs_strict_false(formatters, rule):
-    tool = {"name": "get", "parameters": {"properties": {"a": rule}}}
-    with pytest.raises(CorewiseError, match=r"the tool get: .*(uniqueItems|colour).* strict to false"):
-        formatters["mistral_args"].prepare(HELLO, [tool])
-    turn = formatters["mistral_args"].prepare(HELLO, [tool | {"strict": False}])
-    assert say(turn, '[TOOL_CALLS]get[ARGS]{"b": 1}') == ("", "", [("get", '{"b": 1}')])
-    assert say(turn, "[TOOL_CALLS]get[ARGS][]") is None
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from support.tokenizer import CHATML
 SYSTEM = {"role": "system", "content": "Be kind."}
 USER = {"role": "user", "content": "Hello"}
 FUNCTION = {"name": "now", "description": "Time & <date>", "parameters": {"properties": {"at": {}}}}
+STRICT = FUNCTION | {"strict": True}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 CALL = {"id": "call_" + "x" * 24, "function": {"arguments": '{"at": "東京"}', "name": "now"}}
 REPLAY = [
@@ -102,6 +103,17 @@ def test_results_are_shown_in_the_order_of_their_calls(tmp_path, model, ids):
         assert re.findall("#(.);", text) == ["?" if "?" in ids else "a", "b", "c"]
 
 
+def test_results_with_no_id_go_by_their_tools_names(plain):
+    calls = {"role": "assistant", "tool_calls": [{"name": name} for name in "aba"]}
+    results = [{"role": "tool", "name": text[0], "content": f"Result {text}"} for text in ("b1", "a1", "a2")]
+    assert re.findall("Result (..)", prompt(plain, [USER, calls, *results])) == ["a1", "b1", "a2"]
+
+
+def test_fields_that_go_leaves_unset_are_no_part_of_a_tool(plain):
+    unset = {"type": "", "function": {"name": "now", "parameters": {"type": "", "properties": None}}}
+    assert prompt(plain, [USER], [unset]) == prompt(plain, [USER], [{"name": "now"}] * 2)
+
+
 def test_tools_go_to_the_user_where_there_is_no_system_role(tmp_path):
     refusing = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
     text = prompt(write_formatter(tmp_path, "plain", refusing)[0], [SYSTEM, USER], TOOLS)
@@ -182,20 +194,17 @@ def test_a_template_that_drops_old_reasoning_belongs_to_a_thinking_model(tmp_pat
     ("keywords", "message"),
     [
         ({"tools": TOOLS[0]}, "tools must be a list"),
-        ({"tools": TOOLS * 2}, "2 tools are named now"),
-        ({"tools": TOOLS * 129}, "129 tools, over the limit of 128"),
-        ({"tools": [FUNCTION | {"description": "a" * 250_000}]}, "over the limit of 250,000"),
+        ({"tools": TOOLS * 513}, "513 tools, over the limit of 512"),
+        ({"tools": [FUNCTION | {"description": "a" * 1_000_000}]}, "over the limit of 1,000,000"),
         ({"tools": [FUNCTION | {"description": "\ud800"}]}, "lone surrogate"),
-        ({"tools": [FUNCTION | {"description": 1}]}, r"description of tools\[0\] must be a string"),
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\].type must be function"),
         ({"tools": [{"function": "now"}]}, "function must be an object"),
         ({"tools": [{}]}, r"name of tools\[0\]"),
-        ({"tools": [{"name": 'a"b'}]}, "1 to 128 letters"),
-        ({"tools": [{"name": "a" * 129}]}, "1 to 128 letters"),
-        ({"tools": [FUNCTION | {"parameters": []}]}, "of type object"),
-        ({"tools": [FUNCTION | {"parameters": {"type": "string"}}]}, "of type object"),
-        ({"tools": [FUNCTION | {"parameters": {"properties": 1}}]}, "parameters of the tool now"),
-        ({"tools": [FUNCTION | {"parameters": {"properties": {}, "required": [[]]}}]}, "the tool now"),
+        ({"tools": [{"name": ""}]}, "at least one character"),
+        ({"tools": [STRICT | {"parameters": []}]}, "of type object"),
+        ({"tools": [STRICT | {"parameters": {"type": "string"}}]}, "of type object"),
+        ({"tools": [STRICT | {"parameters": {"properties": 1}}]}, "parameters of the tool now"),
+        ({"tools": [STRICT | {"parameters": {"properties": {}, "required": [[]]}}]}, "the tool now"),
         ({"tools": [FUNCTION | {"strict": "yes"}]}, "strict in tools"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": TOOLS, "tool_choice": "now"}, "tool_choice must be none, auto"),
@@ -211,7 +220,7 @@ def test_bad_requests(plain, keywords, message):
 
 @pytest.mark.parametrize("model", ["hermes", "llama"])
 @pytest.mark.parametrize("constraint", [None, {"json_schema": {"type": "object"}}])
-def test_the_most_tools_compile(tmp_path, model, constraint):
+def test_many_tools_compile(tmp_path, model, constraint):
     tools = [FUNCTION | {"name": f"a/b:c-{index}"} for index in range(128)]
     turn = write_formatter(tmp_path, model)[0].prepare([USER], tools, constraint=constraint)
     call = '{"name": "a/b:c-127", "parameters": {"at": 1}}'

@@ -19,6 +19,7 @@ MAX_TOP_LOGPROBS = 100
 
 SAMPLING, LENGTH, SCORES = "Sampling", "Length", "Log-probabilities"
 CONSTRAINT, CHAT = "Constraints: give at most one", "Tools and reasoning"
+INFILL = "Fill in the middle"
 
 
 @dataclass(frozen=True)
@@ -190,11 +191,24 @@ class Keywords(TypedDict, total=False):
     chat_template_kwargs: Annotated[
         Mapping[str, Any] | None, Option(CHAT, "Variables for the chat template.", "FILE|JSON")
     ]
+    continue_final_message: Annotated[
+        bool | None, switch(CHAT, "Goes on with the last message, which is the assistant's.", default=False)
+    ]
+
+    suffix: Annotated[
+        str | None, Option(INFILL, "The text after the gap. The raw prompt is the text before it.", "TEXT")
+    ]
+    filename: Annotated[str | None, Option(INFILL, "This file's name, as a hint to the model.", "NAME")]
+    context_files: Annotated[
+        Sequence[Mapping[str, str]] | None,
+        Option(INFILL, "Other files for the model to read, each with `filename` and `text`.", "FILE|JSON"),
+    ]
 
 
 REQUEST_OPTIONS = options_of(Keywords, SamplingParams)
 CONSTRAINTS = tuple(name for name, option in REQUEST_OPTIONS.items() if option.group == CONSTRAINT)
 CHAT_OPTIONS = tuple(name for name, option in REQUEST_OPTIONS.items() if option.group == CHAT)
+INFILL_OPTIONS = tuple(name for name, option in REQUEST_OPTIONS.items() if option.group == INFILL)
 
 
 @dataclass(frozen=True)
@@ -223,7 +237,8 @@ def check_options(
         likely = difflib.get_close_matches(name, REQUEST_OPTIONS, n=1)
         advice = f"Did you mean {likely[0]}?" if likely else f"The keywords are {', '.join(REQUEST_OPTIONS)}."
         raise CorewiseError(f"There is no keyword {name!r}. {advice}")
-    given = {**defaults, **picked(keywords, REQUEST_OPTIONS.keys() - {*CONSTRAINTS, *CHAT_OPTIONS})}
+    for_the_engine = REQUEST_OPTIONS.keys() - {*CONSTRAINTS, *CHAT_OPTIONS, *INFILL_OPTIONS}
+    given = {**defaults, **picked(keywords, for_the_engine)}
     values = {name: REQUEST_OPTIONS[name].check(name, value) for name, value in given.items()}
     for name in ("logit_bias", "stop_token_ids"):
         check.integer(f"A token id in {name}", max(values.get(name, ()), default=0), 0, vocab_size - 1)

@@ -15,18 +15,21 @@ too, since any reply may start with reasoning.
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from corewise._errors import CorewiseError
+from corewise._text.continuation import Prefill, continued_prompt, is_continued
+from corewise._text.errors import RenderLimitError
 from corewise._text.grammar import Grammar, constraint_source
-from corewise._text.messages import clean_messages
-from corewise._text.reasoning import RECIPIENTS
-from corewise._text.reasoning_controls import ReasoningControls
-from corewise._text.schema import SizeLimit
+from corewise._text.messages import Chat, clean_messages
+from corewise._text.reasoning import RECIPIENTS, Channels, ThinkTags
+from corewise._text.reasoning_controls import ReasoningControls, ReasoningSettings
 from corewise._text.template import ChatTemplate
 from corewise._text.tokenizer import IncrementalDetokenizer, Tokenizer
-from corewise._text.tools.choice import ToolChoice, check_tools
+from corewise._text.tools.choice import Tool, ToolChoice, check_tools
 from corewise._text.tools.formats import HERMES
+from corewise._text.tools.parameters import with_parameters
 from corewise._text.tools.parser import ReplyParser
 from corewise._text.tools.prompt import ToolPrompter
 from corewise._text.tools.reply import ReplyFormat, reply_rules
@@ -47,8 +50,12 @@ class PreparedChat:
     def detokenizer(
         self, stop: Sequence[str] = (), *, skip_special_tokens: bool = False
     ) -> IncrementalDetokenizer:
-        stops = (*stop, *self.stop)
-        return IncrementalDetokenizer(self.tokenizer, stops, skip_special_tokens=skip_special_tokens)
+        return IncrementalDetokenizer(
+            self.tokenizer,
+            (*stop, *self.stop),
+            skip_special_tokens=skip_special_tokens,
+            continues=self.reply_format.continues,
+        )
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.reply_format)
@@ -76,6 +83,7 @@ class ChatFormatter:
         reasoning_effort: object = None,
         reasoning_budget: object = None,
         chat_template_kwargs: object = None,
+        continue_final_message: object = None,
         constraint: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> PreparedChat:
@@ -83,31 +91,40 @@ class ChatFormatter:
 
         `limit` is as for `Tokenizer.encode`: the caller still has the prompt's length to check.
         """
-        choice = check_tools(tools, tool_choice, parallel_tool_calls)
-        chat, shown = self._prompter.arrange(clean_messages(messages), choice.shown)
-        chat, variables, tokens = self._reasoning.settings(
-            chat, reasoning_effort, reasoning_budget, chat_template_kwargs
-        )
-        prompt = self._template.encode(self._tokenizer, chat, tools=shown, variables=variables, limit=limit)
+        reserved = ("self", "user") if self._reasoning.tags == RECIPIENTS else ()
+        choice = check_tools(tools, tool_choice, parallel_tool_calls, reserved)
+        chat, prefill = clean_messages(messages), None
+        if is_continued(chat, continue_final_message):
+            prefill = Prefill.of(chat[-1], self._any_think_tags)
+            if prefill == ("", ""):  # there is nothing to go on from
+                chat, prefill = chat[:-1] or [{"role": "user", "content": ""}], None
+        settings = self._reasoning.settings(chat, reasoning_effort, reasoning_budget, chat_template_kwargs)
+        text, trimmed = self._prompt(settings, choice.shown, prefill)
+        prompt = self._tokenizer.encode_chat(text, limit=limit)
+
+        written = (prefill and prefill.answer) or ""
+        if written and constraint and not choice.required:  # it has begun an answer, and so makes no call
+            choice = ToolChoice()
         # These answers may begin with a newline of their own.
         exact_gap = bool(constraint) and "json_schema" not in (constraint or ()) and not choice.required
         reply_format = self._reply_format(prompt, choice, constrained=bool(constraint), exact_gap=exact_gap)
+        if prefill and prefill.answer != "":
+            reply_format = self._continued(reply_format, prefill, trimmed)
         tokenizer = self._tokenizer_showing(reply_format.markers)
+        compile = partial(Grammar, tokenizer, **self._vocabulary)
 
-        size, notation = SizeLimit(), reply_format.format.notation
-        compiled = {tool.name: tool.compile(notation, size) for tool in choice.allowed}
-        reply_format = replace(
-            reply_format, parameters={name: values for name, (values, _) in compiled.items()}
-        )
-        parts = {f"arguments_{index}": source for index, (_, source) in enumerate(compiled.values())}
-        if constraint:
-            parts["answer"] = constraint_source(**constraint)
-        grammar, budget = None, reply_format.budget(tokens)
-        if constraint and not (compiled or reply_format.think or reply_format.starts_with_gap):
-            grammar = Grammar(tokenizer, parts["answer"], **self._vocabulary)
-        elif parts or budget:
+        answer = {"answer": constraint_source(**constraint)} if constraint else {}
+        grammar, budget = None, reply_format.budget(settings.budget)
+        if reply_format.constrained and (written or reply_format.is_plain):
+            grammar = compile(answer["answer"], written=written)
+        elif answer or choice.allowed or budget:
             rules = reply_rules(reply_format, exact_gap=exact_gap)
-            grammar = Grammar(tokenizer, rules, parts, budget=budget, **self._vocabulary)
+            grammar, parameters = with_parameters(
+                choice.allowed,
+                reply_format.format.notation,
+                lambda arguments: compile(rules, arguments | answer, budget=budget),
+            )
+            reply_format = replace(reply_format, parameters=parameters)
         return PreparedChat(prompt, grammar, reply_format, tokenizer, self._template.stop)
 
     def followable(self, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -117,9 +134,50 @@ class ChatFormatter:
         )
         return {**keywords, "reasoning_effort": effort, "chat_template_kwargs": variables}, dropped
 
+    @property
+    def can_reason(self) -> bool:
+        return self._reasoning.tags is not None
+
     def reads(self, field: str) -> bool:
         """Whether the template may read this field of a message."""
         return field in self._template.mentions
+
+    def _prompt(
+        self, settings: ReasoningSettings, tools: Sequence[Tool], prefill: Prefill | None
+    ) -> tuple[str, str]:
+        """As `continued_prompt` gives it."""
+        chat, shown = self._prompter.arrange(settings.chat, tools)
+
+        def render(chat: Chat, opens_turn: bool = True) -> str:
+            return self._template.traced(chat, shown, settings.variables, add_generation_prompt=opens_turn)
+
+        try:
+            return (
+                continued_prompt(chat, prefill, self._any_think_tags, render)
+                if prefill
+                else (render(chat), "")
+            )
+        except RenderLimitError:
+            raise
+        except CorewiseError:
+            if (flattened := self._prompter.flattened(tools)) is None:
+                raise
+        return self._prompt(settings, flattened, prefill)
+
+    @property
+    def _any_think_tags(self) -> ThinkTags | None:
+        return self._reasoning.tags or self._reasoning.tokens_only
+
+    def _continued(self, reply_format: ReplyFormat, prefill: Prefill, trimmed: str) -> ReplyFormat:
+        think, thinking = self._any_think_tags, prefill.answer is None
+        return replace(
+            reply_format,
+            think=think if thinking or isinstance(think, Channels) else None,
+            thinking=thinking,
+            continues=bool(prefill.answer or prefill.reasoning),
+            trimmed="" if reply_format.constrained else trimmed,  # a grammar goes on from the whole text
+            starts_with_gap=False,
+        )
 
     def _reply_format(
         self, prompt: list[int], choice: ToolChoice, *, constrained: bool, exact_gap: bool
@@ -128,8 +186,6 @@ class ChatFormatter:
         if not (think or constrained or choice.required):
             think = self._reasoning.tokens_only
         names = tuple(tool.name for tool in choice.allowed)
-        for name in {"self", "user"}.intersection(names) if think == RECIPIENTS else ():
-            raise CorewiseError(f"This model keeps the name {name} for its own messages. Rename that tool.")
         ending = b"".join(map(self._tokenizer.token_bytes, prompt[-32:])).decode(errors="replace")
         is_closed = think is not None and ending.rstrip().endswith(think.close)
         return ReplyFormat(
@@ -138,6 +194,9 @@ class ChatFormatter:
             starts_with_gap=is_closed and ending == ending.rstrip() and not exact_gap,
             format=self._prompter.format if names else HERMES,
             names=names,
+            given_names={
+                tool.name: tool.given_name for tool in choice.allowed if tool.name != tool.given_name
+            },
             required=choice.required,
             parallel=choice.parallel,
             constrained=constrained and not choice.required,

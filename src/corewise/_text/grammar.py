@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from corewise._errors import CorewiseError
 from corewise._text.budget import BudgetTracker, ReasoningBudget
 from corewise._text.lark import KeyCheck, Language, LarkSource, literal, regex, start_parser
-from corewise._text.masks import KeyGuard, KeyTracker, token_trie
+from corewise._text.masks import JsonPosition, KeyGuard, KeyTracker, token_trie
 from corewise._text.regexes import check_ambiguity, check_regex
 from corewise._text.schema import RuleWriter, SizeLimit, ValueSet, expand, parse_schema, schema_text
 from corewise._text.tokenizer import Tokenizer, check_unicode
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 MAX_GRAMMAR_CHARACTERS = 100_000
+
+_NO_START = "No output that fits the constraint begins as the last message does. Change one of them."
 
 
 class Grammar:
@@ -33,8 +35,9 @@ class Grammar:
         vocab_size: int,
         eos_token_ids: Collection[int],
         budget: ReasoningBudget | None = None,
+        written: str = "",
     ) -> None:
-        """In `source`, `@name` stands for one of `parts`.
+        """In `source`, `@name` stands for one of `parts`. The output goes on from the text `written`.
 
         `vocab_size` is the model's, which may be padded beyond the tokenizer's.
         """
@@ -43,11 +46,15 @@ class Grammar:
         self._tokenizer = tokenizer  # the trie holds it only weakly
         self._trie = token_trie(tokenizer, vocab_size, frozenset(eos_token_ids))
         self._source = json.dumps({"grammars": grammars})
+        self._written = self._trie.native.tokenize_bytes(written.encode()) if written else []
         self._start = self._new_parser()
         self._budget = budget
         self._guard = None
         if key_check := max(each.key_check for each in sources.values()):
             self._guard = KeyGuard(tokenizer, self._trie, lookahead=key_check == KeyCheck.LOOKAHEAD)
+        if (position := JsonPosition().after(written.encode() if self._guard else b"")) is None:
+            raise CorewiseError(_NO_START)
+        self._position = position
         self.matcher().mask()  # llguidance finds some errors only when it computes a mask
 
     @classmethod
@@ -62,7 +69,10 @@ class Grammar:
         return GrammarMatcher(self._start.deep_copy(), self)
 
     def _new_parser(self) -> "LLMatcher":
-        return start_parser(self._trie.native, self._source)
+        parser = start_parser(self._trie.native, self._source)
+        if self._written and not parser.is_error() and not parser.consume_tokens(self._written):
+            raise CorewiseError(_NO_START)
+        return parser
 
 
 class GrammarMatcher:
@@ -76,7 +86,7 @@ class GrammarMatcher:
         self._parser = parser
         self._grammar = grammar
         self._trie = grammar._trie
-        self._keys = KeyTracker(grammar._guard) if grammar._guard else None
+        self._keys = KeyTracker(grammar._guard, grammar._position) if grammar._guard else None
         self._budget = grammar._budget and BudgetTracker(grammar._budget, grammar._tokenizer, self._trie)
         self._tokens: list[int] = []
         self._end_tokens = 0  # these follow the text, and the parser never sees them

@@ -206,10 +206,10 @@ class KeyTracker:
     A position holds a copy of the keys so far, so only the latest few are kept. Older ones are recomputed.
     """
 
-    def __init__(self, guard: KeyGuard) -> None:
-        self._guard = guard
+    def __init__(self, guard: KeyGuard, start: JsonPosition) -> None:
+        self._guard, self._start = guard, start
         self._steps: list[tuple[int, bool]] = []  # each token, and whether it came in free text
-        self._recent = deque([JsonPosition()], _RECENT_POSITIONS)
+        self._recent = deque([start], _RECENT_POSITIONS)
 
     def restrict(self, mask: NDArray[np.int32], parser: "LLMatcher") -> None:
         self._guard.restrict(mask, self._recent[-1], parser)
@@ -225,7 +225,7 @@ class KeyTracker:
             for _ in range(count):
                 self._recent.pop()
             return
-        self._recent = deque([JsonPosition()], _RECENT_POSITIONS)
+        self._recent = deque([self._start], _RECENT_POSITIONS)
         for step in self._steps:
             self._recent.append(self._guard.advance(self._recent[-1], *step))
 

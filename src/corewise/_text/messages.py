@@ -5,6 +5,7 @@ A template may call the methods of whatever it is given, so none of the caller's
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from corewise._errors import CorewiseError
@@ -54,7 +55,7 @@ def _clean_message(message: object, where: str) -> dict[str, Any]:
         if role != "assistant":
             raise CorewiseError(f"{where} has tool_calls, which only the assistant can make.")
         cleaned["tool_calls"] = _decode_calls(calls, f"{where}.tool_calls")
-    if role != "assistant":  # only its content is optional: it may have made calls, reasoned or refused
+    if role not in ("assistant", "tool"):  # a reply may hold only calls or reasoning, and a result nothing
         return cleaned | {"content": _text(content, f"{where}.content")}
     text = "" if content is None else _text(content, f"{where}.content")
     if refusal := _text(cleaned.pop("refusal", ""), f"{where}.refusal"):
@@ -92,21 +93,31 @@ def _text(content: object, where: str) -> str:
 
 
 def _decode_calls(calls: object, where: str) -> list[dict[str, Any]]:
-    """OpenAI clients send arguments as JSON text, which a template would quote a second time."""
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise CorewiseError(f"{where} must be a list of objects.")
     for index, call in enumerate(calls):
         match call.get("function", call):
-            case {"name": str(), "arguments": str(arguments)} as function:
-                try:
-                    function["arguments"] = json.loads(arguments or "{}")
-                except (ValueError, RecursionError) as error:
-                    raise CorewiseError(f"The arguments of {where}[{index}] are not JSON: {error}.") from None
+            case {"name": str(), "arguments": arguments} as function:
+                function["arguments"] = _decode_arguments(arguments)
             case {"name": str()}:
                 pass
             case _:
                 raise CorewiseError(f"{where}[{index}] must name the function that it calls.")
     return calls
+
+
+def _decode_arguments(arguments: object) -> dict[str, Any]:
+    """OpenAI clients send arguments as JSON text, which a template would quote a second time.
+
+    Templates take only an object, so any other text, such as that of a call that was cut short, goes in one.
+    """
+    value = arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(arguments.strip() or "{}")
+    if isinstance(value, dict) or value in (None, []):  # PHP and Lua write an empty object as a list
+        return value if isinstance(value, dict) else {}
+    return {"invalid_arguments": arguments}
 
 
 def as_json_values(value: object, where: str) -> Any:

@@ -15,7 +15,8 @@ class ThinkTags:
     close: str
     before_close: str = ""
     before_open: str = ""
-    """The whitespace that the model writes before each tag."""
+    after_close: str = ""
+    """The whitespace that the model writes beside each tag."""
     answer_tags: tuple[str, str] = ("", "")
     """What the model puts around the answer that follows, if anything."""
 
@@ -45,10 +46,11 @@ class Channels(ThinkTags):
 
 
 THINK_TAGS = (
-    ThinkTags("<think>", "</think>", "\n"),
+    ThinkTags("<think>", "</think>", "\n", after_close="\n\n"),
     ThinkTags("[THINK]", "[/THINK]"),  # Mistral
     ThinkTags("<|channel>thought", "<channel|>", "\n"),  # Gemma 4
 )
+REASONING_ENDS = tuple(tags.close for tags in THINK_TAGS)
 RESPONSE_TAGS = ("<response>", "</response>")  # Granite 3.3
 
 HARMONY = Channels(  # gpt-oss
@@ -60,7 +62,7 @@ RECIPIENTS = Channels(" to=self<|message|>", "<|eom|>", text_header="( to=user)?
 
 
 # A message's field for reasoning, as named by: DeepSeek and llama.cpp; vLLM; Ollama and gpt-oss; Apriel.
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 # Templates drop all text before a message's last closing tag as reasoning. So a closing tag that is only
 # text is replaced by one of these placeholders while the template runs.
@@ -75,7 +77,7 @@ def with_reasoning(message: dict[str, Any], mentions: Collection[str]) -> dict[s
         # Mistral's templates take it as a part of the content.
         parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
         return message | {"content": parts}
-    return message | {name: message.get(name) or reasoning for name in _REASONING_FIELDS if name in mentions}
+    return message | {name: message.get(name) or reasoning for name in REASONING_FIELDS if name in mentions}
 
 
 def with_think_tags(message: dict[str, Any]) -> dict[str, Any]:
@@ -101,5 +103,5 @@ def unmasked(prompt: str) -> str:
 
 def reasoning_of(message: dict[str, Any]) -> str | None:
     return next(
-        (text for name in _REASONING_FIELDS if isinstance(text := message.get(name), str) and text), None
+        (text for name in REASONING_FIELDS if isinstance(text := message.get(name), str) and text), None
     )

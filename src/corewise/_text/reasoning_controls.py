@@ -18,6 +18,7 @@ _LEVELS = ("reasoning_effort", "reasoning_strength")  # the second is Muse Glimm
 _SWITCH = "enable_thinking"
 _OTHER_SWITCH = "thinking"  # DeepSeek V3.1's and Granite 3.3's
 _OFF_COMMAND = "/no_think"  # Nemotron Nano 2 looks for it in the messages
+_QWEN_3 = "last_query_index"
 
 _USER = {"role": "user", "content": "Hi"}
 _THOUGHT, _ANSWER = "Hmm.", "Hello."
@@ -43,6 +44,8 @@ class ReasoningControls:
             return HARMONY
         if RECIPIENTS.open + _THOUGHT in replayed:
             return RECIPIENTS
+        if not self._switch and _QWEN_3 in self._template.mentions and THINK_TAGS[0].open not in opening:
+            return None  # Qwen3-Instruct-2507 kept the template of the hybrids, less their switch
         written = opening + replayed + probe([_USER], None, **dict.fromkeys(on, False))
         for tags in THINK_TAGS:
             inline = {"role": "assistant", "content": tags.open + _THOUGHT + tags.close + _ANSWER}
@@ -53,7 +56,7 @@ class ReasoningControls:
             if replayed.startswith(f"{opening}\n{tags.open}"):
                 tags = replace(tags, before_open="\n")
             if _THOUGHT + tags.close in replayed:
-                tags = replace(tags, before_close="")
+                tags = replace(tags, before_close="", after_close="")
             return replace(tags, answer_tags=RESPONSE_TAGS) if "".join(RESPONSE_TAGS) in opening else tags
         return None
 

@@ -26,6 +26,7 @@ from jinja2.visitor import NodeTransformer
 
 from corewise._errors import CorewiseError
 from corewise._text import jinja_taint
+from corewise._text.errors import RenderLimitError
 from corewise._text.jinja_taint import TaintTransformer, filtered
 from corewise._text.taint import Traced, join
 
@@ -182,7 +183,7 @@ class SandboxedTemplate:
         except _RefusalError as error:
             raise CorewiseError(f"{self._name} refused these messages: {str(error)[:300]!r}") from None
         except Exception as error:
-            raise CorewiseError(
+            raise (RenderLimitError if isinstance(error, OverBudgetError) else CorewiseError)(
                 f"{self._name} failed: {str(error)[:300]!r}. Check the messages, or use another template."
             ) from None
         finally:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from corewise._errors import CorewiseError
 from corewise._files import read_text
+from corewise._text import history
 from corewise._text.backend import named_tokens, read_config
-from corewise._text.dropped_messages import render_without_loss
+from corewise._text.dropped_messages import Repair, render_without_loss
 from corewise._text.messages import Chat, clean_messages, clean_tools
 from corewise._text.reasoning import unmasked, with_reasoning, with_think_tags
 from corewise._text.taint import plain, trusted
@@ -106,9 +107,9 @@ class ChatTemplate:
         return frozenset().union(*(self._compile(variant).mentions for variant in variants))
 
     def probe(self, chat: Chat, tools: Chat | None = None, **variables: object) -> str:
-        """The prompt for `chat`, or nothing if the template refuses it."""
+        """The prompt for `chat` with its messages in their roles, or nothing if the template refuses that."""
         try:
-            return self.render(chat, tools=tools, variables=variables)
+            return plain(self._render(chat, tools, variables, [self._text_beside_calls]))
         except CorewiseError:
             return ""
 
@@ -123,7 +124,7 @@ class ChatTemplate:
 
         `variables` are from `ReasoningControls`.
         """
-        return plain(self._render(messages, tools, variables))
+        return plain(self.traced(messages, tools, variables))
 
     def encode(
         self,
@@ -134,13 +135,51 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> list[int]:
-        """The prompt's ids, with one BOS if the template writes it, the tokenizer adds it, or both."""
-        prompt = self._render(messages, tools, variables)
-        ids = tokenizer.encode_traced(prompt, limit=limit)
-        return ids if ids[:1] == tokenizer.prefix_ids[:1] else tokenizer.prefix_ids + ids
+        return tokenizer.encode_chat(self.traced(messages, tools, variables), limit=limit)
 
-    def _render(self, messages: object, tools: object, variables: Mapping[str, Any] | None) -> str:
-        """As `Traced` text, in which what the template wrote is trusted."""
+    def traced(
+        self,
+        messages: object,
+        tools: object,
+        variables: Mapping[str, Any] | None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The prompt as `Traced` text, in which what the template wrote is trusted."""
+        repairs = [
+            history.with_one_opening_system,
+            history.with_late_system_as_user,
+            history.with_results_after_their_calls,
+            history.with_stray_results_as_text,
+            history.with_repeated_roles_joined,
+            history.with_alternating_roles,
+            history.with_no_empty_message,
+            self._text_beside_calls,
+            self._without_system,
+        ]
+        return self._render(messages, tools, variables, repairs, add_generation_prompt)
+
+    def _text_beside_calls(self, chat: Chat) -> Chat:
+        is_mistral = any(history.MISTRAL_CALLS in source for source in self._sources.values())
+        return (history.with_text_set_aside if is_mistral else history.with_calls_in_own_messages)(chat)
+
+    def _without_system(self, chat: Chat) -> Chat:
+        if chat[-1]["role"] != "user" and self._takes_system:
+            return history.with_system_in_last_question(chat)
+        return history.with_system_in_first_question(chat)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return bool(self.probe([{"role": role, "content": "Hi"} for role in ("system", "user")]))
+
+    def _render(
+        self,
+        messages: object,
+        tools: object,
+        variables: Mapping[str, Any] | None,
+        repairs: Sequence[Repair],
+        add_generation_prompt: bool = True,
+    ) -> str:
         chat, tools = clean_messages(messages), clean_tools(tools)
         template = self._compile("tool_use" if tools and "tool_use" in self._sources else "default")
         if tools and "tools" not in template.mentions:
@@ -157,7 +196,7 @@ class ChatTemplate:
 
         tokens = {name: trusted(token) for name, token in self._tokens.items()}
         given = {"documents": None, **(variables or {}), **tokens}
-        given |= {"tools": tools, "add_generation_prompt": True}
+        given |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
 
         def render(chat: Chat) -> str:
             chat = [with_reasoning(m, template.mentions) if m["role"] == "assistant" else m for m in chat]
@@ -165,7 +204,7 @@ class ChatTemplate:
             # Roles have been checked, and some templates build their control tokens of them.
             return template.render(given | {"messages": [m | {"role": trusted(m["role"])} for m in chat]})
 
-        return unmasked(render_without_loss(list(map(with_think_tags, chat)), render, self.name))
+        return unmasked(render_without_loss(list(map(with_think_tags, chat)), render, repairs, self.name))
 
     @cached_property
     def _takes_json_text(self) -> bool:

@@ -49,6 +49,7 @@ class Tokenizer:
         self.prefix_ids: list[int] = list(takewhile(lambda token: token not in bare, wrapped))
         self.bos_token_id: int | None = self.prefix_ids[0] if self.prefix_ids else None
         self.drops_leading_space = self._decoder.drops_leading_space
+        self.infill_tokens = spec.infill_tokens
 
     @classmethod
     def load(cls, source: TokenizerSource) -> Self:
@@ -66,13 +67,21 @@ class Tokenizer:
         count = len(self.prefix_ids)
         return ids[count:] if add_special_tokens and ids[: 2 * count] == 2 * self.prefix_ids else ids
 
-    def encode_traced(self, prompt: str, *, limit: int | None = None) -> list[int]:
-        """The ids of a rendered chat, in which only trusted characters can spell a control token."""
+    def encode_chat(self, prompt: str, *, limit: int | None = None) -> list[int]:
+        """A rendered chat's ids, with one BOS if the template writes it, the tokenizer adds it, or both."""
+        ids = self.encode_traced(prompt, limit=limit)
+        return ids if ids[:1] == self.prefix_ids[:1] else self.prefix_ids + ids
+
+    def encode_traced(self, prompt: str, *, limit: int | None = None, continues: bool = False) -> list[int]:
+        """The ids of a text in which only trusted characters can spell a control token.
+
+        One that `continues` another gets no prefix space.
+        """
         text, shadow = plain(prompt), shadow_of(prompt)
         self._check(text, limit)
         for cuts in self._control_guard.cuts(text, shadow):
             first, *others = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
-            ids = self._encode(first)
+            ids = self._encode_continuation(first) if continues else self._encode(first)
             for piece in others:
                 ids += self._encode_continuation(piece)
             forged = self._control_guard.first_forged(ids, self._rewrite(shadow) if self._rewrite else shadow)
@@ -82,6 +91,10 @@ class Tokenizer:
             f"The chat holds text that {self._name} can only encode as the control token {forged!r:.100}. "
             "Remove it."
         )
+
+    def ids_of(self, tokens: Iterable[str]) -> list[int]:
+        """Of those that the vocabulary has, as it spells them."""
+        return [token_id for token_id in map(self._encoder.token_to_id, tokens) if token_id is not None]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens, and with U+FFFD for bytes that are not UTF-8."""
@@ -217,8 +230,12 @@ class IncrementalDetokenizer:
         prompt: Sequence[int] = (),
         *,
         skip_special_tokens: bool = False,
+        continues: bool = False,
     ) -> None:
-        """`prompt` is what the output continues. Leave it empty for an answer that stands alone."""
+        """`prompt` is what the output follows. Leave it empty for an answer that stands alone.
+
+        An output that `continues` a text keeps its first space, whatever the prompt ends with.
+        """
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stop):
             raise CorewiseError("Each stop must be a string of at least one character.")
@@ -229,7 +246,7 @@ class IncrementalDetokenizer:
             self._hidden = self._hidden | tokenizer.special_token_ids
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        starts_afresh = len(prompt) == 0 or prompt[-1] in tokenizer.special_token_ids
+        starts_afresh = not continues and (len(prompt) == 0 or prompt[-1] in tokenizer.special_token_ids)
         self._drop_space = starts_afresh and tokenizer.drops_leading_space
         self.stop_string: str | None = None
         """The one that has ended the text."""

@@ -6,7 +6,14 @@ from typing import Any
 from corewise._engine.api.loading import ModelSource
 from corewise._engine.api.prompts import Messages, PromptProcessor
 from corewise._engine.config import EngineConfig
-from corewise._engine.request_options import CHAT_OPTIONS, CONSTRAINTS, REQUEST_OPTIONS, check_options, picked
+from corewise._engine.request_options import (
+    CHAT_OPTIONS,
+    CONSTRAINTS,
+    INFILL_OPTIONS,
+    REQUEST_OPTIONS,
+    check_options,
+    picked,
+)
 from corewise._text import ChatTemplate
 
 
@@ -20,7 +27,7 @@ def dry_run(config: EngineConfig, keywords: Mapping[str, Any], prompt: str | Mes
     check_options(picked(keywords, REQUEST_OPTIONS), {}, source.graph.vocab_size)
     template = ChatTemplate.load(source.checkpoint.text, config.template)
     context = config.max_context or source.checkpoint.config.max_positions
-    chat_options = picked(keywords, ("tools", *CHAT_OPTIONS))
+    chat_options = picked(keywords, ("tools", *CHAT_OPTIONS, *INFILL_OPTIONS))
 
     def processor() -> PromptProcessor:
         return PromptProcessor(source, config.template)

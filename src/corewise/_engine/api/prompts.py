@@ -2,7 +2,8 @@
 
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,9 +12,9 @@ from numpy.typing import NDArray
 
 from corewise import _checks as check
 from corewise._engine.api.loading import ModelSource
-from corewise._engine.request_options import CHAT_OPTIONS, CONSTRAINTS, picked
+from corewise._engine.request_options import CHAT_OPTIONS, CONSTRAINTS, INFILL_OPTIONS, picked
 from corewise._errors import ContextError, CorewiseError
-from corewise._text import ChatFormatter, ChatTemplate, Grammar, PreparedChat, Tokenizer
+from corewise._text import ChatFormatter, ChatTemplate, Grammar, Infiller, PreparedChat, Tokenizer
 from corewise._text.messages import SYSTEM_ROLES, clean_messages
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
@@ -28,6 +29,8 @@ class EncodedPrompt(NamedTuple):
     """How to read the answer, if this is a chat."""
     system: str = ""
     """The system message that opens the chat, if one does."""
+    stop_token_ids: frozenset[int] = frozenset()
+    """The further end tokens of a prompt that fills in the middle. No other has any."""
 
     def boundaries(self, tokenizer: Tokenizer) -> list[int]:
         """The lengths at which a message or the prompt ends, in rising order.
@@ -76,7 +79,8 @@ class PromptProcessor:
             raise CorewiseError(
                 f"{name} goes with the chat template, so it needs messages, not a raw prompt."
             )
-        prompts, grammar = _each(given, lambda prompt: self.prompt(prompt, context)), self.grammar(keywords)
+        prompts = _each(given, lambda prompt: self.prompt(prompt, context, keywords=keywords))
+        grammar = self.grammar(keywords, prompts[0].stop_token_ids)
         return [prompt._replace(grammar=grammar) for prompt in prompts]
 
     def chats(
@@ -84,14 +88,20 @@ class PromptProcessor:
     ) -> list[EncodedPrompt]:
         return _each(given, lambda messages: self.chat(messages, tools, context, keywords))
 
-    def grammar(self, keywords: Mapping[str, Any]) -> Grammar | None:
-        constraint = picked(keywords, CONSTRAINTS)
-        return Grammar.compile(self._tokenizer, **self._vocabulary, **constraint) if constraint else None
+    def grammar(self, keywords: Mapping[str, Any], stop_token_ids: Collection[int] = ()) -> Grammar | None:
+        if not (constraint := picked(keywords, CONSTRAINTS)):
+            return None
+        ends = self._vocabulary["eos_token_ids"].union(stop_token_ids)
+        return Grammar.compile(self._tokenizer, vocab_size=self._vocab_size, eos_token_ids=ends, **constraint)
 
-    def prompt(self, prompt: Any, context: int, *, room: int = 1) -> EncodedPrompt:
-        """`room` is how many tokens must fit in the context after it."""
+    def prompt(
+        self, prompt: Any, context: int, *, room: int = 1, keywords: Mapping[str, Any] | None = None
+    ) -> EncodedPrompt:
+        """`room` is how many tokens must fit in the context after it. `keywords` may give it a suffix."""
         if is_chat(prompt):
             raise CorewiseError("These are messages, not a prompt. Pass them to chat or stream.")
+        if infill := picked(keywords or {}, INFILL_OPTIONS):
+            return self._infill(prompt, infill, context, room)
         if isinstance(prompt, str):
             # A tokenizer that adds a first token would otherwise hide that there is nothing to continue.
             prompt = prompt and self._tokenizer.encode(prompt, add_special_tokens=True, limit=context)
@@ -102,6 +112,8 @@ class PromptProcessor:
     def chat(
         self, messages: Any, tools: Tools, context: int, keywords: Mapping[str, Any] | None = None
     ) -> EncodedPrompt:
+        for name in picked(keywords or {}, INFILL_OPTIONS):
+            raise CorewiseError(f"{name} is for filling in the middle. It needs a raw prompt, not messages.")
         if self._formatter is None:
             raise CorewiseError(
                 f"{self._name} has no chat template. Set template to instruction, story or a Jinja file, "
@@ -125,6 +137,34 @@ class PromptProcessor:
     def reads(self, field: str) -> bool:
         """Whether the chat template may read this field of a message."""
         return self._formatter is not None and self._formatter.reads(field)
+
+    @property
+    def can_chat(self) -> bool:
+        return self._formatter is not None
+
+    @property
+    def can_reason(self) -> bool:
+        return self._formatter is not None and self._formatter.can_reason
+
+    @property
+    def can_infill(self) -> bool:
+        return self._infiller is not None
+
+    @cached_property
+    def _infiller(self) -> Infiller | None:
+        return Infiller.of(self._tokenizer)
+
+    def _infill(self, prefix: object, keywords: Mapping[str, Any], context: int, room: int) -> EncodedPrompt:
+        if "suffix" not in keywords:
+            raise CorewiseError(f"{next(iter(keywords))} needs a suffix. At a file's end, give an empty one.")
+        if self._infiller is None:
+            raise CorewiseError(
+                f"{self._name} has no tokens for filling in the middle, so it takes no suffix. "
+                "Leave that out, or use a code model such as Qwen2.5-Coder."
+            )
+        tokens = self._checked(self._infiller.encode(prefix, limit=context, **keywords), context, room)
+        stops = frozenset(token for token in self._infiller.stop_token_ids if token < self._vocab_size)
+        return EncodedPrompt(tokens, stop_token_ids=stops)
 
     def _checked(self, tokens: Any, context: int, room: int) -> list[int]:
         if len(tokens) == 0:

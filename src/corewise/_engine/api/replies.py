@@ -14,7 +14,7 @@ Receiver: TypeAlias = Callable[[Piece | Exception], None]
 
 def splitting_replies(turn: PreparedChat | None, deliver: Receiver) -> Receiver:
     """Output that can hold neither reasoning nor calls goes straight through."""
-    if turn and (turn.reply_format.think or turn.reply_format.names or turn.reply_format.starts_with_gap):
+    if turn and not turn.reply_format.is_plain:
         return _ReplySplitter(turn, deliver)
     return deliver
 

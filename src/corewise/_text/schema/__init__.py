@@ -4,7 +4,8 @@
     values.py    `Schema` -> `ValueSet`: disjunctive normal form, with objects closed and dead ends removed
     one_of.py    proves that the branches of each oneOf exclude one another
     rules.py     `ValueSet` -> Lark, with numbers.py and strings.py
-    arguments.py the same for a tool's arguments in one of notations.py, where a model writes no JSON
+    relax.py     widens a `Schema` until it compiles, for a tool that is not strict
+    arguments.py as rules.py, for a tool's arguments in one of notations.py, where a model writes no JSON
 
 llguidance has a compiler of its own, but it holds numbers as doubles, fixes the order of properties, and
 takes 29 February in any year.

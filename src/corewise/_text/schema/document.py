@@ -1,9 +1,10 @@
-"""Reads a JSON Schema, and refuses any keyword that constrained decoding would not enforce."""
+"""Reads a JSON Schema. A rule that constrained decoding would not enforce is refused, or else left out."""
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -18,12 +19,18 @@ MAX_COUNT = 2**30
 """No context holds so many characters, items or properties, so a limit of this or more is no limit."""
 
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
-_ANNOTATIONS = {
-    *("$schema", "$id", "id", "$anchor", "$comment", "title", "description", "default", "examples"),
-    *("readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
-    *("deprecated", "discriminator", "example"),  # pydantic and OpenAPI write these
+MAY_ADD_PROPERTIES = (
+    *("properties", "patternProperties", "unevaluatedProperties", "allOf", "anyOf", "oneOf", "extends"),
+    *("$ref", "$dynamicRef", "$recursiveRef", "if", "then", "else"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+)
+_UNENFORCEABLE = {
+    *("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"),
 }
-_VACUOUS_KEYWORDS = [("propertyNames", {"type": "string"}), ("uniqueItems", False), ("nullable", False)]
+"""The other rules of drafts 3 to 2020-12. A keyword that is no rule of any draft is an annotation."""
+_VACUOUS_KEYWORDS = [("propertyNames", {"type": "string"}), ("uniqueItems", False), ("not", False)]
 """Schema generators write these, and they constrain nothing."""
 
 
@@ -105,6 +112,17 @@ class Schema:
     def item(self, index: int) -> "Schema | None":
         return self.prefix_items[index] if index < len(self.prefix_items) else self.items
 
+    def parts(self) -> Iterator["Schema"]:
+        """The schemas directly inside it."""
+        yield from (branch for clause in self.clauses for branch in clause.branches)
+        yield from (*self.properties.values(), *self.pattern_properties.values(), *self.prefix_items)
+        yield from filter(None, (self.items, self.additional_properties))
+
+    def allow_other_properties(self) -> None:
+        """For when a part that may have listed some is left out. `additionalProperties` still holds."""
+        self.additional_properties = self.additional_properties or Schema(self.where)
+        self.has_constraints = True
+
 
 _Scopes: TypeAlias = list[tuple[str, str]]
 """For each resource around a schema, outermost first: its URI, and the JSON pointer to it from the root."""
@@ -141,38 +159,83 @@ def parse_schema(text: str) -> Schema:
             f"json_schema has {objects:,} objects, over the limit of {MAX_SCHEMA_OBJECTS:,}. Shorten it."
         )
     check_unicode(schema_text(root), "json_schema")  # the text may have spelled a NaN or a lone surrogate
-    return _SchemaParser(root).schema
+    return _SchemaParser(root, lenient=False).schema
+
+
+def parse_leniently(root: Mapping[str, Any]) -> Schema:
+    """Leaves out each keyword that `parse_schema` would refuse, and whatever its absence would tighten."""
+    return _SchemaParser(dict(root), lenient=True).schema
 
 
 class _SchemaParser:
-    def __init__(self, root: dict[str, Any]) -> None:
+    def __init__(self, root: dict[str, Any], *, lenient: bool) -> None:
+        self._root, self._lenient = root, lenient
         self._id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
         self._by_uri: dict[tuple[str, str], Schema] = {}
-        self._references: list[tuple[Clause, str, str, str]] = []
+        self._unread: dict[str, _Scopes] = {}  # the pointers to annotations, in which a `$ref` may end
+        self._references: list[tuple[Schema, Clause, str, str]] = []
         self.schema = self._read(root, "#", [("", "#")], MAX_JSON_DEPTH)
-        for clause, reference, base, where in self._references:
-            if (target := self._by_uri.get(_resolve(base, reference))) is None:
-                raise CorewiseError(
-                    f"json_schema refers to {reference!r:.200} at {where:.200}, which does not exist in it. "
-                    "Put that schema under $defs."
-                )
-            clause.branches.append(target)
+        for schema, clause, reference, base in self._references:  # reading a target adds its own
+            try:
+                clause.branches.append(self._target(reference, base, schema.where))
+            except CorewiseError:
+                if not lenient:
+                    raise
+                clause.branches.append(Schema(schema.where))
+                schema.allow_other_properties()
+
+    def _target(self, reference: str, base: str, where: str) -> Schema:
+        uri, fragment = _resolve(base, reference)
+        if (uri, fragment) not in self._by_uri and (resource := self._by_uri.get((uri, ""))):
+            self._read_in_annotation(resource.where + fragment)
+        if (target := self._by_uri.get((uri, fragment))) is None:
+            raise CorewiseError(
+                f"json_schema refers to {reference!r:.200} at {where:.200}, which does not exist in it. "
+                "Put that schema under $defs."
+            )
+        return target
+
+    def _read_in_annotation(self, pointer: str) -> None:
+        """OpenAPI keeps its schemas under `components`."""
+        value: Any = self._root
+        where, scopes = "#", None
+        for step in pointer.split("/")[1:]:
+            members = dict(zip(map(str, count()), value, strict=False)) if isinstance(value, list) else value
+            if not isinstance(members, dict):
+                return
+            value, where = members.get(step.replace("~1", "/").replace("~0", "~")), f"{where}/{step}"
+            scopes = scopes or self._unread.get(where)
+        if scopes and isinstance(value, dict):
+            self._read(value, pointer, scopes, MAX_JSON_DEPTH)
 
     def _read(self, given: object, where: str, scopes: _Scopes, depth: int) -> Schema:
-        _check_depth(depth)
-        schema = Schema(where)
-        if given is False:
-            schema.types, schema.has_constraints = frozenset(), True
-        elif given is not True and not isinstance(given, dict):
-            raise CorewiseError(f"json_schema has {given!r:.60} at {where:.200}, where a schema must be.")
+        schema = whole = Schema(where)
         keywords: dict[str, Any] = given if isinstance(given, dict) else {}
-        scopes = self._register(schema, keywords, scopes)
-        for keyword, value in keywords.items():
-            if not (
-                keyword in _ANNOTATIONS or keyword.startswith("x-") or (keyword, value) in _VACUOUS_KEYWORDS
-            ):
+        if keywords.get("nullable") is True:  # OpenAPI's
+            whole = Schema(where, [Clause([schema, _constant(None, where, 1)])])
+        try:
+            _check_depth(depth)
+            if not isinstance(given, bool | dict):
+                raise CorewiseError(f"json_schema has {given!r:.60} at {where:.200}, where a schema must be.")
+            scopes = self._register(whole, keywords, scopes)
+        except CorewiseError:
+            if not self._lenient:
+                raise
+            schema.allow_other_properties()
+            return whole
+        left_out = []
+        for keyword in keywords:
+            try:
                 self._apply(schema, keyword, keywords, scopes, depth - 1)
-        return schema
+            except CorewiseError:
+                if not self._lenient:
+                    raise
+                left_out.append(keyword)
+        if self._lenient:
+            _make_up_for(schema, left_out, keywords)
+        if given is False or keywords.get("not") in ({}, True):  # zod writes `undefined` in the second way
+            schema.types, schema.has_constraints = frozenset(), True
+        return whole
 
     def _register(self, schema: Schema, keywords: dict[str, Any], scopes: _Scopes) -> _Scopes:
         """Notes each URI that names `schema`, and returns the scopes of what is inside it."""
@@ -193,7 +256,7 @@ class _SchemaParser:
         value = keywords[keyword]
 
         def child(given: object, *names: object) -> Schema:
-            steps = (str(step).replace("~", "~0").replace("/", "~1") for step in (keyword, *names))
+            steps = map(_escaped, (keyword, *names))
             return self._read(given, "/".join([schema.where, *steps]), scopes, depth)
 
         def listed() -> list[Schema]:
@@ -202,15 +265,24 @@ class _SchemaParser:
         def named() -> dict[str, Schema]:
             return {name: child(given, name) for name, given in value.items()}
 
+        if keyword in _UNENFORCEABLE or not (keyword in _EXPECTED or keyword in _TAKE_ANY_VALUE):
+            self._unread[f"{schema.where}/{_escaped(keyword)}"] = scopes
+            is_understood = (keyword, value) in (*_VACUOUS_KEYWORDS, ("not", {}), ("not", True))
+            if keyword in _UNENFORCEABLE and not is_understood:
+                raise CorewiseError(
+                    f"json_schema uses {keyword!r} at {schema.where:.200}, which cannot be enforced. "
+                    "Remove it."
+                )
+            return
         match keyword, value:
             case "$defs" | "definitions", dict():
                 named()
             case "$ref", str():
                 schema.clauses.append(Clause([]))
-                self._references.append((schema.clauses[-1], value, scopes[-1][0], schema.where))
+                self._references.append((schema, schema.clauses[-1], value, scopes[-1][0]))
             case "allOf", list():
                 schema.clauses += (Clause([part]) for part in listed())
-            case "anyOf" | "oneOf", list():
+            case "anyOf" | "oneOf", list() if value or not self._lenient:
                 schema.clauses.append(Clause(listed(), exclusive=keyword == "oneOf"))
             case "enum", list():
                 _enumerate(schema, value, depth)
@@ -235,6 +307,23 @@ class _SchemaParser:
         schema.has_constraints |= keyword not in ("$defs", "definitions", "$ref", "allOf", "anyOf", "oneOf")
 
 
+def _make_up_for(schema: Schema, left_out: list[str], keywords: dict[str, Any]) -> None:
+    """Some keywords apply to whatever another does not, so they would tighten as that one goes."""
+    if "properties" in left_out or "patternProperties" in left_out:
+        schema.additional_properties = None
+    if "prefixItems" in left_out:
+        schema.items = None
+    if any(keyword in MAY_ADD_PROPERTIES and keywords[keyword] is not False for keyword in left_out):
+        schema.allow_other_properties()
+    if schema.scalars is not None and not schema.types:  # such as the enum of an array's items, on the array
+        schema.scalars, schema.types = None, TYPES
+        left_out = [*left_out, "type"]
+    if "type" in left_out and str(name := keywords.get("type")).lower() in TYPES:  # Gemini's are capitals
+        _apply_constraint(schema, "type", {"type": str(name).lower()})
+        schema.has_constraints = True
+
+
+_TAKE_ANY_VALUE = ("const", "items", "additionalItems", "additionalProperties")
 _COUNTS = {"Length": "length", "Items": "item_count", "Properties": "property_count"}
 _EXPECTED = {
     **dict.fromkeys(["$defs", "definitions", "properties", "patternProperties"], "an object of schemas"),
@@ -252,12 +341,9 @@ _EXPECTED = {
 def _apply_constraint(schema: Schema, keyword: str, keywords: dict[str, Any]) -> None:
     """Applies a keyword whose value is not a schema."""
     value = keywords[keyword]
-    if keyword not in _EXPECTED:
-        raise CorewiseError(
-            f"json_schema uses {keyword!r:.60} at {schema.where:.200}, which cannot be enforced. Remove it."
-        )
     names = value if isinstance(value, list) else [value]
-    are_names, is_number = all(isinstance(name, str) for name in names), type(value) in (int, float)
+    are_names = all(isinstance(name, str) for name in names)
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
     match keyword:
         case "type" if are_names and TYPES.issuperset(names):
             schema.types &= frozenset([*names, "integer"] if "number" in names else names)
@@ -277,9 +363,9 @@ def _apply_constraint(schema: Schema, keyword: str, keywords: dict[str, Any]) ->
         case "exclusiveMinimum" | "exclusiveMaximum" if isinstance(value, bool):
             pass  # draft 4's form, which `minimum` and `maximum` read
         case _ if keyword[3:] in _COUNTS and is_number and _is_count(keyword, value):
-            count = Count(least=int(value)) if keyword.startswith("min") else Count(most=int(value))
+            limit = Count(least=int(value)) if keyword.startswith("min") else Count(most=int(value))
             name = _COUNTS[keyword[3:]]
-            setattr(schema, name, Count.common([getattr(schema, name), count]))
+            setattr(schema, name, Count.common([getattr(schema, name), limit]))
         case _:
             raise CorewiseError(
                 f"json_schema has {value!r:.60} as {keyword} at {schema.where:.200}. "
@@ -300,6 +386,8 @@ def _pattern(pattern: str, schema: Schema) -> str:
 def _enumerate(schema: Schema, values: list[Any], depth: int) -> None:
     """Each array or object becomes a branch of a clause, and all the scalars one more."""
     branches = [_constant(value, schema.where, depth) for value in values if isinstance(value, list | dict)]
+    if any(isinstance(value, float) and not math.isfinite(value) for value in values):
+        raise CorewiseError(f"json_schema has a number at {schema.where:.200} that JSON cannot write.")
     if branches or schema.scalars is not None:
         schema.clauses.append(Clause([*branches, Schema(schema.where, has_constraints=True)]))
         schema = schema.clauses[-1].branches[-1]
@@ -326,6 +414,11 @@ def _constant(value: object, where: str, depth: int) -> Schema:
 def _check_depth(depth: int) -> None:
     if depth == 0:
         raise CorewiseError(f"json_schema nests more than {MAX_JSON_DEPTH} levels deep. Flatten it.")
+
+
+def _escaped(step: object) -> str:
+    """As a part of a JSON pointer."""
+    return str(step).replace("~", "~0").replace("/", "~1")
 
 
 def _resolve(base: str, reference: str) -> tuple[str, str]:

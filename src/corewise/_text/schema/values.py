@@ -11,7 +11,7 @@ from itertools import chain, product
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
-from corewise._errors import CorewiseError
+from corewise._text.errors import UnsatisfiableError
 from corewise._text.regexes import translate_pattern
 from corewise._text.schema.document import MAX_COUNT, TYPES, Clause, Count, Scalar, Schema
 from corewise._text.schema.numbers import NumberSet
@@ -132,8 +132,9 @@ class Expansion:
         try:
             return [schema for schema in TopologicalSorter(graph).static_order() if schema in graph]
         except CycleError as error:
-            raise CorewiseError(
-                f"json_schema defines {error.args[1][0].where:.200} as itself, through $ref. Correct it."
+            where = error.args[1][0].where
+            raise UnsatisfiableError(
+                f"json_schema defines {where:.200} as itself, through $ref. Correct it.", where
             ) from None
 
     def _product(self, factors: list[list[Conjunction]]) -> list[Conjunction]:
@@ -184,15 +185,9 @@ class Expansion:
         patterns = [translate_pattern(schema.pattern) for schema in schemas if schema.pattern]
         lengths = [schema.length for schema in schemas]
         for schema in schemas:
-            if schema.format is None:
-                continue
-            if schema.format not in FORMATS:
-                raise CorewiseError(
-                    f"json_schema uses the format {schema.format!r:.60} at {schema.where:.200}, which cannot "
-                    f"be enforced. Remove it, or use one of {', '.join(FORMATS)}."
-                )
-            patterns.append(f"^({FORMATS[schema.format]})$")
-            lengths.append(Count(most=MAX_LENGTHS.get(schema.format, MAX_COUNT)))
+            if schema.format in FORMATS:  # any other is an annotation
+                patterns.append(f"^({FORMATS[schema.format]})$")
+                lengths.append(Count(most=MAX_LENGTHS.get(schema.format, MAX_COUNT)))
         return self._intern(StringSet(Count.common(lengths), tuple(patterns), where))
 
     def _intern(self, string: StringSet) -> StringSet:
@@ -261,8 +256,9 @@ class Expansion:
             waiting = [value for value in waiting if value not in live] if len(live) > before else []
         if self.root not in live:
             where = _unsatisfiable_part(self.root, live).where
-            raise CorewiseError(
-                f"json_schema allows no value at {where:.200}, so no output could satisfy it. Correct it."
+            raise UnsatisfiableError(
+                f"json_schema allows no value at {where:.200}, so no output could satisfy it. Correct it.",
+                where,
             )
         for options in (
             *(value.options for value in self._values.values()),

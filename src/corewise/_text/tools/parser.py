@@ -88,12 +88,14 @@ class ReplyParser:
         if isinstance(think, Channels):
             self._state, self._next = self._header, think.close + MESSAGE_START
         elif think:
-            self._state = self._reasoning if reply_format.thinking else self._start
             self._openings = (think.open, think.before_open + think.open)
+        if reply_format.thinking or reply_format.answering:
+            self._state = self._reasoning if reply_format.thinking else self._repeated_space
+        self._trimmed = reply_format.trimmed
         self._deltas: list[ReplyDelta] = []
         self._spaces: list[str] = []
         self._pending = ""
-        self._trims = reply_format.thinking  # drop whitespace that opens the reasoning
+        self._trims = reply_format.thinking and not reply_format.continues  # whitespace that opens reasoning
         self._calls = self._newlines = 0
         self._expected_head = self._head
         self._arguments: Reader
@@ -145,6 +147,14 @@ class ReplyParser:
         ):
             self._answer_close = ""
             self._reparse(self._content)
+
+    def _repeated_space(self, character: str) -> None:
+        """Where an answer goes on. The caller already has the whitespace that the template trimmed."""
+        if self._trimmed.startswith(character):
+            self._trimmed = self._trimmed[1:]
+        else:
+            self._state = self._content
+            self._content(character)
 
     def _reasoning(self, character: str) -> None:
         if not self._scan(character, "reasoning", *self._reasoning_ends):
@@ -237,7 +247,8 @@ class ReplyParser:
         if not (match := head.fullmatch(self._pending)):
             return False
         name, first = match["name"], self._pending[-1]
-        self._deltas.append(ReplyDelta("call", name, self._calls, _new_id()))
+        given_name = self._reply_format.given_names.get(name, name)
+        self._deltas.append(ReplyDelta("call", given_name, self._calls, _new_id()))
         self._calls += 1
         self._arguments = arguments_reader(
             self._call_format.notation, self._reply_format.parameters.get(name)

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count, filterfalse, groupby
 from typing import Any, NamedTuple
 
-from corewise._errors import CorewiseError
-from corewise._text.dropped_messages import without_system
+from corewise._text.history import is_result, parted, with_results_as_text
 from corewise._text.messages import SYSTEM_ROLES, Chat
 from corewise._text.reasoning import reasoning_of
+from corewise._text.schema.document import TYPES
 from corewise._text.schema.notations import PYTHON
 from corewise._text.taint import join, trusted
 from corewise._text.template import ChatTemplate
@@ -34,7 +36,6 @@ _PROBE_TOOLS = [{"type": "function", "function": _PROBE_TOOL}]
 _QUESTION = {"role": "user", "content": "Time?"}
 _CALLER = {"role": "assistant", "tool_calls": [{"id": "a" * 9, "type": "function", "function": _PROBE_CALL}]}
 _RESULT = {"role": "tool", "tool_call_id": "a" * 9, "name": "probe", "content": "Noon"}
-_PROBE_SYSTEM = {"role": "system", "content": "Be brief."}
 
 
 class _Support(NamedTuple):
@@ -66,18 +67,30 @@ class ToolPrompter:
             return chat, None
         described = [{"type": "function", "function": tool.function} for tool in tools]
         support = self._with_tools if tools else self._without_tools
-        chat = _with_results_in_order(chat)
+        chat = _with_results_in_order(_with_names_of(tools, chat))
         if support.calls:
             chat = _with_call_ids(chat, short_ids=support.format.short_ids)
+            if support.format.notation == PYTHON and self._raw_quote:
+                chat = [_with_escapes(message, self._raw_quote) for message in chat]
             chat = self._with_text_first(chat if support.format.link else _one_call_a_turn(chat))
         else:
             chat = [_with_calls_as_text(message, support.format) for message in chat]
         if not support.results:
-            chat = _with_results_as_text(chat)
+            chat = with_results_as_text(chat)
         if tools and support.tools:
             return (_with_system_field(chat, described), None) if self._has_field else (chat, described)
-        chat = _with_instructions(chat, described, support.format)
-        return (chat if self._takes_system else without_system(chat, place=0)), None
+        return _with_instructions(chat, described, support.format), None
+
+    def flattened(self, tools: Sequence[Tool]) -> list[Tool] | None:
+        """`tools`, with each schema that the template fails to walk put into words, if that helps."""
+
+        def fails_on(some: Sequence[Tool]) -> bool:
+            return not self._template.probe(*self.arrange([_QUESTION], some))
+
+        if not (tools and fails_on(tools)):
+            return None
+        flattened = [_flattened(tool) if fails_on([tool]) else tool for tool in tools]
+        return None if fails_on(flattened) else flattened
 
     @cached_property
     def _with_tools(self) -> _Support:
@@ -109,15 +122,17 @@ class ToolPrompter:
         return _shows_tools(in_field) and not _shows_tools(self._template.probe([_QUESTION], _PROBE_TOOLS))
 
     @cached_property
-    def _takes_system(self) -> bool:
-        return bool(self._template.probe([_PROBE_SYSTEM, _QUESTION]))
+    def _raw_quote(self) -> str:
+        """The quote that the template puts around a string without escaping it, as LFM2.5's do."""
+        call = {"name": "probe", "arguments": {"city": "a'\"b"}}
+        prompt = self._template.probe([_QUESTION, _CALLER | {"tool_calls": [{"function": call}]}, _RESULT])
+        return found[1] if (found := re.search(r"""city=(['"])a'"b""", prompt)) else ""
 
     @cached_property
     def _misplaces_text(self) -> dict[bool, bool]:
         """Whether text beside calls must be a message of its own: without reasoning, and with it.
 
-        gpt-oss's template refuses text with reasoning. Gemma 4's puts text after the results, and then ends
-        the turn without opening the next.
+        Gemma 4's template puts text after the results, and then ends the turn without opening the next.
         """
         misplaces = {}
         for reasoning in ("", "Hmm."):
@@ -130,11 +145,9 @@ class ToolPrompter:
     def _with_text_first(self, chat: Chat) -> Chat:
         arranged = []
         for message in chat:
-            has_both = "tool_calls" in message and message["content"].strip()
-            if has_both and self._misplaces_text[bool(reasoning_of(message))]:
-                arranged += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
-            else:
-                arranged.append(message)
+            parts = parted(message)
+            is_misplaced = len(parts) > 1 and self._misplaces_text[bool(reasoning_of(message))]
+            arranged += parts if is_misplaced else [message]
         return arranged
 
 
@@ -161,14 +174,28 @@ def _function(call: dict[str, Any]) -> dict[str, Any]:
     return {"name": function["name"], "arguments": function.get("arguments") or {}}
 
 
-def _is_result(message: dict[str, Any]) -> bool:
-    return bool(message["role"] == "tool")
+def _with_names_of(tools: Sequence[Tool], chat: Chat) -> Chat:
+    """Earlier calls and results go by the names under which the model is shown their tools."""
+    names = {tool.given_name: tool.name for tool in reversed(tools)}
+    if all(given == name for given, name in names.items()):
+        return chat
+
+    def renamed(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {"name": names[name]} if (name := str(part.get("name"))) in names else part
+
+    def with_names(message: dict[str, Any]) -> dict[str, Any]:
+        calls = [call | {"function": renamed(_function(call))} for call in message.get("tool_calls", ())]
+        return (
+            message | {"tool_calls": calls} if calls else renamed(message) if is_result(message) else message
+        )
+
+    return list(map(with_names, chat))
 
 
 def _with_results_in_order(chat: Chat) -> Chat:
     """Parallel calls finish in any order, but most templates show no ids, so the model goes by place."""
     arranged: Chat = []
-    for are_results, run in groupby(chat, _is_result):
+    for are_results, run in groupby(chat, is_result):
         messages = list(run)
         if are_results and arranged:
             messages = _in_order_of(arranged[-1].get("tool_calls", ()), messages)
@@ -176,14 +203,19 @@ def _with_results_in_order(chat: Chat) -> Chat:
     return arranged
 
 
-def _in_order_of(calls: Sequence[Mapping[str, Any]], results: Chat) -> Chat:
-    """Results that name none of the calls fill the places that are left."""
-    places = {str(call.get("id")): place for place, call in enumerate(calls)}
-    if len(places) < len(calls):  # the ids do not tell the calls apart
-        return results
-    named = [places.get(str(result.get("tool_call_id"))) for result in results]
-    free = filterfalse(set(named).__contains__, count())
-    ranks = [next(free) if place is None else place for place in named]
+def _in_order_of(calls: Sequence[dict[str, Any]], results: Chat) -> Chat:
+    """A result goes by its id, or as in Ollama by its tool's name. The others fill the places left."""
+    by_id = {str(call.get("id")): place for place, call in enumerate(calls)}
+    by_id = by_id if len(by_id) == len(calls) else {}  # else the ids do not tell the calls apart
+    places = [by_id.get(str(result.get("tool_call_id", ""))) for result in results]
+    taken, by_name = set(places), defaultdict[str, list[int]](list)
+    for place in filterfalse(taken.__contains__, reversed(range(len(calls)))):
+        by_name[_function(calls[place])["name"]].append(place)
+    for index, result in enumerate(results):
+        if places[index] is None and (waiting := by_name[str(result.get("name"))]):
+            places[index] = waiting.pop()
+    free = filterfalse(set(places).__contains__, count())
+    ranks = [next(free) if place is None else place for place in places]
     return [results[index] for index in sorted(range(len(results)), key=ranks.__getitem__)]
 
 
@@ -201,7 +233,7 @@ def _with_call_ids(chat: Chat, *, short_ids: bool) -> Chat:
             ]
             waiting = ids[::-1]
             arranged.append(message | {"tool_calls": whole})
-        elif _is_result(message):
+        elif is_result(message):
             in_order = waiting.pop() if waiting else f"call_{place}"
             arranged.append(message | {"tool_call_id": fit(message.get("tool_call_id") or in_order)})
         else:
@@ -221,7 +253,7 @@ def _one_call_a_turn(chat: Chat) -> Chat:
     waiting: Chat = []  # a message for each call that is still to be placed
     for message in chat:
         ids, due = [each["tool_calls"][0]["id"] for each in waiting], len(waiting)
-        if _is_result(message):
+        if is_result(message):
             due = 1 + (ids.index(message["tool_call_id"]) if message["tool_call_id"] in ids else 0)
         arranged += waiting[:due]
         del waiting[:due]
@@ -255,24 +287,48 @@ def _written(calls: Sequence[dict[str, Any]], call_format: CallFormat) -> str:
     return join([trusted(spelling.open), join(texts, spelling.between), trusted(spelling.close)])
 
 
-def _python_arguments(arguments: object) -> str:
-    if not isinstance(arguments, dict):
-        raise CorewiseError(f"A call's arguments must be a JSON object, not {arguments!r:.60}.")
+def _python_arguments(arguments: dict[str, Any]) -> str:
     values = (_json(value) if isinstance(value, str | list | dict) else value for value in arguments.values())
     return ", ".join(f"{key}={value}" for key, value in zip(arguments, values, strict=True))
 
 
-def _with_results_as_text(chat: Chat) -> Chat:
-    """Results become the user's, in one turn so that roles alternate."""
-    open, close = trusted("<tool_response>"), trusted("</tool_response>")
-    arranged: Chat = []
-    for are_results, run in groupby(chat, _is_result):
-        if are_results:
-            results = (join([open, message["content"], close], "\n") for message in run)
-            arranged.append({"role": "user", "content": join(results, "\n")})
-        else:
-            arranged += run
-    return arranged
+def _with_escapes(message: dict[str, Any], quote: str) -> dict[str, Any]:
+    """As the model had to write its strings. If it saw them unescaped, it would end its next one early."""
+
+    def escaped(value: object) -> object:
+        return value.replace("\\", "\\\\").replace(quote, "\\" + quote) if isinstance(value, str) else value
+
+    def with_escapes(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = {key: escaped(value) for key, value in call["function"]["arguments"].items()}
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(with_escapes, calls))} if calls else message
+
+
+def _flattened(tool: Tool) -> Tool:
+    """Each parameter has only a type and a description, which holds its schema."""
+    rest = dict(tool.function["parameters"])
+    given = rest.pop("properties") if isinstance(rest.get("properties"), dict) else {}
+    properties = {}
+    for name, schema in given.items():
+        kind = _first_type(schema)
+        items = {"items": {"type": _first_type(schema.get("items"))}} if kind == "array" else {}
+        properties[name] = {"type": kind, "description": f"JSON Schema: {_json(schema)}", **items}
+    names = rest.get("required")
+    required = [name for name in given if isinstance(names, list) and name in names]
+    description = f"{tool.function['description']}\nThe rest of its JSON Schema: {_json(rest)}".lstrip()
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return replace(tool, function={"name": tool.name, "description": description, "parameters": parameters})
+
+
+def _first_type(schema: object) -> str:
+    match schema:
+        case {"type": str(name)} | {"type": [str(name), *_]} if name in TYPES - {"null"}:
+            return name
+        case {"anyOf": [first, *_]} | {"oneOf": [first, *_]} if _first_type(first) != "array":
+            return _first_type(first)
+    return "string" if not isinstance(schema, dict) or "$ref" not in schema else "object"
 
 
 def _with_instructions(chat: Chat, tools: Chat, call_format: CallFormat) -> Chat:

@@ -22,11 +22,17 @@ class ReplyFormat:
     think: ThinkTags | None = None
     thinking: bool = False
     """Whether the prompt has already opened the think block."""
+    continues: bool = False
+    """Whether the prompt ends in the middle of the reasoning if `thinking`, and else of the answer."""
+    trimmed: str = ""
+    """Whitespace that ends the answer so far, but not the prompt. The model is likely to write it again."""
     starts_with_gap: bool = False
     """Whether the prompt ends with a closing tag, so that the newlines after it are still to come."""
     format: CallFormat = HERMES
     names: tuple[str, ...] = ()
     """The tools that may be called."""
+    given_names: Mapping[str, str] = field(default_factory=dict)
+    """The caller's name for each tool that the model knows by another."""
     parameters: Mapping[str, ValueSet] = field(default_factory=dict, compare=False)
     """Each tool's arguments. They give the types of those that are written as plain text."""
     required: bool = False
@@ -40,6 +46,15 @@ class ReplyFormat:
         return (*(self.think.markers if self.think else ()), *(self.format.markers if self.names else ()))
 
     @property
+    def is_plain(self) -> bool:
+        """Whether all that the model writes is the answer."""
+        return not (self.think or self.names or self.starts_with_gap or self.trimmed)
+
+    @property
+    def answering(self) -> bool:
+        return self.continues and not self.thinking
+
+    @property
     def free(self) -> bool:
         return not (self.required or self.constrained)
 
@@ -50,7 +65,7 @@ class ReplyFormat:
         return tuple(filter(None, (self.think.close, call))) if self.think else ()
 
     def budget(self, tokens: int | None) -> ReasoningBudget | None:
-        if tokens is None or not (think := self.think):
+        if tokens is None or self.answering or not (think := self.think):
             return None
         opening = "" if self.thinking else think.open.lstrip()
         ends = tuple(end.encode() for end in self.reasoning_ends)
@@ -91,12 +106,19 @@ def _message_rules(channels: Channels, bodies: list[str], reply_format: ReplyFor
     header, role = raw_regex(channels.text_header + re.escape(MESSAGE_BODY)), literal(MESSAGE_ROLE)
     earlier = f"({header} message_rest {role})*" * reply_format.free
     is_text = {"answer": True, "calls": bool(reply_format.format.trigger)}  # else a call has its own header
-    thought = f"{literal(channels.open)} think_rest {literal(MESSAGE_START + MESSAGE_ROLE)}"
+    thought = f"think_rest {literal(MESSAGE_START + MESSAGE_ROLE)}"
+    start = f"({literal(channels.open)} {thought})? {earlier} body"
+    if reply_format.thinking:
+        start = f"{thought} {earlier} body"
+    elif reply_format.answering:
+        in_this_message = [body for body in bodies if is_text[body]]
+        closing = "message_rest" if reply_format.free else literal(channels.close + MESSAGE_START)
+        start = " | ".join([*in_this_message, f"{closing} {role} {earlier} body"])
     return {
         "think_rest[lazy]": _up_to(channels.close),
         "message_rest[lazy]": _up_to(channels.close + MESSAGE_START),
         "body": " | ".join(f"{header * is_text[body]} {body}" for body in bodies),
-        "start": f"({thought})? {earlier} body",
+        "start": start,
     }
 
 
@@ -120,14 +142,15 @@ def _call_rules(reply_format: ReplyFormat) -> dict[str, str]:
     if call_format.late_trigger and free:
         rules["late_trigger[lazy]"] = _up_to(call_format.late_trigger)
         starts.append("late_trigger from_name")
-    if call_format.bare and reply_format.constrained:
+    bare = call_format.bare and not reply_format.answering
+    if bare and reply_format.constrained:
         # The lexer never goes back, so a head must be cut into the same tokens as a JSON answer like it.
         gap = f" {raw_regex(JSON_WHITESPACE)}? "
         rules["last_key[lazy]"] = literal(bare_call_prefixes("")[0][-1])
         for name, rest in zip(reply_format.names, arguments, strict=True):
             for *tokens, _ in bare_call_prefixes(name):
                 starts.append(f"{gap.join([*map(literal, tokens), 'last_key', literal(':')])} {rest} rest")
-    elif call_format.bare:
+    elif bare:
         for index, naming in enumerate(namings):
             rules[f"bare_{index}[lazy]"] = raw_regex(SPACES * free + call_format.before_name + naming)
             starts.append(f"bare_{index} {arguments[index]} rest")

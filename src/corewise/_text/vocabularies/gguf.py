@@ -55,9 +55,8 @@ def read_spec(metadata: Metadata) -> TokenizerSpec:
         chatglm.mark_specials(vocabulary)
     pipeline = pipelines[model](metadata, vocabulary)
     config = {role: token for role, token in named.items() if role in ("bos_token", "eos_token")}
-    spec = TokenizerSpec(
-        _NAME, vocabulary.definition(pipeline), config, ends, _phi3_rewrite(metadata, vocabulary)
-    )
+    rewrite, infill = _phi3_rewrite(metadata, vocabulary), _infill_tokens(metadata, vocabulary.tokens)
+    spec = TokenizerSpec(_NAME, vocabulary.definition(pipeline), config, ends, rewrite, infill_tokens=infill)
     return chatglm.with_chat_settings(spec) if is_chatglm3 else spec
 
 
@@ -124,6 +123,16 @@ def _automatic_token(metadata: Metadata, named: Mapping[str, str], role: str, *,
     if not named.get(f"{role}_token"):
         raise ValueError(f"it adds a token to every text, and has no {_PREFIX}{role}_token_id to say which")
     return [named[f"{role}_token"]]
+
+
+def _infill_tokens(metadata: Metadata, tokens: list[str]) -> tuple[str, ...]:
+    """All three or none. The converter gives CodeGemma's ids to every Gemma, where they are unused tokens."""
+    found = []
+    for key, old_key in (("fim_pre", "prefix"), ("fim_suf", "suffix"), ("fim_mid", "middle")):
+        token_id = metadata.get(f"{_PREFIX}{key}_token_id", metadata.get(f"{_PREFIX}{old_key}_token_id"))
+        if isinstance(token_id, numbers.Integral) and 0 <= int(token_id) < len(tokens):
+            found.append(tokens[int(token_id)])
+    return tuple(found) if len(found) == 3 and not found[0].startswith("<unused") else ()
 
 
 def _phi3_rewrite(metadata: Metadata, vocabulary: Vocabulary) -> Callable[[str], str] | None:

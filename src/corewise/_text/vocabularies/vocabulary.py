@@ -52,6 +52,7 @@ class TokenizerSpec:
     ends: Collection[str] = ()  # tokens that end an answer, besides the config's `eos_token`
     rewrite: Callable[[str], str] | None = None  # applied to a text before it is encoded
     markers: Collection[str] = ()  # control tokens that the tokenizer.json does not list as added
+    infill_tokens: tuple[str, ...] = ()  # those before a prefix, a suffix and a middle, if the file says
 
     @property
     def text(self) -> str:
