@@ -32,7 +32,7 @@ def test_every_option_of_a_request_is_a_flag_and_a_field():
     assert set(REQUEST_OPTIONS) == set(Keywords.__annotations__)
     assert {field.name for field in fields(SamplingFlags)} == {"n", "tools", *REQUEST_OPTIONS}
     for_completions = {"prompt_logprobs", *INFILL_OPTIONS}
-    assert REQUEST_OPTIONS.keys() - ChatRequest.model_fields.keys() == {"json_schema", *for_completions}
+    assert REQUEST_OPTIONS.keys() - ChatRequest.model_fields.keys() == for_completions
 
 
 def test_values_become_plain():

@@ -34,7 +34,7 @@ TEMPLATES = {
     "gemma": refusing("m.role == 'system'") + ALTERNATING + SHOW,
     "mistral": LATE_SYSTEM + ALTERNATING + refusing("not (m.content or m.tool_calls)") + SHOW,
     "qwen": LATE_SYSTEM + refusing("'user' not in messages | map(attribute='role')") + SHOW,
-    "gpt-oss": refusing(STRAY_RESULT)
+    "gpt-oss": STRAY_RESULT
     + SHOW.replace("messages", "messages if m.role != 'system' or m is sameas messages[0]"),
 }
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "c": "assistant", "t": "tool"}

@@ -110,7 +110,8 @@ def test_results_with_no_id_go_by_their_tools_names(plain):
 
 
 def test_fields_that_go_leaves_unset_are_no_part_of_a_tool(plain):
-    unset = {"type": "", "function": {"name": "now", "parameters": {"type": "", "properties": None}}}
+    function = {"name": "now", "description": "", "parameters": {"type": "", "properties": None}}
+    unset = {"type": "", "function": function}
     assert prompt(plain, [USER], [unset]) == prompt(plain, [USER], [{"name": "now"}] * 2)
 
 

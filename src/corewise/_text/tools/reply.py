@@ -139,6 +139,9 @@ def _call_rules(reply_format: ReplyFormat) -> dict[str, str]:
     if call_format.trigger:
         rules["trigger[lazy]"] = raw_regex(ANY_TEXT * free + re.escape(call_format.trigger))
         starts = [f"trigger {starts[0]}"]
+    else:  # one lexeme, or the lexer would be too far into ` to=self` to read ` to=search`
+        heads = (raw_regex(call_format.before_name + naming) for naming in namings)
+        starts = [f"{head} {rest} rest" for head, rest in zip(heads, arguments, strict=True)]
     if call_format.late_trigger and free:
         rules["late_trigger[lazy]"] = _up_to(call_format.late_trigger)
         starts.append("late_trigger from_name")
