@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,9 +19,9 @@ class Answer(NamedTuple):
     body: bytes
 
     def events(self) -> list[Any]:
-        """The JSON of a stream's events, or the one object of a plain answer."""
-        if self.body.startswith(b"{"):
-            return [json.loads(self.body)]
+        """The JSON of a stream's events or lines, or the one object of a plain answer."""
+        if self.body.lstrip().startswith(b"{"):
+            return [json.loads(line) for line in self.body.splitlines()]
         return [json.loads(line[6:]) for line in self.body.split(b"\n") if line.startswith(b"data: {")]
 
 
@@ -43,10 +45,12 @@ class Server(NamedTuple):
         return Answer(int(headers.split()[1]), _unchunked(content) if b"chunked" in headers else content)
 
     async def metrics(self) -> dict[str, float]:
-        """Those that have no labels."""
-        families = text_string_to_metric_families((await self.ask("/metrics")).body.decode())
-        samples = (sample for family in families for sample in family.samples if not sample.labels)
-        return {sample.name.removeprefix("corewise_"): sample.value for sample in samples}
+        """Each summed over its labels. One that has no series is 0."""
+        sums = defaultdict[str, float](float)
+        for family in text_string_to_metric_families((await self.ask("/metrics")).body.decode()):
+            for sample in family.samples:
+                sums[sample.name.removeprefix("corewise_")] += sample.value
+        return sums
 
 
 @contextmanager
@@ -60,7 +64,7 @@ def serving(model: str, *flags: str) -> Iterator[Server]:
                 sys.stderr.write(line)
             else:
                 sys.exit("The server did not start.")
-            unusual = (line for line in process.stderr if " status=" not in line)
+            unusual = (line for line in process.stderr if not re.search(" status=|^Loaded |^Unloaded ", line))
             threading.Thread(target=lambda: [sys.stderr.write(line) for line in unusual], daemon=True).start()
             yield Server(int(line.rpartition(":")[2]), process.pid)
         finally:

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +19,7 @@ from safetensors.numpy import load_file
 from corewise import LLM, CorewiseError
 from corewise._checkpoints import open_checkpoint
 from support.gguf_files import write_file, write_gguf
-from support.mock_hub import NAME, Hub
+from support.mock_hub import NAME, running_hub
 from support.models import write_model
 from support.pytorch_files import save_state_dict
 from support.quantized_models import write_fp8, write_quantized
@@ -34,23 +33,10 @@ def hub(model, tmp_path, monkeypatch):
     (model / "generation_config.json").write_text('{"eos_token_id": 9}')
     for name in ("tokenizer.json", "chat_template.jinja", "model.onnx", "consolidated.safetensors"):
         (model / name).write_text(f"first {name}")
-    hub = Hub()
-    hub.publish(model)
-    url = f"http://127.0.0.1:{hub.server_port}"
-    for name, value in {
-        "ENDPOINT": url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(time, "sleep", lambda _: None)  # between retries
-    threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
-    yield hub
-    hub.stop()
+    with running_hub(tmp_path / "cache", monkeypatch) as hub:
+        hub.publish(model)
+        yield hub
 
 
 def load(name=NAME, revision=None, families=("llama",)):

@@ -16,6 +16,16 @@ from corewise import EngineError
         (["--kv", "int3"], "kv"),
         (["--instances", 0], "--instances"),
         (["--instances", "two"], "--instances"),
+        (["--temperature", -1], "temperature"),
+        (["--keep-alive", "soon"], "--keep-alive"),
+        (["--max-memory", "much"], "--max-memory"),
+        (["--max-memory", "100MB"], "100 MB is available"),
+        (["--allow-download"], "only if you name none"),
+        (["other", "--served-model-name", "one"], "for each model"),
+        (["other", *["--served-model-name", "one"] * 2], "Two models"),
+        (["other", "--template", "story"], "--template belongs to one model"),
+        (["other", "--ranks", 2], "on ranks"),
+        (["/no/such/model"], "no folder"),
     ],
 )
 def test_mistakes_are_refused_before_loading(corewise, tiny_model, forbid_loading, flags, cause):

@@ -2,9 +2,14 @@
 
 import hashlib
 import json
+import os
 import threading
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 NAME = "owner/tiny"
 
@@ -31,6 +36,55 @@ class Hub(ThreadingHTTPServer):
         self.answering.set()
         self.shutdown()
         self.server_close()
+
+
+@contextmanager
+def running_hub(cache, monkeypatch):
+    """The hub's client is pointed at it, with `cache` as its cache."""
+    hub = Hub()
+    url = f"http://127.0.0.1:{hub.server_port}"
+    for name, value in {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
+    try:
+        yield hub
+    finally:
+        hub.stop()
+
+
+@contextmanager
+def private_machine(folder, monkeypatch):
+    """One with no models: `folder` gets `hub`, `ollama` and `cache`. Only compiled kernels are shared."""
+    kernels = Path(os.environ["COREWISE_CACHE"], "kernels")
+    for each in (kernels, folder / "cache"):
+        each.mkdir(exist_ok=True)
+    with suppress(OSError):  # Windows may not allow links
+        (folder / "cache" / "kernels").symlink_to(kernels, target_is_directory=True)
+    monkeypatch.setenv("COREWISE_CACHE", str(folder / "cache"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(folder / "ollama"))
+    with running_hub(folder / "hub", monkeypatch) as hub:
+        yield hub
+
+
+def write_ollama_model(store, name, gguf, *other_layers):
+    """`name` is `OWNER/MODEL/TAG`."""
+    layers, manifest = [], store / "manifests" / "registry.ollama.ai" / name
+    for folder in (manifest.parent, store / "blobs"):
+        folder.mkdir(parents=True, exist_ok=True)
+    for kind, data in [("model", gguf.read_bytes()), *((kind, b"{}") for kind in other_layers)]:
+        (store / "blobs" / f"sha256-{_blob(data)}").write_bytes(data)
+        layers.append(
+            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{_blob(data)}"}
+        )
+    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
 
 
 class Handler(BaseHTTPRequestHandler):

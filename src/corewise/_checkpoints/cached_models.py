@@ -2,15 +2,19 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 from corewise._checkpoints import gguf
 from corewise._checkpoints.checkpoint import Checkpoint, TransformersCheckpoint, open_checkpoint
 from corewise._checkpoints.hub import is_commit
+from corewise._checkpoints.links import HubLink, parse_link
 from corewise._checkpoints.source import LocalFolder
 from corewise._errors import CorewiseError
 from corewise._files import is_file, read_text
+
+_MAX_ALIAS = 400
 
 
 class _CachedSnapshot(LocalFolder):
@@ -48,7 +52,9 @@ def models_in(folder: Path, repo_id: str | None = None) -> list[CachedModel]:
         sizes = {path.name: path.stat().st_size for path in folder.iterdir() if is_file(path)}
         weights = [name for name in sizes if name.endswith(".safetensors")]
         if "config.json" in sizes:
-            whole = sum(sizes[name] for name in weights) or sizes.get("pytorch_model.bin", 0)
+            whole = sum(sizes[name] for name in weights) or sum(
+                size for name, size in sizes.items() if fnmatch(name, "pytorch_model*.bin")
+            )
             models, files = [CachedModel(folder, whole, repo_id)], gguf.models_among(sizes)
         else:
             models, files = [], gguf.models_among(sizes) + weights
@@ -66,3 +72,28 @@ def hub_models() -> Iterator[CachedModel]:
                 if is_commit(commit := read_text(root / "refs" / "main", 100).strip()):
                     repo_id = root.name.removeprefix("models--").replace("--", "/")
                     yield from models_in(root / "snapshots" / commit, repo_id)
+
+
+def known_name(asked: str, names: Collection[str]) -> str | None:
+    """The one of `names` that `asked` is another spelling of: with `:latest`, as a link, or by a GGUF's tag.
+
+    Nothing is opened.
+    """
+    for spelling in (asked, asked.removesuffix(":latest"), f"{asked}:latest"):
+        if spelling in names:
+            return spelling
+    if len(asked) > _MAX_ALIAS:
+        return None
+    with suppress(CorewiseError):
+        repo, _, tag = asked.partition(":")
+        link = parse_link(asked) or HubLink(repo, choice=tag)
+        if link.revision not in (None, "main") or link.folder:
+            return None
+        repo, choice = link.repo_id, (link.file or link.choice or "latest").rpartition("/")[2]
+        if (exact := repo if choice == "latest" else f"{repo}:{choice}") in names:
+            return exact
+        files = [name.removeprefix(f"{repo}:") for name in names if name.startswith(f"{repo}:")]
+        if choice == "latest":
+            return f"{repo}:{gguf.choose_default(repo, gguf.models_among(files))}"
+        return f"{repo}:{gguf.choose(repo, files, choice)}"
+    return None

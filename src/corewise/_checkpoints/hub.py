@@ -46,6 +46,15 @@ def is_commit(revision: object) -> bool:
     return isinstance(revision, str) and _COMMIT.fullmatch(revision) is not None
 
 
+def cached_listing(root: Path, commit: str) -> Collection[str]:
+    """The files of a commit, if the repository's folder in the cache has a record of them."""
+    with suppress(CorewiseError):
+        match read_json(root / "trees" / f"{commit}.json"):
+            case {"format_version": 1, "files": dict(files)}:
+                return files
+    return ()
+
+
 class Snapshot:
     """With no revision, a cached model stays at its commit. A named branch or tag is looked up on the hub."""
 
@@ -69,6 +78,11 @@ class Snapshot:
         else:
             self.commit = self._ask_briefly(self._revision) or self._cached
         self.folder = self._root / "snapshots" / self.commit
+
+    def latest_commit(self) -> str:
+        """Of its branch or tag. Here a hub that cannot be reached is an error, whatever is cached."""
+        with self._explaining_failures():
+            return _list_files(self.repo_id, self._revision, reconnects=True)[0]
 
     def has(self, name: str) -> bool:
         """Whether the commit has this file, fetched or not."""
@@ -142,11 +156,7 @@ class Snapshot:
         return commit if is_commit(commit) else None
 
     def _cached_tree(self) -> Collection[str]:
-        with suppress(CorewiseError):
-            match read_json(self._root / "trees" / f"{self.commit}.json"):
-                case {"format_version": 1, "files": dict(files)}:
-                    return files
-        return ()
+        return cached_listing(self._root, self.commit)
 
     def _offer_listing(self) -> None:
         """Has the library store the listing. Without it, the next start only asks the hub again."""

@@ -12,6 +12,7 @@ from corewise._checkpoints.container import is_container
 from corewise._checkpoints.gguf.header import MAGIC
 from corewise._checkpoints.hub import Snapshot, is_repo_id
 from corewise._checkpoints.links import HubLink, parse_link
+from corewise._checkpoints.ollama_store import ollama_models
 from corewise._checkpoints.source import HubFolder, LocalFolder, Source
 from corewise._checks import quote
 from corewise._errors import CorewiseError
@@ -38,16 +39,31 @@ def locate(name: str, revision: str | None, *, may_be_on_hub: bool) -> Location:
     if not os.path.lexists(path):
         if repo and is_folder(expand_user(repo)):
             return _chosen(repo, _on_disk(name, expand_user(repo), revision), choice)
-        if may_be_on_hub and (link := parse_link(name)):
+        if may_be_on_hub and (link := hub_link(name)):
             return _linked(link, name, revision)
-        if may_be_on_hub and is_repo_id(repo) and "/" in repo:
-            return _chosen(repo, Snapshot(repo, revision), choice)
-        if may_be_on_hub and is_repo_id(name) and path.suffix.lower() not in (".gguf", ".safetensors"):
-            return _whole(name, Snapshot(name, revision))
+        if may_be_on_hub and (model := next((each for each in ollama_models() if each.name == name), None)):
+            if model.caveat:
+                _log.warning(model.caveat)
+            return _file(name, _on_disk(name, model.path.parent, revision), model.path.name)
         _explain_absence(name, path)
     if is_file(path) and (is_container(path) or gguf.is_gguf(path) or companions.by_name(path.name)):
         return _file(name, _on_disk(name, path.parent, revision), path.name)
     return _whole(name, _on_disk(name, path, revision))
+
+
+def hub_link(name: str) -> HubLink | None:
+    """What a name means on the hub. None if it is on disk, or could only be."""
+    path = expand_user(name)
+    repo, _, choice = name.rpartition(":")
+    if os.path.lexists(path) or (repo and is_folder(expand_user(repo))):
+        return None
+    if link := parse_link(name):
+        return link
+    if is_repo_id(repo) and "/" in repo:
+        return HubLink(repo, choice=choice)
+    return (
+        HubLink(name) if is_repo_id(name) and path.suffix.lower() not in (".gguf", ".safetensors") else None
+    )
 
 
 def _on_disk(name: str, path: Path, revision: str | None) -> LocalFolder:

@@ -8,12 +8,27 @@ from typing import Annotated, Any
 import typer
 
 from corewise import __version__
-from corewise._cli import bench, cache, doctor, evaluate, plan, quantize, run, serve, terminal, vision
+from corewise._cli import (
+    bench,
+    cache,
+    doctor,
+    evaluate,
+    models,
+    plan,
+    ps,
+    quantize,
+    run,
+    serve,
+    terminal,
+    vision,
+)
+from corewise._cli.foreign_flags import advice_on
 from corewise._errors import CorewiseError
 
 REFUSED = 2
 
 _LANGUAGE_MODELS, _MEASUREMENT, _MACHINE = "Language models", "Measurement", "This machine"
+_ON_DISK = "Your models"
 
 # Some versions of typer use click and others a private copy of it, so this class has no stable name.
 _UsageError: Any = typer.BadParameter.__base__
@@ -24,6 +39,10 @@ app = typer.Typer(
 app.command("run", rich_help_panel=_LANGUAGE_MODELS)(run.run)
 app.command("serve", rich_help_panel=_LANGUAGE_MODELS)(serve.serve)
 app.command("quantize", rich_help_panel=_LANGUAGE_MODELS)(quantize.quantize)
+app.command("pull", rich_help_panel=_ON_DISK)(models.pull)
+app.command("list", rich_help_panel=_ON_DISK)(models.list_models)
+app.command("rm", rich_help_panel=_ON_DISK)(models.remove)
+app.command("ps", rich_help_panel=_ON_DISK)(ps.ps)
 app.command("eval", rich_help_panel=_MEASUREMENT)(evaluate.evaluate)
 app.command("bench", rich_help_panel=_MEASUREMENT)(bench.bench)
 app.command("plan", rich_help_panel=_MEASUREMENT)(plan.plan)
@@ -60,7 +79,9 @@ def dispatch(arguments: Sequence[str]) -> int:
         terminal.note(f"error: {error}")
     except _UsageError as error:
         path = error.ctx.command_path if error.ctx else "corewise"
-        sentence = error.format_message()
+        parameters = error.ctx.command.params if error.ctx else ()
+        known = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+        sentence = (known and error.ctx.parent and advice_on(arguments, known)) or error.format_message()
         terminal.note(f"error: {sentence}{'.' * (sentence[-1] not in '.?')} See `{path} --help`.")
     return REFUSED
 

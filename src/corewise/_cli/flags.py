@@ -82,7 +82,21 @@ _RequestFlags: Any = flags_of(REQUEST_OPTIONS)
 
 
 @dataclass(frozen=True)
-class ModelFlags(_EngineFlags):  # type: ignore[misc]
+class EngineFlags(_EngineFlags):  # type: ignore[misc]
+    """The keywords of `LLM`."""
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that were given, as `LLM` takes them."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.speculate and self.speculate.isdecimal() and len(self.speculate) < 10:
+            given["speculate"] = int(self.speculate)
+        if self.ranks is None and self.nodes is None and (size := joined_size()):
+            given["ranks"] = size
+        return given
+
+
+@dataclass(frozen=True)
+class ModelFlags(EngineFlags):
     """The arguments of `LLM`, for every command that loads a model."""
 
     model: Annotated[
@@ -102,15 +116,6 @@ class ModelFlags(_EngineFlags):  # type: ignore[misc]
         from corewise._engine.api.model import LoadedModel
 
         return llm_of(LoadedModel(self.check(), source=source))
-
-    def arguments(self) -> dict[str, Any]:
-        """Those that were given, as `LLM` takes them."""
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        if self.speculate and self.speculate.isdecimal() and len(self.speculate) < 10:
-            given["speculate"] = int(self.speculate)
-        if self.ranks is None and self.nodes is None and (size := joined_size()):
-            given["ranks"] = size
-        return given
 
 
 MAX_SCHEMA_BYTES = 1_000_000

@@ -41,7 +41,7 @@ class CacheEntry:
     format: str | None = None
 
 
-def find_entries() -> list[CacheEntry]:
+def find_entries(only: CacheEntryKind | None = None) -> list[CacheEntry]:
     """Most recently used first. Lock files are left out: they are empty, and deleting one would defeat it."""
     locations: list[tuple[CacheEntryKind, Path, str]] = [
         ("weights", weights_folder(), rf"[0-9a-f]{{16}}-[a-z0-9-]+{re.escape(SUFFIX)}"),
@@ -53,7 +53,7 @@ def find_entries() -> list[CacheEntry]:
     ]
     entries = []
     for kind, folder, pattern in locations:
-        for path, status in _files(folder, pattern):
+        for path, status in _files(folder, pattern) if only in (None, kind) else ():
             # Loading weights sets their modification time. The other files are only read.
             found = path, status.st_size, status.st_mtime
             if PARTIAL_NAME.fullmatch(path.name):

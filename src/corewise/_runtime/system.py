@@ -44,6 +44,12 @@ def syscall(name: str, *arguments: int) -> int:
     return result
 
 
+def release_free_memory() -> None:
+    """Has glibc's allocator return what it has freed. Others do so unasked."""
+    if sys.platform == "linux" and (trim := getattr(libc(), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
 def is_ours(status: os.stat_result) -> bool:
     """Whether this user owns a file. Windows reports no owner, so every file there counts."""
     return sys.platform == "win32" or status.st_uid == os.geteuid()

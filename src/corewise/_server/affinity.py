@@ -6,6 +6,9 @@ import re
 INSTANCE_VARIABLE = "COREWISE_INSTANCE"
 """The supervisor sets it to each instance's index."""
 
+EVERY_INSTANCE = "corewise-every-instance"
+"""A response with this header has the front repeat its request to the other instances, as an unload needs."""
+
 
 def instance_tag() -> str:
     """Empty in a server that has no instances."""

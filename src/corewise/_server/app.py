@@ -11,7 +11,6 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from corewise import __version__
-from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._server.dialect import Dialect, as_api_error
@@ -23,8 +22,11 @@ from corewise._server.http.body import loads_yielding, scan
 from corewise._server.http.listening import HttpServer
 from corewise._server.http.routes import add_polled_routes
 from corewise._server.http.static import StaticSite
+from corewise._server.on_demand import PoolConfig, open_pool
 from corewise._server.openai.routes import OPENAI
 from corewise._server.pool import ModelPool
+from corewise._server.service import ServiceOptions
+from corewise._server.status import add_status_route
 
 DIALECTS = [
     OPENAI,
@@ -36,11 +38,16 @@ MAX_VALUES = 400_000
 
 @contextmanager
 def single_server(
-    config: EngineConfig, name: str, access: Access, *, max_queue: int, log: Log
+    config: EngineConfig,
+    name: str,
+    access: Access,
+    *,
+    pool: PoolConfig | None,
+    options: ServiceOptions,
+    log: Log,
 ) -> Iterator[HttpServer]:
-    """Loads the model in this process."""
-    with LoadedModel(config) as model:
-        models = ModelPool.holding(model, name, max_queue=max_queue)
+    """Has its models in this process."""
+    with open_pool(pool, config, name, options, log) as models:
         yield HttpServer(create_app(models, access, log=log), models.check)
 
 
@@ -72,9 +79,14 @@ def in_dialect(app: App) -> App:
 def route_paths() -> list[str]:
     """For a front, which counts requests to routes that only its instances have."""
     api = FastAPI()
-    for dialect in DIALECTS:
-        dialect.add_routes(api, cast(ModelPool, None))  # only a route that is called uses it
+    _add_routes(api, cast(ModelPool, None))  # only a route that is called uses it
     return _paths(api)
+
+
+def _add_routes(api: FastAPI, models: ModelPool) -> None:
+    for dialect in DIALECTS:
+        dialect.add_routes(api, models)
+    add_status_route(api, models)
 
 
 def _paths(api: FastAPI) -> list[str]:
@@ -92,8 +104,7 @@ def create_api(models: ModelPool) -> FastAPI:
         exception_handlers=dict.fromkeys((CorewiseError, RequestValidationError, HTTPException), _refuse),
     )
     api.router.route_class = JsonRoute
-    for dialect in DIALECTS:
-        dialect.add_routes(api, models)
+    _add_routes(api, models)
     add_polled_routes(api, models.metrics, models.check)
     models.metrics.name_routes(_paths(api))
     return api

@@ -38,6 +38,12 @@ class ModelMetrics(ProcessMetrics):
             "tpot", "A sample's mean time per token after the first.", _TPOT_BUCKETS_S, "model"
         )
 
+    def announce(self, model: str) -> None:
+        """Its series start at zero, so that a rate counts its first request."""
+        counters = self._prompt, self._cached, self._generated, self._drafted, self._accepted
+        for metric in (*counters, self._queue, self._ttft, self._tpot):
+            metric.labels(model)
+
     def observe(self, model: str, stats: Stats, finish_reason: str, *, is_first_sample: bool) -> None:
         self._samples.labels(model, finish_reason).inc()
         if is_first_sample and stats.queue_s is not None:  # the others share its prompt

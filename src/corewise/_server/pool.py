@@ -1,17 +1,28 @@
-"""Which models are in memory. A request leases one by name, for as long as it runs."""
+"""What routes know of a server's models: a request leases one by name, for as long as it runs."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import NamedTuple, Self, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 
+from corewise._checkpoints.cached_models import known_name
+from corewise._engine.api.kinds import ModelKind, OpenedModel, open_model, opener_of
 from corewise._engine.api.model import LoadedModel
+from corewise._engine.config import EngineConfig
+from corewise._engine.page_files import private_folder
 from corewise._errors import EngineError
 from corewise._server.catalog import ServedModel
 from corewise._server.http.asgi import ApiError
 from corewise._server.http.routes import check_model
 from corewise._server.metrics import ModelMetrics
-from corewise._server.service import GenerationService, Service
+from corewise._server.service import GenerationService, Service, ServiceOptions
+
+SERVICES: Mapping[ModelKind, Any] = {
+    "chat": GenerationService,
+}
+"""Each is a `Service`, made from what `OpenedModel.load` gives, a name, the metrics and the options."""
 
 S = TypeVar("S", bound=Service)
 
@@ -28,52 +39,135 @@ class LoadedStatus(NamedTuple):
     """When it is unloaded if no request comes. None is never."""
 
 
-class ModelPool:
+class ModelPool(ABC):
     """Only the event loop calls it."""
 
-    def __init__(self, model: LoadedModel, name: str, *, max_queue: int) -> None:
-        self.metrics = ModelMetrics(lambda: {name: model.engine.load()})
-        self.service = GenerationService(model, name, self.metrics, max_queue=max_queue)
-        self._model, self._requests, self._used_at = ServedModel.describe(name, model.config), 0, time.time()
+    digest = ""
+    """Of a model that must be the same in all instances, at every start."""
 
-    @classmethod
-    def holding(cls, model: LoadedModel, name: str, *, max_queue: int) -> Self:
-        """A pool of one model, which stays loaded and is its caller's to close."""
-        return cls(model, name, max_queue=max_queue)
+    def __init__(self) -> None:
+        self.metrics = ModelMetrics(self._engine_loads)
 
-    async def served(self) -> list[ServedModel]:
-        return [self._model]
+    @staticmethod
+    def holding(model: LoadedModel, name: str, *, max_queue: int) -> "SingleModel":
+        """A pool of one model, which is its caller's to close."""
+        opened = open_model(opener_of(model.config), model.config)
+        return SingleModel(opened, model, name, ServiceOptions(max_queue))
 
+    @abstractmethod
+    async def served(self) -> list[ServedModel]: ...
+
+    @abstractmethod
     async def find(self, name: str | None) -> ServedModel:
         """Raises a 404 unless it is served. It loads nothing."""
-        check_model(name, self._model.name)
-        return self._model
 
-    def loaded(self) -> list[LoadedStatus]:
-        memory_bytes, context = self.service.model.weight_bytes, self.service.context
-        return [LoadedStatus(self._model, memory_bytes, context, self._requests, self._used_at, None)]
+    @abstractmethod
+    def loaded(self) -> list[LoadedStatus]: ...
 
     @asynccontextmanager
     async def lease(
         self, name: str | None, service: type[S], *, keep_alive_s: float | None = None
     ) -> AsyncIterator[S]:
-        model = await self.find(name)
-        if not isinstance(self.service, service):
-            raise ApiError(f"{model.name} is a {model.kind} model, and this route needs another kind.")
+        """Loads the model if need be. `service` is the class that the route can use."""
+        model = await self._choose(name, service)
+        if not issubclass(SERVICES[model.kind], service):
+            message = f"This route is for {service.kind} models, and {model.name} is of kind {model.kind}."
+            raise ApiError(message, code="wrong_model_kind", param="model")
+        async with self._holding(model, keep_alive_s) as held:
+            yield cast(S, held)
+
+    async def pull(self, name: str) -> ServedModel:
+        """Downloads the model, unless it is served already."""
+        try:
+            return await self.find(name)
+        except ApiError:
+            message = "This server downloads no models. Its operator can run `corewise pull`, or allow it."
+            raise ApiError(message, status=403, code="download_not_allowed", param="model") from None
+
+    @abstractmethod
+    async def unload(self, name: str | None) -> None:
+        """As soon as its requests have ended."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises once the server is of no more use, in words for the operator."""
+
+    def is_stuck(self) -> bool:
+        """One engine may be waiting for the thread team, so all that have requests must have stood still."""
+        verdicts = [(service.is_stuck(), service.is_busy) for service in self._services()]
+        busy = [is_stuck for is_stuck, is_busy in verdicts if is_stuck or is_busy]
+        return bool(busy) and all(busy)
+
+    @abstractmethod
+    async def _choose(self, name: str | None, service: type[Service]) -> ServedModel: ...
+
+    @abstractmethod
+    def _holding(
+        self, model: ServedModel, keep_alive_s: float | None
+    ) -> AbstractAsyncContextManager[Service]: ...
+
+    @abstractmethod
+    def _services(self) -> list[Service]:
+        """Of the loaded models."""
+
+    def _engine_loads(self) -> dict[str, Any]:
+        return {service.name: load for service in self._services() if (load := service.engine_load())}
+
+
+class SingleModel(ModelPool):
+    """One model that is loaded before the port opens, and stays. If its engine fails, so does the server."""
+
+    def __init__(self, opened: OpenedModel, loaded: object, name: str, options: ServiceOptions) -> None:
+        super().__init__()
+        self.service: Service = SERVICES[opened.kind](loaded, name, self.metrics, options)
+        self._model = ServedModel.describe(name, opener_of(opened.config), opened, self.service.context)
+        self._requests, self._used_at = 0, time.time()
+        self.digest = getattr(loaded, "digest", self._model.digest)
+
+    async def served(self) -> list[ServedModel]:
+        return [self._model]
+
+    async def find(self, name: str | None) -> ServedModel:
+        if name and not known_name(name, [self._model.name]):
+            check_model(name, self._model.name)
+        return self._model
+
+    def loaded(self) -> list[LoadedStatus]:
+        model = self._model
+        return [LoadedStatus(model, model.size_bytes, model.context, self._requests, self._used_at, None)]
+
+    async def unload(self, name: str | None) -> None:
+        await self.find(name)
+
+    def check(self) -> None:
+        try:
+            self.service.check()
+        except EngineError:
+            cause = self.service.failure or "The log has the cause."
+            raise EngineError(f"The engine has failed, so this process ends. {cause}") from None
+
+    async def _choose(self, name: str | None, service: type[Service]) -> ServedModel:
+        return await self.find(name)
+
+    @asynccontextmanager
+    async def _holding(self, model: ServedModel, keep_alive_s: float | None) -> AsyncIterator[Service]:
         self._requests += 1
         try:
             yield self.service
         finally:
             self._requests, self._used_at = self._requests - 1, time.time()
 
-    async def unload(self, name: str | None) -> None:
-        """As soon as its requests have ended. A server's only model stays."""
-        await self.find(name)
+    def _services(self) -> list[Service]:
+        return [self.service]
 
-    def check(self) -> None:
-        """Raises once the server is of no more use, in words for the operator."""
-        try:
-            self.service.check()
-        except EngineError:
-            cause = self.service.engine.failure or "The log has the cause."
-            raise EngineError(f"The engine has failed, so this process ends. {cause}") from None
+
+@contextmanager
+def single_model(config: EngineConfig, name: str, options: ServiceOptions) -> Iterator[SingleModel]:
+    if config.prompt_cache:
+        private_folder(Path(config.prompt_cache))  # a bad folder is refused before any download
+    opened = open_model(opener_of(config), config)
+    loaded = opened.load(config)
+    try:
+        yield SingleModel(opened, loaded, name, options)
+    finally:
+        loaded.close()

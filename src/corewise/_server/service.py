@@ -4,20 +4,28 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from corewise._engine.api.kinds import ModelKind
 from corewise._engine.api.model import LoadedModel
 from corewise._engine.api.prompts import EncodedPrompt
 from corewise._engine.api.streams import Submit
-from corewise._engine.engine import Engine
-from corewise._errors import CorewiseError
+from corewise._engine.engine import Engine, EngineLoad
+from corewise._engine.request_options import picked
+from corewise._errors import CorewiseError, EngineError
 from corewise._runtime import system
 from corewise._server.http.asgi import ApiError
 from corewise._server.http.ignored import IgnoredFields
 from corewise._server.http.routes import Admission
 from corewise._server.metrics import ModelMetrics
 
-ModelKind = Literal["chat", "embedding", "reranker"]
+
+class ServiceOptions(NamedTuple):
+    """What a server's flags say of all its models, as JSON can hold it."""
+
+    max_queue: int = 256
+    defaults: Mapping[str, Any] | None = None
+    """Sampling keywords for a request that gives none. They come before the model's own."""
 
 
 class Service(ABC):
@@ -27,6 +35,22 @@ class Service(ABC):
 
     def __init__(self, name: str, context: int, metrics: ModelMetrics, admission: Admission) -> None:
         self.name, self.context, self.metrics, self._admission = name, context, metrics, admission
+
+    @property
+    def is_busy(self) -> bool:
+        return self._admission.held > 0
+
+    @property
+    def failure(self) -> str | None:
+        """Why `check` raises, for the operator, if the log does not say."""
+        return None
+
+    def engine_load(self) -> EngineLoad | None:
+        return None
+
+    def is_stuck(self) -> bool:
+        """Whether it has requests and has done nothing for them since the last call."""
+        return False
 
     def admitting(self, count: int) -> AbstractContextManager[None]:
         """Holds a request's slots in the queue, from before it is tokenized."""
@@ -59,12 +83,25 @@ class GenerationRequest(NamedTuple):
 class GenerationService(Service):
     kind = "chat"
 
-    def __init__(self, model: LoadedModel, name: str, metrics: ModelMetrics, *, max_queue: int) -> None:
-        capacity = model.engine.scheduler.limits.max_sequences + max_queue
+    def __init__(self, model: LoadedModel, name: str, metrics: ModelMetrics, options: ServiceOptions) -> None:
+        capacity = model.engine.scheduler.limits.max_sequences + options.max_queue
         super().__init__(name, model.max_context, metrics, Admission(capacity, "samples"))
         self.model, self.engine, self.prompts = model, model.engine, model.prompts
         self.tokenizer, self.vocab_size = model.tokenizer, model.vocab_size
+        self._defaults = options.defaults or {}
+        self._liveness = EngineLiveness(self.engine, model.config.batch_window_ms / 1000)
+        metrics.announce(name)
         self._warm_up()
+
+    @property
+    def failure(self) -> str | None:
+        return self.engine.failure
+
+    def engine_load(self) -> EngineLoad:
+        return self.engine.load()
+
+    def is_stuck(self) -> bool:
+        return self._liveness.is_stuck()
 
     def check(self) -> None:
         self.engine.check()
@@ -94,6 +131,7 @@ class GenerationService(Service):
         self, request: GenerationRequest, *, streams: bool, tenant: Hashable, started: float
     ) -> Submit:
         tenant = tenant, request.caller
+        request = request._replace(keywords={**self._defaults, **picked(request.keywords, request.keywords)})
         submit = self.model.prepare(
             request.prompts, request.keywords, started=started, n=request.n, streams=streams, tenant=tenant
         )
@@ -135,7 +173,9 @@ class EngineLiveness:
     def __init__(self, engine: Engine, batch_window_s: float) -> None:
         self._engine, self._window_s = engine, batch_window_s
         self._cpu_ns, self._active_at = 0, time.monotonic()
-        self._clock = engine.between_steps(system.thread_cpu_clock)
+        self._clock = None
+        with suppress(EngineError):  # which its next check reports
+            self._clock = engine.between_steps(system.thread_cpu_clock)
 
     def is_stuck(self) -> bool:
         """Whether it has requests and has not run since the last call, nor is waiting for a batch to fill."""

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from corewise._server.replicas import routing
-from corewise._server.replicas.routing import MAX_LEAD, Router, prefix_of
+from corewise._server.replicas.routing import MAX_LEAD, Router, hints_of
 
 
 class Instance:
@@ -13,6 +13,10 @@ class Instance:
 
 
 A, B = BOTH = [Instance(), Instance()]
+
+
+def prefix_of(body, tenant, by_model=False):
+    return hints_of(body, "/", tenant, by_prefix=True, by_model=by_model).prefix
 
 
 def chat(*texts, tenant=None, **fields):
@@ -117,3 +121,38 @@ def test_the_oldest_prompt_is_forgotten_from_its_end(monkeypatch):
     routed(router, old, [A])
     routed(router, chat("b" * 1000), [A])
     assert router._records[A].shared_blocks(old) == 2
+
+
+def test_a_system_prompt_counts_without_claude_codes_nonce():
+    def system(nonce, text):
+        return [
+            {"type": "text", "text": each} for each in (f"x-anthropic-billing-header: cch={nonce};", text)
+        ]
+
+    first = chat("Hi", system=system(1, "a" * 1000))
+    assert first == chat("Hi", system=system(2, "a" * 1000)) != []
+    assert not shared(first, chat("Hi", system=system(1, "b" * 1000)))
+
+
+def test_a_model_goes_back_to_the_instance_that_has_loaded_it():
+    router = Router()
+    prefixes = [
+        prefix_of(json.dumps({"model": name, "prompt": "Hi"}).encode(), None, True) for name in "xxyxyy"
+    ]
+    assert [routed(router, prefix) for prefix in prefixes] == [A, A, B, A, B, B]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "instance"),
+    [
+        ("/v1/responses", {"previous_response_id": "resp_5f_i12"}, 12),
+        ("/v1/responses/resp_5f_i0/input_items", {}, 0),
+        ("/v1/responses/", {}, None),
+        ("/v1/responses", {"previous_response_id": "resp_5f"}, None),
+        ("/v1/responses", {"previous_response_id": ["_i1"]}, None),
+    ],
+)
+def test_a_stored_response_names_its_instance(path, body, instance):
+    assert (
+        hints_of(json.dumps(body).encode(), path, None, by_prefix=False, by_model=False).instance == instance
+    )

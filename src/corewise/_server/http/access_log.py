@@ -23,7 +23,7 @@ class ProcessMetrics:
         ProcessCollector(registry=self.registry)
         self._routes = {*routes, *POLLED}
         meaning = "HTTP requests. 499 is a client that hung up."
-        self._requests = self.counter("requests", meaning, "route", "status")
+        self._requests = self.counter("requests", meaning, "route", "status", "model")
 
     def name_routes(self, routes: Iterable[str]) -> None:
         self._routes.update(routes)
@@ -38,8 +38,8 @@ class ProcessMetrics:
             name, meaning, labels, "corewise", unit=unit, registry=self.registry, buckets=buckets
         )
 
-    def count_request(self, path: str, status: int) -> None:
-        self._requests.labels(path if path in self._routes else "other", status).inc()
+    def count_request(self, path: str, status: int, model: str | None) -> None:
+        self._requests.labels(path if path in self._routes else "other", status, model or "").inc()
 
 
 HUNG_UP = 499
@@ -89,7 +89,7 @@ class AccessLog:
                 self._record(scope, entry)
 
     def _record(self, scope: Scope, entry: AccessLogEntry) -> None:
-        self._metrics.count_request(scope["path"], entry.status)
+        self._metrics.count_request(scope["path"], entry.status, entry.model)
         if scope["path"] not in POLLED or entry.status != 200:
             entry.details["ignored"] = ",".join(self._logged.new(entry.ignored)) or None
             self._log(_line(scope, entry))

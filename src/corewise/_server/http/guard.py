@@ -240,7 +240,7 @@ class Guard:
 def _preflight_headers(scope: Scope) -> dict[str, str]:
     """Any header may be sent: OpenAI's clients add a dozen of their own, and `*` omits Authorization."""
     return {
-        "access-control-allow-methods": "GET, HEAD, POST",
+        "access-control-allow-methods": "GET, HEAD, POST, DELETE",
         "access-control-allow-headers": header(scope, "access-control-request-headers"),
         "access-control-max-age": "600",
     }

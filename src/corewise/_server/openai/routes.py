@@ -97,6 +97,7 @@ def _entry(model: ServedModel, models: ModelPool) -> dict[str, Any]:
         "owned_by": "corewise",
         "max_model_len": (loaded or model).context,
         "kind": model.kind,
+        "capabilities": model.capabilities,
         "loaded": loaded is not None,
     }
 

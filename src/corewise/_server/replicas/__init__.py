@@ -1,7 +1,8 @@
 """Several processes with a model each, behind one port: `serve --instances`, and Ray Serve's replica.
 
 `supervisor` keeps the processes running. `front` applies the guards, `routing` chooses an instance for each
-request, and `forwarding` relays it over the private socket of `link`.
+request, and `forwarding` sends it over the private socket of `link`. `relay` passes streams back, and
+`listings` joins what the instances say of their models.
 """
 
 from corewise._server.replicas.front import create_front, replicated_server

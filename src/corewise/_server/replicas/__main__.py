@@ -13,16 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
 from corewise._server.http.listening import HttpServer, run
-from corewise._server.pool import ModelPool
+from corewise._server.on_demand import PoolConfig, open_pool
 from corewise._server.replicas.link import instance_app, listen_privately
 from corewise._server.replicas.supervisor import HEARTBEAT_S, ReplicaConfig
-from corewise._server.service import EngineLiveness
+from corewise._server.service import ServiceOptions
 
 
 class StatusPipe(logging.Handler):
@@ -46,13 +45,14 @@ class InstanceServer(HttpServer):
     """Its heartbeat, which goes on while it drains, shows that both the event loop and the engine run."""
 
     def __init__(self, config: ReplicaConfig, token: str, pipe: StatusPipe) -> None:
-        model = LoadedModel(EngineConfig(**config.arguments))
-        pipe.report("loaded", model.digest)
-        models = ModelPool.holding(model, config.name, max_queue=config.max_queue)
-        app = instance_app(models, token, partial(pipe.report, "request"))
-        super().__init__(app, models.check, on_stop=partial(pipe.report, "stopping"))
-        self._pipe = pipe
-        self._liveness = EngineLiveness(model.engine, model.config.batch_window_ms / 1000)
+        log, pool = partial(pipe.report, "request"), PoolConfig(*config.pool) if config.pool else None
+        self._opened = open_pool(  # never closed, since the process ends with it
+            pool, EngineConfig(**config.arguments), config.name, ServiceOptions(*config.options), log
+        )
+        self._pipe, self._models = pipe, self._opened.__enter__()
+        pipe.report("loaded", self._models.digest)
+        app = instance_app(self._models, token, log)
+        super().__init__(app, self._models.check, on_stop=partial(pipe.report, "stopping"))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -61,7 +61,7 @@ class InstanceServer(HttpServer):
     async def _beat(self, address: object) -> NoReturn:
         while True:
             is_reachable = not isinstance(address, str) or Path(address).exists()  # /tmp may be cleaned
-            if not self._liveness.is_stuck() and (is_reachable or self.should_exit):
+            if not self._models.is_stuck() and (is_reachable or self.should_exit):
                 self._pipe.report("heartbeat")
             await asyncio.sleep(HEARTBEAT_S)
 

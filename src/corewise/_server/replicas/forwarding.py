@@ -1,101 +1,27 @@
 """One request's way through the front: to an instance, and to another if that one dies first."""
 
 import asyncio
-import json
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
 import httpx2
 
+from corewise._server.affinity import EVERY_INSTANCE
+from corewise._server.app import dialect_of
 from corewise._server.http.access_log import AccessLogEntry
-from corewise._server.http.asgi import ENGINE_STOPPED, ApiError, Scope, Send
-from corewise._server.openai.protocol import DONE, error_events
-from corewise._server.openai.responses import failed_fields, numbered_event
+from corewise._server.http.asgi import ApiError, Scope, Send
 from corewise._server.replicas.link import InstanceHandle
-from corewise._server.replicas.routing import Prefix, Router
-
-_END = b"\n\n"
-_OPENING = (b"event: response.created\n", b"event: response.in_progress\n")
-_FINISHED_ITEM = b"event: response.output_item.done\n"
-_LAST = (
-    DONE.encode().removesuffix(_END),
-    *(b"event: response.%b\n" % status for status in (b"completed", b"incomplete", b"failed")),
-)
-
-
-class EngineStopped(Exception):
-    """An instance's engine died before it had any of the answer."""
-
-
-class SseRelay:
-    """Relays whole server-sent events. A response's opening ones hold its id, so they wait for a token."""
-
-    def __init__(self) -> None:
-        self.has_begun = False
-        """The client has some of the answer, so no other instance can give the rest."""
-        self.has_ended = False
-        self._partial = bytearray()
-        self._opening: list[bytes] = []
-        self._finished_items: list[bytes] = []
-        self._count = 0
-
-    def restart(self) -> None:
-        """Another instance's stream follows."""
-        assert not self.has_begun
-        self._partial.clear()
-
-    def feed(self, data: bytes) -> bytes:
-        """Returns what may go to the client now."""
-        self._partial += data
-        if b"\n" not in data:  # one event may be megabytes of log-probabilities
-            return b""
-        *events, self._partial = self._partial.split(_END)
-        return b"".join(self._passed(bytes(event)) for event in events)
-
-    def failing(self, failure: ApiError) -> bytes:
-        if not self._opening:
-            return error_events(failure).encode()
-        output = [_data(event)["item"] for event in self._finished_items]
-        fields = failed_fields(_data(self._opening[0])["response"] | {"output": output}, failure)
-        held = b"" if self.has_begun else self._begin()
-        return held + numbered_event("failed", self._count, fields).encode()
-
-    def _passed(self, event: bytes) -> bytes:
-        if event.startswith(b":"):  # a comment
-            return event + _END
-        if event.startswith(_OPENING):
-            self._opening = [event] if event.startswith(_OPENING[0]) else [*self._opening, event]
-            return b""
-        if not self.has_begun and ENGINE_STOPPED.encode() in event and is_engine_stopped(_data(event)):
-            raise EngineStopped
-        held = b"" if self.has_begun else self._begin()
-        if event.startswith(_FINISHED_ITEM):
-            self._finished_items.append(event)
-        self._count += 1
-        self.has_ended = event.startswith(_LAST)
-        return held + event + _END
-
-    def _begin(self) -> bytes:
-        self.has_begun, self._count = True, len(self._opening)
-        return b"".join(event + _END for event in self._opening)
-
-
-def is_engine_stopped(body: Any) -> bool:
-    return bool(body.get("error", {}).get("code") == ENGINE_STOPPED)
-
-
-def _data(event: bytes) -> Any:
-    return json.loads(event.partition(b"data: ")[2])
-
+from corewise._server.replicas.relay import STREAM_TYPES, EngineStopped, StreamRelay, is_engine_stopped
+from corewise._server.replicas.routing import Hints, Router
 
 WAIT_S = 60.0
 """The longest that a request waits for an instance to be restarted."""
 _POLL_S = 0.05
 
 _BROKEN = (httpx2.NetworkError, httpx2.RemoteProtocolError, EngineStopped)
-_HOP_HEADERS = (b"connection", b"date", b"transfer-encoding")
+_HOP_HEADERS = ("connection", "date", "transfer-encoding", EVERY_INSTANCE)
 
 
 class InstancePool(Protocol):
@@ -119,7 +45,7 @@ class ForwardedRequest:
         self._pool, self._router = pool, router
         self._scope, self._body, self._send = scope, body, send
         self._entry: AccessLogEntry = scope["state"]["entry"]
-        self._relay = SseRelay()
+        self._relay = StreamRelay(dialect_of(scope["path"]))
         self._has_sent_head = False
         self._crashed: InstanceHandle | None = None
         self._declined: dict[InstanceHandle, httpx2.Response | None] = {}  # a 429, or None for no connection
@@ -130,10 +56,10 @@ class ForwardedRequest:
         """Whether an instance stopped with the request, before the client had any of the answer."""
         return self._crashed is not None
 
-    async def run(self, prefix: Prefix) -> None:
+    async def run(self, hints: Hints) -> None:
         try:
             while True:
-                with self._router.route(prefix, await self._candidates()) as instance:
+                with self._router.route(hints.prefix, await self._candidates(hints.instance)) as instance:
                     self._entry.is_passed_on = True
                     if await self._attempt(instance):
                         return
@@ -141,10 +67,12 @@ class ForwardedRequest:
         except ApiError as failure:
             await self._fail(failure)
 
-    async def _candidates(self) -> Sequence[InstanceHandle]:
+    async def _candidates(self, holder: int | None) -> Sequence[InstanceHandle]:
+        """`holder` has state that the request needs. If it is down, any other can say that it is lost."""
         while True:
             ready = [instance for instance in self._pool.ready() if instance is not self._crashed]
-            untried = [instance for instance in ready if instance not in self._declined]
+            able = [instance for instance in ready if instance.index == holder] or ready
+            untried = [instance for instance in able if instance not in self._declined]
             if untried and not self._must_protect_last(ready):
                 return untried
             if refusal := next(filter(None, self._declined.values()), None):
@@ -164,7 +92,7 @@ class ForwardedRequest:
         """Whether the client has been answered."""
         try:
             async with aclosing(await instance.send(self._scope, self._body)) as response:
-                if response.headers.get("content-type", "").startswith("text/event-stream"):
+                if response.headers.get("content-type", "").startswith(STREAM_TYPES):
                     await self._pass_stream(response)
                     return True
                 return await self._pass_whole(instance, response)
@@ -188,7 +116,7 @@ class ForwardedRequest:
 
     async def _pass_stream(self, response: httpx2.Response) -> None:
         async for data in response.aiter_raw():
-            if events := self._relay.feed(data):
+            if events := self._relay.feed(data, response.headers["content-type"]):
                 await self._write_head(response)
                 await self._write(events)
         await self._write_head(response)
@@ -199,13 +127,22 @@ class ForwardedRequest:
         if response.status_code == 429:
             self._declined[instance] = response
             return False
-        if response.status_code == 503 and body and is_engine_stopped(response.json()):
+        if response.status_code == 503 and _is_api_error(response) and is_engine_stopped(response.json()):
             raise EngineStopped
         if self._has_sent_head:  # a stream's, with comments from the instance that crashed
             raise _api_error_of(response)
+        if response.is_error and _is_api_error(response):  # it is sent in the shape of the path's dialect
+            await _api_error_of(response).send(self._scope, self._send)
+            return True
+        if EVERY_INSTANCE in response.headers:
+            await asyncio.gather(*(self._repeat(each) for each in self._pool.ready() if each is not instance))
         await self._write_head(response)
         await self._write(body, is_last=True)
         return True
+
+    async def _repeat(self, instance: InstanceHandle) -> None:
+        with suppress(httpx2.TransportError):
+            await (await instance.send(self._scope, self._body)).aread()
 
     def _unavailable(self) -> ApiError:
         if self._crashed:
@@ -223,7 +160,9 @@ class ForwardedRequest:
         if not self._has_sent_head:
             self._has_sent_head = True
             headers = [
-                (name, value) for name, value in response.headers.raw if name.lower() not in _HOP_HEADERS
+                (name, value)
+                for name, value in response.headers.raw
+                if name.lower().decode() not in _HOP_HEADERS
             ]
             await self._send(
                 {"type": "http.response.start", "status": response.status_code, "headers": headers}
@@ -243,13 +182,22 @@ def _crash(message: str) -> ApiError:
     return ApiError(message, status=503, code="instance_stopped", headers={"x-should-retry": "false"})
 
 
+def _is_api_error(response: httpx2.Response) -> bool:
+    with suppress(ValueError):
+        match response.json():
+            case {"error": {"message": str(), "code": _, "param": _}, **others}:
+                return not others
+    return False
+
+
 def _api_error_of(response: httpx2.Response) -> ApiError:
-    error = response.json()["error"]
-    headers = {name: value for name, value in response.headers.items() if name == "retry-after"}
+    error = response.json()["error"] if _is_api_error(response) else {"message": "The request was refused."}
+    own = (*_HOP_HEADERS, "content-length", "content-type")
+    headers = {name: value for name, value in response.headers.items() if name not in own}
     return ApiError(
         error["message"],
         status=response.status_code,
-        code=error["code"],
-        param=error["param"],
+        code=error.get("code"),
+        param=error.get("param"),
         headers=headers,
     )

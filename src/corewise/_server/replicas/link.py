@@ -14,9 +14,9 @@ from urllib.parse import quote, unquote
 import httpx2
 
 from corewise._runtime import system
-from corewise._server.app import create_api, in_dialect
+from corewise._server.app import create_api
 from corewise._server.http import Access, App
-from corewise._server.http.access_log import POLLED, AccessLog, Log
+from corewise._server.http.access_log import AccessLog, Log
 from corewise._server.http.asgi import ApiError, Receive, Scope, Send, header
 from corewise._server.http.body import BodyLimits, BodyReader
 from corewise._server.http.listening import BACKLOG, bind
@@ -46,7 +46,7 @@ class InstanceHandle:
             _TENANT: tenant or "",
             _CLIENT: quote((scope.get("client") or "-")[0]),
         }
-        return await self._request(scope["method"], scope["path"], headers, body)
+        return await self._request(scope["method"], scope["path"], headers, body, query=scope["query_string"])
 
     async def probe(self, path: str) -> str | None:
         """The body of a GET. None unless that is a 200 that comes in time."""
@@ -57,15 +57,22 @@ class InstanceHandle:
         return None
 
     async def _request(
-        self, method: str, path: str, headers: dict[str, str], body: bytes, timeout_s: float | None = None
+        self,
+        method: str,
+        path: str,
+        headers: dict[str, str],
+        body: bytes,
+        timeout_s: float | None = None,
+        query: bytes = b"",
     ) -> httpx2.Response:
+        target = quote(path) + (f"?{quote(query, safe='&=%+')}" if query else "")
         request = httpx2.Request(
             method,
             httpx2.URL(scheme="http", host=_LOOPBACK, port=None if self._socket_path else self.address),
             headers=headers | {"authorization": f"Bearer {self.token}"},
             content=body,
             # As a target, the path stays the one that the guards saw. In a URL it would be normalised.
-            extensions={"target": quote(path).encode(), "timeout": httpx2.Timeout(timeout_s).as_dict()},
+            extensions={"target": target.encode(), "timeout": httpx2.Timeout(timeout_s).as_dict()},
         )
         return await self._transport.handle_async_request(request)
 
@@ -98,6 +105,7 @@ def listen_privately(folder: Path) -> tuple[socket.socket, str | int]:
 def instance_app(models: ModelPool, token: str, log: Log) -> App:
     """The routes without the guards, for callers whom the front vouches for.
 
+    Their refusals have OpenAI's shape on every path, so that the front can read them.
     Bodies have a budget here too: after a hang-up the front forgets one that is still being tokenized.
     """
     api, access = create_api(models), Access(keys=[token])
@@ -115,7 +123,7 @@ def instance_app(models: ModelPool, token: str, log: Log) -> App:
             await refusal.send(scope, send)
             return
         client = unquote(header(scope, _CLIENT))
-        is_probe = not client and scope["path"] in POLLED  # the front accounts for what caused it
+        is_probe = not client  # the front accounts for what caused it
         await (api if is_probe else logged)({**scope, "client": (client, 0)}, receive, send)
 
-    return in_dialect(app)
+    return app

@@ -16,7 +16,6 @@ from corewise._server.http import Access, App
 from corewise._server.http.asgi import Message, Receive, Scope, Send
 from corewise._server.http.listening import limit_gil_holds
 from corewise._server.pool import ModelPool
-from corewise._server.service import EngineLiveness
 
 
 class Replica:
@@ -32,18 +31,16 @@ class Replica:
             )
         if memory_bytes := reserved.get("memory"):
             config = within_memory(config, int(memory_bytes), "each replica")
-        self._model = LoadedModel(config)
-        models = ModelPool.holding(self._model, name, max_queue=max_queue)
+        self._models = models = ModelPool.holding(LoadedModel(config), name, max_queue=max_queue)
         self._app = create_app(models, access, log=logging.getLogger("ray.serve").info)
-        self._liveness = EngineLiveness(self._model.engine, config.batch_window_ms / 1000)
         limit_gil_holds()
 
     async def __call__(self, request: Request) -> Response:
         return AsgiResponse(self._app)
 
     async def check_health(self) -> None:
-        self._model.engine.check()
-        if self._liveness.is_stuck():
+        self._models.service.check()
+        if self._models.is_stuck():
             raise EngineError("The engine has requests, and has not run since the last health check.")
 
 

@@ -15,10 +15,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, takewhile
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from corewise._kernels import PAGE_TOKENS
+from corewise._server.affinity import tagged_instance
 from corewise._server.http.body import loads_yielding
 
 Prefix: TypeAlias = Sequence[int]
@@ -30,22 +31,54 @@ _MAX_PROMPT_BYTES = 2048 * BLOCK_BYTES
 
 _NAMESPACE_FIELDS = ("user", "safety_identifier", "cache_salt")
 """Each separates prefix caches, as a key does."""
-_PROMPT_FIELDS = ("tools", "functions", "instructions", "messages", "input", "prompt")
-"""Of all three ways to generate, with what stays the same through a conversation first."""
+_PROMPT_FIELDS = (
+    "tools",
+    "functions",
+    "instructions",
+    "system",
+    "messages",
+    "input",
+    "input_prefix",
+    "prompt",
+)
+"""Of every dialect, with what stays the same through a conversation first."""
+_BILLING_LINE = "x-anthropic-billing-header:"
+"""Claude Code begins its system prompt with it and a nonce, which the model is not shown."""
 _BOUNDARY = re.compile(r"\n|\\n|[.!?] |。|！|？".encode())
 """In JSON, where a real newline can only be the one that `_prompt_text` puts after each part."""
 
 _encoder = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
 
 
-def prefix_of(body: bytes, tenant: str | None) -> Prefix:
-    """Empty for a body that is no JSON object or has no valid namespace, which the instance will refuse."""
+class Hints(NamedTuple):
+    prefix: Prefix = ()
+    instance: int | None = None
+    """The one that holds a stored response which the request names."""
+
+
+def hints_of(body: bytes, path: str, tenant: str | None, *, by_prefix: bool, by_model: bool) -> Hints:
+    """`by_model` is for instances that load models on demand. Having had one is worth a request."""
+    request = _parsed(body)
+    stored = path.split("/")[3] if path.startswith("/v1/responses/") else request.get("previous_response_id")
+    prefix, model = _prefix(request, tenant) if by_prefix else [], request.get("model")
+    if by_model and isinstance(model, str):
+        prefix = [
+            *(hash((model, block)) for block in range(BLOCKS_PER_REQUEST)),
+            *(hash((model, each)) for each in prefix),
+        ]
+    return Hints(prefix, tagged_instance(stored))
+
+
+def _parsed(body: bytes) -> dict[str, Any]:
     try:
         request = loads_yielding(body)
     except ValueError:
-        return []
-    if not isinstance(request, dict):
-        return []
+        return {}
+    return request if isinstance(request, dict) else {}
+
+
+def _prefix(request: dict[str, Any], tenant: str | None) -> Prefix:
+    """Empty for a request that has no valid namespace, which the instance will refuse."""
     namespace = [request.get(name) for name in _NAMESPACE_FIELDS]
     if not all(isinstance(each, str | None) for each in namespace):
         return []
@@ -81,6 +114,8 @@ def _parts(value: object) -> Iterator[object]:
         case list():
             for each in value:
                 yield from _parts(each)
+        case {"text": str(text)} if text.startswith(_BILLING_LINE):
+            pass
         case _:
             yield value
 

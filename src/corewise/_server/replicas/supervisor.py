@@ -17,14 +17,17 @@ from subprocess import PIPE
 from time import monotonic
 from typing import Any, NamedTuple, Self
 
-from corewise._engine.api.loading import within_memory
+from corewise._engine.api.kinds import open_model, opener_of
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError, EngineError
 from corewise._runtime.placement import partition_machine
 from corewise._runtime.processes import ChildProcess, environment_without_keys, python_command
 from corewise._runtime.topology import detect_topology
+from corewise._server.affinity import INSTANCE_VARIABLE
 from corewise._server.http.access_log import Log
+from corewise._server.on_demand import DEFAULT_SHARE, PoolConfig
 from corewise._server.replicas.link import InstanceHandle
+from corewise._server.service import ServiceOptions
 
 COMMAND = python_command("corewise._server.replicas")
 _EXIT_S = 5
@@ -48,7 +51,10 @@ class ReplicaConfig(NamedTuple):
     arguments: dict[str, Any]
     """Of `LLM`, as JSON can hold them."""
     name: str
-    max_queue: int
+    options: Sequence[Any]
+    """A `ServiceOptions`."""
+    pool: Sequence[Any] | None = None
+    """A `PoolConfig`, for models that are loaded on demand."""
 
     @property
     def placement(self) -> str:
@@ -57,9 +63,14 @@ class ReplicaConfig(NamedTuple):
 
 
 def plan_instances(
-    arguments: Mapping[str, Any], count: int | str, *, name: str, max_queue: int = 256
+    arguments: Mapping[str, Any],
+    count: int | str,
+    *,
+    name: str,
+    options: ServiceOptions | None = None,
+    pool: PoolConfig | None = None,
 ) -> list[ReplicaConfig]:
-    """`cores` and `numa` are divided between the instances. Every other argument applies to each of them.
+    """`cores`, `numa` and a pool's budget are divided between the instances. All else applies to each.
 
     Memory is planned now, before any is taken, so that all have the same context, and at every start.
     """
@@ -75,19 +86,26 @@ def plan_instances(
     if any(share.oversubscribed or (threads or 1) > share.threads for share in shares):
         _log.warning("The instances have more threads than cores, which is slow. Use fewer of either.")
     memory_bytes = min(share.memory_bytes for share in shares)
-    arguments = within_memory(EngineConfig(**arguments), memory_bytes, "each instance").as_dict()
+    config = EngineConfig(**arguments)
+    if pool:
+        budget_bytes = pool.budget_bytes / len(shares) if pool.budget_bytes else DEFAULT_SHARE * memory_bytes
+        pool = pool._replace(budget_bytes=max(1, int(budget_bytes)))
+    else:
+        config = open_model(opener_of(config), config).within_memory(memory_bytes, "each instance")
+    arguments = config.as_dict()
     return [
         ReplicaConfig(
             {**arguments, "cores": share.cores, "numa": share.numa, "threads": threads or share.threads},
             name,
-            max_queue,
+            options or ServiceOptions(),
+            pool,
         )
         for share in shares
     ]
 
 
 class InstanceProcess:
-    def __init__(self, config: ReplicaConfig) -> None:
+    def __init__(self, config: ReplicaConfig, index: int) -> None:
         self.token, self._folder = secrets.token_urlsafe(32), tempfile.mkdtemp(prefix="corewise-")
         try:
             self.child = ChildProcess(
@@ -96,7 +114,7 @@ class InstanceProcess:
                 grace_s=_EXIT_S,
                 stdin=PIPE,
                 stdout=PIPE,
-                env=environment_without_keys(),
+                env=environment_without_keys() | {INSTANCE_VARIABLE: str(index)},
             )
         except OSError:
             shutil.rmtree(self._folder)
@@ -269,7 +287,7 @@ class _InstanceMonitor(threading.Thread):
             if self._retired.is_set():
                 return None, "The server is stopping."
             try:
-                process = self.process = InstanceProcess(self._config)
+                process = self.process = InstanceProcess(self._config, self._index)
             except OSError as error:
                 return None, f"The system refused it a process or a temporary folder: {error}."
         instance, ready_at, cause = None, None, None
