@@ -508,6 +508,25 @@ def test_with_storage_full_the_page_says_so_and_loses_nothing(visit, script, exp
     expect(said(new_tab(page.context, page.url))).to_have_text(["One", "First"])
 
 
+def test_deleting_an_old_chat_makes_room_for_what_was_refused(visit, expect):
+    page = visit()
+    tools, origin = page.context.new_cdp_session(page), page.evaluate("location.origin")
+    tools.send("Storage.overrideQuotaForOrigin", {"origin": origin, "quotaSize": 750_000})
+    for seed in (0, 1):
+        button(page, "New chat").click()
+        text = f"Chat {seed} " + base64.b64encode(random.Random(seed).randbytes(220_000)).decode()
+        page.evaluate(
+            "async draft => (await import('./chats.js')).updateChat(location.hash.slice(1), { draft })",
+            text,
+        )
+        assert len(stored(page)) == 1
+    expect(page.locator("#unsaved")).to_be_visible()
+    titles(page).last.hover()
+    button(page, "Delete chat").click()
+    expect(page.locator("#unsaved")).to_be_hidden()
+    assert [record["draft"] == text for record in stored(page)] == [True]
+
+
 def test_with_storage_blocked_the_page_still_chats(visit, expect, talk):
     blocked = "{ get() { throw new DOMException('Blocked', 'SecurityError'); } }"
     names = ("indexedDB", "sessionStorage")

@@ -148,8 +148,8 @@ def _tables(results: Sequence[Measurement], slo: SLO, winners: Sequence[Measurem
         if own := _filled(list(fields), rows):
             shown = [*_filled(keys, rows), *own]
             cells = [[cell(row) or "-" for _, cell in shown] for row in rows]
-            columns = [column for column, _ in shown]
-            yield Table(title, columns, cells, list(notes), _best_rows(rows, winners, slo))
+            best = _best_rows(rows, winners, slo) if title == "Throughput" else {}
+            yield Table(title, [column for column, _ in shown], cells, list(notes), best)
 
 
 def _best_rows(rows: Sequence[Measurement], winners: Sequence[Measurement], slo: SLO) -> dict[int, str]:
