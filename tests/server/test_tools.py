@@ -6,8 +6,8 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from support.replies import FUNCTIONS, REPLY, THOUGHT, TOOLS, saying, thinker, tokens_of
-from support.server import MODEL, events, refusal, serving
+from support.replies import FUNCTIONS, REPLY, THOUGHT, TOOLS, saying, tokens_of
+from support.server import MODEL, events, refusal
 
 CHAT = [{"role": "user", "content": "Paint it"}]
 FLAT_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
@@ -15,16 +15,14 @@ CALLS = [("paint", '{"colour": "red"}'), ("wait", "{}")]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
-@pytest.fixture(scope="module")
-def llm(tmp_path_factory):
-    with thinker(tmp_path_factory.mktemp("thinker")) as loaded:
-        yield loaded
+@pytest.fixture
+def llm(thinking_llm):
+    return thinking_llm
 
 
-@pytest.fixture(scope="module")
-def served(llm):
-    with serving(llm) as started:
-        yield started
+@pytest.fixture
+def served(thinking_server):
+    return thinking_server
 
 
 def calls_of(message):

@@ -1,5 +1,6 @@
 """A tiny model that says what a test tells it to."""
 
+import json
 from contextlib import contextmanager
 
 from corewise import LLM
@@ -19,6 +20,11 @@ REPLY = (
     '<tool_call>\n{"name": "paint", "arguments": {"colour": "red"}}\n</tool_call>\n'
     '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
 )
+
+
+def call_text(name, **arguments):
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def thinker(folder):

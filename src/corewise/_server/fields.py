@@ -6,7 +6,7 @@ Messages, prompts and ranges are only described here. The Python API checks them
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, cast, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -17,6 +17,8 @@ from corewise._server.http.asgi import ApiError
 
 Integer: TypeAlias = Annotated[int, BeforeValidator(check.int_if_whole)]
 Object: TypeAlias = dict[str, Any]
+UNLISTED: Any = cast(Any, SkipJsonSchema)()
+"""Keeps a field out of /openapi.json."""
 
 
 class RequestFields(BaseModel):
@@ -44,7 +46,7 @@ def unsupported(feature: str, neutral: str, *values: object) -> Any:
             raise PydanticCustomError("unsupported", f"corewise does not have {feature}. Set it to {neutral}")
         return value
 
-    return Annotated[Any, AfterValidator(checked), SkipJsonSchema()]
+    return Annotated[Any, AfterValidator(checked), UNLISTED]
 
 
 def agreed(spellings: Mapping[str, object], *unset: object) -> Any:
@@ -102,7 +104,8 @@ def _layout(model: type[BaseModel]) -> dict[str, _Shape | None]:
 
 def _shape(annotations: list[Any]) -> _Shape | None:
     """None where there is nothing to look into, as in a schema or a list of token ids."""
-    models, items = [], []
+    models: list[type[BaseModel]] = []
+    items: list[Any] = []
     while annotations:
         annotation = annotations.pop(0)
         origin, arguments = get_origin(annotation), get_args(annotation)

@@ -9,7 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from corewise import _checks as check
 from corewise._engine.request_options import LENGTH, REQUEST_OPTIONS, SAMPLING, Keywords
-from corewise._server.fields import Integer, RequestFields, agreed, unsupported
+from corewise._server.fields import UNLISTED, Integer, RequestFields, agreed, unsupported
 from corewise._server.http.asgi import ApiError
 
 _KEYWORDS = [
@@ -79,7 +79,7 @@ def _fields() -> dict[str, Any]:
         name: (_type_of(name), Field(None, description=REQUEST_OPTIONS[name].help)) for name in _KEYWORDS
     }
     for name, aliases in _ALIASES.items():
-        fields |= {alias: (SkipJsonSchema[_type_of(name)], None) for alias in aliases}  # type: ignore[misc]
+        fields |= {alias: (Annotated[_type_of(name), UNLISTED], None) for alias in aliases}
     for names, feature, off in _ABSENT_SAMPLERS:
         fields |= {name: (unsupported(feature, str(off[0]), *off), None) for name in names}
     for name, feature in _ABSENT_FEATURES.items():

@@ -56,6 +56,22 @@ def has_ended(process):
     return True
 
 
+def test_a_conversation_stays_with_the_instance_that_stores_it(tiny_model):
+    with two_instances(tiny_model) as (_, _, served):
+        responses, short = served.openai.responses, {"model": MODEL, "max_output_tokens": 2}
+        firsts = [responses.create(input="Hi", **short) for _ in range(2)]
+        assert {first.id[-3:] for first in firsts} == {"_i0", "_i1"}
+        for first in (firsts[0], *firsts, firsts[1]):
+            assert responses.retrieve(first.id) == first
+            *_, end = responses.create(input="More", previous_response_id=first.id, stream=True, **short)
+            assert end.response.usage.input_tokens > first.usage.total_tokens
+            reference = {"type": "item_reference", "id": first.output[0].id}
+            response = served.post("/v1/responses", input=[reference], stream=True, keep_alive=1, **short)
+            assert (response.status_code, response.headers["x-ignored-fields"]) == (200, "keep_alive")
+        native = events(served.post("/completion", prompt="Hi", n_predict=2, stream=True))
+        assert native[-1]["stop"]
+
+
 def test_killing_one_of_two_fails_only_its_begun_streams(tiny_model, llm):
     """Sixteen clients keep both batches of four full, and a queue behind each. Three do not stream."""
     requests = [LONG | {"seed": client, "max_tokens": 300 + 13 * client} for client in range(16)]

@@ -147,6 +147,7 @@ def test_a_model_goes_back_to_the_instance_that_has_loaded_it():
     [
         ("/v1/responses", {"previous_response_id": "resp_5f_i12"}, 12),
         ("/v1/responses/resp_5f_i0/input_items", {}, 0),
+        ("/v1/responses", {"input": [5, {"id": "a_i0"}, {"type": "item_reference", "id": "msg_0_5f_i1"}]}, 1),
         ("/v1/responses/", {}, None),
         ("/v1/responses", {"previous_response_id": "resp_5f"}, None),
         ("/v1/responses", {"previous_response_id": ["_i1"]}, None),

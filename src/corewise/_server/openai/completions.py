@@ -35,7 +35,7 @@ class CompletionRequest(ChoicesRequest):
         if self.suffix and self.echo:
             raise ApiError("echo does not go with a suffix. Leave one out.", param="echo")
         scores = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
-        return super().keywords() | scores | ({"suffix": self.suffix} if self.suffix else {})
+        return super().keywords() | scores | {"suffix": self.suffix or None}
 
 
 def prompts_of(given: Any) -> list[Any]:

@@ -52,12 +52,12 @@ class Transcript:
         for index, item in enumerate(items):
             self._add(item, f"input[{index}]")
 
-    def _add(self, item: object, where: str) -> None:
+    def _add(self, item: Any, where: str) -> None:
         match item:
             case {"type": "function_call", "call_id": str(), "name": str(), "arguments": str(arguments)}:
-                self._add_call(dict(item), arguments)
+                self._add_call(item, arguments)
             case {"type": "custom_tool_call", "call_id": str(), "name": str(), "input": str(text)}:
-                self._add_call(dict(item), custom_arguments(text))
+                self._add_call(item, custom_arguments(text))
             case {
                 "type": "function_call_output" | "custom_tool_call_output",
                 "call_id": str(id),

@@ -77,7 +77,7 @@ def encode_messages(
 
 
 def _with_function_calls(message: Object) -> Object:
-    def as_function(call: object) -> object:
+    def as_function(call: Any) -> object:
         match call:
             case {"type": "custom", "custom": {"name": name, "input": str(text)}}:
                 function = {"name": name, "arguments": custom_arguments(text)}

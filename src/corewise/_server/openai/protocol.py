@@ -215,14 +215,14 @@ class TurnFields(RequestFields):
             "reasoning.max_tokens": self.reasoning.max_tokens,
             "thinking.budget_tokens": self.thinking.budget_tokens,
         }
-        keywords = {
+        continues = self.continue_final_message or self.continue_ or not self.add_generation_prompt
+        return {
+            "continue_final_message": True if continues else None,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": agreed(efforts | {"think": self.think}, True, False),
             "reasoning_budget": agreed(budgets, -1),  # no limit
             "chat_template_kwargs": self._template_variables(),
         }
-        continues = self.continue_final_message or self.continue_ or not self.add_generation_prompt
-        return keywords | ({"continue_final_message": True} if continues else {})
 
     def _template_variables(self) -> object:
         variables = self.chat_template_kwargs

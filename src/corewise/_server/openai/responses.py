@@ -16,7 +16,6 @@ from corewise._server.generation import ResponseFormatter, TokenUsage
 from corewise._server.http.asgi import ApiError, dumps
 from corewise._server.openai.input_items import Item, Transcript
 from corewise._server.openai.output_items import RESPONSE_PREFIX, OutputItems, failed_fields, response_of
-from corewise._server.openai.output_items import numbered_event as numbered_event
 from corewise._server.openai.protocol import GenerationFields, OutputFormat, TurnFields
 from corewise._server.openai.store import ResponseStore, StoredResponse
 from corewise._server.openai.tools import Toolset

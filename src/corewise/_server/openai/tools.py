@@ -145,7 +145,12 @@ class Toolset:
                 else:
                     text["description"] += f" It follows this grammar:\n{rules}"
                     self._ignored.add("tools[].format")  # the model sees it, but nothing enforces it
-        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        parameters = {
+            "type": "object",
+            "properties": {"input": text},
+            "required": ["input"],
+            "additionalProperties": False,
+        }
         return {
             "name": custom.get("name"),
             "description": custom.get("description"),
@@ -156,6 +161,7 @@ class Toolset:
         kind, fields = _unwrapped(reference)
         if fields is None:
             return [reference]
+        names: list[object]
         if kind == "namespace":
             names = [name for name, each in self._callees.items() if each.namespace == fields.get("name")]
             names = names or [fields.get("name")]
@@ -178,10 +184,9 @@ class _InputReader:
     """Unescapes the one string of `{"input": "..."}` as it streams in."""
 
     _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-    _HIGH = r"\\u[dD][89abAB]\w\w"
-    _WHOLE_CHARACTERS = re.compile(
-        rf'(?:[^"\\]+|\\[^u]|{_HIGH}(?:\\u\w{{4}}|(?=[^\\]|\\[^u]))|(?!{_HIGH})\\u\w{{4}})*+'
-    )
+    _HIGH, _LOW = r"\\u[dD][89abAB]\w\w", r"\\u[dD][c-fC-F]\w\w"
+    _PAIR = rf"{_HIGH}(?:{_LOW}|(?=[^\\]|\\[^u]|\\u\w{{4}}))"  # or a lone half, once that is certain
+    _WHOLE_CHARACTERS = re.compile(rf'(?:[^"\\]+|\\[^u]|{_PAIR}|(?!{_HIGH})\\u\w{{4}})*+')
 
     def __init__(self) -> None:
         self._held, self._is_open = "", False

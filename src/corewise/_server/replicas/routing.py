@@ -59,7 +59,7 @@ class Hints(NamedTuple):
 def hints_of(body: bytes, path: str, tenant: str | None, *, by_prefix: bool, by_model: bool) -> Hints:
     """`by_model` is for instances that load models on demand. Having had one is worth a request."""
     request = _parsed(body)
-    stored = path.split("/")[3] if path.startswith("/v1/responses/") else request.get("previous_response_id")
+    stored = path.split("/")[3] if path.startswith("/v1/responses/") else _stored_id(request)
     prefix, model = _prefix(request, tenant) if by_prefix else [], request.get("model")
     if by_model and isinstance(model, str):
         prefix = [
@@ -67,6 +67,12 @@ def hints_of(body: bytes, path: str, tenant: str | None, *, by_prefix: bool, by_
             *(hash((model, each)) for each in prefix),
         ]
     return Hints(prefix, tagged_instance(stored))
+
+
+def _stored_id(request: dict[str, Any]) -> object:
+    items = given if isinstance(given := request.get("input"), list) else []
+    references = (item for item in items if isinstance(item, dict) and item.get("type") == "item_reference")
+    return request.get("previous_response_id") or next(references, {}).get("id")
 
 
 def _parsed(body: bytes) -> dict[str, Any]:

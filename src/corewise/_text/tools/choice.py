@@ -69,8 +69,8 @@ def check_tools(
             return ToolChoice(checked, checked, required=True, parallel=parallel)
         case {"type": "function", "function": {"name": str()}} | {"type": "function", "name": str()}:
             return ToolChoice(checked, _named(checked, [tool_choice]), required=True, parallel=False)
-        case {"type": "allowed_tools"}:
-            match tool_choice.get("allowed_tools", tool_choice):  # nested in chats, flat in responses
+        case {"type": "allowed_tools", **fields}:
+            match fields.get("allowed_tools", fields):  # nested in chats, flat in responses
                 case {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}:
                     return ToolChoice(checked, _named(checked, allowed), mode == "required", parallel)
                 case {"mode": "auto", "tools": []}:
