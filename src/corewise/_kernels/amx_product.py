@@ -59,15 +59,14 @@ class AmxProduct:
     ) -> None:
         """Calls `finish(token, a, b)` with each token's sums for `panel` and the next."""
         depth, passes = self._depth, (tokens + PASS_TOKENS - 1) // PASS_TOKENS
-        prefetch = self._prefetcher(panel + 2, passes)
+        prefetcher = _Prefetcher(self._operands, panel + 2, passes)
         ragged = (passes - 1) * PASS_TOKENS
         slots = select(passes > 1, -1, _RING - 1)
         # The ragged pass goes first. Unpacking takes longer than its products, so it wastes little.
         with self._accumulators(is_full := tokens - ragged > TILE_ROWS):
             for index in loop(depth, start=-_LEAD):
                 with when(index + _LEAD < depth):
-                    self._unpack(panel, index + _LEAD, (index + _LEAD) & slots)
-                    prefetch(1)
+                    self._unpack(panel, index + _LEAD, (index + _LEAD) & slots, prefetcher)
                 with when(index >= 0):
                     self._multiply(first_row + ragged, index, index & slots, half=0)
                     with when(is_full):
@@ -89,7 +88,7 @@ class AmxProduct:
                         with when(index < depth) if tile >= depth % _SLAB_TILES > 0 else nullcontext():
                             for half in range(2):
                                 self._multiply(first_row + first, index, index, half)
-                    prefetch(_SLAB_TILES)
+                    prefetcher.fetch(2 * _SLAB_TILES * self._tile_groups)
                     finish_until(minimum(next_token + -(-PASS_TOKENS // slabs), end))
             next_token.set(first)
             end.set(first + PASS_TOKENS)
@@ -107,8 +106,8 @@ class AmxProduct:
                     place = self._sums.address(half * TILE_ROWS, panel)
                     self._unit.store(2 * half + panel, place, self._sums.strides[0])
 
-    def _unpack(self, first_panel: Value, index: Value, slot: Value) -> None:
-        format, weights, groups = self._operands.format, self._operands.weights, self._operands.groups
+    def _unpack(self, first_panel: Value, index: Value, slot: Value, prefetcher: "_Prefetcher") -> None:
+        format, groups = self._operands.format, self._operands.groups
         for panel in loop(2):
             tile = self._weights.at(slot, panel)
             count: Index = self._tile_groups
@@ -117,7 +116,9 @@ class AmxProduct:
                 for step in loop(TILE_ROWS, start=count * format.steps):
                     tile[step, :] = 0
             for group in loop(count):
-                vectors = format.unpack(weights, first_panel + panel, index * self._tile_groups + group)
+                vectors = self._operands.unpack(
+                    first_panel + panel, index * self._tile_groups + group, prefetcher.take()
+                )
                 for step, vector in enumerate(vectors):
                     tile[group * format.steps + step, :] = vector.view(i32)
 
@@ -134,14 +135,23 @@ class AmxProduct:
                 2 * half + panel, _INPUTS + half, _WEIGHTS + panel, self._operands.format.input_type
             )
 
-    def _prefetcher(self, panel: Value, passes: Value) -> Callable[[int], None]:
-        """A function that prefetches some tiles' share of `panel` and the next, since a burst would stall."""
-        pace, due = (2 * self._tile_groups << PACE_BITS) // passes, var(0)
 
-        def prefetch(tiles: int) -> None:
-            start = due >> PACE_BITS
-            due.set(due + tiles * pace)
-            for group in loop(due >> PACE_BITS, start=start):
-                self._operands.prefetch(panel, group, level=2)
+class _Prefetcher:
+    """Goes through the next two panels' groups in order, at a pace that ends with the last of `passes`."""
 
-        return prefetch
+    def __init__(self, operands: Operands, panel: Value, passes: Value) -> None:
+        self._operands, self._panel = operands, panel
+        self._pace, self._position = (1 << PACE_BITS) // passes, var(0)
+
+    def take(self) -> tuple[Value, Value]:
+        """The panel and group to prefetch while one group is multiplied."""
+        group = self._position >> PACE_BITS
+        self._position.set(self._position + self._pace)
+        return self._panel, group
+
+    def fetch(self, groups: int) -> None:
+        """Prefetches what is due while so many groups are multiplied."""
+        start = self._position >> PACE_BITS
+        self._position.set(self._position + groups * self._pace)
+        for group in loop(self._position >> PACE_BITS, start=start):
+            self._operands.prefetch(self._panel, group)

@@ -9,11 +9,14 @@ from corewise._kernels.formats.int8 import ByteFormat
 from corewise._kernels.formats.paired import paired
 from corewise._kernels.rows import byte_scale, magnitude_bits, rotate, spans
 from corewise._runtime.jit import (
+    CACHE_LINE,
     LANES,
     Array,
     Index,
     Value,
     bf16,
+    concat,
+    dot4,
     f32,
     i8,
     i32,
@@ -25,9 +28,11 @@ from corewise._runtime.jit import (
     round_to_int,
     scratch,
     select,
+    shuffle,
     split,
     target,
     to_bf16,
+    u8,
     var,
     when,
     zeros,
@@ -208,6 +213,10 @@ def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array, format: B
         if target().prefers_dot2:
             out.group_totals[slab, out_row, column // WIDTH_MULTIPLE] = format.group_total(codes)
     out.scales[out_row, 0], out.totals[out_row, 0] = scale, reduce_sum(sums)
+    if format.for_tokens(1) is not format:
+        for slab in loop(-(-row.width // SLAB_BYTES)):
+            each = _group_sums(out.values[slab, out_row, :])
+            out.group_totals[slab, out_row, lanes(0, each.type.lanes)] = each
     if pairs := paired(format, row.width):
         for start in loop(row.width, step=pairs.group):
             slab, column = start // SLAB_BYTES, start % SLAB_BYTES
@@ -215,3 +224,12 @@ def _quantize_row(out: PackedInput[Array], out_row: Value, row: Array, format: B
             out.paired_values[place], totals = pairs.arrange_inputs(out.values[place])
             for index, total in enumerate(totals):
                 out.paired_totals[slab, out_row, column // pairs.group * len(totals) + index] = total
+
+
+def _group_sums(codes: Value) -> Value:
+    """The sum of each 32 of a slab's `i8` inputs."""
+    ones = zeros(u8, CACHE_LINE) + 1
+    sums = concat([dot4(zeros(i32), ones, line) for line in split(codes, SLAB_BYTES // CACHE_LINE)])
+    while (count := sums.type.lanes) > SLAB_BYTES // WIDTH_MULTIPLE:
+        sums = shuffle(sums, range(0, count, 2)) + shuffle(sums, range(1, count, 2))
+    return sums

@@ -45,6 +45,7 @@ from corewise._runtime.jit import (
 _SLAB_STEPS = SLAB_BYTES // 4
 
 _PREFETCH_BYTES = 4096
+"""How far ahead a stream is prefetched into L1. Into L2, it is twice as far."""
 
 PACE_BITS = 16
 """The fractional bits of a rate of prefetching, which spares the inner loop a division."""
@@ -84,19 +85,39 @@ class Operands:
             for group in loop(minimum(count - first, self.slab_groups)):
                 yield first + group, _GroupInputs(self.format, rows, group)
 
-    def prefetch(self, panel: Value, group: Value, level: int = 1) -> None:
+    def prefetch(self, panel: Value, group: Value) -> None:
         """Prefetches one group's weights. `group` may run past the panel's end, into the next."""
+        for line in self._lines(panel, group):
+            prefetch(*line, level=_prefetch_level())
+
+    def unpack(self, panel: Value, group: Value, ahead: tuple[Value, Value]) -> Iterator[Value]:
+        """Also prefetches the panel and group `ahead`, a line at a time, since a burst stalls."""
+        lines, steps = self._lines(*ahead), self.format.steps
+        for step, vector in enumerate(self.format.unpack(self.weights, panel, group)):
+            for line in lines[-(-step * len(lines) // steps) : -(-(step + 1) * len(lines) // steps)]:
+                prefetch(*line, level=_prefetch_level())
+            yield vector
+
+    def _lines(self, panel: Value, group: Value) -> list[tuple[Value, Value]]:
+        """A group's cache lines, each as an address and an offset."""
+        lines = []
         for name, array in self.weights.items():
             if name != "scales":
                 common = math.gcd(array.strides[0], self.groups)
                 size, groups = array.strides[0] // common, self.groups // common
                 for offset in range(0, -(-size // groups), CACHE_LINE):
-                    prefetch(array.address(panel), group * size // groups + offset, level=level)
+                    lines.append((array.address(panel), group * size // groups + offset))
+        return lines
 
     def finish(self, sums: Value, row: Value, panel: Value) -> Value:
         """Dequantizes a token's finished sums for one panel to `f32`."""
         result = self.format.finish(self.weights, panel, sums, lambda: self.x.totals[row, 0])
         return result * self.x.scales[row, 0] if self.format.is_rotated else result
+
+
+def _prefetch_level() -> int:
+    """A Xeon's memory is so far away that L1 cannot keep enough lines in flight."""
+    return 2 if target().has_tiles else 1
 
 
 class _GroupInputs(NamedTuple):
@@ -151,21 +172,22 @@ def streamed_product(
     """Unpacks weights in registers, one panel at a time: a single stream reads faster than several."""
     format = operands.format
     heights = [height for height in _streamed_heights() if height <= max_streamed_tokens(format)]
-    ahead = _PREFETCH_BYTES * operands.groups // operands.weights["codes"].strides[0]
+    ahead = _PREFETCH_BYTES * _prefetch_level() * operands.groups // operands.weights["codes"].strides[0]
     for column in loop(panels):
+        panel = first_panel + column
         if "scales" in operands.weights:
-            prefetch(operands.weights["scales"].address(first_panel + column + panels))
+            prefetch(operands.weights["scales"].address(panel + panels))
         for first in loop(tokens, step=heights[-1]):
             for height in buckets(minimum(tokens - first, heights[-1]), heights):
+                own = replace(operands, format=format.for_tokens(height))
                 running = [var(zeros(format.sum_type)) for _ in range(height)]
                 # Few accumulators would be latency-bound. Integer sums may be reordered, so each group
                 # gets fresh ones.
                 restarts = format.is_rotated and 4 * height <= _streamed_heights()[-1]
                 for group, inputs in operands.each_group(first_row + first, 0, operands.groups):
-                    operands.prefetch(first_panel + column, group + ahead)
                     tile = [[var(zeros(format.sum_type)) if restarts else each] for each in running]
-                    vectors = format.unpack(operands.weights, first_panel + column, group)
-                    format.multiply(tile, [vectors], inputs)
+                    vectors = own.unpack(panel, group, ahead=(panel, group + ahead))
+                    own.format.multiply(tile, [vectors], inputs)
                     for each, (group_sums,) in zip(running, tile, strict=True) if restarts else ():
                         each.set(each + group_sums)
                 for token, each in enumerate(running):

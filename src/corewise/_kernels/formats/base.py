@@ -62,6 +62,10 @@ class WeightFormat(ABC):
         """The format that multiplies these same arrays fastest on an instruction set."""
         return self
 
+    def for_tokens(self, tokens: int) -> "WeightFormat":
+        """The format that gives the same sums soonest when an unpacked vector meets only so many tokens."""
+        return self
+
     def tile(self) -> tuple[int, int]:
         """`(tokens, panels)` of the largest tile of accumulators that the registers hold."""
         return target().tile

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._kernels.formats import planes
-from corewise._kernels.formats.base import PANEL, GroupInputs, MatrixArrays, Sums
+from corewise._kernels.formats.base import PANEL, GroupInputs, MatrixArrays, Sums, WeightFormat
 from corewise._kernels.formats.int8 import ZERO_POINT, interleave, row_absmax
 from corewise._kernels.formats.low_bit import GROUP, LowBitFormat, repeat_low
 from corewise._runtime.jit import (
@@ -29,6 +29,7 @@ from corewise._runtime.jit import (
     clamp,
     dot2,
     dot2_words,
+    dot4,
     f32,
     fma,
     i8,
@@ -60,7 +61,8 @@ _ZERO_POINTS_TRIED = range(-2, 3)
 
 class TwoLevelFormat(LowBitFormat):
     def __init__(self, bits: Literal[4, 5, 6]) -> None:
-        self.name, self.bits, self.max_code = f"int{bits}", bits, (1 << bits) - 1
+        self.name, self.max_code = f"int{bits}", (1 << bits) - 1
+        self.bits: Literal[4, 5, 6] = bits
         self._dot2_steps = 32767 // (2 * 127 * self.max_code)
         """Steps of `dot2` that a 16-bit sum can hold."""
         self.relative_error = {4: 0.0056, 5: 0.0016, 6: 0.0005}[bits]
@@ -101,6 +103,9 @@ class TwoLevelFormat(LowBitFormat):
             for i, code in zip(four, chosen, strict=True):
                 levels[i, :] = fma(code.to(f32), spacing, offset)
         planes.store(stored["codes"].at(panel, group), [codes[i, :] for i in range(self.steps)])
+
+    def for_tokens(self, tokens: int) -> WeightFormat:
+        return _ScaledSums(self.bits) if tokens <= 2 and target().has_vnni else self
 
     def is_signed(self) -> bool:
         return target().prefers_signed and not target().prefers_dot2
@@ -159,6 +164,34 @@ class TwoLevelFormat(LowBitFormat):
         scale = (params & 15) + 1
         levels = codes * scale + self.offset(scale, params >> 4)
         return self.scaled_rows(levels.reshape(len(codes), -1, CACHE_LINE), arrays["scales"])
+
+
+class _ScaledSums(TwoLevelFormat):
+    """The same integer as `scale * Σ(code * x) + offset * Σx`: one product a token, and not one a step."""
+
+    def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
+        lines = stored["codes"].at(panel, group)
+        for step in range(self.steps):
+            if self.bits == 4:  # a high nibble stays in place, and `multiply` shifts its sum
+                yield lines[step // 2, :] & (0xF0 if step % 2 else 0x0F)
+            else:
+                yield planes.load(lines, step).view(u8)
+        params = stored["grids"][panel, group, :].to(i32)
+        yield (scale := (params & 15) + 1)
+        yield self.offset(scale, params >> 4)
+
+    def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
+        for column, panel in enumerate(panels):
+            halves = [[zeros(i32), zeros(i32)] for _ in sums]
+            for step in range(self.steps):
+                codes = next(panel)
+                for token, half in enumerate(halves):
+                    half[step % 2] = dot4(half[step % 2], codes, inputs.word(token, step).view(i8))
+            scale, offset = panel
+            for token, (row, (even, odd)) in enumerate(zip(sums, halves, strict=True)):
+                products = even + (odd >> 4 if self.bits == 4 else odd)
+                total = inputs.statistic("totals", token).view(i16)
+                row[column].set(row[column] + products * scale + dot2_words(offset.view(i16), total))
 
 
 class UnsearchedFormat(TwoLevelFormat):
