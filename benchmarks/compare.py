@@ -1,11 +1,10 @@
 """corewise against llama.cpp and other peers: `python -m benchmarks.compare [CASE ...]`.
 
 Each run of a peer lies between two of ours, and gives one ratio. A peer's settings are chosen by trials,
-which are not among the runs that are reported.
+which are not among the runs that are reported. With `COREWISE_ISA=avx2`, llama.cpp too is built for AVX2.
 """
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -30,7 +29,7 @@ from benchmarks.random_model import GEMMA4, LLAMA_8B, QWEN35_DENSE, QWEN35_MIXTU
 from benchmarks.report import SMOL, spread
 from corewise._measure.bench.llm.subjects import random_weights_folder
 from corewise._measure.plan.shapes import open_shape
-from corewise._runtime.cpu import host_isas
+from corewise._runtime.cpu import choose_isa, host_isas
 
 FOUR_BIT = ["Q4_0", "IQ4_XS", "IQ4_NL", "Q4_K_M"]
 _PREFILL, _DECODE = Work(512, 0), Work(1, 32)
@@ -42,7 +41,6 @@ class Case(NamedTuple):
     model: str = SMOL["1.7B"]
     weights: str = "int4"
     formats: list[str] = FOUR_BIT
-    isa: str = ""
     same_file: bool = False
     """Whether corewise runs the peers' one GGUF, and not weights of its own."""
 
@@ -56,8 +54,6 @@ CASES = {
     "small": Case(Work(1, 128), ("decode",), SMOL["135M"]),
     "int8-prefill": Case(_PREFILL, ("prefill",), weights="int8", formats=["Q8_0"]),
     "int8-decode": Case(_DECODE, ("decode",), weights="int8", formats=["Q8_0"]),
-    "avx2-prefill": Case(_PREFILL, ("prefill",), isa="avx2"),
-    "avx2-decode": Case(_DECODE, ("decode",), isa="avx2"),
     "8b-prefill": Case(_PREFILL, ("prefill",), LLAMA_8B),
     "8b-decode": Case(Work(1, 16), ("decode",), LLAMA_8B),
     "mixture-prefill": Case(_PREFILL, ("prefill",), QWEN_MIXTURE),
@@ -90,28 +86,44 @@ class Race:
         return {rate: (geometric_mean([before[rate], after[rate]]), theirs[rate]) for rate in self._rates}
 
 
+class Trials:
+    """Short runs of a peer's settings."""
+
+    def __init__(self, ours: Corewise, work: Work, rates: Sequence[str]) -> None:
+        self.work, self._race = work, Race(ours, work, rates)
+        self._runs: dict[Llama, list[dict[str, tuple[float, float]]]] = {}
+
+    def best(self, among: list[Llama], rate: str) -> Llama:
+        """The leading two get a second try if they are close."""
+
+        def slowness(each: Llama, runs: int) -> float:
+            while len(tried := self._runs.setdefault(each, [])) < runs:
+                tried.append(self._race.run(each))
+                print(f"    trial of {each.name}: {tried[-1]}", file=sys.stderr, flush=True)
+            return geometric_mean([ours / theirs for ours, theirs in (run[rate] for run in tried)])
+
+        if len(among) == 1:
+            return among[0]
+        first, second, *_ = sorted(among, key=lambda each: slowness(each, 1))
+        if slowness(second, 1) > 1.15 * slowness(first, 1):
+            return first
+        return min(first, second, key=lambda each: slowness(each, 2))
+
+
 def best_settings(candidates: list[Llama], ours: Corewise, case: Case) -> dict[str, Llama]:
     """For each rate: first the best weights under the usual flags, then the best flags for those."""
     work = case.work
-    # Trials are kept short, but experts need a whole prompt to see their usual number of tokens.
-    is_mixture = case.model in (QWEN_MIXTURE, QWEN35_MIXTURE)
-    prompt = 16 if work.sequences > 1 else 1024 if work.new or is_mixture else 128
-    race = Race(ours, Work(min(work.prompt, prompt), min(work.new, 16), work.sequences), case.rates)
-    tried: dict[Llama, list[dict[str, tuple[float, float]]]] = {}
 
-    def best(among: list[Llama], rate: str) -> Llama:
-        def standing(each: Llama) -> float:
-            return geometric_mean([ours / theirs for ours, theirs in (run[rate] for run in tried[each])])
+    def trials(prompt: int) -> Trials:
+        prompt = 8 if work.sequences > 1 else prompt
+        return Trials(ours, Work(min(work.prompt, prompt), min(work.new, 8), work.sequences), case.rates)
 
-        for runs in (1, 2):  # the leading two get a second try
-            for each in among if len(among) > 1 else ():
-                while len(tried.setdefault(each, [])) < runs:
-                    tried[each].append(race.run(each))
-                    print(f"    trial of {each.name}: {tried[each][-1]}", file=sys.stderr, flush=True)
-            among = sorted(among, key=standing)[:2] if len(among) > 1 else among
-        return among[0]
-
-    return {rate: best(flag_settings(best(candidates, rate), work), rate) for rate in case.rates}
+    # Experts need a whole prompt to see their usual number of tokens, and a KV type needs a long context.
+    weights = trials(512 if case.model in (QWEN_MIXTURE, QWEN35_MIXTURE) else 128)
+    flags = trials(768) if work.prompt > 1000 else weights
+    return {
+        rate: flags.best(flag_settings(weights.best(candidates, rate), work), rate) for rate in case.rates
+    }
 
 
 def prefill_shares(ours: Corewise, work: Work) -> Iterator[float]:
@@ -147,12 +159,11 @@ def run_case(name: str, options: argparse.Namespace) -> dict[str, Any]:
     case = CASES[name]._replace(formats=options.formats or CASES[name].formats)
     if case.model in random_model.CONFIGS:
         random_model.ensure(case.model)
-    os.environ["COREWISE_ISA"] = case.isa
-    build = f"build-{case.isa}" if case.isa not in ("", host_isas()[-1].name) else "build"
+    build = "build-avx2" if choose_isa().name == "avx2" != host_isas()[-1].name else "build"
     benches = {} if options.without_llama else {"llama.cpp": tool("llama-bench", build)}
     benches |= dict(options.peer)
-    if case.work.sequences > 1 or (case.work.prompt > 1 and case.work.new):
-        tool("llama-batched-bench")
+    if not options.without_llama and case.work.new and (case.work.sequences > 1 or case.work.prompt > 1):
+        tool("llama-batched-bench", build)
     with our_model(case) as model:
         ours = Corewise(model, case.weights, case.work)
     peers: dict[str, dict[str, Contender]] = {

@@ -17,6 +17,7 @@ from corewise import LLM
 _random = np.random.default_rng()
 
 _BENCH_SPELLINGS = {"--no-repack": ("--repack", 0)}
+_WARM_UP_TOKENS = 32
 
 
 class Work(NamedTuple):
@@ -77,12 +78,15 @@ class Llama:
     def measure(self, work: Work) -> Rates:
         common = ["-m", gguf(self.model, self.format), "-t", THREADS, "-ctk", self.kv, "-ctv", self.kv]
         if work.sequences == 1 and (work.prompt == 1 or not work.new):
-            sizes = ["-p", 0 if work.new else work.prompt, "-n", work.new, "-r", 1, "-o", "json"]
+            prompts: list[object] = [0 if work.new else work.prompt]
+            if not work.new and "--no-warmup" in _help(self.bench):  # its own would be the whole prompt again
+                prompts = [f"{_WARM_UP_TOKENS},{work.prompt}", "--no-warmup"]
+            sizes = ["-p", *prompts, "-n", work.new, "-r", 1, "-o", "json"]
             switches = [
                 word for switch in self.switches for word in _BENCH_SPELLINGS.get(switch, (switch, 1))
             ]
             text = run(self.bench, *common, *sizes, "-fa", int(self.flash), *switches)
-            rate = json.loads(re.search(r'"avg_ts": ([\d.]+)', text).group(1))
+            rate = json.loads(re.findall(r'"avg_ts": ([\d.]+)', text)[-1])
             return {"decode" if work.new else "prefill": rate}
         sizes = ["-npp", work.prompt, "-ntg", work.new, "-npl", work.sequences]
         context = ["-c", work.sequences * (work.prompt + work.new + 255) // 256 * 256]
