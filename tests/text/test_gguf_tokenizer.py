@@ -202,7 +202,7 @@ def test_templates(llama):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("gpt2", {"model": "bert"}, "'bert', and only gpt2, llama, gemma4"),
+        ("gpt2", {"model": "rwkv"}, "'rwkv', and only gpt2, llama, gemma4"),
         ("gpt2", {"pre": "novel"}, "pre-tokenizer, 'novel', is not supported"),
         ("gpt2", {"tokens": None}, "tokens is missing"),
         ("gpt2", {"merges": None}, "merges is missing"),

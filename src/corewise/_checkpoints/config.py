@@ -27,7 +27,7 @@ class PretrainedConfig(ConfigReader):
     max_positions: int
 
     @classmethod
-    def parse(cls, config: ConfigReader, families: Collection[str]) -> Self:
+    def parse(cls, config: ConfigReader, families: Collection[str], *, may_classify: bool = False) -> Self:
         """Where `families` is a mapping, the `standardize` of its value renames and completes the members."""
         family = config.text("model_type")
         heads = config.get("architectures")
@@ -37,6 +37,8 @@ class PretrainedConfig(ConfigReader):
             raise unsupported_architecture(config.source, family, families)
         config = share_with_text_config(config)
         _refuse_other_weights(config)
+        if not may_classify and any(head in str(heads) for head in ("Classification", "QuestionAnswering")):
+            raise config.unsupported("architectures", "models that do not generate text")
         if isinstance(families, Mapping):
             config = families[family].standardize(config)
         vocab_size = config.integer("vocab_size", 32_000, high=MAX_VOCAB_SIZE)
@@ -73,8 +75,6 @@ def _refuse_other_weights(config: ConfigReader) -> None:
                 f"{config.source} has {key}: the model is already quantized, in a way that is not supported. "
                 "Use its original, unquantized weights; corewise quantizes them itself."
             )
-    if any(head in str(config.get("architectures")) for head in ("Classification", "QuestionAnswering")):
-        raise config.unsupported("architectures", "models that do not generate text")
     if "transformers_weights" in config:
         raise config.unsupported("transformers_weights", "weights under another file name")
 

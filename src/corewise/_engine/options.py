@@ -4,11 +4,14 @@ Checks, command-line flags, the server's fields and the docs' tables are all der
 Every command imports them at its start, so they load neither NumPy nor LLVM.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, Concatenate, NamedTuple, ParamSpec, get_type_hints
 
 from corewise import _checks as check
+
+P = ParamSpec("P")
 
 
 class Option(NamedTuple):
@@ -45,6 +48,18 @@ def choice(group: str, help: str, metavar: str, choices: Sequence[str]) -> Optio
 
 def switch(group: str, help: str, *, default: bool | None = None) -> Option:
     return Option(group, help, None, bool, check.flag, default=default)
+
+
+def with_signature_of(
+    config: Callable[P, object],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Gives a method the parameters of a dataclass, for type checkers and for `help`."""
+
+    def decorate(method: Any) -> Any:
+        method.__signature__ = inspect.signature(config.__init__)
+        return method
+
+    return decorate
 
 
 @cache

@@ -74,6 +74,25 @@ def _dequantize(
 
 
 @kernel
+def add_rows(
+    team: ThreadContext,
+    out: Array,
+    x: Array,
+    tables: tuple[Array, ...],
+    rows: tuple[Array, ...],
+    count: Array,
+    *,
+    width: int,
+) -> None:
+    """`out[i] = x[i] + tables[0][rows[0][i]] + ...`, all in `f32`."""
+    for index in team.parallel_for(count[0]):
+        sources = [table.at(own[index]) for table, own in zip(tables, rows, strict=True)]
+        for start, size in spans(width):
+            place = lanes(start, size)
+            out[index, place] = sum((source[place] for source in sources), x[index, place])
+
+
+@kernel
 def take(team: ThreadContext, out: Array, x: Array, rows: Array, count: Array) -> None:
     """`out[i] = x[rows[i]]`"""
     for index in team.parallel_for(count[0]):

@@ -26,7 +26,7 @@ class Tokenizer:
 
     def __init__(self, spec: TokenizerSpec) -> None:
         self._name, config = spec.name, spec.config
-        with _reporting_errors("load", self._name):
+        with reporting_errors("load", self._name):
             backend = open_backend(spec.definition, config)
             self._decoder = ByteDecoder.of(backend.decoder)
             bare, wrapped = (backend.encoder.encode("a", add_special_tokens=add).ids for add in (False, True))
@@ -151,7 +151,7 @@ class Tokenizer:
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         if self._rewrite:
             text = self._rewrite(text)
-        with _reporting_errors("encode the prompt with", self._name):
+        with reporting_errors("encode the prompt with", self._name):
             if len(text) < _LONG_TEXT_CHARACTERS:
                 encoding = self._encoder.encode(text, add_special_tokens=add_special_tokens)
             else:
@@ -178,7 +178,7 @@ class Tokenizer:
         ids = (token_id for token_id in self.control_ids if len(self.token_bytes(token_id)) > 1)
         names = {token: self._added.get(token) or self._encoder.id_to_token(token) for token in ids}
         unknown_ids = self._encode("\U0010ffff")
-        with _reporting_errors("load", self._name):
+        with reporting_errors("load", self._name):
             return ControlTokenGuard(names, unknown_ids)
 
     @cached_property
@@ -195,7 +195,7 @@ def _too_long(fewest: int, text: str, limit: int) -> ContextError:
 
 
 @contextmanager
-def _reporting_errors(action: str, name: str) -> Iterator[None]:
+def reporting_errors(action: str, name: str) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, SystemExit):

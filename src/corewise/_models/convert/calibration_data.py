@@ -47,12 +47,16 @@ def built_in_sequences(
     return calibration_sequences(tokenizer, template, checkpoint.config.max_positions, text)
 
 
+def built_in_passages(text: BuiltIn = "calibration") -> list[str]:
+    """Chats among them are lists of messages, in JSON."""
+    return files(__package__).joinpath(f"{text}.txt").read_text("utf-8").split("\n%%\n")
+
+
 def calibration_sequences(
     tokenizer: Tokenizer, template: ChatTemplate | None, limit: int, text: BuiltIn = "calibration"
 ) -> list[list[int]]:
     """Each passage is a sequence of its own, because first tokens have activations that no others do."""
-    passages = files(__package__).joinpath(f"{text}.txt").read_text("utf-8").split("\n%%\n")
-    encoded = (_encode(passage, tokenizer, template) for passage in passages)
+    encoded = (_encode(passage, tokenizer, template) for passage in built_in_passages(text))
     # A tokenizer with no byte fallback drops what it cannot spell, which may be a whole passage.
     return [ids[: min(limit, _MAX_PASSAGE_TOKENS)] for ids in encoded if ids]
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from corewise._checkpoints import Checkpoint, Tensors
+from corewise._kernels.formats.row_major import BF16_ROWS
 from corewise._models.convert.calibration import CalibrationState
 from corewise._models.convert.conversion import ChecksummedReads, convert, is_calibrated
 from corewise._models.convert.loading import CacheEntry
 from corewise._models.convert.mixed_precision import NATIVE, choose_quant_specs
 from corewise._models.convert.store import StoredWeights
-from corewise._models.graph import PackedWeights, QuantSpecs
+from corewise._models.graph import Matrix, PackedWeights, QuantSpec, QuantSpecs
 from corewise._models.graph.encoder import EncoderGraph
+from corewise._models.graph.views import Weight
 from corewise._runtime.team import Team
 
 ENCODER_WEIGHTS = ("auto", "int8", "bf16", "fp32")
@@ -37,7 +39,14 @@ class EncoderLoader:
     def quant_specs(self) -> QuantSpecs:
         assert self.weights in ENCODER_WEIGHTS
         stored = self.tensors() if self.weights == NATIVE else None
-        return choose_quant_specs(self.weights, self.graph, stored)[1]
+        specs = choose_quant_specs(self.weights, self.graph, stored)[1]
+
+        def with_whole_rows(matrix: Matrix, weight: Weight) -> QuantSpec:
+            """With no head to multiply it, the embedding's size costs no time, so it keeps sixteen bits."""
+            is_table = matrix.role == "vocabulary" and self.weights in ("int8", "bf16")
+            return QuantSpec(BF16_ROWS) if is_table else specs(matrix, weight)
+
+        return with_whole_rows
 
     @property
     def weight_bytes(self) -> int:

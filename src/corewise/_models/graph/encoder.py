@@ -12,12 +12,14 @@ from corewise._kernels.packed_attention import BLOCK, PackedBlocks, packed_kv_la
 from corewise._models.graph.batch import BatchCapacity
 from corewise._models.graph.fusion import Graph, count_uses, fuse
 from corewise._models.graph.kv_cache import CacheLayout, KVCache
-from corewise._models.graph.lowering import LoweredGraph
+from corewise._models.graph.lowering import LoweredGraph, most_live
 from corewise._models.graph.ops import Embed, FusedOp, Tensor, nodes_of
 from corewise._models.graph.ops.base import Buffer, Floats
+from corewise._models.graph.ops.hidden import InputRows
+from corewise._models.graph.ops.packed_attention import PackedAttention
 from corewise._models.graph.weights import PackedWeights
 from corewise._runtime.jit import f32
-from corewise._runtime.memory import allocate
+from corewise._runtime.memory import allocate, packed_size
 from corewise._runtime.team import Team
 
 
@@ -36,6 +38,10 @@ class EncoderGraph(Graph):
         return self._outputs
 
     @cached_property
+    def inputs(self) -> list[InputRows]:
+        return [node for node in nodes_of(*self.outputs) if isinstance(node, InputRows)]
+
+    @cached_property
     def vocab_size(self) -> int:
         embeddings = (node for node in nodes_of(*self.outputs) if isinstance(node, Embed))
         return min((node.table.shape[0] for node in embeddings), default=1)
@@ -51,13 +57,13 @@ class LoweredEncoder(LoweredGraph):
     def __init__(
         self, graph: EncoderGraph, weights: PackedWeights, capacity: BatchCapacity, team: Team
     ) -> None:
-        most_blocks = capacity.tokens // BLOCK + capacity.sequences
-        self.blocks = PackedBlocks(np.zeros((most_blocks, 3), np.int64), np.zeros(1, np.int64))
+        self.blocks = PackedBlocks(np.zeros((_most_blocks(capacity), 3), np.int64), np.zeros(1, np.int64))
         self.spans, self.sequence_count = np.zeros((capacity.sequences, 2), np.int64), np.zeros(1, np.int64)
         """`[sequence, (first row, rows)]`, and how many a step has."""
         self.inputs: dict[Tensor, Buffer] = {}
         """Where the caller's rows go, for each `InputRows`."""
-        formats = {piece.format.on(team.isa) for stack in graph.stacks for piece in weights.pieces(stack)}
+        stacks = (stack for op in graph.fused_ops for stack in op.matmuls)
+        formats = {piece.format.on(team.isa) for stack in stacks for piece in weights.pieces(stack)}
         self.attends_in_bf16 = team.isa.has_tiles and any(each.input_type != f32 for each in formats)
         """Attention rounds its operands only in a model whose matmuls round theirs."""
         self._graph = graph
@@ -111,3 +117,19 @@ class LoweredEncoder(LoweredGraph):
         self.count = counts[0]
         op.emit(self, out)
         self._counts[op.output] = self.count
+
+
+def _most_blocks(capacity: BatchCapacity) -> int:
+    return capacity.tokens // BLOCK + capacity.sequences
+
+
+def encoder_buffer_bytes(graph: EncoderGraph, capacity: BatchCapacity) -> int:
+    """An upper bound on what a full step touches, besides the weights."""
+    packed_inputs = {matrix.padded_shape[1] for matrix in graph.matrices}
+    floats = sum(width * count for width, count in most_live(graph, graph.fused_ops).items()) + sum(
+        packed_inputs
+    )
+    heads = {node.heads for node in nodes_of(*graph.outputs) if isinstance(node, PackedAttention)}
+    workspaces = (packed_kv_layout(each, _most_blocks(capacity), in_bf16=False) for each in heads)
+    private = sum(op.private_bytes(capacity.tokens) for op in graph.fused_ops)
+    return f32.size * capacity.tokens * floats + sum(map(packed_size, workspaces)) + private

@@ -260,7 +260,7 @@ def _without_norm(node: Tensor) -> tuple[Tensor, NormWeights | None]:
 
 def _fused_linear(output: Tensor, linears: list[Linear], epilogue: Epilogue) -> FusedLinear:
     parts = tuple(LinearWeights(linear.weight, linear.bias) for linear in linears)
-    matrix = Matrix(parts, gated=epilogue.gate is not None)
+    matrix = Matrix(parts, linears[0].role, gated=epilogue.gate is not None)
     return FusedLinear(output, *_without_norm(linears[0].x), matrix, epilogue)
 
 

@@ -162,7 +162,7 @@ def buffer_bytes(graph: Graph, tokens: int, ranks: int = 1) -> int:
     body = graph.fused_ops[:-1]
     counts = Counter(dict.fromkeys({op.buffer_width for op in body} | {op.scratch_width for op in body}, 2))
     counts[round_up(graph.head.matrix.width, BLOCK_ROWS)] += 3  # with the twos, room for packed inputs
-    size = 4 * tokens * sum(width * count for width, count in (counts | _most_live(graph)).items())
+    size = 4 * tokens * sum(width * count for width, count in (counts | most_live(graph, body)).items())
     size += sum(op.private_bytes(tokens) for op in body)
     if ranks > 1:  # two sets of slots, which ranks on one machine share only if its shared memory has room
         widths = {round_up(width, BLOCK_ROWS) for width in all_reduce_widths(graph)}
@@ -170,12 +170,13 @@ def buffer_bytes(graph: Graph, tokens: int, ranks: int = 1) -> int:
     return size
 
 
-def _most_live(graph: Graph) -> Counter[int]:
-    """For each width, the most buffers in use at once, and one more for `_keep_only_logit_rows`."""
+def most_live(graph: Graph, ops: list[FusedOp]) -> Counter[int]:
+    """For each width, the most buffers of `ops` in use at once, and one more for `_keep_only_logit_rows`."""
     live: dict[Tensor, int] = {}
     most: Counter[int] = Counter()
+    counted = set(ops)
     for op, dead in _with_dead_inputs(graph):
-        if op is not graph.head:
+        if op in counted:
             width = live[op.output] = op.buffer_width
             most[width] = max(most[width], 1 + sum(each == width for each in live.values()))
         for source in dead:

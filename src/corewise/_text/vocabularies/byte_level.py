@@ -55,7 +55,7 @@ def _by_case(ending: str, number: str) -> str:
 
 _FAMILIES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _THREE_DIGITS)),
-    "gpt-2 phi-2 mpt olmo granite-docling": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 mpt olmo granite-docling modern-bert roberta-bpe": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r": PreTokenizer((r"\p{N}", _GPT2)),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, _THREE_DIGITS)),
     "bloom": PreTokenizer((r" ?[^(\s|.,!?…。，、।۔،)]+",)),

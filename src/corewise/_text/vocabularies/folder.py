@@ -11,7 +11,7 @@ from corewise._checks import ConfigReader
 from corewise._errors import CorewiseError
 from corewise._files import open_regular, read_json, read_text
 from corewise._text.backend import bytes_to_unicode, named_tokens, read_config, read_optional
-from corewise._text.vocabularies import baichuan, byte_level, chatglm, pieces, tekken
+from corewise._text.vocabularies import baichuan, byte_level, chatglm, pieces, tekken, wordpiece
 from corewise._text.vocabularies.sentencepiece import SentencePiece
 from corewise._text.vocabularies.vocabulary import (
     Json,
@@ -27,6 +27,7 @@ MAX_VOCABULARY_BYTES = 16_000_000  # and in the other formats, 5 MB
 
 _FLAGS = ("single_word", "lstrip", "rstrip")
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "cls", "sep", "pad", "mask")}
 _PRE_TOKENIZER_BY_CLASS = {
     "GPT2Tokenizer": "gpt-2",
     "GPTNeoXTokenizer": "gpt-2",
@@ -43,6 +44,7 @@ def read_spec(folder: Path) -> TokenizerSpec:
         "tokenizer.model": _from_tiktoken if is_tiktoken else _from_sentencepiece,
         "vocab.json": _from_merges,
         "tekken.json": _from_tekken,
+        "vocab.txt": _from_wordpieces,
     }
     for name, read in readers.items():
         if os.path.lexists(path := folder / name):
@@ -115,6 +117,25 @@ def _from_tiktoken(path: Path, config: Json) -> TokenizerSpec:
 def _from_tekken(path: Path, config: Json) -> TokenizerSpec:
     vocabulary, pipeline = tekken.parse(ConfigReader(read_json(path, MAX_TOKENIZER_BYTES), str(path)))
     return _spec(path, vocabulary, pipeline, tekken.NAMED_TOKENS | config)
+
+
+def _from_wordpieces(path: Path, config: Json) -> TokenizerSpec:
+    """BERT's vocab.txt has a token on each line."""
+    tokens, config = read_text(path, MAX_VOCABULARY_BYTES).rstrip("\n").split("\n"), _BERT_TOKENS | config
+    named, settings = _BERT_TOKENS | named_tokens(config), ConfigReader(config, str(path.parent))
+    vocabulary = Vocabulary(
+        tokens, [TokenType.NORMAL] * len(tokens), [named["cls_token"]], [named["sep_token"]]
+    )
+    vocabulary.pairs = "typed"
+    _add_tokens(vocabulary, path.parent, config)
+    pipeline = wordpiece.pipeline(
+        vocabulary,
+        named["unk_token"],
+        lowercase=settings.flag("do_lower_case", True),
+        strip_accents=settings.flag("strip_accents", False) if "strip_accents" in settings else None,
+        splits_chinese=settings.flag("tokenize_chinese_chars", True),
+    )
+    return TokenizerSpec(str(path), vocabulary.definition(pipeline), config)
 
 
 def _from_merges(path: Path, config: Json) -> TokenizerSpec:

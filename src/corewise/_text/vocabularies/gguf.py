@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from corewise import _checks as check
 from corewise._errors import CorewiseError
-from corewise._text.vocabularies import byte_level, chatglm, pieces
+from corewise._text.vocabularies import byte_level, chatglm, pieces, unigram, wordpiece
 from corewise._text.vocabularies.vocabulary import (
     MAX_TOKENS,
     Json,
@@ -41,9 +41,12 @@ _END_TOKENS = {
 @reporting_errors(_NAME)
 def read_spec(metadata: Metadata) -> TokenizerSpec:
     model, pre = _text(metadata, "model"), _text(metadata, "pre")
+    if model in ("bert", "t5"):
+        return _wordpiece(metadata) if model == "bert" else _unigram(metadata)
     pipelines = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
     if model not in pipelines:
-        raise ValueError(f"{_PREFIX}model is {model!r:.80}, and only {', '.join(pipelines)} are supported")
+        names = ", ".join([*pipelines, "bert", "t5"])
+        raise ValueError(f"{_PREFIX}model is {model!r:.80}, and only {names} are supported")
     named, vocabulary = named_tokens(metadata), _vocabulary(metadata)
     ends = _mark_end_tokens(vocabulary, named) | set(chatglm.ENDS if pre in _GLM else ())
     if model == "gemma4":  # its first GGUFs wrongly say that it takes no BOS
@@ -51,6 +54,7 @@ def read_spec(metadata: Metadata) -> TokenizerSpec:
     adds_bos = model == "llama" or pre in _BOS_BY_DEFAULT
     vocabulary.prefix = _automatic_token(metadata, named, "bos", default=adds_bos)
     vocabulary.suffix = _automatic_token(metadata, named, "eos", default=False)
+    vocabulary.pairs = "doubled" if pre == "roberta-bpe" else "plain"
     if is_chatglm3 := pre == "chatglm-spm":
         chatglm.mark_specials(vocabulary)
     pipeline = pipelines[model](metadata, vocabulary)
@@ -175,6 +179,50 @@ def _sentencepiece(metadata: Metadata, vocabulary: Vocabulary) -> Json:
     model = pieces.bpe(vocabulary, dict(zip(vocabulary.tokens, scores.tolist(), strict=True)))
     adds_space = _flag(metadata, "add_space_prefix", default=True)
     return pieces.spacing("always" if adds_space else "never") | {"model": model}
+
+
+def _wordpiece(metadata: Metadata) -> TokenizerSpec:
+    """The converter marks the pieces that start a word, where BERT marks the others."""
+    vocabulary = _vocabulary(metadata)
+    for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True)):
+        if token.startswith(pieces.SPACE):
+            vocabulary.tokens[index] = token[1:]
+        elif kind == TokenType.NORMAL and not re.fullmatch(r"\[\w+\]", token):  # which older ones left alone
+            vocabulary.tokens[index] = wordpiece.CONTINUATION + token
+    vocabulary.prefix = [_token(metadata, vocabulary, ("cls", "bos"), 101)]
+    vocabulary.suffix, vocabulary.pairs = [_token(metadata, vocabulary, ("seperator", "eos"), 102)], "typed"
+    lowercase = _flag(metadata, "normalizer.lowercase", default=True)
+    pipeline = wordpiece.pipeline(
+        vocabulary,
+        _token(metadata, vocabulary, ("unknown",), 100),
+        lowercase=lowercase,
+        strip_accents=_flag(metadata, "normalizer.strip_accents", default=lowercase),
+        splits_chinese=True,
+    )
+    return TokenizerSpec(_NAME, vocabulary.definition(pipeline), {})
+
+
+def _unigram(metadata: Metadata) -> TokenizerSpec:
+    """XLM-R's, which frames every text."""
+    vocabulary = _vocabulary(metadata)
+    vocabulary.prefix = [_token(metadata, vocabulary, ("bos",), 0)]
+    vocabulary.suffix, vocabulary.pairs = [_token(metadata, vocabulary, ("eos",), 2)], "doubled"
+    scores = _numbers(metadata, "scores", len(vocabulary.tokens), default=0)
+    compiled = metadata.get(f"{_PREFIX}precompiled_charsmap", np.empty(0, np.uint8))
+    if not (np.isfinite(scores).all() and isinstance(compiled, np.ndarray) and compiled.itemsize == 1):
+        raise ValueError("its scores are not finite, or its map of characters is not a list of bytes")
+    adds_space = _flag(metadata, "add_space_prefix", default=True)
+    pipeline = unigram.pipeline(vocabulary, scores.tolist(), compiled.tobytes(), adds_space=adds_space)
+    return TokenizerSpec(_NAME, vocabulary.definition(pipeline), {})
+
+
+def _token(metadata: Metadata, vocabulary: Vocabulary, roles: tuple[str, ...], default: int) -> str:
+    """The token for the first of the roles that has one."""
+    stated = (metadata.get(f"{_PREFIX}{role}_token_id", -1) for role in roles)
+    index = next((each for each in stated if not isinstance(each, int) or each not in _NO_ID), default)
+    if type(index) is not int or not 0 <= index < len(vocabulary.tokens):
+        raise ValueError(f"{_PREFIX}{roles[0]}_token_id names none of its {len(vocabulary.tokens):,} tokens")
+    return vocabulary.tokens[index]
 
 
 def _merges(metadata: Metadata, ids: Mapping[str, int]) -> list[str]:

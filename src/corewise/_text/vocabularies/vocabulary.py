@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import compress, count
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -68,6 +68,8 @@ class Vocabulary:
     prefix: Sequence[str] = ()  # the tokens that encoding puts before a text
     suffix: Sequence[str] = ()  # and after it
     flags: dict[str, dict[str, bool]] = field(default_factory=dict)  # `rstrip` and its like, by token
+    pairs: Literal["plain", "typed", "doubled"] = "plain"
+    """The suffix also parts two texts: as in BERT with a new token type after it, or as in RoBERTa twice."""
 
     def add(self, token_id: int, token: str) -> None:
         """An ordinary token, at an id that must be free."""
@@ -122,10 +124,17 @@ class Vocabulary:
             raise ValueError(f"it lacks the token {missing[0]!r:.80}, which every prompt needs")
         single = [{"SpecialToken": {"id": token, "type_id": 0}} for token in wrappers]
         single.insert(len(self.prefix), {"Sequence": {"id": "A", "type_id": 0}})
+        second, again = (
+            {"id": "B", "type_id": int(self.pairs == "typed")},
+            [*self.suffix] * (self.pairs == "doubled"),
+        )
+        between, after = (
+            [{"SpecialToken": second | {"id": token}} for token in tokens] for tokens in (again, self.suffix)
+        )
         return {
             "type": "TemplateProcessing",
             "single": single,
-            "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
+            "pair": [*single, *between, {"Sequence": second}, *after],
             "special_tokens": {
                 token: {"id": token, "ids": [self.tokens.index(token)], "tokens": [token]}
                 for token in wrappers

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from corewise._models.graph.ops.base import (
     LinearWeights,
     Matrix,
     OpCost,
+    Role,
     Stack,
     Tensor,
     op,
@@ -39,6 +40,8 @@ class Linear(Tensor):
     weight: Weight
     bias: Weight | None = None
 
+    role: ClassVar[Role] = "layer"
+
     def infer_width(self) -> int:
         outputs, inputs = self.weight.shape
         assert inputs == self.x.width
@@ -51,7 +54,18 @@ class Linear(Tensor):
         return [ctx.multiply_back(grad, ctx[self.x], self.weight)]
 
     def lower(self) -> list[FusedOp]:
-        return [FusedLinear(self, self.x, None, Matrix((LinearWeights(self.weight, self.bias),)), Epilogue())]
+        return [
+            FusedLinear(
+                self, self.x, None, Matrix((LinearWeights(self.weight, self.bias),), self.role), Epilogue()
+            )
+        ]
+
+
+@op
+class ExactLinear(Linear):
+    """One whose matrix is never quantized."""
+
+    role = "exact"
 
 
 @op

@@ -6,11 +6,18 @@ import numpy as np
 
 from corewise._kernels.pooling import PoolingMode, merge_rows, pool
 from corewise._models.graph.ops.base import Buffer, Floats, FusedOp, KernelWork, Tensor, op
-from corewise._models.graph.ops.hidden import EncoderOp
+from corewise._models.graph.ops.hidden import EncoderOp, InputRows
 
 if TYPE_CHECKING:
     from corewise._models.graph.encoder import LoweredEncoder
     from corewise._models.graph.reference import NumpyReference
+
+
+@op
+class PoolingShares(InputRows):
+    """One column: zero for a prompt's tokens, and else one or, if `rising`, the token's number from one."""
+
+    rising: bool = False
 
 
 @op
