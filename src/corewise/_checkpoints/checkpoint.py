@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from corewise._checkpoints import companions, gguf, remote
+from corewise._checkpoints.adapter import Adapter
 from corewise._checkpoints.config import GenerationConfig, PretrainedConfig, share_with_text_config
 from corewise._checkpoints.container import VERSION, Container, checksum
-from corewise._checkpoints.gguf.model import RemoteTensors
+from corewise._checkpoints.gguf.model import Gguf, RemoteTensors
 from corewise._checkpoints.gguf.projector import open_projector
 from corewise._checkpoints.locate import locate
 from corewise._checkpoints.packed import Quantization
@@ -58,6 +59,10 @@ class Checkpoint(ABC):
     """If the exact size of its weights depends on their values: the fewest bits that a weight can take."""
     fingerprint: str
     """Changes whenever the config or the weights can have changed, and costs no read of them."""
+    gguf: Gguf | None = None
+    adapter: Adapter | None = None
+    """One that conversion merges in. `tensors` are still those of `base`, the same model without it."""
+    base: "Checkpoint | None" = None
 
     def __init__(self, name: str, source: Source) -> None:
         self.name = name
@@ -116,7 +121,7 @@ class TransformersCheckpoint(Checkpoint):
         if not source.has(_CONFIG):
             raise CorewiseError(
                 f"{name} has no {_CONFIG}. Name a model in the transformers format, or a GGUF or saved file "
-                f"as {name}:FILE; adapters are not supported."
+                f"as {name}:FILE. An adapter goes beside its base model, as lora."
             )
         config = self._read_fields(_CONFIG)
         self.config, self.config_json = PretrainedConfig.parse(config, families), config.members
@@ -197,15 +202,15 @@ class _GgufCheckpoint(Checkpoint):
         super().__init__(name, source)
         self._parts = parts = gguf.parts_of(file)
         self.fingerprint = _digest(parts, source.identify(parts))
-        self._download = Download(source, parts, partial(gguf.Gguf, name))
+        self._download = Download(source, parts, partial(Gguf, name))
         self._tensors: Tensors
         if self._download.is_pending:
-            model = gguf.Gguf(name, self._download.peek())
+            model = Gguf(name, self._download.peek())
             self._tensors = RemoteTensors(model.tensors, self._download)
         else:
             model = self._download()
             self._tensors = model.tensors
-        self.text, self.keeps_formats = model.metadata, True
+        self.gguf, self.text, self.keeps_formats = model, model.metadata, True
         self.config = PretrainedConfig.parse(model.config, families)
         self.generation = GenerationConfig.parse(model.generation, model.config, self.config.vocab_size)
 

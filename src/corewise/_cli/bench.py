@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _KEY_VARIABLE = "COREWISE_BENCH_API_KEY"
 _SETTINGS = "Settings: repeat a flag to sweep it, or list numbers and formats as 1,2,4"
-_NOT_SWEPT = ("revision", "template", "prefix_cache", "prompt_cache", "prompt_cache_size")
+_NOT_SWEPT = ("revision", "lora", "template", "prefix_cache", "prompt_cache", "prompt_cache_size")
 _COMMA_SEPARATED = ("weights", "kv", "speculate", "batching", "kv_memory")
 """In other text options, such as a list of cores or a path, a comma is part of the value."""
 

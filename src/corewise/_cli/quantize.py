@@ -30,6 +30,7 @@ def quantize(
         str, option("Model", "FORMAT", "int4 (the default), or any that `run` takes.")
     ] = "auto",
     revision: Annotated[str | None, option("Model", "REF", "A branch, tag or commit on the hub.")] = None,
+    lora: Annotated[str | None, option("Model", "ADAPTER", "A LoRA adapter to merge into the file.")] = None,
     calibration: Annotated[
         Path | None,
         option("Calibration", "FILE", "Your own text, or JSON records with `messages` or `text`."),
@@ -49,7 +50,7 @@ def quantize(
     """Quantize a model into one file, which every command accepts as a model."""
     from corewise._measure.quantize import QuantizeJob
 
-    config = EngineConfig(model, weights=weights, revision=revision, threads=threads)
+    config = EngineConfig(model, weights=weights, revision=revision, lora=lora, threads=threads)
     if calibration_tokens is not None and calibration is None:
         raise CorewiseError("--calibration-tokens limits a --calibration file. Name one, or leave it out.")
     limits = _limits(max_kl, max_size, config.weights)

@@ -51,6 +51,13 @@ def _file(name: str, value: object) -> str:
     return str(user_path(name, value).absolute())
 
 
+def _name(name: str, value: object) -> StrPath:
+    if not isinstance(value, str | os.PathLike):
+        raise check.invalid(name, value, "a path or a hub id")
+    user_path(name, value)
+    return value
+
+
 def _cores(name: str, value: object) -> str | None:
     from corewise._runtime.placement import check_cores
 
@@ -84,6 +91,12 @@ class EngineConfig:
         integer(_MODEL, "The most tokens of a prompt and its output.", 2, unset="the model's, if it fits"),
     ] = None
     revision: Annotated[str | None, Option(_MODEL, "A branch, tag or commit on the hub.", "REF")] = None
+    lora: Annotated[
+        StrPath | None,
+        Option(
+            _MODEL, "A LoRA adapter to merge in: PEFT's folder or hub id, or a GGUF.", "ADAPTER", check=_name
+        ),
+    ] = None
     template: Annotated[
         StrPath | None,
         Option(_MODEL, "`instruction`, `story` or a Jinja file.", "NAME|FILE", default="the model's"),

@@ -56,7 +56,7 @@ class QuantizeJob:
     ) -> None:
         self._output, self._replace, self._threads = output, replace, config.threads
         self._calibration, self._on_status = calibration, on_status
-        self._source = source = ModelSource.open(config.model, config.revision)
+        self._source = source = ModelSource.of(config)
         recipe = "int4" if config.weights == "auto" else config.weights  # which an FP8 checkpoint would keep
         self._loader = WeightLoader(require_unquantized(source.checkpoint), source.graph, recipe)
         check_destination(output, source.checkpoint, replace=replace)

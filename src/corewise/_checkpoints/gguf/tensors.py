@@ -54,7 +54,7 @@ class GgufTensors(Tensors):
     def __init__(self, hparams: GgufHparams, mapping: HfMapping) -> None:
         self._views: dict[str, GgufTensorView] = {}
         super().__init__(hparams.source, self._views)
-        self._mapping, self._experts = mapping, hparams.experts
+        self.hparams, self.mapping, self._experts = hparams, mapping, hparams.experts
         self._unclaimed = {
             name: StoredRows(tensor)
             for name, tensor in hparams.tensors.items()
@@ -89,7 +89,7 @@ class GgufTensors(Tensors):
 
     def _split_fused(self, layer: int, names: Collection[str]) -> None:
         """Replaces each fused tensor by its parts, under the names that they have in an unfused file."""
-        for stem, split in self._mapping.splits.items():
+        for stem, split in self.mapping.splits.items():
             if stem in names:
                 continue
             for suffix, whole in self._take(f"blk.{layer}.", stem, names):
@@ -104,7 +104,7 @@ class GgufTensors(Tensors):
                 self._unclaimed.update(zip(parts, whole.split(lengths, _is_stack(stem)), strict=True))
 
     def _claim(self, prefix: str, names: Mapping[str, str]) -> None:
-        mapping = self._mapping
+        mapping = self.mapping
         for key, target in names.items():
             stem = key.removesuffix(".weight").removesuffix(".bias")
             for suffix, stored in self._take(prefix, key, names):

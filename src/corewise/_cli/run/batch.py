@@ -99,7 +99,7 @@ def _dialect(rows: RowFile, defaults: "BatchDefaults", template: "PromptTemplate
 
     if template or not has_openai_lines(rows):
         return PromptRows(defaults, template, is_csv=rows.format == "csv")
-    from corewise._server.openai.batch import OpenAIRows
+    from corewise._server.batch import OpenAIRows
 
     return OpenAIRows(defaults)
 

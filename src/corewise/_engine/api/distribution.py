@@ -113,8 +113,9 @@ def _check_same(digests: list[list[str]], own: list[str], driver: Driver) -> Non
 
 
 def _model_spec(model: ModelSource, pages: int, budget: KVBudget, config: EngineConfig) -> ModelSpec:
-    name = model.checkpoint.name
-    from_anywhere = str(Path(name).absolute()) if Path(name).exists() else name
-    return ModelSpec(
-        from_anywhere, model.checkpoint.origin["revision"], pages, model.capacity(budget, config)
-    )
+    def from_anywhere(name: str) -> str:
+        return str(Path(name).absolute()) if Path(name).exists() else name
+
+    checkpoint = model.checkpoint
+    name, lora = from_anywhere(checkpoint.name), checkpoint.adapter and from_anywhere(checkpoint.adapter.name)
+    return ModelSpec(name, checkpoint.origin["revision"], lora, pages, model.capacity(budget, config))

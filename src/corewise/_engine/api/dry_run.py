@@ -23,7 +23,7 @@ def dry_run(config: EngineConfig, keywords: Mapping[str, Any], prompt: str | Mes
     Loading from the result reuses its header, tokenizer and token trie. The tokenizer is parsed here only
     for a prompt that may not fit, or to check a constraint, tools or the template's variables.
     """
-    source = ModelSource.open(config.model, config.revision)
+    source = ModelSource.of(config)
     check_options(picked(keywords, REQUEST_OPTIONS), {}, source.graph.vocab_size)
     template = ChatTemplate.load(source.checkpoint.text, config.template)
     context = config.max_context or source.checkpoint.config.max_positions

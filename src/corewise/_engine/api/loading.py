@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from weakref import WeakKeyDictionary
 from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._engine.api.draft_search import draft_on_disk, known_draft
 from corewise._engine.api.vision import Vision, refusal
-from corewise._engine.config import EngineConfig
+from corewise._engine.config import EngineConfig, StrPath
 from corewise._engine.drafting import DraftModel, MtpDraft
 from corewise._engine.engine import Engine, EngineCore
 from corewise._engine.machine import Machine
@@ -26,6 +25,7 @@ from corewise._engine.tower_runner import TowerHost
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, trusted_isa
 from corewise._models.convert import WeightLoader
+from corewise._models.convert.lora import with_adapter
 from corewise._models.families import FAMILIES, record
 from corewise._models.graph import (
     BatchCapacity,
@@ -64,9 +64,15 @@ class ModelSource:
     """Set by `with_vision`."""
 
     @classmethod
-    def open(cls, name: str | os.PathLike[str], revision: str | None = None) -> Self:
+    def open(cls, name: StrPath, revision: str | None = None, lora: StrPath | None = None) -> Self:
         checkpoint = open_checkpoint(name, revision, families=FAMILIES)
+        if lora is not None:
+            checkpoint = with_adapter(checkpoint, lora)
         return cls(checkpoint, record(checkpoint.config, checkpoint))
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> Self:
+        return cls.open(config.model, config.revision, config.lora)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -180,7 +186,7 @@ def within_memory(config: EngineConfig, memory_bytes: int, who: str) -> EngineCo
 
     `who` is named in the message if it is too little.
     """
-    target = ModelSource.open(config.model, config.revision)
+    target = ModelSource.of(config)
     config = replace(config, draft=config.draft or "off")  # as with any fixed `kv_memory`, none is looked for
     models = with_draft(target, config)
     _, needs = _loaders_and_needs(models, config)

@@ -49,7 +49,8 @@ class LoadedModel:
             from corewise._engine.parallel.launch import join
 
             join(layout)  # under the user's own launcher, only rank 0 goes on
-        source = (source or ModelSource.open(config.model, config.revision)).with_vision(config)
+        source = (source or ModelSource.of(config)).with_vision(config)
+        assert (source.checkpoint.adapter is None) == (config.lora is None), "opened for another config"
         self._vision = source.vision
         self.config, self.prompts = config, PromptProcessor(source, config.template)
         self.engine, self.rank_bytes, digest = start(

@@ -16,6 +16,7 @@ from corewise._engine.parallel.shard_runner import ShardRunner
 from corewise._errors import CorewiseError
 from corewise._kernels import KV_FORMATS, measure_roofline, trusted_isa
 from corewise._models.convert import WeightLoader
+from corewise._models.convert.lora import with_adapter
 from corewise._models.families import FAMILIES, record
 from corewise._models.graph import BatchCapacity, CacheLayout, KVCache, PackedWeights
 from corewise._models.graph.sharding import Shard, ShardWeights
@@ -43,6 +44,7 @@ class ModelSpec(NamedTuple):
 
     name: str
     revision: str | None
+    lora: str | None
     pages: int
     capacity: BatchCapacity
 
@@ -97,6 +99,8 @@ class Rank(ExitStack):
 
     def _load_shard(self, spec: ModelSpec, weights: str, kv: str, shares: list[float]) -> str:
         checkpoint = open_checkpoint(spec.name, spec.revision, families=FAMILIES)
+        if spec.lora:
+            checkpoint = with_adapter(checkpoint, spec.lora)
         graph = record(checkpoint.config, checkpoint)
         loader = WeightLoader(checkpoint, graph, weights)
         shard = Shard(graph, loader.quant_specs, shares, self._world.rank)

@@ -49,7 +49,7 @@ class Variant(NamedTuple):
     def open(cls, config: EngineConfig, *, is_reference: bool = False) -> Self:
         """Loads no weights, but refuses a format that the model cannot have before any variant has run."""
         config = replace(config, draft=config.draft or "off")  # one that is on disk would count in its bytes
-        source = ModelSource.open(config.model, config.revision)
+        source = ModelSource.of(config)
         return cls(
             config, source, WeightLoader(source.checkpoint, source.graph, config.weights).name, is_reference
         )

@@ -42,7 +42,7 @@ class CorewiseLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         """`keywords` are `LLM`'s. lm-eval gives every model batch sizes and a device; none is needed."""
         super().__init__()
-        model = ModelSource.open(pretrained, keywords.get("revision"))
+        model = ModelSource.open(pretrained, keywords.get("revision"), keywords.get("lora"))
         self._name, self._tokenizer = str(pretrained), model.tokenizer
         self._template = ChatTemplate.load(model.checkpoint.text, keywords.get("template"))
         self._named = template_tokens(model.checkpoint.text)

@@ -19,10 +19,11 @@ from corewise._models.convert.calibration_data import (
     built_in_sequences,
     check_ids,
 )
+from corewise._models.convert.lora import MergedTensors
 from corewise._models.convert.packing import FEEDBACK_RANK, pack_matrix, read_rows, read_vector
 from corewise._models.convert.placed_tensors import Place, PlacedTensors, find_elsewhere
 from corewise._models.convert.row_tables import BLOCK_WEIGHTS, convert_rows
-from corewise._models.families import FAMILIES
+from corewise._models.families import FAMILIES, record
 from corewise._models.families.decoder import MAX_LAYERS
 from corewise._models.families.family import Family
 from corewise._models.graph import Graph, Matrix, PackedStack, PackedWeights, QuantSpecs
@@ -154,6 +155,9 @@ def _prefetched(work: Callable[[T], U], items: Iterable[T], threads: int) -> Ite
 
 def checked_tensors(checkpoint: Checkpoint, graph: Graph, family: Family | None = None) -> Tensors:
     """The checkpoint's tensors under the graph's names, with shapes and tied copies checked."""
+    if base := checkpoint.base:
+        own = record(base.config, base)
+        return MergedTensors(checkpoint, graph, checked_tensors(base, own), own)
     tensors, family = checkpoint.tensors(), family or FAMILIES[checkpoint.config.family]
     find = cache(lambda name: family.find(name, tensors))
     places, shapes = {}, {}

@@ -151,19 +151,21 @@ class _CacheHit(NamedTuple, Generic[T]):
 
 
 class CacheEntry:
-    """The cache file for one model and recipe. A new key overwrites the old one's file."""
+    """The cache file for one model, adapter and recipe. A new key overwrites the old one's file."""
 
     def __init__(
         self, checkpoint: Checkpoint, graph: Graph, name: str, quant_specs: QuantSpecs, threads: int
     ) -> None:
         self._graph, self._quant_specs, self._threads = graph, quant_specs, threads
         self._location = location = checkpoint.location.resolve()
-        self._path = weights_folder() / f"{hashlib.sha256(bytes(location)).hexdigest()[:16]}-{name}{SUFFIX}"
+        adapter = checkpoint.adapter
+        self._adapter_files = [file.resolve() for file in adapter.files] if adapter else []
+        place = hashlib.sha256(b"".join(map(bytes, [location, *self._adapter_files]))).hexdigest()[:16]
+        self._path = weights_folder() / f"{place}-{name}{SUFFIX}"
         is_path = location == Path(checkpoint.name).expanduser().resolve()
         model = str(location) if is_path else checkpoint.name  # the same from any working directory
-        self._label = CacheLabel(
-            model, name, f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
-        )
+        key = f"{checkpoint.fingerprint}-{name}-{source_digest(*_RECIPE_SOURCES)}"
+        self._label = CacheLabel(model, f"{name}+{adapter.name}" if adapter else name, key)
 
     def load(self, read: Callable[[store.StoredWeights, int], T]) -> _CacheHit[T] | None:
         """`read` is `StoredWeights.load` or `StoredWeights.view`."""
@@ -183,7 +185,8 @@ class CacheEntry:
             metadata[_SOURCE_CHECKSUM] = fill(out)
 
         try:
-            with write_atomically(self._path, mask=readers_mask(self._source_files())) as file:
+            mask = readers_mask([*self._source_files(), *self._adapter_files])
+            with write_atomically(self._path, mask=mask) as file:
                 store.write(
                     file,
                     self._graph,
@@ -235,20 +238,21 @@ class _ConvertedSource:
         self.name, self.quant_specs = choose_quant_specs(
             name, graph, self._tensors if checkpoint.keeps_formats else None
         )
+        self._is_lossless = self.name == NATIVE and not checkpoint.adapter
 
     @property
     def working_bytes(self) -> int:
-        return working_bytes(self._graph, self.quant_specs, keeps_formats=self.name == NATIVE)
+        return working_bytes(self._graph, self.quant_specs, keeps_formats=self._is_lossless)
 
     @property
     def is_converted(self) -> bool:
         entry = CacheEntry(self._checkpoint, self._graph, self.name, self.quant_specs, threads=1)
-        return self.name == NATIVE or entry.load(lambda *_: None) is not None
+        return self._is_lossless or entry.load(lambda *_: None) is not None
 
     def load(self, tokenizer: Tokenizer, team: Team) -> PackedWeights:
         if row_tables(self._graph):
             return self._from_file(tokenizer, team, store.StoredWeights.load)
-        if self.name == NATIVE:  # lossless repacking is too cheap to be worth a second copy on disk
+        if self._is_lossless:  # repacking is too cheap to be worth a second copy on disk
             return self._in_memory(tokenizer, team)
         entry = self._entry(team)
         with self._cached(entry, store.StoredWeights.load) as cached:
@@ -309,6 +313,8 @@ class _ConvertedSource:
         """Returns the source's checksum."""
         model, reads = self._checkpoint.name, ChecksummedReads(self._tensors)
         title = f"Loading {model}" if self.name == NATIVE else f"Converting {model} to {self.name}"
+        if adapter := self._checkpoint.adapter:
+            title += f" with {adapter.name}"
         convert(self._checkpoint, reads.read, self._graph, out, tokenizer, team, title)
         return reads.checksum
 

@@ -34,6 +34,7 @@ from corewise._kernels.formats import (
 from corewise._models.convert.calibration import batches, token_count
 from corewise._models.convert.calibration_data import Sequences
 from corewise._models.convert.extra_bit import downs_and_last_layers, extra_bit_matrices, outermost_mlps
+from corewise._models.convert.lora import MergedTensors, with_finer_grids
 from corewise._models.convert.packing import channel_scales, check_activations
 from corewise._models.graph import Graph, Matrix, NumpyReference, QuantSpec, QuantSpecs
 from corewise._models.graph.ops.base import Floats
@@ -82,6 +83,8 @@ def choose_quant_specs(name: str, graph: Graph, tensors: Tensors | None) -> tupl
             return QuantSpec(FP32)
         return QuantSpec(lossless_format(scheme), order)
 
+    if isinstance(tensors, MergedTensors):
+        return NATIVE, with_finer_grids(native_spec, graph, tensors)
     return NATIVE, native_spec
 
 

@@ -105,6 +105,9 @@ def check_destination(path: Path, checkpoint: Checkpoint, *, replace: bool) -> N
     """Refuses a path that cannot or must not be written. `save_model` checks for disk space itself."""
     belongs = partial(_belongs_to, checkpoint.folder)
     check_output(path, replace=replace, source=checkpoint.name, belongs=belongs)
+    if adapter := checkpoint.adapter:
+        belongs = partial(_belongs_to, adapter.files[0].parent)
+        check_output(path, replace=replace, source=adapter.name, belongs=belongs)
 
 
 def _belongs_to(folder: Path, target: Path) -> bool:
@@ -127,11 +130,13 @@ def _contents(
     origin: Mapping[str, Any] | None,
 ) -> tuple[dict[str, str], dict[str, bytes]]:
     """The metadata, and the tensors that are not weights."""
-    vocabulary, text = saved_text(checkpoint.folder)
+    adapter = checkpoint.adapter
+    vocabulary, text = saved_text(adapter.text if adapter and adapter.text else checkpoint.folder)
+    merged = {"lora": Path(adapter.name).absolute().name} if adapter else {}
     generation = checkpoint.generation
     suppressed = {"suppress_tokens": sorted(generation.suppress_tokens)} if generation.suppress_tokens else {}
     sections = {
-        "origin": {**checkpoint.origin, **(origin or {}), "recipe": recipe},
+        "origin": {**checkpoint.origin, **merged, **(origin or {}), "recipe": recipe},
         "config": _without_private(_without_quantization(checkpoint.config_json)),
         "generation_config": {
             "eos_token_id": sorted(generation.eos_token_ids),

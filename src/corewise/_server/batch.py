@@ -65,7 +65,7 @@ class OpenAIRows:
         model = model_of(llm)
         name = str(model.config.model)
         models = ModelPool.holding(model, name, max_queue=sys.maxsize)
-        transport = httpx2.ASGITransport(create_app(models, Access(), log=lambda _: None))  # type: ignore[arg-type]
+        transport = httpx2.ASGITransport(create_app(models, Access(), log=lambda _: None))
 
         async def answer(task: Task) -> dict[str, Any]:
             if task.error:
