@@ -83,9 +83,11 @@ def outcome(trial: Trial, turns: str) -> tuple[str, str]:
     tools = TOOLS if uses_tools else None
     continues = {"continue_final_message": True} if turns.endswith("continued") else {}
     texts = set(re.findall(r"Text\d\d", json.dumps(chat)))
+    if not trial.formatter.can_reason:  # such a model has no place for reasoning
+        texts -= {chat[-1].get("reasoning_content")}
     try:
         ours = trial.prepare(chat, tools, **continues)[1]
-    except (CorewiseError, TypeError) as error:
+    except CorewiseError as error:
         return "refused", str(error)
     if not all(text in ours for text in texts) or (uses_tools and "Does it" not in ours):
         return "lossy", ours

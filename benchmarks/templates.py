@@ -9,8 +9,8 @@ adds to the generation prompt is a reply in the trained form. That reply must
 
 The second call's values hold quotes, newlines, backslashes and markup. Where a template shows no calls, the
 reply is in the model's documented form, and transformers is handed it as the assistant's text. Where it shows
-no tools, transformers is handed our system message. The vocabulary has the bytes, and each control token that
-the template spells.
+no tools, transformers is handed our system message, and where it escapes no quote, escaped strings. The
+vocabulary has the bytes, and each control token that the template spells.
 """
 
 import argparse
@@ -130,6 +130,8 @@ class Trial:
         ends = re.findall(r"Rain\s*(<[^<>]+>)", answered)
         self.end_of_turn = "|".join([END_OF_CALLS, *map(re.escape, ends)])
         self.opening, self.tools = QUESTION, TOOLS
+        raw = re.search(r"""["'](["'])["'] \+ arg_value \+""", source)
+        self.raw_quote = raw and raw[1]
         if not self.shows_tools:  # transformers gets the system message that we write
             self.opening, self.tools = ToolPrompter(template).arrange(QUESTION, check_tools(TOOLS).shown)
             self.shows_tools = "tools" in self.opening[0]
@@ -147,10 +149,16 @@ class Trial:
         turn = self.formatter.prepare(chat, tools, chat_template_kwargs=self.variables, **keywords)
         return turn, b"".join(map(self.tokenizer.token_bytes, turn.prompt)).decode()
 
+    def escaped(self, value):
+        if not (self.raw_quote and isinstance(value, str)):
+            return value
+        return re.sub(rf"[\\{self.raw_quote}]", r"\\\g<0>", value)
+
     def expected(self, calls, ids):
         """The prompt after the results, and the reply that leads to it if the template cannot show calls."""
         reasoning = dict.fromkeys(("reasoning_content", "thinking"), THOUGHT)
         results = [{"role": "tool", "tool_call_id": id, "content": "Rain"} for id in ids]
+        calls = [(name, {key: self.escaped(each) for key, each in given.items()}) for name, given in calls]
         contents = [[{"type": "thinking", "thinking": THOUGHT}]] * ("[THINK]" in self.source) + [""]
         for content in contents:
             for encode in (dict, lambda arguments: json.dumps(arguments, ensure_ascii=False)):
@@ -255,6 +263,8 @@ def verdict(path: Path) -> tuple[str, str, str]:
     shown = {"tools": trial.shows_tools, "calls": trial.expected(CASES["plain"], ["a" * 9])[1] is None}
     if missing := [name for name, is_shown in shown.items() if not is_shown]:
         return trial.format_name, "exact with our text", f"the template shows no {' or '.join(missing)}"
+    if trial.raw_quote:
+        return trial.format_name, "exact with our text", "the template escapes no quote"
     return trial.format_name, "exact", ""
 
 
