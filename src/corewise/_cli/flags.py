@@ -145,6 +145,8 @@ class SamplingFlags(_RequestFlags):  # type: ignore[misc]
             given["tools"] = _json("--tools", self.tools, "a list of functions")
         if (variables := self.chat_template_kwargs) is not None:
             given["chat_template_kwargs"] = _json("--chat-template-kwargs", variables, "an object")
+        if self.context_files is not None:
+            given["context_files"] = _json("--context-files", self.context_files, "a list of files")
         if self.tool_choice not in (None, "auto", "none", "required"):
             given["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
         if self.n is not None:

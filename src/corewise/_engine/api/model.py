@@ -99,12 +99,13 @@ class LoadedModel:
 
         def spec_of(prompt: EncodedPrompt) -> RequestSpec:
             room, namespace = self.max_context - len(prompt.tokens), self._namespace(tenant)
+            ends = self._end_tokens | prompt.stop_token_ids
             return RequestSpec(
                 prompt=prompt.tokens,
                 sampling=options.sampling,
                 seed=options.choose_seed(),
                 max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
-                end_tokens=options.stop_token_ids.union(() if options.ignore_eos else self._end_tokens),
+                end_tokens=options.stop_token_ids.union(() if options.ignore_eos else ends),
                 namespace=namespace,
                 boundaries=prompt.boundaries(self.tokenizer) if namespace.guarded or is_recurrent else (),
                 started=started,
@@ -173,7 +174,13 @@ class LoadedModel:
         stop, skips = options.stop, options.skip_special_tokens
         if prompt.turn:
             return prompt.turn.detokenizer(stop, skip_special_tokens=skips)
-        return IncrementalDetokenizer(self.tokenizer, stop, prompt.tokens, skip_special_tokens=skips)
+        return IncrementalDetokenizer(
+            self.tokenizer,
+            stop,
+            prompt.tokens,
+            skip_special_tokens=skips,
+            continues=bool(prompt.stop_token_ids),
+        )
 
     def _submit(self, requests: list[Request]) -> Started:
         self.engine.submit(requests)
