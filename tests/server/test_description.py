@@ -19,6 +19,9 @@ SOUND = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 3},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 3},
     "/tokenize": {"prompt": "Hi"},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3},
+    "/api/chat": {"messages": [{"role": "user", "content": "Hi"}], "options": {"num_predict": 3}},
+    "/api/generate": {"prompt": "Hi", "options": {"num_predict": 3}},
 }
 
 @schemathesis.hook
@@ -42,6 +45,7 @@ def test_no_request_gets_a_server_error(served, tmp_path, monkeypatch):
     assert done.returncode == 0, done.stdout + done.stderr
     lines = served.log[start:]
     assert not [line for line in lines if "status=5" in line]  # a stream's failure shows only here
-    for path in ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"):
+    generating = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/api/chat")
+    for path in (*generating, "/tokenize", "/detokenize"):
         assert any(f"POST {path} " in line and "status=200" in line for line in lines), path
     assert served.http.get("/health").status_code == 200

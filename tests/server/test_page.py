@@ -27,7 +27,7 @@ OFFLINE = [
 ]
 PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
 CLIPBOARD = {"permissions": ["clipboard-read", "clipboard-write"]}
-SEEING = {"id": "seeing", "capabilities": ["completion", "vision"]}
+SEEING = {"id": "seeing", "features": ["completion", "vision"]}
 TOO_LONG = 400, json.dumps({"error": {"message": "Shorten it.", "code": "context_length_exceeded"}})
 
 
@@ -761,7 +761,7 @@ def test_images_come_by_paste_drop_or_picker_and_go_as_data_urls(visit, script, 
 
 
 def test_an_image_that_cannot_be_used_is_refused_with_the_reason(visit, script, expect):
-    script.models = [SEEING, {"id": "blind", "capabilities": ["completion"]}]
+    script.models = [SEEING, {"id": "blind", "features": ["completion"]}]
     page = visit()
     expect(button(page, "Attach images")).to_be_visible()
     hand_over(page, "drop", random.Random(0).randbytes(99), "notes.png")

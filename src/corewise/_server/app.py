@@ -8,11 +8,13 @@ from typing import Any, cast
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 
 from corewise import __version__
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
+from corewise._server.anthropic.routes import ANTHROPIC
 from corewise._server.dialect import Dialect, as_api_error
 from corewise._server.fields import unknown_fields
 from corewise._server.http import Access, Guard
@@ -22,6 +24,7 @@ from corewise._server.http.body import loads_yielding, scan
 from corewise._server.http.listening import HttpServer
 from corewise._server.http.routes import add_polled_routes
 from corewise._server.http.static import StaticSite
+from corewise._server.ollama.routes import OLLAMA
 from corewise._server.on_demand import PoolConfig, open_pool
 from corewise._server.openai.routes import OPENAI
 from corewise._server.pool import ModelPool
@@ -30,6 +33,8 @@ from corewise._server.status import add_status_route
 
 DIALECTS = [
     OPENAI,
+    ANTHROPIC,
+    OLLAMA,
 ]
 
 MAX_VALUES = 400_000
@@ -116,8 +121,11 @@ class JsonRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         model = self.body_field and self.body_field.field_info.annotation
+        is_always_json = dialect_of(self.path).is_always_json
 
         async def handler(request: Request) -> Response:
+            if is_always_json:
+                MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             return await handle(_JsonRequest(request, model))
 
         return handler

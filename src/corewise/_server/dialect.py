@@ -33,10 +33,18 @@ class Dialect(NamedTuple):
     error_body: ErrorBody
     error_events: Callable[[ApiError], str]
     """How the front of several instances ends a stream whose instance has stopped."""
+    is_always_json: bool = False
+    """Whether bodies are JSON whatever type they claim, as `curl -d` needs.
+
+    Another site's page can post those with no preflight, but not without the Origin that the guard checks.
+    """
 
 
 _NOT_JSON = "The body must be a JSON object, sent with the header Content-Type: application/json."
-_NO_PATH = "There is no such path. OpenAI's clients need a base URL that ends in /v1."
+_NO_PATH = (
+    "There is no such path. OpenAI's clients need a base URL that ends in /v1, "
+    "and Anthropic's and Ollama's one that does not."
+)
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -1,6 +1,7 @@
 """OpenAI's routes, the tokenizer's as vLLM has them, and llama.cpp's for completions."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -80,7 +81,8 @@ def add_routes(api: FastAPI, models: ModelPool) -> None:
     @api.head("/v1/models", include_in_schema=False)
     @api.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [_entry(model, models) for model in await models.served()]}
+        entries = [_entry(model, models) for model in await models.served()]
+        return {"object": "list", "data": entries, "has_more": False}
 
     @api.head("/v1/models/{name:path}", include_in_schema=False)
     @api.get("/v1/models/{name:path}")
@@ -97,8 +99,14 @@ def _entry(model: ServedModel, models: ModelPool) -> dict[str, Any]:
         "owned_by": "corewise",
         "max_model_len": (loaded or model).context,
         "kind": model.kind,
-        "capabilities": model.capabilities,
+        "features": model.capabilities,  # Anthropic's clients take `capabilities` for an object
         "loaded": loaded is not None,
+        # As Anthropic's clients read it.
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(int(model.modified_at), UTC),
+        "lifecycle": "active",
+        "max_input_tokens": (loaded or model).context,
     }
 
 

@@ -83,7 +83,9 @@ class StreamRelay:
 
 
 def is_engine_stopped(body: Any) -> bool:
-    return isinstance(error := body.get("error"), dict) and error.get("code") == ENGINE_STOPPED
+    """Ollama's `error` is only a message, so its code stands beside it."""
+    error = body.get("error")
+    return bool((error if isinstance(error, dict) else body).get("code") == ENGINE_STOPPED)
 
 
 def _data(event: bytes) -> Any:

@@ -13,7 +13,7 @@ let models = [];
 /** What the field holds, whether or not it was confirmed. */
 export const apiKey = () => keyField.value.trim();
 
-export const takesImages = (model) => Boolean(model?.capabilities?.includes("vision"));
+export const takesImages = (model) => Boolean(model?.features?.includes("vision"));
 
 /** The chat's own model if the server has it, else the last one picked, else one that needs no loading. */
 export function modelOf(chat) {
