@@ -69,6 +69,7 @@ def templates():
         ("mistral", "uaau", "user: 0;assistant: 1\n\n2;user: 3;"),
         ("mistral", "suctu", "system: 0;user: 1;assistant: (2);tool: 3;assistant: ...;user: 4;"),
         ("mistral", "ucu", "user: 0;assistant: (1);assistant: ...;user: 2;"),
+        ("mistral", "ucut", "user: 0;assistant: (1);tool: 3;assistant: ...;user: 2;"),
         ("qwen", "sduu", "system: 0\n\n1;user: 2;user: 3;"),
         ("qwen", "suadu", "system: 0;user: 1;assistant: 2;user: 3;user: 4;"),
         ("qwen", "s", "user: 0;"),
@@ -91,6 +92,23 @@ def test_every_short_history_is_shown_whole_and_as_it_is_if_it_can_be(templates,
         except CorewiseError:
             continue
         assert prompt == as_it_is or len(re.findall(r"\d", as_it_is)) < 3
+
+
+def test_a_model_with_no_system_role_is_not_given_one_by_the_way():
+    """Gemma 2's template checks only the first role, and that every other one is the user's."""
+    source = refusing("messages[0].role == 'system' or (m.role == 'user') != (loop.index0 % 2 == 0)") + SHOW
+    assert ChatTemplate({"default": source}, {}, "It").render(chat("sdu")) == "user: 0\n\n1\n\n2;"
+
+
+@pytest.mark.parametrize("result", ["Done", ""])
+def test_text_that_gemma_4_would_put_after_the_results_goes_before_its_calls(result):
+    source = (
+        "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls %}<|tool_call>{{ c.function.name }}"
+        "={{ messages[-1].content }};{% endfor %}{{ m.content }};{% endfor %}"
+    )
+    messages = chat("uct")
+    messages[1]["content"], messages[2]["content"] = "Wait.", result
+    assert ChatTemplate({"default": source}, {}, "It").render(messages) == f"0;Wait.<|tool_call>1={result};;"
 
 
 def test_joined_answers_keep_their_reasoning():

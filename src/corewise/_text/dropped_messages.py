@@ -6,7 +6,7 @@ each rendering is checked by a second one, in which every text and call bears a 
 
 import re
 import secrets
-from collections import Counter
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -79,17 +79,25 @@ class _TaggedChat:
         self.chat = [self._tagged(message, index) for index, message in enumerate(chat)]
 
     def first_dropped(self, prompt: str) -> _ChatPart | None:
-        shown = Counter(re.findall(rf"{self._nonce}\d{{{_TAG_DIGITS}}}", prompt))
+        """Text that comes only after the results of its own calls counts too: it would end the turn."""
+        places = defaultdict[str, deque[int]](deque)
+        for match in re.finditer(rf"{self._nonce}\d{{{_TAG_DIGITS}}}", prompt):
+            places[match[0]].append(match.start())
+        text = None  # the latest message's, if it is the assistant's: its place and its part
         for tag, part in self._wanted:
-            shown[tag] -= 1
-            if shown[tag] < 0:
+            if not places[tag]:
                 return part
+            place = places[tag].popleft()
+            if text and part.role == "tool" and place < text[0]:
+                return text[1]
+            if not part.is_call:
+                text = (place, part) if part.role == "assistant" else None
         return None
 
     def _tagged(self, message: dict[str, Any], index: int) -> dict[str, Any]:
         role, text = message["role"], message["content"]
         part = _ChatPart(index, role, is_call=False)
-        if role != "assistant" and text.strip():
+        if role == "tool" or (role != "assistant" and text.strip()):
             text = self._tag(part, "start", text) + text + self._tag(part, "end", text)
         elif text.strip() and not text.rstrip().endswith(REASONING_ENDS):
             text += self._tag(part, "end", text)  # templates rightly remove reasoning before it

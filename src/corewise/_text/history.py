@@ -12,7 +12,8 @@ from corewise._text.messages import SYSTEM_ROLES, Chat
 from corewise._text.reasoning import REASONING_ENDS, REASONING_FIELDS, reasoning_of
 from corewise._text.taint import join, shadow_of, trusted
 
-MISTRAL_CALLS = "[TOOL_CALLS]"
+SPLICED_TRIGGERS = ("[TOOL_CALLS]", "<|tool_call>")
+"""What begins a call in Mistral's and Gemma 4's templates, where text must share the turn of its calls."""
 
 _PREAMBLE = str(secrets.randbits(64))  # a field that no caller's message has
 _NOTHING = "..."
@@ -27,6 +28,10 @@ def with_late_system_as_user(chat: Chat) -> Chat:
     """In its place, since it is about that point of the chat."""
     start = len(list(takewhile(_is_system, chat)))
     return [*chat[:start], *(each | {"role": "user"} if _is_system(each) else each for each in chat[start:])]
+
+
+def with_no_system_role(chat: Chat) -> Chat:
+    return with_system_in_first_question(with_late_system_as_user(with_one_opening_system(chat)))
 
 
 def with_system_in_first_question(chat: Chat) -> Chat:
@@ -86,7 +91,7 @@ def with_repeated_roles_joined(chat: Chat) -> Chat:
 def with_alternating_roles(chat: Chat) -> Chat:
     """Adds an empty turn wherever one is missing. Calls and results do not end the assistant's turn."""
     arranged, is_users_turn = [], True
-    for message in chat:
+    for message in with_results_after_their_calls(chat):
         if not _is_system(message):
             if (message["role"] == "user") != is_users_turn:
                 arranged.append({"role": "user" if is_users_turn else "assistant", "content": ""})
@@ -104,18 +109,17 @@ def with_no_empty_message(chat: Chat) -> Chat:
 
 def with_calls_in_own_messages(chat: Chat) -> Chat:
     """Llama 3's templates show a message's text or its calls, never both."""
-    return [part for message in chat for part in parted(message)]
-
-
-def parted(message: dict[str, Any]) -> Chat:
-    """Its text, then its calls. The reasoning stays with the calls, beside which alone gpt-oss's shows it."""
-    if not _has_text_and_calls(message):
-        return [message]
-    return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+    parted = []
+    for message in chat:
+        if _has_text_and_calls(message):  # gpt-oss's shows reasoning only beside a call
+            parted += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+        else:
+            parted.append(message)
+    return parted
 
 
 def with_text_set_aside(chat: Chat) -> Chat:
-    """Some of Mistral's templates drop such text too, but their roles must alternate. See `spliced`."""
+    """For `spliced` to put back, where the template would drop it or put it after the results."""
     return [
         each | {"content": "", _PREAMBLE: each["content"]} if _has_text_and_calls(each) else each
         for each in chat
@@ -127,7 +131,8 @@ def spliced(prompt: str, chat: Chat) -> str:
     callers = [message for message in chat if "tool_calls" in message]
     if not any(_PREAMBLE in message for message in callers):
         return prompt
-    starts = [match.start() for match in re.finditer(re.escape(MISTRAL_CALLS), shadow_of(prompt))]
+    triggers = "|".join(map(re.escape, SPLICED_TRIGGERS))
+    starts = [match.start() for match in re.finditer(triggers, shadow_of(prompt))]
     texts = []
     for message in callers:  # which has one trigger for all its calls, or one for each
         others = (len(message["tool_calls"]) - 1) * (len(starts) > len(callers))

@@ -10,9 +10,8 @@ from functools import cached_property
 from itertools import count, filterfalse, groupby
 from typing import Any, NamedTuple
 
-from corewise._text.history import is_result, parted, with_results_as_text
+from corewise._text.history import is_result, with_results_as_text
 from corewise._text.messages import SYSTEM_ROLES, Chat
-from corewise._text.reasoning import reasoning_of
 from corewise._text.schema.document import TYPES
 from corewise._text.schema.notations import PYTHON
 from corewise._text.taint import join, trusted
@@ -72,7 +71,7 @@ class ToolPrompter:
             chat = _with_call_ids(chat, short_ids=support.format.short_ids)
             if support.format.notation == PYTHON and self._raw_quote:
                 chat = [_with_escapes(message, self._raw_quote) for message in chat]
-            chat = self._with_text_first(chat if support.format.link else _one_call_a_turn(chat))
+            chat = chat if support.format.link else _one_call_a_turn(chat)
         else:
             chat = [_with_calls_as_text(message, support.format) for message in chat]
         if not support.results:
@@ -127,28 +126,6 @@ class ToolPrompter:
         call = {"name": "probe", "arguments": {"city": "a'\"b"}}
         prompt = self._template.probe([_QUESTION, _CALLER | {"tool_calls": [{"function": call}]}, _RESULT])
         return found[1] if (found := re.search(r"""city=(['"])a'"b""", prompt)) else ""
-
-    @cached_property
-    def _misplaces_text(self) -> dict[bool, bool]:
-        """Whether text beside calls must be a message of its own: without reasoning, and with it.
-
-        Gemma 4's template puts text after the results, and then ends the turn without opening the next.
-        """
-        misplaces = {}
-        for reasoning in ("", "Hmm."):
-            caller = _CALLER | {"content": "Wait.", "reasoning_content": reasoning}
-            tools = _PROBE_TOOLS if self._with_tools.tools else None
-            prompt = self._template.probe([_QUESTION, caller, _RESULT], tools)
-            misplaces[bool(reasoning)] = "Wait." not in prompt.partition("Noon")[0]
-        return misplaces
-
-    def _with_text_first(self, chat: Chat) -> Chat:
-        arranged = []
-        for message in chat:
-            parts = parted(message)
-            is_misplaced = len(parts) > 1 and self._misplaces_text[bool(reasoning_of(message))]
-            arranged += parts if is_misplaced else [message]
-        return arranged
 
 
 def _shows_tools(prompt: str) -> bool:
