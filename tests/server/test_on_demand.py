@@ -4,6 +4,7 @@ import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -11,10 +12,11 @@ from corewise import LLM, CorewiseError, EngineError
 from corewise._engine.api.kinds import open_model, opener_of
 from corewise._engine.config import EngineConfig
 from corewise._engine.memory import INTERPRETER_BYTES
+from corewise._measure.model_inventory import pull_model, remove_model
 from corewise._server import on_demand
 from corewise._server.app import create_app
 from corewise._server.http import Access
-from corewise._server.on_demand import OnDemandPool, PoolConfig
+from corewise._server.on_demand import OnDemandPool, PoolConfig, open_pool
 from corewise._server.service import ServiceOptions
 from support.engine import wait_until
 from support.gguf_files import write_gguf
@@ -130,6 +132,7 @@ def test_a_failed_load_or_engine_harms_no_other_model(named, alone, tmp_path, ca
             error = refusal(served.post(PATH, model="b", prompt="Hi"), 500)
             assert (error["code"], "secret-place" in error["message"]) == ("model_load_failed", False)
         assert served.metric("model_loads_total", model="b", outcome="failed") == 1
+        wait_until(lambda: served.metric("requests_total", model="b", status="500") == 2)
         assert "secret-place" in caplog.text
         shutil.copy(f"{named['b']}/model.safetensors", copy)
         monkeypatch.setattr(on_demand, "RETRY_LOAD_S", 0)
@@ -157,7 +160,7 @@ def test_those_who_wait_for_a_model_are_bounded_and_may_hang_up(named, for_two):
             refusal(served.post(PATH, model="c", prompt="Hi"), 429)
             for connection in waiting:
                 connection.close()
-            wait_until(lambda: served.metric("requests_total", status="499") == 2)
+            wait_until(lambda: served.metric("requests_total", model="c", status="499") == 2)
         for connection in busy:
             with connection:
                 assert connection.recv(12) == b"HTTP/1.1 200"
@@ -170,6 +173,18 @@ def test_a_named_model_that_could_never_fit_is_refused_at_the_start(named):
         serving_pool(named, 10**8),
     ):
         pass
+
+
+def test_a_bad_prompt_cache_is_refused_at_the_start(named, tmp_path):
+    (tmp_path / "file").touch()
+    config = EngineConfig("", prompt_cache=str(tmp_path / "file"))
+    with pytest.raises(CorewiseError, match="prompt_cache"):
+        open_pool(PoolConfig(named), config, "", ServiceOptions(), print)
+
+
+def test_a_budget_beyond_the_machine_gets_a_warning(named, caplog):
+    with serving_pool(named, 10**15):
+        assert "--max-memory allows" in caplog.text
 
 
 @pytest.fixture
@@ -196,6 +211,20 @@ def test_with_no_name_all_on_disk_is_served_and_the_hub_is_never_asked(hub, name
         assert str(tmp_path) not in served.http.get("/v1/models").text + served.http.get("/ps").text
         refusal(served.post(PATH, model=named["b"], prompt="Hi"), 404)
         assert not hub.requests
+
+
+def test_a_pull_or_rm_reaches_a_model_that_is_in_memory(hub, named, alone, monkeypatch):
+    monkeypatch.setattr(on_demand, "RESCAN_S", 0)
+    pull_model(EngineConfig(NAME, threads=1))
+    with serving_pool({}) as served:
+        assert [text(served, NAME) for _ in range(2)] == [alone["a"]] * 2
+        hub.publish(Path(named["b"]))
+        pull_model(EngineConfig(NAME, threads=1))
+        assert text(served, NAME) == alone["b"]
+        assert served.metric("model_loads_total") == 2
+        remove_model(NAME)
+        refusal(served.post(PATH, model=NAME, prompt="Hi"), 404)
+        assert loaded(served) == []
 
 
 def test_an_allowed_download_is_from_the_hub_even_where_a_folder_has_that_name(

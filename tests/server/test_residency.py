@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 import threading
+import weakref
 
 import pytest
 
@@ -30,11 +31,16 @@ class World:
     def __init__(self, capacity, keep_alive_s=math.inf, **sizes):
         self.sizes, self.memory, self.loads, self.peak = sizes, [], [], 0
         self.before_load = lambda name: None
-        self.residency = Residency(capacity, keep_alive_s, self.prepare, lambda line: None)
+        self.failures = []
+        self.residency = Residency(capacity, keep_alive_s, self.prepare, self.on_failure, lambda line: None)
         self.holding = self.residency.holding
 
     def prepare(self, name):
         return Loadable(self.sizes[name], self.sizes[name], lambda: self.load(name))
+
+    def on_failure(self, name, error):
+        self.failures.append(name)
+        return error
 
     def load(self, name):
         self.before_load(name)
@@ -172,7 +178,34 @@ def test_a_slow_load_holds_up_no_other_and_a_failed_one_frees_its_room():
     world, may_fail = World(2, a=1, b=1, c=1), threading.Event()
     world.before_load = fail_slowly
     run(scenario())
-    assert world.loaded == "bc"
+    assert (world.loaded, world.failures) == ("bc", ["a"])
+
+
+def test_a_load_that_fails_after_all_have_left_is_reported_and_keeps_no_weights():
+    def read_weights():
+        weights = Model("a", world)
+        partly_read.append(weakref.ref(weights))
+        may_fail.wait(60)
+        raise OSError
+
+    def fail(name):
+        try:
+            read_weights()
+        except OSError:
+            raise CorewiseError("Damaged.") from None
+
+    async def scenario():
+        waiter = asyncio.create_task(world.use("a"))
+        await until(lambda: partly_read)
+        waiter.cancel()
+        await until(lambda: not world.residency.waiting)
+        may_fail.set()
+        await until(lambda: not world.residency.used_bytes)
+        assert (world.failures, partly_read[0]()) == (["a"], None)
+
+    world, may_fail, partly_read = World(1, a=1), threading.Event(), []
+    world.before_load = fail
+    run(scenario())
 
 
 def test_memory_that_other_programs_took_is_made_up_for_while_there_are_models_to_unload():
@@ -192,10 +225,13 @@ def test_memory_that_other_programs_took_is_made_up_for_while_there_are_models_t
     run(scenario())
 
 
-def test_a_failed_model_gets_no_new_request_and_is_loaded_afresh():
+@pytest.mark.parametrize("has_failed", [True, False])
+def test_a_failed_or_retired_model_gets_no_new_request_and_is_loaded_afresh(has_failed):
     async def scenario():
         async with world.holding("a") as first:
-            first.has_failed = True
+            first.has_failed = has_failed
+            if not has_failed:
+                world.residency.retire("a", "it is outdated")
             second = asyncio.create_task(world.use("a"))
             await until(lambda: world.residency.waiting)
             assert not first.is_closed

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, closing
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, closing
+from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client import Metric
@@ -15,6 +16,7 @@ from prometheus_client.registry import Collector
 from corewise._checkpoints.cached_models import known_name
 from corewise._engine.config import EngineConfig
 from corewise._engine.memory import INTERPRETER_BYTES, MemoryShortage
+from corewise._engine.page_files import private_folder
 from corewise._errors import CorewiseError, format_bytes
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
@@ -31,6 +33,8 @@ DEFAULT_SHARE = 0.9
 """Of the memory that is available at the start, for a server that is given no budget."""
 RETRY_LOAD_S = 10.0
 """A model that failed to load is refused for so long, or each request for it could unload the others."""
+RESCAN_S = 1.0
+"""Requests for a model that is in memory look at the disk no more often than this."""
 _MAX_DOWNLOADS = 4
 _MAX_NAMED = 20
 
@@ -53,10 +57,19 @@ class OnDemandPool(ModelPool):
         super().__init__()
         placement = place(detect_topology(), cores=config.cores, numa=config.numa, threads=config.threads)
         self.budget_bytes = pool.budget_bytes or int(DEFAULT_SHARE * placement.topology.memory_bytes)
+        if self.budget_bytes > (available_bytes := placement.topology.memory_bytes):
+            _log.warning(
+                f"--max-memory allows {format_bytes(self.budget_bytes)}, but {format_bytes(available_bytes)} "
+                "is available. Models are sized for the first, so some may fail to load."
+            )
         self.catalog = Catalog(pool.named, config, self.budget_bytes)
         self._options, self._allows_download, self._log = options, pool.allows_download, log
         self._residency: Residency[Service] = Residency(
-            int(self.budget_bytes - INTERPRETER_BYTES), pool.keep_alive_s, self._prepare, log
+            int(self.budget_bytes - INTERPRETER_BYTES),
+            pool.keep_alive_s,
+            self._prepare,
+            self._note_failure,
+            log,
         )
         self._max_waiting = options.max_queue + config.limits.max_sequences
         self._as_loaded: dict[str, ServedModel] = {}
@@ -136,8 +149,9 @@ class OnDemandPool(ModelPool):
         return models[0]
 
     async def _look_up(self, name: str) -> ServedModel | None:
-        """The disk is looked at again, unless the model is in memory."""
-        if (model := self.catalog.find(name)) is None or model.name not in self._residency.residents:
+        model = self.catalog.find(name)
+        is_loaded = model is not None and model.name in self._residency.residents
+        if not is_loaded or time.perf_counter() - self._scanned_at >= RESCAN_S:
             await self._scan()
             model = self.catalog.find(name)
         return model
@@ -153,6 +167,14 @@ class OnDemandPool(ModelPool):
             if self._scanned_at < asked_at:
                 self._scanned_at = time.perf_counter()
                 await in_background(self.catalog.scan)
+                self._retire_outdated()
+
+    def _retire_outdated(self) -> None:
+        for name in list(self._residency.residents):
+            if (model := self.catalog.models.get(name)) is None:
+                self._residency.retire(name, "its files have gone")
+            elif model.digest != self._as_loaded[name].digest:
+                self._residency.retire(name, "its files have changed")
 
     async def _download(self, link: str) -> None:
         self._log(f"Downloading {link}.")
@@ -167,8 +189,9 @@ class OnDemandPool(ModelPool):
         finally:
             del self._downloads[link]
 
-    @asynccontextmanager
-    async def _holding(self, model: ServedModel, keep_alive_s: float | None) -> AsyncIterator[Service]:
+    def _holding(
+        self, model: ServedModel, keep_alive_s: float | None
+    ) -> AbstractAsyncContextManager[Service]:
         failed_at, message = self._failures.get(model.name, (-math.inf, ""))
         if time.monotonic() - failed_at < RETRY_LOAD_S:
             raise _load_failure(message)
@@ -177,27 +200,17 @@ class OnDemandPool(ModelPool):
                 f"The server is full: {waiting:,} requests are waiting for this model. Try again shortly."
             )
             raise ApiError(message, status=429, code="rate_limit_exceeded", headers={"retry-after": "1"})
-        is_held = False
-        try:
-            async with self._residency.holding(model.name, keep_alive_s) as service:
-                is_held = True
-                yield service
-        except Exception as error:
-            if is_held:
-                raise
-            raise _load_failure(self._note_failure(model.name, error)) from None
+        return self._residency.holding(model.name, keep_alive_s)
 
-    def _note_failure(self, name: str, error: Exception) -> str:
-        """Once for all who were waiting. Most causes name a path, so clients are not told them."""
-        if time.monotonic() - self._failures.get(name, (-math.inf, ""))[0] >= RETRY_LOAD_S:
-            self._loads.labels(name, "failed").inc()
-            _log.error(
-                f"{name} cannot be loaded. {error}", exc_info=not isinstance(error, CorewiseError) and error
-            )
-            reason = "The machine has too little free memory." * isinstance(error, MemoryShortage)
-            message = f"{name} cannot be loaded. {reason or 'The log of the server has the cause.'}"
-            self._failures[name] = time.monotonic(), message
-        return self._failures[name][1]
+    def _note_failure(self, name: str, error: Exception) -> ApiError:
+        """Most causes name a path, so clients are not told them."""
+        self._loads.labels(name, "failed").inc()
+        is_expected = isinstance(error, CorewiseError)
+        _log.error(f"{name} cannot be loaded. {error}", exc_info=None if is_expected else error)
+        reason = "The machine has too little free memory." * isinstance(error, MemoryShortage)
+        message = f"{name} cannot be loaded. {reason or 'The log of the server has the cause.'}"
+        self._failures[name] = time.monotonic(), message
+        return _load_failure(message)
 
     def _prepare(self, name: str) -> Loadable[Service]:
         """Its files may have changed since they were listed, so it is sized again."""
@@ -226,6 +239,8 @@ def open_pool(
     pool: PoolConfig | None, config: EngineConfig, name: str, options: ServiceOptions, log: Log
 ) -> AbstractContextManager[ModelPool]:
     """Without a `pool`, the config's model is loaded now, and served as `name`."""
+    if config.prompt_cache:
+        private_folder(Path(config.prompt_cache))  # a bad folder is refused before any download
     return closing(OnDemandPool(pool, config, options, log)) if pool else single_model(config, name, options)
 
 

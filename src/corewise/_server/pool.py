@@ -2,16 +2,15 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from corewise._checkpoints.cached_models import known_name
 from corewise._engine.api.kinds import ModelKind, OpenedModel, open_model, opener_of
 from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
-from corewise._engine.page_files import private_folder
 from corewise._errors import EngineError
 from corewise._server.catalog import ServedModel
 from corewise._server.http.asgi import ApiError
@@ -39,6 +38,14 @@ class LoadedStatus(NamedTuple):
     """When it is unloaded if no request comes. None is never."""
 
 
+class Lease(NamedTuple, Generic[S]):
+    """In two steps, so that a request counts under its model even if it never gets to hold it."""
+
+    choose: Callable[[], Awaitable[ServedModel]]
+    holding: Callable[[ServedModel], AbstractAsyncContextManager[S]]
+    """Loads the model if need be."""
+
+
 class ModelPool(ABC):
     """Only the event loop calls it."""
 
@@ -64,17 +71,18 @@ class ModelPool(ABC):
     @abstractmethod
     def loaded(self) -> list[LoadedStatus]: ...
 
-    @asynccontextmanager
-    async def lease(
-        self, name: str | None, service: type[S], *, keep_alive_s: float | None = None
-    ) -> AsyncIterator[S]:
-        """Loads the model if need be. `service` is the class that the route can use."""
-        model = await self._choose(name, service)
-        if not issubclass(SERVICES[model.kind], service):
-            message = f"This route is for {service.kind} models, and {model.name} is of kind {model.kind}."
-            raise ApiError(message, code="wrong_model_kind", param="model")
-        async with self._holding(model, keep_alive_s) as held:
-            yield cast(S, held)
+    def lease(self, name: str | None, service: type[S], *, keep_alive_s: float | None = None) -> Lease[S]:
+        """`service` is the class that the route can use."""
+
+        def holding(model: ServedModel) -> AbstractAsyncContextManager[S]:
+            if not issubclass(SERVICES[model.kind], service):
+                message = (
+                    f"This route is for {service.kind} models, and {model.name} is of kind {model.kind}."
+                )
+                raise ApiError(message, code="wrong_model_kind", param="model")
+            return cast(AbstractAsyncContextManager[S], self._holding(model, keep_alive_s))
+
+        return Lease(partial(self._choose, name, service), holding)
 
     async def pull(self, name: str) -> ServedModel:
         """Downloads the model, unless it is served already."""
@@ -163,8 +171,6 @@ class SingleModel(ModelPool):
 
 @contextmanager
 def single_model(config: EngineConfig, name: str, options: ServiceOptions) -> Iterator[SingleModel]:
-    if config.prompt_cache:
-        private_folder(Path(config.prompt_cache))  # a bad folder is refused before any download
     opened = open_model(opener_of(config), config)
     loaded = opened.load(config)
     try:

@@ -11,6 +11,7 @@ import logging
 import math
 import threading
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
@@ -53,6 +54,8 @@ class Resident(Generic[M]):
     keep_alive_s: float
     requests: int = 0
     used_at: float = field(default_factory=time.monotonic)
+    retired_for: str | None = None
+    """Why it takes no new requests, and goes once it is idle."""
 
     @property
     def expires_at(self) -> float:
@@ -76,11 +79,15 @@ class Residency(Generic[M]):
         capacity_bytes: int,
         keep_alive_s: float,
         prepare: Callable[[str], Loadable[M]],
+        on_failure: Callable[[str, Exception], Exception],
         log: Callable[[str], None],
     ) -> None:
-        """`prepare` sizes the model of a name. It and the load run on a thread, and may raise anything."""
+        """`prepare` sizes the model of a name. It and the load run on a thread, and may raise anything.
+
+        `on_failure` gets that once, even if nobody waits any more, and returns what waiters are to raise.
+        """
         self.capacity_bytes, self._keep_alive_s = capacity_bytes, keep_alive_s
-        self._prepare, self._log = prepare, log
+        self._prepare, self._on_failure, self._log = prepare, on_failure, log
         self.residents: dict[str, Resident[M]] = {}
         self.waiting: dict[str, list[asyncio.Future[Resident[M]]]] = {}
         self.loading: set[str] = set()
@@ -103,7 +110,7 @@ class Residency(Generic[M]):
 
     @asynccontextmanager
     async def holding(self, name: str, keep_alive_s: float | None = None) -> AsyncIterator[M]:
-        """Raises what its load raised. A `keep_alive_s` stands until another, or until an unload."""
+        """A `keep_alive_s` stands until another, or until an unload."""
         granted: asyncio.Future[Resident[M]] = asyncio.get_running_loop().create_future()
         self.waiting.setdefault(name, []).append(granted)
         self._settle()
@@ -124,6 +131,12 @@ class Residency(Generic[M]):
             resident.keep_alive_s = 0
             self._settle()
 
+    def retire(self, name: str, reason: str) -> None:
+        """Its requests run to their end. New ones wait for that, and for a fresh load."""
+        if resident := self.residents.get(name):
+            resident.retired_for = reason
+            self._settle()
+
     def close(self) -> None:
         """Once the event loop has ended."""
         while self.residents:
@@ -133,13 +146,14 @@ class Residency(Generic[M]):
         waiting = {name: [each for each in queue if not each.done()] for name, queue in self.waiting.items()}
         self.waiting = {name: queue for name, queue in waiting.items() if queue}
         for resident in list(self.residents.values()):
-            has_failed = resident.has_failed
-            if not has_failed and resident not in self._draining:
+            if resident.has_failed:
+                resident.retired_for = "its engine has failed"
+            if not resident.retired_for and resident not in self._draining:
                 for granted in self.waiting.pop(resident.name, ()):
                     resident.requests += 1
                     granted.set_result(resident)
-            if has_failed and not resident.requests:
-                self._unload(resident, "its engine has failed")
+            if resident.retired_for and not resident.requests:
+                self._unload(resident, resident.retired_for)
             elif resident.expires_at <= time.monotonic():
                 self._unload(resident, "it was idle")
         for name in self.waiting:
@@ -160,9 +174,10 @@ class Residency(Generic[M]):
         try:
             await self._load(name, await in_background(partial(self._prepare, name)))
         except Exception as error:
+            refusal = self._on_failure(name, error)
             for granted in self.waiting.pop(name, ()):
                 if not granted.done():
-                    granted.set_exception(error)
+                    granted.set_exception(refusal)
         self.loading.remove(name)
         self._settle()
 
@@ -173,7 +188,7 @@ class Residency(Generic[M]):
         while await self._reserve(name, needed_bytes, limit_bytes):
             began, others_bytes = time.monotonic(), self.used_bytes - needed_bytes
             try:
-                model = await in_background(loadable.load)
+                model = await in_background(partial(_load_tidily, loadable))
             except MemoryShortage:
                 if not others_bytes:
                     raise
@@ -209,8 +224,10 @@ class Residency(Generic[M]):
     def _make_room(self, name: str, lacking_bytes: int, *, may_drain: bool) -> None:
         residents = sorted(self.residents.values(), key=lambda each: each.used_at)
         idle = (each for each in residents if not each.requests)
-        if lacking_bytes <= 0 or (victims := _fewest_of(idle, lacking_bytes)):
-            for victim in victims if lacking_bytes > 0 else ():
+        if lacking_bytes <= 0:  # those that are closing will do
+            self._drain(())
+        elif victims := _fewest_of(idle, lacking_bytes):
+            for victim in victims:
                 self._unload(victim, f"{name} needs its memory")
             self._drain(())
         elif may_drain:
@@ -252,6 +269,21 @@ def _fewest_of(candidates: Iterable[Resident[M]], lacking_bytes: int) -> list[Re
                     lacking_bytes += each.size_bytes
             return chosen
     return []
+
+
+def _load_tidily(loadable: Loadable[M]) -> M:
+    """Gives back what a load took beyond its model, since the budget counts that as free afterwards."""
+    try:
+        return loadable.load()
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:  # their frames hold the weights that were read so far
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        gc.collect()
+        raise
+    finally:
+        system.release_free_memory()
 
 
 def _free(resident: Resident[M]) -> None:

@@ -1,7 +1,7 @@
 """The responses through which a route of any dialect reaches a model."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AsyncExitStack
 from inspect import isawaitable
 from typing import Generic, TypeVar
 
@@ -10,6 +10,7 @@ from starlette.responses import Response
 from corewise._server.dialect import as_api_error
 from corewise._server.http.asgi import Receive, Scope, Send, adding_headers, dumps_yielding, while_connected
 from corewise._server.http.body import in_thread
+from corewise._server.pool import Lease
 from corewise._server.service import Service
 
 S = TypeVar("S", bound=Service)
@@ -23,7 +24,7 @@ class ModelResponse(Response, Generic[S]):
 
     def __init__(
         self,
-        lease: AbstractAsyncContextManager[S],
+        lease: Lease[S],
         answer: Callable[[S], Response | Awaitable[Response]],
         headers: Mapping[str, str] | None = None,
     ) -> None:
@@ -36,8 +37,9 @@ class ModelResponse(Response, Generic[S]):
 
             async def prepare() -> None:
                 try:
-                    service = await held.enter_async_context(self._lease)
-                    scope["state"]["entry"].model = service.name
+                    model = await self._lease.choose()
+                    scope["state"]["entry"].model = model.name
+                    service = await held.enter_async_context(self._lease.holding(model))
                     response = self._answer(service)
                     responses.append(await response if isawaitable(response) else response)
                 except Exception as error:
