@@ -103,8 +103,8 @@ def test_a_model_with_no_system_role_is_not_given_one_by_the_way():
 @pytest.mark.parametrize("result", ["Done", ""])
 def test_text_that_gemma_4_would_put_after_the_results_goes_before_its_calls(result):
     source = (
-        "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls %}<|tool_call>{{ c.function.name }}"
-        "={{ messages[-1].content }};{% endfor %}{{ m.content }};{% endfor %}"
+        "{% for m in messages if m.role != 'tool' %}{% for c in m.tool_calls %}<|tool_call>"
+        "{{ c.function.name }}={{ messages[-1].content }};{% endfor %}{{ m.content }};{% endfor %}"
     )
     messages = chat("uct")
     messages[1]["content"], messages[2]["content"] = "Wait.", result

@@ -83,15 +83,17 @@ class _TaggedChat:
         places = defaultdict[str, deque[int]](deque)
         for match in re.finditer(rf"{self._nonce}\d{{{_TAG_DIGITS}}}", prompt):
             places[match[0]].append(match.start())
-        text = None  # the latest message's, if it is the assistant's: its place and its part
+        texts: dict[str, tuple[int, _ChatPart]] = {}  # by the id of a call: the text beside it, and where
         for tag, part in self._wanted:
             if not places[tag]:
                 return part
-            place = places[tag].popleft()
-            if text and part.role == "tool" and place < text[0]:
-                return text[1]
-            if not part.is_call:
-                text = (place, part) if part.role == "assistant" else None
+            place, message = places[tag].popleft(), self.chat[part.message]
+            if part.role == "assistant" and not part.is_call:
+                texts |= {str(call.get("id")): (place, part) for call in message.get("tool_calls", ())}
+            elif part.role == "tool":
+                text_place, text = texts.pop(str(message.get("tool_call_id")), (0, None))
+                if place < text_place:
+                    return text
         return None
 
     def _tagged(self, message: dict[str, Any], index: int) -> dict[str, Any]:

@@ -160,13 +160,15 @@ class ChatTemplate:
         return self._render(messages, tools, variables, repairs, add_generation_prompt)
 
     def _text_beside_calls(self, chat: Chat) -> Chat:
-        is_mistral = any(history.MISTRAL_CALLS in source for source in self._sources.values())
-        return (history.with_text_set_aside if is_mistral else history.with_calls_in_own_messages)(chat)
+        sources = self._sources.values()
+        if any(trigger in source for trigger in history.SPLICED_TRIGGERS for source in sources):
+            return history.with_text_set_aside(chat)
+        return history.with_calls_in_own_messages(chat)
 
     def _without_system(self, chat: Chat) -> Chat:
         if chat[-1]["role"] != "user" and self._takes_system:
             return history.with_system_in_last_question(chat)
-        return history.with_system_in_first_question(chat)
+        return history.with_no_system_role(chat)
 
     @cached_property
     def _takes_system(self) -> bool:
