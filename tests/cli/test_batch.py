@@ -9,7 +9,9 @@ from openai.types.responses import Response
 
 from corewise import _rows
 from corewise._engine.api import batch_results
+from corewise._engine.api.batch import RowKey
 from corewise._engine.api.batch_results import RowLog
+from corewise._engine.api.batch_tasks import BatchDefaults, PromptRows
 from corewise._engine.runner import LocalRunner
 from corewise._errors import CorewiseError
 from support.models import write_model
@@ -190,7 +192,7 @@ def test_openai_lines_are_answered_in_openais_shape_and_resume(batch, source, ta
     write(
         source,
         openai_line("chat", messages=chat("Hi"), max_completion_tokens=9),
-        openai_line("text", "/v1/completions", prompt="Hi"),
+        openai_line("text", "/v1/completions", prompt="Hi", temprature=1),
         openai_line("response", "/v1/responses", input="Hi"),
         openai_line("long", messages=chat("x" * 100)),
         openai_line("cut", "/v1/completions", prompt=[5] * 60),
@@ -198,7 +200,9 @@ def test_openai_lines_are_answered_in_openais_shape_and_resume(batch, source, ta
         openai_line("elsewhere", "/v1/moderations"),
         "no object",
     )
-    assert batch("--max-context", 64, "--json").json["unfinished_rows"] == 2
+    outcome = batch("--max-context", 64, "--json")
+    assert outcome.json["unfinished_rows"] == 2
+    assert "temprature has no effect" in outcome.err
     first = rows(target)
     assert first[3]["response"]["body"]["error"]["code"] == "context_length_exceeded"
     summary = batch("--json").json
@@ -246,6 +250,16 @@ def test_another_max_tokens_redoes_only_the_rows_that_it_changes(batch, source, 
     for limit in (9, 4):
         assert batch("--max-tokens", limit, "--json").json["resumed_rows"] == 1
         assert len(rows(target)[1]["token_ids"]) == limit
+
+
+def test_a_new_picture_under_the_same_name_is_a_change(tmp_path):
+    part = {"type": "image", "image": str(picture := tmp_path / "cat.png")}
+    row = _rows.Row(1, json.dumps({"messages": chat([part])}), json.loads)
+    dialect, stamps = PromptRows(BatchDefaults({}, None, False), None, is_csv=False), []
+    for content in (b"one", b"three"):
+        picture.write_bytes(content)
+        stamps += [RowKey.of(dialect.task(row)).request for _ in range(2)]
+    assert stamps[0] == stamps[1] != stamps[2] == stamps[3]
 
 
 def test_errors_alone_do_not_tie_a_file_to_its_flags(batch, source):

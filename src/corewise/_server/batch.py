@@ -1,6 +1,7 @@
 """The lines of OpenAI's Batch API. Each goes through the server's own routes, with no socket."""
 
 import json
+import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -24,14 +25,15 @@ from corewise._errors import CorewiseError
 from corewise._rows import Row
 from corewise._server.app import create_app
 from corewise._server.http import Access
+from corewise._server.http.ignored import HEADER as IGNORED_HEADER
 from corewise._server.pool import ModelPool
 
-_LIMITS = {
-    "/v1/chat/completions": ("max_tokens", "max_completion_tokens"),
-    "/v1/completions": ("max_tokens",),
-    "/v1/responses": ("max_output_tokens",),
-}
-"""The routes that a line may name, with their spellings of `max_tokens`."""
+_log = logging.getLogger("corewise")
+
+_MAX_WARNINGS = 20
+_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+"""Every route takes each of these spellings."""
 
 
 class OpenAIRows:
@@ -67,6 +69,8 @@ class OpenAIRows:
         models = ModelPool.holding(model, name, max_queue=sys.maxsize)
         transport = httpx2.ASGITransport(create_app(models, Access(), log=lambda _: None))
 
+        ignored: set[str] = set()
+
         async def answer(task: Task) -> dict[str, Any]:
             if task.error:
                 return {"response": None, "error": {"code": "invalid_request", "message": task.error}}
@@ -78,6 +82,10 @@ class OpenAIRows:
             )
             reply = await transport.handle_async_request(request)
             body = json.loads(await reply.aread())
+            for field in filter(None, reply.headers.get(IGNORED_HEADER, "").split(", ")):
+                if field not in ignored and len(ignored) < _MAX_WARNINGS:
+                    ignored.add(field)
+                    _log.warning(f"The field {field} has no effect, on line {task.line:,} or any other.")
             if reply.is_server_error:
                 model.engine.check()  # a failed engine is not this line's fault, so it must not be recorded
             response = {"status_code": reply.status_code, "request_id": f"req_{uuid4().hex}", "body": body}
@@ -90,15 +98,14 @@ class OpenAIRows:
         if line.get("custom_id") is None:
             raise CorewiseError("The line has no custom_id. Give each line one.")
         check.choice("method", line.get("method", "POST"), ["POST"])
-        url = check.choice("url", line.get("url"), _LIMITS)
+        url = check.choice("url", line.get("url"), _ROUTES)
         if not isinstance(given := line.get("body"), dict):
             raise check.invalid("body", given, "an object")
         if given.get("stream"):
             raise CorewiseError("A batch's answers cannot stream. Leave out stream.")
         body = {key: value for key, value in given.items() if value is not None and key != "model"}
-        defaults = dict(self._defaults)
-        if (limit := defaults.pop("max_tokens", None)) is not None and body.keys().isdisjoint(_LIMITS[url]):
-            defaults[_LIMITS[url][0]] = limit
+        displaced = _LIMITS if body.keys() & _LIMITS else ()
+        defaults = {name: value for name, value in self._defaults.items() if name not in displaced}
         return {"url": url, "body": dict(sorted((defaults | body).items()))}
 
 

@@ -229,6 +229,17 @@ def test_run_and_eval_apply_it(tiny_model, adapter, tmp_path, capsys):
     assert all(a["perplexity"] != b["perplexity"] for a, b in zip(plain, adapted, strict=True))
 
 
+def test_a_model_with_an_mtp_head_keeps_it(tmp_path):
+    tensors = family_tensors(VARIANTS["qwen3_5"])
+    text = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
+    lora = write_adapter(tmp_path / "adapter", CONFIG, random_adapter(text, CONFIG))
+    found, graph = merged(write_variant(tmp_path / "base", "qwen3_5"), lora)
+    assert graph.mtp
+    assert len(found.changes) == sum(
+        name.endswith(tuple(f".{p}.weight" for p in PROJECTIONS)) for name in text
+    )
+
+
 def test_an_untrained_vision_tower_is_passed_over_and_wrappers_do_not_matter(tmp_path):
     base, name = write_variant(tmp_path / "base", "gemma3"), "layers.0.self_attn.q_proj"
     shape = next(value.shape for key, value in family_tensors(VARIANTS["gemma3"]).items() if name in key)

@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache, partial
@@ -16,7 +16,7 @@ from corewise._engine.api.prompts import is_batch, is_chat
 from corewise._engine.outputs import Output
 from corewise._engine.request_options import CONSTRAINTS, REQUEST_OPTIONS
 from corewise._errors import ContextError, CorewiseError, EngineError
-from corewise._files import deeper_than
+from corewise._files import deeper_than, expand_user
 from corewise._rows import Row, RowFile, column_key, find_column
 
 MAX_ID_CHARACTERS = 1000
@@ -32,6 +32,8 @@ _TYPO_SIMILARITY = 0.82
 _NAME = r"\w+(?:[ .-]\w+)*"
 _PLACEHOLDER = re.compile(rf"(\\?)(\{{\{{ *{_NAME} *\}}\}}|\{{{_NAME}\}})")
 _PLAIN_COLUMN = "text"
+_IMAGES = "image versions"
+"""A key of a request that only its stamp reads."""
 
 
 class BatchDefaults(NamedTuple):
@@ -120,7 +122,8 @@ class PromptRows:
             limit = None if limit is None else REQUEST_OPTIONS["max_tokens"].check("max_tokens", limit)
         except CorewiseError as error:
             return Task(row.line, labels, {"row": row.text}, error=str(error))
-        return Task(row.line, labels, request, limit)
+        images = [*_image_versions(request.get("messages"))]
+        return Task(row.line, labels, request | ({_IMAGES: images} if images else {}), limit)
 
     def answerer(self, llm: LLM) -> Answer:
         return partial(self._answer, llm)
@@ -164,6 +167,7 @@ class PromptRows:
         if task.error:
             return {"error": task.error}
         fields = {**task.request, "max_tokens": task.max_tokens}
+        fields.pop(_IMAGES, None)
         try:
             prompt = self._prompt(*(fields.pop(key, None) for key in ("prompt", "messages", "system", "raw")))
             displaced = CONSTRAINTS if fields.keys() & CONSTRAINTS else ()  # a request has only one
@@ -231,6 +235,18 @@ def as_record(result: Output | list[Output]) -> dict[str, Any]:
         return {"outputs": [as_record(output) for output in result]}
     absent = {name for name in ("reasoning", "tool_calls") if not getattr(result, name)}
     return {name: value for name, value in asdict(result).items() if value is not None and name not in absent}
+
+
+def _image_versions(messages: object) -> Iterator[tuple[int, int]]:
+    """The size and time of each file that a chat names, so that a new picture gets a new answer."""
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) else ():
+            match part:
+                case {"image": str(path)}:
+                    with suppress(OSError, ValueError):  # which the request itself will report
+                        status = expand_user(path).stat()
+                        yield status.st_size, status.st_mtime_ns
 
 
 def _key_of(column: str) -> str | None:

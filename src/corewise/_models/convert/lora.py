@@ -62,6 +62,7 @@ def with_adapter(base: Checkpoint, lora: str | os.PathLike[str]) -> Checkpoint:
         )
     adapter, model = open_adapter(lora, base), copy.copy(base)
     model.base, model.adapter, model.text = base, adapter, adapter.text or base.text
+    model.tensors = base.tensors  # type: ignore[method-assign]  # which checks the base's own fingerprint
     model.fingerprint = hashlib.sha256(f"{base.fingerprint} {adapter.fingerprint}".encode()).hexdigest()
     _configure(model, _config_changes(adapter, record(base.config), FAMILIES[base.config.family]))
     changes_of(model, record(model.config, base))
@@ -70,7 +71,7 @@ def with_adapter(base: Checkpoint, lora: str | os.PathLike[str]) -> Checkpoint:
 
 def _config_changes(adapter: Adapter, graph: Graph, family: Family) -> dict[str, Any]:
     """PEFT adapts an embedding and a head separately even if they are tied, and may add tokens to both."""
-    head, changes = graph.head_node.weight, dict[str, Any]()
+    head, changes = graph.head.matrix.parts[0].weight, dict[str, Any]()
     for name in (head.name, *head.copies):
         replacement = _find(name, adapter.replacements, family)
         if head.copies and (replacement or _find(name, adapter.deltas, family)):
@@ -103,7 +104,7 @@ def changes_of(model: Checkpoint, graph: Graph) -> dict[str, Change]:
     adapter, family, changes = model.adapter, FAMILIES[model.config.family], {}
     deltas, replacements = _by_key(adapter, adapter.deltas), _by_key(adapter, adapter.replacements)
     unused, tied = {*deltas.values(), *replacements.values()}, _tied_names(record(model.base.config))
-    tables = {table.parts[0].weight.name for table in graph.tables} - {graph.head_node.weight.name}
+    tables = {table.parts[0].weight.name for table in graph.tables}
     for name, weight in {weight.name: weight for weight in graph.weights}.items():
         delta, replacement = (_place(weight, keys, family) for keys in (deltas, replacements))
         if name in tied and not replacement:
@@ -132,7 +133,7 @@ def changes_of(model: Checkpoint, graph: Graph) -> dict[str, Change]:
 
 def _tied_names(graph: Graph) -> tuple[str, ...]:
     """The embedding's name and the head's, if they are one tensor."""
-    head = graph.head_node.weight
+    head = graph.head.matrix.parts[0].weight
     return (head.name, *head.copies) if head.copies else ()
 
 
