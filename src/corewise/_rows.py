@@ -58,7 +58,9 @@ class Row(NamedTuple):
 class RowFile:
     """Yields the rows that are not blank. Each pass starts from the top and ends the one before."""
 
-    def __init__(self, file: IO[bytes], name: str, format: str | None, columns: Collection[str]) -> None:
+    def __init__(
+        self, file: IO[bytes], name: str, format: str | None, columns: Collection[str], hint: str
+    ) -> None:
         self._file, self.name = file, name
         self._version = self._current_version()
         first = next((text for text in self._lines() if text.strip()), "").removesuffix("\n")
@@ -68,7 +70,7 @@ class RowFile:
         if self.format == "jsonl" and _JSON_ARRAY.fullmatch(first):
             raise CorewiseError(f"{name} is one JSON array. Put each item on a line, as `jq -c '.[]'` does.")
         if self.format == "csv" and first:
-            self.columns = self._header(next(self._records(), (0, []))[1], columns)
+            self.columns = self._header(next(self._records(), (0, []))[1], columns, hint)
 
     def __iter__(self) -> Iterator[Row]:
         if self.format == "csv":
@@ -92,14 +94,14 @@ class RowFile:
         is_header = len(names) > 1 and all(name == name.strip() for name in names)
         return "csv" if is_header and any(find_column(names, name) for name in columns) else "lines"
 
-    def _header(self, cells: list[str], wanted: Collection[str]) -> list[str]:
+    def _header(self, cells: list[str], wanted: Collection[str], hint: str) -> list[str]:
         names = [name or f"column {place}" for place, name in enumerate(_trimmed(cells), 1)]
         if _BAD_BYTES in "".join(names):
             raise CorewiseError(f"The header of {self.name} has bytes that are not text. Save it as UTF-8.")
         if wanted and not any(find_column(names, name) for name in wanted):
             raise CorewiseError(
                 f"{self.name} has no column {' or '.join(wanted)}. Its first row must name the columns, and "
-                f"is {check.quote(names)}."
+                f"is {check.quote(names)}. {hint}".rstrip()
             )
         if len(set(names)) < len(names):
             raise CorewiseError(f"Two columns of {self.name} have one name, in {check.quote(names)}.")
@@ -169,11 +171,12 @@ class RowFile:
 
 @contextmanager
 def open_rows(
-    path: str | os.PathLike[str], format: str | None = None, columns: Collection[str] = ()
+    path: str | os.PathLike[str], format: str | None = None, columns: Collection[str] = (), hint: str = ""
 ) -> Iterator[RowFile]:
     """Opens a file, or stdin for `-`. A pipe is first copied to a temporary file, to allow several passes.
 
-    Without a `format`, the suffix decides, or else the first line. A CSV file must have one of `columns`.
+    Without a `format`, the suffix decides, or else the first line. A CSV file must have one of `columns`,
+    and `hint` tells the user what else to do if it has none.
     """
     if format is not None:
         check.choice("--input-format", format, ROW_FORMATS)
@@ -195,7 +198,7 @@ def open_rows(
                 file.flush()
         except OSError as error:
             raise unreadable(name, error) from None
-        yield RowFile(file, name, format, columns)
+        yield RowFile(file, name, format, columns, hint)
 
 
 def read_json_lines(path: Path) -> Iterator[Row]:

@@ -122,7 +122,7 @@ def test_a_bad_line_spoils_only_itself(batch, source, target, monkeypatch):
         b'{"prompt": [320]}': "0 to 319",
         b'{"prompt": [5], "raw": false}': "template",
         b'{"prompt": "a", "raw": "yes"}': "true or false",
-        b'{"prompt": "a", "messages": []}': "not both",
+        b'{"prompt": "a", "messages": []}': "both prompt and messages",
         b'{"messages": "a"}': "a list like",
         b'{"messages": [{"role": "cook", "content": "a"}]}': "cook",
         b'{"prompt": "a", "id": 1e999}': "strict JSON",
@@ -159,6 +159,25 @@ def test_csv_cells_are_options_and_other_columns_are_copied(run, tmp_path, llm):
     assert (second["text"], third["id"]) == ("a", "9")
     assert "'2,5'" in third["error"]
     assert "only copied to the results: topic." in err
+
+
+@pytest.mark.parametrize(
+    ("key", "cell", "value"),
+    [
+        *[("top_p", "0,125", 0.125), ("temperature", "1,5", 1.5), ("min_p", "1.000", 1), ("n", "2.0", 2)],
+        *[("temperature", "1,000", "1,000"), ("top_k", "2.000", "2.000")],  # which the request will refuse
+    ],
+)
+def test_a_cell_is_a_number_only_if_every_locale_agrees(key, cell, value):
+    dialect = PromptRows(BatchDefaults({}, None, False), None, is_csv=True)
+    assert dialect.task(_rows.Row(2, "", lambda _: {"prompt": "Hi", key: cell})).request[key] == value
+
+
+def test_a_csv_header_that_makes_no_prompts_is_refused_at_once(run, forbid_loading):
+    forbid_loading()
+    assert "with --prompt-template" in run("--input=-", "--input-format=csv", stdin=b"text\nGood\n").refusal
+    outcome = run("--input=-", "--prompt-template", "{text} {strs}", stdin=b"text,stars\nGood,5\n")
+    assert "needs the column strs" in outcome.refusal
 
 
 def test_a_template_makes_prompts_of_columns_and_takes_none_for_an_option(run, tmp_path, llm):

@@ -65,7 +65,8 @@ def run_batch(
         raise CorewiseError("The totals of --json would join the results on stdout. Name an --output file.")
     defaults, template = BatchDefaults(keywords, system, raw), _template(files.prompt_template)
     columns = template.columns if template else ("prompt", "messages")
-    with open_rows(files.source, files.input_format, columns) as rows:
+    hint = "" if template else "To make prompts of other columns, name them with --prompt-template."
+    with open_rows(files.source, files.input_format, columns, hint) as rows:
         dialect, summary = _dialect(rows, defaults, template), {}
         if target:
             _check_target(target, rows)
@@ -97,6 +98,8 @@ def _template(given: str | None) -> "PromptTemplate | None":
 def _dialect(rows: RowFile, defaults: "BatchDefaults", template: "PromptTemplate | None") -> "RowDialect":
     from corewise._engine.api.batch_tasks import PromptRows, has_openai_lines
 
+    if template:
+        template.check_header(rows)
     if template or not has_openai_lines(rows):
         return PromptRows(defaults, template, is_csv=rows.format == "csv")
     from corewise._server.batch import OpenAIRows

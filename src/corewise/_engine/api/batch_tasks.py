@@ -26,6 +26,10 @@ _MAX_NAMED_COLUMNS = 20
 
 _KEYS = ("prompt", "messages", "id", "system", "raw", "n", "tools", *REQUEST_OPTIONS)
 _TEXT_KEYS = ("prompt", "id", "system", "regex", "suffix", "filename")
+_REAL_KEYS = frozenset(key for key, option in REQUEST_OPTIONS.items() if option.flag_type is float)
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d\d?)")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.000")
+"""As a German spreadsheet writes them. JSON would read 2.000 tokens as 2."""
 _TYPO_SIMILARITY = 0.82
 """`max_new_tokens` is taken for a misspelt key, and `prompt_id` is not."""
 
@@ -81,6 +85,11 @@ class PromptTemplate:
                 f"--prompt-template is {check.quote(text)}, which is no file and names no column. Write one "
                 'in braces, as in "Summarise: {text}".'
             )
+
+    def check_header(self, rows: RowFile) -> None:
+        """A column that a CSV file lacks would fail every row, after the model had been loaded."""
+        if rows.columns:
+            self.fill(dict.fromkeys(rows.columns, ""))
 
     def fill(self, columns: Mapping[str, Any]) -> str:
         """In one pass, so braces in a value stay text."""
@@ -156,9 +165,11 @@ class PromptRows:
                 if key in request:
                     raise CorewiseError(f"The row has {key} twice, in different spellings. Keep one.")
                 request[key] = check.int_if_whole(value)
-        if ("prompt" in request) == ("messages" in request):
+        if "prompt" in request and "messages" in request:
+            raise CorewiseError("The row has both prompt and messages. Keep one.")
+        if "prompt" not in request and "messages" not in request:
             raise CorewiseError(
-                "A row needs either prompt or messages, and not both. To make prompts of other columns, use "
+                "The row has neither prompt nor messages. Fill one in, or make prompts of other columns with "
                 "--prompt-template."
             )
         return request
@@ -264,6 +275,10 @@ def _from_cell(key: str, cell: str) -> Any:
     if key in _TEXT_KEYS or (key == "stop" and not cell.startswith('["')):
         return cell or None
     text = cell.strip()
+    if key in _REAL_KEYS and _DECIMAL_COMMA.fullmatch(text):
+        return float(text.replace(",", "."))
+    if key not in _REAL_KEYS and _THOUSANDS.fullmatch(text):
+        return text
     with suppress(ValueError, RecursionError):
         value = json.loads(text.lower() if text.lower() in ("true", "false") else text)
         return text if deeper_than([value], _MAX_DEPTH) else value
