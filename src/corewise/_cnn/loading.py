@@ -16,9 +16,10 @@ from corewise import _checks as check
 from corewise._cache import unwritable_cache, vision_folder
 from corewise._checkpoints.hub import Snapshot, is_repo_id
 from corewise._checkpoints.links import parse_link
+from corewise._checkpoints.shards import Shards
 from corewise._checkpoints.source import LocalFolder
 from corewise._checkpoints.tensors import changed
-from corewise._cnn import onnx_files
+from corewise._cnn import onnx_files, timm
 from corewise._cnn.model import OnnxModel
 from corewise._cnn.onnx_files import find_heads
 from corewise._errors import CorewiseError
@@ -48,7 +49,7 @@ def open_onnx_model(
     labels: Name | Sequence[str] | None = None,
     preprocessor: Name | Mapping[str, Any] | None = None,
 ) -> OnnxModel:
-    """Opens an ONNX file, or a folder or hub id in the transformers format. A local path shadows a hub id."""
+    """Opens an ONNX file, or a folder or hub id from transformers or timm. A local path shadows a hub id."""
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or "\0" in name:
         raise check.invalid("The model", name, "an ONNX file, a folder or a hub id")
@@ -187,11 +188,12 @@ def _cached_export(name: str, source: LocalFolder | Snapshot) -> Path:
     # A hub commit identifies the content, so the export stays usable once the download is deleted.
     if isinstance(source, Snapshot) and is_file(path := _cached_path(source, ())):
         return path
-    files = _source_files(name, source)
+    config = _timm_config(name, source)
+    files = _source_files(name, source, CONFIG_FILES[:1] if config else CONFIG_FILES)
     path = _cached_path(source, files)
     if is_file(path):
         return path
-    if missing := [package for package in _EXPORT_PACKAGES if find_spec(package) is None]:
+    if not config and (missing := [package for package in _EXPORT_PACKAGES if find_spec(package) is None]):
         raise CorewiseError(
             f"{name} must be exported to ONNX once, which needs {missing[0]}. "
             "Run `pip install '.[vision-export]'` in a clone of corewise, or name an ONNX file."
@@ -201,7 +203,10 @@ def _cached_export(name: str, source: LocalFolder | Snapshot) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not is_file(path):
-                _export(name, source.folder, path)
+                if config:
+                    _write_timm(config, Shards(name, [source.folder / files[-1]]), path)
+                else:
+                    _export(name, source.folder, path)
                 if _cached_path(source, files) != path:
                     path.unlink()
                     raise changed(name)
@@ -210,15 +215,30 @@ def _cached_export(name: str, source: LocalFolder | Snapshot) -> Path:
     return path
 
 
-def _source_files(name: str, source: LocalFolder | Snapshot) -> list[str]:
-    if missing := [file for file in CONFIG_FILES if not source.has(file)]:
+def _timm_config(name: str, source: LocalFolder | Snapshot) -> timm.TimmConfig | None:
+    """timm keeps its preprocessing in config.json."""
+    if not source.has(CONFIG_FILES[0]) or source.has(CONFIG_FILES[1]):
+        return None
+    source.fetch(CONFIG_FILES[:1])
+    config = read_json(source.folder / CONFIG_FILES[0])
+    return timm.TimmConfig(check.ConfigReader(config, name)) if timm.is_timm(config) else None
+
+
+def _write_timm(config: timm.TimmConfig, tensors: Shards, path: Path) -> None:
+    model = timm.resnet(config, tensors)
+    onnx_files.annotate(model, description_metadata(config.labels, config.preprocessor, is_multi_label=False))
+    onnx_files.write(model, path)
+
+
+def _source_files(name: str, source: LocalFolder | Snapshot, configs: Sequence[str]) -> list[str]:
+    if missing := [file for file in configs if not source.has(file)]:
         raise CorewiseError(
-            f"{name} has no {missing[0]}, so it is not an image classifier in the transformers format. "
+            f"{name} has no {missing[0]}, so it is not an image classifier from transformers or timm. "
             "Name one of those, or an ONNX file."
         )
     for weights in ("model.safetensors", "pytorch_model.bin"):
         if source.has(weights):
-            return [*CONFIG_FILES, weights]
+            return [*configs, weights]
     raise CorewiseError(f"{name} has no model.safetensors. If it has an ONNX file, name that.")
 
 

@@ -14,6 +14,8 @@ from corewise._errors import CorewiseError
 Size: TypeAlias = tuple[int, int]
 """Height and width."""
 
+TIMM_PROCESSOR = "TimmWrapperImageProcessor"
+
 _MAX_SIDE = 8192
 _IMAGENET_CROP = 224 / 256
 _IMAGENET_COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -35,11 +37,14 @@ class Preprocessing:
     gain: tuple[float, ...]
     offset: tuple[float, ...]
     is_bgr: bool = False
+    rounds_margins: bool = False
+    """Whether half of an odd margin is rounded to even, as torchvision does, and not down."""
 
     def __call__(self, image: Image.Image, channels: int = 3) -> NDArray[np.float32]:
         """[height, width, channels]. Only the crop is computed, or a thin strip would grow to gigabytes."""
         (height, width), (rows, columns) = self._resized(image), self.crop
-        top, left = (height - rows) // 2, (width - columns) // 2
+        whole = round if self.rounds_margins else int
+        top, left = whole((height - rows) / 2), whole((width - columns) / 2)
         x_scale, y_scale = image.width / width, image.height / height
         right, bottom = (
             min((left + columns) * x_scale, image.width),
@@ -73,7 +78,13 @@ class Preprocessing:
                 raise CorewiseError("do_resize must be true, or images would not fit the model.")
             resample = Image.Resampling(check.integer("resample", config.get("resample", 2), 0, 5))
             is_bgr = _is_on(config, "do_flip_channel_order", default=False)
-            return cls(*_geometry(config), resample, *_colours(config), is_bgr)
+            return cls(
+                *_geometry(config),
+                resample,
+                *_colours(config),
+                is_bgr,
+                _processor_type(config) == TIMM_PROCESSOR,
+            )
         except CorewiseError as error:
             raise CorewiseError(f"In {name}, {error}") from None
 
