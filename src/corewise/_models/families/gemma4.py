@@ -194,8 +194,9 @@ GEMMA4_TEXT = Family(
     # Published checkpoints keep K and V for the layers that share another's.
     unused=r"^(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio))\.|\.self_attn\.[kv]_(proj|norm)\.",
 )
+_UNIFIED_DEFAULTS = {"sliding_window": 1024, "max_position_embeddings": 262_144}
 GEMMA4_UNIFIED_TEXT = replace(
-    GEMMA4_TEXT, defaults=_DEFAULTS | {"sliding_window": 1024, "max_position_embeddings": 262_144}
+    GEMMA4_TEXT, defaults=_DEFAULTS | _UNIFIED_DEFAULTS | {"use_bidirectional_attention": "vision"}
 )
 GEMMA4 = replace(GEMMA4_TEXT, prepare=text_part)
 GEMMA4_UNIFIED = replace(GEMMA4_UNIFIED_TEXT, prepare=text_part)
