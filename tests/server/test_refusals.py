@@ -28,7 +28,7 @@ def schema(value):
         ({"messages": [CHAT]}, "messages[0]"),
         ({"messages": CHAT * 600}, "600 messages"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "U+D800"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not a text part"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "has no image"),
         ({"temperature": math.nan}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
         ({"top_p": 10**400}, "top_p"),
@@ -92,7 +92,7 @@ def test_other_bad_requests(served, path, fields, cause):
         (b"\xff\xff\xff", JSON, 400, "JSON object"),
         (b'{"prompt": "a"}', {"content-type": "text/plain"}, 400, "Content-Type"),
         (b"[" * 5000, JSON, 400, "nested"),
-        (b" " * (8 * 2**20 + 1), JSON, 413, "limit"),
+        (b" " * (32 * 2**20 + 1), JSON, 413, "limit"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -19,6 +19,7 @@ from support.tokenizer import VOCAB_SIZE, add_tokens
 
 STORED = Path(__file__).with_name("vision_logits.npz")
 WIDTH, INNER, HEADS, DEPTH, PATCH = 48, 80, 2, 2, 4
+EXACT = {"weights": "fp32", "kv": "fp32", "max_context": 320}
 
 TOKENS = [
     *("<image>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>", "<row_1_col_2>"),
@@ -245,3 +246,8 @@ def sample(logits):
 def stored(name):
     with np.load(STORED) as arrays:
         return arrays[f"{name} ids"].tolist(), arrays[f"{name} logits"]
+
+
+def encoded_spans(llm):
+    """How many images, or tiles of them, its tower has encoded."""
+    return model_of(llm).engine.core.images.encoded

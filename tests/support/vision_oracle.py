@@ -33,6 +33,10 @@ def oracle(name):
         pieces = zip(text.split(marker), [*expansions, ""], strict=True)
         ids = torch.tensor([tokenizer.encode("".join(map("".join, pieces)), add_special_tokens=False)])
         types = {types_key: (ids == model.config.image_token_id).long()} if types_key else {}
+        if name == "gemma4_unified":  # without `generate`'s masks, its full layers would also look ahead
+            rows, positions = model.get_input_embeddings()(ids), torch.arange(ids.shape[1])[None]
+            masks = model.create_masks_for_generate(model.config, rows, None, None, positions, **types)
+            inputs["attention_mask"] = masks
         return ids[0].numpy(), model(input_ids=ids, **inputs, **types).logits[0].numpy()
 
 

@@ -130,7 +130,7 @@ def test_messages_reach_the_template_in_one_form():
         ([*HELLO, {"role": "usr", "content": "a"}], r"messages\[1\] has the role 'usr'"),
         ([{"role": "user", "content": None}], "content must be .* but is missing"),
         ([{"role": "user", "content": 3}], "but is int"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], r"content\[0\] is not a text part"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], r"content\[0\] is not a text part"),
         ([{"role": "user", "content": "a", "name": object()}], "only JSON values"),
         ([CALL | {"role": "user"}], "only the assistant"),
         ([CALL | {"tool_calls": "f"}], "must be a list of objects"),

@@ -18,6 +18,7 @@ from corewise._checkpoints.container import VERSION, Container, checksum
 from corewise._checkpoints.gguf.model import Gguf, RemoteTensors
 from corewise._checkpoints.gguf.projector import open_projector
 from corewise._checkpoints.locate import locate
+from corewise._checkpoints.ollama_store import projector_blob
 from corewise._checkpoints.packed import Quantization
 from corewise._checkpoints.remote import RemoteFile
 from corewise._checkpoints.safetensors import SafetensorsHeader
@@ -146,7 +147,9 @@ class TransformersCheckpoint(Checkpoint):
 
     @property
     def has_tower(self) -> bool:
-        return bool(self.config_json.get("vision_config"))
+        return bool(self.config_json.get("vision_config")) and any(
+            map(self._source.has, (_PROCESSOR, _PREPROCESSOR))
+        )
 
     def tower(self) -> TowerFiles:
         config = ConfigReader(self.config_json, f"{self.name.rstrip('/')}/{_CONFIG}")
@@ -234,7 +237,8 @@ class _GgufCheckpoint(Checkpoint):
         is_local = isinstance(source, LocalFolder)
         files = source.find("*") + (source.find(f"{glob.escape(folder)}/*") if folder else [])
         others = gguf.models_among(files) if is_local else []  # a repository holds one model
-        return companions.projector_for(self._parts[0], files, others)
+        projector = companions.projector_for(self._parts[0], files, others)
+        return projector or projector_blob(source.folder / self._parts[0])
 
     def tensors(self) -> Tensors:
         return self._tensors

@@ -25,6 +25,8 @@ class OllamaModel(NamedTuple):
     path: Path
     has_prompt: bool
     """Whether its Modelfile has a system message or other messages, which are no part of the GGUF."""
+    projector: str | None = None
+    """The name of that blob, which lies beside the model's."""
 
     @property
     def caveat(self) -> str | None:
@@ -44,6 +46,12 @@ def ollama_models() -> Iterator[OllamaModel]:
                         yield model
 
 
+def projector_blob(model: Path) -> str | None:
+    """If `model` is a blob, the one that a manifest pairs it with."""
+    models = ollama_models() if model.name.startswith("sha256-") else ()
+    return next((each.projector for each in models if each.path == model and each.projector), None)
+
+
 def _read_manifest(store: Path, manifest: Path) -> OllamaModel | None:
     layers, digests = read_json(manifest).get("layers"), {}
     for layer in layers if isinstance(layers, list) else ():
@@ -56,4 +64,5 @@ def _read_manifest(store: Path, manifest: Path) -> OllamaModel | None:
     name = "/".join(folders).removeprefix("registry.ollama.ai/").removeprefix("library/")
     path = (store / "blobs" / digests["model"].replace(":", "-")).absolute()
     has_prompt = not digests.keys().isdisjoint({"system", "messages"})
-    return OllamaModel(f"{name}:{tag}", path, has_prompt) if is_file(path) else None
+    projector = digests["projector"].replace(":", "-") if "projector" in digests else None
+    return OllamaModel(f"{name}:{tag}", path, has_prompt, projector) if is_file(path) else None

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from corewise._checkpoints import Checkpoint
 from corewise._checkpoints.towers import TowerFiles, TowerTensors
+from corewise._engine.config import EngineConfig
 from corewise._engine.images import CACHE_BYTES, Encoding
 from corewise._engine.machine import Machine
 from corewise._errors import CorewiseError, WeightsError, format_bytes
@@ -17,9 +18,9 @@ from corewise._models.convert.calibration import CalibrationState
 from corewise._models.convert.conversion import convert
 from corewise._models.convert.packing import read_vector
 from corewise._models.families.vision.tower import Tower
-from corewise._models.graph import BatchCapacity, Matrix, PackedWeights, QuantSpec, buffer_bytes
+from corewise._models.graph import BatchCapacity, Matrix, PackedWeights, QuantSpec
 from corewise._models.graph.batch import TokenGrid
-from corewise._models.graph.encoder import EncoderGraph, LoweredEncoder
+from corewise._models.graph.encoder import EncoderGraph, LoweredEncoder, encoder_buffer_bytes
 from corewise._models.graph.ops.linear import FusedLinear
 from corewise._models.graph.views import Weight
 from corewise._runtime.jit import Isa
@@ -33,11 +34,12 @@ _KERNELS_A_SLICE = 4
 class TowerSource:
     """A tower of which only the small files have been read."""
 
-    def __init__(self, checkpoint: Checkpoint, files: TowerFiles, tower: Tower, weights: str) -> None:
-        """`weights` is the decoder's option. A tower is at least `int8`: fewer bits would be no faster."""
+    def __init__(self, checkpoint: Checkpoint, files: TowerFiles, tower: Tower, config: EngineConfig) -> None:
+        """Whatever the decoder's format, a tower is at least `int8`: fewer bits would be no faster."""
         self.checkpoint, self.files, self.tower = checkpoint, files, tower
         self.graph = EncoderGraph(*tower.projected)
-        self.format = {"fp32": FP32, "bf16": BF16}.get(weights, INT8)
+        self.format = {"fp32": FP32, "bf16": BF16}.get(config.weights, INT8)
+        self._step_tokens = config.max_batch_tokens
         patches = tower.most_tokens * tower.merge**2
         self.capacity = BatchCapacity(patches, 1, patches)
         self._first = next(op.matrix for op in self.graph.fused_ops if isinstance(op, FusedLinear))
@@ -50,6 +52,13 @@ class TowerSource:
     def weight_bytes(self) -> int:
         tables = sum(4 * int(np.prod(table.shape)) for table in self.tower.tables)
         return PackedWeights.size(self.graph, self.quant_spec) + tables
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Its own, the cached rows, and those that a step of the decoder holds or spares from the cache."""
+        rows = 2 * (self._step_tokens + self.tower.most_tokens)
+        row_bytes = 4 * sum(each.width for each in self.tower.projected)
+        return encoder_buffer_bytes(self.graph, self.capacity) + rows * row_bytes + CACHE_BYTES
 
     def checked_tensors(self) -> TowerTensors:
         tensors, weights = self.files.tensors(), [*self.graph.weights, *self.tower.tables]
@@ -104,9 +113,8 @@ class TowerHost:
     untouched_bytes: Callable[[], int] = lambda: 0
     """What the tower has been promised, and not yet used."""
 
-    def load(self, source: TowerSource, step_bytes: int) -> TowerRunner:
-        """`step_bytes` are for the rows that the decoder's steps hold."""
-        buffers = buffer_bytes(source.graph, source.capacity.tokens) + step_bytes + CACHE_BYTES
+    def load(self, source: TowerSource) -> TowerRunner:
+        buffers = source.buffer_bytes
         needed, ledger = source.weight_bytes + buffers, self.machine.memory
         with ledger.planning:
             cores, numa = self.placement.cores, self.placement.numa

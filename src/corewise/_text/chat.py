@@ -22,6 +22,7 @@ from corewise._errors import CorewiseError
 from corewise._text.continuation import Prefill, continued_prompt, is_continued
 from corewise._text.errors import RenderLimitError
 from corewise._text.grammar import Grammar, constraint_source
+from corewise._text.images import AddImage
 from corewise._text.messages import Chat, clean_messages
 from corewise._text.reasoning import RECIPIENTS, Channels, ThinkTags
 from corewise._text.reasoning_controls import ReasoningControls, ReasoningSettings
@@ -46,6 +47,8 @@ class PreparedChat:
     """The model's, but with the reply's markers as text even where they are special tokens."""
     stop: tuple[str, ...]
     """Stop strings that the template implies."""
+    images: Sequence[int] = ()
+    """The number of the image that each of the prompt's markers stands for."""
 
     def detokenizer(
         self, stop: Sequence[str] = (), *, skip_special_tokens: bool = False
@@ -86,6 +89,7 @@ class ChatFormatter:
         continue_final_message: object = None,
         constraint: Mapping[str, Any] | None = None,
         limit: int | None = None,
+        add_image: AddImage | None = None,
     ) -> PreparedChat:
         """`constraint` has `json_schema`, `regex` or `choice`, and binds only the answer.
 
@@ -93,13 +97,14 @@ class ChatFormatter:
         """
         reserved = ("self", "user") if self._reasoning.tags == RECIPIENTS else ()
         choice = check_tools(tools, tool_choice, parallel_tool_calls, reserved)
-        chat, prefill = clean_messages(messages), None
+        chat, prefill = clean_messages(messages, add_image), None
         if is_continued(chat, continue_final_message):
             prefill = Prefill.of(chat[-1], self._any_think_tags)
             if prefill == ("", ""):  # there is nothing to go on from
                 chat, prefill = chat[:-1] or [{"role": "user", "content": ""}], None
         settings = self._reasoning.settings(chat, reasoning_effort, reasoning_budget, chat_template_kwargs)
         text, trimmed = self._prompt(settings, choice.shown, prefill)
+        text, images = self._template.images.marked(text) if self._template.images else (text, [])
         prompt = self._tokenizer.encode_chat(text, limit=limit)
 
         written = (prefill and prefill.answer) or ""
@@ -125,7 +130,7 @@ class ChatFormatter:
                 lambda arguments: compile(rules, arguments | answer, budget=budget),
             )
             reply_format = replace(reply_format, parameters=parameters)
-        return PreparedChat(prompt, grammar, reply_format, tokenizer, self._template.stop)
+        return PreparedChat(prompt, grammar, reply_format, tokenizer, self._template.stop, images)
 
     def followable(self, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """`keywords` less the hints for which `prepare` would refuse them, and the names of those hints."""

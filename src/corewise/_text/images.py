@@ -38,17 +38,16 @@ class ImageMarkup(NamedTuple):
     """What the model's processor adds on both sides of the marker."""
 
 
-def image_source(part: object, where: str) -> object | None:
-    """None if it is no image part. A string is never a path here, since it may have come from a client."""
-    match part:
-        case {"type": "image_url", "image_url": {"url": source} | source} | {
-            "type": "image",
-            "image": source,
-        }:
-            return _from_data_url(source, where) if isinstance(source, str) else _present(source, where)
-        case {"type": "image" | "image_url"}:
-            return _present(None, where)
-    return None
+def image_source(part: Mapping[str, Any], where: str) -> object:
+    """A string is never a path here, since it may have come from a client."""
+    source = part.get(part["type"])
+    if part["type"] == "image_url" and isinstance(source, Mapping):
+        source = source.get("url")
+    if source is None:
+        raise CorewiseError(
+            f'{where} has no image. Give {{"type": "image_url", "image_url": {{"url": "data:..."}}}}.'
+        )
+    return _from_data_url(source, where) if isinstance(source, str) else source
 
 
 def with_paths(messages: Any) -> Any:
@@ -91,7 +90,8 @@ class ImageRenderer:
         self._markup, self._probe = markup, probe
 
     def render(self, chat: Chat, render: Render) -> str:
-        numbers = [number for message in chat for number in _SLOT.findall(shadow_of(message["content"]))]
+        texts = (message["content"] for message in chat if isinstance(message["content"], str))
+        numbers = [number for text in texts for number in _SLOT.findall(shadow_of(text))]
         prompt = render(list(map(self._shown, chat)))
         if not numbers:
             return prompt
@@ -113,6 +113,8 @@ class ImageRenderer:
 
     def _shown(self, message: dict[str, Any]) -> dict[str, Any]:
         """Most templates show images only in the user's messages. Any others we write in ourselves."""
+        if not isinstance(message["content"], str):  # its reasoning has become a part
+            return message
         texts = list(_split(message["content"], _SLOT))
         if self._needs_parts or (texts[1:] and message["role"] == "user" and self._takes_parts):
             return message | {"content": _as_parts(texts)}
@@ -147,14 +149,6 @@ def _split(text: str, pattern: re.Pattern[str]) -> Iterator[str]:
         yield text[start : match.start()]
         start = match.end()
     yield text[start:]
-
-
-def _present(source: object, where: str) -> object:
-    if source is None or isinstance(source, Mapping):
-        raise CorewiseError(
-            f'{where} has no image. Give {{"type": "image_url", "image_url": {{"url": "data:..."}}}}.'
-        )
-    return source
 
 
 def _from_data_url(url: str, where: str) -> bytes:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from corewise._errors import CorewiseError
-from corewise._text.taint import Traced, plain
+from corewise._text.images import AddImage, image_source, slot
+from corewise._text.taint import Traced, join, plain
 
 Chat: TypeAlias = list[dict[str, Any]]
 
@@ -18,13 +19,18 @@ ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
-def clean_messages(messages: object) -> Chat:
-    """Each message with a known role, its content as one string, and no null fields."""
+def clean_messages(messages: object, add_image: AddImage | None = None) -> Chat:
+    """Each message with a known role, its content as one string, and no null fields.
+
+    Each image goes to `add_image`, and leaves a slot in the string.
+    """
     if not isinstance(messages, list | tuple):
         raise CorewiseError(f"messages must be a list like [{_EXAMPLE}], not {type(messages).__name__}.")
     if not messages:
         raise CorewiseError(f"messages is empty. Give at least one, like {_EXAMPLE}.")
-    return [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [
+        _clean_message(message, f"messages[{index}]", add_image) for index, message in enumerate(messages)
+    ]
 
 
 def clean_tools(tools: object) -> list[dict[str, Any]] | None:
@@ -41,7 +47,7 @@ def join_parts(texts: Iterable[str]) -> str:
     return plain("\n".join(filter(None, texts)))
 
 
-def _clean_message(message: object, where: str) -> dict[str, Any]:
+def _clean_message(message: object, where: str, add_image: AddImage | None) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise CorewiseError(f"{where} must be an object like {_EXAMPLE}, not {type(message).__name__}.")
     fields = {key: value for key, value in message.items() if value is not None}
@@ -56,10 +62,12 @@ def _clean_message(message: object, where: str) -> dict[str, Any]:
             raise CorewiseError(f"{where} has tool_calls, which only the assistant can make.")
         cleaned["tool_calls"] = _decode_calls(calls, f"{where}.tool_calls")
     if role not in ("assistant", "tool"):  # a reply may hold only calls or reasoning, and a result nothing
-        return cleaned | {"content": _text(content, f"{where}.content")}
-    text = "" if content is None else _text(content, f"{where}.content")
+        return cleaned | {
+            "content": _text(content, f"{where}.content", None if role in SYSTEM_ROLES else add_image)
+        }
+    text = "" if content is None else _text(content, f"{where}.content", add_image)
     if refusal := _text(cleaned.pop("refusal", ""), f"{where}.refusal"):
-        text = join_parts([text, refusal])
+        text = join(filter(None, [text, refusal]), "\n")
     return cleaned | {"content": text}
 
 
@@ -72,24 +80,29 @@ def _with_tool_fields(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _text(content: object, where: str) -> str:
+def _text(content: object, where: str, add_image: AddImage | None = None) -> str:
     if type(content) is Traced:  # our own instructions, calls and results
         return content
     if isinstance(content, str):
         return plain(content)  # a subclass would bring its own methods
     if not isinstance(content, list | tuple):
         found = "missing" if content is None else type(content).__name__
-        raise CorewiseError(f"{where} must be a string or a list of text parts, but is {found}.")
-    texts = []
+        raise CorewiseError(f"{where} must be a string or a list of parts, but is {found}.")
+    pieces: list[str] = []
+    texts: list[str] = []
     for index, part in enumerate(content):
+        place = f"{where}[{index}]"
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": "image" | "image_url"} if add_image:
+                pieces += join_parts(texts), slot(add_image(image_source(part, place), place))
+                texts = []
+            case {"type": "image" | "image_url"}:
+                raise CorewiseError(f"{place} is an image, and only text can stand there.")
             case _:
-                raise CorewiseError(
-                    f'{where}[{index}] is not a text part. Give {{"type": "text", "text": "..."}}.'
-                )
-    return join_parts(texts)
+                raise CorewiseError(f'{place} is not a text part. Give {{"type": "text", "text": "..."}}.')
+    return join([*pieces, join_parts(texts)])
 
 
 def _decode_calls(calls: object, where: str) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from corewise._files import read_text
 from corewise._text import history
 from corewise._text.backend import named_tokens, read_config
 from corewise._text.dropped_messages import Repair, render_without_loss
+from corewise._text.images import ImageMarkup, ImageRenderer
 from corewise._text.messages import Chat, clean_messages, clean_tools
 from corewise._text.reasoning import unmasked, with_reasoning, with_think_tags
 from corewise._text.taint import plain, trusted
@@ -70,6 +71,11 @@ class ChatTemplate:
         self._sources = sources
         self._tokens = tokens
         self._compiled: dict[str, SandboxedTemplate] = {}
+        self.images: ImageRenderer | None = None
+
+    def show_images(self, markup: ImageMarkup) -> None:
+        """For a model that takes them. `traced` then leaves a slot for each, which `images.marked` fills."""
+        self.images = ImageRenderer(markup, self._render_bare)
 
     @classmethod
     def load(cls, source: TokenizerSource, override: str | os.PathLike[str] | None = None) -> Self | None:
@@ -200,11 +206,14 @@ class ChatTemplate:
         given = {"documents": None, **(variables or {}), **tokens}
         given |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
 
+        def run(chat: Chat) -> str:
+            # Roles have been checked, and some templates build their control tokens of them.
+            return template.render(given | {"messages": [m | {"role": trusted(m["role"])} for m in chat]})
+
         def render(chat: Chat) -> str:
             chat = [with_reasoning(m, template.mentions) if m["role"] == "assistant" else m for m in chat]
             chat = list(map(_with_arguments_as_json, chat)) if has_calls and self._takes_json_text else chat
-            # Roles have been checked, and some templates build their control tokens of them.
-            return template.render(given | {"messages": [m | {"role": trusted(m["role"])} for m in chat]})
+            return self.images.render(chat, run) if self.images else run(chat)
 
         return unmasked(render_without_loss(list(map(with_think_tags, chat)), render, repairs, self.name))
 
@@ -216,14 +225,15 @@ class ChatTemplate:
             {"role": "user", "content": "Hi"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
+        as_text = list(map(_with_arguments_as_json, chat))
+        return not self._render_bare(chat) and '{"a": "b"}' in self._render_bare(as_text)
 
-        def render(chat: Chat) -> str:
-            try:
-                return self._compile("default").render({**self._tokens, "messages": chat})
-            except CorewiseError:
-                return ""
-
-        return not render(chat) and '{"a": "b"}' in render(list(map(_with_arguments_as_json, chat)))
+    def _render_bare(self, chat: Chat) -> str:
+        """By the template alone. Nothing, if it fails."""
+        try:
+            return self._compile("default").render({**self._tokens, "messages": chat})
+        except CorewiseError:
+            return ""
 
     def _compile(self, variant: str) -> "SandboxedTemplate":
         from corewise._text.sandbox import SandboxedTemplate  # raw prompts never pay for importing Jinja

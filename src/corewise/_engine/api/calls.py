@@ -57,7 +57,9 @@ class Call:
             try:
                 if is_batch(prompt):
                     raise CorewiseError("A batch cannot hold another batch.")
-                prompts += encode(model, prompt, keywords)
+                encoded = encode(model, prompt, keywords)
+                model.prepare_images(encoded)
+                prompts += encoded
             except CorewiseError as error:
                 self._refused[index] = error.with_traceback(None)
         self._submitted = [index for index in self._submitted if index not in self._refused]

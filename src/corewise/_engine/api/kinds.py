@@ -6,6 +6,7 @@ To add a kind, subclass `OpenedModel`, have `open_model` recognise it, and exten
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
@@ -16,6 +17,8 @@ from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
 from corewise._engine.machine import this_machine
 from corewise._engine.memory import MemoryRequirements, plan_share, require_memory, tokenizer_bytes
+from corewise._engine.tower_runner import TowerSource
+from corewise._errors import CorewiseError
 from corewise._kernels import trusted_isa
 from corewise._models.convert import WeightLoader
 from corewise._models.convert.mixed_precision import NATIVE
@@ -93,7 +96,7 @@ class ChatModel(OpenedModel):
 
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         super().__init__(checkpoint, config)
-        self.source = ModelSource(checkpoint, record(checkpoint.config, checkpoint))
+        self.source = ModelSource(checkpoint, record(checkpoint.config, checkpoint)).with_vision(config)
 
     def facts(self) -> ModelFacts:
         return ModelFacts(
@@ -102,7 +105,7 @@ class ChatModel(OpenedModel):
             self._loader.name,
             self._loader.weight_bytes,
             self.checkpoint.config.max_positions,
-            ("completion",),
+            ("completion", "vision") if self.source.vision else ("completion",),
         )
 
     def plan(self, name: str, budget_bytes: int) -> MemoryPlan:
@@ -121,6 +124,8 @@ class ChatModel(OpenedModel):
             needs.append(least._replace(weights=loader.weight_bytes if loader else 0, buffers=buffers))
             if loader and (loader.name == NATIVE or not loader.is_converted):
                 working_bytes = max(working_bytes, loader.working_bytes)
+        if tower := self._tower:  # it loads with the first image, when no plan is made
+            needs[0] = needs[0]._replace(buffers=needs[0].buffers + tower.weight_bytes + tower.buffer_bytes)
         context, kv_bytes = plan_share(
             name,
             needs,
@@ -145,6 +150,11 @@ class ChatModel(OpenedModel):
     def within_memory(self, memory_bytes: int, who: str) -> EngineConfig:
         return within_memory(self.config, memory_bytes, who)
 
+    def download(self) -> None:
+        super().download()
+        if tower := self._tower:
+            tower.files.download()
+
     def convert(self) -> None:
         if self._loader.is_converted:
             return
@@ -155,6 +165,13 @@ class ChatModel(OpenedModel):
 
     def load(self, config: EngineConfig) -> LoadedModel:
         return LoadedModel(config, source=self.source)
+
+    @property
+    def _tower(self) -> TowerSource | None:
+        """Text works beside a tower that does not, whose error comes with the first image."""
+        with suppress(CorewiseError):
+            return self.source.vision and self.source.vision.source
+        return None
 
     @property
     def _parameters(self) -> int:

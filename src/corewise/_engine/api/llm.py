@@ -21,6 +21,7 @@ from corewise._engine.outputs import Output
 from corewise._engine.profile import Profile
 from corewise._engine.request_options import Keywords, check_options
 from corewise._errors import CorewiseError, EngineError
+from corewise._text.images import with_paths
 
 P = ParamSpec("P")
 
@@ -258,7 +259,7 @@ def _encode_prompts(model: LoadedModel, given: Any, keywords: Mapping[str, Any])
 def _encode_chats(
     tools: Tools, model: LoadedModel, given: Any, keywords: Mapping[str, Any]
 ) -> list[EncodedPrompt]:
-    return model.prompts.chats(given, tools, keywords, model.max_context)
+    return model.prompts.chats(with_paths(given), tools, keywords, model.max_context)
 
 
 def _encode_one(
@@ -266,5 +267,5 @@ def _encode_one(
 ) -> EncodedPrompt:
     """A chat, or else a raw prompt, for which `tools` are refused."""
     if is_chat(given):
-        return model.prompts.chat(given, tools, context, keywords)
+        return model.prompts.chat(with_paths(given), tools, context, keywords)
     return model.prompts.prompts(given, {**keywords, "tools": tools} if tools else keywords, context)[0]

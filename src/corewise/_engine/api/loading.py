@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from corewise._checkpoints import Checkpoint, open_checkpoint
 from corewise._engine.api.draft_search import draft_on_disk, known_draft
-from corewise._engine.api.vision import Vision, refusal
+from corewise._engine.api.vision import Vision
 from corewise._engine.config import EngineConfig, StrPath
 from corewise._engine.drafting import DraftModel, MtpDraft
 from corewise._engine.engine import Engine, EngineCore
@@ -79,16 +79,6 @@ class ModelSource:
         if self.checkpoint not in _tokenizers:
             _tokenizers[self.checkpoint] = Tokenizer.load(self.checkpoint.text)
         return _tokenizers[self.checkpoint]
-
-    @property
-    def takes_images(self) -> bool:
-        """With the default options."""
-        return refusal(self.checkpoint) is None
-
-    def download_images(self) -> None:
-        """Fetches now what the first image would."""
-        if self.takes_images:
-            self.checkpoint.tower().download()
 
     def with_vision(self, config: EngineConfig) -> Self:
         return replace(self, vision=Vision.of(self.checkpoint, self.graph, config))

@@ -72,10 +72,6 @@ class LoadedModel:
         tower = self._vision and self._vision.host
         return sum(self.rank_bytes) + (tower.weight_bytes if tower else 0)
 
-    @property
-    def takes_images(self) -> bool:
-        return self._vision is not None
-
     def prepare(
         self,
         prompts: Sequence[EncodedPrompt],
@@ -95,6 +91,7 @@ class LoadedModel:
         """
         options = check_options(keywords, self._defaults, self.vocab_size)
         samples = 1 if n is None else check.integer("n", n, 1, MAX_SAMPLES)
+        self.prepare_images(prompts, tenant)
         is_recurrent = self.engine.runner.paging.state_pages > 0
 
         def spec_of(prompt: EncodedPrompt) -> RequestSpec:
@@ -108,6 +105,7 @@ class LoadedModel:
                 end_tokens=options.stop_token_ids.union(() if options.ignore_eos else ends),
                 namespace=namespace,
                 boundaries=prompt.boundaries(self.tokenizer) if namespace.guarded or is_recurrent else (),
+                images=prompt.images,
                 started=started,
                 grammar=prompt.grammar,
                 logprobs=options.logprobs,
@@ -129,6 +127,12 @@ class LoadedModel:
             return self._submit(requests)
 
         return submit
+
+    def prepare_images(self, prompts: Sequence[EncodedPrompt], tenant: Hashable = None) -> None:
+        """A part of `prepare`, which refuses a damaged picture. The first loads the tower."""
+        if self._vision and (images := [image for prompt in prompts for image in prompt.images]):
+            self.engine.check()
+            self._vision.prepare(images, partial(self.engine.core.images.has, self._namespace(tenant)))
 
     def prepare_passes(self, passes: Sequence[ScoringPass]) -> Submit:
         """They start in the order given, and generate nothing."""

@@ -43,6 +43,8 @@ class Picture:
                 f"{self.name} has a side of over {MAX_SIDE:,} pixels. Cut it or scale it down."
             )
         self.digest = hashlib.sha256(identity).digest()
+        self.is_decodable = False
+        """Whether `views` has succeeded."""
 
     def views(self, tower: Tower) -> Views:
         """Each is `[row, column, channel]`."""
@@ -50,4 +52,5 @@ class Picture:
             image = _images.clean(_images.open_image(image, self.name), self.name)
         if image.size != self.size:
             raise _images.damaged(self.name, ValueError("its header states another size"))
+        self.is_decodable = True
         return [np.asarray(view) for view in tower.views(image)]

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from corewise import _checks as check
 from corewise._engine.api.loading import ModelSource
+from corewise._engine.api.vision import ChatPictures
+from corewise._engine.images import ImageSpan
 from corewise._engine.request_options import CHAT_OPTIONS, CONSTRAINTS, INFILL_OPTIONS, picked
 from corewise._errors import ContextError, CorewiseError
 from corewise._text import ChatFormatter, ChatTemplate, Grammar, Infiller, PreparedChat, Tokenizer
@@ -31,6 +33,7 @@ class EncodedPrompt(NamedTuple):
     """The system message that opens the chat, if one does."""
     stop_token_ids: frozenset[int] = frozenset()
     """The further end tokens of a prompt that fills in the middle. No other has any."""
+    images: Sequence[ImageSpan] = ()
 
     def boundaries(self, tokenizer: Tokenizer) -> list[int]:
         """The lengths at which a message or the prompt ends, in rising order.
@@ -38,6 +41,7 @@ class EncodedPrompt(NamedTuple):
         Control tokens part the messages, but some templates run the system message into the user's.
         """
         ends = {end for end, token in enumerate(self.tokens, 1) if token in tokenizer.control_ids}
+        ends.difference_update(*(range(image.start + 1, image.stop) for image in self.images))
         if system := self.system.strip().encode():
             spelled = list(map(tokenizer.token_bytes, self.tokens))
             if (start := b"".join(spelled).find(system)) >= 0:
@@ -65,12 +69,14 @@ def end_tokens(model: ModelSource) -> frozenset[int]:
 class PromptProcessor:
     def __init__(self, model: ModelSource, template: str | os.PathLike[str] | None) -> None:
         self._name, self._vocab_size = model.checkpoint.name, model.graph.vocab_size
-        self._tokenizer = model.tokenizer
+        self._tokenizer, self._checkpoint, self._vision = model.tokenizer, model.checkpoint, model.vision
         self._vocabulary: dict[str, Any] = {
             "vocab_size": self._vocab_size,
             "eos_token_ids": end_tokens(model),
         }
         loaded = ChatTemplate.load(model.checkpoint.text, template)
+        if loaded and model.vision:
+            loaded.show_images(model.vision.markup)
         self._formatter = ChatFormatter(loaded, self._tokenizer, **self._vocabulary) if loaded else None
 
     def prompts(self, given: Any, keywords: Mapping[str, Any], context: int) -> list[EncodedPrompt]:
@@ -125,10 +131,14 @@ class PromptProcessor:
                 "Shorten it."
             )
         constraint, options = picked(keywords or {}, CONSTRAINTS), picked(keywords or {}, CHAT_OPTIONS)
-        turn = self._formatter.prepare(messages, tools, constraint=constraint, limit=context, **options)
-        (first,) = clean_messages(messages[:1])
-        system = first["content"] if first["role"] in SYSTEM_ROLES else ""
-        return EncodedPrompt(self._checked(turn.prompt, context, room=1), turn.grammar, turn, system)
+        pictures = ChatPictures(self._checkpoint, self._vision, context)
+        turn = self._formatter.prepare(
+            messages, tools, constraint=constraint, limit=context, add_image=pictures.add, **options
+        )
+        tokens, images = pictures.expand(turn.prompt, turn.images, self._tokenizer)
+        system = clean_messages(messages[:1])[0]["content"] if messages[0]["role"] in SYSTEM_ROLES else ""
+        tokens = self._checked(tokens, context, room=1)
+        return EncodedPrompt(tokens, turn.grammar, turn, system, images=images)
 
     def followable(self, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """A chat's keywords less the hints that this model cannot follow, and the names of those."""

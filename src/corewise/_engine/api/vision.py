@@ -27,18 +27,23 @@ _PREPARED_PICTURES = 4
 """So many are kept between their check and their encoding. Those of a longer queue are decoded again."""
 
 
-def refusal(checkpoint: Checkpoint, config: EngineConfig | None = None) -> str | None:
-    """Why a model takes no images, if it does not. This reads no file."""
-    name, has_projector = checkpoint.name, bool(config and config.mmproj)
+def refusal(checkpoint: Checkpoint, *, has_projector: bool = False) -> str | None:
+    """Why a model takes no images even in one process, if it does not. This reads no file."""
+    name = checkpoint.name
     if checkpoint.config.family not in VISION_FAMILIES:
         return f"{name} takes no images. docs/images.md lists the models that do."
-    if config and config.layout:
-        return f"{name} takes no images while it is split between ranks. Load it without ranks or nodes."
     if has_projector or checkpoint.has_tower:
         return None
     if isinstance(checkpoint, SavedCheckpoint):
-        return f"{name} is from `corewise quantize`, which keeps no vision tower. Use the original."
-    return f"{name} takes no images: it has no vision tower, and no projector is beside it or set as mmproj."
+        return f"{name} takes no images, since `corewise quantize` keeps no vision tower. Use its original."
+    return (
+        f"{name} takes no images. That needs a vision tower with its preprocessor_config.json, or a "
+        "projector's GGUF, which lies beside the model or is set as mmproj."
+    )
+
+
+def _on_ranks(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.name} takes no images while it is split between ranks. Leave out ranks and nodes."
 
 
 class Vision:
@@ -60,7 +65,8 @@ class Vision:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, graph: Graph, config: EngineConfig) -> "Vision | None":
-        reason = refusal(checkpoint, config)
+        reason = refusal(checkpoint, has_projector=bool(config.mmproj))
+        reason = reason or (_on_ranks(checkpoint) if config.layout else None)
         if reason and config.mmproj:
             raise CorewiseError(f"mmproj is set, but {reason}")
         return None if reason else cls(checkpoint, graph, config)
@@ -79,11 +85,11 @@ class Vision:
                 files.config, files.preprocessor, self.inputs.targets[0].width, config.max_image_tokens
             )
             if len(tower.projected) == len(self.inputs.targets):
-                return TowerSource(checkpoint, files, tower, config.weights)
+                return TowerSource(checkpoint, files, tower, config)
         raise CorewiseError(f"{files.config.source} has a tower that does not fit {checkpoint.name}.")
 
     def expand(
-        self, tokens: list[int], pictures: Sequence["Picture"], tokenizer: Tokenizer, context: int
+        self, tokens: list[int], pictures: Sequence["Picture"], tokenizer: Tokenizer
     ) -> tuple[list[int], list[ImageSpan]]:
         """Replaces each of the template's markers with its picture's tokens. No pixel is decoded."""
         marker, *others = tokenizer.encode(self.markup.marker, add_special_tokens=False)
@@ -94,8 +100,8 @@ class Vision:
             )
         if tokens.count(marker) != len(pictures) or tokens[-1] == marker:
             raise CorewiseError(
-                f"The chat has {len(pictures):,} images, but its template does not show each once, with "
-                "something after it. Put them in the user's messages, or use the model's own template."
+                "The chat template must write one marker for each image, and something after the last. "
+                "Use the model's own template."
             )
         expanded: list[int] = []
         spans: list[ImageSpan] = []
@@ -113,11 +119,6 @@ class Vision:
                     expanded += [
                         marker if self.inputs.token_id is None else self.inputs.token_id
                     ] * piece.tokens
-            if len(expanded) > context:
-                raise ContextError(
-                    f"Up to {picture.name}, the prompt has {len(expanded):,} tokens, and the context holds "
-                    f"{context:,}. Give fewer images, or lower max_image_tokens."
-                )
         return expanded, spans
 
     def prepare(self, spans: Sequence[ImageSpan], is_encoded: Callable[[ImageSpan], bool]) -> None:
@@ -126,12 +127,13 @@ class Vision:
         One caller does so at a time, since a picture at the limit takes a gigabyte.
         """
         assert self.host
-        for span in reversed([span for span in spans if not is_encoded(span)]):  # the first is needed first
+        pictures = dict.fromkeys(span.picture for span in spans if not is_encoded(span))
+        for picture in reversed(pictures):  # so that those which are needed first are kept
             with self._lock:
+                if not picture.is_decodable:
+                    self._views(picture)
                 if not self._runner:
-                    step_bytes = 3 * self.inputs.rows_spec(self._config.max_batch_tokens).nbytes
-                    self._runner = self.host.load(self.source, step_bytes)
-                self._views(span.picture)
+                    self._runner = self.host.load(self.source)
 
     @cached_property
     def _views(self) -> Callable[["Picture"], "Views"]:
@@ -154,3 +156,38 @@ class Vision:
     def _encode(self, picture: "Picture", index: int, grid: TokenGrid) -> Encoding:
         assert self._runner
         return self._runner.encode(self._views(picture)[index], grid)
+
+
+class ChatPictures:
+    """Those of one chat."""
+
+    def __init__(self, checkpoint: Checkpoint, vision: Vision | None, context: int) -> None:
+        self._checkpoint, self._vision, self._context = checkpoint, vision, context
+        self._pictures: list[Picture] = []
+        self._tokens = 0
+
+    def add(self, source: object, where: str) -> int:
+        """Refuses the first picture that cannot fit, so that no further one is even opened."""
+        if not self._vision:
+            raise CorewiseError(refusal(self._checkpoint) or _on_ranks(self._checkpoint))
+        from corewise._engine.api.pictures import Picture
+
+        self._pictures.append(picture := Picture(source, where))
+        layout = self._vision.source.tower.layout(*picture.size)
+        self._tokens += sum(piece.tokens for piece in layout if isinstance(piece, TokenGrid))
+        if self._tokens > self._context:
+            raise ContextError(
+                f"The images up to {where} have {self._tokens:,} tokens, and the context holds "
+                f"{self._context:,}. Give fewer, or lower max_image_tokens."
+            )
+        return len(self._pictures) - 1
+
+    def expand(
+        self, tokens: list[int], order: Sequence[int], tokenizer: Tokenizer
+    ) -> tuple[list[int], list[ImageSpan]]:
+        """`order` has the number of the picture for each marker."""
+        if not self._vision or not self._pictures:
+            return tokens, []
+        if sorted(order) != list(range(len(self._pictures))):
+            raise CorewiseError("The chat template would leave out an image. Put it in a user's message.")
+        return self._vision.expand(tokens, [self._pictures[number] for number in order], tokenizer)

@@ -30,9 +30,6 @@ class ImageInputs(NamedTuple):
     token_id: int | None = None
     """The id of an image's tokens, if not that of the template's marker."""
 
-    def rows_spec(self, tokens: int) -> ArraySpec:
-        return ArraySpec(f32, (tokens, len(self.targets), self.targets[0].width))
-
 
 class LoweredImageDecoder(LoweredGraph):
     """A decoder whose chunks may have `images`."""
@@ -46,7 +43,8 @@ class LoweredImageDecoder(LoweredGraph):
         team: Team,
         inputs: ImageInputs,
     ) -> None:
-        self._inputs, self._image_rows = inputs, inputs.rows_spec(capacity.tokens).allocate()
+        shape = capacity.tokens, len(inputs.targets), inputs.targets[0].width
+        self._inputs, self._image_rows = inputs, ArraySpec(f32, shape).allocate()
         self._places, self._image_tokens = np.zeros(capacity.tokens, np.int64), np.zeros(1, np.int64)
         """The step's rows that `_image_rows` go to, and their number."""
         self._rope_rows = np.zeros(capacity.tokens, np.int64) if inputs.mrope_pairs else None

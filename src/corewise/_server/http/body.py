@@ -166,7 +166,7 @@ MAX_JSON = JsonShape(depth=64, values=2_000_000, nodes=400_000, quoted=1_000_000
 
 @dataclass(frozen=True)
 class BodyLimits:
-    max_bytes: int = 8 * 2**20
+    max_bytes: int = 32 * 2**20  # a chat resends all of its images, in base64
     is_json: bool = True
     """Whether the application parses bodies as JSON, so that their shape has to be limited."""
     timeout_s: float = 60  # for the whole body, since a limit on pauses lets a trickle go on for ever
