@@ -21,6 +21,9 @@ def run(
     *,
     system: Annotated[str | None, _prompt("TEXT", "The system message.")] = None,
     raw: Annotated[bool, _prompt(None, "Continue the text as it is, with no template.", "--raw")] = False,
+    image: Annotated[
+        list[str] | None, _prompt("FILE", "A picture to ask about. Repeat it for several.")
+    ] = None,
     batch: BatchFlags,
     sampling: SamplingFlags,
     flags: ModelFlags,
@@ -36,6 +39,7 @@ def run(
     to stdout, and figures go to stderr. The model's generation config takes precedence over the sampling
     defaults below.
     """
+    from corewise._engine.api.conversation import read_image
     from corewise._text import check_unicode
 
     if raw and system is not None:
@@ -43,6 +47,9 @@ def run(
     check_unicode(system or "", "--system")
     flags.check()
     keywords = sampling.keywords()
+    if image and (raw or batch != BatchFlags()):
+        raise CorewiseError("--image goes with a PROMPT or a chat, and not with --raw or --input.")
+    images = list(map(read_image, image or ()))
 
     if batch != BatchFlags():
         if profile:
@@ -61,6 +68,6 @@ def run(
             raise CorewiseError(
                 f"--{name.replace('_', '-')} has no use in a chat. Give a PROMPT, or leave it out."
             )
-        run_chat(flags, keywords, system)
+        run_chat(flags, keywords, system, images)
     else:
-        run_once(flags, keywords, prompt, system=system, raw=raw, as_json=as_json, profile=profile)
+        run_once(flags, keywords, prompt, images, system=system, raw=raw, as_json=as_json, profile=profile)

@@ -1,6 +1,7 @@
 """`corewise run MODEL` on a terminal: a chat."""
 
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,6 +11,7 @@ from corewise._cli import terminal
 from corewise._cli.flags import ModelFlags
 from corewise._cli.run.once import stream_answer
 from corewise._errors import CorewiseError, EngineError
+from corewise._files import is_file
 from corewise._stats import format_count
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ _COMMAND = re.compile(r"/([a-z?]+)(?:\s+(.*))?", re.DOTALL)
 _FENCE = '"""'
 _HELP = f"""\
 /clear        Forget the conversation, but not the system message
+/image FILE   Attach a picture to the next question
 /undo         Forget the last question and its answer
 /system TEXT  Set the system message; with no TEXT, remove it
 /exit         Leave, as Ctrl-D does
@@ -27,14 +30,16 @@ _HELP = f"""\
 Ctrl-C        Stop an answer, or discard what has been typed"""
 
 
-def run_chat(flags: ModelFlags, keywords: Mapping[str, Any], system: str | None) -> None:
+def run_chat(flags: ModelFlags, keywords: Mapping[str, Any], system: str | None, images: list[bytes]) -> None:
     from corewise._engine.api.conversation import build_prompt
     from corewise._engine.api.dry_run import dry_run
 
-    with flags.load(dry_run(flags.check(), keywords, build_prompt("Hi", system=system, raw=False))) as llm:
+    greeting = build_prompt("Hi", system=system, raw=False, images=images)
+    with flags.load(dry_run(flags.check(), keywords, greeting)) as llm:
         _enable_line_editing()
         terminal.note(f"Chatting with {flags.model}. /help lists the commands; Ctrl-D leaves.")
         repl = ChatRepl(llm, keywords, system)
+        repl.images += images
         while True:
             try:
                 terminal.note()
@@ -57,6 +62,8 @@ class ChatRepl:
 
         self._llm, self._keywords = llm, keywords
         self.conversation = Conversation.for_model(model_of(llm).prompts, llm.max_context, keywords, system)
+        self.images: list[bytes] = []
+        """They go with the next question."""
 
     def handle(self, text: str) -> None:
         """A command or a question. `EOFError` ends the chat."""
@@ -74,10 +81,13 @@ class ChatRepl:
                     terminal.note(line)
             case "clear", None:
                 self.conversation.turns.clear()
+                self.images.clear()
                 terminal.note("[The conversation is forgotten.]")
             case "undo", None:
                 del self.conversation.turns[-1:]
                 terminal.note(f"[{format_count(len(self.conversation.turns), 'turn')} left.]")
+            case "image", str(name):
+                self._attach(name)
             case "system", _:
                 self.conversation.set_system(argument)
                 terminal.note(f"[The system message is {'set' if argument else 'removed'}.]")
@@ -86,7 +96,21 @@ class ChatRepl:
                     f"/{name} is not a command in this form. See /help, or begin with a space to send it."
                 )
 
-    def _answer(self, question: str) -> None:
+    def _attach(self, name: str) -> None:
+        """A terminal quotes the path of a file that is dropped on it, or escapes its spaces."""
+        from corewise._engine.api.conversation import read_image, with_images
+
+        with suppress(ValueError):
+            (name,) = [name] if is_file(name) else shlex.split(name)
+        images = [*self.images, read_image(name)]
+        self.conversation.turns_to_drop(with_images("", images))  # raises if the model cannot take them
+        self.images = images
+        terminal.note(f"[The next question has {format_count(len(images), 'picture')}.]")
+
+    def _answer(self, text: str) -> None:
+        from corewise._engine.api.conversation import with_images
+
+        question = with_images(text, self.images)
         if dropped := self.conversation.turns_to_drop(question):
             oldest = "turn" if dropped == 1 else f"{dropped:,} turns"
             terminal.note(f"[The context is full: dropping the oldest {oldest}.]")
@@ -98,6 +122,7 @@ class ChatRepl:
             if not shown:
                 return
         self.conversation.record(question, "".join(shown), dropped)
+        self.images.clear()
 
 
 def _enable_line_editing() -> None:

@@ -28,6 +28,7 @@ def run_once(
     flags: ModelFlags,
     keywords: dict[str, Any],
     prompt: str | None,
+    images: list[bytes],
     *,
     system: str | None,
     raw: bool,
@@ -41,7 +42,7 @@ def run_once(
         raise CorewiseError("Log-probabilities appear only in JSON. Add --json.")
     if "tools" in keywords and not as_json:
         raise CorewiseError("Tool calls appear only in JSON. Add --json.")
-    request = build_prompt(with_stdin(prompt), system=system, raw=raw)
+    request = build_prompt(with_stdin(prompt), system=system, raw=raw, images=images)
     with flags.load(dry_run(flags.check(), keywords, request)) as llm:
         result = None
         with llm.profile() if profile else nullcontext() as report:

@@ -1,15 +1,18 @@
 """Builds chats from a user's text, and keeps a conversation's history within the context."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from corewise._engine.api.prompts import PromptProcessor
 from corewise._engine.request_options import CHAT_OPTIONS, picked
 from corewise._errors import CorewiseError
+from corewise._files import user_path
 from corewise._text import check_unicode
 
-Chat: TypeAlias = list[dict[str, str]]
+Chat: TypeAlias = list[dict[str, Any]]
+Content: TypeAlias = str | list[dict[str, Any]]
 
 _ANSWER_TOKENS = 1024
 """The room that is kept for an answer when `max_tokens` is not given."""
@@ -22,16 +25,31 @@ def system_messages(system: str | None) -> Chat:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def build_prompt(text: str, *, system: str | None, raw: bool) -> str | Chat:
+def read_image(name: str | Path) -> bytes:
+    """Now, so that the error names the file, and so that a history does not change with it."""
+    from corewise import _images
+
+    path = user_path("An image", name)
+    _images.clean(_images.open_image(data := _images.read_bytes(path), str(path)), str(path))
+    return data
+
+
+def with_images(text: str, images: Sequence[bytes]) -> Content:
+    """They come first, which is how models are trained."""
+    parts: list[dict[str, Any]] = [{"type": "image", "image": image} for image in images]
+    return [*parts, {"type": "text", "text": text}] if parts else text
+
+
+def build_prompt(text: str, *, system: str | None, raw: bool, images: Sequence[bytes] = ()) -> str | Chat:
     """A raw prompt or a one-turn chat. `LLM` would accept an empty message, as the template adds tokens."""
-    if not (text if raw else text.strip()):
+    if not (text if raw else text.strip() or images):
         raise CorewiseError("The prompt is empty. Give the model some text.")
     check_unicode(text, "The prompt")
-    return text if raw else [*system_messages(system), {"role": "user", "content": text}]
+    return text if raw else [*system_messages(system), {"role": "user", "content": with_images(text, images)}]
 
 
 class ChatTurn(NamedTuple):
-    question: str
+    question: Content
     answer: str
 
 
@@ -64,7 +82,7 @@ class Conversation:
         self._count_tokens([*system_messages(system), {"role": "user", "content": "Hi"}], self._context)
         self._system = system
 
-    def messages(self, question: str, dropped: int = 0) -> Chat:
+    def messages(self, question: Content, dropped: int = 0) -> Chat:
         """The chat up to a new question, without its `dropped` oldest turns."""
         chat = system_messages(self._system)
         for turn in self.turns[dropped:]:
@@ -74,7 +92,7 @@ class Conversation:
             ]
         return [*chat, {"role": "user", "content": question}]
 
-    def turns_to_drop(self, question: str) -> int:
+    def turns_to_drop(self, question: Content) -> int:
         """How many of the oldest turns must go to leave room for an answer. Raises if all is not enough.
 
         The newest turn is the one that a question most likely refers to, so it goes only if it must.
@@ -88,5 +106,5 @@ class Conversation:
                 return dropped
         return turns
 
-    def record(self, question: str, answer: str, dropped: int) -> None:
+    def record(self, question: Content, answer: str, dropped: int) -> None:
         self.turns = [*self.turns[dropped:], ChatTurn(question, answer)]

@@ -21,7 +21,7 @@ def dry_run(config: EngineConfig, keywords: Mapping[str, Any], prompt: str | Mes
     """Raises what the loaded model would raise.
 
     Loading from the result reuses its header, tokenizer and token trie. The tokenizer is parsed here only
-    for a prompt that may not fit, or to check a constraint, tools or the template's variables.
+    for a prompt that may not fit, or to check images, a constraint, tools or the template's variables.
     """
     source = ModelSource.of(config)
     check_options(picked(keywords, REQUEST_OPTIONS), {}, source.graph.vocab_size)
@@ -30,12 +30,12 @@ def dry_run(config: EngineConfig, keywords: Mapping[str, Any], prompt: str | Mes
     chat_options = picked(keywords, ("tools", *CHAT_OPTIONS, *INFILL_OPTIONS))
 
     def processor() -> PromptProcessor:
-        return PromptProcessor(source, config.template)
+        return PromptProcessor(source.with_vision(config), config.template)
 
     if isinstance(prompt, str):
         if chat_options or not _surely_fits(prompt, context):
             processor().prompts(prompt, keywords, context)
-    elif chat_options:
+    elif chat_options or any(not isinstance(message["content"], str) for message in prompt or ()):
         processor().chat(
             prompt or [{"role": "user", "content": "Hi"}], keywords.get("tools"), context, keywords
         )
