@@ -23,19 +23,20 @@ import psutil
 from benchmarks import report
 from benchmarks.report import SMOL
 from benchmarks.server_client import Answer, Server, serving
-from corewise._engine.api.kinds import open_model, opener_of
+from corewise._engine.api.kinds import OpenedModel, open_model, opener_of
 from corewise._engine.config import EngineConfig
 from corewise._engine.memory import INTERPRETER_BYTES
 
 _CHAT, _COMPLETE, _RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _MESSAGES, _OLLAMA_CHAT, _GENERATE = "/v1/messages", "/api/chat", "/api/generate"
-_MODELS = ("135M", "360M", "openai-community/gpt2")
+_MODELS = ("135M", "openai-community/gpt2", "distilbert/distilgpt2")
 _CONTEXT = 1024
 _FLAT = 0.02
 """How much larger the process of one model may be in the last quarter of the run than in the second."""
 _PATIENCE_S = 300
 _BURST_S = 6
 """After a pause, the clients come back within so long."""
+_UNLOAD_S = 10
 _WORDS = "river stone market winter garden letter engine harbour violin forest 日本 café".split()  # noqa: SIM905
 _SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 _SEEDED = [
@@ -131,7 +132,7 @@ class Soak:
 
     async def run(self, clients: int, seconds: float) -> None:
         self._began, self._deadline = monotonic(), monotonic() + seconds
-        roles = [self._seeded] * max(1, clients // 8) + [self._unruly] * round(clients / 5)
+        roles = [self._seeded] * max(1, clients // 8) + [self._unruly] * math.ceil(clients / 5)
         roles += [self._good] * (clients - len(roles))
         loops = (self._repeat(role, random.Random(seed), self._pause_s) for seed, role in enumerate(roles))
         await asyncio.gather(self._repeat(self._weigh, random.Random(), 0), *loops)
@@ -201,10 +202,18 @@ async def settled(server: Server, models: list[str]) -> dict[str, float]:
     return await server.metrics()
 
 
-def budget_for_all_but_one(models: list[str], kv_memory: str) -> int:
+async def emptied_bytes(server: Server, models: list[str]) -> int:
+    """What the process holds once each model has been used and unloaded."""
+    await settled(server, models)
+    for model in models:
+        await server.ask(_GENERATE, {"model": model, "keep_alive": 0, "stream": False})
+    await asyncio.sleep(_UNLOAD_S)
+    return psutil.Process(server.pid).memory_info().rss
+
+
+def budget_for_all_but_one(models: list[OpenedModel]) -> int:
     """The least in which any of them but one fit together."""
-    configs = [EngineConfig(model, kv_memory=kv_memory, max_context=_CONTEXT) for model in models]
-    sizes = [open_model(opener_of(config), config).plan("", 2**60).loading_bytes for config in configs]
+    sizes = [model.plan("", 2**60).loading_bytes for model in models]
     return int(INTERPRETER_BYTES) + sum(sizes) - min(sizes)
 
 
@@ -238,10 +247,18 @@ def verdicts(soak: Soak, metrics: dict[str, float], budget_bytes: int | None) ->
             f"memory: at most {peak_bytes / 1e6:,.0f} MB of {budget_bytes / 1e6:,.0f} MB",
         ),
         (
-            soak.most_loaded == len(soak.alone) - 1 and loads > len(soak.alone),
+            soak.most_loaded == len(soak.alone) - 1 and loads > 3 * len(soak.alone),
             f"models: up to {soak.most_loaded} of {len(soak.alone)} in memory, and {loads:,.0f} loads",
         ),
     ]
+
+
+def no_model_leaked(before_bytes: int, after_bytes: int, models: list[OpenedModel]) -> tuple[bool, str]:
+    """The budget has slack enough to hide a small model that was never freed."""
+    return (
+        after_bytes - before_bytes < min(model.facts().weight_bytes for model in models),
+        f"with no model in memory: {before_bytes / 1e6:,.0f} MB before, {after_bytes / 1e6:,.0f} MB after",
+    )
 
 
 def main() -> None:
@@ -262,12 +279,17 @@ def main() -> None:
     for model in models:
         with serving(model, *flags) as server:
             alone[model] = asyncio.run(ask_alone(server))
-    budget_bytes = budget_for_all_but_one(models, arguments.kv_memory) if models[1:] else None
+    configs = [EngineConfig(model, kv_memory=arguments.kv_memory, max_context=_CONTEXT) for model in models]
+    opened = [open_model(opener_of(config), config) for config in configs]
+    budget_bytes = budget_for_all_but_one(opened) if models[1:] else None
     with serving(*models, *flags, *["--max-memory", str(budget_bytes)] * bool(budget_bytes)) as server:
+        before_bytes = asyncio.run(emptied_bytes(server, models)) if budget_bytes else 0
         soak = Soak(server, alone, arguments.pause)
         asyncio.run(soak.run(arguments.clients, 60 * arguments.minutes))
         metrics = asyncio.run(settled(server, models))
         checks = verdicts(soak, metrics, budget_bytes)
+        if budget_bytes:
+            checks.append(no_model_leaked(before_bytes, asyncio.run(emptied_bytes(server, models)), opened))
     print(
         f"{arguments.clients} clients for {arguments.minutes:g} minutes: "
         f"{metrics['prompt_tokens_total']:,.0f} prompt tokens, {metrics['generated_tokens_total']:,.0f} new, "
