@@ -21,16 +21,19 @@ if TYPE_CHECKING:
         Stream,
         ToolCall,
     )
+    from corewise._engine.embedding.api import Embedder, Reranker
 
 __version__ = "0.1.0"
 __all__ = [
-    "LLM", "AsyncStream", "ContextError", "CorewiseError", "EngineError", "Logprob", "Output", "Piece",
-    "Profile", "Stats", "Stream", "ToolCall",
+    "LLM", "AsyncStream", "ContextError", "CorewiseError", "Embedder", "EngineError", "Logprob", "Output",
+    "Piece", "Profile", "Reranker", "Stats", "Stream", "ToolCall",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     """Loads NumPy and LLVM on first use, so that `corewise --help` need not."""
+    if name in ("Embedder", "Reranker"):
+        return getattr(import_module("corewise._engine.embedding.api"), name)
     if name in __all__:
         return getattr(import_module("corewise._engine.api"), name)
     raise AttributeError(f"module 'corewise' has no attribute {name!r}")

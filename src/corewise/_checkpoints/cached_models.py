@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from corewise._checkpoints import gguf
 from corewise._checkpoints.checkpoint import Checkpoint, TransformersCheckpoint, open_checkpoint
-from corewise._checkpoints.hub import is_commit
+from corewise._checkpoints.hub import cached_listing, is_commit
+from corewise._checkpoints.kinds import MODULES, SETTINGS, TRANSFORMER_SETTINGS, ModelKind
 from corewise._checkpoints.links import HubLink, parse_link
 from corewise._checkpoints.source import LocalFolder
 from corewise._errors import CorewiseError
@@ -27,6 +28,17 @@ class _CachedSnapshot(LocalFolder):
     def identify(self, names: Sequence[str]) -> str:
         return f"{self._repo_id}@{self.folder.name}"
 
+    def require_pipeline_files(self, kind: ModelKind) -> None:
+        """transformers downloads a model without them, and its vectors would then be pooled wrongly."""
+        if listing := cached_listing(self.folder.parents[1], self.folder.name):
+            expected = [file for file in (MODULES, SETTINGS, TRANSFORMER_SETTINGS) if file in listing]
+        else:
+            expected = [MODULES] if kind == "embedding" else []
+        if missing := [file for file in expected if not self.has(file)]:
+            raise CorewiseError(
+                f"The download of {self._repo_id} has no {missing[0]}. Run `corewise pull` to complete it."
+            )
+
 
 class CachedModel(NamedTuple):
     path: Path
@@ -40,10 +52,13 @@ class CachedModel(NamedTuple):
             return str(self.path)
         return self.repo_id if self.path.is_dir() else f"{self.repo_id}:{self.path.name}"
 
-    def open(self, families: Collection[str]) -> Checkpoint:
-        if self.repo_id and self.path.is_dir():
-            return TransformersCheckpoint(self.repo_id, _CachedSnapshot(self.path, self.repo_id), families)
-        return open_checkpoint(self.path, families=families)
+    def open(self, families: Collection[str], kinds: Collection[ModelKind] = ("chat",)) -> Checkpoint:
+        if not (self.repo_id and self.path.is_dir()):
+            return open_checkpoint(self.path, families=families, kinds=kinds)
+        snapshot = _CachedSnapshot(self.path, self.repo_id)
+        checkpoint = TransformersCheckpoint(self.repo_id, snapshot, families, kinds)
+        snapshot.require_pipeline_files(checkpoint.kind)
+        return checkpoint
 
 
 def models_in(folder: Path, repo_id: str | None = None) -> list[CachedModel]:

@@ -17,6 +17,7 @@ from corewise._checkpoints.config import GenerationConfig, PretrainedConfig, sha
 from corewise._checkpoints.container import VERSION, Container, checksum
 from corewise._checkpoints.gguf.model import Gguf, RemoteTensors
 from corewise._checkpoints.gguf.projector import open_projector
+from corewise._checkpoints.kinds import ModelKind, kind_of_folder, kind_of_gguf, require_kind
 from corewise._checkpoints.locate import locate
 from corewise._checkpoints.ollama_store import projector_blob
 from corewise._checkpoints.packed import Quantization
@@ -33,7 +34,7 @@ from corewise._files import is_file, parse_json, read_json
 _CONFIG = "config.json"
 _GENERATION = "generation_config.json"
 _TOKENIZER = "tokenizer.json"
-_OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+_OLDER_TOKENIZER = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json")
 _TEKKEN = "tekken.json"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
@@ -54,6 +55,7 @@ class Checkpoint(ABC):
     """Where the tokenizer and the chat template are: in a folder, or in what was read from a file."""
     keeps_formats: bool
     """Whether `auto` runs the tensors as they are stored: those of a GGUF or of a quantized model."""
+    kind: ModelKind = "chat"
     quantization: Quantization | None = None
     """What its config, or a file beside it, declares."""
     least_bits = 0
@@ -68,7 +70,7 @@ class Checkpoint(ABC):
     def __init__(self, name: str, source: Source) -> None:
         self.name = name
         self.folder = source.folder
-        self._source = source
+        self.source = source
 
     @property
     def is_original(self) -> bool:
@@ -83,8 +85,8 @@ class Checkpoint(ABC):
     @property
     def origin(self) -> dict[str, str | None]:
         """The source and revision for a saved file's metadata, with no local path in them."""
-        if not isinstance(self._source, LocalFolder):
-            return {"source": self._source.repo_id, "revision": self._source.commit}
+        if not isinstance(self.source, LocalFolder):
+            return {"source": self.source.repo_id, "revision": self.source.commit}
         return {"source": self.location.resolve().name, "revision": None}
 
     def text_fingerprint(self) -> str:
@@ -114,7 +116,9 @@ class Checkpoint(ABC):
 
 
 class TransformersCheckpoint(Checkpoint):
-    def __init__(self, name: str, source: Source, families: Collection[str]) -> None:
+    def __init__(
+        self, name: str, source: Source, families: Collection[str], kinds: Collection[ModelKind] = ("chat",)
+    ) -> None:
         super().__init__(name, source)
         self.text = source.folder
         self._tensors: Tensors | None = None
@@ -125,7 +129,9 @@ class TransformersCheckpoint(Checkpoint):
                 f"as {name}:FILE. An adapter goes beside its base model, as lora."
             )
         config = self._read_fields(_CONFIG)
-        self.config, self.config_json = PretrainedConfig.parse(config, families), config.members
+        self.kind, self.config_json = kind_of_folder(name, source, config), config.members
+        require_kind(name, self.kind, kinds)
+        self.config = PretrainedConfig.parse(config, families, may_classify=self.kind != "chat")
         self._files = WeightFiles(name, source, share_with_text_config(config))
         self.quantization = quantization = self._files.quantization
         self.keeps_formats = quantization is not None
@@ -153,11 +159,11 @@ class TransformersCheckpoint(Checkpoint):
 
     def tower(self) -> TowerFiles:
         config = ConfigReader(self.config_json, f"{self.name.rstrip('/')}/{_CONFIG}")
-        files = WeightFiles(self.name, self._source, share_with_text_config(config), for_tower=True)
+        files = WeightFiles(self.name, self.source, share_with_text_config(config), for_tower=True)
         # transformers 5 keeps the image processor's settings within the processor's.
-        whole = self._read_fields(_PROCESSOR) if self._source.has(_PROCESSOR) else ConfigReader({}, self.name)
+        whole = self._read_fields(_PROCESSOR) if self.source.has(_PROCESSOR) else ConfigReader({}, self.name)
         if not (preprocessor := whole.section("image_processor")).members:
-            if not self._source.has(_PREPROCESSOR):
+            if not self.source.has(_PREPROCESSOR):
                 raise CorewiseError(f"{self.name} has no {_PREPROCESSOR}, which images need. Fetch it.")
             preprocessor = self._read_fields(_PREPROCESSOR)
         fingerprint = _digest(config.members, preprocessor.members, files.identify())
@@ -181,27 +187,34 @@ class TransformersCheckpoint(Checkpoint):
         """Only what will be read: repositories often have the tokenizer and the template in several forms."""
 
         def published(*files: str) -> list[str]:
-            return [file for file in files if self._source.has(file)]
+            return [file for file in files if self.source.has(file)]
 
         files = published(_TOKENIZER) or published(*_OLDER_TOKENIZER) or published(_TEKKEN)
         files += published(_TOKENIZER_CONFIG, "special_tokens_map.json", _TEMPLATE)
-        files += self._source.find(_MORE_TEMPLATES)
+        files += self.source.find(_MORE_TEMPLATES)
         if (
             _TEMPLATE not in files
             and (fallbacks := published(*_PROCESSOR_TEMPLATES))
             and not (_TOKENIZER_CONFIG in files and self._read_fields(_TOKENIZER_CONFIG).get("chat_template"))
         ):
             files += fallbacks
-        self._source.fetch(files)
+        self.source.fetch(files)
         return files
 
     def _read_fields(self, file: str) -> ConfigReader:
-        self._source.fetch([file])
+        self.source.fetch([file])
         return ConfigReader(read_json(self.folder / file), f"{self.name.rstrip('/')}/{file}")
 
 
 class _GgufCheckpoint(Checkpoint):
-    def __init__(self, name: str, source: Source, file: str, families: Collection[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        file: str,
+        families: Collection[str],
+        kinds: Collection[ModelKind] = ("chat",),
+    ) -> None:
         super().__init__(name, source)
         self._parts = parts = gguf.parts_of(file)
         self.fingerprint = _digest(parts, source.identify(parts))
@@ -214,7 +227,9 @@ class _GgufCheckpoint(Checkpoint):
             model = self._download()
             self._tensors = model.tensors
         self.gguf, self.text, self.keeps_formats = model, model.metadata, True
-        self.config = PretrainedConfig.parse(model.config, families)
+        self.kind = kind_of_gguf(model.config)
+        require_kind(name, self.kind, kinds)
+        self.config = PretrainedConfig.parse(model.config, families, may_classify=self.kind != "chat")
         self.generation = GenerationConfig.parse(model.generation, model.config, self.config.vocab_size)
 
     @property
@@ -229,11 +244,11 @@ class _GgufCheckpoint(Checkpoint):
 
     def tower(self) -> TowerFiles:
         assert self._projector
-        return open_projector(self._source, self._projector)
+        return open_projector(self.source, self._projector)
 
     @cached_property
     def _projector(self) -> str | None:
-        source, folder = self._source, posixpath.dirname(self._parts[0])
+        source, folder = self.source, posixpath.dirname(self._parts[0])
         is_local = isinstance(source, LocalFolder)
         files = source.find("*") + (source.find(f"{glob.escape(folder)}/*") if folder else [])
         others = gguf.models_among(files) if is_local else []  # a repository holds one model
@@ -353,12 +368,16 @@ class RandomCheckpoint(Checkpoint):
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str], revision: str | None = None, *, families: Collection[str]
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    *,
+    families: Collection[str],
+    kinds: Collection[ModelKind] = ("chat",),
 ) -> Checkpoint:
     """Opens a folder, a hub id or link, a GGUF or a saved file, whose `model_type` must be in `families`.
 
     `REPO:CHOICE` picks a saved file or one of the GGUFs in a folder or on the hub. A path object is never on
-    the hub.
+    the hub. A model of none of the `kinds` is refused before its tokenizer is fetched.
     """
     name = os.fspath(model) if isinstance(model, os.PathLike) else model
     if not isinstance(name, str) or not name.strip() or "\0" in name:
@@ -367,12 +386,14 @@ def open_checkpoint(
         )
     source, format, file = locate(name, revision, may_be_on_hub=isinstance(model, str))
     if format == "saved":
+        require_kind(name, "chat", kinds)
         return SavedCheckpoint(name, source, file, families)
     if format == "gguf":
-        return _GgufCheckpoint(name, source, file, families)
+        return _GgufCheckpoint(name, source, file, families, kinds)
     if isinstance(source, LocalFolder) and source.has(RANDOM_WEIGHTS):
+        require_kind(name, "chat", kinds)
         return RandomCheckpoint(name, source, families)
-    return TransformersCheckpoint(name, source, families)
+    return TransformersCheckpoint(name, source, families, kinds)
 
 
 def _digest(*identity: object) -> str:

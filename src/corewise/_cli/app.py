@@ -12,6 +12,7 @@ from corewise._cli import (
     bench,
     cache,
     doctor,
+    embed,
     evaluate,
     models,
     plan,
@@ -38,6 +39,7 @@ app = typer.Typer(
 )
 app.command("run", rich_help_panel=_LANGUAGE_MODELS)(run.run)
 app.command("serve", rich_help_panel=_LANGUAGE_MODELS)(serve.serve)
+app.command("embed", rich_help_panel=_LANGUAGE_MODELS)(embed.embed)
 app.command("quantize", rich_help_panel=_LANGUAGE_MODELS)(quantize.quantize)
 app.command("pull", rich_help_panel=_ON_DISK)(models.pull)
 app.command("list", rich_help_panel=_ON_DISK)(models.list_models)

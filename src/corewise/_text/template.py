@@ -165,6 +165,14 @@ class ChatTemplate:
         ]
         return self._render(messages, tools, variables, repairs, add_generation_prompt)
 
+    def traced_turns(self, turns: Sequence[tuple[str, str]]) -> str:
+        """For roles that no chat has, such as a reranker's `query`. Only the roles are trusted."""
+        tokens = {name: trusted(token) for name, token in self._tokens.items()}
+        messages = [{"role": trusted(role), "content": text} for role, text in turns]
+        return self._compile("default").render(
+            tokens | {"messages": messages, "add_generation_prompt": False}
+        )
+
     def _text_beside_calls(self, chat: Chat) -> Chat:
         sources = self._sources.values()
         if any(trigger in source for trigger in history.SPLICED_TRIGGERS for source in sources):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from corewise._checkpoints import companions
 from corewise._checkpoints.config import unsupported_architecture
-from corewise._checkpoints.gguf.architectures import ARCHITECTURES
+from corewise._checkpoints.gguf.architectures import ARCHITECTURES, encoders
 from corewise._checkpoints.gguf.header import read_header
 from corewise._checkpoints.gguf.hparams import GgufHparams, plain
 from corewise._checkpoints.gguf.tensors import GgufTensors
@@ -36,7 +36,8 @@ class Gguf:
         general = ConfigReader({key: plain(value) for key, value in header.metadata.items()}, name)
         architecture = _architecture(general, header.tensors)
         hparams = GgufHparams.of(header, f"{architecture}.", name)
-        mapping = ARCHITECTURES[architecture](hparams)
+        mapping = (ARCHITECTURES | encoders.ENCODERS)[architecture](hparams)
+        mapping = mapping if architecture in encoders.ENCODERS else encoders.pooled(hparams, mapping)
         self.tensors = GgufTensors(hparams, mapping)
         hparams.refuse_unread()
         self.config = ConfigReader(mapping.config, name)
@@ -69,8 +70,10 @@ def _architecture(general: ConfigReader, tensors: Collection[str]) -> str:
     if kind := _companion(general, tensors):
         raise companions.not_a_model(general.source, kind)
     general.require("general.type", "model", "files that are not whole models")
-    if (architecture := general.text("general.architecture")) not in ARCHITECTURES:
-        raise unsupported_architecture(general.source, architecture, ARCHITECTURES)
+    if (architecture := general.text("general.architecture")) not in (
+        known := ARCHITECTURES | encoders.ENCODERS
+    ):
+        raise unsupported_architecture(general.source, architecture, known)
     return architecture
 
 

@@ -153,19 +153,21 @@ def _prefetched(work: Callable[[T], U], items: Iterable[T], threads: int) -> Ite
             yield pending[0][0], pending.popleft()[1].result()
 
 
-def checked_tensors(checkpoint: Checkpoint, graph: Graph, family: Family | None = None) -> Tensors:
+def checked_tensors(
+    checkpoint: Checkpoint, graph: Graph, family: Family | None = None, stored: Tensors | None = None
+) -> Tensors:
     """The checkpoint's tensors under the graph's names, with shapes and tied copies checked."""
     if base := checkpoint.base:
         own = record(base.config, base)
         return MergedTensors(checkpoint, graph, checked_tensors(base, own), own)
-    tensors, family = checkpoint.tensors(), family or FAMILIES[checkpoint.config.family]
+    tensors, family = stored or checkpoint.tensors(), family or FAMILIES[checkpoint.config.family]
     find = cache(lambda name: family.find(name, tensors))
     places, shapes = {}, {}
     copies: dict[str, str] = {}
     moes = (op for each in graph.with_mtp for op in each.moes)
     counts = {part.weight: len(op.ups) for op in moes for each in op.moe.experts for part in each}
     for weight in graph.weights:
-        found = [stored for name in (weight.name, *weight.copies) if (stored := find(name))]
+        found = [own for name in (weight.name, *weight.copies) if (own := find(name))]
         place = Place(found[0]) if found else find_elsewhere(weight.name, find)
         if family.may_transpose_experts:
             place = place.oriented(weight.stored_shape, counts.get(weight, 1), tensors)

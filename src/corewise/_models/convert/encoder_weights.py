@@ -7,7 +7,7 @@ from functools import cached_property
 from corewise._checkpoints import Checkpoint, Tensors
 from corewise._kernels.formats.row_major import BF16_ROWS
 from corewise._models.convert.calibration import CalibrationState
-from corewise._models.convert.conversion import ChecksummedReads, convert, is_calibrated
+from corewise._models.convert.conversion import ChecksummedReads, convert, is_calibrated, working_bytes
 from corewise._models.convert.loading import CacheEntry
 from corewise._models.convert.mixed_precision import NATIVE, choose_quant_specs
 from corewise._models.convert.store import StoredWeights
@@ -52,8 +52,18 @@ class EncoderLoader:
     def weight_bytes(self) -> int:
         return PackedWeights.size(self.graph, self.quant_specs)
 
+    @property
+    def working_bytes(self) -> int:
+        """What a conversion takes besides the weights."""
+        return working_bytes(self.graph, self.quant_specs, keeps_formats=not self.is_cached_format)
+
+    @property
+    def is_cached_format(self) -> bool:
+        """Only calibrated formats are. Repacking the others costs about as much as a read."""
+        return is_calibrated(self.graph, self.quant_specs)
+
     def load(self, team: Team) -> PackedWeights:
-        if not is_calibrated(self.graph, self.quant_specs):  # repacking costs about as much as a read
+        if not self.is_cached_format:
             return self._convert(team, CalibrationState())[0]
         name = f"{self.weights}-{self.part}" if self.part else self.weights
         entry = CacheEntry(self.checkpoint, self.graph, name, self.quant_specs, team.size)
