@@ -5,8 +5,10 @@ import socket
 
 import pytest
 
+from corewise import Embedder
 from corewise._checkpoints import open_checkpoint
 from corewise._checkpoints.cached_models import known_name
+from support.encoders import write_encoder
 from support.gguf_files import write_gguf
 from support.mock_hub import NAME, private_machine, write_ollama_model
 from support.models import write_model
@@ -65,6 +67,20 @@ def test_pull_updates_and_never_takes_the_cache_for_the_latest(corewise, hub, li
     assert listed()[NAME]["file_bytes"] == before + (tiny_model / "model.safetensors").stat().st_size
     hub.fault = lambda index: 401
     assert "HTTP 401" in corewise("pull", NAME).refusal
+
+
+def test_an_embedding_model_is_offered_only_with_the_files_that_say_how_it_pools(
+    corewise, hub, listed, tmp_path
+):
+    hub.publish(write_encoder(tmp_path / "repo", "bert-pooled"))
+    assert "Loading" in corewise("pull", NAME).err
+    assert (listed()[NAME]["kind"], listed()[NAME]["source"]) == ("embedding", "hub")
+    next(tmp_path.glob("hub/*/snapshots/*/modules.json")).unlink()  # as transformers downloads it
+    assert listed("--all")[NAME]["kind"] is None
+    corewise("pull", NAME)
+    assert listed()[NAME]["kind"] == "embedding"
+    hub.requests.clear()
+    assert (Embedder(NAME).embed("a").shape, hub.requests) == ((48,), [])
 
 
 def test_each_gguf_of_a_repository_is_a_model(corewise, hub, listed, tmp_path):

@@ -151,6 +151,14 @@ def serve(
         str | None,
         option("Server", "auto|N", "Run N processes, each with the models. auto is one per NUMA node."),
     ] = None,
+    truncate: Annotated[
+        bool,
+        _server(
+            None,
+            "Cut texts that are too long to embed or rerank, where a request does not say.",
+            "--truncate",
+        ),
+    ] = False,
     on_demand: PoolFlags,
     sampling: _DefaultFlags,
     flags: EngineFlags,
@@ -178,7 +186,7 @@ def serve(
         start = partial(replicated_server, config, _count(instances))
     title, options = (
         ", ".join(names) or "the models on this machine",
-        ServiceOptions(server.max_queue, defaults),
+        ServiceOptions(server.max_queue, defaults, truncate),
     )
     server.serve(title, partial(start, title, pool=pool, options=options, log=terminal.note))
 

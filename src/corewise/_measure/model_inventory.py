@@ -8,8 +8,9 @@ from pathlib import Path
 from corewise._checkpoints.cached_models import known_name
 from corewise._checkpoints.downloads import CachedRepo
 from corewise._checkpoints.hub import Snapshot
+from corewise._checkpoints.kinds import ModelKind
 from corewise._checkpoints.locate import hub_link
-from corewise._engine.api.kinds import ModelKind, open_model, opener_of
+from corewise._engine.api.kinds import open_model, opener_of
 from corewise._engine.api.on_disk import ModelOnDisk, models_on_disk
 from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError

@@ -16,6 +16,7 @@ from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._server.anthropic.routes import ANTHROPIC
 from corewise._server.dialect import Dialect, as_api_error
+from corewise._server.embeddings.routes import add_embedding_routes
 from corewise._server.fields import unknown_fields
 from corewise._server.http import Access, Guard
 from corewise._server.http.access_log import AccessLog, Log
@@ -91,6 +92,7 @@ def route_paths() -> list[str]:
 def _add_routes(api: FastAPI, models: ModelPool) -> None:
     for dialect in DIALECTS:
         dialect.add_routes(api, models)
+    add_embedding_routes(api, models)
     add_status_route(api, models)
 
 
@@ -158,7 +160,7 @@ def _parsed(body: bytes, values: int) -> Any:
 
 def _count_token_ids(fields: object) -> int:
     match fields:
-        case {"prompt": list(ids)} | {"tokens": list(ids)}:
+        case {"prompt": list(ids)} | {"tokens": list(ids)} | {"input": [int() | list(), *_] as ids}:
             return sum(len(each) if isinstance(each, list) else 1 for each in ids)
     return 0
 

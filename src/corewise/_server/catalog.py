@@ -14,7 +14,8 @@ from typing import Self
 from corewise._checkpoints import SavedCheckpoint
 from corewise._checkpoints.cached_models import known_name
 from corewise._checkpoints.hub import is_repo_id
-from corewise._engine.api.kinds import ChatModel, ModelKind, OpenedModel, Opener, open_model, opener_of
+from corewise._checkpoints.kinds import ModelKind
+from corewise._engine.api.kinds import ChatModel, OpenedModel, Opener, open_model, opener_of
 from corewise._engine.api.loading import ModelSource
 from corewise._engine.api.on_disk import ModelOnDisk, models_on_disk
 from corewise._engine.config import EngineConfig
@@ -109,14 +110,17 @@ class Catalog:
     def download(self, link: str) -> None:
         """Unless it would not fit. The next scan finds it."""
         config = replace(self._config, model=link)
-        opened = open_model(opener_of(config), config)
+        opened = open_model(opener_of(config), config, is_shared=True)
         opened.fit(link, self._budget_bytes)
         opened.download()
 
     def _fetch_named(self, named: Mapping[str, str]) -> dict[str, ServedModel]:
         """A mistake in any is refused before weights are downloaded. Each then stays at its commit."""
         configs = {name: replace(self._config, model=model) for name, model in named.items()}
-        opened = {name: open_model(opener_of(config), config) for name, config in configs.items()}
+        opened = {
+            name: open_model(opener_of(each), each, is_shared=len(named) > 1)
+            for name, each in configs.items()
+        }
         for name, each in opened.items():
             each.fit(name, self._budget_bytes)
         models = {}
@@ -129,7 +133,7 @@ class Catalog:
     def _try(self, name: str, model: ModelOnDisk) -> ServedModel | str | None:
         """The hub's cache is shared with other programs, so much of it may be no model of ours."""
         try:
-            opened = open_model(model.open, replace(self._config, model=model.name))
+            opened = open_model(model.open, replace(self._config, model=model.name), is_shared=True)
             if not isinstance(opened.checkpoint, SavedCheckpoint):
                 opened.checkpoint.tensors()  # a download may be unfinished
             served = self._describe(name, model.open, opened)

@@ -28,6 +28,7 @@ class ModelMetrics(ProcessMetrics):
         self._generated = counter("generated_tokens", "Tokens that were generated.", "model")
         self._drafted = counter("drafted_tokens", "Tokens that speculation proposed.", "model")
         self._accepted = counter("accepted_tokens", "Drafted tokens that were kept.", "model")
+        self._encoded = counter("encoded_texts", "Texts that were embedded or reranked.", "model")
         self._queue = histogram(
             "queue", "From reaching the engine to the prompt's first step.", _WAIT_BUCKETS_S, "model"
         )
@@ -43,6 +44,11 @@ class ModelMetrics(ProcessMetrics):
         counters = self._prompt, self._cached, self._generated, self._drafted, self._accepted
         for metric in (*counters, self._queue, self._ttft, self._tpot):
             metric.labels(model)
+
+    def observe_encoded(self, model: str, texts: int, tokens: int) -> None:
+        """For an embedding model or a reranker, which has only these two series."""
+        self._encoded.labels(model).inc(texts)
+        self._prompt.labels(model).inc(tokens)
 
     def observe(self, model: str, stats: Stats, finish_reason: str, *, is_first_sample: bool) -> None:
         self._samples.labels(model, finish_reason).inc()

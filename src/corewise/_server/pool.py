@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from corewise._checkpoints.cached_models import known_name
-from corewise._engine.api.kinds import ModelKind, OpenedModel, open_model, opener_of
+from corewise._checkpoints.kinds import ModelKind
+from corewise._engine.api.kinds import OpenedModel, open_model, opener_of
 from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
 from corewise._errors import EngineError
 from corewise._server.catalog import ServedModel
+from corewise._server.embeddings.service import EmbeddingService, RerankService
 from corewise._server.http.asgi import ApiError
 from corewise._server.http.routes import check_model
 from corewise._server.metrics import ModelMetrics
@@ -20,6 +22,8 @@ from corewise._server.service import GenerationService, Service, ServiceOptions
 
 SERVICES: Mapping[ModelKind, Any] = {
     "chat": GenerationService,
+    "embedding": EmbeddingService,
+    "reranker": RerankService,
 }
 """Each is a `Service`, made from what `OpenedModel.load` gives, a name, the metrics and the options."""
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any, ClassVar, NamedTuple
 
-from corewise._engine.api.kinds import ModelKind
+from corewise._checkpoints.kinds import ModelKind
 from corewise._engine.api.model import LoadedModel
 from corewise._engine.api.prompts import EncodedPrompt
 from corewise._engine.api.streams import Submit
@@ -26,6 +26,8 @@ class ServiceOptions(NamedTuple):
     max_queue: int = 256
     defaults: Mapping[str, Any] | None = None
     """Sampling keywords for a request that gives none. They come before the model's own."""
+    truncate: bool = False
+    """Whether a text that is too long to embed or rerank is cut, for a request that does not say."""
 
 
 class Service(ABC):

@@ -15,8 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from corewise import Embedder
 from corewise._server.http import Access
 from corewise._server.replicas import Supervisor, create_front, plan_instances, supervisor
+from support.encoders import TEXTS, write_encoder
 from support.engine import wait_until
 from support.server import MODEL, Served, events, refusal, serving_app
 
@@ -70,6 +72,16 @@ def test_a_conversation_stays_with_the_instance_that_stores_it(tiny_model):
             assert (response.status_code, response.headers["x-ignored-fields"]) == (200, "keep_alive")
         native = events(served.post("/completion", prompt="Hi", n_predict=2, stream=True))
         assert native[-1]["stop"]
+
+
+def test_instances_embed(tmp_path):
+    folder = write_encoder(tmp_path, "bert")
+    with two_instances(folder, "--truncate") as (_, _, served), Embedder(folder, truncate=True) as embedder:
+        for _ in range(2):
+            found = [
+                each.embedding for each in served.openai.embeddings.create(model=MODEL, input=TEXTS).data
+            ]
+            assert found == embedder.embed(TEXTS).tolist()
 
 
 def test_killing_one_of_two_fails_only_its_begun_streams(tiny_model, llm):

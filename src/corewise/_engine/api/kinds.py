@@ -5,16 +5,20 @@ To add a kind, subclass `OpenedModel`, have `open_model` recognise it, and exten
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from corewise._checkpoints import Checkpoint, open_checkpoint
+from corewise._checkpoints.kinds import KINDS, ModelKind
 from corewise._engine.api.loading import ModelSource, with_draft, within_memory
 from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
+from corewise._engine.embedding.config import ENCODER_FORMATS, ENCODER_OPTIONS, EncoderConfig
+from corewise._engine.embedding.model import LoadedEncoder
+from corewise._engine.embedding.source import EncoderPlan, EncoderSource
 from corewise._engine.machine import this_machine
 from corewise._engine.memory import MemoryRequirements, plan_share, require_memory, tokenizer_bytes
 from corewise._engine.tower_runner import TowerSource
@@ -23,13 +27,14 @@ from corewise._kernels import trusted_isa
 from corewise._models.convert import WeightLoader
 from corewise._models.convert.mixed_precision import NATIVE
 from corewise._models.families import FAMILIES, record
+from corewise._models.families.encoders import ENCODERS
+from corewise._models.graph import Graph
 from corewise._runtime.placement import place
+from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
 
-ModelKind: TypeAlias = Literal["chat", "embedding", "reranker"]
-
-Opener: TypeAlias = Callable[[Collection[str]], Checkpoint]
-"""Opens one model, whose `model_type` must be among the families given."""
+Opener: TypeAlias = Callable[[Collection[str], Collection[ModelKind]], Checkpoint]
+"""Opens one model, which must be of one of the families and one of the kinds given."""
 
 
 class ModelFacts(NamedTuple):
@@ -58,10 +63,8 @@ class MemoryPlan(NamedTuple):
 class OpenedModel(ABC):
     """A model of which only the small files have been read, with the options that it is to run with."""
 
-    kind: ClassVar[ModelKind]
-
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
-        self.checkpoint, self.config = checkpoint, config
+        self.checkpoint, self.config, self.kind = checkpoint, config, checkpoint.kind
 
     @abstractmethod
     def facts(self) -> ModelFacts: ...
@@ -90,10 +93,15 @@ class OpenedModel(ABC):
     def load(self, config: EngineConfig) -> Any:
         """`config` is its own, or a plan's. The result is what the kind's service wraps."""
 
+    @contextmanager
+    def _team(self) -> Iterator[Team]:
+        config = self.config
+        placement = place(detect_topology(), cores=config.cores, numa=config.numa, threads=config.threads)
+        with placement.applied(), this_machine().team(trusted_isa(), placement, config.threads) as team:
+            yield team
+
 
 class ChatModel(OpenedModel):
-    kind = "chat"
-
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         super().__init__(checkpoint, config)
         self.source = ModelSource(checkpoint, record(checkpoint.config, checkpoint)).with_vision(config)
@@ -101,7 +109,7 @@ class ChatModel(OpenedModel):
     def facts(self) -> ModelFacts:
         return ModelFacts(
             self.checkpoint.config.family,
-            self._parameters,
+            _count_parameters(self.source.graph),
             self._loader.name,
             self._loader.weight_bytes,
             self.checkpoint.config.max_positions,
@@ -144,7 +152,7 @@ class ChatModel(OpenedModel):
 
     def fit(self, name: str, budget_bytes: int) -> None:
         bits = self.checkpoint.least_bits  # sizing such a model exactly would download it
-        weights = self._parameters * bits // 8 if bits else self._loader.weight_bytes
+        weights = _count_parameters(self.source.graph) * bits // 8 if bits else self._loader.weight_bytes
         require_memory(name, [MemoryRequirements(weights, buffers=0, page=0)], 0, budget_bytes)
 
     def within_memory(self, memory_bytes: int, who: str) -> EngineConfig:
@@ -156,12 +164,9 @@ class ChatModel(OpenedModel):
             tower.files.download()
 
     def convert(self) -> None:
-        if self._loader.is_converted:
-            return
-        config = self.config
-        placement = place(detect_topology(), cores=config.cores, numa=config.numa, threads=config.threads)
-        with placement.applied(), this_machine().team(trusted_isa(), placement, config.threads) as team:
-            self._loader.view(self.source.tokenizer, team)  # with one matrix in memory at a time
+        if not self._loader.is_converted:
+            with self._team() as team:
+                self._loader.view(self.source.tokenizer, team)  # with one matrix in memory at a time
 
     def load(self, config: EngineConfig) -> LoadedModel:
         return LoadedModel(config, source=self.source)
@@ -173,13 +178,70 @@ class ChatModel(OpenedModel):
             return self.source.vision and self.source.vision.source
         return None
 
-    @property
-    def _parameters(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self.source.graph.weights)
-
     @cached_property
     def _loader(self) -> WeightLoader:
         return self.source.loader(self.config)
+
+
+class EncoderModel(OpenedModel):
+    """An embedding model or a reranker. Options for the KV cache, batching and speculation pass it by."""
+
+    def __init__(self, checkpoint: Checkpoint, config: EngineConfig, *, is_shared: bool) -> None:
+        self.source = EncoderSource(checkpoint)
+        if name := next((name for name in _OF_CHAT_MODELS if getattr(config, name)), None):
+            raise CorewiseError(f"{checkpoint.name} does not generate text, so it cannot have {name}.")
+        if is_shared:
+            config = replace(
+                config,
+                weights=config.weights if config.weights in ENCODER_FORMATS else "auto",
+                max_context=config.max_context and min(config.max_context, self.source.context),
+            )
+        super().__init__(checkpoint, config)
+
+    def facts(self) -> ModelFacts:
+        return ModelFacts(
+            self.checkpoint.config.family,
+            _count_parameters(self.source.graph),
+            self._plan.loader.weights,
+            self._plan.loader.weight_bytes,
+            self.source.context,
+            ("embedding" if self.kind == "embedding" else "rerank",),
+        )
+
+    def plan(self, name: str, budget_bytes: int) -> MemoryPlan:
+        loader, buffer_bytes = self._plan.loader, self._plan.buffer_bytes
+        peak = MemoryRequirements(loader.weight_bytes, max(buffer_bytes, loader.working_bytes), page=0)
+        require_memory(name, [peak], 0, budget_bytes)
+        return MemoryPlan(
+            self.config, self._plan.inputs.context, peak.weights + buffer_bytes, peak.weights + peak.buffers
+        )
+
+    def download(self) -> None:
+        self.source.download()
+
+    def convert(self) -> None:
+        if self._plan.loader.is_cached_format:
+            with self._team() as team:
+                self._plan.loader.load(team)
+
+    def load(self, config: EngineConfig) -> LoadedEncoder:
+        return LoadedEncoder(_encoder_config(config), self.source)
+
+    @cached_property
+    def _plan(self) -> EncoderPlan:
+        return self.source.plan(_encoder_config(self.config))
+
+
+_OF_CHAT_MODELS = ("lora", "template", "mmproj", "ranks", "nodes")
+
+
+def _encoder_config(config: EngineConfig) -> EncoderConfig:
+    shared = {name: value for name, value in config.as_dict().items() if name in ENCODER_OPTIONS}
+    return EncoderConfig(config.model, **shared)
+
+
+def _count_parameters(graph: Graph) -> int:
+    return sum(math.prod(weight.shape) for weight in graph.weights)
 
 
 def opener_of(config: EngineConfig) -> Opener:
@@ -187,9 +249,13 @@ def opener_of(config: EngineConfig) -> Opener:
     return partial(_open_named, config)
 
 
-def _open_named(config: EngineConfig, families: Collection[str]) -> Checkpoint:
-    return open_checkpoint(config.model, config.revision, families=families)
+def _open_named(config: EngineConfig, families: Collection[str], kinds: Collection[ModelKind]) -> Checkpoint:
+    return open_checkpoint(config.model, config.revision, families=families, kinds=kinds)
 
 
-def open_model(opener: Opener, config: EngineConfig) -> OpenedModel:
-    return ChatModel(opener(FAMILIES), config)
+def open_model(opener: Opener, config: EngineConfig, *, is_shared: bool = False) -> OpenedModel:
+    """A config that `is_shared` stands for many models, so an encoder takes only what suits it."""
+    checkpoint = opener({**ENCODERS, **FAMILIES}, KINDS)
+    if checkpoint.kind == "chat":
+        return ChatModel(checkpoint, config)
+    return EncoderModel(checkpoint, config, is_shared=is_shared)

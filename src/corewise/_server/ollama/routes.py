@@ -14,7 +14,7 @@ from corewise._server.dialect import NDJSON, Dialect, as_api_error
 from corewise._server.fields import Object, RequestFields
 from corewise._server.generation import KEEP_ALIVE_S, GenerationResponse
 from corewise._server.http.asgi import ApiError
-from corewise._server.ollama import listing
+from corewise._server.ollama import embedding, listing
 from corewise._server.ollama.answer import (
     ChatFormatter,
     GenerateFormatter,
@@ -86,6 +86,7 @@ def add_routes(api: FastAPI, models: ModelPool) -> None:
     async def ollama_version() -> Object:
         return {"version": API_VERSION, "corewise": __version__}
 
+    embedding.add_routes(api, models)
     _add_model_routes(api, models)
     for path, action in _NOT_OFFERED.items():
         _add_refusal(api, path, f"This server does not {action}.")
