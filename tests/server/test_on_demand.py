@@ -116,11 +116,15 @@ def test_a_request_names_a_served_model_and_nothing_else(named, tiny_model):
 
 
 def test_defaults_give_way_to_the_request(named, alone):
-    defaults = {"temperature": 0.0, "top_k": 1}
+    defaults = {"temperature": 0.0, "top_k": 1, "max_tokens": 20}
     with serving_pool({"a": named["a"]}, defaults=defaults) as served:
         greedy = text(served, None, temperature=0)
         assert {text(served, None, temperature=None, seed=seed) for seed in range(3)} == {greedy}
         assert text(served, None, top_k=50) == alone["a"] != greedy
+        assert (
+            served.post(PATH, model="a", prompt="Hi", ignore_eos=True).json()["usage"]["completion_tokens"]
+            == 20
+        )
 
 
 def test_a_failed_load_or_engine_harms_no_other_model(named, alone, tmp_path, caplog, monkeypatch):

@@ -107,6 +107,9 @@ class OnDemandPool(ModelPool):
             statuses.append(LoadedStatus(self._as_loaded[name], *facts))
         return statuses
 
+    def warm_names(self) -> list[str]:
+        return [*self._residency.residents, *self._residency.loading]
+
     async def pull(self, name: str) -> ServedModel:
         if not self._allows_download:
             return await super().pull(name)

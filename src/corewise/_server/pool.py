@@ -75,6 +75,10 @@ class ModelPool(ABC):
     @abstractmethod
     def loaded(self) -> list[LoadedStatus]: ...
 
+    def warm_names(self) -> list[str] | None:
+        """Of the models that are loaded or about to be. None if that never changes."""
+        return None
+
     def lease(self, name: str | None, service: type[S], *, keep_alive_s: float | None = None) -> Lease[S]:
         """`service` is the class that the route can use."""
 

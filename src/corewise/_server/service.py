@@ -90,7 +90,7 @@ class GenerationService(Service):
         super().__init__(name, model.max_context, metrics, Admission(capacity, "samples"))
         self.model, self.engine, self.prompts = model, model.engine, model.prompts
         self.tokenizer, self.vocab_size = model.tokenizer, model.vocab_size
-        self._defaults = options.defaults or {}
+        self.defaults = options.defaults or {}
         self._liveness = EngineLiveness(self.engine, model.config.batch_window_ms / 1000)
         metrics.announce(name)
         self._warm_up()
@@ -133,7 +133,7 @@ class GenerationService(Service):
         self, request: GenerationRequest, *, streams: bool, tenant: Hashable, started: float
     ) -> Submit:
         tenant = tenant, request.caller
-        request = request._replace(keywords={**self._defaults, **picked(request.keywords, request.keywords)})
+        request = request._replace(keywords={**self.defaults, **picked(request.keywords, request.keywords)})
         submit = self.model.prepare(
             request.prompts, request.keywords, started=started, n=request.n, streams=streams, tenant=tenant
         )

@@ -84,6 +84,24 @@ def test_instances_embed(tmp_path):
             assert found == embedder.embed(TEXTS).tolist()
 
 
+def test_a_model_on_demand_is_asked_of_the_instance_that_has_it_in_memory(tiny_model):
+    def holders():
+        return [each["instance"] for each in served.http.get("/ps").json()["models"]]
+
+    def ask(name):
+        assert served.post(PATH, model=name, prompt="Hi", max_tokens=1).status_code == 200
+
+    with two_instances(tiny_model, "--keep-alive", "forever") as (_, _, served):
+        with ThreadPoolExecutor(3) as clients:
+            list(clients.map(ask, [MODEL] * 3))
+        time.sleep(1.5 * supervisor.HEARTBEAT_S)
+        for name in (MODEL, f"{MODEL}:latest") * 2:
+            ask(name)
+        assert (len(holders()), served.metric("model_loads_total")) == (1, 1)
+        assert served.post("/api/generate", model=MODEL, keep_alive=0).json()["done_reason"] == "unload"
+        wait_until(lambda: not holders())
+
+
 def test_killing_one_of_two_fails_only_its_begun_streams(tiny_model, llm):
     """Sixteen clients keep both batches of four full, and a queue behind each. Three do not stream."""
     requests = [LONG | {"seed": client, "max_tokens": 300 + 13 * client} for client in range(16)]

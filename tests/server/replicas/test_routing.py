@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from corewise._server.replicas import routing
-from corewise._server.replicas.routing import MAX_LEAD, Router, hints_of
+from corewise._server.replicas.routing import LOAD_COST, MAX_LEAD, Router, hints_of
 
 
 class Instance:
@@ -157,3 +157,11 @@ def test_a_stored_response_names_its_instance(path, body, instance):
     assert (
         hints_of(json.dumps(body).encode(), path, None, by_prefix=False, by_model=False).instance == instance
     )
+
+
+def test_only_a_busy_model_is_loaded_again_wherever_its_prefix_once_was():
+    router, prefix = Router(), chat("s" * 20_000)
+    routed(router, prefix, [B])
+    with ExitStack() as held:
+        chosen = [held.enter_context(router.route(prefix, BOTH, cold=[B])) for _ in range(20)]
+    assert LOAD_COST <= chosen.index(B) <= LOAD_COST + MAX_LEAD

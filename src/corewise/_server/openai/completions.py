@@ -61,6 +61,8 @@ class CompletionFormatter(ChoicesFormatter):
 
     def encode(self) -> GenerationRequest:
         request, keywords = self._request, self._request.keywords()
+        if not request.has_limit:  # the server's default comes before the route's
+            keywords["max_tokens"] = self.service.defaults.get("max_tokens", keywords["max_tokens"])
         is_bare = not (request.suffix or (request.add_special_tokens and request.add_bos_token))
         given = list(map(self._bare_tokens, self._given)) if is_bare else self._given
         prompts = self.service.encode_prompts(given if is_batch(request.prompt) else given[0], keywords)

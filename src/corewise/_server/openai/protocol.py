@@ -88,6 +88,10 @@ class GenerationFields(SamplingFields):
     use_beam_search: _BeamSearch = None
     moderation: _Moderation = None
 
+    @property
+    def has_limit(self) -> bool:
+        return not self.model_fields_set.isdisjoint(_LIMITS)
+
     def keywords(self) -> dict[str, Any]:
         keywords, structured = super().keywords(), self.structured_outputs
         for name in ("regex", "choice"):
@@ -101,8 +105,7 @@ class GenerationFields(SamplingFields):
             "structured_outputs.json": structured.json_,
             "structured_outputs.json_object": _ANY_OBJECT if structured.json_object else None,
         }
-        has_limit = not self.model_fields_set.isdisjoint(_LIMITS)
-        limit = self.value_of(*_LIMITS, unset=(-1, -2)) if has_limit else self.default_max_tokens
+        limit = self.value_of(*_LIMITS, unset=(-1, -2)) if self.has_limit else self.default_max_tokens
         return keywords | {"max_tokens": limit, "json_schema": agreed(schemas)}
 
     def own_schema(self) -> dict[str, Any]:

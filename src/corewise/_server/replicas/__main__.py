@@ -62,7 +62,7 @@ class InstanceServer(HttpServer):
         while True:
             is_reachable = not isinstance(address, str) or Path(address).exists()  # /tmp may be cleaned
             if not self._models.is_stuck() and (is_reachable or self.should_exit):
-                self._pipe.report("heartbeat")
+                self._pipe.report("heartbeat", self._models.warm_names())
             await asyncio.sleep(HEARTBEAT_S)
 
 

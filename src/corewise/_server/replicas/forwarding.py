@@ -8,6 +8,7 @@ from typing import Protocol
 
 import httpx2
 
+from corewise._checkpoints.cached_models import known_name
 from corewise._server.affinity import EVERY_INSTANCE
 from corewise._server.app import dialect_of
 from corewise._server.http.access_log import AccessLogEntry
@@ -59,7 +60,11 @@ class ForwardedRequest:
     async def run(self, hints: Hints) -> None:
         try:
             while True:
-                with self._router.route(hints.prefix, await self._candidates(hints.instance)) as instance:
+                among, model = await self._candidates(hints.instance), hints.model
+                cold = [each for each in among if model and not known_name(model, each.models)]
+                with self._router.route(hints.prefix, among, cold) as instance:
+                    if model:
+                        instance.models |= {model}
                     self._entry.is_passed_on = True
                     if await self._attempt(instance):
                         return

@@ -37,6 +37,8 @@ class InstanceHandle:
     token: str
     was_killed: bool = False
     """It has ended, by a signal from outside and not by a fault of its own."""
+    models: frozenset[str] = frozenset()
+    """Those in its memory or on their way there at its last heartbeat, and those asked of it since."""
 
     async def send(self, scope: Scope, body: bytes) -> httpx2.Response:
         """Passes on a request that the guards have let in. The caller reads and closes the response."""

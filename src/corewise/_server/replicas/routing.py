@@ -1,4 +1,4 @@
-"""Which instance gets a request: the one that has seen its prompt's start, unless it is too busy.
+"""Which instance gets a request: the one that has its model and its prompt's start, unless it is too busy.
 
 A caller can tell which instance answered, by `cached_tokens` or by the time taken. So hashes end only where a
 sentence, a line, a message or a page of token ids does. One that ended inside a secret would confirm a guess
@@ -11,7 +11,7 @@ import hashlib
 import json
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, takewhile
@@ -28,6 +28,7 @@ Prefix: TypeAlias = Sequence[int]
 BLOCK_BYTES = 256
 """About a page of tokens."""
 _MAX_PROMPT_BYTES = 2048 * BLOCK_BYTES
+_MAX_NAME = 400
 
 _NAMESPACE_FIELDS = ("user", "safety_identifier", "cache_salt")
 """Each separates prefix caches, as a key does."""
@@ -54,18 +55,18 @@ class Hints(NamedTuple):
     prefix: Prefix = ()
     instance: int | None = None
     """The one that holds a stored response which the request names."""
+    model: str | None = None
+    """As the request spells it, where instances load models on demand."""
 
 
 def hints_of(body: bytes, path: str, tenant: str | None, *, by_prefix: bool, by_model: bool) -> Hints:
-    """`by_model` is for instances that load models on demand. Having had one is worth a request."""
+    """`by_model` is for instances that load models on demand."""
     request = _parsed(body)
     stored = path.split("/")[3] if path.startswith("/v1/responses/") else _stored_id(request)
     prefix, model = _prefix(request, tenant) if by_prefix else [], request.get("model")
     if by_model and isinstance(model, str):
-        prefix = [
-            *(hash((model, block)) for block in range(BLOCKS_PER_REQUEST)),
-            *(hash((model, each)) for each in prefix),
-        ]
+        model = model[:_MAX_NAME]
+        return Hints([hash((model, block)) for block in prefix], tagged_instance(stored), model)
     return Hints(prefix, tagged_instance(stored))
 
 
@@ -132,6 +133,8 @@ BLOCKS_PER_REQUEST = 4
 """An instance may have one more request than another for each so many blocks that only it has seen."""
 MAX_LEAD = 4
 """In requests. Past it a popular prefix spreads to another instance, and then both have it."""
+LOAD_COST = 4
+"""In requests. A load takes seconds and may unload another model, so only a busy model gets a second copy."""
 _REMEMBERED_BLOCKS = 32_768
 
 
@@ -160,14 +163,18 @@ class Router(Generic[T]):
         self._turns = count(1)
 
     @contextmanager
-    def route(self, prefix: Prefix, among: Sequence[T]) -> Iterator[T]:
-        """Chooses an instance, which counts as having one more request until the block ends."""
+    def route(self, prefix: Prefix, among: Sequence[T], cold: Collection[T] = ()) -> Iterator[T]:
+        """Chooses an instance, which counts as having one more request until the block ends.
+
+        Those that are `cold` would have to load the model, and have lost whatever they had cached for it.
+        """
         records = [self._records.setdefault(instance, _InstanceLoad()) for instance in among]
-        shared = [record.shared_blocks(prefix) for record in records]
+        shared = [0 if each in cold else self._records[each].shared_blocks(prefix) for each in among]
 
         def cost(index: int) -> tuple[float, int]:
             lead = min((shared[index] - min(shared)) / BLOCKS_PER_REQUEST, MAX_LEAD)
-            return records[index].requests - lead, records[index].last_turn
+            load = LOAD_COST if among[index] in cold else 0
+            return records[index].requests - lead + load, records[index].last_turn
 
         chosen = min(range(len(among)), key=cost)
         record = records[chosen]

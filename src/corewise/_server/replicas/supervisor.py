@@ -304,8 +304,10 @@ class _InstanceMonitor(threading.Thread):
                     case "ready", address:
                         instance, ready_at = InstanceHandle(self._index, address, process.token), monotonic()
                         self._announce(instance, watchdog)
-                    case "heartbeat", _:
+                    case "heartbeat", models:
                         watchdog.beat()
+                        if instance and models is not None:
+                            instance.models = frozenset(models)
                     case "stopping", _:
                         self._serving = None
                     case "request", line:
