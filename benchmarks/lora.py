@@ -2,7 +2,8 @@
 
 A LoRA is trained briefly with peft on the start of the text. Its effect is the change in log-probabilities on
 the end of the text. A design's effect is regressed on the exact one, weighted by probability, so the slope is
-1 if all survives. KL is from the exact sum of that base and the adapter.
+1 if all survives. KL is from the exact sum of that base and the adapter. First, the `fp32` engine is
+compared with peft itself.
 """
 
 import argparse
@@ -29,7 +30,8 @@ from corewise._models.graph import NumpyReference
 CHUNK, SCORED, STEPS, RANK, ALPHA, RATE = 192, 384, 16, 16, 32, 2e-4
 
 
-def train(model: str, tokens: list[int], folder: Path) -> None:
+def train(model: str, tokens: list[int], folder: Path) -> np.ndarray:
+    """Returns peft's own log-probabilities on the end of the text."""
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     adapted = peft.get_peft_model(
@@ -41,6 +43,8 @@ def train(model: str, tokens: list[int], folder: Path) -> None:
         optimizer.step()
         optimizer.zero_grad()
     adapted.save_pretrained(folder)
+    with torch.no_grad():
+        return adapted.eval()(torch.tensor([tokens[-SCORED:]])).logits[0].log_softmax(-1).numpy()
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -59,8 +63,12 @@ def exact(model: str | Path, adapter: Path | None, tokens: list[int], *, on_q4_0
     return log_softmax(NumpyReference(read, [tokens]).run(source.graph.logits))
 
 
-def ours(model: str | Path, adapter: Path | None, tokens: list[int]) -> tuple[np.ndarray, int]:
-    with LLM(model, lora=adapter, kv="fp32", max_context=len(tokens), speculate="off") as llm:
+def ours(
+    model: str | Path, adapter: Path | None, tokens: list[int], weights: str = "auto"
+) -> tuple[np.ndarray, int]:
+    with LLM(
+        model, lora=adapter, weights=weights, kv="fp32", max_context=len(tokens), speculate="off"
+    ) as llm:
         return log_softmax(llm.logits(tokens)), llm.weight_bytes
 
 
@@ -92,7 +100,9 @@ def main() -> None:
         raise SystemExit(f"The text needs at least {STEPS * CHUNK + SCORED:,} tokens.")
     grids = [each for each in (INT4, INT6, INT8) if each.name in options.grids]
     with tempfile.TemporaryDirectory() as folder:
-        train(options.model, tokens, adapter := Path(folder))
+        pefts = train(options.model, tokens, adapter := Path(folder))
+        found, _ = ours(options.model, adapter, tokens[-SCORED:], "fp32")
+        print(f"`fp32` differs from peft by at most {abs(found - pefts).max():.1e} in a log-probability.\n")
         print(
             "| Base and design | Effect (KL) | Share kept | KL | KL with no adapter | MB |\n"
             + "|---" * 6
