@@ -15,7 +15,7 @@ from benchmarks.compare import Race
 from benchmarks.contenders import Corewise, Llama, Work
 from benchmarks.report import SMOL
 
-OURS = ["int8", "int4-rtn-g32", "int4-rtn-g128", "mxfp4", "mxfp8", "mxint8"]
+OURS = ["int3", "int8", "int4-rtn-g32", "int4-rtn-g128", "mxfp4", "mxfp8", "mxint8"]
 THEIRS = ["Q4_0", "IQ4_XS", "Q4_K_M", "Q8_0"]
 RATES = ("prefill", "decode")
 WORK = Work(128, 16)
