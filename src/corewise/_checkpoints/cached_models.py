@@ -9,7 +9,7 @@ from typing import NamedTuple
 from corewise._checkpoints import gguf
 from corewise._checkpoints.checkpoint import Checkpoint, TransformersCheckpoint, open_checkpoint
 from corewise._checkpoints.hub import cached_listing, is_commit
-from corewise._checkpoints.kinds import MODULES, SETTINGS, TRANSFORMER_SETTINGS, ModelKind
+from corewise._checkpoints.kinds import CHAT, MODULES, SETTINGS, TRANSFORMER_SETTINGS, ModelKind
 from corewise._checkpoints.links import HubLink, parse_link
 from corewise._checkpoints.source import LocalFolder
 from corewise._errors import CorewiseError
@@ -52,7 +52,7 @@ class CachedModel(NamedTuple):
             return str(self.path)
         return self.repo_id if self.path.is_dir() else f"{self.repo_id}:{self.path.name}"
 
-    def open(self, families: Collection[str], kinds: Collection[ModelKind] = ("chat",)) -> Checkpoint:
+    def open(self, families: Collection[str], kinds: Collection[ModelKind] = CHAT) -> Checkpoint:
         if not (self.repo_id and self.path.is_dir()):
             return open_checkpoint(self.path, families=families, kinds=kinds)
         snapshot = _CachedSnapshot(self.path, self.repo_id)

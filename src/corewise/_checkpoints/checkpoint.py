@@ -17,7 +17,7 @@ from corewise._checkpoints.config import GenerationConfig, PretrainedConfig, sha
 from corewise._checkpoints.container import VERSION, Container, checksum
 from corewise._checkpoints.gguf.model import Gguf, RemoteTensors
 from corewise._checkpoints.gguf.projector import open_projector
-from corewise._checkpoints.kinds import ModelKind, kind_of_folder, kind_of_gguf, require_kind
+from corewise._checkpoints.kinds import CHAT, ModelKind, kind_of_folder, kind_of_gguf, require_kind
 from corewise._checkpoints.locate import locate
 from corewise._checkpoints.ollama_store import projector_blob
 from corewise._checkpoints.packed import Quantization
@@ -117,7 +117,7 @@ class Checkpoint(ABC):
 
 class TransformersCheckpoint(Checkpoint):
     def __init__(
-        self, name: str, source: Source, families: Collection[str], kinds: Collection[ModelKind] = ("chat",)
+        self, name: str, source: Source, families: Collection[str], kinds: Collection[ModelKind] = CHAT
     ) -> None:
         super().__init__(name, source)
         self.text = source.folder
@@ -154,7 +154,7 @@ class TransformersCheckpoint(Checkpoint):
     @property
     def has_tower(self) -> bool:
         return bool(self.config_json.get("vision_config")) and any(
-            map(self._source.has, (_PROCESSOR, _PREPROCESSOR))
+            map(self.source.has, (_PROCESSOR, _PREPROCESSOR))
         )
 
     def tower(self) -> TowerFiles:
@@ -213,7 +213,7 @@ class _GgufCheckpoint(Checkpoint):
         source: Source,
         file: str,
         families: Collection[str],
-        kinds: Collection[ModelKind] = ("chat",),
+        kinds: Collection[ModelKind] = CHAT,
     ) -> None:
         super().__init__(name, source)
         self._parts = parts = gguf.parts_of(file)
@@ -372,7 +372,7 @@ def open_checkpoint(
     revision: str | None = None,
     *,
     families: Collection[str],
-    kinds: Collection[ModelKind] = ("chat",),
+    kinds: Collection[ModelKind] = CHAT,
 ) -> Checkpoint:
     """Opens a folder, a hub id or link, a GGUF or a saved file, whose `model_type` must be in `families`.
 

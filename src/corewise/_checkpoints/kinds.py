@@ -11,6 +11,7 @@ from corewise._files import parse_json, read_json, read_text
 
 ModelKind: TypeAlias = Literal["chat", "embedding", "reranker"]
 KINDS: tuple[ModelKind, ...] = get_args(ModelKind)
+CHAT: tuple[ModelKind, ...] = ("chat",)
 
 MODULES = "modules.json"
 SETTINGS = "config_sentence_transformers.json"

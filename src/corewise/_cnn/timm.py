@@ -84,7 +84,10 @@ def resnet(config: TimmConfig, tensors: Shards) -> onnx.ModelProto:
     net.op("Gemm", "logits", x, *(net.constant(name, net.read(name, *head[name])) for name in head), transB=1)
     tensors.check(net.shapes, ignorable=lambda name: name.endswith(".num_batches_tracked"))
 
-    shapes = {"pixel_values": ["batch", 3, config.height, config.width], "logits": ["batch", config.classes]}
+    shapes: dict[str, list[str | int]] = {
+        "pixel_values": ["batch", 3, config.height, config.width],
+        "logits": ["batch", config.classes],
+    }
     given, returned = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shapes[name])] for name in shapes
     )

@@ -119,8 +119,8 @@ class AmxProduct:
                 vectors = self._operands.unpack(
                     first_panel + panel, index * self._tile_groups + group, prefetcher.take()
                 )
-                for step, vector in enumerate(vectors):
-                    tile[group * format.steps + step, :] = vector.view(i32)
+                for offset, vector in enumerate(vectors):
+                    tile[group * format.steps + offset, :] = vector.view(i32)
 
     def _multiply(self, row: Value, index: Value, slot: Value, half: int) -> None:
         """One tile of tokens by both panels' tiles, which the first half loads."""

@@ -16,7 +16,7 @@ from corewise._engine.config import EngineConfig
 from corewise._errors import CorewiseError
 from corewise._server.anthropic.routes import ANTHROPIC
 from corewise._server.dialect import Dialect, as_api_error
-from corewise._server.embeddings.routes import add_embedding_routes
+from corewise._server.embeddings import add_embedding_routes
 from corewise._server.fields import unknown_fields
 from corewise._server.http import Access, Guard
 from corewise._server.http.access_log import AccessLog, Log

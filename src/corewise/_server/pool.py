@@ -14,7 +14,7 @@ from corewise._engine.api.model import LoadedModel
 from corewise._engine.config import EngineConfig
 from corewise._errors import EngineError
 from corewise._server.catalog import ServedModel
-from corewise._server.embeddings.service import EmbeddingService, RerankService
+from corewise._server.encoder_service import EmbeddingService, RerankService
 from corewise._server.http.asgi import ApiError
 from corewise._server.http.routes import check_model
 from corewise._server.metrics import ModelMetrics

@@ -70,7 +70,7 @@ _TYPES: dict[Any, Any] = {int: Integer | None, float: float | None, bool: bool |
 
 
 def _type_of(keyword: str) -> Any:
-    declared = Annotated[get_type_hints(Keywords)[keyword], SkipValidation]
+    declared: Any = Annotated[get_type_hints(Keywords)[keyword], SkipValidation]
     return _TYPES.get(REQUEST_OPTIONS[keyword].flag_type, declared)
 
 

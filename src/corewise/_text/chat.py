@@ -71,7 +71,7 @@ class ChatFormatter:
         self, template: ChatTemplate, tokenizer: Tokenizer, *, vocab_size: int, eos_token_ids: Collection[int]
     ) -> None:
         self._template, self._tokenizer = template, tokenizer
-        self._vocabulary: dict[str, Any] = {"vocab_size": vocab_size, "eos_token_ids": eos_token_ids}
+        self._grammar = partial(Grammar, vocab_size=vocab_size, eos_token_ids=eos_token_ids)
         self._prompter = ToolPrompter(template)
         self._reasoning = ReasoningControls(template, lambda text: self._token(text) is not None)
         self._tokenizer_views: dict[frozenset[int], Tokenizer] = {frozenset(): tokenizer}
@@ -116,7 +116,7 @@ class ChatFormatter:
         if prefill and prefill.answer != "":
             reply_format = self._continued(reply_format, prefill, trimmed)
         tokenizer = self._tokenizer_showing(reply_format.markers)
-        compile = partial(Grammar, tokenizer, **self._vocabulary)
+        compile = partial(self._grammar, tokenizer)
 
         answer = {"answer": constraint_source(**constraint)} if constraint else {}
         grammar, budget = None, reply_format.budget(settings.budget)

@@ -111,7 +111,8 @@ class Call:
 
 def with_json_schema(keywords: Mapping[str, Any]) -> Mapping[str, Any]:
     """Replaces a class that is given as `json_schema` with the schema that pydantic derives from it."""
-    if not _is_class(schema := keywords.get("json_schema")):
+    schema: Any = keywords.get("json_schema")
+    if not _is_class(schema):
         return keywords
     import pydantic
 

@@ -117,5 +117,6 @@ def _model_spec(model: ModelSource, pages: int, budget: KVBudget, config: Engine
         return str(Path(name).absolute()) if Path(name).exists() else name
 
     checkpoint = model.checkpoint
-    name, lora = from_anywhere(checkpoint.name), checkpoint.adapter and from_anywhere(checkpoint.adapter.name)
+    name = from_anywhere(checkpoint.name)
+    lora = from_anywhere(checkpoint.adapter.name) if checkpoint.adapter else None
     return ModelSpec(name, checkpoint.origin["revision"], lora, pages, model.capacity(budget, config))

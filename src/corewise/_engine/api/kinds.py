@@ -175,7 +175,7 @@ class ChatModel(OpenedModel):
     def _tower(self) -> TowerSource | None:
         """Text works beside a tower that does not, whose error comes with the first image."""
         with suppress(CorewiseError):
-            return self.source.vision and self.source.vision.source
+            return self.source.vision.source if self.source.vision else None
         return None
 
     @cached_property

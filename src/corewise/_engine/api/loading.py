@@ -35,7 +35,7 @@ from corewise._models.graph import (
     PackedWeights,
     buffer_bytes,
 )
-from corewise._models.graph.images import lower_decoder
+from corewise._models.graph.images import ImageInputs, lower_decoder
 from corewise._runtime.placement import place
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
@@ -79,6 +79,10 @@ class ModelSource:
         if self.checkpoint not in _tokenizers:
             _tokenizers[self.checkpoint] = Tokenizer.load(self.checkpoint.text)
         return _tokenizers[self.checkpoint]
+
+    @property
+    def image_inputs(self) -> ImageInputs | None:
+        return self.vision.inputs if self.vision else None
 
     def with_vision(self, config: EngineConfig) -> Self:
         return replace(self, vision=Vision.of(self.checkpoint, self.graph, config))
@@ -217,8 +221,7 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
                 models, needs = models[:1], needs[:1]
                 break
             arguments = model.graph, weights, kv, capacity, team, (model if loader else models[0]).banned_ids
-            images = model.vision and model.vision.inputs
-            runner = DraftRunner(*arguments) if residents else LocalRunner(*arguments, images)
+            runner = DraftRunner(*arguments) if residents else LocalRunner(*arguments, model.image_inputs)
             residents.append(ResidentModel(model.graph, weights, kv, runner))
         place_in_tiers(placement, residents[: len(loaders)])
         if config.prompt_cache:
@@ -248,7 +251,7 @@ def _load(
 
     def compile_kernels() -> None:
         untouched = PackedWeights(model.graph, loader.quant_specs)
-        lower_decoder(model.graph, untouched, kv, capacity, team, model.vision and model.vision.inputs)
+        lower_decoder(model.graph, untouched, kv, capacity, team, model.image_inputs)
 
     with ThreadPoolExecutor(1) as background:
         if team.size > 1 and not loader.is_converted:

@@ -9,7 +9,7 @@ from corewise._cache import weights_folder
 from corewise._checkpoints import Checkpoint
 from corewise._checkpoints.cached_models import CachedModel, models_in
 from corewise._checkpoints.downloads import CachedRepo
-from corewise._checkpoints.kinds import ModelKind
+from corewise._checkpoints.kinds import CHAT, ModelKind
 from corewise._checkpoints.ollama_store import ollama_models
 from corewise._files import is_file
 from corewise._models.convert import SUFFIX, read_label
@@ -24,7 +24,7 @@ class ModelOnDisk(NamedTuple):
     files: CachedModel
     caveat: str | None = None
 
-    def open(self, families: Collection[str], kinds: Collection[ModelKind] = ("chat",)) -> Checkpoint:
+    def open(self, families: Collection[str], kinds: Collection[ModelKind] = CHAT) -> Checkpoint:
         """Neither this nor a load asks the hub for anything."""
         checkpoint = self.files.open(families, kinds)
         checkpoint.name = self.name

@@ -167,7 +167,7 @@ def checked_tensors(
     moes = (op for each in graph.with_mtp for op in each.moes)
     counts = {part.weight: len(op.ups) for op in moes for each in op.moe.experts for part in each}
     for weight in graph.weights:
-        found = [own for name in (weight.name, *weight.copies) if (own := find(name))]
+        found = list(filter(None, map(find, (weight.name, *weight.copies))))
         place = Place(found[0]) if found else find_elsewhere(weight.name, find)
         if family.may_transpose_experts:
             place = place.oriented(weight.stored_shape, counts.get(weight, 1), tensors)

@@ -89,7 +89,9 @@ class PlacedTensors(Tensors):
         kept, matrix = vars(self._thread).pop("up", (None, None))
         if kept != place:
             matrix = self._stored.read(place.name, slice(place.expert, place.expert + 1))[0]
-            matrix = np.ascontiguousarray(matrix.T) if place.is_transposed else matrix
+            if place.is_transposed:
+                assert not isinstance(matrix, QuantizedTensor)
+                matrix = np.ascontiguousarray(matrix.T)
             if place.half == 0:
                 self._thread.up = place._replace(half=1), matrix
         first = shape[0] if place.half else 0

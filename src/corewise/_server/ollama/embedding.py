@@ -9,7 +9,7 @@ from pydantic import Field, SkipValidation
 
 from corewise import _checks as check
 from corewise._engine.embedding.vector_files import json_vector
-from corewise._server.embeddings.service import (
+from corewise._server.encoder_service import (
     MAX_INPUTS,
     EmbeddingService,
     EncoderResponse,

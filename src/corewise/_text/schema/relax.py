@@ -148,7 +148,8 @@ def _drop_what_fails_alone(root: Schema, compiled: Callable[[Schema], object]) -
 
 def _only(schema: Schema, *names: str, **given: Any) -> Schema:
     """A schema with these fields of `schema`, and its types if they are those of a scalar."""
-    kept = {"types": schema.types - {"array", "object"}} | {name: getattr(schema, name) for name in names}
+    kept: dict[str, Any] = {"types": schema.types - {"array", "object"}}
+    kept |= {name: getattr(schema, name) for name in names}
     return Schema(schema.where, has_constraints=True, **kept | given)
 
 

@@ -63,9 +63,10 @@ def modern_bert(hparams: GgufHparams) -> HfMapping:
     pattern = hparams.get("attention.sliding_window_pattern", 3)
     slides = hparams.layer_flags("attention.sliding_window_pattern") if isinstance(pattern, list) else None
     hparams.expect("rope.scaling.type", "none")
+    types = ["sliding_attention" if each else "full_attention" for each in slides or ()]
     config = _encoder(hparams, "modernbert") | {
         "global_attn_every_n_layers": None if slides else pattern,
-        "layer_types": slides and ["sliding_attention" if each else "full_attention" for each in slides],
+        "layer_types": types or None,
         "local_attention": hparams.get("attention.sliding_window"),
         "global_rope_theta": hparams.get("rope.freq_base", 10_000.0),
         "local_rope_theta": hparams.get("rope.freq_base_swa", 10_000.0),

@@ -6,6 +6,7 @@ Each is its own family's graph, less the head, with attention that keeps no cach
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cache
+from typing import Any
 
 from corewise._checkpoints import PretrainedConfig
 from corewise._checkpoints.rope import MAX_POSITIONS
@@ -32,7 +33,7 @@ def as_encoder(family: Family, *, may_be_bidirectional: bool = False) -> Encoder
         return _head_of(family.forward(config)).weight
 
     shared = {each.name: getattr(family, each.name) for each in fields(Family)}
-    own = {"forward": forward, "unused": r"^(lm_head|score)\.", "mtp": None}
+    own: dict[str, Any] = {"forward": forward, "unused": r"^(lm_head|score)\.", "mtp": None}
     return EncoderFamily(**shared | own, classifier=_classifier, language_head=language_head)
 
 

@@ -14,7 +14,7 @@ from corewise._engine.embedding.inputs import EncodedText, TextInputs
 from corewise._engine.embedding.vector_files import json_vector
 from corewise._errors import CorewiseError
 from corewise._models.graph.ops.base import Floats
-from corewise._server.embeddings.service import (
+from corewise._server.encoder_service import (
     MAX_DOCUMENTS,
     MAX_INPUTS,
     EmbeddingService,

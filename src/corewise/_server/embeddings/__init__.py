@@ -1,1 +1,0 @@
-"""The routes of embedding models and rerankers."""
