@@ -85,7 +85,7 @@ def test_yarns_attention_factor(tmp_path, factor, stated, magnitude):
         ({".rope.scaling.type": "longrope"}, "needs rope_factors_long.weight"),
         ({".rope.scaling.attn_factor": 1.5}, 'sets "rope.scaling.attn_factor" to 1.5'),
         ({".attention.causal": False}, 'sets "attention.causal" to false'),
-        ({".pooling_type": 3}, 'sets "pooling_type"'),
+        ({".pooling_type": 3}, "is an embedding model"),
         ({".logit_scale": 2.0}, 'sets "logit_scale"'),
         ({"prism.hadamard.version": 1}, 'sets "prism.hadamard.version"'),
         ({"tokenizer.ggml.eos_token_id": "2"}, "must be a token id"),

@@ -57,7 +57,7 @@ def test_our_own_server_is_measured_as_any_other(corewise, llm, monkeypatch, rou
         ("--context 4kb", "such as 256 or 4k"),
         ("--mix long", "one of long/short"),
         ("--mix 8/8 --context 64", "fixes the context"),
-        ("--weights int4,int3", "weights must be one of"),
+        ("--weights int4,int7", "weights must be one of"),
         ("--threads 1,two", "--threads must be a whole number"),
         ("--seconds 0", "--seconds must be a number above 0"),
         ("--slo ttft=1", "with its unit"),

@@ -159,7 +159,7 @@ def test_stdin_reads_as_the_argument_does(run, llm, stdin):
         (["Hi", "--raw", "--template", "story"], "--template"),
         (["Hi", "--template", "stroy"], "no template 'stroy'"),
         (["Hi", "--speculate", "fast"], "auto, off or a depth"),
-        (["Hi", "--weights", "int3"], "int3"),
+        (["Hi", "--weights", "int7"], "int7"),
         (["Hi", "--threads", 0], "threads"),
         (["Hi", "--temperature", -1], "temperature"),
         (["Hi", "--top-p", "nan"], "top_p"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from corewise import LLM, CorewiseError
-from corewise._engine import images
+from corewise._engine import engine, images
 from corewise._engine.api.llm import model_of
 from corewise._engine.machine import this_machine
 from corewise._engine.tower_runner import TowerRunner
@@ -119,11 +119,12 @@ def test_a_stream_goes_on_while_the_tower_runs(smolvlm, monkeypatch):
     monkeypatch.setattr(TowerRunner, "encode", watched)
     monkeypatch.setattr(engine_of(smolvlm).core._chunker, "gap_s", lambda _: 1e-9)
     monkeypatch.setattr(engine_of(smolvlm).runner, "post_step_hooks", [lambda: events.append("step")])
-    with smolvlm.stream("Hello", max_tokens=300, ignore_eos=True, temperature=2.0, seed=0) as stream:
-        with held(smolvlm):
-            wait = start_chat(smolvlm, [user(picture(12), "?")], max_tokens=1)
+    monkeypatch.setattr(engine, "_TOWER_TURN_S", 1e-9)  # for the step in which the stream is still a prompt
+    with held(smolvlm):
+        stream = smolvlm.stream("Hello", max_tokens=300, ignore_eos=True, temperature=2.0, seed=0)
+        wait = start_chat(smolvlm, [user(picture(12), "?")], max_tokens=1)
+    with stream:
         wait()
-        stream.close()
     assert [kind for kind, _ in groupby(events)].count("tower") > 10
 
 

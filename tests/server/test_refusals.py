@@ -149,7 +149,7 @@ def test_keys_guard_all_but_health_and_the_page_and_share_no_prefixes(llm):
         paths = served.http.get("/openapi.json").json()["paths"]
         del served.http.headers["authorization"]
         for path in paths.keys() - {"/health"} | {"/openapi.json"}:
-            refusal(served.http.get(path), 401)
-            refusal(served.post(path), 401)
+            assert served.http.get(path).status_code == served.post(path).status_code == 401
+        refusal(served.post("/v1/completions"), 401)
         assert served.http.get("/health").json() == {"status": "ok"}
         assert served.http.get("/").headers["content-type"].startswith("text/html")

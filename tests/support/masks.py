@@ -64,9 +64,9 @@ class Model:
         """A matcher at the start of a constrained answer."""
         return Grammar.compile(self.tokenizer, **self._vocabulary, json_schema=schema, **constraint).matcher()
 
-    def call(self, parameters):
+    def call(self, parameters, **fields):
         """A matcher at the start of a call's arguments."""
-        tools = [{"name": "f", "parameters": parameters}]
+        tools = [{"name": "f", "parameters": parameters, **fields}]
         turn = self.formatter.prepare(
             [{"role": "user", "content": "Hi"}], tools, tool_choice="required", parallel_tool_calls=False
         )

@@ -130,7 +130,7 @@ def walk_random_schemas(model, seed, count):
         schema = random_schema(rng, 2) | {"$defs": {"a": linked}}
         try:
             matcher = (
-                model.call(schema)
+                model.call(schema, strict=True)
                 if schema.get("type") == "object" and rng.random() < 0.5
                 else model.answer(schema)
             )

@@ -119,7 +119,7 @@ def test_logits_that_overflow_are_an_error_for_their_request_only(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("weights", "int3"),
+        ("weights", "int7"),
         ("weights", None),
         ("kv", "int4"),
         ("threads", 0),

@@ -192,7 +192,7 @@ def misalign(header):
         (lambda _, meta: meta["config"].update(vocab_size=4096), "does not hold .*embed_tokens"),
         (lambda _, meta: meta["config"].update(num_hidden_layers=3), "does not hold .*layers.2"),
         (lambda _, meta: meta["config"].update(num_hidden_layers=1), "does not hold .*layers.1"),
-        (lambda _, meta: meta["matrices"][DOWN].update(format="int3"), "does not know. Upgrade"),
+        (lambda _, meta: meta["matrices"][DOWN].update(format="int7"), "does not know. Upgrade"),
         (lambda _, meta: meta["matrices"][DOWN].update(format="int8"), "its config implies"),
         (lambda _, meta: meta["matrices"][DOWN].update(rotation=16), "does not hold .*down_proj"),
         (lambda _, meta: meta["matrices"][DOWN].update(parts=7), "does not hold .*down_proj"),

@@ -134,12 +134,12 @@ def test_a_system_prompt_counts_without_claude_codes_nonce():
     assert not shared(first, chat("Hi", system=system(1, "b" * 1000)))
 
 
-def test_a_model_goes_back_to_the_instance_that_has_loaded_it():
-    router = Router()
-    prefixes = [
-        prefix_of(json.dumps({"model": name, "prompt": "Hi"}).encode(), None, True) for name in "xxyxyy"
-    ]
-    assert [routed(router, prefix) for prefix in prefixes] == [A, A, B, A, B, B]
+def test_models_on_demand_share_no_prefix():
+    x, again, y = (
+        prefix_of(json.dumps({"model": name, "prompt": "a" * 1000}).encode(), None, True) for name in "xxy"
+    )
+    assert x == again != []
+    assert not shared(x, y)
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ class ApiError(CorewiseError):
 class _ErrorResponse(Response):
     def __init__(self, error: ApiError) -> None:
         super().__init__(status_code=error.status)
-        self._error = error
+        self._error = error.with_traceback(None)  # or a cycle through its frames would keep the body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._error.send(scope, send)
