@@ -5,14 +5,14 @@ transformers are timed from the file's bytes, and llama.cpp only from the start 
 decoding and scaling. Each peer first runs once in all of its settings, and keeps the fastest.
 
 `--accuracy` instead compares corewise's formats with its `fp32`, on the answer that gives to each picture.
+`--greedy` compares that answer with transformers' own.
 """
 
 import argparse
 import io
 import re
-import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
 
@@ -48,7 +48,9 @@ def in_corewise(model: str, picture: bytes) -> Timed:
     return timed
 
 
-def in_transformers(model: str, picture: bytes, dtype: str) -> Timed:
+@cache
+def transformers_answerer(model: str, dtype: str) -> Callable[[bytes, int], tuple[list[int], list[int]]]:
+    """From a picture and a number of tokens to the ids of the prompt, and of its greedy answer."""
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -57,12 +59,22 @@ def in_transformers(model: str, picture: bytes, dtype: str) -> Timed:
     network = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype, attn_implementation="sdpa")
     text = processor.apply_chat_template(chat_about(b""), add_generation_prompt=True)
 
-    def timed() -> tuple[float, int]:
-        start = perf_counter()
+    def answer(picture: bytes, tokens: int) -> tuple[list[int], list[int]]:
         inputs = processor(text=text, images=[Image.open(io.BytesIO(picture))], return_tensors="pt")
         with torch.inference_mode():
-            network.generate(**inputs.to(network.dtype), max_new_tokens=1, do_sample=False)
-        return perf_counter() - start, inputs["input_ids"].shape[1]
+            (ids,) = network.generate(**inputs.to(network.dtype), max_new_tokens=tokens, do_sample=False)
+        return inputs["input_ids"][0].tolist(), ids[inputs["input_ids"].shape[1] :].tolist()
+
+    return answer
+
+
+def in_transformers(model: str, picture: bytes, dtype: str) -> Timed:
+    answer = transformers_answerer(model, dtype)
+
+    def timed() -> tuple[float, int]:
+        start = perf_counter()
+        prompt, _ = answer(picture, 1)
+        return perf_counter() - start, len(prompt)
 
     return timed
 
@@ -181,21 +193,37 @@ def accuracy(model: str, paths: list[Path]) -> None:
         )
 
 
+def greedy(model: str, paths: list[Path]) -> None:
+    with LLM(model, weights="fp32", kv="fp32") as llm:
+        for path in paths:
+            chat = chat_about(path.read_bytes())
+            prompt, expected = transformers_answerer(model, "float32")(path.read_bytes(), _ANSWER_TOKENS)
+            output = llm.chat(chat, max_tokens=_ANSWER_TOKENS, temperature=0)
+            verdict = (
+                "the same" if (llm.tokenize(chat), output.token_ids) == (prompt, expected) else "DIFFERENT"
+            )
+            print(f"{path.name}: {verdict}, over {len(prompt):,} + {len(expected)} tokens: {output.text!r}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("pictures", nargs="+", type=Path)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--accuracy", action="store_true")
+    parser.add_argument("--greedy", action="store_true")
     parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16"], help="For transformers.")
     projectors = [f"{format}:{flash}" for format in ("f16", "bf16", "q8_0") for flash in ("on", "off")]
     parser.add_argument("--projectors", nargs="*", default=projectors, help="For llama.cpp, as TYPE:FLASH.")
     options = parser.parse_args()
     report.print_machine()
     if options.accuracy:
-        sys.exit(accuracy(options.model, options.pictures))
-    speed(options.model, options.pictures[0], options.rounds, options.dtypes, options.projectors)
-    follow_up(options.model, options.pictures[0].read_bytes())
+        accuracy(options.model, options.pictures)
+    elif options.greedy:
+        greedy(options.model, options.pictures)
+    else:
+        speed(options.model, options.pictures[0], options.rounds, options.dtypes, options.projectors)
+        follow_up(options.model, options.pictures[0].read_bytes())
 
 
 if __name__ == "__main__":
