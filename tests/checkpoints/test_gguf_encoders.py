@@ -12,6 +12,7 @@ from corewise._text.encoder_tokenizer import EncoderTokenizer
 from corewise._text.vocabularies import read_spec
 from support import converter
 from support.encoders import (
+    CASES,
     CONTEXT,
     TEXTS,
     UNIGRAMS,
@@ -91,17 +92,21 @@ def converted(tmp_path_factory):
     """The converter is given a byte-level vocabulary for all, so results are compared on equal ids."""
     root, jobs = tmp_path_factory.mktemp("converted"), []
     for name in CONVERTED:
-        write_encoder(root / name, name)
-        write_tokenizer(write_encoder(root / f"{name}-copy", name))
+        # A GGUF cannot say which of Gemma's layers slide: it is five of every six.
+        sliding = {"layer_types": ["sliding_attention"] * 2} if name == "gemma" else {}
+        changes = {"config": CASES[name].config | sliding}
+        write_encoder(root / name, name, **changes)
+        write_tokenizer(write_encoder(root / f"{name}-copy", name, **changes))
         jobs += [(root / f"{name}-copy", root / f"{name}.gguf", "--sentence-transformers-dense-modules")]
-    converter.convert([*jobs, (root / "gemma-copy", root / "bare-gemma.gguf")])
+    # The bare one goes first, since the converter keeps its list of dense layers from one job to the next.
+    converter.convert([(root / "gemma-copy", root / "bare-gemma.gguf"), *jobs])
     return root
 
 
 @pytest.mark.reference
 @pytest.mark.parametrize("name", CONVERTED)
 def test_the_converters_file_gives_its_checkpoints_results(converted, name):
-    original, file = EncoderSource.open(converted / name), EncoderSource(converted / f"{name}.gguf")
+    original, file = EncoderSource.open(converted / name), EncoderSource.open(converted / f"{name}.gguf")
     encoded = encode(original, [TEXTS[0], TEXTS[3]])
     expected = in_numpy(original, encoded)
     if original.kind == "embedding":

@@ -117,13 +117,25 @@ def test_one_is_found_beside_a_gguf_or_by_ollamas_manifest(vision_model, tmp_pat
     assert ModelSource.open("tiny:1b").checkpoint.tower().config.text("model_type") == "idefics3"
 
 
+def write_convertible(folder, name):
+    """With only such settings as a GGUF can hold."""
+    changes = {"audio_config": {"audio_embed_dim": 16}} if name == "gemma4_unified" else {}
+    if name == "gemma3":
+        changes["text_config"] = MODELS[name][0]["text_config"] | {"sliding_window_pattern": 6}
+    folder = write_vision_model(folder, name, **changes)
+    if name.startswith("qwen"):
+        preprocessor = {key: value for key, value in MODELS[name][3].items() if key != "size"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
-    """Each model's folder, with `model.gguf` and its projector."""
+    """Each model's folder, with `original`, `model.gguf` and its projector."""
     folders = {name: tmp_path_factory.mktemp("gguf") for name in MODELS}
     jobs = []
     for name, folder in folders.items():
-        original = write_vision_model(folder / "original", name)
+        original = write_convertible(folder / "original", name)
         jobs += [original, folder / "model.gguf"], [original, folder / "mmproj.gguf", "--mmproj"]
     convert(jobs)
     return folders
@@ -131,9 +143,12 @@ def converted(tmp_path_factory):
 
 @pytest.mark.reference
 @pytest.mark.parametrize("name", MODELS)
-def test_the_converters_files_give_transformers_logits(converted, name):
+def test_the_converters_files_give_their_originals_logits(converted, name):
     assert not [log.read_text() for log in converted[name].glob("*.log")]
-    with LLM(
-        converted[name] / "model.gguf", **EXACT, max_image_tokens=70 if "gemma4" in name else None
-    ) as llm:
-        assert abs(sample(chat_logits(llm)) - stored(name)[1]).max() < 3e-4
+    options = EXACT | {"max_image_tokens": 70 if name.startswith(("gemma4", "qwen")) else None}
+    with (
+        LLM(converted[name] / "model.gguf", **options) as llm,
+        LLM(converted[name] / "original", **options) as own,
+    ):
+        tolerance = 1e-2 if name == "gemma3" else 3e-4  # the converter writes that projection in F16
+        assert abs(chat_logits(llm) - chat_logits(own)).max() < tolerance

@@ -185,8 +185,8 @@ def meaning_or_refusal(members):
 
 
 _IN_TRANSFORMERS = sorted(set(FAMILIES) - {"baichuan", "chatglm"})
-_INCOMPLETE_DEFAULTS = {"qwen4_exp", "qwen4_exp_text", "deepseek_v2"}
-"""Their defaults lack an indexer or a top k, and so give no model in transformers either."""
+_INCOMPLETE_DEFAULTS = {"qwen4_exp", "qwen4_exp_text", "deepseek_v2", "glm4_moe"}
+"""Their defaults lack an indexer or a top k, or have heads that do not divide the width."""
 
 
 @pytest.mark.reference
@@ -194,7 +194,11 @@ _INCOMPLETE_DEFAULTS = {"qwen4_exp", "qwen4_exp_text", "deepseek_v2"}
 def test_our_defaults_are_those_of_transformers(family):
     from transformers import AutoConfig
 
-    assert meaning(AutoConfig.for_model(family).to_dict()) == meaning({"model_type": family})
+    text = getattr(AutoConfig.for_model(family), "text_config", None)  # which every saved config has
+    given = {"text_config": {"model_type": text.model_type}} if text else {}
+    assert meaning({"model_type": family, **given}) == meaning(
+        AutoConfig.for_model(family, **given).to_dict()
+    )
 
 
 @pytest.mark.reference

@@ -35,6 +35,7 @@ def logged(served, path, **body):
         ({"stream_options": {"continuous_usage_stats": True}}, {"stream_options.continuous_usage_stats"}),
         ({"verbosity": "low", "reasoning_effort": "high"}, {"verbosity", "reasoning_effort"}),
         ({"chat_template_kwargs": {"tone": "dry"}}, {"chat_template_kwargs.tone"}),
+        ({"a": 1, "": 1}, {"a", '""'}),
         ({"think": True}, {"chat_template_kwargs.enable_thinking"}),
         ({"tools": [{"type": "web_search", "depth": 1}]}, {"tools[web_search]"}),
         (

@@ -512,17 +512,20 @@ def test_deleting_an_old_chat_makes_room_for_what_was_refused(visit, expect):
     page = visit()
     tools, origin = page.context.new_cdp_session(page), page.evaluate("location.origin")
     tools.send("Storage.overrideQuotaForOrigin", {"origin": origin, "quotaSize": 750_000})
-    for seed in (0, 1):
+    for seed in range(8):  # Chromium estimates its usage, so the chat that is refused varies
         button(page, "New chat").click()
         text = f"Chat {seed} " + base64.b64encode(random.Random(seed).randbytes(220_000)).decode()
         page.evaluate(
             "async draft => (await import('./chats.js')).updateChat(location.hash.slice(1), { draft })",
             text,
         )
-        assert len(stored(page)) == 1
+        if len(stored(page)) == seed:
+            break
     expect(page.locator("#unsaved")).to_be_visible()
-    titles(page).last.hover()
-    button(page, "Delete chat").click()
+    for left in range(seed, 0, -1):
+        titles(page).last.hover()
+        button(page, "Delete chat").click()
+        expect(titles(page)).to_have_count(left)
     expect(page.locator("#unsaved")).to_be_hidden()
     assert [record["draft"] == text for record in stored(page)] == [True]
 

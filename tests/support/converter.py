@@ -43,6 +43,8 @@ def _name_the_class(folder, is_raw):
     config = json.loads((folder / "config.json").read_text())
     classes = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     config.setdefault("architectures", [classes.get(config["model_type"])])
+    if config["model_type"] == "idefics3":  # whose text model the converter knows only by its own class
+        config["text_config"]["architectures"] = ["LlamaForCausalLM"]
     (folder / "config.json").write_text(json.dumps(config | ({"model_type": "unknown"} if is_raw else {})))
 
 
@@ -56,7 +58,8 @@ def _main(source, jobs):
     def fresh_class(*arguments, **options):
         """Some classes keep a model's sizes in class attributes, which the next job must not see."""
         found = find(*arguments, **options)
-        return type(found.__name__, (found,), {"model_arch": found.model_arch})
+        own = {"model_arch": found.model_arch, "_is_tokenizer_xlmroberta": lambda _: False}  # Nomic's probe
+        return type(found.__name__, (found,), own)
 
     def with_our_vocabulary(model, vocab_only):
         model.set_vocab = lambda: _write_vocabulary(model)

@@ -22,7 +22,7 @@ class IgnoredFields:
         name = name[:_MAX_NAME_CHARACTERS]
         if name in self._names or self._is_full:
             return
-        encoded = quote(name, safe="[]", errors="replace")
+        encoded = quote(name, safe="[]", errors="replace") or '""'  # a header cannot end in a space
         self._size_bytes += len(encoded) + len(", ")
         self._names[name] = _MORE if self._is_full else encoded
 
