@@ -103,12 +103,12 @@ def reranking(arguments):
         )
 
 
-def sentence_transformers_peers(model):
+def sentence_transformers_peers(model, dtypes):
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(THREADS)
-    for name in ("float32", "bfloat16"):
+    for name in dtypes:
         loaded = SentenceTransformer(model, device="cpu", model_kwargs={"dtype": getattr(torch, name)})
         yield (
             f"sentence-transformers {name}",
@@ -238,9 +238,10 @@ def timed(embed, texts):
 def speed(arguments):
     HOME.mkdir(parents=True, exist_ok=True)
     for model in arguments.models or (MINILM, MPNET):
-        texts = [text[:700] for text in docstrings(arguments.texts)]
+        texts = [text[:500] for text in docstrings(arguments.texts)]  # so that no engine has to cut one
         ours = {f"corewise {each}": [Embedder(model, weights=each).embed] for each in arguments.weights}
-        settings = dict([*sentence_transformers_peers(model), *onnx_runtime_peers(model)]) | ours
+        settings = dict(sentence_transformers_peers(model, arguments.dtypes))
+        settings |= dict(onnx_runtime_peers(model)) | ours
         settings |= dict(llama_cpp_peers(model, arguments.llama_cpp) if model == MINILM else ())
         if not arguments.rounds:
             continue
@@ -299,6 +300,9 @@ def main():
     parser.add_argument("models", nargs="*")
     parser.add_argument("--texts", type=int)
     parser.add_argument("--weights", nargs="+", default=["fp32", "auto"])
+    parser.add_argument(
+        "--dtypes", nargs="+", default=["float32", "bfloat16"], help="For sentence-transformers."
+    )
     parser.add_argument("--rounds", type=int, default=3, help="With 0, it only prepares the peers' files.")
     parser.add_argument("--llama-cpp", type=Path, help="A source tree with shared libraries in build/bin.")
     arguments = parser.parse_args()
