@@ -120,7 +120,7 @@ def best_settings(candidates: list[Llama], ours: Corewise, case: Case) -> dict[s
 
     # Experts need a whole prompt to see their usual number of tokens, and a KV type needs a long context.
     weights = trials(512 if case.model in (QWEN_MIXTURE, QWEN35_MIXTURE) else 128)
-    flags = trials(768) if work.prompt > 1000 else weights
+    flags = trials(768) if work.prompt >= 512 else weights
     return {
         rate: flags.best(flag_settings(weights.best(candidates, rate), work), rate) for rate in case.rates
     }

@@ -103,9 +103,9 @@ def weight_settings(bench: Path, model: str, formats: list[str]) -> list[Llama]:
 
 
 def flag_settings(base: Llama, work: Work) -> list[Llama]:
-    """The KV type matters only where there is a long context to read."""
+    """The KV type matters only where there are some hundreds of keys to read."""
     variants = [base, replace(base, flash=False)]
-    if work.prompt > 1000:
+    if work.prompt >= 512:
         variants.append(replace(base, kv="q8_0"))
     if "-thp, " in _help(base.bench):  # huge pages
         variants.append(replace(base, switches=(*base.switches, "-thp")))

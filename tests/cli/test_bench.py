@@ -93,6 +93,12 @@ def test_tuning_prints_a_serve_line_that_was_measured(bench, tiny_model):
     assert found["serve"].endswith(f"--max-batch-sequences {2 // best['asked']['instances']}")
 
 
+@pytest.mark.cluster
+def test_ranks_report_how_many_they_are_and_their_threads(bench):
+    (found,) = bench("--ranks", 2, "--threads", 1, "--context", 32, "--repeats", 1, "--json").json["results"]
+    assert (found["settings"]["ranks"], found["settings"]["threads"]) == (2, 1)
+
+
 def test_a_shape_is_measured_with_no_weights_and_one_too_large_is_skipped(corewise, tiny_model, cache_folder):
     before, flags = (
         set(cache_folder.glob("weights/*")),
