@@ -3,7 +3,6 @@
 It is here and not in `_models.convert` because a budget runs the file to measure its KL divergence.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -116,7 +115,7 @@ class QuantizeJob:
     def _report(self, quant_specs: QuantSpecs, method: Mapping[str, Any]) -> dict[str, Any]:
         graph = self._source.graph
         weight_bytes = packed_size(weight_layout(graph, quant_specs))
-        parameters = sum(math.prod(weight.shape) for weight in graph.weights)
+        parameters = graph.parameter_count
         return {
             "path": str(self._output),
             **method,

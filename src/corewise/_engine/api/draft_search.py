@@ -134,15 +134,11 @@ def _starts_promptly(draft: "ModelSource", target: "ModelSource", config: Engine
     if draft.loader(config).is_converted:
         return True
     cache = next(folder for folder in (weights_folder(), *weights_folder().parents) if folder.exists())
-    is_short = _weights(draft.graph) <= _QUICK_CONVERSION_WEIGHTS or (
-        _weights(draft.graph) <= _LARGEST_SHARE * _weights(target.graph)
+    is_short = draft.graph.parameter_count <= _QUICK_CONVERSION_WEIGHTS or (
+        draft.graph.parameter_count <= _LARGEST_SHARE * target.graph.parameter_count
         and not target.loader(config).is_converted
     )
     return is_short and os.access(cache, os.W_OK)
-
-
-def _weights(graph: Graph) -> int:
-    return sum(math.prod(weight.shape) for weight in graph.weights)
 
 
 def _active_weights(graph: Graph) -> float:

@@ -3,7 +3,6 @@
 To add a kind, subclass `OpenedModel`, have `open_model` recognise it, and extend the server's `SERVICES`.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +27,6 @@ from corewise._models.convert import WeightLoader
 from corewise._models.convert.mixed_precision import NATIVE
 from corewise._models.families import FAMILIES, record
 from corewise._models.families.encoders import ENCODERS
-from corewise._models.graph import Graph
 from corewise._runtime.placement import place
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
@@ -109,7 +107,7 @@ class ChatModel(OpenedModel):
     def facts(self) -> ModelFacts:
         return ModelFacts(
             self.checkpoint.config.family,
-            _count_parameters(self.source.graph),
+            self.source.graph.parameter_count,
             self._loader.name,
             self._loader.weight_bytes,
             self.checkpoint.config.max_positions,
@@ -152,7 +150,7 @@ class ChatModel(OpenedModel):
 
     def fit(self, name: str, budget_bytes: int) -> None:
         bits = self.checkpoint.least_bits  # sizing such a model exactly would download it
-        weights = _count_parameters(self.source.graph) * bits // 8 if bits else self._loader.weight_bytes
+        weights = self.source.graph.parameter_count * bits // 8 if bits else self._loader.weight_bytes
         require_memory(name, [MemoryRequirements(weights, buffers=0, page=0)], 0, budget_bytes)
 
     def within_memory(self, memory_bytes: int, who: str) -> EngineConfig:
@@ -201,7 +199,7 @@ class EncoderModel(OpenedModel):
     def facts(self) -> ModelFacts:
         return ModelFacts(
             self.checkpoint.config.family,
-            _count_parameters(self.source.graph),
+            self.source.graph.parameter_count,
             self._plan.loader.weights,
             self._plan.loader.weight_bytes,
             self.source.context,
@@ -238,10 +236,6 @@ _OF_CHAT_MODELS = ("lora", "template", "mmproj", "ranks", "nodes")
 def _encoder_config(config: EngineConfig) -> EncoderConfig:
     shared = {name: value for name, value in config.as_dict().items() if name in ENCODER_OPTIONS}
     return EncoderConfig(config.model, **shared)
-
-
-def _count_parameters(graph: Graph) -> int:
-    return sum(math.prod(weight.shape) for weight in graph.weights)
 
 
 def opener_of(config: EngineConfig) -> Opener:

@@ -1,12 +1,11 @@
 """The `LLM` class."""
 
-import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import Any, Concatenate, ParamSpec, Self, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,25 +16,12 @@ from corewise._engine.api.model import LoadedModel, ScoringPass
 from corewise._engine.api.prompts import EncodedPrompt, Messages, Prompt, Tools, is_batch, is_chat, is_list
 from corewise._engine.api.streams import AsyncStream, Stream, Submit
 from corewise._engine.config import EngineConfig
+from corewise._engine.options import with_signature_of
 from corewise._engine.outputs import Output
 from corewise._engine.profile import Profile
 from corewise._engine.request_options import Keywords, check_options
 from corewise._errors import CorewiseError, EngineError
 from corewise._text.images import with_paths
-
-P = ParamSpec("P")
-
-
-def _with_signature_of(
-    config: Callable[P, object],
-) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
-    """Gives a method the parameters of a dataclass, for type checkers and for `help`."""
-
-    def decorate(method: Any) -> Any:
-        method.__signature__ = inspect.signature(config.__init__)
-        return method
-
-    return decorate
 
 
 class LLM:
@@ -44,7 +30,7 @@ class LLM:
     docs/usage.md describes every keyword.
     """
 
-    @_with_signature_of(EngineConfig)
+    @with_signature_of(EngineConfig)
     def __init__(self, *model: Any, **options: Any) -> None:
         self._wrap(LoadedModel(EngineConfig(*model, **options)))
 

@@ -1,7 +1,6 @@
 """From a model's name to a running engine. All that can be refused is refused before any weight is read."""
 
 import logging
-import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -301,6 +300,6 @@ def _draft_model(models: list[ModelSource], runners: list[LocalRunner]) -> Draft
 def _refuse_if_too_large(model: ModelSource, config: EngineConfig, memory_bytes: int) -> None:
     """Sizing a GPTQ model exactly reads its tensors, and so downloads them. A lower bound does not."""
     if bits := model.checkpoint.least_bits:
-        weights = sum(math.prod(weight.shape) for weight in model.graph.weights) * bits // 8
+        weights = model.graph.parameter_count * bits // 8
         least = MemoryRequirements(weights, buffers=0, page=0)
         require_memory(model.checkpoint.name, [least], config.kv_bytes or 0, memory_bytes)

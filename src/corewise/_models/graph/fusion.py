@@ -4,6 +4,7 @@ Fusion decides which weights share a matrix, and so is part of the saved file's 
 leave the matrices of existing families as they are.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -78,6 +79,10 @@ class Graph:
     def weights(self) -> list[Weight]:
         nodes = nodes_of(*(node for graph in self.with_mtp for node in graph.outputs))
         return list(dict.fromkeys(weight for node in nodes for weight in node.weights))
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights)
 
     @cached_property
     def stacks(self) -> list[Stack]:

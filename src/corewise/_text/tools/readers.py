@@ -3,7 +3,6 @@
 What they read has passed the grammar of the same notation, so they check nothing.
 """
 
-import json
 import re
 from collections.abc import Callable
 from typing import Protocol
@@ -19,6 +18,7 @@ from corewise._text.schema.notations import (
     Quotes,
     Tags,
 )
+from corewise._text.schema.strings import quoted
 from corewise._text.tools.formats import SPACES, WHITESPACE
 
 
@@ -72,7 +72,7 @@ class _LiteralReader:
             word, self._word = self._word, ""
             self._depth += (character in "([{") - (character in ")]}")
             self.done = self._depth == 0
-            return (word and _quoted(word) if character in ":=" else _scalar(word)) + _PUNCTUATION[character]
+            return (word and quoted(word) if character in ":=" else _scalar(word)) + _PUNCTUATION[character]
         self._word += character if self._word or character not in WHITESPACE else ""
         if quotes := self._quotes.get(self._word):
             self._string, self._word = _StringReader(quotes), ""
@@ -98,7 +98,7 @@ class _StringReader:
             return ""
         text = self._text.push(character)
         self.done = self._text.done
-        return _quoted(text)[1:-1]
+        return quoted(text)[1:-1]
 
 
 class _TagReader:
@@ -127,7 +127,7 @@ class _TagReader:
         if key := self._key.fullmatch(self._pending):
             self._value, self._text = TaggedValue.of(self._parameters, key[1]), _TextBefore(self._value_end)
             comma, self._comma, self._pending, self._state = self._comma, ", ", "", self._first
-            return f"{comma}{_quoted(key[1])}: "
+            return f"{comma}{quoted(key[1])}: "
         self.done = bool(self._close.fullmatch(self._pending))
         return "}" * self.done
 
@@ -152,12 +152,12 @@ class _TagReader:
             return ""
         held, self._held = "".join(self._held), []
         if self._text.done:
-            return _literal(held) if may_be_literal and self._value.is_literal(held) else _quoted(held)
+            return _literal(held) if may_be_literal and self._value.is_literal(held) else quoted(held)
         self._state = self._in_string
-        return _quoted(held)[:-1]
+        return quoted(held)[:-1]
 
     def _in_string(self, character: str) -> str:
-        return _quoted(self._read(character))[1:-1] + '"' * self._text.done
+        return quoted(self._read(character))[1:-1] + '"' * self._text.done
 
     def _read(self, character: str) -> str:
         text = self._text.push(character)
@@ -190,7 +190,3 @@ def _literal(text: str) -> str:
 
 def _scalar(word: str) -> str:
     return PYTHON_CONSTANTS.get(word := word.rstrip(), word)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
