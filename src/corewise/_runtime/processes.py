@@ -1,22 +1,28 @@
 """Child processes: the one way to start one, to stop it, and to learn how it ended."""
 
 import os
+import pickle
 import re
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
 from corewise._errors import CorewiseError
 
+if sys.platform == "linux":
+    import fcntl
+
 KEYS_VARIABLE = "COREWISE_API_KEY"
 """The environment variable that holds a server's API keys."""
 
+_PIPE_BYTES = 1 << 20
 _SIGKILL, _SIGTERM = 9, 15  # Windows has no name for the first
 
 
@@ -97,6 +103,47 @@ class ChildProcess(subprocess.Popen[bytes]):
     def exit_error(self, subject: str = "The model's process") -> CorewiseError:
         """For a child that has exited, or is about to, without giving its answer."""
         return CorewiseError(f"{subject} {self.exit_reason()}.")
+
+
+class WorkerProcess(ChildProcess):
+    """Runs a module that calls `serve_parent`, and exchanges pickles with it."""
+
+    def __init__(self, module: str, **options: Any) -> None:
+        super().__init__(python_command(module), stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+        assert self.stdin
+        assert self.stdout
+        self._requests, self._replies = self.stdin, self.stdout
+        if sys.platform == "linux":
+            for pipe in (self.stdin, self.stdout):
+                with suppress(OSError):  # over the user's quota; the default size is only slower
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def send(self, message: object) -> None:
+        """Raises `EOFError` if the child has gone, as `receive` does."""
+        try:
+            _dump(message, self._requests)
+        except (OSError, ValueError):
+            raise EOFError from None
+
+    def receive(self) -> Any:
+        try:
+            return pickle.load(self._replies)
+        except (OSError, pickle.UnpicklingError):
+            raise EOFError from None
+
+
+def serve_parent(answer: Callable[[Iterator[Any]], Iterator[object]]) -> None:
+    """A `WorkerProcess`'s main loop. `answer` turns its requests into replies, until the parent hangs up."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # anything that a library prints goes to stderr, and not into the replies
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        for reply in answer(map(pickle.load, repeat(sys.stdin.buffer))):
+            _dump(reply, replies)
+
+
+def _dump(message: object, pipe: IO[bytes]) -> None:
+    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)  # which writes arrays without a copy
+    pipe.flush()
 
 
 def peak_rss_bytes(pid: int) -> int:

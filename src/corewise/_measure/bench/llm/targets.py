@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import pickle
 import random
 import secrets
 import sys
@@ -24,7 +23,7 @@ from corewise._measure.bench.llm.perf_events import PerfEvents, ratios
 from corewise._measure.bench.llm.results import ColdStart, Measurement, RequestTiming, Timing
 from corewise._measure.bench.llm.workloads import WARM_UP, RequestLengths
 from corewise._runtime.placement import partition_machine, place
-from corewise._runtime.processes import ChildProcess, peak_rss_bytes, python_command
+from corewise._runtime.processes import ChildProcess, WorkerProcess, peak_rss_bytes, python_command
 from corewise._runtime.topology import Topology, detect_topology
 
 _WORDS = """
@@ -84,14 +83,14 @@ class ProcessTarget(Target):
 class WorkerTarget(ProcessTarget):
     """A process that makes the requests itself, so that no HTTP lies between them and the engine."""
 
+    process: WorkerProcess
+
     def measure(self, blank: Measurement) -> Measurement:
         self._ask(("prepare", blank.workload))
         return replace(super().measure(blank), usage=self._ask(("usage",)))
 
     def _start(self, stack: ExitStack, arguments: Mapping[str, Any]) -> None:
-        self.process = stack.enter_context(
-            ChildProcess(python_command("corewise._measure.bench.llm.worker"), stdin=PIPE, stdout=PIPE)
-        )
+        self.process = stack.enter_context(WorkerProcess("corewise._measure.bench.llm.worker"))
         self.settings = self._ask(dict(arguments))
 
     def _warm_up(self) -> Timing:
@@ -103,13 +102,10 @@ class WorkerTarget(ProcessTarget):
         return timing
 
     def _ask(self, message: object) -> Any:
-        assert self.process.stdin
-        assert self.process.stdout
         try:
-            pickle.dump(message, self.process.stdin)
-            self.process.stdin.flush()
-            reply = pickle.load(self.process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            self.process.send(message)
+            reply = self.process.receive()
+        except EOFError:
             raise self.process.exit_error() from None
         if isinstance(reply, CorewiseError):
             raise reply

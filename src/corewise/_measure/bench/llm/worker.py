@@ -1,34 +1,24 @@
-"""The worker process: it calls methods of an `InProcessBench`, with pickles on stdin and stdout."""
+"""The worker process: it calls methods of an `InProcessBench`."""
 
-import os
-import pickle
-import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from typing import Any
 
 from corewise._errors import CorewiseError
+from corewise._runtime.processes import serve_parent
 
 
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # anything that a library prints goes to stderr, and not into the replies
-
-    def reply(value: object) -> None:
-        pickle.dump(value, replies)
-        replies.flush()
-
+def _replies(requests: Iterator[Any]) -> Iterator[object]:
     from corewise._measure.bench.llm.in_process import InProcessBench
 
     try:
-        local = InProcessBench(pickle.load(sys.stdin.buffer))
+        local = InProcessBench(next(requests))
         with local.llm:
-            reply(local.settings())
-            while True:
-                method, *arguments = pickle.load(sys.stdin.buffer)
-                reply(getattr(local, method)(*arguments))
+            yield local.settings()
+            for method, *arguments in requests:
+                yield getattr(local, method)(*arguments)
     except CorewiseError as error:
-        reply(CorewiseError(str(error)))
+        yield CorewiseError(str(error))
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-        main()
+    serve_parent(_replies)
