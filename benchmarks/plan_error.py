@@ -17,9 +17,9 @@ from corewise._engine.config import ENGINE_OPTIONS, EngineConfig
 from corewise._errors import format_bytes
 from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.hardware import HardwareSpec, MemorySpec
-from corewise._measure.plan.host import measure_host
-from corewise._measure.plan.prediction import PerfPrediction, predict
-from corewise._measure.plan.roofline import OnCpu
+from corewise._measure.plan.host import measure_host, with_gpu
+from corewise._measure.plan.planner import plan_hardware
+from corewise._measure.plan.prediction import PerfPrediction
 from corewise._measure.plan.schedule import BurstWorkload
 from corewise._measure.plan.shapes import open_shape
 from corewise._stats import format_seconds
@@ -52,7 +52,8 @@ def compare(result: Result, hardware: HardwareSpec) -> dict[str, Pair]:
     workload = BurstWorkload(
         *(result["workload"][key] for key in ("batch", "prompt_tokens", "output_tokens"))
     )
-    prediction = predict(cost, workload, config, OnCpu(hardware))
+    hardware = with_gpu(hardware) if config.gpu_layers else hardware
+    prediction = plan_hardware(cost, workload, config, hardware, {}).options[-1]
     if not isinstance(prediction, PerfPrediction):
         raise SystemExit(f"{prediction.reason} Run this when as much is free as was for the benchmark.")
     times = {"TTFT": ("ttft_s", prediction.ttft), "TPOT": ("tpot_s", prediction.tpot)}

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _KEY_VARIABLE = "COREWISE_BENCH_API_KEY"
 _SETTINGS = "Settings: repeat a flag to sweep it, or list numbers and formats as 1,2,4"
 _NOT_SWEPT = ("revision", "lora", "template", "prefix_cache", "prompt_cache", "prompt_cache_size")
-_COMMA_SEPARATED = ("weights", "kv", "speculate", "batching", "kv_memory")
+_COMMA_SEPARATED = ("weights", "kv", "speculate", "batching", "kv_memory", "gpu_layers")
 """In other text options, such as a list of cores or a path, a comma is part of the value."""
 
 _subject, _work, _results = (partial(option, panel) for panel in ("What to measure", "Work", "Results"))

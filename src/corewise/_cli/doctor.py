@@ -42,7 +42,7 @@ def doctor(
     if not as_json:  # first, since wrong machine code can end the process
         terminal.write_table(_describe(facts))
     terminal.note("Compiling and testing the kernels...")
-    checks = self_test()
+    checks = self_test(has_gpu=bool(facts["gpus"]))
     passed = all(check.passed for check in checks)
     if not as_json:
         terminal.write("\n")
@@ -92,10 +92,21 @@ def _describe(facts: dict[str, Any]) -> list[tuple[str, str]]:
         ("Threads", "{threads} ({threads_reason})".format_map(facts)),
         ("Pinned", f"{'yes' if facts['pinned'] else 'no'} ({facts['pinned_reason']})"),
         *describe_placement(facts),
+        *(_describe_gpus(facts["gpus"]) or [("GPU", f"none. {facts['gpus_reason']}")]),
         (
             "Cache folder",
             f"{facts['cache_folder']} ({'writable' if facts['cache_writable'] else unwritable})",
         ),
+    ]
+
+
+def _describe_gpus(gpus: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    return [
+        (
+            f"GPU {index}",
+            "{name} ({kind}, {backend}, {driver})".format_map(gpu) + ", for --gpu-layers" * gpu["chosen"],
+        )
+        for index, gpu in enumerate(gpus)
     ]
 
 

@@ -88,8 +88,9 @@ class EngineFlags(_EngineFlags):  # type: ignore[misc]
     def arguments(self) -> dict[str, Any]:
         """Those that were given, as `LLM` takes them."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        if self.speculate and self.speculate.isdecimal() and len(self.speculate) < 10:
-            given["speculate"] = int(self.speculate)
+        for name in ("speculate", "gpu_layers"):  # each is a number or a word
+            if (text := given.get(name, "")).isdecimal() and len(text) < 10:
+                given[name] = int(text)
         if self.ranks is None and self.nodes is None and (size := joined_size()):
             given["ranks"] = size
         return given

@@ -29,6 +29,7 @@ _OURS = {
     "--prompt-cache": "--slot-save-path",
     "--draft": "-md --model-draft --speculative-model --speculative-config",
     "--speculate": "--draft-max --num-speculative-tokens",
+    "--gpu-layers": "-ngl --n-gpu-layers --num-gpu",
     "--ranks": "-tp --tensor-parallel-size",
     "--instances": "-dp --data-parallel-size",
     "--served-model-name": "-a --alias",
@@ -38,8 +39,9 @@ _NEEDLESS = {
     "Name the model without a flag.": "-m --model -hf -hfr --hf-repo",
     "Give the prompt without a flag, after the model.": "-p --prompt",
     "Pipe the file to stdin instead.": "-f --file",
-    "Leave it out: corewise runs on the CPU.": (
-        "-ngl --n-gpu-layers --gpu-layers --num-gpu --device -dev --gpu-memory-utilization "
+    "Leave it out: this command does not use a GPU.": "-ngl --n-gpu-layers --gpu-layers --num-gpu",
+    "Leave it out: --gpu-layers puts whole layers on one GPU, which COREWISE_GPU chooses.": (
+        "--device -dev -mg --main-gpu --gpu-memory-utilization "
         "-ts --tensor-split -ot --override-tensor -cmoe --cpu-moe -ncmoe --n-cpu-moe"
     ),
     "Leave it out: corewise does that by itself.": (

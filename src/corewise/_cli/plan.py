@@ -22,6 +22,7 @@ _MODELLED: dict[str, dict[str, Any]] = {
     "revision": {},
     "threads": {"help": "The most cores to use, of each socket.", "default": "all"},
     "kv_memory": {"default": "what the requests need"},
+    "gpu_layers": {"help": "Also predict a run with so many layers on the GPU, or with all that fit."},
     "max_batch_tokens": {},
     "max_batch_sequences": {},
     "batching": {},

@@ -39,6 +39,15 @@ def _speculate(name: str, value: object) -> str | int:
         raise check.invalid(name, value, f"auto, off or a depth from 1 to {MAX_DEPTH}") from None
 
 
+def _gpu_layers(name: str, value: object) -> str | int:
+    if isinstance(value, str) and value == "auto":
+        return value
+    try:
+        return check.integer(name, value, 0)
+    except CorewiseError:
+        raise check.invalid(name, value, "auto, or a number of layers") from None
+
+
 def _folder(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise check.invalid(name, value, "a folder's path")
@@ -136,6 +145,15 @@ class EngineConfig:
             default="a quarter of what is free, or one context",
         ),
     ] = None
+    gpu_layers: Annotated[
+        int | str,
+        Option(
+            _MACHINE,
+            "Runs up to so many layers on a GPU. `auto` takes what fits, if that is faster.",
+            "N|auto",
+            check=_gpu_layers,
+        ),
+    ] = 0
     ranks: Annotated[
         int | None, integer(_MACHINE, "Splits the model between so many processes, over MPI.", 1, MAX_RANKS)
     ] = None
@@ -201,6 +219,9 @@ class EngineConfig:
             raise CorewiseError("prompt_cache keeps the prefix cache on disk, but that is off. Drop one.")
         if self.prompt_cache and self.layout:
             raise CorewiseError("prompt_cache cannot be used with ranks or nodes. Drop one of them.")
+        if self.gpu_layers and (self.layout or self.prompt_cache):
+            other = "prompt_cache" if self.prompt_cache else "ranks or nodes"
+            raise CorewiseError(f"gpu_layers cannot be used with {other}. Drop one of them.")
 
     @property
     def kv_bytes(self) -> int | None:

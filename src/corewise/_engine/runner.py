@@ -28,7 +28,7 @@ from corewise._runtime.team import Program, Team
 _ATTENTION_SLOWNESS = 2.5
 """How much longer attention takes than a matmul over as many multiplications."""
 
-_BRIEF_TOKENS = 64
+BRIEF_TOKENS = 64
 """Up to this many tokens, a step's kernels are shorter than a time slice."""
 
 SHORT_VOCAB = 49_152
@@ -112,7 +112,7 @@ class LocalRunner(ModelRunner):
         if timed:
             self.times = self.team.run_timed(self._program)
         else:
-            self.team.run(self._program, is_brief=sum(len(chunk.tokens) for chunk in batch) <= _BRIEF_TOKENS)
+            self.team.run(self._program, is_brief=sum(len(chunk.tokens) for chunk in batch) <= BRIEF_TOKENS)
         self.native_s += perf_counter() - start
         for hook in self.post_step_hooks:
             hook()

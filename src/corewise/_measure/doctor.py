@@ -14,6 +14,7 @@ from corewise._cache import cache_folder, kernels_folder, weights_folder
 from corewise._errors import CorewiseError
 from corewise._kernels import trusted_isa
 from corewise._kernels.roofline import measure_bandwidth, measure_matmul, stream_arrays
+from corewise._measure.gpu import examine_gpus
 from corewise._runtime.cpu import choose_isa, host_isas
 from corewise._runtime.host import read_governors
 from corewise._runtime.jit import LLVM_VERSION, Isa
@@ -57,6 +58,7 @@ def examine_machine(topology: Topology, placement: Placement) -> dict[str, Any]:
             "pinned": team.pinned,
             "pinned_reason": _pinned_reason(team, topology),
             **examine_placement(topology, placement),
+            **examine_gpus(),
             "cache_folder": str(cache_folder()),
             "cache_writable": all(map(_is_writable, (kernels_folder(), weights_folder()))),
         }

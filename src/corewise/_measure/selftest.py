@@ -6,9 +6,9 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,7 +69,7 @@ class SelfTestResult:
     detail: str
 
 
-def self_test() -> list[SelfTestResult]:
+def self_test(*, has_gpu: bool = False) -> list[SelfTestResult]:
     """Changes the environment while it runs, so no other thread may be loading a model."""
     graph = record(PretrainedConfig.parse(ConfigReader(_CONFIG, "the self-test's config"), FAMILIES))
     random = np.random.default_rng(0)
@@ -84,6 +84,7 @@ def self_test() -> list[SelfTestResult]:
             return [
                 *_unless_refused("fp32 weights", model.test_fp32),
                 *_unless_refused("int4 weights", model.test_int4),
+                *(_unless_refused("GPU", model.test_gpu) if has_gpu else ()),
             ]
     except OSError as error:
         return [SelfTestResult("writing the test model", False, f"{error}. Set TMPDIR to a writable folder.")]
@@ -122,30 +123,38 @@ class _TestModel(NamedTuple):
             *self._test_logits("int4", "int8", {**self.tensors, **restored}, _INT8_LIMIT),
         ]
 
+    def test_gpu(self) -> list[SelfTestResult]:
+        """Every bit should be the CPU's. A driver that rounds otherwise still passes, within int8's error."""
+        expected, actual = (self._logits(weights="int4", gpu_layers=layers) for layers in (0, 2))
+        result = _compare("int4 on the GPU: against the CPU", zip(actual, expected, strict=True), _INT8_LIMIT)
+        return [replace(result, detail=f"{result.detail}; {_differences(actual, expected)[1]}")]
+
+    def _logits(self, **options: Any) -> list[_Floats]:
+        with LLM(self.folder, **options) as llm:
+            return [llm.logits(prompt) for prompt in self.prompts]
+
     def _test_logits(
         self, weights: str, kv: str, tensors: Mapping[str, _Floats], limit: float
     ) -> list[SelfTestResult]:
-        def logits(threads: int) -> list[_Floats]:
-            with LLM(self.folder, weights=weights, kv=kv, threads=threads) as llm:
-                return [llm.logits(prompt) for prompt in self.prompts]
-
         def expected(prompt: list[int]) -> _Floats:
             return NumpyReference(lambda name, rows=_ALL: tensors[name][rows], [prompt]).run(
                 self.graph.logits
             )
 
-        name, parallel, serial = f"{weights} weights, {kv} KV", logits(self.threads), logits(1)
-        differs = np.concatenate(parallel).view(np.uint32) != np.concatenate(serial).view(np.uint32)
+        name = f"{weights} weights, {kv} KV"
+        parallel, serial = (self._logits(weights=weights, kv=kv, threads=each) for each in (self.threads, 1))
         return [
             _compare(
                 f"{name}: against NumPy", zip(parallel, map(expected, self.prompts), strict=True), limit
             ),
-            SelfTestResult(
-                f"{name}: 1 and {self.threads} threads",
-                not differs.any(),
-                f"{differs.sum():,} of {differs.size:,} logits differ",
-            ),
+            SelfTestResult(f"{name}: 1 and {self.threads} threads", *_differences(parallel, serial)),
         ]
+
+
+def _differences(a: list[_Floats], b: list[_Floats]) -> tuple[bool, str]:
+    """Whether all bits are equal, and words for it."""
+    differs = np.concatenate(a).view(np.uint32) != np.concatenate(b).view(np.uint32)
+    return not differs.any(), f"{differs.sum():,} of {differs.size:,} logits differ"
 
 
 def _compare(name: str, pairs: Iterable[tuple[_Floats, _Floats]], limit: float) -> SelfTestResult:

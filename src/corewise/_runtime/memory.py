@@ -55,6 +55,26 @@ def reserve(size: int) -> NDArray[np.uint8]:
     return block[start : start + size]
 
 
+def discard(array: NDArray[Any]) -> None:
+    """Gives the whole pages of a contiguous part of a `reserve`d block back. They must not be read again.
+
+    Windows has no such call for a mapping, and pages them out when it needs the room.
+    """
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if sys.platform != "win32" and isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap):
+        offset = array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+        start, stop = (
+            round_up(offset, mmap.PAGESIZE),
+            (offset + array.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE,
+        )
+        if start < stop:
+            owner.obj.madvise(
+                mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE, start, stop - start
+            )
+
+
 def packed_size(specs: Mapping[str, ArraySpec]) -> int:
     """The bytes that `carve` needs for these arrays."""
     return sum(round_up(spec.nbytes, CACHE_LINE) for spec in specs.values())

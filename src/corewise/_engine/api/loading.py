@@ -14,11 +14,13 @@ from corewise._engine.api.vision import Vision
 from corewise._engine.config import EngineConfig, StrPath
 from corewise._engine.drafting import DraftModel, MtpDraft
 from corewise._engine.engine import Engine, EngineCore
+from corewise._engine.layer_split import SplitPlanner, plan_split
 from corewise._engine.machine import Machine
 from corewise._engine.memory import KVBudget, MemoryRequirements, plan_memory, require_memory
 from corewise._engine.pages import PagingSpec
 from corewise._engine.prompt_cache import prompt_cache
 from corewise._engine.runner import DraftRunner, LocalRunner
+from corewise._engine.split_runner import SplitRunner
 from corewise._engine.tiering import ResidentModel, place_in_tiers
 from corewise._engine.tower_runner import TowerHost
 from corewise._errors import CorewiseError
@@ -207,10 +209,19 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
             promised = sum(each.weights + each.buffers for each in needs) + (config.kv_bytes or 0)
             reservation = resources.enter_context(machine.memory.reserving(promised))
         team = resources.enter_context(machine.team(isa, placement, config.threads))
+        split = None
+        if config.gpu_layers:
+            target = checkpoint.name, models[0].graph, loaders[0].quant_specs, models[0].image_inputs
+            split = plan_split(SplitPlanner(*target, config), budget, team, resources)
+        if split:
+            models, budget = [replace(models[0], graph=split.share.graph), *models[1:]], split.budget
         residents: list[ResidentModel] = []
         for model, loader, its_needs in zip_longest(models, loaders, needs):
-            kv = KVCache(model.cache_layout(config), budget.pages_of(its_needs, needs[0]))
-            capacity = model.capacity(budget, config)
+            layout = split.share.layout if split and not residents else model.cache_layout(config)
+            kv, capacity = (
+                KVCache(layout, budget.pages_of(its_needs, needs[0])),
+                model.capacity(budget, config),
+            )
             try:
                 weights = _load(model, loader, kv, capacity, team) if loader else residents[0].weights
             except CorewiseError as error:
@@ -220,16 +231,20 @@ def start_in_process(models: list[ModelSource], config: EngineConfig, machine: M
                 models, needs = models[:1], needs[:1]
                 break
             arguments = model.graph, weights, kv, capacity, team, (model if loader else models[0]).banned_ids
-            runner = DraftRunner(*arguments) if residents else LocalRunner(*arguments, model.image_inputs)
+            runner: LocalRunner
+            if residents:
+                runner = DraftRunner(*arguments)
+            elif split:
+                runner = SplitRunner(*arguments, model.image_inputs, split.kernels)
+            else:
+                runner = LocalRunner(*arguments, model.image_inputs)
             residents.append(ResidentModel(model.graph, weights, kv, runner))
         place_in_tiers(placement, residents[: len(loaders)])
         if config.prompt_cache:
             resources.enter_context(prompt_cache(config, residents, loaders[0].digest, isa))
         runners = [each.runner for each in residents]
         # A KV cache of the default size is only a ceiling, so it is promised nothing.
-        pools = [
-            (runner.pool, each.page) for runner, each in zip(runners, needs, strict=True) if config.kv_bytes
-        ]
+        pools = [(each.runner.pool, each.kv.layout.page_bytes) for each in residents if config.kv_bytes]
         tower = TowerHost(machine, isa, placement, config.threads)
         if vision := models[0].vision:
             vision.host = tower

@@ -23,7 +23,7 @@ def store(lines: Array, steps: Sequence[Value]) -> None:
     """Packs eight `u8` vectors, with one code a byte, into `lines[bit, CACHE_LINE]`."""
     packed = [zeros(u16, CACHE_LINE // 2)] * _bits(lines)
     for step, vector in enumerate(steps):
-        for line, shift, mask in _fields(step, len(packed)):
+        for line, shift, mask in fields(step, len(packed)):
             packed[line] |= _shifted(vector.view(u16) & (mask * 0x0101), -shift)
     for line, vector in enumerate(packed):
         lines[line, :] = vector.view(u8)
@@ -35,9 +35,9 @@ def load(lines: Array, step: int) -> Value:
 
 def extract(lines: Sequence[Value], step: int) -> Value:
     """One step's codes, one a byte, typed as a `u16` vector."""
-    fields = _fields(step, len(lines))
+    parts = fields(step, len(lines))
     return reduce(
-        or_, (_shifted(lines[line].view(u16), shift) & (mask * 0x0101) for line, shift, mask in fields)
+        or_, (_shifted(lines[line].view(u16), shift) & (mask * 0x0101) for line, shift, mask in parts)
     )
 
 
@@ -55,7 +55,7 @@ def codes(packed: NDArray[Any]) -> NDArray[np.int32]:
     """Unpacks in NumPy, from `[panel, group, line, CACHE_LINE]` to `[panel, group, step, CACHE_LINE]`."""
     lines, bits = packed.astype(np.int32), packed.shape[2]
     steps = [
-        sum((lines[:, :, line] << 8 >> (8 + shift)) & mask for line, shift, mask in _fields(step, bits))
+        sum((lines[:, :, line] << 8 >> (8 + shift)) & mask for line, shift, mask in fields(step, bits))
         for step in range(_STEPS)
     ]
     return np.stack(steps, axis=2)
@@ -66,7 +66,7 @@ def _bits(lines: Array) -> int:
     return lines.length
 
 
-def _fields(step: int, code_bits: int) -> Iterator[tuple[int, int, int]]:
+def fields(step: int, code_bits: int) -> Iterator[tuple[int, int, int]]:
     """For each plane of a step: its line, the right shift that puts its bits in place, and their mask."""
     low = 0
     for bits in _PLANES[code_bits]:

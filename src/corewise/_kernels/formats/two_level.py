@@ -51,7 +51,7 @@ from corewise._runtime.jit import (
 )
 from corewise._runtime.memory import ArraySpec
 
-_BASE = 104
+OFFSET_BASE = 104
 _CENTRED = 6
 """The zero point at which the middle code stands for 0."""
 _SCALES_TRIED = range(-1, 2)
@@ -69,7 +69,7 @@ class TwoLevelFormat(LowBitFormat):
 
     def offset(self, scale: Any, zero_point: Any) -> Any:
         """The byte that code 0 stands for. Takes kernel values or NumPy arrays."""
-        return _BASE - (self.max_code + 1) // 2 * scale + 4 * zero_point
+        return OFFSET_BASE - (self.max_code + 1) // 2 * scale + 4 * zero_point
 
     def layout(self, panels: int, width: int) -> dict[str, ArraySpec]:
         return {
@@ -211,7 +211,7 @@ def _search_group_params(targets: Array, format: TwoLevelFormat) -> tuple[Value,
     low, high = (reduce(extreme, values) + ZERO_POINT for extreme in (minimum, maximum))
     # Offsets stay near the centre, so a narrow group far from it needs a larger scale than would span it.
     min_scale = maximum(
-        (high - format.offset(0, 15)) / float(max_code // 2), (_BASE - low) / float(max_code // 2 + 1)
+        (high - format.offset(0, 15)) / float(max_code // 2), (OFFSET_BASE - low) / float(max_code // 2 + 1)
     )
     spanning_scale = round_to_int(maximum((high - low) / float(max_code), min_scale))
     least_error = var(zeros(f32) + float("inf"))

@@ -42,9 +42,10 @@ class KernelCost(NamedTuple):
     arithmetic: str
     bytes: Floats
     operations: Floats
+    is_head: bool = False
 
     def scaled(self, share: float) -> "KernelCost":
-        return KernelCost(self.arithmetic, self.bytes * share, self.operations * share)
+        return self._replace(bytes=self.bytes * share, operations=self.operations * share)
 
 
 class _MatmulKind(NamedTuple):
@@ -55,6 +56,7 @@ class _MatmulKind(NamedTuple):
     active_share: float
     """The share of these matrices that one token uses: below 1 for experts."""
     logit_rows_only: bool
+    is_head: bool
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class ModelCost:
     shape: ModelShape
     weights: str
     """The name of the format, or of each format that a file has."""
+    quant_specs: QuantSpecs
     kv: KVFormat
     weight_bytes: int
     table_bytes: int
@@ -87,6 +90,7 @@ class ModelCost:
         return cls(
             shape=shape,
             weights=", ".join(formats) if name == NATIVE else name,
+            quant_specs=specs,
             kv=kv,
             weight_bytes=PackedWeights.size(graph, specs),
             table_bytes=table_bytes(graph, specs),
@@ -131,7 +135,7 @@ class ModelCost:
             rows = steps.logit_rows if kind.logit_rows_only else steps.tokens
             touched = 1 - (1 - kind.active_share) ** rows
             operations = self.matmul_operations[kind] * kind.active_share * rows
-            yield KernelCost(kind.arithmetic, size * touched, operations).scaled(1 / ranks)
+            yield KernelCost(kind.arithmetic, size * touched, operations, kind.is_head).scaled(1 / ranks)
         arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
         layers = Counter(_attentions(self.shape.graph, self.kv))
         for (heads, window, key_bytes, logit_rows_only), count in layers.items():
@@ -166,7 +170,9 @@ def _matmuls(graph: Graph, specs: QuantSpecs) -> Iterator[tuple[_MatmulKind, int
             for part in matrix.parts:
                 format, own_rows = specs(matrix, part.weight).format, len(stack) * part.weight.shape[0]
                 size = packed_size(format.layout(rows // PANEL, width)) * own_rows // matrix.rows
-                kind = _MatmulKind(_arithmetic(format), format.name, cost.active_share, logit_rows_only)
+                kind = _MatmulKind(
+                    _arithmetic(format), format.name, cost.active_share, logit_rows_only, op is graph.head
+                )
                 yield kind, size, own_rows * matrix.width
         logit_rows_only |= op is graph.last_token_mixer
 

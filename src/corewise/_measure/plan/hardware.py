@@ -19,6 +19,8 @@ from corewise._files import is_file, read_text
 
 _CORE_BANDWIDTH = 25e9
 """The most that one core reads, however much its socket could."""
+_GPU_DISPATCH_S = 15e-6
+_PACKED_INT8_PER_BF16 = 0.15
 
 
 class PeakOps(NamedTuple):
@@ -63,8 +65,11 @@ class GpuSpec(NamedTuple):
     memory: MemorySpec
     bf16: float
     link: LinkSpec
-    cards: int = 1
+    cards: int
     """Layers are split between the cards, so more of them add capacity but not speed."""
+    int8: float
+    """The peak of packed integer dot products, which corewise uses in place of matrix units."""
+    dispatch_s: float = _GPU_DISPATCH_S
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,9 +257,9 @@ def _link(where: str, members: object) -> LinkSpec:
 
 def _gpu(where: str, members: object) -> GpuSpec:
     table = _Table.of(
-        members, where, "name", "size", "bandwidth", "nominal_bandwidth", "bf16", "link", "count"
+        members, where, "name", "size", "bandwidth", "nominal_bandwidth", "bf16", "int8", "link", "count"
     )
     memory, cards = _tier(table, "GPU"), table.integer("count", 1, high=1024)
-    return GpuSpec(
-        memory.name, memory, table.quantity("bf16", _OPERATIONS), _link(*table.entry("link")), cards
-    )
+    bf16 = table.quantity("bf16", _OPERATIONS)
+    int8 = table.quantity("int8", _OPERATIONS) if "int8" in table else bf16 * _PACKED_INT8_PER_BF16
+    return GpuSpec(memory.name, memory, bf16, _link(*table.entry("link")), cards, int8)

@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from corewise._checks import ConfigReader
 from corewise._errors import CorewiseError
 from corewise._files import read_json
 from corewise._kernels import Roofline, measure_roofline, trusted_isa
-from corewise._measure.plan.hardware import HardwareSpec, MemorySpec
+from corewise._measure.gpu import measure_gpu
+from corewise._measure.plan.hardware import GpuSpec, HardwareSpec, LinkSpec, MemorySpec
+from corewise._measure.plan.roofline import GPU_DOT4, GPU_MATMUL_READ, GPU_ROOM
 from corewise._runtime.atomic import write_atomically
 from corewise._runtime.memory import reserve
 from corewise._runtime.placement import place
@@ -31,6 +34,8 @@ _LEAST_S = 6.0
 """Long enough to outlast a shared machine's slow spells, since the result is cached."""
 _CACHE_GAIN = 1.3
 """How much faster than memory a block must read, to count as lying in a cache and not as noise."""
+_PIPE_BYTES_PER_S = 1e9
+"""Rows reach the GPU through its process's pipe, which is slower than PCIe."""
 
 
 class HostRoofline(NamedTuple):
@@ -67,6 +72,14 @@ def measure_host(threads: int | None = None, *, remeasure: bool = False) -> Hard
         memory=(cache, memory) if cache.size else (memory,),
         source=f"{topology.cpu_name}, measured on {when}; --measure does it again.",
     )
+
+
+def with_gpu(host: HardwareSpec) -> HardwareSpec:
+    """Adds the GPU that `gpu_layers` would use. Its trial is short, and its free memory changes."""
+    name, room_bytes, rates = measure_gpu()
+    memory = MemorySpec(name, room_bytes / GPU_ROOM, rates.read_bytes_per_s / GPU_MATMUL_READ)
+    link, int8 = LinkSpec(_PIPE_BYTES_PER_S, rates.round_trip_s / 2), rates.operations_per_s / GPU_DOT4
+    return replace(host, gpu=GpuSpec(name, memory, int8, link, 1, int8, rates.dispatch_s))
 
 
 def summarize(int8: float, bandwidths: dict[int, float]) -> HostRoofline:

@@ -10,7 +10,7 @@ from corewise._measure.plan.cost import ModelCost
 from corewise._measure.plan.hardware import HardwareSpec
 from corewise._measure.plan.planner import HardwarePlan, PlanResult
 from corewise._measure.plan.prediction import Infeasible, PerfPrediction
-from corewise._measure.plan.roofline import OnCpu
+from corewise._measure.plan.roofline import GpuLayers, OnCpu
 from corewise._measure.plan.schedule import BurstWorkload
 from corewise._stats import Percentiles, format_count, format_number, format_seconds
 
@@ -24,15 +24,15 @@ _BOUNDS = {"memory": "memory bandwidth", "compute": "compute", "link": "the link
 
 def as_blocks(result: PlanResult) -> Iterator[Block]:
     """The verdict first, and then what it rests on."""
-    cost, workload, _, slo, plans = result
+    cost, workload, config, slo, plans = result
     first, best = plans[0], plans[0].best
     yield (
         f"Predicted for {cost.shape.name}, with {format_count(workload.users, 'user')} at once, "
         f"{workload.prompt_tokens:,} tokens in and {workload.output_tokens:,} out.\n"
         f"{_verdict(plans, slo)}\n"
     )
-    if any(each.hardware.gpu for each in plans):
-        yield "corewise runs only on the CPU. What uses a GPU stands for some other, good engine.\n"
+    if any(each.hardware.gpu for each in plans) and not config.gpu_layers:
+        yield "What uses a GPU stands for some other, good engine. For corewise's own, add --gpu-layers.\n"
     yield "\n"
     yield [*(_details(cost, workload, best) if best else ()), *_machine(first.hardware)]
     if len(plans) > 1:
@@ -100,6 +100,8 @@ def _latency(times: Percentiles, shares: dict[str, float]) -> str:
 def _flags(prediction: PerfPrediction, workload: BurstWorkload) -> list[str]:
     """The flags that a run needs to match the prediction, beyond those that `plan` was given."""
     placement, flags = prediction.placement, []
+    if isinstance(placement, GpuLayers):
+        return ["--gpu-layers", str(placement.layers)]
     if not isinstance(placement, OnCpu):
         return []
     sockets = placement.hardware.sockets
@@ -212,7 +214,11 @@ def _hardware_dict(hardware: HardwareSpec) -> dict[str, Any]:
 
 def _option_dict(option: PerfPrediction | Infeasible, workload: BurstWorkload, slo: _Slo) -> dict[str, Any]:
     placement = option.placement
-    head = {"name": placement.label, "kind": placement.kind, "runs_in_corewise": placement.kind == "cpu"}
+    head = {
+        "name": placement.label,
+        "kind": placement.kind,
+        "runs_in_corewise": isinstance(placement, OnCpu | GpuLayers),
+    }
     if isinstance(option, Infeasible):
         return head | {"fits": False, "reason": option.reason}
     latencies = {"ttft_s": option.ttft, "tpot_s": option.tpot, "e2e_s": option.e2e}

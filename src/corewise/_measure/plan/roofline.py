@@ -1,7 +1,7 @@
 """The roofline model of a step's time, and the ways to place a model on a machine.
 
-Every efficiency constant is here, and benchmarks/README.md gives its origin. corewise runs only the CPU
-placements; the GPU ones are for comparison.
+Every efficiency constant is here, and benchmarks/README.md gives its origin. corewise runs `OnCpu` and
+`GpuLayers`. The other placements stand for another engine, for comparison.
 """
 
 import math
@@ -12,6 +12,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from corewise._engine.split_runner import LEAST_MICRO_BATCH, MOST_MICRO_BATCHES
+from corewise._measure.gpu import DISPATCHES_PER_LAYER
 from corewise._measure.plan.cost import KernelCost, ModelCost
 from corewise._measure.plan.hardware import GpuSpec, HardwareSpec, LinkSpec, MemorySpec
 from corewise._measure.plan.schedule import Floats, StepTrace
@@ -21,6 +23,7 @@ from corewise._models.graph import buffer_bytes
 # The share of read bandwidth that kernels reach.
 _MATMUL_READ = 0.95
 _ATTENTION_READ = 0.6
+GPU_MATMUL_READ = 0.7
 _LINK = 0.85
 
 # The share of the matching peak that they reach.
@@ -33,12 +36,14 @@ _FLOAT = 0.8
 _INT8_ATTENTION = 0.2
 _FLOAT_ATTENTION = 0.5
 _GPU = 0.6
+GPU_DOT4 = 0.6
+_GPU_ATTENTION = 0.1
 
 _STEP_S = 300e-6
 _SEQUENCE_S = 100e-6
 _KERNEL_S = 3e-6
 
-_GPU_ROOM = 0.9
+GPU_ROOM = 0.9
 """The share of a GPU's memory that its driver and allocator leave usable."""
 
 
@@ -54,7 +59,7 @@ class StepTime:
     def __add__(self, other: "StepTime") -> "StepTime":
         return StepTime(**{bound: seconds + getattr(other, bound) for bound, seconds in vars(self).items()})
 
-    def __mul__(self, share: float) -> "StepTime":
+    def __mul__(self, share: Floats | float) -> "StepTime":
         return StepTime(**{bound: seconds * share for bound, seconds in vars(self).items()})
 
     @property
@@ -71,7 +76,7 @@ class Device(NamedTuple):
     def time(self, kernel_costs: Iterable[KernelCost], resident_bytes: float) -> StepTime:
         kinds = list(kernel_costs)
         byte_s, time = self._byte_seconds(resident_bytes, bytes_read(kinds)), StepTime()
-        for arithmetic, size, operations in kinds:
+        for arithmetic, size, operations, _ in kinds:
             reading = size * byte_s / (_ATTENTION_READ if "attention" in arithmetic else _MATMUL_READ)
             computing = operations / self.rates[arithmetic]
             both = overlapped(reading, computing)
@@ -196,7 +201,7 @@ class OnGpu:
 
     @property
     def room(self) -> float:
-        return _GPU_ROOM * self.gpu.cards * self.gpu.memory.size
+        return GPU_ROOM * self.gpu.cards * self.gpu.memory.size
 
     def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
         return gpu_device(self.gpu).time(cost.kernel_costs(steps), _state_bytes(cost, steps))
@@ -246,6 +251,38 @@ class LayerSplit(_Spilling):
         resident = min(self.hardware.room, _state_bytes(cost, steps) * (1 - share))
         crossing = StepTime(link=transfer_s(self.gpu.link, 4 * steps.tokens * graph.head.matrix.width))
         return on_gpu + crossing + cpu_device(self.hardware).time(rest, resident)
+
+
+@dataclass(frozen=True)
+class GpuLayers(OnGpu):
+    """corewise's own split, `gpu_layers`. The head stays on the CPU, and micro-batches overlap."""
+
+    kind: ClassVar = "gpu_layers"
+    layers: int
+    all_layers: int
+
+    @property
+    def label(self) -> str:  # type: ignore[override]
+        return f"{self.layers} of {self.all_layers} layers on the GPU"
+
+    @property
+    def room(self) -> float:
+        return self.hardware.room
+
+    def time(self, cost: ModelCost, steps: StepTrace) -> StepTime:
+        share, kinds, gpu = self.layers / self.all_layers, list(cost.kernel_costs(steps)), self.gpu
+        memory = MemorySpec(gpu.name, math.inf, gpu.memory.bandwidth * GPU_MATMUL_READ / _MATMUL_READ)
+        rates = defaultdict(lambda: gpu.int8 * GPU_DOT4, {"int8 attention": gpu.int8 * _GPU_ATTENTION})
+        on_gpu = Device((memory,), rates).time((kind.scaled(share) for kind in kinds if not kind.is_head), 1)
+        on_gpu += StepTime(
+            link=2 * transfer_s(gpu.link, 4 * steps.tokens * cost.shape.graph.head.matrix.width),
+            overhead=self.layers * DISPATCHES_PER_LAYER * gpu.dispatch_s,
+        )
+        rest = (kind.scaled(1 if kind.is_head else 1 - share) for kind in kinds)
+        on_cpu = cpu_device(self.hardware).time(rest, min(self.room, _state_bytes(cost, steps)))
+        parts = np.clip(steps.tokens // LEAST_MICRO_BATCH, 1, MOST_MICRO_BATCHES if share < 1 else 1)
+        is_slower = on_gpu.total > on_cpu.total
+        return on_gpu * np.where(is_slower, 1, 1 / parts) + on_cpu * np.where(is_slower, 1 / parts, 1)
 
 
 ModelPlacement = OnCpu | OnGpu

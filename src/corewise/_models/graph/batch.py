@@ -92,6 +92,19 @@ class SequenceChunk(NamedTuple):
         skipped = len(self.tokens) - self.logit_rows
         return self._replace(tokens=self.tokens[skipped:], position=self.position + skipped)
 
+    def split(self, count: int) -> tuple["SequenceChunk", "SequenceChunk"]:
+        """Its first `count` tokens, and the rest. It must have neither images nor a state."""
+        assert not self.images
+        assert self.state is None
+        first, rest = self.tokens[:count], self.tokens[count:]
+        later_rows, context = min(self.logit_rows, len(rest)), [*self.context, *first][-CONTEXT_TOKENS:]
+        return (
+            self._replace(tokens=first, logit_rows=self.logit_rows - later_rows),
+            self._replace(
+                tokens=rest, position=self.position + count, logit_rows=later_rows, context=context
+            ),
+        )
+
 
 Batch: TypeAlias = Sequence[SequenceChunk]
 
@@ -174,6 +187,8 @@ class RowArrays:
         """One for each KV group."""
         self.chunks: Batch = ()
         """Those of the last `fill`."""
+        self.table_length = 0
+        """How much of the block table they use."""
         self._blocks: dict[int, QueryBlocks[NDArray[np.int64]]] = {}
 
     def query_blocks(self, block_tokens: int) -> QueryBlocks[NDArray[np.int64]]:
@@ -218,7 +233,7 @@ class RowArrays:
             self.metadata[group].table_starts[: len(starts)] = starts
         if table and (min(table) < 0 or max(table) >= self._pages):
             raise AssertionError("a page is out of range")
-        self._block_table[: len(table)] = table
+        self._block_table[: len(table)], self.table_length = table, len(table)
 
 
 class StateArrays:

@@ -1,8 +1,8 @@
 """The memory of the cache: pages of keys and values, and of recurrent states. The engine allocates them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Sequence, Set
+from itertools import accumulate, cycle
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from corewise._models.graph.batch import Batch
 from corewise._models.graph.fusion import Graph
 from corewise._models.graph.ops import Tensor
 from corewise._models.graph.ops.base import KVSpec
-from corewise._runtime.jit import f32
+from corewise._runtime.jit import CACHE_LINE, f32
 from corewise._runtime.memory import carve, packed_size, reserve, round_up
 
 _MOST_PADDING = 0.1
@@ -31,15 +31,25 @@ class CacheLayout:
     block table. A model with no attention has one empty group, whose pages only mark its cached prefixes.
     """
 
-    def __init__(self, graph: Graph, format: KVFormat) -> None:
+    def __init__(self, graph: Graph, format: KVFormat, remote: Set[Tensor] = frozenset()) -> None:
+        """The `remote` layers keep their part of each page on another device."""
         self.format = format
         self.groups = _kv_groups({op.output: op.kv for op in graph.fused_ops if op.kv}) or [{}]
         self.windows = tuple(next((kv.window for kv in group.values()), None) for group in self.groups)
+        self.remote_groups: list[dict[Tensor, KVSpec]] = []
+        if remote:
+            layers = {node: kv for group in self.groups for node, kv in group.items()}
+            self.remote_groups = _dealt(
+                {node: kv for node, kv in layers.items() if node in remote}, self.windows
+            )
+            self.groups = _dealt(
+                {node: kv for node, kv in layers.items() if node not in remote}, self.windows
+            )
         states = {op.output: op.state for op in graph.fused_ops if op.state}
         state_bytes = sum(state.nbytes for state in states.values())
         tile_bytes = [state.tile_floats * f32.size for state in states.values()]
         self.page_bytes = max(
-            [self._kv_bytes(), *tile_bytes, round_up(state_bytes // _MOST_STATE_PAGES, 4096)]
+            [CACHE_LINE, self._kv_bytes(), *tile_bytes, round_up(state_bytes // _MOST_STATE_PAGES, 4096)]
         )
 
         self.places: dict[Tensor, NDArray[np.int64]] = {}
@@ -165,3 +175,12 @@ def _kv_groups(layers: dict[Tensor, KVSpec]) -> list[dict[Tensor, KVSpec]]:
         for kind, own in zip(kinds.values(), sizes, strict=True)
         for run in _runs(own, capacity)
     ]
+
+
+def _dealt(layers: dict[Tensor, KVSpec], windows: Sequence[int | None]) -> list[dict[Tensor, KVSpec]]:
+    """One device's layers, dealt in turn to the groups of their window, so that its pages are small."""
+    groups: list[dict[Tensor, KVSpec]] = [{} for _ in windows]
+    turns = {window: cycle([i for i, own in enumerate(windows) if own == window]) for window in windows}
+    for node, kv in layers.items():
+        groups[next(turns[kv.window])][node] = kv
+    return groups

@@ -1,7 +1,7 @@
 """Turns a graph's fused ops into kernel calls, over activation buffers that are allocated once."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from corewise._models.graph.ops import FusedMoE, FusedOp, Tensor
 from corewise._models.graph.ops.base import Buffer, KernelWork
 from corewise._models.graph.rope import RopeTable
 from corewise._models.graph.sharding import all_reduce_widths
+from corewise._models.graph.split import Crossing
 from corewise._models.graph.views import Weight
 from corewise._models.graph.weights import PackedWeights
 from corewise._runtime.jit import LANES, Call, Type, f32
@@ -53,6 +54,8 @@ class LoweredGraph:
         """`f32[token, width]`, if the graph has a `PreviousRow`. The caller fills it before each step."""
         self.hidden_output = self.hidden_input
         """The rows of the graph's `HiddenOutput`, if it has one."""
+        self.crossing: Crossing | None = None
+        """Set by the graph's `RemoteLayers`, if it has them."""
         self.on_fill: list[Callable[[], None]] = []
         """Called before each step, once `batch` holds it."""
         self.calls: list[Call] = []
@@ -61,7 +64,7 @@ class LoweredGraph:
         self._ropes: dict[tuple[Rope, int], RopeTable] = {}
         self._live: dict[Tensor, Buffer] = {}
 
-        for op, dead in _with_dead_inputs(graph):
+        for op, dead in with_dead_inputs(graph.fused_ops, graph.outputs):
             out = self._live[op.output] = self.buffers.take(capacity.tokens, op.buffer_width)
             self._emit(op, out)
             for source in dead:
@@ -113,12 +116,14 @@ class LoweredGraph:
             self.buffers.give_back(whole)
 
 
-def _with_dead_inputs(graph: Graph) -> Iterator[tuple[FusedOp, list[Tensor]]]:
-    """Each op, with the tensors of which it is the last reader."""
-    last_use = {source: op for op in graph.fused_ops for source in op.inputs}
-    for op in graph.fused_ops:
+def with_dead_inputs(
+    ops: Sequence[FusedOp], outputs: Container[Tensor] = ()
+) -> Iterator[tuple[FusedOp, list[Tensor]]]:
+    """Each op, with the tensors of which it is the last reader. The `outputs` never die."""
+    last_use = {source: op for op in ops for source in op.inputs}
+    for op in ops:
         dead = (source for source in dict.fromkeys(op.inputs) if last_use[source] is op)
-        yield op, [source for source in dead if source not in graph.outputs]
+        yield op, [source for source in dead if source not in outputs]
 
 
 class BufferPool:
@@ -175,7 +180,7 @@ def most_live(graph: Graph, ops: list[FusedOp]) -> Counter[int]:
     live: dict[Tensor, int] = {}
     most: Counter[int] = Counter()
     counted = set(ops)
-    for op, dead in _with_dead_inputs(graph):
+    for op, dead in with_dead_inputs(graph.fused_ops, graph.outputs):
         if op in counted:
             width = live[op.output] = op.buffer_width
             most[width] = max(most[width], 1 + sum(each == width for each in live.values()))

@@ -21,8 +21,12 @@ from corewise._runtime.jit.values import (
 _MAGIC = 1.5 * 2**23
 """Adding this leaves a float's nearest integer in the low bits of the sum."""
 _MAGIC_BITS = 0x4B400000
-_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
+LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
+LN2_LOW = math.log(2) - LN2_HIGH
+LOG2_E = 1 / math.log(2)
+EXP_SERIES = tuple(1 / math.factorial(power) for power in range(7))
+ROUGH_EXP_SERIES = (1.0, 0.69328293, 0.24221096, 0.05500893)
+"""A fit to 2^x on [-1/2, 1/2]."""
 _MAX_FINITE = {f32: 3.4028234e38, bf16: 3.3895313e38, f16: 65504.0}
 
 
@@ -146,19 +150,19 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     """Relative error under 3e-7. Exactly 0 at or below -88, and e⁸⁸ from 88 up."""
     x = clamp(x, -88.0, 88.0)
-    shifted = fma(x, 1 / math.log(2), _MAGIC + 127)  # its low bits are the biased exponent
+    shifted = fma(x, LOG2_E, _MAGIC + 127)  # its low bits are the biased exponent
     exponent = shifted - (_MAGIC + 127)
-    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
-    series = _polynomial(rest, [1 / math.factorial(power) for power in range(7)])
+    rest = fma(exponent, -LN2_LOW, fma(exponent, -LN2_HIGH, x))
+    series = _polynomial(rest, EXP_SERIES)
     return series * (shifted.view(i32) << 23).view(f32)
 
 
 def rough_exp(x: Value) -> Value:
     """`exp` for x ≤ 0, in two thirds of the work. Relative error under 1.2e-4."""
     x = maximum(x, -88.0)
-    shifted = fma(x, 1 / math.log(2), _MAGIC + 127)
-    rest = fma(x, 1 / math.log(2), (_MAGIC + 127) - shifted)
-    return _polynomial(rest, [1.0, 0.69328293, 0.24221096, 0.05500893]) * (shifted.view(i32) << 23).view(f32)
+    shifted = fma(x, LOG2_E, _MAGIC + 127)
+    rest = fma(x, LOG2_E, (_MAGIC + 127) - shifted)
+    return _polynomial(rest, ROUGH_EXP_SERIES) * (shifted.view(i32) << 23).view(f32)
 
 
 def log1p(x: Value) -> Value:

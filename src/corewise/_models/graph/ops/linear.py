@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -132,17 +133,17 @@ def piece_calls(
     pieces: list["PackedStack"], out: Buffer, epilogue: Epilogue, residual: Buffer | None
 ) -> Iterator[tuple["PackedStack", Buffer, Epilogue, Buffer | None]]:
     """Each piece of a matrix with its output buffer, epilogue and residual."""
-    if len(pieces) == 1:
-        yield pieces[0], out, epilogue, residual
-        return
-    assert residual is None
-    if epilogue.gate is not None:
-        yield pieces[0], out, Epilogue(epilogue.gate), None
-        yield pieces[1], out, Epilogue(epilogue.unary_ops, multiplies=True), out
-        return
-    for piece in pieces:  # in order, so that each overwrites the padding of the one before
-        yield piece, out, epilogue, None
-        out = out[:, piece.stack[0].outputs :]
+    assert residual is None or len(pieces) == 1
+    for piece, (start, own) in zip(pieces, piece_epilogues(pieces, epilogue), strict=True):
+        yield piece, out[:, start:] if start else out, own, out if own.multiplies and pieces[1:] else residual
+
+
+def piece_epilogues(pieces: list["PackedStack"], epilogue: Epilogue) -> list[tuple[int, Epilogue]]:
+    """Each piece's first output column and its epilogue. In order, each overwrites the last one's padding."""
+    if pieces[1:] and epilogue.gate is not None:
+        return [(0, Epilogue(epilogue.gate)), (0, Epilogue(epilogue.unary_ops, multiplies=True))]
+    starts = accumulate((piece.stack[0].outputs for piece in pieces[:-1]), initial=0)
+    return [(start, epilogue) for start in starts]
 
 
 @op
