@@ -1,10 +1,12 @@
 import os
+import sys
 from itertools import product
+from pathlib import Path
 
 import pytest
 
 from corewise import CorewiseError
-from corewise._files import decode_text, read_json, read_text
+from corewise._files import decode_text, extended, read_json, read_text
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -80,3 +82,11 @@ def test_a_pipe_does_not_hang(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(CorewiseError, match="not a regular file"):
         read_json(tmp_path / "pipe")
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows has the limit")
+def test_long_paths_get_windows_s_prefix():
+    name = "x" * 200
+    assert str(extended(Path(f"C:/a/../{name}"))) == rf"\\?\C:\{name}"
+    assert str(extended(extended(Path(f"//host/share/{name}")))) == rf"\\?\UNC\host\share\{name}"
+    assert extended(Path("C:/short")) == Path("C:/short")

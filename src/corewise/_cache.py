@@ -8,11 +8,12 @@ from pathlib import Path
 import platformdirs
 
 from corewise._errors import CorewiseError
+from corewise._files import extended
 
 
 def cache_folder() -> Path:
     chosen = os.environ.get("COREWISE_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("corewise")
+    return extended(Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("corewise"))
 
 
 def kernels_folder() -> Path:

@@ -1,5 +1,6 @@
 """Users' paths, and their text and JSON files: bounded reads, with errors that name the file."""
 
+import errno
 import io
 import json
 import os
@@ -7,7 +8,7 @@ import re
 import stat
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, WindowsPath
 from typing import Any
 
 from corewise._errors import CorewiseError, format_bytes
@@ -17,6 +18,10 @@ MAX_JSON_DEPTH = 64
 
 _FRAGILE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 """Legal unescaped, but they drive terminals, end a line for some readers, or have no UTF-8."""
+
+_SHORT_PATH = 150
+"""Leaves room for a cache's subfolder and a partial file's name."""
+_MAX_NAME = 255
 
 
 # pathlib's own versions of these three raise on an over-long name, a forbidden folder or an unknown user.
@@ -36,20 +41,38 @@ def user_path(role: str, name: str | os.PathLike[str]) -> Path:
     """Expands `~`, unless a file has that very name. Refuses the empty string, which would mean `.`."""
     if not (text := os.fsdecode(name)) or "\0" in text:
         raise CorewiseError(f"{role} must be a path, not {text!r:.100}.")
-    return Path(text) if os.path.lexists(text) else expand_user(text)
+    return extended(Path(text) if os.path.lexists(text) else expand_user(text))
 
 
-def check_output(path: Path, *, replace: bool, source: str, belongs: Callable[[Path], bool]) -> None:
+def extended(path: Path) -> Path:
+    """The same file, spelled so that Windows opens it, or one within it, beyond its 260 characters."""
+    if not isinstance(path, WindowsPath) or len(whole := os.path.abspath(path)) < _SHORT_PATH:  # noqa: PTH100
+        return path
+    return Path(
+        whole if whole.startswith(("\\\\?\\", "\\\\.\\")) else "\\\\?\\" + re.sub(r"^\\\\", r"UNC\\", whole)
+    )
+
+
+def check_output(
+    path: Path,
+    *,
+    replace: bool,
+    source: str,
+    belongs: Callable[[Path], bool],
+    advice: str = "Pass --force to replace it.",
+) -> None:
     """Fails early if `path` cannot be written. A file that `belongs` to `source` is never replaced."""
     try:
-        if not (target := path.resolve()).parent.is_dir():
+        if len(path.name) > _MAX_NAME:
+            raise OSError(errno.ENAMETOOLONG, "the name is too long")
+        if not (target := extended(path).resolve()).parent.is_dir():
             raise CorewiseError(f"There is no folder {target.parent}. Create it, or write elsewhere.")
         if target.exists() and not target.is_file():
             raise CorewiseError(f"{path} is a folder or a device. Name a file to write.")
         if belongs(target):
             raise CorewiseError(f"{path} would overwrite or hide part of {source}. Write elsewhere.")
         if target.exists() and not replace:
-            raise CorewiseError(f"{path} exists. Pass --force to replace it.")
+            raise CorewiseError(f"{path} exists. {advice}")
         tempfile.TemporaryFile(dir=target.parent).close()
     except (OSError, RuntimeError) as error:  # the second is for a loop of links
         raise unwritable(path, error) from None

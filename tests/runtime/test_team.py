@@ -47,7 +47,7 @@ def workers():
     return [thread for thread in threading.enumerate() if thread.name.startswith("corewise-")]
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("threads", [1, 2, 3, 8, 17, 50])
 def test_every_task_runs_exactly_once(threads):
     visits = [np.zeros(tasks, np.int64) for tasks in (0, 1, 2, 7, 1000)]
     with Team(ISA, detect_topology(), threads) as team:
@@ -57,7 +57,7 @@ def test_every_task_runs_exactly_once(threads):
     assert all((array == 50).all() for array in visits)
 
 
-@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("threads", [2, 5, 35])
 def test_barriers_hold_whether_threads_spin_or_sleep(threads):
     a, b = np.zeros((2, 64), np.int64)
     with Team(ISA, detect_topology(), threads) as team:
@@ -84,6 +84,15 @@ def test_others_take_over_a_slow_thread_s_share():
     with Team(ISA, detect_topology(), 2) as team:
         team.run(Program([straggle.bind(ISA, owners, np.zeros(1, np.int64))]))
     assert (owners[1:50] != owners[0]).all()
+
+
+def test_another_group_takes_over_when_a_whole_group_is_slow(monkeypatch):
+    monkeypatch.setattr("corewise._runtime.team._GROUP_THREADS", 1)
+    owners = np.zeros(99, np.int64)
+    with Team(ISA, detect_topology(), 3) as team:
+        for _ in range(3):
+            team.run(Program([straggle.bind(ISA, owners, np.zeros(1, np.int64))]))
+            assert (owners[1:33] != owners[0]).all()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs each thread's CPU time")
@@ -138,3 +147,31 @@ def test_threads_are_pinned_only_when_the_team_has_every_core():
     for threads, quota in [(1, None), (3, None), (2, 1.5)]:
         with Team(ISA, dataclasses.replace(topology, quota=quota), threads) as team:
             assert not team.pinned
+
+
+@kernel
+def spill(team, out, x):
+    """More vectors are live at once than four pages of stack hold."""
+    vectors = [x[index, :] + 1 for index in range(400)]
+    for index, vector in enumerate(reversed(vectors)):
+        out[index, :] = vector
+
+
+def test_a_frame_may_be_larger_than_a_guard_page():
+    x = np.arange(400 * 16, dtype=np.int32).reshape(400, 16)
+    call = spill.bind(ISA, out := np.zeros_like(x), x)
+    with Team(ISA, detect_topology(), 2) as team:  # a new thread's stack has not grown yet
+        team.run(Program([call]))
+    assert np.array_equal(out, x[::-1] + 1)
+    windows = dataclasses.replace(ISA, triple="x86_64-pc-windows-msvc")
+    assert b"__chkstk" in spill.bind(windows, out, x).code.image
+
+
+def test_crews_of_several_sizes_take_turns_and_only_a_few_are_kept():
+    visits, before = np.zeros(100, np.int64), len(workers())
+    with Team(ISA, detect_topology(), 20) as team:
+        program = Program([tally.bind(ISA, visits)])
+        sizes = [3, 20, 18, 1, 2, 3, 20, 5]
+        assert [team.run(program, threads=size) for size in sizes] == sizes
+        assert len(workers()) - before == sum(size - 1 for size in (20, 2, 3, 5))
+    assert (visits == len(sizes)).all()

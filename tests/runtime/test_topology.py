@@ -1,10 +1,11 @@
 import os
+import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from corewise._runtime.topology import detect_topology
+from corewise._runtime.topology import detect_topology, read_topology
 
 GB = 10**9
 V2_MOUNT = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -31,7 +32,7 @@ class Machine:
         self.write(folder, level=level, type=kind, size=size, shared_cpu_list=shared)
 
     def detect(self):
-        return detect_topology(self.root)
+        return read_topology(self.root)
 
 
 @pytest.fixture
@@ -96,6 +97,7 @@ def test_version_2_quota(machine, own, parent, quota, threads):
         pytest.param("/my jobs/a:b", r"/my\040jobs", "a:b", id="escapes"),
     ],
 )
+@pytest.mark.skipif(sys.platform == "win32", reason="it joins paths as Linux does")
 def test_version_1_quota(machine, group, top, limited):
     mounts = (
         V2_MOUNT.replace("/sys/fs/cgroup", "/sys/fs/cgroup/unified")
@@ -149,7 +151,7 @@ def test_version_1_memory(machine, own, inherited, free):
 
 def test_a_sandbox_without_sys_or_proc(machine):
     machine.allowed = {0, 1}
-    topology = detect_topology(machine.root / "nothing")
+    topology = read_topology(machine.root / "nothing")
     assert (topology.cores, topology.quota) == (((0,), (1,)), None)
     assert 0 < topology.memory_bytes <= psutil.virtual_memory().total
     assert topology.cpu_name
@@ -166,7 +168,7 @@ def test_other_systems_use_psutil(tmp_path, monkeypatch, logical, physical, core
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: counts[logical])
     monkeypatch.setattr(psutil, "Process", SimpleNamespace)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=3 * GB))
-    topology = detect_topology(tmp_path)
+    topology = read_topology(tmp_path)
     assert (topology.cores, topology.memory_bytes, topology.can_pin) == (cores, 3 * GB, False)
 
 

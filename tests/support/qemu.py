@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from corewise._runtime.jit import ISAS
 from corewise._runtime.memory import round_up
-from corewise._runtime.thread_context import ROW_WORDS, SharedWord, ThreadWord
+from corewise._runtime.thread_context import allocate_team_state
 
 _BASE = 0x1000_0000
 
@@ -60,8 +60,7 @@ def run_once(isa, call):
     if isa.triple == ISAS["generic"].triple:
         call()
         return
-    state = np.zeros((len(SharedWord) + 1, ROW_WORDS), np.uint64)
-    state[-1, ThreadWord.TEAM_SIZE] = 1
+    _, (state,) = allocate_team_state(1)
     header, words, scratch = (
         np.zeros(8, np.uint64),
         call.words.copy(),
@@ -83,7 +82,7 @@ def run_once(isa, call):
         )
 
     words[:, 0] = [moved(array) for array in call.arrays]
-    header[:3] = moved(words), moved(scratch), moved(state[-1])
+    header[:3] = moved(words), moved(scratch), moved(state)
     with tempfile.TemporaryFile() as file:
         image = np.memmap(file, np.uint8, "w+", shape=size)
         for start, stop, offset in regions:

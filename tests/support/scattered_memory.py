@@ -10,8 +10,9 @@ import numpy as np
 from corewise._runtime import jit
 
 _HOLES, _APART = 16, 5 << 30
-_libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_ssize_t
+if sys.platform == "linux":  # elsewhere this is imported, but not run
+    _libc = ctypes.CDLL(None)
+    _libc.mmap.restype = ctypes.c_ssize_t
 
 
 def _occupy(size):

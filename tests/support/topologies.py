@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from corewise._runtime.topology import detect_topology, format_cpu_list
+from corewise._runtime.topology import format_cpu_list, read_topology
 
 GIB = 1 << 30
 
@@ -117,4 +117,4 @@ def detect(root, cpus):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda _: set(cpus), raising=False)
         patch.setattr(os, "sched_setaffinity", None, raising=False)
-        return detect_topology(root)
+        return read_topology(root)

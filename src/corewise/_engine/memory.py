@@ -8,6 +8,7 @@ from typing import NamedTuple
 from corewise._engine.pages import PagingSpec
 from corewise._errors import CorewiseError, format_bytes
 from corewise._kernels import PAGE_TOKENS
+from corewise._runtime.topology import MEMORY_VARIABLE
 
 _log = logging.getLogger("corewise")
 
@@ -56,7 +57,8 @@ def require_memory(name: str, models: list[MemoryRequirements], kv_bytes: int, a
             f"{name} needs {format_bytes(available - spare + kv_bytes)} of memory "
             f"({format_bytes(weights)} of weights, {format_bytes(kv_bytes)} of KV cache, "
             f"the rest to work in), but {format_bytes(available)} is available. "
-            "Use a smaller model, smaller weights, or a smaller max_context or kv_memory."
+            "Use a smaller model, smaller weights, or a smaller max_context or kv_memory. "
+            f"If the system can free more than it says, state the amount in {MEMORY_VARIABLE}."
         )
     return spare
 

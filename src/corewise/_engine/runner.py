@@ -24,12 +24,15 @@ from corewise._models.graph import (
 )
 from corewise._models.graph.images import ImageInputs, lower_decoder
 from corewise._runtime.team import Program, Team
+from corewise._runtime.thread_tuner import ThreadTuner
 
 _ATTENTION_SLOWNESS = 2.5
 """How much longer attention takes than a matmul over as many multiplications."""
 
 BRIEF_TOKENS = 64
 """Up to this many tokens, a step's kernels are shorter than a time slice."""
+
+_DECODE_TOKENS = 8
 
 SHORT_VOCAB = 49_152
 """The rows of a draft's short head. BPE numbers its tokens roughly from the commonest down."""
@@ -99,6 +102,7 @@ class LocalRunner(ModelRunner):
         self._program = Program([*self._model.calls, self._sampler.call])
         self.logits, self.routings = self._model.logits[:, : graph.vocab_size], self._model.routings
         self.hidden_input, self.hidden_output = self._model.hidden_input, self._model.hidden_output
+        self._tuners = ThreadTuner.for_decode(team), ThreadTuner.for_prefill(team)
         self.post_step_hooks: list[Callable[[], None]] = []
         """Called after each step."""
         super().__init__(graph, kv.layout, kv.pages, capacity, [*self._model.work, KernelWork("sampling")])
@@ -112,7 +116,10 @@ class LocalRunner(ModelRunner):
         if timed:
             self.times = self.team.run_timed(self._program)
         else:
-            self.team.run(self._program, is_brief=sum(len(chunk.tokens) for chunk in batch) <= BRIEF_TOKENS)
+            tokens = sum(len(chunk.tokens) for chunk in batch)
+            tuner = self._tuners[tokens > _DECODE_TOKENS]
+            threads = self.team.run(self._program, is_brief=tokens <= BRIEF_TOKENS, threads=tuner.threads)
+            tuner.observe(threads, tokens, perf_counter() - start)
         self.native_s += perf_counter() - start
         for hook in self.post_step_hooks:
             hook()

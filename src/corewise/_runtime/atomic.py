@@ -16,6 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from corewise._files import extended
+
 ANYONE, OWNER_AND_GROUP, OWNER_ONLY = 0o777, 0o770, 0o700
 """Masks of a file's mode."""
 
@@ -36,7 +38,7 @@ def write_atomically(path: Path, *, mask: int = ANYONE) -> Iterator[BinaryIO]:
 
     `mask` limits its mode.
     """
-    target = Path(os.path.realpath(path))
+    target = _real(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     is_replacement, partial = target.exists(), _new_partial(target)
     mode = 0o666 & (OWNER_ONLY if is_replacement else mask)
@@ -66,7 +68,7 @@ def write_atomically(path: Path, *, mask: int = ANYONE) -> Iterator[BinaryIO]:
 @contextmanager
 def partial_folder(path: Path) -> Iterator[Path]:
     """A private folder beside `path`, for drafts of which one may be published."""
-    folder = _new_partial(Path(os.path.realpath(path)))
+    folder = _new_partial(_real(path))
 
     def create() -> int:
         folder.mkdir(OWNER_ONLY)
@@ -84,10 +86,14 @@ def partial_folder(path: Path) -> Iterator[Path]:
 
 def publish(draft: Path, path: Path) -> None:
     """Moves a file of a `partial_folder` into place, as `write_atomically` would."""
-    target = Path(os.path.realpath(path))
+    target = _real(path)
     with draft.open("rb") as file:
         _inherit_permissions(file.fileno(), target, ANYONE)
     draft.replace(target)
+
+
+def _real(path: Path) -> Path:
+    return extended(Path(os.path.realpath(path)))
 
 
 def _new_partial(target: Path) -> Path:

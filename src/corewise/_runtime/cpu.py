@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from corewise._errors import CorewiseError
-from corewise._runtime import jit, system
+from corewise._runtime import jit, macos, system
 from corewise._runtime.jit import ISAS, Array, Isa
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
@@ -55,21 +55,13 @@ def _arm_features() -> frozenset[str]:
         found = {"lse": first >> 8 & 1, "dotprod": first >> 20 & 1, "i8mm": second >> 13 & 1}
     elif sys.platform == "darwin":
         names = {"lse": "LSE", "dotprod": "DotProd", "i8mm": "I8MM"}
-        found = {feature: _sysctl(f"hw.optional.arm.FEAT_{name}") for feature, name in names.items()}
+        found = {feature: macos.number(f"hw.optional.arm.FEAT_{name}") for feature, name in names.items()}
     elif sys.platform == "win32":
         present = ctypes.windll.kernel32.IsProcessorFeaturePresent
         found = {"lse": present(34), "dotprod": present(43), "i8mm": present(66)}
     else:
         found = {}
     return frozenset(feature for feature, present in found.items() if present)
-
-
-def _sysctl(name: str) -> int:
-    value, size = ctypes.c_int(0), ctypes.c_size_t(4)
-    system.libc().sysctlbyname(
-        name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
-    )
-    return value.value
 
 
 def _identify(registers: Array) -> None:

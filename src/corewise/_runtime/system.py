@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
+from typing import NamedTuple
 
 HAS_UNIX_SOCKETS = sys.platform != "win32"
 CAN_REPLACE_OPEN_FILES = sys.platform != "win32"
@@ -27,6 +28,19 @@ _SYSCALL_NUMBERS = {  # from asm/unistd.h
     "perf_event_open": {"x86_64": 298, "aarch64": 241},
     "set_mempolicy": {"x86_64": 238, "aarch64": 237},
 }
+
+
+class Processors(NamedTuple):
+    """What Windows or macOS says of its CPUs. The fields mean what `Topology`'s do, and 0 is unknown."""
+
+    name: str
+    cores: tuple[tuple[int, ...], ...]
+    l1_bytes: int
+    l2_bytes: int
+    slow_cpus: frozenset[int] = frozenset()
+    sockets: tuple[frozenset[int], ...] = ()
+    l3_groups: tuple[frozenset[int], ...] = ()
+    groups: tuple[frozenset[int], ...] = ()
 
 
 @cache

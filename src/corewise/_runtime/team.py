@@ -1,11 +1,12 @@
 """A persistent team of threads that runs a list of kernels in one native call."""
 
 import ctypes
+import math
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -16,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corewise._errors import CorewiseError
-from corewise._runtime import jit
+from corewise._runtime import jit, windows
 from corewise._runtime.contention import Contention
 from corewise._runtime.memory import reserve
 from corewise._runtime.thread_context import STOP, SharedWord, ThreadWord, allocate_team_state, worker_loop
@@ -27,6 +28,11 @@ _SPINS = 1 << 15
 
 _OVERSUBSCRIBED_SPINS = 1 << 4
 """With more threads than CPUs, spinning only keeps the awaited thread from running."""
+
+_GROUP_THREADS = 16
+"""The most threads that share one counter of the barrier, and search each other's ranges for tasks."""
+
+_MOST_CREWS = 4
 
 
 class Program:
@@ -47,43 +53,49 @@ class Team:
     """The thread that calls `run` leads, as thread 0. The workers stay in native code until `close`."""
 
     def __init__(self, isa: jit.Isa, topology: Topology, threads: int | None = None) -> None:
-        """Without a number of `threads`, it may run short programs on fewer while the machine is busy."""
+        """Without a number of `threads`, it may run a program on fewer: see `run`."""
         self.isa = replace(isa, l1_bytes=topology.l1_bytes, l2_bytes=topology.l2_bytes)
         self.size = threads or topology.threads
         # Pinning is safe only with one thread on every core that we may use. With fewer, two processes
         # would pick the same cores and leave the rest idle.
         self.pinned = topology.can_pin and 1 < self.size == topology.threads == len(topology.cores)
-        self._topology = topology
-        self._contention = Contention(topology.cpus) if threads is None and self.size > 1 else None
+        self.is_elastic = threads is None and self.size > 1
+        self.fast_cores = sum(core[0] not in topology.slow_cpus for core in topology.cores)
+        self._topology, domains = topology, topology.cache_domains()
+        self._cores, self._domains = [core for each in domains for core in each.cores], len(domains)
+        self._contention = Contention(topology.cpus) if self.is_elastic else None
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._leader = threading.local()
         self._pid = os.getpid()
 
         self._worker_loop = jit.bind(worker_loop, isa)
         _ = self._worker_loop.code.address  # links it now, so a failure is raised here and not in a worker
-        self._crews: list[_Crew] = []  # the whole team, and then the smaller one that last stood in for it
+        self._crews: dict[int, _Crew] = {}  # by size, the most recently used last
         self._finalizer = weakref.finalize(self, _stop, self._crews, self._lock, self._pid)  # also at exit
         self._hire(self.size)
 
     def pin_leader(self) -> None:
         """Pins the calling thread to the core that the workers leave free. Not for a user's thread."""
         if self.pinned:
-            self._leader.cpus = self._topology.cores[0]
+            self._leader.cpus = self._cores[0]
             pin_thread(self._leader.cpus)
 
-    def run(self, program: Program, *, is_brief: bool = False) -> None:
-        """A signal that arrives meanwhile takes effect on return, so a program never stops halfway.
+    def run(self, program: Program, *, is_brief: bool = False, threads: int | None = None) -> int:
+        """Returns how many threads ran it: at most `threads`, and fewer on a busy machine if it `is_brief`.
 
-        A program `is_brief` if its kernels are shorter than the time slices of the system's scheduler.
+        A program is brief if its kernels are shorter than the time slices of the system's scheduler. A signal
+        that arrives meanwhile takes effect on return, so a program never stops halfway.
         """
         with self._turn():
-            self._crew(is_brief).run(program)
+            free = self._contention.free_cpus() if is_brief and self._contention else self.size
+            self._crew(size := min(self.size, threads or self.size, free)).run(program)
+        return size
 
     def run_timed(self, program: Program) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Runs a program. Returns each kernel's seconds, and the mean seconds of those spent at barriers."""
         clocks = np.zeros((self.size, len(program.calls) + 8, 2), np.int64)  # padded against false sharing
         with self._turn():
-            crew = self._crew(is_brief=False)
+            crew = self._crew(self.size)
             crew.rows[:, ThreadWord.CLOCKS] = [rows.ctypes.data for rows in clocks]
             try:
                 start = perf_counter()
@@ -111,50 +123,54 @@ class Team:
                 held.enter_context(self._lock)
             yield
 
-    def _crew(self, is_brief: bool) -> "_Crew":
+    def _crew(self, size: int) -> "_Crew":
         assert self._finalizer.alive, "the team is closed"
         assert os.getpid() == self._pid, "threads do not survive a fork"
-        size = min(self.size, self._contention.free_cpus()) if is_brief and self._contention else self.size
-        if size not in (self.size, self._crews[-1].size):
-            if self._crews[1:]:
-                self._crews.pop().stop()
-            self._hire(size)
+        if (last := next(reversed(self._crews.values()))).size != size:
+            last.rest()
+            if size in self._crews:
+                self._crews[size] = self._crews.pop(size)
+            else:
+                if len(self._crews) == _MOST_CREWS:
+                    self._crews.pop(next(each for each in self._crews if each != self.size)).stop()
+                self._hire(size)
         self._place_leader(size)
-        return self._crews[0 if size == self.size else -1]
+        return self._crews[size]
 
     def _hire(self, size: int) -> None:
-        topology = self._topology
+        topology, is_pinned = self._topology, self.pinned and size == self.size
         spins = _SPINS if size <= min(len(topology.cpus), topology.quota or size) else _OVERSUBSCRIBED_SPINS
+        domains = self._domains if is_pinned else 1
+        groups = domains * math.ceil(size / domains / _GROUP_THREADS) if size > _GROUP_THREADS else 1
         self._place_leader(size)  # new threads inherit its affinity
-        self._crews.append(crew := _Crew(self._worker_loop, size, spins))
+        crew = self._crews[size] = _Crew(self._worker_loop, size, groups, spins)
         try:
-            crew.start(topology.cores if self.pinned and size == self.size else None)
+            crew.start(self._cores if is_pinned else topology.spread(size))
         except BaseException:
-            self._crews.pop().stop()
+            self._crews.pop(size).stop()
             raise
 
     def _place_leader(self, size: int) -> None:
-        """A smaller crew is not pinned, so that the system can move it to the CPUs that are free."""
-        cpus = self._topology.cores[0] if size == self.size else tuple(self._topology.cpus)
+        """A smaller crew is not pinned, so that the system can move it to the CPUs that are free, or fast."""
+        cpus = self._cores[0] if size == self.size else tuple(self._topology.cpus)
         if getattr(self._leader, "cpus", cpus) != cpus:
             self._leader.cpus = cpus
             pin_thread(cpus)
 
 
-def _stop(crews: list["_Crew"], lock: threading.Lock, pid: int) -> None:
+def _stop(crews: dict[int, "_Crew"], lock: threading.Lock, pid: int) -> None:
     if os.getpid() == pid:
         with lock:
-            for crew in crews:
+            for crew in crews.values():
                 crew.stop()
 
 
 class _Crew:
     """A fixed number of threads with their barrier. It does not hold its `Team`, so that can be collected."""
 
-    def __init__(self, worker_loop: jit.Call, size: int, spins: int) -> None:
-        self.size, self._worker_loop = size, worker_loop
-        self._shared, self.rows = allocate_team_state(size)
-        self._shared[SharedWord.SPINS] = spins
+    def __init__(self, worker_loop: jit.Call, size: int, groups: int, spins: int) -> None:
+        self.size, self.groups, self._worker_loop, self._spins = size, groups, worker_loop, spins
+        self._shared, self.rows = allocate_team_state(size, groups)
         self._shared[SharedWord.ACQUIRE] = ctypes.cast(_lock_api("acquire"), ctypes.c_void_p).value or 0
         self._shared[SharedWord.RELEASE] = ctypes.cast(_lock_api("release"), ctypes.c_void_p).value or 0
         self._scratch: list[NDArray[np.uint8]] = []
@@ -165,7 +181,8 @@ class _Crew:
             row[ThreadWord.LOCK] = _lock_api("allocate")()
             _lock_api("acquire")(int(row[ThreadWord.LOCK]), 1)
 
-    def start(self, cores: tuple[tuple[int, ...], ...] | None) -> None:
+    def start(self, cores: Sequence[tuple[int, ...]]) -> None:
+        """`cores` has each thread's CPUs, or is empty."""
         try:
             for index in range(1, self.size):
                 arguments = (index, cores[index] if cores else None)
@@ -187,9 +204,14 @@ class _Crew:
             scratch = [reserve(max(program.scratch_bytes, 1)) for _ in range(self.size)]
             self.rows[:, ThreadWord.SCRATCH] = [block.ctypes.data for block in scratch]
             self._scratch = scratch
+        self._shared[SharedWord.SPINS] = self._spins
         self._shared[SharedWord.PROGRAM] = program.table.ctypes.data
         self._shared[SharedWord.PROGRAM_LENGTH] = len(program.table)
         self._worker_loop(context=self.rows.ctypes.data)
+
+    def rest(self) -> None:
+        """Sends its threads to sleep at once, since another crew needs their cores."""
+        self._shared[SharedWord.SPINS] = 0
 
     def stop(self) -> None:
         if self._all_started:
@@ -213,6 +235,8 @@ def pin_thread(cpus: tuple[int, ...]) -> None:
     if sys.platform == "linux":
         with suppress(OSError):  # the mask has changed since it was read; unpinned is still correct
             os.sched_setaffinity(0, cpus)
+    elif sys.platform == "win32":
+        windows.set_thread_affinity(cpus)
 
 
 @cache

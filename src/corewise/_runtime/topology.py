@@ -1,16 +1,25 @@
-"""The cores, caches, NUMA nodes and memory that this process may use, from sysfs, procfs and cgroups."""
+"""The cores, caches, NUMA nodes and memory that this process may use. Linux's are read here."""
 
 import itertools
 import math
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Literal, Self
+
+import psutil
+
+from corewise import _checks as check
+from corewise._runtime import macos, windows
+from corewise._runtime.system import Processors
+
+MEMORY_VARIABLE = "COREWISE_MEMORY"
 
 _LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20  # ACPI SLIT defaults
 _XEON_MAX_HBM_DISTANCE = 13
@@ -146,6 +155,7 @@ class Topology:
     l3_groups: tuple[frozenset[int], ...] = ()
     slow_cpus: frozenset[int] = frozenset()
     nodes: tuple[NumaNode, ...] = ()  # all of the machine's; sub-NUMA clusters are several in one socket
+    processor_groups: tuple[frozenset[int], ...] = ()  # Windows's, of up to 64 CPUs
 
     @cached_property
     def cpus(self) -> frozenset[int]:
@@ -171,6 +181,20 @@ class Topology:
                 left -= shared
         return parts
 
+    def cache_domains(self) -> list[Self]:
+        """These cores, cut wherever an L3 cache or a NUMA node ends."""
+        by_node = self.split_by(node.cpus for node in self.nodes)
+        return [part for node in by_node for part in node.split_by(self.l3_groups)]
+
+    def spread(self, threads: int) -> list[tuple[int, ...]]:
+        """A processor group for each thread, or nothing if there is only one.
+
+        Before Windows 11, a process's threads all stay in one group unless they are moved.
+        """
+        groups = self.split_by(self.processor_groups)
+        homes = [tuple(sorted(group.cpus)) for group in groups for _ in group.cores]
+        return [homes[index * len(homes) // threads] for index in range(threads)] if groups[1:] else []
+
     @property
     def threads(self) -> int:
         """One per physical core, but never above the quota: a throttled thread stalls every barrier."""
@@ -183,8 +207,38 @@ class Topology:
         return "one per physical core"
 
 
-def detect_topology(root: Path = Path("/")) -> Topology:
-    """Reads /sys and /proc under `root`, and asks psutil on systems that have neither."""
+def detect_topology() -> Topology:
+    """This machine's. `COREWISE_MEMORY` overrides the memory that the system reports."""
+    if sys.platform == "win32":
+        topology = topology_of(windows.describe_processors(), psutil.virtual_memory().available)
+    elif sys.platform == "darwin":
+        topology = topology_of(macos.describe_processors(), macos.available_bytes())
+    else:
+        topology = read_topology(Path("/"))
+    if stated := os.environ.get(MEMORY_VARIABLE, "").strip():
+        return replace(topology, memory_bytes=check.size(MEMORY_VARIABLE, stated))
+    return topology
+
+
+def topology_of(processors: Processors, memory_bytes: int) -> Topology:
+    """For a system on which threads are not pinned, and memory is not bound."""
+    return Topology(
+        cpu_name=processors.name,
+        cores=tuple(sorted(processors.cores, key=lambda core: core[0] in processors.slow_cpus)),
+        quota=None,
+        l1_bytes=processors.l1_bytes or _FALLBACK_CACHE_BYTES[1],
+        l2_bytes=processors.l2_bytes or _FALLBACK_CACHE_BYTES[2],
+        memory_bytes=memory_bytes,
+        can_pin=False,
+        sockets=processors.sockets,
+        l3_groups=processors.l3_groups,
+        slow_cpus=processors.slow_cpus,
+        processor_groups=processors.groups,
+    )
+
+
+def read_topology(root: Path) -> Topology:
+    """From /sys and /proc under `root`. What they lack is asked of psutil."""
     cpus = root / "sys/devices/system/cpu"
     cores = _read_cores(cpus) if hasattr(os, "sched_getaffinity") else _guess_cores()
     # A CPU with two kinds of core numbers one kind first and the other last.
@@ -241,9 +295,7 @@ def _read_cores(cpus: Path) -> tuple[tuple[int, ...], ...]:
 
 
 def _guess_cores() -> tuple[tuple[int, ...], ...]:
-    """Windows and macOS number a core's logical CPUs consecutively, and cores that have two come first."""
-    import psutil
-
+    """For a system such as BSD: it is taken to number a core's logical CPUs consecutively."""
     logical = psutil.cpu_count() or 1
     physical = psutil.cpu_count(logical=False) or logical
     process = psutil.Process()
@@ -278,8 +330,6 @@ def _read_cpu_name(root: Path) -> str:
 def _read_available_bytes(root: Path) -> int:
     if kilobytes := re.search(r"^MemAvailable: *(\d+)", read_sysfs(root / "proc/meminfo"), re.MULTILINE):
         return int(kilobytes[1]) * 1024
-    import psutil
-
     return int(psutil.virtual_memory().available)
 
 

@@ -127,7 +127,7 @@ def _machine(isa: Isa) -> Any:
 
 def _optimized(trace: Trace, machine: Any) -> Any:
     tune_cpu = llvm.get_host_cpu_name() if trace.isa.triple == HOST_TRIPLE else "generic"
-    module = llvm.parse_assembly(trace.module(tune_cpu))
+    module = llvm.parse_assembly(trace.module(tune_cpu, Linkage.of(trace.isa.triple).attributes))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)

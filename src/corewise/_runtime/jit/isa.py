@@ -40,6 +40,8 @@ class Isa:
         """The register tile, `(rows, vectors)`: the most accumulators that leave room for the operands."""
         if self.prefers_dot2:  # its products pass through registers of their own
             return (4, 4) if self.vectors >= 32 else (4, 1)
+        if self.has_sdot:  # each row's input takes a register too
+            return 4, 1
         return (6, 4) if self.vectors >= 32 else (6, 1) if self.vectors >= 8 else (2, 1)
 
     @property
@@ -70,7 +72,11 @@ class Isa:
     @property
     def prefers_signed(self) -> bool:
         """Whether `dot4_signed` is faster than `dot4`."""
-        return self.prefers_dot2 or ("dotprod" in self.features and not self.has_dot8)
+        return self.prefers_dot2 or (self.has_sdot and not self.has_dot8)
+
+    @property
+    def has_sdot(self) -> bool:
+        return "dotprod" in self.features
 
     @property
     def has_dot8(self) -> bool:

@@ -21,6 +21,8 @@ import llvmlite.binding as llvm
 from corewise._errors import CorewiseError
 from corewise._runtime import system
 
+_PROBE = "__chkstk"
+
 _serials = count()
 _lock = threading.Lock()
 
@@ -33,17 +35,18 @@ class Linkage(NamedTuple):
     code_model: str
     uses_jitlink: bool
     features: tuple[str, ...] = ()
+    attributes: str = ""
+    """For the function. Windows grows a stack by one guard page, so a larger frame must probe its pages."""
 
     @classmethod
     def of(cls, triple: str) -> "Linkage":
         if "windows" not in triple:
             return cls(triple, "pic", "small", uses_jitlink=True)
         if triple.startswith("x86_64"):
-            return cls(f"{triple}-elf", "static", "large", uses_jitlink=False)
+            return cls(f"{triple}-elf", "static", "large", False, attributes=f'"probe-stack"="{_PROBE}"')
         # LLVM forces PC-relative code on Windows on Arm, whose ABI is the standard one with x18 reserved.
-        return cls(
-            "aarch64-unknown-none-elf", "static", "large", uses_jitlink=False, features=("reserve-x18",)
-        )
+        probes = '"probe-stack"="inline-asm"'
+        return cls("aarch64-unknown-none-elf", "static", "large", False, ("reserve-x18",), probes)
 
 
 def link(image: bytes, symbol: str, linkage: Linkage) -> Any:
@@ -51,6 +54,8 @@ def link(image: bytes, symbol: str, linkage: Linkage) -> Any:
     _check_executable_memory()
     with _lock:
         builder = llvm.JITLibraryBuilder().add_object_img(image).export_symbol(symbol)
+        if sys.platform == "win32" and _PROBE.encode() in image:
+            builder.import_symbol(_PROBE, ctypes.cast(ctypes.windll.ntdll[_PROBE], ctypes.c_void_p).value)
         try:
             return builder.link(_session(linkage.uses_jitlink), f"kernel{next(_serials)}")
         except RuntimeError as error:
@@ -68,7 +73,8 @@ def _check_executable_memory() -> None:
         if system.libc().mprotect(address, ctypes.c_size_t(len(page)), mmap.PROT_READ | mmap.PROT_EXEC):
             raise CorewiseError(
                 f"A compiled kernel could not be loaded ({os.strerror(ctypes.get_errno())}). corewise needs "
-                "executable memory, which systemd's MemoryDenyWriteExecute and SELinux can forbid."
+                "executable memory, which systemd's MemoryDenyWriteExecute, SELinux, and on macOS a hardened "
+                "runtime without allow-unsigned-executable-memory, can forbid."
             )
 
 

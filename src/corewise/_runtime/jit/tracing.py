@@ -144,11 +144,11 @@ class Trace:
         if len(self.blocks) > 1:
             raise TraceError("a run-time loop was left by `break` or `return`, which act only on the trace")
 
-    def module(self, tune_cpu: str) -> str:
+    def module(self, tune_cpu: str, platform_attributes: str = "") -> str:
         # Nothing may turn into a library call: there is no libc, libm or compiler-rt to link against.
         width = self.isa.register_bits
         attributes = (
-            f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{tune_cpu}" '
+            f'nounwind "no-builtins" {platform_attributes} "tune-cpu"="{tune_cpu}" '
             f'"prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
         )
         return "\n".join(
