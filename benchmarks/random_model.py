@@ -37,7 +37,7 @@ _QWEN35 = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_SHARED = {
+SHARED = {
     "num_attention_heads": 32,
     "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5,
@@ -124,7 +124,7 @@ _SHARD_WEIGHTS = 500_000_000
 def ensure(model: str) -> None:
     """Takes two bytes of disk a weight. The tokenizer is SmolLM2's; any ids past its end are padding."""
     folder = Path(model)
-    config = {key: value for key, value in (_SHARED | CONFIGS[model]).items() if value is not None}
+    config = {key: value for key, value in (SHARED | CONFIGS[model]).items() if value is not None}
     if (index := folder / "model.safetensors.index.json").exists():
         return
     folder.mkdir(parents=True, exist_ok=True)

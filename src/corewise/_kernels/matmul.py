@@ -1,12 +1,13 @@
 """The matmul for every weight format, fused with the norm before it and the epilogue after it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
 from corewise._kernels.amx_product import AmxProduct
 from corewise._kernels.elementwise import NormSpec, UnaryOps, apply_unary
-from corewise._kernels.formats import PANEL, MatrixArrays, WeightFormat
+from corewise._kernels.formats import PANEL, GroupedFormat, MatrixArrays, WeightFormat
+from corewise._kernels.grouped_products import GroupedAmxProduct, GroupedDot8Product
 from corewise._kernels.matmul_input import WIDTH_MULTIPLE, ColumnSlice, MatmulInput, PackedInput, pack_input
 from corewise._kernels.microkernels import (
     BLOCK_PANELS,
@@ -24,6 +25,7 @@ from corewise._runtime.jit import (
     Value,
     lanes,
     loop,
+    maximum,
     minimum,
     prefetch,
     scratch,
@@ -39,6 +41,9 @@ BLOCK_ROWS = BLOCK_PANELS * PANEL
 
 _STREAMED_PANELS = 2
 """Panels in a streamed task: a gate and its up panel, and small enough to balance the threads."""
+
+_TASKS_PER_THREAD, _LEAST_CHUNK_TOKENS = 4, 64
+"""A team with fewer tasks than this gets shorter chunks, though each unpacks the weights again."""
 
 
 class Epilogue(NamedTuple):
@@ -99,7 +104,10 @@ def matmul(
     panels = select(is_streamed, _STREAMED_PANELS, BLOCK_PANELS)
     blocks = weights["codes"].length // panels
     tiles, chunk_tiles = (tokens + tasks.height - 1) // tasks.height, tasks.max_tokens // tasks.height
-    chunks = (tiles + chunk_tiles - 1) // chunk_tiles
+    wanted_chunks = minimum(
+        (_TASKS_PER_THREAD * team.size + blocks - 1) // blocks, tokens // _LEAST_CHUNK_TOKENS
+    )
+    chunks = maximum((tiles + chunk_tiles - 1) // chunk_tiles, wanted_chunks)
 
     with tasks.session(~is_streamed):
         for task in team.parallel_for(chunks * blocks):
@@ -157,6 +165,8 @@ class MatmulTasks:
         self._blocked: AmxProduct | BlockedProduct
         if uses_amx(format):
             self._blocked = AmxProduct(self._operands)
+        elif isinstance(format, GroupedFormat) and (target().has_tiles or target().has_dot8):
+            self._blocked = (GroupedAmxProduct if target().has_tiles else GroupedDot8Product)(self._operands)
         else:
             self._blocked = blocked_product(self._operands, few_tokens=few_tokens)
         self.height = self._blocked.height
@@ -169,7 +179,7 @@ class MatmulTasks:
 
     def session(self, is_blocked: Value) -> AbstractContextManager[None]:
         """Surrounds a thread's calls of `run`. `is_blocked`: some may have too many tokens to stream."""
-        return self._blocked.session(is_blocked) if isinstance(self._blocked, AmxProduct) else nullcontext()
+        return self._blocked.session(is_blocked)
 
     def run(self, base_panel: Index, panel: Value, panels: Index, first: Value, tokens: Value) -> None:
         """`panel` counts from `base_panel`, where an expert's matrix begins in its stack.

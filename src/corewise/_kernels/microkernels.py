@@ -6,7 +6,7 @@ same bits in `sums[token, panel, lane]`.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -74,16 +74,18 @@ class Operands:
 
     def each_group(
         self, row: Value, start: Value | int, count: Value | int
-    ) -> Iterator[tuple[Value, "_GroupInputs"]]:
+    ) -> Iterator[tuple[Value, "GroupRows"]]:
         """Yields `count` groups, numbered from the slab-aligned `start`, with their inputs from `row` on."""
         for first in loop(count, step=self.slab_groups):
-            slab = (start + first) // self.slab_groups
-            arrays = {kind: getattr(self.x, f"group_{kind}") for kind in ("totals", "scales", "sums")}
-            rows = {
-                kind: array.at(slab).after(row) for kind, array in {**arrays, "words": self.words}.items()
-            }
+            rows = self.group_rows((start + first) // self.slab_groups, row, first)
             for group in loop(minimum(count - first, self.slab_groups)):
-                yield first + group, _GroupInputs(self.format, rows, group)
+                yield first + group, rows._replace(group=group)
+
+    def group_rows(self, slab: Value, row: Value, group: Value) -> "GroupRows":
+        """The inputs of one of a slab's groups, from `row` on."""
+        arrays = {kind: getattr(self.x, f"group_{kind}") for kind in ("totals", "scales", "sums")}
+        rows = {kind: array.at(slab).after(row) for kind, array in {**arrays, "words": self.words}.items()}
+        return GroupRows(self.format, rows, group)
 
     def prefetch(self, panel: Value, group: Value) -> None:
         """Prefetches one group's weights. `group` may run past the panel's end, into the next."""
@@ -120,19 +122,24 @@ def _prefetch_level() -> int:
     return 2 if target().has_tiles else 1
 
 
-class _GroupInputs(NamedTuple):
+class GroupRows(NamedTuple):
     format: WeightFormat
     rows: dict[str, Array]
     group: Value
 
     def word(self, token: int, step: int) -> Value:
-        return self._load("words", self.format.steps, token, step)
+        if (
+            target().has_sdot and self.format.input_type == i8
+        ):  # `sdot` can take one word of a register's four
+            four = self._rows("words", self.format.steps)[token, lanes(step // 4 * 4, 4)]
+            return shuffle(four, [step % 4] * LANES)
+        return splat(self._rows("words", self.format.steps)[token, step])
 
     def statistic(self, kind: str, token: int, subgroup: int = 0) -> Value:
         format, per_group = self.format, self.format.totals_per_group
         if isinstance(format, GroupedFormat) and kind != "scales":
             per_group = format.group // format.subgroup
-        return self._load(kind, per_group, token, subgroup)
+        return splat(self._rows(kind, per_group)[token, subgroup])
 
     def prefetch_next_tile(self, height: int) -> None:
         """This group's share of the inputs of the next `height` tokens, which lie in L2 at best."""
@@ -142,10 +149,10 @@ class _GroupInputs(NamedTuple):
         if isinstance(self.format, PairedGroups):
             prefetch(self.rows["totals"].address(height + self.group % height))
 
-    def _load(self, kind: str, per_group: int, token: int, index: int) -> Value:
+    def _rows(self, kind: str, per_group: int) -> Array:
         """Uses one base address for the group and constant offsets, which spares scalar registers."""
         rows = self.rows[kind]
-        return splat(replace(rows, base=rows.address(0, self.group * per_group))[token, index])
+        return replace(rows, base=rows.address(0, self.group * per_group))
 
 
 def uses_amx(format: WeightFormat) -> bool:
@@ -208,7 +215,7 @@ def blocked_product(operands: Operands, *, few_tokens: bool) -> "BlockedProduct"
 
 
 @contextmanager
-def _accumulators(sums: Array, column: Value, height: int, panels: int = 1) -> Iterator[Sums]:
+def accumulators(sums: Array, column: Value, height: int, panels: int = 1) -> Iterator[Sums]:
     """Holds a tile of `sums` in registers."""
     tile = [[var(sums[token, column + i, :]) for i in range(panels)] for token in range(height)]
     yield tile
@@ -217,7 +224,7 @@ def _accumulators(sums: Array, column: Value, height: int, panels: int = 1) -> I
             sums[token, column + i, :] = running
 
 
-class _WeightBlock(NamedTuple):
+class WeightBlock(NamedTuple):
     """Unpacked weights in scratch, and the start of the next block, for prefetching."""
 
     vectors: Array
@@ -243,6 +250,10 @@ class BlockedProduct:
         slabs = max(1, share // (tile_panels * _SLAB_STEPS * CACHE_LINE))
         self.depth = slabs * operands.slab_groups
 
+    def session(self, in_use: Value) -> AbstractContextManager[None]:
+        """Surrounds a thread's calls of `run`."""
+        return nullcontext()
+
     def run(self, sums: Array, first_panel: Value, first_row: Value, tokens: Value) -> None:
         passes, block_groups = (tokens + self.height - 1) // self.height, self.tile_panels * self.depth
         groups_per_pass = (block_groups + passes - 1) // passes
@@ -259,7 +270,7 @@ class BlockedProduct:
                     first = index * self.height
                     self._multiply_tile(sums.after(first), column, block, first_row + first)
 
-    def _prefetch(self, block: _WeightBlock, start: Value, stop: Value) -> None:
+    def _prefetch(self, block: WeightBlock, start: Value, stop: Value) -> None:
         """Each pass prefetches its share of the next block, which overlaps memory with compute."""
         for ahead in loop(stop, start=start):
             self.operands.prefetch(
@@ -269,8 +280,8 @@ class BlockedProduct:
     def _arrange(self, vectors: list[Value]) -> list[Value]:
         return vectors
 
-    def _unpack(self, first_panel: Value, start: Value) -> _WeightBlock:
-        groups = minimum(self.operands.groups - start, self.depth)
+    def _store(self, first_panel: Value, start: Value, groups: Value) -> tuple[Array, int]:
+        """Unpacks a block. Returns its vectors, and how many each group has."""
         for column in loop(self.tile_panels):
             for group in loop(groups):
                 unpacked = self.format.unpack(self.operands.weights, first_panel + column, start + group)
@@ -279,14 +290,19 @@ class BlockedProduct:
                 array = scratch(type.scalar, self.tile_panels, self.depth * count, type.lanes)
                 for index, vector in enumerate(vectors):
                     array[column, group * count + index, :] = vector
+        return array, count
+
+    def _unpack(self, first_panel: Value, start: Value) -> WeightBlock:
+        groups = minimum(self.operands.groups - start, self.depth)
+        array, count = self._store(first_panel, start, groups)
         is_last_column = ((first_panel + self.tile_panels) % BLOCK_PANELS).equals(0)
         goes_deeper = is_last_column & (start + self.depth < self.operands.groups)
         next_panel = first_panel + self.tile_panels - select(goes_deeper, BLOCK_PANELS, 0)
         next_start = select(goes_deeper, start + self.depth, select(is_last_column, 0, start))
-        return _WeightBlock(array, count, start, groups, next_panel, next_start)
+        return WeightBlock(array, count, start, groups, next_panel, next_start)
 
-    def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
-        with _accumulators(sums, column, self.height, self.tile_panels) as tile:
+    def _multiply_tile(self, sums: Array, column: Value, block: WeightBlock, row: Value) -> None:
+        with accumulators(sums, column, self.height, self.tile_panels) as tile:
             for group, inputs in self.operands.each_group(row, block.start, block.groups):
                 if self.tile_panels == 1:  # a wider tile computes for long enough to hide its loads
                     inputs.prefetch_next_tile(self.height)
@@ -318,12 +334,12 @@ class _ShortProduct(BlockedProduct):
             for start in loop(self.operands.groups, step=self.depth):
                 groups = minimum(self.operands.groups - start, self.depth)
                 for height in buckets(tokens - whole, self._heights):
-                    with _accumulators(sums.after(whole), column, height) as tile:
+                    with accumulators(sums.after(whole), column, height) as tile:
                         for group, inputs in self.operands.each_group(first_row + whole, start, groups):
                             self.format.multiply(tile, [self._unpack_group(panel, start, group)], inputs)
                 for index in loop(passes):
                     first = index * self.height
-                    with _accumulators(sums.after(first), column, self.height) as tile:
+                    with accumulators(sums.after(first), column, self.height) as tile:
                         for group, inputs in self.operands.each_group(first_row + first, start, groups):
                             # The next block is prefetched evenly over all the passes, since a burst stalls.
                             ahead = (index * groups + group) * pace >> PACE_BITS
@@ -342,12 +358,12 @@ class _Dot8Product(BlockedProduct):
 
     def _arrange(self, vectors: list[Value]) -> list[Value]:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        return [half.view(u8) for a, b in pairs for half in _interleave_words(a, b)]
+        return [half.view(u8) for a, b in pairs for half in interleave_words(a, b)]
 
-    def _multiply_tile(self, sums: Array, column: Value, block: _WeightBlock, row: Value) -> None:
+    def _multiply_tile(self, sums: Array, column: Value, block: WeightBlock, row: Value) -> None:
         pairs, operands = range(0, self.height, 2), self.operands
         tile = [
-            [var(half) for half in _interleave_words(sums[t, column, :], sums[t + 1, column, :])]
+            [var(half) for half in interleave_words(sums[t, column, :], sums[t + 1, column, :])]
             for t in pairs
         ]
         for group in loop(block.groups):
@@ -362,5 +378,5 @@ class _Dot8Product(BlockedProduct):
                 sums[t + i, column, :] = shuffle(low.get(), range(i, 2 * LANES, 2), high.get())
 
 
-def _interleave_words(a: Value, b: Value) -> list[Value]:
+def interleave_words(a: Value, b: Value) -> list[Value]:
     return interleave(a.view(i32), b.view(i32))

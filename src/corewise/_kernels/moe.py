@@ -43,6 +43,7 @@ from corewise._runtime.thread_context import ThreadContext, kernel
 A = TypeVar("A")
 
 _LOWEST, _TAKEN = -1e38, float("-inf")
+_COMBINED_COLUMNS = 256
 
 
 class RouterSpec(NamedTuple):
@@ -125,7 +126,7 @@ def moe_route(
             row = source._replace(x=source.x.at(token))
             out.shared_weights[token] = sigmoid(_normed_dot(row, norm_spec, weights.shared_gate, width))
     team.barrier()
-    with when(team.index.equals(0)):
+    for _ in team.parallel_for(1):
         _sort_by_expert(out, count[0], experts)
 
 
@@ -277,8 +278,10 @@ def moe_combine(
     residual: Array | None,
 ) -> None:
     """`out[t] = Σ topk_weights[t, k] * results[rows[t, k]] + shared_weights[t] * shared[t] + residual[t]`"""
-    for token in team.parallel_for(count[0]):
-        for start in loop(out.width, step=LANES):
+    parts = -(-out.width // _COMBINED_COLUMNS)
+    for task in team.parallel_for(count[0] * parts):
+        token, first = task // parts, task % parts * _COMBINED_COLUMNS
+        for start in loop(minimum(first + _COMBINED_COLUMNS, out.width), start=first, step=LANES):
             total, place = var(zeros(f32)), (token, lanes(start))
             for choice in loop(routing.rows.width):
                 result = results[routing.rows[token, choice], lanes(start)]

@@ -46,7 +46,7 @@ from corewise._runtime.thread_context import ThreadContext, kernel
 A = TypeVar("A")
 N = TypeVar("N", int, Value)
 
-CONV_CHANNELS = 256
+CONV_CHANNELS = 128
 """The most channels in one tile of a convolution's state."""
 
 L2_NORM_EPS = 1e-6

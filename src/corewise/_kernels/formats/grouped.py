@@ -59,6 +59,8 @@ class GroupedFormat(SchemeFormat):
 
     def tile(self) -> tuple[int, int]:
         tokens, panels = target().tile
+        if target().has_sdot:
+            return 2, 1
         return tokens, max(1, panels // 2)  # each float sum has an integer one beside it
 
     def code_layout(self, panels: int, width: int) -> ArraySpec:
@@ -105,18 +107,39 @@ class GroupedFormat(SchemeFormat):
                 if self.scheme.offset:
                     yield factor_product(self.scheme.offset, stored, panel, column, slice(None)).view(u8)
 
+    @property
+    def factors(self) -> int:
+        """How many vectors follow each subgroup's steps."""
+        return 2 if self.scheme.offset else 1
+
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
         for subgroup in range(self.group // self.subgroup):
-            exact = self._integer_sums(len(sums), panels, inputs, subgroup)
-            for column, panel in enumerate(panels):
-                scales = next(panel).view(f32)
-                offsets = next(panel).view(f32) if self.scheme.offset else None
-                for token, row in enumerate(sums):
-                    both = scales * inputs.statistic("scales", token)
-                    result = fma(exact[token][column].to(f32), both, row[column])
-                    if offsets is not None:
-                        result = fma(offsets, inputs.statistic("sums", token, subgroup), result)
-                    row[column].set(reassociation_barrier(result))
+            self.add_scaled(
+                sums, self._integer_sums(len(sums), panels, inputs, subgroup), panels, inputs, subgroup
+            )
+
+    def initial_sum(self, inputs: GroupInputs, token: int, subgroup: int) -> Value:
+        """What cancels the zero point in a subgroup's integer sum."""
+        return inputs.statistic("totals", token, subgroup) if self.zero_point() else zeros(i32)
+
+    def add_scaled(
+        self,
+        sums: Sums,
+        exact: Sequence[Sequence[Value]],
+        panels: Sequence[Iterator[Value]],
+        inputs: GroupInputs,
+        subgroup: int,
+    ) -> None:
+        """Adds a subgroup's `exact[token][panel]` to `sums`. `panels` are about to yield its factors."""
+        for column, panel in enumerate(panels):
+            scales = next(panel).view(f32)
+            offsets = next(panel).view(f32) if self.scheme.offset else None
+            for token, row in enumerate(sums):
+                both = scales * inputs.statistic("scales", token)
+                result = fma(exact[token][column].to(f32), both, row[column])
+                if offsets is not None:
+                    result = fma(offsets, inputs.statistic("sums", token, subgroup), result)
+                row[column].set(reassociation_barrier(result))
 
     def _integer_sums(
         self, tokens: int, panels: Sequence[Iterator[Value]], inputs: GroupInputs, subgroup: int
@@ -134,7 +157,7 @@ class GroupedFormat(SchemeFormat):
             return sums
 
         def start(token: int) -> Value:
-            return inputs.statistic("totals", token, subgroup) if self.zero_point() else zeros(i32)
+            return self.initial_sum(inputs, token, subgroup)
 
         if self._signed_shift() or not target().prefers_dot2:
             signed = target().prefers_signed

@@ -30,6 +30,7 @@ from corewise._runtime.jit import (
     dot2,
     dot2_words,
     dot4,
+    dot4_signed,
     f32,
     fma,
     i8,
@@ -105,7 +106,7 @@ class TwoLevelFormat(LowBitFormat):
         planes.store(stored["codes"].at(panel, group), [codes[i, :] for i in range(self.steps)])
 
     def for_tokens(self, tokens: int) -> WeightFormat:
-        return _ScaledSums(self.bits) if tokens <= 2 and target().has_vnni else self
+        return _ScaledSums(self.bits) if tokens <= 2 and (target().has_vnni or target().has_sdot) else self
 
     def is_signed(self) -> bool:
         return target().prefers_signed and not target().prefers_dot2
@@ -172,26 +173,38 @@ class _ScaledSums(TwoLevelFormat):
     def unpack(self, stored: MatrixArrays, panel: Index, group: Index) -> Iterator[Value]:
         lines = stored["codes"].at(panel, group)
         for step in range(self.steps):
-            if self.bits == 4:  # a high nibble stays in place, and `multiply` shifts its sum
+            if self._shifts_sums:
                 yield lines[step // 2, :] & (0xF0 if step % 2 else 0x0F)
+            elif self.bits == 4:
+                yield lines[step // 2, :] >> 4 if step % 2 else lines[step // 2, :] & 0x0F
             else:
                 yield planes.load(lines, step).view(u8)
         params = stored["grids"][panel, group, :].to(i32)
         yield (scale := (params & 15) + 1)
-        yield self.offset(scale, params >> 4)
+        yield self.offset(scale, params >> 4) - ZERO_POINT * self.is_signed()
+
+    @property
+    def _shifts_sums(self) -> bool:
+        """Whether a high nibble stays in place, and its sum is shifted instead. x86 cannot shift bytes."""
+        return self.bits == 4 and target().is_x86
 
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
+        is_x86 = target().is_x86
         for column, panel in enumerate(panels):
-            halves = [[zeros(i32), zeros(i32)] for _ in sums]
+            chains = [[zeros(i32)] * (1 + is_x86) for _ in sums]  # Arm's vector is four chains already
             for step in range(self.steps):
-                codes = next(panel)
-                for token, half in enumerate(halves):
-                    half[step % 2] = dot4(half[step % 2], codes, inputs.word(token, step).view(i8))
+                codes, chain = next(panel), step % 2 * is_x86
+                for token, own in enumerate(chains):
+                    x = inputs.word(token, step).view(i8)
+                    own[chain] = (
+                        dot4(own[chain], codes, x) if is_x86 else dot4_signed(own[chain], codes.view(i8), x)
+                    )
             scale, offset = panel
-            for token, (row, (even, odd)) in enumerate(zip(sums, halves, strict=True)):
-                products = even + (odd >> 4 if self.bits == 4 else odd)
-                total = inputs.statistic("totals", token).view(i16)
-                row[column].set(row[column] + products * scale + dot2_words(offset.view(i16), total))
+            for token, (row, own) in enumerate(zip(sums, chains, strict=True)):
+                products = own[0] + (own[1] >> 4 if self._shifts_sums else own[1]) if is_x86 else own[0]
+                total = inputs.statistic("totals", token)
+                offsets = dot2_words(offset.view(i16), total.view(i16)) if is_x86 else offset * total
+                row[column].set(row[column] + products * scale + offsets)
 
 
 class UnsearchedFormat(TwoLevelFormat):
