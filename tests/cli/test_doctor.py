@@ -1,3 +1,4 @@
+import json
 import os
 import tempfile
 
@@ -16,6 +17,11 @@ from corewise._runtime.cpu import choose_isa
 from corewise._runtime.jit import compiler
 from corewise._runtime.placement import place
 from corewise._runtime.topology import detect_topology
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    monkeypatch.setattr("corewise._gpu.device.find_spec", lambda name: None)
 
 
 def verdicts(out):
@@ -66,7 +72,7 @@ def test_an_unknown_instruction_set_is_a_mistake(corewise, monkeypatch):
 
 
 def test_measurements_cover_every_core_count_and_size(corewise, monkeypatch):
-    monkeypatch.setattr(selftest, "self_test", list)
+    monkeypatch.setattr(selftest, "self_test", lambda has_gpu: [])
     small = {"WIDTHS": [64], "TOKENS": [1, 16], "LEAST_ARRAY_BYTES": 1 << 20, "ARRAY_BYTES_PER_CORE": 0}
     for name, value in (small | {"host_isas": lambda: [choose_isa()]}).items():
         monkeypatch.setattr(measurement, name, value)
@@ -112,3 +118,19 @@ def test_weights_that_are_packed_badly_fail(monkeypatch):
     right = conversion.pack_matrix
     monkeypatch.setattr(conversion, "pack_matrix", pack_matrix)
     assert failures() == ["int4 weights: against the originals"]
+
+
+def test_a_report_has_each_number_of_threads_and_names_no_folder(
+    corewise, tmp_path, monkeypatch, cache_folder
+):
+    monkeypatch.setattr(selftest, "self_test", lambda has_gpu: [])
+    monkeypatch.setattr(measurement, "measure_hardware", lambda *_: {"bandwidth": [], "matmul": []})
+    monkeypatch.setattr("corewise._measure.scaling.SHAPES", {"tiny": (512, 64, 96, 2, 4, 2)})
+    monkeypatch.setattr("corewise._measure.scaling.thread_counts", lambda most: [1, 2])
+    outcome = corewise("doctor", "--report", path := tmp_path / "report.json")
+    assert (outcome.status, "tiny: prefill, decode" in outcome.out) == (0, True)
+    report = json.loads(path.read_bytes())
+    assert ([row["threads"] for row in report["scaling"]], report["physical_cores"] > 0) == ([1, 2], True)
+    assert all(min(row["barrier_s"], *row["tokens_per_s"]["tiny"].values()) > 0 for row in report["scaling"])
+    assert cache_folder.name not in path.read_text()
+    assert "exists. Choose another name" in corewise("doctor", "--report", path).refusal

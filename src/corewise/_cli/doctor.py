@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ import typer
 from corewise._cli import terminal
 from corewise._cli.flags import JsonFlag, option
 from corewise._errors import format_bytes
-from corewise._files import json_line
+from corewise._files import check_output, json_line, unwritable
 from corewise._stats import format_count
 
 if TYPE_CHECKING:
@@ -21,6 +22,12 @@ def doctor(
     measure: Annotated[
         bool, typer.Option("--measure", help="Also measure memory bandwidth and the matmul.")
     ] = False,
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Also measure barriers and speed by thread count, and save it all as JSON."
+        ),
+    ] = None,
     cores: Annotated[str | None, option("Placement", "LIST", "Show the placement for these CPUs.")] = None,
     numa: Annotated[
         str, option("Placement", "NODES", "Show it for these NUMA nodes, or this policy. Default: auto.")
@@ -36,6 +43,8 @@ def doctor(
     from corewise._runtime.placement import place
     from corewise._runtime.topology import detect_topology
 
+    if report:
+        check_output(report, replace=False, source="", belongs=lambda _: False, advice="Choose another name.")
     machine = detect_topology()
     placement = place(machine, cores=cores, numa=numa)
     facts = examine_machine(machine, placement)
@@ -47,10 +56,13 @@ def doctor(
     if not as_json:
         terminal.write("\n")
         terminal.write_table([("ok" if c.passed else "FAILED", c.name, c.detail) for c in checks])
-    if measure and passed:
+    if (measure or report) and passed:
         facts["measured"] = _measure(machine, placement, shows=not as_json)
+    facts |= {"self_test": list(map(asdict, checks)), "passed": passed}
+    if report:
+        _report(report, facts, placement, shows=not as_json)
     if as_json:
-        terminal.write(json_line(facts | {"self_test": list(map(asdict, checks)), "passed": passed}))
+        terminal.write(json_line(facts))
     if not passed:
         terminal.note("The self-test failed. Try COREWISE_ISA=generic, and report both results as a bug.")
         raise typer.Exit(1)
@@ -70,6 +82,43 @@ def _measure(machine: "Topology", placement: "Placement", *, shows: bool) -> dic
         terminal.write("\n")
         terminal.write_table(_matmul_table(measured["matmul"]))
     return measured
+
+
+def _report(path: Path, facts: dict[str, Any], placement: "Placement", *, shows: bool) -> None:
+    """Adds to `facts`. The file leaves out the one that may name the user."""
+    from corewise._measure.scaling import measure_scaling
+    from corewise._runtime.atomic import write_atomically
+
+    terminal.note("Measuring each number of threads...")
+    facts["scaling"] = rows = measure_scaling(placement) if facts["passed"] else []
+    if shows and rows:
+        terminal.write("\n")
+        terminal.write_table(_scaling_table(rows))
+    try:
+        with write_atomically(path) as file:
+            file.write(
+                json_line({key: value for key, value in facts.items() if key != "cache_folder"}).encode()
+            )
+    except OSError as error:
+        raise unwritable(path, error) from None
+
+
+def _scaling_table(rows: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    shapes = [name for name in rows[0]["tokens_per_s"] if all(name in row["tokens_per_s"] for row in rows)]
+    return [
+        ("Threads", "Barrier, ns", *(f"{name}: prefill, decode" for name in shapes)),
+        *(
+            (
+                str(row["threads"]),
+                f"{row['barrier_s'] * 1e9:,.0f}",
+                *(
+                    "{prefill:,.0f}, {decode:,.1f} tokens/s".format_map(row["tokens_per_s"][name])
+                    for name in shapes
+                ),
+            )
+            for row in rows
+        ),
+    ]
 
 
 def _describe(facts: dict[str, Any]) -> list[tuple[str, str]]:

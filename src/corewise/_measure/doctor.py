@@ -15,6 +15,7 @@ from corewise._errors import CorewiseError
 from corewise._kernels import trusted_isa
 from corewise._kernels.roofline import measure_bandwidth, measure_matmul, stream_arrays
 from corewise._measure.gpu import examine_gpus
+from corewise._measure.scaling import thread_counts
 from corewise._runtime.cpu import choose_isa, host_isas
 from corewise._runtime.host import read_governors
 from corewise._runtime.jit import LLVM_VERSION, Isa
@@ -166,8 +167,7 @@ def _bandwidth(machine: Topology, given: Placement, node: NumaNode | None) -> It
     except CorewiseError as refusal:
         yield {"node": label, "skipped": str(refusal)}
         return
-    most = placement.topology.threads
-    for count in sorted({*(1 << power for power in range(most.bit_length())), most}):
+    for count in thread_counts(placement.topology.threads):
         cores = format_cpu_list(cpu for core in placement.topology.cores[:count] for cpu in core)
         with _team(
             place(machine, cores=cores if machine.can_pin else None, numa=numa), trusted_isa(), count
