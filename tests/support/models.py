@@ -76,6 +76,11 @@ def write_model(folder, *, seed=0, stored_as="float32", shards=1, chat_template=
     if edit:
         edit(tensors)
     dtype = ml_dtypes.bfloat16 if stored_as == "bfloat16" else stored_as
+    if stored_as == "bfloat16":  # rounded here, since ml_dtypes before 0.7 rounds twice
+        parts = {name: np.frexp(tensor) for name, tensor in tensors.items()}
+        tensors = {
+            name: np.ldexp(np.rint(256 * digits), power - 8) for name, (digits, power) in parts.items()
+        }
     files = [f"model-{shard + 1:05}-of-{shards:05}.safetensors" for shard in range(shards)]
     places = {
         name: files[i % shards] if shards > 1 else "model.safetensors" for i, name in enumerate(tensors)

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from corewise._engine.api.llm import model_of
@@ -244,6 +245,7 @@ def sample(logits):
 
 @cache
 def stored(name):
+    pytest.importorskip("PIL", "13", "the stored logits are of pictures as Pillow 13 scales them")
     with np.load(STORED) as arrays:
         return arrays[f"{name} ids"].tolist(), arrays[f"{name} logits"]
 

@@ -127,8 +127,8 @@ def test_a_refused_token_changes_nothing(byte_level):
 @pytest.mark.parametrize("options", [{}, {"x-guidance": {"whitespace_pattern": r"\s+", "lenient": True}}])
 def test_json_whitespace_is_bounded(byte_level, options):
     matcher = start(byte_level, json_schema={"type": "object"} | options)
-    taken = [matcher.try_advance(3 + byte) for byte in b"{\n" + b" " * 21 + b"\n\t}"]
-    assert taken == [True] * 22 + [False] * 3 + [True]
+    taken = [matcher.try_advance(3 + byte) for byte in b'{"a":1\n' + b" " * 21 + b"\n\t}"]
+    assert taken == [True] * 27 + [False] * 3 + [True]
 
 
 def test_matchers_are_independent_and_the_cache_lets_tokenizers_go(tmp_path):

@@ -123,7 +123,8 @@ def _format_help(command: Any, context: Any, formatter: Any) -> None:
 
 
 def _heading(item: Any, otherwise: str) -> str:
-    return item.rich_help_panel if isinstance(item.rich_help_panel, str) else otherwise
+    panel = getattr(item, "rich_help_panel", None)  # click's own --help has none
+    return panel if isinstance(panel, str) else otherwise
 
 
 def _option_row(option: Any) -> tuple[str, str]:

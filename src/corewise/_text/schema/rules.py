@@ -50,16 +50,17 @@ class RuleWriter:
     which is why `nested` hands on to `entry`.
     """
 
-    # Each use of a literal would be a symbol of its own, and llguidance can number only 65,000.
+    # Each use of a literal would be a symbol of its own, and llguidance can number only 65,000. Whitespace is
+    # spelled out, since what `%ignore` names may repeat without end before llguidance 1.8.
     _prelude = f"""\
-%llguidance {{"ignore_once": true}}
-%ignore /{JSON_WHITESPACE}/
-lbrace: "{{"
-rbrace: "}}"
-lbracket: "["
-rbracket: "]"
-comma: ","
-colon: ":"
+GAP: /{JSON_WHITESPACE}/
+gap: GAP?
+lbrace: "{{" gap
+rbrace: gap "}}"
+lbracket: "[" gap
+rbracket: gap "]"
+comma: gap "," gap
+colon: gap ":" gap
 """
 
     def __init__(self, size: SizeLimit, *, any_order: bool) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from corewise._errors import CorewiseError
-from corewise._text.lark import JSON_WHITESPACE, Language, literal
+from corewise._text.lark import Language, literal
 from corewise._text.regexes import texts_matching, translate_pattern
 from corewise._text.schema.document import MAX_COUNT, Count
 from corewise._text.schema.size import PATTERN_PARTS, SizeLimit
@@ -118,7 +118,7 @@ class StringSet:
             "allOf": [{"pattern": pattern} for pattern in self.patterns],
             "minLength": self.length.least,
             **({"maxLength": self.length.most} if self.length.most < MAX_COUNT else {}),
-            "x-guidance": {"whitespace_pattern": JSON_WHITESPACE},  # or it would get a lexer of its own
+            "x-guidance": {"whitespace_flexible": False},  # or it would get a lexer of its own
         }
         try:
             lark = f"%json {json.dumps(schema)}"
