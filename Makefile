@@ -5,10 +5,11 @@ BIN := .venv/bin
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 # pip's variables, unlike its flags, also reach the environment in which it builds the project.
 INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/python -m pip install --quiet --no-compile
+NOT_INTEL_MAC := sys_platform != "darwin" or platform_machine != "x86_64"
 # Modules are compiled when first imported. Without the bytecode, every process of the tests would do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-arm test-server test-cluster test-reference test-integration benchmark constraints
+.PHONY: run test lint test-arm test-server test-cluster test-reference test-integration test-platforms benchmark constraints
 
 run: .venv/.with-
 	$(BIN)/corewise run $(MODEL)
@@ -38,6 +39,9 @@ test-reference: .venv/.with-test .venv/.with-reference
 test-integration: .venv/.with-test .venv/.with-server-test,mpi,ray,reference
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'outside or cluster or reference'
 
+test-platforms: .venv/.with-test
+	$(BIN)/pytest $(PARALLEL) -m 'platforms and not slow'
+
 benchmark: .venv/.with-reference .venv/.with-benchmarks
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
@@ -45,7 +49,7 @@ benchmark: .venv/.with-reference .venv/.with-benchmarks
 constraints:
 	$(PYTHON) -m venv --clear .venv-newest
 	.venv-newest/bin/pip install --quiet hatchling editables --editable '.[test,lint,server-test,mpi,ray,reference,benchmarks]'
-	.venv-newest/bin/pip list --format freeze --exclude-editable --exclude pip | sed 's/+.*//' > constraints.txt
+	.venv-newest/bin/pip list --format freeze --exclude-editable --exclude pip | sed -e 's/+.*//' -e '/^llvmlite/s/$$/; $(NOT_INTEL_MAC)/' > constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +18,33 @@ from support.qemu import QemuTeam
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on the other workers' cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+_PORTABLE = (
+    *("runtime/", "test_files.py", "test_rows.py", "engine/test_prompt_cache.py", "engine/api/"),
+    *(
+        f"cli/test_{name}.py"
+        for name in ("batch", "cache", "chat", "models", "output_files", "quantize", "run")
+    ),
+)
+"""The tests of what differs between systems. On Windows only these run, as CI does under wine."""
+
+
+def _can_link():
+    with tempfile.TemporaryDirectory() as folder, suppress(OSError):
+        Path(folder, "link").symlink_to(folder)
+        return Path(folder, "link").is_symlink()
+    return False
+
+
+def pytest_ignore_collect(collection_path):
+    if sys.platform == "win32" and collection_path.is_file():
+        return not collection_path.relative_to(Path(__file__).parent).as_posix().startswith(_PORTABLE) or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("symlinks") and not _can_link():
+        pytest.skip("this system makes no symbolic links")
 
 
 @pytest.fixture(scope="session", autouse=True)

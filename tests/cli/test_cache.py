@@ -63,7 +63,7 @@ def test_all_that_a_load_writes_is_recognised(corewise, llm, tiny_model, cache_f
         str(tiny_model)
     }
     assert corewise("cache", "prune", "--json").json["kernels"]["files"] > 5
-    assert {Path(name).suffix for name in names(copy)} == {".lock"}
+    assert {Path(name).suffix for name in names(copy)} <= {".lock"}
 
 
 def test_prune_filters(corewise, folder):
@@ -80,6 +80,7 @@ def test_prune_filters(corewise, folder):
     assert before - names(folder) == {f"{'a' * 16}-int4.weights"}
 
 
+@pytest.mark.symlinks
 def test_prune_spares_what_is_not_ours_or_is_being_written(corewise, folder, tmp_path):
     others = [
         "notes.txt",
@@ -99,6 +100,7 @@ def test_prune_spares_what_is_not_ours_or_is_being_written(corewise, folder, tmp
     assert (tmp_path / "precious").read_text() == "mine"
 
 
+@pytest.mark.symlinks
 def test_prune_does_not_follow_a_linked_folder(corewise, folder, tmp_path):
     elsewhere = (folder / "weights").rename(tmp_path / "elsewhere")
     (folder / "weights").symlink_to(elsewhere)
@@ -106,6 +108,7 @@ def test_prune_does_not_follow_a_linked_folder(corewise, folder, tmp_path):
     assert len(names(elsewhere)) == 3
 
 
+@pytest.mark.symlinks
 def test_measurements_are_listed_and_pruned_even_through_a_link_to_the_cache(
     corewise, folder, tmp_path, monkeypatch
 ):

@@ -47,6 +47,7 @@ def test_own_calibration_changes_the_weights_and_is_recorded(quantize, out, tmp_
     assert "Name one" in quantize("--calibration-tokens", 300).refusal
 
 
+@pytest.mark.symlinks
 def test_the_destination_is_checked_first(quantize, out, tmp_path, forbid_converting, monkeypatch):
     forbid_converting()
     model = write_model(tmp_path / "model", shards=2)

@@ -1,5 +1,6 @@
 """The standard streams: results go to stdout, everything else to stderr, and no text drives a terminal."""
 
+import errno
 import logging
 import os
 import sys
@@ -37,7 +38,7 @@ def write(text: str) -> None:
         sys.stdout.buffer.flush()
     except OSError as error:
         _discard(sys.stdout)
-        if isinstance(error, BrokenPipeError):
+        if isinstance(error, BrokenPipeError) or error.errno == errno.EINVAL:  # as Windows says it
             raise typer.Exit(PIPE_CLOSED) from None
         raise CorewiseError(f"Cannot write to stdout: {error.strerror}.") from None
 

@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Self, TypeAlias
 
@@ -96,20 +96,26 @@ class Stream(_Receiver):
 
     def _receive(self) -> tuple[int, Piece]:
         with self._closing_on_error():
-            index, update = self._updates.get()
+            index, update = self._next_update()
             return index, self._take(update)
 
     def _gather(self, take: Deliver) -> None:
         """For requests that do not stream: each has one piece, which holds its whole output, or an error."""
         with self._closing_on_error():
             while self._has_more:
-                index, end = self._updates.get()
+                index, end = self._next_update()
                 self._open -= 1
                 take(index, end)
 
     def _outputs(self) -> list[Output]:
         ends = sorted((self._receive() for _ in range(self._open)), key=lambda end: end[0])
         return [as_output(piece) for _, piece in ends]
+
+    def _next_update(self) -> tuple[int, Piece | Exception]:
+        """Wakes now and then, since on Windows Ctrl-C does not interrupt a wait."""
+        while True:
+            with suppress(queue.Empty):
+                return self._updates.get(timeout=0.2)
 
 
 class AsyncStream(_Receiver):
