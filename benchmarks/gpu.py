@@ -1,7 +1,7 @@
 """Layers on a GPU: `python -m benchmarks.gpu [speed] [kernels] [bits]`.
 
-speed    Prefill and decode with none, a quarter, half and all of an 8B's layers there, beside `plan`'s figures.
-         The models are loaded together and take turns.
+speed    Prefill and decode with none, a quarter, half and all of an 8B's layers there, beside `plan`'s
+         figures. The models are loaded together and take turns.
 kernels  Each kind of kernel alone, over all layers so that no cache holds its data, against a plain read.
 bits     The KL divergence of a real model from its run on the CPU alone, in prefill and in decode.
 """
@@ -64,9 +64,8 @@ def speed(options: argparse.Namespace) -> None:
                 (output,) = llm.generate(_WORK.prompts(), max_tokens=_WORK.new + 1, ignore_eos=True)
                 runs[count].append((_WORK.prompt / output.stats.ttft_s, output.stats.tokens_per_s))
     hardware, config = with_gpu(measure_host()), EngineConfig(options.shape)
-    print(
-        f"{hardware.gpu}\n| Layers on the GPU | Prefill, tokens/s | Over none | Planned | Decode | Over none | Planned |"
-    )
+    print(hardware.gpu)
+    print("| Layers on the GPU | Prefill, tokens/s | Over none | Planned | Decode | Over none | Planned |")
     for count in counts:
         own = replace(config, gpu_layers=count)
         planned = plan_hardware(ModelCost.of(shape, own), BurstWorkload(1, *_WORK[:2]), own, hardware, {})
@@ -140,7 +139,8 @@ def bits(options: argparse.Namespace) -> None:
         p, q = (
             x - np.logaddexp.reduce(x.astype(np.float64), axis=1, keepdims=True) for x in (expected, actual)
         )
-        return f"KL {(np.exp(p) * (p - q)).sum(axis=1).mean():.2g}, {(expected != actual).mean():.1%} of logits differ"
+        divergence = (np.exp(p) * (p - q)).sum(axis=1).mean()
+        return f"KL {divergence:.2g}, and {(expected != actual).sum():,} logits differ"
 
     layers, alone = open_shape(options.model).config.integer("num_hidden_layers", high=MAX_LAYERS), logits(0)
     for count in (1, layers // 2, layers):

@@ -43,7 +43,7 @@ def test_targets_alone_rank_this_machine_and_every_preset(corewise):
     outcome = corewise("plan", *SHAPE, "--slo", "ttft=1us")
     assert (outcome.status, outcome.out.count("misses ttft\n")) == (1, 12)
     assert "Nothing meets the targets. The fastest is h100, GPU" in outcome.out
-    assert "corewise runs only on the CPU" in outcome.out
+    assert "stands for some other, good engine" in outcome.out
 
 
 def test_the_flags_for_several_hosts_do_not_crowd_one(corewise, tmp_path):
@@ -91,3 +91,30 @@ def test_a_model_that_does_not_fit_is_an_answer_and_not_a_mistake(corewise):
 )
 def test_a_mistake_is_one_line(corewise, flags, message):
     assert message in corewise("plan", "opt-1.3b", *flags).refusal
+
+
+def test_a_split_with_a_gpu_is_set_beside_the_cpu_alone(corewise, tmp_path):
+    def placements(layers, size="8 GB"):
+        gpu = f'size = "{size}"\nbandwidth = "450 GB/s"\nbf16 = "100 TFLOPS"\nint8 = "50 TOP/s"\n'
+        link = 'link = { bandwidth = "32 GB/s", latency = "10 us" }'
+        (path := tmp_path / "desktop.toml").write_text(f'base = "ryzen-9950x"\n[gpu]\n{gpu}{link}')
+        result = corewise("plan", "llama3-8b", "--hardware", path, "--gpu-layers", layers, "--json").json
+        return result["plans"][0]["placements"]
+
+    (cpu, half), (_, most) = placements(16), placements("auto")
+    assert (half["flags"], most["flags"], half["runs_in_corewise"]) == (
+        ["--gpu-layers", "16"],
+        ["--gpu-layers", "32"],
+        True,
+    )
+    assert (
+        1.2
+        < cpu["tpot_s"]["p50"] / half["tpot_s"]["p50"]
+        < 2
+        < cpu["tpot_s"]["p50"] / most["tpot_s"]["p50"]
+        < 11
+    )
+    assert 1.6 < cpu["ttft_s"]["p50"] / half["ttft_s"]["p50"] < 2.2
+    assert 4 < int(placements("auto", "2 GB")[1]["flags"][1]) < 16
+    assert "Lower gpu_layers" in placements(32, "2 GB")[1]["reason"]
+    assert "needs hardware with a GPU" in corewise("plan", *SHAPE, *RIVALS, "--gpu-layers", 4).refusal

@@ -58,7 +58,8 @@ class Gpu:
         if not matching:
             listed = "; ".join(f"{index}, {each.name}" for index, each in enumerate(self.adapters))
             raise CorewiseError(
-                f"{ADAPTER_VARIABLE} is {wanted!r:.80}. Give the number or part of the name of one of: {listed}."
+                f"{ADAPTER_VARIABLE} is {wanted!r:.80}. Give the number or part of the name of one of: "
+                f"{listed}."
             )
         _, index = min(matching)
         self._ask("open", index)
