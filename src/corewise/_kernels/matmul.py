@@ -42,6 +42,9 @@ BLOCK_ROWS = BLOCK_PANELS * PANEL
 _STREAMED_PANELS = 2
 """Panels in a streamed task: a gate and its up panel, and small enough to balance the threads."""
 
+_SHORT_TOKENS = 28
+"""With AVX2 alone, up to this many tokens do not repay a pass that only unpacks."""
+
 _TASKS_PER_THREAD, _LEAST_CHUNK_TOKENS = 4, 64
 """A team with fewer tasks than this gets shorter chunks, though each unpacks the weights again."""
 
@@ -169,6 +172,9 @@ class MatmulTasks:
             self._blocked = (GroupedAmxProduct if target().has_tiles else GroupedDot8Product)(self._operands)
         else:
             self._blocked = blocked_product(self._operands, few_tokens=few_tokens)
+        is_narrow = target().prefers_dot2 and target().tile[1] == 1 and format.is_rotated
+        has_short = is_narrow and streams and not few_tokens
+        self._short = blocked_product(self._operands, few_tokens=True) if has_short else None
         self.height = self._blocked.height
         """Tokens in a register tile."""
         fitting = target().l2_bytes * 9 // 16 // (width * format.input_type.size)
@@ -200,6 +206,13 @@ class MatmulTasks:
             if isinstance(blocked, AmxProduct):
                 for pair in loop(BLOCK_PANELS, step=2):
                     blocked.run(base_panel + panel + pair, row, tokens, partial(finish, pair))
+            elif self._short:
+                for product, applies in (
+                    (self._short, tokens <= _SHORT_TOKENS),
+                    (blocked, tokens > _SHORT_TOKENS),
+                ):
+                    with when(applies):
+                        product.run(sums, base_panel + panel, row, tokens)
             else:
                 blocked.run(sums, base_panel + panel, row, tokens)
         for token in loop(select(is_streamed, tokens, 0) if isinstance(blocked, AmxProduct) else tokens):
