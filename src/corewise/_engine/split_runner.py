@@ -32,6 +32,7 @@ class SplitRunner(LocalRunner):
     """The CPU embeds the tokens, the GPU runs its layers, and the CPU runs the rest and samples.
 
     A long step is cut into micro-batches, so that the CPU works on one while the GPU works on the next.
+    That also keeps each submission short of a driver's watchdog.
     """
 
     def __init__(
@@ -56,9 +57,7 @@ class SplitRunner(LocalRunner):
         self._before, self._after = Program(calls[:cut]), Program(calls[cut:])
         self._sampling = Program([self._sampler.call])
         self.work.insert(cut, KernelWork("waiting for the GPU"))
-        self._can_overlap = (
-            any(kv.layout.groups) and not kv.layout.state_pages and not len(self.hidden_output)
-        )
+        self._can_overlap = not kv.layout.state_pages and not len(self.hidden_output)
         moved = (stack for op in self._crossing.ops for stack in op.matmuls)
         arrays = (
             array for stack in moved for piece in weights.pieces(stack) for array in piece.arrays.values()
