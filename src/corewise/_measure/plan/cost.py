@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from corewise._checkpoints.packed import Quantization, declared_quantization
 from corewise._engine.config import EngineConfig
 from corewise._engine.memory import MemoryRequirements
@@ -34,6 +36,8 @@ from corewise._runtime.memory import packed_size
 
 _SETUP_KEYS = 100
 """Attention's fixed cost for a token (RoPE, the KV write, a partial page), counted as this many keys."""
+_UNPACKING_TOKENS, _UNPACKING_PER_TOKEN = 9, 0.6
+"""Unpacking low-bit weights costs as much as so many more tokens. With very few, memory's time hides it."""
 
 
 class KernelCost(NamedTuple):
@@ -134,7 +138,10 @@ class ModelCost:
         for kind, size in self.matmul_bytes.items():
             rows = steps.logit_rows if kind.logit_rows_only else steps.tokens
             touched = 1 - (1 - kind.active_share) ** rows
-            operations = self.matmul_operations[kind] * kind.active_share * rows
+            unpacking = np.clip(_UNPACKING_PER_TOKEN * (rows - 1), 0, _UNPACKING_TOKENS) * (
+                kind.arithmetic == "int4"
+            )
+            operations = self.matmul_operations[kind] * kind.active_share * (rows + unpacking)
             yield KernelCost(kind.arithmetic, size * touched, operations, kind.is_head).scaled(1 / ranks)
         arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
         layers = Counter(_attentions(self.shape.graph, self.kv))

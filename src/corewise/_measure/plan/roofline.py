@@ -22,18 +22,18 @@ from corewise._models.graph import buffer_bytes
 
 # The share of read bandwidth that kernels reach.
 _MATMUL_READ = 0.95
-_ATTENTION_READ = 0.6
+_ATTENTION_READ = 0.87
 GPU_MATMUL_READ = 0.7
 _LINK = 0.85
 
 # The share of the matching peak that they reach.
-_DOT4 = 0.88
-_DOT2_INT4 = 0.61
+_DOT4 = 0.78
+_DOT2_INT4 = 0.82
 _DOT2_INT8 = 0.40
 _AMX = 0.2
 _GROUPED = 0.56
 _FLOAT = 0.8
-_INT8_ATTENTION = 0.2
+_INT8_ATTENTION = 0.3
 _FLOAT_ATTENTION = 0.5
 _GPU = 0.6
 GPU_DOT4 = 0.6
@@ -280,7 +280,7 @@ class GpuLayers(OnGpu):
         )
         rest = (kind.scaled(1 if kind.is_head else 1 - share) for kind in kinds)
         on_cpu = cpu_device(self.hardware).time(rest, min(self.room, _state_bytes(cost, steps)))
-        parts = np.clip(steps.tokens // LEAST_MICRO_BATCH, 1, MOST_MICRO_BATCHES if share < 1 else 1)
+        parts = np.clip(steps.tokens // LEAST_MICRO_BATCH, 1, MOST_MICRO_BATCHES)
         is_slower = on_gpu.total > on_cpu.total
         return on_gpu * np.where(is_slower, 1, 1 / parts) + on_cpu * np.where(is_slower, 1 / parts, 1)
 
