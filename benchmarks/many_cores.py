@@ -135,7 +135,10 @@ def main() -> None:
             members, layers = SHAPES[name]
             members = SHARED | members
             config = PretrainedConfig.parse(ConfigReader(members, name), FAMILIES)
-            with random_weights_folder(config) as folder, LLM(folder, speculate="off") as llm:
+            with (
+                random_weights_folder(config) as folder,
+                LLM(folder, speculate="off", prefix_cache=False) as llm,
+            ):
                 for work, length, count in (
                     ("Prefill", 512, 3),
                     ("Decode", 16, 1),
