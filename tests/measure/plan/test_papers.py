@@ -21,29 +21,29 @@ ROOT = Path(__file__).parents[3]
 SMOLLM2 = {  # hidden size, MLP size, layers, heads, KV heads
     "135M": (576, 1536, 30, 9, 3),
     "360M": (960, 2560, 32, 15, 5),
-    "1.7B": (2048, 8192, 24, 32, 32),
 }
 
-# `corewise bench` on two cores of a Zen 3, with 32 output tokens: model, batch, context, p50 TTFT in seconds
-# and peak RSS in MB. The 135M's RSS gave the planner its process size, and the 1.7B's was noted too coarsely.
+# `corewise bench` on two cores of an Ice Lake, with 32 output tokens: model, batch, context, the int8 peak
+# measured beside it in GOP/s, p50 TTFT in seconds and peak RSS in MB. The first row's RSS gave the planner
+# its process size.
 MEASURED = [
-    ("135M", 1, 256, 0.287, None),
-    ("135M", 16, 256, 1.65, None),
-    ("135M", 1, 4096, 7.25, None),
-    ("135M", 16, 4096, 57.7, None),
-    ("360M", 1, 256, 0.554, 364),
-    ("360M", 16, 256, 4.21, 458),
-    ("360M", 1, 4096, 15.8, 460),
-    ("360M", 16, 4096, 132, 812),
-    ("1.7B", 1, 256, 2.43, None),
-    ("1.7B", 16, 256, 19.1, None),
-    ("1.7B", 1, 4096, 45.3, None),
-    ("1.7B", 16, 4096, 428, None),
+    ("135M", 1, 512, 1070, 0.167, 254),
+    ("135M", 8, 512, 1107, 0.809, 303),
+    ("135M", 1, 3072, 1190, 2, 291),
+    ("135M", 8, 3072, 1121, 8.89, 487),
+    ("360M", 1, 256, 1150, 0.179, 384),
+    ("360M", 4, 256, 1188, 0.595, 409),
+    ("360M", 12, 256, 1216, 1.27, 456),
+    ("360M", 1, 1024, 1357, 0.767, 413),
+    ("360M", 4, 1024, 1112, 2.2, 480),
+    ("360M", 12, 1024, 1291, 6.17, 660),
 ]
 
-# The int8 peaks measured beside those rows ran from 425 to 599 GOP/s. Prefill is bound by compute, so the
-# bandwidth need only be plausible.
-ZEN_3 = HardwareSpec(name="Zen 3", isa="avx2", cores=2, int8=512e9, memory=(MemorySpec("DDR", 16e9, 20e9),))
+
+def ice_lake(peak):
+    """Prefill is bound by compute, so the bandwidth need only be plausible."""
+    memory = MemorySpec("DDR", 16e9, 23e9)
+    return HardwareSpec(name="Ice Lake", isa="avx512vnni", cores=2, int8=peak * 1e9, memory=(memory,))
 
 
 @pytest.fixture
@@ -53,12 +53,12 @@ def errors(cost_of):
     def compute():
         costs = {name: cost_of(config_of(*sizes)) for name, sizes in SMOLLM2.items()}
         ttft, memory = [], []
-        for name, batch, context, ttft_s, rss_mb in MEASURED:
+        for name, batch, context, peak, ttft_s, rss_mb in MEASURED:
             cost, config = costs[name]
-            prediction = predict(cost, BurstWorkload(batch, context - 32, 32), config, roofline.OnCpu(ZEN_3))
+            workload = BurstWorkload(batch, context - 32, 32)
+            prediction = predict(cost, workload, config, roofline.OnCpu(ice_lake(peak)))
             ttft.append(abs(prediction.ttft.p50 / ttft_s - 1))
-            if rss_mb:
-                memory.append(abs(sum(prediction.footprint) / 1e6 / rss_mb - 1))
+            memory.append(abs(sum(prediction.footprint) / 1e6 / rss_mb - 1))
         return ttft, memory
 
     return compute
@@ -79,8 +79,8 @@ def config_of(hidden, inner, layers, heads, kv_heads):
 
 
 def is_within_drift(ttft_errors):
-    """That machine's peak drifted by 17% either way."""
-    return median(ttft_errors) < 0.2 and max(ttft_errors) < 0.4
+    """That machine's speed drifts even within a row."""
+    return median(ttft_errors) < 0.15 and max(ttft_errors) < 0.2
 
 
 def test_held_out_measurements_are_predicted(errors):
@@ -89,9 +89,9 @@ def test_held_out_measurements_are_predicted(errors):
     assert max(memory) < 0.03
 
 
-@pytest.mark.parametrize("constant", ["_DOT2_INT4", "_INT8_ATTENTION"])
+@pytest.mark.parametrize("constant", ["_DOT4", "_INT8_ATTENTION"])
 def test_the_measurements_reject_a_wrong_efficiency(errors, monkeypatch, constant):
-    monkeypatch.setattr(roofline, constant, getattr(roofline, constant) / 1.5)
+    monkeypatch.setattr(roofline, constant, getattr(roofline, constant) * 1.5)
     assert not is_within_drift(errors()[0])
 
 

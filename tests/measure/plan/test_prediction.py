@@ -49,7 +49,7 @@ def test_a_token_reads_only_its_experts_and_a_batch_nearly_all(on_cpu):
     mixture = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
     two_experts = LLAMA | {"intermediate_size": 2 * 11_008}
     assert on_cpu(mixture).tpot.p50 == pytest.approx(on_cpu(two_experts).tpot.p50, rel=0.01)
-    batch = BurstWorkload(16, 1, 8)
+    batch = BurstWorkload(8, 1, 8)
     assert on_cpu(mixture, batch).tpot.p50 > 2.5 * on_cpu(two_experts, batch).tpot.p50
 
 

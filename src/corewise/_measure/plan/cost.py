@@ -138,10 +138,12 @@ class ModelCost:
         for kind, size in self.matmul_bytes.items():
             rows = steps.logit_rows if kind.logit_rows_only else steps.tokens
             touched = 1 - (1 - kind.active_share) ** rows
-            unpacking = np.clip(_UNPACKING_PER_TOKEN * (rows - 1), 0, _UNPACKING_TOKENS) * (
-                kind.arithmetic == "int4"
-            )
-            operations = self.matmul_operations[kind] * kind.active_share * (rows + unpacking)
+            passes = kind.active_share * rows
+            if kind.arithmetic == "int4":
+                passes = passes + np.minimum(
+                    _UNPACKING_PER_TOKEN * (passes - touched), _UNPACKING_TOKENS * touched
+                )
+            operations = self.matmul_operations[kind] * passes
             yield KernelCost(kind.arithmetic, size * touched, operations, kind.is_head).scaled(1 / ranks)
         arithmetic = "float attention" if self.kv.word == f32 else "int8 attention"
         layers = Counter(_attentions(self.shape.graph, self.kv))

@@ -23,7 +23,7 @@ MAX_USERS = 1024
 _MAX_TOKENS = 1 << 23
 _MAX_PROMPT_STEPS = 1 << 14
 
-_PROCESS_BYTES = 128_000_000
+_PROCESS_BYTES = 145_000_000
 """Python, NumPy, LLVM, the kernels and a tokenizer of 49,152 tokens."""
 
 
