@@ -56,6 +56,7 @@ def test_a_pulled_model_needs_neither_hub_nor_conversion_and_rm_leaves_nothing(
     assert "no model" in corewise("rm", NAME).refusal
 
 
+@pytest.mark.symlinks
 def test_pull_updates_and_never_takes_the_cache_for_the_latest(corewise, hub, listed, tiny_model, tmp_path):
     hub.publish(tiny_model)
     corewise("pull", NAME)
@@ -83,6 +84,7 @@ def test_an_embedding_model_is_offered_only_with_the_files_that_say_how_it_pools
     assert (Embedder(NAME).embed("a").shape, hub.requests) == ((48,), [])
 
 
+@pytest.mark.symlinks
 def test_each_gguf_of_a_repository_is_a_model(corewise, hub, listed, tmp_path):
     (tmp_path / "repo" / "small").mkdir(parents=True)
     write_gguf(tmp_path / "repo" / "small" / "m-Q4_0.gguf", "Q4_0")
@@ -117,6 +119,7 @@ def test_rm_deletes_only_the_conversion_of_a_folder_even_one_named_as_a_download
     assert list(listed()) == [NAME]
 
 
+@pytest.mark.symlinks
 def test_rm_keeps_what_its_user_put_in_the_hubs_cache(corewise, hub, tiny_model, tmp_path):
     commit = hub.publish(tiny_model)
     corewise("pull", NAME)
