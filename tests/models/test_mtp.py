@@ -6,6 +6,7 @@ import pytest
 from corewise import LLM
 from corewise._engine.api.loading import ModelSource
 from corewise._models.convert.conversion import checked_tensors
+from corewise._models.convert.mixed_precision import choose_quant_specs
 from corewise._models.graph import NumpyReference
 from corewise._models.graph.ops.hidden import PreviousRow
 from support.engine import engine_of
@@ -86,3 +87,20 @@ def test_a_checkpoint_without_its_head_loads_and_a_saved_file_keeps_one(variant,
         output = llm.generate(TOKENS, max_tokens=30, **WARM)
     assert output.token_ids == wanted
     assert output.stats.acceptance_rate > 0.2
+
+
+@pytest.mark.parametrize("weights", ["int3", "int4"])
+@pytest.mark.parametrize("name", WITH_MTP)
+def test_feeding_the_head_changes_no_matrixs_format(variant, name, weights):
+    def formats(graph):
+        _, specs = choose_quant_specs(weights, graph, None)
+        return {part.weight: specs(each, part.weight) for each in graph.matrices for part in each.parts}
+
+    graph = ModelSource.open(variant(name)).graph
+    assert formats(graph.feeding_mtp()) == formats(graph)
+
+
+def test_the_default_weights_give_the_same_logits_with_and_without_the_head(variant):
+    with LLM(variant("qwen3_5")) as drafting, LLM(variant("qwen3_5"), speculate="off") as plain:
+        assert engine_of(drafting).core._draft
+        np.testing.assert_array_equal(drafting.logits(TOKENS), plain.logits(TOKENS))

@@ -11,6 +11,7 @@ from corewise._models.graph import Graph, Matrix
 from corewise._models.graph.ops import Stack
 from corewise._models.graph.ops.base import FusedOp, Tensor, nodes_of
 from corewise._models.graph.ops.elementwise import Add
+from corewise._models.graph.ops.hidden import HiddenOutput
 from corewise._models.graph.ops.streams import AddToStreams
 
 
@@ -50,10 +51,12 @@ def extra_bit_matrices(graph: Graph, weights: float, priority: Callable[[Positio
 def _positions(graph: Graph) -> dict[Stack, Position]:
     adds = (node for node in nodes_of(graph.logits) if isinstance(node, Add | AddToStreams))
     stream = {tensor for add in adds for tensor in (add, *add.inputs)}
+    # The rows that an MTP head reads are no layer: speculation must not change a weight.
+    ops = [op for op in graph.fused_ops if not isinstance(op.output, HiddenOutput)]
     # Attention over an earlier layer's cache needs no other row, and a lookup only needs every token's id.
-    mixers = {op for op in graph.fused_ops if op.mixes_tokens and not op.tables} | set(graph.attentions)
-    layers = dict(_layers(graph.fused_ops, mixers, stream))
-    last, in_mixers = max(layers.values()), _branches_of(graph.fused_ops, mixers, stream)
+    mixers = {op for op in ops if op.mixes_tokens and not op.tables} | set(graph.attentions)
+    layers = dict(_layers(ops, mixers, stream))
+    last, in_mixers = max(layers.values()), _branches_of(ops, mixers, stream)
     expert_downs = {op.downs for op in graph.moes}
     projected: set[Tensor] = set()
     positions: dict[Stack, Position] = {}
