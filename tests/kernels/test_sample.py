@@ -18,7 +18,7 @@ ROWS = 500
 def draw(team, logits, draws):
     rows = np.zeros((1, 1024), np.float32)
     rows[0, :VOCAB] = logits
-    sampler = Sampler(rows, VOCAB, ROWS, team.isa)
+    sampler = Sampler(rows, VOCAB, ROWS, team)
     tokens = []
     for start in range(0, len(draws), ROWS):
         sampler.fill(draws[start : start + ROWS])
@@ -195,10 +195,38 @@ def test_the_top_tokens_are_exact_even_within_one_stripe_and_follow_the_mask(tea
     rows[0, [5, 133, 261, 1002]] = 9, 9, 8, 7
     state, mask = SamplerState(SamplingParams(), 0, 0, []), np.zeros(32, np.int32)
     mask[0] = 0b110
-    sampler = Sampler(rows, VOCAB, 3, team.isa)
+    sampler = Sampler(rows, VOCAB, 3, team)
     sampler.fill([SampleRequest(0, state, 0, mask=each) for each in (None, mask, mask * 0)])
     team.run(Program([sampler.call]))
     for draw, ids in enumerate([np.argsort(-rows[0], kind="stable")[:8], np.array([1, 2])]):
         odds = np.exp(rows[0, ids])
         assert sampler.top_tokens(draw) == pytest.approx(dict(zip(ids, odds / odds.sum(), strict=True)), 1e-5)
     assert sampler.top_tokens(2) == {}
+
+
+def test_a_wide_row_gives_the_same_whether_threads_share_it_or_not(team):
+    vocab, random = 20_003, np.random.default_rng(0)
+    rows = random.standard_normal((2, 20_032), np.float32)
+    rows[0, [7, 7 + 16, 7 + 256, 7 + 2048]] = 9, 8, 7, 6  # in one lane of a block, and in one stripe
+    rows[1, vocab - 1] = np.nan
+    allowed = random.integers(0, 2, 20_032, np.uint8) | (rows[0] > 5)
+    bias = {3: 10.0, 10_000: 11.0, vocab - 1: 12.0}
+    allowed[list(bias)] = 1
+    state = SamplerState(SamplingParams(temperature=50, top_k=9, top_p=1, logit_bias=bias), 0, 0, [])
+    mask = np.packbits(allowed, bitorder="little").view(np.int32)
+    requests = [SampleRequest(1, state, 0), *(SampleRequest(0, state, at, mask=mask) for at in range(99))]
+    sampler = Sampler(rows, vocab, len(requests), team)
+
+    def results(some):
+        sampler.fill(some)
+        team.run(Program([sampler.call]))
+        return [(token, list(sampler.top_tokens(draw))) for draw, token in enumerate(sampler.tokens())]
+
+    expected = np.where(allowed, rows[0], -np.inf)[:vocab]
+    expected[list(bias)] += list(bias.values())
+    best = np.argsort(-expected).tolist()
+    broken, *together = results(requests)
+    assert broken == (NO_TOKEN, [])
+    assert {token for token, _ in together} == set(best[:9])
+    assert together[0][1] == best[:8]
+    assert [each for request in requests[:4] for each in results([request])] == [broken, *together[:3]]

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from time import perf_counter
 
@@ -29,7 +29,7 @@ from corewise._runtime.thread_tuner import ThreadTuner
 _ATTENTION_SLOWNESS = 2.5
 """How much longer attention takes than a matmul over as many multiplications."""
 
-BRIEF_TOKENS = 64
+_BRIEF_TOKENS = 64
 """Up to this many tokens, a step's kernels are shorter than a time slice."""
 
 _DECODE_TOKENS = 8
@@ -97,7 +97,7 @@ class LocalRunner(ModelRunner):
         self.team, self._kv, self._weights = team, kv, weights
         self._model = lower_decoder(graph, weights, kv, capacity, team, images)
         self._sampler = Sampler(
-            self._model.logits, graph.vocab_size, max_sample_requests(capacity), team.isa, banned
+            self._model.logits, graph.vocab_size, max_sample_requests(capacity), team, banned
         )
         self._program = Program([*self._model.calls, self._sampler.call])
         self.logits, self.routings = self._model.logits[:, : graph.vocab_size], self._model.routings
@@ -108,19 +108,22 @@ class LocalRunner(ModelRunner):
         super().__init__(graph, kv.layout, kv.pages, capacity, [*self._model.work, KernelWork("sampling")])
 
     def step(self, batch: Batch, draws: Sequence[SampleRequest], *, timed: bool = False) -> list[int]:
-        for source, destination in self.pool.take_copies():
+        for source, destination in (copies := self.pool.take_copies()):
             self._kv.copy(source, destination)
-        self._model.fill(batch)
         self._sampler.fill(draws)
-        start = perf_counter()
-        if timed:
-            self.times = self.team.run_timed(self._program)
-        else:
-            tokens = sum(len(chunk.tokens) for chunk in batch)
-            tuner = self._tuners[tokens > _DECODE_TOKENS]
-            threads = self.team.run(self._program, is_brief=tokens <= BRIEF_TOKENS, threads=tuner.threads)
-            tuner.observe(threads, tokens, perf_counter() - start)
-        self.native_s += perf_counter() - start
+        tokens = sum(len(chunk.tokens) for chunk in batch)
+        tuner, threads, seconds = self._tuners[tokens > _DECODE_TOKENS], 0, 0.0
+        self.times = (np.zeros(len(self.work)), np.zeros(len(self.work))) if timed else None
+        for first_kernel, program in self._programs(batch, copies):
+            start = perf_counter()
+            if self.times:
+                for totals, own in zip(self.times, self.team.run_timed(program), strict=True):
+                    totals[first_kernel:][: len(own)] += own
+            else:
+                threads = self.team.run(program, is_brief=tokens <= _BRIEF_TOKENS, threads=tuner.threads)
+            seconds += perf_counter() - start
+        tuner.observe(threads, tokens, seconds)
+        self.native_s += seconds
         for hook in self.post_step_hooks:
             hook()
         return self._sampler.tokens()
@@ -133,6 +136,11 @@ class LocalRunner(ModelRunner):
 
     def lead(self) -> None:
         self.team.pin_leader()
+
+    def _programs(self, batch: Batch, copies: Sequence[tuple[int, int]]) -> Iterator[tuple[int, Program]]:
+        """What the team runs for a step, each with the place of its first kernel in `work`."""
+        self._model.fill(batch)
+        yield 0, self._program
 
 
 class DraftRunner(LocalRunner):
@@ -161,7 +169,7 @@ class DraftRunner(LocalRunner):
                 if any(array is each for each in piece.arrays.values()):
                     words[index, 1] = len(array) * SHORT_VOCAB // graph.head.matrix.padded_shape[0]
             rows, banned = max_sample_requests(capacity), [token for token in banned if token < SHORT_VOCAB]
-            sampler = Sampler(self._model.logits, SHORT_VOCAB, rows, team.isa, banned)
+            sampler = Sampler(self._model.logits, SHORT_VOCAB, rows, team, banned)
             self._short = sampler, Program([*body, replace(head, words=words), sampler.call])
 
     def choose_head(self, texts: Iterable[Sequence[int]]) -> None:

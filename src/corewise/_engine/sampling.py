@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from corewise import _kernels as kernels
 from corewise._engine.config import MAX_DEPTH
 from corewise._engine.request_options import SamplingParams
-from corewise._kernels.sampling import TopTokens
+from corewise._kernels.sampling import ProcessedLogits, TopTokens, processed_logits_layout
 from corewise._models.graph import BatchCapacity
-from corewise._runtime.jit import Isa, f32, i32, i64, u16, u64
+from corewise._runtime.jit import f32, i32, i64, u16, u64
 from corewise._runtime.memory import ArraySpec, allocate
+from corewise._runtime.team import Team
 
 TOP_TOKENS = 8
 """How many of each draw's likeliest tokens are kept for speculation."""
@@ -244,15 +245,23 @@ class Sampler(SamplingArrays):
     """The last kernel of a step."""
 
     def __init__(
-        self, logits: NDArray[Any], vocab_size: int, rows: int, isa: Isa, banned: Sequence[int] = ()
+        self, logits: NDArray[Any], vocab_size: int, rows: int, team: Team, banned: Sequence[int] = ()
     ) -> None:
         super().__init__(len(logits), vocab_size, rows, banned)
         self._tokens = np.zeros(rows, np.int64)
         self._top = TopTokens(
             np.zeros((rows, TOP_TOKENS), np.int32), np.zeros((rows, TOP_TOKENS), np.float32)
         )
+        workspace = ProcessedLogits(**allocate(processed_logits_layout(vocab_size, team.size)))
         self.call = kernels.sample.bind(
-            isa, self._tokens, logits, self._count, self.arrays, self._top, vocab_size=vocab_size
+            team.isa,
+            self._tokens,
+            logits,
+            self._count,
+            self.arrays,
+            self._top,
+            workspace,
+            vocab_size=vocab_size,
         )
 
     def tokens(self) -> list[int]:

@@ -29,7 +29,7 @@ def both_ways():
         assert len(lists) == len(draws)
         entries, count = np.zeros((2, ROWS * 130, 2), np.int32), np.array([len(lists)])
         merged, sent = np.zeros_like(logits), SamplingArrays(ROWS, VOCAB, ROWS)
-        plain, short = Sampler(logits, VOCAB, ROWS, isa), Sampler(merged, VOCAB, ROWS, isa)
+        plain, short = Sampler(logits, VOCAB, ROWS, team), Sampler(merged, VOCAB, ROWS, team)
         plain.fill(draws)
         sent.fill(draws)
         short.restore(over_the_wire(sent.used()))

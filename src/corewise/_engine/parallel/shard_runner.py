@@ -35,7 +35,7 @@ class ShardRunner:
         self._model = LoweredShard(shard, weights, kv, capacity, team, world)
         self._logits = ArraySpec(f32, (capacity.tokens, round_up(shard.vocab_size, LANES))).allocate()
         draws = max_sample_requests(capacity)
-        self._sampler = None if world.rank else Sampler(self._logits, shard.vocab_size, draws, team.isa)
+        self._sampler = None if world.rank else Sampler(self._logits, shard.vocab_size, draws, team)
         self._draws = self._sampler or SamplingArrays(capacity.tokens, shard.vocab_size, draws)
         self._lists, self._rows = np.zeros((draws, 3), np.int64), np.zeros(capacity.tokens, np.int64)
         self._most_entries = draws * (MAX_TOP_K + SPARE_ENTRIES)

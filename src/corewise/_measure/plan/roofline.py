@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from corewise._engine.split_runner import LEAST_MICRO_BATCH, MOST_MICRO_BATCHES
+from corewise._engine.split_runner import micro_batch_count
 from corewise._measure.gpu import DISPATCHES_PER_LAYER
 from corewise._measure.plan.cost import KernelCost, ModelCost
 from corewise._measure.plan.hardware import GpuSpec, HardwareSpec, LinkSpec, MemorySpec
@@ -280,7 +280,7 @@ class GpuLayers(OnGpu):
         )
         rest = (kind.scaled(1 if kind.is_head else 1 - share) for kind in kinds)
         on_cpu = cpu_device(self.hardware).time(rest, min(self.room, _state_bytes(cost, steps)))
-        parts = np.clip(steps.tokens // LEAST_MICRO_BATCH, 1, MOST_MICRO_BATCHES)
+        parts = micro_batch_count(steps.tokens)
         is_slower = on_gpu.total > on_cpu.total
         return on_gpu * np.where(is_slower, 1, 1 / parts) + on_cpu * np.where(is_slower, 1 / parts, 1)
 
