@@ -11,6 +11,7 @@ from corewise._kernels.formats import TwoLevelFormat
 from corewise._kernels.kv_formats import Int8KV
 from corewise._measure import doctor as measurement
 from corewise._measure import selftest
+from corewise._measure.plan.shapes import llama_config
 from corewise._models.convert import conversion
 from corewise._models.graph.ops import elementwise
 from corewise._runtime.cpu import choose_isa
@@ -125,7 +126,7 @@ def test_a_report_has_each_number_of_threads_and_names_no_folder(
 ):
     monkeypatch.setattr(selftest, "self_test", lambda has_gpu: [])
     monkeypatch.setattr(measurement, "measure_hardware", lambda *_: {"bandwidth": [], "matmul": []})
-    monkeypatch.setattr("corewise._measure.scaling.SHAPES", {"tiny": (512, 64, 96, 2, 4, 2)})
+    monkeypatch.setattr("corewise._measure.scaling.SHAPES", {"tiny": llama_config(64, 96, 2, 4, 2)})
     monkeypatch.setattr("corewise._measure.scaling.thread_counts", lambda most: [1, 2])
     outcome = corewise("doctor", "--report", path := tmp_path / "report.json")
     assert (outcome.status, "tiny: prefill, decode" in outcome.out) == (0, True)

@@ -94,10 +94,10 @@ class Tiling(NamedTuple):
     threads: int
 
     @classmethod
-    def of(cls, tokens: int, is_gated: bool) -> "Tiling":
+    def of(cls, tokens: int, epilogue: Epilogue) -> "Tiling":
         """Few tokens need many workgroups to keep memory busy. Many need wide ones, to share their inputs."""
         if tokens <= 4:
-            return cls(1 if tokens == 1 else 4, 1 + is_gated, 128)
+            return cls(1 if tokens == 1 else 4, epilogue.panels, 128)
         return cls(MOST_TILE_TOKENS, 4, 128)
 
 
@@ -219,7 +219,7 @@ class Kernels:
         residual: Buffer | None = None,
     ) -> Iterator[Dispatch]:
         """An epilogue that `multiplies` does so by what `out` holds."""
-        tiling = Tiling.of(tokens, epilogue.gate is not None)
+        tiling = Tiling.of(tokens, epilogue)
         yield self._launch(
             "matmul",
             (-(-tokens // tiling.tokens), matrix.panels // tiling.panels),

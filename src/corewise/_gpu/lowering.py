@@ -207,7 +207,7 @@ class GpuLayers:
         bits = piece.format.bits if isinstance(piece.format, TwoLevelFormat) else 8
         most_bytes = min(self._kernels.gpu.adapter.binding_bytes, _MOST_BUFFER_BYTES)
         most = max(1, most_bytes // codes[:block].nbytes) * block
-        panel_outputs = PANEL if epilogue.gate is None else PANEL // 2
+        panel_outputs = PANEL // epilogue.panels
         for first in range(0, len(codes), most):
             own = {name: self._kernels.upload(array[first : first + most]) for name, array in arrays.items()}
             panels = min(most, len(codes) - first)

@@ -42,11 +42,11 @@ def head_matmul(
     panels = blocks * BLOCK_PANELS
 
     class HeadWriter(OutputWriter):
-        def write(self, token: Value, base_panel: Index, panel: Value, a: Value, b: Value) -> None:
+        def write(self, token: Value, base_panel: Index, panel: Value, products: list[Value]) -> None:
             head = base_panel // panels
             own = out.at(token - head * tokens).after(head * outputs)  # packed rows go head by head
-            _store_panel(own, outputs, panel, a)
-            _store_panel(own, outputs, panel + 1, b)
+            for i, each in enumerate(products):
+                _store_panel(own, outputs, panel + i, each)
 
     tasks = MatmulTasks(format, weights, x, first_row, inputs, HeadWriter(out, None, None, Epilogue()))
     with tasks.session(tokens > max_streamed_tokens(format)):

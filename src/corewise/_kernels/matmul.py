@@ -40,13 +40,13 @@ BLOCK_ROWS = BLOCK_PANELS * PANEL
 """Matrices are padded with zero rows to a multiple of this."""
 
 _STREAMED_PANELS = 2
-"""Panels in a streamed task: a gate and its up panel, and small enough to balance the threads."""
+"""Panels in a streamed task, few enough to balance the threads. A narrow matrix gets the least it can."""
 
 _SHORT_TOKENS = 28
 """With AVX2 alone, up to this many tokens do not repay a pass that only unpacks."""
 
 _TASKS_PER_THREAD, _LEAST_CHUNK_TOKENS = 4, 64
-"""A team with fewer tasks than this gets shorter chunks, though each unpacks the weights again."""
+"""A team with fewer tasks than this gets smaller ones, though shorter chunks unpack the weights again."""
 
 
 class Epilogue(NamedTuple):
@@ -57,6 +57,11 @@ class Epilogue(NamedTuple):
     """For a gated MLP, whose panels alternate between gate and up: `gate(a) * unary_ops(b)`."""
     multiplies: bool = False
     """Whether the result is multiplied by the residual instead of added to it."""
+
+    @property
+    def panels(self) -> int:
+        """How many panels of products make one of outputs."""
+        return 1 if self.gate is None else 2
 
 
 def chunk_tokens() -> int:
@@ -104,7 +109,8 @@ def matmul(
     writer = OutputWriter(out, bias, residual, epilogue)
     tasks = MatmulTasks(format, weights, x, first_row, width, writer, streams=streams)
     is_streamed = tokens <= tasks.max_streamed
-    panels = select(is_streamed, _STREAMED_PANELS, BLOCK_PANELS)
+    is_narrow = weights["codes"].length < _STREAMED_PANELS * _TASKS_PER_THREAD * team.size
+    panels = select(is_streamed, select(is_narrow, epilogue.panels, _STREAMED_PANELS), BLOCK_PANELS)
     blocks = weights["codes"].length // panels
     tiles, chunk_tiles = (tokens + tasks.height - 1) // tasks.height, tasks.max_tokens // tasks.height
     wanted_chunks = minimum(
@@ -127,15 +133,17 @@ class OutputWriter(NamedTuple):
     residual: Array | None
     epilogue: Epilogue
 
-    def write(self, token: Value, base_panel: Index, panel: Value, a: Value, b: Value) -> None:
-        """`a` and `b` are a token's products with `panel` and the next."""
+    def write(self, token: Value, base_panel: Index, panel: Value, products: list[Value]) -> None:
+        """`products` are a token's with the panels from `panel` on: two of them, if there is a gate."""
         unary_ops, gate, multiplies = self.epilogue
         if self.bias is not None:
-            a, b = (x + self.bias[lanes((base_panel + panel + i) * PANEL)] for i, x in enumerate((a, b)))
+            products = [
+                x + self.bias[lanes((base_panel + panel + i) * PANEL)] for i, x in enumerate(products)
+            ]
         if gate is None:
-            results = [(panel, apply_unary(unary_ops, a)), (panel + 1, apply_unary(unary_ops, b))]
+            results = [(panel + i, apply_unary(unary_ops, x)) for i, x in enumerate(products)]
         else:
-            results = [(panel // 2, apply_unary(gate, a) * apply_unary(unary_ops, b))]
+            results = [(panel // 2, apply_unary(gate, products[0]) * apply_unary(unary_ops, products[1]))]
         for index, result in results:
             place = token, lanes(index * PANEL)
             if self.residual is not None:
@@ -145,6 +153,17 @@ class OutputWriter(NamedTuple):
             for array in (self.out, self.residual):
                 if array is not None:
                     prefetch(array.address(token, (index + BLOCK_PANELS) * PANEL), level=2)
+
+
+def _blocked_product(operands: Operands, few_tokens: bool) -> AmxProduct | BlockedProduct:
+    is_grouped = isinstance(operands.format, GroupedFormat)
+    if uses_amx(operands.format):
+        return AmxProduct(operands)
+    if is_grouped and target().has_tiles:
+        return GroupedAmxProduct(operands)
+    if is_grouped and target().has_dot8:
+        return GroupedDot8Product(operands)
+    return blocked_product(operands, few_tokens=few_tokens)
 
 
 class MatmulTasks:
@@ -165,13 +184,7 @@ class MatmulTasks:
         self._operands = Operands(format, weights, x, groups=round_up(width, WIDTH_MULTIPLE) // format.group)
         self._first_row, self._writer = first_row, writer
         self.max_streamed = max_streamed_tokens(format) if streams else 0
-        self._blocked: AmxProduct | BlockedProduct
-        if uses_amx(format):
-            self._blocked = AmxProduct(self._operands)
-        elif isinstance(format, GroupedFormat) and (target().has_tiles or target().has_dot8):
-            self._blocked = (GroupedAmxProduct if target().has_tiles else GroupedDot8Product)(self._operands)
-        else:
-            self._blocked = blocked_product(self._operands, few_tokens=few_tokens)
+        self._blocked = _blocked_product(self._operands, few_tokens)
         is_narrow = target().prefers_dot2 and target().tile[1] == 1 and format.is_rotated
         has_short = is_narrow and streams and not few_tokens
         self._short = blocked_product(self._operands, few_tokens=True) if has_short else None
@@ -194,9 +207,10 @@ class MatmulTasks:
         """
         operands, sums, row, blocked = self._operands, self._sums, self._first_row + first, self._blocked
 
-        def finish(pair: Value, token: Value, *both: Value) -> None:
-            a, b = (operands.finish(both[i], row + token, base_panel + panel + pair + i) for i in range(2))
-            self._writer.write(first + token, base_panel, panel + pair, a, b)
+        def finish(column: Value, token: Value, *totals: Value) -> None:
+            own = base_panel + panel + column
+            products = [operands.finish(each, row + token, own + i) for i, each in enumerate(totals)]
+            self._writer.write(first + token, base_panel, panel + column, products)
 
         is_streamed = tokens <= self.max_streamed
         if self.max_streamed:
@@ -215,6 +229,7 @@ class MatmulTasks:
                         product.run(sums, base_panel + panel, row, tokens)
             else:
                 blocked.run(sums, base_panel + panel, row, tokens)
+        step = self._writer.epilogue.panels
         for token in loop(select(is_streamed, tokens, 0) if isinstance(blocked, AmxProduct) else tokens):
-            for pair in loop(panels, step=2):
-                finish(pair, token, sums[token, pair, :], sums[token, pair + 1, :])
+            for column in loop(panels, step=step):
+                finish(column, token, *(sums[token, column + i, :] for i in range(step)))

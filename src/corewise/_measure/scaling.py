@@ -11,20 +11,16 @@ from corewise._engine.api.llm import LLM
 from corewise._engine.memory import MemoryShortage
 from corewise._kernels import trusted_isa
 from corewise._measure.bench.llm.subjects import random_weights_folder
+from corewise._measure.plan.shapes import llama_config
 from corewise._models.families import FAMILIES
 from corewise._runtime.placement import Placement
 from corewise._runtime.team import Program, Team
 from corewise._runtime.thread_context import ThreadContext, kernel
 
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-SHAPES = {"135M": (49_152, 576, 1536, 30, 9, 3), "4 layers of an 8B": (32_000, 4096, 14_336, 4, 32, 8)}
+SHAPES = {
+    "135M": llama_config(576, 1536, 30, 9, 3) | {"vocab_size": 49_152},
+    "4 layers of an 8B": llama_config(4096, 14_336, 4, 32, 8),
+}
 """The first is bound by barriers on a large team, and the second by memory."""
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS, _RUNS = 256, 16, 3
@@ -69,11 +65,11 @@ def _speeds(placement: Placement, threads: int) -> Iterator[tuple[str, dict[str,
         "speculate": "off",
         "prefix_cache": False,
     }
-    for name, sizes in SHAPES.items():
-        members = ConfigReader({"model_type": "llama", **dict(zip(_SIZES, sizes, strict=True))}, name)
+    for name, members in SHAPES.items():
+        config = PretrainedConfig.parse(ConfigReader(members, name), FAMILIES)
         try:
             with (
-                random_weights_folder(PretrainedConfig.parse(members, FAMILIES)) as folder,
+                random_weights_folder(config) as folder,
                 LLM(folder, threads=threads, **options) as llm,
             ):
                 prompt = list(range(_PROMPT_TOKENS))

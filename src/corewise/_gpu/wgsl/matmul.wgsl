@@ -21,7 +21,7 @@ const ROWS = 16u * PANELS;
 const QUADS = 4u * PANELS;
 const SPLITS = THREADS / QUADS;
 const GROUPS = {{ groups }}u;
-const OUTPUTS = ROWS / {{ 1 if epilogue.gate is none else 2 }}u;
+const OUTPUTS = ROWS / {{ epilogue.panels }}u;
 
 var<workgroup> sums: array<atomic<i32>, TOKENS * ROWS>;
 

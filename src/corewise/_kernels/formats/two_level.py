@@ -12,6 +12,7 @@ Codes lie in bit planes, as `planes` describes.
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -189,22 +190,34 @@ class _ScaledSums(TwoLevelFormat):
         return self.bits == 4 and target().is_x86
 
     def multiply(self, sums: Sums, panels: Sequence[Iterator[Value]], inputs: GroupInputs) -> None:
-        is_x86 = target().is_x86
+        terms = self._x86_terms if target().is_x86 else self._arm_terms
         for column, panel in enumerate(panels):
-            chains = [[zeros(i32)] * (1 + is_x86) for _ in sums]  # Arm's vector is four chains already
-            for step in range(self.steps):
-                codes, chain = next(panel), step % 2 * is_x86
-                for token, own in enumerate(chains):
-                    x = inputs.word(token, step).view(i8)
-                    own[chain] = (
-                        dot4(own[chain], codes, x) if is_x86 else dot4_signed(own[chain], codes.view(i8), x)
-                    )
-            scale, offset = panel
-            for token, (row, own) in enumerate(zip(sums, chains, strict=True)):
-                products = own[0] + (own[1] >> 4 if self._shifts_sums else own[1]) if is_x86 else own[0]
-                total = inputs.statistic("totals", token)
-                offsets = dot2_words(offset.view(i16), total.view(i16)) if is_x86 else offset * total
-                row[column].set(row[column] + products * scale + offsets)
+            for row, (scaled, offsets) in zip(sums, terms(panel, inputs, len(sums)), strict=True):
+                row[column].set(row[column] + scaled + offsets)
+
+    def _x86_terms(self, panel: Iterator[Value], inputs: GroupInputs, tokens: int) -> Iterator[list[Value]]:
+        """Each token's two terms. Even and odd steps are separate chains, for latency and `_shifts_sums`."""
+        chains = [[zeros(i32)] * 2 for _ in range(tokens)]
+        for step, codes in enumerate(islice(panel, self.steps)):
+            for token, own in enumerate(chains):
+                own[step % 2] = dot4(own[step % 2], codes, inputs.word(token, step).view(i8))
+        scale, offset = panel
+        for token, (even, odd) in enumerate(chains):
+            products, total = (
+                even + (odd >> 4 if self._shifts_sums else odd),
+                inputs.statistic("totals", token),
+            )
+            yield [products * scale, dot2_words(offset.view(i16), total.view(i16))]
+
+    def _arm_terms(self, panel: Iterator[Value], inputs: GroupInputs, tokens: int) -> Iterator[list[Value]]:
+        """One chain for each token, since a vector is four registers already."""
+        chains = [zeros(i32)] * tokens
+        for step, codes in enumerate(islice(panel, self.steps)):
+            for token, own in enumerate(chains):
+                chains[token] = dot4_signed(own, codes.view(i8), inputs.word(token, step).view(i8))
+        scale, offset = panel
+        for token, products in enumerate(chains):
+            yield [products * scale, offset * inputs.statistic("totals", token)]
 
 
 class UnsearchedFormat(TwoLevelFormat):

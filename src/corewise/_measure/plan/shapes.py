@@ -26,7 +26,8 @@ def _opt(hidden: int, layers: int, heads: int) -> dict[str, Any]:
     }
 
 
-def _llama2(hidden: int, inner: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
+def llama_config(hidden: int, inner: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    """With Llama 2's vocabulary and context."""
     return {
         "model_type": "llama",
         "vocab_size": 32_000,
@@ -49,11 +50,11 @@ MODEL_PRESETS = {
     "opt-13b": _opt(5120, 40, 40),
     "opt-30b": _opt(7168, 48, 56),
     "opt-66b": _opt(9216, 64, 72),
-    "llama2-7b": _llama2(4096, 11_008, 32, 32, 32),
-    "llama2-13b": _llama2(5120, 13_824, 40, 40, 40),
-    "llama2-70b": _llama2(8192, 28_672, 80, 64, 8),
-    "llama3-8b": _llama2(4096, 14_336, 32, 32, 8) | _LLAMA3,
-    "llama3-70b": _llama2(8192, 28_672, 80, 64, 8) | _LLAMA3,
+    "llama2-7b": llama_config(4096, 11_008, 32, 32, 32),
+    "llama2-13b": llama_config(5120, 13_824, 40, 40, 40),
+    "llama2-70b": llama_config(8192, 28_672, 80, 64, 8),
+    "llama3-8b": llama_config(4096, 14_336, 32, 32, 8) | _LLAMA3,
+    "llama3-70b": llama_config(8192, 28_672, 80, 64, 8) | _LLAMA3,
 }
 """Each model's config.json, without the keys that the family's defaults supply."""
 
