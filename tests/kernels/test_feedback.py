@@ -6,7 +6,7 @@ import pytest
 from corewise import _kernels as kernels
 from corewise._kernels import trusted_isa
 from corewise._kernels.formats import INT3, INT4, plan_feedback
-from corewise._models.convert.packing import FEEDBACK_RANK, feedback_for, principal_directions
+from corewise._models.convert.packing import feedback_for, principal_directions
 from corewise._runtime.memory import allocate
 from corewise._runtime.team import Team
 from corewise._runtime.topology import detect_topology
@@ -63,7 +63,7 @@ def test_products_with_unseen_inputs_come_closer(batches):
     seen, directions = inputs(600, seed=3), None
     seen[0] *= 1e3  # as a first token is
     for batch in np.split(seen, batches):
-        directions = principal_directions(batch, directions)
+        directions = principal_directions(batch, 64, directions)
     x, rotation = inputs(500, seed=4), hadamard_matrix(WIDTH)
 
     def error(team, feedback):
@@ -76,14 +76,15 @@ def test_products_with_unseen_inputs_come_closer(batches):
         assert error(team, feedback_for(directions, factors, team)) < 0.66 * error(team, None)
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(1, 0), (15, 0), (100, 6), (2000, FEEDBACK_RANK)])
+@pytest.mark.parametrize(("tokens", "count"), [(1, 0), (15, 0), (100, 6), (2000, 125), (4000, 192)])
 def test_few_tokens_give_few_directions(tokens, count):
-    assert principal_directions(inputs(tokens, seed=5)).rows.shape == (count, WIDTH)
+    assert principal_directions(inputs(tokens, seed=5), 192).rows.shape == (count, WIDTH)
 
 
 def test_silent_inputs_ask_for_no_feedback():
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
-        feedback = feedback_for(principal_directions(np.zeros((99, WIDTH), "f4")), np.ones(WIDTH, "f4"), team)
+        directions = principal_directions(np.zeros((99, WIDTH), "f4"), 64)
+        feedback = feedback_for(directions, np.ones(WIDTH, "f4"), team)
     assert not feedback.correction.any()
 
 

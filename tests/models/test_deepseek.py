@@ -31,7 +31,7 @@ def test_calibration_sees_the_inputs_of_every_heads_matrices(variant):
     model = ModelSource.open(variant("deepseek_v2"))
     with Team(trusted_isa(), detect_topology(), threads=1) as team:
         read = checked_tensors(model.checkpoint, model.graph).read
-        inputs = summarize_inputs(model.graph, read, [TOKENS[:20]], team, lambda _: None)
+        inputs = summarize_inputs(model.graph, read, [TOKENS[:20]], 64, team, lambda _: None)
     heads = [weight for layer in model.graph.attentions for head in layer.output.heads for weight in head]
     assert len({inputs[weight].energy.tobytes() for weight in heads}) == 2 * 4 * 2
 

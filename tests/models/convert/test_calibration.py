@@ -5,9 +5,10 @@ from datetime import datetime
 import numpy as np
 import pytest
 
+from corewise import LLM
 from corewise._engine.api.loading import ModelSource
 from corewise._kernels import trusted_isa
-from corewise._models.convert import calibration
+from corewise._models.convert import calibration, conversion
 from corewise._models.convert.calibration import summarize_inputs
 from corewise._models.convert.calibration_data import calibration_sequences
 from corewise._models.convert.conversion import checked_tensors
@@ -43,7 +44,7 @@ def test_a_long_text_runs_in_batches_and_gives_the_sums_of_one(tmp_path, monkeyp
         monkeypatch.setattr(calibration, "_BATCH_TOKENS", limit)
         rows.clear()
         with Team(trusted_isa(), detect_topology(), threads=1) as team:
-            energies = summarize_inputs(model.graph, read, sequences, team, (steps := []).append)
+            energies = summarize_inputs(model.graph, read, sequences, 64, team, (steps := []).append)
         return max(rows), {weight: each.energy.tobytes() for weight, each in energies.items()}, sum(steps)
 
     _, energies, progress = run(47)
@@ -56,7 +57,7 @@ def test_six_bits_give_nearly_the_same_statistics_and_the_same_bits_on_any_threa
 
     def run(threads):
         with Team(trusted_isa(), detect_topology(), threads=threads) as team:
-            inputs = summarize_inputs(model.graph, read, sequences, team, lambda _: None).values()
+            inputs = summarize_inputs(model.graph, read, sequences, 64, team, lambda _: None).values()
         directions = [each.directions.rows.ravel() for each in inputs if each.directions]
         return np.concatenate([each.energy for each in inputs]), np.concatenate(directions)
 
@@ -65,3 +66,17 @@ def test_six_bits_give_nearly_the_same_statistics_and_the_same_bits_on_any_threa
     quick = run(1)
     assert 0 < abs(quick[0] / exact - 1).mean() < 0.03
     assert all(map(np.array_equal, quick, run(3)))
+
+
+def test_only_int3_calibrates_on_the_supplement_and_with_more_directions(tmp_path, monkeypatch):
+    folder, efforts = write_model(tmp_path, seed=192), []
+
+    def recorded(graph, read, sequences, *rest):
+        inputs = summarize_inputs(graph, read, sequences, *rest)
+        efforts.append((len(sequences), max(len(x.directions.rows) for x in inputs.values() if x.directions)))
+        return inputs
+
+    monkeypatch.setattr(conversion, "summarize_inputs", recorded)
+    for weights in ("int4", "int3"):
+        LLM(folder, weights=weights).close()
+    assert efforts == [(8, 64), (24, 192)]

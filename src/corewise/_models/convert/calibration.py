@@ -2,19 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corewise import _kernels as kernels
-from corewise._kernels.formats import FP32, PANEL
+from corewise._kernels.formats import FP32, INT3, PANEL, WeightFormat
 from corewise._kernels.formats.two_level import UnsearchedFormat
-from corewise._models.convert.calibration_data import Sequences
+from corewise._models.convert.calibration_data import BuiltIn, Sequences
 from corewise._models.convert.packing import (
     InputStatistics,
     PrincipalDirections,
@@ -40,6 +41,18 @@ _QUICK_FORMAT, _QUICK_WEIGHTS = UnsearchedFormat(6), 1 << 20
 
 Smaller ones would not repay the longer compilation.
 """
+
+
+class CalibrationEffort(NamedTuple):
+    texts: tuple[BuiltIn, ...]
+    """Those that are run if the user gives none."""
+    feedback_rank: int
+    """How many principal directions of a matrix's inputs error feedback uses."""
+
+    @classmethod
+    def of(cls, formats: Iterable[WeightFormat]) -> "CalibrationEffort":
+        """Only `int3` loses enough to repay a conversion that takes over three times as long."""
+        return cls(("calibration", "supplement"), 192) if INT3 in formats else cls(("calibration",), 64)
 
 
 @dataclass
@@ -72,6 +85,7 @@ def summarize_inputs(
     graph: Graph,
     read: Read,
     sequences: Sequences,
+    feedback_rank: int,
     team: Team,
     advance: Callable[[float], None],
     rows: Mapping[Tensor, Floats] = MappingProxyType({}),
@@ -86,7 +100,7 @@ def summarize_inputs(
         np.errstate(all="ignore"),
         ThreadPoolExecutor(1) if team.size > 1 else nullcontext() as background,
     ):
-        observer = _Observer(feedback_weights(graph) if head else set(), background)
+        observer = _Observer(feedback_weights(graph) if head else set(), feedback_rank, background)
         for batch in batches(sequences, _BATCH_TOKENS):
             share = token_count(batch) / token_count(sequences)
             own = {node: values[done : done + token_count(batch)] for node, values in rows.items()}
@@ -119,8 +133,8 @@ def feedback_weights(graph: Graph) -> set[Weight]:
 class _Observer:
     """The forward pass needs no principal directions, so a `background` thread may find them."""
 
-    def __init__(self, with_feedback: set[Weight], background: Executor | None) -> None:
-        self._with_feedback, self._background = with_feedback, background
+    def __init__(self, with_feedback: set[Weight], rank: int, background: Executor | None) -> None:
+        self._with_feedback, self._rank, self._background = with_feedback, rank, background
         self._pending: Future[None] | None = None
         self._tokens_seen: Counter[Weight] = Counter()
         self.energies: dict[Weight, NDArray[np.float64]] = {}
@@ -146,7 +160,7 @@ class _Observer:
 
     def _update_directions(self, x: NDArray[np.float32], weight: Weight) -> None:
         with np.errstate(all="ignore"):
-            self.directions[weight] = principal_directions(x, self.directions.get(weight))
+            self.directions[weight] = principal_directions(x, self._rank, self.directions.get(weight))
 
     def smooth_experts(self, experts: Sequence[Weight]) -> None:
         """An expert may see few tokens or none, so each also gets `_PRIOR_TOKENS` of its layer's average."""

@@ -32,7 +32,7 @@ _BLOCK = re.compile(r".{1,100000}\Z|.{1,100000}(?=\s)|.{1,100000}", re.DOTALL)
 _TEMPLATE_DATE = datetime(2025, 1, 15)
 """For chat templates that write the date, or each day's conversion would give other bits."""
 
-BuiltIn: TypeAlias = Literal["calibration", "held_out"]
+BuiltIn: TypeAlias = Literal["calibration", "supplement", "held_out"]
 
 Sequences: TypeAlias = Sequence[Sequence[int]]
 

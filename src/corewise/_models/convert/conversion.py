@@ -14,13 +14,18 @@ from numpy.typing import NDArray
 from corewise._checkpoints import Checkpoint, PretrainedConfig, QuantizedTensor, Tensors
 from corewise._errors import CorewiseError
 from corewise._kernels.formats import FP32, WeightFormat
-from corewise._models.convert.calibration import CalibrationState, feedback_weights, summarize_inputs
+from corewise._models.convert.calibration import (
+    CalibrationEffort,
+    CalibrationState,
+    feedback_weights,
+    summarize_inputs,
+)
 from corewise._models.convert.calibration_data import (
     built_in_sequences,
     check_ids,
 )
 from corewise._models.convert.lora import MergedTensors
-from corewise._models.convert.packing import FEEDBACK_RANK, pack_matrix, read_rows, read_vector
+from corewise._models.convert.packing import pack_matrix, read_rows, read_vector
 from corewise._models.convert.placed_tensors import Place, PlacedTensors, find_elsewhere
 from corewise._models.convert.row_tables import BLOCK_WEIGHTS, convert_rows
 from corewise._models.families import FAMILIES, record
@@ -68,14 +73,18 @@ def convert(
     with progress(title, sum(map(_size, matrices)) + _CALIBRATION_COST * to_run) as advance:
         for vector in graph.vectors:
             out.put(out.vector(vector), read_vector(read, vector))
-        if to_run and (
-            sequences := calibration.sequences or (tokenizer and built_in_sequences(checkpoint, tokenizer))
-        ):
+        effort, sequences = CalibrationEffort.of(each.format for each in pieces), calibration.sequences
+        if to_run and tokenizer and not sequences:
+            sequences = [
+                ids for text in effort.texts for ids in built_in_sequences(checkpoint, tokenizer, text)
+            ]
+        if to_run and sequences:
             check_ids(checkpoint, sequences)
             calibration.inputs = summarize_inputs(
                 graph,
                 read,
                 sequences,
+                effort.feedback_rank,
                 team,
                 lambda weights: advance(_CALIBRATION_COST * weights),
                 calibration.rows,
@@ -124,7 +133,8 @@ def working_bytes(graph: Graph, quant_specs: QuantSpecs, *, keeps_formats: bool)
         for matrix, each in zip(graph.matrices, formats, strict=True)
     ]
     readers = _MAX_READERS if any(format.packs_codes for each in formats for format in each) else 1
-    directions = sum(weight.shape[1] for weight in feedback_weights(graph)) * FEEDBACK_RANK * 4
+    rank = CalibrationEffort.of(format for each in formats for format in each).feedback_rank
+    directions = sum(weight.shape[1] for weight in feedback_weights(graph)) * rank * 4
     energies = sum(matrix.width * len(matrix.parts) for matrix in graph.matrices) * 8  # one per expert, too
     statistics = (directions + energies) * is_calibrated(graph, quant_specs)
     return int(np.convolve(sizes, [1] * (readers + 1)).max()) + statistics

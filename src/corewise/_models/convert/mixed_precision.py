@@ -48,7 +48,7 @@ NATIVE = "auto"
 _HEAD_BITS_SAVED = 2
 """`int4` spends these on its layers, so that a token reads about as many bytes as with an `int8` head."""
 
-_FOUR_BIT_SHARE = 0.435
+_FOUR_BIT_SHARE = 0.44
 """`int3` gives this share of its layers' weights a fourth bit, which leaves it a fifth smaller than Q4_0."""
 
 _RELATIVE_ERRORS: dict[WeightFormat, float] = {

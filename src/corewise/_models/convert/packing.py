@@ -28,9 +28,6 @@ from corewise._runtime.team import Program, Team
 
 Floats: TypeAlias = NDArray[np.float32]
 
-FEEDBACK_RANK = 64
-"""How many principal directions of a matrix's inputs error feedback uses."""
-
 _TOKENS_PER_DIRECTION = 16
 """A direction estimated from fewer tokens is mostly noise."""
 _MAX_TOKEN_ENERGY = 16
@@ -40,7 +37,8 @@ _DAMPING = 2
 _MAX_DIRECTION_WEIGHT = 1 / 8
 """As a multiple of the width. With more, feedback would pull a row's last groups far from their weights."""
 _OVERSAMPLING, _POWER_ITERATIONS = 8, 3
-
+_RANK_MULTIPLE = 64
+"""Directions are padded with zeros, so that most calibrations share a kernel."""
 
 _ENERGY_PARTS = 64
 """A fixed count, so that the sums do not depend on the number of threads."""
@@ -56,7 +54,7 @@ class PrincipalDirections(NamedTuple):
     """A low-rank estimate of the second moment of a matrix's inputs, with outlier tokens scaled down."""
 
     rows: Floats
-    """`[up to FEEDBACK_RANK, width]`, such that rowsᵀ rows is the leading part of Σxxᵀ."""
+    """`[direction, width]`, such that rowsᵀ rows is the leading part of Σxxᵀ."""
     energy: Floats
     """`[width]`: Σx² for each channel."""
     tokens: int
@@ -219,8 +217,10 @@ def _column_energy(rows: NDArray[Any], team: Team) -> NDArray[np.float64]:
     return energy
 
 
-def principal_directions(x: Floats, earlier: PrincipalDirections | None = None) -> PrincipalDirections:
-    """Randomised subspace iteration on `x[token, width]`. `earlier` stands for the previous batches."""
+def principal_directions(
+    x: Floats, rank: int, earlier: PrincipalDirections | None = None
+) -> PrincipalDirections:
+    """Up to `rank`, by randomised subspace iteration on `x[token, width]`. `earlier` is of other batches."""
     token_energy = np.einsum("tc,tc->t", x, x)
     limit = _MAX_TOKEN_ENERGY * np.median(token_energy)
     x = x * np.sqrt(np.minimum(1, limit / np.maximum(token_energy, TINY)))[:, None]
@@ -230,20 +230,20 @@ def principal_directions(x: Floats, earlier: PrincipalDirections | None = None) 
     if not np.isfinite(energy).all():  # which the caller reports
         return PrincipalDirections(x[:0], energy, tokens)
     balance = np.maximum(energy, TINY) ** -0.5  # about the square of the inputs' channel scaling
-    basis = np.random.default_rng(0).standard_normal((len(x), FEEDBACK_RANK + _OVERSAMPLING), np.float32)
+    basis = np.random.default_rng(0).standard_normal((len(x), rank + _OVERSAMPLING), np.float32)
     for _ in range(_POWER_ITERATIONS):
         basis = np.linalg.qr(x @ (basis.T @ x * balance).T)[0]
     leading = basis.T @ x
     best = np.linalg.eigh(leading * balance @ leading.T)[1].T[::-1]
-    rank = min(FEEDBACK_RANK, tokens // _TOKENS_PER_DIRECTION)
-    return PrincipalDirections(best[:rank].copy() @ leading, energy, tokens)
+    count = min(rank, tokens // _TOKENS_PER_DIRECTION)
+    return PrincipalDirections(best[:count].copy() @ leading, energy, tokens)
 
 
 def feedback_for(directions: PrincipalDirections, scales: Floats, team: Team) -> ErrorFeedback:
     """The error feedback for weights that are multiplied by the channel `scales` and rotated."""
     (count, inputs), width = directions.rows.shape, len(scales)
-    rows = np.zeros((FEEDBACK_RANK, width), np.float32)
-    rotated = allocate(FP32.layout(FEEDBACK_RANK // PANEL, width))
+    rows = np.zeros((round_up(max(count, 1), _RANK_MULTIPLE), width), np.float32)
+    rotated = allocate(FP32.layout(len(rows) // PANEL, width))
     rows[:count, :inputs] = directions.rows
     team.run(Program([kernels.pack.bind(team.isa, rotated, rows, 1 / scales, format=FP32)]))
     average = (
