@@ -34,6 +34,8 @@ from corewise._runtime.memory import round_up
 
 SEGMENT_KEYS = 256
 MOST_TILE_TOKENS = 16
+TILE_TOKENS = (1, 4, MOST_TILE_TOKENS)
+"""Each has a matmul kernel of its own."""
 
 _DECLARATION = re.compile(r"^var<(uniform|storage|storage, read_write)> (\w+):.*$", re.MULTILINE)
 _ACCESS: dict[str, Access] = {
@@ -96,9 +98,8 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, tokens: int, epilogue: Epilogue) -> "Tiling":
         """Few tokens need many workgroups to keep memory busy. Many need wide ones, to share their inputs."""
-        if tokens <= 4:
-            return cls(1 if tokens == 1 else 4, epilogue.panels, 128)
-        return cls(MOST_TILE_TOKENS, 4, 128)
+        height = next((each for each in TILE_TOKENS if tokens <= each), MOST_TILE_TOKENS)
+        return cls(height, 4 if height == MOST_TILE_TOKENS else epilogue.panels, 128)
 
 
 class AttentionBuffers(NamedTuple):

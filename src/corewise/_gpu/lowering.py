@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from corewise._gpu.kernels import (
     MOST_TILE_TOKENS,
     SEGMENT_KEYS,
+    TILE_TOKENS,
     AttentionBuffers,
     AttentionWorkspace,
     Buffer,
@@ -123,7 +124,7 @@ class GpuLayers:
         self._output, self._output_width = out, width
 
         self._program = cache(self._compile)
-        for count in (1, 4, MOST_TILE_TOKENS):  # so that no request waits for a kernel to compile
+        for count in TILE_TOKENS:  # so that no request waits for a kernel to compile
             self._program(StepShape(count, 1))
         self._copies = kernels.allocate(8 * _COPIES)
         self._copy_program = kernels.gpu.compile(

@@ -40,6 +40,12 @@ def restart(tmp_path, monkeypatch):
     return forget
 
 
+def test_a_loaded_kernel_never_waits_for_llvm(restart, monkeypatch):
+    filled(1)
+    monkeypatch.setattr(compiler, "llvm", None)
+    assert filled(1) == [1] * 3
+
+
 def test_a_second_process_compiles_nothing(restart):
     assert (filled(1), filled(2), filled(1)) == ([1] * 3, [2] * 3, [1] * 3)
     assert len(restart.compiled) == 2

@@ -60,7 +60,7 @@ _loaded: dict[str, Code] = {}
 
 def load(name: str, description: str, trace: Callable[[], Trace]) -> Code:
     """A function's code, from memory, the disk cache or the compiler. `description` is its cache key."""
-    toolchain = (LLVM_VERSION, llvm.get_host_cpu_name())
+    toolchain = (LLVM_VERSION, _host_cpu())
     key = f"{name}-{hashlib.sha256(f'{toolchain}{description}'.encode()).hexdigest()[:32]}"
     if key in _loaded:  # without waiting for another thread's compilation
         return _loaded[key]
@@ -78,6 +78,12 @@ def load(name: str, description: str, trace: Callable[[], Trace]) -> Code:
 def assembly(trace: Trace) -> str:
     machine = _machine(trace.isa)
     return str(machine.emit_assembly(_optimized(trace, machine)))
+
+
+@cache
+def _host_cpu() -> str:
+    """Every call into llvmlite takes its one lock, which another thread's compilation holds for seconds."""
+    return str(llvm.get_host_cpu_name())
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
@@ -126,7 +132,7 @@ def _machine(isa: Isa) -> Any:
 
 
 def _optimized(trace: Trace, machine: Any) -> Any:
-    tune_cpu = llvm.get_host_cpu_name() if trace.isa.triple == HOST_TRIPLE else "generic"
+    tune_cpu = _host_cpu() if trace.isa.triple == HOST_TRIPLE else "generic"
     module = llvm.parse_assembly(trace.module(tune_cpu, Linkage.of(trace.isa.triple).attributes))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
