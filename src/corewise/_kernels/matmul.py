@@ -109,8 +109,8 @@ def matmul(
     writer = OutputWriter(out, bias, residual, epilogue)
     tasks = MatmulTasks(format, weights, x, first_row, width, writer, streams=streams)
     is_streamed = tokens <= tasks.max_streamed
-    is_narrow = weights["codes"].length < _STREAMED_PANELS * _TASKS_PER_THREAD * team.size
-    panels = select(is_streamed, select(is_narrow, epilogue.panels, _STREAMED_PANELS), BLOCK_PANELS)
+    has_few_tasks = weights["codes"].length < _STREAMED_PANELS * _TASKS_PER_THREAD * team.size
+    panels = select(is_streamed, select(has_few_tasks, epilogue.panels, _STREAMED_PANELS), BLOCK_PANELS)
     blocks = weights["codes"].length // panels
     tiles, chunk_tiles = (tokens + tasks.height - 1) // tasks.height, tasks.max_tokens // tasks.height
     wanted_chunks = minimum(
