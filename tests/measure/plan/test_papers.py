@@ -15,6 +15,7 @@ from corewise._measure.plan import roofline
 from corewise._measure.plan.hardware import HardwareSpec, MemorySpec
 from corewise._measure.plan.prediction import predict
 from corewise._measure.plan.schedule import BurstWorkload
+from corewise._measure.plan.shapes import llama_config
 
 ROOT = Path(__file__).parents[3]
 
@@ -22,6 +23,7 @@ SMOLLM2 = {  # hidden size, MLP size, layers, heads, KV heads
     "135M": (576, 1536, 30, 9, 3),
     "360M": (960, 2560, 32, 15, 5),
 }
+SMOLLM2_SHARED = {"vocab_size": 49_152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 
 # `corewise bench` on two cores of an Ice Lake, with 32 output tokens: model, batch, context, the int8 peak
 # measured beside it in GOP/s, p50 TTFT in seconds and peak RSS in MB. The first row's RSS gave the planner
@@ -51,7 +53,7 @@ def errors(cost_of):
     """The relative errors of the predicted TTFT and peak memory, over `MEASURED`."""
 
     def compute():
-        costs = {name: cost_of(config_of(*sizes)) for name, sizes in SMOLLM2.items()}
+        costs = {name: cost_of(llama_config(*sizes) | SMOLLM2_SHARED) for name, sizes in SMOLLM2.items()}
         ttft, memory = [], []
         for name, batch, context, peak, ttft_s, rss_mb in MEASURED:
             cost, config = costs[name]
@@ -62,20 +64,6 @@ def errors(cost_of):
         return ttft, memory
 
     return compute
-
-
-def config_of(hidden, inner, layers, heads, kv_heads):
-    return {
-        "model_type": "llama",
-        "vocab_size": 49_152,
-        "max_position_embeddings": 8192,
-        "tie_word_embeddings": True,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-    }
 
 
 def is_within_drift(ttft_errors):
